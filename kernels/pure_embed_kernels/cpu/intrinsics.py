@@ -1,0 +1,80 @@
+"""Machine operations that Numba lacks. Addresses are plain int64, so kernels need no arrays and no runtime."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def call(builder: Any, name: str, returns: Any, *args: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """`address` as something to index."""
+    result = types.CPointer(dtype.instance_type)
+
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), codegen
+
+
+@intrinsic
+def unpack(_: Any, address: Any, fields: Any) -> Any:
+    """The int64 numbers at `address`, as the named tuple `fields`."""
+    result = types.NamedUniTuple(types.int64, len(fields.instance_class._fields), fields.instance_class)
+
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
+
+    return result(types.int64, fields), codegen
+
+
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def apply(_: Any, address: Any, value: Any) -> Any:
+        def codegen(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.atomic_rmw(operation, builder.inttoptr(args[0], I64.as_pointer()), args[1], "monotonic")
+
+        return types.int64(types.int64, types.int64), codegen
+
+    return apply
+
+
+atomic_add, atomic_max = _atomic("add"), _atomic("max")
+
+
+@intrinsic
+def stack_words(_: Any, count: Any) -> Any:
+    """The address of `count` (a constant) 64-bit words on the stack."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def codegen(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, I64, size=count.literal_value), I64)
+
+    return types.int64(count), codegen
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    """Makes streaming stores visible to other threads."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), codegen

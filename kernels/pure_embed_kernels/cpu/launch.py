@@ -1,0 +1,123 @@
+"""Compiles kernels, caches them on disk, and runs them on torch's threads.
+
+A kernel is a serial C function of one address, that of its arguments. Every thread runs it, and claims tasks from
+a shared counter until none is left. Numba's `parallel=True` would load a second OpenMP runtime, which kills
+forked children.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import types
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+# Waking a thread costs about as much as this many ids.
+_IDS_PER_THREAD = 2048
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def thread_count(ids: int) -> int:
+    if ids < 2 * _IDS_PER_THREAD or _forked:
+        return 1
+    return min(torch.get_num_threads(), ids // _IDS_PER_THREAD)
+
+
+@functools.cache
+def _openmp() -> Any:
+    """`GOMP_parallel` of the OpenMP runtime that torch was linked with, if it has one."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+@functools.cache
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="pure_embed")
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    """Numba watches only the file that a kernel is defined in, and not what it calls."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
+
+
+class _Named(types.ModuleType):
+    """Carries a kernel into a closure. Numba's cache key is a pickle of the closure, so this pickles as its name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self.__name__,)
+
+
+class Kernel:
+    """`build(*key)` as machine code, compiled on first use."""
+
+    def __init__(self, build: Callable[..., Any], *key: Any) -> None:
+        self.build, self.key = build, key
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        digest = hashlib.sha256(_source_digest() + repr(self.key).encode()).hexdigest()[:20]
+        named: Any = _Named(f"{self.build.__name__}_{digest}")
+        named.body = self.build(*self.key)
+
+        def entry(arguments: int) -> None:
+            named.body(arguments)
+
+        # A name of its own gives it an index file of its own, which processes compiling other kernels cannot race.
+        entry.__name__ = entry.__qualname__ = named.__name__
+        try:
+            return numba.cfunc("void(int64)", cache=True, **_OPTIONS)(entry)
+        except (RuntimeError, OSError):  # nowhere to write the cache
+            return numba.cfunc("void(int64)", **_OPTIONS)(entry)
+
+    @functools.cached_property
+    def serial(self) -> Any:
+        return self.compiled.ctypes
+
+    def __call__(self, arguments: int, threads: int) -> None:
+        """Returns, or is interrupted, only when all the work is done."""
+        if threads == 1:
+            self.serial(arguments)
+        elif parallel := _openmp():
+            # torch's own team size, because libgomp ends and restarts threads whenever the size changes.
+            parallel(self.compiled.address, arguments, torch.get_num_threads(), 0)
+        else:
+            self._run_in_pool(arguments, threads)
+
+    def _run_in_pool(self, arguments: int, threads: int) -> None:
+        running = []
+        try:
+            for _ in range(threads - 1):
+                running.append(_workers().submit(self.serial, arguments))
+            self.serial(arguments)
+            wait(running)
+        finally:
+            wait(running)  # after Ctrl-C too: the workers use memory that the caller is about to free
+
+
+kernel = functools.cache(Kernel)

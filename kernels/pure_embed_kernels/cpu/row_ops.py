@@ -1,0 +1,237 @@
+"""What kernels do to whole rows, as Numba intrinsics specialised on width, dtype and rule.
+
+A sum is a row on the stack, which LLVM moves to registers. `buffers` is a tuple with one member's addresses.
+"""
+
+from __future__ import annotations
+
+import types as python_types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from ..layout import Rows
+from ..program import Node, Program
+from .intrinsics import I64, emit_prefetch
+from .vectors import F64, STORED, Span, Vectors, size_of
+
+_CACHE_LINE = 64
+_PREFETCHED_BYTES = 1024  # of a row; past this the hardware has caught on
+_COLUMN: Span = (I64(0), 1)
+
+
+class RowCode(Vectors):
+    """Each method listed in `row_ops` is the body of one intrinsic."""
+
+    def __init__(self, builder: Any, rows: Rows) -> None:
+        super().__init__(builder, rows.dim, STORED["float64" if rows.dtype == "float64" else "float32"])
+        self.rows = rows
+
+    def _row(self, address: Any, row: Any, buffer: int = -1) -> Any:
+        """A pointer to a row of a buffer, or of an array of activations."""
+        kind = self.kind if buffer else STORED[self.rows.dtype]
+        width = self.dim if buffer < 0 or self.rows.wide[buffer] else 1
+        return self.builder.gep(self.builder.inttoptr(address, kind.as_pointer()), [self.builder.mul(row, I64(width))])
+
+    def _rows(self, buffers: Any, row: Any) -> list[Any]:
+        return [self._row(self.builder.extract_value(buffers, i), row, i) for i in range(len(self.rows.wide))]
+
+    def _stack(self, kind: Any, count: int) -> Any:
+        block = cgutils.alloca_once(self.builder, ir.VectorType(kind, max(count, 1)))
+        block.align = 32
+        return self.builder.bitcast(block, kind.as_pointer())
+
+    def _reader(self, stored: Sequence[Any], uniforms: Any, others: Any = None) -> Callable[[Node, Span], Any]:
+        def read(node: Node, span: Span) -> Any:
+            if node.op == "uniform":
+                return self.load(uniforms, (I64(int(node.value)), 1))
+            if node.op == "buffer":
+                return self.load(stored[int(node.value)], span if node.wide else _COLUMN)
+            return others[node.op](span)
+
+        return read
+
+    def _visit(self, buffers: Any, row: Any, uniforms: Any, visit: Callable[[Any, Span], None]) -> None:
+        """Calls `visit` with each span of a row as a lookup sees it."""
+        stored = self._rows(buffers, row)
+        if self.rows.read is None:
+            self.each_span(lambda span: visit(self.load(stored[0], span), span))
+        else:
+            read = self._reader(stored, uniforms)
+            self.run(self.rows.read.body, read, lambda outputs, span: visit(outputs[0][1], span))
+
+    def _uniforms(self, program: Program | None, hyper: Any, step: Any) -> Any:
+        uniforms = self._stack(self.kind, len(program.prelude.outputs) if program else 0)
+        if program:
+            exact, numbers = Vectors(self.builder, 1, F64), self.builder.inttoptr(hyper, F64.as_pointer())
+
+            def read(node: Node, _: Span) -> Any:
+                if node.op == "step":
+                    return self.lane(self.builder.sitofp(step, F64))
+                return exact.load(numbers, (I64(int(node.value)), 1))
+
+            def write(outputs: Sequence[tuple[int, Any]], _: Span) -> None:
+                for i, value in outputs:
+                    self.store(uniforms, (I64(i), 1), value)
+
+            exact.run(program.prelude, read, write)
+        return uniforms
+
+    def read_uniforms(self, hyper: Any, step: Any) -> Any:
+        return self._uniforms(self.rows.read, hyper, step)
+
+    def rule_uniforms(self, hyper: Any, step: Any) -> Any:
+        return self._uniforms(self.rows.rule, hyper, step)
+
+    def new_sum(self) -> Any:
+        return self._stack(self.kind, self.dim)
+
+    def new_total(self) -> Any:
+        return self._stack(F64, self.dim)
+
+    def fill(self, row: Any, value: Any) -> None:
+        self.each_span(lambda span: self.store(row, span, self.lane(value)))
+
+    def _add(self, total: Any, value: Any, scale: Any, span: Span) -> None:
+        self.store(total, span, self.apply("fmuladd", value, self.lane(scale), self.load(total, span)))
+
+    def add_stored(self, total: Any, buffers: Any, row: Any, uniforms: Any, scale: Any) -> None:
+        self._visit(buffers, row, uniforms, lambda value, span: self._add(total, value, scale, span))
+
+    def max_stored(self, peak: Any, buffers: Any, row: Any, uniforms: Any) -> None:
+        def visit(value: Any, span: Span) -> None:
+            self.store(peak, span, self.apply("maximum", self.load(peak, span), value))
+
+        self._visit(buffers, row, uniforms, visit)
+
+    def award(self, address: Any, remaining: Any, peak: Any, buffers: Any, row: Any, uniforms: Any) -> None:
+        """Moves to `address` the elements of `remaining` in whose column the row is the peak."""
+        share = self._row(address, I64(0))
+
+        def visit(value: Any, span: Span) -> None:
+            wins = self.apply("add", self.apply("eq", value, self.load(peak, span)), self.apply("ne", value, value))
+            left, zero = self.load(remaining, span), self.number(0)
+            self.store(share, span, self.apply("where", wins, left, zero))
+            self.store(remaining, span, self.apply("where", wins, zero, left))
+
+        self._visit(buffers, row, uniforms, visit)
+
+    def add_from(self, total: Any, address: Any, scale: Any) -> None:
+        row = self._row(address, I64(0))
+        self.each_span(lambda span: self._add(total, self.load(row, span), scale, span))
+
+    def store_to(self, address: Any, total: Any, divisor: Any) -> None:
+        row, scale = self._row(address, I64(0)), self.lane(divisor)
+        with self.builder.if_else(self.builder.fcmp_ordered("==", divisor, self.kind(1))) as (whole, divided):
+            with whole:
+                self.each_span(lambda span: self.store(row, span, self.load(total, span)))
+            with divided:
+                self.each_span(lambda span: self.store(row, span, self.apply("div", self.load(total, span), scale)))
+
+    def carry(self, total: Any, partial: Any) -> None:
+        """Adds a sum to a float64 total, and clears it."""
+        exact = Vectors(self.builder, self.dim, F64)
+
+        def add(span: Span) -> None:
+            exact.store(total, span, exact.apply("add", exact.load(total, span), exact.load(partial, span)))
+            self.store(partial, span, self.number(0))
+
+        self.each_span(add)
+
+    def settle(self, partial: Any, total: Any) -> None:
+        self.each_span(lambda span: self.store(partial, span, self.load(total, span)))
+
+    def prefetch(self, buffers: Any, row: Any) -> None:
+        for stored, wide in zip(self._rows(buffers, row), self.rows.wide, strict=True):
+            size = min(size_of(stored.type.pointee) * (self.dim if wide else 1), _PREFETCHED_BYTES)
+            straddles = size % _CACHE_LINE and _CACHE_LINE % size
+            for offset in [*range(0, size, _CACHE_LINE), *([size - 1] if straddles else [])]:
+                emit_prefetch(self.builder, self.builder.add(self.builder.ptrtoint(stored, I64), I64(offset)))
+
+    def save(self, logs: Any, entry: Any, buffers: Any, row: Any) -> None:
+        for to, stored, wide in zip(self._rows(logs, entry), self._rows(buffers, row), self.rows.wide, strict=True):
+            # Logs are seldom read, so whole cache lines are streamed.
+            streaming = wide and self.dim * size_of(to.type.pointee) % _CACHE_LINE == 0
+            if wide:
+                self.each_span(lambda span, a=to, b=stored, s=streaming: self.copy(a, b, span, s))  # type: ignore[misc]
+            else:
+                self.copy(to, stored, _COLUMN, False)
+
+    def apply_rule(self, buffers: Any, row: Any, uniforms: Any, grad: Any, count: Any, row_key: Any) -> None:
+        assert self.rows.rule is not None
+        stored = self._rows(buffers, row)
+        others = {
+            "grad": lambda span: self.load(grad, span),
+            "count": lambda _: self.lane(self.builder.sitofp(count, self.kind)),
+            "noise": lambda span: self.noise(row_key, span),
+        }
+
+        def write(outputs: Sequence[tuple[int, Any]], span: Span) -> None:
+            for i, value in outputs:
+                self.store(stored[i], span if self.rows.wide[i] else _COLUMN, value)
+
+        self.run(self.rows.rule.body, self._reader(stored, uniforms, others), write)
+
+
+def _intrinsic(rows: Rows, method: Callable[..., Any], returns: Any, *parameters: Any) -> Any:
+    @intrinsic
+    def operation(_: Any, *args: Any) -> Any:
+        def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            given = cgutils.unpack_tuple(builder, values[0])
+            cast = [context.cast(builder, *each) for each in zip(given, args, parameters, strict=True)]
+            result = method(RowCode(builder, rows), *cast)
+            return context.get_dummy_value() if result is None else result
+
+        return returns(types.StarArgTuple.from_types(args)), codegen
+
+    return operation
+
+
+def row_ops(rows: Rows) -> Any:
+    """A namespace of intrinsics that kernels can close over."""
+    real, word, void = types.float64 if rows.dtype == "float64" else types.float32, types.int64, types.void
+    row, total, buffers = types.CPointer(real), types.CPointer(types.float64), types.UniTuple(word, len(rows.wide))
+    signatures = {
+        "read_uniforms": (row, word, word),
+        "rule_uniforms": (row, word, word),
+        "new_sum": (row,),
+        "new_total": (total,),
+        "fill": (void, row, real),
+        "add_stored": (void, row, buffers, word, row, real),
+        "max_stored": (void, row, buffers, word, row),
+        "award": (void, word, row, row, buffers, word, row),
+        "add_from": (void, row, word, real),
+        "store_to": (void, word, row, real),
+        "carry": (void, total, row),
+        "settle": (void, row, total),
+        "prefetch": (void, buffers, word),
+        "save": (void, buffers, word, buffers, word),
+        "apply_rule": (void, buffers, word, row, row, word, word),
+    }
+    ops: Any = python_types.ModuleType("row_ops")
+    for name, signature in signatures.items():
+        setattr(ops, name, _intrinsic(rows, getattr(RowCode, name), *signature))
+    ops.clear_total = _intrinsic(rows, lambda code, at: code.fill(at, F64(0)), void, total)
+    ops.addresses = _addresses(len(rows.wide))
+    ops.real, ops.row_bytes = real, rows.dim * rows.compute_dtype.itemsize
+    return ops
+
+
+def _addresses(count: int) -> Any:
+    @intrinsic
+    def addresses(_: Any, table: Any, member: Any) -> Any:
+        """One member's addresses, from `count` pairs of an address and a stride in bytes."""
+        result = types.UniTuple(types.int64, count)
+
+        def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            pairs = builder.inttoptr(args[0], I64.as_pointer())
+            words = [builder.load(builder.gep(pairs, [I64(i)])) for i in range(2 * count)]
+            found = [builder.add(words[2 * i], builder.mul(words[2 * i + 1], args[1])) for i in range(count)]
+            return context.make_tuple(builder, result, found)
+
+        return result(types.int64, types.int64), codegen
+
+    return addresses

@@ -1,0 +1,198 @@
+"""Emits LLVM vector code for rows of a constant width, and for a `Program` over them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from .. import noise
+from ..program import REDUCTIONS, Code, Node
+from .intrinsics import I32, I64, call
+
+I16 = ir.IntType(16)
+F32, F64 = ir.FloatType(), ir.DoubleType()
+STORED = {"float64": F64, "float32": F32, "float16": ir.HalfType(), "bfloat16": I16}
+SIZES = {"double": 8, "float": 4, "half": 2, "i16": 2}
+
+# A row up to this long is one vector, which LLVM keeps in registers. Longer ones loop over spans.
+_WHOLE_ROW_BYTES = 512
+_SPAN = 32
+
+Span = tuple[Any, int]  # the first column, and how many
+
+
+def size_of(kind: Any) -> int:
+    return SIZES[str(kind)]
+
+
+def _element(value: Any) -> Any:
+    return value.type.element if isinstance(value.type, ir.VectorType) else value.type
+
+
+def _like(value: Any, element: Any) -> Any:
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+def _suffix(kind: Any) -> str:
+    return f"v{kind.count}{_suffix(kind.element)}" if isinstance(kind, ir.VectorType) else f"f{8 * size_of(kind)}"
+
+
+class Vectors:
+    """Arithmetic in `kind` on rows of `dim` elements. A scalar is a vector of one lane."""
+
+    def __init__(self, builder: Any, dim: int, kind: Any) -> None:
+        self.builder, self.dim, self.kind = builder, dim, kind
+
+    def each_span(self, emit: Callable[[Span], Any]) -> None:
+        if self.dim * size_of(self.kind) <= _WHOLE_ROW_BYTES:
+            emit((I64(0), self.dim))
+            return
+        with cgutils.for_range(self.builder, I64(self.dim // _SPAN)) as loop:
+            emit((self.builder.mul(loop.index, I64(_SPAN)), _SPAN))
+        if self.dim % _SPAN:
+            emit((I64(self.dim - self.dim % _SPAN), self.dim % _SPAN))
+
+    def _at(self, pointer: Any, span: Span) -> Any:
+        kind = ir.VectorType(pointer.type.pointee, span[1])
+        return self.builder.bitcast(self.builder.gep(pointer, [span[0]]), kind.as_pointer())
+
+    def load(self, pointer: Any, span: Span) -> Any:
+        loaded = self.builder.load(self._at(pointer, span), align=size_of(pointer.type.pointee))
+        return self.convert(loaded, self.kind)
+
+    def store(self, pointer: Any, span: Span, value: Any) -> None:
+        kind = pointer.type.pointee
+        self.builder.store(self.convert(self.widen(value, span[1]), kind), self._at(pointer, span), align=size_of(kind))
+
+    def copy(self, to: Any, origin: Any, span: Span, streaming: bool) -> None:
+        """Copies bit for bit. A streaming copy passes the cache by, and needs `to` aligned to a cache line."""
+        size = size_of(to.type.pointee)
+        bits = self.builder.load(self._at(origin, span), align=size)
+        store = self.builder.store(bits, self._at(to, span), align=64 if streaming else size)
+        if streaming:
+            store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+
+    def convert(self, value: Any, kind: Any) -> Any:
+        builder, have = self.builder, _element(value)
+        if have == kind:
+            return value
+        if have == I16:
+            bits = builder.zext(value, _like(value, I32))
+            return builder.bitcast(builder.shl(bits, self._words(bits, 16)), _like(value, F32))
+        if kind == I16:
+            bits = builder.bitcast(value, _like(value, I32))
+            odd = builder.and_(builder.lshr(bits, self._words(bits, 16)), self._words(bits, 1))
+            nearest = builder.add(bits, builder.add(odd, self._words(bits, 0x7FFF)))
+            kept = builder.select(builder.fcmp_unordered("uno", value, value), self._words(bits, 0x7FC00000), nearest)
+            return builder.trunc(builder.lshr(kept, self._words(bits, 16)), _like(value, I16))
+        resize = builder.fpext if size_of(kind) > size_of(have) else builder.fptrunc
+        return resize(value, _like(value, kind))
+
+    def _words(self, like: Any, number: int) -> Any:
+        return ir.Constant(like.type, [I32(number)] * like.type.count)
+
+    def lane(self, scalar: Any) -> Any:
+        return self.builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
+
+    def number(self, value: float) -> Any:
+        return self.convert(self.lane(F64(float(value))), self.kind)
+
+    def widen(self, value: Any, lanes: int) -> Any:
+        if value.type.count == lanes:
+            return value
+        return self.builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(I32, lanes), None))
+
+    def apply(self, op: str, *operands: Any) -> Any:
+        builder, lanes = self.builder, max(operand.type.count for operand in operands)
+        args = [self.widen(operand, lanes) for operand in operands]
+        kind, a = args[0].type, args[0]
+        if op in ("add", "sub", "mul", "div", "neg"):
+            return getattr(builder, "f" + op)(*args)
+        if op in ("lt", "le", "eq", "ne"):
+            compare = builder.fcmp_unordered if op == "ne" else builder.fcmp_ordered
+            return builder.uitofp(compare({"lt": "<", "le": "<=", "eq": "==", "ne": "!="}[op], *args), kind)
+        if op == "where":
+            return builder.select(builder.fcmp_unordered("!=", a, ir.Constant(kind, None)), *args[1:])
+        if op in ("maximum", "minimum"):
+            wins = builder.fcmp_ordered(">" if op == "maximum" else "<", *args)
+            return builder.select(builder.or_(wins, builder.fcmp_unordered("uno", a, a)), *args)
+        if op == "binade":
+            bits = builder.bitcast(a, _like(a, I32))
+            return builder.bitcast(builder.and_(bits, self._words(bits, 0x7F800000)), kind)
+        return call(builder, f"llvm.{'fabs' if op == 'abs' else op}.{_suffix(kind)}", kind, *args)
+
+    def reduce(self, op: str, value: Any) -> Any:
+        """Folds the lanes in halves: a fixed order, so that results repeat."""
+        combine, lanes = "add" if op == "sum" else "maximum", value.type.count
+        if lanes == 1:
+            return value
+
+        def part(start: int, count: int) -> Any:
+            chosen = ir.Constant(ir.VectorType(I32, count), [I32(start + i) for i in range(count)])
+            return self.builder.shuffle_vector(value, value, chosen)
+
+        half = 1 << (lanes - 1).bit_length() - 1
+        if 2 * half == lanes:
+            return self.reduce(op, self.apply(combine, part(0, half), part(half, half)))
+        return self.apply(combine, self.reduce(op, part(0, half)), self.reduce(op, part(half, lanes - half)))
+
+    def noise(self, row_key: Any, span: Span) -> Any:
+        """The numbers of `noise.row_noise`, from the row's key."""
+        builder, lanes = self.builder, span[1]
+        columns = ir.Constant(ir.VectorType(I32, lanes), [I32(i) for i in range(lanes)])
+        columns = builder.add(columns, self.widen(self.lane(builder.trunc(span[0], I32)), lanes))
+        column_keys = self.mix(builder.xor(columns, self._words(columns, noise.GOLDEN)))
+        bits = self.mix(builder.xor(column_keys, self.widen(self.lane(builder.trunc(row_key, I32)), lanes)))
+        top = builder.sitofp(builder.lshr(bits, self._words(bits, 8)), _like(bits, self.kind))
+        return self.apply("mul", top, self.number(2.0**-24))
+
+    def mix(self, x: Any) -> Any:
+        builder = self.builder
+        for shift, multiplier in ((16, noise.FIRST_MULTIPLIER), (15, noise.SECOND_MULTIPLIER), (15, 1)):
+            x = builder.mul(builder.xor(x, builder.lshr(x, self._words(x, shift))), self._words(x, multiplier))
+        return x
+
+    def run(
+        self, code: Code, read: Callable[[Node, Span], Any], write: Callable[[Sequence[tuple[int, Any]], Span], None]
+    ) -> None:
+        """Emits `code`. `write` gets numbered outputs span by span, after every read of that span."""
+        whole: Span = (I64(0), 1)
+        scalars: dict[int, Any] = {}
+
+        def values_in(span: Span) -> Callable[[int], Any]:
+            @functools.cache
+            def value(number: int) -> Any:
+                node = code.nodes[number]
+                if number in scalars:
+                    return scalars[number]
+                if node.op in ("constant", "width"):
+                    return self.number(node.value if node.op == "constant" else self.dim)
+                return self.apply(node.op, *map(value, node.args)) if node.args else read(node, span)
+
+            return value
+
+        def reduction(node: Node) -> Any:
+            total = cgutils.alloca_once(self.builder, ir.VectorType(self.kind, 1))
+            self.builder.store(self.number(-0.0 if node.op == "sum" else float("-inf")), total)
+
+            def fold(span: Span) -> None:
+                folded = self.reduce(node.op, self.widen(values_in(span)(node.args[0]), span[1]))
+                combine = "add" if node.op == "sum" else "maximum"
+                self.builder.store(self.apply(combine, self.builder.load(total), folded), total)
+
+            self.each_span(fold)
+            return self.builder.load(total)
+
+        for number, node in enumerate(code.nodes):
+            if not node.wide:
+                scalars[number] = reduction(node) if node.op in REDUCTIONS else values_in(whole)(number)
+
+        def finish(span: Span) -> None:
+            value = values_in(span)
+            write([(i, value(number)) for i, number in enumerate(code.outputs)], span)
+
+        self.each_span(finish)

@@ -1,0 +1,38 @@
+"""Starts kernels on the device of their tensors, and chooses their tiles."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import triton
+
+
+def launch(kernel: Any, programs: int, device: torch.device, dim: int, *args: Any, **constants: Any) -> None:
+    if programs:
+        # Triton launches on the current device. Under its interpreter, tensors are on the CPU.
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            kernel[(programs,)](*args, **constants, num_warps=_warps(dim))
+
+
+def _warps(dim: int) -> int:
+    """One warp for each 128 columns, which gives each thread a 16-byte load of float32."""
+    return min(max(block_dim(dim) // 128, 1), 16)
+
+
+def block_dim(dim: int) -> int:
+    return triton.next_power_of_2(dim)
+
+
+def rows_per_tile(dim: int) -> int:
+    """Rows that one program has in flight: up to 32 elements for each thread."""
+    return max(1, 32 * 32 * _warps(dim) // block_dim(dim))
+
+
+def bag_tile(dim: int, bags: int, length: int) -> dict[str, int]:
+    """Bags by ids. Ids come in powers of 4, so that few variants are ever compiled."""
+    rows, ids = rows_per_tile(dim), 1
+    while 4 * ids <= min(rows, length // max(bags, 1)):
+        ids *= 4
+    return {"BAGS": min(rows // ids, 128), "IDS": ids}

@@ -1,0 +1,131 @@
+"""How kernels read packed ids and stored rows. Every index that comes from the ids is clamped or masked."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from .. import layout as L
+from ..operands import Operands, by_member, member_stride
+
+# Triton reads a global only if it is a constexpr.
+VALUES, OFFSETS, WEIGHTS, OUTPUTS = (tl.constexpr(c) for c in (L.VALUES, L.OFFSETS, L.WEIGHTS, L.OUTPUTS))
+FIRST_ROW, ROWS, PADDED, PADDING_ID = (tl.constexpr(c) for c in (L.FIRST_ROW, L.ROWS, L.PADDED, L.PADDING_ID))
+POOLING, TABLE, COUNTER = (tl.constexpr(c) for c in (L.POOLING, L.TABLE, L.COUNTER))
+MEAN, SQRTN, MAX, UNPOOLED = (tl.constexpr(c) for c in (L.MEAN, L.SQRTN, L.MAX, L.UNPOOLED))
+HEADER_WIDTH, DESCRIPTOR_WIDTH = tl.constexpr(L.HEADER_WIDTH), tl.constexpr(L.DESCRIPTOR_WIDTH)
+
+# Sizes that change from batch to batch, and must not cause a compilation.
+VARYING = ["ids_stride", "length", "weights_stride", "weights_length", "bags", "members", "features", "tables"]
+
+
+def id_arguments(call: Operands, members: tuple[int, ...], bags: int) -> tuple[Any, ...]:
+    group, ids, weights = call.group, call.ids, call.weights
+    return (
+        *(ids, member_stride(ids, members), ids.shape[-1]),
+        *(weights, member_stride(weights, members), weights.shape[-1]),
+        *(group.descriptors(ids.device), len(group.features), bags),
+    )
+
+
+def buffer_arguments(buffers: Any, members: tuple[int, ...]) -> tuple[Any, ...]:
+    """The buffers, and the rows from one member to the next: a multiple of the constant width keeps loads wide."""
+    ready = tuple(by_member(buffer, members) for buffer in buffers)
+    return ready, tuple(member_stride(buffer, members) // buffer.shape[-1] for buffer in ready)
+
+
+@triton.jit
+def owner(ids_ptr: Any, features: Any, COLUMN: tl.constexpr, index: Any) -> Any:
+    """The last feature whose start in a column of the header is at most `index`."""
+    low, count = tl.zeros_like(index), features
+    while count > 1:
+        middle = low + count // 2
+        low = tl.where(tl.load(ids_ptr + middle * HEADER_WIDTH + COLUMN) <= index, middle, low)
+        count -= count // 2
+    return low
+
+
+@triton.jit
+def part(ids_ptr: Any, feature: Any, COLUMN: tl.constexpr) -> Any:
+    start = tl.load(ids_ptr + feature * HEADER_WIDTH + COLUMN)
+    return start, tl.load(ids_ptr + (feature + 1) * HEADER_WIDTH + COLUMN) - start
+
+
+@triton.jit
+def described(descriptors_ptr: Any, feature: Any, COLUMN: tl.constexpr) -> Any:
+    return tl.load(descriptors_ptr + feature * DESCRIPTOR_WIDTH + COLUMN)
+
+
+@triton.jit
+def _clamp(x: Any, high: Any) -> Any:
+    return tl.minimum(tl.maximum(x, 0), high)
+
+
+@triton.jit
+def bag_range(ids_ptr: Any, length: Any, descriptors_ptr: Any, feature: Any, bag: Any, exists: Any) -> Any:
+    """The positions of a bag, within `[0, length]`."""
+    first_value, count = part(ids_ptr, feature, VALUES)
+    first_offset, offsets = part(ids_ptr, feature, OFFSETS)
+    first_bag, bags = part(ids_ptr, feature, OUTPUTS)
+    index, jagged = bag - first_bag, offsets > 0
+    unpooled = described(descriptors_ptr, feature, POOLING) == UNPOOLED
+    at = first_offset + tl.where(unpooled, offsets - 2, index)
+    before = tl.load(ids_ptr + _clamp(at, length - 1), mask=exists & jagged, other=0)
+    after = tl.load(ids_ptr + _clamp(at + 1, length - 1), mask=exists & jagged, other=0)
+    each = count // tl.maximum(bags, 1)
+    low = tl.where(jagged & ~unpooled, before, index * each)
+    high = tl.where(jagged, tl.where(unpooled, tl.minimum(index + 1, after), after), low + each)
+    low, high = _clamp(first_value + _clamp(low, count), length), _clamp(first_value + _clamp(high, count), length)
+    return low.to(tl.int32), tl.where(exists, tl.maximum(high, low), low).to(tl.int32)
+
+
+@triton.jit
+def read_ids(ids_ptr: Any, descriptors_ptr: Any, feature: Any, at: Any, high: Any) -> Any:
+    """The ids at positions `at`, whether each is usable, and whether it is out of range."""
+    value = tl.load(ids_ptr + at, mask=at < high, other=0)
+    padded = described(descriptors_ptr, feature, PADDED) != 0
+    present = (at < high) & ~(padded & (value == described(descriptors_ptr, feature, PADDING_ID)))
+    inside = (value >= 0) & (value < described(descriptors_ptr, feature, ROWS))
+    return value, present & inside, present & ~inside
+
+
+@triton.jit
+def read_weights(ids_ptr: Any, weights_ptr: Any, weights_length: Any, feature: Any, at: Any, usable: Any) -> Any:
+    first_weight, count = part(ids_ptr, feature, WEIGHTS)
+    index = first_weight + at - tl.load(ids_ptr + feature * HEADER_WIDTH + VALUES)
+    return tl.load(weights_ptr + index, mask=usable & (count > 0) & (index >= 0) & (index < weights_length), other=1.0)
+
+
+@triton.jit
+def divisor(descriptors_ptr: Any, feature: Any, count: Any) -> Any:
+    pooling, size = described(descriptors_ptr, feature, POOLING), tl.maximum(count, 1.0)
+    return tl.where(pooling == MEAN, size, tl.where(pooling == SQRTN, tl.sqrt(size), 1.0))
+
+
+@triton.jit
+def row_pointers(base_ptr: Any, row: Any, mask: Any, column: Any, DIM: tl.constexpr, WIDE: tl.constexpr) -> Any:
+    """Pointers to rows of a buffer, and their mask. `row` is int64."""
+    if WIDE:
+        pointers, mask = base_ptr + row * DIM + column, mask & (column < DIM)
+    else:
+        pointers = base_ptr + row
+    return pointers, mask
+
+
+@triton.jit
+def load_rows(
+    buffers: Any, strides: Any, member: Any, row: Any, mask: Any, column: Any, DIM: tl.constexpr, WIDE: tl.constexpr
+) -> Any:
+    rows: Any = ()
+    for i in tl.static_range(len(WIDE)):
+        pointers, within = row_pointers(buffers[i], member * strides[i] + row, mask, column, DIM, WIDE[i])
+        rows = rows + (tl.load(pointers, mask=within, other=0.0),)  # noqa: RUF005  (Triton has no starred tuples)
+    return rows
+
+
+@triton.jit
+def widened(rows: Any, like_ptr: Any) -> Any:
+    result: Any = ()
+    for i in tl.static_range(len(rows)):
+        result = result + (rows[i].to(like_ptr.dtype.element_ty),)  # noqa: RUF005
+    return result

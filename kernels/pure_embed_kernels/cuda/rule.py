@@ -1,0 +1,170 @@
+"""Inlines a `Program` in a kernel: its code is a compile-time constant, and the loop over it is unrolled.
+
+Values are tiles of three axes, with the columns last.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import layout as L
+from .. import noise
+from ..operands import Operands, member_stride
+from ..program import Code, Program
+from .launch import launch
+
+_STEP = tl.constexpr(L.STEP)
+_FIRST, _SECOND = tl.constexpr(noise.FIRST_MULTIPLIER), tl.constexpr(noise.SECOND_MULTIPLIER)
+_GOLDEN = tl.constexpr(noise.GOLDEN)
+
+
+@functools.cache
+def constants(code: Code, dim: int, buffers: int) -> tuple[Any, ...]:
+    """`code` as (nodes, outputs). A node is an operation and three numbers, and `input` indexes `run`'s inputs."""
+    inputs = {"step": 0, "grad": buffers, "count": buffers + 1, "noise": buffers + 2}
+
+    def flat(op: str, args: tuple[int, ...], value: float, _: bool) -> tuple[Any, ...]:
+        if op in ("constant", "width"):
+            return ("constant", float(dim if op == "width" else value), 0, 0)
+        if op in ("hyper", "uniform"):
+            return ("load", int(value), 0, 0)
+        if not args:
+            return ("input", inputs.get(op, int(value)), 0, 0)
+        return (op, *args, 0, 0)[:4]
+
+    return tuple(flat(*node) for node in code.nodes), code.outputs
+
+
+@triton.jit
+def peak_along(x: Any, AXIS: tl.constexpr) -> Any:
+    """The maximum, or NaN if there is one: `tl.max` passes over them."""
+    has_nan = tl.max((x != x).to(tl.int32), AXIS, keep_dims=True) > 0
+    return tl.where(has_nan, float("nan"), tl.max(tl.where(x != x, -float("inf"), x), AXIS, keep_dims=True))
+
+
+@triton.jit
+def _power(base: Any, exponent: Any) -> Any:
+    size = tl.where(exponent == 0, 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
+    odd = exponent - 2 * tl.floor(exponent / 2) == 1
+    signed = tl.where(exponent == tl.floor(exponent), tl.where(odd, -size, size), float("nan"))
+    return tl.where(base < 0, signed, size)
+
+
+@triton.jit
+def _apply(OP: tl.constexpr, a: Any, b: Any, c: Any, in_row: Any) -> Any:
+    if OP == "add":
+        result = a + b
+    elif OP == "sub":
+        result = a - b
+    elif OP == "mul":
+        result = a * b
+    elif OP == "div":
+        result = a / b
+    elif OP == "pow":
+        result = _power(a, b)
+    elif OP == "neg":
+        result = -a
+    elif OP == "abs":
+        result = tl.abs(a)
+    elif OP == "sqrt":
+        result = tl.sqrt(a)
+    elif OP == "exp":
+        result = tl.exp(a)
+    elif OP == "log":
+        result = tl.log(a)
+    elif OP == "floor":
+        result = tl.floor(a)
+    elif OP == "binade":
+        result = (a.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    elif OP == "maximum":
+        result = tl.where((a > b) | (a != a), a, b)
+    elif OP == "minimum":
+        result = tl.where((a < b) | (a != a), a, b)
+    elif OP == "lt":
+        result = (a < b).to(a.dtype)
+    elif OP == "le":
+        result = (a <= b).to(a.dtype)
+    elif OP == "eq":
+        result = (a == b).to(a.dtype)
+    elif OP == "ne":
+        result = (a != b).to(a.dtype)
+    elif OP == "where":
+        result = tl.where(a != 0, b, c)
+    elif OP == "sum":
+        result = tl.sum(tl.where(in_row, a, 0.0), 2, keep_dims=True)
+    else:
+        tl.static_assert(OP == "amax")
+        result = peak_along(tl.where(in_row, a, -float("inf")), 2)
+    return result
+
+
+@triton.jit
+def run(CODE: tl.constexpr, inputs: Any, numbers_ptr: Any, in_row: Any) -> Any:
+    """The outputs of `CODE`. `numbers_ptr` points each row of the tile at its table's numbers."""
+    values: Any = ()
+    for i in tl.static_range(len(CODE[0])):
+        if CODE[0][i][0] == "constant":
+            value = tl.full([1, 1, 1], CODE[0][i][1], numbers_ptr.dtype.element_ty)
+        elif CODE[0][i][0] == "load":
+            value = tl.load(numbers_ptr + CODE[0][i][1])
+        elif CODE[0][i][0] == "input":
+            value = inputs[CODE[0][i][1]]
+        else:
+            value = _apply(CODE[0][i][0], values[CODE[0][i][1]], values[CODE[0][i][2]], values[CODE[0][i][3]], in_row)
+        values = values + (value,)  # noqa: RUF005  (Triton has no starred tuples)
+    outputs: Any = ()
+    for i in tl.static_range(len(CODE[1])):
+        outputs = outputs + (values[CODE[1][i]],)  # noqa: RUF005
+    return outputs
+
+
+@triton.jit(do_not_specialize=["hyper_stride", "counters_stride", "tables"])
+def _prelude_kernel(
+    hyper_ptr: Any,
+    hyper_stride: Any,
+    counters_ptr: Any,
+    counters_stride: Any,
+    uniforms_ptr: Any,
+    tables: Any,
+    HYPER_COUNT: tl.constexpr,
+    CODE: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64) + tl.zeros([1, 1, 1], tl.int64)
+    member, table = index // tables, index % tables
+    step = (tl.load(counters_ptr + member * counters_stride + _STEP) + 1).to(tl.float64)
+    outputs = run(CODE, (step,), hyper_ptr + member * hyper_stride + table * HYPER_COUNT, index >= 0)
+    for i in tl.static_range(len(CODE[1])):
+        tl.store(uniforms_ptr + index * len(CODE[1]) + i, outputs[i].to(uniforms_ptr.dtype.element_ty))
+
+
+def uniforms(program: Program | None, call: Operands, members: tuple[int, ...]) -> torch.Tensor:
+    """`[members, tables, uniforms]`."""
+    group, device = call.group, call.hyper.device
+    shape = (math.prod(members), len(group.tables), len(program.prelude.outputs) if program else 0)
+    result = torch.empty(shape, dtype=group.rows.compute_dtype, device=device)
+    if program and result.numel():
+        launch(
+            *(_prelude_kernel, shape[0] * shape[1], device, 1),
+            *(call.hyper, member_stride(call.hyper, members), call.counters, member_stride(call.counters, members)),
+            *(result, shape[1]),
+            HYPER_COUNT=group.hyper_count,
+            CODE=constants(program.prelude, 1, 0),
+        )
+    return result
+
+
+@triton.jit
+def mix(x: Any) -> Any:
+    x = (x ^ (x >> 16)) * _FIRST
+    x = (x ^ (x >> 15)) * _SECOND
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def absorb(key: Any, word: Any) -> Any:
+    """`noise.absorb`, on a uint32 key."""
+    return mix((key + _GOLDEN) ^ word.to(tl.uint32))

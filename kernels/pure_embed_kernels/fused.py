@@ -1,0 +1,75 @@
+"""Lookup and update on real tensors, by the kernels of their device."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .layout import STEP, parse
+from .operands import check_grads, checked, member_shape, split, split_by_feature
+from .undo import UndoLog
+
+# The package of kernels for each type of device. Each is slow to import, so that waits for its first use.
+BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}
+
+
+@functools.cache
+def _back_end(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def lookup(
+    layout: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
+) -> list[Tensor]:
+    """For each group, the `bags` output rows of its features, one feature after another."""
+    members, device = member_shape(counters, buffers, operands), counters.device
+    back_end, outputs = _back_end(BACK_ENDS[device.type]), []
+    for call, count in zip(split(parse(layout), buffers, operands, counters), bags, strict=True):
+        rows = call.group.rows
+        outputs.append(torch.empty((*members, count, rows.dim), dtype=rows.compute_dtype, device=device))
+        back_end.lookup(checked(call, members), members, outputs[-1])
+    return outputs
+
+
+class Update:
+    """An update in two parts: making it does all that can fail on bad input, and `apply` writes."""
+
+    def __init__(
+        self,
+        layout: str,
+        buffers: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        counters: Tensor,
+        grads: Sequence[Tensor],
+        where: Tensor | None,
+    ) -> None:
+        self.groups, device = parse(layout), counters.device
+        self.members = members = member_shape(counters, buffers, operands, grads, [] if where is None else [where])
+        if where is not None and (where.dtype != torch.bool or where.dim() != len(members) or where.device != device):
+            raise ValueError(f"`where` must be one boolean on {device}, not {where.dtype} {list(where.shape)}.")
+        self.counters = counters.expand(*members, -1) if members else counters
+        self.counters = self.counters.clone(memory_format=torch.contiguous_format)
+        back_end = _back_end(BACK_ENDS[device.type])
+        self.parts = []
+        calls = split(self.groups, buffers, operands, counters)
+        for call, its_grads in zip(calls, split_by_feature(self.groups, grads), strict=True):
+            check_grads(call.group, its_grads, len(members), device)
+            self.parts.append(back_end.Update(checked(call, members), members, its_grads, where, self.counters))
+        self.counters.select(-1, STEP).add_(1 if where is None else where)
+
+    def spans(self) -> list[slice]:
+        """For each group, which of the buffers are its."""
+        end = 0
+        return [slice(end, end := end + len(group.rows.wide)) for group in self.groups]
+
+    def new_log(self, group: int, buffers: Sequence[Tensor]) -> UndoLog:
+        return UndoLog(buffers, self.parts[group].capacity)
+
+    def apply(self, group: int, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
+        """Updates one group's `buffers` in place. They are contiguous, and have the full member axes."""
+        self.parts[group].apply(buffers, log)

@@ -1,0 +1,141 @@
+"""The static description of a call, and the format of packed ids.
+
+Operators take a layout as JSON, so a compiled graph is complete in itself and its cache key covers the rule.
+
+The ids of one group travel as one int64 tensor: a header, every feature's values, then every jagged feature's
+offsets. The header has a row for each feature and a closing row, so that row f + 1 says where row f's parts end.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .memory import constant
+from .program import Program
+
+# Columns of the header: where a feature's values, offsets, per-id weights and output rows start.
+VALUES, OFFSETS, WEIGHTS, OUTPUTS, HEADER_WIDTH = range(5)
+# Columns of `Group.descriptors`.
+FIRST_ROW, ROWS, PADDED, PADDING_ID, POOLING, TABLE, SKIPS, COUNTER, DESCRIPTOR_WIDTH = range(9)
+# The counters: the step, the seed, and then these three for each feature.
+STEP, SEED, FAULTS = range(3)
+BAD_IDS, WORST_ID, BAD_OFFSETS, FAULTS_WIDTH = range(4)
+# Column 0 of a group's hyperparameters is non-zero for a frozen table.
+FROZEN = 0
+
+POOLINGS = ("sum", "mean", "sqrtn", "max", None)
+SUM, MEAN, SQRTN, MAX, UNPOOLED = range(5)
+
+# Positions and rows share a 64-bit sort key.
+MAX_IDS = 2**30
+MAX_ROWS = 2**32 - 2
+
+
+class TableLayout(NamedTuple):
+    name: str
+    first_row: int
+    rows: int
+    padding_id: int | None
+    skip_bad_ids: bool
+    salt: int  # keeps tables' rounding noise apart
+
+
+class FeatureLayout(NamedTuple):
+    name: str
+    table: int
+    pooling: str | None
+    counter: int  # where its faults are counted
+
+
+class Rows(NamedTuple):
+    """All that row code is specialised on. The buffers are the weights and then the optimizer's slots."""
+
+    dim: int
+    dtype: str
+    wide: tuple[bool, ...]  # for each buffer, whether it has a value for each element or one a row
+    read: Program | None  # what a lookup does to a stored row
+    rule: Program | None
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.stored_dtype, torch.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Tables that share buffers, and the features that a call names on them, in order of table."""
+
+    rows: Rows
+    hyper_count: int
+    tables: tuple[TableLayout, ...]
+    features: tuple[FeatureLayout, ...]
+
+    @functools.cached_property
+    def total_rows(self) -> int:
+        return sum(table.rows for table in self.tables)
+
+    @functools.cached_property
+    def has_max(self) -> bool:
+        return any(feature.pooling == "max" for feature in self.features)
+
+    @functools.cached_property
+    def last_counter(self) -> int:
+        return max(feature.counter for feature in self.features)
+
+    @functools.cached_property
+    def buffer_specs(self) -> list[tuple[tuple[int, int], torch.dtype]]:
+        rows = self.rows
+        return [
+            ((self.total_rows, rows.dim if wide else 1), rows.compute_dtype if i else rows.stored_dtype)
+            for i, wide in enumerate(rows.wide)
+        ]
+
+    @functools.cached_property
+    def descriptor_rows(self) -> tuple[tuple[int, ...], ...]:
+        def describe(feature: FeatureLayout) -> tuple[int, ...]:
+            table = self.tables[feature.table]
+            padding = (int(table.padding_id is not None), table.padding_id or 0)
+            tail = (POOLINGS.index(feature.pooling), feature.table, int(table.skip_bad_ids), feature.counter)
+            return (table.first_row, table.rows, *padding, *tail)
+
+        return tuple(describe(feature) for feature in self.features)
+
+    @functools.cache  # noqa: B019  (groups come from the cache of `parse`)
+    def descriptors(self, device: torch.device) -> Tensor:
+        """`[features, DESCRIPTOR_WIDTH]`."""
+        return constant(self.descriptor_rows, device)
+
+    @functools.cache  # noqa: B019
+    def salts(self, device: torch.device) -> Tensor:
+        return constant([table.salt for table in self.tables], device)
+
+
+def encode(groups: list[Group]) -> str:
+    return json.dumps([(g.rows, g.hyper_count, g.tables, g.features) for g in groups], separators=(",", ":"))
+
+
+@functools.cache
+def parse(layout: str) -> tuple[Group, ...]:
+    def parse_rows(dim: int, dtype: str, wide: list[bool], *programs: Any) -> Rows:
+        read, rule = (program and Program.from_json(program) for program in programs)
+        return Rows(dim, dtype, tuple(wide), read, rule)
+
+    return tuple(
+        Group(
+            parse_rows(*rows),
+            hyper_count,
+            tuple(TableLayout(*table) for table in tables),
+            tuple(FeatureLayout(*feature) for feature in features),
+        )
+        for rows, hyper_count, tables, features in json.loads(layout)
+    )

@@ -1,0 +1,46 @@
+"""Counter-based random bits: the same on every device, in any order, and in any shard."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MASK = 0xFFFFFFFF
+# From the Hash Prospector project. Both are under 2**31, so a product fits an int64.
+FIRST_MULTIPLIER, SECOND_MULTIPLIER = 0x21F0AAAD, 0x735A2D97
+GOLDEN = 0x9E3779B9
+
+
+def mix(x: Any) -> Any:
+    """A bijection on 32-bit numbers, held in Python ints or int64 tensors."""
+    x = (x ^ (x >> 16)) * FIRST_MULTIPLIER & MASK
+    x = (x ^ (x >> 15)) * SECOND_MULTIPLIER & MASK
+    return x ^ (x >> 15)
+
+
+def absorb(key: Any, word: Any) -> Any:
+    """A new 32-bit key from `key` and the low 32 bits of `word`."""
+    return mix(((key + GOLDEN) ^ word) & MASK)
+
+
+def step_key(seed: Any, step: Any) -> Any:
+    return absorb(absorb(absorb(0, seed >> 32), seed), step)
+
+
+def salt(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode(errors="backslashreplace")).digest()[:4], "little")
+
+
+def unit(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uniform in [0, 1), from the top 24 bits, which float32 holds exactly."""
+    return (bits >> 8).to(dtype) * 2.0**-24
+
+
+def row_noise(key: Any, rows: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """`[len(rows), dim]` uniform numbers, each a function of the key, its row and its column."""
+    # Columns are mixed first, or two rows with nearby keys would hold the same numbers in another order.
+    columns = absorb(0, torch.arange(dim, device=rows.device))
+    return unit(mix(absorb(key, rows).unsqueeze(-1) ^ columns), dtype)

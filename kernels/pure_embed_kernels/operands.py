@@ -1,0 +1,114 @@
+"""The operators' flat arguments, sorted by group and checked against the layout.
+
+Every tensor may have leading member axes, one for each vmap around the call, of size 1 where members share it.
+Kernels trust what passes here, and check the ids themselves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .layout import FAULTS_WIDTH, HEADER_WIDTH, MAX_IDS, Group
+
+OPERANDS_PER_GROUP = 3
+
+
+class Operands(NamedTuple):
+    group: Group
+    buffers: Sequence[Tensor]
+    hyper: Tensor  # [tables, hyper_count]
+    ids: Tensor  # packed, as `layout` describes
+    weights: Tensor  # the per-id weights of the features that have them, end to end
+    counters: Tensor
+
+
+def split(
+    groups: Sequence[Group], buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor
+) -> Iterator[Operands]:
+    start = 0
+    for i, group in enumerate(groups):
+        end = start + len(group.rows.wide)
+        hyper, ids, weights = operands[OPERANDS_PER_GROUP * i : OPERANDS_PER_GROUP * (i + 1)]
+        yield Operands(group, buffers[start:end], hyper, ids, weights, counters)
+        start = end
+
+
+def split_by_feature(groups: Sequence[Group], grads: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    start = 0
+    for group in groups:
+        yield grads[start : (start := start + len(group.features))]
+
+
+def member_shape(counters: Tensor, *lists: Sequence[Tensor]) -> tuple[int, ...]:
+    axes = counters.dim() - 1
+    if not axes:
+        return ()
+    shapes = {tuple(tensor.shape[:axes]) for tensors in ([counters], *lists) for tensor in tensors}
+    return tuple(torch.broadcast_shapes(*shapes)) if len(shapes) > 1 else shapes.pop()
+
+
+def by_member(tensor: Tensor, members: tuple[int, ...]) -> Tensor:
+    """Contiguous, with one member axis (if any): of size 1 where all members share the tensor."""
+    if not members:
+        return tensor.contiguous()
+    axes = len(members)
+    if all(size == 1 or not stride for size, stride in zip(tensor.shape[:axes], tensor.stride(), strict=False)):
+        return tensor[(0,) * axes].contiguous().unsqueeze(0)
+    return tensor.expand(*members, *tensor.shape[axes:]).flatten(0, axes - 1).contiguous()
+
+
+def member_stride(tensor: Tensor, members: tuple[int, ...]) -> int:
+    """Elements from one member to the next, in a result of `by_member`."""
+    return math.prod(tensor.shape[1:]) if members and len(tensor) > 1 else 0
+
+
+def checked(call: Operands, members: tuple[int, ...]) -> Operands:
+    """`call` with its small tensors `by_member`, once every tensor is known to fit the layout."""
+    group, buffers, hyper, ids, weights, counters = call
+    axes, device = len(members), counters.device
+    for buffer, (shape, dtype) in zip(buffers, group.buffer_specs, strict=True):
+        if buffer.shape[axes:] != shape or buffer.dtype != dtype or buffer.device != device:
+            raise mismatch(group, "a buffer", buffer, f"{dtype} {list(shape)} on {device}")
+    shape = (len(group.tables), group.hyper_count)
+    if hyper.shape[axes:] != shape or hyper.dtype != torch.float64 or hyper.device != device:
+        raise mismatch(group, "hyperparameters", hyper, f"torch.float64 {list(shape)} on {device}")
+    if counters.dtype != torch.int64 or counters.shape[-1] < group.last_counter + FAULTS_WIDTH:
+        raise mismatch(group, "counters", counters, "the torch.int64 counters that `init` made")
+    header = (len(group.features) + 1) * HEADER_WIDTH
+    if ids.dim() != axes + 1 or ids.dtype != torch.int64 or ids.device != device or ids.shape[-1] < header:
+        raise mismatch(group, "packed ids", ids, f"what `pack` made, on {device}")
+    if ids.shape[-1] > MAX_IDS:
+        raise mismatch(group, "packed ids", ids, f"at most {MAX_IDS} ids and offsets")
+    if weights.dim() != axes + 1 or weights.dtype != group.rows.compute_dtype or weights.device != device:
+        raise mismatch(group, "packed weights", weights, f"what `pack` made, on {device}")
+    return Operands(group, buffers, *[by_member(tensor, members) for tensor in call[2:]])
+
+
+def check_grads(group: Group, grads: Sequence[Tensor], axes: int, device: torch.device) -> None:
+    dim, dtype = group.rows.dim, group.rows.compute_dtype
+    for grad, _ in zip(grads, group.features, strict=True):
+        if grad.shape[axes + 1 :] != (dim,) or grad.dtype != dtype or grad.device != device:
+            raise mismatch(group, "a gradient", grad, f"{dtype} [rows, {dim}] on {device}")
+
+
+def joined(grads: Sequence[Tensor], members: tuple[int, ...], spare_rows: int = 0) -> Tensor:
+    """One `by_member` tensor of the features' gradients, then `spare_rows` rows for each member to write to."""
+    if spare_rows:
+        grads = [*grads, grads[0].new_empty((*members, spare_rows, grads[0].shape[-1]))]
+    if members:
+        shape = torch.broadcast_shapes(*(grad.shape[:-2] for grad in grads))
+        grads = [grad.expand(*shape, -1, -1) for grad in grads]
+    return by_member(torch.cat(list(grads), -2) if len(grads) > 1 else grads[0], members)
+
+
+def mismatch(group: Group, what: str, got: Tensor, expected: str) -> ValueError:
+    return ValueError(
+        f"Table {group.tables[0].name!r} got {what} of {got.dtype} {list(got.shape)} on {got.device}, "
+        f"but needs {expected}. Leaves must keep their shape and dtype, and all lie on one device; "
+        "a stacked state steps under torch.func.vmap."
+    )

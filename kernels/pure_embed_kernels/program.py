@@ -1,0 +1,55 @@
+"""A row rule as data, so that one definition serves torch, LLVM and Triton."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+REDUCTIONS = ("sum", "amax")
+
+
+class Node(NamedTuple):
+    """One value. Truth values are the numbers 0 and 1.
+
+    Nodes without `args` are inputs: `constant` (the number `value`), `hyper`, `uniform` and `buffer` (the one
+    numbered `value`), `step`, `width`, `grad`, `count` (the row's hits) and `noise` (uniform in [0, 1)).
+    """
+
+    op: str
+    args: tuple[int, ...]  # earlier nodes
+    value: float
+    wide: bool  # one number for each column, not one for the row
+
+
+class Code(NamedTuple):
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+
+class Program(NamedTuple):
+    """`prelude` runs once for each table, in float64; its outputs are the `uniform` inputs of `body`."""
+
+    prelude: Code
+    body: Code
+
+    @staticmethod
+    def from_json(data: list[Any]) -> Program:
+        return Program(
+            *(
+                Code(tuple(Node(op, tuple(args), value, wide) for op, args, value, wide in nodes), tuple(outputs))
+                for nodes, outputs in data
+            )
+        )
+
+    def uses(self, op: str) -> bool:
+        return any(node.op == op for node in self.body.nodes)
+
+
+def evaluate(code: Code, read: Callable[[Node], T], primitives: Mapping[str, Callable[..., T]]) -> list[T]:
+    """Run `code`, taking inputs from `read`."""
+    values: list[T] = []
+    for node in code.nodes:
+        values.append(primitives[node.op](*(values[i] for i in node.args)) if node.args else read(node))
+    return [values[i] for i in code.outputs]

@@ -1,0 +1,1 @@
+"""The specification, in plain torch: differentiable, runs on any device, and costs O(table)."""

@@ -1,0 +1,107 @@
+"""Decodes packed ids into rows and bags, and says what is wrong with bad ones."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import layout as L
+from ..layout import Group
+
+
+class Located(NamedTuple):
+    """For each position of the packed ids. Where a position holds no usable id, its row and bag are -1."""
+
+    row: Tensor  # in the group's buffer
+    bag: Tensor  # the output row
+    feature: Tensor
+    weight: Tensor  # the position of its per-id weight, or -1
+    faults: Tensor  # [features, FAULTS_WIDTH]
+
+
+def locate(group: Group, ids: Tensor) -> Located:
+    """Decode `[members, length]` packed ids."""
+    features, length = len(group.features), ids.shape[-1]
+    header = ids[:, : (features + 1) * L.HEADER_WIDTH].unflatten(-1, (-1, L.HEADER_WIDTH))
+    descriptors = group.descriptors(ids.device)
+    position = torch.arange(length, device=ids.device).expand_as(ids).contiguous()
+
+    def owner(column: int) -> tuple[Tensor, Tensor]:
+        found = torch.searchsorted(header[..., column].contiguous(), position, right=True) - 1
+        return found.clamp(0, features - 1), (found >= 0) & (found < features)
+
+    def part(column: int, feature: Tensor) -> tuple[Tensor, Tensor]:
+        start = header[..., column].gather(1, feature)
+        return start, header[..., column].gather(1, feature + 1) - start
+
+    # Offsets, shifted to where their feature's values lie, ascend through all features: one search finds any bag.
+    offset_owner, is_offset = owner(L.OFFSETS)
+    their_values, their_count = part(L.VALUES, offset_owner)
+    is_first = position == part(L.OFFSETS, offset_owner)[0]
+    bad_offset = is_offset & (torch.where(is_first, ids != 0, ids < ids.roll(1, -1)) | (ids > their_count))
+    outside = torch.where(position < header[:, :1, L.OFFSETS], -1, length)
+    bounds = torch.where(is_offset, their_values + ids.clamp(min=0).minimum(their_count), outside).cummax(-1).values
+
+    feature, is_value = owner(L.VALUES)
+    first_value, count = part(L.VALUES, feature)
+    first_offset, offset_count = part(L.OFFSETS, feature)
+    first_weight, weight_count = part(L.WEIGHTS, feature)
+    first_bag, bags = part(L.OUTPUTS, feature)
+    described = descriptors[feature]
+    within, jagged = position - first_value, offset_count > 0
+    jagged_bag = torch.searchsorted(bounds, position, right=True) - 1 - first_offset
+    fixed_bag = within // (count // bags.clamp(min=1)).clamp(min=1)
+    bag = torch.where(jagged & (described[..., L.POOLING] != L.UNPOOLED), jagged_bag, fixed_bag)
+    present = is_value & ~(jagged & (jagged_bag >= offset_count - 1)) & (bag >= 0) & (bag < bags)
+    present &= ~((described[..., L.PADDED] != 0) & (ids == described[..., L.PADDING_ID]))
+    bad_id = present & ((ids < 0) | (ids >= described[..., L.ROWS]))
+    usable = present & ~bad_id
+
+    none, lowest = ids.new_zeros(len(ids), features), torch.iinfo(torch.int64).min
+    faults = [
+        none.scatter_add(1, feature, bad_id.long()),
+        (none + lowest).scatter_reduce(1, feature, torch.where(bad_id, ids, lowest), "amax"),
+        none.scatter_add(1, offset_owner, bad_offset.long()),
+    ]
+    return Located(
+        torch.where(usable, described[..., L.FIRST_ROW] + ids, -1),
+        torch.where(usable, first_bag + bag, -1),
+        feature,
+        torch.where(usable & (weight_count > 0), first_weight + within, -1),
+        torch.stack(faults, -1),
+    )
+
+
+def bad_id_error(feature: str, table: str, rows: int, bad_id: int, count: int) -> IndexError:
+    others = f" ({count} ids are out of range)" if count > 1 else ""
+    return IndexError(
+        f"Feature {feature!r} has id {bad_id}, outside the range [0, {rows}) of table {table!r}{others}. "
+        "If it marks padding, set the table's padding_id."
+    )
+
+
+def raise_faults(group: Group, ids: Tensor) -> None:
+    """Raise for the first fault in `[members, length]` packed ids that the feature's table does not tolerate."""
+    faults = locate(group, ids).faults
+    for member, index in (faults[..., L.BAD_IDS] + faults[..., L.BAD_OFFSETS]).nonzero().tolist():
+        feature = group.features[index]
+        table = group.tables[feature.table]
+        bad_ids, worst_id, bad_offsets = faults[member, index].tolist()
+        if bad_offsets:
+            start, end = ids[member, index * L.HEADER_WIDTH :][: 2 * L.HEADER_WIDTH].view(2, -1).tolist()
+            fault = _offsets_fault(ids[member, start[L.OFFSETS] : end[L.OFFSETS]], end[L.VALUES] - start[L.VALUES])
+            raise ValueError(f"Feature {feature.name!r} has bad offsets: {fault}.")
+        if not table.skip_bad_ids:
+            raise bad_id_error(feature.name, table.name, table.rows, worst_id, bad_ids)
+
+
+def _offsets_fault(offsets: Tensor, count: int) -> str:
+    if offsets[0] != 0:
+        return f"they must start at 0, but offsets[0] is {int(offsets[0])}"
+    falls = torch.cat([offsets[:1], offsets[:-1]]) > offsets
+    at = int((falls | (offsets > count)).nonzero()[0])
+    if falls[at]:
+        return f"they must not decrease, but offsets[{at}] is {int(offsets[at])}, after {int(offsets[at - 1])}"
+    return f"offsets[{at}] is {int(offsets[at])}, past the end of its {count} ids"

@@ -1,0 +1,65 @@
+"""Runs a `Program` in torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..program import Node, Program, evaluate
+
+
+def _sqrt(x: Tensor) -> Tensor:
+    """The root, with slope 0 at 0. The true slope is infinite, and an untouched accumulator would give NaN."""
+    zero = x == 0
+    return torch.where(zero, 0, torch.where(zero, 1, x).sqrt())
+
+
+def _binade(x: Tensor) -> Tensor:
+    """The largest power of two up to |x|, for float32."""
+    return (x.detach().view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: compare(a, b).to(a.dtype)
+
+
+PRIMITIVES: dict[str, Callable[..., Tensor]] = {
+    **{op: getattr(torch, op) for op in "add sub mul div pow neg abs exp log floor maximum minimum".split()},
+    **{op: _comparison(getattr(torch, op)) for op in ("lt", "le", "eq", "ne")},
+    "sqrt": _sqrt,
+    "binade": _binade,
+    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "sum": lambda x: x.sum(-1, keepdim=True),
+    "amax": lambda x: x.amax(-1, keepdim=True),
+}
+
+
+def run_prelude(program: Program, hyper: Tensor, step: Tensor) -> list[Tensor]:
+    """The uniforms, each `[tables]`, from `[tables, hyperparameters]`."""
+
+    def read(node: Node) -> Tensor:
+        if node.op == "hyper":
+            return hyper[:, int(node.value)]
+        return step.to(hyper.dtype) if node.op == "step" else torch.full_like(step, node.value, dtype=hyper.dtype)
+
+    return [uniform.expand(hyper.shape[0]) for uniform in evaluate(program.prelude, read, PRIMITIVES)]
+
+
+def run_body(
+    program: Program, uniforms: Sequence[Tensor], buffers: Sequence[Tensor], inputs: Mapping[str, Any]
+) -> list[Tensor]:
+    """The outputs for rows of `buffers`. `inputs` holds the gradient, count and noise where the body reads them."""
+    rows = buffers[0]
+
+    def read(node: Node) -> Tensor:
+        if node.op in ("constant", "width"):
+            number = node.value if node.op == "constant" else rows.shape[-1]
+            return torch.full((), number, dtype=rows.dtype, device=rows.device)
+        if node.op in ("uniform", "buffer"):
+            return (uniforms if node.op == "uniform" else buffers)[int(node.value)]
+        return inputs[node.op]
+
+    return evaluate(program.body, read, PRIMITIVES)

@@ -1,0 +1,126 @@
+"""Lookup and update for one group and one member, in ordinary differentiable torch operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import layout as L
+from .. import noise
+from ..layout import Group
+from ..operands import Operands
+from ..program import Program
+from .locate import Located
+from .primitives import run_body, run_prelude
+
+
+def _per_position(values: Sequence[int], located: Located) -> Tensor:
+    return torch.tensor(values, device=located.feature.device)[located.feature]
+
+
+def _described(group: Group, column: int, located: Located) -> Tensor:
+    return _per_position([row[column] for row in group.descriptor_rows], located)
+
+
+def _take(tensor: Tensor, index: Tensor) -> Tensor:
+    """`tensor[index]`, with zeros for index -1."""
+    if not tensor.shape[0]:
+        return tensor.new_zeros(index.shape[0], *tensor.shape[1:])
+    return torch.where((index >= 0).view(-1, *[1] * (tensor.dim() - 1)), tensor[index.clamp(min=0)], 0)
+
+
+def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
+    """Sums of the `values` that share an index, leaving out index -1. In float64, so that long sums do not drift."""
+    exact = values.to(torch.float32 if values.is_mps else torch.float64)
+    return exact.new_zeros(size + 1, *values.shape[1:]).index_add(0, index + 1, exact)[1:].to(values.dtype)
+
+
+def _run(
+    program: Program, call: Operands, located: Located, step: Tensor, inputs: dict[str, Tensor]
+) -> list[Tensor]:
+    """`program` on the row at each position."""
+    dtype, table = call.group.rows.compute_dtype, _described(call.group, L.TABLE, located)
+    uniforms = [uniform.to(dtype)[table].unsqueeze(-1) for uniform in run_prelude(program, call.hyper, step)]
+    return run_body(program, uniforms, [_take(buffer, located.row).to(dtype) for buffer in call.buffers], inputs)
+
+
+def _read(call: Operands, located: Located) -> Tensor:
+    rows = call.group.rows
+    if rows.read is None:
+        return _take(call.buffers[0], located.row).to(rows.compute_dtype)
+    return _run(rows.read, call, located, call.counters[L.STEP] + 1, {})[0]
+
+
+def _scales(call: Operands, located: Located, bags: int) -> Tensor:
+    """`[positions, 1]`: what each id's row is multiplied by in its bag's sum."""
+    usable = (located.bag >= 0).to(call.group.rows.compute_dtype)
+    length = _take(_sum_by(located.bag, usable, bags), located.bag).clamp(min=1)
+    pooling = _described(call.group, L.POOLING, located)
+    divisor = torch.where(pooling == L.MEAN, length, torch.where(pooling == L.SQRTN, length.sqrt(), 1))
+    return (torch.where(located.weight >= 0, _take(call.weights, located.weight), usable) / divisor).unsqueeze(-1)
+
+
+def _counted(call: Operands, located: Located, rows: Tensor, bags: int) -> Tensor:
+    """`[positions, dim]`: false where max pooling passes over the element. The first maximum, or NaN, wins."""
+    index = (located.bag + 1).unsqueeze(-1).expand_as(rows)
+    rows, length = rows.detach(), rows.shape[0]
+    peak = rows.new_full((bags + 1, rows.shape[1]), -torch.inf).scatter_reduce(0, index, rows, "amax").gather(0, index)
+    position = torch.arange(length, device=rows.device).unsqueeze(-1)
+    candidate = torch.where((rows == peak) | rows.isnan(), position, length)
+    first = index.new_full((bags + 1, rows.shape[1]), length).scatter_reduce(0, index, candidate, "amin")
+    return (position == first.gather(0, index)) | (_described(call.group, L.POOLING, located) != L.MAX).unsqueeze(-1)
+
+
+def lookup(call: Operands, located: Located, bags: int) -> Tensor:
+    rows = _read(call, located)
+    if call.group.has_max:
+        rows = torch.where(_counted(call, located, rows, bags), rows, 0)
+    return _sum_by(located.bag, rows * _scales(call, located, bags), bags)
+
+
+def position_grads(call: Operands, located: Located, grads: Sequence[Tensor]) -> Tensor:
+    """`[positions, dim]`: the gradient of the row at each position."""
+    grad = torch.cat(list(grads))
+    spread = _take(grad, located.bag) * _scales(call, located, grad.shape[0])
+    if call.group.has_max:
+        return torch.where(_counted(call, located, _read(call, located), grad.shape[0]), spread, 0)
+    return spread
+
+
+def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Tensor | None) -> list[Tensor]:
+    group, row = call.group, located.row
+    assert group.rows.rule is not None
+    length, step = row.shape[0], call.counters[L.STEP] + 1
+    table = _described(group, L.TABLE, located)
+    active = (row >= 0) & (call.hyper[:, L.FROZEN] == 0)[table] & (True if where is None else where)
+
+    # Every position computes its row's new value, and the row takes it from its first position.
+    position = torch.arange(length, device=row.device)
+    first = row.new_full((group.total_rows + 1,), length).scatter_reduce(0, (row + 1) * active, position, "amin")
+    leader = torch.where(active, first[row + 1], -1)
+    spread = position_grads(call, located, grads)
+    inputs = {
+        "grad": _take(_sum_by(leader, spread, length), leader),
+        "count": _take(_sum_by(leader, torch.ones_like(spread[:, :1]), length), leader).clamp(min=1),
+    }
+    if group.rows.rule.uses("noise"):
+        salts = _per_position([group.tables[feature.table].salt for feature in group.features], located)
+        key = noise.absorb(noise.step_key(call.counters[L.SEED], step), salts)
+        local_row = row - _described(group, L.FIRST_ROW, located)
+        inputs["noise"] = noise.row_noise(key, local_row, group.rows.dim, spread.dtype)
+    results = _run(group.rows.rule, call, located, step, inputs)
+    touched, origin = (first[1:] < length).unsqueeze(-1), first[1:].clamp(max=length - 1)
+    return [
+        torch.where(touched, new.expand(length, old.shape[-1]).to(old.dtype)[origin], old)
+        for new, old in zip(results, call.buffers, strict=True)
+    ]
+
+
+def count_faults(group: Group, counters: Tensor, faults: Tensor) -> Tensor:
+    """`counters` with the `[features, FAULTS_WIDTH]` faults of one call counted."""
+    starts = torch.tensor([feature.counter for feature in group.features], device=counters.device)
+    for column in (L.BAD_IDS, L.BAD_OFFSETS):
+        counters = counters.scatter_add(0, starts + column, faults[:, column])
+    return counters.scatter_reduce(0, starts + L.WORST_ID, faults[:, L.WORST_ID], "amax")
