@@ -40,3 +40,18 @@ def update(
         results += step.update(call, located, its_grads, where)
         counters = step.count_faults(call.group, counters, located.faults)
     return [*results, counters.select_scatter(counters[STEP] + (1 if where is None else where), 0, STEP)]
+
+
+def row_sums(
+    layout: str,
+    buffers: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    counters: Tensor,
+    grads: Sequence[Tensor],
+    squares: bool,
+) -> list[Tensor]:
+    calls, results = list(located_calls(layout, buffers, operands, counters)), []
+    for (call, located), its_grads in zip(calls, split_by_feature(parse(layout), grads), strict=True):
+        results += step.row_sums(call, located, its_grads, squares)
+        counters = step.count_faults(call.group, counters, located.faults)
+    return [*results, counters]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .layout import STEP, parse
 from .operands import check_grads, checked, member_shape, split, split_by_feature
+from .tracing import summary
 from .undo import UndoLog
 
 # The package of kernels for each type of device. Each is slow to import, so that waits for its first use.
@@ -73,3 +74,24 @@ class Update:
     def apply(self, group: int, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
         """Updates one group's `buffers` in place. They are contiguous, and have the full member axes."""
         self.parts[group].apply(buffers, log)
+
+
+def row_sums(
+    layout: str,
+    buffers: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    counters: Tensor,
+    grads: Sequence[Tensor],
+    squares: bool,
+) -> list[Tensor]:
+    """For each group, two tensors by position of the packed ids, and last the counters with the call's faults.
+
+    One position of each touched row's table holds the row's id and its summed gradient (or, with `squares`, the
+    squared norm of that). The others hold -1 and zeros.
+    """
+    step, results = Update(layout, buffers, operands, counters, grads, None), []
+    for call, part in zip(split(step.groups, buffers, operands, counters), step.parts, strict=True):
+        rows, shape = summary(call.group.rows, squares), (*step.members, call.ids.shape[-1])
+        results += [call.ids.new_full(shape, -1), call.weights.new_zeros((*shape, 1 if squares else rows.dim))]
+        part.sum_rows(rows, *results[-2:])
+    return [*results, step.counters]

@@ -41,7 +41,6 @@ class TableLayout(NamedTuple):
     name: str
     first_row: int
     rows: int
-    padding_id: int | None
     skip_bad_ids: bool
     salt: int  # keeps tables' rounding noise apart
 
@@ -50,6 +49,7 @@ class FeatureLayout(NamedTuple):
     name: str
     table: int
     pooling: str | None
+    padding_id: int | None
     counter: int  # where its faults are counted
 
 
@@ -104,7 +104,7 @@ class Group:
     def descriptor_rows(self) -> tuple[tuple[int, ...], ...]:
         def describe(feature: FeatureLayout) -> tuple[int, ...]:
             table = self.tables[feature.table]
-            padding = (int(table.padding_id is not None), table.padding_id or 0)
+            padding = (int(feature.padding_id is not None), feature.padding_id or 0)
             tail = (POOLINGS.index(feature.pooling), feature.table, int(table.skip_bad_ids), feature.counter)
             return (table.first_row, table.rows, *padding, *tail)
 

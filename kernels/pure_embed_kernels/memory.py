@@ -29,7 +29,9 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         length = (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
+        )
     return tensor
 
 
@@ -45,7 +47,7 @@ def scratch(size: int, device: torch.device = CPU) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
     for ticket, (block, lease) in reversed(list(_pool.items())):
         # Of two threads, only one pops the entry.
-        if lease() is None and size <= len(block) <= 2 * size and _pool.pop(ticket, None):
+        if lease() is None and size <= len(block) <= size + size // 2 and _pool.pop(ticket, None):
             break
     else:
         with torch.inference_mode(False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from . import fused
 from .layout import FAULTS_WIDTH, parse
-from .memory import duplicate
-from .operands import member_shape
+from .memory import constant, duplicate
+from .operands import member_shape, split
 from .reference import locate as decoding
 
 _library = torch.library.Library("pure_embed", "DEF")
@@ -36,6 +37,51 @@ def _locate(layout: str, group: int, ids: Tensor) -> list[Tensor]:
     if ids.is_cpu and located.faults[..., ::2].any():
         decoding.raise_faults(described, flat)
     return [field.view(*ids.shape[:-1], *field.shape[1:]).clone() for field in located]
+
+
+def gather_rows(buffer: Tensor, index: Tensor) -> list[Tensor]:
+    """`buffer[index]`, with zeros for index -1. As an operator of ours, it does not make a compiled update copy."""
+    members = torch.broadcast_shapes(buffer.shape[:-2], index.shape[:-1])
+    rows, width = buffer.shape[-2:]
+    if not rows:
+        return [buffer.new_zeros((*members, index.shape[-1], width))]
+    index = index.expand(*members, -1).unsqueeze(-1)
+    found = buffer.expand(*members, -1, -1).gather(-2, index.clamp(0, rows - 1).expand(*index.shape[:-1], width))
+    return [found.masked_fill_(index < 0, 0)]
+
+
+@functools.lru_cache(maxsize=256)
+def _header(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    return constant(numbers, device)
+
+
+def join_ids(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
+    """Packed ids, from the numbers of the header and the values and offsets that follow it."""
+    pieces = [_header(tuple(header), parts[0].device), *parts]
+    if parts[0].dim() == 1:
+        return [torch.cat(pieces)]
+    members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return [torch.cat([piece.expand(*members, -1) for piece in pieces], -1)]
+
+
+def _fake_join_ids(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
+    members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return [parts[0].new_empty((*members, len(header) + sum(part.shape[-1] for part in parts)), dtype=torch.int64)]
+
+
+def _fake_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
+    members = torch.broadcast_shapes(buffer.shape[:-2], index.shape[:-1])
+    return [buffer.new_empty((*members, index.shape[-1], buffer.shape[-1]))]
+
+
+def _fake_row_sums(
+    layout: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, grads: list[Tensor], squares: bool
+) -> list[Tensor]:
+    members, results = member_shape(counters, buffers, operands, grads), []
+    for call in split(parse(layout), buffers, operands, counters):
+        shape = (*members, call.ids.shape[-1])
+        results += [call.ids.new_empty(shape), call.weights.new_empty((*shape, 1 if squares else call.group.rows.dim))]
+    return [*results, counters.new_empty((*members, counters.shape[-1]))]
 
 
 def _fake_lookup(
@@ -86,3 +132,13 @@ def _define(name: str, parameters: str, real: Callable[..., Any], fake: Callable
 lookup = _define("lookup", f"{_SHARED}, SymInt[] bags", fused.lookup, _fake_lookup)
 update = _define("update", f"{_SHARED}, Tensor[] grads, Tensor? where", _update, _fake_update)
 locate = _define("locate", "str layout, int group, Tensor ids", _locate, _fake_locate)
+row_sums = _define("row_sums", f"{_SHARED}, Tensor[] grads, bool squares", fused.row_sums, _fake_row_sums)
+gather = _define("gather", "Tensor buffer, Tensor index", gather_rows, _fake_gather)
+pack = _define("pack", "SymInt[] header, Tensor[] parts", join_ids, _fake_join_ids)
+# What the compiler makes of `update`: `rights` says what it may do with each buffer, and `after` orders it.
+scheduled_update = _define(
+    "scheduled_update",
+    f"{_SHARED}, Tensor[] grads, Tensor? where, str rights, Tensor[] after",
+    lambda *arguments: _update(*arguments[:-2]),
+    lambda *arguments: _fake_update(*arguments[:-2]),
+)

@@ -68,7 +68,8 @@ def _run_end(keys: Any, low: int, high: int, row: int) -> int:
     return low
 
 
-def apply_rule(rows: Rows) -> Any:
+def apply_rule(rows: Rows, by_position: bool) -> Any:
+    """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
     ops, ahead = row_ops(rows), lookahead(rows)
     scale_at, entry_reals = 64 // ops.real.bitwidth, 8 * ENTRY_BYTES // ops.real.bitwidth
 
@@ -80,7 +81,9 @@ def apply_rule(rows: Rows) -> Any:
             ops.add_from(total, addresses[2 * entry] + shift, scales[entry_reals * entry + scale_at])
 
     @inline
-    def sum_long_run(total: Any, keys: Any, start: int, low: int, high: int, entries: int, shift: int, sums: int) -> None:
+    def sum_long_run(
+        total: Any, keys: Any, start: int, low: int, high: int, entries: int, shift: int, sums: int
+    ) -> None:
         partial, exact = ops.new_sum(), ops.new_total()
         ops.fill(partial, 0)
         ops.clear_total(exact)
@@ -138,6 +141,10 @@ def apply_rule(rows: Rows) -> Any:
                 add_grads(total, keys, run_start, run_end, entries, shift)
             else:
                 sum_long_run(total, keys, start, run_start, run_end, entries, shift, sums)
+            if by_position:
+                pointer(own.log_rows, int64)[member * call.length + run_start] = row
+                ops.apply_rule(buffers, run_start, uniforms, total, run_end - run_start, 0)
+                continue
             if own.log_rows:
                 ops.save(logs, logged + run, buffers, first_row + row)
                 pointer(own.log_rows, int64)[logged + run] = member * own.total_rows + first_row + row
@@ -167,7 +174,7 @@ def apply_rule(rows: Rows) -> Any:
 
 @functools.cache
 def _kernels(group: Group) -> tuple[Kernel, Kernel]:
-    return kernel(sort_ids, group.rows.dtype == "float64"), kernel(apply_rule, group.rows._replace(read=None))
+    return kernel(sort_ids, group.rows.dtype == "float64"), kernel(apply_rule, group.rows._replace(read=None), False)
 
 
 class Update:
@@ -224,12 +231,18 @@ class Update:
 
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
         """Updates `buffers`, which are contiguous with one copy for each member, in place."""
-        arguments, members = self.arguments, self.arguments.members
-        arguments.set_buffers([by_member(buffer, members) for buffer in buffers] if members else buffers)
         log_at = 0 if log is None else log.block.data_ptr()
         starts = [0] * len(buffers) if log is None else log.starts[1:-1]
+        self._run(self.kernel, buffers, log_at, starts)
+
+    def sum_rows(self, summary: Rows, rows: Tensor, sums: Tensor) -> None:
+        self._run(kernel(apply_rule, summary, True), [sums], rows.data_ptr(), [0])
+
+    def _run(self, rule: Kernel, buffers: Sequence[Tensor], log_at: int, starts: Sequence[int]) -> None:
+        arguments, members = self.arguments, self.arguments.members
+        arguments.set_buffers([by_member(buffer, members) for buffer in buffers] if members else buffers)
         self.logs, logs = words([word for start in starts for word in (log_at + start, 0)])
         own = (*self.applying, log_at, logs, arguments.call.group.total_rows)
         if arguments.status[HOT]:
-            arguments.run(self.kernel, self.threads, (1, *own))
-        arguments.run(self.kernel, self.threads, (0, *own))
+            arguments.run(rule, self.threads, (1, *own))
+        arguments.run(rule, self.threads, (0, *own))

@@ -68,7 +68,9 @@ def _pool_kernel(
             stored = packed.load_rows(buffers, strides, member, first_row + value, usable, column, DIM, WIDE)
             row = stored[0].to(total.dtype)
             if READ is not None:
-                row = tl.where(usable, rule.run(READ, packed.widened(stored, weights_ptr), uniforms_ptr, column < DIM)[0], 0.0)
+                row = tl.where(
+                    usable, rule.run(READ, packed.widened(stored, weights_ptr), uniforms_ptr, column < DIM)[0], 0.0
+                )
             if HAS_MAX:
                 wins = usable & ((peak_at == length) | (row > peak) | ((row != row) & (peak == peak)))
                 peak, peak_at = tl.where(wins, row, peak), tl.where(wins, at, peak_at)

@@ -12,7 +12,7 @@ from .. import layout as L
 from ..operands import Operands, member_stride
 from . import packed
 from .launch import bag_tile, launch
-from .packed import COUNTER, FIRST_ROW, HEADER_WIDTH, OFFSETS, OUTPUTS, VALUES, described
+from .packed import COUNTER, FIRST_ROW, HEADER_WIDTH, OFFSETS, OUTPUTS, TABLE, VALUES, described
 
 _BAD_IDS, _WORST_ID, _BAD_OFFSETS = (tl.constexpr(c) for c in (L.BAD_IDS, L.WORST_ID, L.BAD_OFFSETS))
 _OFFSETS_PER_PROGRAM = 1024
@@ -50,6 +50,8 @@ def _keys_kernel(
     counters_stride: Any,
     sorts: Any,
     members: Any,
+    trained_ptr: Any,
+    tables: Any,
     keys_ptr: Any,
     bag_at_ptr: Any,
     weight_at_ptr: Any,
@@ -65,7 +67,8 @@ def _keys_kernel(
     ids_ptr += sort * ids_stride
     weights_ptr += sort * weights_stride
     feature = packed.owner(ids_ptr, features, OUTPUTS, bag)
-    low, high = packed.bag_range(ids_ptr, length, descriptors_ptr, feature, bag, bag < bags)
+    trained = tl.load(trained_ptr + sort * tables + described(descriptors_ptr, feature, TABLE)) != 0
+    low, high = packed.bag_range(ids_ptr, length, descriptors_ptr, feature, bag, (bag < bags) & trained)
     first_row = described(descriptors_ptr, feature, FIRST_ROW)
 
     count, bad_count = tl.zeros([BAGS, IDS], tl.int32), tl.zeros([BAGS, IDS], tl.int32)
@@ -118,7 +121,10 @@ def _offsets_kernel(
     if (first > 0) & (first < end):
         at = first + tl.arange(0, BLOCK)
         feature = packed.owner(ids_ptr, features, OFFSETS, at)
-        offset, previous = tl.load(ids_ptr + at, mask=at < end, other=0), tl.load(ids_ptr + at - 1, mask=at < end, other=0)
+        offset, previous = (
+            tl.load(ids_ptr + at, mask=at < end, other=0),
+            tl.load(ids_ptr + at - 1, mask=at < end, other=0),
+        )
         is_first = at == packed.part(ids_ptr, feature, OFFSETS)[0]
         count = packed.part(ids_ptr, feature, VALUES)[1]
         bad = (at < end) & (tl.where(is_first, offset != 0, offset < previous) | (offset > count))
@@ -138,11 +144,13 @@ def sort_ids(call: Operands, members: tuple[int, ...], bags: int, counters: Tens
     bag_at, bag_feature = (ids.new_empty((sorts, size), dtype=torch.int32) for size in (length, bags))
     weight_at, bag_scale = (weights.new_empty((sorts, size)) for size in (length if weights.shape[-1] else 0, bags))
     tile = bag_tile(4, bags, length)  # an id and what is written for it take the registers of a few columns
+    trained = (call.hyper[..., L.FROZEN] == 0).view(-1, len(group.tables))
+    trained = (trained.any(0, keepdim=True) if len(trained) > sorts else trained.expand(sorts, -1)).contiguous()
     counting = (counters, counters.shape[-1], sorts, count)
     launch(
         *(_keys_kernel, sorts * triton.cdiv(bags, tile["BAGS"]), device, 1),
         *packed.id_arguments(call, members, bags),
-        *(*counting, keys, bag_at, weight_at, bag_scale, bag_feature),
+        *(*counting, trained, len(group.tables), keys, bag_at, weight_at, bag_scale, bag_feature),
         **tile,
         WEIGHTED=weights.shape[-1] > 0,
     )

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout as L
+from ..layout import Rows
 from ..operands import Operands, by_member, joined, member_stride
 from ..undo import UndoLog
 from . import packed, rule
@@ -60,7 +61,9 @@ def _sum_grads(
 
 
 @triton.jit
-def _sources_of(sources: Any, member: Any, sort: Any, length: Any, bags: Any, grads_stride: Any, DIM: tl.constexpr) -> Any:
+def _sources_of(
+    sources: Any, member: Any, sort: Any, length: Any, bags: Any, grads_stride: Any, DIM: tl.constexpr
+) -> Any:
     order_ptr, bag_at_ptr, weight_at_ptr, bag_scale_ptr, grads_ptr, winners_ptr = sources
     return (
         order_ptr + sort * length,
@@ -96,7 +99,9 @@ def _hot_blocks_kernel(
     column, sort = tl.arange(0, BLOCK_DIM)[None, None, :], member * sort_stride
     first_ptr = keys_ptr + sort * length + block * _BLOCK
     key = tl.load(first_ptr, mask=block < blocks, other=0)
-    hot = (block < blocks) & (key < total_rows) & (key == tl.load(first_ptr + (_BLOCK - 1), mask=block < blocks, other=0))
+    hot = (
+        (block < blocks) & (key < total_rows) & (key == tl.load(first_ptr + (_BLOCK - 1), mask=block < blocks, other=0))
+    )
     mine = _sources_of(sources, member, sort, length, bags, grads_stride, DIM)
     total = _sum_grads(mine, block * _BLOCK, (block + hot.to(tl.int32)) * _BLOCK, column, DIM, IDS, WEIGHTED, HAS_MAX)
     tl.store(sums_ptr + (member * blocks + block) * DIM + column, total, mask=hot & (column < DIM))
@@ -161,6 +166,7 @@ def _apply_kernel(
     RULE: tl.constexpr,
     UNIFORMS: tl.constexpr,
     HYPER_COUNT: tl.constexpr,
+    BY_POSITION: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(runs, RUNS)
     member = (tl.program_id(0) // tiles).to(tl.int64)
@@ -173,12 +179,14 @@ def _apply_kernel(
         active &= tl.load(where_ptr + member * where_stride) != 0
     if tl.max(active.to(tl.int32)) > 0:
         mine = _sources_of(sources, member, sort, length, bags, grads_stride, DIM)
-        bag = tl.load(mine[1] + tl.load(mine[0] + low, mask=active, other=0), mask=active, other=0)
+        position = tl.load(mine[0] + low, mask=active, other=0)
+        bag = tl.load(mine[1] + position, mask=active, other=0)
         feature = tl.load(bag_feature_ptr + sort * bags + bag, mask=active, other=0)
         table = described(descriptors_ptr, feature, TABLE)
         active &= tl.load(hyper_ptr + member * hyper_stride + table * HYPER_COUNT + _FROZEN) == 0
         high = tl.where(active, tl.load(starts_ptr + sort * (runs + 1) + run + 1, mask=active, other=0), low)
-        stored = packed.load_rows(buffers, strides, member, row, active, column, DIM, WIDE)
+        target = position if BY_POSITION else row
+        stored = packed.load_rows(buffers, strides, member, target, active, column, DIM, WIDE)
 
         first_block, end_block = (low + _BLOCK - 1) // _BLOCK, high // _BLOCK
         hot = first_block < end_block
@@ -191,13 +199,18 @@ def _apply_kernel(
         seed = tl.load(counters_ptr + member * counters_stride + _SEED)
         step = tl.load(counters_ptr + member * counters_stride + _STEP) + 1
         zero = tl.zeros([1, 1, 1], tl.uint32)
-        key = rule.absorb(rule.absorb(rule.absorb(rule.absorb(zero, seed >> 32), seed), step), tl.load(salts_ptr + table))
-        key = rule.absorb(key, row - described(descriptors_ptr, feature, FIRST_ROW))
+        key = rule.absorb(
+            rule.absorb(rule.absorb(rule.absorb(zero, seed >> 32), seed), step), tl.load(salts_ptr + table)
+        )
+        local_row = row - described(descriptors_ptr, feature, FIRST_ROW)
+        key = rule.absorb(key, local_row)
         noise = (rule.mix(key ^ rule.absorb(zero, column)) >> 8).to(grad.dtype) * 2.0**-24
         inputs = packed.widened(stored, sums_ptr) + (grad, (high - low).to(grad.dtype), noise)  # noqa: RUF005
         results = rule.run(RULE, inputs, uniforms_ptr + (member * tables + table) * UNIFORMS, column < DIM)
 
-        if log_rows_ptr is not None:
+        if BY_POSITION:
+            tl.store(log_rows_ptr + member * length + position, local_row, mask=active)
+        elif log_rows_ptr is not None:
             tl.store(log_rows_ptr + member * runs + run, member * total_rows + row, mask=active)
             for i in tl.static_range(len(WIDE)):
                 saved_ptr, saved_mask = packed.row_pointers(logs[i], member * runs + run, active, column, DIM, WIDE[i])
@@ -205,7 +218,7 @@ def _apply_kernel(
         # Several warps read a row's one-column slot, and one of them writes it.
         tl.debug_barrier()
         for i in tl.static_range(len(WIDE)):
-            pointers, mask = packed.row_pointers(buffers[i], member * strides[i] + row, active, column, DIM, WIDE[i])
+            pointers, mask = packed.row_pointers(buffers[i], member * strides[i] + target, active, column, DIM, WIDE[i])
             tl.store(pointers, _narrowed(results[i], buffers[i]), mask=mask)
 
 
@@ -230,7 +243,13 @@ class Update:
         blocks = length // _BLOCK.value
         self.summing = (
             *(ids.keys, (ids.order, ids.bag_at, ids.weight_at, ids.bag_scale, grad, winners), int(len(ids.keys) > 1)),
-            *(length, bags, member_stride(grad, members) // dim, group.total_rows, grad.new_empty((count, blocks, dim))),
+            *(
+                length,
+                bags,
+                member_stride(grad, members) // dim,
+                group.total_rows,
+                grad.new_empty((count, blocks, dim)),
+            ),
         )
         self.options = {
             "DIM": dim,
@@ -242,28 +261,35 @@ class Update:
         tile = rows_per_tile(dim) // lanes
         programs = count * triton.cdiv(blocks, tile)
         launch(_hot_blocks_kernel, programs, grad.device, dim, *self.summing, **self.options, BLOCKS=tile, IDS=lanes)
-        self.uniforms = rule.uniforms(group.rows.rule, call, members)
 
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
         """Updates `buffers`, which are contiguous with one copy for each member, in place."""
+        saved = None if log is None else tuple(log.saved(i) for i in range(len(buffers)))
+        self._run(self.call.group.rows, buffers, None if log is None else log.rows(), saved, by_position=False)
+
+    def sum_rows(self, summary: Rows, rows: Tensor, sums: Tensor) -> None:
+        self._run(summary, [sums], rows, None, by_position=True)
+
+    def _run(self, rows: Rows, buffers: Sequence[Tensor], numbers: Any, saved: Any, *, by_position: bool) -> None:
         (group, _, hyper, ids, _, counters), members = self.call, self.members
-        rows, device = group.rows, ids.device
+        uniforms, device = rule.uniforms(rows.rule, self.call, members), ids.device
         assert rows.rule is not None
         lanes = min(rows_per_tile(rows.dim), 4)
         tile = min(rows_per_tile(rows.dim) // lanes, 32)
         launch(
             *(_apply_kernel, math.prod(members) * triton.cdiv(self.runs, tile), device, rows.dim),
             *(*self.summing, self.sorted.starts, self.runs, self.sorted.bag_feature),
-            *(group.descriptors(device), len(group.tables), self.uniforms),
+            *(group.descriptors(device), len(group.tables), uniforms),
             *(hyper, member_stride(hyper, members), counters, member_stride(counters, members), group.salts(device)),
             *((None, 0) if self.where is None else (self.where, member_stride(self.where, members))),
             *packed.buffer_arguments(buffers, members),
-            *((None, None) if log is None else (log.rows(), tuple(log.saved(i) for i in range(len(buffers))))),
+            *(numbers, saved),
             **self.options,
             RUNS=tile,
             IDS=lanes,
             WIDE=rows.wide,
             RULE=rule.constants(rows.rule.body, rows.dim, len(buffers)),
-            UNIFORMS=self.uniforms.shape[-1],
+            UNIFORMS=uniforms.shape[-1],
             HYPER_COUNT=group.hyper_count,
+            BY_POSITION=by_position,
         )

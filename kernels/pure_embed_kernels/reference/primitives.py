@@ -27,7 +27,7 @@ def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor
 
 
 PRIMITIVES: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(torch, op) for op in "add sub mul div pow neg abs exp log floor maximum minimum".split()},
+    **{op: getattr(torch, op) for op in ["add", "sub", "mul", "div", "pow", "neg", "abs", "exp", "log", "floor", "maximum", "minimum"]},
     **{op: _comparison(getattr(torch, op)) for op in ("lt", "le", "eq", "ne")},
     "sqrt": _sqrt,
     "binade": _binade,

@@ -11,7 +11,9 @@ from .. import layout as L
 from .. import noise
 from ..layout import Group
 from ..operands import Operands
+from ..private import is_tracked
 from ..program import Program
+from ..tracing import summary
 from .locate import Located
 from .primitives import run_body, run_prelude
 
@@ -31,25 +33,29 @@ def _take(tensor: Tensor, index: Tensor) -> Tensor:
     return torch.where((index >= 0).view(-1, *[1] * (tensor.dim() - 1)), tensor[index.clamp(min=0)], 0)
 
 
+def _stored(buffer: Tensor, located: Located) -> Tensor:
+    if is_tracked([buffer]):
+        return _take(buffer, located.row)
+    return torch.ops.pure_embed.gather.default(buffer.detach() if buffer.requires_grad else buffer, located.row)[0]
+
+
 def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
     """Sums of the `values` that share an index, leaving out index -1. In float64, so that long sums do not drift."""
     exact = values.to(torch.float32 if values.is_mps else torch.float64)
     return exact.new_zeros(size + 1, *values.shape[1:]).index_add(0, index + 1, exact)[1:].to(values.dtype)
 
 
-def _run(
-    program: Program, call: Operands, located: Located, step: Tensor, inputs: dict[str, Tensor]
-) -> list[Tensor]:
+def _run(program: Program, call: Operands, located: Located, step: Tensor, inputs: dict[str, Tensor]) -> list[Tensor]:
     """`program` on the row at each position."""
     dtype, table = call.group.rows.compute_dtype, _described(call.group, L.TABLE, located)
     uniforms = [uniform.to(dtype)[table].unsqueeze(-1) for uniform in run_prelude(program, call.hyper, step)]
-    return run_body(program, uniforms, [_take(buffer, located.row).to(dtype) for buffer in call.buffers], inputs)
+    return run_body(program, uniforms, [_stored(buffer, located).to(dtype) for buffer in call.buffers], inputs)
 
 
 def _read(call: Operands, located: Located) -> Tensor:
     rows = call.group.rows
     if rows.read is None:
-        return _take(call.buffers[0], located.row).to(rows.compute_dtype)
+        return _stored(call.buffers[0], located).to(rows.compute_dtype)
     return _run(rows.read, call, located, call.counters[L.STEP] + 1, {})[0]
 
 
@@ -116,6 +122,21 @@ def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Ten
         torch.where(touched, new.expand(length, old.shape[-1]).to(old.dtype)[origin], old)
         for new, old in zip(results, call.buffers, strict=True)
     ]
+
+
+def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares: bool) -> list[Tensor]:
+    group = call.group
+    active = (located.row >= 0) & (call.hyper[:, L.FROZEN] == 0)[_described(group, L.TABLE, located)]
+    rows, order = torch.where(active, located.row, -1).sort(stable=True)
+    first = order[torch.searchsorted(rows, located.row).clamp(max=rows.shape[0] - 1)]
+    leader = torch.where(active, first, -1)
+    spread = position_grads(call, located, grads)
+    count = _sum_by(leader, torch.ones_like(spread[:, :1]), rows.shape[0])
+    inputs = {"grad": _sum_by(leader, spread, rows.shape[0]), "count": count.clamp(min=1)}
+    rule = summary(group.rows, squares).rule
+    assert rule is not None
+    ids = torch.where(count[:, 0] > 0, located.row - _described(group, L.FIRST_ROW, located), -1)
+    return [ids, *run_body(rule, [], [spread], inputs)]
 
 
 def count_faults(group: Group, counters: Tensor, faults: Tensor) -> Tensor:

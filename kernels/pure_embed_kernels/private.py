@@ -1,0 +1,98 @@
+"""Every use of torch's private interfaces outside its compiler. Each has a test in `test_private_torch.py`."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+_functorch: Any = torch._C._functorch
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def can_hand_over() -> bool:
+    return hasattr(torch._C, "_swap_tensor_impl") and hasattr(torch._C, "_storage_Use_Count")
+
+
+def is_seen_elsewhere(tensor: Tensor) -> bool:
+    """Whether a view, a NumPy array, an autograd graph or a running operator refers to the tensor or its memory."""
+    # The storage is counted once for the tensor and once for its own Python object.
+    return tensor._use_count() != 1 or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) != 2
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place operations on a tensor and its views."""
+    return tensor._version
+
+
+def hollow_like(kind: type[Tensor], like: Tensor) -> Any:
+    """A tensor of class `kind` with a shape, dtype and device, but no memory."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+
+
+def swap(a: Tensor, b: Tensor, *calls: tuple[Any, ...]) -> None:
+    """Exchanges all that two tensor objects are, then makes `calls`, each a built-in function and its arguments.
+
+    It all runs in C, so neither Ctrl-C nor another thread can come between. `torch.utils.swap_tensors` would refuse,
+    as the compiler keeps weak references to its inputs.
+    """
+    steps = (
+        (torch._C._swap_tensor_impl, a, b),  # type: ignore[attr-defined]
+        *((setattr, a, "__class__", type(b)), (setattr, b, "__class__", type(a))),
+        *((setattr, a, "__dict__", b.__dict__), (setattr, b, "__dict__", a.__dict__)),
+        *calls,
+    )
+    deque(starmap(operator.call, steps), 0)
+
+
+def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    given = dict(zip((each.name for each in operation._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in operation._schema.arguments if each.is_write]
+
+
+def is_plain_eager() -> bool:
+    """Whether operations run at once, outside every `torch.func` transform and tracer."""
+    return _functorch.peek_interpreter_stack() is None and not torch._C._len_torch_dispatch_stack()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_tracked(tensors: Iterable[Tensor]) -> bool:
+    """Whether a derivative may be taken through any of `tensors`, in either mode and at any level of `torch.func`."""
+    if forward_ad._current_level >= 0:
+        return True
+    if _functorch.peek_interpreter_stack() is None:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if any(level.key() == _functorch.TransformType.Jvp for level in _functorch.get_interpreter_stack()):
+        return True
+    for tensor in tensors if torch.is_grad_enabled() else ():
+        while not tensor.requires_grad and is_transformed(tensor):
+            tensor = _functorch.get_unwrapped(tensor)
+        if tensor.requires_grad:
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Runs operations for real and makes ordinary tensors, whatever transform, tracer or mode is active."""
+    with (
+        _python_dispatch._disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield

@@ -1,0 +1,130 @@
+"""`torch.compile`, with its sharp edges taken off."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.private import is_plain_eager
+
+from ._embeddings import Embeddings
+from ._history import handover
+from ._history.links import LOCK
+from ._history.snapshot import Snapshot, settle
+from ._ids import Jagged, Prepacked, pack
+from ._spec import SPECS
+from ._tracing import making_leaves
+from ._train import Batch, TrainState
+
+P, R = ParamSpec("P"), TypeVar("R")
+# Each kind of batch and state is a graph. torch stops at 8, which one sweep or evaluation can pass.
+_RECOMPILE_LIMIT = 128
+_numbers = itertools.count()
+
+
+def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
+    """Compiles a pure function with `torch.compile(fullgraph=True)`.
+
+    Unlike that, it copies no table on the first call or for an earlier state, does not recompile for each number of
+    ids, raises the errors that eager code would, and can be used any number of times in a process.
+
+    Args:
+        donate: Write no undo log. The tables of the states passed in are lost, and touching them raises an error.
+    """
+    if not callable(function):
+        raise TypeError(f"jit takes a function, not {function!r}.")
+    compiled = torch.compile(_with_own_code(function), fullgraph=True)
+    allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT)  # type: ignore[attr-defined]
+
+    @functools.wraps(function, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not is_plain_eager():
+            return function(*args, **kwargs)
+        with making_leaves():
+            states: list[Embeddings] = []
+            loose: list[Tensor] = []
+            _collect((args, kwargs), states, loose)
+            claim = _claim(states, loose, donate)
+            revert = allow_recompiles()
+            try:
+                return compiled(*_prepacked(args, states), **(kwargs and _prepacked(kwargs, states)))
+            except torch._dynamo.exc.TorchDynamoException as error:
+                failure = error
+            finally:
+                revert()
+                del claim
+            # The compiler buries or rewords errors. As the function is pure, running it shows whether it was at fault.
+            function(*args, **kwargs)
+            raise failure
+
+    return run
+
+
+def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch keeps graphs, counts recompiles and learns which sizes vary by code object, which closures share."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    name = f"jit_{next(_numbers)}"
+    return types.FunctionType(entry.__code__.replace(co_name=name), entry.__globals__, name, None, entry.__closure__)
+
+
+def _collect(tree: Any, states: list[Embeddings], loose: list[Tensor]) -> None:
+    """Finds the states among the arguments, and the snapshots outside them."""
+    kind = type(tree)
+    if kind is Embeddings:
+        states.append(tree)
+    elif kind is TrainState:
+        _collect(tree.embeddings, states, loose)
+    elif kind is Snapshot:
+        loose.append(tree)
+    elif isinstance(tree, tuple | list | dict):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            if type(child) is not Tensor:
+                _collect(child, states, loose)
+    elif kind is not Batch and kind is not Jagged and dataclasses.is_dataclass(kind):
+        _collect([getattr(tree, field.name, None) for field in dataclasses.fields(kind)], states, loose)
+
+
+def _claim(states: list[Embeddings], loose: list[Tensor], donate: bool) -> handover.Claim:
+    """Makes every leaf plain, and keeps other threads from taking it."""
+    leaves = [buffer for state in states for buffer in state._buffers]
+    with LOCK:
+        plain = {id(leaf) for leaf in leaves if type(leaf) is not Snapshot}
+        for leaf in leaves:
+            if type(leaf) is Snapshot:
+                handover.bring_back(leaf, plain)
+                plain.add(id(leaf))
+        for leaf in loose:
+            settle(leaf)
+        return handover.Claim(plain, donate)
+
+
+def _prepacked(tree: Any, states: list[Embeddings]) -> Any:
+    """`tree` with its dicts of ids packed. In the graph, each feature with 0 or 1 ids would be a case of its own."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([child if type(child) is Tensor else _prepacked(child, states) for child in tree])
+    if kind is Batch:
+        return Batch(_prepacked(tree.ids, states), tree.inputs)
+    if kind is not dict or not tree:
+        return tree
+    first = next(iter(tree.values()))
+    if type(first) is Jagged or (type(first) is Tensor and not first.is_floating_point()):
+        for state in states:
+            if state._counters.dim() == 1 and tree.keys() <= SPECS[state._key].features.keys():
+                ids = Prepacked(tree)
+                try:
+                    ids.key, ids.packed = state._key, pack(state, tree)
+                except (TypeError, ValueError):  # perhaps not ids at all; if they are, the step will say what is wrong
+                    return tree
+                return ids
+    return tree if type(first) is Tensor else {name: _prepacked(child, states) for name, child in tree.items()}

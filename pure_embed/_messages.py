@@ -1,0 +1,42 @@
+"""What several modules need in order to say what went wrong."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+_LARGE_BYTES = 16 << 20
+_NAMES_SHOWN = 12
+
+
+class PerformanceWarning(UserWarning):
+    """A step on a large table costs O(table), not O(touched rows). The message says why."""
+
+
+def warn_if_large(buffer: Tensor, message: str) -> None:
+    if buffer.numel() * buffer.element_size() >= _LARGE_BYTES:
+        # From this one line, so that Python shows each message once.
+        warnings.warn(message, PerformanceWarning, stacklevel=1)
+
+
+def listed(names: Iterable[Any]) -> str:
+    shown = [repr(name) for name in names]
+    more = f" and {len(shown) - _NAMES_SHOWN} more" if len(shown) > _NAMES_SHOWN else ""
+    return ", ".join(shown[:_NAMES_SHOWN]) + more
+
+
+def unknown(kind: str, name: Any, known: Iterable[str], where: str = "") -> ValueError:
+    names = list(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"The choices are: {listed(names) or 'none'}."
+    return ValueError(f"There is no {kind} {name!r}{where}. {hint}")
+
+
+def described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    return f"a {type(value).__name__}"

@@ -1,0 +1,59 @@
+"""Frozen dataclasses as pytrees, for optree and for torch alike."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, dataclass_transform
+
+import optree
+
+from pure_embed_kernels.private import pytree
+
+NAMESPACE = "pure_embed"
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def node(*, static: tuple[str, ...] = ()) -> Callable[[type[T]], type[T]]:
+    """Makes a class a frozen dataclass and a pytree. The `static` fields come first, and are no leaves."""
+
+    def register(cls: Any) -> Any:
+        cls = dataclasses.dataclass(frozen=True, eq=False, repr="__repr__" not in vars(cls))(cls)
+        names = tuple(field.name for field in dataclasses.fields(cls))[len(static) :]
+
+        def flatten(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(tree, name) for name in names], tuple([getattr(tree, name) for name in static])
+
+        # torch takes None for a leaf, which `torch.func` then refuses. So an absent field goes into the structure.
+        def flatten_present(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children, fixed = flatten(tree)
+            present = tuple([child is not None for child in children])
+            return [child for child in children if child is not None], (fixed, present)
+
+        def unflatten_present(children: Iterable[Any], context: tuple[Any, ...]) -> Any:
+            (fixed, present), remaining = context, iter(children)
+            return cls(*fixed, *[next(remaining) if there else None for there in present])
+
+        def flatten_with_keys(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children, context = flatten_present(tree)
+            keys = [pytree.GetAttrKey(name) for name in names if getattr(tree, name) is not None]
+            return list(zip(keys, children, strict=True)), context
+
+        pytree.register_pytree_node(
+            cls,
+            flatten_present,
+            unflatten_present,
+            flatten_with_keys_fn=flatten_with_keys,
+            serialized_type_name=f"pure_embed.{cls.__name__}",
+        )
+        optree.register_pytree_node(
+            cls,
+            lambda tree: (*flatten(tree), names),
+            lambda fixed, children: cls(*fixed, *children),
+            path_entry_type=optree.GetAttrEntry,
+            namespace=NAMESPACE,
+        )
+        return cls
+
+    return register

@@ -1,0 +1,1 @@
+"""Whole programs: `python -m pure_embed.examples.ratings`."""
