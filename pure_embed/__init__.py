@@ -4,6 +4,7 @@ from . import dense, schedules, sparse
 from ._check import check
 from ._config import Feature, Table
 from ._embeddings import Embeddings, lookup, update
+from ._fit import Fit, fit
 from ._hyper import with_hyper
 from ._ids import Jagged, Packed, pack
 from ._init import init, with_weights
@@ -25,16 +26,21 @@ from ._optimizers import (
     sgd,
 )
 from ._random import dropout
+from ._restrict import Restricted, restrict
+from ._sweep import Sweep, stack, sweep, unstack
 from ._train import Batch, TrainState, make_step
 
 __all__ = [
     "Batch",
     "Embeddings",
     "Feature",
+    "Fit",
     "Jagged",
     "Optimizer",
     "Packed",
     "PerformanceWarning",
+    "Restricted",
+    "Sweep",
     "Table",
     "TrainState",
     "adagrad",
@@ -44,6 +50,7 @@ __all__ = [
     "cowclip_adagrad",
     "dense",
     "dropout",
+    "fit",
     "ftrl",
     "init",
     "jit",
@@ -54,11 +61,15 @@ __all__ = [
     "pack",
     "partial_rowwise_adam",
     "partial_rowwise_lamb",
+    "restrict",
     "row_optimizer",
     "rowwise_adagrad",
     "schedules",
     "sgd",
     "sparse",
+    "stack",
+    "sweep",
+    "unstack",
     "update",
     "with_hyper",
     "with_weights",

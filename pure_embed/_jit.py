@@ -64,6 +64,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
             function(*args, **kwargs)
             raise failure
 
+    run._donates = donate  # type: ignore[attr-defined]
     return run
 
 

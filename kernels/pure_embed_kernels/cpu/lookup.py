@@ -46,7 +46,10 @@ def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
         if not packed.headers_fit(call):
             packed.fail(call)
             return
-        while (ticket := atomic_add(call.status, 1)) < call.members * own.tasks:
+        while True:
+            ticket = atomic_add(call.status, 1)
+            if ticket >= call.members * own.tasks:
+                break
             if ticket == 0 and not packed.offsets_fit(call):
                 packed.fail(call)
             member, task = ticket // own.tasks, ticket % own.tasks

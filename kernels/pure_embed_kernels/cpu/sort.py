@@ -210,7 +210,10 @@ def sort_ids(double: bool) -> Any:
                 packed.fail(call)
                 return
         tasks = call.features * own.pieces
-        while (ticket := atomic_add(call.status, 1)) < own.sorts * tasks:
+        while True:
+            ticket = atomic_add(call.status, 1)
+            if ticket >= own.sorts * tasks:
+                break
             first = ticket % tasks // own.pieces
             if first == 0 or packed.described(call, first, L.TABLE) != packed.described(call, first - 1, L.TABLE):
                 advance(call, own, ticket // tasks, first, ticket % own.pieces)

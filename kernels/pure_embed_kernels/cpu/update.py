@@ -155,7 +155,10 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
         call = packed.arguments(address)
         own = unpack(call.own, Applying)
         tasks = -(-call.length // _TASK_KEYS)
-        while (ticket := atomic_add(call.status, 1)) < call.members * tasks:
+        while True:
+            ticket = atomic_add(call.status, 1)
+            if ticket >= call.members * tasks:
+                break
             member, low = ticket // tasks, ticket % tasks * _TASK_KEYS
             if own.where and not pointer(own.where + member * own.where_stride, uint8)[0]:
                 continue
@@ -194,7 +197,10 @@ class Update:
         if members or group.has_max:
             self.grads = [joined(grads, members, length if group.has_max else 0)]
             at, grads_stride = strided(self.grads[0], members)
-            places = [word for size in sizes for word in ((at := at + size * row_bytes) - size * row_bytes, size)]
+            places = []
+            for size in sizes:
+                places += [at, size]
+                at += size * row_bytes
             if group.has_max:
                 sharing = kernel(share_max_gradient, group.rows._replace(rule=None))
                 run_over_bags(sharing, Arguments(call, members, bags), self.grads[0])

@@ -27,7 +27,9 @@ def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor
 
 
 PRIMITIVES: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(torch, op) for op in ["add", "sub", "mul", "div", "pow", "neg", "abs", "exp", "log", "floor", "maximum", "minimum"]},
+    **{op: getattr(torch, op) for op in ("add", "sub", "mul", "div", "pow", "neg", "abs", "exp", "log", "floor")},
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
     **{op: _comparison(getattr(torch, op)) for op in ("lt", "le", "eq", "ne")},
     "sqrt": _sqrt,
     "binade": _binade,

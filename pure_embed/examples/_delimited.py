@@ -1,0 +1,124 @@
+"""Finds the table in a delimited text file as people save it, and reads it with pandas."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import gzip
+import itertools
+import re
+import statistics
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+# In order of trust: a file with semicolons may have decimal commas, and any file may have spaces.
+_SEPARATORS = ("\t", "::", ";", ",", "|", r"\s+")
+_SAMPLE_LINES = 200
+_MAX_BLANK_LINES = 100_000
+_MAX_LINE = 100_000
+_CHUNK_ROWS = 50_000
+
+
+class BadFile(ValueError):
+    """The message is one line, and names the cause and the place."""
+
+
+class Sample(NamedTuple):
+    path: Path
+    separator: str
+    width: int  # fields in most lines
+    lines: dict[int, list[str]]  # the first lines that hold anything, by number from 1
+
+    def error(self, line: int, problem: str) -> BadFile:
+        return BadFile(f"{self.path}, line {line}: {problem}")
+
+    def numbers(self, column: pd.Series) -> pd.Series:
+        """NaN for what is not a finite number."""
+        text = column if self.separator == "," else column.str.replace(",", ".", regex=False)
+        values = pd.to_numeric(text, errors="coerce").astype("float64")
+        return values.where(np.isfinite(values))
+
+    def is_number(self, field: str) -> bool:
+        return bool(self.numbers(pd.Series([field])).notna().all())
+
+    def refuse(self, bad: pd.Series, column: pd.Series, problem: str) -> None:
+        """Raises for the first of the `bad` rows."""
+        if bad.any():
+            raise self.error(bad.idxmax(), problem.format(repr(column[bad.idxmax()][:40])))
+
+
+def simplified(name: str) -> str:
+    """A header name without case, punctuation, or a type after a colon."""
+    return re.sub(r"[\W_]", "", name.split(":")[0].casefold())
+
+
+@contextlib.contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise BadFile(f"{path}: this is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error, csv.Error, pd.errors.ParserError) as error:
+        raise BadFile(f"{path}: {' '.join(str(getattr(error, 'strerror', None) or error).split())}") from None
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    if separator == "::":
+        return [field.strip() for field in line.split(separator)]
+    line, delimiter = (line.strip(), " ") if separator == r"\s+" else (line, separator)
+    return [field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def sample(path: Path, columns: int) -> Sample:
+    """The start of a file whose table has at least `columns` columns."""
+    with (
+        _explaining(path),
+        (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file,
+    ):
+        numbered = enumerate(itertools.islice(iter(lambda: file.readline(_MAX_LINE), ""), _MAX_BLANK_LINES), 1)
+        lines = dict(itertools.islice(((n, x) for n, x in numbered if x.strip(' \t\r\n,;|"')), _SAMPLE_LINES))
+        if not lines:
+            raise BadFile(f"{path}: the file is empty.")
+        for number, line in lines.items():
+            if len(line) >= _MAX_LINE or "\0" in line:
+                raise BadFile(
+                    f"{path}, line {number}: this is not a line of UTF-8 text of under {_MAX_LINE:,} characters."
+                )
+        for separator in _SEPARATORS:
+            split = {number: _fields(line, separator) for number, line in lines.items()}
+            width = max(statistics.multimode(len(fields) for fields in split.values()))
+            if width >= columns:
+                return Sample(path, separator, width, split)
+    raise BadFile(f"{path}, line {min(lines)}: expected {columns} or more columns, split by commas, tabs or the like.")
+
+
+def chunks(found: Sample, first_line: int) -> Iterator[pd.DataFrame]:
+    """The rows from `first_line` on, as stripped text indexed by line number, without the blank ones."""
+    too_long = f"it has more than the {found.width} fields of the other lines, such as {{}}."
+    if len(found.lines[first_line]) > found.width + 1:
+        raise found.error(first_line, too_long.format(repr(found.lines[first_line][-1])))
+    with _explaining(found.path), warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning):
+        reader = pd.read_csv(
+            found.path,
+            sep=found.separator,
+            names=range(found.width + 1),
+            skiprows=first_line - 1,
+            dtype=str,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            encoding="utf-8-sig",
+            compression="gzip" if found.path.suffix.lower() == ".gz" else None,
+            chunksize=_CHUNK_ROWS,
+        )
+    with _explaining(found.path), reader:
+        for chunk in reader:
+            chunk = chunk.fillna("").apply(lambda column: column.str.strip()).set_axis(chunk.index + first_line)
+            found.refuse(chunk[found.width] != "", chunk[found.width], too_long)
+            yield chunk[(chunk != "").any(axis=1)]

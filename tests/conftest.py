@@ -1,0 +1,65 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+# Inductor's cache knows nothing of our lowering, so graphs from other versions of it must not be found.
+_lowering = Path(__file__).parent.parent / "pure_embed" / "_lowering.py"
+os.environ.setdefault(
+    "TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/pure_embed_tests_{_lowering.stat().st_mtime_ns}"
+)
+
+from pure_embed_kernels import fused  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
+KERNELS = ["numba", pytest.param("triton", marks=interpreted), pytest.param("cuda", marks=needs_gpu)]
+
+
+def _use(back_end, monkeypatch):
+    if back_end == "triton":
+        pytest.importorskip("triton")
+        monkeypatch.setitem(fused.BACK_ENDS, "cpu", "cuda")
+    if back_end == "reference":
+        monkeypatch.delitem(fused.BACK_ENDS, "cpu")
+    return torch.device("cuda", 0) if back_end == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(params=["reference", *KERNELS])
+def device(request, monkeypatch):
+    """Runs a test on each back end. Without a GPU, Triton's interpreter runs the CUDA kernels on CPU tensors."""
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=KERNELS)
+def kernel_device(request, monkeypatch):
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+def real_device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).parent.parent.parent / "shared" / "data"
+    if not folder.exists():
+        pytest.skip("the real data is not beside the checkout")
+    return folder

@@ -1,0 +1,140 @@
+"""Every back end against the float64 oracle."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import oracle
+import pure_embed as pe
+from helpers import (
+    OPTIMIZERS,
+    POOLINGS,
+    assert_close,
+    assert_same,
+    descend,
+    one_table,
+    optimizer,
+    random_bags,
+    random_like,
+)
+from pure_embed_kernels import fused
+from pure_embed_kernels.cpu import launch
+
+TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+
+
+def follow(emb, model, batches, tolerance, check_lookups=True):
+    for ids in batches:
+        activations = pe.lookup(emb, ids)
+        for name, want in model.lookup(ids).items() if check_lookups else ():
+            assert_close(activations[name], want, tolerance)
+        grads = random_like(activations)
+        emb = pe.update(emb, ids, grads)
+        model.update(ids, grads)
+    for name, want in model.tables.items():
+        assert_close(emb.table(name), want, tolerance)
+    return emb
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("label", OPTIMIZERS)
+def test_optimizer_follows_the_oracle(device, label, dtype):
+    emb = pe.init({"t": pe.Table(12, 5, dtype=dtype)}, {"f": pe.Feature("t")}, optimizer(label), device=device)
+    model = oracle.Model(emb, optimizer(label, oracle))
+    batches = [{"f": random_bags(12, 3, device=device)} for _ in range(5)]
+    emb = follow(emb, model, batches, TOLERANCES[dtype], check_lookups=False)
+    for slot, values in emb.slots("t").items():
+        for row, state in model.state["t"].items():
+            assert_close(values[row], state[slot], 4 * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("padding_id", [None, -1, 2])
+def test_mixed_tables_poolings_and_forms_of_ids(device, dtype, padding_id):
+    sizes = {"a": (9, 5), "b": (40, 1), "c": (7, 5), "wide": (6, 133)}
+    tables = {name: pe.Table(*size, dtype=dtype, padding_id=padding_id) for name, size in sizes.items()}
+    features = {f"{table}-{pooling}": pe.Feature(table, pooling=pooling) for pooling in POOLINGS for table in sizes}
+    emb = pe.init(tables, features, optimizer("rowwise"), device=device)
+    low = -1 if padding_id == -1 else 0
+    forms = [
+        lambda rows, _: torch.randint(low, rows, (3,), dtype=torch.int32).to(device),
+        lambda rows, _: torch.randint(low, rows, (5, 4)).to(device).T,
+        lambda rows, _: random_bags(rows, 6, device=device, spare=2, low=low),
+        lambda rows, pooling: random_bags(rows, 2, 9, pooling != "max", device, low=low),
+    ]
+    batches = [
+        {name: forms[(i // 4 + turn) % 4](sizes[f.table][0], f.pooling) for i, (name, f) in enumerate(features.items())}
+        for turn in range(4)
+    ]
+    follow(emb, oracle.Model(emb, optimizer("rowwise", oracle)), batches, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dim", [1, 16, 64, 128, 1000])
+def test_widths(device, dim):
+    emb = pe.init({"t": pe.Table(20, dim)}, {"f": pe.Feature("t")}, optimizer("rowwise"), device=device)
+    batches = [{"f": random_bags(20, 5, device=device)} for _ in range(2)]
+    follow(emb, oracle.Model(emb, optimizer("rowwise", oracle)), batches, 2e-5)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "max"])
+def test_hot_rows_and_long_bags(device, pooling):
+    emb = one_table(torch.randn(50, 5), optimizer("sgd"), device, pooling)
+    values = torch.where(torch.rand(4500) < 0.7, 7, torch.randint(50, (4500,)))
+    ids = pe.Jagged(values.to(device), torch.tensor([0, 3, 1500, 1500, 4500], device=device))
+    follow(emb, oracle.Model(emb, optimizer("sgd", oracle)), [{"f": ids}], 2e-5)
+
+
+@settings(max_examples=15)
+@given(data=st.data(), poolings=st.lists(st.sampled_from(POOLINGS), min_size=1, max_size=4))
+def test_any_small_batch(device, data, poolings):
+    tables = {name: pe.Table(data.draw(st.integers(1, 6)), 5, padding_id=-1) for name in "ab"}
+    features = {str(i): pe.Feature(data.draw(st.sampled_from("ab")), pooling=each) for i, each in enumerate(poolings)}
+    emb, ids = pe.init(tables, features, optimizer("rowwise"), device=device), {}
+    for name, feature in features.items():
+        bags = data.draw(st.lists(st.lists(st.integers(-1, tables[feature.table].rows - 1), max_size=5), max_size=4))
+        values, offsets = [value for bag in bags for value in bag], np.cumsum([0, *map(len, bags)])
+        ids[name] = pe.Jagged(torch.tensor(values, dtype=torch.int64).to(device), torch.tensor(offsets).to(device))
+    follow(emb, oracle.Model(emb, optimizer("rowwise", oracle)), [ids, ids], 2e-5)
+
+
+def large_step(threads, rows):
+    torch.manual_seed(0)
+    tables = {"big": pe.Table(rows, 16), "small": pe.Table(300, 16)}
+    features = {"a": pe.Feature("big", pooling="mean"), "b": pe.Feature("small"), "c": pe.Feature("big")}
+    emb = pe.init(tables, features, optimizer("rowwise"))
+    skewed = (torch.rand(3000, 20) ** 8 * rows).long()
+    ids = {"a": skewed, "b": random_bags(300, 500, 9, weighted=True), "c": random_bags(rows, 2000, 9)}
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        return descend(emb, ids)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("rows", [3, 70_000])
+def test_threads_give_the_same_bits(threads, rows):
+    assert_same(large_step(threads, rows), large_step(1, rows))
+
+
+def test_a_thread_pool_stands_in_for_openmp(monkeypatch):
+    monkeypatch.setattr(launch, "_openmp", lambda: None)
+    assert_same(large_step(3, 70_000), large_step(1, 70_000))
+
+
+@pytest.mark.parametrize("rows", [3, 70_000])
+def test_a_large_batch_matches_the_reference(monkeypatch, rows):
+    got = large_step(2, rows)
+    monkeypatch.delitem(fused.BACK_ENDS, "cpu")
+    assert_same(got, large_step(2, rows), 1e-4)
+
+
+@pytest.mark.parametrize("pooling", ["sum", "max"])
+def test_nan_stays_in_its_bag_and_its_row(device, pooling):
+    emb = one_table([1, float("nan"), 3, 4], pe.sgd(1), device, pooling)
+    ids = {"f": torch.tensor([[0, 1], [2, 3]], device=device)}
+    assert pe.lookup(emb, ids)["f"].isnan().flatten().tolist() == [True, False]
+    assert descend(emb, ids).table("t")[2:].isfinite().all()
