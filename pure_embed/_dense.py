@@ -229,8 +229,15 @@ def _apply_rule(
 
     if "max_gradient" in values:
         grad = torch.clamp(grad, -for_rows(values["max_gradient"]), for_rows(values["max_gradient"]))
-    uniforms = [for_rows(number) for number in evaluate(spec.rule.prelude, read, PRIMITIVES)]
-    new = run_body(spec.rule, uniforms, [old[0].to(dtype), *old[1:]], {"grad": grad})
+    try:
+        uniforms = [for_rows(number) for number in evaluate(spec.rule.prelude, read, PRIMITIVES)]
+        new = run_body(spec.rule, uniforms, [old[0].to(dtype), *old[1:]], {"grad": grad})
+    except RuntimeError as error:
+        if complex_names := [name for name, value in values.items() if value.is_complex()]:
+            raise TypeError(
+                f"{spec.method.name} compares its {' or '.join(complex_names)}, which must be real."
+            ) from error
+        raise
     return [_stored_like(after, before, spec, bucket) for after, before in zip(new, old, strict=True)]
 
 

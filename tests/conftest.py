@@ -1,5 +1,4 @@
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,13 +8,8 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-# Inductor's cache knows nothing of our lowering, so graphs from other versions of it must not be found.
-_lowering = Path(__file__).parent.parent / "pure_embed" / "_lowering.py"
-os.environ.setdefault(
-    "TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/pure_embed_tests_{_lowering.stat().st_mtime_ns}"
-)
 
-from pure_embed_kernels import fused  # noqa: E402
+from pure_embed_kernels import fused
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

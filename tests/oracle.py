@@ -1,6 +1,7 @@
 """The maths, row by row in float64 NumPy. It shares no code with the library."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 from numpy.linalg import norm
@@ -11,7 +12,7 @@ def bags_of(ids, pooling, padding_id=None):
     if hasattr(ids, "offsets"):
         values, offsets = ids.values.tolist(), ids.offsets.tolist()
         pairs = list(zip(values, [1.0] * len(values) if ids.weights is None else ids.weights.tolist(), strict=True))
-        bags = [pairs[low:high] for low, high in zip(offsets, offsets[1:], strict=False)]
+        bags = [pairs[low:high] for low, high in pairwise(offsets)]
         if pooling is None:
             bags = [[pair] if at < offsets[-1] else [] for at, pair in enumerate(pairs)]
     elif pooling is None or ids.dim() == 1:

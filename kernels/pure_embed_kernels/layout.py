@@ -32,6 +32,9 @@ FROZEN = 0
 POOLINGS = ("sum", "mean", "sqrtn", "max", None)
 SUM, MEAN, SQRTN, MAX, UNPOOLED = range(5)
 
+# Inductor's disk cache knows a graph by its layouts but not by its lowerings. Raise this when those change.
+_REVISION = 1
+
 # Positions and rows share a 64-bit sort key.
 MAX_IDS = 2**30
 MAX_ROWS = 2**32 - 2
@@ -121,7 +124,9 @@ class Group:
 
 
 def encode(groups: list[Group]) -> str:
-    return json.dumps([(g.rows, g.hyper_count, g.tables, g.features) for g in groups], separators=(",", ":"))
+    return json.dumps(
+        [_REVISION, *((g.rows, g.hyper_count, g.tables, g.features) for g in groups)], separators=(",", ":")
+    )
 
 
 @functools.cache
@@ -137,5 +142,5 @@ def parse(layout: str) -> tuple[Group, ...]:
             tuple(TableLayout(*table) for table in tables),
             tuple(FeatureLayout(*feature) for feature in features),
         )
-        for rows, hyper_count, tables, features in json.loads(layout)
+        for rows, hyper_count, tables, features in json.loads(layout)[1:]
     )

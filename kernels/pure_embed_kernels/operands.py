@@ -6,6 +6,7 @@ Kernels trust what passes here, and check the ids themselves.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -48,8 +49,18 @@ def member_shape(counters: Tensor, *lists: Sequence[Tensor]) -> tuple[int, ...]:
     axes = counters.dim() - 1
     if not axes:
         return ()
-    shapes = {tuple(tensor.shape[:axes]) for tensors in ([counters], *lists) for tensor in tensors}
-    return tuple(torch.broadcast_shapes(*shapes)) if len(shapes) > 1 else shapes.pop()
+    shape = counters.shape[:axes]
+    for tensor in itertools.chain(*lists):
+        if tensor.shape[:axes] != shape:
+            pairs = zip(shape, tensor.shape[:axes], strict=True)
+            if any(mine != theirs and mine != 1 and theirs != 1 for mine, theirs in pairs):
+                raise ValueError(
+                    f"Leaves are stacked to different sizes: {list(shape)} and {list(tensor.shape[:axes])}."
+                )
+            shape = torch.Size(
+                [mine if mine != 1 else theirs for mine, theirs in zip(shape, tensor.shape, strict=False)]
+            )
+    return tuple(shape)
 
 
 def by_member(tensor: Tensor, members: tuple[int, ...]) -> Tensor:

@@ -10,6 +10,7 @@ from itertools import starmap
 from typing import Any
 
 import torch
+import torch._guards
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
@@ -64,6 +65,10 @@ def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any
 def is_plain_eager() -> bool:
     """Whether operations run at once, outside every `torch.func` transform and tracer."""
     return _functorch.peek_interpreter_stack() is None and not torch._C._len_torch_dispatch_stack()
+
+
+def is_inside_compiler() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def is_transformed(tensor: Tensor) -> bool:

@@ -29,6 +29,7 @@ class Snapshot(Tensor):
 
     undo: Undo | None = None
     whole: Tensor | None = None  # once rebuilt
+    alias: Tensor | None = None  # of `whole`: as the memory is seen twice, no compiled update takes it from here
     donated = False
 
     __torch_function__ = private.NO_TORCH_FUNCTION
@@ -43,37 +44,36 @@ class Snapshot(Tensor):
 
     @property
     def inner(self) -> Tensor:
-        """A new view each time, so that no update can take the memory from this snapshot."""
+        if getattr(self, "donated", False):
+            raise RuntimeError(DONATED)
+        alias = getattr(self, "alias", None)
+        if alias is not None:
+            return alias
         with LOCK, private.plain_torch():
             if not is_snapshot(self):  # another thread has just brought it back
                 return self.detach()
-            if self.donated:
-                raise RuntimeError(DONATED)
-            if self.whole is None:
-                self.whole = _rebuild(self)
-                self.undo = None
-            return self.whole.detach()
+            if self.alias is None:
+                whole = _rebuild(self)
+                self.whole, self.alias, self.undo = whole, whole.detach(), None
+            return self.alias
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["inner"], None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Tensor:
-        snapshot = private.hollow_like(_Traced, inner["inner"])
-        snapshot.inner = inner["inner"]
+        snapshot = private.hollow_like(Snapshot, inner["inner"])
+        snapshot.whole = snapshot.alias = inner["inner"]
         return snapshot
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.shape, self.dtype, self.device, self.requires_grad))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise RuntimeError(DONATED if self.donated else _READ_ONLY)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<donated tensor of shape {list(self.shape)}>" if self.donated else repr(self.inner)
-
-
-class _Traced(Snapshot):
-    """What the compiler puts in a snapshot's place, round a tensor of its own."""
-
-    inner: Any = None
 
 
 def is_snapshot(tensor: Any) -> bool:
@@ -109,13 +109,14 @@ def settle(leaf: Any) -> None:
     """Makes a snapshot a plain tensor again, with memory of its own."""
     with LOCK, private.plain_torch():
         if is_snapshot(leaf):
-            plain = leaf.inner.requires_grad_(leaf.requires_grad)
+            plain = leaf.inner.detach().requires_grad_(leaf.requires_grad)
             private.swap(leaf, plain, *restamping(leaf, plain))
 
 
 def _settling(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if type(self) is Snapshot:
+        # The compiler calls some of these while it describes an input, which must not change class then.
+        if type(self) is Snapshot and not private.is_inside_compiler():
             settle(self)
         return getattr(Tensor, name)(self, *args, **kwargs)
 
@@ -125,6 +126,6 @@ def _settling(name: str) -> Callable[..., Any]:
 # These reach for a tensor's memory, or keep its identity, without going through an operator.
 for _name in (
     *("numpy", "tolist", "data_ptr", "untyped_storage", "storage", "share_memory_", "is_shared", "requires_grad_"),
-    *("__array__", "__deepcopy__", "__reduce_ex__", "__dlpack__", "__format__"),
+    *("detach", "__array__", "__deepcopy__", "__reduce_ex__", "__dlpack__", "__format__"),
 ):
     setattr(Snapshot, _name, _settling(_name))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 import torch
 import triton
+
+from ..layout import Group
 
 
 def launch(kernel: Any, programs: int, device: torch.device, dim: int, *args: Any, **constants: Any) -> None:
@@ -25,14 +28,20 @@ def block_dim(dim: int) -> int:
     return triton.next_power_of_2(dim)
 
 
-def rows_per_tile(dim: int) -> int:
-    """Rows that one program has in flight: up to 32 elements for each thread."""
-    return max(1, 32 * 32 * _warps(dim) // block_dim(dim))
+def rows_per_tile(dim: int, loads: int) -> int:
+    """Rows that a program has in flight if each thread makes `loads` loads, as wide as the width's alignment allows."""
+    return max(1, loads * math.gcd(dim, 4) * 32 * _warps(dim) // block_dim(dim))
 
 
-def bag_tile(dim: int, bags: int, length: int) -> dict[str, int]:
-    """Bags by ids. Ids come in powers of 4, so that few variants are ever compiled."""
-    rows, ids = rows_per_tile(dim), 1
+def loads_for(group: Group, most: int) -> int:
+    """Fewer than `most` for each feature that takes registers. `ptxas -v` shows no spills with these."""
+    rows = group.rows
+    return max(1, most >> (rows.dtype == "float64") + group.has_max + (rows.read is not None))
+
+
+def bag_tile(rows: int, bags: int, length: int) -> dict[str, int]:
+    """`rows` as bags by ids. Ids come in powers of 4, so that few variants are ever compiled."""
+    ids = 1
     while 4 * ids <= min(rows, length // max(bags, 1)):
         ids *= 4
     return {"BAGS": min(rows // ids, 128), "IDS": ids}

@@ -1,7 +1,6 @@
 """Pooled lookup. A program takes a tile of bags by ids by columns."""
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -9,7 +8,7 @@ import triton.language as tl
 
 from ..operands import Operands
 from . import packed, rule
-from .launch import bag_tile, block_dim, launch
+from .launch import bag_tile, block_dim, launch, loads_for, rows_per_tile
 from .packed import FIRST_ROW, MAX, OUTPUTS, POOLING, TABLE, described
 
 # Each lane adds this many terms, and then carries them over: longer float32 sums drift.
@@ -18,20 +17,20 @@ _CARRY_EVERY = tl.constexpr(256)
 
 @triton.jit(do_not_specialize=packed.VARYING)
 def _pool_kernel(
-    ids_ptr: Any,
-    ids_stride: Any,
-    length: Any,
-    weights_ptr: Any,
-    weights_stride: Any,
-    weights_length: Any,
-    descriptors_ptr: Any,
-    features: Any,
-    bags: Any,
-    buffers: Any,
-    strides: Any,
-    uniforms_ptr: Any,
-    tables: Any,
-    out_ptr: Any,
+    ids_ptr: tl.tensor,
+    ids_stride: tl.tensor,
+    length: tl.tensor,
+    weights_ptr: tl.tensor,
+    weights_stride: tl.tensor,
+    weights_length: tl.tensor,
+    descriptors_ptr: tl.tensor,
+    features: tl.tensor,
+    bags: tl.tensor,
+    buffers: tl.tuple,
+    strides: tl.tuple,
+    uniforms_ptr: tl.tensor,
+    tables: tl.tensor,
+    out_ptr: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BAGS: tl.constexpr,
@@ -96,7 +95,10 @@ def _pool_kernel(
 def lookup(call: Operands, members: tuple[int, ...], out: torch.Tensor) -> None:
     """Fills `out` with pooled rows or, if it is int32, with the position of each maximum (-1 for other poolings)."""
     rows, bags = call.group.rows, out.shape[-2]
-    tile, uniforms = bag_tile(rows.dim, bags, call.ids.shape[-1]), rule.uniforms(rows.read, call, members)
+    tile, uniforms = (
+        bag_tile(rows_per_tile(rows.dim, loads_for(call.group, 8)), bags, call.ids.shape[-1]),
+        rule.uniforms(rows.read, call, members),
+    )
     wide = rows.wide if rows.read else rows.wide[:1]
     launch(
         *(_pool_kernel, math.prod(members) * triton.cdiv(bags, tile["BAGS"]), out.device, rows.dim),

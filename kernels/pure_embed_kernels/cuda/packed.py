@@ -35,7 +35,7 @@ def buffer_arguments(buffers: Any, members: tuple[int, ...]) -> tuple[Any, ...]:
 
 
 @triton.jit
-def owner(ids_ptr: Any, features: Any, COLUMN: tl.constexpr, index: Any) -> Any:
+def owner(ids_ptr: tl.tensor, features: tl.tensor, COLUMN: tl.constexpr, index: tl.tensor) -> Any:
     """The last feature whose start in a column of the header is at most `index`."""
     low, count = tl.zeros_like(index), features
     while count > 1:
@@ -46,23 +46,30 @@ def owner(ids_ptr: Any, features: Any, COLUMN: tl.constexpr, index: Any) -> Any:
 
 
 @triton.jit
-def part(ids_ptr: Any, feature: Any, COLUMN: tl.constexpr) -> Any:
+def part(ids_ptr: tl.tensor, feature: tl.tensor, COLUMN: tl.constexpr) -> Any:
     start = tl.load(ids_ptr + feature * HEADER_WIDTH + COLUMN)
     return start, tl.load(ids_ptr + (feature + 1) * HEADER_WIDTH + COLUMN) - start
 
 
 @triton.jit
-def described(descriptors_ptr: Any, feature: Any, COLUMN: tl.constexpr) -> Any:
+def described(descriptors_ptr: tl.tensor, feature: tl.tensor, COLUMN: tl.constexpr) -> Any:
     return tl.load(descriptors_ptr + feature * DESCRIPTOR_WIDTH + COLUMN)
 
 
 @triton.jit
-def _clamp(x: Any, high: Any) -> Any:
+def _clamp(x: tl.tensor, high: tl.tensor) -> Any:
     return tl.minimum(tl.maximum(x, 0), high)
 
 
 @triton.jit
-def bag_range(ids_ptr: Any, length: Any, descriptors_ptr: Any, feature: Any, bag: Any, exists: Any) -> Any:
+def bag_range(
+    ids_ptr: tl.tensor,
+    length: tl.tensor,
+    descriptors_ptr: tl.tensor,
+    feature: tl.tensor,
+    bag: tl.tensor,
+    exists: tl.tensor,
+) -> Any:
     """The positions of a bag, within `[0, length]`."""
     first_value, count = part(ids_ptr, feature, VALUES)
     first_offset, offsets = part(ids_ptr, feature, OFFSETS)
@@ -80,7 +87,7 @@ def bag_range(ids_ptr: Any, length: Any, descriptors_ptr: Any, feature: Any, bag
 
 
 @triton.jit
-def read_ids(ids_ptr: Any, descriptors_ptr: Any, feature: Any, at: Any, high: Any) -> Any:
+def read_ids(ids_ptr: tl.tensor, descriptors_ptr: tl.tensor, feature: tl.tensor, at: tl.tensor, high: tl.tensor) -> Any:
     """The ids at positions `at`, whether each is usable, and whether it is out of range."""
     value = tl.load(ids_ptr + at, mask=at < high, other=0)
     padded = described(descriptors_ptr, feature, PADDED) != 0
@@ -90,20 +97,29 @@ def read_ids(ids_ptr: Any, descriptors_ptr: Any, feature: Any, at: Any, high: An
 
 
 @triton.jit
-def read_weights(ids_ptr: Any, weights_ptr: Any, weights_length: Any, feature: Any, at: Any, usable: Any) -> Any:
+def read_weights(
+    ids_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    weights_length: tl.tensor,
+    feature: tl.tensor,
+    at: tl.tensor,
+    usable: tl.tensor,
+) -> Any:
     first_weight, count = part(ids_ptr, feature, WEIGHTS)
     index = first_weight + at - tl.load(ids_ptr + feature * HEADER_WIDTH + VALUES)
     return tl.load(weights_ptr + index, mask=usable & (count > 0) & (index >= 0) & (index < weights_length), other=1.0)
 
 
 @triton.jit
-def divisor(descriptors_ptr: Any, feature: Any, count: Any) -> Any:
+def divisor(descriptors_ptr: tl.tensor, feature: tl.tensor, count: tl.tensor) -> Any:
     pooling, size = described(descriptors_ptr, feature, POOLING), tl.maximum(count, 1.0)
     return tl.where(pooling == MEAN, size, tl.where(pooling == SQRTN, tl.sqrt(size), 1.0))
 
 
 @triton.jit
-def row_pointers(base_ptr: Any, row: Any, mask: Any, column: Any, DIM: tl.constexpr, WIDE: tl.constexpr) -> Any:
+def row_pointers(
+    base_ptr: tl.tensor, row: tl.tensor, mask: tl.tensor, column: tl.tensor, DIM: tl.constexpr, WIDE: tl.constexpr
+) -> Any:
     """Pointers to rows of a buffer, and their mask. `row` is int64."""
     if WIDE:
         pointers, mask = base_ptr + row * DIM + column, mask & (column < DIM)
@@ -114,9 +130,16 @@ def row_pointers(base_ptr: Any, row: Any, mask: Any, column: Any, DIM: tl.conste
 
 @triton.jit
 def load_rows(
-    buffers: Any, strides: Any, member: Any, row: Any, mask: Any, column: Any, DIM: tl.constexpr, WIDE: tl.constexpr
+    buffers: tl.tuple,
+    strides: tl.tuple,
+    member: tl.tensor,
+    row: tl.tensor,
+    mask: tl.tensor,
+    column: tl.tensor,
+    DIM: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> Any:
-    rows: Any = ()
+    rows: tl.tuple = ()
     for i in tl.static_range(len(WIDE)):
         pointers, within = row_pointers(buffers[i], member * strides[i] + row, mask, column, DIM, WIDE[i])
         rows = rows + (tl.load(pointers, mask=within, other=0.0),)  # noqa: RUF005  (Triton has no starred tuples)
@@ -124,8 +147,8 @@ def load_rows(
 
 
 @triton.jit
-def widened(rows: Any, like_ptr: Any) -> Any:
-    result: Any = ()
+def widened(rows: tl.tuple, like_ptr: tl.tensor) -> Any:
+    result: tl.tuple = ()
     for i in tl.static_range(len(rows)):
         result = result + (rows[i].to(like_ptr.dtype.element_ty),)  # noqa: RUF005
     return result

@@ -24,7 +24,10 @@ _GOLDEN = tl.constexpr(noise.GOLDEN)
 
 @functools.cache
 def constants(code: Code, dim: int, buffers: int) -> tuple[Any, ...]:
-    """`code` as (nodes, outputs). A node is an operation and three numbers, and `input` indexes `run`'s inputs."""
+    """`code` flat, as Triton takes no nested constants: the counts of nodes and outputs, the nodes, the outputs.
+
+    A node is an operation and three numbers, and `input` indexes `run`'s inputs.
+    """
     inputs = {"step": 0, "grad": buffers, "count": buffers + 1, "noise": buffers + 2}
 
     def flat(op: str, args: tuple[int, ...], value: float, _: bool) -> tuple[Any, ...]:
@@ -36,18 +39,18 @@ def constants(code: Code, dim: int, buffers: int) -> tuple[Any, ...]:
             return ("input", inputs.get(op, int(value)), 0, 0)
         return (op, *args, 0, 0)[:4]
 
-    return tuple(flat(*node) for node in code.nodes), code.outputs
+    return len(code.nodes), len(code.outputs), *(part for node in code.nodes for part in flat(*node)), *code.outputs
 
 
 @triton.jit
-def peak_along(x: Any, AXIS: tl.constexpr) -> Any:
+def peak_along(x: tl.tensor, AXIS: tl.constexpr) -> Any:
     """The maximum, or NaN if there is one: `tl.max` passes over them."""
     has_nan = tl.max((x != x).to(tl.int32), AXIS, keep_dims=True) > 0
     return tl.where(has_nan, float("nan"), tl.max(tl.where(x != x, -float("inf"), x), AXIS, keep_dims=True))
 
 
 @triton.jit
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: tl.tensor, exponent: tl.tensor) -> Any:
     size = tl.where(exponent == 0, 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
     odd = exponent - 2 * tl.floor(exponent / 2) == 1
     signed = tl.where(exponent == tl.floor(exponent), tl.where(odd, -size, size), float("nan"))
@@ -55,7 +58,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 @triton.jit
-def _apply(OP: tl.constexpr, a: Any, b: Any, c: Any, in_row: Any) -> Any:
+def _apply(OP: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor, in_row: tl.tensor) -> Any:
     if OP == "add":
         result = a + b
     elif OP == "sub":
@@ -103,33 +106,35 @@ def _apply(OP: tl.constexpr, a: Any, b: Any, c: Any, in_row: Any) -> Any:
 
 
 @triton.jit
-def run(CODE: tl.constexpr, inputs: Any, numbers_ptr: Any, in_row: Any) -> Any:
+def run(CODE: tl.constexpr, inputs: tl.tuple, numbers_ptr: tl.tensor, in_row: tl.tensor) -> Any:
     """The outputs of `CODE`. `numbers_ptr` points each row of the tile at its table's numbers."""
-    values: Any = ()
-    for i in tl.static_range(len(CODE[0])):
-        if CODE[0][i][0] == "constant":
-            value = tl.full([1, 1, 1], CODE[0][i][1], numbers_ptr.dtype.element_ty)
-        elif CODE[0][i][0] == "load":
-            value = tl.load(numbers_ptr + CODE[0][i][1])
-        elif CODE[0][i][0] == "input":
-            value = inputs[CODE[0][i][1]]
+    values: tl.tuple = ()
+    for i in tl.static_range(tl.constexpr(CODE[0])):
+        if CODE[4 * i + 2] == "constant":
+            value = tl.full([1, 1, 1], CODE[4 * i + 3], numbers_ptr.dtype.element_ty)
+        elif CODE[4 * i + 2] == "load":
+            value = tl.load(numbers_ptr + CODE[4 * i + 3])
+        elif CODE[4 * i + 2] == "input":
+            value = inputs[CODE[4 * i + 3]]
         else:
-            value = _apply(CODE[0][i][0], values[CODE[0][i][1]], values[CODE[0][i][2]], values[CODE[0][i][3]], in_row)
+            value = _apply(
+                CODE[4 * i + 2], values[CODE[4 * i + 3]], values[CODE[4 * i + 4]], values[CODE[4 * i + 5]], in_row
+            )
         values = values + (value,)  # noqa: RUF005  (Triton has no starred tuples)
-    outputs: Any = ()
-    for i in tl.static_range(len(CODE[1])):
-        outputs = outputs + (values[CODE[1][i]],)  # noqa: RUF005
+    outputs: tl.tuple = ()
+    for i in tl.static_range(tl.constexpr(CODE[1])):
+        outputs = outputs + (values[CODE[2 + 4 * CODE[0] + i]],)  # noqa: RUF005
     return outputs
 
 
 @triton.jit(do_not_specialize=["hyper_stride", "counters_stride", "tables"])
 def _prelude_kernel(
-    hyper_ptr: Any,
-    hyper_stride: Any,
-    counters_ptr: Any,
-    counters_stride: Any,
-    uniforms_ptr: Any,
-    tables: Any,
+    hyper_ptr: tl.tensor,
+    hyper_stride: tl.tensor,
+    counters_ptr: tl.tensor,
+    counters_stride: tl.tensor,
+    uniforms_ptr: tl.tensor,
+    tables: tl.tensor,
     HYPER_COUNT: tl.constexpr,
     CODE: tl.constexpr,
 ) -> None:
@@ -137,8 +142,8 @@ def _prelude_kernel(
     member, table = index // tables, index % tables
     step = (tl.load(counters_ptr + member * counters_stride + _STEP) + 1).to(tl.float64)
     outputs = run(CODE, (step,), hyper_ptr + member * hyper_stride + table * HYPER_COUNT, index >= 0)
-    for i in tl.static_range(len(CODE[1])):
-        tl.store(uniforms_ptr + index * len(CODE[1]) + i, outputs[i].to(uniforms_ptr.dtype.element_ty))
+    for i in tl.static_range(tl.constexpr(CODE[1])):
+        tl.store(uniforms_ptr + index * CODE[1] + i, outputs[i].to(uniforms_ptr.dtype.element_ty))
 
 
 def uniforms(program: Program | None, call: Operands, members: tuple[int, ...]) -> torch.Tensor:
@@ -158,13 +163,13 @@ def uniforms(program: Program | None, call: Operands, members: tuple[int, ...]) 
 
 
 @triton.jit
-def mix(x: Any) -> Any:
+def mix(x: tl.tensor) -> Any:
     x = (x ^ (x >> 16)) * _FIRST
     x = (x ^ (x >> 15)) * _SECOND
     return x ^ (x >> 15)
 
 
 @triton.jit
-def absorb(key: Any, word: Any) -> Any:
+def absorb(key: tl.tensor, word: tl.tensor) -> Any:
     """`noise.absorb`, on a uint32 key."""
     return mix((key + _GOLDEN) ^ word.to(tl.uint32))

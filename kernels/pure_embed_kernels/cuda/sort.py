@@ -15,7 +15,7 @@ from .launch import bag_tile, launch
 from .packed import COUNTER, FIRST_ROW, HEADER_WIDTH, OFFSETS, OUTPUTS, TABLE, VALUES, described
 
 _BAD_IDS, _WORST_ID, _BAD_OFFSETS = (tl.constexpr(c) for c in (L.BAD_IDS, L.WORST_ID, L.BAD_OFFSETS))
-_OFFSETS_PER_PROGRAM = 1024
+_IDS_PER_PROGRAM, _OFFSETS_PER_PROGRAM = 128, 1024
 
 
 class Sorted(NamedTuple):
@@ -31,32 +31,32 @@ class Sorted(NamedTuple):
 
 
 @triton.jit
-def _members_of(sort: Any, sorts: Any, members: Any) -> Any:
+def _members_of(sort: tl.tensor, sorts: tl.tensor, members: tl.tensor) -> Any:
     return sort, tl.where(sorts == members, sort + 1, members.to(tl.int64))
 
 
 @triton.jit(do_not_specialize=[*packed.VARYING, "sorts", "counters_stride"])
 def _keys_kernel(
-    ids_ptr: Any,
-    ids_stride: Any,
-    length: Any,
-    weights_ptr: Any,
-    weights_stride: Any,
-    weights_length: Any,
-    descriptors_ptr: Any,
-    features: Any,
-    bags: Any,
-    counters_ptr: Any,
-    counters_stride: Any,
-    sorts: Any,
-    members: Any,
-    trained_ptr: Any,
-    tables: Any,
-    keys_ptr: Any,
-    bag_at_ptr: Any,
-    weight_at_ptr: Any,
-    bag_scale_ptr: Any,
-    bag_feature_ptr: Any,
+    ids_ptr: tl.tensor,
+    ids_stride: tl.tensor,
+    length: tl.tensor,
+    weights_ptr: tl.tensor,
+    weights_stride: tl.tensor,
+    weights_length: tl.tensor,
+    descriptors_ptr: tl.tensor,
+    features: tl.tensor,
+    bags: tl.tensor,
+    counters_ptr: tl.tensor,
+    counters_stride: tl.tensor,
+    sorts: tl.tensor,
+    members: tl.tensor,
+    trained_ptr: tl.tensor,
+    tables: tl.tensor,
+    keys_ptr: tl.tensor,
+    bag_at_ptr: tl.tensor,
+    weight_at_ptr: tl.tensor,
+    bag_scale_ptr: tl.tensor,
+    bag_feature_ptr: tl.tensor,
     BAGS: tl.constexpr,
     IDS: tl.constexpr,
     WEIGHTED: tl.constexpr,
@@ -102,15 +102,15 @@ def _keys_kernel(
 
 @triton.jit(do_not_specialize=[*packed.VARYING, "sorts", "counters_stride"])
 def _offsets_kernel(
-    ids_ptr: Any,
-    ids_stride: Any,
-    length: Any,
-    descriptors_ptr: Any,
-    features: Any,
-    counters_ptr: Any,
-    counters_stride: Any,
-    sorts: Any,
-    members: Any,
+    ids_ptr: tl.tensor,
+    ids_stride: tl.tensor,
+    length: tl.tensor,
+    descriptors_ptr: tl.tensor,
+    features: tl.tensor,
+    counters_ptr: tl.tensor,
+    counters_stride: tl.tensor,
+    sorts: tl.tensor,
+    members: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(length, BLOCK)
@@ -143,7 +143,7 @@ def sort_ids(call: Operands, members: tuple[int, ...], bags: int, counters: Tens
     keys = ids.new_full((sorts, length), group.total_rows, dtype=key_dtype)
     bag_at, bag_feature = (ids.new_empty((sorts, size), dtype=torch.int32) for size in (length, bags))
     weight_at, bag_scale = (weights.new_empty((sorts, size)) for size in (length if weights.shape[-1] else 0, bags))
-    tile = bag_tile(4, bags, length)  # an id and what is written for it take the registers of a few columns
+    tile = bag_tile(_IDS_PER_PROGRAM, bags, length)
     trained = (call.hyper[..., L.FROZEN] == 0).view(-1, len(group.tables))
     trained = (trained.any(0, keepdim=True) if len(trained) > sorts else trained.expand(sorts, -1)).contiguous()
     counting = (counters, counters.shape[-1], sorts, count)

@@ -18,7 +18,7 @@ from ..layout import Rows
 from ..operands import Operands, by_member, joined, member_stride
 from ..undo import UndoLog
 from . import packed, rule
-from .launch import block_dim, launch, rows_per_tile
+from .launch import block_dim, launch, loads_for, rows_per_tile
 from .lookup import lookup
 from .packed import FIRST_ROW, TABLE, described
 from .sort import sort_ids
@@ -30,10 +30,10 @@ _VARYING = [*packed.VARYING, "sort_stride", "grads_stride", "total_rows", "runs"
 
 @triton.jit
 def _sum_grads(
-    sources: Any,
-    low: Any,
-    high: Any,
-    column: Any,
+    sources: tl.tuple,
+    low: tl.tensor,
+    high: tl.tensor,
+    column: tl.tensor,
     DIM: tl.constexpr,
     IDS: tl.constexpr,
     WEIGHTED: tl.constexpr,
@@ -62,7 +62,13 @@ def _sum_grads(
 
 @triton.jit
 def _sources_of(
-    sources: Any, member: Any, sort: Any, length: Any, bags: Any, grads_stride: Any, DIM: tl.constexpr
+    sources: tl.tuple,
+    member: tl.tensor,
+    sort: tl.tensor,
+    length: tl.tensor,
+    bags: tl.tensor,
+    grads_stride: tl.tensor,
+    DIM: tl.constexpr,
 ) -> Any:
     order_ptr, bag_at_ptr, weight_at_ptr, bag_scale_ptr, grads_ptr, winners_ptr = sources
     return (
@@ -77,14 +83,14 @@ def _sources_of(
 
 @triton.jit(do_not_specialize=_VARYING)
 def _hot_blocks_kernel(
-    keys_ptr: Any,
-    sources: Any,
-    sort_stride: Any,
-    length: Any,
-    bags: Any,
-    grads_stride: Any,
-    total_rows: Any,
-    sums_ptr: Any,
+    keys_ptr: tl.tensor,
+    sources: tl.tuple,
+    sort_stride: tl.tensor,
+    length: tl.tensor,
+    bags: tl.tensor,
+    grads_stride: tl.tensor,
+    total_rows: tl.tensor,
+    sums_ptr: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -108,7 +114,9 @@ def _hot_blocks_kernel(
 
 
 @triton.jit
-def _sum_blocks(sums_ptr: Any, low: Any, high: Any, column: Any, DIM: tl.constexpr, IDS: tl.constexpr) -> Any:
+def _sum_blocks(
+    sums_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, column: tl.tensor, DIM: tl.constexpr, IDS: tl.constexpr
+) -> Any:
     total = tl.zeros([low.shape[0], 1, column.shape[2]], tl.float64)
     longest, done = tl.max(high - low), 0
     while done < longest:
@@ -120,7 +128,7 @@ def _sum_blocks(sums_ptr: Any, low: Any, high: Any, column: Any, DIM: tl.constex
 
 
 @triton.jit
-def _narrowed(value: Any, like_ptr: Any) -> Any:
+def _narrowed(value: tl.tensor, like_ptr: tl.tensor) -> Any:
     """Rounded to nearest. For bfloat16 that is done on the bits, because Triton's interpreter truncates."""
     if like_ptr.dtype.element_ty == tl.bfloat16:
         bits = value.to(tl.uint32, bitcast=True)
@@ -131,31 +139,31 @@ def _narrowed(value: Any, like_ptr: Any) -> Any:
 
 @triton.jit(do_not_specialize=[*_VARYING, "counters_stride"])
 def _apply_kernel(
-    keys_ptr: Any,
-    sources: Any,
-    sort_stride: Any,
-    length: Any,
-    bags: Any,
-    grads_stride: Any,
-    total_rows: Any,
-    sums_ptr: Any,
-    starts_ptr: Any,
-    runs: Any,
-    bag_feature_ptr: Any,
-    descriptors_ptr: Any,
-    tables: Any,
-    uniforms_ptr: Any,
-    hyper_ptr: Any,
-    hyper_stride: Any,
-    counters_ptr: Any,
-    counters_stride: Any,
-    salts_ptr: Any,
-    where_ptr: Any,
-    where_stride: Any,
-    buffers: Any,
-    strides: Any,
-    log_rows_ptr: Any,
-    logs: Any,
+    keys_ptr: tl.tensor,
+    sources: tl.tuple,
+    sort_stride: tl.tensor,
+    length: tl.tensor,
+    bags: tl.tensor,
+    grads_stride: tl.tensor,
+    total_rows: tl.tensor,
+    sums_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    runs: tl.tensor,
+    bag_feature_ptr: tl.tensor,
+    descriptors_ptr: tl.tensor,
+    tables: tl.tensor,
+    uniforms_ptr: tl.tensor,
+    hyper_ptr: tl.tensor,
+    hyper_stride: tl.tensor,
+    counters_ptr: tl.tensor,
+    counters_stride: tl.tensor,
+    salts_ptr: tl.tensor,
+    where_ptr: tl.tensor,
+    where_stride: tl.tensor,
+    buffers: tl.tuple,
+    strides: tl.tuple,
+    log_rows_ptr: tl.tensor,
+    logs: tl.tuple,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     RUNS: tl.constexpr,
@@ -257,8 +265,9 @@ class Update:
             "WEIGHTED": call.weights.shape[-1] > 0,
             "HAS_MAX": group.has_max,
         }
-        lanes = min(rows_per_tile(dim), _BLOCK.value)
-        tile = rows_per_tile(dim) // lanes
+        in_flight = rows_per_tile(dim, loads_for(group, 8))
+        lanes = min(in_flight, _BLOCK.value)
+        tile = in_flight // lanes
         programs = count * triton.cdiv(blocks, tile)
         launch(_hot_blocks_kernel, programs, grad.device, dim, *self.summing, **self.options, BLOCKS=tile, IDS=lanes)
 
@@ -274,8 +283,9 @@ class Update:
         (group, _, hyper, ids, _, counters), members = self.call, self.members
         uniforms, device = rule.uniforms(rows.rule, self.call, members), ids.device
         assert rows.rule is not None
-        lanes = min(rows_per_tile(rows.dim), 4)
-        tile = min(rows_per_tile(rows.dim) // lanes, 32)
+        in_flight = rows_per_tile(rows.dim, loads_for(group, 4))
+        lanes = min(in_flight, 4)
+        tile = min(in_flight // lanes, 32)
         launch(
             *(_apply_kernel, math.prod(members) * triton.cdiv(self.runs, tile), device, rows.dim),
             *(*self.summing, self.sorted.starts, self.runs, self.sorted.bag_feature),

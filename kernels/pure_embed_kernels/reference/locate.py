@@ -91,17 +91,20 @@ def raise_faults(group: Group, ids: Tensor) -> None:
         bad_ids, worst_id, bad_offsets = faults[member, index].tolist()
         if bad_offsets:
             start, end = ids[member, index * L.HEADER_WIDTH :][: 2 * L.HEADER_WIDTH].view(2, -1).tolist()
-            fault = _offsets_fault(ids[member, start[L.OFFSETS] : end[L.OFFSETS]], end[L.VALUES] - start[L.VALUES])
+            fault = _offsets_fault(
+                ids[member].tolist()[start[L.OFFSETS] : end[L.OFFSETS]], end[L.VALUES] - start[L.VALUES]
+            )
             raise ValueError(f"Feature {feature.name!r} has bad offsets: {fault}.")
         if not table.skip_bad_ids:
             raise bad_id_error(feature.name, table.name, table.rows, worst_id, bad_ids)
 
 
-def _offsets_fault(offsets: Tensor, count: int) -> str:
-    if offsets[0] != 0:
-        return f"they must start at 0, but offsets[0] is {int(offsets[0])}"
-    falls = torch.cat([offsets[:1], offsets[:-1]]) > offsets
-    at = int((falls | (offsets > count)).nonzero()[0])
-    if falls[at]:
-        return f"they must not decrease, but offsets[{at}] is {int(offsets[at])}, after {int(offsets[at - 1])}"
-    return f"offsets[{at}] is {int(offsets[at])}, past the end of its {count} ids"
+def _offsets_fault(offsets: list[int], count: int) -> str:
+    for at, offset in enumerate(offsets):
+        if at == 0 and offset != 0:
+            return f"they must start at 0, but offsets[0] is {offset}"
+        if at and offset < offsets[at - 1]:
+            return f"they must not decrease, but offsets[{at}] is {offset}, after {offsets[at - 1]}"
+        if offset > count:
+            return f"offsets[{at}] is {offset}, past the end of its {count} ids"
+    return "their packed form changed after `pack`"

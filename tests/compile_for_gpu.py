@@ -1,0 +1,76 @@
+"""Compiles every Triton kernel that real calls would launch, without a GPU, and prints a JSON line for each.
+
+It is a program of its own because the interpreter, which the other tests use, cannot be switched off once loaded.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+import pure_embed as pe
+from helpers import POOLINGS, optimizer, random_bags
+from pure_embed_kernels import fused
+
+TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
+BACK_END = make_backend(TARGET)
+case, seen = "", set()
+
+
+def compile_only(kernel, *args, grid, warmup, **options):
+    """What `JITFunction.run` does, short of the launch."""
+    bound, specialization, chosen = create_function_from_signature(kernel.signature, kernel.params, BACK_END)(
+        *args, **options
+    )
+    chosen, signature, constants, attributes = kernel._pack_args(BACK_END, options, bound, specialization, chosen)
+    compiled = triton.compile(
+        ASTSource(kernel, signature, constants, attributes), target=TARGET, options=chosen.__dict__
+    )
+    if compiled.hash in seen:
+        return
+    seen.add(compiled.hash)
+    ptx = compiled.asm["ptx"]
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
+        file.write(ptx)
+        file.flush()
+        architecture = re.search(r"\.target (\w+)", ptx)[1]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={architecture}", file.name, "-o", "/dev/null"]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    facts = {
+        "case": case,
+        "kernel": kernel.__name__,
+        "spilled": sum(map(int, re.findall(r"(\d+) bytes spill", report))),
+        "registers": int(re.search(r"Used (\d+) registers", report)[1]),
+        "wide_loads": len(re.findall(r"ld\.global\.(?:v4\.b32|v2\.b64)", ptx)),
+        "narrow_float_loads": len(re.findall(r"ld\.global\.b32", ptx)),
+        "float_atomics": len(re.findall(r"(?:atom|red)\.\S*\.f(?:16|32|64)", ptx)),
+    }
+    print(json.dumps(facts), flush=True)
+
+
+def run(name, label, dim, dtype, poolings, length, **options):
+    global case
+    case = name
+    features = {str(pooling): pe.Feature("t", pooling=pooling) for pooling in poolings}
+    emb = pe.init({"t": pe.Table(100, dim, dtype=dtype, **options)}, features, optimizer(label))
+    ids = {each: random_bags(100, 64, 2 * length, weighted=each == "mean") for each in features}
+    grads = pe.lookup(emb, ids)
+    pe.update(emb, ids, grads, where=torch.tensor(True) if options else None)
+    if options:
+        pe.sparse.norm(emb, pe.sparse.gradient(emb, ids, grads))
+
+
+triton.JITFunction.run = compile_only
+fused.BACK_ENDS["cpu"] = "cuda"
+run("default", "rowwise", 128, torch.float32, ["sum"], 20)
+run("narrow", "adam", 16, torch.float32, ["sum"], 1)
+run("half", "partial-lamb", 64, torch.bfloat16, ["mean"], 20)
+run("everything", "rowwise-global", 5, torch.float64, POOLINGS, 4, max_norm=1.0)
+run("wide", "counter", 1000, torch.float16, ["sum", "max"], 4)

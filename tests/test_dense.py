@@ -1,0 +1,130 @@
+"""The optimizers over pytrees of ordinary tensors."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from torch.func import functional_call
+
+import oracle
+import pure_embed as pe
+from helpers import OPTIMIZERS, assert_close, assert_same, copied, one_table, optimizer
+
+SHAPES = [(), (3,), (2, 3), (4, 1, 2), (0, 2)]
+DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
+PAIRS = {
+    "sgd": (pe.sgd(0.1, weight_decay=0.1), lambda p: torch.optim.SGD(p, 0.1, weight_decay=0.1)),
+    "momentum": (pe.sgd(0.1, momentum=0.9), lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)),
+    "nesterov": (
+        pe.sgd(0.1, momentum=0.9, nesterov=True),
+        lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, nesterov=True),
+    ),
+    "adagrad": (pe.adagrad(0.1, weight_decay=0.1), lambda p: torch.optim.Adagrad(p, 0.1, eps=1e-8, weight_decay=0.1)),
+    "adam": (pe.adam(0.1, weight_decay=0.1), lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0.1)),
+}
+
+
+@pytest.mark.parametrize(("pair", "wrap"), [*((pair, lambda f: f) for pair in PAIRS), ("adam", pe.jit)])
+@pytest.mark.filterwarnings("ignore:.*complex operators")
+def test_mixed_shapes_and_dtypes_match_torch_optim(real_device, pair, wrap):
+    params = [torch.randn(shape, dtype=dtype).to(real_device).requires_grad_() for shape in SHAPES for dtype in DTYPES]
+    state, theirs, update = pe.dense.init(params, PAIRS[pair][0]), PAIRS[pair][1](params), wrap(pe.dense.update)
+    for _ in range(4):
+        for param in params:
+            param.grad = torch.randn_like(param)
+        state = update(state, [param.grad for param in params])
+        theirs.step()
+    torch.testing.assert_close(state.params, params, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("label", [label for label in OPTIMIZERS if label != "rowwise-global"])
+def test_every_optimizer_takes_the_last_axis_as_a_row(label):
+    params = {"a": torch.randn(2, 3).double(), "b": torch.randn(3).double(), "c": torch.randn(2, 1, 4).double()}
+    state, rule, slots = (
+        pe.dense.init(params, optimizer(label)),
+        optimizer(label, oracle),
+        defaultdict(lambda: defaultdict(float)),
+    )
+    for t in (1, 2, 3):
+        grads = {name: torch.randn_like(param) for name, param in reversed(params.items())}
+        state = pe.dense.update(state, grads)
+        for name, param in params.items():
+            for i, row in enumerate(param.view(-1, param.shape[-1]).numpy()):
+                row[:] = rule(row.copy(), grads[name].view(-1, len(row))[i].numpy(), slots[name, i], t)
+    torch.testing.assert_close(state.params, params)
+    assert all(slot["c"].shape[:2] == (2, 1) for slot in state.slots.values())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
+@pytest.mark.filterwarnings("ignore:.*complex operators")
+def test_a_rate_for_each_leaf_of_any_scalar_type(wrap):
+    dtypes = [torch.int64, torch.float16, torch.float32, torch.float32, torch.complex64, torch.bfloat16]
+    params, rates = (
+        [torch.full((2,), 8, dtype=dtype) for dtype in dtypes],
+        [2, True, 0.5, torch.tensor(0.25), 1 + 2j, False],
+    )
+    later = wrap(pe.dense.update)(pe.dense.init(params, pe.sgd(rates)), params)
+    torch.testing.assert_close(later.params, [p - rate * p for p, rate in zip(params, rates, strict=True)])
+
+
+def test_betas_for_each_leaf():
+    params, grads = (
+        {"a": torch.randn(3), "b": torch.randn(2)},
+        [{"a": torch.randn(3), "b": torch.randn(2)} for _ in "xy"],
+    )
+
+    def run(beta1):
+        state = pe.with_hyper(pe.dense.init(params, pe.adam(0.1)), beta1=beta1)
+        return pe.dense.update(pe.dense.update(state, grads[0]), grads[1])
+
+    both = run({"b": 0.1, "a": 0.7})
+    assert_same(both.params, {"a": run(0.7).params["a"], "b": run(0.1).params["b"]}, 1e-6)
+    assert both.hyper["beta1"] == {"a": 0.7, "b": 0.1}
+
+
+ONE, WHOLE = torch.ones(2), torch.ones(2, dtype=torch.int64)
+REFUSALS = {
+    "complex rate": (lambda: pe.dense.init({"w": ONE}, pe.sgd(1j)), r"params\['w'\] is torch.float32.*complex lr"),
+    "float rate": (lambda: pe.dense.init([WHOLE], pe.sgd(0.5)), r"params\[0\] is torch.int64.*floating-point lr"),
+    "adam on integers": (lambda: pe.dense.init([WHOLE], pe.adam(1)), "cannot store what adam computes"),
+    "booleans": (lambda: pe.dense.init([ONE > 0], pe.sgd(1)), "torch.bool"),
+    "complex beta": (lambda: pe.dense.update(pe.dense.init(ONE * 1j, pe.adam(betas=(0.5j, 0.9))), ONE), "must be real"),
+    "complex gradient": (lambda: pe.dense.update(pe.dense.init(ONE, pe.sgd()), ONE * 1j), "complex64 gradient"),
+    "wrong shape": (lambda: pe.dense.update(pe.dense.init([ONE], pe.sgd()), [ONE[:1]]), r"params\[0\] must have shape"),
+    "wrong keys": (lambda: pe.dense.update(pe.dense.init({"w": ONE}, pe.sgd()), {"v": ONE}), "structure of the param"),
+    "too few rates": (lambda: pe.dense.init([ONE, ONE, ONE], pe.sgd([1, 2])), "values of lr must have the structure"),
+    "two devices": (lambda: pe.dense.init([ONE, ONE.to("meta")], pe.sgd()), r"params\[1\] is on meta"),
+    "a module": (lambda: pe.dense.init(torch.nn.ReLU(), pe.sgd()), "named_parameters"),
+    "global decay": (lambda: pe.dense.init(ONE, optimizer("rowwise-global")), "global decay"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_what_cannot_be_done_raises(case):
+    call, message = REFUSALS[case]
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_init_copies_and_update_leaves_the_old_state_alone():
+    given = torch.ones(3, requires_grad=True)
+    state = pe.dense.init(given, pe.sgd(1, max_gradient=0.5))
+    before = copied(state)
+    given.data.zero_()
+    assert_close(pe.dense.update(state, torch.tensor([-3, 0.25, 3])).params, [1.5, 0.75, 0.5])
+    assert_same(pe.dense.update(state, torch.ones(3), where=torch.tensor(False)), before)
+    assert not state.params.requires_grad
+
+
+def test_no_parameters_at_all():
+    assert pe.dense.update(pe.dense.init({}, pe.adam()), {}).params == {}
+
+
+def test_a_module_is_the_dense_part():
+    module = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+    state = pe.TrainState(one_table(torch.rand(3, 5)), pe.dense.init(dict(module.named_parameters()), pe.sgd(0.1)))
+    step = pe.jit(pe.make_step(lambda params, rows, _: functional_call(module, params, rows["f"]).sum()))
+    later, _ = step(state, pe.Batch({"f": torch.arange(3)}))
+    module(state.embeddings.table("t")).sum().backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    torch.testing.assert_close(later.dense.params, dict(module.named_parameters()))

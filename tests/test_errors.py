@@ -1,0 +1,123 @@
+"""Bad input gets an error that names the cause, and the state stays usable."""
+
+import pytest
+import torch
+
+import pure_embed as pe
+from helpers import assert_same, descend, jagged
+
+IDS, GRAD = torch.tensor([0, 1]), torch.ones(2, 5)
+FEATURES = {"user": pe.Feature("t"), "top": pe.Feature("t", pooling="max")}
+
+
+def fresh():
+    return pe.init({"t": pe.Table(4, 5)}, FEATURES, pe.rowwise_adagrad(0.1))
+
+
+def init(table=None, **options):
+    return pe.init({"t": table or pe.Table(4, 5)}, **{"features": FEATURES, "optimizer": pe.sgd()} | options)
+
+
+def other_packed():
+    return pe.pack(init(features={"user": pe.Feature("t", pooling=None)}), {"user": IDS})
+
+
+CALLS = {
+    "misspelt feature": (lambda e: pe.lookup(e, {"usr": IDS}), ValueError, "no feature 'usr'. Did you mean 'user'"),
+    "misspelt table": (lambda e: e.table("x"), ValueError, "no table 'x'. The choices are: 't'"),
+    "misspelt hyperparameter": (lambda e: pe.with_hyper(e, epss=1), ValueError, "'epss'. Did you mean 'eps'"),
+    "rate of no table": (lambda e: pe.with_hyper(e, lr={"x": 1}), ValueError, "no table 'x'"),
+    "rate of two numbers": (lambda e: pe.with_hyper(e, lr=torch.ones(2)), TypeError, "lr must be one real number"),
+    "rate as text": (lambda e: pe.with_hyper(e, lr="0.1"), TypeError, "lr must be one real number"),
+    "ids as a list": (lambda e: pe.lookup(e, {"user": [0, 1]}), TypeError, "ids of feature 'user' must be"),
+    "ids with no name": (lambda e: pe.lookup(e, IDS), TypeError, "ids must be a dict"),
+    "ids of three axes": (lambda e: pe.lookup(e, {"user": IDS.view(1, 1, 2)}), ValueError, "'user' has ids of shape"),
+    "ids of no axes": (lambda e: pe.lookup(e, {"user": IDS[0]}), ValueError, "'user' has ids of shape"),
+    "too many ids": (lambda e: pe.lookup(e, {"user": IDS[:1].expand(2**20, 2**20)}), ValueError, "'user'.*at most"),
+    "no offsets": (lambda e: pe.lookup(e, {"user": jagged([0], [])}), ValueError, r"'user'.*\[bags \+ 1\]"),
+    "float offsets": (
+        lambda e: pe.lookup(e, {"user": pe.Jagged(IDS, IDS * 1.0)}),
+        TypeError,
+        "offsets of feature 'user'",
+    ),
+    "weights with max": (lambda e: pe.lookup(e, {"top": jagged([0], [0, 1], [1.0])}), ValueError, "'top' has weights"),
+    "ids elsewhere": (lambda e: pe.lookup(e, {"user": IDS.to("meta")}), ValueError, "'user' are on meta, but"),
+    "packed for another": (lambda e: pe.lookup(e, other_packed()), ValueError, "packed for other tables"),
+    "wrong width": (
+        lambda e: pe.update(e, {"user": IDS}, {"user": GRAD[:, :4]}),
+        ValueError,
+        r"'user' has shape \[2, 4\]",
+    ),
+    "wrong batch": (
+        lambda e: pe.update(e, {"user": IDS}, {"user": GRAD[:1]}),
+        ValueError,
+        r"'user' has shape \[1, 5\]",
+    ),
+    "no gradient": (lambda e: pe.update(e, {"user": IDS}, {}), ValueError, "'user' has ids but no gradient"),
+    "gradient of None": (
+        lambda e: pe.update(e, {"user": IDS}, {"user": None}),
+        TypeError,
+        "gradient of feature 'user'",
+    ),
+    "spare gradient": (lambda e: pe.update(e, {}, {"user": GRAD}), ValueError, "'user' has a gradient but no ids"),
+    "gradient elsewhere": (
+        lambda e: pe.update(e, {"user": IDS}, {"user": GRAD.to("meta")}),
+        ValueError,
+        "'user' is on meta",
+    ),
+    "where of two": (lambda e: pe.update(e, {}, {}, where=IDS > 0), TypeError, "one boolean"),
+    "whole train state": (lambda e: pe.lookup(pe.TrainState(e), {}), TypeError, r"TrainState's \.embeddings"),
+    "stack with no vmap": (lambda e: pe.lookup(pe.stack([e, e]), {"user": IDS}), ValueError, "stack of states"),
+    "loss of many numbers": (
+        lambda e: pe.make_step(lambda _, rows, __: rows["user"])(pe.TrainState(e), pe.Batch({"user": IDS})),
+        TypeError,
+        "Take its mean",
+    ),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("case", CALLS)
+def test_a_bad_call(case, wrap):
+    emb, (call, kind, message) = fresh(), CALLS[case]
+    with pytest.raises(kind, match=message):
+        wrap(call)(emb)
+    assert_same(descend(emb, {"user": IDS}), descend(fresh(), {"user": IDS}))
+
+
+SETTINGS = {
+    "negative rows": (lambda: pe.Table(-1, 4), ValueError, "rows must be from 0"),
+    "rows as a float": (lambda: pe.Table(1e6, 4), TypeError, "rows must be an integer"),
+    "no width": (lambda: pe.Table(4, 0), ValueError, "dim must be from 1 to 8,192"),
+    "integer table": (lambda: pe.Table(4, 4, dtype=torch.int8), ValueError, "dtype must be"),
+    "max_norm of 0": (lambda: pe.Table(4, 4, max_norm=0), ValueError, "max_norm must be positive"),
+    "unknown pooling": (lambda: pe.Feature("t", pooling="avg"), ValueError, "pooling must be one of"),
+    "feature of no table": (
+        lambda: init(features={"f": pe.Feature("tt")}),
+        ValueError,
+        "no table 'tt' for feature 'f'",
+    ),
+    "no optimizer": (lambda: init(optimizer=None), TypeError, "Table 't' needs an optimizer"),
+    "optimizer not called": (lambda: init(optimizer=pe.adam), TypeError, "Table 't' needs an optimizer"),
+    "weights of another shape": (lambda: init(weights={"t": GRAD}), ValueError, r"Table 't' needs .* \[4, 5\]"),
+    "weights of no table": (lambda: init(weights={"x": GRAD}), ValueError, "no table 'x'"),
+    "too large to allocate": (lambda: init(pe.Table(4 * 10**9, 8192)), MemoryError, "table 't', of 4,000,000,000 rows"),
+    "negative rate": (lambda: pe.adam(-1), ValueError, "lr of adam"),
+    "NaN rate": (lambda: pe.sgd(float("nan")), ValueError, "lr of sgd"),
+    "beta of 1": (lambda: pe.adam(betas=(0.9, 1)), ValueError, "beta2 of adam"),
+    "unknown option": (lambda: pe.adagrad(momentum=0.9), TypeError, "unexpected keyword argument 'momentum'"),
+    "option that would do nothing": (
+        lambda: pe.rowwise_adagrad(lower_bound=0.5),
+        ValueError,
+        "only with decay='global'",
+    ),
+    "schedule as the rate": (lambda: pe.sgd(pe.schedules.cosine(5)), TypeError, "schedule="),
+    "warm-up past the end": (lambda: pe.schedules.cosine(5, warmup=5), ValueError, "steps must be from 6"),
+}
+
+
+@pytest.mark.parametrize("case", SETTINGS)
+def test_a_bad_setting(case):
+    call, kind, message = SETTINGS[case]
+    with pytest.raises(kind, match=message):
+        call()

@@ -1,0 +1,119 @@
+"""The `torch.library` operators, and the memory safety of the kernels behind them."""
+
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pure_embed as pe
+from helpers import POOLINGS, assert_same, leaves, optimizer, random_bags, random_like, tree_map
+from pure_embed._history import handover
+from pure_embed_kernels import fused, memory, ops, undo
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls[operator.name()] = args
+        return operator(*args, **(kwargs or {}))
+
+
+def state_and_ids(device, label="rowwise-global", dtype=torch.float32, dim=5):
+    features = {str(pooling): pe.Feature("t", pooling=pooling) for pooling in POOLINGS}
+    emb = pe.init({"t": pe.Table(9, dim, dtype=dtype, bad_ids="skip")}, features, optimizer(label), device=device)
+    return emb, {name: random_bags(9, 3, weighted=name != "max", device=device, spare=1) for name in features}
+
+
+def recorded(device, stacked):
+    emb, ids = state_and_ids(device)
+    grads = random_like(pe.lookup(emb, ids))
+
+    def program(lr):
+        state = pe.with_hyper(emb, lr=lr)
+        pe.lookup(state, ids)
+        pe.sparse.norm(state, pe.sparse.gradient(state, ids, grads))
+        return pe.update(state, ids, grads, where=lr.to(device) > 0).step
+
+    with Recorder() as recorder:
+        torch.func.vmap(program)(torch.tensor([0.1, 0.2])) if stacked else program(torch.tensor(0.1))
+    calls = recorder.calls
+    layout, buffers, operands = calls["pure_embed::update"][:3]
+    calls["pure_embed::scheduled_update"] = (*calls["pure_embed::update"], "ttt", [operands[1]])
+    calls["pure_embed::locate"] = (layout, 0, operands[1])
+    calls["pure_embed::gather"] = (buffers[0], torch.tensor([2, -1, 8], device=device))
+    return calls
+
+
+OPERATORS = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("pure_embed::"))
+
+
+@pytest.mark.parametrize("stacked", [False, True], ids=["solo", "stacked"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_opcheck(real_device, name, stacked):
+    results = torch.library.opcheck(getattr(ops, name.split("::")[1]), recorded(real_device, stacked)[name])
+    assert set(results.values()) == {"SUCCESS"}
+    assert len(results) == 4
+
+
+@pytest.mark.parametrize("dim", [1, 5, 16, 133])
+@pytest.mark.parametrize(("label", "dtype"), [("rowwise", torch.float32), ("partial-adam", torch.bfloat16)], ids=str)
+def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch, label, dtype, dim):
+    guarded = []
+
+    def with_guards(shape, dtype, device):
+        count = torch.Size(shape).numel()
+        block = torch.full((count + 2048,), 77, dtype=dtype, device=device)
+        guarded.append(torch.as_strided(block, (2, 1024), (count + 1024, 1)))
+        return block[1024 : 1024 + count].view(shape)
+
+    def scratch(size, device=memory.CPU):
+        return with_guards([size], torch.uint8, device)
+
+    emb, ids = state_and_ids(kernel_device, label, dtype, dim)
+    ids["sum"] = torch.tensor([[0, 8], [-1, 9]], device=kernel_device)
+    grads = random_like(pe.lookup(emb, ids))
+    want = pe.update(emb, ids, grads)
+    emb.table("t")
+
+    def update(layout, buffers, operands, counters, grads, where):
+        step = fused.Update(layout, buffers, operands, counters, grads, where)
+        buffers = [with_guards(each.shape, each.dtype, each.device).copy_(each) for each in buffers]
+        step.apply(0, buffers, step.new_log(0, buffers))
+        return [*buffers, step.counters]
+
+    monkeypatch.setattr(undo, "scratch", scratch)
+    monkeypatch.setattr(sys.modules.get("pure_embed_kernels.cpu.update", undo), "scratch", scratch)
+    monkeypatch.setattr(handover, "update", update)
+    assert_same(pe.update(tree_map(torch.clone, emb), ids, grads), want)
+    assert len(guarded) >= 3
+    assert all((guards == 77).all() for guards in guarded)
+
+
+@pytest.mark.parametrize("value", [-(2**63), -1, 0, 7, 40, 2**31, 2**62])
+def test_packed_ids_that_were_tampered_with_raise_or_stay_in_bounds(real_device, value):
+    emb, ids = state_and_ids(real_device)
+    packed, before = pe.pack(emb, ids), tree_map(torch.clone, emb)
+    grads = random_like(pe.lookup(emb, packed))
+    for position in range(len(leaves(packed)[0])):
+        changed = tree_map(torch.clone, packed)
+        leaves(changed)[0][position] = value
+        for call in (pe.lookup, lambda *arguments: pe.update(*arguments, grads)):
+            try:
+                call(emb, changed)
+            except (ValueError, IndexError) as error:
+                assert "pack" in str(error) or "Feature" in str(error)
+    assert_same(emb, before)
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x.to(torch.int8), lambda x: x.unsqueeze(-1)])
+@pytest.mark.parametrize("leaf", range(5))
+def test_a_leaf_of_the_wrong_form_is_refused(kernel_device, leaf, change):
+    emb, ids = state_and_ids(kernel_device)
+    grads, victim = random_like(pe.lookup(emb, ids)), leaves(emb)[leaf]
+    wrong = tree_map(lambda x: change(x.T if x.shape[0] == 1 else x) if x is victim else x, emb)
+    with pytest.raises(ValueError, match=r"Table 't' got|stack of states"):
+        pe.update(wrong, ids, grads)

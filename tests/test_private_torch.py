@@ -1,0 +1,90 @@
+"""What the hand-over assumes of torch's private interfaces. A new torch that changes one fails here."""
+
+import contextlib
+import weakref
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.func import grad, jvp, vmap
+
+from pure_embed_kernels import private
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        torch.detach,
+        torch.Tensor.numpy,
+        torch.from_dlpack,
+        lambda x: x[1:],
+        lambda x: x * torch.ones(3, requires_grad=True),
+    ],
+)
+def test_use_counts_show_what_holds_a_tensor(hold):
+    tensor = torch.ones(3)
+    held = hold(tensor)
+    assert private.is_seen_elsewhere(tensor)
+    del held
+    assert not private.is_seen_elsewhere(tensor)
+
+
+def test_swap_exchanges_class_attributes_and_memory_despite_weak_references():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    a, log = torch.ones(3), []
+    b, reference = private.hollow_like(Hollow, a), weakref.ref(a)
+    b.note = "b's"
+    private.swap(a, b, (log.append, "done"))
+    assert (type(a), a.note, a.shape, b.tolist(), log) == (Hollow, "b's", (3,), [1, 1, 1], ["done"])
+    assert reference() is a
+    assert private.can_hand_over()
+
+
+def test_the_version_counts_writes_through_views_but_not_through_data():
+    tensor = torch.ones(3)
+    tensor[1:].zero_()
+    tensor.data.zero_()
+    assert private.version(tensor) == 1
+
+
+def test_written_arguments_are_found_by_position_and_by_name():
+    assert private.written_arguments(torch.ops.aten.add_.Tensor, ("self", "other"), {}) == ["self"]
+    assert private.written_arguments(torch.ops.aten.neg.out, ("self",), {"out": "out"}) == ["out"]
+
+
+ONES = torch.ones(2)
+CONTEXTS = {
+    "eager": (lambda f: f(ONES), (True, False, False)),
+    "autograd": (lambda f: f(ONES.clone().requires_grad_()), (True, True, False)),
+    "vmap": (lambda f: vmap(f)(ONES), (False, False, True)),
+    "grad": (lambda f: grad(f)(ONES), (False, True, True)),
+    "grad of vmap": (lambda f: grad(lambda x: vmap(f)(x).sum())(ONES), (False, True, True)),
+    "jvp": (lambda f: jvp(f, (ONES,), (ONES,)), (False, True, True)),
+}
+
+
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_transforms_are_noticed(context):
+    (run, want), seen = CONTEXTS[context], []
+    run(
+        lambda x: (
+            seen.append((private.is_plain_eager(), private.is_tracked([x]), private.is_transformed(x))),
+            x.sum(),
+        )[1]
+    )
+    assert seen == [want]
+
+
+@pytest.mark.parametrize("mode", [FakeTensorMode, torch.inference_mode, contextlib.nullcontext])
+def test_plain_torch_makes_ordinary_tensors(mode):
+    with mode(), private.plain_torch():
+        made = torch.ones(1)
+    assert (type(made), made.is_inference()) == (torch.Tensor, False)
+
+
+def test_the_compiler_is_noticed():
+    seen = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: (seen.append(private.is_inside_compiler()), graph)[1])(ONES)
+    assert [*seen, private.is_inside_compiler()] == [True, False]

@@ -1,0 +1,184 @@
+"""Random programs on states, beside a model that copies everything."""
+
+import contextlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initialize, invariant, rule
+
+import pure_embed as pe
+from helpers import ROOT, assert_same, copied, descend, leaves, tree_map
+from pure_embed._history import links
+
+ROWS = 8
+IDS = st.lists(st.integers(0, ROWS - 1), min_size=3, max_size=3).map(lambda x: dict.fromkeys("fg", torch.tensor(x)))
+
+
+def fresh():
+    tables = {"a": pe.Table(ROWS, 4), "b": pe.Table(ROWS, 4, optimizer=pe.sgd(0.1))}
+    return pe.init(tables, {"f": pe.Feature("a"), "g": pe.Feature("b")}, pe.adagrad(0.1))
+
+
+def twice(emb, ids):
+    return descend(descend(emb, ids), ids)
+
+
+def plain(emb, ids):
+    return descend(emb, ids)
+
+
+STEPS = {
+    "eager": (descend, descend),
+    "jit": (pe.jit(descend), descend),
+    "jit twice": (pe.jit(twice), twice),
+    "compile": (torch.compile(plain, fullgraph=True), descend),
+}
+
+
+@contextlib.contextmanager
+def interrupted_at(line):
+    """Raises KeyboardInterrupt before the library's `line`-th line from now, if it runs so many."""
+    left = [line]
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith((str(ROOT / "pure_embed"), str(ROOT / "kernels"))):
+            return None
+        left[0] -= event == "line"
+        if left[0] == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield left
+    finally:
+        sys.settrace(None)
+        # Unlike a signal, a tracer can fire between the body of a `with` and its exit.
+        while links.LOCK._is_owned():
+            links.LOCK.release()
+        torch._C._set_grad_enabled(True)
+
+
+class Programs(RuleBasedStateMachine):
+    states = Bundle("states")
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.held = {}, []
+        self.limit = torch._dynamo.config.patch(recompile_limit=64)
+        self.limit.__enter__()
+
+    def keep(self, state, model):
+        self.live[name := object()] = state, model
+        return name
+
+    @initialize(target=states)
+    def start(self):
+        return self.keep(fresh(), fresh())
+
+    @rule(target=states, name=states, ids=IDS, how=st.sampled_from(list(STEPS)))
+    def step(self, name, ids, how):
+        (state, model), (step, eager) = self.live[name], STEPS[how]
+        return self.keep(step(state, ids), eager(copied(model), ids))
+
+    @rule(target=states, name=states, ids=IDS, how=st.sampled_from(["eager", "jit"]))
+    def step_in_inference_mode(self, name, ids, how):
+        state, model = self.live[name]
+        with torch.inference_mode():
+            state = STEPS[how][0](state, ids)
+        return self.keep(state, descend(copied(model), ids))
+
+    @rule(target=states, first=states, second=states, ids=IDS)
+    def step_in_two_threads(self, first, second, ids):
+        with ThreadPoolExecutor(2) as pool:
+            results = list(pool.map(lambda name: descend(self.live[name][0], ids), (first, second)))
+        assert_same(results[1], descend(copied(self.live[second][1]), ids))
+        return self.keep(results[0], descend(copied(self.live[first][1]), ids))
+
+    @rule(target=states, name=states, lr=st.sampled_from([0.01, 0.5]))
+    def change_the_rate(self, name, lr):
+        return self.keep(*(pe.with_hyper(each, lr=lr) for each in self.live[name]))
+
+    @rule(target=states, name=states)
+    def move_to_numpy(self, name):
+        model = self.live[name][1]
+        state = tree_map(lambda leaf: torch.from_numpy(leaf.clone().numpy()), model)
+        self.held.append((leaves(state)[0].numpy(), leaves(model)[0].tolist()))
+        return self.keep(state, model)
+
+    @rule(target=states, name=states)
+    def tie_two_tables(self, name):
+        def tie(emb):
+            return tree_map(lambda leaf: emb._buffers[0] if leaf is emb._buffers[2] else leaf, emb)
+
+        state, model = self.live[name]
+        return self.keep(tie(state), copied(tie(model)))
+
+    @rule(name=states, table=st.sampled_from("ab"))
+    def hold_a_view(self, name, table):
+        state, model = self.live[name]
+        self.held.append((state.table(table), model.table(table).tolist()))
+
+    @rule()
+    def drop_the_views(self):
+        self.held.clear()
+
+    @rule(name=states, ids=IDS)
+    def look_up(self, name, ids):
+        assert_same(*(pe.lookup(each, ids) for each in self.live[name]))
+
+    @rule(name=states)
+    def read_the_leaves(self, name):
+        assert_same(*self.live[name])
+
+    @rule(name=states, how=st.sampled_from(["eager", "jit"]))
+    def bad_batch(self, name, how):
+        ids = {"f": torch.tensor([0, 1, 2]), "g": torch.tensor([0, 1, ROWS])}
+        with pytest.raises(IndexError):
+            STEPS[how][0](self.live[name][0], ids)
+        with pytest.raises(IndexError):
+            pe.update(self.live[name][0], ids, dict.fromkeys("fg", torch.ones(3, 4)))
+
+    @rule(name=states, ids=IDS, line=st.integers(1, 1500))
+    def interrupt(self, name, ids, line):
+        with interrupted_at(line):
+            descend(self.live[name][0], ids)
+
+    @rule(name=consumes(states))
+    def drop(self, name):
+        del self.live[name]
+
+    @invariant()
+    def what_is_held_is_unchanged(self):
+        assert [view.tolist() for view, _ in self.held] == [values for _, values in self.held]
+
+    def teardown(self):
+        self.limit.__exit__(None, None, None)
+        for state, model in self.live.values():
+            assert_same(state, model)
+
+
+TestPrograms = Programs.TestCase
+TestPrograms.settings = settings(max_examples=120, stateful_step_count=30)
+
+
+@pytest.mark.parametrize("origin", [0, 2], ids=["old state", "newest state"])
+def test_an_interrupt_at_every_line_leaves_every_state_whole(origin):
+    ids, models = dict.fromkeys("fg", torch.tensor([1, 2, 2])), [fresh()]
+    for _ in range(2):
+        models.append(descend(copied(models[-1]), ids))
+    line, finished = 0, False
+    while not finished:
+        line, states = line + 1, [copied(models[0])]
+        for _ in range(2):
+            states.append(descend(states[-1], ids))
+        with interrupted_at(line) as left:
+            pe.update(states[origin], ids, dict.fromkeys("fg", torch.ones(3, 4)))
+        finished = left[0] > 0
+        assert all(torch.equal(a, b) for a, b in zip(leaves(states), leaves(models), strict=True)), line
+    assert line > 300
