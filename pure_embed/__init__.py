@@ -1,10 +1,12 @@
 """Table-batched embeddings and fused sparse optimizers as pure functions."""
 
-from . import dense, schedules, sparse
+from . import convert, dense, schedules, sparse
 from ._check import check
+from ._checkpoint import load, save
 from ._config import Feature, Table
 from ._embeddings import Embeddings, lookup, update
 from ._fit import Fit, fit
+from ._freeze import freeze, quantize
 from ._hyper import with_hyper
 from ._ids import Jagged, Packed, pack
 from ._init import init, with_weights
@@ -46,24 +48,29 @@ __all__ = [
     "adagrad",
     "adam",
     "check",
+    "convert",
     "counter_adagrad",
     "cowclip_adagrad",
     "dense",
     "dropout",
     "fit",
+    "freeze",
     "ftrl",
     "init",
     "jit",
     "lamb",
     "lars",
+    "load",
     "lookup",
     "make_step",
     "pack",
     "partial_rowwise_adam",
     "partial_rowwise_lamb",
+    "quantize",
     "restrict",
     "row_optimizer",
     "rowwise_adagrad",
+    "save",
     "schedules",
     "sgd",
     "sparse",

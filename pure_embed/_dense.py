@@ -20,14 +20,14 @@ from . import _display
 from ._dense_spec import DENSE_SPECS, Bucket, DenseSpec, Leaf, intern_dense, is_integer
 from ._dispatch import condition
 from ._messages import described, unknown
-from ._method import Optimizer, schedule_factor
+from ._method import Optimizer, require_trainable, schedule_factor
 from ._numbers import as_number, is_complex
 from ._tracing import constant, making_leaves, opaque
-from ._tree import node
+from ._tree import Movable, node
 
 
 @node(static=("_key",))
-class Dense:
+class Dense(Movable):
     """Dense parameters with their optimizer slots and hyperparameters: an immutable pytree, made by `dense.init`."""
 
     _key: str
@@ -100,14 +100,12 @@ def init(params: Any, optimizer: Optimizer) -> Dense:
     leaves = [leaf if is_transformed(leaf) else leaf.detach() for leaf in named.values()]
     spec = intern_dense(params, tuple(Leaf(f"params{p}", tuple(x.shape), x.dtype) for p, x in named.items()), method)
 
-    def slot(bucket: Bucket, name: str, wide: bool) -> Tensor:
-        start = optimizer._initial_accumulator if name == "accumulator" else 0
-        shape = (sum(bucket.rows), bucket.columns if wide else 1)
-        return torch.full(shape, start, dtype=bucket.compute_dtype, device=device)
-
     with making_leaves():
         flat = tuple(spec.flatten(bucket, leaves, bucket.dtype.to_real()) for bucket in spec.buckets)
-        slots = (tuple(slot(bucket, *each) for bucket in spec.buckets) for each in method.slots)
+        slots = spec.new_buffers(device)[1:]
+        for slot, buffers in zip(method.slots, slots, strict=True):
+            for buffer in buffers:
+                buffer.fill_(optimizer._initial_accumulator if slot.name == "accumulator" else 0)
         step = torch.zeros((), dtype=torch.int64, device=device)
         blank = Dense(spec.key, (flat, *slots), (step,) * len(method.hyper), step)
         return with_hyper(blank, dict(zip(method.hyper, optimizer._values, strict=True)))
@@ -182,6 +180,7 @@ def _update(
     where: Any,
 ) -> tuple[list[list[Tensor]], Tensor]:
     spec = DENSE_SPECS[key]
+    require_trainable(spec.method)
     if step.dim():
         raise ValueError("This state is a stack of states. Call it under torch.func.vmap, or `pe.unstack` it.")
     for leaf, grad in zip(spec.leaves, grads, strict=True):
@@ -213,6 +212,7 @@ def _check_gradient(leaf: Leaf, grad: Any, device: torch.device) -> None:
 def _apply_rule(
     spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], grad: Tensor, hyper: Mapping[str, Tensor], step: Tensor
 ) -> list[Tensor]:
+    assert spec.rule is not None
     dtype = bucket.compute_dtype
     values = {name: value if bucket.dtype.is_complex else value.real for name, value in hyper.items()}
 

@@ -50,7 +50,8 @@ class DenseSpec:
     def __init__(self, key: str, structure: Any, leaves: tuple[Leaf, ...], method: Method) -> None:
         self.key, self.structure, self.leaves, self.method = key, structure, leaves, method
         self.rule = rule = programs(method)[1]
-        rowwise = not all(slot.wide for slot in method.slots) or any(rule.uses(op) for op in REDUCTIONS)
+        reduces = dict(method.options)["rowwise"] if rule is None else any(rule.uses(op) for op in REDUCTIONS)
+        self.is_rowwise = rowwise = reduces or not all(slot.wide for slot in method.slots)
         members: dict[tuple[torch.dtype, int], list[int]] = {}
         for index, leaf in enumerate(leaves):
             self._check_storable(leaf)
@@ -61,12 +62,23 @@ class DenseSpec:
         ]
 
     def _check_storable(self, leaf: Leaf) -> None:
+        if self.rule is None:
+            return
         nodes = (*self.rule.prelude.nodes, *self.rule.body.nodes)
         exact = all(node.op in _EXACT_OPERATIONS if node.args else node.value % 1 == 0 for node in nodes)
         if leaf.dtype == torch.bool or (is_integer(leaf.dtype) and (not exact or self.method.schedule)):
             raise TypeError(
                 f"Parameter {leaf.path} is {leaf.dtype}, which cannot store what {self.method.name} computes."
             )
+
+    def new_buffers(self, device: torch.device, members: tuple[int, ...] = ()) -> tuple[tuple[Tensor, ...], ...]:
+        """Unfilled: those of the parameters, and then those of each slot."""
+
+        def new(bucket: Bucket, wide: bool, dtype: torch.dtype) -> Tensor:
+            return torch.empty((*members, sum(bucket.rows), bucket.columns if wide else 1), dtype=dtype, device=device)
+
+        slots = (tuple(new(each, slot.wide, each.compute_dtype) for each in self.buckets) for slot in self.method.slots)
+        return tuple(new(bucket, True, bucket.dtype.to_real()) for bucket in self.buckets), *slots
 
     def flatten(self, bucket: Bucket, leaves: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The bucket's share of `leaves`, as one new real tensor."""

@@ -17,7 +17,7 @@ from ._history import handover
 from ._history.snapshot import Snapshot
 from ._ids import shapes_of
 from ._messages import described, listed, warn_if_large
-from ._method import Method, schedule_factor
+from ._method import Method, require_trainable, schedule_factor
 from ._plan import Call, Plan, plan_of
 from ._spec import SPECS
 from ._tracing import making_leaves, opaque
@@ -70,7 +70,7 @@ def _needs_reference(counters: Tensor, *tensors: Sequence[Tensor]) -> bool:
 def _ready(buffers: Sequence[Tensor]) -> Sequence[Tensor]:
     """For torch's own operations, which would rebuild a snapshot by copying."""
     for buffer in buffers:
-        if type(buffer) is Snapshot:
+        if type(buffer) is Snapshot and not private.is_inside_compiler():
             handover.bring_back(buffer, {id(each) for each in buffers})
     return buffers
 
@@ -111,6 +111,7 @@ def gradients(given: Inputs, found: Plan, grads: Sequence[Any], clip: bool = Tru
     """As the operators take them: in the order of the parts, `[rows, dim]`, and clipped."""
     shapes, groups, ready = shapes_of(given.shapes, len(found.entries)), SPECS[given.key].groups, []
     device = given.counters.device
+    require_trainable(groups[0].method)
     for part in found.parts:
         rows, method = groups[part.group][:2]
         dim, dtype, clips = rows.dim, rows.compute_dtype, clip and "max_gradient" in method.hyper

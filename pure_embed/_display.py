@@ -79,9 +79,9 @@ def of_embeddings(emb: Embeddings) -> list[Sheet]:
         hyper = [f"{each}={_values(value)}" for each, value in emb.hyper(name).items()]
         rows.append(
             (
-                *(_printable(name), f"{table.rows:,}", str(table.dim), str(table.dtype).removeprefix("torch.")),
+                *(_printable(name), f"{table.rows:,}", str(table.dim), spec.groups[spec.places[name].group].rows.dtype),
                 ", ".join(features[:_NAMES_SHOWN] + ["..."] * (len(features) > _NAMES_SHOWN)),
-                _optimizer(spec.methods[name]) + (" (frozen)" if emb.frozen(name).any() else ""),
+                _optimizer(spec.methods[name]) + (" (frozen)" if hyper and emb.frozen(name).any() else ""),
                 ", ".join(hyper),
             )
         )

@@ -10,21 +10,22 @@ from torch import Tensor
 
 from pure_embed_kernels import layout as L
 from pure_embed_kernels.private import is_plain_eager
+from pure_embed_kernels.reference.quantized import dequantize
 
-from . import _dispatch, _display
+from . import _dispatch, _display, _export
 from ._config import Feature, Table
 from ._history import handover
 from ._history.links import LOCK
-from ._ids import Ids, Packed, names_of, pack
+from ._ids import Ids, Packed, by_feature, names_of, pack
 from ._messages import described, listed
 from ._plan import plan_of
 from ._spec import SPECS, intern
 from ._tracing import constant, opaque
-from ._tree import node
+from ._tree import Movable, node
 
 
 @node(static=("_key",))
-class Embeddings:
+class Embeddings(Movable):
     """Tables with their optimizer slots and hyperparameters: an immutable pytree, made by `init`."""
 
     _key: str
@@ -34,6 +35,11 @@ class Embeddings:
 
     def table(self, name: str) -> Tensor:
         """A table's weights, `[rows, dim]`. This is a view: while it lives, the next update has to copy."""
+        bits = _bits_of(self._key, name)
+        return dequantize(self.stored(name), bits) if bits else self.stored(name)
+
+    def stored(self, name: str) -> Tensor:
+        """A view of a table as it is stored: for a quantized one, `[rows, bytes]` in FBGEMM's fused format."""
         _, index, first_row, rows = _where_is(self._key, name)
         return _rows_of(self._buffers[index], first_row, rows)
 
@@ -98,6 +104,11 @@ def _where_is(key: str, table: str) -> tuple[tuple[tuple[str, bool], ...], int, 
 
 
 @constant
+def _bits_of(key: str, table: str) -> int:
+    return SPECS[key].groups[SPECS[key].place(table).group].rows.bits
+
+
+@constant
 def _hyper_of(key: str, table: str) -> tuple[tuple[str, ...], int, int]:
     place = SPECS[key].place(table)
     return SPECS[key].methods[table].hyper, place.group, place.table
@@ -143,11 +154,12 @@ def lookup(emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None) -> di
     require_embeddings(emb)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"A lookup's dtype must be a floating-point one, not {dtype!r}.")
-    packed = pack(emb, ids)
-    activations = _dispatch.lookup(*inputs(emb, packed))
-    if dtype is not None:
-        activations = [activation.to(dtype) for activation in activations]
-    return dict(zip(names_of(packed._form), activations, strict=True))
+    if torch.compiler.is_exporting() and not isinstance(ids, Packed) and _export.is_portable(emb._key):
+        activations = _export.lookup(emb, by_feature(ids))
+    else:
+        packed = pack(emb, ids)
+        activations = dict(zip(names_of(packed._form), _dispatch.lookup(*inputs(emb, packed)), strict=True))
+    return activations if dtype is None else {name: rows.to(dtype) for name, rows in activations.items()}
 
 
 def update(emb: Embeddings, ids: Ids, grads: Mapping[str, Tensor], *, where: Tensor | None = None) -> Embeddings:

@@ -18,7 +18,7 @@ from ._messages import described
 from ._plan import Entry, Part, entries_of, plan, plan_of
 from ._spec import SPECS
 from ._tracing import constant, opaque
-from ._tree import node
+from ._tree import Movable, node
 
 if TYPE_CHECKING:
     from ._embeddings import Embeddings
@@ -27,7 +27,7 @@ _INTEGERS = (torch.int64, torch.int32)
 
 
 @node()
-class Jagged:
+class Jagged(Movable):
     """Bags of any lengths: bag `b` is `values[offsets[b]:offsets[b + 1]]`.
 
     Args:
@@ -42,7 +42,7 @@ class Jagged:
 
 
 @node(static=("_form", "_shapes", "_counts"))
-class Packed:
+class Packed(Movable):
     """Ids in the form that kernels read. `pack` makes them."""
 
     _form: str
@@ -97,21 +97,45 @@ def pack(emb: Embeddings, ids: Ids) -> Packed:
         return ids
     if isinstance(ids, Prepacked) and ids.key == emb._key:
         return ids.packed
-    if not isinstance(ids, Mapping):
+    named = by_feature(ids)
+    return pack_entries(emb, tuple(named), [named[name] for name in named])
+
+
+def is_keyed_jagged(ids: Any) -> bool:
+    """Whether `ids` is a `KeyedJaggedTensor`, without importing TorchRec."""
+    return hasattr(type(ids), "length_per_key")
+
+
+def by_feature(ids: Any) -> Mapping[str, FeatureIds]:
+    if isinstance(ids, Mapping):
+        return ids
+    if not is_keyed_jagged(ids):
         raise TypeError(f"ids must be a dict from feature names to ids, not {described(ids)}.")
-    return pack_entries(emb, tuple(ids), [ids[name] for name in ids])
+    if ids.inverse_indices_or_none() is not None:
+        raise ValueError("This KeyedJaggedTensor has inverse indices. Pass it without, and index the result by them.")
+    return {name: Jagged(x.values(), x.offsets(), x.weights_or_none()) for name, x in ids.to_dict().items()}
+
+
+def fields_of(ids: Any) -> tuple[Any, Any, Any, bool]:
+    """The values, offsets and weights, and whether there should be offsets."""
+    if isinstance(ids, Jagged):
+        return ids.values, ids.offsets, ids.weights, True
+    if isinstance(ids, Tensor) and ids.layout == torch.jagged:
+        whole: Any = ids.contiguous()
+        return whole.values(), whole.offsets(), None, True
+    return ids, None, None, False
 
 
 def pack_entries(emb: Embeddings, entries: tuple[Entry, ...], given: Sequence[FeatureIds]) -> Packed:
-    fields = [(ids.values, ids.offsets, ids.weights) if isinstance(ids, Jagged) else (ids, None, None) for ids in given]
+    fields = [fields_of(ids) for ids in given]
     form, unpooled = _form(emb._key, entries)
-    ids, weights = _pack(emb._key, form, emb._counters, fields, tuple([isinstance(ids, Jagged) for ids in given]))
+    ids, weights = _pack(emb._key, form, emb._counters, fields)
     shapes, counts = [], []
-    for (values, offsets, factors), keeps_rows in zip(fields, unpooled, strict=True):
+    for (values, offsets, factors, _), keeps_rows in zip(fields, unpooled, strict=True):
         shapes.append(_output_shape(values, offsets, keeps_rows))
         counts.append((values.numel(), 0 if offsets is None else offsets.shape[0], factors is not None))
     # Sizes are inputs of a compiled step, and one is cheaper than many.
-    if not torch.compiler.is_dynamo_compiling() and not any(unpooled) and all(shape == shapes[0] for shape in shapes):
+    if not torch.compiler.is_compiling() and not any(unpooled) and all(shape == shapes[0] for shape in shapes):
         shapes = shapes[:1]
     return Packed(form, tuple(shapes), tuple(counts), tuple(ids), tuple(weights))
 
@@ -134,22 +158,23 @@ def names_of(form: str) -> tuple[Any, ...]:
 
 
 @opaque
-def _pack(
-    key: str, form: str, counters: Tensor, fields: Sequence[tuple[Any, Any, Any]], jagged: Sequence[bool]
-) -> tuple[list[Tensor], list[Tensor]]:
+def _pack(key: str, form: str, counters: Tensor, fields: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
     found, groups, device = plan_of(key, form), SPECS[key].groups, counters.device
-    for feature, its_fields, is_jagged in zip(found.features, fields, jagged, strict=True):
-        _check(feature, *its_fields, is_jagged, device)
+    # A data loader's workers pack on the CPU, wherever the tables are.
+    if not counters.is_cpu and all(getattr(each[0], "is_cpu", False) for each in fields):
+        device = torch.device("cpu")
+    for feature, (values, offsets, weights, jagged) in zip(found.features, fields, strict=True):
+        check_ids(feature, values, offsets, weights, jagged, device)
     packed = [_pack_part(part, fields, groups[part.group].rows.compute_dtype) for part in found.parts]
     return [ids for ids, _ in packed], [weights for _, weights in packed]
 
 
-def _pack_part(part: Part, fields: Sequence[tuple[Any, Any, Any]], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _pack_part(part: Part, fields: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     own = [fields[i] for i in part.entries]
     value_at = (len(own) + 1) * L.HEADER_WIDTH
-    offset_at, weight_at, output_at = value_at + sum(values.numel() for values, _, _ in own), 0, 0
+    offset_at, weight_at, output_at = value_at + sum(values.numel() for values, *_ in own), 0, 0
     header, all_values, all_offsets, all_weights = [], [], [], []
-    for (values, offsets, weights), feature in zip(own, part.features, strict=True):
+    for (values, offsets, weights, _), feature in zip(own, part.features, strict=True):
         header += [value_at, offset_at, weight_at, output_at]
         value_at += values.numel()
         output_at += math.prod(_output_shape(values, offsets, feature.pooling is None))
@@ -172,7 +197,9 @@ def _pack_part(part: Part, fields: Sequence[tuple[Any, Any, Any]], dtype: torch.
     return ids, torch.cat([*all_weights, spare]) if all_weights else spare
 
 
-def _check(feature: FeatureLayout, values: Any, offsets: Any, weights: Any, jagged: bool, device: torch.device) -> None:
+def check_ids(
+    feature: FeatureLayout, values: Any, offsets: Any, weights: Any, jagged: bool, device: torch.device
+) -> None:
     name = feature.name
     _check_tensor(name, "ids", values, device)
     if not jagged:

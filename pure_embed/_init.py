@@ -73,6 +73,8 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     for group in spec.groups:
         names, old = [table.name for table in group.tables], buffers[group.buffers.start]
         if any(name in weights for name in names):
+            if group.rows.bits:
+                raise ValueError(f"Table {names[0]!r} is quantized. Change the weights first, and then quantize.")
             tables = [weights[name].to(old.device, old.dtype) if name in weights else emb.table(name) for name in names]
             buffers[group.buffers.start] = torch.cat(tables).contiguous()
     return Embeddings(emb._key, tuple(buffers), emb._hyper, emb._counters)
@@ -123,14 +125,8 @@ def _hyper(
 
 def new_buffers(spec: Spec, device: torch.device, members: tuple[int, ...] = ()) -> tuple[Tensor, ...]:
     """Unfilled. Tables that cannot fit are refused here, before the system kills the process for touching them."""
-    shapes = [
-        (
-            (*members, group.total_rows, group.rows.dim if wide else 1),
-            group.rows.compute_dtype if i else group.rows.stored_dtype,
-        )
-        for group in spec.groups
-        for i, wide in enumerate(group.rows.wide)
-    ]
+    forms = [form for group in spec.groups for form in group.rows.buffer_forms(group.total_rows)]
+    shapes = [((*members, *shape), dtype) for shape, dtype in forms]
     needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
     name, table = max(spec.tables.items(), key=lambda item: item[1].rows * item[1].dim)
     refusal = MemoryError(

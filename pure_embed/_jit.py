@@ -18,7 +18,7 @@ from ._embeddings import Embeddings
 from ._history import handover
 from ._history.links import LOCK
 from ._history.snapshot import Snapshot, settle
-from ._ids import Jagged, Prepacked, pack
+from ._ids import Jagged, Prepacked, by_feature, is_keyed_jagged, pack
 from ._spec import SPECS
 from ._tracing import making_leaves
 from ._train import Batch, TrainState
@@ -41,7 +41,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     if not callable(function):
         raise TypeError(f"jit takes a function, not {function!r}.")
     compiled = torch.compile(_with_own_code(function), fullgraph=True)
-    allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT)  # type: ignore[attr-defined]
+    allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT, allow_rnn=True)  # type: ignore[attr-defined]
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -116,10 +116,12 @@ def _prepacked(tree: Any, states: list[Embeddings]) -> Any:
         return kind([child if type(child) is Tensor else _prepacked(child, states) for child in tree])
     if kind is Batch:
         return Batch(_prepacked(tree.ids, states), tree.inputs)
+    if is_keyed_jagged(tree):
+        kind, tree = dict, by_feature(tree)
     if kind is not dict or not tree:
         return tree
     first = next(iter(tree.values()))
-    if type(first) is Jagged or (type(first) is Tensor and not first.is_floating_point()):
+    if type(first) is Jagged or (isinstance(first, Tensor) and not first.is_floating_point()):
         for state in states:
             if state._counters.dim() == 1 and tree.keys() <= SPECS[state._key].features.keys():
                 ids = Prepacked(tree)

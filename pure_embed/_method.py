@@ -17,7 +17,7 @@ from pure_embed_kernels.tracing import Extent, lift, round_stochastically, sourc
 from ._messages import listed, unknown
 
 Schedule = Callable[[Tensor], Tensor | float]
-_RENORM_EPS = 1e-7  # as in torch.nn.Embedding
+RENORM_EPS = 1e-7  # as in torch.nn.Embedding
 
 
 class Slot(NamedTuple):
@@ -29,16 +29,27 @@ class Method(NamedTuple):
     """The static part of an optimizer. States that differ only in the rest stack, and share compiled code."""
 
     name: str
-    rule: Callable[..., Any]
+    rule: Callable[..., Any] | None  # None for a frozen state
     options: tuple[tuple[str, Any], ...]  # keywords of the rule
     hyper: tuple[str, ...]
     slots: tuple[Slot, ...]
     read: Callable[..., Any] | None  # turns a stored row into the current one
     schedule: Schedule | None
+    part: int = 0  # keeps apart tables that would otherwise share a buffer
 
     def column(self, name: str) -> int:
         """Where a hyperparameter lies in a table's row of them, after the flag for frozen."""
         return 1 + self.hyper.index(name)
+
+
+def serving(*, bits: int = 0, rowwise: bool = False, part: int = 0) -> Method:
+    """What a frozen state has in place of an optimizer. The options say how its weights are stored."""
+    return Method("frozen", None, (("bits", bits), ("rowwise", rowwise)), (), (), None, None, part)
+
+
+def require_trainable(method: Method) -> None:
+    if method.rule is None:
+        raise ValueError("This state is frozen, and has no optimizer. To train it, pass its weights to `init`.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +77,7 @@ class _Inputs(dict[str, Any]):
 @functools.cache
 def programs(
     method: Method, max_norm: float | None = None, by_frequency: bool = False, round_to: torch.dtype | None = None
-) -> tuple[Program | None, Program]:
+) -> tuple[Program | None, Program | None]:
     """What a lookup does to a stored row, if anything, and what an update does."""
     stored: Any = source("buffer", Extent.ELEMENT)
     extents = {slot.name: Extent.ELEMENT if slot.wide else Extent.ROW for slot in method.slots}
@@ -77,7 +88,10 @@ def programs(
     hyper["step"] = source("step", Extent.TABLE)
 
     row = method.read(stored, slots, hyper) if method.read else stored
-    row = row if max_norm is None else limit_norm(row, max_norm, _RENORM_EPS)
+    row = row if max_norm is None else limit_norm(row, max_norm, RENORM_EPS)
+    read = None if row is stored else to_program([row])
+    if method.rule is None:
+        return read, None
     grad: Any = source("grad", Extent.ELEMENT)
     grad = grad / source("count", Extent.ROW) if by_frequency else grad
     result = method.rule(row, grad, slots, hyper, **dict(method.options))
@@ -93,7 +107,7 @@ def programs(
         if value.extent > extents[name]:
             raise ValueError(f"The row rule {method.name!r} gave the row slot {name!r} a value for each element.")
     new_row = round_stochastically(new_row, round_to) if round_to else new_row
-    return None if row is stored else to_program([row]), to_program([new_row, *(new_slots[name] for name in extents)])
+    return read, to_program([new_row, *(new_slots[name] for name in extents)])
 
 
 def schedule_factor(method: Method, step: Tensor) -> Tensor:

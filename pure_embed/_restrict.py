@@ -89,7 +89,7 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
         pieces = []
         for name in (table.name for table in group.tables):
             slots = zip(emb.slots(name).values(), group.method.slots, strict=True)
-            whole = [emb.table(name), *(values if slot.wide else values.unsqueeze(-1) for values, slot in slots)]
+            whole = [emb.stored(name), *(values if slot.wide else values.unsqueeze(-1) for values, slot in slots)]
             spare = (0, 0, 0, sizes[name] - len(rows[name]))
             pieces.append([torch.nn.functional.pad(each.index_select(-2, rows[name]), spare) for each in whole])
         buffers += [torch.cat(column, -2) for column in zip(*pieces, strict=True)]

@@ -83,7 +83,8 @@ def _rows(table: Table, method: Method) -> Rows:
     round_to = table.dtype if table.stochastic_rounding and table.dtype.itemsize == 2 else None
     read, rule = programs(method, table.max_norm, table.scale_grad_by_freq, round_to)
     wide = (True, *(slot.wide for slot in method.slots))
-    return Rows(table.dim, str(table.dtype).removeprefix("torch."), wide, read, rule)
+    bits = dict(method.options).get("bits")
+    return Rows(table.dim, f"{bits}-bit" if bits else str(table.dtype).removeprefix("torch."), wide, read, rule)
 
 
 SPECS: dict[str, Spec] = {}

@@ -17,11 +17,11 @@ from ._embeddings import Embeddings, lookup
 from ._ids import Ids, pack
 from ._messages import described
 from ._random import step_key
-from ._tree import node
+from ._tree import Movable, node
 
 
 @node()
-class TrainState:
+class TrainState(Movable):
     """The embeddings and, if the model has any, the dense parameters on top of them."""
 
     embeddings: Embeddings
@@ -35,7 +35,7 @@ class TrainState:
 
 
 @node()
-class Batch:
+class Batch(Movable):
     """The ids for `lookup`, and any pytree of other inputs for the loss."""
 
     ids: Ids

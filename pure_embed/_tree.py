@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import optree
+import torch
+from torch import Tensor
 
 from pure_embed_kernels.private import pytree
 
 NAMESPACE = "pure_embed"
 T = TypeVar("T")
+
+
+class Movable:
+    def to(self, device: torch.device | str, *, non_blocking: bool = False) -> Self:
+        """This value with its tensors on `device`. Those that are there already are shared, not copied."""
+        target = torch.device(device)  # refuses a dtype, which would ruin ids and counters
+        return pytree.tree_map_only(Tensor, lambda leaf: leaf.to(target, non_blocking=non_blocking), self)
+
+    def pin_memory(self) -> Self:
+        """For `DataLoader(pin_memory=True)`."""
+        return pytree.tree_map_only(Tensor, Tensor.pin_memory, self)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)

@@ -73,4 +73,8 @@ run("default", "rowwise", 128, torch.float32, ["sum"], 20)
 run("narrow", "adam", 16, torch.float32, ["sum"], 1)
 run("half", "partial-lamb", 64, torch.bfloat16, ["mean"], 20)
 run("everything", "rowwise-global", 5, torch.float64, POOLINGS, 4, max_norm=1.0)
+for bits in (8, 4):
+    case = "quantized"
+    frozen = pe.quantize(pe.init({"t": pe.Table(0, 64)}, {"f": pe.Feature("t")}, pe.sgd()), bits)
+    pe.lookup(frozen, {"f": torch.zeros(64, 20, dtype=torch.int64)})
 run("wide", "counter", 1000, torch.float16, ["sum", "max"], 4)

@@ -29,7 +29,9 @@ def test_kernels_compile_with_wide_loads_no_spills_and_no_atomic_sums(architectu
     assert {each["kernel"] for each in facts} == KERNELS
     assert [each for each in facts if each["spilled"] or each["float_atomics"]] == []
     reading_rows = [each for each in facts if each["kernel"] in ("_pool_kernel", "_hot_blocks_kernel", "_apply_kernel")]
-    assert [each for each in reading_rows if each["case"] != "everything" and not each["wide_loads"]] == []
+    assert [
+        each for each in reading_rows if each["case"] not in ("everything", "quantized") and not each["wide_loads"]
+    ] == []
 
 
 @pytest.fixture

@@ -175,7 +175,8 @@ def test_rounding_noise_is_the_same_on_every_back_end(kernel_device, dtype, monk
 def test_half_tables_have_float32_slots_and_a_chosen_output(dtype):
     emb, ids = one_table([[1, 2, 3, 4, 5]], optimizer("rowwise"), dtype=dtype), {"f": torch.tensor([0])}
     assert (emb.slots("t")["accumulator"].dtype, pe.lookup(emb, ids)["f"].dtype) == (torch.float32, torch.float32)
-    assert (rows := pe.lookup(emb, ids, dtype=dtype))["f"].dtype == dtype
+    rows = pe.lookup(emb, ids, dtype=dtype)
+    assert rows["f"].dtype == dtype
     assert_same(pe.update(emb, ids, rows), descend(emb, ids))
 
 

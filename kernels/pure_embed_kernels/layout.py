@@ -29,6 +29,7 @@ BAD_IDS, WORST_ID, BAD_OFFSETS, FAULTS_WIDTH = range(4)
 # Column 0 of a group's hyperparameters is non-zero for a frozen table.
 FROZEN = 0
 
+QUANTIZED = {"8-bit": 8, "4-bit": 4, "2-bit": 2}
 POOLINGS = ("sum", "mean", "sqrtn", "max", None)
 SUM, MEAN, SQRTN, MAX, UNPOOLED = range(5)
 
@@ -66,12 +67,25 @@ class Rows(NamedTuple):
     rule: Program | None
 
     @property
+    def bits(self) -> int:
+        """Of a code, if the weights are bytes in a format of `reference.quantized`. Else 0."""
+        return QUANTIZED.get(self.dtype, 0)
+
+    @property
     def stored_dtype(self) -> torch.dtype:
-        return getattr(torch, self.dtype)
+        return torch.uint8 if self.bits else getattr(torch, self.dtype)
+
+    @property
+    def stored_width(self) -> int:
+        return self.dim * self.bits // 8 + (8 if self.bits == 8 else 4) if self.bits else self.dim
+
+    def buffer_forms(self, total_rows: int) -> list[tuple[tuple[int, int], torch.dtype]]:
+        slots = [((total_rows, self.dim if wide else 1), self.compute_dtype) for wide in self.wide[1:]]
+        return [((total_rows, self.stored_width), self.stored_dtype), *slots]
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.stored_dtype, torch.float32)
+        return torch.float64 if self.dtype == "float64" else torch.float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +111,7 @@ class Group:
 
     @functools.cached_property
     def buffer_specs(self) -> list[tuple[tuple[int, int], torch.dtype]]:
-        rows = self.rows
-        return [
-            ((self.total_rows, rows.dim if wide else 1), rows.compute_dtype if i else rows.stored_dtype)
-            for i, wide in enumerate(rows.wide)
-        ]
+        return self.rows.buffer_forms(self.total_rows)
 
     @functools.cached_property
     def descriptor_rows(self) -> tuple[tuple[int, ...], ...]:

@@ -71,6 +71,11 @@ def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def assert_in_graph(holds: Tensor, message: str) -> None:
+    """A check that `torch.export` keeps."""
+    torch._assert_async(holds, message)
+
+
 def is_transformed(tensor: Tensor) -> bool:
     return _functorch.is_functorch_wrapped_tensor(tensor)
 

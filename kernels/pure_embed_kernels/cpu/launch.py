@@ -31,6 +31,7 @@ _forked = False
 def _after_fork() -> None:
     global _forked
     _forked = True
+    torch.set_num_threads(1)  # OpenMP's threads did not survive the fork, and torch would wait for them for ever
 
 
 if hasattr(os, "register_at_fork"):

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from ..layout import Rows
 from ..program import Node, Program
-from .intrinsics import I64, emit_prefetch
+from .intrinsics import I8, I64, emit_prefetch
 from .vectors import F64, STORED, Span, Vectors, size_of
 
 _CACHE_LINE = 64
@@ -32,8 +32,8 @@ class RowCode(Vectors):
 
     def _row(self, address: Any, row: Any, buffer: int = -1) -> Any:
         """A pointer to a row of a buffer, or of an array of activations."""
-        kind = self.kind if buffer else STORED[self.rows.dtype]
-        width = self.dim if buffer < 0 or self.rows.wide[buffer] else 1
+        kind = self.kind if buffer else I8 if self.rows.bits else STORED[self.rows.dtype]
+        width = self.dim if buffer < 0 else self.rows.buffer_forms(0)[buffer][0][1]
         return self.builder.gep(self.builder.inttoptr(address, kind.as_pointer()), [self.builder.mul(row, I64(width))])
 
     def _rows(self, buffers: Any, row: Any) -> list[Any]:
@@ -57,11 +57,25 @@ class RowCode(Vectors):
     def _visit(self, buffers: Any, row: Any, uniforms: Any, visit: Callable[[Any, Span], None]) -> None:
         """Calls `visit` with each span of a row as a lookup sees it."""
         stored = self._rows(buffers, row)
-        if self.rows.read is None:
+        if self.rows.bits:
+            scale, bias = self._scale_and_bias(stored[0])
+            self.each_span(
+                lambda span: visit(
+                    self.apply("fmuladd", self.codes(stored[0], span, self.rows.bits), scale, bias), span
+                )
+            )
+        elif self.rows.read is None:
             self.each_span(lambda span: visit(self.load(stored[0], span), span))
         else:
             read = self._reader(stored, uniforms)
             self.run(self.rows.read.body, read, lambda outputs, span: visit(outputs[0][1], span))
+
+    def _scale_and_bias(self, row: Any) -> list[Any]:
+        builder, kind = self.builder, STORED["float32" if self.rows.bits == 8 else "float16"]
+        header = builder.bitcast(builder.gep(row, [I64(self.dim * self.rows.bits // 8)]), kind.as_pointer())
+        return [
+            self.convert(self.lane(builder.load(builder.gep(header, [I64(i)]), align=1)), self.kind) for i in (0, 1)
+        ]
 
     def _uniforms(self, program: Program | None, hyper: Any, step: Any) -> Any:
         uniforms = self._stack(self.kind, len(program.prelude.outputs) if program else 0)
@@ -145,8 +159,8 @@ class RowCode(Vectors):
         self.each_span(lambda span: self.store(partial, span, self.load(total, span)))
 
     def prefetch(self, buffers: Any, row: Any) -> None:
-        for stored, wide in zip(self._rows(buffers, row), self.rows.wide, strict=True):
-            size = min(size_of(stored.type.pointee) * (self.dim if wide else 1), _PREFETCHED_BYTES)
+        for stored, ((_, width), dtype) in zip(self._rows(buffers, row), self.rows.buffer_forms(0), strict=True):
+            size = min(width * dtype.itemsize, _PREFETCHED_BYTES)
             straddles = size % _CACHE_LINE and _CACHE_LINE % size
             for offset in [*range(0, size, _CACHE_LINE), *([size - 1] if straddles else [])]:
                 emit_prefetch(self.builder, self.builder.add(self.builder.ptrtoint(stored, I64), I64(offset)))

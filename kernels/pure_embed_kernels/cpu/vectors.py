@@ -11,12 +11,12 @@ from numba.core import cgutils
 
 from .. import noise
 from ..program import REDUCTIONS, Code, Node
-from .intrinsics import I32, I64, call
+from .intrinsics import I8, I32, I64, call
 
 I16 = ir.IntType(16)
 F32, F64 = ir.FloatType(), ir.DoubleType()
 STORED = {"float64": F64, "float32": F32, "float16": ir.HalfType(), "bfloat16": I16}
-SIZES = {"double": 8, "float": 4, "half": 2, "i16": 2}
+SIZES = {"double": 8, "float": 4, "half": 2, "i16": 2, "i8": 1}
 
 # A row up to this long is one vector, which LLVM keeps in registers. Longer ones loop over spans.
 _WHOLE_ROW_BYTES = 512
@@ -91,6 +91,22 @@ class Vectors:
             return builder.trunc(builder.lshr(kept, self._words(bits, 16)), _like(value, I16))
         resize = builder.fpext if size_of(kind) > size_of(have) else builder.fptrunc
         return resize(value, _like(value, kind))
+
+    def codes(self, row: Any, span: Span, bits: int) -> Any:
+        """A span of a quantized row's codes, as numbers."""
+        builder, (first, count) = self.builder, span
+        # Whole words spread over the lanes and shift in two instructions.
+        word = I32 if bits < 8 and count * bits % 32 == 0 else I8
+        per_word, start = word.width // bits, builder.gep(row, [builder.udiv(first, I64(8 // bits))])
+        words = builder.load(builder.bitcast(start, ir.VectorType(word, count // per_word).as_pointer()), align=1)
+        words, lanes = words if word == I32 else builder.zext(words, _like(words, I32)), ir.VectorType(I32, count)
+        if bits < 8:
+            spread = builder.shuffle_vector(
+                words, words, ir.Constant(lanes, [I32(i // per_word) for i in range(count)])
+            )
+            shifted = builder.lshr(spread, ir.Constant(lanes, [I32(i % per_word * bits) for i in range(count)]))
+            words = builder.and_(shifted, self._words(shifted, 2**bits - 1))
+        return builder.sitofp(words, _like(words, self.kind))
 
     def _words(self, like: Any, number: int) -> Any:
         return ir.Constant(like.type, [I32(number)] * like.type.count)

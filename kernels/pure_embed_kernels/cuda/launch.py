@@ -14,9 +14,10 @@ from ..layout import Group
 
 def launch(kernel: Any, programs: int, device: torch.device, dim: int, *args: Any, **constants: Any) -> None:
     if programs:
+        warps = _warps(dim)  # told its true limit of registers, ptxas does not spill to stay under a rounder one
         # Triton launches on the current device. Under its interpreter, tensors are on the CPU.
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            kernel[(programs,)](*args, **constants, num_warps=_warps(dim))
+            kernel[(programs,)](*args, **constants, num_warps=warps, maxnreg=min(255, 2048 // warps))
 
 
 def _warps(dim: int) -> int:
@@ -36,7 +37,7 @@ def rows_per_tile(dim: int, loads: int) -> int:
 def loads_for(group: Group, most: int) -> int:
     """Fewer than `most` for each feature that takes registers. `ptxas -v` shows no spills with these."""
     rows = group.rows
-    return max(1, most >> (rows.dtype == "float64") + group.has_max + (rows.read is not None))
+    return max(1, most >> (rows.dtype == "float64") + group.has_max + (rows.read is not None) + bool(rows.bits))
 
 
 def bag_tile(rows: int, bags: int, length: int) -> dict[str, int]:

@@ -36,6 +36,7 @@ def _pool_kernel(
     BAGS: tl.constexpr,
     IDS: tl.constexpr,
     WIDE: tl.constexpr,
+    BITS: tl.constexpr,
     READ: tl.constexpr,
     UNIFORMS: tl.constexpr,
     WEIGHTED: tl.constexpr,
@@ -64,7 +65,12 @@ def _pool_kernel(
         while done < stop:
             at = low + done + lane
             value, usable, _ = packed.read_ids(ids_ptr, descriptors_ptr, feature, at, high)
-            stored = packed.load_rows(buffers, strides, member, first_row + value, usable, column, DIM, WIDE)
+            if BITS:
+                stored = (
+                    packed.dequantized(buffers[0], member * strides[0] + first_row + value, usable, column, DIM, BITS),
+                )
+            else:
+                stored = packed.load_rows(buffers, strides, member, first_row + value, usable, column, DIM, WIDE)
             row = stored[0].to(total.dtype)
             if READ is not None:
                 row = tl.where(
@@ -109,6 +115,7 @@ def lookup(call: Operands, members: tuple[int, ...], out: torch.Tensor) -> None:
         DIM=rows.dim,
         BLOCK_DIM=block_dim(rows.dim),
         WIDE=wide,
+        BITS=rows.bits,
         READ=rows.read and rule.constants(rows.read.body, rows.dim, len(wide)),
         UNIFORMS=uniforms.shape[-1],
         WEIGHTED=call.weights.shape[-1] > 0,

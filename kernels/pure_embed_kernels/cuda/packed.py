@@ -152,3 +152,28 @@ def widened(rows: tl.tuple, like_ptr: tl.tensor) -> Any:
     for i in tl.static_range(len(rows)):
         result = result + (rows[i].to(like_ptr.dtype.element_ty),)  # noqa: RUF005
     return result
+
+
+@triton.jit
+def _little_endian(bytes_ptr: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> Any:
+    word = tl.load(bytes_ptr, mask=mask, other=0).to(tl.uint32)
+    for i in tl.static_range(1, SIZE):
+        word |= tl.load(bytes_ptr + i, mask=mask, other=0).to(tl.uint32) << 8 * i
+    return word
+
+
+@triton.jit
+def dequantized(
+    base_ptr: tl.tensor, row: tl.tensor, mask: tl.tensor, column: tl.tensor, DIM: tl.constexpr, BITS: tl.constexpr
+) -> Any:
+    """Rows in a format of `reference.quantized`. A row may start at any byte, so its header is read byte by byte."""
+    row_ptr = base_ptr + row * (DIM * BITS // 8 + (8 if BITS == 8 else 4))
+    codes = tl.load(row_ptr + column // (8 // BITS), mask=mask & (column < DIM), other=0).to(tl.int32)
+    header_ptr = row_ptr + DIM * BITS // 8
+    if BITS == 8:
+        scale = _little_endian(header_ptr, mask, 4).to(tl.float32, bitcast=True)
+        bias = _little_endian(header_ptr + 4, mask, 4).to(tl.float32, bitcast=True)
+    else:
+        scale = _little_endian(header_ptr, mask, 2).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+        bias = _little_endian(header_ptr + 2, mask, 2).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    return ((codes >> column % (8 // BITS) * BITS) & (2**BITS - 1)).to(tl.float32) * scale + bias

@@ -16,6 +16,7 @@ from ..program import Program
 from ..tracing import summary
 from .locate import Located
 from .primitives import run_body, run_prelude
+from .quantized import dequantize
 
 
 def _per_position(values: Sequence[int], located: Located) -> Tensor:
@@ -54,6 +55,8 @@ def _run(program: Program, call: Operands, located: Located, step: Tensor, input
 
 def _read(call: Operands, located: Located) -> Tensor:
     rows = call.group.rows
+    if rows.bits:
+        return dequantize(_stored(call.buffers[0], located), rows.bits)
     if rows.read is None:
         return _stored(call.buffers[0], located).to(rows.compute_dtype)
     return _run(rows.read, call, located, call.counters[L.STEP] + 1, {})[0]

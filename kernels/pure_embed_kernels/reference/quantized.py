@@ -1,0 +1,39 @@
+"""FBGEMM's fused row-wise formats. A row is its codes, the first in a byte's lowest bits, then a scale and a bias.
+
+Those two are float32 at 8 bits, and float16 at 4 and 2. The arithmetic follows FBGEMM's step for step, so that the
+bytes are the same.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def _header_dtype(bits: int) -> torch.dtype:
+    return torch.float32 if bits == 8 else torch.float16
+
+
+def quantize(rows: Tensor, bits: int) -> Tensor:
+    """`[rows, dim]` float32 as `[rows, bytes]` uint8."""
+    low, high = rows.aminmax(dim=-1, keepdim=True)
+    levels = torch.full_like(low, 2**bits - 1)  # a tensor, as torch would multiply by a number's reciprocal
+    if bits == 8:
+        scale, codes = (high - low) / levels, ((rows - low) * (levels / (high - low + 1e-8))).round()
+    else:
+        low = low.half().float()
+        scale = ((high - low) / levels).half().float()
+        scale = torch.where(scale == 0, 1, scale)
+        codes = ((rows - low) * scale.reciprocal()).round().clamp(0, 2**bits - 1)
+    shifts = torch.arange(0, 8, bits, device=rows.device)
+    packed = (codes.long().unflatten(-1, (-1, len(shifts))) << shifts).sum(-1).to(torch.uint8)
+    return torch.cat([packed, torch.cat([scale, low], -1).to(_header_dtype(bits)).view(torch.uint8)], -1)
+
+
+def dequantize(stored: Tensor, bits: int) -> Tensor:
+    """`[..., bytes]` uint8 as `[..., dim]` float32."""
+    size = 2 * _header_dtype(bits).itemsize
+    header = stored[..., -size:].clone(memory_format=torch.contiguous_format).view(_header_dtype(bits)).float()
+    shifts = torch.arange(0, 8, bits, device=stored.device, dtype=torch.uint8)
+    codes = ((stored[..., :-size].unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
+    return codes * header[..., :1] + header[..., 1:]

@@ -1,0 +1,67 @@
+"""Which tensors overlap in memory, so that a copy of them can overlap in the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # the largest element
+
+
+class Region(NamedTuple):
+    """Bytes that some tensors cover without a gap between them."""
+
+    start: int
+    end: int
+    tensors: list[Tensor]
+
+    def pieces(self) -> Iterable[Tensor]:
+        """The region's bytes in order, as views."""
+        done = self.start
+        for tensor in self.tensors:
+            start, end = extent(tensor)
+            if start > done:
+                yield torch.zeros(start - done, dtype=torch.uint8, device=tensor.device)
+            if end > done:
+                yield bytes_of(tensor)[max(done - start, 0) :]
+                done = end
+
+
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """The address of the first byte, and of the one after the last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """All the bytes of a tensor's extent, the gaps of a strided one included."""
+    start, end = extent(tensor)
+    return tensor.as_strided(((end - start) // tensor.itemsize,), (1,)).view(torch.uint8)
+
+
+def regions(tensors: Iterable[Tensor]) -> list[Region]:
+    found: list[Region] = []
+    for tensor in sorted(tensors, key=lambda tensor: (str(tensor.device), *extent(tensor))):
+        start, end = extent(tensor)
+        if found and start < found[-1].end and tensor.device == found[-1].tensors[0].device:
+            found[-1].tensors.append(tensor)
+            found[-1] = found[-1]._replace(end=max(end, found[-1].end))
+        else:
+            found.append(Region(start, end, [tensor]))
+    # Each member must stay aligned for its dtype, counted from the region's start.
+    return [r._replace(start=r.start - r.start % min(max(t.itemsize for t in r.tensors), _ALIGNMENT)) for r in found]
+
+
+def view_of(base: Tensor, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """A tensor in the memory of `base`, from `offset` bytes after its start. torch checks that it fits."""
+    start = base.storage_offset() * base.itemsize + offset
+    if start % dtype.itemsize:
+        raise ValueError(f"A view of {dtype} cannot start at byte {start}.")
+    storage = base.untyped_storage()
+    whole = torch.empty(0, dtype=dtype, device=base.device).set_(
+        storage, 0, (storage.nbytes() // dtype.itemsize,), (1,)
+    )
+    return whole.as_strided(shape, strides, start // dtype.itemsize).detach()

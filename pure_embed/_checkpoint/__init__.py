@@ -1,0 +1,6 @@
+"""Checkpoints: a safetensors file whose metadata describes the nest in JSON. docs/checkpoints.md has the format."""
+
+from .reading import load
+from .writing import save
+
+__all__ = ["load", "save"]
