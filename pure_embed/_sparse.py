@@ -55,6 +55,16 @@ class Gradient:
     def __truediv__(self, divisor: float | Tensor) -> Gradient:
         return self * (1 / divisor)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Gradient:
+        """The compiler takes any operator with a tensor on one side for a torch function."""
+        number, grad = args if isinstance(args[1], Gradient) else args[::-1]
+        if function in (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__):
+            return grad.__mul__(number)
+        if function is Tensor.__rtruediv__ and grad is args[1]:
+            return grad.__truediv__(number)
+        return NotImplemented
+
 
 def gradient(
     emb: Embeddings, ids: Ids, grads: Mapping[str, Tensor], *, tables: Mapping[str, Tensor] | None = None

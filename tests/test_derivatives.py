@@ -130,7 +130,8 @@ def test_gradients_of_per_id_weights_cost_no_table_copy(real_device, mode):
         def loss(weights):
             return pe.lookup(emb, {"f": pe.Jagged(bags.values, bags.offsets, weights)})["f"].sum()
 
-        return descend(emb, {"f": bags}), grad(loss)(bags.weights)
+        slopes = grad(loss)(bags.weights)
+        return descend(emb, {"f": bags}), slopes
 
     emb = one_table([2, 3, 7], device=real_device, pooling="mean")
     place = address(emb)

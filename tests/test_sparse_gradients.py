@@ -138,3 +138,15 @@ def test_a_tied_table_gets_both_gradients_in_one_update(real_device, wrap):
     state, given = start(real_device), batch(real_device)
     want = torch_step(state, lambda table, w: next_item(w, {"f": table[given.ids["f"]].sum(1)}, None, {"t": table}), 2)
     assert_stepped(wrap(pe.make_step(next_item, tied=["t"], clip_norm=2))(state, given), want)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
+def test_arithmetic_with_numbers_and_tensors(wrap):
+    def step(emb, ids, two):
+        grad = pe.sparse.gradient(emb, ids, pe.lookup(emb, ids))
+        total = two * grad + grad * two - grad / two + 3 * pe.sparse.coalesce(emb, -grad) / 4
+        total *= two
+        total /= two
+        return pe.sparse.update(emb, total)
+
+    assert_close(wrap(step)(one_table([1]), {"f": torch.tensor([0])}, torch.tensor(2.0)).table("t"), [-1.75])

@@ -1,1 +1,1 @@
-"""Whole programs: `python -m pure_embed.examples.ratings`."""
+"""Whole programs: `python -m pure_embed.examples.ratings` and `clicks`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,9 @@ class Ratings(NamedTuple):
     user: Tensor
     item: Tensor
     rating: Tensor
+
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(column.numpy().tobytes() for column in self)).hexdigest()
 
 
 def synthetic() -> Ratings:

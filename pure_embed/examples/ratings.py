@@ -1,7 +1,6 @@
 """Trains biased matrix factorization on ratings: python -m pure_embed.examples.ratings [FILE]"""
 
 import argparse
-import sys
 
 import numpy as np
 import torch
@@ -10,14 +9,14 @@ from tqdm import trange
 
 import pure_embed as pe
 
-from ._delimited import BadFile
+from . import _command_line
 from ._ratings_data import Ratings, read, synthetic
 
 FACTORS, BATCH, MAX_EPOCHS, PATIENCE = 64, 512, 60, 4
 LR, BIAS_LR, L2, BIAS_L2 = 0.03, 0.1, 0.1, 0.05
 
 
-def new_model(data: Ratings, device: str) -> pe.TrainState:
+def new_model(data: Ratings, device: torch.device) -> pe.TrainState:
     tables = {}
     for name, ids in (("user", data.user), ("item", data.item)):
         rows = int(ids.max()) + 1
@@ -36,10 +35,10 @@ def loss_fn(_params: None, rows: dict[str, Tensor], target: Tensor) -> Tensor:
     return ((predict(rows) - target).square() + penalty).sum()
 
 
-def train_and_test(data: Ratings, device: str) -> tuple[float, float]:
+def train_and_test(data: Ratings, options: argparse.Namespace) -> tuple[float, float]:
     """The test RMSE of the mean rating, and of the model."""
-    user, item, rating = (column.to(device) for column in data)
-    order = torch.from_numpy(np.random.default_rng(0).permutation(len(rating))).to(device)
+    user, item, rating = (column.to(options.device) for column in data)
+    order = torch.from_numpy(np.random.default_rng(0).permutation(len(rating))).to(options.device)
     train, test = order.tensor_split([int(0.8 * len(order))])
     mean, scale = rating[train].mean(), rating[train].std().clamp(min=1e-6)
     step = pe.jit(pe.make_step(loss_fn))
@@ -58,32 +57,41 @@ def train_and_test(data: Ratings, device: str) -> tuple[float, float]:
         guess = predict(pe.lookup(state.embeddings, batch(at).ids)) * scale + mean
         return float((guess.clamp(rating[train].min(), rating[train].max()) - rating[at]).square().mean().sqrt())
 
-    # A tenth of the training part chooses the number of epochs. States are values, so `start` serves twice.
-    validation, rest = train.tensor_split([len(train) // 10])
-    state = start = new_model(data, device)
-    scores: list[float] = []
-    for number in trange(MAX_EPOCHS, desc="choosing the epochs"):
-        state = epoch(state, rest, number)
-        scores.append(rmse(state, validation))
-        if number - np.argmin(scores) >= PATIENCE:
-            break
-    state = start
-    for number in trange(int(np.argmin(scores)) + 1, desc="training"):
-        state = epoch(state, train, number)
-    return float((rating[test] - mean).square().mean().sqrt()), rmse(state, test)
+    def best_epochs(state: pe.TrainState) -> int:
+        """Chosen on a tenth of the training part. States are values, so the caller's is untouched."""
+        validation, rest = train.tensor_split([len(train) // 10])
+        scores: list[float] = []
+        for number in trange(MAX_EPOCHS, desc="choosing the epochs"):
+            state = epoch(state, rest, number)
+            scores.append(rmse(state, validation))
+            if number - np.argmin(scores) >= PATIENCE:
+                break
+        return int(np.argmin(scores)) + 1
+
+    if options.resume:
+        run = _command_line.resumed(options.resume, "ratings", options.device)
+        if run["digest"] != data.digest():
+            raise ValueError(f"{options.resume} was trained on other ratings.")
+        if options.save:
+            pe.save(run, options.save)
+    else:
+        start = new_model(data, options.device)
+        run = {"example": "ratings", "digest": data.digest(), "state": start, "epochs": best_epochs(start), "done": 0}
+    for number in trange(run["done"], run["epochs"], desc="training"):
+        run |= {"state": epoch(run["state"], train, number), "done": number + 1}
+        if options.save:
+            pe.save(run, options.save)
+    return float((rating[test] - mean).square().mean().sqrt()), rmse(run["state"], test)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", help="user, item and rating columns; without it, synthetic ratings")
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
-    try:
+def main(arguments: list[str] | None = None) -> None:
+    options = _command_line.parser(__doc__, "user, item and rating columns; else synthetic ratings").parse_args(
+        arguments
+    )
+    with _command_line.one_line_errors():
         data = synthetic() if options.file is None else read(options.file)
-    except BadFile as error:
-        sys.exit(f"error: {error}")
-    print(f"{len(data.rating):,} ratings from {options.file or 'a seeded synthetic source, as no FILE was given'}")
-    baseline, score = train_and_test(data, options.device)
+        print(f"{len(data.rating):,} ratings from {options.file or 'a seeded synthetic source, as no FILE was given'}")
+        baseline, score = train_and_test(data, options)
     print(f"global-mean RMSE {baseline:.4f}\ntest RMSE {score:.4f}")
 
 

@@ -27,11 +27,20 @@ def _described(group: Group, column: int, located: Located) -> Tensor:
     return _per_position([row[column] for row in group.descriptor_rows], located)
 
 
+def _across(index: Tensor, like: Tensor) -> Tensor:
+    return index if like.dim() == 1 else index.unsqueeze(-1).expand(-1, like.shape[1])
+
+
+def _at(tensor: Tensor, index: Tensor) -> Tensor:
+    """`tensor[index]`. Inductor's CPU code generator fails on the derivative of that, but not of `gather`."""
+    return tensor.gather(0, _across(index, tensor))
+
+
 def _take(tensor: Tensor, index: Tensor) -> Tensor:
     """`tensor[index]`, with zeros for index -1."""
     if not tensor.shape[0]:
         return tensor.new_zeros(index.shape[0], *tensor.shape[1:])
-    return torch.where((index >= 0).view(-1, *[1] * (tensor.dim() - 1)), tensor[index.clamp(min=0)], 0)
+    return torch.where((index >= 0).view(-1, *[1] * (tensor.dim() - 1)), _at(tensor, index.clamp(min=0)), 0)
 
 
 def _stored(buffer: Tensor, located: Located) -> Tensor:
@@ -43,13 +52,17 @@ def _stored(buffer: Tensor, located: Located) -> Tensor:
 def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
     """Sums of the `values` that share an index, leaving out index -1. In float64, so that long sums do not drift."""
     exact = values.to(torch.float32 if values.is_mps else torch.float64)
-    return exact.new_zeros(size + 1, *values.shape[1:]).index_add(0, index + 1, exact)[1:].to(values.dtype)
+    return (
+        exact.new_zeros(size + 1, *values.shape[1:])
+        .scatter_add(0, _across(index + 1, exact), exact)[1:]
+        .to(values.dtype)
+    )
 
 
 def _run(program: Program, call: Operands, located: Located, step: Tensor, inputs: dict[str, Tensor]) -> list[Tensor]:
     """`program` on the row at each position."""
     dtype, table = call.group.rows.compute_dtype, _described(call.group, L.TABLE, located)
-    uniforms = [uniform.to(dtype)[table].unsqueeze(-1) for uniform in run_prelude(program, call.hyper, step)]
+    uniforms = [_at(uniform.to(dtype), table).unsqueeze(-1) for uniform in run_prelude(program, call.hyper, step)]
     return run_body(program, uniforms, [_stored(buffer, located).to(dtype) for buffer in call.buffers], inputs)
 
 
@@ -122,7 +135,7 @@ def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Ten
     results = _run(group.rows.rule, call, located, step, inputs)
     touched, origin = (first[1:] < length).unsqueeze(-1), first[1:].clamp(max=length - 1)
     return [
-        torch.where(touched, new.expand(length, old.shape[-1]).to(old.dtype)[origin], old)
+        torch.where(touched, _at(new.expand(length, old.shape[-1]).to(old.dtype), origin), old)
         for new, old in zip(results, call.buffers, strict=True)
     ]
 

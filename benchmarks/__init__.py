@@ -1,0 +1,1 @@
+"""`python -m benchmarks [SECTION ...]` prints the tables of docs/benchmark.md."""

@@ -1,0 +1,67 @@
+"""The memory limit: the time merely to touch a step's rows, on the same threads and kind of pages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from numba import int32, int64
+from numba.core import types
+from numba.extending import intrinsic
+
+from pure_embed_kernels.cpu.intrinsics import atomic_add, emit_prefetch, pointer
+from pure_embed_kernels.cpu.launch import inline, kernel, thread_count
+from pure_embed_kernels.cpu.packed import words
+from pure_embed_kernels.memory import CPU, allocate
+
+from .workloads import Workload
+
+_TASK, _LINE, _LINES_AHEAD = 2048, 16, 64
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda _, builder, __, args: emit_prefetch(builder, args[0])
+
+
+def touch(dim: int, write: bool) -> Any:
+    ahead = max(4, min(32, _LINES_AHEAD * _LINE // dim))
+
+    @inline
+    def body(address: int) -> None:
+        own, total = pointer(address, int64), 0
+        table, rows, count = own[1], pointer(own[2], int64), own[3]
+        start = atomic_add(address, _TASK)
+        while start < count:
+            for at in range(start, min(start + _TASK, count)):
+                for column in range(0, dim, _LINE):  # one word of each cache line moves the whole line
+                    _prefetch(table + 4 * (rows[min(at + ahead, count - 1)] * dim + column))
+                    total += pointer(table, int32)[rows[at] * dim + column]
+                    if write:
+                        pointer(table, int32)[rows[at] * dim + column] += 1
+            start = atomic_add(address, _TASK)
+        atomic_add(address + 32, total)
+
+    return body
+
+
+class Limit:
+    """`read` reads the row of every id. `step` does that, then reads and writes each distinct row once."""
+
+    def __init__(self, work: Workload) -> None:
+        shape = work.shape
+        self.dim = sum(shape.widths().values()) // shape.tables
+        self.table = allocate((shape.tables * shape.rows, self.dim), torch.int32, CPU).fill_(1)
+        self.rows = (work.flat + shape.rows * torch.arange(shape.tables).view(-1, 1, 1)).flatten(1)
+        self.distinct = [rows.unique() for rows in self.rows]
+
+    def _touch(self, rows: torch.Tensor, write: bool) -> None:
+        _block, address = words([0, self.table.data_ptr(), rows.data_ptr(), len(rows), 0])
+        kernel(touch, self.dim, write)(address, thread_count(len(rows)))
+
+    def read(self, number: int) -> None:
+        self._touch(self.rows[number], False)
+
+    def step(self, number: int) -> None:
+        self.read(number)
+        self._touch(self.distinct[number], True)

@@ -1,0 +1,61 @@
+"""How a step grows with threads, rows and batch size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+import pure_embed as pe
+
+from .measuring import interleaved, reset_peak, resident_mib, show
+from .workloads import Ours, Shape, Workload
+
+
+def on_threads(count: int, run: Ours) -> Callable[[int], None]:
+    def timed(number: int) -> None:
+        torch.set_num_threads(count)
+        run(number)
+
+    return timed
+
+
+def working_mib(run: Ours) -> float:
+    """What a few steps need on top of the tables and the batch."""
+    start = reset_peak()
+    for number in range(3):
+        run(number)
+    return resident_mib(peak=True) - start
+
+
+def main() -> None:
+    base, rows = Shape(4, 500_000, (64,), 2048, 20, 1.15), []
+    small, batch = Ours(Workload(base)), Ours(Workload(base._replace(batch=20_480)))
+    batch.compiled = small.compiled
+    Ours(Workload(base._replace(batch=8)), None, small.compiled)(0)
+    Ours(Workload(base._replace(batch=9)), None, small.compiled)(0)  # compiles for any batch size
+    sizes = [working_mib(small), working_mib(batch)]
+    spread = Workload(base)
+    spread.ids = [{name: 10 * ids for name, ids in each.items()} for each in spread.ids]
+    tall = Ours(spread, Workload(base._replace(rows=5_000_000, rounds=0)).state())
+    times = interleaved({"base": small, "rows": tall, "batch": batch}, base.rounds)
+    rows.append(["ten times the rows, as many distinct ids, ms", times["base"], times["rows"]])
+    rows.append(["ten times the batch, ms", times["base"], times["batch"]])
+    rows.append(["ten times the batch, working MiB", *sizes])
+    del small, batch, tall
+
+    hot = Workload(Shape(1, 500_000, (64,), 16_384, 20, 0))
+    hot.flat[torch.rand(hot.flat.shape) < 0.9] = 7
+    threads = torch.get_num_threads()
+    times = interleaved({count: on_threads(count, Ours(hot)) for count in (2, 1)}, base.rounds)
+    torch.set_num_threads(threads)
+    rows.append(["one table, 90% of ids alike: 2 threads, then 1, ms", times[2], times[1]])
+    show("Growth", ["change", "before", "after", "ratio"], [[*row, row[2] / row[1]] for row in rows])  # type: ignore[operator]
+
+    last = 2**24 + 4
+    emb = pe.init({"t": pe.Table(last + 1, 128, dtype=torch.float16)}, {"f": pe.Feature("t")}, pe.sgd(1))
+    ids = {"f": torch.tensor([last])}
+    row = pe.lookup(emb, ids)
+    assert torch.equal(row["f"][0], emb.table("t")[last].float()) and row["f"].any()
+    assert not pe.update(emb, ids, row).table("t")[last].any()
+    print(f"\nThe last row of a table of {128 * (last + 1):,} elements reads and updates correctly.")

@@ -1,0 +1,54 @@
+"""A vmap over learning rates, and a hypergradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+import pure_embed as pe
+
+from .measuring import interleaved, show
+from .workloads import SHAPES, Fbgemm, Ours, Workload, step
+
+
+def sweep(name: str, members: int) -> list[Any]:
+    work, compiled = Workload(SHAPES[name]), pe.jit(step)
+    start, rates = work.state(), torch.logspace(-2, -1, members).tolist()
+    theirs = [Fbgemm(work, start) for _ in rates]
+    for each, rate in zip(theirs, rates, strict=True):
+        each.tbe.set_learning_rate(rate)
+    stacked = Ours(work, pe.sweep(start, lr=rates).state, pe.jit(torch.func.vmap(step, in_dims=(0, None, None))))
+    solo = [Ours(work, state, compiled) for state in pe.unstack(stacked.state)]
+    contenders = {
+        "vmap": stacked,
+        "solo": lambda i: [run(i) for run in solo],
+        "fbgemm": lambda i: [run(i) for run in theirs],
+    }
+    times = interleaved(contenders, work.shape.rounds)
+    torch.testing.assert_close(stacked.state.table("t0")[-1], solo[-1].state.table("t0"))
+    return [name, members, *times.values(), times["solo"] / times["vmap"]]
+
+
+def hypergradient(rows: int) -> Any:
+    emb = pe.init({"t": pe.Table(rows, 32)}, {"f": pe.Feature("t")}, pe.rowwise_adagrad(0.05))
+    batches = [{"f": torch.randint(rows, (256, 2))} for _ in range(10)]
+
+    def loss(lr: torch.Tensor, state: pe.Embeddings, batches: list[Any]) -> torch.Tensor:
+        state = pe.with_hyper(state, lr=lr)
+        for ids in batches:
+            state = pe.update(state, ids, pe.lookup(state, ids))
+        return pe.lookup(state, batches[0])["f"].square().sum()
+
+    return lambda _: torch.func.grad(loss)(torch.tensor(0.05), *pe.restrict(emb, batches)[:2])
+
+
+def main() -> None:
+    columns = ["shape", "rates", "one vmap", "solo steps", "FBGEMM steps", "solo over vmap"]
+    show("A sweep, ms", columns, (sweep(*case) for case in (("tiny", 16), ("skewed", 4))))
+    small, large = interleaved({rows: hypergradient(rows) for rows in (100_000, 10_000_000)}, 10).values()
+    show(
+        "`restrict` and a hypergradient through 10 steps, ms",
+        ["100k rows", "10M rows", "ratio"],
+        [[small, large, large / small]],
+    )

@@ -1,0 +1,48 @@
+"""DLRM: a bottom MLP on the numbers, a table for each category, dot products of all pairs, and a top MLP."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+DIM, BOTTOM, TOP = 16, (64,), (64,)
+
+
+def new_params(numbers: int, categories: int, click_rate: float) -> dict[str, Tensor]:
+    pairs, params, rng = (categories + 1) * categories // 2, {}, torch.Generator().manual_seed(0)
+    for name, sizes in (("bottom", (numbers, *BOTTOM, DIM)), ("top", (DIM + pairs, *TOP, 1))):
+        for layer, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+            params[f"{name}{layer}.weight"] = torch.randn(outputs, inputs, generator=rng) * math.sqrt(2 / inputs)
+            params[f"{name}{layer}.bias"] = torch.zeros(outputs)
+    # Starting from the base rate lets even a short log do better than that.
+    params[f"top{len(TOP)}.weight"].zero_()
+    params[f"top{len(TOP)}.bias"].fill_(math.log(click_rate / (1 - click_rate)))
+    return params
+
+
+def _mlp(params: dict[str, Tensor], name: str, hidden: int, x: Tensor) -> Tensor:
+    for layer in range(hidden + 1):
+        x = F.linear(x.relu() if layer else x, params[f"{name}{layer}.weight"], params[f"{name}{layer}.bias"])
+    return x
+
+
+def interact(params: dict[str, Tensor], rows: Tensor, numbers: Tensor) -> Tensor:
+    """Logits, from `[batch, categories, DIM]` rows and `[batch, numbers]`."""
+    bottom = _mlp(params, "bottom", len(BOTTOM), numbers)
+    vectors = torch.cat([bottom.unsqueeze(1), rows], 1)
+    products = vectors @ vectors.transpose(1, 2)
+    pairs = [products[:, i, :i] for i in range(1, vectors.shape[1])]
+    return _mlp(params, "top", len(TOP), torch.cat([bottom, *pairs], 1)).squeeze(-1)
+
+
+def logits(params: dict[str, Tensor], rows: dict[str, Tensor], numbers: Tensor) -> Tensor:
+    return interact(params, torch.stack(list(rows.values()), 1), numbers)
+
+
+def loss_fn(params: dict[str, Tensor], rows: dict[str, Tensor], inputs: tuple[Tensor, Tensor]) -> Tensor:
+    numbers, clicks = inputs
+    return F.binary_cross_entropy_with_logits(logits(params, rows, numbers), clicks)

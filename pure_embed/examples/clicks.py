@@ -1,0 +1,99 @@
+"""Trains DLRM on a click log in one pass, and tests on its last 20%: python -m pure_embed.examples.clicks [FILE]"""
+
+import argparse
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+import pure_embed as pe
+
+from . import _click_log, _command_line, _dlrm
+from ._click_log import Log, Rows
+
+TABLE_ROWS, MIN_ROWS, SAVE_EVERY, AUC_BINS = 100_000, 100, 1000, 1 << 16
+
+
+def new_model(log: Log, first: Rows, device: torch.device) -> pe.TrainState:
+    tables = dict.fromkeys(log.categories, pe.Table(TABLE_ROWS, _dlrm.DIM, init_scale=0.02))
+    emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad(0.02), device=device)
+    click_rate = float((first.clicks.sum() + 1) / (len(first.clicks) + 2))
+    params = _dlrm.new_params(first.numbers.shape[1], len(tables), click_rate)
+    return pe.TrainState(emb, pe.dense.init(params, pe.adam(0.002)).to(device))
+
+
+def as_batch(log: Log, rows: Rows, device: torch.device) -> pe.Batch:
+    ids = dict(zip(log.categories, (rows.hashes % TABLE_ROWS).T.contiguous().to(device), strict=True))
+    return pe.Batch(ids, (rows.numbers.to(device), rows.clicks.to(device)))
+
+
+def train(log: Log, stop: int, digest: str, options: argparse.Namespace) -> tuple[pe.TrainState, float]:
+    """The model after the first `stop` rows, and their click rate."""
+    first = next(log.batches(0, min(stop, 10_000), 10_000))
+    run: dict[str, Any] = {"example": "clicks", "digest": digest, "rows": 0, "clicks": 0.0}
+    if options.resume:
+        saved = _command_line.resumed(options.resume, "clicks", options.device)
+        state = saved.pop("state")
+        if (list(state.embeddings.tables), state.dense.params["bottom0.weight"].shape[1]) != (
+            log.categories,
+            first.numbers.shape[1],
+        ):
+            raise ValueError(f"{options.resume} was trained on a log with other columns.")
+        run = saved if saved["digest"] == digest else run  # on another log, training starts at its first row
+    else:
+        state = new_model(log, first, options.device)
+    # A short log needs small batches, to get enough steps out of one pass.
+    size, step = 2 ** min(max(int(math.log2(stop / 500)), 4), 11), pe.jit(pe.make_step(_dlrm.loss_fn))
+    with tqdm(initial=run["rows"], total=stop, unit="rows", desc="training") as bar:
+        for number, rows in enumerate(log.batches(run["rows"], stop, size), 1):
+            state, _ = step(state, as_batch(log, rows, options.device))
+            run |= {"rows": run["rows"] + len(rows.clicks), "clicks": run["clicks"] + float(rows.clicks.sum())}
+            bar.update(len(rows.clicks))
+            if options.save and number % SAVE_EVERY == 0:
+                pe.save(run | {"state": state}, options.save)
+    pe.check(state)
+    if options.save:
+        pe.save(run | {"state": state}, options.save)
+    return state, (run["clicks"] + 0.5) / (stop + 1)
+
+
+def area_under_curve(counts: Tensor) -> float:
+    """From `[2, bins]`: the rows without a click and with one, by rising score."""
+    misses, clicks = counts.double()
+    return float((clicks * (misses.cumsum(0) - misses / 2)).sum() / (misses.sum() * clicks.sum()))
+
+
+def test(log: Log, start: int, stop: int, state: pe.TrainState, base_rate: float) -> None:
+    counts, loss = torch.zeros(2 * AUC_BINS, dtype=torch.int64), 0.0
+    assert state.dense is not None
+    for rows in log.batches(start, stop, 8192):
+        batch = as_batch(log, rows, state.embeddings.device)
+        logits = _dlrm.logits(state.dense.params, pe.lookup(state.embeddings, batch.ids), batch.inputs[0]).cpu()
+        loss += float(F.binary_cross_entropy_with_logits(logits, rows.clicks, reduction="sum"))
+        bins = ((logits.clamp(-16, 16) + 16) / 32 * (AUC_BINS - 1)).long()
+        counts += (bins + AUC_BINS * rows.clicks.long()).bincount(minlength=2 * AUC_BINS)
+    rate = int(counts[AUC_BINS:].sum()) / (stop - start)
+    print(f"AUC {area_under_curve(counts.view(2, -1)):.4f}")
+    print(f"base-rate log loss {-rate * math.log(base_rate) - (1 - rate) * math.log(1 - base_rate):.4f}")
+    print(f"test log loss {loss / (stop - start):.4f}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = _command_line.parser(__doc__, "Criteo's format or a CSV with a header, plain or .gz; else a synthetic log")
+    parser.add_argument("--label", metavar="NAME", help="the label's column, if it is not called click or label")
+    options = parser.parse_args(arguments)
+    with _command_line.one_line_errors():
+        log = _click_log.synthetic() if options.file is None else _click_log.read(options.file, options.label)
+        count, digest = log.survey()
+        if count < MIN_ROWS:
+            raise ValueError(f"{options.file}: {count} rows are too few to train and test on. It takes {MIN_ROWS}.")
+        print(f"{count:,} rows from {options.file or 'a seeded synthetic log, as no FILE was given'}")
+        split = int(0.8 * count)
+        test(log, split, count, *train(log, split, digest, options))
+
+
+if __name__ == "__main__":
+    main()

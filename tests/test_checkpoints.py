@@ -1,0 +1,256 @@
+"""Saving and loading."""
+
+import dataclasses
+import json
+import signal
+from typing import NamedTuple
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_structure
+
+import pure_embed as pe
+from helpers import (
+    OPTIMIZERS,
+    ROOT,
+    address,
+    assert_close,
+    assert_same,
+    descend,
+    leaves,
+    one_table,
+    optimizer,
+    run_python,
+)
+
+IDS = {"f": torch.tensor([0])}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def reloaded(value, path, **options):
+    pe.save(value, path)
+    return pe.load(path, **options)
+
+
+def rich_state(device="cpu", lr=0.1):
+    """The fixture of format 1 holds this state, and must keep giving its numbers."""
+    tables = {
+        "user/é": pe.Table(6, 5, dtype=torch.bfloat16, padding_id=-1),
+        "item": pe.Table(9, 5, max_norm=0.5, optimizer=pe.adam(lr, schedule=pe.schedules.cosine(9, warmup=2))),
+        "still": pe.Table(4, 5, frozen=True, bad_ids="skip", dtype=torch.bfloat16),
+        "none": pe.Table(0, 1),
+    }
+    features = {
+        "u": pe.Feature("user/é", pooling="mean"),
+        "i": pe.Feature("item"),
+        "s": pe.Feature("still", pooling="max"),
+    }
+    params = {"w": torch.linspace(0, 1, 5), "more": [torch.ones(2, 2, dtype=torch.float16), (torch.tensor(1j),)]}
+    dense = pe.dense.init(params, pe.partial_rowwise_adam({"w": 0.1, "more": [0.2, (0.3,)]}))
+    return pe.TrainState(pe.init(tables, features, pe.rowwise_adagrad(lr), seed=7), dense).to(device)
+
+
+def rich_loss(params, rows, _, key):
+    pooled = pe.dropout(rows["u"] * rows["i"] + rows["s"], 0.3, key)
+    return (pooled @ params["w"]).square().sum() + params["more"][0].float().sum() + params["more"][1][0].abs()
+
+
+def trained(state, steps):
+    batch = pe.Batch(dict.fromkeys("uis", torch.tensor([[0, 1], [3, 3]])) | {"s": torch.tensor([[0, 7], [1, 2]])})
+    for _ in range(steps):
+        state = pe.make_step(rich_loss, with_key=True)(state, batch.to(state.embeddings.device))[0]
+    return state
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_resumed_run_is_bit_identical(path, mmap):
+    halfway = trained(rich_state(), 2)
+    end = trained(halfway, 2)
+    loaded = reloaded(halfway, path, mmap=mmap)
+    assert tree_structure(loaded) == tree_structure(halfway)
+    assert_same(trained(loaded, 2), end)
+    assert_same(pe.load(path), halfway)
+
+
+def test_saving_on_one_device_and_loading_on_another(path, real_device):
+    state = trained(rich_state(real_device), 1)
+    assert_same(reloaded(state, path), state.to("cpu"))
+    assert_same(pe.load(path, device=real_device), state)
+
+
+def test_format_1_still_loads_whole():
+    loaded = pe.load(ROOT / "tests" / "fixtures" / "format_1.safetensors")
+    assert tree_structure(loaded["state"]) == tree_structure(rich_state())
+    assert_same(loaded["state"], trained(rich_state(), 2), 1e-6)
+    assert loaded["notes"] == {"epoch": 3, 4: (None, "x", 1.5, 2j)}
+    assert loaded["row"].data_ptr() == loaded["state"].embeddings.table("item")[1].data_ptr()
+    assert_same(loaded["small"], pe.quantize(one_table([[0, 1, 2, 3]]), 4))
+
+
+def test_the_step_and_the_rate_are_saved(path):
+    emb, grads = one_table([2], pe.adam(0.1)), {"f": torch.ones(1, 1)}
+    emb = reloaded(pe.update(pe.update(emb, IDS, grads), IDS, grads), path)
+    assert_close(pe.update(emb, IDS, grads).table("t"), [1.7])
+
+
+@pytest.mark.parametrize("label", OPTIMIZERS)
+def test_every_optimizer(path, label):
+    emb = descend(one_table(torch.rand(4, 5), optimizer(label)), IDS)
+    assert_same(descend(reloaded(emb, path), IDS), descend(emb, IDS))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_sweep_keeps_its_axis(path, mmap):
+    sweep = pe.sweep(rich_state, lr=[0.1, 0.2, 0.3])
+    loaded = reloaded(sweep, path, mmap=mmap)
+    assert_same(loaded.state, sweep.state)
+    assert_same(loaded.pick(loaded.state, lr=0.2), rich_state(lr=0.2))
+
+
+def test_other_programs_can_read_the_tables_by_name(path):
+    pe.save(state := rich_state(), path)
+    assert_close(safetensors.torch.load_file(path)["0/tables/item/weights"], state.embeddings.table("item"), 0)
+
+
+def test_neither_saving_nor_loading_makes_a_step_copy(path):
+    emb = one_table(torch.rand(9, 5))
+    for state in (reloaded(emb, path), emb):
+        place = address(state)
+        assert address(descend(state, IDS)) == place
+
+
+def test_a_mapped_state_reads_the_file_and_never_writes_it(path):
+    mapped = reloaded(one_table([1, 2]), path, mmap=True)
+    before = path.read_bytes()
+    assert_close(descend(mapped, IDS).table("t"), [0, 2])
+    assert not leaves(mapped)[0].untyped_storage().resizable()
+    assert path.read_bytes() == before
+    pe.save(one_table([5, 5]), path)
+    assert_close(mapped.table("t"), [1, 2])
+
+
+def test_users_code_is_asked_for_by_name(path):
+    def signed(rows, grad, slots, hyper):
+        return rows - hyper["lr"] * grad.sign(), slots
+
+    def halving(step):
+        return 0.5**step
+
+    emb = descend(one_table([5], pe.row_optimizer(signed, 1, schedule=halving)), IDS)
+    with pytest.raises(ValueError, match=r"'halving', the schedule of table 't'; 'signed', the row rule of table 't'"):
+        reloaded(emb, path)
+    assert_close(descend(pe.load(path, provide={"signed": signed, "halving": halving}), IDS).table("t"), [3.5])
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    name: str
+    parts: object
+
+
+class Pair(NamedTuple):
+    left: int
+    right: int
+
+
+PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)
+NESTS = st.recursive(
+    PLAIN,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(PLAIN, inner, max_size=3)
+        | st.builds(Model, st.text(max_size=3), inner)
+        | st.builds(Pair, inner, inner)
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=60)
+@given(nest=NESTS)
+def test_any_nest_of_plain_values(path, nest):
+    assert repr(reloaded(nest, path)) == repr(nest)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [({"f": print}, r"state\['f'\] is a builtin"), ([torch.eye(2).to_sparse()], r"state\[0\] is not")],
+)
+def test_what_cannot_be_saved_is_named_and_the_old_file_stays(path, value, message):
+    pe.save(1, path)
+    with pytest.raises(TypeError, match=message):
+        pe.save(value, path)
+    assert pe.load(path) == 1
+
+
+def with_header(data, change):
+    length = int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(change(data[8 : 8 + length].decode()))).encode()
+    return len(header).to_bytes(8, "little") + header + data[8 + length :]
+
+
+FAULTS = {
+    "empty": (lambda data: b"", "is truncated"),
+    "cut in the header": (lambda data: data[:50], "is truncated"),
+    "cut in the data": (lambda data: data[:-1], r"is truncated: it has [\d,]+ of its"),
+    "text": (lambda data: b"user,item,rating\n1,2,3\n", "not a pure_embed checkpoint"),
+    "zip": (lambda data: b"PK\x03\x04" + bytes(60), "not a pure_embed checkpoint"),
+    "foreign": (lambda data: safetensors.torch.save({"x": torch.ones(1)}), "from another program"),
+    "newer": (lambda data: with_header(data, lambda x: x.replace('format":"1"', 'format":"2"')), "format 2, newer"),
+    "other rows": (
+        lambda data: with_header(data, lambda x: x.replace('rows\\": 9', 'rows\\": 4000000000')),
+        "is damaged",
+    ),
+    "other shape": (
+        lambda data: with_header(data, lambda x: x.replace('shape\\": [2, 2]', 'shape\\": [2000000000, 2]')),
+        "is damaged",
+    ),
+    "lost tensor": (lambda data: with_header(data, lambda x: x.replace("0/seed", "0/sead")), "is damaged.*seed"),
+    "bad JSON": (lambda data: data[:9] + b"}" + data[10:], "is damaged"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_file_gets_an_error_that_says_which(path, fault):
+    pe.save(rich_state(), path)
+    path.write_bytes(FAULTS[fault][0](path.read_bytes()))
+    with pytest.raises(ValueError, match=FAULTS[fault][1]):
+        pe.load(path)
+
+
+@pytest.mark.parametrize("change", ['offset\\": 4096', 'offset\\": -4', 'offset\\": 1'])
+def test_a_view_cannot_reach_outside_its_bytes(path, change):
+    pe.save(torch.ones(4), path)
+    path.write_bytes(with_header(path.read_bytes(), lambda text: text.replace('offset\\": 0', change)))
+    with pytest.raises(ValueError, match="is damaged"):
+        pe.load(path)
+
+
+# A limit on the size of files stands in for a full disk, and by default it also kills the process mid-write.
+LIMITED = """
+import resource, signal, sys, torch, pure_embed as pe
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+pe.save(torch.ones(1_000_000), sys.argv[1])
+"""
+
+
+def test_the_earlier_checkpoint_survives_a_kill(path):
+    pe.save("earlier", path)
+    assert run_python("-B", "-c", LIMITED, path, "SIG_DFL").returncode == -signal.SIGXFSZ
+    assert pe.load(path) == "earlier"
+
+
+def test_the_earlier_checkpoint_survives_a_full_disk(path):
+    pe.save("earlier", path)
+    assert "any earlier checkpoint is intact" in run_python("-B", "-c", LIMITED, path, "SIG_IGN").stderr
+    assert (pe.load(path), list(path.parent.iterdir())) == ("earlier", [path])
