@@ -10,16 +10,18 @@ from .measuring import interleaved, reset_peak, resident_mib, show
 from .workloads import SHAPES, Ours, Workload, step
 
 
-def main() -> None:
-    work = Workload(SHAPES["skewed"])
+def time_travel(work: Workload) -> None:
     run, fixed, donating = Ours(work), work.state(), Ours(work, None, pe.jit(step, donate=True))
     contenders = {"usual": run, "again": lambda i: run.compiled(fixed, work.ids[i], work.grads), "donating": donating}
     times = interleaved(contenders, work.shape.rounds)
     columns = ["usual loop", "again from one state", "`donate=True`", "again over usual"]
     show("A step on `skewed`, ms", columns, [[*times.values(), times["again"] / times["usual"]]])
 
-    tables = sum(table.rows * (table.dim + 1) * 4 for table in fixed.tables.values()) / 2**20
-    del fixed, donating, contenders
+
+def main() -> None:
+    time_travel(work := Workload(SHAPES["skewed"]))
+    run = Ours(work)
+    tables = sum(table.rows * (table.dim + 1) * 4 for table in run.state.tables.values()) / 2**20
     sizes = []
     for number in range(1001):
         run(number)

@@ -130,7 +130,7 @@ def from_fbgemm(
     ):
         for slot, values in zip(emb.slots(name).values(), theirs, strict=True):
             slot.copy_(values)
-    emb._counters[L.STEP] = int(tbe.iter_cpu) or int(tbe.iter)
+    emb._counters[L.STEP] = int(tbe.iter_cpu) or int(tbe.iter) or tbe.step  # the first two stay 0 for simple optimizers
     return emb
 
 

@@ -173,13 +173,14 @@ class Pooler(torch.nn.Module):
 
 def pooler_inputs(bags, length):
     ids = random_bags(9, bags, length, True, spare=length, low=-1)
-    return ids.values, ids.offsets, ids.weights, torch.randint(-1, 9, (bags, length))
+    return ids.values, ids.offsets, ids.weights, torch.randint(-1, 9, (bags, 3))
 
 
 def exported_pooler(serve):
     features = {str(pooling): pe.Feature("t", pooling=pooling) for pooling in POOLINGS}
     module = Pooler(serve(pe.init({"t": pe.Table(9, 8, padding_id=-1, max_norm=0.5)}, features, pe.sgd())))
-    shapes = [{0: Dim.DYNAMIC}] * 3 + [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
+    ids, bags = Dim("ids"), Dim("bags")
+    shapes = [{0: ids}, {0: bags + 1}, {0: ids}, {0: bags}]
     return module, torch.export.export(module, pooler_inputs(5, 3), dynamic_shapes=shapes)
 
 
@@ -197,7 +198,7 @@ def test_export_takes_any_batch_size_and_number_of_ids(bits):
 def test_an_exported_model_refuses_bad_ids(ids, message):
     with pytest.raises(RuntimeError, match=f"Feature 'sum' .*{message}"):
         exported_pooler(pe.freeze)[1].module()(
-            ids.values, ids.offsets, ids.weights, torch.zeros(1, 1, dtype=torch.int64)
+            ids.values, ids.offsets, ids.weights, torch.zeros(1, 3, dtype=torch.int64)
         )
 
 

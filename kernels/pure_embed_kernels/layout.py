@@ -81,7 +81,7 @@ class Rows(NamedTuple):
 
     def buffer_forms(self, total_rows: int) -> list[tuple[tuple[int, int], torch.dtype]]:
         slots = [((total_rows, self.dim if wide else 1), self.compute_dtype) for wide in self.wide[1:]]
-        return [((total_rows, self.stored_width), self.stored_dtype), *slots]
+        return [((total_rows, self.stored_width if self.wide[0] else 1), self.stored_dtype), *slots]
 
     @property
     def compute_dtype(self) -> torch.dtype:
