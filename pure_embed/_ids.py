@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -12,12 +13,12 @@ from torch import Tensor
 from pure_embed_kernels import layout as L
 from pure_embed_kernels import ops
 from pure_embed_kernels.layout import FeatureLayout
-from pure_embed_kernels.private import is_plain_eager, pytree
+from pure_embed_kernels.private import assume, flattened, is_plain_eager, pytree
 
 from ._messages import described
 from ._plan import Entry, Part, entries_of, plan, plan_of
 from ._spec import SPECS
-from ._tracing import constant, opaque
+from ._tracing import constant, making_leaves, opaque
 from ._tree import Movable, node
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def pack(emb: Embeddings, ids: Ids) -> Packed:
     if isinstance(ids, Prepacked) and ids.key == emb._key:
         return ids.packed
     named = by_feature(ids)
-    return pack_entries(emb, tuple(named), [named[name] for name in named])
+    return pack_entries(emb, tuple(named), list(named.values()))
 
 
 def is_keyed_jagged(ids: Any) -> bool:
@@ -119,14 +120,50 @@ def by_feature(ids: Any) -> Mapping[str, FeatureIds]:
 def fields_of(ids: Any) -> tuple[Any, Any, Any, bool]:
     """The values, offsets and weights, and whether there should be offsets."""
     if isinstance(ids, Jagged):
-        return ids.values, ids.offsets, ids.weights, True
+        return (
+            ids.values,
+            _of_any_size(ids.offsets) if torch.compiler.is_exporting() else ids.offsets,
+            ids.weights,
+            True,
+        )
     if isinstance(ids, Tensor) and ids.layout == torch.jagged:
         whole: Any = ids.contiguous()
         return whole.values(), whole.offsets(), None, True
     return ids, None, None, False
 
 
+def _of_any_size(offsets: Tensor) -> Tensor:
+    """Hides the number of bags from `torch.export`, whose program would otherwise refuse a batch of one."""
+    bags: Any = torch.ones_like(offsets, dtype=torch.int64).sum().sub(1).item()
+    assume(bags >= 0)
+    return offsets[torch.arange(bags + 1, device=offsets.device)]
+
+
 def pack_entries(emb: Embeddings, entries: tuple[Entry, ...], given: Sequence[FeatureIds]) -> Packed:
+    if torch.compiler.is_compiling() or not is_plain_eager() or set(map(type, given)) != {Tensor}:
+        return _pack_afresh(emb, entries, given)
+    # Fixed-length bags come in the same shapes step after step, and then only their values are new.
+    tensors: Sequence[Any] = given
+    forms = tuple([x.is_nested or (x.shape, x.dtype, x.device, x.layout) for x in tensors])
+    known = _known_forms(emb._key, entries, emb._counters.device, forms)
+    if not known:
+        with making_leaves():
+            first = _pack_afresh(emb, entries, given)
+        parts = zip(plan(emb._key, entries).parts, first._ids, strict=True)
+        headers = [(ids[: (len(part.entries) + 1) * L.HEADER_WIDTH].clone(), part.entries) for part, ids in parts]
+        known[:] = first._form, first._shapes, first._counts, headers, first._weights
+        return first
+    form, shapes, counts, headers, weights = known
+    ids = tuple([flattened([header, *[tensors[i] for i in order]]) for header, order in headers])
+    return Packed(form, shapes, counts, ids, weights)
+
+
+@functools.lru_cache(maxsize=64)
+def _known_forms(*signature: Any) -> list[Any]:
+    return []
+
+
+def _pack_afresh(emb: Embeddings, entries: tuple[Entry, ...], given: Sequence[FeatureIds]) -> Packed:
     fields = [fields_of(ids) for ids in given]
     form, unpooled = _form(emb._key, entries)
     ids, weights = _pack(emb._key, form, emb._counters, fields)

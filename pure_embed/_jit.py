@@ -18,7 +18,7 @@ from ._embeddings import Embeddings
 from ._history import handover
 from ._history.links import LOCK
 from ._history.snapshot import Snapshot, settle
-from ._ids import Jagged, Prepacked, by_feature, is_keyed_jagged, pack
+from ._ids import Jagged, Prepacked, by_feature, is_keyed_jagged, pack_entries
 from ._spec import SPECS
 from ._tracing import making_leaves
 from ._train import Batch, TrainState
@@ -26,6 +26,7 @@ from ._train import Batch, TrainState
 P, R = ParamSpec("P"), TypeVar("R")
 # Each kind of batch and state is a graph. torch stops at 8, which one sweep or evaluation can pass.
 _RECOMPILE_LIMIT = 128
+_CONTAINERS = (tuple, list, dict)
 _numbers = itertools.count()
 
 
@@ -40,7 +41,9 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {function!r}.")
-    compiled = torch.compile(_with_own_code(function), fullgraph=True)
+    compiled = torch.compile(
+        _with_own_code(function), fullgraph=True, options={"size_asserts": False}
+    )  # the guards do that
     allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT, allow_rnn=True)  # type: ignore[attr-defined]
 
     @functools.wraps(function, updated=())
@@ -50,7 +53,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
         with making_leaves():
             states: list[Embeddings] = []
             loose: list[Tensor] = []
-            _collect((args, kwargs), states, loose)
+            _collect((*args, *kwargs.values()), states, loose)
             claim = _claim(states, loose, donate)
             revert = allow_recompiles()
             try:
@@ -87,7 +90,7 @@ def _collect(tree: Any, states: list[Embeddings], loose: list[Tensor]) -> None:
         _collect(tree.embeddings, states, loose)
     elif kind is Snapshot:
         loose.append(tree)
-    elif isinstance(tree, tuple | list | dict):
+    elif isinstance(tree, _CONTAINERS):
         for child in tree.values() if isinstance(tree, dict) else tree:
             if type(child) is not Tensor:
                 _collect(child, states, loose)
@@ -116,7 +119,7 @@ def _prepacked(tree: Any, states: list[Embeddings]) -> Any:
         return kind([child if type(child) is Tensor else _prepacked(child, states) for child in tree])
     if kind is Batch:
         return Batch(_prepacked(tree.ids, states), tree.inputs)
-    if is_keyed_jagged(tree):
+    if kind is not dict and kind is not Embeddings and is_keyed_jagged(tree):
         kind, tree = dict, by_feature(tree)
     if kind is not dict or not tree:
         return tree
@@ -126,7 +129,7 @@ def _prepacked(tree: Any, states: list[Embeddings]) -> Any:
             if state._counters.dim() == 1 and tree.keys() <= SPECS[state._key].features.keys():
                 ids = Prepacked(tree)
                 try:
-                    ids.key, ids.packed = state._key, pack(state, tree)
+                    ids.key, ids.packed = state._key, pack_entries(state, tuple(tree), list(tree.values()))
                 except (TypeError, ValueError):  # perhaps not ids at all; if they are, the step will say what is wrong
                     return tree
                 return ids

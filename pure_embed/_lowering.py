@@ -98,7 +98,7 @@ def _visiting(read: Callable[[Sequence[Tensor]], Any], buffers: Sequence[Tensor]
 
 @_direct
 def direct_lookup(layout: str, buffers: Sequence[Tensor], *others: Any) -> list[Tensor]:
-    return _visiting(lambda pins: fused.lookup(layout, pins, *others), buffers)
+    return _visiting(lambda pins: fused.lookup(layout, pins, *others, checked=True), buffers)
 
 
 @_direct

@@ -179,8 +179,7 @@ def pooler_inputs(bags, length):
 def exported_pooler(serve):
     features = {str(pooling): pe.Feature("t", pooling=pooling) for pooling in POOLINGS}
     module = Pooler(serve(pe.init({"t": pe.Table(9, 8, padding_id=-1, max_norm=0.5)}, features, pe.sgd())))
-    ids, bags = Dim("ids"), Dim("bags")
-    shapes = [{0: ids}, {0: bags + 1}, {0: ids}, {0: bags}]
+    shapes = [{0: Dim.DYNAMIC}] * 4
     return module, torch.export.export(module, pooler_inputs(5, 3), dynamic_shapes=shapes)
 
 

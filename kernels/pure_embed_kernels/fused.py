@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .layout import STEP, parse
-from .operands import check_grads, checked, member_shape, split, split_by_feature
+from .memory import constant
+from .operands import member_shape, ready, split, split_by_feature
 from .tracing import summary
 from .undo import UndoLog
 
@@ -24,8 +25,18 @@ def _back_end(name: str) -> Any:
     return importlib.import_module(f"{__package__}.{name}")
 
 
+@functools.cache
+def _one_step(counters: int, device: torch.device) -> Tensor:
+    return constant([int(index == STEP) for index in range(counters)], device)
+
+
 def lookup(
-    layout: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
+    layout: str,
+    buffers: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    counters: Tensor,
+    bags: Sequence[int],
+    checked: bool = False,
 ) -> list[Tensor]:
     """For each group, the `bags` output rows of its features, one feature after another."""
     members, device = member_shape(counters, buffers, operands), counters.device
@@ -33,7 +44,7 @@ def lookup(
     for call, count in zip(split(parse(layout), buffers, operands, counters), bags, strict=True):
         rows = call.group.rows
         outputs.append(torch.empty((*members, count, rows.dim), dtype=rows.compute_dtype, device=device))
-        back_end.lookup(checked(call, members), members, outputs[-1])
+        back_end.lookup(ready(call, members, checked), members, outputs[-1])
     return outputs
 
 
@@ -48,20 +59,19 @@ class Update:
         counters: Tensor,
         grads: Sequence[Tensor],
         where: Tensor | None,
+        checked: bool = False,
     ) -> None:
         self.groups, device = parse(layout), counters.device
         self.members = members = member_shape(counters, buffers, operands, grads, [] if where is None else [where])
         if where is not None and (where.dtype != torch.bool or where.dim() != len(members) or where.device != device):
             raise ValueError(f"`where` must be one boolean on {device}, not {where.dtype} {list(where.shape)}.")
-        self.counters = counters.expand(*members, -1) if members else counters
-        self.counters = self.counters.clone(memory_format=torch.contiguous_format)
+        calls = zip(split(self.groups, buffers, operands, counters), split_by_feature(self.groups, grads), strict=True)
+        parts = [(ready(call, members, checked, its_grads), its_grads) for call, its_grads in calls]
+        step = _one_step(counters.shape[-1], device)
+        self.counters = counters + (step if where is None else step * where.unsqueeze(-1))
+        self.counters = (self.counters.expand(*members, -1) if members else self.counters).contiguous()
         back_end = _back_end(BACK_ENDS[device.type])
-        self.parts = []
-        calls = split(self.groups, buffers, operands, counters)
-        for call, its_grads in zip(calls, split_by_feature(self.groups, grads), strict=True):
-            check_grads(call.group, its_grads, len(members), device)
-            self.parts.append(back_end.Update(checked(call, members), members, its_grads, where, self.counters))
-        self.counters.select(-1, STEP).add_(1 if where is None else where)
+        self.parts = [back_end.Update(call, members, its_grads, where, self.counters) for call, its_grads in parts]
 
     def spans(self) -> list[slice]:
         """For each group, which of the buffers are its."""

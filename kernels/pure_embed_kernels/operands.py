@@ -78,10 +78,10 @@ def member_stride(tensor: Tensor, members: tuple[int, ...]) -> int:
     return math.prod(tensor.shape[1:]) if members and len(tensor) > 1 else 0
 
 
-def checked(call: Operands, members: tuple[int, ...]) -> Operands:
-    """`call` with its small tensors `by_member`, once every tensor is known to fit the layout."""
+def check(call: Operands, axes: int, grads: Sequence[Tensor] | None = None) -> None:
+    """Raises unless every tensor fits the layout."""
     group, buffers, hyper, ids, weights, counters = call
-    axes, device = len(members), counters.device
+    device, dim, real = counters.device, group.rows.dim, group.rows.compute_dtype
     for buffer, (shape, dtype) in zip(buffers, group.buffer_specs, strict=True):
         if buffer.shape[axes:] != shape or buffer.dtype != dtype or buffer.device != device:
             raise mismatch(group, "a buffer", buffer, f"{dtype} {list(shape)} on {device}")
@@ -91,20 +91,31 @@ def checked(call: Operands, members: tuple[int, ...]) -> Operands:
     if counters.dtype != torch.int64 or counters.shape[-1] < group.last_counter + FAULTS_WIDTH:
         raise mismatch(group, "counters", counters, "the torch.int64 counters that `init` made")
     header = (len(group.features) + 1) * HEADER_WIDTH
-    if ids.dim() != axes + 1 or ids.dtype != torch.int64 or ids.device != device or ids.shape[-1] < header:
+    if ids.dim() != axes + 1 or ids.dtype != torch.int64 or ids.device != device:
         raise mismatch(group, "packed ids", ids, f"what `pack` made, on {device}")
-    if ids.shape[-1] > MAX_IDS:
-        raise mismatch(group, "packed ids", ids, f"at most {MAX_IDS} ids and offsets")
-    if weights.dim() != axes + 1 or weights.dtype != group.rows.compute_dtype or weights.device != device:
+    if isinstance(length := ids.shape[-1], int) and not header <= length <= MAX_IDS:
+        raise mismatch(group, "packed ids", ids, f"what `pack` made, of at most {MAX_IDS} ids and offsets")
+    if weights.dim() != axes + 1 or weights.dtype != real or weights.device != device:
         raise mismatch(group, "packed weights", weights, f"what `pack` made, on {device}")
+    for grad, _ in () if grads is None else zip(grads, group.features, strict=True):
+        if grad.dim() != axes + 2 or grad.shape[-1] != dim or grad.dtype != real or grad.device != device:
+            raise mismatch(group, "a gradient", grad, f"{real} [rows, {dim}] on {device}")
+
+
+def ready(call: Operands, members: tuple[int, ...], checked: bool, grads: Sequence[Tensor] | None = None) -> Operands:
+    """`call` with its small tensors `by_member`. A compiled graph was `checked` when it was traced, but for a size."""
+    group, buffers, hyper, ids, weights, counters = call
+    if not checked or not (len(group.features) + 1) * HEADER_WIDTH <= ids.shape[-1] <= MAX_IDS:
+        check(call, len(members), grads)
+    if (
+        hyper.is_contiguous()
+        and ids.is_contiguous()
+        and weights.is_contiguous()
+        and counters.is_contiguous()
+        and not members
+    ):
+        return call
     return Operands(group, buffers, *[by_member(tensor, members) for tensor in call[2:]])
-
-
-def check_grads(group: Group, grads: Sequence[Tensor], axes: int, device: torch.device) -> None:
-    dim, dtype = group.rows.dim, group.rows.compute_dtype
-    for grad, _ in zip(grads, group.features, strict=True):
-        if grad.shape[axes + 1 :] != (dim,) or grad.dtype != dtype or grad.device != device:
-            raise mismatch(group, "a gradient", grad, f"{dtype} [rows, {dim}] on {device}")
 
 
 def joined(grads: Sequence[Tensor], members: tuple[int, ...], spare_rows: int = 0) -> Tensor:

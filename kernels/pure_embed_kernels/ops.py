@@ -12,7 +12,7 @@ from torch import Tensor
 from . import fused
 from .layout import FAULTS_WIDTH, parse
 from .memory import constant, duplicate
-from .operands import member_shape, split
+from .operands import check, member_shape, split, split_by_feature
 from .reference import locate as decoding
 
 _library = torch.library.Library("pure_embed", "DEF")
@@ -84,10 +84,22 @@ def _fake_row_sums(
     return [*results, counters.new_empty((*members, counters.shape[-1]))]
 
 
+def _checked_members(
+    layout: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, grads: Any = None, where: Any = None
+) -> tuple[int, ...]:
+    """Checking while tracing puts the checks in the graph's guards, which cost less."""
+    groups = parse(layout)
+    members = member_shape(counters, buffers, operands, grads or [], [] if where is None else [where])
+    all_grads = [None] * len(groups) if grads is None else split_by_feature(groups, grads)
+    for call, its_grads in zip(split(groups, buffers, operands, counters), all_grads, strict=True):
+        check(call, len(members), its_grads)
+    return members
+
+
 def _fake_lookup(
     layout: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, bags: Sequence[int]
 ) -> list[Tensor]:
-    members = member_shape(counters, buffers, operands)
+    members = _checked_members(layout, buffers, operands, counters)
     return [
         counters.new_empty((*members, count, group.rows.dim), dtype=group.rows.compute_dtype)
         for group, count in zip(parse(layout), bags, strict=True)
@@ -97,7 +109,7 @@ def _fake_lookup(
 def _fake_update(
     layout: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, grads: list[Tensor], where: Any
 ) -> list[Tensor]:
-    members = member_shape(counters, buffers, operands, grads, [] if where is None else [where])
+    members = _checked_members(layout, buffers, operands, counters, grads, where)
     return [old.new_empty((*members, *old.shape[len(members) :])) for old in (*buffers, counters)]
 
 

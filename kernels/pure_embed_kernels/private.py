@@ -71,6 +71,14 @@ def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of the flattened tensors, in one call."""
+    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
+
+
+assume = torch._check  # tells a tracer something about a size, and checks it at run time
+
+
 def assert_in_graph(holds: Tensor, message: str) -> None:
     """A check that `torch.export` keeps."""
     torch._assert_async(holds, message)

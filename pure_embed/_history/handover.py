@@ -41,8 +41,12 @@ class Claim:
 _claims: list[weakref.ref[Claim]] = []
 
 
-def _claims_on(leaf: Tensor) -> list[Claim]:
-    return [claim for each in _claims[:] if (claim := each()) and id(leaf) in claim.leaves]
+def _is_donated(leaf: Tensor) -> bool:
+    for reference in _claims[:]:
+        claim = reference()
+        if claim and claim.donated and claim.thread == threading.get_ident() and id(leaf) in claim.leaves:
+            return True
+    return False
 
 
 def _obstacle(leaf: Tensor) -> str | None:
@@ -58,8 +62,10 @@ def _obstacle(leaf: Tensor) -> str | None:
         return "its memory has been shared with NumPy, a file or another process"
     if private.is_seen_elsewhere(leaf):
         return _SEEN
-    if any(claim.thread != threading.get_ident() for claim in _claims_on(leaf)):
-        return "another thread is using it"
+    for reference in _claims[:]:
+        claim = reference()
+        if claim and claim.thread != threading.get_ident() and id(leaf) in claim.leaves:
+            return "another thread is using it"
     return None
 
 
@@ -137,13 +143,13 @@ def update(
     where: Tensor | None,
     rights: str | None = None,
 ) -> list[Tensor]:
-    """The `update` operator, at the cost of the touched rows. `rights` has a letter for each buffer."""
+    """The `update` operator, at the cost of the touched rows. A compiled graph passes `rights` for each buffer."""
     with LOCK:
         pins = pinned(buffers)
-        step = fused.Update(layout, pins, operands, counters, grads, where)
-        inputs = [id(tensor) for tensor in (*buffers, *operands, *grads)]
+        step = fused.Update(layout, pins, operands, counters, grads, where, checked=rights is not None)
+        inputs = list(map(id, (*buffers, *operands, *grads)))
         rights = rights or TAKE * len(buffers)
-        if len(set(inputs)) < len(inputs):  # tied leaves
+        if len(set(inputs)) < len(inputs):  # a leaf may be tied to another, or be a gradient
             rights = "".join(COPY if inputs.count(id(b)) > 1 else r for b, r in zip(buffers, rights, strict=True))
         del pins
         results = []
@@ -155,13 +161,13 @@ def update(
 def _update_group(step: fused.Update, group: int, buffers: Sequence[Tensor], rights: str) -> list[Tensor]:
     log, results = None, []
     for index, (leaf, right) in enumerate(zip(buffers, rights, strict=True)):
-        shape = (*step.members, *leaf.shape[-2:])
-        cause = _NEEDED if right == COPY else _obstacle(leaf) if leaf.shape == shape else "a vmap's members share it"
+        shared = step.members and leaf.shape[:-2] != step.members
+        cause = _NEEDED if right == COPY else "a vmap's members share it" if shared else _obstacle(leaf)
         link = link_to(leaf)
         if cause is None and (
             link is None or link.ledger.live_bytes() < max(_LOG_SHARE * leaf.nbytes, _FREE_LOG_BYTES)
         ):
-            donated = right == LAST_USE and any(claim.donated for claim in _claims_on(leaf))
+            donated = right == LAST_USE and _is_donated(leaf)
             logged = link is not None or not donated
             if logged and log is None:
                 log = step.new_log(group, buffers)
@@ -174,6 +180,6 @@ def _update_group(step: fused.Update, group: int, buffers: Sequence[Tensor], rig
         if cause:
             tables = listed(table.name for table in step.groups[group].tables)
             warn_if_large(leaf, f"An update copied the buffer of {tables}, because {cause}.")
-        results.append(duplicate(leaf, shape))
+        results.append(duplicate(leaf, (*step.members, *leaf.shape[-2:])))
     step.apply(group, results, log)
     return results

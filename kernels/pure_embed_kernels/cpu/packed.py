@@ -21,6 +21,9 @@ from .launch import inline
 TICKET, FAILED, DISTINCT, HOT, SPLIT, LOGGED, STATUS_WORDS = range(7)
 
 
+_NO_STRIDES = [0] * 4
+
+
 class Call(NamedTuple):
     """What every kernel is told. Tensors are addresses, and strides are bytes from one member to the next."""
 
@@ -82,15 +85,16 @@ class Arguments:
         group, _, hyper, ids, weights, counters = self.call = call
         self.members = members
         self.status, status = words([0] * STATUS_WORDS)
-        self.block, self.address = words(
-            (
-                *(status, 0, math.prod(members), len(group.features), group.descriptors(CPU).data_ptr(), bags, 0),
-                *(*strided(hyper, members), group.hyper_count),
-                *(*strided(ids, members), ids.shape[-1]),
-                *(*strided(weights, members), weights.shape[-1]),
-                *strided(counters, members),
-            )
-        )
+        strides = [strided(each, members)[1] for each in call[2:]] if members else _NO_STRIDES
+        # fmt: off
+        self.block, self.address = words((
+            status, 0, math.prod(members), len(group.features), group.descriptors(CPU).data_ptr(), bags, 0,
+            hyper.data_ptr(), strides[0], group.hyper_count,
+            ids.data_ptr(), strides[1], ids.shape[-1],
+            weights.data_ptr(), strides[2], weights.shape[-1],
+            counters.data_ptr(), strides[3],
+        ))
+        # fmt: on
 
     def set_buffers(self, buffers: Sequence[Tensor]) -> None:
         self.pairs, self.block[_BUFFERS] = words([word for each in buffers for word in strided(each, self.members)])

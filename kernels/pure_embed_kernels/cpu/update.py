@@ -191,7 +191,7 @@ class Update:
         count, length, sizes = math.prod(members), ids.shape[-1], [grad.shape[-2] for grad in grads]
         bags, row_bytes = sum(sizes), group.rows.dim * weights.itemsize
         # The buffers are left out: holding them would keep the caller from taking them over.
-        self.arguments = arguments = Arguments(call._replace(buffers=()), members, bags)
+        self.arguments = arguments = Arguments(Operands(group, (), *call[2:]), members, bags)
         self.threads = thread_count(count * length)
 
         if members or group.has_max:
@@ -206,7 +206,8 @@ class Update:
                 run_over_bags(sharing, Arguments(call, members, bags), self.grads[0])
         else:
             self.grads, at, grads_stride = [grad.contiguous() for grad in grads], 0, 0
-            places = [word for grad, size in zip(self.grads, sizes, strict=True) for word in (grad.data_ptr(), size)]
+            places = 2 * sizes
+            places[::2], places[1::2] = map(Tensor.data_ptr, self.grads), sizes
 
         sorts = count if members and (len(ids) > 1 or len(weights) > 1) else 1
         pieces = thread_count(sorts * length)
