@@ -16,7 +16,7 @@ from pure_embed_kernels.memory import CPU, allocate
 
 from .workloads import Workload
 
-_TASK, _LINE, _LINES_AHEAD = 2048, 16, 64
+_TASK, _LINE, _LINES_AHEAD = 2048, 16, 128
 
 
 @intrinsic
@@ -25,7 +25,7 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 
 def touch(dim: int, write: bool) -> Any:
-    ahead = max(4, min(32, _LINES_AHEAD * _LINE // dim))
+    ahead = max(4, min(64, _LINES_AHEAD * _LINE // dim))
 
     @inline
     def body(address: int) -> None:

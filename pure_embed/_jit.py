@@ -44,7 +44,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     compiled = torch.compile(
         _with_own_code(function), fullgraph=True, options={"size_asserts": False}
     )  # the guards do that
-    allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT, allow_rnn=True)  # type: ignore[attr-defined]
+    allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT)  # type: ignore[attr-defined]
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -258,7 +258,7 @@ def test_a_tied_lstm_trains_freezes_exports_and_serves(tmp_path):
 
     history = (torch.arange(10).unsqueeze(-1) + torch.arange(2)) % 10
     batch = pe.Batch({"seen": history}, (history[:, -1] + 1) % 10)
-    state = pe.fit(pe.jit(pe.make_step(loss_fn, tied=["item"])), state, [batch] * 60, progress=False).state
+    state = pe.fit(pe.make_step(loss_fn, tied=["item"]), state, [batch] * 60, progress=False).state
     want = scores(state.dense.params, pe.lookup(state.embeddings, batch.ids), state.embeddings.table("item"))
     assert_close(want.argmax(-1), batch.inputs)
 

@@ -32,7 +32,7 @@ class Own(NamedTuple):
 
 def lookahead(rows: Rows) -> int:
     """Rows between a prefetch and its use: enough cache lines in flight to cover the latency of memory."""
-    return max(4, min(32, 4096 // (rows.stored_width * rows.stored_dtype.itemsize)))
+    return max(4, min(64, 8192 // (rows.stored_width * rows.stored_dtype.itemsize)))
 
 
 def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:

@@ -165,6 +165,10 @@ class RowCode(Vectors):
             for offset in [*range(0, size, _CACHE_LINE), *([size - 1] if straddles else [])]:
                 emit_prefetch(self.builder, self.builder.add(self.builder.ptrtoint(stored, I64), I64(offset)))
 
+    def prefetch_from(self, address: Any) -> None:
+        for offset in range(0, min(self.dim * size_of(self.kind), _PREFETCHED_BYTES), _CACHE_LINE):
+            emit_prefetch(self.builder, self.builder.add(address, I64(offset)))
+
     def save(self, logs: Any, entry: Any, buffers: Any, row: Any) -> None:
         for to, stored, wide in zip(self._rows(logs, entry), self._rows(buffers, row), self.rows.wide, strict=True):
             # Logs are seldom read, so whole cache lines are streamed.
@@ -222,6 +226,7 @@ def row_ops(rows: Rows) -> Any:
         "carry": (void, total, row),
         "settle": (void, row, total),
         "prefetch": (void, buffers, word),
+        "prefetch_from": (void, word),
         "save": (void, buffers, word, buffers, word),
         "apply_rule": (void, buffers, word, row, row, word, word),
     }

@@ -29,6 +29,7 @@ from .row_ops import row_ops
 from .sort import BUCKETS, ENTRY_BYTES, is_frozen, row_of, sort_ids, table_end
 
 _TASK_KEYS = 4096
+_GRADS_AHEAD = 6  # rows
 _START_WORDS = _TASK_KEYS // 2 + 1
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
 
@@ -134,6 +135,8 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
         logged = atomic_add(call.status + 8 * LOGGED, runs)
         for run in range(runs):
             ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
+            entry = keys[starts[min(run + _GRADS_AHEAD, runs - 1)]] & 0xFFFFFFFF
+            ops.prefetch_from(pointer(entries, int64)[2 * entry] + shift)
             run_start, run_end, total = int64(starts[run]), int64(starts[run + 1]), ops.new_sum()
             row = row_of(keys[run_start])
             if run_end - run_start < SUM_BLOCK:

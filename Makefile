@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The GPU machine has no network, so `make gpu` installs nothing and uses the Python that is there.
+IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH
+
+.PHONY: demo test lint bench gpu notebooks
+
+demo: .venv/runs
+	$(BIN)/python -m pure_embed.examples.ratings $(FILE)
+
+test: .venv/develops
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: .venv/develops
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/develops
+	$(BIN)/python -m benchmarks $(SECTIONS)
+
+notebooks: .venv/develops
+	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb
+
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no GPU'"
+	$(IN_PLACE) $(PYTHON) -m pytest -q -m gpu
+	$(IN_PLACE) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		$(PYTHON) -m pytest -q -m gpu tests/test_kernels.py tests/test_operators.py -k "mixed_tables or hot_rows or tampered"
+	$(IN_PLACE) $(PYTHON) -m benchmarks gpu
+
+.venv/runs: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0 -e .
+	touch $@
+
+.venv/develops: .venv/runs
+	$(BIN)/pip install -q -e ".[dev]"
+	@# Only oracles: where they have no wheel, the tests that need them skip.
+	-$(BIN)/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+	touch $@

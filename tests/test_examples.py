@@ -1,0 +1,236 @@
+"""The two programs, from the file to the last line."""
+
+import gzip
+import re
+import shutil
+
+import pytest
+import torch
+
+import pure_embed as pe
+from helpers import ROOT, assert_close, assert_same, run_python
+from pure_embed.examples import _click_log, _delimited, _ratings_data, clicks, ratings
+
+
+def figures(text):
+    return {name: float(value) for name, value in re.findall(r"^(.+) (\d\.\d{4})$", text, re.MULTILINE)}
+
+
+@pytest.fixture
+def run(capsys):
+    def program(example, *arguments):
+        example.main(list(map(str, arguments)))
+        return capsys.readouterr().out
+
+    return program
+
+
+@pytest.mark.parametrize(
+    ("name", "mean", "bias_only"),
+    [("ml-latest-small/ratings.csv", 1.0505, 0.8850), ("movietweetings-10k/ratings.dat", 1.8688, 1.6932)],
+)
+def test_real_ratings_beat_the_bias_only_model(run, shared_data, name, mean, bias_only):
+    found = figures(run(ratings, shared_data / name))
+    assert found["global-mean RMSE"] == mean
+    assert found["test RMSE"] < bias_only
+
+
+def test_a_wheel_installed_elsewhere_runs_the_main_job_and_needs_no_writable_cache(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build")
+    )
+    install = run_python("-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", source)
+    assert install.returncode == 0, install.stderr
+    # Files where the cache folders would go: unlike permissions, these stop root too.
+    for folder in (tmp_path / "site").rglob("__pycache__"):
+        shutil.rmtree(folder)
+        folder.touch()
+    program = (
+        "import pure_embed.examples.ratings as r, pure_embed_kernels as k; print(r.__file__, k.__file__); r.main([])"
+    )
+    places = {"PYTHONPATH": str(tmp_path / "site"), "XDG_CACHE_HOME": "/dev/null", "NUMBA_CACHE_DIR": ""}
+    done = run_python("-P", "-c", program, **places)
+    assert done.stdout.count(str(tmp_path / "site")) == 2, done.stderr
+    assert "synthetic" in done.stdout
+    assert "100%" in done.stderr
+    assert re.fullmatch(r"test RMSE 0\.\d{4}", done.stdout.splitlines()[-1])
+    assert figures(done.stdout)["test RMSE"] < 0.7 * figures(done.stdout)["global-mean RMSE"]
+
+
+RATINGS = [[["007", "7", "NA", "é"][i % 4], f"m{i % 7}", str(1 + i % 9 / 2), str(900 + i)] for i in range(40)]
+HEADER = ["userId", "movieId", "rating", "timestamp"]
+
+
+def text(rows, separator=",", end="\n"):
+    return "".join(separator.join(row) + end for row in rows)
+
+
+def forms(header, rows):
+    """The same table as people save it."""
+    table, blank = [header, *rows], [""] * len(header)
+    return {
+        "commas": text(table),
+        "tabs": text(table, "\t"),
+        "semicolons and decimal commas": text(table, ";").replace(".", ","),
+        "CRLF and a byte-order mark": "\ufeff" + text(table, end="\r\n"),
+        "blank rows": "\n" + text([header, [""], *rows[:5], blank, ["  "], *rows[5:], blank]),
+        "a title": "My export\n\n" + text(table),
+        "a padded title": text([["Export of 2024", *blank[1:]], blank, *table]),
+        "a title with commas": "Export, of rating, 2024\n" + text(table),
+        "upper case": text([[name.upper() for name in header], *rows]),
+        "another order": text([row[::-1] for row in table]),
+        "quotes": text([[f'"{field}"' for field in row] for row in table]),
+        "spaces after commas": text(table, ", "),
+        "a comma at the end": text(table, end=",\n"),
+    }
+
+
+RATING_FILES = forms(HEADER, RATINGS) | {
+    "no header": text(RATINGS),
+    "no header and a title": "Ratings\n" + text(RATINGS, "\t"),
+    "double colons": text(RATINGS, "::"),
+    "spaces": text(RATINGS, "  "),
+    "unknown names": text([["who", "what", "how", "when"], *RATINGS]),
+    "typed names": text([["user_id:token", "item_id:token", "rating:float", "t"], *RATINGS], "\t"),
+}
+
+
+@pytest.mark.parametrize("form", RATING_FILES)
+def test_ratings_as_people_save_them(tmp_path, form):
+    (tmp_path / "file").write_bytes(RATING_FILES[form].encode())
+    number = torch.arange(40)
+    assert_same(tuple(_ratings_data.read(tmp_path / "file")), (number % 4, number % 7, 1 + number % 9 / 2))
+
+
+CLICKS = [
+    [str(10**19 + i), str(i % 2), ["", "-1.5", "3"][i % 3], f"0{i % 5}", ["", "a9f"][i % 4 == 0]] for i in range(40)
+]
+CLICK_HEADER = ["id", "click", "I1", "site", "app"]
+CLICK_FILES = forms(CLICK_HEADER, CLICKS)
+
+
+@pytest.mark.parametrize("form", CLICK_FILES)
+def test_click_logs_as_people_save_them(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(_delimited, "_CHUNK_ROWS", 7)
+    (tmp_path / "file").write_bytes(CLICK_FILES[form].encode())
+    log, number = _click_log.read(tmp_path / "file"), torch.arange(3, 38)
+    batches = list(log.batches(3, 38, 10))
+    labels, numbers, hashes = map(torch.cat, zip(*batches, strict=True))
+    assert (log.categories, [len(batch.clicks) for batch in batches]) == (["app", "site"], [10, 10, 10, 5])
+    assert_close(labels, number % 2)
+    assert_close(numbers[:, 0], torch.tensor([0, -0.458145, 0.693147])[number % 3])
+    for column, group in zip(hashes.T, (number % 4 == 0, number % 5), strict=True):
+        assert torch.equal(column == column.unsqueeze(-1), group == group.unsqueeze(-1))
+
+
+def changed(header, rows, at, *fields):
+    return text([header, *rows[:at], list(fields), *rows[at:]]).encode()
+
+
+BAD_FILES = {
+    "empty": (ratings, b"\n\n", "the file is empty"),
+    "two columns": (ratings, b"1,2\n3,4\n", "line 1: expected 3 or more columns"),
+    "a word as a rating": (ratings, changed(HEADER, RATINGS, 30, "1", "2", "good", "3"), "line 32: the rating 'good'"),
+    "a word in the first row": (ratings, text([["1", "2", "good"], *RATINGS]).encode(), "line 1: the rating 'good'"),
+    "an infinite rating": (ratings, changed(HEADER, RATINGS, 0, "1", "2", "inf", "3"), "line 2: the rating 'inf'"),
+    "no user": (ratings, changed(HEADER, RATINGS, 3, "", "2", "4", "3"), "line 5: the user is missing"),
+    "a spare field": (ratings, changed(HEADER, RATINGS, 3, "1", "2", "4", "5", "3"), "line 5: it has more than the 4"),
+    "many spare fields": (ratings, changed(HEADER, RATINGS, 3, *"12345678"), "line 5"),
+    "two users": (
+        ratings,
+        text([["user", "item", "rating", "User ID"], *RATINGS]).encode(),
+        "line 1: both 'user' and 'User ID'",
+    ),
+    "unclear header": (
+        ratings,
+        text([["rating", "a", "b", "c"], *RATINGS]).encode(),
+        "line 1: no name in the header means user",
+    ),
+    "only a header": (ratings, text([HEADER]).encode(), "line 1: no line up to here"),
+    "too few": (ratings, text(RATINGS[:5]).encode(), "5 ratings are too few"),
+    "UTF-16": (ratings, text(RATINGS).encode("utf-16"), "not UTF-8"),
+    "no label": (clicks, text([["a", "b", "c", "d", "e"], *CLICKS]).encode(), "line 2: no header names a label"),
+    "two labels": (
+        clicks,
+        text([["id", "click", "Label", "d", "e"], *CLICKS]).encode(),
+        "line 1: both 'click' and 'Label'",
+    ),
+    "a bad label": (clicks, changed(CLICK_HEADER, CLICKS, 9, "1", "2", "", "", ""), "line 11: the label is '2'"),
+    "a bad number": (clicks, changed(CLICK_HEADER, CLICKS, 9, "1", "0", "x", "", ""), "line 11: column 3 has 'x'"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_FILES)
+def test_a_bad_file_gets_one_line_with_the_cause_and_the_place(run, tmp_path, case):
+    example, data, message = BAD_FILES[case]
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(SystemExit, match=rf"^error: \S*file.*{message}.*$"):
+        run(example, tmp_path / "file")
+
+
+@pytest.mark.parametrize("example", [ratings, clicks])
+@pytest.mark.parametrize(
+    ("name", "message"), [("absent", "No such file"), ("cut.gz", "ended before"), ("", "Is a directory")]
+)
+def test_a_file_that_cannot_be_read(run, tmp_path, example, name, message):
+    (tmp_path / "cut.gz").write_bytes(gzip.compress(text([HEADER, *RATINGS]).encode())[:-20])
+    with pytest.raises(SystemExit, match=message):
+        run(example, tmp_path / name)
+
+
+@pytest.fixture
+def criteo(tmp_path):
+    """10,000 gzipped rows in Criteo's format, with its share of missing values."""
+    rows = next(_click_log.synthetic().chunks())
+    numbers = [
+        [str(int(x) - 1) if torch.rand(()) > 0.21 else "" for x in row]
+        for row in (2 * rows.numbers[:, :13]).expm1().tolist()
+    ]
+    names = [
+        [f"{x * 2654435761 % 2**32:08x}" if (x + i) % 9 else "" for i, x in enumerate(row)]
+        for row in rows.hashes.tolist()
+    ]
+    lines = [[str(int(click)), *a, *b] for click, a, b in zip(rows.clicks.tolist(), numbers, names, strict=True)]
+    (tmp_path / "log.gz").write_bytes(gzip.compress(text(lines, "\t").encode()))
+    return tmp_path / "log.gz"
+
+
+def interrupt_after_a_save(monkeypatch):
+    def save(*arguments, real=pe.save):
+        real(*arguments)
+        monkeypatch.setattr(pe, "save", real)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pe, "save", save)
+
+
+def test_a_small_click_log_beats_the_base_rate_and_resumes_to_the_same_result(run, criteo, tmp_path, monkeypatch):
+    whole = run(clicks, criteo, "--save", tmp_path / "whole")
+    assert re.fullmatch(r"test log loss 0\.\d{4}", whole.splitlines()[-1])
+    assert figures(whole)["test log loss"] < figures(whole)["base-rate log loss"] - 0.01
+    assert figures(whole)["AUC"] > 0.6
+    monkeypatch.setattr(clicks, "SAVE_EVERY", 100)
+    interrupt_after_a_save(monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        run(clicks, criteo, "--save", tmp_path / "part")
+    assert figures(run(clicks, criteo, "--resume", tmp_path / "part", "--save", tmp_path / "part")) == figures(whole)
+    assert_same(pe.load(tmp_path / "part")["state"], pe.load(tmp_path / "whole")["state"])
+
+
+def test_ratings_resume_to_the_same_result(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(ratings, "MAX_EPOCHS", 3)
+    whole = run(ratings)
+    interrupt_after_a_save(monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        run(ratings, "--save", tmp_path / "part")
+    assert figures(run(ratings, "--resume", tmp_path / "part")) == figures(whole)
+    (tmp_path / "other").write_text(text(RATINGS))
+    with pytest.raises(SystemExit, match="trained on other ratings"):
+        run(ratings, tmp_path / "other", "--resume", tmp_path / "part")
+
+
+def test_the_area_under_the_curve_counts_pairs():
+    scores, labels = torch.randint(9, (300,)), torch.rand(300) < 0.3
+    order = (scores[labels].unsqueeze(-1) - scores[~labels]).sign()
+    counts = torch.stack([scores[~labels].bincount(minlength=9), scores[labels].bincount(minlength=9)])
+    assert clicks.area_under_curve(counts) == pytest.approx(float((order.double().mean() + 1) / 2))
