@@ -31,7 +31,8 @@ def main() -> None:
     for number in range(100):
         recent.append(run.state)
         run(number)
-    last_five, _ = resident_mib(peak=True) - start, recent.clear()
+    last_five = resident_mib(peak=True) - start
+    recent.clear()
     first = run.state
     for number in range(10_000):
         run(number)

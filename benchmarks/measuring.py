@@ -13,7 +13,7 @@ WARM_UP = 4
 
 
 def interleaved(
-    contenders: Mapping[Any, Callable[[int], Any]], rounds: int, wait: Callable[[], None] = lambda: None
+    contenders: Mapping[Any, Any], rounds: int, wait: Callable[[], None] = lambda: None
 ) -> dict[Any, float]:
     """Each contender's median time in ms. They take turns, each given the round's number, after a few unmeasured."""
     times: dict[Any, list[float]] = {name: [] for name in contenders}

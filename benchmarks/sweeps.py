@@ -15,11 +15,11 @@ from .workloads import SHAPES, Fbgemm, Ours, Workload, step
 def sweep(name: str, members: int) -> list[Any]:
     work, compiled = Workload(SHAPES[name]), pe.jit(step)
     start, rates = work.state(), torch.logspace(-2, -1, members).tolist()
-    theirs = [Fbgemm(work, start) for _ in rates]
+    theirs: list[Any] = [Fbgemm(work, start) for _ in rates]
     for each, rate in zip(theirs, rates, strict=True):
         each.tbe.set_learning_rate(rate)
     stacked = Ours(work, pe.sweep(start, lr=rates).state, pe.jit(torch.func.vmap(step, in_dims=(0, None, None))))
-    solo = [Ours(work, state, compiled) for state in pe.unstack(stacked.state)]
+    solo: list[Any] = [Ours(work, state, compiled) for state in pe.unstack(stacked.state)]
     contenders = {
         "vmap": stacked,
         "solo": lambda i: [run(i) for run in solo],

@@ -1,6 +1,6 @@
 """Table-batched embeddings and fused sparse optimizers as pure functions."""
 
-from . import convert, dense, schedules, sparse
+from . import convert, dense, distributed, schedules, sparse
 from ._check import check
 from ._checkpoint import load, save
 from ._config import Feature, Table
@@ -52,6 +52,7 @@ __all__ = [
     "counter_adagrad",
     "cowclip_adagrad",
     "dense",
+    "distributed",
     "dropout",
     "fit",
     "freeze",

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.private import pytree
-from pure_embed_kernels.program import REDUCTIONS
 
 from ._method import Method, programs
 
@@ -50,7 +49,7 @@ class DenseSpec:
     def __init__(self, key: str, structure: Any, leaves: tuple[Leaf, ...], method: Method) -> None:
         self.key, self.structure, self.leaves, self.method = key, structure, leaves, method
         self.rule = rule = programs(method)[1]
-        reduces = dict(method.options)["rowwise"] if rule is None else any(rule.uses(op) for op in REDUCTIONS)
+        reduces = dict(method.options)["rowwise"] if rule is None else rule.reduces
         self.is_rowwise = rowwise = reduces or not all(slot.wide for slot in method.slots)
         members: dict[tuple[torch.dtype, int], list[int]] = {}
         for index, leaf in enumerate(leaves):

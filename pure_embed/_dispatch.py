@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import differentiable, fused, ops, private
+from pure_embed_kernels import back_ends, differentiable, fused, ops, private
 from pure_embed_kernels import layout as L
 
 from ._history import handover
@@ -63,8 +63,11 @@ def _operands(given: Inputs, found: Plan, call: Call) -> tuple[list[Tensor], lis
     return [given.buffers[i] for i in call.buffers], operands
 
 
-def _needs_reference(counters: Tensor, *tensors: Sequence[Tensor]) -> bool:
-    return counters.device.type not in fused.BACK_ENDS or private.is_tracked(itertools.chain(*tensors))
+def _needs_reference(given: Inputs, *tensors: Sequence[Tensor]) -> bool:
+    if given.counters.device.type in back_ends.BACK_ENDS and not private.is_tracked(itertools.chain(*tensors)):
+        return False
+    SPECS[given.key].require_whole("differentiated, or run on a device without kernels")
+    return True
 
 
 def _ready(buffers: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -82,7 +85,7 @@ def _table_names(given: Inputs, found: Plan) -> str:
 def _read(name: str, given: Inputs, call: Call, found: Plan, grads: Sequence[Tensor], *others: Any) -> list[Tensor]:
     """Runs one of the operators that only read the tables."""
     buffers, operands = _operands(given, found, call)
-    if _needs_reference(given.counters, buffers, operands, grads):
+    if _needs_reference(given, buffers, operands, grads):
         path, buffers = getattr(differentiable, name), list(_ready(buffers))
     elif private.is_plain_eager():
         path, buffers = getattr(fused, name), handover.pinned(buffers)
@@ -149,9 +152,12 @@ def update(grads: Sequence[Any], where: Tensor | None, *arguments: Any) -> list[
         buffers, operands = _operands(given, found, found.update)
         grads = gradients(given, found, grads)
         arguments = (found.update.layout, buffers, operands, counters, grads, condition(where, counters))
-        if _needs_reference(counters, buffers, operands, grads):
+        if _needs_reference(given, buffers, operands, grads):
             cause = "a derivative is being taken through it (does a parameter require grad?)"
-            path, cause = differentiable.update, cause if counters.device.type in fused.BACK_ENDS else "of its device"
+            path, cause = (
+                differentiable.update,
+                cause if counters.device.type in back_ends.BACK_ENDS else "of its device",
+            )
         elif private.is_plain_eager():
             return handover.update(*arguments)
         else:

@@ -43,7 +43,7 @@ def _values(tensor: Tensor) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def _size(count: float) -> str:
+def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.4g} {unit}"
@@ -53,11 +53,11 @@ def _size(count: float) -> str:
 
 def _title(kind: str, step: Tensor, buffers: Any) -> str:
     stacked = f", a stack of {' by '.join(map(str, step.shape))}" if step.dim() else ""
-    size = sum(buffer.numel() * buffer.element_size() for buffer in pytree.tree_leaves(buffers))
-    return f"{kind} at step {_values(step)}{stacked}, {_size(size)} on {step.device}"
+    held = sum(buffer.numel() * buffer.element_size() for buffer in pytree.tree_leaves(buffers))
+    return f"{kind} at step {_values(step)}{stacked}, {size(held)} on {step.device}"
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
@@ -71,15 +71,16 @@ def _with_rest(rows: list[tuple[str, ...]], total: int) -> list[tuple[str, ...]]
 
 
 def of_embeddings(emb: Embeddings) -> list[Sheet]:
-    spec, rows = SPECS[emb._key], []
+    spec = SPECS[emb._key]
+    rows: list[tuple[str, ...]] = []
     if not _is_readable(emb) or not emb._counters.dim() or emb._hyper[0].dim() < 2:
         return [Sheet(f"Embeddings of {len(spec.tables)} tables")]
     for name, table in list(spec.tables.items())[:_ROWS_SHOWN]:
-        features = [_printable(each) for each, feature in spec.features.items() if feature.table == name]
+        features = [printable(each) for each, feature in spec.features.items() if feature.table == name]
         hyper = [f"{each}={_values(value)}" for each, value in emb.hyper(name).items()]
         rows.append(
             (
-                *(_printable(name), f"{table.rows:,}", str(table.dim), spec.groups[spec.places[name].group].rows.dtype),
+                *(printable(name), f"{table.rows:,}", str(table.dim), spec.groups[spec.places[name].group].rows.dtype),
                 ", ".join(features[:_NAMES_SHOWN] + ["..."] * (len(features) > _NAMES_SHOWN)),
                 _optimizer(spec.methods[name]) + (" (frozen)" if hyper and emb.frozen(name).any() else ""),
                 ", ".join(hyper),
@@ -87,6 +88,7 @@ def of_embeddings(emb: Embeddings) -> list[Sheet]:
         )
     columns = ("table", "rows", "dim", "dtype", "features", "optimizer", "hyperparameters")
     title = _title("Embeddings", emb._counters[..., L.STEP], emb._buffers)
+    title += f", rank {spec.placed.rank} of {spec.placed.ranks}" if spec.placed else ""
     return [Sheet(title, columns, _with_rest(rows, len(spec.tables)))]
 
 
@@ -97,7 +99,7 @@ def of_dense(state: Dense) -> list[Sheet]:
     hyper = ", ".join(f"{name}={_values(value)}" for name, value in zip(spec.method.hyper, state._hyper, strict=True))
     title = f"{_title('Dense', state._step, state._buffers)}: {_optimizer(spec.method)}, {hyper}"
     rows: list[tuple[str, ...]] = [
-        (_printable(leaf.path), str(list(leaf.shape)), str(leaf.dtype).removeprefix("torch."))
+        (printable(leaf.path), str(list(leaf.shape)), str(leaf.dtype).removeprefix("torch."))
         for leaf in spec.leaves[:_ROWS_SHOWN]
     ]
     return [Sheet(title, ("parameter", "shape", "dtype"), _with_rest(rows, len(spec.leaves)))]

@@ -34,7 +34,10 @@ class Embeddings(Movable):
     _counters: Tensor
 
     def table(self, name: str) -> Tensor:
-        """A table's weights, `[rows, dim]`. This is a view: while it lives, the next update has to copy."""
+        """A table's weights, `[rows, dim]`. This is a view: while it lives, the next update has to copy.
+
+        For a sharded state, this rank's share. For a quantized table, a float32 copy.
+        """
         bits = _bits_of(self._key, name)
         return dequantize(self.stored(name), bits) if bits else self.stored(name)
 

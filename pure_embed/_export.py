@@ -71,4 +71,4 @@ def _pool(
     # In float64, so that long bags do not drift.
     total = total.double().index_add(0, bag, rows.double())
     lengths = total.new_zeros(bags + 1).index_add(0, bag, usable.double()).clamp(min=1).unsqueeze(-1)
-    return (total / {"sum": 1, "mean": lengths, "sqrtn": lengths.sqrt()}[pooling])[:-1].to(rows.dtype)
+    return (total / lengths ** {"sum": 0, "mean": 1, "sqrtn": 0.5}[pooling])[:-1].to(rows.dtype)

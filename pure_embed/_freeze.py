@@ -71,6 +71,7 @@ def _stripped(source: Tensor | Embeddings | Dense) -> Any:
 def freeze_tables(source: Embeddings) -> Embeddings:
     """A frozen state that borrows the memory of `source`."""
     spec = SPECS[source._key]
+    spec.require_whole("frozen or converted")
     # Tables stay in the groups that they had, or views of them could not be kept.
     methods = {name: serving(bits=spec.groups[at.group].rows.bits, part=at.group) for name, at in spec.places.items()}
     frozen = intern(spec.tables, spec.features, methods)
@@ -117,6 +118,7 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
     """
     require_embeddings(emb)
     spec = SPECS[emb._key]
+    spec.require_whole("quantized")
     if emb.step.dim():
         raise ValueError("This state is a stack of states. Pick one member to quantize.")
     chosen = (

@@ -20,7 +20,7 @@ from ._embeddings import Embeddings, require_embeddings
 from ._messages import described, unknown
 from ._method import Optimizer
 from ._numbers import as_number
-from ._spec import SPECS, Spec, intern
+from ._spec import SPECS, Placed, Spec, intern
 from ._tracing import making_leaves
 
 MAX_NAMES = 100_000
@@ -46,9 +46,21 @@ def init(
             its row and its column.
         weights: Tables to start from in place of random ones. They are copied, and detached from autograd.
     """
-    optimizers = _checked_optimizers(tables, features, optimizer)
+    return build(tables, features, optimizer, seed, device, weights)
+
+
+def build(
+    tables: Mapping[str, Table],
+    features: Mapping[str, Feature],
+    optimizer: Optimizer | None,
+    seed: int,
+    device: torch.device | str,
+    weights: Mapping[str, Tensor] | None,
+    placed: Placed | None = None,
+) -> Embeddings:
+    optimizers = checked_optimizers(tables, features, optimizer)
     seed, given = whole_number("The seed", seed, _LOWEST, 2**63 - 1), {} if weights is None else weights
-    spec = intern(tables, features, {name: each._method for name, each in optimizers.items()})
+    spec = intern(tables, features, {name: each._method for name, each in optimizers.items()}, placed)
     _check_weights(spec, given)
     with making_leaves():
         counters = new_counters(spec, seed, torch.device(device))
@@ -56,9 +68,9 @@ def init(
         emb = Embeddings(spec.key, new_buffers(spec, counters.device), hyper, counters)
         for name, table in tables.items():
             if name not in given:
-                _draw(emb.table(name), table, noise.absorb(noise.step_key(seed, 0), noise.salt(name)))
+                _draw(emb.table(name), table, noise.absorb(noise.step_key(seed, 0), noise.salt(name)), *spec.span(name))
             elif not is_transformed(given[name]):
-                emb.table(name).copy_(given[name].detach())
+                emb.table(name).copy_(spec.share(name, given[name].detach()))
             for slot, values in emb.slots(name).items():
                 values.fill_(optimizers[name]._initial_accumulator if slot == "accumulator" else 0)
         # Under torch.func, the weights are what is being differentiated or mapped over.
@@ -73,6 +85,7 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     for group in spec.groups:
         names, old = [table.name for table in group.tables], buffers[group.buffers.start]
         if any(name in weights for name in names):
+            spec.require_whole("given new weights")
             if group.rows.bits:
                 raise ValueError(f"Table {names[0]!r} is quantized. Change the weights first, and then quantize.")
             tables = [weights[name].to(old.device, old.dtype) if name in weights else emb.table(name) for name in names]
@@ -80,7 +93,7 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     return Embeddings(emb._key, tuple(buffers), emb._hyper, emb._counters)
 
 
-def _checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, Optimizer]:
+def checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, Optimizer]:
     for kind, what, given in ((Table, "tables", tables), (Feature, "features", features)):
         if not isinstance(given, Mapping):
             raise TypeError(f"{what} must be a dict from names to pe.{kind.__name__}, not {described(given)}.")
@@ -102,7 +115,8 @@ def _check_weights(spec: Spec, weights: Any) -> None:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a dict from table names to tensors, not {described(weights)}.")
     for name, given in weights.items():
-        shape = (spec.place(name).rows, spec.tables[name].dim)
+        spec.place(name)
+        shape = (spec.tables[name].rows, spec.tables[name].dim)
         if not isinstance(given, Tensor) or given.is_complex() or given.shape != shape:
             raise ValueError(f"Table {name!r} needs real weights of shape {list(shape)}, not {described(given)}.")
 
@@ -125,7 +139,7 @@ def _hyper(
 
 def new_buffers(spec: Spec, device: torch.device, members: tuple[int, ...] = ()) -> tuple[Tensor, ...]:
     """Unfilled. Tables that cannot fit are refused here, before the system kills the process for touching them."""
-    forms = [form for group in spec.groups for form in group.rows.buffer_forms(group.total_rows)]
+    forms = [form for group in spec.groups for form in group.buffer_forms()]
     shapes = [((*members, *shape), dtype) for shape, dtype in forms]
     needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
     name, table = max(spec.tables.items(), key=lambda item: item[1].rows * item[1].dim)
@@ -149,12 +163,12 @@ def free_host_memory() -> float:
     return min(1024 * sum(map(int, free)) if free else math.inf, math.inf if limit == "max" else int(limit))
 
 
-def _draw(weights: Tensor, table: Table, key: int) -> None:
+def _draw(weights: Tensor, table: Table, key: int, rows: range, columns: range) -> None:
     scale = table.dim**-0.5 if table.init_scale is None else table.init_scale
     chunk = _CHUNK.get(weights.device.type, _DEVICE_CHUNK) // table.dim
     dtype = torch.promote_types(table.dtype, torch.float32)
-    for start in range(0, table.rows, chunk):
-        rows = torch.arange(start, min(start + chunk, table.rows), device=weights.device)
-        weights[start : start + chunk] = noise.row_noise(key, rows, table.dim, dtype).sub_(0.5).mul_(2 * scale)
-    if table.padding_id is not None and 0 <= table.padding_id < table.rows:
-        weights[table.padding_id] = 0
+    for start in range(0, len(rows), chunk):
+        ids = torch.arange(rows[start], min(rows[start] + chunk, rows.stop), device=weights.device)
+        weights[start : start + chunk] = noise.row_noise(key, ids, columns, dtype).sub_(0.5).mul_(2 * scale)
+    if table.padding_id is not None and table.padding_id in rows:
+        weights[table.padding_id - rows.start] = 0

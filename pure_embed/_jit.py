@@ -23,7 +23,8 @@ from ._spec import SPECS
 from ._tracing import making_leaves
 from ._train import Batch, TrainState
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 # Each kind of batch and state is a graph. torch stops at 8, which one sweep or evaluation can pass.
 _RECOMPILE_LIMIT = 128
 _CONTAINERS = (tuple, list, dict)
@@ -44,7 +45,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     compiled = torch.compile(
         _with_own_code(function), fullgraph=True, options={"size_asserts": False}
     )  # the guards do that
-    allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT)  # type: ignore[attr-defined]
+    allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT)
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,8 @@ from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from pure_embed_kernels import fused, ops
+from pure_embed_kernels import collectives, fused, ops
+from pure_embed_kernels.layout import parse
 from pure_embed_kernels.private import pytree
 
 from ._history import handover
@@ -68,11 +69,20 @@ def _family(buffer: Node) -> list[Node]:
     return family
 
 
+def _is_sharded(layout: Any) -> bool:
+    return isinstance(layout, str) and any(group.sharding for group in parse(layout))
+
+
 def _emit(operator: Any, direct: Callable[..., Any], *arguments: Any) -> list[Any]:
     outputs: Any = ir.FallbackKernel.create(operator, *arguments)
     if outputs and not V.graph.cpp_wrapper:
         # Past the dispatcher, whose own references would hide whether a buffer is shared.
         outputs[0].inputs[0].python_kernel_name = f"torch.ops.pure_embed.{direct.__name__}"
+    if outputs and (operator is ops.sum_over_ranks or _is_sharded(arguments[0])):
+        # Ranks may have compiled different graphs, so only the program's order is one that they all share.
+        previous = vars(V.graph).setdefault("pure_embed_collectives", [])
+        V.graph.additional_buffer_deps[outputs[0].inputs[0].get_operation_name()].update(previous[-1:])
+        previous.append(outputs[0].inputs[0].get_name())
     wrapped = [ir.TensorBox.create(output) for output in outputs]
     V.graph.current_node.meta["pure_embed_outputs"] = wrapped
     return wrapped
@@ -97,8 +107,8 @@ def _visiting(read: Callable[[Sequence[Tensor]], Any], buffers: Sequence[Tensor]
 
 
 @_direct
-def direct_lookup(layout: str, buffers: Sequence[Tensor], *others: Any) -> list[Tensor]:
-    return _visiting(lambda pins: fused.lookup(layout, pins, *others, checked=True), buffers)
+def direct_lookup(layout: str, buffers: Sequence[Tensor], operands: Any, counters: Tensor, bags: Any) -> list[Tensor]:
+    return _visiting(lambda pins: fused.lookup(layout, pins, operands, counters, bags, checked=True), buffers)
 
 
 @_direct
@@ -117,13 +127,18 @@ def direct_pack(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
 
 
 @_direct
+def direct_sum(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
+    return collectives.sum_over_ranks(tensors, group)
+
+
+@_direct
 def direct_update(*arguments: Any) -> list[Tensor]:
     return handover.update(*arguments[:-1])
 
 
 def _lower_update(*arguments: Any) -> list[Any]:
     update = V.graph.current_node
-    buffers = update.args[1]
+    buffers: Any = update.args[1]
     rights = "".join(_right(update, index) for index in range(len(buffers)))
     # Nothing else tells the scheduler that the earlier readers of a buffer come first.
     earlier = dict.fromkeys(user for buffer in buffers for user in buffer.users)
@@ -142,3 +157,4 @@ _register(ops.lookup, lambda *arguments: _emit(ops.lookup, direct_lookup, *argum
 _register(ops.row_sums, lambda *arguments: _emit(ops.row_sums, direct_row_sums, *arguments))
 _register(ops.gather, lambda *arguments: _emit(ops.gather, direct_gather, *arguments))
 _register(ops.pack, lambda *arguments: _emit(ops.pack, direct_pack, *arguments))
+_register(ops.sum_over_ranks, lambda *arguments: _emit(ops.sum_over_ranks, direct_sum, *arguments))

@@ -89,7 +89,7 @@ def programs(
 
     row = method.read(stored, slots, hyper) if method.read else stored
     row = row if max_norm is None else limit_norm(row, max_norm, RENORM_EPS)
-    read = None if row is stored else to_program([row])
+    read = None if row is stored else to_program([lift(row)])
     if method.rule is None:
         return read, None
     grad: Any = source("grad", Extent.ELEMENT)

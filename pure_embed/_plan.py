@@ -57,12 +57,13 @@ def plan(key: str, entries: tuple[Entry, ...]) -> Plan:
     parts = tuple(Part(group, tuple(own), tuple(features[i] for i in own)) for group, own in by_group.items())
 
     def call(for_lookup: bool) -> Call:
-        groups, buffers = [], []
+        groups: list[Group] = []
+        buffers: list[int] = []
         for part in parts:
-            rows, method, tables, span = spec.groups[part.group]
+            rows, method, tables, span, sharding = spec.groups[part.group]
             if for_lookup:
                 rows = rows._replace(rule=None, wide=rows.wide if rows.read else rows.wide[:1])
-            groups.append(Group(rows, 1 + len(method.hyper), tables, part.features))
+            groups.append(Group(rows, 1 + len(method.hyper), tables, part.features, sharding))
             buffers += range(span.start, span.start + len(rows.wide))
         return Call(encode(groups), tuple(buffers))
 

@@ -10,13 +10,21 @@ from pure_embed_kernels import noise
 
 from ._embeddings import Embeddings
 from ._messages import described
+from ._spec import SPECS
+from ._tracing import constant
 
 _KEYS = noise.salt("the keys of a step")
 
 
 def step_key(emb: Embeddings, micro_batch: int) -> Tensor:
     key = noise.step_key(emb._counters[L.SEED], emb._counters[L.STEP])
-    return noise.absorb(noise.absorb(key, _KEYS), micro_batch)
+    return noise.absorb(noise.absorb(key, _KEYS + _rank(emb._key)), micro_batch)
+
+
+@constant
+def _rank(key: str) -> int:
+    placed = SPECS[key].placed
+    return placed.rank if placed else 0
 
 
 def dropout(x: Tensor, p: float | Tensor, key: Tensor | int) -> Tensor:
@@ -31,5 +39,5 @@ def dropout(x: Tensor, p: float | Tensor, key: Tensor | int) -> Tensor:
         raise TypeError(f"The key of dropout must be an integer or an int64 tensor of no axes, not {described(key)}.")
     width = x.shape[-1] if x.dim() else 1
     rows = torch.arange(x.numel() // max(width, 1), device=x.device)
-    kept = noise.row_noise(noise.step_key(key, 0), rows, width, torch.float32).view(x.shape) >= p
+    kept = noise.row_noise(noise.step_key(key, 0), rows, slice(0, width), torch.float32).view(x.shape) >= p
     return torch.where(kept, x / (1 - p + (p == 1)), 0)

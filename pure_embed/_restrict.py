@@ -44,6 +44,7 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     if not isinstance(batches, list | tuple):
         raise TypeError(f"restrict takes a list of batches, not {described(batches)}.")
     spec = SPECS[emb._key]
+    spec.require_whole("restricted")
     calls = [_checked(emb, pack(emb, batch.ids if isinstance(batch, Batch) else batch)) for batch in batches]
     used: dict[str, list[Tensor]] = {name: [emb._counters.new_empty(0)] for name in spec.tables}
     for name, ids in (item for call in calls for item in call.items()):
@@ -61,8 +62,9 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     with making_leaves():
         small = _with_rows(emb, rows)
     all_ids = [{name: renumbered(name, ids) for name, ids in call.items()} for call in calls]
+    result: Any = TrainState(small, state.dense) if isinstance(state, TrainState) else small
     return Restricted(
-        TrainState(small, state.dense) if isinstance(state, TrainState) else small,
+        result,
         [Batch(ids, old.inputs) if isinstance(old, Batch) else ids for old, ids in zip(batches, all_ids, strict=True)],
         rows,
     )

@@ -94,10 +94,12 @@ def _check(grads: Sequence[Any], *arguments: Any) -> None:
 
 @constant
 def _rows_of_tied(key: str, table: str) -> int:
-    rows = SPECS[key].place(table).rows
+    SPECS[key].place(table)
+    if SPECS[key].placement(table) != "replicated":
+        raise ValueError(f"Table {table!r} is used whole, so it must be placed 'replicated'.")
     if SPECS[key].tables[table].scale_grad_by_freq:
         raise ValueError(f"Table {table!r} scales gradients by frequency, which a gradient of the whole table has not.")
-    return rows
+    return SPECS[key].tables[table].rows
 
 
 def _joined(emb: Embeddings, grad: Gradient) -> tuple[Packed, Sequence[Tensor]]:

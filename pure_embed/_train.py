@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pure_embed_kernels.private import pytree
 
-from . import _dense, _display, _sparse
+from . import _dense, _display, _ranks, _sparse
 from ._dense import Dense
 from ._embeddings import Embeddings, lookup
 from ._ids import Ids, pack
@@ -90,12 +90,13 @@ def make_step(
         extras = {"key": step_key(emb, number)} if with_key else {}
         gradient = torch.func.grad(objective, argnums=(0, 1, 2), has_aux=True)
         (dense_grads, grads, table_grads), (loss, aux) = gradient(*wanted, batch.inputs, extras, dense is not None)
-        return _sparse.gradient(emb, ids, grads, tables=table_grads), dense_grads, loss, aux
+        own = _sparse.gradient(emb, ids, grads, tables=table_grads), dense_grads, loss
+        return *(_ranks.joined(emb, ids, *own) if _ranks.is_sharded(emb._key) else own), aux
 
     def step(state: TrainState, batch: Batch | Sequence[Batch]) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
-        batches = batch if isinstance(batch, list | tuple) else [batch]
+        batches: Any = batch if isinstance(batch, list | tuple) else [batch]
         if not batches:
             raise ValueError("A step needs at least one batch.")
         sparse, dense, loss, aux = differentiate(state, batches[0], 0)
@@ -110,11 +111,7 @@ def make_step(
         if clip_norm is not None:
             norm = _global_norm(state.embeddings, sparse, dense)
             sparse, dense = _scaled(sparse, dense, clip_norm / norm.clamp(min=clip_norm))
-        ok = (
-            _sparse.is_finite(sparse) & _sparse.all_finite([loss, *pytree.tree_leaves(dense)])
-            if skip_nonfinite
-            else None
-        )
+        ok = _is_finite(state.embeddings, sparse, [loss, *pytree.tree_leaves(dense)]) if skip_nonfinite else None
         embeddings = _sparse.update(state.embeddings, sparse, where=ok)
         new = TrainState(embeddings, None if state.dense is None else _dense.update(state.dense, dense, where=ok))
         return new, (loss, aux) if has_aux else loss
@@ -135,6 +132,11 @@ def _checked_loss(result: Any, has_aux: bool) -> Tensor:
 def _scaled(sparse: _sparse.Gradient, dense: Any, factor: float | Tensor) -> tuple[_sparse.Gradient, Any]:
     # In at least float32, or unscaling would bring back the underflow that the scale prevented.
     return sparse * factor, pytree.tree_map(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)) * factor, dense)
+
+
+def _is_finite(emb: Embeddings, sparse: _sparse.Gradient, others: list[Tensor]) -> Tensor:
+    finite = _sparse.is_finite(sparse) & _sparse.all_finite(others)
+    return _ranks.everywhere(emb, finite) if _ranks.is_sharded(emb._key) else finite
 
 
 def _global_norm(emb: Embeddings, sparse: _sparse.Gradient, dense: Any) -> Tensor:

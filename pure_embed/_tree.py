@@ -38,6 +38,9 @@ def node(*, static: tuple[str, ...] = ()) -> Callable[[type[T]], type[T]]:
         def flatten(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
             return [getattr(tree, name) for name in names], tuple([getattr(tree, name) for name in static])
 
+        def unflatten(fixed: Any, children: Iterable[Any]) -> Any:
+            return cls(*fixed, *children)
+
         # torch takes None for a leaf, which `torch.func` then refuses. So an absent field goes into the structure.
         def flatten_present(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
             children, fixed = flatten(tree)
@@ -63,7 +66,7 @@ def node(*, static: tuple[str, ...] = ()) -> Callable[[type[T]], type[T]]:
         optree.register_pytree_node(
             cls,
             lambda tree: (*flatten(tree), names),
-            lambda fixed, children: cls(*fixed, *children),
+            unflatten,
             path_entry_type=optree.GetAttrEntry,
             namespace=NAMESPACE,
         )

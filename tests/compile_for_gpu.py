@@ -17,7 +17,7 @@ from triton.runtime.jit import create_function_from_signature
 
 import pure_embed as pe
 from helpers import POOLINGS, optimizer, random_bags
-from pure_embed_kernels import fused
+from pure_embed_kernels import back_ends
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
 BACK_END = make_backend(TARGET)
@@ -68,7 +68,7 @@ def run(name, label, dim, dtype, poolings, length, **options):
 
 
 triton.JITFunction.run = compile_only
-fused.BACK_ENDS["cpu"] = "cuda"
+back_ends.BACK_ENDS["cpu"] = "cuda"
 run("default", "rowwise", 128, torch.float32, ["sum"], 20)
 run("narrow", "adam", 16, torch.float32, ["sum"], 1)
 run("half", "partial-lamb", 64, torch.bfloat16, ["mean"], 20)

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from pure_embed_kernels import fused
+from pure_embed_kernels import back_ends
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -24,9 +24,9 @@ KERNELS = ["numba", pytest.param("triton", marks=interpreted), pytest.param("cud
 def _use(back_end, monkeypatch):
     if back_end == "triton":
         pytest.importorskip("triton")
-        monkeypatch.setitem(fused.BACK_ENDS, "cpu", "cuda")
+        monkeypatch.setitem(back_ends.BACK_ENDS, "cpu", "cuda")
     if back_end == "reference":
-        monkeypatch.delitem(fused.BACK_ENDS, "cpu")
+        monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
     return torch.device("cuda", 0) if back_end == "cuda" else torch.device("cpu")
 
 

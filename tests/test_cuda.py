@@ -9,7 +9,7 @@ import torch
 import pure_embed as pe
 from conftest import needs_gpu
 from helpers import ROOT, assert_close, assert_same, descend, one_table, random_bags, run_python, tree_map
-from pure_embed_kernels import fused
+from pure_embed_kernels import back_ends
 
 triton = pytest.importorskip("triton")
 ON_GPU = [pytest.param(torch.device("cuda", 0), marks=needs_gpu)]
@@ -36,7 +36,7 @@ def test_kernels_compile_with_wide_loads_no_spills_and_no_atomic_sums(architectu
 
 @pytest.fixture
 def triton_device(monkeypatch):
-    monkeypatch.setitem(fused.BACK_ENDS, "cpu", "cuda")
+    monkeypatch.setitem(back_ends.BACK_ENDS, "cpu", "cuda")
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 

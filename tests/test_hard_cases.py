@@ -6,7 +6,7 @@ from torch.func import grad, vmap
 
 import pure_embed as pe
 from helpers import MODES, assert_close, jagged, one_table, ones_like
-from pure_embed_kernels import fused
+from pure_embed_kernels import back_ends
 
 T = [2.0, 3.0, 7.0, 20.0]
 
@@ -148,7 +148,7 @@ def test_a_new_rate_between_lookup_and_backward(device):
 
 
 def test_vmap_over_tables_is_one_kernel_call(kernel_device, monkeypatch):
-    back_end, calls = fused._back_end(fused.BACK_ENDS[kernel_device.type]), []
+    back_end, calls = back_ends.of_device(kernel_device), []
     monkeypatch.setattr(back_end, "lookup", lambda *args, real=back_end.lookup: (calls.append(1), real(*args)))
     stacked = pe.stack([one_table([scale * x for x in T], device=kernel_device) for scale in (1, 10)])
     pooled = vmap(pe.lookup, in_dims=(0, None))(stacked, {"f": torch.tensor([[1, 2]], device=kernel_device)})

@@ -19,7 +19,7 @@ from helpers import (
     random_bags,
     random_like,
 )
-from pure_embed_kernels import fused
+from pure_embed_kernels import back_ends
 from pure_embed_kernels.cpu import launch
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -128,7 +128,7 @@ def test_a_thread_pool_stands_in_for_openmp(monkeypatch):
 @pytest.mark.parametrize("rows", [3, 70_000])
 def test_a_large_batch_matches_the_reference(monkeypatch, rows):
     got = large_step(2, rows)
-    monkeypatch.delitem(fused.BACK_ENDS, "cpu")
+    monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
     assert_same(got, large_step(2, rows), 1e-4)
 
 

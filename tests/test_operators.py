@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pure_embed as pe
@@ -45,7 +46,17 @@ def recorded(device, stacked):
     calls["pure_embed::scheduled_update"] = (*calls["pure_embed::update"], "ttt", [operands[1]])
     calls["pure_embed::locate"] = (layout, 0, operands[1])
     calls["pure_embed::gather"] = (buffers[0], torch.tensor([2, -1, 8], device=device))
+    calls["pure_embed::sum_over_ranks"] = ([buffers[0], operands[1]], dist.group.WORLD.group_name)
     return calls
+
+
+@pytest.fixture
+def one_rank():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
 
 
 OPERATORS = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("pure_embed::"))
@@ -53,7 +64,7 @@ OPERATORS = sorted(name for name in torch._C._dispatch_get_all_op_names() if nam
 
 @pytest.mark.parametrize("stacked", [False, True], ids=["solo", "stacked"])
 @pytest.mark.parametrize("name", OPERATORS)
-def test_opcheck(real_device, name, stacked):
+def test_opcheck(one_rank, real_device, name, stacked):
     results = torch.library.opcheck(getattr(ops, name.split("::")[1]), recorded(real_device, stacked)[name])
     assert set(results.values()) == {"SUCCESS"}
     assert len(results) == 4

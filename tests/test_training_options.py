@@ -10,7 +10,7 @@ import oracle
 import pure_embed as pe
 from helpers import address, assert_close, assert_same, descend, one_table, optimizer, random_bags, random_like
 from pure_embed import schedules
-from pure_embed_kernels import fused
+from pure_embed_kernels import back_ends
 
 SCHEDULES = {
     "constant": (schedules.constant(), [1] * 6),
@@ -167,7 +167,7 @@ def test_small_updates_add_up_where_rounding_to_nearest_stalls(device, dtype):
 @HALVES
 def test_rounding_noise_is_the_same_on_every_back_end(kernel_device, dtype, monkeypatch):
     got = nudged(dtype, kernel_device, 1.0, 2.0**-12, 3, 8)
-    monkeypatch.delitem(fused.BACK_ENDS, "cpu")
+    monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
     assert_close(got, nudged(dtype, "cpu", 1.0, 2.0**-12, 3, 8), 0)
 
 

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .back_ends import of_group
 from .layout import STEP, parse
 from .memory import constant
 from .operands import member_shape, ready, split, split_by_feature
 from .tracing import summary
 from .undo import UndoLog
-
-# The package of kernels for each type of device. Each is slow to import, so that waits for its first use.
-BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}
-
-
-@functools.cache
-def _back_end(name: str) -> Any:
-    return importlib.import_module(f"{__package__}.{name}")
 
 
 @functools.cache
@@ -40,11 +31,11 @@ def lookup(
 ) -> list[Tensor]:
     """For each group, the `bags` output rows of its features, one feature after another."""
     members, device = member_shape(counters, buffers, operands), counters.device
-    back_end, outputs = _back_end(BACK_ENDS[device.type]), []
+    outputs = []
     for call, count in zip(split(parse(layout), buffers, operands, counters), bags, strict=True):
         rows = call.group.rows
         outputs.append(torch.empty((*members, count, rows.dim), dtype=rows.compute_dtype, device=device))
-        back_end.lookup(ready(call, members, checked), members, outputs[-1])
+        of_group(call.group, device).lookup(ready(call, members, checked), members, outputs[-1])
     return outputs
 
 
@@ -70,8 +61,10 @@ class Update:
         step = _one_step(counters.shape[-1], device)
         self.counters = counters + (step if where is None else step * where.unsqueeze(-1))
         self.counters = (self.counters.expand(*members, -1) if members else self.counters).contiguous()
-        back_end = _back_end(BACK_ENDS[device.type])
-        self.parts = [back_end.Update(call, members, its_grads, where, self.counters) for call, its_grads in parts]
+        self.parts = [
+            of_group(call.group, device).Update(call, members, its_grads, where, self.counters)
+            for call, its_grads in parts
+        ]
 
     def spans(self) -> list[slice]:
         """For each group, which of the buffers are its."""

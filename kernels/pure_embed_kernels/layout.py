@@ -47,6 +47,7 @@ class TableLayout(NamedTuple):
     rows: int
     skip_bad_ids: bool
     salt: int  # keeps tables' rounding noise apart
+    first_id: int = 0  # of a shard, in the whole table
 
 
 class FeatureLayout(NamedTuple):
@@ -88,6 +89,47 @@ class Rows(NamedTuple):
         return torch.float64 if self.dtype == "float64" else torch.float32
 
 
+def share_of(count: int, rank: int, ranks: int) -> range:
+    """A rank's share of `count` things, as `torch.chunk` and DTensor deal them out."""
+    each = -(-count // ranks)
+    return range(min(rank * each, count), min((rank + 1) * each, count))
+
+
+class Sharding(NamedTuple):
+    """How a group's tables lie across ranks."""
+
+    group: str  # the name of the process group
+    rank: int
+    ranks: int
+    kind: str  # "replicated", "columns" or "rows"
+    owners: tuple[int | None, ...]  # for each table of the kind "rows", the one rank that holds all of it, if any
+
+    def rows(self, table: int, count: int, rank: int) -> range:
+        if self.kind == "rows" and self.owners[table] is None:
+            return share_of(count, rank, self.ranks)
+        return range(count if self.owners[table] in (None, rank) else 0)
+
+    def columns(self, dim: int, rank: int) -> range:
+        return share_of(dim, rank, self.ranks) if self.kind == "columns" else range(dim)
+
+    def shard(self, rows: Rows, tables: tuple[TableLayout, ...]) -> tuple[Rows, tuple[TableLayout, ...]]:
+        """What this rank holds."""
+        local, first_row = [], 0
+        for index, table in enumerate(tables):
+            own = self.rows(index, table.rows, self.rank)
+            local.append(table._replace(first_row=first_row, rows=len(own), first_id=own.start))
+            first_row += len(own)
+        return rows._replace(dim=len(self.columns(rows.dim, self.rank))), tuple(local)
+
+
+class RowPart(NamedTuple):
+    """Says that a local call's rows are some columns of wider ones, whose others are on other ranks."""
+
+    group: str
+    first_column: int
+    dim: int
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """Tables that share buffers, and the features that a call names on them, in order of table."""
@@ -96,6 +138,8 @@ class Group:
     hyper_count: int
     tables: tuple[TableLayout, ...]
     features: tuple[FeatureLayout, ...]
+    sharding: Sharding | None = None
+    part: RowPart | None = None
 
     @functools.cached_property
     def total_rows(self) -> int:
@@ -111,7 +155,8 @@ class Group:
 
     @functools.cached_property
     def buffer_specs(self) -> list[tuple[tuple[int, int], torch.dtype]]:
-        return self.rows.buffer_forms(self.total_rows)
+        rows, tables = self.sharding.shard(self.rows, self.tables) if self.sharding else (self.rows, self.tables)
+        return rows.buffer_forms(sum(table.rows for table in tables))
 
     @functools.cached_property
     def descriptor_rows(self) -> tuple[tuple[int, ...], ...]:
@@ -130,12 +175,13 @@ class Group:
 
     @functools.cache  # noqa: B019
     def salts(self, device: torch.device) -> Tensor:
-        return constant([table.salt for table in self.tables], device)
+        """`[tables, 2]`: the salt and the first id."""
+        return constant([(table.salt, table.first_id) for table in self.tables], device)
 
 
 def encode(groups: list[Group]) -> str:
     return json.dumps(
-        [_REVISION, *((g.rows, g.hyper_count, g.tables, g.features) for g in groups)], separators=(",", ":")
+        [_REVISION, *((g.rows, g.hyper_count, g.tables, g.features, g.sharding) for g in groups)], separators=(",", ":")
     )
 
 
@@ -151,6 +197,7 @@ def parse(layout: str) -> tuple[Group, ...]:
             hyper_count,
             tuple(TableLayout(*table) for table in tables),
             tuple(FeatureLayout(*feature) for feature in features),
+            sharding and Sharding._make([*sharding[:-1], tuple(sharding[-1])]),
         )
-        for rows, hyper_count, tables, features in json.loads(layout)[1:]
+        for rows, hyper_count, tables, features, sharding in json.loads(layout)[1:]
     )

@@ -47,7 +47,7 @@ def scratch(size: int, device: torch.device = CPU) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
     for ticket, (block, lease) in reversed(list(_pool.items())):
         # Of two threads, only one pops the entry.
-        if lease() is None and size <= len(block) <= size + size // 2 and _pool.pop(ticket, None):
+        if lease() is None and size <= len(block) <= size + size // 2 and _pool.pop(ticket, None) is not None:
             break
     else:
         with torch.inference_mode(False):

@@ -39,8 +39,8 @@ def unit(bits: Tensor, dtype: torch.dtype) -> Tensor:
     return (bits >> 8).to(dtype) * 2.0**-24
 
 
-def row_noise(key: Any, rows: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    """`[len(rows), dim]` uniform numbers, each a function of the key, its row and its column."""
+def row_noise(key: Any, rows: Tensor, columns: slice | range, dtype: torch.dtype) -> Tensor:
+    """`[len(rows), len(columns)]` uniform numbers, each a function of the key, its row and its column."""
     # Columns are mixed first, or two rows with nearby keys would hold the same numbers in another order.
-    columns = absorb(0, torch.arange(dim, device=rows.device))
-    return unit(mix(absorb(key, rows).unsqueeze(-1) ^ columns), dtype)
+    mixed = absorb(0, torch.arange(columns.start, columns.stop, device=rows.device))
+    return unit(mix(absorb(key, rows).unsqueeze(-1) ^ mixed), dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import fused
+from . import collectives, fused
 from .layout import FAULTS_WIDTH, parse
 from .memory import constant, duplicate
 from .operands import check, member_shape, split, split_by_feature
@@ -147,6 +147,12 @@ locate = _define("locate", "str layout, int group, Tensor ids", _locate, _fake_l
 row_sums = _define("row_sums", f"{_SHARED}, Tensor[] grads, bool squares", fused.row_sums, _fake_row_sums)
 gather = _define("gather", "Tensor buffer, Tensor index", gather_rows, _fake_gather)
 pack = _define("pack", "SymInt[] header, Tensor[] parts", join_ids, _fake_join_ids)
+sum_over_ranks = _define(
+    "sum_over_ranks",
+    "Tensor[] tensors, str group",
+    collectives.sum_over_ranks,
+    lambda tensors, _: [tensor.new_empty(tensor.shape) for tensor in tensors],
+)
 # What the compiler makes of `update`: `rights` says what it may do with each buffer, and `after` orders it.
 scheduled_update = _define(
     "scheduled_update",

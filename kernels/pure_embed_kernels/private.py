@@ -29,7 +29,8 @@ def can_hand_over() -> bool:
 def is_seen_elsewhere(tensor: Tensor) -> bool:
     """Whether a view, a NumPy array, an autograd graph or a running operator refers to the tensor or its memory."""
     # The storage is counted once for the tensor and once for its own Python object.
-    return tensor._use_count() != 1 or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) != 2
+    uses: int = tensor._use_count()  # type: ignore[attr-defined]
+    return uses != 1 or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) != 2
 
 
 def version(tensor: Tensor) -> int:
@@ -49,7 +50,7 @@ def swap(a: Tensor, b: Tensor, *calls: tuple[Any, ...]) -> None:
     as the compiler keeps weak references to its inputs.
     """
     steps = (
-        (torch._C._swap_tensor_impl, a, b),  # type: ignore[attr-defined]
+        (torch._C._swap_tensor_impl, a, b),
         *((setattr, a, "__class__", type(b)), (setattr, b, "__class__", type(a))),
         *((setattr, a, "__dict__", b.__dict__), (setattr, b, "__dict__", a.__dict__)),
         *calls,
@@ -71,12 +72,17 @@ def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
-def flattened(tensors: Sequence[Tensor]) -> Tensor:
+def flattened(tensors: list[Tensor]) -> Tensor:
     """`torch.cat` of the flattened tensors, in one call."""
-    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 assume = torch._check  # tells a tracer something about a size, and checks it at run time
+
+
+def functional_collectives() -> Any:
+    """The operators behind `torch.distributed._functional_collectives`, whose results are plain tensors."""
+    return torch.ops._c10d_functional
 
 
 def assert_in_graph(holds: Tensor, message: str) -> None:

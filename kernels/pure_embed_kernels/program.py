@@ -43,6 +43,11 @@ class Program(NamedTuple):
             )
         )
 
+    @property
+    def reduces(self) -> bool:
+        """Whether an element's result depends on the rest of its row."""
+        return any(map(self.uses, REDUCTIONS))
+
     def uses(self, op: str) -> bool:
         return any(node.op == op for node in self.body.nodes)
 

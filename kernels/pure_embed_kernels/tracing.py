@@ -154,7 +154,7 @@ def _install_operators() -> None:
     for operator, name in {"add": "add", "sub": "sub", "mul": "mul", "pow": "pow", "truediv": "div"}.items():
         setattr(Value, f"__r{operator}__", lambda self, other, name=name: _OPERATIONS[name](other, self))
     # As a method, `where` takes the condition second.
-    Value.where = lambda self, condition, other: primitive("where", condition, self, other)  # type: ignore[method-assign,assignment]
+    Value.where = lambda self, condition, other: primitive("where", condition, self, other)  # type: ignore[attr-defined]
 
 
 _install_operators()

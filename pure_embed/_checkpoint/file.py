@@ -73,7 +73,9 @@ def write(path: Path, entries: dict[str, Entry], description: Any) -> None:
             file.write(len(text).to_bytes(8, "little") + text)
             for chunk in (chunk for _, entry in ordered for piece in entry.pieces for chunk in _chunks(piece)):
                 # A copy: handing NumPy a leaf's own memory would stop updates from taking it, for good.
-                file.write(torch.empty(chunk.shape, dtype=chunk.dtype).copy_(chunk).view(-1).view(torch.uint8).numpy())
+                file.write(
+                    torch.empty(chunk.shape, dtype=chunk.dtype).copy_(chunk).view(-1).view(torch.uint8).numpy().data
+                )
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, target)
@@ -107,7 +109,7 @@ class Reader:
             if size >= needed:
                 safetensors.safe_open(path, "numpy")
             version = int(metadata.get("pure_embed_format", 0))
-            self.description = json.loads(metadata["pure_embed"]) if version == FORMAT else None
+            self.description: Any = json.loads(metadata["pure_embed"]) if version == FORMAT else None
         except (
             ValueError,
             LookupError,

@@ -25,7 +25,7 @@ def buffer_parts(emb: Embeddings) -> list[dict[str, Tensor]]:
     for group in SPECS[emb._key].groups:
         kinds = [(("weights",), True), *((("slots", slot.name), slot.wide) for slot in group.method.slots)]
         for buffer, (kind, wide) in zip(emb._buffers[group.buffers], kinds, strict=True):
-            views = (buffer if wide else buffer.squeeze(-1)).split([t.rows for t in group.tables], -1 - wide)
+            views = (buffer if wide else buffer.squeeze(-1)).split([t.rows for t in group.held()[1]], -1 - wide)
             found.append({name_of("tables", t.name, *kind): x for t, x in zip(group.tables, views, strict=True)})
     return found
 

@@ -87,8 +87,8 @@ class _Builder:
         if kind in ("dict", "OrderedDict"):
             return (dict if kind == "dict" else OrderedDict)((self.build(k), self.build(v)) for k, v in content)
         if kind == "record":
-            cls, fields = TrainState if content[0] is None else self.things[content[0]], content[1]
-            fields = {name: self.build(child) for name, child in fields.items()}
+            cls: Any = TrainState if content[0] is None else self.things[content[0]]
+            fields = {name: self.build(child) for name, child in content[1].items()}
             return (
                 cls._make(fields[name] for name in cls._fields) if issubclass(cls, tuple) else new_record(cls, fields)
             )

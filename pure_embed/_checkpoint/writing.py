@@ -101,6 +101,7 @@ class _Writer:
 
     def _embeddings(self, emb: Embeddings) -> dict[str, Any]:
         spec = SPECS[emb._key]
+        spec.require_whole("saved by pe.save, but by pe.distributed.save")
         optimizers = {
             name: settings.method_to_json(m, self.names, f"table {name!r}") for name, m in spec.methods.items()
         }

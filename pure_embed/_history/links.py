@@ -89,7 +89,7 @@ _links: dict[int, weakref.ref[Link]] = {}
 def link_to(leaf: Tensor) -> Link | None:
     """The link of the snapshots that depend on `leaf`, unless a write to the leaf has cut them off."""
     reference = _links.get(id(leaf))
-    link = reference and reference()
+    link = None if reference is None else reference()
     if link is None or link.is_intact():
         return link
     link.version = BROKEN

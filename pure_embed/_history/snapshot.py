@@ -39,11 +39,11 @@ class Snapshot(Tensor):
         kwargs = kwargs or {}
         if pytree.tree_any(is_snapshot, private.written_arguments(operation, args, kwargs)):
             raise RuntimeError(_READ_ONLY)
-        args, kwargs = pytree.tree_map(lambda x: x.inner if is_snapshot(x) else x, (args, kwargs))
+        args, kwargs = pytree.tree_map(lambda x: x.rebuilt if is_snapshot(x) else x, (args, kwargs))
         return operation(*args, **kwargs)
 
     @property
-    def inner(self) -> Tensor:
+    def rebuilt(self) -> Tensor:
         if getattr(self, "donated", False):
             raise RuntimeError(DONATED)
         alias = getattr(self, "alias", None)
@@ -58,12 +58,12 @@ class Snapshot(Tensor):
             return self.alias
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["rebuilt"], None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Tensor:
-        snapshot = private.hollow_like(Snapshot, inner["inner"])
-        snapshot.whole = snapshot.alias = inner["inner"]
+        snapshot = private.hollow_like(Snapshot, inner["rebuilt"])
+        snapshot.whole = snapshot.alias = inner["rebuilt"]
         return snapshot
 
     def _stable_hash_for_caching(self) -> str:
@@ -72,8 +72,8 @@ class Snapshot(Tensor):
     def __setitem__(self, index: Any, value: Any) -> None:
         raise RuntimeError(DONATED if self.donated else _READ_ONLY)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return f"<donated tensor of shape {list(self.shape)}>" if self.donated else repr(self.inner)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<donated tensor of shape {list(self.shape)}>" if self.donated else repr(self.rebuilt)
 
 
 def is_snapshot(tensor: Any) -> bool:
@@ -109,7 +109,7 @@ def settle(leaf: Any) -> None:
     """Makes a snapshot a plain tensor again, with memory of its own."""
     with LOCK, private.plain_torch():
         if is_snapshot(leaf):
-            plain = leaf.inner.detach().requires_grad_(leaf.requires_grad)
+            plain = leaf.rebuilt.detach().requires_grad_(leaf.requires_grad)
             private.swap(leaf, plain, *restamping(leaf, plain))
 
 

@@ -50,7 +50,7 @@ class Log(NamedTuple):
         for chunk in self.chunks():
             count += len(chunk.clicks)
             for digest, column in zip(digests, chunk, strict=True):
-                digest.update(column.contiguous().numpy())
+                digest.update(column.numpy().tobytes())
         return count, "".join(digest.hexdigest()[:8] for digest in digests)
 
 

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import datetime
+import io
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 import pure_embed as pe
+
+_PATIENCE = datetime.timedelta(minutes=5)  # with a rank that does not answer
 
 
 def _device(name: str) -> torch.device:
@@ -45,8 +51,24 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
 
 
-def resumed(path: Path, example: str, device: torch.device) -> dict[str, Any]:
-    saved = pe.load(path, device=device)
+def resumed(path: Path, example: str, device: torch.device, mesh: Any = None) -> dict[str, Any]:
+    sharded = path.is_dir() or mesh is not None
+    saved = pe.distributed.load(path, mesh=mesh, device=device) if sharded else pe.load(path, device=device)
     if not isinstance(saved, dict) or saved.get("example") != example:
         raise ValueError(f"{path} was not saved by the {example} example.")
     return saved
+
+
+@contextlib.contextmanager
+def ranks(options: argparse.Namespace) -> Iterator[Any]:
+    """Under torchrun, a mesh of all the ranks, of which only the first prints. Otherwise None."""
+    if "LOCAL_RANK" not in os.environ:
+        yield None
+        return
+    if options.device.type == "cuda":
+        options.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    mesh = dist.init_device_mesh(options.device.type, (dist.get_world_size(),))
+    with contextlib.redirect_stdout(io.StringIO() if dist.get_rank() else sys.stdout):
+        yield mesh
+    dist.destroy_process_group()

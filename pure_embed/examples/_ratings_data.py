@@ -66,19 +66,18 @@ def _named(fields: list[str]) -> dict[str, list[int]]:
 
 def _layout(found: Sample) -> tuple[int, list[int]]:
     """The first line of ratings, and the three columns."""
-    header, columns = None, [0, 1, 2]
+    numbers = list(found.lines)
+    for at, number in enumerate(numbers[:-1]):
+        if all(_named(found.lines[number]).values()):
+            return numbers[at + 1], _from_header(found, number, found.lines[number])
     for number, fields in found.lines.items():
         fields = fields + [""] * (found.width - len(fields))
         # Titles and headers have no number where the rating belongs, and do not start with two numbers.
-        if (
-            found.is_number(fields[columns[2]])
-            or sum(map(found.is_number, fields[:3])) >= 2
-            or (header and all(_named(header).values()))
-        ):
-            return number, columns
+        if found.is_number(fields[2]) or all(map(found.is_number, fields[:2])):
+            return number, [0, 1, 2]
         if sum(map(bool, fields)) >= 3:
-            header, columns = fields, _from_header(found, number, fields)
-    raise found.error(max(found.lines), "no line up to here has a user, an item and a number as its rating.")
+            _from_header(found, number, fields)
+    raise found.error(numbers[-1], "no line up to here has a user, an item and a number as its rating.")
 
 
 def _from_header(found: Sample, line: int, fields: list[str]) -> list[int]:

@@ -17,9 +17,15 @@ from ._click_log import Log, Rows
 TABLE_ROWS, MIN_ROWS, SAVE_EVERY, AUC_BINS = 100_000, 100, 1000, 1 << 16
 
 
-def new_model(log: Log, first: Rows, device: torch.device) -> pe.TrainState:
+def new_model(log: Log, first: Rows, device: torch.device, mesh: Any) -> pe.TrainState:
     tables = dict.fromkeys(log.categories, pe.Table(TABLE_ROWS, _dlrm.DIM, init_scale=0.02))
-    emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad(0.02), device=device)
+    setting = tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad(0.02)
+    if mesh is None:
+        emb = pe.init(*setting, device=device)
+    else:
+        emb = pe.distributed.init(
+            *setting, plan=pe.distributed.plan(*setting, ranks=mesh.size()), mesh=mesh, device=device
+        )
     click_rate = float((first.clicks.sum() + 1) / (len(first.clicks) + 2))
     params = _dlrm.new_params(first.numbers.shape[1], len(tables), click_rate)
     return pe.TrainState(emb, pe.dense.init(params, pe.adam(0.002)).to(device))
@@ -30,12 +36,12 @@ def as_batch(log: Log, rows: Rows, device: torch.device) -> pe.Batch:
     return pe.Batch(ids, (rows.numbers.to(device), rows.clicks.to(device)))
 
 
-def train(log: Log, stop: int, digest: str, options: argparse.Namespace) -> tuple[pe.TrainState, float]:
+def train(log: Log, stop: int, digest: str, options: argparse.Namespace, mesh: Any) -> tuple[pe.TrainState, float]:
     """The model after the first `stop` rows, and their click rate."""
     first = next(log.batches(0, min(stop, 10_000), 10_000))
     run: dict[str, Any] = {"example": "clicks", "digest": digest, "rows": 0, "clicks": 0.0}
     if options.resume:
-        saved = _command_line.resumed(options.resume, "clicks", options.device)
+        saved = _command_line.resumed(options.resume, "clicks", options.device, mesh)
         state = saved.pop("state")
         if (list(state.embeddings.tables), state.dense.params["bottom0.weight"].shape[1]) != (
             log.categories,
@@ -44,19 +50,23 @@ def train(log: Log, stop: int, digest: str, options: argparse.Namespace) -> tupl
             raise ValueError(f"{options.resume} was trained on a log with other columns.")
         run = saved if saved["digest"] == digest else run  # on another log, training starts at its first row
     else:
-        state = new_model(log, first, options.device)
+        state = new_model(log, first, options.device, mesh)
     # A short log needs small batches, to get enough steps out of one pass.
     size, step = 2 ** min(max(int(math.log2(stop / 500)), 4), 11), pe.jit(pe.make_step(_dlrm.loss_fn))
-    with tqdm(initial=run["rows"], total=stop, unit="rows", desc="training") as bar:
+    rank, ranks = (0, 1) if mesh is None else (mesh.get_local_rank(), mesh.size())
+    save = pe.distributed.save if ranks > 1 or (options.save and options.save.is_dir()) else pe.save
+    with tqdm(initial=run["rows"], total=stop, unit="rows", desc="training", disable=rank > 0) as bar:
         for number, rows in enumerate(log.batches(run["rows"], stop, size), 1):
-            state, _ = step(state, as_batch(log, rows, options.device))
+            state, _ = step(
+                state, as_batch(log, Rows(*(column.tensor_split(ranks)[rank] for column in rows)), options.device)
+            )
             run |= {"rows": run["rows"] + len(rows.clicks), "clicks": run["clicks"] + float(rows.clicks.sum())}
             bar.update(len(rows.clicks))
             if options.save and number % SAVE_EVERY == 0:
-                pe.save(run | {"state": state}, options.save)
+                save(run | {"state": state}, options.save)
     pe.check(state)
     if options.save:
-        pe.save(run | {"state": state}, options.save)
+        save(run | {"state": state}, options.save)
     return state, (run["clicks"] + 0.5) / (stop + 1)
 
 
@@ -85,14 +95,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser = _command_line.parser(__doc__, "Criteo's format or a CSV with a header, plain or .gz; else a synthetic log")
     parser.add_argument("--label", metavar="NAME", help="the label's column, if it is not called click or label")
     options = parser.parse_args(arguments)
-    with _command_line.one_line_errors():
+    with _command_line.one_line_errors(), _command_line.ranks(options) as mesh:
         log = _click_log.synthetic() if options.file is None else _click_log.read(options.file, options.label)
         count, digest = log.survey()
         if count < MIN_ROWS:
             raise ValueError(f"{options.file}: {count} rows are too few to train and test on. It takes {MIN_ROWS}.")
         print(f"{count:,} rows from {options.file or 'a seeded synthetic log, as no FILE was given'}")
         split = int(0.8 * count)
-        test(log, split, count, *train(log, split, digest, options))
+        test(log, split, count, *train(log, split, digest, options, mesh))
 
 
 if __name__ == "__main__":

@@ -131,7 +131,8 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
             ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
         step, seed = packed.counter_of(call, member, L.STEP) + 1, packed.counter_of(call, member, L.SEED)
         uniforms = ops.rule_uniforms(packed.hyper_of(call, member, table), step)
-        key = _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), pointer(own.salts, int64)[table])
+        key = _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), pointer(own.salts, int64)[2 * table])
+        first_id = pointer(own.salts, int64)[2 * table + 1]
         logged = atomic_add(call.status + 8 * LOGGED, runs)
         for run in range(runs):
             ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
@@ -151,7 +152,7 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
             if own.log_rows:
                 ops.save(logs, logged + run, buffers, first_row + row)
                 pointer(own.log_rows, int64)[logged + run] = member * own.total_rows + first_row + row
-            ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, _absorb(key, row))
+            ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, _absorb(key, first_id + row))
 
     @inline
     def body(address: int) -> None:

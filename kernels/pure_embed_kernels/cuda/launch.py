@@ -40,7 +40,7 @@ def loads_for(group: Group, most: int) -> int:
     return max(1, most >> (rows.dtype == "float64") + group.has_max + (rows.read is not None) + bool(rows.bits))
 
 
-def bag_tile(rows: int, bags: int, length: int) -> dict[str, int]:
+def bag_tile(rows: int, bags: int, length: int) -> dict[str, Any]:
     """`rows` as bags by ids. Ids come in powers of 4, so that few variants are ever compiled."""
     ids = 1
     while 4 * ids <= min(rows, length // max(bags, 1)):

@@ -208,10 +208,10 @@ def _apply_kernel(
         step = tl.load(counters_ptr + member * counters_stride + _STEP) + 1
         zero = tl.zeros([1, 1, 1], tl.uint32)
         key = rule.absorb(
-            rule.absorb(rule.absorb(rule.absorb(zero, seed >> 32), seed), step), tl.load(salts_ptr + table)
+            rule.absorb(rule.absorb(rule.absorb(zero, seed >> 32), seed), step), tl.load(salts_ptr + 2 * table)
         )
         local_row = row - described(descriptors_ptr, feature, FIRST_ROW)
-        key = rule.absorb(key, local_row)
+        key = rule.absorb(key, tl.load(salts_ptr + 2 * table + 1) + local_row)
         noise = (rule.mix(key ^ rule.absorb(zero, column)) >> 8).to(grad.dtype) * 2.0**-24
         inputs = packed.widened(stored, sums_ptr) + (grad, (high - low).to(grad.dtype), noise)  # noqa: RUF005
         results = rule.run(RULE, inputs, uniforms_ptr + (member * tables + table) * UNIFORMS, column < DIM)

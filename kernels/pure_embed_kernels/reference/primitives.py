@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import collectives
+from ..layout import RowPart
 from ..program import Node, Program, evaluate
 
 
@@ -51,17 +53,27 @@ def run_prelude(program: Program, hyper: Tensor, step: Tensor) -> list[Tensor]:
 
 
 def run_body(
-    program: Program, uniforms: Sequence[Tensor], buffers: Sequence[Tensor], inputs: Mapping[str, Any]
+    program: Program,
+    uniforms: Sequence[Tensor],
+    buffers: Sequence[Tensor],
+    inputs: Mapping[str, Any],
+    part: RowPart | None = None,
 ) -> list[Tensor]:
     """The outputs for rows of `buffers`. `inputs` holds the gradient, count and noise where the body reads them."""
     rows = buffers[0]
 
     def read(node: Node) -> Tensor:
         if node.op in ("constant", "width"):
-            number = node.value if node.op == "constant" else rows.shape[-1]
+            number = node.value if node.op == "constant" else part.dim if part else rows.shape[-1]
             return torch.full((), number, dtype=rows.dtype, device=rows.device)
         if node.op in ("uniform", "buffer"):
             return (uniforms if node.op == "uniform" else buffers)[int(node.value)]
         return inputs[node.op]
 
-    return evaluate(program.body, read, PRIMITIVES)
+    if part is None:
+        return evaluate(program.body, read, PRIMITIVES)
+    across_ranks = {
+        "sum": lambda x: collectives.all_reduce(PRIMITIVES["sum"](x), "sum", part.group),
+        "amax": lambda x: collectives.all_reduce(PRIMITIVES["amax"](x), "max", part.group),
+    }
+    return evaluate(program.body, read, PRIMITIVES | across_ranks)

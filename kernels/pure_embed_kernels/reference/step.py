@@ -63,7 +63,9 @@ def _run(program: Program, call: Operands, located: Located, step: Tensor, input
     """`program` on the row at each position."""
     dtype, table = call.group.rows.compute_dtype, _described(call.group, L.TABLE, located)
     uniforms = [_at(uniform.to(dtype), table).unsqueeze(-1) for uniform in run_prelude(program, call.hyper, step)]
-    return run_body(program, uniforms, [_stored(buffer, located).to(dtype) for buffer in call.buffers], inputs)
+    return run_body(
+        program, uniforms, [_stored(buffer, located).to(dtype) for buffer in call.buffers], inputs, call.group.part
+    )
 
 
 def _read(call: Operands, located: Located) -> Tensor:
@@ -111,11 +113,24 @@ def position_grads(call: Operands, located: Located, grads: Sequence[Tensor]) ->
     return spread
 
 
+def new_rows(call: Operands, located: Located, grad: Tensor, count: Tensor) -> list[Tensor]:
+    """What the rule makes of the row at each position, for each buffer."""
+    group, step, inputs = call.group, call.counters[L.STEP] + 1, {"grad": grad, "count": count}
+    assert group.rows.rule is not None
+    if group.rows.rule.uses("noise"):
+        tables = [group.tables[feature.table] for feature in group.features]
+        key = noise.absorb(
+            noise.step_key(call.counters[L.SEED], step), _per_position([t.salt for t in tables], located)
+        )
+        ids = located.row + _per_position([table.first_id - table.first_row for table in tables], located)
+        first = group.part.first_column if group.part else 0
+        inputs["noise"] = noise.row_noise(key, ids, range(first, first + group.rows.dim), grad.dtype)
+    return _run(group.rows.rule, call, located, step, inputs)
+
+
 def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Tensor | None) -> list[Tensor]:
     group, row = call.group, located.row
-    assert group.rows.rule is not None
-    length, step = row.shape[0], call.counters[L.STEP] + 1
-    table = _described(group, L.TABLE, located)
+    length, table = row.shape[0], _described(group, L.TABLE, located)
     active = (row >= 0) & (call.hyper[:, L.FROZEN] == 0)[table] & (True if where is None else where)
 
     # Every position computes its row's new value, and the row takes it from its first position.
@@ -123,16 +138,8 @@ def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Ten
     first = row.new_full((group.total_rows + 1,), length).scatter_reduce(0, (row + 1) * active, position, "amin")
     leader = torch.where(active, first[row + 1], -1)
     spread = position_grads(call, located, grads)
-    inputs = {
-        "grad": _take(_sum_by(leader, spread, length), leader),
-        "count": _take(_sum_by(leader, torch.ones_like(spread[:, :1]), length), leader).clamp(min=1),
-    }
-    if group.rows.rule.uses("noise"):
-        salts = _per_position([group.tables[feature.table].salt for feature in group.features], located)
-        key = noise.absorb(noise.step_key(call.counters[L.SEED], step), salts)
-        local_row = row - _described(group, L.FIRST_ROW, located)
-        inputs["noise"] = noise.row_noise(key, local_row, group.rows.dim, spread.dtype)
-    results = _run(group.rows.rule, call, located, step, inputs)
+    count = _take(_sum_by(leader, torch.ones_like(spread[:, :1]), length), leader).clamp(min=1)
+    results = new_rows(call, located, _take(_sum_by(leader, spread, length), leader), count)
     touched, origin = (first[1:] < length).unsqueeze(-1), first[1:].clamp(max=length - 1)
     return [
         torch.where(touched, _at(new.expand(length, old.shape[-1]).to(old.dtype), origin), old)

@@ -1,0 +1,27 @@
+"""Finds the kernels for a call."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from .layout import Group
+
+# The package of kernels for each type of device. Each is slow to import, so that waits for its first use.
+BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}
+
+
+@functools.cache
+def _imported(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def of_device(device: torch.device) -> Any:
+    return _imported(BACK_ENDS[device.type])
+
+
+def of_group(group: Group, device: torch.device) -> Any:
+    return _imported("sharded") if group.sharding else of_device(device)

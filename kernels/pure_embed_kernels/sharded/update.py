@@ -1,0 +1,139 @@
+"""Ids and gradients travel to the shards, which update as one process would on the joined batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import collectives
+from .. import layout as L
+from ..back_ends import of_device
+from ..layout import Rows
+from ..operands import Operands
+from ..reference import step
+from ..reference.locate import Located
+from ..tracing import summary
+from ..undo import UndoLog
+from .delivery import deliver
+from .lookup import by_position, fetch, located, peaks, reads_whole_rows, refuse_stacks
+from .routing import Route, is_split
+
+
+def _outgoing(call: Operands, route: Route, grad: Tensor, answers: dict[int, Tensor] | None) -> dict[int, Tensor]:
+    """The gradient of the rows that each rank would answer a lookup with."""
+    sharding, split = call.group.sharding, route.split
+    assert sharding is not None
+    if split is None:
+        spans = {rank: sharding.columns(grad.shape[1], rank) for rank in route.messages}
+        return {rank: grad[:, span.start : span.stop] for rank, span in spans.items()}
+    if route.feature.pooling is None:
+        return {rank: grad[positions] for rank, positions in enumerate(split.positions)}
+    if route.feature.pooling != "max":
+        return dict.fromkeys(route.messages, grad if split.divisor is None else grad / split.divisor)
+    assert answers is not None
+    positions, rows = by_position(route, answers)
+    peak, index = peaks(route, positions, rows)
+    last, position = len(split.bag), positions.unsqueeze(-1)
+    candidate = torch.where((rows == peak.gather(0, index)) | rows.isnan(), position, last)
+    first = index.new_full(peak.shape, last).scatter_reduce(0, index, candidate, "amin")
+    shares = torch.where(position == first.gather(0, index), grad.gather(0, index), 0)
+    return dict(enumerate(shares.split([len(each) for each in split.positions])))
+
+
+class Update:
+    """One group's update. Making it does all the communication, and writes nothing but the faults in `counters`."""
+
+    def __init__(
+        self, call: Operands, members: tuple[int, ...], grads: Sequence[Tensor], where: Tensor | None, counters: Tensor
+    ) -> None:
+        refuse_stacks(members)
+        group, go = call.group, where is None or bool(where)
+        assert group.sharding is not None
+        self.sharding = sharding = group.sharding
+        # Which id won a maximum shows only in the rows themselves.
+        needs_rows = any(feature.pooling == "max" and is_split(group, feature) for feature in group.features)
+        answers = [each for _, each in fetch(call)] if needs_rows else [None] * len(grads)
+        routes, local, entries, skipped = deliver(call, True, go)
+        if skipped[:, 0].any():
+            starts, skipped = (
+                counters.new_tensor([each.counter for each in group.features]),
+                skipped.to(counters.device),
+            )
+            counters.index_add_(0, starts + L.BAD_IDS, skipped[:, 0])
+            counters.scatter_reduce_(0, starts + L.WORST_ID, skipped[:, 1], "amax")
+
+        shares = [_outgoing(call, *each) for each in zip(routes, grads, answers, strict=True)]
+        outgoing = [[each[rank] for each in shares if rank in each] for rank in range(sharding.ranks)]
+        width, by_sender = len(sharding.columns(group.rows.dim, sharding.rank)), sorted(entries)
+        sizes = [width * sum(outputs for sender, _, outputs in entries if sender == r) for r in range(sharding.ranks)]
+        arrived = collectives.exchange(outgoing, sizes, call.weights, sharding.group).view(-1, width)
+        pieces = (
+            dict(zip(by_sender, arrived.split([outputs for *_, outputs in by_sender]), strict=True)) if entries else {}
+        )
+        self.local = local and _prepare(local, [pieces[entry] for entry in entries], where, counters.clone())
+        self.capacity = self.local.capacity if self.local else 0
+        self.length = local.ids.shape[-1] if local else 0
+
+    def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
+        if self.local:
+            self.local.apply(buffers, log)
+
+    def sum_rows(self, summary: Rows, rows: Tensor, sums: Tensor) -> None:
+        """Puts the whole squared norm, over all ranks, in the first position."""
+        if summary.wide[0]:
+            raise ValueError("The rows of a sharded gradient lie on several ranks, and cannot be listed or coalesced.")
+        squares = sums.new_zeros(self.length, 1)
+        if self.local:
+            width = len(self.sharding.columns(summary.dim, self.sharding.rank))
+            self.local.sum_rows(summary._replace(dim=width), rows.new_empty(self.length), squares)
+        total = squares.sum(dtype=torch.float64)
+        sums[0] = (
+            total if self.sharding.kind == "replicated" else collectives.all_reduce(total, "sum", self.sharding.group)
+        )
+
+
+def _prepare(local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> _AcrossColumns:
+    rule = local.group.rows.rule
+    assert rule is not None
+    if local.group.part and (rule.reduces or rule.uses("noise")):
+        return _AcrossColumns(local, grads, where, counters)
+    return of_device(counters.device).Update(local, (), grads, where, counters)
+
+
+class _AcrossColumns:
+    """The update of a rule that needs whole rows, when this rank has some columns of them.
+
+    The kernels sum the gradients. The rule then runs in torch on the touched rows, and adds its sums across the ranks.
+    """
+
+    def __init__(self, local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> None:
+        group, length = local.group, local.ids.shape[-1]
+        if reads_whole_rows(local):
+            ids, sums = step.row_sums(local, located(local), grads, squares=False)
+        else:
+            ids, sums = local.ids.new_full((length,), -1), local.weights.new_empty(length, group.rows.dim)
+            of_device(ids.device).Update(local, (), grads, None, counters).sum_rows(
+                summary(group.rows, False), ids, sums
+            )
+        positions = (ids >= 0).nonzero().squeeze(-1)
+        starts = local.ids[L.VALUES : len(group.features) * L.HEADER_WIDTH : L.HEADER_WIDTH].contiguous()
+        feature = torch.searchsorted(starts, positions, right=True) - 1
+        self.rows, self.grad = ids[positions] + group.descriptors(ids.device)[feature, L.FIRST_ROW], sums[positions]
+        # The sums are divided by their counts already.
+        touched, once = Located(self.rows, self.rows, feature, self.rows, self.rows), torch.ones_like(self.grad[:, :1])
+        self.results = step.new_rows(local, touched, self.grad, once)
+        self.capacity = len(self.rows) if where is None or where else 0
+
+    def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
+        if self.capacity and log:
+            for index, buffer in enumerate(buffers):
+                torch.index_select(buffer, 0, self.rows, out=log.saved(index))
+            log.rows().copy_(self.rows)
+        for buffer, result in zip(buffers, self.results, strict=True) if self.capacity else ():
+            # Through `data`, as kernels do not count as writes either.
+            buffer.data.index_copy_(0, self.rows, result.expand(self.capacity, buffer.shape[1]).to(buffer.dtype))
+
+    def sum_rows(self, summary: Rows, rows: Tensor, sums: Tensor) -> None:
+        sums[0] = self.grad.square().sum()

@@ -1,0 +1,1 @@
+"""Where tables go, and how sharded states are made, joined and stored."""

@@ -1,0 +1,164 @@
+"""Sharded checkpoints: a folder with the tables in torch.distributed.checkpoint's format, and the rest in ours.
+
+Each save writes its tables to a new subfolder, and then replaces the one small file that names it. So a rank that
+dies at any moment leaves the earlier checkpoint whole.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import re
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pure_embed_kernels import collectives
+
+from .. import _checkpoint
+from .._embeddings import Embeddings
+from .._nests import map_nest
+from .._spec import SPECS, intern
+from .planner import Plan, plan_for
+from .states import MESHES, pinned, placed, rearranged, shards
+
+_INDEX, _TABLES = "state.safetensors", re.compile(r"tables-[0-9a-f]{15}")
+
+
+def _items(states: list[Embeddings]) -> dict[str, Any]:
+    """What torch.distributed.checkpoint is to move. It stores once what several ranks offer under one name."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    items = {}
+    for number, emb in enumerate(states):
+        spec = SPECS[emb._key]
+        for name, (table, view) in shards(emb).items():
+            placement, size = spec.placement(table), spec.tables[table]
+            if not size.rows or (isinstance(placement, int) and not len(view)):
+                continue
+            if spec.placed and (placement == "rows" or (placement == "columns" and view.dim() == 2)):
+                whole = torch.empty((size.rows, size.dim)[: view.dim()], device="meta")
+                axis = Shard(int(placement == "columns"))
+                view = DTensor.from_local(
+                    view, MESHES[spec.placed.group], [axis], shape=whole.shape, stride=whole.stride()
+                )
+            items[f"{number}/{name}"] = view
+    return items
+
+
+def _ranks_of(states: list[Embeddings]) -> dict[str, Any]:
+    groups = {each.group for emb in states if (each := SPECS[emb._key].placed)}
+    if len(groups) > 1 or (groups and not all(SPECS[emb._key].placed for emb in states)):
+        raise ValueError("The embeddings of one sharded checkpoint must all be on the same mesh.")
+    return {"process_group": MESHES[groups.pop()].get_group()} if groups else {"no_dist": True}
+
+
+@contextmanager
+def _reporting(path: Path, action: str) -> Iterator[None]:
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except CheckpointException as error:  # not an Exception, and pages long
+        rank, (cause, _) = min(error.failures.items())
+        raise OSError(
+            f"{action} the tables of {path} failed on rank {rank}: {type(cause).__name__}: {cause}"
+        ) from error
+
+
+def save(state: Any, path: str | os.PathLike[str]) -> None:
+    """Writes a checkpoint to a folder that all ranks can reach, atomically. All ranks call it together.
+
+    Each rank writes its own shards. What lies outside the tables, such as the dense parameters, is taken from rank 0.
+    """
+    import torch.distributed.checkpoint as dcp
+
+    folder, states = Path(path), []
+
+    def outline(part: Any) -> Any:
+        if not isinstance(part, Embeddings):
+            return part
+        if part.step.dim() or SPECS[part._key].groups[0].method.rule is None:
+            raise ValueError("A frozen state or a stack of states is not sharded. Save it with pe.save.")
+        states.append(pinned(part))
+        spec = SPECS[part._key]
+        empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
+        return rearranged(part, intern(empty, spec.features, spec.methods))
+
+    rest, ranks = map_nest(outline, state), _ranks_of(states)
+    if not states:
+        raise TypeError("pe.distributed.save takes a state with embeddings in it.")
+    where = SPECS[states[0]._key].placed
+
+    def from_rank_0(number: int) -> int:
+        mine = states[0]._counters.new_tensor(0 if where and where.rank else number)
+        return int(collectives.all_reduce(mine, "sum", where.group)) if where else number
+
+    tables = f"tables-{from_rank_0(secrets.randbits(60)):015x}"
+    with _reporting(folder, "Saving"):
+        dcp.save(_items(states), checkpoint_id=folder / tables, **ranks)
+    failed = True
+    try:
+        if not (where and where.rank):
+            rows = [{name: table.rows for name, table in emb.tables.items()} for emb in states]
+            _checkpoint.save({"tables": tables, "rows": rows, "state": rest}, folder / _INDEX)
+            for older in folder.iterdir():
+                if _TABLES.fullmatch(older.name) and older.name != tables:
+                    shutil.rmtree(older, ignore_errors=True)
+        failed = False
+    finally:
+        failed_there = from_rank_0(failed)  # also keeps the others from going on before the checkpoint is complete
+    if failed_there:
+        raise OSError(f"Saving {folder} failed on rank 0. Any earlier checkpoint is intact.")
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    mesh: Any = None,
+    plan: Plan | None = None,
+    device: torch.device | str = "cpu",
+    provide: Mapping[str, Any] | None = None,
+) -> Any:
+    """What `save` wrote, on any number of ranks. The tables' format is torch's, which holds pickles: trust the source.
+
+    Args:
+        mesh: The ranks to load on, which all call this together. Without it, the tables are whole in this process.
+        plan: By default, one that the planner makes for the mesh.
+    """
+    import torch.distributed.checkpoint as dcp
+
+    folder, states = Path(path), []  # type: ignore[var-annotated]
+    if plan is not None and mesh is None:
+        raise ValueError("Loading under a plan needs the mesh as well.")
+    if not (folder / _INDEX).is_file():
+        raise FileNotFoundError(f"{folder} is not a folder that pe.distributed.save completed: it has no {_INDEX}.")
+    index = _checkpoint.load(folder / _INDEX, device=device, provide=provide)
+    if not (isinstance(index, dict) and _TABLES.fullmatch(str(index.get("tables")))):
+        raise ValueError(f"{folder / _INDEX} was not written by pe.distributed.save.")
+
+    def full_size(part: Any) -> Any:
+        if not isinstance(part, Embeddings):
+            return part
+        spec, rows = SPECS[part._key], index["rows"][len(states)]
+        tables = {name: dataclasses.replace(table, rows=rows[name]) for name, table in spec.tables.items()}
+        where = None
+        if mesh is not None:
+            chosen = plan or plan_for(tables, spec.features, spec.methods, mesh.size(), math.inf, {}, {})
+            where = placed(tables, chosen, mesh, device)
+        states.append(rearranged(part, intern(tables, spec.features, spec.methods, where)))
+        return states[-1]
+
+    state = map_nest(full_size, index["state"])
+    with _reporting(folder, "Loading"), torch.no_grad():
+        dcp.load(_items(states), checkpoint_id=folder / index["tables"], **_ranks_of(states))
+    return state

@@ -1,0 +1,169 @@
+"""Chooses where each table goes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from pure_embed_kernels.layout import Rows, share_of
+
+from .. import _display
+from .._config import Feature, Table, whole_number
+from .._init import checked_optimizers
+from .._messages import unknown
+from .._method import Method, Optimizer
+from .._spec import rows_of
+
+Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
+MAX_RANKS = 4096
+_NARROWEST = 16  # columns; fewer would waste most of each cache line
+
+
+class _Cost(NamedTuple):
+    rows: int
+    form: Rows
+    traffic: float  # elements read for each example
+
+    def bytes_on(self, placement: Placement, rank: int, ranks: int) -> int:
+        rows, form = self.rows, self.form
+        if placement == "rows":
+            rows = len(share_of(rows, rank, ranks))
+        elif placement == "columns":
+            form = form._replace(dim=len(share_of(form.dim, rank, ranks)))
+        elif placement not in ("replicated", rank):
+            return 0
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in form.buffer_forms(rows))
+
+    def best_split(self, ranks: int) -> Placement:
+        """By columns, one partial row comes back for each bag and not `ranks` whole ones. But sums must not span them."""
+        independent = self.form.rule is not None and not (self.form.rule.reduces or self.form.rule.uses("noise"))
+        return "columns" if independent and len(share_of(self.form.dim, ranks - 1, ranks)) >= _NARROWEST else "rows"
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Where each table goes: "replicated", split by "rows" or by "columns", or whole on the rank of that number."""
+
+    ranks: int
+    placements: Mapping[str, Placement]
+    bytes_by_table: Mapping[str, tuple[int, ...]]  # on each rank, optimizer slots included
+
+    @property
+    def bytes_by_rank(self) -> list[int]:
+        return [sum(column) for column in zip(*self.bytes_by_table.values(), strict=True)]
+
+    def _sheets(self) -> list[_display.Sheet]:
+        rows: list[tuple[str, ...]] = [
+            (
+                _display.printable(name),
+                f"on rank {where}" if isinstance(where, int) else where if where == "replicated" else f"by {where}",
+                *(_display.size(total(self.bytes_by_table[name])) for total in (sum, max)),
+            )
+            for name, where in self.placements.items()
+        ]
+        low, high = (_display.size(extreme(self.bytes_by_rank)) for extreme in (min, max))
+        title = f"Plan for {self.ranks} ranks, which hold from {low} to {high}"
+        return [_display.Sheet(title, ("table", "placement", "in all", "most on a rank"), rows)]
+
+    def __repr__(self) -> str:
+        return _display.as_text(self._sheets())
+
+    def _repr_html_(self) -> str:
+        return _display.as_html(self._sheets())
+
+
+def plan(
+    tables: Mapping[str, Table],
+    features: Mapping[str, Feature],
+    optimizer: Optimizer | None = None,
+    *,
+    ranks: int,
+    memory: float = math.inf,
+    lookups: Mapping[str, float] | None = None,
+    overrides: Mapping[str, Placement] | None = None,
+) -> Plan:
+    """Keeps tables whole, and the ranks equally busy. It splits those that are too large or too busy for one rank.
+
+    Args:
+        memory: The bytes that tables and optimizer slots may take on each rank.
+        lookups: By feature, the expected ids for each example. The default is 1.
+        overrides: Placements by table name, which are kept as they are.
+    """
+    methods = {name: each._method for name, each in checked_optimizers(tables, features, optimizer).items()}
+    return plan_for(tables, features, methods, ranks, memory, lookups or {}, overrides or {})
+
+
+def plan_for(
+    tables: Mapping[str, Table],
+    features: Mapping[str, Feature],
+    methods: Mapping[str, Method],
+    ranks: int,
+    memory: float,
+    lookups: Mapping[str, float],
+    overrides: Mapping[str, Placement],
+) -> Plan:
+    ranks = whole_number("The number of ranks", ranks, 1, MAX_RANKS)
+    if not memory > 0:
+        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
+    for name, count in lookups.items():
+        if name not in features:
+            raise unknown("feature", name, features)
+        if not 0 <= count < math.inf:
+            raise ValueError(f"Feature {name!r} must have 0 or more lookups, not {count!r}.")
+    for name, placement in overrides.items():
+        if name not in tables:
+            raise unknown("table", name, tables)
+        check_placement(name, tables[name], placement, ranks)
+    traffic = dict.fromkeys(tables, 0.0)
+    for name, feature in features.items():
+        traffic[feature.table] += lookups.get(name, 1) * tables[feature.table].dim
+    costs = {name: _Cost(table.rows, rows_of(table, methods[name]), traffic[name]) for name, table in tables.items()}
+
+    free = sorted((name for name in tables if name not in overrides), key=lambda name: -costs[name].bytes_on(0, 0, 1))
+    fair_share = sum(traffic.values()) / ranks
+    fixed = dict(overrides) | {name: costs[name].best_split(ranks) for name in free if traffic[name] > 1.5 * fair_share}
+    free, count = [name for name in free if name not in fixed], 0
+    while True:  # splitting twice as many of the largest each time
+        split = {name: costs[name].best_split(ranks) for name in free[:count]}
+        placements = _with_whole_tables(fixed | split, free[count:], costs, ranks, memory)
+        sizes = {name: tuple(costs[name].bytes_on(placements[name], r, ranks) for r in range(ranks)) for name in tables}
+        result = Plan(ranks, {name: placements[name] for name in tables}, sizes)
+        if max(result.bytes_by_rank) <= memory:
+            return result
+        if count >= len(free):
+            largest = max(tables, key=lambda name: max(sizes[name]))
+            raise MemoryError(
+                f"The tables do not fit: even split, they need {_display.size(max(result.bytes_by_rank))} on one of the "
+                f"{ranks} ranks, which have {_display.size(memory)} each. Table {largest!r} takes "
+                f"{_display.size(max(sizes[largest]))} of that. Use more ranks, smaller tables or fewer overrides."
+            )
+        count = max(2 * count, 1)
+
+
+def _with_whole_tables(
+    placed: dict[str, Placement], names: list[str], costs: Mapping[str, _Cost], ranks: int, memory: float
+) -> dict[str, Placement]:
+    used = [sum(costs[name].bytes_on(where, rank, ranks) for name, where in placed.items()) for rank in range(ranks)]
+    busy = [sum(costs[name].traffic for name, where in placed.items() if where == rank) for rank in range(ranks)]
+    for name in names:
+        size = costs[name].bytes_on(0, 0, 1)
+        placed[name] = rank = min((used[r] + size > memory, busy[r], used[r], r) for r in range(ranks))[-1]
+        used[rank], busy[rank] = used[rank] + size, busy[rank] + costs[name].traffic
+    return placed
+
+
+def check_placement(name: str, table: Table, placement: Placement, ranks: int) -> None:
+    if placement not in ("replicated", "rows", "columns") and (
+        type(placement) is not int or not 0 <= placement < ranks
+    ):
+        raise ValueError(
+            f"Table {name!r} must be placed 'replicated', by 'rows', by 'columns' or on a rank from 0 to {ranks - 1}, "
+            f"not {placement!r}."
+        )
+    if placement == "columns" and not share_of(table.dim, ranks - 1, ranks):
+        raise ValueError(
+            f"Table {name!r} cannot be split by columns: its {table.dim}, in shares of {-(-table.dim // ranks)}, "
+            f"leave the last of {ranks} ranks none."
+        )

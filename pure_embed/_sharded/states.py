@@ -1,0 +1,112 @@
+"""Makes a rank's shards, and joins them again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import collectives
+
+from .._checkpoint.parts import buffer_parts, small_parts
+from .._config import Feature, Table
+from .._embeddings import Embeddings
+from .._init import build, new_buffers, new_counters
+from .._messages import described, listed
+from .._method import Optimizer
+from .._nests import held_still, map_nest
+from .._spec import SPECS, Placed, Spec, intern
+from .._tracing import making_leaves
+from .planner import Plan, check_placement
+
+T = TypeVar("T")
+MESHES: dict[str, Any] = {}  # by the name of their process group, which is all that a state holds
+
+
+def placed(tables: Mapping[str, Table], plan: Plan, mesh: Any, device: torch.device | str) -> Placed:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be what pe.distributed.plan made, not {described(plan)}.")
+    if getattr(mesh, "ndim", None) != 1:
+        raise TypeError(f"mesh must be a DeviceMesh of one dimension, not {mesh!r}.")
+    if mesh.size() != plan.ranks:
+        raise ValueError(f"The plan is for {plan.ranks} ranks, but the mesh has {mesh.size()}.")
+    if torch.device(device).type != mesh.device_type:
+        raise ValueError(f"The mesh is of {mesh.device_type} devices, but device is {str(device)!r}. Pass this rank's.")
+    if odd := set(tables) ^ set(plan.placements):
+        raise ValueError(f"The plan is for other tables: {listed(sorted(odd))} must be in both or in neither.")
+    for name, table in tables.items():
+        check_placement(name, table, plan.placements[name], plan.ranks)
+    MESHES[group := mesh.get_group().group_name] = mesh
+    return Placed(group, mesh.get_local_rank(), plan.ranks, tuple(plan.placements[name] for name in tables))
+
+
+def init(
+    tables: Mapping[str, Table],
+    features: Mapping[str, Feature],
+    optimizer: Optimizer | None = None,
+    *,
+    plan: Plan,
+    mesh: Any,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    weights: Mapping[str, Tensor] | None = None,
+) -> Embeddings:
+    """This rank's part of what `pe.init` would make. Every rank calls it with the same arguments, but for `device`.
+
+    Args:
+        mesh: A `DeviceMesh` of one dimension.
+        weights: Whole tables, of which each rank copies its share.
+    """
+    return build(tables, features, optimizer, seed, device, weights, placed(tables, plan, mesh, device))
+
+
+def rearranged(emb: Embeddings, spec: Spec) -> Embeddings:
+    """The hyperparameters and counters of `emb` under another spec, with tables that are yet to be filled."""
+    with making_leaves():
+        counters = new_counters(spec, 0, emb.device)
+        shapes = [(len(group.tables), 1 + len(group.method.hyper)) for group in spec.groups]
+        hyper = tuple(counters.new_empty(shape, dtype=torch.float64) for shape in shapes)
+        result, given = Embeddings(spec.key, new_buffers(spec, emb.device), hyper, counters), small_parts(emb)
+        for name, part in small_parts(result).items():
+            part.copy_(given[name].detach())
+    return result
+
+
+def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
+    """This rank's share of each table and slot, with the name of its table, under its name in a checkpoint."""
+    names = [[table.name for table in group.tables] for group in SPECS[emb._key].groups for _ in group.rows.wide]
+    pairs = (
+        pair
+        for tables, views in zip(names, buffer_parts(emb), strict=True)
+        for pair in zip(tables, views.items(), strict=True)
+    )
+    return {name: (table, view) for table, (name, view) in pairs}
+
+
+def pinned(emb: Embeddings) -> Embeddings:
+    return dataclasses.replace(emb, _buffers=tuple(map(held_still, emb._buffers)))
+
+
+def gather(state: T) -> T:
+    """`state` with every table whole, on every rank. All ranks call it together."""
+    return map_nest(lambda each: _gather(each) if isinstance(each, Embeddings) else each, state)
+
+
+def _gather(emb: Embeddings) -> Embeddings:
+    spec = SPECS[emb._key]
+    if spec.placed is None:
+        return emb
+    whole, mine, ranks = (
+        rearranged(emb, intern(spec.tables, spec.features, spec.methods)),
+        shards(pinned(emb)),
+        spec.placed.ranks,
+    )
+    for name, (table, out) in shards(whole).items():
+        targets = [spec.share(table, out, rank) for rank in range(ranks)]
+        arrived = collectives.exchange([[mine[name][1]]] * ranks, [x.numel() for x in targets], out, spec.placed.group)
+        for target, piece in zip(targets, arrived.split([x.numel() for x in targets]), strict=True):
+            target.copy_(piece.view(target.shape))
+    return whole

@@ -1,0 +1,7 @@
+"""Tables across ranks, on `torch.distributed`. A sharded state goes through the same functions as any other."""
+
+from ._sharded.checkpoint import load, save
+from ._sharded.planner import Plan, plan
+from ._sharded.states import gather, init
+
+__all__ = ["Plan", "gather", "init", "load", "plan", "save"]

@@ -1,0 +1,301 @@
+"""The scenarios of `test_distributed.py`. Every rank runs `python on_ranks.py FOLDER RANK RANKS SCENARIO...`.
+
+A rank writes one line for each scenario, which holds the traceback if it failed.
+"""
+
+import datetime
+import itertools
+import json
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import pure_embed as pe
+from helpers import (
+    OPTIMIZERS,
+    POOLINGS,
+    address,
+    assert_close,
+    assert_same,
+    copied,
+    descend,
+    jagged,
+    optimizer,
+    random_bags,
+    tree_map,
+)
+from pure_embed_kernels import back_ends
+
+PLACEMENTS = {"replicated": "replicated", "whole": 1, "rows": "rows", "columns": "columns"}
+folder = mesh = rank = ranks = None
+
+
+def both(tables, features, chosen, placements=None, **options):
+    """The state in one process, and this rank's part of it."""
+    plan = pe.distributed.plan(
+        tables, features, chosen, ranks=ranks, overrides=placements or {n: PLACEMENTS[n.split()[0]] for n in tables}
+    )
+    return pe.init(tables, features, chosen, seed=3, **options), pe.distributed.init(
+        tables, features, chosen, plan=plan, mesh=mesh, seed=3, **options
+    )
+
+
+def every_placement(chosen, poolings=("sum",), **options):
+    tables = dict.fromkeys(PLACEMENTS, pe.Table(11, 5, **options)) | {"rows of one": pe.Table(1, 5, **options)}
+    return both(tables, {f"{t} {p}": pe.Feature(t, pooling=p) for t in tables for p in poolings}, chosen)
+
+
+def batches(emb, sizes, spill=0):
+    """The joined ids, and this rank's, whose values past the last offset are padding."""
+    whole, mine, (low, high) = {}, {}, (sum(sizes[:rank]), sum(sizes[: rank + 1]))
+    for number, (name, feature) in enumerate(emb.features.items()):
+        rows = emb.tables[feature.table].rows + spill
+        if feature.pooling is None or number % 3 == 0:
+            whole[name] = torch.randint(-spill, rows, (sum(sizes), 2))
+            mine[name] = whole[name][low:high]
+        else:
+            whole[name] = bags = random_bags(rows, sum(sizes), 5, feature.pooling != "max", low=-spill)
+            start = bags.offsets[low]
+            mine[name] = pe.Jagged(
+                bags.values[start:],
+                bags.offsets[low : high + 1] - start,
+                tree_map(lambda x, s=start: x[s:], bags.weights),
+            )
+    return whole, mine, slice(low, high)
+
+
+def sizes_of_steps():
+    return [[3, 1, 2][:ranks], [0, 4, 1][:ranks], [2, 0, 0][:ranks]]
+
+
+def follow(single, sharded, spill=0, tolerance=1e-5):
+    assert_same(pe.distributed.gather(sharded), single)
+    first, start = sharded, copied(single)
+    for sizes in sizes_of_steps():
+        whole, mine, share = batches(single, sizes, spill)
+        rows = pe.lookup(single, whole)
+        assert_same(pe.lookup(sharded, mine), {name: each[share] for name, each in rows.items()}, tolerance)
+        grads = tree_map(torch.randn_like, rows)
+        own, place = {name: each[share] for name, each in grads.items()}, address(sharded)
+        norms = [
+            pe.sparse.norm(e, pe.sparse.gradient(e, i, g)) for e, i, g in ((sharded, mine, own), (single, whole, grads))
+        ]
+        assert_close(*norms, tolerance)
+        single, sharded = pe.update(single, whole, grads), pe.update(sharded, mine, own)
+        assert address(sharded) == place
+    assert_same(pe.distributed.gather(sharded), single, tolerance)
+    assert_same(pe.distributed.gather(first), start)
+
+
+def a_bag_across_two_shards():
+    weights = {"t": torch.tensor([[2.0], [3], [7], [20]])}
+    _, emb = both(
+        {"t": pe.Table(4, 1)}, {"f": pe.Feature("t", pooling="mean")}, pe.sgd(), {"t": "rows"}, weights=weights
+    )
+    assert emb.table("t").flatten().tolist() == [[2, 3], [7, 20], []][rank]
+    assert_close(pe.lookup(emb, {"f": jagged([0, 1, 2], [0, 3])})["f"], [4])
+
+
+def unpooled_jagged_ids():
+    tables = dict.fromkeys(PLACEMENTS, pe.Table(11, 5))
+    single, sharded = both(tables, {name: pe.Feature(name, pooling=None) for name in tables}, pe.sgd(0.1 / ranks))
+    ids = dict.fromkeys(tables, random_bags(11, 3, weighted=True, spare=2))
+    assert_same(pe.lookup(sharded, ids), pe.lookup(single, ids))
+    assert_same(
+        pe.distributed.gather(descend(sharded, ids))._buffers,
+        descend(pe.with_hyper(single, lr=0.1), ids)._buffers,
+        1e-6,
+    )
+
+
+def on_triton():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(back_ends.BACK_ENDS, "cpu", "cuda")
+        follow(*every_placement(optimizer("rowwise"), dtype=torch.bfloat16), tolerance=1e-2)
+
+
+def loss_fn(w, rows, target):
+    return (sum(rows.values()) @ w - target).square().mean()
+
+
+def a_compiled_step_with_clipping_and_skipping():
+    dense, eager = (
+        pe.dense.init(torch.ones(5), pe.adagrad(0.1)),
+        pe.make_step(loss_fn, clip_norm=0.5, skip_nonfinite=True),
+    )
+    single, sharded = (pe.TrainState(emb, dense) for emb in every_placement(optimizer("rowwise"), ["mean"]))
+    step, place, first, start = pe.jit(eager), address(sharded.embeddings), sharded, copied(single)
+    for number, sizes in enumerate([[3, 2, 4][:ranks]] * 2 + [[0, 2, 4][:ranks]]):
+        (whole, mine, share), target = batches(single.embeddings, sizes), torch.randn(sum(sizes))
+        target[0] /= number != 1  # on rank 0 alone
+        (single, want), (sharded, loss) = (
+            eager(single, pe.Batch(whole, target)),
+            step(sharded, pe.Batch(mine, target[share])),
+        )
+        assert_close(loss, want)
+    assert (address(sharded.embeddings), sharded.embeddings.step, sharded.dense.step) == (place, 2, 2)
+    assert_same(pe.distributed.gather(sharded), single, 1e-5)
+    assert_same(pe.distributed.gather(first), start)
+
+
+def ranks_get_their_own_keys():
+    step = pe.make_step(lambda _, rows, __, key: (rows["rows sum"].sum(), key), has_aux=True, with_key=True)
+    _, (_, key) = step(pe.TrainState(every_placement(pe.sgd())[1]), pe.Batch({"rows sum": torch.tensor([0])}))
+    dist.all_gather_object(keys := [None] * ranks, int(key))
+    assert len(set(keys)) == ranks
+
+
+def a_fault_on_one_rank_raises_on_all():
+    single, emb = every_placement(pe.sgd())
+    good, grad, last = torch.tensor([0]), torch.ones(1, 5), ranks - 1
+    faults = [
+        (torch.tensor([11]), IndexError, r"has id 11, outside the range \[0, 11\)"),
+        (jagged([0], [0, 2]), ValueError, "has bad offsets"),
+    ]
+    for name, (bad, kind, message) in itertools.product([f"{each} sum" for each in PLACEMENTS], faults):
+        for call in (pe.lookup, lambda emb, ids: pe.update(emb, ids, dict.fromkeys(ids, grad))):
+            with pytest.raises(kind, match=f"On rank {last}: Feature '{name}' {message}"):
+                call(emb, {name: bad if rank == last else good})
+    with pytest.raises(ValueError, match="ranks made different calls"):
+        pe.lookup(emb, {"rows sum": good} | ({"whole sum": good} if rank else {}))
+    with pytest.raises(ValueError, match="must be the same on every rank"):
+        pe.update(emb, {"rows sum": good}, {"rows sum": grad}, where=torch.tensor(rank == 0))
+    assert_same(pe.distributed.gather(emb), single)
+
+
+def what_needs_whole_tables_says_so():
+    emb, ids = every_placement(pe.sgd())[1], {"rows sum": torch.tensor([0])}
+    calls = [
+        pe.freeze,
+        lambda e: pe.quantize(e, 8),
+        lambda e: pe.save(e, folder / "x"),
+        lambda e: pe.restrict(e, [ids]),
+    ]
+    calls += [lambda e: pe.with_weights(e, {"rows": torch.ones(11, 5)}), lambda e: pe.convert.to_torch(e, "rows sum")]
+    calls += [lambda e: torch.func.vmap(pe.lookup, (0, None))(pe.stack([e, e]), ids)]
+    calls += [
+        lambda e: torch.func.grad(lambda lr: descend(pe.with_hyper(e, lr=lr), ids).table("rows").sum())(torch.ones(()))
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match=r"sharded.*pe\.distributed\.gather"):
+            call(emb)
+
+
+def trained(pair):
+    single, sharded = pair
+    whole, mine, _ = batches(single, sizes_of_steps()[0])
+    return descend(single, whole), descend(sharded, mine)
+
+
+def saving():
+    single, sharded = trained(every_placement(optimizer("partial-adam")))
+    dense = pe.dense.init({"w": torch.ones(2)}, pe.adam())
+    for _ in range(2):
+        pe.distributed.save({"state": pe.TrainState(sharded, dense), "epoch": 3}, folder / f"of {ranks}")
+    pe.save({"state": pe.TrainState(single, dense), "epoch": 3}, folder / f"whole {ranks} {rank}")
+
+
+def loading_under_other_plans():
+    for saved in sorted(folder.glob("of *")):
+        want = pe.load(folder / f"whole {saved.name[-1]} 0")
+        emb = want["state"].embeddings
+        for placement in [None, *PLACEMENTS.values()]:
+            plan = placement and pe.distributed.plan(
+                emb.tables, emb.features, pe.sgd(), ranks=ranks, overrides=dict.fromkeys(emb.tables, placement)
+            )
+            loaded = pe.distributed.load(saved, mesh=mesh, plan=plan)
+            assert_same(pe.distributed.gather(loaded)["state"], want["state"], 1e-6)
+            place = address(loaded["state"].embeddings)
+            single, sharded = trained((emb, loaded["state"].embeddings))
+            assert (address(sharded), loaded["epoch"]) == (place, 3)
+            assert_same(pe.distributed.gather(sharded), single, 1e-5)
+
+
+def dying_while_saving():
+    """The last rank is killed after the others have begun to write the second checkpoint."""
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    single, sharded = trained(every_placement(optimizer("adam")))
+    pe.distributed.save(sharded, folder / "run")
+    pe.save(single, folder / f"last {rank}")
+    if rank == ranks - 1:
+        FileSystemWriter.write_data = lambda *_: os._exit(9)
+    with pytest.raises((RuntimeError, OSError)):
+        pe.distributed.save(trained((single, sharded))[1], folder / "run")
+    with pytest.raises(RuntimeError):
+        pe.lookup(sharded, {"rows sum": torch.tensor([0])})
+
+
+def resuming():
+    single, sharded = trained((pe.load(folder / "last 0"), pe.distributed.load(folder / "run", mesh=mesh)))
+    assert_same(pe.distributed.gather(sharded), single, 1e-5)
+
+
+def a_silent_rank_times_out():
+    emb = every_placement(pe.sgd())[1]
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), mesh.get_group())
+    if rank:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            pe.lookup(emb, {"rows sum": torch.tensor([0])})
+        (folder / "gave up").touch()
+    while not (folder / "gave up").exists():
+        time.sleep(0.05)
+
+
+TABLE_OPTIONS = {
+    "plain": {},
+    "padding and skipping": {"padding_id": 2, "bad_ids": "skip"},
+    "max_norm and frequency": {"max_norm": 0.5, "scale_grad_by_freq": True},
+    "float64": {"dtype": torch.float64},
+    "frozen": {"frozen": True},
+}
+SCENARIOS = {
+    **{label: lambda label=label: follow(*every_placement(optimizer(label))) for label in OPTIMIZERS},
+    **{
+        f"every pooling, {name}, {label}": lambda o=options, label=label: follow(
+            *every_placement(optimizer(label), POOLINGS, **o), spill="bad_ids" in o
+        )
+        for name, options in TABLE_OPTIONS.items()
+        for label in (("sgd", "rowwise-global") if "max_norm" in options else ("rowwise",))
+    },
+    # Any other noise would move some weight by a whole spacing, 2**-8 of it.
+    "rounding noise": lambda: follow(*every_placement(pe.sgd(2.0**-9), [None], dtype=torch.bfloat16)),
+    **{
+        each.__name__: each
+        for each in (
+            *(a_bag_across_two_shards, unpooled_jagged_ids, a_compiled_step_with_clipping_and_skipping),
+            *(ranks_get_their_own_keys, a_fault_on_one_rank_raises_on_all, what_needs_whole_tables_says_so),
+            *(saving, loading_under_other_plans),
+        )
+    },
+}
+
+
+def main():
+    global folder, mesh, rank, ranks
+    folder, rank, ranks = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    torch.set_num_threads(1)
+    store = f"file://{os.environ['STORE']}"
+    dist.init_process_group("gloo", store, datetime.timedelta(seconds=300), ranks, rank)
+    mesh = init_device_mesh("cpu", (ranks,))
+    for name in sys.argv[4:]:
+        torch.manual_seed(0)
+        try:
+            (SCENARIOS.get(name) or globals()[name])()
+        except BaseException:
+            print(json.dumps([name, traceback.format_exc()]), flush=True)
+            break  # the ranks are out of step now
+        print(json.dumps([name, "passed"]), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""Sharded states, in real processes over gloo on loopback, and the planner."""
+
+import json
+import re
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pure_embed as pe
+from helpers import ROOT, assert_same, descend, one_table, run_python
+from on_ranks import SCENARIOS
+
+
+def failures(folder, ranks, scenarios, survivors=None):
+    """What did not pass on the first `survivors` ranks."""
+    environment = {"STORE": str(folder / f"store-{uuid.uuid4()}"), "GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
+
+    def start(rank):
+        return run_python(ROOT / "tests" / "on_ranks.py", folder, rank, ranks, *scenarios, timeout=900, **environment)
+
+    with ThreadPoolExecutor(ranks) as pool:
+        runs = list(pool.map(start, range(ranks)))[:survivors]
+    found = [dict(map(json.loads, run.stdout.splitlines())) for run in runs]
+    faults = [
+        f"rank {rank}, {name}: {text}"
+        for rank, each in enumerate(found)
+        for name, text in each.items()
+        if text != "passed"
+    ]
+    return "\n".join(
+        faults
+        or [
+            run.stderr or "stopped early"
+            for run, each in zip(runs, found, strict=True)
+            if list(each) != list(scenarios)
+        ]
+    )
+
+
+def test_two_and_three_ranks_equal_one_process_and_load_each_others_checkpoints(tmp_path):
+    for ranks, scenarios in ((3, SCENARIOS), (2, SCENARIOS)):
+        assert failures(tmp_path, ranks, list(scenarios)) == ""
+        alone = pe.distributed.load(tmp_path / f"of {ranks}")
+        assert_same(alone["state"], pe.load(tmp_path / f"whole {ranks} 0")["state"], 1e-6)
+        assert len(list((tmp_path / f"of {ranks}").iterdir())) == 2
+
+
+def test_shards_run_on_the_triton_kernels(tmp_path):
+    pytest.importorskip("triton")
+    assert failures(tmp_path, 2, ["on_triton"]) == ""
+
+
+def test_when_a_rank_dies_the_others_fail_and_the_run_resumes(tmp_path):
+    assert failures(tmp_path, 2, ["dying_while_saving"], survivors=1) == ""
+    assert failures(tmp_path, 2, ["resuming", "a_silent_rank_times_out"]) == ""
+
+
+def test_the_example_runs_under_torchrun_and_resumes_in_one_process(tmp_path):
+    rows = [f"{int(i % 3 == 0)},a{i % 3},b{i % 7}" for i in range(2001)]
+    (tmp_path / "log").write_text("\n".join(["click,a,b", *rows]))
+    example = ("-m", "pure_embed.examples.clicks", tmp_path / "log")
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    )
+    two = run_python(*torchrun, *example, "--save", tmp_path / "saved", GLOO_SOCKET_IFNAME="lo")
+    assert len(re.findall(r"^test log loss 0\.[0-2]\d{3}$", two.stdout, re.MULTILINE)) == 1, two.stderr
+    assert run_python(*example, "--resume", tmp_path / "saved").stdout.splitlines()[-1] == two.stdout.splitlines()[-1]
+
+
+def test_one_process_writes_and_reads_a_sharded_checkpoint(tmp_path):
+    emb = descend(one_table(torch.rand(5, 5), pe.adam()), {"f": torch.tensor([1])})
+    pe.distributed.save(emb, tmp_path)
+    assert_same(pe.distributed.load(tmp_path), emb)
+    next(tmp_path.glob("tables-*/*.distcp")).write_bytes(b"")
+    with pytest.raises(OSError, match=r"Loading the tables of .* failed on rank 0"):
+        pe.distributed.load(tmp_path)
+
+
+def test_sharded_format_1_still_loads():
+    loaded = pe.distributed.load(ROOT / "tests" / "fixtures" / "sharded_format_1")
+    assert_same(
+        loaded["state"], pe.load(ROOT / "tests" / "fixtures" / "sharded_format_1_whole.safetensors")["state"], 1e-6
+    )
+
+
+def planned(sizes, chosen=None, **options):
+    tables = {name: pe.Table(*size) for name, size in sizes.items()}
+    return pe.distributed.plan(tables, {name: pe.Feature(name) for name in tables}, chosen or pe.sgd(), **options)
+
+
+def test_small_tables_stay_whole_and_the_ranks_equally_busy():
+    plan = planned(dict.fromkeys("abcd", (100, 8)), ranks=2, lookups={"a": 3})
+    assert plan.placements == {"a": 0, "b": 1, "c": 1, "d": 1}
+    assert plan.bytes_by_rank == [3200, 9600]
+    assert re.search(r"a +on rank 0 +3.125 KiB", str(plan))
+
+
+@pytest.mark.parametrize(("chosen", "split"), [(pe.sgd(), "columns"), (pe.rowwise_adagrad(), "rows")])
+@pytest.mark.parametrize("options", [{"memory": 200_000}, {"lookups": {"big": 50}}], ids=["too large", "too busy"])
+def test_a_table_is_split_when_one_rank_will_not_do(chosen, split, options):
+    plan = planned(
+        {"big": (1000, 64), "small": (10, 64), "same": (10, 64)},
+        chosen,
+        ranks=2,
+        overrides={"same": "replicated"},
+        **options,
+    )
+    assert plan.placements == {"big": split, "small": 0, "same": "replicated"}
+
+
+@given(rows=st.lists(st.integers(0, 999), min_size=1, max_size=9), ranks=st.integers(1, 5), slack=st.integers(0, 9999))
+def test_any_tables_that_fit_when_split_get_a_plan_within_the_budget(rows, ranks, slack):
+    memory = sum(-(-count // ranks) * 16 for count in rows) + slack + 1
+    plan = planned({str(i): (count, 4) for i, count in enumerate(rows)}, ranks=ranks, memory=memory)
+    assert max(plan.bytes_by_rank) <= memory
+    assert sum(plan.bytes_by_rank) == 16 * sum(rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"memory": 100}, MemoryError, "do not fit.*Table 't' takes"),
+        ({"overrides": {"t": 3}}, ValueError, "Table 't' must be placed"),
+        ({"overrides": {"t": "columns"}}, ValueError, "Table 't' cannot be split by columns"),
+        ({"overrides": {"u": 0}}, ValueError, "no table 'u'"),
+        ({"lookups": {"t": -1}}, ValueError, "Feature 't' must have 0 or more"),
+    ],
+)
+def test_the_planner_refuses_clearly(options, kind, message):
+    with pytest.raises(kind, match=message):
+        planned({"t": (99, 4)}, ranks=3, **options)
+
+
+def test_moving_a_state_is_pure_and_mixed_devices_raise():
+    emb = one_table([1.0])
+    moved = emb.to("meta")
+    assert (emb.device.type, moved.device.type, emb.table("t").item()) == ("cpu", "meta", 1)
+    with pytest.raises(ValueError, match="'f' are on cpu, but the tables are on meta"):
+        pe.lookup(moved, {"f": torch.tensor([0])})
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_state_on_the_last_gpu_steps_on_the_callers_stream_while_the_first_is_current():
+    device, emb, ids = torch.device("cuda", torch.cuda.device_count() - 1), one_table(torch.rand(9, 5)), torch.arange(9)
+    with torch.cuda.stream(torch.cuda.Stream(device)), torch.cuda.device(0):
+        assert_same(descend(emb.to(device), {"f": ids.to(device)}).to("cpu"), descend(emb, {"f": ids}), 1e-6)
