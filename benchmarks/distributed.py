@@ -23,7 +23,8 @@ RANKS = 2
 def torchrec_step(work: Workload, emb: pe.Embeddings, plan: pe.distributed.Plan) -> Any:
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
-    from torchrec.distributed import DistributedModelParallel, ShardingPlan, sharding_plan
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.types import ShardingPlan
     from torchrec.optim import RowWiseAdagrad
 
     configs = [torchrec.EmbeddingBagConfig(t.rows, t.dim, name, feature_names=[name]) for name, t in emb.tables.items()]
@@ -68,7 +69,7 @@ def measure(name: str, mesh: Any) -> list[Any]:
     tables = {table: pe.Table(work.shape.rows, dim) for table, dim in work.shape.widths().items()}
     setting = (tables, {table: pe.Feature(table) for table in tables}, pe.rowwise_adagrad(RATE))
     plan = pe.distributed.plan(*setting, ranks=RANKS)
-    ours, last = Ours(work, pe.distributed.init(*setting, plan=plan, mesh=mesh)), {}  # type: ignore[var-annotated]
+    ours, last = Ours(work, pe.distributed.init(*setting, plan=plan, mesh=mesh)), {}
     theirs = torchrec_step(work, ours.state, plan)
     times = interleaved({"ours": ours, "theirs": lambda i: last.update(theirs(i))}, work.shape.rounds, dist.barrier)
     torch.testing.assert_close(ours.pooled, last, atol=2e-3, rtol=2e-3)

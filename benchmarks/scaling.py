@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 
 import torch
 
 import pure_embed as pe
+from pure_embed_kernels import memory
 
 from .measuring import interleaved, reset_peak, resident_mib, show
 from .workloads import Ours, Shape, Workload
@@ -22,6 +24,8 @@ def on_threads(count: int, run: Ours) -> Callable[[int], None]:
 
 def working_mib(run: Ours) -> float:
     """What a few steps need on top of the tables and the batch."""
+    memory._pool.clear()
+    ctypes.CDLL(None).malloc_trim(0)
     start = reset_peak()
     for number in range(3):
         run(number)

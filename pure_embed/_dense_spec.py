@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.private import pytree
+from pure_embed_kernels import ops
+from pure_embed_kernels.private import is_tracked, pytree
 
 from ._method import Method, programs
 
+_FUSED_LEAVES = 16
 _EXACT_OPERATIONS = ("add", "sub", "mul", "neg")
 
 
@@ -81,7 +83,10 @@ class DenseSpec:
 
     def flatten(self, bucket: Bucket, leaves: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The bucket's share of `leaves`, as one new real tensor."""
-        joined = torch.cat([leaves[i].reshape(-1) for i in bucket.leaves])
+        flat = [leaves[i].reshape(-1) for i in bucket.leaves]
+        # The compiler would write a loop for each leaf, and fill memory that it has yet to fault in.
+        is_many = torch.compiler.is_compiling() and len(flat) > _FUSED_LEAVES and {x.dtype for x in flat} == {dtype}
+        joined = ops.pack([], flat)[0] if is_many and not is_tracked(flat) else torch.cat(flat)
         if bucket.dtype.is_complex:
             joined = torch.view_as_real(joined.to(torch.promote_types(joined.dtype, bucket.dtype)).resolve_conj())
         return joined.to(dtype).view(sum(bucket.rows), bucket.columns)

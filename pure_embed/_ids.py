@@ -13,7 +13,8 @@ from torch import Tensor
 from pure_embed_kernels import layout as L
 from pure_embed_kernels import ops
 from pure_embed_kernels.layout import FeatureLayout
-from pure_embed_kernels.private import assume, flattened, is_plain_eager, pytree
+from pure_embed_kernels.memory import joined_flat
+from pure_embed_kernels.private import assume, is_plain_eager, pytree
 
 from ._messages import described
 from ._plan import Entry, Part, entries_of, plan, plan_of
@@ -150,11 +151,15 @@ def pack_entries(emb: Embeddings, entries: tuple[Entry, ...], given: Sequence[Fe
         with making_leaves():
             first = _pack_afresh(emb, entries, given)
         parts = zip(plan(emb._key, entries).parts, first._ids, strict=True)
-        headers = [(ids[: (len(part.entries) + 1) * L.HEADER_WIDTH].clone(), part.entries) for part, ids in parts]
+        headers = [
+            (ids[: (len(part.entries) + 1) * L.HEADER_WIDTH].clone(), part.entries, len(ids)) for part, ids in parts
+        ]
         known[:] = first._form, first._shapes, first._counts, headers, first._weights
         return first
     form, shapes, counts, headers, weights = known
-    ids = tuple([flattened([header, *[tensors[i] for i in order]]) for header, order in headers])
+    ids = tuple(
+        [joined_flat([header, *[tensors[i] for i in order]], count, torch.int64) for header, order, count in headers]
+    )
     return Packed(form, shapes, counts, ids, weights)
 
 
@@ -227,7 +232,7 @@ def _pack_part(part: Part, fields: Sequence[Any], dtype: torch.dtype) -> tuple[T
             f"Feature {part.features[0].name!r} and those on tables like its own have {offset_at:,} ids and offsets, "
             f"but a call takes at most {L.MAX_IDS:,}."
         )
-    join = ops.join_ids if is_plain_eager() else ops.pack
+    join = ops.join if is_plain_eager() else ops.pack
     ids = join([*header, value_at, offset_at, weight_at, output_at], all_values + all_offsets)[0]
     # The compiler treats the sizes 0 and 1 apart, so weights get two more.
     spare = torch.zeros(2 if all_weights else 0, dtype=dtype, device=ids.device)

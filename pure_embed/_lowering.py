@@ -123,7 +123,7 @@ def direct_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
 
 @_direct
 def direct_pack(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
-    return ops.join_ids(header, parts)
+    return ops.join(header, parts)
 
 
 @_direct

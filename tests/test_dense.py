@@ -128,3 +128,10 @@ def test_a_module_is_the_dense_part():
     module(state.embeddings.table("t")).sum().backward()
     torch.optim.SGD(module.parameters(), 0.1).step()
     torch.testing.assert_close(later.dense.params, dict(module.named_parameters()))
+
+
+def test_many_leaves_compiled_and_swept():
+    params, grads = ([torch.randn(size, 3) for size in range(40)] for _ in range(2))
+    sweep = pe.sweep(pe.dense.init(params, pe.sgd()), lr=[0.5, 2])
+    later = pe.jit(torch.func.vmap(pe.dense.update))(sweep.state, pe.stack([grads, grads]))
+    torch.testing.assert_close(sweep.pick(later, lr=2).params, [p - 2 * g for p, g in zip(params, grads, strict=True)])

@@ -279,3 +279,14 @@ def test_two_threads_branch_from_one_state(mode):
         sys.setswitchinterval(switch)
     assert results == {0: True, 1: True}
     assert_same(start, fresh())
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda x: x, lambda x: x[1:], torch.Tensor.numpy, lambda x: torch.Tensor.share_memory_(x).numpy()]
+)
+def test_the_memory_of_a_result_is_not_recycled_while_it_is_held(keep):
+    emb = fresh()
+    held = keep(pe.lookup(emb, {"f": torch.zeros(5000, dtype=torch.int64)})["f"])
+    before = held.tolist()
+    pe.lookup(emb, {"f": torch.ones(5000, dtype=torch.int64)})
+    assert held.tolist() == before

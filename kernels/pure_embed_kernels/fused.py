@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .back_ends import of_group
 from .layout import STEP, parse
-from .memory import constant
+from .memory import constant, recycled
 from .operands import member_shape, ready, split, split_by_feature
 from .tracing import summary
 from .undo import UndoLog
@@ -34,7 +34,7 @@ def lookup(
     outputs = []
     for call, count in zip(split(parse(layout), buffers, operands, counters), bags, strict=True):
         rows = call.group.rows
-        outputs.append(torch.empty((*members, count, rows.dim), dtype=rows.compute_dtype, device=device))
+        outputs.append(recycled((*members, count, rows.dim), rows.compute_dtype, device))
         of_group(call.group, device).lookup(ready(call, members, checked), members, outputs[-1])
     return outputs
 

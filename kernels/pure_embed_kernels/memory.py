@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import mmap
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .private import can_hand_over, flattened, is_seen_elsewhere
+
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 # malloc reuses smaller blocks itself. Larger ones it maps afresh, and their page faults cost as much as the step.
 _POOLED_FROM = 128 << 10
 _POOL_ENTRIES = 48
+_ELEMENTS_PER_CALL = 1024  # a call into torch costs about as much as the page faults of so many
 
-# Least recently used first: a block, and the view of it that was last handed out.
-_pool: dict[int, tuple[Tensor, weakref.ref[Tensor]]] = {}
+# Least recently used first: a size in bytes, and the block.
+_pool: dict[int, tuple[int, Tensor]] = {}
 _tickets = itertools.count()
 
 
@@ -41,21 +44,35 @@ def duplicate(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         return allocate(tensor.shape if shape is None else shape, tensor.dtype, tensor.device).copy_(tensor.detach())
 
 
-def scratch(size: int, device: torch.device = CPU) -> Tensor:
-    """`size` bytes, which are the caller's for as long as it holds this very tensor object."""
-    if size < _POOLED_FROM or device.type != "cpu":
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    for ticket, (block, lease) in reversed(list(_pool.items())):
-        # Of two threads, only one pops the entry.
-        if lease() is None and size <= len(block) <= size + size // 2 and _pool.pop(ticket, None) is not None:
+def recycled(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, in the memory of an earlier result that nothing refers to any more."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _POOLED_FROM or device.type != "cpu" or not can_hand_over():
+        return torch.empty(shape, dtype=dtype, device=device)
+    for ticket, (room, block) in reversed(list(_pool.items())):
+        # Of two threads, only one pops the entry. Shared memory may be in use in another process.
+        fits = size <= room <= size + size // 2 and not is_seen_elsewhere(block)
+        if fits and _pool.pop(ticket, None) is not None and not block.is_shared():
             break
     else:
         with torch.inference_mode(False):
-            block = allocate([size + size // 8], torch.uint8, device)
-    view, now = block[:size], next(_tickets)
-    _pool[now] = block, weakref.ref(view)
+            block = allocate([room := size + size // 8], torch.uint8, device)
+    result, now = torch.empty(0, dtype=dtype, device=device).set_(block.untyped_storage(), 0, shape), next(_tickets)
+    _pool[now] = room, block
     _pool.pop(now - _POOL_ENTRIES, None)
-    return view
+    return result
+
+
+def scratch(size: int, device: torch.device = CPU) -> Tensor:
+    """`size` bytes."""
+    return recycled((size,), torch.uint8, device)
+
+
+def joined_flat(tensors: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
+    """The `count` elements of `tensors`, end to end."""
+    if count * dtype.itemsize < _POOLED_FROM or len(tensors) * _ELEMENTS_PER_CALL > count:
+        return flattened(tensors)
+    return torch.cat([x.reshape(-1) for x in tensors], out=recycled((count,), dtype, tensors[0].device))
 
 
 def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -68,6 +68,8 @@ def by_member(tensor: Tensor, members: tuple[int, ...]) -> Tensor:
     if not members:
         return tensor.contiguous()
     axes = len(members)
+    if axes == 1 and tensor.is_contiguous():
+        return tensor
     if all(size == 1 or not stride for size, stride in zip(tensor.shape[:axes], tensor.stride(), strict=False)):
         return tensor[(0,) * axes].contiguous().unsqueeze(0)
     return tensor.expand(*members, *tensor.shape[axes:]).flatten(0, axes - 1).contiguous()
@@ -75,7 +77,7 @@ def by_member(tensor: Tensor, members: tuple[int, ...]) -> Tensor:
 
 def member_stride(tensor: Tensor, members: tuple[int, ...]) -> int:
     """Elements from one member to the next, in a result of `by_member`."""
-    return math.prod(tensor.shape[1:]) if members and len(tensor) > 1 else 0
+    return math.prod(tensor.shape[1:]) if members and tensor.shape[0] > 1 else 0
 
 
 def check(call: Operands, axes: int, grads: Sequence[Tensor] | None = None) -> None:
@@ -122,7 +124,7 @@ def joined(grads: Sequence[Tensor], members: tuple[int, ...], spare_rows: int = 
     """One `by_member` tensor of the features' gradients, then `spare_rows` rows for each member to write to."""
     if spare_rows:
         grads = [*grads, grads[0].new_empty((*members, spare_rows, grads[0].shape[-1]))]
-    if members:
+    if members and len({grad.shape[:-2] for grad in grads}) > 1:
         shape = torch.broadcast_shapes(*(grad.shape[:-2] for grad in grads))
         grads = [grad.expand(*shape, -1, -1) for grad in grads]
     return by_member(torch.cat(list(grads), -2) if len(grads) > 1 else grads[0], members)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import collectives, fused
 from .layout import FAULTS_WIDTH, parse
-from .memory import constant, duplicate
+from .memory import constant, duplicate, joined_flat
 from .operands import check, member_shape, split, split_by_feature
 from .reference import locate as decoding
 
@@ -55,18 +55,21 @@ def _header(numbers: tuple[int, ...], device: torch.device) -> Tensor:
     return constant(numbers, device)
 
 
-def join_ids(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
-    """Packed ids, from the numbers of the header and the values and offsets that follow it."""
-    pieces = [_header(tuple(header), parts[0].device), *parts]
+def join(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
+    """Flat tensors end to end. Packed ids start with the numbers of a header, which make them int64."""
+    pieces = [_header(tuple(header), parts[0].device), *parts] if header else list(parts)
     if parts[0].dim() == 1:
-        return [torch.cat(pieces)]
+        return [joined_flat(pieces, sum([piece.shape[0] for piece in pieces]), pieces[0].dtype)]
     members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
     return [torch.cat([piece.expand(*members, -1) for piece in pieces], -1)]
 
 
-def _fake_join_ids(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
-    members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
-    return [parts[0].new_empty((*members, len(header) + sum(part.shape[-1] for part in parts)), dtype=torch.int64)]
+def _fake_join(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
+    shape = (
+        *torch.broadcast_shapes(*(part.shape[:-1] for part in parts)),
+        len(header) + sum(x.shape[-1] for x in parts),
+    )
+    return [parts[0].new_empty(shape, dtype=torch.int64 if header else parts[0].dtype)]
 
 
 def _fake_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
@@ -146,7 +149,7 @@ update = _define("update", f"{_SHARED}, Tensor[] grads, Tensor? where", _update,
 locate = _define("locate", "str layout, int group, Tensor ids", _locate, _fake_locate)
 row_sums = _define("row_sums", f"{_SHARED}, Tensor[] grads, bool squares", fused.row_sums, _fake_row_sums)
 gather = _define("gather", "Tensor buffer, Tensor index", gather_rows, _fake_gather)
-pack = _define("pack", "SymInt[] header, Tensor[] parts", join_ids, _fake_join_ids)
+pack = _define("pack", "SymInt[] header, Tensor[] parts", join, _fake_join)
 sum_over_ranks = _define(
     "sum_over_ranks",
     "Tensor[] tensors, str group",

@@ -50,8 +50,9 @@ class UndoLog:
         return self.starts[buffer + 2] - self.starts[buffer + 1] + self.starts[1] // (len(self.formats) - 1)
 
     def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
-        """The rows that changed, and their old values. Kernels fill a log from the front, CUDA ones with gaps."""
+        """The rows that changed, and their old values."""
         rows, saved = self.rows(), self.saved(buffer)
+        if not self.capacity or rows.min() >= 0:
+            return rows, saved
         used = rows >= 0
-        count = int(used.sum())
-        return (rows[:count], saved[:count]) if bool(used[:count].all()) else (rows[used], saved[used])
+        return rows[used], saved[used]

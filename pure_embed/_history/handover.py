@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import fused, private
-from pure_embed_kernels.memory import duplicate
+from pure_embed_kernels.memory import duplicate, recycled
 
 from .._messages import listed, warn_if_large
 from .links import LOCK, Ledger, Link, Log, Rows, Undo, link_to, restamping
-from .snapshot import DONATED, Snapshot, as_rows, is_snapshot, path_to_root, settle
+from .snapshot import DONATED, Snapshot, as_rows, is_snapshot, path_to_root, put_rows, settle
 
 # What an update may do with a buffer. Only the compiler can know that a use is the last.
 COPY, TAKE, LAST_USE = "c", "t", "l"
@@ -90,12 +90,14 @@ def _step_back(older: Any, newer: Tensor) -> bool:
     """Moves the memory of `newer` to the snapshot `older`, which is a log against it. Both stay whole throughout."""
     undo: Undo = older.undo
     numbers, values = undo.log.entries(undo.buffer)
-    holder, free = _take(newer, Rows(numbers, as_rows(newer).index_select(0, numbers)), 0, undo.link.ledger)
+    current = recycled(values.shape, values.dtype, values.device)
+    torch.index_select(as_rows(newer), 0, numbers, out=current)
+    holder, free = _take(newer, Rows(numbers.clone(), current), 0, undo.link.ledger)
     if not free:
         _give_back(newer, holder)
         return False
     # Through an alias with its own count of writes, or an interrupt here would look like a user's write.
-    as_rows(holder.data).index_copy_(0, numbers, values)
+    put_rows(holder.data, numbers, values)
     link = link_to(older) or Link(older, undo.link.ledger)
     redo: Undo = newer.undo  # type: ignore[attr-defined]
     private.swap(older, holder, *restamping(older, holder), (setattr, redo, "link", link))

@@ -97,11 +97,17 @@ def as_rows(buffer: Tensor) -> Tensor:
     return buffer.view(-1, buffer.shape[-1])
 
 
+def put_rows(buffer: Tensor, numbers: Tensor, values: Tensor) -> None:
+    # torch copies element by element, so the widest are the quickest.
+    wide = torch.complex128 if buffer.shape[-1] * buffer.itemsize % 16 == 0 else buffer.dtype
+    as_rows(buffer).view(wide).index_copy_(0, numbers, values.view(wide))
+
+
 def _rebuild(snapshot: Snapshot) -> Tensor:
     *older, root = path_to_root(snapshot)
     whole = duplicate(root.whole if is_snapshot(root) else root)
     for each in reversed(older):
-        as_rows(whole).index_copy_(0, *each.undo.log.entries(each.undo.buffer))
+        put_rows(whole, *each.undo.log.entries(each.undo.buffer))
     return whole
 
 

@@ -37,7 +37,7 @@ class _Cost(NamedTuple):
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in form.buffer_forms(rows))
 
     def best_split(self, ranks: int) -> Placement:
-        """By columns, one partial row comes back for each bag and not `ranks` whole ones. But sums must not span them."""
+        """By columns, a bag costs one row of traffic and not `ranks`. But then no sum should span a row."""
         independent = self.form.rule is not None and not (self.form.rule.reduces or self.form.rule.uses("noise"))
         return "columns" if independent and len(share_of(self.form.dim, ranks - 1, ranks)) >= _NARROWEST else "rows"
 
@@ -135,8 +135,8 @@ def plan_for(
         if count >= len(free):
             largest = max(tables, key=lambda name: max(sizes[name]))
             raise MemoryError(
-                f"The tables do not fit: even split, they need {_display.size(max(result.bytes_by_rank))} on one of the "
-                f"{ranks} ranks, which have {_display.size(memory)} each. Table {largest!r} takes "
+                f"The tables do not fit: even split, they need {_display.size(max(result.bytes_by_rank))} on one of "
+                f"the {ranks} ranks, which have {_display.size(memory)} each. Table {largest!r} takes "
                 f"{_display.size(max(sizes[largest]))} of that. Use more ranks, smaller tables or fewer overrides."
             )
         count = max(2 * count, 1)

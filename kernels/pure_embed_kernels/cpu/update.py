@@ -213,7 +213,7 @@ class Update:
             places = 2 * sizes
             places[::2], places[1::2] = map(Tensor.data_ptr, self.grads), sizes
 
-        sorts = count if members and (len(ids) > 1 or len(weights) > 1) else 1
+        sorts = count if members and (ids.shape[0] > 1 or weights.shape[0] > 1) else 1
         pieces = thread_count(sorts * length)
         split_above = max(_SPLIT_FROM, 3 * sorts * length // (4 * pieces)) if pieces > 1 else length
         entries_stride = ENTRY_BYTES * (bags + (length if weights.shape[-1] or group.has_max else 0))

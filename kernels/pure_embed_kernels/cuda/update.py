@@ -259,7 +259,7 @@ class Update:
                 grad.new_empty((count, blocks, dim)),
             ),
         )
-        self.options = {
+        self.options: dict[str, Any] = {
             "DIM": dim,
             "BLOCK_DIM": block_dim(dim),
             "WEIGHTED": call.weights.shape[-1] > 0,

@@ -64,7 +64,7 @@ def _local_group(group: Group, updating: bool) -> tuple[Group | None, list[tuple
 def _look_sound(group: Group, parts: list[Bags]) -> bool:
     """A quick test, which may also fail for sound ids with odd padding."""
     zero = parts[0].values.new_zeros(())
-    facts = []
+    facts: list[Tensor] = []
     for values, offsets, _, _ in parts:
         facts += values.aminmax() if len(values) else (zero, zero - 1)
         facts += (

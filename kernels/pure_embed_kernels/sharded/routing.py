@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ def unpacked(call: Operands) -> list[Bags]:
             call.weights[start[L.WEIGHTS] : end[L.WEIGHTS]],
             end[L.OUTPUTS] - start[L.OUTPUTS],
         )
-        for start, end in zip(header[:-1], header[1:], strict=True)
+        for start, end in itertools.pairwise(header)
     ]
 
 
