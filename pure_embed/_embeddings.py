@@ -179,7 +179,7 @@ def update(emb: Embeddings, ids: Ids, grads: Mapping[str, Tensor], *, where: Ten
 
 def in_order(ids: Packed, grads: Mapping[str, Tensor]) -> list[Tensor]:
     names = names_of(ids._form)
-    if not isinstance(grads, Mapping):
+    if type(grads) is not dict and not isinstance(grads, Mapping):
         raise TypeError(f"grads must be a dict from feature names to tensors, not {described(grads)}.")
     if len(grads) != len(names) or not all([name in grads for name in names]):  # noqa: C419  (quicker to trace)
         _refuse_names(names, tuple(grads))

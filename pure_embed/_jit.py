@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import types
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from ._embeddings import Embeddings
 from ._history import handover
 from ._history.links import LOCK
 from ._history.snapshot import Snapshot, settle
-from ._ids import Jagged, Prepacked, by_feature, is_keyed_jagged, pack_entries
+from ._ids import Jagged, Packed, Prepacked, by_feature, is_keyed_jagged, pack_entries
 from ._spec import SPECS
 from ._tracing import making_leaves
 from ._train import Batch, TrainState
@@ -28,6 +29,7 @@ R = TypeVar("R")
 # Each kind of batch and state is a graph. torch stops at 8, which one sweep or evaluation can pass.
 _RECOMPILE_LIMIT = 128
 _CONTAINERS = (tuple, list, dict)
+_WITHOUT_IDS = {Tensor, Embeddings, TrainState, Packed}
 _numbers = itertools.count()
 
 
@@ -42,10 +44,14 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {function!r}.")
+    # Newer torch takes the limit as an argument, which costs less than setting it round each call.
+    takes_limit = "recompile_limit" in inspect.signature(torch.compile).parameters
+    limit: dict[str, Any] = {"recompile_limit": _RECOMPILE_LIMIT}
+    options: Any = {"size_asserts": False}  # the guards have checked the sizes
     compiled = torch.compile(
-        _with_own_code(function), fullgraph=True, options={"size_asserts": False}
-    )  # the guards do that
-    allow_recompiles = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT)
+        _with_own_code(function), fullgraph=True, options=options, **(limit if takes_limit else {})
+    )
+    allow_recompiles = None if takes_limit else torch._dynamo.config._make_closure_patcher(**limit)
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -56,13 +62,14 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
             loose: list[Tensor] = []
             _collect((*args, *kwargs.values()), states, loose)
             claim = _claim(states, loose, donate)
-            revert = allow_recompiles()
+            revert = allow_recompiles and allow_recompiles()
             try:
                 return compiled(*_prepacked(args, states), **(kwargs and _prepacked(kwargs, states)))
             except torch._dynamo.exc.TorchDynamoException as error:
                 failure = error
             finally:
-                revert()
+                if revert:
+                    revert()
                 del claim
             # The compiler buries or rewords errors. As the function is pure, running it shows whether it was at fault.
             function(*args, **kwargs)
@@ -117,10 +124,10 @@ def _prepacked(tree: Any, states: list[Embeddings]) -> Any:
     """`tree` with its dicts of ids packed. In the graph, each feature with 0 or 1 ids would be a case of its own."""
     kind = type(tree)
     if kind is tuple or kind is list:
-        return kind([child if type(child) is Tensor else _prepacked(child, states) for child in tree])
+        return kind([child if type(child) in _WITHOUT_IDS else _prepacked(child, states) for child in tree])
     if kind is Batch:
         return Batch(_prepacked(tree.ids, states), tree.inputs)
-    if kind is not dict and kind is not Embeddings and is_keyed_jagged(tree):
+    if kind is not dict and is_keyed_jagged(tree):
         kind, tree = dict, by_feature(tree)
     if kind is not dict or not tree:
         return tree

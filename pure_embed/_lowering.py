@@ -23,7 +23,7 @@ from pure_embed_kernels.private import pytree
 
 from ._history import handover
 from ._history.links import LOCK
-from ._history.snapshot import is_snapshot, path_to_root
+from ._history.snapshot import Snapshot, path_to_root
 
 # For each of our operators, which argument holds the buffers.
 _BUFFERS = {ops.lookup: 1, ops.update: 1, ops.row_sums: 1, ops.gather: 0}
@@ -96,7 +96,7 @@ def _direct(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _visiting(read: Callable[[Sequence[Tensor]], Any], buffers: Sequence[Tensor]) -> Any:
     """Reads buffers that an earlier update of the graph may have taken, and leaves the newest state the owner."""
-    if not any(map(is_snapshot, buffers)):
+    if Snapshot not in map(type, buffers):
         return read(handover.pinned(buffers))
     with LOCK:
         owners = [path_to_root(buffer)[-1] for buffer in buffers]

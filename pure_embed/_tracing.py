@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 _opaque: list[Callable[..., Any]] = []
@@ -39,7 +40,7 @@ def opaque(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             _meet_compiler()
         return hidden[0](*arguments)
 

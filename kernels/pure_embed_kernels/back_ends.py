@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 from typing import Any
 
 import torch
@@ -19,8 +20,11 @@ def _imported(name: str) -> Any:
     return importlib.import_module(f"{__package__}.{name}")
 
 
+_type_of = functools.cache(operator.attrgetter("type"))  # torch takes a microsecond to work it out
+
+
 def of_device(device: torch.device) -> Any:
-    return _imported(BACK_ENDS[device.type])
+    return _imported(BACK_ENDS[_type_of(device)])
 
 
 def of_group(group: Group, device: torch.device) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .memory import joined_flat
 from .private import functional_collectives
 
 
@@ -19,7 +20,7 @@ def all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], g
 def exchange(outgoing: Sequence[Sequence[Tensor]], received: Sequence[int], like: Tensor, group: str) -> Tensor:
     """Sends each rank its list of tensors, and returns the `received` elements of all ranks, end to end."""
     sent = [sum(piece.numel() for piece in pieces) for pieces in outgoing]
-    flat = torch.cat([like.new_empty(0), *(piece.reshape(-1) for pieces in outgoing for piece in pieces)])
+    flat = joined_flat([like.new_empty(0), *(piece for pieces in outgoing for piece in pieces)], sum(sent), like.dtype)
     return all_to_all(flat, sent, received, group)
 
 

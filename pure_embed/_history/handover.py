@@ -147,7 +147,7 @@ def update(
 ) -> list[Tensor]:
     """The `update` operator, at the cost of the touched rows. A compiled graph passes `rights` for each buffer."""
     with LOCK:
-        pins = pinned(buffers)
+        pins = pinned(buffers) if Snapshot in map(type, buffers) else buffers
         step = fused.Update(layout, pins, operands, counters, grads, where, checked=rights is not None)
         inputs = list(map(id, (*buffers, *operands, *grads)))
         rights = rights or TAKE * len(buffers)

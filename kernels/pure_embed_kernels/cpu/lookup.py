@@ -165,8 +165,7 @@ def run_over_bags(bag_kernel: Kernel, arguments: Arguments, out: torch.Tensor) -
     count = math.prod(members)
     threads = thread_count(count * call.ids.shape[-1])
     tasks = 1 if threads == 1 else -(-threads * _TASKS_PER_THREAD // count)
-    arguments.set_buffers(buffers)
-    arguments.run(bag_kernel, threads, (tasks, out.data_ptr(), out.nbytes // count))
+    arguments.run(bag_kernel, threads, (tasks, out.data_ptr(), out.nbytes // count), buffers)
 
 
 def lookup(call: Operands, members: tuple[int, ...], out: torch.Tensor) -> None:

@@ -96,12 +96,10 @@ class Arguments:
         ))
         # fmt: on
 
-    def set_buffers(self, buffers: Sequence[Tensor]) -> None:
-        self.pairs, self.block[_BUFFERS] = words([word for each in buffers for word in strided(each, self.members)])
-
-    def run(self, kernel: Any, threads: int, own: Sequence[int]) -> None:
-        self.own, self.block[_OWN] = words(own)
-        self.status[TICKET] = 0
+    def run(self, kernel: Any, threads: int, own: Sequence[int], buffers: Sequence[Tensor] = ()) -> None:
+        pairs = [word for each in buffers for word in strided(each, self.members)]
+        self.own, address = words((*own, *pairs))
+        self.block[_OWN], self.block[_BUFFERS], self.status[TICKET] = address, address + 8 * len(own), 0
         kernel(self.address, threads)
         if self.status[FAILED]:
             self._fail()

@@ -251,9 +251,9 @@ class Update:
 
     def _run(self, rule: Kernel, buffers: Sequence[Tensor], log_at: int, starts: Sequence[int]) -> None:
         arguments, members = self.arguments, self.arguments.members
-        arguments.set_buffers([by_member(buffer, members) for buffer in buffers] if members else buffers)
+        buffers = [by_member(buffer, members) for buffer in buffers] if members else buffers
         self.logs, logs = words([word for start in starts for word in (log_at + start, 0)])
         own = (*self.applying, log_at, logs, arguments.call.group.total_rows)
         if arguments.status[HOT]:
-            arguments.run(rule, self.threads, (1, *own))
-        arguments.run(rule, self.threads, (0, *own))
+            arguments.run(rule, self.threads, (1, *own), buffers)
+        arguments.run(rule, self.threads, (0, *own), buffers)

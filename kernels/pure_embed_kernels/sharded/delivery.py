@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import collectives
 from .. import layout as L
 from ..layout import Group, RowPart
+from ..memory import joined_flat
 from ..operands import Operands
 from ..reference.locate import locate, raise_faults
 from .routing import Bags, Route, destinations, is_split, routes, travels_by_id, unpacked
@@ -155,5 +156,9 @@ def deliver(call: Operands, updating: bool, where: bool = True) -> Delivery:
         starts[:, L.VALUES] += starts.numel()
         starts[:, L.OFFSETS] += starts[-1, L.VALUES]
         packed = [starts.view(-1).to(ids.device), *(arrived[2 * i] for i in at), *(arrived[2 * i + 1] for i in at)]
-        local = call._replace(group=local_group, ids=torch.cat(packed), weights=torch.cat([factors[i] for i in at]))
+        local = call._replace(
+            group=local_group,
+            ids=joined_flat(packed, int(starts[-1, L.OFFSETS]), ids.dtype),
+            weights=torch.cat([factors[i] for i in at]),
+        )
     return Delivery(planned, local, entries, torch.stack([told[..., -2].sum(0), told[..., -1].amax(0)], -1))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import collectives
 from ..back_ends import of_device
+from ..memory import recycled
 from ..operands import Operands
 from ..reference import step
 from ..reference.locate import Located, locate
@@ -36,7 +37,7 @@ def fetch(call: Operands) -> list[tuple[Route, dict[int, Tensor]]]:
     asked = [0] * len(ranks)
     for rank, _, outputs in entries:
         asked[rank] += outputs
-    pooled = call.weights.new_empty(sum(asked), width)
+    pooled = recycled((sum(asked), width), call.weights.dtype, call.weights.device)
     if local and reads_whole_rows(local):
         pooled = step.lookup(local, located(local), len(pooled))
     elif local:
