@@ -57,7 +57,8 @@ def recycled(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     else:
         with torch.inference_mode(False):
             block = allocate([room := size + size // 8], torch.uint8, device)
-    result, now = torch.empty(0, dtype=dtype, device=device).set_(block.untyped_storage(), 0, shape), next(_tickets)
+    result, now = torch.empty(0, dtype=dtype, device=device), next(_tickets)
+    result.set_(block.untyped_storage(), 0, shape)  # type: ignore[call-overload]  # the stubs demand strides
     _pool[now] = room, block
     _pool.pop(now - _POOL_ENTRIES, None)
     return result
