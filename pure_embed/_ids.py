@@ -14,10 +14,11 @@ from pure_embed_kernels import layout as L
 from pure_embed_kernels import ops
 from pure_embed_kernels.layout import FeatureLayout
 from pure_embed_kernels.memory import joined_flat
-from pure_embed_kernels.private import assume, is_plain_eager, pytree
+from pure_embed_kernels.private import assume, is_plain_eager
 
 from ._messages import described
 from ._plan import Entry, Part, entries_of, plan, plan_of
+from ._prepacked import Prepacked
 from ._spec import SPECS
 from ._tracing import constant, making_leaves, opaque
 from ._tree import Movable, node
@@ -56,38 +57,6 @@ class Packed(Movable):
 
 FeatureIds: TypeAlias = Tensor | Jagged
 Ids: TypeAlias = Mapping[str, FeatureIds] | Packed
-
-
-class Prepacked(dict[str, FeatureIds]):
-    """A step's ids, with the packed form that `jit` made outside the graph. Changing the dict drops that."""
-
-    key: str | None
-    packed: Packed
-
-    def __setitem__(self, name: str, ids: FeatureIds) -> None:
-        self.key = None
-        super().__setitem__(name, ids)
-
-    def __delitem__(self, name: str) -> None:
-        self.key = None
-        super().__delitem__(name)
-
-    def pop(self, *arguments: Any) -> Any:
-        self.key = None
-        return super().pop(*arguments)
-
-    def update(self, *arguments: Any, **named: Any) -> None:
-        self.key = None
-        super().update(*arguments, **named)
-
-    def setdefault(self, name: str, ids: Any) -> Any:
-        self.key = None
-        return super().setdefault(name, ids)
-
-
-pytree.register_pytree_node(
-    Prepacked, lambda ids: (list(ids.values()), list(ids)), lambda values, names: dict(zip(names, values, strict=True))
-)
 
 
 def pack(emb: Embeddings, ids: Ids) -> Packed:

@@ -19,7 +19,8 @@ from ._embeddings import Embeddings
 from ._history import handover
 from ._history.links import LOCK
 from ._history.snapshot import Snapshot, settle
-from ._ids import Jagged, Packed, Prepacked, by_feature, is_keyed_jagged, pack_entries
+from ._ids import Jagged, Packed, by_feature, is_keyed_jagged, pack_entries
+from ._prepacked import Prepacked
 from ._spec import SPECS
 from ._tracing import making_leaves
 from ._train import Batch, TrainState

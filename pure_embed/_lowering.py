@@ -44,7 +44,9 @@ def _right(update: Node, index: int) -> str:
     is_input = buffer.op == "placeholder"
     is_result = buffer.target is getitem and buffer.args[0].target is ops.update  # type: ignore[union-attr]
     results = [user for user in update.users if user.target is not getitem or user.args[1] == index]
-    if V.graph.cpp_wrapper or V.graph.is_backward or not V.graph.is_inference or not (is_input or is_result):
+    # The edges of a subgraph, as under `torch.cond`, may be the parent's own buffers.
+    is_whole_program = V.graph.is_inference and not V.graph.is_backward and not hasattr(V.graph, "parent")
+    if V.graph.cpp_wrapper or not is_whole_program or not (is_input or is_result):
         return handover.COPY
     # A branch inside the graph turns one result into a snapshot, so every relative must be able to bear that.
     if not all(_only_meets_us(node, node.op != "placeholder") for node in {*_family(buffer), *results}):

@@ -5,6 +5,7 @@ import json
 import signal
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -92,6 +93,14 @@ def test_format_1_still_loads_whole():
     assert loaded["notes"] == {"epoch": 3, 4: (None, "x", 1.5, 2j)}
     assert loaded["row"].data_ptr() == loaded["state"].embeddings.table("item")[1].data_ptr()
     assert_same(loaded["small"], pe.quantize(one_table([[0, 1, 2, 3]]), 4))
+
+
+def test_numpy_numbers_as_settings(path):
+    table = pe.Table(
+        np.int64(3), np.int32(5), max_norm=np.float32(0.5), padding_id=np.int8(-1), scale_grad_by_freq=np.True_
+    )
+    emb = pe.init({"t": table}, {"f": pe.Feature("t")}, pe.sgd(np.float32(0.5)), seed=np.int64(1))
+    assert reloaded(emb, path).tables == {"t": pe.Table(3, 5, max_norm=0.5, padding_id=-1, scale_grad_by_freq=True)}
 
 
 def test_the_step_and_the_rate_are_saved(path):

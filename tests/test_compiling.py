@@ -146,6 +146,13 @@ def computed_table(emb, ids):
     return descend(pe.with_weights(emb, {"t": emb.table("t") * 2}), ids)
 
 
+def under_cond(emb, ids):
+    def branch(scale):
+        return lambda: descend(pe.with_hyper(emb, lr=scale), ids)._buffers[0]
+
+    return torch.cond(ids["f"].sum() > 0, branch(1), branch(2)) + emb.table("t")
+
+
 def change_the_ids(emb, ids):
     ids["f"] = ids["f"] + 1
     return descend(emb, ids)
@@ -164,6 +171,7 @@ def change_the_ids(emb, ids):
         return_both,
         drop_the_result,
         computed_table,
+        under_cond,
         change_the_ids,
     ],
 )

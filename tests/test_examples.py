@@ -156,6 +156,11 @@ BAD_FILES = {
         "line 1: both 'click' and 'Label'",
     ),
     "a bad label": (clicks, changed(CLICK_HEADER, CLICKS, 9, "1", "2", "", "", ""), "line 11: the label is '2'"),
+    "thousands": (
+        clicks,
+        (CLICK_FILES["semicolons and decimal commas"] + "1;0;3.000;a;b\n").encode(),
+        "line 42: column 3 has '3.000'",
+    ),
     "a bad number": (clicks, changed(CLICK_HEADER, CLICKS, 9, "1", "0", "x", "", ""), "line 11: column 3 has 'x'"),
 }
 

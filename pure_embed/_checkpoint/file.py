@@ -74,7 +74,12 @@ def write(path: Path, entries: dict[str, Entry], description: Any) -> None:
             for chunk in (chunk for _, entry in ordered for piece in entry.pieces for chunk in _chunks(piece)):
                 # A copy: handing NumPy a leaf's own memory would stop updates from taking it, for good.
                 file.write(
-                    torch.empty(chunk.shape, dtype=chunk.dtype).copy_(chunk).view(-1).view(torch.uint8).numpy().data
+                    torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu")
+                    .copy_(chunk)
+                    .view(-1)
+                    .view(torch.uint8)
+                    .numpy()
+                    .data
                 )
             file.flush()
             os.fsync(file.fileno())
@@ -141,7 +146,7 @@ class Reader:
         self.expect(name, out)
         self.file.seek(self.start + self.header[name]["data_offsets"][0])
         for chunk in _chunks(out):
-            buffer = torch.empty(chunk.nbytes, dtype=torch.uint8)
+            buffer = torch.empty(chunk.nbytes, dtype=torch.uint8, device="cpu")
             if self.file.readinto(buffer.numpy()) != chunk.nbytes:  # type: ignore[attr-defined]
                 raise ValueError(f"it ends inside tensor {name!r}")
             chunk.copy_(buffer.view(chunk.dtype).view(chunk.shape))

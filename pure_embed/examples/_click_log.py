@@ -94,7 +94,11 @@ def read(path: Path | str, label: str | None = None) -> Log:
             numbers = np.zeros((len(chunk), len(counts)))
             for column, at in enumerate(counts):
                 values = found.numbers(chunk[at])
-                found.refuse(values.isna() & (chunk[at] != ""), chunk[at], f"column {at + 1} has {{}}, not a number.")
+                found.refuse(
+                    values.isna() & (chunk[at] != ""),
+                    chunk[at],
+                    f"column {at + 1} has {{}}, not a number in plain digits.",
+                )
                 numbers[:, column] = values.fillna(0)
             hashes = [pd.util.hash_array(chunk[at].to_numpy(object)) >> 1 for at in categories.values()]
             yield _rows(clicks.to_numpy(float), numbers, np.column_stack(hashes).astype(np.int64))

@@ -39,7 +39,10 @@ class Sample(NamedTuple):
         return BadFile(f"{self.path}, line {line}: {problem}")
 
     def numbers(self, column: pd.Series) -> pd.Series:
-        """NaN for what is not a finite number."""
+        """NaN for what is not a finite number, or whose point or comma may as well mark thousands."""
+        for mark, other in (",", "."), (".", ","):
+            if column.str.contains(other, regex=False).any() or (mark == "," and self.separator != ";"):
+                column = column.mask(column.str.fullmatch(rf"-?[1-9]\d{{0,2}}[{mark}]\d{{3}}"), "")
         text = column if self.separator == "," else column.str.replace(",", ".", regex=False)
         values = pd.to_numeric(text, errors="coerce").astype("float64")
         return values.where(np.isfinite(values))

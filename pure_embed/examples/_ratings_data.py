@@ -52,7 +52,7 @@ def read(path: Path | str) -> Ratings:
     found.refuse(user == "", user, "the user is missing.")
     found.refuse(item == "", item, "the item is missing.")
     rating = found.numbers(text)
-    found.refuse(~(rating.abs() < _MAX_RATING), text, "the rating {} is not a number of a usable size.")
+    found.refuse(~(rating.abs() < _MAX_RATING), text, "the rating {} is not a number in plain digits, or too large.")
     if len(rating) < _MIN_RATINGS:
         raise BadFile(f"{path}: {len(rating)} ratings are too few to train and test on. It takes {_MIN_RATINGS}.")
     codes = (torch.tensor(pd.factorize(column)[0]) for column in (user, item))

@@ -123,13 +123,13 @@ def deliver(call: Operands, updating: bool, where: bool = True) -> Delivery:
 
     head = [_signature(group, updating), _ERRORS.index(type(error) if error else None), where, len(call.weights) > 0]
     size = -(-(_NOTICE_WORDS + _FEATURE_WORDS * len(parts)) // _NOTICE_BLOCK) * _NOTICE_BLOCK
-    notices = torch.zeros(len(ranks), size, dtype=torch.int64)
+    notices = torch.zeros(len(ranks), size, dtype=torch.int64, device="cpu")
     for rank in ranks:
         words = list(head)
         for route, its_skipped in zip(planned, skipped, strict=False):
             bags = route.messages.get(rank)
             words += [*((*(each.shape[0] for each in bags[:3]), bags.outputs) if bags else (0, 0, 0, 0)), *its_skipped]
-        notices[rank, : len(words)] = torch.tensor(words)
+        notices[rank, : len(words)] = torch.tensor(words, device="cpu")
     equal = [size] * len(ranks)
     notices = (
         collectives.all_to_all(notices.view(-1).to(call.ids.device), equal, equal, sharding.group).view(-1, size).cpu()

@@ -1,0 +1,27 @@
+"""Draws docs/benchmark.png from the first table of docs/benchmark.md: python -m benchmarks.chart"""
+
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+
+def main() -> None:
+    page = Path(__file__).parent.parent / "docs" / "benchmark.md"
+    table = re.findall(r"^\| shape \| pure_embed \| FBGEMM \| torch \| limit .*?\n\n", page.read_text(), re.M | re.S)[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:6]] for line in table.strip().splitlines()[2:-1]]
+    times = np.array([row[1:] for row in rows], dtype=float)
+    _, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
+    for place, (label, column) in enumerate({"pure_embed": 0, "FBGEMM": 1, "torch": 2}.items()):
+        bars = axes.bar(np.arange(len(rows)) + (place - 1) * 0.27, times[:, 1] / times[:, column], 0.27, label=label)
+        axes.bar_label(bars, fmt="%.2f", fontsize=8)
+    axes.set_xticks(range(len(rows)), [row[0] for row in rows])
+    axes.set(ylabel="speed of a step, FBGEMM = 1")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    plt.savefig(page.with_suffix(".png"), dpi=110)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""A dict of ids that carries its own packed form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import optree
+
+from pure_embed_kernels.private import pytree
+
+from ._tree import NAMESPACE
+
+
+class Prepacked(dict[str, Any]):
+    """A step's ids, with the packed form that `jit` made outside the graph. Changing the dict drops that."""
+
+    key: str | None
+    packed: Any
+
+    def __setitem__(self, name: str, ids: Any) -> None:
+        self.key = None
+        super().__setitem__(name, ids)
+
+    def __delitem__(self, name: str) -> None:
+        self.key = None
+        super().__delitem__(name)
+
+    def pop(self, *arguments: Any) -> Any:
+        self.key = None
+        return super().pop(*arguments)
+
+    def update(self, *arguments: Any, **named: Any) -> None:
+        self.key = None
+        super().update(*arguments, **named)
+
+    def __ior__(self, more: Any) -> Any:  # type: ignore[misc,override]
+        self.update(more)
+        return self
+
+    def popitem(self) -> Any:
+        self.key = None
+        return super().popitem()
+
+    def clear(self) -> None:
+        self.key = None
+        super().clear()
+
+    def setdefault(self, name: str, ids: Any) -> Any:
+        self.key = None
+        return super().setdefault(name, ids)
+
+
+pytree.register_pytree_node(
+    Prepacked, lambda ids: (list(ids.values()), list(ids)), lambda values, names: dict(zip(names, values, strict=True))
+)
+optree.register_pytree_node(
+    Prepacked,
+    lambda ids: (list(ids.values()), tuple(ids)),
+    lambda names, values: dict(zip(names, values, strict=True)),  # type: ignore[arg-type,return-value]
+    namespace=NAMESPACE,
+)
