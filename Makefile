@@ -8,8 +8,9 @@ IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH
 demo: .venv/runs
 	$(BIN)/python -m pure_embed.examples.ratings $(FILE)
 
+# The two workers share the cores, so their threads must not spin, and a pool of compilers would only queue.
 test: .venv/develops
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/develops
 	$(BIN)/ruff check .

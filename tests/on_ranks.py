@@ -1,4 +1,4 @@
-"""The scenarios of `test_distributed.py`. Every rank runs `python on_ranks.py FOLDER RANK RANKS SCENARIO...`.
+"""The scenarios of `test_sharding.py`. Every rank runs `python on_ranks.py FOLDER RANK RANKS SCENARIO...`.
 
 A rank writes one line for each scenario, which holds the traceback if it failed.
 """
@@ -200,6 +200,7 @@ def saving():
     for _ in range(2):
         pe.distributed.save({"state": pe.TrainState(sharded, dense), "epoch": 3}, folder / f"of {ranks}")
     pe.save({"state": pe.TrainState(single, dense), "epoch": 3}, folder / f"whole {ranks} {rank}")
+    dist.barrier()
 
 
 def loading_under_other_plans():
@@ -225,6 +226,7 @@ def dying_while_saving():
     single, sharded = trained(every_placement(optimizer("adam")))
     pe.distributed.save(sharded, folder / "run")
     pe.save(single, folder / f"last {rank}")
+    dist.barrier()
     if rank == ranks - 1:
         FileSystemWriter.write_data = lambda *_: os._exit(9)
     with pytest.raises((RuntimeError, OSError)):

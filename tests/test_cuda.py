@@ -56,7 +56,11 @@ class Counting(torch.utils._python_dispatch.TorchDispatchMode):
         self.arguments.append(arguments)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.names += [] if operator.is_view or "empty" in operator.name() else [operator.name()]
+        self.names += (
+            []
+            if operator.is_view or operator.name().startswith(("aten::empty", "aten::new_empty", "aten::set_"))
+            else [operator.name()]
+        )
         return operator(*args, **(kwargs or {}))
 
 

@@ -95,8 +95,10 @@ def problem(device):
     return final_loss(emb), torch.tensor(0.1, dtype=torch.float64, device=device)
 
 
-@pytest.mark.parametrize("mode", ["eager", "jit"])
-@pytest.mark.parametrize("how", SLOPES)
+# Compiled, `grad` is among the hard cases, and `jacrev` and `vjp` are inside `hessian`.
+@pytest.mark.parametrize(
+    ("how", "mode"), [*((how, "eager") for how in SLOPES), ("jvp", "jit"), ("vmap of grad", "jit")]
+)
 def test_each_transform_matches_finite_differences(real_device, how, mode):
     loss, lr = problem(real_device)
     assert_close(MODES[mode](SLOPES[how](loss))(lr), (loss(lr + 1e-6) - loss(lr - 1e-6)) / 2e-6, 1e-6)

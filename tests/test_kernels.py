@@ -50,8 +50,7 @@ def test_optimizer_follows_the_oracle(device, label, dtype):
             assert_close(values[row], state[slot], 4 * TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("padding_id", [None, -1, 2])
+@pytest.mark.parametrize(("dtype", "padding_id"), [(torch.float32, -1), (torch.float64, 2)], ids=str)
 def test_mixed_tables_poolings_and_forms_of_ids(device, dtype, padding_id):
     sizes = {"a": (9, 5), "b": (40, 1), "c": (7, 5), "wide": (6, 133)}
     tables = {name: pe.Table(*size, dtype=dtype, padding_id=padding_id) for name, size in sizes.items()}

@@ -79,8 +79,13 @@ def test_nested_vmaps(kernel_device, mode):
     assert_same(got, [[descend(each, ids) for each in solo] for ids in batches], 1e-6)
 
 
-@pytest.mark.parametrize("mode", ["compile", "jit"])
-def test_a_compiled_sweep_copies_nothing_and_keeps_its_history(real_device, mode):
+def test_a_sweep_under_plain_compile_copies_nothing():
+    stacked = pe.stack(members())
+    place = address(stacked)
+    assert address(MODES["compile"](vmap(descend, in_dims=(0, None)))(stacked, some_ids(member()))) == place
+
+
+def test_a_compiled_sweep_copies_nothing_and_keeps_its_history(real_device):
     def loss_fn(w, rows, _, key):
         return sum((pe.dropout(each, 0.2, key) @ w).square().sum() for each in rows.values())
 
@@ -89,7 +94,7 @@ def test_a_compiled_sweep_copies_nothing_and_keeps_its_history(real_device, mode
         return pe.TrainState(member(device=real_device, lr=lr, seed=seed, poolings=["sum", "mean"]), dense)
 
     sweep, solo_step = pe.sweep(start, lr=RATES, seed=[0, 2]), pe.make_step(loss_fn, with_key=True, clip_norm=1)
-    step, state, place = MODES[mode](vmap(solo_step, in_dims=(0, None))), sweep.state, address(sweep.state.embeddings)
+    step, state, place = pe.jit(vmap(solo_step, in_dims=(0, None))), sweep.state, address(sweep.state.embeddings)
     solo = start(0.1, 2)
     for batch in [pe.Batch(some_ids(solo.embeddings)) for _ in range(3)]:
         state, solo = step(state, batch)[0], solo_step(solo, batch)[0]

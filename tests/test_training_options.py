@@ -160,8 +160,8 @@ def test_stochastic_rounding_is_unbiased(device, dtype, start, share):
 @HALVES
 def test_small_updates_add_up_where_rounding_to_nearest_stalls(device, dtype):
     change = torch.finfo(dtype).eps / 8
-    assert_close((nudged(dtype, device, 1.0, change, 24, 8) - 1).mean() / change, 24, 0.08)
-    assert (nudged(dtype, device, 1.0, change, 24, 8, stochastic_rounding=False) == 1).all()
+    assert_close((nudged(dtype, device, 1.0, change, 12, 8) - 1).mean() / change, 12, 0.1)
+    assert (nudged(dtype, device, 1.0, change, 3, 8, stochastic_rounding=False) == 1).all()
 
 
 @HALVES

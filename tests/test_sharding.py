@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pure_embed as pe
-from helpers import ROOT, assert_same, descend, one_table, run_python
+from helpers import OPTIMIZERS, ROOT, assert_same, descend, one_table, run_python
 from on_ranks import SCENARIOS
 
 
@@ -42,7 +42,9 @@ def failures(folder, ranks, scenarios, survivors=None):
 
 
 def test_two_and_three_ranks_equal_one_process_and_load_each_others_checkpoints(tmp_path):
-    for ranks, scenarios in ((3, SCENARIOS), (2, SCENARIOS)):
+    # Each optimizer is a kernel to compile for each width of shard, so most run on three ranks only.
+    fewer = [name for name in SCENARIOS if name not in OPTIMIZERS or name in ("adam", "lamb")]
+    for ranks, scenarios in ((3, SCENARIOS), (2, fewer)):
         assert failures(tmp_path, ranks, list(scenarios)) == ""
         alone = pe.distributed.load(tmp_path / f"of {ranks}")
         assert_same(alone["state"], pe.load(tmp_path / f"whole {ranks} 0")["state"], 1e-6)
