@@ -20,7 +20,7 @@ from ._ids import Ids, Packed, by_feature, names_of, pack
 from ._messages import described, listed
 from ._plan import plan_of
 from ._spec import SPECS, intern
-from ._tracing import constant, opaque
+from ._tracing import constant, is_exporting, opaque
 from ._tree import Movable, node
 
 
@@ -157,7 +157,7 @@ def lookup(emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None) -> di
     require_embeddings(emb)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"A lookup's dtype must be a floating-point one, not {dtype!r}.")
-    if torch.compiler.is_exporting() and not isinstance(ids, Packed) and _export.is_portable(emb._key):
+    if is_exporting() and not isinstance(ids, Packed) and _export.is_portable(emb._key):
         activations = _export.lookup(emb, by_feature(ids))
     else:
         packed = pack(emb, ids)

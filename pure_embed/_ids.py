@@ -20,7 +20,7 @@ from ._messages import described
 from ._plan import Entry, Part, entries_of, plan, plan_of
 from ._prepacked import Prepacked
 from ._spec import SPECS
-from ._tracing import constant, making_leaves, opaque
+from ._tracing import constant, is_exporting, making_leaves, opaque
 from ._tree import Movable, node
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def fields_of(ids: Any) -> tuple[Any, Any, Any, bool]:
     if isinstance(ids, Jagged):
         return (
             ids.values,
-            _of_any_size(ids.offsets) if torch.compiler.is_exporting() else ids.offsets,
+            _of_any_size(ids.offsets) if is_exporting() else ids.offsets,
             ids.weights,
             True,
         )

@@ -25,6 +25,12 @@ def constant(function: F) -> F:
 
 
 @constant
+def is_exporting() -> bool:
+    """Asked outside the tracer, which in torch 2.11 says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+@constant
 def _meet_compiler() -> None:
     # Inductor's disk cache does not know of lowerings: a graph once compiled without ours would keep copying.
     from . import _lowering  # noqa: F401

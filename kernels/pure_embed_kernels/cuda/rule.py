@@ -118,7 +118,11 @@ def run(CODE: tl.constexpr, inputs: tl.tuple, numbers_ptr: tl.tensor, in_row: tl
             value = inputs[CODE[4 * i + 3]]
         else:
             value = _apply(
-                CODE[4 * i + 2], values[CODE[4 * i + 3]], values[CODE[4 * i + 4]], values[CODE[4 * i + 5]], in_row
+                tl.constexpr(CODE[4 * i + 2]),
+                values[CODE[4 * i + 3]],
+                values[CODE[4 * i + 4]],
+                values[CODE[4 * i + 5]],
+                in_row,
             )
         values = values + (value,)  # noqa: RUF005  (Triton has no starred tuples)
     outputs: tl.tuple = ()
