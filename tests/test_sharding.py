@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pure_embed as pe
-from helpers import OPTIMIZERS, ROOT, assert_same, descend, one_table, run_python
+from helpers import OPTIMIZERS, ROOT, assert_same, descend, one_table, optimizer, run_python
 from on_ranks import SCENARIOS
 
 
@@ -42,6 +42,8 @@ def failures(folder, ranks, scenarios, survivors=None):
 
 
 def test_two_and_three_ranks_equal_one_process_and_load_each_others_checkpoints(tmp_path):
+    for label in OPTIMIZERS:  # fills the disk cache, or every rank would compile the same kernels at once
+        descend(one_table(torch.ones(1, 5), optimizer(label)), {"f": torch.tensor([0])})
     # Each optimizer is a kernel to compile for each width of shard, so most run on three ranks only.
     fewer = [name for name in SCENARIOS if name not in OPTIMIZERS or name in ("adam", "lamb")]
     for ranks, scenarios in ((3, SCENARIOS), (2, fewer)):
