@@ -6,6 +6,8 @@ result meet nothing but our operators, which know of snapshots, and the graph's 
 
 from __future__ import annotations
 
+import gc
+import threading
 from collections.abc import Callable, Sequence
 from operator import getitem
 from typing import Any
@@ -27,6 +29,7 @@ from ._history.snapshot import Snapshot, path_to_root
 
 # For each of our operators, which argument holds the buffers.
 _BUFFERS = {ops.lookup: 1, ops.update: 1, ops.row_sums: 1, ops.gather: 0}
+has_traced = threading.Event()
 
 
 def _only_meets_us(node: Node, may_leave: bool) -> bool:
@@ -135,6 +138,10 @@ def direct_sum(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
 
 @_direct
 def direct_update(*arguments: Any) -> list[Tensor]:
+    if has_traced.is_set():
+        # The compiler leaves its inputs in garbage cycles. That state would count as held, and its logs would pile up.
+        has_traced.clear()
+        gc.collect()
     return handover.update(*arguments[:-1])
 
 

@@ -33,7 +33,9 @@ def is_exporting() -> bool:
 @constant
 def _meet_compiler() -> None:
     # Inductor's disk cache does not know of lowerings: a graph once compiled without ours would keep copying.
-    from . import _lowering  # noqa: F401
+    from . import _lowering
+
+    _lowering.has_traced.set()
 
     while _opaque:
         torch.compiler.allow_in_graph(_opaque.pop())

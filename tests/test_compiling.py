@@ -1,7 +1,9 @@
 """`pe.jit` and plain `torch.compile`: the same results as eager code, few graphs, and no needless copy."""
 
 import dataclasses
+import gc
 import uuid
+import weakref
 
 import pytest
 import torch
@@ -189,6 +191,18 @@ def test_several_calls_in_one_graph_copy_nothing(program, mode):
     emb = fresh()
     start = address(emb)
     assert address(MODES[mode](program)(emb, {"f": torch.tensor([1, 2])})) == start
+
+
+@pytest.mark.parametrize("mode", COMPILED)
+def test_compiling_does_not_keep_the_first_state_alive(mode):
+    stacked, step = pe.stack([fresh(), fresh()]), MODES[mode](vmap(descend, in_dims=(0, None)))
+    first = weakref.ref(stacked._buffers[0])
+    gc.disable()
+    try:
+        stacked = step(stacked, {"f": torch.tensor([1, 2])})
+        assert first() is None
+    finally:
+        gc.enable()
 
 
 def test_two_related_states_as_arguments():
