@@ -30,7 +30,7 @@ def fit(
     Args:
         progress: Show a progress bar with the latest loss (for a stack, the lowest).
     """
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     losses: list[Tensor] = []
     done, interrupted = 0, False

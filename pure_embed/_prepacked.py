@@ -33,7 +33,7 @@ class Prepacked(dict[str, Any]):
         self.key = None
         super().update(*arguments, **named)
 
-    def __ior__(self, more: Any) -> Any:  # type: ignore[misc,override]
+    def __ior__(self, more: Any) -> Any:  # type: ignore[misc]
         self.update(more)
         return self
 
@@ -45,17 +45,18 @@ class Prepacked(dict[str, Any]):
         self.key = None
         super().clear()
 
-    def setdefault(self, name: str, ids: Any) -> Any:
+    def setdefault(self, name: str, ids: Any = None) -> Any:
         self.key = None
         return super().setdefault(name, ids)
 
 
-pytree.register_pytree_node(
-    Prepacked, lambda ids: (list(ids.values()), list(ids)), lambda values, names: dict(zip(names, values, strict=True))
-)
-optree.register_pytree_node(
-    Prepacked,
-    lambda ids: (list(ids.values()), tuple(ids)),
-    lambda names, values: dict(zip(names, values, strict=True)),  # type: ignore[arg-type,return-value]
-    namespace=NAMESPACE,
-)
+def _flatten(ids: Any) -> Any:
+    return list(ids.values()), tuple(ids)
+
+
+def _as_dict(names: Any, values: Any) -> Any:
+    return dict(zip(names, values, strict=True))
+
+
+pytree.register_pytree_node(Prepacked, _flatten, lambda values, names: _as_dict(names, values))
+optree.register_pytree_node(Prepacked, _flatten, _as_dict, namespace=NAMESPACE)
