@@ -6,22 +6,15 @@ from typing import Any
 
 import torch
 from numba import int32, int64
-from numba.core import types
-from numba.extending import intrinsic
 
-from pure_embed_kernels.cpu.intrinsics import atomic_add, emit_prefetch, pointer
+from pure_embed_kernels.cpu.arguments import words
+from pure_embed_kernels.cpu.intrinsics import atomic_add, pointer, prefetch
 from pure_embed_kernels.cpu.launch import inline, kernel, thread_count
-from pure_embed_kernels.cpu.packed import words
 from pure_embed_kernels.memory import CPU, allocate
 
 from .workloads import Workload
 
 _TASK, _LINE, _LINES_AHEAD = 2048, 16, 128
-
-
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    return types.void(types.int64), lambda _, builder, __, args: emit_prefetch(builder, args[0])
 
 
 def touch(dim: int, write: bool) -> Any:
@@ -35,7 +28,7 @@ def touch(dim: int, write: bool) -> Any:
         while start < count:
             for at in range(start, min(start + _TASK, count)):
                 for column in range(0, dim, _LINE):  # one word of each cache line moves the whole line
-                    _prefetch(table + 4 * (rows[min(at + ahead, count - 1)] * dim + column))
+                    prefetch(table + 4 * (rows[min(at + ahead, count - 1)] * dim + column))
                     total += pointer(table, int32)[rows[at] * dim + column]
                     if write:
                         pointer(table, int32)[rows[at] * dim + column] += 1

@@ -8,7 +8,7 @@ from ._embeddings import Embeddings, lookup, update
 from ._fit import Fit, fit
 from ._freeze import freeze, quantize
 from ._hyper import with_hyper
-from ._ids import Jagged, Packed, pack
+from ._ids import Jagged, Packed
 from ._init import init, with_weights
 from ._jit import jit
 from ._messages import PerformanceWarning
@@ -27,6 +27,7 @@ from ._optimizers import (
     rowwise_adagrad,
     sgd,
 )
+from ._packing import pack
 from ._random import dropout
 from ._restrict import Restricted, restrict
 from ._sweep import Sweep, stack, sweep, unstack

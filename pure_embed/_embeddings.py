@@ -16,8 +16,9 @@ from . import _dispatch, _display, _export
 from ._config import Feature, Table
 from ._history import handover
 from ._history.links import LOCK
-from ._ids import Ids, Packed, by_feature, names_of, pack
+from ._ids import Ids, Packed, by_feature, names_of
 from ._messages import described, listed
+from ._packing import pack
 from ._plan import plan_of
 from ._spec import SPECS, intern
 from ._tracing import constant, is_exporting, opaque

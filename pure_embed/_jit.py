@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
-import itertools
-import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,10 +13,12 @@ from torch import Tensor
 from pure_embed_kernels.private import is_plain_eager
 
 from ._embeddings import Embeddings
+from ._graphs import Graphs
 from ._history import handover
 from ._history.links import LOCK
 from ._history.snapshot import Snapshot, settle
-from ._ids import Jagged, Packed, by_feature, is_keyed_jagged, pack_entries
+from ._ids import Jagged, Packed, by_feature, is_keyed_jagged
+from ._packing import pack_entries
 from ._prepacked import Prepacked
 from ._spec import SPECS
 from ._tracing import making_leaves
@@ -27,11 +26,9 @@ from ._train import Batch, TrainState
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# Each kind of batch and state is a graph. torch stops at 8, which one sweep or evaluation can pass.
-_RECOMPILE_LIMIT = 128
 _CONTAINERS = (tuple, list, dict)
+_PLAIN = {Tensor, Batch, Jagged}
 _WITHOUT_IDS = {Tensor, Embeddings, TrainState, Packed}
-_numbers = itertools.count()
 
 
 def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
@@ -45,14 +42,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {function!r}.")
-    # Newer torch takes the limit as an argument, which costs less than setting it round each call.
-    takes_limit = "recompile_limit" in inspect.signature(torch.compile).parameters
-    limit: dict[str, Any] = {"recompile_limit": _RECOMPILE_LIMIT}
-    options: Any = {"size_asserts": False}  # the guards have checked the sizes
-    compiled = torch.compile(
-        _with_own_code(function), fullgraph=True, options=options, **(limit if takes_limit else {})
-    )
-    allow_recompiles = None if takes_limit else torch._dynamo.config._make_closure_patcher(**limit)
+    graphs = Graphs(function)
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -63,14 +53,11 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
             loose: list[Tensor] = []
             _collect((*args, *kwargs.values()), states, loose)
             claim = _claim(states, loose, donate)
-            revert = allow_recompiles and allow_recompiles()
             try:
-                return compiled(*_prepacked(args, states), **(kwargs and _prepacked(kwargs, states)))
+                return graphs(_prepacked(args, states), kwargs and _prepacked(kwargs, states))
             except torch._dynamo.exc.TorchDynamoException as error:
                 failure = error
             finally:
-                if revert:
-                    revert()
                 del claim
             # The compiler buries or rewords errors. As the function is pure, running it shows whether it was at fault.
             function(*args, **kwargs)
@@ -78,16 +65,6 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
 
     run._donates = donate  # type: ignore[attr-defined]
     return run
-
-
-def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch keeps graphs, counts recompiles and learns which sizes vary by code object, which closures share."""
-
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    name = f"jit_{next(_numbers)}"
-    return types.FunctionType(entry.__code__.replace(co_name=name), entry.__globals__, name, None, entry.__closure__)
 
 
 def _collect(tree: Any, states: list[Embeddings], loose: list[Tensor]) -> None:
@@ -100,10 +77,10 @@ def _collect(tree: Any, states: list[Embeddings], loose: list[Tensor]) -> None:
     elif kind is Snapshot:
         loose.append(tree)
     elif isinstance(tree, _CONTAINERS):
-        for child in tree.values() if isinstance(tree, dict) else tree:
-            if type(child) is not Tensor:
-                _collect(child, states, loose)
-    elif kind is not Batch and kind is not Jagged and dataclasses.is_dataclass(kind):
+        children = tree.values() if isinstance(tree, dict) else tree
+        for child in () if set(map(type, children)) <= _PLAIN else children:
+            _collect(child, states, loose)
+    elif kind not in _PLAIN and dataclasses.is_dataclass(kind):
         _collect([getattr(tree, field.name, None) for field in dataclasses.fields(kind)], states, loose)
 
 

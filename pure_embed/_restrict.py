@@ -13,8 +13,9 @@ from pure_embed_kernels.layout import parse
 from pure_embed_kernels.reference.locate import raise_faults
 
 from ._embeddings import Embeddings, require_embeddings
-from ._ids import FeatureIds, Jagged, Packed, names_of, pack, unpack
+from ._ids import FeatureIds, Jagged, Packed, names_of
 from ._messages import described
+from ._packing import pack, unpack
 from ._plan import plan_of
 from ._spec import SPECS, intern
 from ._tracing import making_leaves

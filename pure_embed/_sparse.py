@@ -12,8 +12,9 @@ from pure_embed_kernels import layout as L
 
 from . import _dispatch
 from ._embeddings import Embeddings, in_order, inputs, require_embeddings, update_entries
-from ._ids import Ids, Packed, names_of, pack, pack_entries, unpack
+from ._ids import Ids, Packed, names_of
 from ._messages import described
+from ._packing import pack, pack_entries, unpack
 from ._plan import plan_of
 from ._spec import SPECS
 from ._tracing import constant, opaque

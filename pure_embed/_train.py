@@ -14,8 +14,9 @@ from pure_embed_kernels.private import pytree
 from . import _dense, _display, _ranks, _sparse
 from ._dense import Dense
 from ._embeddings import Embeddings, lookup
-from ._ids import Ids, pack
+from ._ids import Ids
 from ._messages import described
+from ._packing import pack
 from ._random import step_key
 from ._tree import Movable, node
 

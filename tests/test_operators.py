@@ -93,7 +93,7 @@ def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch,
     def update(layout, buffers, operands, counters, grads, where):
         step = fused.Update(layout, buffers, operands, counters, grads, where)
         buffers = [with_guards(each.shape, each.dtype, each.device).copy_(each) for each in buffers]
-        step.apply(0, buffers, step.new_log(0, buffers))
+        step.parts[0].apply(buffers, undo.UndoLog(buffers, step.parts[0].capacity))
         return [*buffers, step.counters]
 
     monkeypatch.setattr(undo, "scratch", scratch)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .layout import Group
+from .private import flattened
 
 # The package of kernels for each type of device. Each is slow to import, so that waits for its first use.
 BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}
@@ -28,4 +31,9 @@ def of_device(device: torch.device) -> Any:
 
 
 def of_group(group: Group, device: torch.device) -> Any:
-    return _imported("sharded") if group.sharding else of_device(device)
+    return _imported("sharded" if group.sharding else BACK_ENDS[_type_of(device)])
+
+
+def joiner(like: Sequence[Tensor]) -> Callable[[list[Tensor]], Tensor]:
+    """What puts ids with the sizes and dtypes of `like` end to end. The first of them is int64."""
+    return _imported("cpu.join").Join(like) if like[0].is_cpu else flattened

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from . import ops
-from .layout import STEP, parse
+from .layout import STEP
 from .operands import Operands, split, split_by_feature
 from .reference import step
 from .reference.locate import Located
@@ -16,7 +16,7 @@ from .reference.locate import Located
 def located_calls(
     layout: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor
 ) -> Iterator[tuple[Operands, Located]]:
-    for i, call in enumerate(split(parse(layout), buffers, operands, counters)):
+    for i, call in enumerate(split(layout, buffers, operands, counters)):
         yield call, Located(*ops.locate(layout, i, call.ids))
 
 
@@ -36,7 +36,7 @@ def update(
     where: Tensor | None,
 ) -> list[Tensor]:
     calls, results = list(located_calls(layout, buffers, operands, counters)), []
-    for (call, located), its_grads in zip(calls, split_by_feature(parse(layout), grads), strict=True):
+    for (call, located), its_grads in zip(calls, split_by_feature(layout, grads), strict=True):
         results += step.update(call, located, its_grads, where)
         counters = step.count_faults(call.group, counters, located.faults)
     return [*results, counters.select_scatter(counters[STEP] + (1 if where is None else where), 0, STEP)]
@@ -51,7 +51,7 @@ def row_sums(
     squares: bool,
 ) -> list[Tensor]:
     calls, results = list(located_calls(layout, buffers, operands, counters)), []
-    for (call, located), its_grads in zip(calls, split_by_feature(parse(layout), grads), strict=True):
+    for (call, located), its_grads in zip(calls, split_by_feature(layout, grads), strict=True):
         results += step.row_sums(call, located, its_grads, squares)
         counters = step.count_faults(call.group, counters, located.faults)
     return [*results, counters]

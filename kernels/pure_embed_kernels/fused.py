@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from .back_ends import of_group
-from .layout import STEP, parse
+from .layout import STEP
 from .memory import constant, recycled
-from .operands import member_shape, ready, split, split_by_feature
+from .operands import member_shape, ready, spans_of, split
 from .tracing import summary
-from .undo import UndoLog
 
 
 @functools.cache
@@ -32,7 +31,7 @@ def lookup(
     """For each group, the `bags` output rows of its features, one feature after another."""
     members, device = member_shape(counters, buffers, operands), counters.device
     outputs = []
-    for call, count in zip(split(parse(layout), buffers, operands, counters), bags, strict=True):
+    for call, count in zip(split(layout, buffers, operands, counters), bags, strict=True):
         rows = call.group.rows
         outputs.append(recycled((*members, count, rows.dim), rows.compute_dtype, device))
         of_group(call.group, device).lookup(ready(call, members, checked), members, outputs[-1])
@@ -40,7 +39,10 @@ def lookup(
 
 
 class Update:
-    """An update in two parts: making it does all that can fail on bad input, and `apply` writes."""
+    """Making an update does all that can fail on bad input. Then `apply` of each group's part writes.
+
+    That takes contiguous buffers with the full member axes, and perhaps a log of the part's `capacity`.
+    """
 
     def __init__(
         self,
@@ -52,31 +54,21 @@ class Update:
         where: Tensor | None,
         checked: bool = False,
     ) -> None:
-        self.groups, device = parse(layout), counters.device
-        self.members = members = member_shape(counters, buffers, operands, grads, [] if where is None else [where])
+        self.spans, device, conditions = spans_of(layout), counters.device, () if where is None else (where,)
+        self.members = members = member_shape(counters, buffers, operands, grads, conditions)
         if where is not None and (where.dtype != torch.bool or where.dim() != len(members) or where.device != device):
             raise ValueError(f"`where` must be one boolean on {device}, not {where.dtype} {list(where.shape)}.")
-        calls = zip(split(self.groups, buffers, operands, counters), split_by_feature(self.groups, grads), strict=True)
-        parts = [(ready(call, members, checked, its_grads), its_grads) for call, its_grads in calls]
+        calls = []
+        for call, spans in zip(split(layout, buffers, operands, counters), self.spans, strict=True):
+            calls.append((ready(call, members, checked, its_grads := grads[spans.grads]), its_grads))
         step = _one_step(counters.shape[-1], device)
         self.counters = counters + (step if where is None else step * where.unsqueeze(-1))
-        self.counters = (self.counters.expand(*members, -1) if members else self.counters).contiguous()
+        if members:
+            self.counters = self.counters.expand(*members, -1).contiguous()
         self.parts = [
             of_group(call.group, device).Update(call, members, its_grads, where, self.counters)
-            for call, its_grads in parts
+            for call, its_grads in calls
         ]
-
-    def spans(self) -> list[slice]:
-        """For each group, which of the buffers are its."""
-        end = 0
-        return [slice(end, end := end + len(group.rows.wide)) for group in self.groups]
-
-    def new_log(self, group: int, buffers: Sequence[Tensor]) -> UndoLog:
-        return UndoLog(buffers, self.parts[group].capacity)
-
-    def apply(self, group: int, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
-        """Updates one group's `buffers` in place. They are contiguous, and have the full member axes."""
-        self.parts[group].apply(buffers, log)
 
 
 def row_sums(
@@ -93,7 +85,7 @@ def row_sums(
     squared norm of that). The others hold -1 and zeros.
     """
     step, results = Update(layout, buffers, operands, counters, grads, None), []
-    for call, part in zip(split(step.groups, buffers, operands, counters), step.parts, strict=True):
+    for call, part in zip(split(layout, buffers, operands, counters), step.parts, strict=True):
         rows, shape = summary(call.group.rows, squares), (*step.members, call.ids.shape[-1])
         results += [call.ids.new_full(shape, -1), call.weights.new_zeros((*shape, 1 if squares else rows.dim))]
         part.sum_rows(rows, *results[-2:])

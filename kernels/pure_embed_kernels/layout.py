@@ -162,7 +162,7 @@ class Group:
     def descriptor_rows(self) -> tuple[tuple[int, ...], ...]:
         def describe(feature: FeatureLayout) -> tuple[int, ...]:
             table = self.tables[feature.table]
-            padding = (int(feature.padding_id is not None), feature.padding_id or 0)
+            padding = (0, -1) if feature.padding_id is None else (1, feature.padding_id)
             tail = (POOLINGS.index(feature.pooling), feature.table, int(table.skip_bad_ids), feature.counter)
             return (table.first_row, table.rows, *padding, *tail)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .private import can_hand_over, flattened, is_seen_elsewhere
+from .private import can_hand_over, flattened, has_several_tensors
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
@@ -21,8 +21,8 @@ _POOLED_FROM = 128 << 10
 _POOL_ENTRIES = 48
 _ELEMENTS_PER_CALL = 1024  # a call into torch costs about as much as the page faults of so many
 
-# Least recently used first: a size in bytes, and the block.
-_pool: dict[int, tuple[int, Tensor]] = {}
+# Least recently used first: a block's bytes, its last shape and dtype, its memory, and a tensor of that form on it.
+_pool: dict[int, tuple[int, Any, torch.UntypedStorage, Tensor]] = {}
 _tickets = itertools.count()
 
 
@@ -44,29 +44,35 @@ def duplicate(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         return allocate(tensor.shape if shape is None else shape, tensor.dtype, tensor.device).copy_(tensor.detach())
 
 
-def recycled(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`, in the memory of an earlier result that nothing refers to any more."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _POOLED_FROM or device.type != "cpu" or not can_hand_over():
-        return torch.empty(shape, dtype=dtype, device=device)
-    for ticket, (room, block) in reversed(list(_pool.items())):
-        # Of two threads, only one pops the entry. Shared memory may be in use in another process.
-        fits = size <= room <= size + size // 2 and not is_seen_elsewhere(block)
-        if fits and _pool.pop(ticket, None) is not None and not block.is_shared():
-            break
-    else:
-        with torch.inference_mode(False):
-            block = allocate([room := size + size // 8], torch.uint8, device)
-    result, now = torch.empty(0, dtype=dtype, device=device), next(_tickets)
-    result.set_(block.untyped_storage(), 0, shape)  # type: ignore[call-overload]  # the stubs demand strides
-    _pool[now] = room, block
-    _pool.pop(now - _POOL_ENTRIES, None)
-    return result
+    return _lease(math.prod(shape) * dtype.itemsize, shape, dtype, device)
 
 
 def scratch(size: int, device: torch.device = CPU) -> Tensor:
-    """`size` bytes."""
-    return recycled((size,), torch.uint8, device)
+    """At least `size` bytes, `recycled`."""
+    return _lease(size, None, torch.uint8, device)
+
+
+def _lease(size: int, shape: tuple[int, ...] | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if size < _POOLED_FROM or device != CPU or not can_hand_over():
+        return torch.empty(size if shape is None else shape, dtype=dtype, device=device)
+    for ticket, (room, form, storage, twin) in reversed(list(_pool.items())):  # noqa: B007
+        fits = size <= room <= size + size // 2 and not has_several_tensors(storage)
+        # Of two threads, only one pops the entry. A user may have resized the memory, or passed it to a process.
+        if fits and _pool.pop(ticket, None) and storage.nbytes() == room and not storage.is_shared():
+            break
+    else:
+        room, form = size + size // 8, None
+        storage = allocate([room], torch.uint8, device).untyped_storage()
+    if form != (shape, dtype):
+        with torch.inference_mode(False):
+            twin = torch.empty(0, dtype=dtype, device=device)
+            twin.set_(storage, 0, shape or (room,))  # type: ignore[call-overload]  # the stubs demand strides
+    result, now = twin.data, next(_tickets)
+    _pool[now] = room, (shape, dtype), storage, twin
+    _pool.pop(now - _POOL_ENTRIES, None)
+    return result
 
 
 def joined_flat(tensors: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:

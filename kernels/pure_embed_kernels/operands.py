@@ -6,17 +6,18 @@ Kernels trust what passes here, and check the ids themselves.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .layout import FAULTS_WIDTH, HEADER_WIDTH, MAX_IDS, Group
+from .layout import FAULTS_WIDTH, HEADER_WIDTH, MAX_IDS, Group, parse
 
-OPERANDS_PER_GROUP = 3
+_OPERANDS_PER_GROUP = 3
 
 
 class Operands(NamedTuple):
@@ -28,21 +29,33 @@ class Operands(NamedTuple):
     counters: Tensor
 
 
-def split(
-    groups: Sequence[Group], buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor
-) -> Iterator[Operands]:
-    start = 0
-    for i, group in enumerate(groups):
-        end = start + len(group.rows.wide)
-        hyper, ids, weights = operands[OPERANDS_PER_GROUP * i : OPERANDS_PER_GROUP * (i + 1)]
-        yield Operands(group, buffers[start:end], hyper, ids, weights, counters)
-        start = end
+class Spans(NamedTuple):
+    """Which of a call's buffers, operands and gradients are one group's."""
+
+    group: Group
+    buffers: slice
+    operands: slice
+    grads: slice
 
 
-def split_by_feature(groups: Sequence[Group], grads: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
-    start = 0
-    for group in groups:
-        yield grads[start : (start := start + len(group.features))]
+@functools.cache
+def spans_of(layout: str) -> tuple[Spans, ...]:
+    spans, buffer, operand, grad = [], 0, 0, 0
+    for group in parse(layout):
+        buffers = slice(buffer, buffer := buffer + len(group.rows.wide))
+        operands = slice(operand, operand := operand + _OPERANDS_PER_GROUP)
+        spans.append(Spans(group, buffers, operands, slice(grad, grad := grad + len(group.features))))
+    return tuple(spans)
+
+
+def split(layout: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor) -> list[Operands]:
+    return [
+        Operands._make((group, buffers[own], *operands[theirs], counters)) for group, own, theirs, _ in spans_of(layout)
+    ]
+
+
+def split_by_feature(layout: str, grads: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    return [grads[spans.grads] for spans in spans_of(layout)]
 
 
 def member_shape(counters: Tensor, *lists: Sequence[Tensor]) -> tuple[int, ...]:
@@ -106,16 +119,10 @@ def check(call: Operands, axes: int, grads: Sequence[Tensor] | None = None) -> N
 
 def ready(call: Operands, members: tuple[int, ...], checked: bool, grads: Sequence[Tensor] | None = None) -> Operands:
     """`call` with its small tensors `by_member`. A compiled graph was `checked` when it was traced, but for a size."""
-    group, buffers, hyper, ids, weights, counters = call
+    group, buffers, _, ids, _, _ = call
     if not checked or not (len(group.features) + 1) * HEADER_WIDTH <= ids.shape[-1] <= MAX_IDS:
         check(call, len(members), grads)
-    if (
-        hyper.is_contiguous()
-        and ids.is_contiguous()
-        and weights.is_contiguous()
-        and counters.is_contiguous()
-        and not members
-    ):
+    if not members and all(map(Tensor.is_contiguous, call[2:])):
         return call
     return Operands(group, buffers, *[by_member(tensor, members) for tensor in call[2:]])
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import collectives, fused
 from .layout import FAULTS_WIDTH, parse
 from .memory import constant, duplicate, joined_flat
-from .operands import check, member_shape, split, split_by_feature
+from .operands import check, member_shape, spans_of, split
 from .reference import locate as decoding
 
 _library = torch.library.Library("pure_embed", "DEF")
@@ -25,8 +25,8 @@ def _update(
     """The new buffers, and last the new counters."""
     step = fused.Update(layout, buffers, operands, counters, grads, where)
     copies = [duplicate(buffer, (*step.members, *buffer.shape[-2:])) for buffer in buffers]
-    for group, span in enumerate(step.spans()):
-        step.apply(group, copies[span], None)
+    for part, spans in zip(step.parts, step.spans, strict=True):
+        part.apply(copies[spans.buffers], None)
     return [*copies, step.counters]
 
 
@@ -81,7 +81,7 @@ def _fake_row_sums(
     layout: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, grads: list[Tensor], squares: bool
 ) -> list[Tensor]:
     members, results = member_shape(counters, buffers, operands, grads), []
-    for call in split(parse(layout), buffers, operands, counters):
+    for call in split(layout, buffers, operands, counters):
         shape = (*members, call.ids.shape[-1])
         results += [call.ids.new_empty(shape), call.weights.new_empty((*shape, 1 if squares else call.group.rows.dim))]
     return [*results, counters.new_empty((*members, counters.shape[-1]))]
@@ -91,11 +91,9 @@ def _checked_members(
     layout: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, grads: Any = None, where: Any = None
 ) -> tuple[int, ...]:
     """Checking while tracing puts the checks in the graph's guards, which cost less."""
-    groups = parse(layout)
     members = member_shape(counters, buffers, operands, grads or [], [] if where is None else [where])
-    all_grads = [None] * len(groups) if grads is None else split_by_feature(groups, grads)
-    for call, its_grads in zip(split(groups, buffers, operands, counters), all_grads, strict=True):
-        check(call, len(members), its_grads)
+    for call, spans in zip(split(layout, buffers, operands, counters), spans_of(layout), strict=True):
+        check(call, len(members), None if grads is None else grads[spans.grads])
     return members
 
 

@@ -28,9 +28,13 @@ def can_hand_over() -> bool:
 
 def is_seen_elsewhere(tensor: Tensor) -> bool:
     """Whether a view, a NumPy array, an autograd graph or a running operator refers to the tensor or its memory."""
-    # The storage is counted once for the tensor and once for its own Python object.
     uses: int = tensor._use_count()  # type: ignore[attr-defined]
-    return uses != 1 or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) != 2
+    return uses != 1 or has_several_tensors(tensor.untyped_storage())
+
+
+def has_several_tensors(storage: torch.UntypedStorage) -> bool:
+    # It is counted once for each tensor and once for its own Python object.
+    return torch._C._storage_Use_Count(storage._cdata) != 2
 
 
 def version(tensor: Tensor) -> int:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import fused, private
+from pure_embed_kernels.layout import Group
 from pure_embed_kernels.memory import duplicate, recycled
+from pure_embed_kernels.undo import UndoLog
 
 from .._messages import listed, warn_if_large
 from .links import LOCK, Ledger, Link, Log, Rows, Undo, link_to, restamping
@@ -41,15 +43,11 @@ class Claim:
 _claims: list[weakref.ref[Claim]] = []
 
 
-def _is_donated(leaf: Tensor) -> bool:
-    for reference in _claims[:]:
-        claim = reference()
-        if claim and claim.donated and claim.thread == threading.get_ident() and id(leaf) in claim.leaves:
-            return True
-    return False
+def _claims_on(leaf: Tensor) -> list[Claim]:
+    return [claim for reference in _claims[:] if (claim := reference()) and id(leaf) in claim.leaves]
 
 
-def _obstacle(leaf: Tensor) -> str | None:
+def _obstacle(leaf: Tensor, claims: Sequence[Claim]) -> str | None:
     """Why the leaf's memory may not be written to, if so."""
     if not private.can_hand_over():
         return f"torch {torch.__version__} lacks a function that the hand-over needs"
@@ -62,9 +60,8 @@ def _obstacle(leaf: Tensor) -> str | None:
         return "its memory has been shared with NumPy, a file or another process"
     if private.is_seen_elsewhere(leaf):
         return _SEEN
-    for reference in _claims[:]:
-        claim = reference()
-        if claim and claim.thread != threading.get_ident() and id(leaf) in claim.leaves:
+    for claim in claims:
+        if claim.thread != threading.get_ident():
             return "another thread is using it"
     return None
 
@@ -119,7 +116,7 @@ def bring_back(leaf: Any, keep: Collection[int] = ()) -> None:
         ):
             if is_snapshot(path[-1]) and not path[-1].donated:
                 settle(path[-1])
-            if _obstacle(path[-1]) is None:
+            if _obstacle(path[-1], _claims_on(path[-1])) is None:
                 while len(path) > 1 and _step_back(path[-2], path[-1]):
                     path.pop()
         settle(leaf)
@@ -132,7 +129,7 @@ def pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
         for leaf in leaves:
             if type(leaf) is Snapshot:
                 bring_back(leaf)
-            pins.append(leaf.detach())
+            pins.append(leaf.data)
         return pins
 
 
@@ -149,30 +146,33 @@ def update(
     with LOCK:
         pins = pinned(buffers) if Snapshot in map(type, buffers) else buffers
         step = fused.Update(layout, pins, operands, counters, grads, where, checked=rights is not None)
-        inputs = list(map(id, (*buffers, *operands, *grads)))
-        rights = rights or TAKE * len(buffers)
-        if len(set(inputs)) < len(inputs):  # a leaf may be tied to another, or be a gradient
+        rights, own = rights or TAKE * len(buffers), set(map(id, buffers))
+        # A leaf may be tied to another, or be a gradient.
+        if len(own) < len(buffers) or not own.isdisjoint(map(id, (*operands, *grads))):
+            inputs = list(map(id, (*buffers, *operands, *grads)))
             rights = "".join(COPY if inputs.count(id(b)) > 1 else r for b, r in zip(buffers, rights, strict=True))
         del pins
         results = []
-        for group, span in enumerate(step.spans()):
-            results += _update_group(step, group, buffers[span], rights[span])
+        for part, (group, own_buffers, _, _) in zip(step.parts, step.spans, strict=True):
+            results += _update_group(part, group, step.members, buffers[own_buffers], rights[own_buffers])
         return [*results, step.counters]
 
 
-def _update_group(step: fused.Update, group: int, buffers: Sequence[Tensor], rights: str) -> list[Tensor]:
+def _update_group(
+    part: Any, group: Group, members: tuple[int, ...], buffers: Sequence[Tensor], rights: str
+) -> list[Tensor]:
     log, results = None, []
     for index, (leaf, right) in enumerate(zip(buffers, rights, strict=True)):
-        shared = step.members and leaf.shape[:-2] != step.members
-        cause = _NEEDED if right == COPY else "a vmap's members share it" if shared else _obstacle(leaf)
+        claims, shared = _claims_on(leaf), members and leaf.shape[:-2] != members
+        cause = _NEEDED if right == COPY else "a vmap's members share it" if shared else _obstacle(leaf, claims)
         link = link_to(leaf)
         if cause is None and (
             link is None or link.ledger.live_bytes() < max(_LOG_SHARE * leaf.nbytes, _FREE_LOG_BYTES)
         ):
-            donated = right == LAST_USE and _is_donated(leaf)
+            donated = right == LAST_USE and any([claim.donated for claim in claims])  # noqa: C419
             logged = link is not None or not donated
             if logged and log is None:
-                log = step.new_log(group, buffers)
+                log = UndoLog(buffers, part.capacity)
             newer, free = _take(leaf, log if logged else None, index, link.ledger if link else Ledger(), donated)
             if free:
                 results.append(newer)
@@ -180,8 +180,8 @@ def _update_group(step: fused.Update, group: int, buffers: Sequence[Tensor], rig
             _give_back(leaf, newer)
             cause = _SEEN
         if cause:
-            tables = listed(table.name for table in step.groups[group].tables)
+            tables = listed(table.name for table in group.tables)
             warn_if_large(leaf, f"An update copied the buffer of {tables}, because {cause}.")
-        results.append(duplicate(leaf, (*step.members, *leaf.shape[-2:])))
-    step.apply(group, results, log)
+        results.append(duplicate(leaf, (*members, *leaf.shape[-2:])))
+    part.apply(results, log)
     return results

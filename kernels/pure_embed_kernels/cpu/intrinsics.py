@@ -22,6 +22,22 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
+def emit_stack(builder: Any, kind: Any, count: int = 1) -> Any:
+    """Aligned for the widest vector: LLVM has cleared a less aligned block with aligned stores, which crash."""
+    block = cgutils.alloca_once(builder, kind, size=count)
+    block.align = 64
+    return block
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        emit_prefetch(builder, args[0])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), codegen
+
+
 @intrinsic
 def pointer(_: Any, address: Any, dtype: Any) -> Any:
     """`address` as something to index."""
@@ -65,7 +81,7 @@ def stack_words(_: Any, count: Any) -> Any:
         return None
 
     def codegen(_: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, I64, size=count.literal_value), I64)
+        return builder.ptrtoint(emit_stack(builder, I64, count.literal_value), I64)
 
     return types.int64(count), codegen
 

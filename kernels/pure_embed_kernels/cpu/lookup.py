@@ -1,4 +1,4 @@
-"""Pooled lookup, and the sharing out of max pooling's gradient. A task is a range of one member's bags."""
+"""Pooled lookup, and the sharing out of max pooling's gradient. Threads claim ranges of bags."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from numba import int64
+from torch import Tensor
 
 from .. import layout as L
 from ..layout import Group, Rows
 from ..operands import Operands, by_member
 from . import packed
-from .intrinsics import atomic_add, pointer, unpack
+from .arguments import Arguments, buffers_after, call_at, claim, fail, own_at
+from .intrinsics import pointer, unpack
 from .launch import Kernel, inline, kernel, thread_count
-from .packed import Arguments, bag_range, is_usable
+from .packed import bag_range, is_usable
 from .row_ops import row_ops
 
 # float32 sums of more terms than this drift, so longer ones are carried into float64.
 SUM_BLOCK = 1024
-_TASKS_PER_THREAD = 16
+_LEAST_WORK = 1024  # ids and bags in a claim
 
 
 class Own(NamedTuple):
-    tasks: int  # for each member
     out: int
     out_stride: int
 
@@ -35,34 +35,44 @@ def lookahead(rows: Rows) -> int:
     return max(4, min(64, 8192 // (rows.stored_width * rows.stored_dtype.itemsize)))
 
 
+@inline
+def _work_before(call: Any, member: int, feature: int) -> int:
+    """Each id and each bag counts once, so tables with bags of unlike lengths still balance."""
+    return packed.header(call, member, feature, L.VALUES) + packed.header(call, member, feature, L.OUTPUTS)
+
+
 def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
-    """A kernel that calls `visit` on each feature's share of each task."""
+    """A kernel that calls `visit` on each feature's share of each claim."""
     weight_bytes = ops.real.bitwidth // 8
 
     @inline
+    def visit_member(call: Any, own: Any, member: int, low: int, high: int) -> None:
+        buffers, out = ops.addresses(buffers_after(call, own), member), own.out + member * own.out_stride
+        step = packed.counter_of(call, member, L.STEP) + 1
+        for index in range(call.features):
+            start, end = _work_before(call, member, index), _work_before(call, member, index + 1)
+            if max(low, start) < min(high, end):
+                feature = packed.feature_of(call, member, index, weight_bytes)
+                first = 0 if low <= start else (low - start) * feature.bags // (end - start)
+                last = feature.bags if high >= end else (high - start) * feature.bags // (end - start)
+                uniforms = ops.read_uniforms(packed.hyper_of(call, member, feature.table), step)
+                visit(call, feature, first, last, buffers, uniforms, out)
+
+    @inline
     def body(address: int) -> None:
-        call = packed.arguments(address)
-        own = unpack(call.own, Own)
+        call, own = call_at(address), unpack(own_at(address), Own)
         if not packed.headers_fit(call):
-            packed.fail(call)
+            fail(call)
             return
+        each = call.length + call.bags if call.ids_stride else max(_work_before(call, 0, call.features), 1)
         while True:
-            ticket = atomic_add(call.status, 1)
-            if ticket >= call.members * own.tasks:
+            low, high = claim(call.status, call.threads, call.members * each, _LEAST_WORK)
+            if low >= high:
                 break
-            if ticket == 0 and not packed.offsets_fit(call):
-                packed.fail(call)
-            member, task = ticket // own.tasks, ticket % own.tasks
-            low, high = call.bags * task // own.tasks, call.bags * (task + 1) // own.tasks
-            buffers, out = ops.addresses(call.buffers, member), own.out + member * own.out_stride
-            for index in range(call.features):
-                start = packed.header(call, member, index, L.OUTPUTS)
-                end = packed.header(call, member, index + 1, L.OUTPUTS)
-                if max(low, start) < min(high, end):
-                    feature = packed.feature_of(call, member, index, weight_bytes)
-                    step = packed.counter_of(call, member, L.STEP) + 1
-                    uniforms = ops.read_uniforms(packed.hyper_of(call, member, feature.table), step)
-                    visit(call, feature, max(low, start) - start, min(high, end) - start, buffers, uniforms, out)
+            if low == 0 and not packed.offsets_fit(call):
+                fail(call)
+            for member in range(low // each, (high - 1) // each + 1):
+                visit_member(call, own, member, low - member * each, high - member * each)
 
     return body
 
@@ -78,7 +88,7 @@ def _peak_finder(ops: Any) -> Any:
                 ops.max_stored(peak, buffers, feature.first_row + ids[at], uniforms)
                 length += 1
             elif not (feature.skips or packed.is_padding(feature, ids[at])):
-                packed.fail(call)
+                fail(call)
         if not length:
             ops.fill(peak, 0)
 
@@ -101,11 +111,22 @@ def pool(rows: Rows, has_max: bool) -> Any:
             else:
                 length -= 1
                 if not (feature.skips or packed.is_padding(feature, value)):
-                    packed.fail(call)
+                    fail(call)
         return length
 
     @inline
     def visit(call: Any, feature: Any, first: int, last: int, buffers: Any, uniforms: Any, out: int) -> None:
+        if first < last:
+            start = bag_range(feature, first)[0]
+            for at in range(start, min(start + ahead, feature.end)):
+                ops.prefetch(buffers, feature.first_row + pointer(feature.ids, int64)[at])
+        if packed.has_single_ids(feature) and feature.pooling != L.MAX:
+            for bag in range(first, last):
+                row = ops.new_sum()
+                ops.fill(row, 0)
+                add_rows(call, feature, feature.start + bag, feature.start + bag + 1, buffers, uniforms, row)
+                ops.store_to(out + (feature.first_bag + bag) * ops.row_bytes, row, 1)
+            return
         for bag in range(first, last):
             low, high = bag_range(feature, bag)
             to = out + (feature.first_bag + bag) * ops.row_bytes
@@ -159,14 +180,11 @@ def _pool_kernel(group: Group) -> Kernel:
     return kernel(pool, group.rows, group.has_max)
 
 
-def run_over_bags(bag_kernel: Kernel, arguments: Arguments, out: torch.Tensor) -> None:
-    call, members = arguments.call, arguments.members
-    buffers = [by_member(buffer, members) for buffer in call.buffers]
-    count = math.prod(members)
-    threads = thread_count(count * call.ids.shape[-1])
-    tasks = 1 if threads == 1 else -(-threads * _TASKS_PER_THREAD // count)
-    arguments.run(bag_kernel, threads, (tasks, out.data_ptr(), out.nbytes // count), buffers)
+def run_over_bags(bag_kernel: Kernel, call: Operands, members: tuple[int, ...], bags: int, out: Tensor) -> None:
+    arguments, buffers = Arguments(call, members, bags), [by_member(buffer, members) for buffer in call.buffers]
+    threads = thread_count(arguments.count * arguments.length)
+    arguments.run(bag_kernel, threads, (out.data_ptr(), out.nbytes // arguments.count), buffers)
 
 
-def lookup(call: Operands, members: tuple[int, ...], out: torch.Tensor) -> None:
-    run_over_bags(_pool_kernel(call.group), Arguments(call, members, out.shape[-2]), out)
+def lookup(call: Operands, members: tuple[int, ...], out: Tensor) -> None:
+    run_over_bags(_pool_kernel(call.group), call, members, out.shape[-2], out)

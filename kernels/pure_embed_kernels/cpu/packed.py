@@ -1,50 +1,15 @@
-"""How kernels get their arguments and read packed ids."""
+"""How kernels read packed ids."""
 
 from __future__ import annotations
 
 import math
-from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from numba import int64
-from torch import Tensor
+from numba import int64, uint64
 
 from .. import layout as L
-from ..memory import CPU
-from ..operands import Operands, member_stride
-from ..reference.locate import raise_faults
-from .intrinsics import pointer, unpack
+from .intrinsics import pointer
 from .launch import inline
-
-# Words of the status block, which threads change atomically.
-TICKET, FAILED, DISTINCT, HOT, SPLIT, LOGGED, STATUS_WORDS = range(7)
-
-
-_NO_STRIDES = [0] * 4
-
-
-class Call(NamedTuple):
-    """What every kernel is told. Tensors are addresses, and strides are bytes from one member to the next."""
-
-    status: int
-    own: int  # the address of the arguments that only some kernels take
-    members: int
-    features: int
-    descriptors: int
-    bags: int  # output rows, over all features
-    buffers: int  # pairs of an address and a stride
-    hyper: int
-    hyper_stride: int
-    hyper_count: int
-    ids: int
-    ids_stride: int
-    length: int
-    weights: int
-    weights_stride: int
-    weights_length: int
-    counters: int
-    counters_stride: int
 
 
 class Feature(NamedTuple):
@@ -61,62 +26,11 @@ class Feature(NamedTuple):
     first_row: int
     rows: int
     padded: int
-    padding_id: int
+    padding_id: int  # -1 if not `padded`
     pooling: int
     table: int
     skips: int
     counter: int
-
-
-def words(numbers: Sequence[int]) -> tuple[array[int], int]:
-    """`numbers` as int64 in memory, and their address."""
-    block = array("q", numbers)
-    return block, block.buffer_info()[0]
-
-
-def strided(tensor: Tensor, members: tuple[int, ...]) -> tuple[int, int]:
-    return tensor.data_ptr(), member_stride(tensor, members) * tensor.itemsize if members else 0
-
-
-class Arguments:
-    """A `Call` in memory, with all that it points to."""
-
-    def __init__(self, call: Operands, members: tuple[int, ...], bags: int) -> None:
-        group, _, hyper, ids, weights, counters = self.call = call
-        self.members = members
-        self.status, status = words([0] * STATUS_WORDS)
-        strides = [strided(each, members)[1] for each in call[2:]] if members else _NO_STRIDES
-        # fmt: off
-        self.block, self.address = words((
-            status, 0, math.prod(members), len(group.features), group.descriptors(CPU).data_ptr(), bags, 0,
-            hyper.data_ptr(), strides[0], group.hyper_count,
-            ids.data_ptr(), strides[1], ids.shape[-1],
-            weights.data_ptr(), strides[2], weights.shape[-1],
-            counters.data_ptr(), strides[3],
-        ))
-        # fmt: on
-
-    def run(self, kernel: Any, threads: int, own: Sequence[int], buffers: Sequence[Tensor] = ()) -> None:
-        pairs = [word for each in buffers for word in strided(each, self.members)]
-        self.own, address = words((*own, *pairs))
-        self.block[_OWN], self.block[_BUFFERS], self.status[TICKET] = address, address + 8 * len(own), 0
-        kernel(self.address, threads)
-        if self.status[FAILED]:
-            self._fail()
-
-    def _fail(self) -> NoReturn:
-        group, ids = self.call.group, self.call.ids
-        raise_faults(group, ids.view(-1, ids.shape[-1]))
-        names = ", ".join(repr(feature.name) for feature in group.features)
-        raise ValueError(f"The packed ids of {names} do not fit this call: their leaves changed after `pack`.")
-
-
-_OWN, _BUFFERS = Call._fields.index("own"), Call._fields.index("buffers")
-
-
-@inline
-def arguments(address: int) -> Any:
-    return unpack(address, Call)
 
 
 @inline
@@ -132,6 +46,8 @@ def described(call: Any, feature: int, column: int) -> int:
 @inline
 def headers_fit(call: Any) -> bool:
     """Whether every part that the headers name lies within its tensor. Users can change any leaf."""
+    if call.bags > L.MAX_IDS:
+        return False
     for member in range(call.members if call.ids_stride else 1):
         fits = header(call, member, 0, L.OUTPUTS) == 0 and header(call, member, call.features, L.OUTPUTS) == call.bags
         for column in range(L.HEADER_WIDTH):
@@ -210,6 +126,12 @@ def bag_range(feature: Any, bag: int) -> tuple[int, int]:
 
 
 @inline
+def has_single_ids(feature: Any) -> bool:
+    """Whether bag `b` is position `feature.start + b`."""
+    return not feature.offsets and feature.end - feature.start == feature.bags
+
+
+@inline
 def offsets_fit(call: Any) -> bool:
     fits = True
     for member in range(call.members if call.ids_stride else 1):
@@ -224,18 +146,13 @@ def offsets_fit(call: Any) -> bool:
 
 
 @inline
-def fail(call: Any) -> None:
-    pointer(call.status, int64)[FAILED] = 1
-
-
-@inline
 def is_padding(feature: Any, value: int) -> bool:
     return feature.padded != 0 and value == feature.padding_id
 
 
 @inline
 def is_usable(feature: Any, value: int) -> bool:
-    return (0 <= value < feature.rows) & (not is_padding(feature, value))
+    return uint64(value) < uint64(feature.rows) and value != feature.padding_id
 
 
 @inline

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from ..layout import Rows
 from ..program import Node, Program
-from .intrinsics import I8, I64, emit_prefetch
+from .intrinsics import I8, I64, emit_prefetch, emit_stack
 from .vectors import F64, STORED, Span, Vectors, size_of
 
 _CACHE_LINE = 64
@@ -40,8 +40,7 @@ class RowCode(Vectors):
         return [self._row(self.builder.extract_value(buffers, i), row, i) for i in range(len(self.rows.wide))]
 
     def _stack(self, kind: Any, count: int) -> Any:
-        block = cgutils.alloca_once(self.builder, ir.VectorType(kind, max(count, 1)))
-        block.align = 32
+        block = emit_stack(self.builder, ir.VectorType(kind, max(count, 1)))
         return self.builder.bitcast(block, kind.as_pointer())
 
     def _reader(self, stored: Sequence[Any], uniforms: Any, others: Any = None) -> Callable[[Node, Span], Any]:
@@ -241,14 +240,14 @@ def row_ops(rows: Rows) -> Any:
 
 def _addresses(count: int) -> Any:
     @intrinsic
-    def addresses(_: Any, table: Any, member: Any) -> Any:
-        """One member's addresses, from `count` pairs of an address and a stride in bytes."""
+    def addresses(_: Any, address: Any, member: Any) -> Any:
+        """One member's addresses, from `count` addresses and then their strides in bytes."""
         result = types.UniTuple(types.int64, count)
 
         def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            pairs = builder.inttoptr(args[0], I64.as_pointer())
-            words = [builder.load(builder.gep(pairs, [I64(i)])) for i in range(2 * count)]
-            found = [builder.add(words[2 * i], builder.mul(words[2 * i + 1], args[1])) for i in range(count)]
+            table = builder.inttoptr(args[0], I64.as_pointer())
+            words = [builder.load(builder.gep(table, [I64(i)])) for i in range(2 * count)]
+            found = [builder.add(words[i], builder.mul(words[count + i], args[1])) for i in range(count)]
             return context.make_tuple(builder, result, found)
 
         return result(types.int64, types.int64), codegen

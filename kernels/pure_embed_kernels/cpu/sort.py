@@ -1,10 +1,11 @@
 """Checks a call's ids and sorts each table's by row, so that an update meets each row once.
 
 A key holds a row in its high half and the number of an entry in its low half. An entry is the address of a gradient
-and its scale: one for each bag, or for each id where the ids of a bag differ in either. Ids that count for nothing
-get the row just past the table, and sort last. The sort is a stable radix sort over only the bits that rows use.
+and its scale: one for each bag, or for each id where the ids of a bag differ in either. Where they follow from the
+bag's number alone, none is written. Ids that count for nothing get the row just past the table, and sort last. The
+sort is a stable radix sort over only the bits that rows use.
 
-One task takes a small table through every phase while it is in cache. A table too large to balance so is cut into
+One thread takes a small table through every phase while it is in cache. A table too large to balance so is cut into
 pieces, and then each phase is a launch.
 """
 
@@ -16,23 +17,23 @@ from numba import float32, float64, int32, int64
 
 from .. import layout as L
 from . import packed
-from .intrinsics import atomic_add, atomic_max, pointer, stack_words, unpack
+from .arguments import DISTINCT, HOT, PHASES, call_at, claim, fail, own_at
+from .intrinsics import atomic_add, atomic_max, pointer, prefetch, stack_words, unpack
 from .launch import inline
 from .lookup import SUM_BLOCK
-from .packed import DISTINCT, HOT, SPLIT
 
 DIGIT_BITS = 11
 BUCKETS = 1 << DIGIT_BITS
 _BUCKET_WORDS = BUCKETS // 2
 ENTRY_BYTES = 16
+_LEAST_IDS = 1024
 
 
 class Sorting(NamedTuple):
     phase: int
-    pieces: int
     split_above: int
     sorts: int  # 1 where members share their ids, or else one for each
-    grads: int  # for each feature, the address of its gradient and its number of rows
+    grads: int  # the address of each feature's gradient, and then its number of elements
     shares: int  # the gradients of max-pooled ids, by position
     row_bytes: int
     keys: int
@@ -59,6 +60,14 @@ def table_end(call: Any, first: int) -> int:
 
 
 @inline
+def needs_entries(call: Any, sort: int, first: int, last: int) -> bool:
+    """Whether a table's gradients are scaled, or lie in several tensors."""
+    pooling = packed.described(call, first, L.POOLING)
+    is_plain = (pooling == L.SUM) | (pooling == L.UNPOOLED)
+    return last > first + 1 or not is_plain or packed.size(call, sort, first, L.WEIGHTS) != 0
+
+
+@inline
 def is_frozen(call: Any, member: int, table: int) -> bool:
     return pointer(packed.hyper_of(call, member, table), float64)[L.FROZEN] != 0
 
@@ -74,7 +83,7 @@ def _bit_length(number: int) -> int:
 @inline
 def _count_bad_id(call: Any, own: Any, sort: int, feature: Any, value: int) -> None:
     if not feature.skips:
-        packed.fail(call)
+        fail(call)
     for member in range(call.members) if own.sorts == 1 else range(sort, sort + 1):
         counters = own.faults + member * own.faults_stride + 8 * feature.counter
         atomic_add(counters + 8 * L.BAD_IDS, 1)
@@ -82,11 +91,13 @@ def _count_bad_id(call: Any, own: Any, sort: int, feature: Any, value: int) -> N
 
 
 @inline
-def _count_digits(keys: Any, low: int, high: int, shift: int, mask: int, counts: Any) -> None:
+def _count_digits(keys: Any, low: int, high: int, shift: int, mask: int, counts: Any, to: int) -> None:
+    """Also fetches `to`, in order: the scatter would miss the cache at random."""
     for digit in range(mask + 1):
         counts[digit] = 0
     for at in range(low, high):
         counts[(keys[at] >> shift) & mask] += 1
+        prefetch(to + 8 * at)
 
 
 @inline
@@ -101,6 +112,11 @@ def _scatter(keys: Any, to: Any, low: int, high: int, shift: int, mask: int, pla
 @inline
 def _place(counts: Any, pieces: int, piece: int, start: int, mask: int, places: Any) -> None:
     """Where one piece's keys of each digit go: after all lower digits, and that digit's keys of earlier pieces."""
+    if pieces == 1:
+        for digit in range(mask + 1):
+            places[digit] = start
+            start += counts[digit]
+        return
     for digit in range(mask + 1):
         for other in range(pieces):
             if other == piece:
@@ -109,15 +125,49 @@ def _place(counts: Any, pieces: int, piece: int, start: int, mask: int, places: 
 
 
 @inline
-def _survey(call: Any, keys: Any, start: int, end: int, low: int, high: int, rows: int) -> None:
-    """Counts the rows that begin in `[low, high)`, and notes whether one fills a whole block."""
-    distinct = 1 if low == start and low < high else 0
+def fills_block(keys: Any, at: int, rows: int) -> bool:
+    return row_of(keys[at]) == row_of(keys[at + SUM_BLOCK - 1]) < rows
+
+
+@inline
+def blocks_in(start: int, end: int, low: int, high: int) -> range:
+    """The whole blocks of a table's keys `[start, end)` that begin in `[low, high)`."""
+    return range(low + (start - low) % SUM_BLOCK, min(high, end - SUM_BLOCK + 1), SUM_BLOCK)
+
+
+@inline
+def _survey(call: Any, keys: Any, start: int, end: int, low: int, high: int, rows: int) -> int:
+    """Counts the rows that begin in `[low, high)`, and notes the most keys there in blocks that one row fills."""
+    distinct, hot, hottest = 1 if low == start and low < high else 0, 0, 0
     for at in range(max(low, start + 1), high):
         distinct += row_of(keys[at]) != row_of(keys[at - 1])
-    atomic_add(call.status + 8 * DISTINCT, distinct)
-    for at in range(low + (start - low) % SUM_BLOCK, min(high, end - SUM_BLOCK + 1), SUM_BLOCK):
-        if row_of(keys[at]) == row_of(keys[at + SUM_BLOCK - 1]) < rows:
-            pointer(call.status, int64)[HOT] = 1
+    for at in blocks_in(start, end, low, high):
+        hot = hot + SUM_BLOCK if fills_block(keys, at, rows) else 0
+        hottest = max(hottest, hot)
+    if hottest:
+        atomic_max(call.status + 8 * HOT, hottest)
+    return distinct
+
+
+@inline
+def _write_key(call: Any, own: Any, sort: int, feature: Any, keys: Any, at: int, entry: int) -> bool:
+    value = pointer(feature.ids, int64)[at]
+    if packed.is_usable(feature, value):
+        keys[at] = value << 32 | entry
+        return True
+    keys[at] = feature.rows << 32
+    if not packed.is_padding(feature, value):
+        _count_bad_id(call, own, sort, feature, value)
+    return False
+
+
+@inline
+def _is_sound(call: Any, own: Any, dim: int) -> bool:
+    fits = packed.headers_fit(call) and packed.offsets_fit(call)
+    for sort in range(own.sorts):
+        for index in range(call.features):
+            fits &= packed.size(call, sort, index, L.OUTPUTS) * dim == pointer(own.grads, int64)[call.features + index]
+    return fits
 
 
 def sort_ids(double: bool) -> Any:
@@ -125,97 +175,106 @@ def sort_ids(double: bool) -> Any:
     weight_bytes = 8 if double else 4
 
     @inline
-    def write_keys(call: Any, own: Any, sort: int, index: int, piece: int, pieces: int, keys: Any) -> None:
-        feature = packed.feature_of(call, sort, index, weight_bytes)
-        ids, weights = pointer(feature.ids, int64), pointer(feature.weights, real)
-        entries = own.entries + sort * own.entries_stride
+    def write_entries(call: Any, own: Any, sort: int, index: int, feature: Any, bags: range, keys: Any) -> None:
+        weights, entries = pointer(feature.weights, real), own.entries + sort * own.entries_stride
         addresses, scales = pointer(entries, int64), pointer(entries, real)
-        grads, nowhere = pointer(own.grads, int64)[2 * index], feature.rows << 32
         by_id = feature.weights != 0 or feature.pooling == L.MAX
-        for bag in range(feature.bags * piece // pieces, feature.bags * (piece + 1) // pieces):
+        for bag in bags:
             low, high = packed.bag_range(feature, bag)
-            entry, length = feature.first_bag + bag, high - low
+            entry, length = feature.first_bag + bag, 0
             for at in range(low, high):
-                value = ids[at]
-                if packed.is_usable(feature, value):
-                    keys[at] = value << 32 | (call.bags + at if by_id else entry)
-                else:
-                    keys[at] = nowhere
-                    length -= 1
-                    if not packed.is_padding(feature, value):
-                        _count_bad_id(call, own, sort, feature, value)
+                length += _write_key(call, own, sort, feature, keys, at, call.bags + at if by_id else entry)
             scale = 1.0 if feature.pooling == L.SUM else 1 / packed.divisor(feature, length)
-            grad = grads + bag * own.row_bytes
+            grad = pointer(own.grads, int64)[index] + bag * own.row_bytes
             for at in range(low, high) if by_id else range(0):
                 addresses[2 * (call.bags + at)] = own.shares + at * own.row_bytes if feature.pooling == L.MAX else grad
                 scales[((call.bags + at) * ENTRY_BYTES + 8) // weight_bytes] = (
                     scale * weights[at] if feature.weights else scale
                 )
             addresses[2 * entry], scales[(entry * ENTRY_BYTES + 8) // weight_bytes] = grad, scale
-        if piece == 0:
-            used = packed.bag_range(feature, feature.bags - 1)[1] if feature.bags else feature.start
-            for at in range(used, packed.header(call, sort, index + 1, L.VALUES)):
-                keys[at] = nowhere
 
     @inline
-    def advance(call: Any, own: Any, sort: int, first: int, piece: int) -> None:
-        """Does one piece of a table's phase, or all of a small table."""
-        last = table_end(call, first)
+    def write_keys(call: Any, own: Any, sort: int, first: int, last: int, piece: int, pieces: int, keys: Any) -> None:
+        for index in range(first, last):
+            feature = packed.feature_of(call, sort, index, weight_bytes)
+            bags = range(feature.bags * piece // pieces, feature.bags * (piece + 1) // pieces)
+            if needs_entries(call, sort, first, last):
+                write_entries(call, own, sort, index, feature, bags, keys)
+            elif packed.has_single_ids(feature):
+                for bag in bags:
+                    _write_key(call, own, sort, feature, keys, feature.start + bag, bag)
+            else:
+                for bag in bags:
+                    low, high = packed.bag_range(feature, bag)
+                    for at in range(low, high):
+                        _write_key(call, own, sort, feature, keys, at, bag)
+            if piece == 0:
+                used = packed.bag_range(feature, feature.bags - 1)[1] if feature.bags else feature.start
+                for at in range(used, packed.header(call, sort, index + 1, L.VALUES)):
+                    keys[at] = feature.rows << 32
+
+    @inline
+    def advance(call: Any, own: Any, sort: int, first: int, last: int, piece: int, pieces: int, spare: int) -> int:
+        """Does one piece of a table's phase, or all of a small table. The last phase counts the distinct rows."""
         start, end = packed.header(call, sort, first, L.VALUES), packed.header(call, sort, last, L.VALUES)
         rows, table = packed.described(call, first, L.ROWS), packed.described(call, first, L.TABLE)
-        pieces = own.pieces if end - start > own.split_above else 1
         frozen = True
         for member in range(call.members) if own.sorts == 1 else range(sort, sort + 1):
             frozen &= is_frozen(call, member, table)
-        if frozen or piece >= pieces or (pieces == 1 and own.phase):
-            return
+        if frozen:
+            return 0
         bits = _bit_length(rows)
         passes = -(-bits // max(4, min(DIGIT_BITS, _bit_length(end - start))))
         digit_bits = -(-bits // max(passes, 1))
-        mask, phases = (1 << digit_bits) - 1, 2 * passes + 2
+        mask, phases, final = (1 << digit_bits) - 1, 2 * passes + 2, own.keys + 8 * sort * call.length
         low, high = start + (end - start) * piece // pieces, start + (end - start) * (piece + 1) // pieces
         places, histograms = pointer(stack_words(_BUCKET_WORDS), int32), stack_words(_BUCKET_WORDS)
         if pieces > 1:
-            atomic_max(call.status + 8 * SPLIT, phases)
+            atomic_max(call.status + 8 * PHASES, phases)
             # Split tables start at least `split_above` apart.
             slot = sort * (call.length // own.split_above + 1) + start // own.split_above
             histograms = own.histograms + 4 * BUCKETS * pieces * slot
         for phase in range(phases) if pieces == 1 else range(own.phase, min(own.phase + 1, phases)):
             done = max(phase - 1, 0) // 2
-            # The last pass ends in `keys`.
-            here, there = (own.spare, own.keys) if (passes - done) % 2 else (own.keys, own.spare)
-            keys, shift = pointer(here + 8 * sort * call.length, int64), 32 + done * digit_bits
+            here, there = (spare, final) if (passes - done) % 2 else (final, spare)
+            keys, shift = pointer(here, int64), 32 + done * digit_bits
             if phase == 0:
-                for index in range(first, last):
-                    write_keys(call, own, sort, index, piece, pieces, keys)
+                write_keys(call, own, sort, first, last, piece, pieces, keys)
             elif phase == phases - 1:
-                _survey(call, keys, start, end, low, high, rows)
+                return _survey(call, keys, start, end, low, high, rows)
             elif phase % 2:
-                _count_digits(keys, low, high, shift, mask, pointer(histograms + 4 * BUCKETS * piece, int32))
+                _count_digits(keys, low, high, shift, mask, pointer(histograms + 4 * BUCKETS * piece, int32), there)
             else:
                 _place(pointer(histograms, int32), pieces, piece, start, mask, places)
-                _scatter(keys, pointer(there + 8 * sort * call.length, int64), low, high, shift, mask, places)
+                _scatter(keys, pointer(there, int64), low, high, shift, mask, places)
+        return 0
 
     @inline
     def body(address: int) -> None:
-        call = packed.arguments(address)
-        own = unpack(call.own, Sorting)
-        if own.phase == 0:
-            # Bad offsets would leave keys unwritten, so no thread starts on them.
-            fits = packed.headers_fit(call) and packed.offsets_fit(call)
-            for sort in range(own.sorts):
-                for index in range(call.features):
-                    fits &= packed.size(call, sort, index, L.OUTPUTS) == pointer(own.grads, int64)[2 * index + 1]
-            if not fits:
-                packed.fail(call)
-                return
-        tasks = call.features * own.pieces
+        call, own = call_at(address), unpack(own_at(address), Sorting)
+        # Bad offsets would leave keys unwritten, so no thread starts on them.
+        if own.phase == 0 and not _is_sound(call, own, own.row_bytes // weight_bytes):
+            fail(call)
+            return
+        # The spare keys of a table that this thread has finished are still in its cache, so they serve again.
+        distinct, warm, room = 0, 0, 0
         while True:
-            ticket = atomic_add(call.status, 1)
-            if ticket >= own.sorts * tasks:
+            low, high = claim(call.status, call.threads, own.sorts * call.length, _LEAST_IDS)
+            if low >= high:
                 break
-            first = ticket % tasks // own.pieces
-            if first == 0 or packed.described(call, first, L.TABLE) != packed.described(call, first - 1, L.TABLE):
-                advance(call, own, ticket // tasks, first, ticket % own.pieces)
+            for sort in range(low // call.length, (high - 1) // call.length + 1):
+                last, base = 0, sort * call.length
+                while last < call.features:
+                    first, last = last, table_end(call, last)
+                    start = packed.header(call, sort, first, L.VALUES)
+                    count = packed.header(call, sort, last, L.VALUES) - start
+                    pieces = call.threads if count > own.split_above else 1
+                    for piece in range(pieces if count and (pieces > 1 or own.phase == 0) else 0):
+                        if low <= base + start + (count * piece // pieces if piece else 0) < high:
+                            if pieces == 1 and count > room:
+                                warm, room = own.spare + 8 * (base + start), count
+                            spare = warm - 8 * start if pieces == 1 else own.spare + 8 * base
+                            distinct += advance(call, own, sort, first, last, piece, pieces, spare)
+        atomic_add(call.status + 8 * DISTINCT, distinct)
 
     return body

@@ -1,13 +1,13 @@
-"""The fused backward pass and optimizer. A task is a range of one member's sorted keys.
+"""The fused backward pass and optimizer. Threads claim ranges of the sorted keys.
 
-The keys of a table are cut into blocks at fixed places. A block that one hot row fills is summed beforehand, by any
-thread, and the row's owner adds those sums in order. So the result does not depend on the number of threads.
+The keys of a table are cut into blocks at fixed places. The blocks that one hot row fills are summed each on its own,
+and the row's owner adds those sums in order. So the result does not depend on which threads made the sums.
 """
 
 from __future__ import annotations
 
 import functools
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,35 +21,46 @@ from ..memory import CPU, scratch
 from ..operands import Operands, by_member, joined
 from ..undo import UndoLog
 from . import packed
+from .arguments import DISTINCT, HOT, PHASES, Arguments, buffers_after, call_at, claim, own_at, stride_of, words
 from .intrinsics import atomic_add, fence, pointer, stack_words, unpack
 from .launch import Kernel, inline, kernel, thread_count
 from .lookup import SUM_BLOCK, lookahead, run_over_bags, share_max_gradient
-from .packed import DISTINCT, HOT, LOGGED, SPLIT, Arguments, strided, words
 from .row_ops import row_ops
-from .sort import BUCKETS, ENTRY_BYTES, is_frozen, row_of, sort_ids, table_end
+from .sort import BUCKETS, ENTRY_BYTES, blocks_in, fills_block, is_frozen, needs_entries, row_of, sort_ids, table_end
 
 _TASK_KEYS = 4096
+_LEAST_KEYS = 1024
 _GRADS_AHEAD = 6  # rows
 _START_WORDS = _TASK_KEYS // 2 + 1
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
+_HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by all threads, in a launch before
 
 _mix = inline(noise.mix)
 
 
 class Applying(NamedTuple):
     only_hot_blocks: int
+    block_sums: int  # 0 where a row's owner sums its blocks
+    log_rows: int  # 0 for no log
+    logged: int  # the address of the log's count of entries
+    logs: int  # each buffer's address in the log
     shared: int  # whether members share one sort
     keys: int
     entries: int
     entries_stride: int
+    grads: int
     grads_stride: int
-    block_sums: int
     where: int
     where_stride: int
     salts: int
-    log_rows: int  # 0 for no log
-    logs: int  # pairs of an address and 0
     total_rows: int
+
+
+class Gradients(NamedTuple):
+    """Where the gradients of one member's table are."""
+
+    entries: int  # 0 if keys hold the number of a row of the gradient
+    base: int
 
 
 @inline
@@ -75,42 +86,51 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
     scale_at, entry_reals = 64 // ops.real.bitwidth, 8 * ENTRY_BYTES // ops.real.bitwidth
 
     @inline
-    def add_grads(total: Any, keys: Any, low: int, high: int, entries: int, shift: int) -> None:
-        addresses, scales = pointer(entries, int64), pointer(entries, ops.real)
-        for at in range(low, high):
-            entry = keys[at] & 0xFFFFFFFF
-            ops.add_from(total, addresses[2 * entry] + shift, scales[entry_reals * entry + scale_at])
+    def gradient_of(key: int, grads: Any) -> tuple[int, float]:
+        entry = key & 0xFFFFFFFF
+        if not grads.entries:
+            return grads.base + entry * ops.row_bytes, ops.real(1)
+        scale = pointer(grads.entries, ops.real)[entry_reals * entry + scale_at]
+        return grads.base + pointer(grads.entries, int64)[2 * entry], scale
 
     @inline
-    def sum_long_run(
-        total: Any, keys: Any, start: int, low: int, high: int, entries: int, shift: int, sums: int
-    ) -> None:
+    def sum_grads(total: Any, keys: Any, low: int, high: int, grads: Any) -> None:
+        ops.fill(total, 0)
+        for at in range(low, high):
+            address, scale = gradient_of(keys[at], grads)
+            ops.add_from(total, address, scale)
+
+    @inline
+    def sum_long_run(total: Any, keys: Any, start: int, low: int, high: int, grads: Any, sums: int) -> None:
         partial, exact = ops.new_sum(), ops.new_total()
-        ops.fill(partial, 0)
         ops.clear_total(exact)
         while low < high:
             stop = min(high, low + SUM_BLOCK - (low - start) % SUM_BLOCK)
-            if stop - low == SUM_BLOCK:
+            if sums and stop - low == SUM_BLOCK:
+                ops.fill(partial, 0)
                 ops.add_from(partial, sums + low // SUM_BLOCK * ops.row_bytes, 1)
             else:
-                add_grads(partial, keys, low, stop, entries, shift)
+                sum_grads(partial, keys, low, stop, grads)
             ops.carry(exact, partial)
             low = stop
         ops.settle(total, exact)
 
     @inline
-    def visit(call: Any, own: Any, member: int, first: int, start: int, end: int, low: int, high: int) -> None:
-        """Handles the rows, or hot blocks, that begin in `[low, high)`, of a table with keys `[start, end)`."""
-        sort = 0 if own.shared else member
-        keys, entries = pointer(own.keys + 8 * sort * call.length, int64), own.entries + sort * own.entries_stride
-        shift, table_rows = member * own.grads_stride, packed.described(call, first, L.ROWS)
-        sums = own.block_sums + member * (call.length // SUM_BLOCK) * ops.row_bytes
+    def visit(call: Any, own: Any, member: int, first: int, last: int, low: int, high: int) -> None:
+        """Handles the rows, or hot blocks, that begin in `[low, high)`, of the table of features `[first, last)`."""
+        sort, table_rows = 0 if own.shared else member, packed.described(call, first, L.ROWS)
+        start, end = packed.header(call, sort, first, L.VALUES), packed.header(call, sort, last, L.VALUES)
+        keys = pointer(own.keys + 8 * sort * call.length, int64)
+        if needs_entries(call, sort, first, last):
+            grads = Gradients(own.entries + sort * own.entries_stride, member * own.grads_stride)
+        else:
+            grads = Gradients(0, pointer(own.grads, int64)[first] + member * own.grads_stride)
+        sums = own.block_sums + member * (call.length // SUM_BLOCK) * ops.row_bytes if own.block_sums else 0
         if own.only_hot_blocks:
-            for at in range(low + (start - low) % SUM_BLOCK, min(high, end - SUM_BLOCK + 1), SUM_BLOCK):
-                if row_of(keys[at]) == row_of(keys[at + SUM_BLOCK - 1]) < table_rows:
+            for at in blocks_in(start, end, low, high):
+                if fills_block(keys, at, table_rows):
                     block_sum = ops.new_sum()
-                    ops.fill(block_sum, 0)
-                    add_grads(block_sum, keys, at, at + SUM_BLOCK, entries, shift)
+                    sum_grads(block_sum, keys, at, at + SUM_BLOCK, grads)
                     ops.store_to(sums + at // SUM_BLOCK * ops.row_bytes, block_sum, 1)
             return
 
@@ -126,25 +146,23 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
             starts[runs] = _run_end(keys, high, end, previous)
 
         table, first_row = packed.described(call, first, L.TABLE), packed.described(call, first, L.FIRST_ROW)
-        buffers, logs = ops.addresses(call.buffers, member), ops.addresses(own.logs, 0)
+        buffers, logs = ops.addresses(buffers_after(call, own), member), ops.addresses(own.logs, 0)
         for run in range(min(ahead, runs)):
             ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
         step, seed = packed.counter_of(call, member, L.STEP) + 1, packed.counter_of(call, member, L.SEED)
         uniforms = ops.rule_uniforms(packed.hyper_of(call, member, table), step)
         key = _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), pointer(own.salts, int64)[2 * table])
         first_id = pointer(own.salts, int64)[2 * table + 1]
-        logged = atomic_add(call.status + 8 * LOGGED, runs)
+        logged = atomic_add(own.logged, runs) if own.logged else 0
         for run in range(runs):
             ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
-            entry = keys[starts[min(run + _GRADS_AHEAD, runs - 1)]] & 0xFFFFFFFF
-            ops.prefetch_from(pointer(entries, int64)[2 * entry] + shift)
+            ops.prefetch_from(gradient_of(keys[starts[min(run + _GRADS_AHEAD, runs - 1)]], grads)[0])
             run_start, run_end, total = int64(starts[run]), int64(starts[run + 1]), ops.new_sum()
             row = row_of(keys[run_start])
             if run_end - run_start < SUM_BLOCK:
-                ops.fill(total, 0)
-                add_grads(total, keys, run_start, run_end, entries, shift)
+                sum_grads(total, keys, run_start, run_end, grads)
             else:
-                sum_long_run(total, keys, start, run_start, run_end, entries, shift, sums)
+                sum_long_run(total, keys, start, run_start, run_end, grads, sums)
             if by_position:
                 pointer(own.log_rows, int64)[member * call.length + run_start] = row
                 ops.apply_rule(buffers, run_start, uniforms, total, run_end - run_start, 0)
@@ -155,33 +173,40 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
             ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, _absorb(key, first_id + row))
 
     @inline
+    def visit_member(call: Any, own: Any, member: int, low: int, high: int) -> None:
+        last = 0
+        while last < call.features:
+            first, last = last, table_end(call, last)
+            begin = max(low, packed.header(call, member, first, L.VALUES))
+            stop = min(high, packed.header(call, member, last, L.VALUES))
+            if begin < stop and not is_frozen(call, member, packed.described(call, first, L.TABLE)):
+                for at in range(begin, stop, _TASK_KEYS):
+                    visit(call, own, member, first, last, at, min(at + _TASK_KEYS, stop))
+
+    @inline
     def body(address: int) -> None:
-        call = packed.arguments(address)
-        own = unpack(call.own, Applying)
-        tasks = -(-call.length // _TASK_KEYS)
+        call, own = call_at(address), unpack(own_at(address), Applying)
+        total = call.members * call.length
         while True:
-            ticket = atomic_add(call.status, 1)
-            if ticket >= call.members * tasks:
+            low, high = claim(call.status, call.threads, total, _LEAST_KEYS)
+            if low >= high:
                 break
-            member, low = ticket // tasks, ticket % tasks * _TASK_KEYS
-            if own.where and not pointer(own.where + member * own.where_stride, uint8)[0]:
-                continue
-            first = 0
-            while first < call.features:
-                last = table_end(call, first)
-                start, end = packed.header(call, member, first, L.VALUES), packed.header(call, member, last, L.VALUES)
-                begin, stop = max(start, low), min(end, low + _TASK_KEYS)
-                if begin < stop and not is_frozen(call, member, packed.described(call, first, L.TABLE)):
-                    visit(call, own, member, first, start, end, begin, stop)
-                first = last
+            low, high = total - high, total - low  # what was read last is the likeliest to be in cache
+            for member in range(low // call.length, (high - 1) // call.length + 1):
+                if not own.where or pointer(own.where + member * own.where_stride, uint8)[0]:
+                    visit_member(call, own, member, low - member * call.length, high - member * call.length)
         fence()
 
     return body
 
 
 @functools.cache
-def _kernels(group: Group) -> tuple[Kernel, Kernel]:
-    return kernel(sort_ids, group.rows.dtype == "float64"), kernel(apply_rule, group.rows._replace(read=None), False)
+def _prepared(group: Group) -> tuple[Kernel, Kernel, int]:
+    sort, rule = (
+        kernel(sort_ids, group.rows.dtype == "float64"),
+        kernel(apply_rule, group.rows._replace(read=None), False),
+    )
+    return sort, rule, group.salts(CPU).data_ptr()
 
 
 class Update:
@@ -190,31 +215,30 @@ class Update:
     def __init__(
         self, call: Operands, members: tuple[int, ...], grads: Sequence[Tensor], where: Tensor | None, counters: Tensor
     ) -> None:
-        group, ids, weights = call.group, call.ids, call.weights
-        sort, self.kernel = _kernels(group)
-        count, length, sizes = math.prod(members), ids.shape[-1], [grad.shape[-2] for grad in grads]
-        bags, row_bytes = sum(sizes), group.rows.dim * weights.itemsize
-        # The buffers are left out: holding them would keep the caller from taking them over.
-        self.arguments = arguments = Arguments(Operands(group, (), *call[2:]), members, bags)
+        group, _, _, ids, weights, _ = call
+        sort, self.kernel, salts = _prepared(group)
+        dim, row_bytes = group.rows.dim, group.rows.dim * weights.itemsize
+        sizes = [grad.shape[-2] * dim for grad in grads] if members else list(map(Tensor.numel, grads))
+        bags = sum(sizes) // dim
+        self.arguments = arguments = Arguments(call, members, bags)
+        count, length = arguments.count, arguments.length
         self.threads = thread_count(count * length)
 
         if members or group.has_max:
             self.grads = [joined(grads, members, length if group.has_max else 0)]
-            at, grads_stride = strided(self.grads[0], members)
-            places = []
-            for size in sizes:
-                places += [at, size]
-                at += size * row_bytes
+            steps = [size * weights.itemsize for size in sizes]
+            *places, shares = itertools.accumulate(steps, initial=self.grads[0].data_ptr())
+            grads_stride = stride_of(self.grads[0], members)
             if group.has_max:
                 sharing = kernel(share_max_gradient, group.rows._replace(rule=None))
-                run_over_bags(sharing, Arguments(call, members, bags), self.grads[0])
+                run_over_bags(sharing, call, members, bags, self.grads[0])
         else:
-            self.grads, at, grads_stride = [grad.contiguous() for grad in grads], 0, 0
-            places = 2 * sizes
-            places[::2], places[1::2] = map(Tensor.data_ptr, self.grads), sizes
+            self.grads, shares, grads_stride = list(map(Tensor.contiguous, grads)), 0, 0
+            places = list(map(Tensor.data_ptr, self.grads))
+        self.places, places_at = words(places + sizes)
 
         sorts = count if members and (ids.shape[0] > 1 or weights.shape[0] > 1) else 1
-        pieces = thread_count(sorts * length)
+        pieces = self.threads if sorts == count else thread_count(length)
         split_above = max(_SPLIT_FROM, 3 * sorts * length // (4 * pieces)) if pieces > 1 else length
         entries_stride = ENTRY_BYTES * (bags + (length if weights.shape[-1] or group.has_max else 0))
         key_bytes, sum_bytes = 8 * sorts * length, count * (length // SUM_BLOCK) * row_bytes
@@ -223,37 +247,51 @@ class Update:
         keys = self.memory.data_ptr()
         entries = keys + 2 * key_bytes
         histograms = entries + sorts * entries_stride
-        self.places, places_at = words(places)
+        # fmt: off
         sorting = (
-            *(pieces, split_above, sorts, places_at, at, row_bytes, keys, keys + key_bytes),
-            *(entries, entries_stride, histograms, counters.data_ptr(), 8 * counters.shape[-1]),
+            split_above, sorts, places_at, shares, row_bytes, keys, keys + key_bytes,
+            entries, entries_stride, histograms, counters.data_ptr(), 8 * counters.shape[-1],
         )
-        arguments.run(sort, pieces, (0, *sorting))
-        for phase in range(1, arguments.status[SPLIT]):
-            arguments.run(sort, pieces, (phase, *sorting))
+        # fmt: on
+        status = arguments.run(sort, pieces, (0, *sorting))
+        distinct, hottest = status[DISTINCT], status[HOT]
+        for phase in range(1, status[PHASES]):
+            status = arguments.run(sort, pieces, (phase, *sorting))
+            distinct, hottest = distinct + status[DISTINCT], max(hottest, status[HOT])
 
-        self.capacity = arguments.status[DISTINCT] * (count // sorts)
+        self.capacity = distinct * (count // sorts)
+        is_lopsided = self.threads > 1 and _HOT_SHARE * self.threads * hottest > count * length
+        self.block_sums = histograms + histogram_bytes if is_lopsided else 0
         self.where = None if where is None else by_member(where, members)
+        condition = (0, 0) if self.where is None else (self.where.data_ptr(), stride_of(self.where, members))
         self.applying = (
-            *(sorts == 1, keys, entries, entries_stride, grads_stride, histograms + histogram_bytes),
-            *((0, 0) if self.where is None else strided(self.where, members)),
-            group.salts(CPU).data_ptr(),
+            sorts == 1,
+            keys,
+            entries,
+            entries_stride,
+            places_at,
+            grads_stride,
+            *condition,
+            salts,
+            group.total_rows,
         )
 
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
         """Updates `buffers`, which are contiguous with one copy for each member, in place."""
-        log_at = 0 if log is None else log.block.data_ptr()
-        starts = [0] * len(buffers) if log is None else log.starts[1:-1]
-        self._run(self.kernel, buffers, log_at, starts)
+        if log is None:
+            self._run(self.kernel, buffers, 0, 0, [0] * len(buffers))
+        else:
+            at = log.block.data_ptr()
+            self._run(self.kernel, buffers, at, log.filled.buffer_info()[0], [at + start for start in log.starts[1:-1]])
 
     def sum_rows(self, summary: Rows, rows: Tensor, sums: Tensor) -> None:
-        self._run(kernel(apply_rule, summary, True), [sums], rows.data_ptr(), [0])
+        self._run(kernel(apply_rule, summary, True), [sums], rows.data_ptr(), 0, [0])
 
-    def _run(self, rule: Kernel, buffers: Sequence[Tensor], log_at: int, starts: Sequence[int]) -> None:
+    def _run(self, rule: Kernel, buffers: Sequence[Tensor], log_rows: int, logged: int, logs: list[int]) -> None:
         arguments, members = self.arguments, self.arguments.members
         buffers = [by_member(buffer, members) for buffer in buffers] if members else buffers
-        self.logs, logs = words([word for start in starts for word in (log_at + start, 0)])
-        own = (*self.applying, log_at, logs, arguments.call.group.total_rows)
-        if arguments.status[HOT]:
+        _logs, logs_at = words(logs + [0] * len(logs))
+        own = (self.block_sums, log_rows, logged, logs_at, *self.applying)
+        if self.block_sums:
             arguments.run(rule, self.threads, (1, *own), buffers)
         arguments.run(rule, self.threads, (0, *own), buffers)

@@ -274,7 +274,7 @@ class Update:
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
         """Updates `buffers`, which are contiguous with one copy for each member, in place."""
         saved = None if log is None else tuple(log.saved(i) for i in range(len(buffers)))
-        self._run(self.call.group.rows, buffers, None if log is None else log.rows(), saved, by_position=False)
+        self._run(self.call.group.rows, buffers, None if log is None else log.blank_rows(), saved, by_position=False)
 
     def sum_rows(self, summary: Rows, rows: Tensor, sums: Tensor) -> None:
         self._run(summary, [sums], rows, None, by_position=True)

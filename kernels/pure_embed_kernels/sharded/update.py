@@ -130,7 +130,7 @@ class _AcrossColumns:
         if self.capacity and log:
             for index, buffer in enumerate(buffers):
                 torch.index_select(buffer, 0, self.rows, out=log.saved(index))
-            log.rows().copy_(self.rows)
+            log.blank_rows().copy_(self.rows)
         for buffer, result in zip(buffers, self.results, strict=True) if self.capacity else ():
             # Through `data`, as kernels do not count as writes either.
             buffer.data.index_copy_(0, self.rows, result.expand(self.capacity, buffer.shape[1]).to(buffer.dtype))
