@@ -49,7 +49,7 @@ def main() -> None:
     del small, batch, tall
 
     hot = Workload(Shape(1, 500_000, (64,), 16_384, 20, 0))
-    hot.flat[torch.rand(hot.flat.shape) < 0.9] = 7
+    hot.flat[torch.rand(hot.flat.shape) < 0.9] = 400_000
     threads = torch.get_num_threads()
     times = interleaved({count: on_threads(count, Ours(hot)) for count in (2, 1)}, base.rounds)
     torch.set_num_threads(threads)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import types
 from collections.abc import Callable, Sequence
@@ -21,13 +20,10 @@ class Graphs:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.entry = function, _with_own_code(function)
-        limit: dict[str, Any] = {"recompile_limit": _RECOMPILE_LIMIT}
-        takes_limit = "recompile_limit" in inspect.signature(torch.compile).parameters
         # The guards have checked the sizes.
         options: Any = {"size_asserts": False, "guard_filter_fn": _outside_this_library}
-        self.compiled = torch.compile(self.entry, fullgraph=True, options=options, **(limit if takes_limit else {}))
-        if not takes_limit:
-            self.compiled = torch._dynamo.config.patch(**limit)(self.compiled)
+        settings = torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT, record_runtime_overhead=False)
+        self.compiled = settings(torch.compile(self.entry, fullgraph=True, options=options))
         self.frames: Any = torch._dynamo.eval_frame
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -78,19 +78,22 @@ def _is_sharded(layout: Any) -> bool:
     return isinstance(layout, str) and any(group.sharding for group in parse(layout))
 
 
-def _emit(operator: Any, direct: Callable[..., Any], *arguments: Any) -> list[Any]:
+def _emit(operator: Any, direct: Callable[..., Any], *arguments: Any, after: Sequence[Node] = ()) -> list[Any]:
     outputs: Any = ir.FallbackKernel.create(operator, *arguments)
-    if outputs and not V.graph.cpp_wrapper:
+    if not outputs:
+        return []
+    kernel, earlier = outputs[0].inputs[0], [node.meta["pure_embed_kernel"] for node in after]
+    V.graph.current_node.meta["pure_embed_kernel"] = kernel.get_name()
+    if not V.graph.cpp_wrapper:
         # Past the dispatcher, whose own references would hide whether a buffer is shared.
-        outputs[0].inputs[0].python_kernel_name = f"torch.ops.pure_embed.{direct.__name__}"
-    if outputs and (operator is ops.sum_over_ranks or _is_sharded(arguments[0])):
+        kernel.python_kernel_name = f"torch.ops.pure_embed.{direct.__name__}"
+    if operator is ops.sum_over_ranks or _is_sharded(arguments[0]):
         # Ranks may have compiled different graphs, so only the program's order is one that they all share.
-        previous = vars(V.graph).setdefault("pure_embed_collectives", [])
-        V.graph.additional_buffer_deps[outputs[0].inputs[0].get_operation_name()].update(previous[-1:])
-        previous.append(outputs[0].inputs[0].get_name())
-    wrapped = [ir.TensorBox.create(output) for output in outputs]
-    V.graph.current_node.meta["pure_embed_outputs"] = wrapped
-    return wrapped
+        collective = vars(V.graph).setdefault("pure_embed_collectives", [])
+        earlier += collective[-1:]
+        collective.append(kernel.get_name())
+    V.graph.additional_buffer_deps[kernel.get_operation_name()].update(earlier)
+    return [ir.TensorBox.create(output) for output in outputs]
 
 
 def _direct(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,7 +145,7 @@ def direct_update(*arguments: Any) -> list[Tensor]:
         # The compiler leaves its inputs in garbage cycles. That state would count as held, and its logs would pile up.
         has_traced.clear()
         gc.collect()
-    return handover.update(*arguments[:-1])
+    return handover.update(*arguments)
 
 
 def _lower_update(*arguments: Any) -> list[Any]:
@@ -151,8 +154,8 @@ def _lower_update(*arguments: Any) -> list[Any]:
     rights = "".join(_right(update, index) for index in range(len(buffers)))
     # Nothing else tells the scheduler that the earlier readers of a buffer come first.
     earlier = dict.fromkeys(user for buffer in buffers for user in buffer.users)
-    after = [user.meta["pure_embed_outputs"][-1] for user in earlier if user < update and user.target in _BUFFERS]
-    outputs = _emit(ops.scheduled_update, direct_update, *arguments, rights, after)
+    after = [user for user in earlier if user < update and user.target in _BUFFERS]
+    outputs = _emit(ops.scheduled_update, direct_update, *arguments, rights, after=after)
     V.graph.never_reuse_buffers.update(output.get_name() for output in outputs[:-1])
     return outputs
 

@@ -154,10 +154,10 @@ sum_over_ranks = _define(
     collectives.sum_over_ranks,
     lambda tensors, _: [tensor.new_empty(tensor.shape) for tensor in tensors],
 )
-# What the compiler makes of `update`: `rights` says what it may do with each buffer, and `after` orders it.
+# What the compiler makes of `update`: `rights` says what it may do with each buffer.
 scheduled_update = _define(
     "scheduled_update",
-    f"{_SHARED}, Tensor[] grads, Tensor? where, str rights, Tensor[] after",
-    lambda *arguments: _update(*arguments[:-2]),
-    lambda *arguments: _fake_update(*arguments[:-2]),
+    f"{_SHARED}, Tensor[] grads, Tensor? where, str rights",
+    lambda *arguments: _update(*arguments[:-1]),
+    lambda *arguments: _fake_update(*arguments[:-1]),
 )

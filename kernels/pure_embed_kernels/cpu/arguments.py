@@ -114,11 +114,11 @@ def fail(call: Any) -> None:
 
 
 @inline
-def claim(counter: int, threads: int, total: int, least: int) -> tuple[int, int]:
+def claim(counter: int, claimants: int, total: int, least: int) -> tuple[int, int]:
     """This thread's next range of `total` units of work, which is empty once none is left.
 
     Early ranges are long, which keeps a table in one core's cache. Late ones are short, so threads end together.
     """
-    size = total if threads == 1 else max(least, (total - atomic_add(counter, 0)) // (2 * threads))
+    size = total if claimants == 1 else max(least, (total - atomic_add(counter, 0)) // (2 * claimants))
     low = atomic_add(counter, size)
     return low, min(low + size, total)

@@ -30,9 +30,9 @@ class Own(NamedTuple):
     out_stride: int
 
 
-def lookahead(rows: Rows) -> int:
-    """Rows between a prefetch and its use: enough cache lines in flight to cover the latency of memory."""
-    return max(4, min(64, 8192 // (rows.stored_width * rows.stored_dtype.itemsize)))
+def lookahead(rows: Rows, size: int) -> int:
+    """Rows between a prefetch and its use, so that `size` bytes in flight cover the latency of memory."""
+    return max(4, min(64, size // (rows.stored_width * rows.stored_dtype.itemsize)))
 
 
 @inline
@@ -96,7 +96,7 @@ def _peak_finder(ops: Any) -> Any:
 
 
 def pool(rows: Rows, has_max: bool) -> Any:
-    ops, ahead = row_ops(rows), lookahead(rows)
+    ops, ahead = row_ops(rows), lookahead(rows, 16 << 10)
     find_peak = _peak_finder(ops)
 
     @inline

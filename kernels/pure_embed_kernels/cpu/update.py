@@ -30,7 +30,7 @@ from .sort import BUCKETS, ENTRY_BYTES, blocks_in, fills_block, is_frozen, needs
 
 _TASK_KEYS = 4096
 _LEAST_KEYS = 1024
-_GRADS_AHEAD = 6  # rows
+_GRADS_AHEAD = 12  # rows
 _START_WORDS = _TASK_KEYS // 2 + 1
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
 _HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by all threads, in a launch before
@@ -61,6 +61,8 @@ class Gradients(NamedTuple):
 
     entries: int  # 0 if keys hold the number of a row of the gradient
     base: int
+    read_once: int  # whether bags are short, so that most reads would miss the cache
+    end: int  # of the table's keys
 
 
 @inline
@@ -82,7 +84,7 @@ def _run_end(keys: Any, low: int, high: int, row: int) -> int:
 
 def apply_rule(rows: Rows, by_position: bool) -> Any:
     """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
-    ops, ahead = row_ops(rows), lookahead(rows)
+    ops, ahead = row_ops(rows), lookahead(rows, 8 << 10)
     scale_at, entry_reals = 64 // ops.real.bitwidth, 8 * ENTRY_BYTES // ops.real.bitwidth
 
     @inline
@@ -97,6 +99,8 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
     def sum_grads(total: Any, keys: Any, low: int, high: int, grads: Any) -> None:
         ops.fill(total, 0)
         for at in range(low, high):
+            if grads.read_once:
+                ops.prefetch_from(gradient_of(keys[min(at + _GRADS_AHEAD, grads.end - 1)], grads)[0])
             address, scale = gradient_of(keys[at], grads)
             ops.add_from(total, address, scale)
 
@@ -121,10 +125,11 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
         sort, table_rows = 0 if own.shared else member, packed.described(call, first, L.ROWS)
         start, end = packed.header(call, sort, first, L.VALUES), packed.header(call, sort, last, L.VALUES)
         keys = pointer(own.keys + 8 * sort * call.length, int64)
+        bags = packed.header(call, sort, last, L.OUTPUTS) - packed.header(call, sort, first, L.OUTPUTS)
+        entries, base = 0, pointer(own.grads, int64)[first]
         if needs_entries(call, sort, first, last):
-            grads = Gradients(own.entries + sort * own.entries_stride, member * own.grads_stride)
-        else:
-            grads = Gradients(0, pointer(own.grads, int64)[first] + member * own.grads_stride)
+            entries, base = own.entries + sort * own.entries_stride, 0
+        grads = Gradients(entries, base + member * own.grads_stride, int64(end - start < 4 * bags), end)
         sums = own.block_sums + member * (call.length // SUM_BLOCK) * ops.row_bytes if own.block_sums else 0
         if own.only_hot_blocks:
             for at in blocks_in(start, end, low, high):
@@ -156,7 +161,8 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
         logged = atomic_add(own.logged, runs) if own.logged else 0
         for run in range(runs):
             ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
-            ops.prefetch_from(gradient_of(keys[starts[min(run + _GRADS_AHEAD, runs - 1)]], grads)[0])
+            if not grads.read_once:
+                ops.prefetch_from(gradient_of(keys[starts[min(run + _GRADS_AHEAD // 2, runs - 1)]], grads)[0])
             run_start, run_end, total = int64(starts[run]), int64(starts[run + 1]), ops.new_sum()
             row = row_of(keys[run_start])
             if run_end - run_start < SUM_BLOCK:
@@ -187,11 +193,12 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
     def body(address: int) -> None:
         call, own = call_at(address), unpack(own_at(address), Applying)
         total = call.members * call.length
+        # A key of a new row costs ten times one of a repeated row, and those of hot blocks next to nothing.
+        claimants = 1 if call.threads == 1 else call.threads * (16 if own.block_sums else 2)
         while True:
-            low, high = claim(call.status, call.threads, total, _LEAST_KEYS)
+            low, high = claim(call.status, claimants, total, _LEAST_KEYS)
             if low >= high:
                 break
-            low, high = total - high, total - low  # what was read last is the likeliest to be in cache
             for member in range(low // call.length, (high - 1) // call.length + 1):
                 if not own.where or pointer(own.where + member * own.where_stride, uint8)[0]:
                     visit_member(call, own, member, low - member * call.length, high - member * call.length)
