@@ -20,9 +20,10 @@ LARGE = ("skewed", "uniform", "criteo", "wide")
 KERNELS = {"copy_parts": "packing", "pool": "lookup", "sort_ids": "sort", "apply_rule": "update"}
 
 
-def profile(ours: Ours, others: dict[str, Any], rounds: int) -> list[float]:
+def profile(ours: Ours, others: dict[str, Any], rounds: int) -> dict[str, float]:
     """The median ms of a step in each kernel, and then outside them all."""
-    launch, steps = Kernel.__call__, []
+    launch = Kernel.__call__
+    steps: list[dict[str, float]] = []
 
     def timed_launch(kernel: Kernel, *arguments: Any) -> None:
         start = time.perf_counter()
@@ -37,10 +38,10 @@ def profile(ours: Ours, others: dict[str, Any], rounds: int) -> list[float]:
 
     with mock.patch.object(Kernel, "__call__", timed_launch):
         interleaved({"ours": timed_step, **others}, rounds)
-    return [1e3 * statistics.median(step[part] for step in steps) for part in (*KERNELS, "python")]
+    return {part: 1e3 * statistics.median(step[part] for step in steps) for part in steps[0]}
 
 
-def measure(shape: Shape) -> tuple[dict[str, float], dict[str, float], list[float]]:
+def measure(shape: Shape) -> tuple[dict[str, float], ...]:
     work = Workload(shape)
     ours, limit, lookup = Ours(work), Limit(work), pe.jit(pe.lookup)
     fbgemm, plain = Fbgemm(work, ours.state), Torch(work, ours.state)
@@ -61,4 +62,8 @@ def main() -> None:
         means = [statistics.geometric_mean(row[column] for row in rows if row[0] in LARGE) for column in (5, 6)]
         columns = ("shape", "pure_embed", "FBGEMM", "torch", "limit", "vs FBGEMM", "vs torch", "share of limit")
         show(title, columns, [*rows, ("geometric mean of the first four", "", "", "", "", *means, "")])
-    show("Where a step goes, ms", ["shape", *KERNELS.values(), "Python"], [(n, *r[2]) for n, r in results.items()])
+    show(
+        "Where a step goes, ms",
+        ["shape", *KERNELS.values(), "Python"],
+        [(n, *r[2].values()) for n, r in results.items()],
+    )

@@ -6,7 +6,7 @@ from ._checkpoint import load, save
 from ._config import Feature, Table
 from ._embeddings import Embeddings, lookup, update
 from ._fit import Fit, fit
-from ._freeze import freeze, quantize
+from ._freeze import freeze
 from ._hyper import with_hyper
 from ._ids import Jagged, Packed
 from ._init import init, with_weights
@@ -28,6 +28,7 @@ from ._optimizers import (
     sgd,
 )
 from ._packing import pack
+from ._quantize import quantize
 from ._random import dropout
 from ._restrict import Restricted, restrict
 from ._sweep import Sweep, stack, sweep, unstack

@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 16  # the largest element
-
 
 class Region(NamedTuple):
     """Bytes that some tensors cover without a gap between them."""
@@ -52,7 +50,7 @@ def regions(tensors: Iterable[Tensor]) -> list[Region]:
         else:
             found.append(Region(start, end, [tensor]))
     # Each member must stay aligned for its dtype, counted from the region's start.
-    return [r._replace(start=r.start - r.start % min(max(t.itemsize for t in r.tensors), _ALIGNMENT)) for r in found]
+    return [r._replace(start=r.start - r.start % max(t.itemsize for t in r.tensors)) for r in found]
 
 
 def view_of(base: Tensor, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:

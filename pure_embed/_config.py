@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import math
-import numbers
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from pure_embed_kernels.layout import MAX_ROWS, POOLINGS
 
 from ._method import Optimizer
+from ._numbers import whole_number
 
 MAX_DIM = 8192
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-
-
-def whole_number(what: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{what} must be an integer, not {value!r}.")
-    if not low <= int(value) <= high:
-        raise ValueError(f"{what} must be from {low:,} to {high:,}, not {int(value):,}.")
-    return int(value)
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.private import is_transformed, pytree
-from pure_embed_kernels.program import Node, evaluate
-from pure_embed_kernels.reference.primitives import PRIMITIVES, run_body
 
 from . import _display
-from ._dense_spec import DENSE_SPECS, Bucket, DenseSpec, Leaf, intern_dense, is_integer
+from ._dense_rule import apply_rule
+from ._dense_spec import DENSE_SPECS, Leaf, intern_dense, is_integer
 from ._dispatch import condition
 from ._messages import described, unknown
 from ._method import Optimizer, require_trainable, schedule_factor
@@ -64,8 +63,7 @@ class Dense(Movable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         spec = DENSE_SPECS[self._key]
-        skeleton = pytree.tree_unflatten([0] * len(spec.leaves), spec.structure)
-        return _unpickle, ((skeleton, spec.leaves, spec.method), self._buffers, self._hyper, self._step)
+        return _unpickle, ((spec.skeleton(), spec.leaves, spec.method), self._buffers, self._hyper, self._step)
 
     def __repr__(self) -> str:
         return _display.as_text(_display.of_dense(self))
@@ -192,7 +190,7 @@ def _update(
         results: list[list[Tensor]] = [[] for _ in buffers]
         for index, bucket in enumerate(spec.buckets):
             old = [each[index] for each in buffers]
-            new = _apply_rule(spec, bucket, old, spec.flatten(bucket, grads, bucket.compute_dtype), named, step)
+            new = apply_rule(spec, bucket, old, spec.flatten(bucket, grads, bucket.compute_dtype), named, step)
             for result, before, after in zip(results, old, new, strict=True):
                 result.append(after if where is None else torch.where(where, after, before))
         return results, step + (1 if where is None else where)
@@ -207,46 +205,3 @@ def _check_gradient(leaf: Leaf, grad: Any, device: torch.device) -> None:
         )
     if grad.device != device:
         raise ValueError(f"The gradient of {leaf.path} is on {grad.device}, but the parameters are on {device}.")
-
-
-def _apply_rule(
-    spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], grad: Tensor, hyper: Mapping[str, Tensor], step: Tensor
-) -> list[Tensor]:
-    assert spec.rule is not None
-    dtype = bucket.compute_dtype
-    values = {name: value if bucket.dtype.is_complex else value.real for name, value in hyper.items()}
-
-    def read(source: Node) -> Tensor:
-        if source.op == "hyper":
-            return values[spec.method.hyper[int(source.value) - 1]]
-        return (step + 1).double() if source.op == "step" else torch.full_like(step, source.value, dtype=torch.float64)
-
-    def for_rows(number: Tensor) -> Tensor:
-        number = number.to(dtype.to_complex() if number.is_complex() else dtype)
-        if number.numel() == 1:
-            return number.reshape(())
-        return torch.cat([number[i].expand(rows, 1) for i, rows in zip(bucket.leaves, bucket.rows, strict=True)])
-
-    if "max_gradient" in values:
-        grad = torch.clamp(grad, -for_rows(values["max_gradient"]), for_rows(values["max_gradient"]))
-    try:
-        uniforms = [for_rows(number) for number in evaluate(spec.rule.prelude, read, PRIMITIVES)]
-        new = run_body(spec.rule, uniforms, [old[0].to(dtype), *old[1:]], {"grad": grad})
-    except RuntimeError as error:
-        if complex_names := [name for name, value in values.items() if value.is_complex()]:
-            raise TypeError(
-                f"{spec.method.name} compares its {' or '.join(complex_names)}, which must be real."
-            ) from error
-        raise
-    return [_stored_like(after, before, spec, bucket) for after, before in zip(new, old, strict=True)]
-
-
-def _stored_like(new: Tensor, old: Tensor, spec: DenseSpec, bucket: Bucket) -> Tensor:
-    if new.is_complex():
-        if old.shape[-1] != bucket.columns:
-            path = spec.leaves[bucket.leaves[0]].path
-            raise TypeError(f"A row slot of {path} is real, and cannot store the result of a complex hyperparameter.")
-        # A complex hyperparameter made each of a number's two parts complex.
-        real, imaginary = new.expand(old.shape).unflatten(-1, (-1, 2)).unbind(-1)
-        new = torch.view_as_real(real + 1j * imaginary).flatten(-2)
-    return new.expand(old.shape).to(old.dtype).contiguous()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from torch import Tensor
 from pure_embed_kernels import ops
 from pure_embed_kernels.private import is_tracked, pytree
 
+from ._interning import interned
 from ._method import Method, programs
 
 _FUSED_LEAVES = 16
@@ -72,6 +71,10 @@ class DenseSpec:
                 f"Parameter {leaf.path} is {leaf.dtype}, which cannot store what {self.method.name} computes."
             )
 
+    def skeleton(self) -> Any:
+        """The pytree of the parameters, with each leaf's number in its place."""
+        return pytree.tree_unflatten(range(len(self.leaves)), self.structure)
+
     def new_buffers(self, device: torch.device, members: tuple[int, ...] = ()) -> tuple[tuple[Tensor, ...], ...]:
         """Unfilled: those of the parameters, and then those of each slot."""
 
@@ -105,16 +108,9 @@ class DenseSpec:
 
 
 DENSE_SPECS: dict[str, DenseSpec] = {}
-_interned: dict[object, DenseSpec] = {}
-_lock = threading.Lock()
 
 
 def intern_dense(skeleton: Any, leaves: tuple[Leaf, ...], method: Method) -> DenseSpec:
     """The one spec for this description. `skeleton` is any pytree of the parameters' structure."""
     structure = pytree.tree_structure(skeleton)
-    identity = (structure, leaves, method)
-    with _lock:
-        if identity not in _interned:
-            key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:12] + f"-{len(DENSE_SPECS)}"
-            _interned[identity] = DENSE_SPECS[key] = DenseSpec(key, structure, leaves, method)
-        return _interned[identity]
+    return interned(DENSE_SPECS, (structure, leaves, method), lambda key: DenseSpec(key, structure, leaves, method))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,21 +11,19 @@ from torch import Tensor
 from pure_embed_kernels import layout as L
 from pure_embed_kernels.memory import allocate
 from pure_embed_kernels.private import pytree
-from pure_embed_kernels.reference import quantized
 
 from ._aliasing import regions, view_of
+from ._blank import new_counters
 from ._config import Feature
 from ._dense import Dense
 from ._dense_spec import DENSE_SPECS, intern_dense
-from ._embeddings import Embeddings, lookup, require_embeddings
-from ._init import new_buffers, new_counters
+from ._embeddings import Embeddings, lookup
 from ._method import serving
 from ._nests import held_still, map_nest
 from ._spec import SPECS, intern
 from ._tracing import making_leaves
 
 T = TypeVar("T")
-_CHUNK = 1 << 18  # elements
 
 
 def freeze(x: T) -> T:
@@ -62,8 +59,7 @@ def _stripped(source: Tensor | Embeddings | Dense) -> Any:
         return held_still(source) if source.layout == torch.strided and not source.is_nested else source.detach()
     if isinstance(source, Dense):
         dense = DENSE_SPECS[source._key]
-        skeleton = pytree.tree_unflatten([0] * len(dense.leaves), dense.structure)
-        key = intern_dense(skeleton, dense.leaves, serving(rowwise=dense.is_rowwise)).key
+        key = intern_dense(dense.skeleton(), dense.leaves, serving(rowwise=dense.is_rowwise)).key
         return Dense(key, (tuple(held_still(buffer) for buffer in source._buffers[0]),), (), source._step.detach())
     return freeze_tables(source)
 
@@ -83,20 +79,20 @@ def freeze_tables(source: Embeddings) -> Embeddings:
     return Embeddings(frozen.key, tuple(weights), flags, source._counters.detach())
 
 
-def _row_reader(emb: Embeddings, **changes: Any) -> Embeddings:
+def row_reader(emb: Embeddings, **changes: Any) -> Embeddings:
     """`emb` with a feature for each table that reads single rows, padding too, as a lookup sees them."""
     spec = SPECS[emb._key]
     tables = {name: dataclasses.replace(table, padding_id=None, **changes) for name, table in spec.tables.items()}
     methods = {name: m._replace(part=spec.places[name].group) for name, m in spec.methods.items()}
     reader = intern(tables, {name: Feature(name) for name in tables}, methods)
-    counters = new_counters(reader, 0, emb.device).expand(*emb._counters.shape[:-1], -1).clone()
+    counters = new_counters(reader, 0, emb.device, tuple(emb.step.shape))
     counters[..., L.STEP] = emb.step
     return Embeddings(reader.key, emb._buffers, emb._hyper, counters)
 
 
 def _caught_up(emb: Embeddings, group: int) -> Tensor:
     """A group's weights with the decay that is due applied."""
-    shared, reader = SPECS[emb._key].groups[group], _row_reader(emb, max_norm=None)
+    shared, reader = SPECS[emb._key].groups[group], row_reader(emb, max_norm=None)
     ids = {table.name: torch.arange(table.rows, device=emb.device) for table in shared.tables}
 
     def read(state: Embeddings) -> Tensor:
@@ -105,54 +101,3 @@ def _caught_up(emb: Embeddings, group: int) -> Tensor:
     for _ in emb.step.shape:
         read = torch.func.vmap(read)
     return read(reader)
-
-
-def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
-    """A frozen state whose tables are stored in fewer bits, for `lookup` to read directly.
-
-    What is stored is what a lookup of `emb` sees, so `max_norm` has been applied.
-
-    Args:
-        bits: 8, 4 or 2 for FBGEMM's fused row-wise formats, 16 for float16 or 32 for float32. Or a dict of those by
-            table name, where the tables left out get 32. At 4 bits a width must be a multiple of 4, and at 2 of 8.
-    """
-    require_embeddings(emb)
-    spec = SPECS[emb._key]
-    spec.require_whole("quantized")
-    if emb.step.dim():
-        raise ValueError("This state is a stack of states. Pick one member to quantize.")
-    chosen = (
-        dict.fromkeys(spec.tables, 32) | dict(bits) if isinstance(bits, Mapping) else dict.fromkeys(spec.tables, bits)
-    )
-    tables = {}
-    for name, each in chosen.items():
-        spec.place(name)
-        table = spec.tables[name]
-        if each not in (32, 16, 8, 4, 2) or not isinstance(each, int):
-            raise ValueError(f"Table {name!r} can be stored in 32, 16, 8, 4 or 2 bits, not {each!r}.")
-        if each < 8 and table.dim % (16 // each):
-            raise ValueError(f"Table {name!r} has width {table.dim}, but {each} bits need a multiple of {16 // each}.")
-        tables[name] = dataclasses.replace(table, dtype=torch.float16 if each == 16 else torch.float32, max_norm=None)
-    small = intern(
-        tables, spec.features, {name: serving(bits=each if each <= 8 else 0) for name, each in chosen.items()}
-    )
-    with making_leaves(), torch.no_grad():
-        flags = tuple(
-            torch.ones(len(group.tables), 1, dtype=torch.float64, device=emb.device) for group in small.groups
-        )
-        result, reader = Embeddings(small.key, new_buffers(small, emb.device), flags, emb._counters), _row_reader(emb)
-        for name, table in tables.items():
-            for start in range(0, table.rows, size := _CHUNK // table.dim):
-                ids = torch.arange(start, min(start + size, table.rows), device=emb.device)
-                rows = lookup(reader, {name: ids}, dtype=torch.float32)[name]
-                result.stored(name)[start : start + size] = _stored_as(rows, chosen[name], name, start)
-    return result
-
-
-def _stored_as(rows: Tensor, bits: int, table: str, first_row: int) -> Tensor:
-    stored = quantized.quantize(rows, bits) if bits <= 8 else rows.to(torch.float16 if bits == 16 else torch.float32)
-    fits = (quantized.dequantize(stored, bits) if bits <= 8 else stored).isfinite().all(-1)
-    if not fits.all():
-        row = first_row + int((~fits).nonzero()[0])
-        raise ValueError(f"Row {row} of table {table!r} has a NaN, or a number too large for {bits} bits.")
-    return stored

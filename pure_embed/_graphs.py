@@ -11,7 +11,7 @@ import torch
 
 # Each kind of batch and state is a graph. torch stops at 8, which one sweep or evaluation can pass.
 _RECOMPILE_LIMIT = 128
-_OWN_MODULES = "G['__import_pure_embed_"
+_OWN_MODULES = ("G['__import_pure_embed_dot__", "G['__import_pure_embed_kernels_dot_")  # the private ones
 _numbers = itertools.count()
 
 
@@ -22,12 +22,11 @@ class Graphs:
         self.function, self.entry = function, _with_own_code(function)
         # The guards have checked the sizes.
         options: Any = {"size_asserts": False, "guard_filter_fn": _outside_this_library}
-        settings = torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT, record_runtime_overhead=False)
-        self.compiled = settings(torch.compile(self.entry, fullgraph=True, options=options))
+        self.compiled = torch.compile(self.entry, fullgraph=True, options=options)
         self.frames: Any = torch._dynamo.eval_frame
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs a graph whose guards pass. torch's own way there sets up for compiling, a third of a small step."""
+        """Runs a graph whose guards pass, without the set-up for compiling that torch makes on every call."""
         entry = self.entry
         if self.frames._stance.stance == "default":
             variables = {"args": args, "kwargs": kwargs, "function": self.function}
@@ -35,7 +34,8 @@ class Graphs:
                 code = graph.code  # None once an object that the guards name has died
                 if code is not None and graph.guard_manager.root.check(variables):
                     return types.FunctionType(code, entry.__globals__, None, None, entry.__closure__)(*args, **kwargs)
-        return self.compiled(*args, **kwargs)
+        with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT, record_runtime_overhead=False):
+            return self.compiled(*args, **kwargs)
 
 
 def _outside_this_library(guards: Sequence[Any]) -> list[bool]:

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import noise
-from pure_embed_kernels.memory import allocate, constant
 from pure_embed_kernels.private import is_transformed
 
-from ._config import Feature, Table, whole_number
+from ._blank import new_buffers, new_counters
+from ._config import Feature, Table
 from ._embeddings import Embeddings, require_embeddings
 from ._messages import described, unknown
 from ._method import Optimizer
-from ._numbers import as_number
-from ._spec import SPECS, Placed, Spec, intern
+from ._numbers import as_number, whole_number
+from ._spec import SPECS, Placed, Shared, Spec, intern
 from ._tracing import making_leaves
 
 MAX_NAMES = 100_000
 _CHUNK = {"cpu": 1 << 17}  # elements drawn at a time, so that the temporaries stay in cache
 _DEVICE_CHUNK = 1 << 23
-_LOWEST = torch.iinfo(torch.int64).min
 
 
 def init(
@@ -59,7 +55,7 @@ def build(
     placed: Placed | None = None,
 ) -> Embeddings:
     optimizers = checked_optimizers(tables, features, optimizer)
-    seed, given = whole_number("The seed", seed, _LOWEST, 2**63 - 1), {} if weights is None else weights
+    seed, given = whole_number("The seed", seed, -(2**63), 2**63 - 1), {} if weights is None else weights
     spec = intern(tables, features, {name: each._method for name, each in optimizers.items()}, placed)
     _check_weights(spec, given)
     with making_leaves():
@@ -121,12 +117,8 @@ def _check_weights(spec: Spec, weights: Any) -> None:
             raise ValueError(f"Table {name!r} needs real weights of shape {list(shape)}, not {described(given)}.")
 
 
-def new_counters(spec: Spec, seed: int, device: torch.device, step: int = 0) -> Tensor:
-    return constant([step, seed, *(0, _LOWEST, 0) * len(spec.counter_of)], device)
-
-
 def _hyper(
-    group: Any, tables: Mapping[str, Table], optimizers: Mapping[str, Optimizer], device: torch.device
+    group: Shared, tables: Mapping[str, Table], optimizers: Mapping[str, Optimizer], device: torch.device
 ) -> Tensor:
     values = []
     for name in (table.name for table in group.tables):
@@ -135,32 +127,6 @@ def _hyper(
         )
         values += [as_number(value, f"The {each} of table {name!r}", device) for each, value in given]
     return torch.stack(values).view(len(group.tables), -1)
-
-
-def new_buffers(spec: Spec, device: torch.device, members: tuple[int, ...] = ()) -> tuple[Tensor, ...]:
-    """Unfilled. Tables that cannot fit are refused here, before the system kills the process for touching them."""
-    forms = [form for group in spec.groups for form in group.buffer_forms()]
-    shapes = [((*members, *shape), dtype) for shape, dtype in forms]
-    needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
-    name, table = max(spec.tables.items(), key=lambda item: item[1].rows * item[1].dim)
-    refusal = MemoryError(
-        f"The tables are too large to allocate: with their optimizer slots they need {needed / 2**30:,.1f} GiB of "
-        f"memory on {device}. The largest is table {name!r}, of {table.rows:,} rows by {table.dim}."
-    )
-    if device.type == "cpu" and needed > free_host_memory():
-        raise refusal
-    try:
-        return tuple(allocate(shape, dtype, device) for shape, dtype in shapes)
-    except RuntimeError as error:
-        raise refusal from error
-
-
-def free_host_memory() -> float:
-    """On Linux, which promises memory that it does not have. Elsewhere the allocation itself fails."""
-    system, container = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
-    free = re.findall(r"(?:MemAvailable|SwapFree):\s*(\d+) kB", system.read_text()) if system.exists() else []
-    limit = container.read_text().strip() if container.exists() else "max"
-    return min(1024 * sum(map(int, free)) if free else math.inf, math.inf if limit == "max" else int(limit))
 
 
 def _draw(weights: Tensor, table: Table, key: int, rows: range, columns: range) -> None:

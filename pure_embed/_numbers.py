@@ -1,4 +1,4 @@
-"""Turns the values that users give for hyperparameters into tensors."""
+"""Checks the numbers that users give, and turns hyperparameters into tensors."""
 
 from __future__ import annotations
 
@@ -12,6 +12,14 @@ from torch import Tensor
 from pure_embed_kernels.memory import send
 
 from ._messages import described
+
+
+def whole_number(what: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be an integer, not {value!r}.")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{what} must be from {low:,} to {high:,}, not {int(value):,}.")
+    return int(value)
 
 
 def is_complex(value: Any) -> bool:

@@ -6,8 +6,6 @@ A state holds only the key of its spec. One string is cheap for compiled code to
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +17,7 @@ from pure_embed_kernels.layout import Rows, Sharding, TableLayout
 from pure_embed_kernels.noise import salt
 
 from ._config import Feature, Table
+from ._interning import interned
 from ._messages import unknown
 from ._method import Method, programs
 
@@ -138,8 +137,6 @@ def rows_of(table: Table, method: Method) -> Rows:
 
 
 SPECS: dict[str, Spec] = {}
-_interned: dict[object, Spec] = {}
-_lock = threading.Lock()
 
 
 def intern(
@@ -151,9 +148,4 @@ def intern(
     """The one spec for this description. What only sets the starting values of leaves is left out."""
     bare = {name: dataclasses.replace(t, optimizer=None, frozen=False, init_scale=None) for name, t in tables.items()}
     identity = (tuple(bare.items()), tuple(features.items()), tuple(methods[name] for name in tables), placed)
-    with _lock:
-        if identity not in _interned:
-            # A pickled pytree structure holds the key, which must not name another spec in another process.
-            key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:12] + f"-{len(SPECS)}"
-            _interned[identity] = SPECS[key] = Spec(key, bare, dict(features), dict(methods), placed)
-        return _interned[identity]
+    return interned(SPECS, identity, lambda key: Spec(key, bare, dict(features), dict(methods), placed))

@@ -14,10 +14,10 @@ from torch import Tensor
 from pure_embed_kernels.memory import allocate, duplicate
 from pure_embed_kernels.private import is_plain_eager, is_tracked, pytree
 
-from ._config import whole_number
+from ._blank import free_host_memory
 from ._hyper import with_hyper
-from ._init import free_host_memory
 from ._messages import described, listed
+from ._numbers import whole_number
 from ._tracing import making_leaves
 from ._train import TrainState
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import gc
+import sys
+import types
 import uuid
 import weakref
 
@@ -23,6 +25,7 @@ from helpers import (
     random_bags,
     run_python,
 )
+from pure_embed._graphs import Graphs
 
 COMPILED = ["compile", "jit"]
 
@@ -239,6 +242,33 @@ def test_other_compiler_back_ends_give_the_same_result(backend):
     assert_same(
         torch.compile(lambda e, i: descend(e, i), backend=backend, fullgraph=True)(fresh(), ids), descend(fresh(), ids)
     )
+
+
+def test_a_graph_is_entered_directly_only_while_its_guards_hold(monkeypatch):
+    module = types.ModuleType("pure_embed_experiment")  # a user's, for all its name
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec("KEY = 'a'\ndef pick(x): return x[KEY], torch.compiler.is_compiling()", vars(module))
+    module.torch, x = torch, {"a": torch.zeros(1), "b": torch.ones(1)}
+    step = Graphs(module.pick)
+    assert step((x,), {}) == (0, True)
+    with monkeypatch.context() as patch:
+        patch.delattr(step, "compiled")
+        assert step((x,), {}) == (0, True)
+    module.KEY = "b"
+    assert step((x,), {}) == (1, True)
+    with torch.compiler.set_stance("force_eager"):
+        assert step((x,), {}) == (1, False)
+
+
+def test_a_graph_for_an_object_that_has_died_is_not_entered():
+    step, ids = (
+        pe.jit(lambda kind, emb, ids: pe.lookup(emb, ids)[kind.feature]),
+        {"f": torch.tensor([0]), "g": torch.tensor([1])},
+    )
+    emb = fresh(features="fg")
+    for feature in "fgf":
+        assert_same(step(type("Kind", (), {"feature": feature}), emb, ids), pe.lookup(emb, ids)[feature])
+        gc.collect()
 
 
 def test_jit_inside_jit():

@@ -34,6 +34,7 @@ CALLS = {
     "ids of three axes": (lambda e: pe.lookup(e, {"user": IDS.view(1, 1, 2)}), ValueError, "'user' has ids of shape"),
     "ids of no axes": (lambda e: pe.lookup(e, {"user": IDS[0]}), ValueError, "'user' has ids of shape"),
     "too many ids": (lambda e: pe.lookup(e, {"user": IDS[:1].expand(2**20, 2**20)}), ValueError, "'user'.*at most"),
+    "too many bags": (lambda e: pe.lookup(e, {"user": IDS[:0].expand(2**31, 0)}), ValueError, "'user'.* bags, but"),
     "no offsets": (lambda e: pe.lookup(e, {"user": jagged([0], [])}), ValueError, r"'user'.*\[bags \+ 1\]"),
     "float offsets": (
         lambda e: pe.lookup(e, {"user": pe.Jagged(IDS, IDS * 1.0)}),

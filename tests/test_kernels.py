@@ -1,10 +1,13 @@
 """Every back end against the float64 oracle."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.func import vmap
 
 import oracle
 import pure_embed as pe
@@ -14,6 +17,7 @@ from helpers import (
     assert_close,
     assert_same,
     descend,
+    leaves,
     one_table,
     optimizer,
     random_bags,
@@ -98,6 +102,16 @@ def test_any_small_batch(device, data, poolings):
     follow(emb, oracle.Model(emb, optimizer("rowwise", oracle)), [ids, ids], 2e-5)
 
 
+@contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def large_step(threads, rows):
     torch.manual_seed(0)
     tables = {"big": pe.Table(rows, 16), "small": pe.Table(300, 16)}
@@ -105,12 +119,8 @@ def large_step(threads, rows):
     emb = pe.init(tables, features, optimizer("rowwise"))
     skewed = (torch.rand(3000, 20) ** 8 * rows).long()
     ids = {"a": skewed, "b": random_bags(300, 500, 9, weighted=True), "c": random_bags(rows, 2000, 9)}
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with on_threads(threads):
         return descend(emb, ids)
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("threads", [2, 5])
@@ -129,6 +139,50 @@ def test_a_large_batch_matches_the_reference(monkeypatch, rows):
     got = large_step(2, rows)
     monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
     assert_same(got, large_step(2, rows), 1e-4)
+
+
+def many_plain_tables(threads, member_rates):
+    """Tables that need no gradient entries, of sizes that threads' claims cut at every kind of place."""
+    torch.manual_seed(0)
+    hot = torch.where(torch.rand(3000, 10) < 0.9, 4000, torch.randint(5000, (3000, 10)))
+    ids = {
+        "single": torch.randint(-1, 5000, (6000,), dtype=torch.int32),
+        "none": torch.zeros(0, dtype=torch.int64),
+        "empty bags": torch.zeros(3000, 0, dtype=torch.int64),
+        "jagged": random_bags(5000, 900, 9, spare=50, low=-1),
+        "unpooled": random_bags(5000, 900, 9, spare=50),
+        "hot": hot,
+        **{f"small {n}": torch.randint(5000, (n, 7)) for n in range(40, 0, -3)},
+    }
+    features = {name: pe.Feature(name, pooling=None if name == "unpooled" else "sum") for name in ids}
+    emb = pe.init(dict.fromkeys(ids, pe.Table(5000, 16, padding_id=-1)), features, optimizer("rowwise"))
+    with on_threads(threads):
+        if member_rates:
+            return vmap(descend, in_dims=(0, None))(pe.sweep(emb, lr=member_rates).state, ids)
+        return descend(emb, ids)
+
+
+@pytest.mark.parametrize("member_rates", [None, [0.1, 0.3, 0.5]])
+def test_many_plain_tables_match_the_reference_on_any_threads(monkeypatch, member_rates):
+    got = many_plain_tables(1, member_rates)
+    for threads in (2, 7):
+        assert_same(many_plain_tables(threads, member_rates), got)
+    monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
+    assert_same(got, many_plain_tables(1, member_rates), 1e-4)
+
+
+@pytest.mark.parametrize("bags", [0, 3, 30_000])
+def test_ids_of_a_known_shape_pack_as_new_ones_do(real_device, bags):
+    emb = pe.init({"t": pe.Table(9, 5)}, dict.fromkeys("abcde", pe.Feature("t")), pe.sgd(), device=real_device)
+    for dtype in (torch.int32, torch.int64, torch.int32):
+        block = torch.randint(-(2**31), 2**31, (bags, 4), device=real_device)
+        twice = block[:, 0]
+        ids = {"a": twice, "b": block.to(dtype), "c": twice, "d": block[:, :0], "e": block[:1].expand(bags, 4)}
+        values = torch.cat([each.flatten() for each in ids.values()])
+        with on_threads(3):
+            first, again = pe.pack(emb, ids), pe.pack(emb, ids)
+        assert_same(again, first)
+        assert torch.equal(leaves(again)[0][len(leaves(again)[0]) - len(values) :], values)
 
 
 @pytest.mark.parametrize("pooling", ["sum", "max"])

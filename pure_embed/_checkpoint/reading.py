@@ -15,11 +15,11 @@ from pure_embed_kernels.memory import allocate
 from pure_embed_kernels.private import pytree
 
 from .._aliasing import view_of
+from .._blank import blank
 from .._config import Feature
 from .._dense import Dense
 from .._dense_spec import Leaf, intern_dense
 from .._embeddings import Embeddings
-from .._init import new_buffers, new_counters
 from .._nests import new_record
 from .._spec import intern
 from .._tracing import making_leaves
@@ -115,24 +115,18 @@ class _Builder:
         }
         features = {name: Feature(each["table"], pooling=each["pooling"]) for name, each in data["features"].items()}
         spec, members = intern(tables, features, methods), self.reader.form(prefix + "step")[1]
-        counters = new_counters(spec, 0, self.device).expand(*members, -1).clone()
-        shapes = [(*members, len(group.tables), 1 + len(group.method.hyper)) for group in spec.groups]
-        hyper = tuple(counters.new_empty(shape, dtype=torch.float64) for shape in shapes)
         # The file must really hold the tables before memory is set aside for them.
-        outline = Embeddings(spec.key, new_buffers(spec, _META, members), hyper, counters)
-        names = [[prefix + name for name in views] for views in parts.buffer_parts(outline)]
+        outline = blank(spec, _META, members)
         for name, view in (item for views in parts.buffer_parts(outline) for item in views.items()):
             self.reader.expect(prefix + name, view)
-        if self.mmap:
-            pairs = zip(names, outline._buffers, strict=True)
-            mapped = [None if members else self.reader.map(*pair) for pair in pairs]
-            buffers = tuple(
-                allocate(b.shape, b.dtype, self.device) if m is None else m
-                for m, b in zip(mapped, outline._buffers, strict=True)
-            )
-        else:
-            mapped, buffers = [None] * len(names), new_buffers(spec, self.device, members)
-        emb = Embeddings(spec.key, buffers, hyper, counters)
+        names = [[prefix + name for name in views] for views in parts.buffer_parts(outline)]
+        maps = self.mmap and not members
+        mapped = [self.reader.map(*pair) if maps else None for pair in zip(names, outline._buffers, strict=True)]
+        buffers = None
+        if maps:
+            pairs = zip(mapped, outline._buffers, strict=True)
+            buffers = tuple(allocate(b.shape, b.dtype, self.device) if m is None else m for m, b in pairs)
+        emb = blank(spec, self.device, members, buffers)
         self._fill(prefix, parts.small_parts(emb))
         for views, its_map in zip(parts.buffer_parts(emb), mapped, strict=True):
             if its_map is None:

@@ -114,9 +114,8 @@ class _Writer:
 
     def _dense(self, state: Dense, path: str, depth: int) -> dict[str, Any]:
         spec = DENSE_SPECS[state._key]
-        skeleton = pytree.tree_unflatten(list(range(len(spec.leaves))), spec.structure)
         return {
-            "structure": self.describe(skeleton, f"{path}.params", depth + 1),
+            "structure": self.describe(spec.skeleton(), f"{path}.params", depth + 1),
             "leaves": [{"shape": leaf.shape, "dtype": settings.dtype_name(leaf.dtype)} for leaf in spec.leaves],
             "optimizer": settings.method_to_json(spec.method, self.names, "the dense parameters"),
             "complex": [

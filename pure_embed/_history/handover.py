@@ -169,7 +169,7 @@ def _update_group(
         if cause is None and (
             link is None or link.ledger.live_bytes() < max(_LOG_SHARE * leaf.nbytes, _FREE_LOG_BYTES)
         ):
-            donated = right == LAST_USE and any([claim.donated for claim in claims])  # noqa: C419
+            donated = right == LAST_USE and any(claim.donated for claim in claims)
             logged = link is not None or not donated
             if logged and log is None:
                 log = UndoLog(buffers, part.capacity)

@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple, TypeAlias
 from pure_embed_kernels.layout import Rows, share_of
 
 from .. import _display
-from .._config import Feature, Table, whole_number
+from .._config import Feature, Table
 from .._init import checked_optimizers
 from .._messages import unknown
 from .._method import Method, Optimizer
+from .._numbers import whole_number
 from .._spec import rows_of
 
 Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int

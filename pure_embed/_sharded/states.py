@@ -11,10 +11,11 @@ from torch import Tensor
 
 from pure_embed_kernels import collectives
 
+from .._blank import blank
 from .._checkpoint.parts import buffer_parts, small_parts
 from .._config import Feature, Table
 from .._embeddings import Embeddings
-from .._init import build, new_buffers, new_counters
+from .._init import build
 from .._messages import described, listed
 from .._method import Optimizer
 from .._nests import held_still, map_nest
@@ -66,10 +67,7 @@ def init(
 def rearranged(emb: Embeddings, spec: Spec) -> Embeddings:
     """The hyperparameters and counters of `emb` under another spec, with tables that are yet to be filled."""
     with making_leaves():
-        counters = new_counters(spec, 0, emb.device)
-        shapes = [(len(group.tables), 1 + len(group.method.hyper)) for group in spec.groups]
-        hyper = tuple(counters.new_empty(shape, dtype=torch.float64) for shape in shapes)
-        result, given = Embeddings(spec.key, new_buffers(spec, emb.device), hyper, counters), small_parts(emb)
+        result, given = blank(spec, emb.device), small_parts(emb)
         for name, part in small_parts(result).items():
             part.copy_(given[name].detach())
     return result
