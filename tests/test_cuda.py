@@ -1,5 +1,6 @@
 """What is particular to the CUDA kernels. Only the tests marked `needs_gpu` need one."""
 
+import dataclasses
 import functools
 import json
 
@@ -9,7 +10,10 @@ import torch
 import pure_embed as pe
 from conftest import needs_gpu
 from helpers import ROOT, assert_close, assert_same, descend, one_table, random_bags, run_python, tree_map
+from pure_embed._plan import plan
 from pure_embed_kernels import back_ends
+from pure_embed_kernels.layout import parse
+from pure_embed_kernels.operands import Operands
 
 triton = pytest.importorskip("triton")
 ON_GPU = [pytest.param(torch.device("cuda", 0), marks=needs_gpu)]
@@ -45,15 +49,14 @@ class Counting(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.names, self.arguments = [], []
+        self.names = []
         monkeypatch.setattr(
             triton.KernelInterface, "__getitem__", lambda kernel, _: functools.partial(self.launch, kernel)
         )
         monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
 
-    def launch(self, kernel, *arguments, **_):
+    def launch(self, kernel, *_, **__):
         self.names.append(kernel.fn.__name__)
-        self.arguments.append(arguments)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.names += (
@@ -87,9 +90,33 @@ def test_a_step_uses_no_operation_that_waits_for_the_device(triton_device, monke
     assert [name for name in names if any(word in name for word in waiting)] == []
 
 
-def test_keys_are_32_bits_when_they_fit(triton_device, monkeypatch):
-    work = work_of_a_step(3, triton_device, monkeypatch)
-    assert work.arguments[-1][0].dtype == torch.int32
+@pytest.mark.parametrize(("rows", "dtype"), [(2**31 - 1, torch.int32), (2**31, torch.int64)])
+def test_keys_are_as_narrow_as_the_rows_allow(triton_device, rows, dtype):
+    from pure_embed_kernels.cuda.sort import sort_ids
+
+    emb = one_table([1], device=triton_device)
+    packed = pe.pack(emb, {"f": torch.tensor([rows - 1, 5], device=triton_device)})
+    (group,) = parse(plan(emb._key, ("f",)).update.layout)
+    tall = dataclasses.replace(group, tables=(group.tables[0]._replace(rows=rows),))
+    call = Operands(tall, (), *emb._hyper, *packed._ids, *packed._weights, emb._counters)
+    keys = sort_ids(call, (), 2, emb._counters.clone()).keys
+    assert (keys.dtype, keys[0, :3].tolist()) == (dtype, [5, rows - 1, rows])
+
+
+def test_a_hot_row_is_summed_in_pieces_cut_at_fixed_places(triton_device, monkeypatch):
+    from pure_embed_kernels.cuda import update
+
+    launch, pieces = update.launch, []
+
+    def watching(kernel, programs, device, dim, *arguments, **constants):
+        launch(kernel, programs, device, dim, *arguments, **constants)
+        pieces.append(arguments[7][0, :3, 0].tolist())
+
+    monkeypatch.setattr(update, "launch", watching)
+    grads = torch.arange(400.0, device=triton_device).unsqueeze(-1)
+    later = pe.update(one_table([0], device=triton_device), {"f": torch.zeros_like(grads).long()}, {"f": grads})
+    assert pieces[0] == [sum(range(start, start + 128)) for start in (0, 128, 256)]
+    assert later.table("t") == -sum(range(400))
 
 
 def test_bad_ids_are_skipped_until_check_raises(triton_device):

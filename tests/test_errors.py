@@ -4,10 +4,28 @@ import pytest
 import torch
 
 import pure_embed as pe
-from helpers import assert_same, descend, jagged
+from helpers import assert_same, descend, jagged, tree_map
+from pure_embed_kernels import private
 
 IDS, GRAD = torch.tensor([0, 1]), torch.ones(2, 5)
 FEATURES = {"user": pe.Feature("t"), "top": pe.Feature("t", pooling="max")}
+
+
+class Wrapper(torch.Tensor):
+    """Like a DTensor, it has no memory of its own, and does not mix with plain tensors in a copy."""
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.copy_.default:
+            return NotImplemented
+        return wrapped(operator(*tree_map(lambda x: getattr(x, "plain", x), args), **(kwargs or {})))
+
+
+@torch.compiler.disable
+def wrapped(tensor):
+    result = private.hollow_like(Wrapper, tensor)
+    result.plain = tensor
+    return result
 
 
 def fresh():
@@ -35,6 +53,14 @@ CALLS = {
     "ids of no axes": (lambda e: pe.lookup(e, {"user": IDS[0]}), ValueError, "'user' has ids of shape"),
     "too many ids": (lambda e: pe.lookup(e, {"user": IDS[:1].expand(2**20, 2**20)}), ValueError, "'user'.*at most"),
     "too many bags": (lambda e: pe.lookup(e, {"user": IDS[:0].expand(2**31, 0)}), ValueError, "'user'.* bags, but"),
+    "wrapped ids": (lambda e: pe.lookup(e, {"user": wrapped(IDS)}), TypeError, "'t' got a Wrapper"),
+    "wrapped leaves": (lambda e: pe.lookup(tree_map(wrapped, e), {"user": IDS}), TypeError, "'t' got a Wrapper"),
+    "wrapped gradient": (lambda e: pe.update(e, {"user": IDS}, {"user": wrapped(GRAD)}), TypeError, "'user' is a Wrap"),
+    "wrapped condition": (
+        lambda e: pe.update(e, {"user": IDS}, {"user": GRAD}, where=wrapped(IDS[0] > 0)),
+        TypeError,
+        "`where` is a Wrapper",
+    ),
     "no offsets": (lambda e: pe.lookup(e, {"user": jagged([0], [])}), ValueError, r"'user'.*\[bags \+ 1\]"),
     "float offsets": (
         lambda e: pe.lookup(e, {"user": pe.Jagged(IDS, IDS * 1.0)}),

@@ -5,7 +5,7 @@ import torch
 from torch.func import grad, vmap
 
 import pure_embed as pe
-from helpers import MODES, assert_close, jagged, one_table, ones_like
+from helpers import MODES, assert_close, descend, jagged, leaves, one_table, ones_like
 from pure_embed_kernels import back_ends
 
 T = [2.0, 3.0, 7.0, 20.0]
@@ -199,3 +199,17 @@ def test_a_lookup_does_not_count_as_a_step(device):
     emb, ids = one_table([2], pe.adam(0.1), device), {"f": torch.tensor([0], device=device)}
     pe.lookup(emb, ids)
     assert_close(step_on_sum(emb, ids).table("t"), [1.9])
+
+
+@pytest.mark.parametrize("mode", ["eager", "jit"])
+def test_a_gradient_that_autograd_leaves_without_memory_counts_as_zeros(real_device, mode):
+    state = pe.TrainState(one_table([1, 2], pe.sgd(0.5, weight_decay=1), real_device))
+    step = MODES[mode](pe.make_step(lambda _, rows, __: rows["f"].sgn().sum()))
+    later, _ = step(state, pe.Batch({"f": torch.tensor([1], device=real_device)}))
+    assert_close(later.embeddings.table("t"), [1, 1])
+
+
+def test_the_leaf_of_an_old_state_serves_as_a_gradient(kernel_device):
+    old, ids = one_table([1, 2], device=kernel_device), {"f": torch.tensor([1, 0], device=kernel_device)}
+    newer = descend(old, ids)
+    assert_close(pe.update(newer, ids, {"f": leaves(old)[0]}).table("t"), [-2, -1])

@@ -23,6 +23,8 @@ from helpers import (
     random_bags,
     random_like,
 )
+from pure_embed import _init
+from pure_embed._blank import free_host_memory
 from pure_embed_kernels import back_ends
 from pure_embed_kernels.cpu import launch
 
@@ -191,3 +193,15 @@ def test_nan_stays_in_its_bag_and_its_row(device, pooling):
     ids = {"f": torch.tensor([[0, 1], [2, 3]], device=device)}
     assert pe.lookup(emb, ids)["f"].isnan().flatten().tolist() == [True, False]
     assert descend(emb, ids).table("t")[2:].isfinite().all()
+
+
+@pytest.mark.skipif(free_host_memory() < 9e9, reason="needs 8.6 GB of address space, which it leaves untouched")
+def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(monkeypatch):
+    monkeypatch.setattr(_init, "_draw", lambda *_: None)
+    rows = 2**31 // 5 + 9
+    first = pe.init({"t": pe.Table(rows, 5)}, {"f": pe.Feature("t")}, optimizer("sgd", lr=0.5))
+    first.table("t")[-2:] = want = torch.arange(10.0).view(2, 5)
+    ids = {"f": torch.tensor([rows - 1])}
+    second = descend(first, ids)
+    assert torch.equal(second.table("t")[-2:], want * torch.tensor([[1], [0.5]]))
+    assert torch.equal(pe.lookup(first, ids)["f"], want[1:])

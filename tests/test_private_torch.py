@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.func import grad, jvp, vmap
+from torch.testing._internal.two_tensor import TwoTensor
 
 from pure_embed_kernels import private
 
@@ -88,3 +89,17 @@ def test_the_compiler_is_noticed():
     seen = []
     torch.compile(lambda x: x + 1, backend=lambda graph, _: (seen.append(private.is_inside_compiler()), graph)[1])(ONES)
     assert [*seen, private.is_inside_compiler()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "want"),
+    [
+        (ONES, False),
+        (torch.nn.Parameter(ONES), False),
+        (TwoTensor(ONES, ONES.clone()), True),
+        (grad(lambda x: x.sgn().sum())(ONES)[1:], True),
+    ],
+    ids=["plain", "parameter", "wrapper", "zeros"],
+)
+def test_tensors_without_memory_are_noticed(tensor, want):
+    assert private.lack_memory([ONES, tensor]) == want

@@ -36,4 +36,4 @@ def of_group(group: Group, device: torch.device) -> Any:
 
 def joiner(like: Sequence[Tensor]) -> Callable[[list[Tensor]], Tensor]:
     """What puts ids with the sizes and dtypes of `like` end to end. The first of them is int64."""
-    return _imported("cpu.join").Join(like) if like[0].is_cpu else flattened
+    return _imported("cpu.join").Join(like) if like[0].is_cpu and set(map(type, like)) == {Tensor} else flattened

@@ -11,7 +11,8 @@ from torch import Tensor
 from .back_ends import of_group
 from .layout import STEP
 from .memory import constant, recycled
-from .operands import member_shape, ready, spans_of, split
+from .operands import in_memory, member_shape, ready, spans_of, split
+from .private import lack_memory
 from .tracing import summary
 
 
@@ -58,6 +59,10 @@ class Update:
         self.members = members = member_shape(counters, buffers, operands, grads, conditions)
         if where is not None and (where.dtype != torch.bool or where.dim() != len(members) or where.device != device):
             raise ValueError(f"`where` must be one boolean on {device}, not {where.dtype} {list(where.shape)}.")
+        if lack_memory((*grads, *conditions)):
+            names = [feature.name for spans in self.spans for feature in spans.group.features]
+            grads = [in_memory(x, f"The gradient of feature {name!r}") for name, x in zip(names, grads, strict=True)]
+            where = None if where is None else in_memory(where, "`where`")
         calls = []
         for call, spans in zip(split(layout, buffers, operands, counters), self.spans, strict=True):
             calls.append((ready(call, members, checked, its_grads := grads[spans.grads]), its_grads))

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from .layout import FAULTS_WIDTH, HEADER_WIDTH, MAX_IDS, Group, parse
+from .memory import duplicate
+from .private import lack_memory
 
 _OPERANDS_PER_GROUP = 3
 
@@ -122,9 +124,25 @@ def ready(call: Operands, members: tuple[int, ...], checked: bool, grads: Sequen
     group, buffers, _, ids, _, _ = call
     if not checked or not (len(group.features) + 1) * HEADER_WIDTH <= ids.shape[-1] <= MAX_IDS:
         check(call, len(members), grads)
+        if lack_memory(tensors := (*buffers, *call[2:])):
+            hollow = next(tensor for tensor in tensors if lack_memory([tensor]))
+            raise TypeError(
+                f"Table {group.tables[0].name!r} got a {type(hollow).__name__} among its leaves, ids or weights. "
+                "Kernels need tensors with memory of their own, so pass plain ones."
+            )
     if not members and all(map(Tensor.is_contiguous, call[2:])):
         return call
     return Operands(group, buffers, *[by_member(tensor, members) for tensor in call[2:]])
+
+
+def in_memory(tensor: Tensor, what: str) -> Tensor:
+    """A plain copy of a tensor that kernels could not read."""
+    if not lack_memory([tensor]):
+        return tensor
+    try:
+        return duplicate(tensor)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise TypeError(f"{what} is a {type(tensor).__name__}, which cannot be copied to a plain tensor.") from error
 
 
 def joined(grads: Sequence[Tensor], members: tuple[int, ...], spare_rows: int = 0) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import collectives, fused
+from . import back_ends, collectives, fused
 from .layout import FAULTS_WIDTH, parse
 from .memory import constant, duplicate, joined_flat
 from .operands import check, member_shape, spans_of, split
@@ -58,8 +58,10 @@ def _header(numbers: tuple[int, ...], device: torch.device) -> Tensor:
 def join(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
     """Flat tensors end to end. Packed ids start with the numbers of a header, which make them int64."""
     pieces = [_header(tuple(header), parts[0].device), *parts] if header else list(parts)
+    if parts[0].dim() == 1 and header:
+        return [back_ends.joiner(pieces)(pieces)]
     if parts[0].dim() == 1:
-        return [joined_flat(pieces, sum([piece.shape[0] for piece in pieces]), pieces[0].dtype)]
+        return [joined_flat(pieces, sum(map(Tensor.numel, pieces)), pieces[0].dtype)]
     members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
     return [torch.cat([piece.expand(*members, -1) for piece in pieces], -1)]
 

@@ -37,6 +37,14 @@ def has_several_tensors(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) != 2
 
 
+def lack_memory(tensors: Sequence[Tensor]) -> bool:
+    """Whether any has no elements behind its address: a wrapper such as DTensor, or autograd's stand-in for zeros."""
+    for kind in set(map(type, tensors)):
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return True
+    return any(map(Tensor._is_zerotensor, tensors))
+
+
 def version(tensor: Tensor) -> int:
     """Counts the in-place operations on a tensor and its views."""
     return tensor._version

@@ -1,210 +1,25 @@
-"""The fused backward pass and optimizer. Threads claim ranges of the sorted keys.
-
-The keys of a table are cut into blocks at fixed places. The blocks that one hot row fills are summed each on its own,
-and the row's owner adds those sums in order. So the result does not depend on which threads made the sums.
-"""
+"""Lays out an update's working memory, and launches its sort and its rule."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from numba import int32, int64, uint8
 from torch import Tensor
 
-from .. import layout as L
-from .. import noise
 from ..layout import Group, Rows
 from ..memory import CPU, scratch
 from ..operands import Operands, by_member, joined
 from ..undo import UndoLog
-from . import packed
-from .arguments import DISTINCT, HOT, PHASES, Arguments, buffers_after, call_at, claim, own_at, stride_of, words
-from .intrinsics import atomic_add, fence, pointer, stack_words, unpack
-from .launch import Kernel, inline, kernel, thread_count
-from .lookup import SUM_BLOCK, lookahead, run_over_bags, share_max_gradient
-from .row_ops import row_ops
-from .sort import BUCKETS, ENTRY_BYTES, blocks_in, fills_block, is_frozen, needs_entries, row_of, sort_ids, table_end
+from .apply import apply_rule
+from .arguments import DISTINCT, HOT, PHASES, Arguments, stride_of, words
+from .launch import Kernel, kernel, thread_count
+from .lookup import SUM_BLOCK, run_over_bags, share_max_gradient
+from .sort import BUCKETS, ENTRY_BYTES, sort_ids
 
-_TASK_KEYS = 4096
-_LEAST_KEYS = 1024
-_GRADS_AHEAD = 12  # rows
-_START_WORDS = _TASK_KEYS // 2 + 1
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
 _HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by all threads, in a launch before
-
-_mix = inline(noise.mix)
-
-
-class Applying(NamedTuple):
-    only_hot_blocks: int
-    block_sums: int  # 0 where a row's owner sums its blocks
-    log_rows: int  # 0 for no log
-    logged: int  # the address of the log's count of entries
-    logs: int  # each buffer's address in the log
-    shared: int  # whether members share one sort
-    keys: int
-    entries: int
-    entries_stride: int
-    grads: int
-    grads_stride: int
-    where: int
-    where_stride: int
-    salts: int
-    total_rows: int
-
-
-class Gradients(NamedTuple):
-    """Where the gradients of one member's table are."""
-
-    entries: int  # 0 if keys hold the number of a row of the gradient
-    base: int
-    read_once: int  # whether bags are short, so that most reads would miss the cache
-    end: int  # of the table's keys
-
-
-@inline
-def _absorb(key: int, word: int) -> int:
-    return _mix(((key + noise.GOLDEN) ^ word) & noise.MASK)
-
-
-@inline
-def _run_end(keys: Any, low: int, high: int, row: int) -> int:
-    """The first position in `[low, high)` of a row after `row`."""
-    while low < high:
-        middle = (low + high) // 2
-        if row_of(keys[middle]) <= row:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-def apply_rule(rows: Rows, by_position: bool) -> Any:
-    """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
-    ops, ahead = row_ops(rows), lookahead(rows, 8 << 10)
-    scale_at, entry_reals = 64 // ops.real.bitwidth, 8 * ENTRY_BYTES // ops.real.bitwidth
-
-    @inline
-    def gradient_of(key: int, grads: Any) -> tuple[int, float]:
-        entry = key & 0xFFFFFFFF
-        if not grads.entries:
-            return grads.base + entry * ops.row_bytes, ops.real(1)
-        scale = pointer(grads.entries, ops.real)[entry_reals * entry + scale_at]
-        return grads.base + pointer(grads.entries, int64)[2 * entry], scale
-
-    @inline
-    def sum_grads(total: Any, keys: Any, low: int, high: int, grads: Any) -> None:
-        ops.fill(total, 0)
-        for at in range(low, high):
-            if grads.read_once:
-                ops.prefetch_from(gradient_of(keys[min(at + _GRADS_AHEAD, grads.end - 1)], grads)[0])
-            address, scale = gradient_of(keys[at], grads)
-            ops.add_from(total, address, scale)
-
-    @inline
-    def sum_long_run(total: Any, keys: Any, start: int, low: int, high: int, grads: Any, sums: int) -> None:
-        partial, exact = ops.new_sum(), ops.new_total()
-        ops.clear_total(exact)
-        while low < high:
-            stop = min(high, low + SUM_BLOCK - (low - start) % SUM_BLOCK)
-            if sums and stop - low == SUM_BLOCK:
-                ops.fill(partial, 0)
-                ops.add_from(partial, sums + low // SUM_BLOCK * ops.row_bytes, 1)
-            else:
-                sum_grads(partial, keys, low, stop, grads)
-            ops.carry(exact, partial)
-            low = stop
-        ops.settle(total, exact)
-
-    @inline
-    def visit(call: Any, own: Any, member: int, first: int, last: int, low: int, high: int) -> None:
-        """Handles the rows, or hot blocks, that begin in `[low, high)`, of the table of features `[first, last)`."""
-        sort, table_rows = 0 if own.shared else member, packed.described(call, first, L.ROWS)
-        start, end = packed.header(call, sort, first, L.VALUES), packed.header(call, sort, last, L.VALUES)
-        keys = pointer(own.keys + 8 * sort * call.length, int64)
-        bags = packed.header(call, sort, last, L.OUTPUTS) - packed.header(call, sort, first, L.OUTPUTS)
-        entries, base = 0, pointer(own.grads, int64)[first]
-        if needs_entries(call, sort, first, last):
-            entries, base = own.entries + sort * own.entries_stride, 0
-        grads = Gradients(entries, base + member * own.grads_stride, int64(end - start < 4 * bags), end)
-        sums = own.block_sums + member * (call.length // SUM_BLOCK) * ops.row_bytes if own.block_sums else 0
-        if own.only_hot_blocks:
-            for at in blocks_in(start, end, low, high):
-                if fills_block(keys, at, table_rows):
-                    block_sum = ops.new_sum()
-                    sum_grads(block_sum, keys, at, at + SUM_BLOCK, grads)
-                    ops.store_to(sums + at // SUM_BLOCK * ops.row_bytes, block_sum, 1)
-            return
-
-        starts, runs = pointer(stack_words(_START_WORDS), int32), 0
-        previous = row_of(keys[low - 1]) if low > start else -1
-        for at in range(low, high):
-            starts[runs] = at
-            runs += row_of(keys[at]) != previous
-            previous = row_of(keys[at])
-        if runs and previous == table_rows:
-            runs -= 1
-        else:
-            starts[runs] = _run_end(keys, high, end, previous)
-
-        table, first_row = packed.described(call, first, L.TABLE), packed.described(call, first, L.FIRST_ROW)
-        buffers, logs = ops.addresses(buffers_after(call, own), member), ops.addresses(own.logs, 0)
-        for run in range(min(ahead, runs)):
-            ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
-        step, seed = packed.counter_of(call, member, L.STEP) + 1, packed.counter_of(call, member, L.SEED)
-        uniforms = ops.rule_uniforms(packed.hyper_of(call, member, table), step)
-        key = _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), pointer(own.salts, int64)[2 * table])
-        first_id = pointer(own.salts, int64)[2 * table + 1]
-        logged = atomic_add(own.logged, runs) if own.logged else 0
-        for run in range(runs):
-            ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
-            if not grads.read_once:
-                ops.prefetch_from(gradient_of(keys[starts[min(run + _GRADS_AHEAD // 2, runs - 1)]], grads)[0])
-            run_start, run_end, total = int64(starts[run]), int64(starts[run + 1]), ops.new_sum()
-            row = row_of(keys[run_start])
-            if run_end - run_start < SUM_BLOCK:
-                sum_grads(total, keys, run_start, run_end, grads)
-            else:
-                sum_long_run(total, keys, start, run_start, run_end, grads, sums)
-            if by_position:
-                pointer(own.log_rows, int64)[member * call.length + run_start] = row
-                ops.apply_rule(buffers, run_start, uniforms, total, run_end - run_start, 0)
-                continue
-            if own.log_rows:
-                ops.save(logs, logged + run, buffers, first_row + row)
-                pointer(own.log_rows, int64)[logged + run] = member * own.total_rows + first_row + row
-            ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, _absorb(key, first_id + row))
-
-    @inline
-    def visit_member(call: Any, own: Any, member: int, low: int, high: int) -> None:
-        last = 0
-        while last < call.features:
-            first, last = last, table_end(call, last)
-            begin = max(low, packed.header(call, member, first, L.VALUES))
-            stop = min(high, packed.header(call, member, last, L.VALUES))
-            if begin < stop and not is_frozen(call, member, packed.described(call, first, L.TABLE)):
-                for at in range(begin, stop, _TASK_KEYS):
-                    visit(call, own, member, first, last, at, min(at + _TASK_KEYS, stop))
-
-    @inline
-    def body(address: int) -> None:
-        call, own = call_at(address), unpack(own_at(address), Applying)
-        total = call.members * call.length
-        # A key of a new row costs ten times one of a repeated row, and those of hot blocks next to nothing.
-        claimants = 1 if call.threads == 1 else call.threads * (16 if own.block_sums else 2)
-        while True:
-            low, high = claim(call.status, claimants, total, _LEAST_KEYS)
-            if low >= high:
-                break
-            for member in range(low // call.length, (high - 1) // call.length + 1):
-                if not own.where or pointer(own.where + member * own.where_stride, uint8)[0]:
-                    visit_member(call, own, member, low - member * call.length, high - member * call.length)
-        fence()
-
-    return body
 
 
 @functools.cache
@@ -214,6 +29,22 @@ def _prepared(group: Group) -> tuple[Kernel, Kernel, int]:
         kernel(apply_rule, group.rows._replace(read=None), False),
     )
     return sort, rule, group.salts(CPU).data_ptr()
+
+
+def _placed(
+    call: Operands, members: tuple[int, ...], grads: Sequence[Tensor], sizes: list[int]
+) -> tuple[list[Tensor], list[int], int]:
+    """Tensors to hold, the address of each gradient and then of max pooling's shares, and the members' stride."""
+    group = call.group
+    if not members and not group.has_max:
+        held = list(map(Tensor.contiguous, grads))
+        return held, [*map(Tensor.data_ptr, held), 0], 0
+    whole = joined(grads, members, call.ids.shape[-1] if group.has_max else 0)
+    if group.has_max:
+        sharing = kernel(share_max_gradient, group.rows._replace(rule=None))
+        run_over_bags(sharing, call, members, sum(sizes) // group.rows.dim, whole)
+    places = itertools.accumulate([size * whole.itemsize for size in sizes], initial=whole.data_ptr())
+    return [whole], list(places), stride_of(whole, members)
 
 
 class Update:
@@ -231,18 +62,8 @@ class Update:
         count, length = arguments.count, arguments.length
         self.threads = thread_count(count * length)
 
-        if members or group.has_max:
-            self.grads = [joined(grads, members, length if group.has_max else 0)]
-            steps = [size * weights.itemsize for size in sizes]
-            *places, shares = itertools.accumulate(steps, initial=self.grads[0].data_ptr())
-            grads_stride = stride_of(self.grads[0], members)
-            if group.has_max:
-                sharing = kernel(share_max_gradient, group.rows._replace(rule=None))
-                run_over_bags(sharing, call, members, bags, self.grads[0])
-        else:
-            self.grads, shares, grads_stride = list(map(Tensor.contiguous, grads)), 0, 0
-            places = list(map(Tensor.data_ptr, self.grads))
-        self.places, places_at = words(places + sizes)
+        self.grads, places, grads_stride = _placed(call, members, grads, sizes)
+        self.places, places_at = words(places[: len(sizes)] + sizes)
 
         sorts = count if members and (ids.shape[0] > 1 or weights.shape[0] > 1) else 1
         pieces = self.threads if sorts == count else thread_count(length)
@@ -256,7 +77,7 @@ class Update:
         histograms = entries + sorts * entries_stride
         # fmt: off
         sorting = (
-            split_above, sorts, places_at, shares, row_bytes, keys, keys + key_bytes,
+            split_above, sorts, places_at, places[-1], row_bytes, keys, keys + key_bytes,
             entries, entries_stride, histograms, counters.data_ptr(), 8 * counters.shape[-1],
         )
         # fmt: on
