@@ -145,6 +145,16 @@ def a_compiled_step_with_clipping_and_skipping():
     assert_same(pe.distributed.gather(first), start)
 
 
+def a_rank_without_samples_still_serves_its_rows():
+    single, sharded = both({"t": pe.Table(11, 5)}, {"f": pe.Feature("t")}, pe.sgd(), {"t": "rows"})
+    ids = {"f": torch.tensor([0, 10][: 2 * rank], dtype=torch.int64)}
+
+    def beside_others(emb, ids):  # the compiler drops an empty part, and then sees no use for the lookup
+        return torch.cat([pe.lookup(emb, ids)["f"], torch.ones(2, 5)]).sum()
+
+    assert_close(pe.jit(beside_others)(sharded, ids), beside_others(single, ids))
+
+
 def ranks_get_their_own_keys():
     step = pe.make_step(lambda _, rows, __, key: (rows["rows sum"].sum(), key), has_aux=True, with_key=True)
     _, (_, key) = step(pe.TrainState(every_placement(pe.sgd())[1]), pe.Batch({"rows sum": torch.tensor([0])}))
@@ -275,7 +285,7 @@ SCENARIOS = {
         for each in (
             *(a_bag_across_two_shards, unpooled_jagged_ids, a_compiled_step_with_clipping_and_skipping),
             *(ranks_get_their_own_keys, a_fault_on_one_rank_raises_on_all, what_needs_whole_tables_says_so),
-            *(saving, loading_under_other_plans),
+            *(a_rank_without_samples_still_serves_its_rows, saving, loading_under_other_plans),
         )
     },
 }

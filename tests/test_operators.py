@@ -43,7 +43,7 @@ def recorded(device, stacked):
         torch.func.vmap(program)(torch.tensor([0.1, 0.2])) if stacked else program(torch.tensor(0.1))
     calls = recorder.calls
     layout, buffers, operands = calls["pure_embed::update"][:3]
-    calls["pure_embed::scheduled_update"] = (*calls["pure_embed::update"], "ttt", [operands[1]])
+    calls["pure_embed::scheduled_update"] = (*calls["pure_embed::update"], "ttt")
     calls["pure_embed::locate"] = (layout, 0, operands[1])
     calls["pure_embed::gather"] = (buffers[0], torch.tensor([2, -1, 8], device=device))
     calls["pure_embed::sum_over_ranks"] = ([buffers[0], operands[1]], dist.group.WORLD.group_name)

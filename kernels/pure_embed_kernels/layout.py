@@ -34,7 +34,7 @@ POOLINGS = ("sum", "mean", "sqrtn", "max", None)
 SUM, MEAN, SQRTN, MAX, UNPOOLED = range(5)
 
 # Inductor's disk cache knows a graph by its layouts but not by its lowerings. Raise this when those change.
-_REVISION = 2
+_REVISION = 3
 
 # Positions and rows share a 64-bit sort key.
 MAX_IDS = 2**30

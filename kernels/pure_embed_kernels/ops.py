@@ -145,6 +145,8 @@ def _define(name: str, parameters: str, real: Callable[..., Any], fake: Callable
 
 
 lookup = _define("lookup", f"{_SHARED}, SymInt[] bags", fused.lookup, _fake_lookup)
+# A rank without samples has no use for its empty result, but the other ranks wait for its part in the lookup.
+torch.fx.node.has_side_effect(lookup)
 update = _define("update", f"{_SHARED}, Tensor[] grads, Tensor? where", _update, _fake_update)
 locate = _define("locate", "str layout, int group, Tensor ids", _locate, _fake_locate)
 row_sums = _define("row_sums", f"{_SHARED}, Tensor[] grads, bool squares", fused.row_sums, _fake_row_sums)

@@ -39,7 +39,8 @@ def has_several_tensors(storage: torch.UntypedStorage) -> bool:
 
 def lack_memory(tensors: Sequence[Tensor]) -> bool:
     """Whether any has no elements behind its address: a wrapper such as DTensor, or autograd's stand-in for zeros."""
-    for kind in set(map(type, tensors)):
+    kinds: set[type[Tensor]] = set(map(type, tensors))
+    for kind in kinds:
         if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return True
     return any(map(Tensor._is_zerotensor, tensors))
