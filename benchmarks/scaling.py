@@ -10,6 +10,7 @@ import torch
 import pure_embed as pe
 from pure_embed_kernels import memory
 
+from .limit import Limit
 from .measuring import interleaved, reset_peak, resident_mib, show
 from .workloads import Ours, Shape, Workload
 
@@ -40,13 +41,15 @@ def main() -> None:
     Ours(Workload(base._replace(batch=9)), None, small.compiled)(0)  # compiles for any batch size
     sizes = [working_mib(small), working_mib(batch)]
     spread = Workload(base)
-    spread.ids = [{name: 10 * ids for name, ids in each.items()} for each in spread.ids]
-    tall = Ours(spread, Workload(base._replace(rows=5_000_000, rounds=0)).state())
-    times = interleaved({"base": small, "rows": tall, "batch": batch}, base.rounds)
+    spread.flat.mul_(10)
+    spread.shape = base._replace(rows=10 * base.rows)
+    times = interleaved({"base": small, "rows": Ours(spread), "batch": batch}, base.rounds)
+    limits = interleaved({"base": Limit(small.work).step, "rows": Limit(spread).step, "batch": batch}, base.rounds)
     rows.append(["ten times the rows, as many distinct ids, ms", times["base"], times["rows"]])
+    rows.append(["the limit at ten times the rows, ms", limits["base"], limits["rows"]])
     rows.append(["ten times the batch, ms", times["base"], times["batch"]])
     rows.append(["ten times the batch, working MiB", *sizes])
-    del small, batch, tall
+    del small, batch
 
     hot = Workload(Shape(1, 500_000, (64,), 16_384, 20, 0))
     hot.flat[torch.rand(hot.flat.shape) < 0.9] = 400_000

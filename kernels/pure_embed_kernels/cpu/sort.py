@@ -22,7 +22,7 @@ from .intrinsics import atomic_add, atomic_max, pointer, prefetch, stack_words, 
 from .launch import inline
 from .lookup import SUM_BLOCK
 
-DIGIT_BITS = 11
+DIGIT_BITS = 12  # two passes serve 16M rows
 BUCKETS = 1 << DIGIT_BITS
 _BUCKET_WORDS = BUCKETS // 2
 ENTRY_BYTES = 16
