@@ -4,10 +4,12 @@ It is a program of its own because the interpreter, which the other tests use, c
 """
 
 import json
+import linecache
 import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import triton
@@ -20,8 +22,18 @@ from helpers import POOLINGS, optimizer, random_bags
 from pure_embed_kernels import back_ends
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
+SOURCES = Path(back_ends.__file__).with_name("cuda")
 BACK_END = make_backend(TARGET)
 case, seen = "", set()
+
+
+def loaded_wide(ptx):
+    """The pointers in the source whose `tl.load` became loads of 16 bytes."""
+    files = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx))
+    places = re.findall(r"\.loc\s+(\d+) (\d+)(?:(?!\.loc\s).)*?ld\.global\.(?:v4\.b32|v2\.b64)", ptx, re.DOTALL)
+    # Cached PTX may name the files of another checkout.
+    lines = [linecache.getline(str(SOURCES / Path(files[file]).name), int(line)) for file, line in places]
+    return {re.search(r"tl\.load\((\w+)", line)[1] for line in lines}
 
 
 def compile_only(kernel, *args, grid, warmup, **options):
@@ -47,9 +59,7 @@ def compile_only(kernel, *args, grid, warmup, **options):
         "case": case,
         "kernel": kernel.__name__,
         "spilled": sum(map(int, re.findall(r"(\d+) bytes spill", report))),
-        "registers": int(re.search(r"Used (\d+) registers", report)[1]),
-        "wide_loads": len(re.findall(r"ld\.global\.(?:v4\.b32|v2\.b64)", ptx)),
-        "narrow_float_loads": len(re.findall(r"ld\.global\.b32", ptx)),
+        "loaded_wide": sorted(loaded_wide(ptx)),
         "float_atomics": len(re.findall(r"(?:atom|red)\.\S*\.f(?:16|32|64)", ptx)),
     }
     print(json.dumps(facts), flush=True)
@@ -72,6 +82,7 @@ back_ends.BACK_ENDS["cpu"] = "cuda"
 run("default", "rowwise", 128, torch.float32, ["sum"], 20)
 run("narrow", "adam", 16, torch.float32, ["sum"], 1)
 run("half", "partial-lamb", 64, torch.bfloat16, ["mean"], 20)
+run("half alone", "rowwise-global", 24, torch.float16, ["sum"], 20)  # no float32 slot can pass for the rows
 run("everything", "rowwise-global", 5, torch.float64, POOLINGS, 4, max_norm=1.0)
 for bits in (8, 4):
     case = "quantized"

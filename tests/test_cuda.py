@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 
 import pytest
@@ -18,6 +19,10 @@ from pure_embed_kernels.operands import Operands
 triton = pytest.importorskip("triton")
 ON_GPU = [pytest.param(torch.device("cuda", 0), marks=needs_gpu)]
 KERNELS = {"_prelude_kernel", "_pool_kernel", "_keys_kernel", "_offsets_kernel", "_hot_blocks_kernel", "_apply_kernel"}
+ROW_LOADS = {
+    *(("_pool_kernel", "pointers"), ("_apply_kernel", "pointers")),
+    *(("_hot_blocks_kernel", "grads_ptr"), ("_apply_kernel", "grads_ptr")),
+}
 
 
 @functools.cache
@@ -32,10 +37,10 @@ def test_kernels_compile_with_wide_loads_no_spills_and_no_atomic_sums(architectu
     facts = compiled_for(architecture)
     assert {each["kernel"] for each in facts} == KERNELS
     assert [each for each in facts if each["spilled"] or each["float_atomics"]] == []
-    reading_rows = [each for each in facts if each["kernel"] in ("_pool_kernel", "_hot_blocks_kernel", "_apply_kernel")]
-    assert [
-        each for each in reading_rows if each["case"] not in ("everything", "quantized") and not each["wide_loads"]
-    ] == []
+    wide = {(each["case"], (each["kernel"], pointer)) for each in facts for pointer in each["loaded_wide"]}
+    # Not rows of 5 columns, nor quantized ones, whose starts are not aligned.
+    aligned = ("default", "narrow", "half", "half alone", "wide")
+    assert {(case, load) for case, load in wide if load in ROW_LOADS} == set(itertools.product(aligned, ROW_LOADS))
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def large_step(threads, rows):
 
 
 @pytest.mark.parametrize("threads", [2, 5])
-@pytest.mark.parametrize("rows", [3, 70_000])
+@pytest.mark.parametrize("rows", [3, 4000, 70_000])
 def test_threads_give_the_same_bits(threads, rows):
     assert_same(large_step(threads, rows), large_step(1, rows))
 
@@ -136,7 +136,7 @@ def test_a_thread_pool_stands_in_for_openmp(monkeypatch):
     assert_same(large_step(3, 70_000), large_step(1, 70_000))
 
 
-@pytest.mark.parametrize("rows", [3, 70_000])
+@pytest.mark.parametrize("rows", [3, 4000, 70_000])
 def test_a_large_batch_matches_the_reference(monkeypatch, rows):
     got = large_step(2, rows)
     monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")

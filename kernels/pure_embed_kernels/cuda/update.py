@@ -283,9 +283,9 @@ class Update:
         (group, _, hyper, ids, _, counters), members = self.call, self.members
         uniforms, device = rule.uniforms(rows.rule, self.call, members), ids.device
         assert rows.rule is not None
-        in_flight = rows_per_tile(rows.dim, loads_for(group, 4))
-        lanes = min(in_flight, 4)
-        tile = min(in_flight // lanes, 32)
+        # Just enough rows that each thread loads 16 bytes of them. The registers left go to their gradients.
+        tile = min(rows_per_tile(rows.dim, 2 if rows.stored_dtype.itemsize == 2 else 1), 32)
+        lanes = max(rows_per_tile(rows.dim, loads_for(group, 4)) // tile, 1)
         launch(
             *(_apply_kernel, math.prod(members) * triton.cdiv(self.runs, tile), device, rows.dim),
             *(*self.summing, self.sorted.starts, self.runs, self.sorted.bag_feature),
