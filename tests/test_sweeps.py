@@ -79,6 +79,12 @@ def test_nested_vmaps(kernel_device, mode):
     assert_same(got, [[descend(each, ids) for each in solo] for ids in batches], 1e-6)
 
 
+def test_dropout_under_nested_vmaps_follows_each_key():
+    x, keys = torch.ones(4, 9), torch.arange(6).view(2, 3).T
+    want = [[pe.dropout(x, 0.5, key) for key in row] for row in keys.tolist()]
+    assert torch.equal(vmap(vmap(lambda key: pe.dropout(x, 0.5, key)))(keys), torch.stack([*map(torch.stack, want)]))
+
+
 def test_a_sweep_under_plain_compile_copies_nothing():
     stacked = pe.stack(members())
     place = address(stacked)

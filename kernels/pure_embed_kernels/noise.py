@@ -23,7 +23,9 @@ def mix(x: Any) -> Any:
 
 def absorb(key: Any, word: Any) -> Any:
     """A new 32-bit key from `key` and the low 32 bits of `word`."""
-    return mix(((key + GOLDEN) ^ word) & MASK)
+    mixed = mix(((key + GOLDEN) ^ word) & MASK)
+    # Inductor stores what `as_strided` reads. Inlined instead, each `mix` in a chain takes 8 times longer to compile.
+    return mixed.as_strided((), ()) if isinstance(mixed, Tensor) and not mixed.dim() else mixed
 
 
 def step_key(seed: Any, step: Any) -> Any:
