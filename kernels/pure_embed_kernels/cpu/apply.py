@@ -16,7 +16,7 @@ from ..layout import Rows
 from . import packed
 from .arguments import buffers_after, call_at, claim, own_at
 from .intrinsics import atomic_add, fence, pointer, stack_words, unpack
-from .launch import inline
+from .launch import called_once, inline
 from .lookup import SUM_BLOCK, lookahead
 from .row_ops import row_ops
 from .sort import ENTRY_BYTES, blocks_in, fills_block, is_frozen, needs_entries, row_of, table_end
@@ -169,7 +169,7 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
                 pointer(own.log_rows, int64)[logged + run] = member * own.total_rows + first_row + row
             ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, _absorb(key, first_id + row))
 
-    @inline
+    @called_once
     def visit_member(call: Any, own: Any, member: int, low: int, high: int) -> None:
         last = 0
         while last < call.features:
@@ -180,7 +180,7 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
                 for at in range(begin, stop, _TASK_KEYS):
                     visit(call, own, member, first, last, at, min(at + _TASK_KEYS, stop))
 
-    @inline
+    @called_once
     def body(address: int) -> None:
         call, own = call_at(address), unpack(own_at(address), Applying)
         total = call.members * call.length

@@ -22,6 +22,8 @@ import torch
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+# For the outer levels of a kernel. Numba makes machine code of each `inline` function with all that it calls.
+called_once = numba.njit(inline="always", **_OPTIONS)
 
 # Waking a thread costs about as much as this many ids.
 _IDS_PER_THREAD = 2048

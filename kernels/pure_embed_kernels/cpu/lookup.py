@@ -16,7 +16,7 @@ from ..operands import Operands, by_member
 from . import packed
 from .arguments import Arguments, buffers_after, call_at, claim, fail, own_at
 from .intrinsics import pointer, unpack
-from .launch import Kernel, inline, kernel, thread_count
+from .launch import Kernel, called_once, inline, kernel, thread_count
 from .packed import bag_range, is_usable
 from .row_ops import row_ops
 
@@ -45,7 +45,7 @@ def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
     """A kernel that calls `visit` on each feature's share of each claim."""
     weight_bytes = ops.real.bitwidth // 8
 
-    @inline
+    @called_once
     def visit_member(call: Any, own: Any, member: int, low: int, high: int) -> None:
         buffers, out = ops.addresses(buffers_after(call, own), member), own.out + member * own.out_stride
         step = packed.counter_of(call, member, L.STEP) + 1
@@ -58,7 +58,7 @@ def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
                 uniforms = ops.read_uniforms(packed.hyper_of(call, member, feature.table), step)
                 visit(call, feature, first, last, buffers, uniforms, out)
 
-    @inline
+    @called_once
     def body(address: int) -> None:
         call, own = call_at(address), unpack(own_at(address), Own)
         if not packed.headers_fit(call):

@@ -19,7 +19,7 @@ from .. import layout as L
 from . import packed
 from .arguments import DISTINCT, HOT, PHASES, call_at, claim, fail, own_at
 from .intrinsics import atomic_add, atomic_max, pointer, prefetch, stack_words, unpack
-from .launch import inline
+from .launch import called_once, inline
 from .lookup import SUM_BLOCK
 
 DIGIT_BITS = 12  # two passes serve 16M rows
@@ -213,7 +213,7 @@ def sort_ids(double: bool) -> Any:
                 for at in range(used, packed.header(call, sort, index + 1, L.VALUES)):
                     keys[at] = feature.rows << 32
 
-    @inline
+    @called_once
     def advance(call: Any, own: Any, sort: int, first: int, last: int, piece: int, pieces: int, spare: int) -> int:
         """Does one piece of a table's phase, or all of a small table. The last phase counts the distinct rows."""
         start, end = packed.header(call, sort, first, L.VALUES), packed.header(call, sort, last, L.VALUES)
@@ -249,7 +249,7 @@ def sort_ids(double: bool) -> Any:
                 _scatter(keys, pointer(there, int64), low, high, shift, mask, places)
         return 0
 
-    @inline
+    @called_once
     def body(address: int) -> None:
         call, own = call_at(address), unpack(own_at(address), Sorting)
         # Bad offsets would leave keys unwritten, so no thread starts on them.
