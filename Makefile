@@ -1,16 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling all of torch to bytecode would take longer than the rest of the install.
+INSTALL := $(BIN)/pip install -q --no-compile
+# The two workers share the cores, so their threads must not spin, and a pool of compilers would only queue.
+PYTEST := OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 # The GPU machine has no network, so `make gpu` installs nothing and uses the Python that is there.
 IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH
 
-.PHONY: demo test lint bench gpu notebooks
+.PHONY: demo test test-all lint bench gpu notebooks
 
 demo: .venv/runs
 	$(BIN)/python -m pure_embed.examples.ratings $(FILE)
 
-# The two workers share the cores, so their threads must not spin, and a pool of compilers would only queue.
 test: .venv/develops
-	OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not exhaustive"
+
+test-all: .venv/develops
+	$(PYTEST)
 
 lint: .venv/develops
 	$(BIN)/ruff check .
@@ -32,11 +38,11 @@ gpu:
 
 .venv/runs: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0 -e .
+	$(INSTALL) torch==2.13.0 -e .
 	touch $@
 
 .venv/develops: .venv/runs
-	$(BIN)/pip install -q -e ".[dev]"
+	$(INSTALL) -e ".[dev]"
 	@# Only oracles: where they have no wheel, the tests that need them skip.
-	-$(BIN)/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+	-$(INSTALL) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@

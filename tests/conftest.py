@@ -1,5 +1,7 @@
+import contextlib
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,10 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    with contextlib.suppress(ModuleNotFoundError):
+        import interpreter
+
+        interpreter.speed_up()
 
 from pure_embed_kernels import back_ends
 
@@ -19,6 +25,12 @@ settings.load_profile("seeded")
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
 KERNELS = ["numba", pytest.param("triton", marks=interpreted), pytest.param("cuda", marks=needs_gpu)]
+
+
+def pytest_itemcollected(item):
+    for mark in item.iter_markers("exhaustive_when"):
+        if mark.kwargs["holds"](SimpleNamespace(**item.callspec.params)):
+            item.add_marker("exhaustive")
 
 
 def _use(back_end, monkeypatch):

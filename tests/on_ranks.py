@@ -116,6 +116,9 @@ def unpooled_jagged_ids():
 
 
 def on_triton():
+    import interpreter
+
+    interpreter.speed_up()
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(back_ends.BACK_ENDS, "cpu", "cuda")
         follow(*every_placement(optimizer("rowwise"), dtype=torch.bfloat16), tolerance=1e-2)

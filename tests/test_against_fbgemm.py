@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pure_embed as pe
-from helpers import assert_close, random_bags
+from helpers import assert_close, exhaustive_when, random_bags
 
 fb = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
 Kind, Decay = pytest.importorskip("fbgemm_gpu.split_embedding_configs").EmbOptimType, fb.WeightDecayMode
@@ -85,6 +85,7 @@ def step_both(tbe, emb, weighted=False):
 
 @pytest.mark.parametrize(("pooling", "weighted"), [("sum", False), ("sum", True), ("mean", False)])
 @pytest.mark.parametrize("case", CASES)
+@exhaustive_when(lambda case: case.device == "triton" and not case.weighted)
 def test_training_matches_fbgemm(device, case, pooling, weighted):
     ours, tbe = CASES[case][0], new_tbe(pooling, **CASES[case][1])
     tables = {name: pe.Table(rows, 8) for name, rows in ROWS.items()}

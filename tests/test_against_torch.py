@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import pure_embed as pe
-from helpers import assert_close, one_table, random_bags, tree_map
+from helpers import assert_close, exhaustive_when, one_table, random_bags, tree_map
 
 
 @pytest.mark.parametrize("padding_id", [None, 2])
@@ -31,6 +31,7 @@ PAIRS = {
 
 @pytest.mark.parametrize("options", [{}, {"max_norm": 1.5}, {"scale_grad_by_freq": True}], ids=str)
 @pytest.mark.parametrize("pair", PAIRS)
+@exhaustive_when(lambda case: case.device != "reference" and case.pair == "sgd" and case.options)
 def test_training_follows_nn_embedding(device, pair, options):
     module, (ours, theirs) = torch.nn.Embedding(12, 5, **options), PAIRS[pair]
     emb, optimizer = one_table(module.weight, ours, device, None, **options), theirs(module.parameters())

@@ -10,7 +10,17 @@ import torch
 
 import pure_embed as pe
 from conftest import needs_gpu
-from helpers import ROOT, assert_close, assert_same, descend, one_table, random_bags, run_python, tree_map
+from helpers import (
+    ROOT,
+    assert_close,
+    assert_same,
+    descend,
+    exhaustive_when,
+    one_table,
+    random_bags,
+    run_python,
+    tree_map,
+)
 from pure_embed._plan import plan
 from pure_embed_kernels import back_ends
 from pure_embed_kernels.layout import parse
@@ -33,6 +43,7 @@ def compiled_for(architecture):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
+@exhaustive_when(lambda case: case.architecture == 80)
 def test_kernels_compile_with_wide_loads_no_spills_and_no_atomic_sums(architecture):
     facts = compiled_for(architecture)
     assert {each["kernel"] for each in facts} == KERNELS

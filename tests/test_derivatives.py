@@ -14,6 +14,7 @@ from helpers import (
     assert_close,
     assert_same,
     descend,
+    exhaustive_when,
     jagged,
     one_table,
     optimizer,
@@ -99,6 +100,7 @@ def problem(device):
 @pytest.mark.parametrize(
     ("how", "mode"), [*((how, "eager") for how in SLOPES), ("jvp", "jit"), ("vmap of grad", "jit")]
 )
+@exhaustive_when(lambda case: case.mode == "jit")
 def test_each_transform_matches_finite_differences(real_device, how, mode):
     loss, lr = problem(real_device)
     assert_close(MODES[mode](SLOPES[how](loss))(lr), (loss(lr + 1e-6) - loss(lr - 1e-6)) / 2e-6, 1e-6)
@@ -111,6 +113,7 @@ def test_plain_backward(real_device, mode):
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit"])
+@exhaustive_when(lambda case: case.mode == "jit")
 def test_hessian(real_device, mode):
     loss, lr = problem(real_device)
     assert_close(MODES[mode](hessian(loss))(lr), (loss(lr + 1e-4) - 2 * loss(lr) + loss(lr - 1e-4)) / 1e-8, 1e-5)

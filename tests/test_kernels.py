@@ -17,6 +17,7 @@ from helpers import (
     assert_close,
     assert_same,
     descend,
+    exhaustive_when,
     leaves,
     one_table,
     optimizer,
@@ -46,6 +47,9 @@ def follow(emb, model, batches, tolerance, check_lookups=True):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("label", OPTIMIZERS)
+@exhaustive_when(
+    lambda case: case.device != "reference" and case.dtype != torch.float32 and case.label not in ("rowwise", "adam")
+)
 def test_optimizer_follows_the_oracle(device, label, dtype):
     emb = pe.init({"t": pe.Table(12, 5, dtype=dtype)}, {"f": pe.Feature("t")}, optimizer(label), device=device)
     model = oracle.Model(emb, optimizer(label, oracle))
@@ -57,6 +61,7 @@ def test_optimizer_follows_the_oracle(device, label, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "padding_id"), [(torch.float32, -1), (torch.float64, 2)], ids=str)
+@exhaustive_when(lambda case: case.device == "triton" and case.dtype == torch.float64)
 def test_mixed_tables_poolings_and_forms_of_ids(device, dtype, padding_id):
     sizes = {"a": (9, 5), "b": (40, 1), "c": (7, 5), "wide": (6, 133)}
     tables = {name: pe.Table(*size, dtype=dtype, padding_id=padding_id) for name, size in sizes.items()}

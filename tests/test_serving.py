@@ -19,6 +19,7 @@ from helpers import (
     assert_close,
     assert_same,
     descend,
+    exhaustive_when,
     jagged,
     leaves,
     one_table,
@@ -123,6 +124,7 @@ def test_bytes_equal_fbgemms(real_device, bits):
 
 
 @pytest.mark.parametrize(("bits", "dim"), [(8, 5), (8, 200), (4, 12), (4, 64), (4, 172), (2, 8), (2, 32)])
+@exhaustive_when(lambda case: case.device != "reference" and case.dim in (200, 64, 8))
 def test_quantized_lookups_match_torchs_unpacking(device, bits, dim):
     kind, weights = {8: "byte", 4: "4bit", 2: "2bit"}[bits], torch.randn(9, dim)
     packed = getattr(torch.ops.quantized, f"embedding_bag_{kind}_prepack")(weights)

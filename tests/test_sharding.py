@@ -41,12 +41,22 @@ def failures(folder, ranks, scenarios, survivors=None):
     )
 
 
-def test_two_and_three_ranks_equal_one_process_and_load_each_others_checkpoints(tmp_path):
+# Every rank compiles for itself, and each rule is a kernel for each width of shard.
+ON_THREE = ["a_bag_across_two_shards", "every pooling, plain, rowwise", "saving", "loading_under_other_plans"]
+ON_TWO = [name for name in SCENARIOS if name not in OPTIMIZERS and not re.search("global|float64", name)]
+
+
+@pytest.mark.parametrize(
+    ("on_three", "on_two"),
+    [
+        pytest.param(ON_THREE, ON_TWO, id="some"),
+        pytest.param(SCENARIOS, SCENARIOS, id="all", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_two_and_three_ranks_equal_one_process_and_load_each_others_checkpoints(tmp_path, on_three, on_two):
     for label in OPTIMIZERS:  # fills the disk cache, or every rank would compile the same kernels at once
         descend(one_table(torch.ones(1, 5), optimizer(label)), {"f": torch.tensor([0])})
-    # Each optimizer is a kernel to compile for each width of shard, so most run on three ranks only.
-    fewer = [name for name in SCENARIOS if name not in OPTIMIZERS or name in ("adam", "lamb")]
-    for ranks, scenarios in ((3, SCENARIOS), (2, fewer)):
+    for ranks, scenarios in ((3, on_three), (2, on_two)):
         assert failures(tmp_path, ranks, list(scenarios)) == ""
         alone = pe.distributed.load(tmp_path / f"of {ranks}")
         assert_same(alone["state"], pe.load(tmp_path / f"whole {ranks} 0")["state"], 1e-6)

@@ -13,6 +13,7 @@ from helpers import (
     assert_same,
     copied,
     descend,
+    exhaustive_when,
     one_table,
     optimizer,
     random_bags,
@@ -41,6 +42,7 @@ def some_ids(emb):
 
 
 @pytest.mark.parametrize("label", OPTIMIZERS)
+@exhaustive_when(lambda case: case.device == "triton" and case.label not in ("rowwise", "adam"))
 def test_each_member_equals_its_solo_run_with_every_optimizer(device, label):
     solo = members(label, device, poolings=["sum"])
     stacked = pe.stack(solo)
@@ -51,6 +53,7 @@ def test_each_member_equals_its_solo_run_with_every_optimizer(device, label):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shared", [True, False], ids=["shared batch", "own batches"])
+@exhaustive_when(lambda case: case.device != "reference" and case.dtype != torch.float32)
 def test_every_pooling_and_dtype(device, dtype, shared):
     solo = members("rowwise", device, dtype)
     batches = [some_ids(solo[0])] * 3 if shared else [some_ids(solo[0]) for _ in RATES]
@@ -71,6 +74,7 @@ def test_one_state_and_many_batches(device):
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit"])
+@exhaustive_when(lambda case: case.kernel_device == "triton" and case.mode == "jit")
 def test_nested_vmaps(kernel_device, mode):
     solo = members(device=kernel_device)
     batches = [some_ids(solo[0]) for _ in range(2)]
