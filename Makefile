@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Compiling all of torch to bytecode would take longer than the rest of the install.
+# Compiling all of torch to bytecode would take as long as the rest of the install, so Python keeps what it imports.
 INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # The two workers share the cores, so their threads must not spin, and a pool of compilers would only queue.
 PYTEST := OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 # The GPU machine has no network, so `make gpu` installs nothing and uses the Python that is there.

@@ -5,7 +5,7 @@ import torch
 from torch.func import grad, vmap
 
 import pure_embed as pe
-from helpers import MODES, assert_close, descend, jagged, leaves, one_table, ones_like
+from helpers import MODES, assert_close, descend, exhaustive_when, jagged, leaves, one_table, ones_like
 from pure_embed_kernels import back_ends
 
 T = [2.0, 3.0, 7.0, 20.0]
@@ -167,6 +167,7 @@ def loss_after(steps, emb, ids, target=0):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@exhaustive_when(lambda case: case.mode == "compile")
 def test_a_hypergradient_through_adam_with_a_zero_gradient(real_device, mode):
     emb, ids = (
         one_table([[2, 3]], pe.adam(0.1), real_device, dtype=torch.float64),

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pure_embed as pe
-from helpers import POOLINGS, assert_same, leaves, optimizer, random_bags, random_like, tree_map
+from helpers import POOLINGS, assert_same, exhaustive_when, leaves, optimizer, random_bags, random_like, tree_map
 from pure_embed._history import handover
 from pure_embed_kernels import fused, memory, ops, undo
 
@@ -72,6 +72,7 @@ def test_opcheck(one_rank, real_device, name, stacked):
 
 @pytest.mark.parametrize("dim", [1, 5, 16, 133])
 @pytest.mark.parametrize(("label", "dtype"), [("rowwise", torch.float32), ("partial-adam", torch.bfloat16)], ids=str)
+@exhaustive_when(lambda case: case.dtype == torch.bfloat16 and case.dim in (1, 133))
 def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch, label, dtype, dim):
     guarded = []
 
