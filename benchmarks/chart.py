@@ -15,7 +15,7 @@ def main() -> None:
     _, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
     for place, (label, column) in enumerate({"pure_embed": 0, "FBGEMM": 1, "torch": 2}.items()):
         bars = axes.bar(np.arange(len(rows)) + (place - 1) * 0.27, times[:, 1] / times[:, column], 0.27, label=label)
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
+        axes.bar_label(bars, fmt="%.1f", fontsize=8)
     axes.set_xticks(range(len(rows)), [row[0] for row in rows])
     axes.set(ylabel="speed of a step, FBGEMM = 1")
     axes.spines[["top", "right"]].set_visible(False)
