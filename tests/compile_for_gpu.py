@@ -70,13 +70,14 @@ def run(name, label, dim, dtype, poolings, length, **options):
     case = name
     features = {str(pooling): pe.Feature("t", pooling=pooling) for pooling in poolings}
     emb = pe.init({"t": pe.Table(100, dim, dtype=dtype, **options)}, features, optimizer(label))
-    ids = {each: random_bags(100, 64, 2 * length, weighted=each == "mean") for each in features}
+    ids = {each: random_bags(100, 256, 2 * length, weighted=each == "mean") for each in features}
     grads = pe.lookup(emb, ids)
     pe.update(emb, ids, grads, where=torch.tensor(True) if options else None)
     if options:
         pe.sparse.norm(emb, pe.sparse.gradient(emb, ids, grads))
 
 
+torch.manual_seed(0)  # the number of ids decides which kernels are launched
 triton.JITFunction.run = compile_only
 back_ends.BACK_ENDS["cpu"] = "cuda"
 run("default", "rowwise", 128, torch.float32, ["sum"], 20)

@@ -107,6 +107,7 @@ def test_each_transform_matches_finite_differences(real_device, how, mode):
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit"])
+@exhaustive_when(lambda case: case.mode == "jit")
 def test_plain_backward(real_device, mode):
     loss, lr = problem(real_device)
     assert_close(backward(MODES[mode](loss))(lr), (loss(lr + 1e-6) - loss(lr - 1e-6)) / 2e-6, 1e-6)

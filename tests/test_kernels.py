@@ -61,7 +61,7 @@ def test_optimizer_follows_the_oracle(device, label, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "padding_id"), [(torch.float32, -1), (torch.float64, 2)], ids=str)
-@exhaustive_when(lambda case: case.device == "triton" and case.dtype == torch.float64)
+@exhaustive_when(lambda case: case.device != "reference" and case.dtype == torch.float64)
 def test_mixed_tables_poolings_and_forms_of_ids(device, dtype, padding_id):
     sizes = {"a": (9, 5), "b": (40, 1), "c": (7, 5), "wide": (6, 133)}
     tables = {name: pe.Table(*size, dtype=dtype, padding_id=padding_id) for name, size in sizes.items()}

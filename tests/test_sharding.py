@@ -43,7 +43,7 @@ def failures(folder, ranks, scenarios, survivors=None):
 
 # Every rank compiles for itself, and each rule is a kernel for each width of shard.
 ON_THREE = ["a_bag_across_two_shards", "every pooling, plain, rowwise", "saving", "loading_under_other_plans"]
-ON_TWO = [name for name in SCENARIOS if name not in OPTIMIZERS and not re.search("global|float64", name)]
+ON_TWO = [name for name in SCENARIOS if name not in OPTIMIZERS and not re.search("max_norm|float64|frozen|noise", name)]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,7 @@ def test_when_a_rank_dies_the_others_fail_and_the_run_resumes(tmp_path):
     assert failures(tmp_path, 2, ["resuming", "a_silent_rank_times_out"]) == ""
 
 
+@pytest.mark.exhaustive
 def test_the_example_runs_under_torchrun_and_resumes_in_one_process(tmp_path):
     rows = [f"{int(i % 3 == 0)},a{i % 3},b{i % 7}" for i in range(2001)]
     (tmp_path / "log").write_text("\n".join(["click,a,b", *rows]))
