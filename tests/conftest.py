@@ -27,6 +27,11 @@ interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs
 KERNELS = ["numba", pytest.param("triton", marks=interpreted), pytest.param("cuda", marks=needs_gpu)]
 
 
+def exhaustive_when(holds):
+    """Marks as exhaustive the cases of a test whose parameters satisfy `holds`."""
+    return pytest.mark.exhaustive_when(holds=holds)
+
+
 def pytest_itemcollected(item):
     for mark in item.iter_markers("exhaustive_when"):
         if mark.kwargs["holds"](SimpleNamespace(**item.callspec.params)):

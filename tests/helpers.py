@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import optree
-import pytest
 import torch
 
 import pure_embed as pe
@@ -47,11 +46,6 @@ OPTIMIZERS = {
     "lars": ("lars", {"weight_decay": 0.1, "eta": 0.5}),
     "ftrl": ("ftrl", {"l1": 0.05, "l2": 0.1, "beta": 0.5}),
 }
-
-
-def exhaustive_when(holds):
-    """Leaves to `make test-all` the cases of a test whose parameters satisfy `holds`."""
-    return pytest.mark.exhaustive_when(holds=holds)
 
 
 def optimizer(label, module=pe, lr=0.1):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import pure_embed as pe
-from helpers import assert_close, exhaustive_when, random_bags
+from conftest import exhaustive_when
+from helpers import assert_close, random_bags
 
 fb = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
 Kind, Decay = pytest.importorskip("fbgemm_gpu.split_embedding_configs").EmbOptimType, fb.WeightDecayMode

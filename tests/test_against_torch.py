@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import pure_embed as pe
-from helpers import assert_close, exhaustive_when, one_table, random_bags, tree_map
+from conftest import exhaustive_when
+from helpers import assert_close, one_table, random_bags, tree_map
 
 
 @pytest.mark.parametrize("padding_id", [None, 2])

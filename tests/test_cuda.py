@@ -9,13 +9,12 @@ import pytest
 import torch
 
 import pure_embed as pe
-from conftest import needs_gpu
+from conftest import exhaustive_when, needs_gpu
 from helpers import (
     ROOT,
     assert_close,
     assert_same,
     descend,
-    exhaustive_when,
     one_table,
     random_bags,
     run_python,

@@ -6,6 +6,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.func import grad, hessian, jacrev, jvp, vjp, vmap
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import (
     MODES,
     OPTIMIZERS,
@@ -14,7 +15,6 @@ from helpers import (
     assert_close,
     assert_same,
     descend,
-    exhaustive_when,
     jagged,
     one_table,
     optimizer,

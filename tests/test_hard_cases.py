@@ -5,7 +5,8 @@ import torch
 from torch.func import grad, vmap
 
 import pure_embed as pe
-from helpers import MODES, assert_close, descend, exhaustive_when, jagged, leaves, one_table, ones_like
+from conftest import exhaustive_when
+from helpers import MODES, assert_close, descend, jagged, leaves, one_table, ones_like
 from pure_embed_kernels import back_ends
 
 T = [2.0, 3.0, 7.0, 20.0]

@@ -11,13 +11,13 @@ from torch.func import vmap
 
 import oracle
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import (
     OPTIMIZERS,
     POOLINGS,
     assert_close,
     assert_same,
     descend,
-    exhaustive_when,
     leaves,
     one_table,
     optimizer,

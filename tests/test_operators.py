@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pure_embed as pe
-from helpers import POOLINGS, assert_same, exhaustive_when, leaves, optimizer, random_bags, random_like, tree_map
+from conftest import exhaustive_when
+from helpers import POOLINGS, assert_same, leaves, optimizer, random_bags, random_like, tree_map
 from pure_embed._history import handover
 from pure_embed_kernels import fused, memory, ops, undo
 

@@ -13,13 +13,13 @@ from torch.export import Dim
 from torch.func import functional_call
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import (
     POOLINGS,
     address,
     assert_close,
     assert_same,
     descend,
-    exhaustive_when,
     jagged,
     leaves,
     one_table,

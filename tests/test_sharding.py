@@ -54,7 +54,8 @@ ON_TWO = [name for name in SCENARIOS if name not in OPTIMIZERS and not re.search
     ],
 )
 def test_two_and_three_ranks_equal_one_process_and_load_each_others_checkpoints(tmp_path, on_three, on_two):
-    for label in OPTIMIZERS:  # fills the disk cache, or every rank would compile the same kernels at once
+    # Fills the disk cache, or every rank would compile the same kernels at once.
+    for label in OPTIMIZERS.keys() & {"rowwise", *on_three}:
         descend(one_table(torch.ones(1, 5), optimizer(label)), {"f": torch.tensor([0])})
     for ranks, scenarios in ((3, on_three), (2, on_two)):
         assert failures(tmp_path, ranks, list(scenarios)) == ""

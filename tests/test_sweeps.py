@@ -5,6 +5,7 @@ import torch
 from torch.func import vmap
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import (
     MODES,
     OPTIMIZERS,
@@ -13,7 +14,6 @@ from helpers import (
     assert_same,
     copied,
     descend,
-    exhaustive_when,
     one_table,
     optimizer,
     random_bags,
