@@ -43,13 +43,15 @@ def main() -> None:
     spread = Workload(base)
     spread.flat.mul_(10)
     spread.shape = base._replace(rows=10 * base.rows)
-    times = interleaved({"base": small, "rows": Ours(spread), "batch": batch}, base.rounds)
-    limits = interleaved({"base": Limit(small.work).step, "rows": Limit(spread).step, "batch": batch}, base.rounds)
+    # Both sizes follow the large batch: after a small step, Python would still be in the cache.
+    times = interleaved({"base": small, "between": batch, "rows": Ours(spread), "batch": batch}, base.rounds)
+    touching = {"base": Limit(small.work).step, "between": batch, "rows": Limit(spread).step, "batch": batch}
+    limits = interleaved(touching, base.rounds)
     rows.append(["ten times the rows, as many distinct ids, ms", times["base"], times["rows"]])
     rows.append(["the limit at ten times the rows, ms", limits["base"], limits["rows"]])
     rows.append(["ten times the batch, ms", times["base"], times["batch"]])
     rows.append(["ten times the batch, working MiB", *sizes])
-    del small, batch
+    del small, batch, touching
 
     hot = Workload(Shape(1, 500_000, (64,), 16_384, 20, 0))
     hot.flat[torch.rand(hot.flat.shape) < 0.9] = 400_000
