@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -33,6 +34,11 @@ def working_mib(run: Ours) -> float:
     return resident_mib(peak=True) - start
 
 
+def each_after(batch: Ours, base: Callable[[int], None], rows: Callable[[int], None], rounds: int) -> dict[Any, float]:
+    """Times both table sizes after the large batch: after a small step, Python would still be in the cache."""
+    return interleaved({"base": base, "between": batch, "rows": rows, "batch": batch}, rounds)
+
+
 def main() -> None:
     base, rows = Shape(4, 500_000, (64,), 2048, 20, 1.15), []
     small, batch = Ours(Workload(base)), Ours(Workload(base._replace(batch=20_480)))
@@ -43,15 +49,13 @@ def main() -> None:
     spread = Workload(base)
     spread.flat.mul_(10)
     spread.shape = base._replace(rows=10 * base.rows)
-    # Both sizes follow the large batch: after a small step, Python would still be in the cache.
-    times = interleaved({"base": small, "between": batch, "rows": Ours(spread), "batch": batch}, base.rounds)
-    touching = {"base": Limit(small.work).step, "between": batch, "rows": Limit(spread).step, "batch": batch}
-    limits = interleaved(touching, base.rounds)
+    times = each_after(batch, small, Ours(spread), base.rounds)
+    limits = each_after(batch, Limit(small.work).step, Limit(spread).step, base.rounds)
     rows.append(["ten times the rows, as many distinct ids, ms", times["base"], times["rows"]])
     rows.append(["the limit at ten times the rows, ms", limits["base"], limits["rows"]])
     rows.append(["ten times the batch, ms", times["base"], times["batch"]])
     rows.append(["ten times the batch, working MiB", *sizes])
-    del small, batch, touching
+    del small, batch
 
     hot = Workload(Shape(1, 500_000, (64,), 16_384, 20, 0))
     hot.flat[torch.rand(hot.flat.shape) < 0.9] = 400_000
