@@ -23,6 +23,7 @@ from helpers import (
     optimizer,
     random_bags,
     random_like,
+    run_python,
 )
 from pure_embed import _init
 from pure_embed._blank import free_host_memory
@@ -210,3 +211,24 @@ def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(monkeypatch):
     second = descend(first, ids)
     assert torch.equal(second.table("t")[-2:], want * torch.tensor([[1], [0.5]]))
     assert torch.equal(pe.lookup(first, ids)["f"], want[1:])
+
+
+FIRST_USES = """
+import numba, torch, pure_embed as pe
+cfunc = numba.cfunc
+def noting(*signature, **options):
+    return lambda entry: print(entry.__name__.rpartition("_")[0]) or cfunc(*signature, **options)(entry)
+numba.cfunc = noting
+emb, ids = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd()), {"f": torch.tensor([1])}
+for _ in range(2):
+    print("LOOKUP")
+    rows = pe.lookup(emb, ids)
+    print("UPDATE")
+    emb = pe.update(emb, ids, rows)
+"""
+
+
+def test_only_kernels_in_use_are_compiled_and_each_once():
+    run = run_python("-c", FIRST_USES)
+    first = ["LOOKUP", "copy_parts", "pool", "UPDATE", "sort_ids", "apply_rule"]
+    assert run.stdout.split() == [*first, "LOOKUP", "UPDATE"], run
