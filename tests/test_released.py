@@ -1,0 +1,79 @@
+"""What the release 449bf03 stored still opens and trains on to its numbers, and programs written for it still run."""
+
+import json
+import re
+import zipfile
+
+import pytest
+import safetensors.torch
+import torch
+
+import pure_embed as pe
+import released
+from helpers import ROOT, assert_same
+
+FOLDER = ROOT / "tests" / "fixtures" / "449bf03"
+OPEN = {
+    "checkpoint": lambda: pe.load(FOLDER / "checkpoint.safetensors"),
+    "torch.save": lambda: torch.load(FOLDER / "pickled.pt", weights_only=False),
+    "sharded folder": lambda: pe.distributed.load(FOLDER / "sharded"),
+}
+SIGNATURES = json.loads((FOLDER / "signatures.json").read_text())
+
+
+@pytest.mark.parametrize("kind", OPEN)
+def test_a_stored_state_trains_on_to_the_numbers_of_the_release(kind):
+    got = released.numbers(released.trained(OPEN[kind]()["state"], 3))
+    want = safetensors.torch.load_file(FOLDER / "three_steps_later.safetensors")
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "torch.save"])
+def test_other_stored_values_keep_their_classes_and_work(kind):
+    stored = OPEN[kind]()
+    emb, today = stored["state"].embeddings, released.other_values(stored["state"])
+    assert {name: type(stored[name]) for name in today} == {name: type(value) for name, value in today.items()}
+    assert stored["feature"] == today["feature"]
+    ids = today["batch"].ids
+    for old_ids in (stored["batch"].ids, stored["packed"]):
+        assert_same(pe.lookup(emb, old_ids), pe.lookup(emb, ids))
+    assert_same(pe.sparse.update(emb, stored["gradient"]), pe.sparse.update(emb, today["gradient"]), 1e-6)
+    assert_same(pe.lookup(stored["frozen"].embeddings, ids), pe.lookup(emb, ids), 1e-6)
+    assert_same(stored["frozen"].dense.params, stored["state"].dense.params)
+    request = {"f": pe.Jagged(*released.REQUEST)}
+    assert_same(pe.lookup(stored["quantized"], request), pe.lookup(today["quantized"], request))
+
+
+def test_pickled_descriptions_equal_todays():
+    stored, today = OPEN["torch.save"](), released.only_pickled()
+    assert {name: stored[name] for name in today} == today
+
+
+def test_an_exported_quantized_program_gives_the_answer_of_the_release():
+    program = torch.export.load(FOLDER / "server.pt2").module()
+    want = safetensors.torch.load_file(FOLDER / "served.safetensors")["answer"]
+    torch.testing.assert_close(program(*released.REQUEST), want)
+
+
+def test_every_released_name_takes_the_arguments_that_it_took():
+    today = released.public_surface()
+    assert SIGNATURES.keys() - today.keys() == set()
+    for name, old in SIGNATURES.items():
+        by_position = [each for each in old if each[1].startswith("POSITIONAL")]
+        assert today[name][: len(by_position)] == by_position, name
+        assert [each for each in old if each not in today[name]] == [], name
+        assert [each for each in today[name] if each not in old and each[2] is None] == [], name
+
+
+def contents(path):
+    if not zipfile.is_zipfile(path):
+        return path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        return b" ".join(name.encode() + archive.read(name) for name in archive.namelist())
+
+
+def test_no_fixture_holds_a_path_of_the_machine_that_wrote_it():
+    files = [path for path in FOLDER.parent.rglob("*") if path.is_file()]
+    telling = re.compile(rb"/(tmp|home|root|work|usr|opt)/|site-packages|\.py\b")
+    assert len(files) > 10
+    assert [path.name for path in files if telling.search(contents(path))] == []
