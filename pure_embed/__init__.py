@@ -1,19 +1,9 @@
 """Table-batched embeddings and fused sparse optimizers as pure functions."""
 
-from . import convert, dense, distributed, schedules, sparse
-from ._check import check
-from ._checkpoint import load, save
-from ._config import Feature, Table
-from ._embeddings import Embeddings, lookup, update
-from ._fit import Fit, fit
-from ._freeze import freeze
-from ._hyper import with_hyper
-from ._ids import Jagged, Packed
-from ._init import init, with_weights
-from ._jit import jit
-from ._messages import PerformanceWarning
-from ._method import Optimizer
-from ._optimizers import (
+from . import _old_names, convert, dense, distributed, schedules, sparse
+from ._base.errors import PerformanceWarning
+from ._compile.jit import jit
+from ._optim.factories import (
     adagrad,
     adam,
     counter_adagrad,
@@ -27,12 +17,22 @@ from ._optimizers import (
     rowwise_adagrad,
     sgd,
 )
-from ._packing import pack
-from ._quantize import quantize
-from ._random import dropout
-from ._restrict import Restricted, restrict
-from ._sweep import Sweep, stack, sweep, unstack
-from ._train import Batch, TrainState, make_step
+from ._optim.method import Optimizer
+from ._storage.checkpoint import load, save
+from ._storage.freeze import freeze
+from ._storage.quantize import quantize
+from ._tables.check import check
+from ._tables.config import Feature, Table
+from ._tables.ids import Jagged, Packed
+from ._tables.init import init, with_weights
+from ._tables.packing import pack
+from ._tables.state import Embeddings, lookup, update
+from ._training.fit import Fit, fit
+from ._training.hyper import with_hyper
+from ._training.random import dropout
+from ._training.restrict import Restricted, restrict
+from ._training.step import Batch, TrainState, make_step
+from ._training.sweep import Sweep, stack, sweep, unstack
 
 __all__ = [
     "Batch",
@@ -84,3 +84,5 @@ __all__ = [
     "with_hyper",
     "with_weights",
 ]
+
+_old_names.install()

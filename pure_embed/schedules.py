@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._method import Schedule
-from ._numbers import whole_number
+from ._base.numbers import whole_number
+from ._optim.method import Schedule
 
 __all__ = ["constant", "cosine", "inverse_sqrt", "linear_warmup", "polynomial"]
 

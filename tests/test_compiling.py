@@ -25,7 +25,7 @@ from helpers import (
     random_bags,
     run_python,
 )
-from pure_embed._graphs import Graphs
+from pure_embed._compile.graphs import Graphs
 
 COMPILED = ["compile", "jit"]
 

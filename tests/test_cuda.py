@@ -20,10 +20,10 @@ from helpers import (
     run_python,
     tree_map,
 )
-from pure_embed._plan import plan
+from pure_embed._tables.plan import plan
 from pure_embed_kernels import back_ends
-from pure_embed_kernels.layout import parse
-from pure_embed_kernels.operands import Operands
+from pure_embed_kernels.call.layout import parse
+from pure_embed_kernels.call.operands import Operands
 
 triton = pytest.importorskip("triton")
 ON_GPU = [pytest.param(torch.device("cuda", 0), marks=needs_gpu)]

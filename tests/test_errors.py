@@ -5,7 +5,7 @@ import torch
 
 import pure_embed as pe
 from helpers import assert_same, descend, jagged, tree_map
-from pure_embed_kernels import private
+from pure_embed_kernels import torch_private as private
 
 IDS, GRAD = torch.tensor([0, 1]), torch.ones(2, 5)
 FEATURES = {"user": pe.Feature("t"), "top": pe.Feature("t", pooling="max")}

@@ -25,8 +25,8 @@ from helpers import (
     random_like,
     run_python,
 )
-from pure_embed import _init
-from pure_embed._blank import free_host_memory
+from pure_embed._tables import init as _init
+from pure_embed._tables.blank import free_host_memory
 from pure_embed_kernels import back_ends
 from pure_embed_kernels.cpu import launch
 

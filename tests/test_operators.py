@@ -11,7 +11,8 @@ import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import POOLINGS, assert_same, leaves, optimizer, random_bags, random_like, tree_map
 from pure_embed._history import handover
-from pure_embed_kernels import fused, memory, ops, undo
+from pure_embed_kernels import fused, memory, ops
+from pure_embed_kernels.call import undo
 
 
 class Recorder(TorchDispatchMode):

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.func import grad, jvp, vmap
 from torch.testing._internal.two_tensor import TwoTensor
 
-from pure_embed_kernels import private
+from pure_embed_kernels import torch_private as private
 
 
 @pytest.mark.parametrize(

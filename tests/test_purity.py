@@ -16,7 +16,7 @@ import torch
 import pure_embed as pe
 from helpers import MODES, address, assert_close, assert_same, copied, descend, leaves, one_table, random_bags, tree_map
 from pure_embed._history import snapshot
-from pure_embed_kernels import private
+from pure_embed_kernels import torch_private as private
 
 
 def fresh(rows=1000, device="cpu"):

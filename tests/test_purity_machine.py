@@ -12,7 +12,7 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initial
 
 import pure_embed as pe
 from helpers import ROOT, assert_same, copied, descend, leaves, tree_map
-from pure_embed._history import links
+from pure_embed._history import records as links
 
 ROWS = 8
 IDS = st.lists(st.integers(0, ROWS - 1), min_size=3, max_size=3).map(lambda x: dict.fromkeys("fg", torch.tensor(x)))

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .layout import Group
-from .private import flattened
+from .call.layout import Group
+from .torch_private import flattened
 
 # The package of kernels for each type of device. Each is slow to import, so that waits for its first use.
 BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}

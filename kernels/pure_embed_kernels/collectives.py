@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .memory import joined_flat
-from .private import functional_collectives
+from .torch_private import functional_collectives
 
 
 def all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: str) -> Tensor:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from . import ops
-from .layout import STEP
-from .operands import Operands, split, split_by_feature
+from .call.layout import STEP
+from .call.operands import Operands, split, split_by_feature
 from .reference import step
 from .reference.locate import Located
 

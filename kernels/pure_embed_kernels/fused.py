@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .back_ends import of_group
-from .layout import STEP
+from .call.layout import STEP
+from .call.operands import in_memory, member_shape, ready, spans_of, split
 from .memory import constant, recycled
-from .operands import in_memory, member_shape, ready, spans_of, split
-from .private import lack_memory
-from .tracing import summary
+from .rules.tracer import summary
+from .torch_private import lack_memory
 
 
 @functools.cache

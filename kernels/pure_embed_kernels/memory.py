@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .private import can_hand_over, flattened, has_several_tensors
+from .torch_private import can_hand_over, flattened, has_several_tensors
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20

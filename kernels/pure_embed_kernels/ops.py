@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from . import back_ends, collectives, fused
-from .layout import FAULTS_WIDTH, parse
+from .call.layout import FAULTS_WIDTH, parse
+from .call.operands import check, member_shape, spans_of, split
 from .memory import constant, duplicate, joined_flat
-from .operands import check, member_shape, spans_of, split
 from .reference import locate as decoding
 
 _library = torch.library.Library("pure_embed", "DEF")

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import fused, private
-from pure_embed_kernels.layout import Group
+from pure_embed_kernels import fused
+from pure_embed_kernels import torch_private as private
+from pure_embed_kernels.call.layout import Group
+from pure_embed_kernels.call.undo import UndoLog
 from pure_embed_kernels.memory import duplicate, recycled
-from pure_embed_kernels.undo import UndoLog
 
-from .._messages import listed, warn_if_large
-from .links import LOCK, Ledger, Link, Log, Rows, Undo, link_to, restamping
+from .._base.errors import listed, warn_if_large
+from .records import LOCK, Ledger, Link, Log, Rows, Undo, link_to, restamping
 from .snapshot import DONATED, Snapshot, as_rows, is_snapshot, path_to_root, put_rows, settle
 
 # What an update may do with a buffer. Only the compiler can know that a use is the last.

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import private
+from pure_embed_kernels import torch_private as private
 from pure_embed_kernels.memory import duplicate
-from pure_embed_kernels.private import pytree
+from pure_embed_kernels.torch_private import pytree
 
-from .links import LOCK, Undo, restamping
+from .records import LOCK, Undo, restamping
 
 DONATED = (
     "This state was donated to a step made with pe.jit(..., donate=True), which wrote over its tables. "

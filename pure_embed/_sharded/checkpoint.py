@@ -22,10 +22,10 @@ import torch
 
 from pure_embed_kernels import collectives
 
-from .. import _checkpoint
-from .._embeddings import Embeddings
-from .._nests import map_nest
-from .._spec import SPECS, intern
+from .._storage import checkpoint as _checkpoint
+from .._storage.nests import map_nest
+from .._tables.spec import SPECS, intern
+from .._tables.state import Embeddings
 from .planner import Plan, plan_for
 from .states import MESHES, pinned, placed, rearranged, shards
 

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from pure_embed_kernels.layout import Rows, share_of
+from pure_embed_kernels.call.layout import Rows, share_of
 
-from .. import _display
-from .._config import Feature, Table
-from .._init import checked_optimizers
-from .._messages import unknown
-from .._method import Method, Optimizer
-from .._numbers import whole_number
-from .._spec import rows_of
+from .._base import sheets as _display
+from .._base.errors import unknown
+from .._base.numbers import whole_number
+from .._optim.method import Method, Optimizer
+from .._tables.config import Feature, Table
+from .._tables.init import checked_optimizers
+from .._tables.spec import rows_of
 
 Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
 MAX_RANKS = 4096

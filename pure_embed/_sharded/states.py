@@ -11,16 +11,16 @@ from torch import Tensor
 
 from pure_embed_kernels import collectives
 
-from .._blank import blank
-from .._checkpoint.parts import buffer_parts, small_parts
-from .._config import Feature, Table
-from .._embeddings import Embeddings
-from .._init import build
-from .._messages import described, listed
-from .._method import Optimizer
-from .._nests import held_still, map_nest
-from .._spec import SPECS, Placed, Spec, intern
-from .._tracing import making_leaves
+from .._base.errors import described, listed
+from .._base.marks import making_leaves
+from .._optim.method import Optimizer
+from .._storage.checkpoint.parts import buffer_parts, small_parts
+from .._storage.nests import held_still, map_nest
+from .._tables.blank import blank
+from .._tables.config import Feature, Table
+from .._tables.init import build
+from .._tables.spec import SPECS, Placed, Spec, intern
+from .._tables.state import Embeddings
 from .planner import Plan, check_placement
 
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from numba import int32, int64, uint8
 
-from .. import layout as L
 from .. import noise
-from ..layout import Rows
+from ..call import layout as L
+from ..call.layout import Rows
 from . import packed
 from .arguments import buffers_after, call_at, claim, own_at
 from .intrinsics import atomic_add, fence, pointer, stack_words, unpack

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 from numba import int64
 from torch import Tensor
 
+from ..call.operands import Operands, member_stride
 from ..memory import CPU
-from ..operands import Operands, member_stride
 from ..reference.locate import raise_faults
 from .intrinsics import atomic_add, pointer, unpack
 from .launch import Kernel, inline

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from numba import int64
 from torch import Tensor
 
-from .. import layout as L
-from ..layout import Group, Rows
-from ..operands import Operands, by_member
+from ..call import layout as L
+from ..call.layout import Group, Rows
+from ..call.operands import Operands, by_member
 from . import packed
 from .arguments import Arguments, buffers_after, call_at, claim, fail, own_at
 from .intrinsics import pointer, unpack

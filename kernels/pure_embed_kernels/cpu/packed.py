@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numba import int64, uint64
 
-from .. import layout as L
+from ..call import layout as L
 from .intrinsics import pointer
 from .launch import inline
 

@@ -13,8 +13,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from ..layout import Rows
-from ..program import Node, Program
+from ..call.layout import Rows
+from ..rules.program import Node, Program
 from .intrinsics import I8, I64, emit_prefetch, emit_stack
 from .vectors import F64, STORED, Span, Vectors, size_of
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from numba import float32, float64, int32, int64
 
-from .. import layout as L
+from ..call import layout as L
 from . import packed
 from .arguments import DISTINCT, HOT, PHASES, call_at, claim, fail, own_at
 from .intrinsics import atomic_add, atomic_max, pointer, prefetch, stack_words, unpack

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..layout import Group, Rows
+from ..call.layout import Group, Rows
+from ..call.operands import Operands, by_member, joined
+from ..call.undo import UndoLog
 from ..memory import CPU, scratch
-from ..operands import Operands, by_member, joined
-from ..undo import UndoLog
 from .apply import apply_rule
 from .arguments import DISTINCT, HOT, PHASES, Arguments, stride_of, words
 from .launch import Kernel, kernel, thread_count

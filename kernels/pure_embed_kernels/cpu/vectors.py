@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from .. import noise
-from ..program import REDUCTIONS, Code, Node
+from ..rules.program import REDUCTIONS, Code, Node
 from .intrinsics import I8, I32, I64, call
 
 I16 = ir.IntType(16)

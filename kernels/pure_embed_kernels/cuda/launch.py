@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from ..layout import Group
+from ..call.layout import Group
 
 
 def launch(kernel: Any, programs: int, device: torch.device, dim: int, *args: Any, **constants: Any) -> None:

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..operands import Operands
+from ..call.operands import Operands
 from . import packed, rule
 from .launch import bag_tile, block_dim, launch, loads_for, rows_per_tile
 from .packed import FIRST_ROW, MAX, OUTPUTS, POOLING, TABLE, described

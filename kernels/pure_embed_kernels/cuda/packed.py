@@ -5,8 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .. import layout as L
-from ..operands import Operands, by_member, member_stride
+from ..call import layout as L
+from ..call.operands import Operands, by_member, member_stride
 
 # Triton reads a global only if it is a constexpr.
 VALUES, OFFSETS, WEIGHTS, OUTPUTS = (tl.constexpr(c) for c in (L.VALUES, L.OFFSETS, L.WEIGHTS, L.OUTPUTS))

@@ -11,10 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import layout as L
 from .. import noise
-from ..operands import Operands, member_stride
-from ..program import Code, Program
+from ..call import layout as L
+from ..call.operands import Operands, member_stride
+from ..rules.program import Code, Program
 from .launch import launch
 
 _STEP = tl.constexpr(L.STEP)

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import layout as L
-from ..operands import Operands, member_stride
+from ..call import layout as L
+from ..call.operands import Operands, member_stride
 from . import packed
 from .launch import bag_tile, launch
 from .packed import COUNTER, FIRST_ROW, HEADER_WIDTH, OFFSETS, OUTPUTS, TABLE, VALUES, described

@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import layout as L
-from ..layout import Rows
-from ..operands import Operands, by_member, joined, member_stride
-from ..undo import UndoLog
+from ..call import layout as L
+from ..call.layout import Rows
+from ..call.operands import Operands, by_member, joined, member_stride
+from ..call.undo import UndoLog
 from . import packed, rule
 from .launch import block_dim, launch, loads_for, rows_per_tile
 from .lookup import lookup

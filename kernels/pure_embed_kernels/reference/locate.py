@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import layout as L
-from ..layout import Group
+from ..call import layout as L
+from ..call.layout import Group
 
 
 class Located(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..layout import RowPart
-from ..program import Node, Program, evaluate
+from ..call.layout import RowPart
+from ..rules.program import Node, Program, evaluate
 
 
 def _sqrt(x: Tensor) -> Tensor:

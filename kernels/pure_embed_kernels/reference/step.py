@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import layout as L
 from .. import noise
-from ..layout import Group
-from ..operands import Operands
-from ..private import is_tracked
-from ..program import Program
-from ..tracing import summary
+from ..call import layout as L
+from ..call.layout import Group
+from ..call.operands import Operands
+from ..rules.program import Program
+from ..rules.tracer import summary
+from ..torch_private import is_tracked
 from .locate import Located
 from .primitives import run_body, run_prelude
 from .quantized import dequantize

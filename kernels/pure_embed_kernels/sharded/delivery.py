@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from .. import layout as L
-from ..layout import Group, RowPart
+from ..call import layout as L
+from ..call.layout import Group, RowPart
+from ..call.operands import Operands
 from ..memory import joined_flat
-from ..operands import Operands
 from ..reference.locate import locate, raise_faults
 from .routing import Bags, Route, destinations, is_split, routes, travels_by_id, unpacked
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import collectives
 from ..back_ends import of_device
+from ..call.operands import Operands
 from ..memory import recycled
-from ..operands import Operands
 from ..reference import step
 from ..reference.locate import Located, locate
 from .delivery import deliver

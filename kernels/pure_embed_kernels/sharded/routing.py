@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import layout as L
-from ..layout import FeatureLayout, Group
-from ..operands import Operands
+from ..call import layout as L
+from ..call.layout import FeatureLayout, Group
+from ..call.operands import Operands
 
 
 class Bags(NamedTuple):

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from .. import layout as L
 from ..back_ends import of_device
-from ..layout import Rows
-from ..operands import Operands
+from ..call import layout as L
+from ..call.layout import Rows
+from ..call.operands import Operands
+from ..call.undo import UndoLog
 from ..reference import step
 from ..reference.locate import Located
-from ..tracing import summary
-from ..undo import UndoLog
+from ..rules.tracer import summary
 from .delivery import deliver
 from .lookup import by_position, fetch, located, peaks, reads_whole_rows, refuse_stacks
 from .routing import Route, is_split

@@ -1,0 +1,1 @@
+"""Row rules: as data, how they are traced to that, and the built-in ones."""

@@ -1,0 +1,215 @@
+"""Turns a row rule written in plain torch into a `Program`, by calling it on stand-ins for tensors."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..call.layout import Rows
+from .program import REDUCTIONS, Code, Node, Program
+
+MAX_NODES = 500
+
+
+class Extent(enum.IntEnum):
+    """What a value varies with."""
+
+    CONSTANT = 0
+    TABLE = 1
+    ROW = 2
+    ELEMENT = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Stands for a tensor of shape `[]`, `[rows, 1]` or `[rows, dim]`."""
+
+    op: str
+    args: tuple[Value, ...]
+    value: float
+    extent: Extent
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Value:
+        return _operation(func.__name__)(*args, **(kwargs or {}))
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return functools.partial(_operation(name), self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A row rule cannot branch on a tensor, as one kernel serves every row. Use torch.where.")
+
+    def __getitem__(self, index: object) -> Value:
+        raise TypeError("A row rule cannot index a tensor: it treats all rows alike, and all columns.")
+
+
+def source(op: str, extent: Extent, value: float = 0) -> Value:
+    return Value(op, (), value, extent)
+
+
+def lift(operand: Any) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, int | float):
+        return source("constant", Extent.CONSTANT, float(operand))
+    raise TypeError(
+        f"A row rule computes with its arguments and Python numbers, not a {type(operand).__name__} from elsewhere. "
+        "Pass the value as a hyperparameter."
+    )
+
+
+def primitive(op: str, *operands: Any) -> Any:
+    args = tuple(lift(operand) for operand in operands)
+    extent = max(Extent.TABLE, *(arg.extent for arg in args))
+    return Value(op, args, 0, Extent.ROW if op in REDUCTIONS else extent)
+
+
+def _reduce(op: str, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim not in (-1, 1) or not keepdim:
+        raise ValueError("A row rule reduces within a row only: pass dim=-1, keepdim=True.")
+    return primitive(op, x) if x.extent == Extent.ELEMENT else x
+
+
+def _mean(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    total = _reduce("sum", x, dim, keepdim)
+    return total / source("width", Extent.ROW) if x.extent == Extent.ELEMENT else total
+
+
+def _norm(x: Any, p: Any = 2, dim: int | None = None, keepdim: bool = False, ord: Any = None, **unused: None) -> Any:
+    order = p if ord is None else ord
+    if order not in (1, 2, "fro", math.inf) or any(value is not None for value in unused.values()):
+        raise ValueError("A row rule can take the norms of order 1, 2 and inf, with no other options.")
+    if order in (2, "fro"):
+        return _reduce("sum", x * x, dim, keepdim).sqrt()
+    return _reduce("sum" if order == 1 else "amax", x.abs(), dim, keepdim)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int | float) and exponent in (0.5, 2):
+        return base * base if exponent == 2 else base.sqrt()
+    return primitive("pow", base, exponent)
+
+
+def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else primitive("maximum", x, min)
+    return x if max is None else primitive("minimum", x, max)
+
+
+def _filled_like(x: Value, fill_value: float) -> Value:
+    return primitive("where", primitive("eq", x, x), fill_value, fill_value)
+
+
+_PRIMITIVES = "add sub mul div neg abs sqrt exp log floor maximum minimum lt le eq ne where"
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(primitive, name) for name in _PRIMITIVES.split()},
+    "pow": _power,
+    "square": lambda x: x * x,
+    "rsqrt": lambda x: 1 / x.sqrt(),
+    "reciprocal": lambda x: 1 / x,
+    "sigmoid": lambda x: 1 / (1 + (-x).exp()),
+    "tanh": lambda x: 2 * (2 * x).sigmoid() - 1,
+    "sign": lambda x: (x > 0) - (x < 0),
+    "relu": lambda x: _clamp(x, 0),
+    "lerp": lambda start, end, weight: start + weight * (end - start),
+    "clamp": _clamp,
+    "clip": _clamp,
+    "clamp_min": lambda x, min: _clamp(x, min=min),
+    "clamp_max": lambda x, max: _clamp(x, max=max),
+    "gt": lambda a, b: primitive("lt", b, a),
+    "ge": lambda a, b: primitive("le", b, a),
+    "logical_and": lambda a, b: (a != 0) * (b != 0),
+    "logical_or": lambda a, b: primitive("maximum", a != 0, b != 0),
+    "logical_not": lambda x: x == 0,
+    "zeros_like": lambda x: _filled_like(x, 0),
+    "ones_like": lambda x: _filled_like(x, 1),
+    "full_like": _filled_like,
+    "sum": functools.partial(_reduce, "sum"),
+    "amax": functools.partial(_reduce, "amax"),
+    "amin": lambda x, dim=None, keepdim=False: -_reduce("amax", -x, dim, keepdim),
+    "mean": _mean,
+    "norm": _norm,
+    "linalg_vector_norm": _norm,
+}
+
+
+def _operation(name: str) -> Callable[..., Value]:
+    if name not in _OPERATIONS:
+        raise ValueError(f"A row rule cannot use {name!r}. The kernels know: {', '.join(sorted(_OPERATIONS))}.")
+    return _OPERATIONS[name]
+
+
+def _install_operators() -> None:
+    same = ("add", "sub", "mul", "pow", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne")
+    renamed = {"truediv": "div", "and": "logical_and", "or": "logical_or", "invert": "logical_not"}
+    for operator, name in (dict(zip(same, same, strict=True)) | renamed).items():
+        setattr(Value, f"__{operator}__", lambda *args, name=name: _OPERATIONS[name](*args))
+    for operator, name in {"add": "add", "sub": "sub", "mul": "mul", "pow": "pow", "truediv": "div"}.items():
+        setattr(Value, f"__r{operator}__", lambda self, other, name=name: _OPERATIONS[name](other, self))
+    # As a method, `where` takes the condition second.
+    Value.where = lambda self, condition, other: primitive("where", condition, self, other)  # type: ignore[attr-defined]
+
+
+_install_operators()
+
+
+class _Listing:
+    """Numbers the values that outputs depend on, each distinct computation once."""
+
+    def __init__(self, hoist_to: _Listing | None = None) -> None:
+        self.prelude = hoist_to
+        self.nodes: dict[Node, int] = {}
+        self.outputs: list[int] = []
+        self.seen: dict[int, int] = {}
+
+    def number(self, value: Value) -> int:
+        if id(value) not in self.seen:
+            if self.prelude is not None and value.extent == Extent.TABLE:
+                node = Node("uniform", (), self.prelude.export(value), False)
+            else:
+                args = tuple(self.number(arg) for arg in value.args)
+                node = Node(value.op, args, value.value, value.extent == Extent.ELEMENT)
+            self.seen[id(value)] = self.nodes.setdefault(node, len(self.nodes))
+            if len(self.nodes) > MAX_NODES:
+                raise ValueError(f"A row rule may have at most {MAX_NODES} operations.")
+        return self.seen[id(value)]
+
+    def export(self, value: Value) -> int:
+        number = self.number(value)
+        if number not in self.outputs:
+            self.outputs.append(number)
+        return self.outputs.index(number)
+
+
+def to_program(outputs: Sequence[Value]) -> Program:
+    prelude = _Listing()
+    body = _Listing(hoist_to=prelude)
+    numbers = tuple(body.number(output) for output in outputs)
+    return Program(Code(tuple(prelude.nodes), tuple(prelude.outputs)), Code(tuple(body.nodes), numbers))
+
+
+def round_stochastically(x: Any, dtype: torch.dtype) -> Value:
+    """The neighbour of `x` in `dtype` above or below, with the chances that make its mean `x`."""
+    info = torch.finfo(dtype)
+    # A GPU may flush subnormal float32 numbers, so the spacing stays clear of them.
+    spacing = _clamp(primitive("binade", x), max(info.tiny, 2.0**-119), 2.0**127) * info.eps
+    scaled = x / spacing
+    below = scaled.floor()
+    return (below + (source("noise", Extent.ELEMENT) < scaled - below)) * spacing
+
+
+@functools.cache
+def summary(rows: Rows, squares: bool) -> Rows:
+    """Rows whose rule only stores the gradient that the rule of `rows` would be given, or its squared norm."""
+    grad: Any = source("grad", Extent.ELEMENT)
+    if rows.rule is not None and rows.rule.uses("count"):
+        grad = grad / source("count", Extent.ROW)
+    rule = to_program([(grad * grad).sum(-1, True) if squares else grad])
+    return Rows(rows.dim, str(rows.compute_dtype).removeprefix("torch."), (not squares,), None, rule)

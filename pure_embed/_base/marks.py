@@ -1,0 +1,69 @@
+"""Keeps the library's own Python out of the way of torch.compile's tracer, without importing that tracer.
+
+Traced code hands only strings and tensors to `opaque` functions. They run as ordinary Python when the graph is built,
+so compiling is quick, and a call's guards do not grow with the number of tables.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+F = TypeVar("F", bound=Callable[..., Any])
+_opaque: list[Callable[..., Any]] = []
+
+
+def constant(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant
+def is_exporting() -> bool:
+    """Asked outside the tracer, which in torch 2.11 says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+@constant
+def _meet_compiler() -> None:
+    # Inductor's disk cache does not know of lowerings: a graph once compiled without ours would keep copying.
+    from .._history import lowering as _lowering
+
+    _lowering.has_traced.set()
+
+    while _opaque:
+        torch.compiler.allow_in_graph(_opaque.pop())
+
+
+def opaque(function: F) -> F:
+    """The tracer records a call of `function`, and only the operations that it runs reach the compiler."""
+    _opaque.append(function)
+    hidden = [function]  # the tracer decides what a function is when it first loads it
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling():
+            _meet_compiler()
+        return hidden[0](*arguments)
+
+    return call  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def making_leaves() -> contextlib.AbstractContextManager[None]:
+    """Leaves are never inference tensors, which would break a later backward pass and cause recompiles."""
+    return _outside_inference_mode() if torch.is_inference_mode_enabled() else _NOTHING
+
+
+_NOTHING = contextlib.nullcontext()

@@ -1,0 +1,75 @@
+"""Frozen dataclasses as pytrees, for optree and for torch alike."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import optree
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.torch_private import pytree
+
+NAMESPACE = "pure_embed"
+T = TypeVar("T")
+
+
+class Movable:
+    def to(self, device: torch.device | str, *, non_blocking: bool = False) -> Self:
+        """This value with its tensors on `device`. Those that are there already are shared, not copied."""
+        target = torch.device(device)  # refuses a dtype, which would ruin ids and counters
+        return pytree.tree_map_only(Tensor, lambda leaf: leaf.to(target, non_blocking=non_blocking), self)
+
+    def pin_memory(self) -> Self:
+        """For `DataLoader(pin_memory=True)`."""
+        return pytree.tree_map_only(Tensor, Tensor.pin_memory, self)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def node(*, static: tuple[str, ...] = ()) -> Callable[[type[T]], type[T]]:
+    """Makes a class a frozen dataclass and a pytree. The `static` fields come first, and are no leaves."""
+
+    def register(cls: Any) -> Any:
+        cls = dataclasses.dataclass(frozen=True, eq=False, repr="__repr__" not in vars(cls))(cls)
+        names = tuple(field.name for field in dataclasses.fields(cls))[len(static) :]
+
+        def flatten(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(tree, name) for name in names], tuple([getattr(tree, name) for name in static])
+
+        def unflatten(fixed: Any, children: Iterable[Any]) -> Any:
+            return cls(*fixed, *children)
+
+        # torch takes None for a leaf, which `torch.func` then refuses. So an absent field goes into the structure.
+        def flatten_present(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children, fixed = flatten(tree)
+            present = tuple([child is not None for child in children])
+            return [child for child in children if child is not None], (fixed, present)
+
+        def unflatten_present(children: Iterable[Any], context: tuple[Any, ...]) -> Any:
+            (fixed, present), remaining = context, iter(children)
+            return cls(*fixed, *[next(remaining) if there else None for there in present])
+
+        def flatten_with_keys(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children, context = flatten_present(tree)
+            keys = [pytree.GetAttrKey(name) for name in names if getattr(tree, name) is not None]
+            return list(zip(keys, children, strict=True)), context
+
+        pytree.register_pytree_node(
+            cls,
+            flatten_present,
+            unflatten_present,
+            flatten_with_keys_fn=flatten_with_keys,
+            serialized_type_name=f"pure_embed.{cls.__name__}",
+        )
+        optree.register_pytree_node(
+            cls,
+            lambda tree: (*flatten(tree), names),
+            unflatten,
+            path_entry_type=optree.GetAttrEntry,
+            namespace=NAMESPACE,
+        )
+        return cls
+
+    return register

@@ -1,0 +1,1 @@
+"""The optimizers over a pytree of ordinary tensors."""

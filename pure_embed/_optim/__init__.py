@@ -1,0 +1,1 @@
+"""What an optimizer is made of, and the functions that make one."""

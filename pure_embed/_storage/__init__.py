@@ -1,0 +1,1 @@
+"""States on disk, for serving, and from other libraries."""

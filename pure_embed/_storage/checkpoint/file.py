@@ -1,0 +1,162 @@
+"""Streams tensors to and from a safetensors file.
+
+The safetensors library checks the files that we read. It would hold a second copy of a table that is strided, or on a
+GPU, and maps a file to copy from it, so the bytes themselves move here, a chunk at a time.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+from ..aliasing import view_of
+
+FORMAT = 1
+_CHUNK_BYTES = 8 << 20
+_ALIGNMENT = 64
+_MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+}
+DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class Entry(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: Iterable[Tensor]  # its elements, in order
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover the tensor in order. Those of a stack's table, whose members lie apart, are contiguous."""
+    if tensor.is_contiguous():
+        yield from tensor.view(-1).split(_CHUNK_BYTES // tensor.itemsize) if tensor.numel() else ()
+    elif tensor.dim() > 1 and tensor.nbytes > _CHUNK_BYTES:
+        yield from (chunk for part in tensor for chunk in _chunks(part))
+    else:
+        yield tensor
+
+
+def write(path: Path, entries: dict[str, Entry], description: Any) -> None:
+    """Writes beside `path` and renames, so that `path` is at every moment the old file or the whole new one."""
+    # The widest elements first, which keeps every tensor aligned with no gaps. Else the order stays.
+    ordered = sorted(entries.items(), key=lambda item: -_alignment(item[1]))
+    header: dict[str, Any] = {"__metadata__": {"pure_embed_format": str(FORMAT), "pure_embed": json.dumps(description)}}
+    end = 0
+    for name, entry in ordered:
+        offsets = [end, end := end + entry.size]
+        header[name] = {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise ValueError(f"The names and Python values to save take {len(text):,} bytes, over {_MAX_HEADER_BYTES:,}.")
+    target = path.resolve()
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "xb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for chunk in (chunk for _, entry in ordered for piece in entry.pieces for chunk in _chunks(piece)):
+                # A copy: handing NumPy a leaf's own memory would stop updates from taking it, for good.
+                file.write(
+                    torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu")
+                    .copy_(chunk)
+                    .view(-1)
+                    .view(torch.uint8)
+                    .numpy()
+                    .data
+                )
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        raise OSError(
+            error.errno, f"Saving failed, and any earlier checkpoint is intact: {error.strerror}", str(path)
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _alignment(entry: Entry) -> int:
+    """Raw bytes may be viewed as any dtype, and are padded to allow it."""
+    return 16 if entry.dtype == torch.uint8 and len(entry.shape) == 1 else entry.dtype.itemsize
+
+
+class Reader:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.file = file
+        self.mapped: Tensor | None = None
+        size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+        text = file.read(min(length, _MAX_HEADER_BYTES))
+        if size > 8 and not (text.startswith(b"{") and length <= _MAX_HEADER_BYTES):
+            raise ValueError(f"{path} is not a pure_embed checkpoint: it is not a safetensors file.")
+        if size <= 8 or len(text) < length:
+            raise ValueError(f"{path} is truncated: its {size:,} bytes end inside the header.")
+        try:
+            self.header, self.start = json.loads(text), 8 + length
+            metadata = self.header.pop("__metadata__", None) or {}
+            needed = self.start + max((each["data_offsets"][1] for each in self.header.values()), default=0)
+            if size >= needed:
+                safetensors.safe_open(path, "numpy")
+            version = int(metadata.get("pure_embed_format", 0))
+            self.description: Any = json.loads(metadata["pure_embed"]) if version == FORMAT else None
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            safetensors.SafetensorError,
+        ) as error:
+            raise ValueError(
+                f"{path} is damaged, or not a pure_embed checkpoint: its header is bad ({error})."
+            ) from None
+        if not version:
+            raise ValueError(f"{path} is not a pure_embed checkpoint: it is a safetensors file from another program.")
+        if version != FORMAT:
+            raise ValueError(
+                f"{path} has format {version}, newer than the {FORMAT} that this pure_embed reads. Upgrade."
+            )
+        if size < needed:
+            raise ValueError(f"{path} is truncated: it has {size:,} of its {needed:,} bytes.")
+
+    def form(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        return _DTYPES[self.header[name]["dtype"]], tuple(self.header[name]["shape"])
+
+    def expect(self, name: str, like: Tensor) -> None:
+        if self.form(name) != (like.dtype, like.shape):
+            raise ValueError(f"tensor {name!r} is {self.form(name)}, not {like.dtype} {list(like.shape)}")
+
+    def read_into(self, name: str, out: Tensor) -> Tensor:
+        self.expect(name, out)
+        self.file.seek(self.start + self.header[name]["data_offsets"][0])
+        for chunk in _chunks(out):
+            buffer = torch.empty(chunk.nbytes, dtype=torch.uint8, device="cpu")
+            if self.file.readinto(buffer.numpy()) != chunk.nbytes:  # type: ignore[attr-defined]
+                raise ValueError(f"it ends inside tensor {name!r}")
+            chunk.copy_(buffer.view(chunk.dtype).view(chunk.shape))
+        return out
+
+    def map(self, names: list[str], like: Tensor) -> Tensor | None:
+        """The named tensors as one like `like`, in a private map of the file. None unless they lie end to end."""
+        spans = [self.header[name]["data_offsets"] for name in names]
+        if any(before[1] != after[0] for before, after in itertools.pairwise(spans)):
+            return None
+        if self.mapped is None:
+            self.mapped = torch.from_numpy(np.memmap(self.file, np.uint8, "c"))
+        return view_of(self.mapped, self.start + spans[0][0], like.dtype, like.shape, like.stride())

@@ -1,0 +1,53 @@
+"""A state's tensors under names that say nothing of how it shares buffers."""
+
+from __future__ import annotations
+
+from urllib.parse import quote
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.call import layout as L
+
+from ..._dense.spec import DENSE_SPECS
+from ..._dense.state import Dense
+from ..._tables.spec import SPECS
+from ..._tables.state import Embeddings
+
+
+def name_of(*steps: object) -> str:
+    return "/".join(quote(str(step), safe="", errors="backslashreplace") for step in steps)
+
+
+def buffer_parts(emb: Embeddings) -> list[dict[str, Tensor]]:
+    """For each buffer, views of its tables in order."""
+    found = []
+    for group in SPECS[emb._key].groups:
+        kinds = [(("weights",), True), *((("slots", slot.name), slot.wide) for slot in group.method.slots)]
+        for buffer, (kind, wide) in zip(emb._buffers[group.buffers], kinds, strict=True):
+            views = (buffer if wide else buffer.squeeze(-1)).split([t.rows for t in group.held()[1]], -1 - wide)
+            found.append({name_of("tables", t.name, *kind): x for t, x in zip(group.tables, views, strict=True)})
+    return found
+
+
+def small_parts(emb: Embeddings) -> dict[str, Tensor]:
+    spec = SPECS[emb._key]
+    found = {"step": emb._counters[..., L.STEP], "seed": emb._counters[..., L.SEED]}
+    for feature, start in spec.counter_of.items():
+        name = "faults" if feature is None else name_of("features", feature, "faults")
+        found[name] = emb._counters[..., start : start + L.FAULTS_WIDTH]
+    for group, hyper in zip(spec.groups, emb._hyper, strict=True):
+        for table, values in zip(group.tables, hyper.unbind(-2), strict=True):
+            for name, value in zip(("frozen", *group.method.hyper), values.unbind(-1), strict=True):
+                found[name_of("tables", table.name, "hyper", name)] = value
+    return found
+
+
+def dense_parts(state: Dense) -> dict[str, Tensor]:
+    """Complex tensors are real ones with a last axis of 2."""
+    spec, found = DENSE_SPECS[state._key], {"step": state._step}
+    found |= {name_of("hyper", name): value for name, value in zip(spec.method.hyper, state._hyper, strict=True)}
+    kinds = [(("params",), True), *((("slots", slot.name), slot.wide) for slot in spec.method.slots)]
+    for buffers, (kind, wide) in zip(state._buffers, kinds, strict=True):
+        found |= {name_of(*kind, index): view for index, view in enumerate(spec.unflatten(buffers, wide))}
+    return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in found.items()}

@@ -1,0 +1,153 @@
+"""Rebuilds a nest from its description. Nothing in a file is run or imported, and no size in it is trusted."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.memory import allocate
+from pure_embed_kernels.torch_private import pytree
+
+from ..._base.marks import making_leaves
+from ..._dense.spec import Leaf, intern_dense
+from ..._dense.state import Dense
+from ..._tables.blank import blank
+from ..._tables.config import Feature
+from ..._tables.spec import intern
+from ..._tables.state import Embeddings
+from ..._training.step import TrainState
+from ..aliasing import view_of
+from ..nests import new_record
+from . import parts, settings
+from .file import Reader
+
+_META = torch.device("meta")
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str = "cpu",
+    mmap: bool = False,
+    provide: Mapping[str, Any] | None = None,
+) -> Any:
+    """What `save` wrote.
+
+    Args:
+        mmap: Map the tables from the file and do not read them, for serving. Processes then share their memory.
+        provide: Your own row rules, schedules and classes, under the names that the error asks for if one is missing.
+    """
+    target = torch.empty(0, device=device).device
+    if mmap and target.type != "cpu":
+        raise ValueError(f"A file can be mapped only on the CPU, not on {target}.")
+    with open(path, "rb") as file, making_leaves():
+        reader = Reader(Path(path), file)
+        try:
+            things = settings.provided(reader.description["code"], provide or {}, path)
+            return _Builder(reader, target, mmap, things).build_all()
+        except settings.NotProvided as error:
+            raise ValueError(*error.args) from None
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
+            also = ", or the code provided does not fit it" if provide else ""
+            raise ValueError(f"{path} is damaged{also}: {type(error).__name__}: {error}") from error
+
+
+class _Builder:
+    def __init__(self, reader: Reader, device: torch.device, mmap: bool, things: Mapping[str, Any]) -> None:
+        self.reader, self.device, self.mmap, self.things = reader, device, mmap, things
+        self.stored: dict[str, Tensor] = {}
+        self.states: list[Any] = []
+        self.tensors: list[Tensor] = []
+
+    def build_all(self) -> Any:
+        description = self.reader.description
+        for number, state in enumerate(description["states"]):
+            self.states.append((self._embeddings if "tables" in state else self._dense)(state, f"{number}/"))
+        for view in description["tensors"]:
+            dtype = settings.dtype_named(view["dtype"])
+            self.tensors.append(
+                view_of(self._stored(view["of"]), view["offset"], dtype, view["shape"], view["strides"])
+            )
+        return self.build(description["tree"])
+
+    def build(self, node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind in ("state", "tensor"):
+            return (self.states if kind == "state" else self.tensors)[content]
+        if kind in ("dict", "OrderedDict"):
+            return (dict if kind == "dict" else OrderedDict)((self.build(k), self.build(v)) for k, v in content)
+        if kind == "record":
+            cls: Any = TrainState if content[0] is None else self.things[content[0]]
+            fields = {name: self.build(child) for name, child in content[1].items()}
+            return (
+                cls._make(fields[name] for name in cls._fields) if issubclass(cls, tuple) else new_record(cls, fields)
+            )
+        return (
+            complex(*content) if kind == "complex" else {"list": list, "tuple": tuple}[kind](map(self.build, content))
+        )
+
+    def _stored(self, name: str) -> Tensor:
+        if name not in self.stored:
+            dtype, shape = self.reader.form(name)
+            mapped = self.reader.map([name], torch.empty(shape, dtype=dtype, device=_META)) if self.mmap else None
+            self.stored[name] = (
+                self.reader.read_into(name, allocate(shape, dtype, self.device)) if mapped is None else mapped
+            )
+        return self.stored[name]
+
+    def _fill(self, prefix: str, views: Mapping[str, Tensor]) -> None:
+        self.stored |= {prefix + name: self.reader.read_into(prefix + name, view) for name, view in views.items()}
+
+    def _embeddings(self, data: Mapping[str, Any], prefix: str) -> Embeddings:
+        tables = {name: settings.table_from_json(each) for name, each in data["tables"].items()}
+        methods = {
+            name: settings.method_from_json(each["optimizer"], self.things) for name, each in data["tables"].items()
+        }
+        features = {name: Feature(each["table"], pooling=each["pooling"]) for name, each in data["features"].items()}
+        spec, members = intern(tables, features, methods), self.reader.form(prefix + "step")[1]
+        # The file must really hold the tables before memory is set aside for them.
+        outline = blank(spec, _META, members)
+        for name, view in (item for views in parts.buffer_parts(outline) for item in views.items()):
+            self.reader.expect(prefix + name, view)
+        names = [[prefix + name for name in views] for views in parts.buffer_parts(outline)]
+        maps = self.mmap and not members
+        mapped = [self.reader.map(*pair) if maps else None for pair in zip(names, outline._buffers, strict=True)]
+        buffers = None
+        if maps:
+            pairs = zip(mapped, outline._buffers, strict=True)
+            buffers = tuple(allocate(b.shape, b.dtype, self.device) if m is None else m for m, b in pairs)
+        emb = blank(spec, self.device, members, buffers)
+        self._fill(prefix, parts.small_parts(emb))
+        for views, its_map in zip(parts.buffer_parts(emb), mapped, strict=True):
+            if its_map is None:
+                self._fill(prefix, views)
+            self.stored |= {prefix + name: view for name, view in views.items()}
+        return emb
+
+    def _dense(self, data: Mapping[str, Any], prefix: str) -> Dense:
+        skeleton, method = self.build(data["structure"]), settings.method_from_json(data["optimizer"], self.things)
+        named = zip(pytree.tree_leaves_with_path(skeleton), data["leaves"], strict=True)
+        leaves = (
+            Leaf(f"params{pytree.keystr(p)}", tuple(x["shape"]), settings.dtype_named(x["dtype"]))
+            for (p, _), x in named
+        )
+        spec, members = intern_dense(skeleton, tuple(leaves), method), self.reader.form(prefix + "step")[1]
+        hyper = []
+        for name in method.hyper:
+            shape, is_complex = self.reader.form(prefix + parts.name_of("hyper", name))[1], name in data["complex"]
+            dtype = torch.complex128 if is_complex else torch.float64
+            hyper.append(torch.empty(shape[:-1] if is_complex else shape, dtype=dtype, device=self.device))
+        step = torch.empty(members, dtype=torch.int64, device=self.device)
+        state = Dense(spec.key, spec.new_buffers(self.device, members), tuple(hyper), step)
+        self._fill(prefix, parts.dense_parts(state))
+        return state

@@ -1,0 +1,112 @@
+"""Tables, features and optimizers as JSON, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from pure_embed_kernels.rules import builtin as rules
+
+from ..._optim.method import Method, Slot, serving
+from ..._tables.config import Table
+from ...schedules import _BuiltIn
+
+_TABLE_FIELDS = ("rows", "dim", "padding_id", "max_norm", "scale_grad_by_freq", "stochastic_rounding", "bad_ids")
+_RULES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(rules, name) for name in ("sgd", "adagrad", "rowwise_adagrad", "lars", "ftrl")},
+    **{name: getattr(rules, name) for name in ("counter_adagrad", "cowclip_adagrad")},
+    **dict.fromkeys(("adam", "lamb", "partial_rowwise_adam", "partial_rowwise_lamb"), rules.adam),
+}
+
+
+class NotProvided(ValueError):
+    pass
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(vars(torch).get(name), torch.dtype):
+        raise ValueError(f"there is no dtype {name!r}")
+    return vars(torch)[name]
+
+
+def table_to_json(table: Table) -> dict[str, Any]:
+    return {"dtype": dtype_name(table.dtype), **{name: getattr(table, name) for name in _TABLE_FIELDS}}
+
+
+def table_from_json(data: Mapping[str, Any]) -> Table:
+    return Table(dtype=dtype_named(data["dtype"]), **{name: data[name] for name in _TABLE_FIELDS})
+
+
+class Names:
+    """Names the user's functions and classes, which a checkpoint cannot hold."""
+
+    def __init__(self) -> None:
+        self.wanted: dict[str, dict[str, Any]] = {}
+        self.things: dict[str, Any] = {}
+
+    def of(self, thing: Any, role: str) -> str:
+        name = stem = getattr(thing, "__name__", type(thing).__name__)
+        while self.things.setdefault(name, thing) != thing:
+            name = f"{stem} {len(self.things)}"
+        home = [thing.__module__, thing.__qualname__] if isinstance(thing, type) else None
+        self.wanted.setdefault(name, {"role": role, "class": home})
+        return name
+
+
+def provided(wanted: Mapping[str, Any], given: Mapping[str, Any], path: Any) -> dict[str, Any]:
+    """What `Names` named. A class may also come from a module that is loaded already; none is imported."""
+    found = {name: given.get(name) or _loaded_class(each["class"]) for name, each in wanted.items()}
+    if missing := [name for name, thing in found.items() if not callable(thing)]:
+        needs = "; ".join(f"{name!r}, {wanted[name]['role']}" for name in missing)
+        raise NotProvided(f"{path} needs code that a file cannot hold: {needs}. Pass provide={{{missing[0]!r}: ...}}.")
+    return found
+
+
+def _loaded_class(home: list[str] | None) -> type | None:
+    found: Any = home and sys.modules.get(home[0])
+    for part in home[1].split(".") if home else ():
+        found = getattr(found, "__dict__", {}).get(part)
+    is_data = isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_fields"))
+    return found if is_data else None
+
+
+def method_to_json(method: Method, names: Names, owner: str) -> dict[str, Any]:
+    if method.rule is None:
+        return {"name": "frozen", "bits": dict(method.options)["bits"]}
+    schedule: Any = method.schedule
+    if schedule is not None:
+        built_in = isinstance(schedule, _BuiltIn)
+        schedule = dataclasses.asdict(schedule) if built_in else names.of(schedule, f"the schedule of {owner}")
+    return {
+        "name": method.name,
+        "rule": None if _RULES.get(method.name) is method.rule else names.of(method.rule, f"the row rule of {owner}"),
+        "options": dict(method.options),
+        "hyperparameters": method.hyper,
+        "slots": method.slots,
+        "schedule": schedule,
+    }
+
+
+def method_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> Method:
+    if "bits" in data:
+        if data["bits"] not in (0, 2, 4, 8):
+            raise ValueError(f"no table has {data['bits']!r} bits")
+        return serving(bits=data["bits"])
+    schedule = data["schedule"]
+    return Method(
+        data["name"],
+        _RULES[data["name"]] if data["rule"] is None else things[data["rule"]],
+        tuple(data["options"].items()),
+        tuple(data["hyperparameters"]),
+        tuple(Slot(name, bool(wide)) for name, wide in data["slots"]),
+        rules.globally_decayed if data["options"].get("decay") == "global" else None,
+        _BuiltIn(**schedule) if isinstance(schedule, dict) else schedule and things[schedule],
+    )

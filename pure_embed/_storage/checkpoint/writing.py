@@ -1,0 +1,147 @@
+"""Describes a nest in JSON, and gathers its tensors."""
+
+from __future__ import annotations
+
+import bisect
+import os
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.torch_private import pytree
+
+from ..._base.errors import described
+from ..._dense.spec import DENSE_SPECS
+from ..._dense.state import Dense
+from ..._tables.spec import SPECS
+from ..._tables.state import Embeddings
+from ..._training.step import TrainState
+from ..aliasing import extent, regions
+from ..nests import check_depth, fields_of, held_still, is_record
+from . import file, parts, settings
+
+
+def save(state: Any, path: str | os.PathLike[str]) -> None:
+    """Writes a checkpoint, atomically: whatever happens, `path` is the earlier file or the whole new one.
+
+    Args:
+        state: A state, or any nest of tuples, lists, dicts and dataclasses that holds states, tensors, numbers,
+            strings and None. Tensors that share memory do so again after `load`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes the state and then a path, not {described(path)}.")
+    writer = _Writer()
+    with torch.no_grad():
+        tree = writer.describe(state, "state", 0)
+        views = writer.place_tensors()
+        file.write(
+            Path(path),
+            writer.entries,
+            {"tree": tree, "states": writer.states, "tensors": views, "code": writer.names.wanted},
+        )
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.names = settings.Names()
+        self.entries: dict[str, file.Entry] = {}
+        self.states: list[Any] = []
+        self.tensors: list[Tensor] = []  # those outside any state
+        self.owners: dict[str, Tensor] = {}  # parts of states, which those may be views of
+        self.seen: dict[int, Any] = {}
+
+    def describe(self, value: Any, path: str, depth: int) -> Any:
+        check_depth(path, depth)
+
+        def children(items: Any, form: str) -> list[Any]:
+            return [self.describe(child, path + form.format(key), depth + 1) for key, child in items]
+
+        if isinstance(value, Tensor | Embeddings | Dense):
+            if id(value) not in self.seen:
+                self.seen[id(value)] = self._add(value, path, depth)
+            return self.seen[id(value)]
+        if isinstance(value, np.number | np.bool_):
+            value = value.item()
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if type(value) is complex:
+            return {"complex": [value.real, value.imag]}
+        if type(value) in (list, tuple):
+            return {type(value).__name__: children(enumerate(value), "[{}]")}
+        if type(value) in (dict, OrderedDict):
+            keys = children(enumerate(value), "'s key {}")
+            return {type(value).__name__: list(zip(keys, children(value.items(), "[{!r}]"), strict=True))}
+        if is_record(value) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+            fields = fields_of(value) if is_record(value) else value._asdict()
+            kind = None if type(value) is TrainState else self.names.of(type(value), f"the class of {path}")
+            return {"record": [kind, dict(zip(fields, children(fields.items(), ".{}"), strict=True))]}
+        raise TypeError(f"{path} is {described(value)}, which a checkpoint cannot hold.")
+
+    def _add(self, value: Tensor | Embeddings | Dense, path: str, depth: int) -> Any:
+        if isinstance(value, Tensor):
+            if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+                raise TypeError(f"{path} is not a plain dense tensor, which is all that a checkpoint can hold.")
+            self.tensors.append(held_still(value).resolve_conj().resolve_neg())
+            return {"tensor": len(self.tensors) - 1}
+        state = pytree.tree_map(held_still, value)
+        if isinstance(state, Embeddings):
+            description, found = self._embeddings(state), parts.small_parts(state)
+            found |= {name: view for views in parts.buffer_parts(state) for name, view in views.items()}
+        else:
+            description, found = self._dense(state, path, depth), parts.dense_parts(state)
+        for name, tensor in found.items():
+            self.owners[f"{len(self.states)}/{name}"] = tensor
+            self.entries[f"{len(self.states)}/{name}"] = file.Entry(tensor.dtype, tuple(tensor.shape), [tensor])
+        self.states.append(description)
+        return {"state": len(self.states) - 1}
+
+    def _embeddings(self, emb: Embeddings) -> dict[str, Any]:
+        spec = SPECS[emb._key]
+        spec.require_whole("saved by pe.save, but by pe.distributed.save")
+        optimizers = {
+            name: settings.method_to_json(m, self.names, f"table {name!r}") for name, m in spec.methods.items()
+        }
+        return {
+            "tables": {
+                name: settings.table_to_json(t) | {"optimizer": optimizers[name]} for name, t in spec.tables.items()
+            },
+            "features": {name: {"table": each.table, "pooling": each.pooling} for name, each in spec.features.items()},
+        }
+
+    def _dense(self, state: Dense, path: str, depth: int) -> dict[str, Any]:
+        spec = DENSE_SPECS[state._key]
+        return {
+            "structure": self.describe(spec.skeleton(), f"{path}.params", depth + 1),
+            "leaves": [{"shape": leaf.shape, "dtype": settings.dtype_name(leaf.dtype)} for leaf in spec.leaves],
+            "optimizer": settings.method_to_json(spec.method, self.names, "the dense parameters"),
+            "complex": [
+                name for name, value in zip(spec.method.hyper, state._hyper, strict=True) if value.is_complex()
+            ],
+        }
+
+    def place_tensors(self) -> list[dict[str, Any]]:
+        """Each tensor as a view: of a part of a state, or of bytes stored for it and those that it overlaps."""
+        owners = sorted(
+            (str(x.device), *extent(x), name) for name, x in self.owners.items() if x.numel() and x.is_contiguous()
+        )
+        places: dict[int, tuple[str, int]] = {}
+        for tensor in self.tensors:
+            start, end = extent(tensor)
+            at = bisect.bisect(owners, (str(tensor.device), start + 1)) - 1
+            if tensor.numel() and at >= 0 and owners[at][0] == str(tensor.device) and end <= owners[at][2]:
+                places[id(tensor)] = owners[at][3], start - owners[at][1]
+        for number, region in enumerate(regions(x for x in self.tensors if id(x) not in places)):
+            size, first = region.end - region.start, region.tensors[0]
+            padding = torch.zeros(-size % 16, dtype=torch.uint8, device=first.device)
+            name = f"bytes/{number}"
+            self.entries[name] = file.Entry(torch.uint8, (size + len(padding),), [*region.pieces(), padding])
+            places |= {id(tensor): (name, tensor.data_ptr() - region.start) for tensor in region.tensors}
+        forms = [{"dtype": settings.dtype_name(x.dtype), "shape": x.shape, "strides": x.stride()} for x in self.tensors]
+        return [
+            {"of": places[id(x)][0], "offset": places[id(x)][1], **form}
+            for x, form in zip(self.tensors, forms, strict=True)
+        ]

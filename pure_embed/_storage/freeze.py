@@ -1,0 +1,103 @@
+"""States for serving: no optimizer, no autograd, and memory of their own."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.call import layout as L
+from pure_embed_kernels.memory import allocate
+from pure_embed_kernels.torch_private import pytree
+
+from .._base.marks import making_leaves
+from .._dense.spec import DENSE_SPECS, intern_dense
+from .._dense.state import Dense
+from .._optim.method import serving
+from .._tables.blank import new_counters
+from .._tables.config import Feature
+from .._tables.spec import SPECS, intern
+from .._tables.state import Embeddings, lookup
+from .aliasing import regions, view_of
+from .nests import held_still, map_nest
+
+T = TypeVar("T")
+
+
+def freeze(x: T) -> T:
+    """A detached copy of a state, or of any nest of tuples, lists, dicts and dataclasses, without optimizer state.
+
+    Tensors that share memory in `x` share it in the copy, and none shares any with `x`. A frozen state serves
+    `lookup`, `table` and `params` as before, and refuses updates.
+    """
+    with making_leaves(), torch.no_grad():
+        sources: dict[int, Any] = {}
+        map_nest(lambda each: sources.update({} if id(each) in sources else {id(each): _stripped(each)}), x)
+        plain = [tensor for tensor in pytree.tree_leaves(sources) if _is_strided(tensor)]
+        copies = {}
+        for region in regions(plain):
+            block, done = allocate([region.end - region.start], torch.uint8, region.tensors[0].device), 0
+            for piece in region.pieces():
+                block[done : (done := done + len(piece))] = piece
+            for tensor in region.tensors:
+                offset = tensor.data_ptr() - region.start
+                copies[id(tensor)] = view_of(block, offset, tensor.dtype, tensor.shape, tensor.stride())
+        frozen = pytree.tree_map(lambda tensor: copies[id(tensor)] if id(tensor) in copies else tensor.clone(), sources)
+        return map_nest(lambda each: frozen[id(each)], x)
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    return plain and type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _stripped(source: Tensor | Embeddings | Dense) -> Any:
+    """What is kept of `source`, still in its memory."""
+    if isinstance(source, Tensor):
+        return held_still(source) if source.layout == torch.strided and not source.is_nested else source.detach()
+    if isinstance(source, Dense):
+        dense = DENSE_SPECS[source._key]
+        key = intern_dense(dense.skeleton(), dense.leaves, serving(rowwise=dense.is_rowwise)).key
+        return Dense(key, (tuple(held_still(buffer) for buffer in source._buffers[0]),), (), source._step.detach())
+    return freeze_tables(source)
+
+
+def freeze_tables(source: Embeddings) -> Embeddings:
+    """A frozen state that borrows the memory of `source`."""
+    spec = SPECS[source._key]
+    spec.require_whole("frozen or converted")
+    # Tables stay in the groups that they had, or views of them could not be kept.
+    methods = {name: serving(bits=spec.groups[at.group].rows.bits, part=at.group) for name, at in spec.places.items()}
+    frozen = intern(spec.tables, spec.features, methods)
+    weights = [
+        _caught_up(source, index) if group.method.read else held_still(source._buffers[group.buffers.start])
+        for index, group in enumerate(spec.groups)
+    ]
+    flags = tuple(torch.ones_like(hyper[..., : L.FROZEN + 1]) for hyper in source._hyper)
+    return Embeddings(frozen.key, tuple(weights), flags, source._counters.detach())
+
+
+def row_reader(emb: Embeddings, **changes: Any) -> Embeddings:
+    """`emb` with a feature for each table that reads single rows, padding too, as a lookup sees them."""
+    spec = SPECS[emb._key]
+    tables = {name: dataclasses.replace(table, padding_id=None, **changes) for name, table in spec.tables.items()}
+    methods = {name: m._replace(part=spec.places[name].group) for name, m in spec.methods.items()}
+    reader = intern(tables, {name: Feature(name) for name in tables}, methods)
+    counters = new_counters(reader, 0, emb.device, tuple(emb.step.shape))
+    counters[..., L.STEP] = emb.step
+    return Embeddings(reader.key, emb._buffers, emb._hyper, counters)
+
+
+def _caught_up(emb: Embeddings, group: int) -> Tensor:
+    """A group's weights with the decay that is due applied."""
+    shared, reader = SPECS[emb._key].groups[group], row_reader(emb, max_norm=None)
+    ids = {table.name: torch.arange(table.rows, device=emb.device) for table in shared.tables}
+
+    def read(state: Embeddings) -> Tensor:
+        return torch.cat(list(lookup(state, ids, dtype=shared.rows.stored_dtype).values()))
+
+    for _ in emb.step.shape:
+        read = torch.func.vmap(read)
+    return read(reader)

@@ -1,0 +1,64 @@
+"""Walks any nest of tuples, lists, dicts and dataclasses, registered as pytrees or not."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dense.state import Dense
+from .._history import handover
+from .._tables.state import Embeddings
+
+MAX_DEPTH = 100
+
+
+def is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | Embeddings | Dense)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def new_record(kind: type, fields: dict[str, Any]) -> Any:
+    """Without running its `__init__`, which may compute, check or lack some of the fields."""
+    record: Any = object.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+    return record
+
+
+def check_depth(path: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{path[:80]}... is nested more than {MAX_DEPTH} deep. Does it contain itself?")
+
+
+def map_nest(function: Callable[[Any], Any], nest: Any, path: str = "x", depth: int = 0) -> Any:
+    """`nest` with `function` applied to each tensor and state in it."""
+    check_depth(path, depth)
+    if isinstance(nest, Tensor | Embeddings | Dense):
+        return function(nest)
+    if isinstance(nest, torch.nn.Module):
+        raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")
+    if is_record(nest):
+        fields = {name: map_nest(function, x, f"{path}.{name}", depth + 1) for name, x in fields_of(nest).items()}
+        return new_record(type(nest), fields)
+    if isinstance(nest, dict | list):
+        result = copy.copy(nest)
+        for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
+            result[key] = map_nest(function, child, f"{path}[{key!r}]", depth + 1)
+        return result
+    if isinstance(nest, tuple) and not isinstance(nest, torch.Size):
+        children = [map_nest(function, child, f"{path}[{i}]", depth + 1) for i, child in enumerate(nest)]
+        return type(nest)(*children) if hasattr(nest, "_fields") else type(nest)(children)
+    return nest
+
+
+def held_still(tensor: Tensor) -> Tensor:
+    """A plain, detached alias, whose memory no update takes while it lives."""
+    return handover.pinned([tensor])[0].as_subclass(Tensor)

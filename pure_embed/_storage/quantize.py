@@ -1,0 +1,70 @@
+"""Frozen states in fewer bits."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.reference import quantized
+
+from .._base.marks import making_leaves
+from .._optim.method import serving
+from .._tables.blank import blank
+from .._tables.spec import SPECS, intern
+from .._tables.state import Embeddings, lookup, require_embeddings
+from .freeze import row_reader
+
+_CHUNK = 1 << 18  # elements
+
+
+def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
+    """A frozen state whose tables are stored in fewer bits, for `lookup` to read directly.
+
+    What is stored is what a lookup of `emb` sees, so `max_norm` has been applied.
+
+    Args:
+        bits: 8, 4 or 2 for FBGEMM's fused row-wise formats, 16 for float16 or 32 for float32. Or a dict of those by
+            table name, where the tables left out get 32. At 4 bits a width must be a multiple of 4, and at 2 of 8.
+    """
+    require_embeddings(emb)
+    spec = SPECS[emb._key]
+    spec.require_whole("quantized")
+    if emb.step.dim():
+        raise ValueError("This state is a stack of states. Pick one member to quantize.")
+    chosen = (
+        dict.fromkeys(spec.tables, 32) | dict(bits) if isinstance(bits, Mapping) else dict.fromkeys(spec.tables, bits)
+    )
+    tables = {}
+    for name, each in chosen.items():
+        spec.place(name)
+        table = spec.tables[name]
+        if each not in (32, 16, 8, 4, 2) or not isinstance(each, int):
+            raise ValueError(f"Table {name!r} can be stored in 32, 16, 8, 4 or 2 bits, not {each!r}.")
+        if each < 8 and table.dim % (16 // each):
+            raise ValueError(f"Table {name!r} has width {table.dim}, but {each} bits need a multiple of {16 // each}.")
+        tables[name] = dataclasses.replace(table, dtype=torch.float16 if each == 16 else torch.float32, max_norm=None)
+    small = intern(
+        tables, spec.features, {name: serving(bits=each if each <= 8 else 0) for name, each in chosen.items()}
+    )
+    with making_leaves(), torch.no_grad():
+        result, reader = dataclasses.replace(blank(small, emb.device), _counters=emb._counters), row_reader(emb)
+        for frozen in result._hyper:
+            frozen.fill_(1)
+        for name, table in tables.items():
+            for start in range(0, table.rows, size := _CHUNK // table.dim):
+                ids = torch.arange(start, min(start + size, table.rows), device=emb.device)
+                rows = lookup(reader, {name: ids}, dtype=torch.float32)[name]
+                result.stored(name)[start : start + size] = _stored_as(rows, chosen[name], name, start)
+    return result
+
+
+def _stored_as(rows: Tensor, bits: int, table: str, first_row: int) -> Tensor:
+    stored = quantized.quantize(rows, bits) if bits <= 8 else rows.to(torch.float16 if bits == 16 else torch.float32)
+    fits = (quantized.dequantize(stored, bits) if bits <= 8 else stored).isfinite().all(-1)
+    if not fits.all():
+        row = first_row + int((~fits).nonzero()[0])
+        raise ValueError(f"Row {row} of table {table!r} has a NaN, or a number too large for {bits} bits.")
+    return stored

@@ -1,0 +1,1 @@
+"""Tables, their state, and the lookup and the update."""

@@ -1,0 +1,88 @@
+"""The static descriptions of tables and features."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import torch
+
+from pure_embed_kernels.call.layout import MAX_ROWS, POOLINGS
+
+from .._base.numbers import whole_number
+from .._optim.method import Optimizer
+
+MAX_DIM = 8192
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table of `rows` vectors of width `dim`.
+
+    Args:
+        dtype: float32, float64, float16 or bfloat16. The last two compute, and keep their slots, in float32.
+        padding_id: An id that counts for nothing. It may lie outside the table, as -1 does.
+        max_norm: A lookup sees longer rows scaled down to this norm, and an update starts from them.
+        optimizer: Used for this table in place of the one given to `init`.
+        frozen: Whether updates pass the table by. `with_hyper(emb, frozen=...)` changes it.
+        init_scale: Random weights are uniform in ±`init_scale`, by default 1/√dim.
+        scale_grad_by_freq: Divide a row's gradient by the number of times that the update names it.
+        stochastic_rounding: Round float16 and bfloat16 weights at random, without bias, and not to nearest.
+        bad_ids: What an id out of range does: "raise", or "skip" and be counted in `Embeddings.skipped_ids`.
+    """
+
+    rows: int
+    dim: int
+    _: KW_ONLY
+    dtype: torch.dtype = torch.float32
+    padding_id: int | None = None
+    max_norm: float | None = None
+    optimizer: Optimizer | None = None
+    frozen: bool = False
+    init_scale: float | None = None
+    scale_grad_by_freq: bool = False
+    stochastic_rounding: bool = True
+    bad_ids: Literal["raise", "skip"] = "raise"
+
+    def __post_init__(self) -> None:
+        limits = {"rows": (0, MAX_ROWS), "dim": (1, MAX_DIM)}
+        if self.padding_id is not None:
+            limits["padding_id"] = (-(2**63), 2**63 - 1)
+        for name, (low, high) in limits.items():
+            object.__setattr__(self, name, whole_number(f"A table's {name}", getattr(self, name), low, high))
+        if self.dtype not in _DTYPES:
+            raise ValueError(f"A table's dtype must be one of {_DTYPES}, not {self.dtype!r}.")
+        if self.max_norm is not None and not 0 < self.max_norm < math.inf:
+            raise ValueError(f"A table's max_norm must be positive and finite, or None, not {self.max_norm!r}.")
+        if self.init_scale is not None and not 0 <= self.init_scale < math.inf:
+            raise ValueError(f"A table's init_scale must be finite and not negative, not {self.init_scale!r}.")
+        # NumPy's numbers, say, would not go into a checkpoint.
+        kinds = {"max_norm": float, "init_scale": float, "scale_grad_by_freq": bool, "stochastic_rounding": bool}
+        for name, kind in kinds.items():
+            object.__setattr__(self, name, None if getattr(self, name) is None else kind(getattr(self, name)))
+        if self.optimizer is not None and not isinstance(self.optimizer, Optimizer):
+            raise TypeError(f"A table's optimizer must be one such as pe.adam(lr=0.001), not {self.optimizer!r}.")
+        if self.bad_ids not in ("raise", "skip"):
+            raise ValueError(f"A table's bad_ids must be 'raise' or 'skip', not {self.bad_ids!r}.")
+
+
+@dataclass(frozen=True)
+class Feature:
+    """An input that reads the table named `table`.
+
+    Args:
+        pooling: How the rows of a bag combine: "sum", "mean", "sqrtn" (the sum over the root of their number) or
+            "max". With None, each id gives a row of its own.
+    """
+
+    table: str
+    _: KW_ONLY
+    pooling: Literal["sum", "mean", "sqrtn", "max"] | None = "sum"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.table, str):
+            raise TypeError(f"A feature takes the name of its table, not {self.table!r}.")
+        if self.pooling not in POOLINGS:
+            raise ValueError(f"A feature's pooling must be one of {POOLINGS}, not {self.pooling!r}.")

@@ -1,0 +1,99 @@
+"""A small state with only the rows that some batches touch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.call.layout import parse
+from pure_embed_kernels.reference.locate import raise_faults
+
+from .._base.errors import described
+from .._base.marks import making_leaves
+from .._tables.ids import FeatureIds, Jagged, Packed, names_of
+from .._tables.packing import pack, unpack
+from .._tables.plan import plan_of
+from .._tables.spec import SPECS, intern
+from .._tables.state import Embeddings, require_embeddings
+from .step import Batch, TrainState
+
+State = TypeVar("State", Embeddings, TrainState)
+_PADDING, _BAD_ID = -1, -2
+
+
+class Restricted(NamedTuple, Generic[State]):
+    state: State
+    batches: list[Any]
+    rows: dict[str, Tensor]  # for each table, which row of the whole one each of its first rows is
+
+
+def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
+    """The part of `state` that `batches` touch, and the batches renumbered for it.
+
+    Stepping those gives the same losses, and so the same derivatives, at a cost that does not depend on the size of
+    the tables. Only stochastic rounding draws other numbers. Call it outside `jit`; it waits for the device.
+
+    Args:
+        batches: A list of `Batch`, or of dicts of ids.
+    """
+    emb = state.embeddings if isinstance(state, TrainState) else state
+    require_embeddings(emb)
+    if not isinstance(batches, list | tuple):
+        raise TypeError(f"restrict takes a list of batches, not {described(batches)}.")
+    spec = SPECS[emb._key]
+    spec.require_whole("restricted")
+    calls = [_checked(emb, pack(emb, batch.ids if isinstance(batch, Batch) else batch)) for batch in batches]
+    used: dict[str, list[Tensor]] = {name: [emb._counters.new_empty(0)] for name in spec.tables}
+    for name, ids in (item for call in calls for item in call.items()):
+        used[spec.features[name].table].append(_values(ids).flatten())
+    rows = {name: torch.cat(used[name]).unique() for name in spec.tables}
+    rows = {name: each[(each >= 0) & (each < spec.tables[name].rows)] for name, each in rows.items()}
+
+    def renumbered(name: str, ids: FeatureIds) -> FeatureIds:
+        table, values = spec.tables[spec.features[name].table], _values(ids).contiguous()
+        new = torch.searchsorted(rows[spec.features[name].table], values)
+        new = torch.where((values < 0) | (values >= table.rows), _BAD_ID, new)
+        new = new if table.padding_id is None else torch.where(values == table.padding_id, _PADDING, new)
+        return dataclasses.replace(ids, values=new) if isinstance(ids, Jagged) else new
+
+    with making_leaves():
+        small = _with_rows(emb, rows)
+    all_ids = [{name: renumbered(name, ids) for name, ids in call.items()} for call in calls]
+    result: Any = TrainState(small, state.dense) if isinstance(state, TrainState) else small
+    return Restricted(
+        result,
+        [Batch(ids, old.inputs) if isinstance(old, Batch) else ids for old, ids in zip(batches, all_ids, strict=True)],
+        rows,
+    )
+
+
+def _values(ids: FeatureIds) -> Tensor:
+    return ids.values if isinstance(ids, Jagged) else ids
+
+
+def _checked(emb: Embeddings, packed: Packed) -> dict[str, FeatureIds]:
+    """Bad ids are reported now, under their own numbers."""
+    for group, ids in zip(parse(plan_of(emb._key, packed._form).lookup.layout), packed._ids, strict=True):
+        raise_faults(group, ids.unsqueeze(0))
+    return dict(zip(names_of(packed._form), unpack(emb._key, packed), strict=True))
+
+
+def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
+    spec = SPECS[emb._key]
+    # Sizes are powers of two, so that few specs, and few compiled graphs, serve all batches.
+    sizes = {name: 1 << max(len(each) - 1, 0).bit_length() for name, each in rows.items()}
+    tables = {name: dataclasses.replace(t, rows=sizes[name], padding_id=_PADDING) for name, t in spec.tables.items()}
+    buffers = []
+    for group in spec.groups:
+        pieces = []
+        for name in (table.name for table in group.tables):
+            slots = zip(emb.slots(name).values(), group.method.slots, strict=True)
+            whole = [emb.stored(name), *(values if slot.wide else values.unsqueeze(-1) for values, slot in slots)]
+            spare = (0, 0, 0, sizes[name] - len(rows[name]))
+            pieces.append([torch.nn.functional.pad(each.index_select(-2, rows[name]), spare) for each in whole])
+        buffers += [torch.cat(column, -2) for column in zip(*pieces, strict=True)]
+    return Embeddings(intern(tables, spec.features, spec.methods).key, tuple(buffers), emb._hyper, emb._counters)
