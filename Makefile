@@ -25,6 +25,8 @@ lint: .venv/develops
 	$(BIN)/mypy
 
 bench: .venv/develops
+	@# Only a contender: where it has no wheel, its section says so.
+	-$(INSTALL) jax
 	$(BIN)/python -m benchmarks $(SECTIONS)
 
 notebooks: .venv/develops

@@ -3,6 +3,7 @@
 from . import _old_names, convert, dense, distributed, schedules, sparse
 from ._base.errors import PerformanceWarning
 from ._compile.jit import jit
+from ._compile.scan import scan
 from ._optim.factories import (
     adagrad,
     adam,
@@ -23,19 +24,23 @@ from ._storage.freeze import freeze
 from ._storage.quantize import quantize
 from ._tables.check import check
 from ._tables.config import Feature, Table
-from ._tables.ids import Jagged, Packed
+from ._tables.ids import Columns, Jagged, Packed
 from ._tables.init import init, with_weights
-from ._tables.packing import pack
-from ._tables.state import Embeddings, lookup, update
+from ._tables.lookup import lookup
+from ._tables.pack import pack
+from ._tables.state import Embeddings
+from ._tables.update import update
 from ._training.fit import Fit, fit
 from ._training.hyper import with_hyper
 from ._training.random import dropout
 from ._training.restrict import Restricted, restrict
-from ._training.step import Batch, TrainState, make_step
+from ._training.state import Batch, TrainState
+from ._training.step import make_step
 from ._training.sweep import Sweep, stack, sweep, unstack
 
 __all__ = [
     "Batch",
+    "Columns",
     "Embeddings",
     "Feature",
     "Fit",
@@ -74,6 +79,7 @@ __all__ = [
     "row_optimizer",
     "rowwise_adagrad",
     "save",
+    "scan",
     "schedules",
     "sgd",
     "sparse",

@@ -79,7 +79,7 @@ def run(name, label, dim, dtype, poolings, length, **options):
 
 torch.manual_seed(0)  # the number of ids decides which kernels are launched
 triton.JITFunction.run = compile_only
-back_ends.BACK_ENDS["cpu"] = "cuda"
+back_ends.BACK_ENDS["cpu"] = back_ends.cuda_kernels
 run("default", "rowwise", 128, torch.float32, ["sum"], 20)
 run("narrow", "adam", 16, torch.float32, ["sum"], 1)
 run("half", "partial-lamb", 64, torch.bfloat16, ["mean"], 20)

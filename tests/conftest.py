@@ -41,7 +41,7 @@ def pytest_itemcollected(item):
 def _use(back_end, monkeypatch):
     if back_end == "triton":
         pytest.importorskip("triton")
-        monkeypatch.setitem(back_ends.BACK_ENDS, "cpu", "cuda")
+        monkeypatch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
     if back_end == "reference":
         monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
     return torch.device("cuda", 0) if back_end == "cuda" else torch.device("cpu")

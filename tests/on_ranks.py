@@ -120,7 +120,7 @@ def on_triton():
 
     interpreter.speed_up()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(back_ends.BACK_ENDS, "cpu", "cuda")
+        patch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
         follow(*every_placement(optimizer("rowwise"), dtype=torch.bfloat16), tolerance=1e-2)
 
 
@@ -146,6 +146,21 @@ def a_compiled_step_with_clipping_and_skipping():
     assert (address(sharded.embeddings), sharded.embeddings.step, sharded.dense.step) == (place, 2, 2)
     assert_same(pe.distributed.gather(sharded), single, 1e-5)
     assert_same(pe.distributed.gather(first), start)
+
+
+def a_scan_of_joined_columns():
+    single, sharded = (pe.TrainState(emb) for emb in every_placement(optimizer("rowwise")))
+    step = pe.make_step(lambda _, rows, target: (rows.sum(-1) - target).square().mean(), joined=True)
+    names = [f"{placement} sum" for placement in PLACEMENTS]
+    ids, targets = torch.randint(11, (5, 2 * ranks, len(names))), torch.randn(5, 2 * ranks)
+    share, start, place = slice(2 * rank, 2 * rank + 2), copied(single), address(sharded.embeddings)
+    later, losses = pe.scan(step, sharded, pe.Batch(pe.Columns(names, ids[:, share]), targets[:, share]))
+    assert address(later.embeddings) == place
+    for number, loss in enumerate(losses):
+        single, want = step(single, pe.Batch(pe.Columns(names, ids[number]), targets[number]))
+        assert_close(loss, want)
+    assert_same(pe.distributed.gather(later), single, 1e-5)
+    assert_same(pe.distributed.gather(sharded), start)
 
 
 def a_rank_without_samples_still_serves_its_rows():
@@ -288,7 +303,12 @@ SCENARIOS = {
         for each in (
             *(a_bag_across_two_shards, unpooled_jagged_ids, a_compiled_step_with_clipping_and_skipping),
             *(ranks_get_their_own_keys, a_fault_on_one_rank_raises_on_all, what_needs_whole_tables_says_so),
-            *(a_rank_without_samples_still_serves_its_rows, saving, loading_under_other_plans),
+            *(
+                a_scan_of_joined_columns,
+                a_rank_without_samples_still_serves_its_rows,
+                saving,
+                loading_under_other_plans,
+            ),
         )
     },
 }

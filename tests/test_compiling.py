@@ -25,7 +25,7 @@ from helpers import (
     random_bags,
     run_python,
 )
-from pure_embed._compile.graphs import Graphs
+from pure_embed._compile.graphs import Graphs, can_enter_directly
 
 COMPILED = ["compile", "jit"]
 
@@ -249,15 +249,37 @@ def test_a_graph_is_entered_directly_only_while_its_guards_hold(monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     exec("KEY = 'a'\ndef pick(x): return x[KEY], torch.compiler.is_compiling()", vars(module))
     module.torch, x = torch, {"a": torch.zeros(1), "b": torch.ones(1)}
-    step = Graphs(module.pick)
-    assert step((x,), {}) == (0, True)
+    step = pe.jit(module.pick)
+    assert step(x) == (0, True)
+    assert can_enter_directly()
     with monkeypatch.context() as patch:
-        patch.delattr(step, "compiled")
-        assert step((x,), {}) == (0, True)
+        patch.delattr(Graphs, "compile_and_run")
+        assert step(x) == (0, True)
     module.KEY = "b"
-    assert step((x,), {}) == (1, True)
+    assert step(x) == (1, True)
     with torch.compiler.set_stance("force_eager"):
-        assert step((x,), {}) == (1, False)
+        assert step(x) == (1, False)
+
+
+@pytest.fixture
+def probing_again():
+    can_enter_directly.cache_clear()
+    yield
+    can_enter_directly.cache_clear()
+
+
+def ignoring_guards(find):
+    return lambda graphs, args, kwargs: find(graphs, (torch.ones(1),), {"sign": "+"})
+
+
+@pytest.mark.parametrize("broken", [lambda _: None, ignoring_guards], ids=["raises", "finds the wrong graph"])
+def test_a_torch_whose_insides_differ_gets_plain_compile(probing_again, monkeypatch, broken):
+    monkeypatch.setattr(Graphs, "_find", broken(Graphs._find))
+    emb, step, ids = fresh(), pe.jit(descend), {"f": torch.tensor([1, 2])}
+    start, later = address(emb), step(step(emb, ids), ids)
+    assert (can_enter_directly(), address(later)) == (False, start)
+    assert_same(later, two_steps(fresh(), ids))
+    assert_same(pe.scan(lambda emb, ids: (descend(emb, ids), None), fresh(), [ids] * 2)[0], later)
 
 
 def test_a_graph_for_an_object_that_has_died_is_not_entered():

@@ -20,9 +20,8 @@ from helpers import (
     run_python,
     tree_map,
 )
-from pure_embed._tables.plan import plan
+from pure_embed._tables.plan import plan_for_entries
 from pure_embed_kernels import back_ends
-from pure_embed_kernels.call.layout import parse
 from pure_embed_kernels.call.operands import Operands
 
 triton = pytest.importorskip("triton")
@@ -55,7 +54,7 @@ def test_kernels_compile_with_wide_loads_no_spills_and_no_atomic_sums(architectu
 
 @pytest.fixture
 def triton_device(monkeypatch):
-    monkeypatch.setitem(back_ends.BACK_ENDS, "cpu", "cuda")
+    monkeypatch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
@@ -111,9 +110,9 @@ def test_keys_are_as_narrow_as_the_rows_allow(triton_device, rows, dtype):
 
     emb = one_table([1], device=triton_device)
     packed = pe.pack(emb, {"f": torch.tensor([rows - 1, 5], device=triton_device)})
-    (group,) = parse(plan(emb._key, ("f",)).update.layout)
+    (group,) = plan_for_entries(emb._key, ("f",)).invocation(updating=True).layout.groups
     tall = dataclasses.replace(group, tables=(group.tables[0]._replace(rows=rows),))
-    call = Operands(tall, (), *emb._hyper, *packed._ids, *packed._weights, emb._counters)
+    call = Operands(tall, (), (), emb._counters, *emb._hyper, *packed._ids, *packed._weights)
     keys = sort_ids(call, (), 2, emb._counters.clone()).keys
     assert (keys.dtype, keys[0, :3].tolist()) == (dtype, [5, rows - 1, rows])
 

@@ -1,5 +1,6 @@
 """The code in the README, the docs and the notebooks runs, and the docs cover the public names."""
 
+import doctest
 import re
 
 import pytest
@@ -19,6 +20,12 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert" in code_of(page)
     exec(compile(code_of(page), str(page), "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("public", [pe.lookup, pe.update, pe.Columns, pe.scan], ids=lambda public: public.__name__)
+def test_the_example_in_a_docstring_runs(public):
+    (example,) = [found for found in doctest.DocTestFinder().find(public, globs={}) if found.examples]
+    assert doctest.DocTestRunner().run(example).failed == 0
 
 
 def test_every_public_name_is_in_the_api_page():

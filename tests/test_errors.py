@@ -5,7 +5,7 @@ import torch
 
 import pure_embed as pe
 from helpers import assert_same, descend, jagged, tree_map
-from pure_embed_kernels import torch_private as private
+from pure_embed_kernels import torch_private
 
 IDS, GRAD = torch.tensor([0, 1]), torch.ones(2, 5)
 FEATURES = {"user": pe.Feature("t"), "top": pe.Feature("t", pooling="max")}
@@ -23,7 +23,7 @@ class Wrapper(torch.Tensor):
 
 @torch.compiler.disable
 def wrapped(tensor):
-    result = private.hollow_like(Wrapper, tensor)
+    result = torch_private.hollow_like(Wrapper, tensor)
     result.plain = tensor
     return result
 

@@ -7,7 +7,7 @@ from torch.func import grad, vmap
 import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import MODES, assert_close, descend, jagged, leaves, one_table, ones_like
-from pure_embed_kernels import back_ends
+from pure_embed_kernels import fused
 
 T = [2.0, 3.0, 7.0, 20.0]
 
@@ -149,8 +149,8 @@ def test_a_new_rate_between_lookup_and_backward(device):
 
 
 def test_vmap_over_tables_is_one_kernel_call(kernel_device, monkeypatch):
-    back_end, calls = back_ends.of_device(kernel_device), []
-    monkeypatch.setattr(back_end, "lookup", lambda *args, real=back_end.lookup: (calls.append(1), real(*args)))
+    calls = []
+    monkeypatch.setattr(fused, "backend_of", lambda *args, real=fused.backend_of: calls.append(1) or real(*args))
     stacked = pe.stack([one_table([scale * x for x in T], device=kernel_device) for scale in (1, 10)])
     pooled = vmap(pe.lookup, in_dims=(0, None))(stacked, {"f": torch.tensor([[1, 2]], device=kernel_device)})
     assert_close(pooled["f"], [10, 100])

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import POOLINGS, assert_same, leaves, optimizer, random_bags, random_like, tree_map
-from pure_embed._history import handover
-from pure_embed_kernels import fused, memory, ops
+from pure_embed._history import step as history
+from pure_embed_kernels import fused, memory
 from pure_embed_kernels.call import undo
 
 
@@ -45,7 +45,7 @@ def recorded(device, stacked):
         torch.func.vmap(program)(torch.tensor([0.1, 0.2])) if stacked else program(torch.tensor(0.1))
     calls = recorder.calls
     layout, buffers, operands = calls["pure_embed::update"][:3]
-    calls["pure_embed::scheduled_update"] = (*calls["pure_embed::update"], "ttt")
+    calls["pure_embed::scheduled_update"] = (*calls["pure_embed::update"], [1, 1, 1])
     calls["pure_embed::locate"] = (layout, 0, operands[1])
     calls["pure_embed::gather"] = (buffers[0], torch.tensor([2, -1, 8], device=device))
     calls["pure_embed::sum_over_ranks"] = ([buffers[0], operands[1]], dist.group.WORLD.group_name)
@@ -67,7 +67,9 @@ OPERATORS = sorted(name for name in torch._C._dispatch_get_all_op_names() if nam
 @pytest.mark.parametrize("stacked", [False, True], ids=["solo", "stacked"])
 @pytest.mark.parametrize("name", OPERATORS)
 def test_opcheck(one_rank, real_device, name, stacked):
-    results = torch.library.opcheck(getattr(ops, name.split("::")[1]), recorded(real_device, stacked)[name])
+    results = torch.library.opcheck(
+        getattr(torch.ops.pure_embed, name.split("::")[1]).default, recorded(real_device, stacked)[name]
+    )
     assert set(results.values()) == {"SUCCESS"}
     assert len(results) == 4
 
@@ -94,14 +96,15 @@ def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch,
     emb.table("t")
 
     def update(layout, buffers, operands, counters, grads, where):
-        step = fused.Update(layout, buffers, operands, counters, grads, where)
+        step = fused.prepare_step(layout, buffers, operands, counters, grads, where)
         buffers = [with_guards(each.shape, each.dtype, each.device).copy_(each) for each in buffers]
-        step.parts[0].apply(buffers, undo.UndoLog(buffers, step.parts[0].capacity))
+        (writer,) = step.updates
+        writer.apply(buffers, undo.UndoLog(writer.lines, writer.capacity, counters.device))
         return [*buffers, step.counters]
 
     monkeypatch.setattr(undo, "scratch", scratch)
     monkeypatch.setattr(sys.modules.get("pure_embed_kernels.cpu.update", undo), "scratch", scratch)
-    monkeypatch.setattr(handover, "update", update)
+    monkeypatch.setattr(history, "update", update)
     assert_same(pe.update(tree_map(torch.clone, emb), ids, grads), want)
     assert len(guarded) >= 3
     assert all((guards == 77).all() for guards in guarded)

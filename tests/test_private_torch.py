@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.func import grad, jvp, vmap
 from torch.testing._internal.two_tensor import TwoTensor
 
-from pure_embed_kernels import torch_private as private
+from pure_embed_kernels import torch_private
 
 
 @pytest.mark.parametrize(
@@ -25,9 +25,9 @@ from pure_embed_kernels import torch_private as private
 def test_use_counts_show_what_holds_a_tensor(hold):
     tensor = torch.ones(3)
     held = hold(tensor)
-    assert private.is_seen_elsewhere(tensor)
+    assert torch_private.is_seen_elsewhere(tensor)
     del held
-    assert not private.is_seen_elsewhere(tensor)
+    assert not torch_private.is_seen_elsewhere(tensor)
 
 
 def test_swap_exchanges_class_attributes_and_memory_despite_weak_references():
@@ -35,24 +35,24 @@ def test_swap_exchanges_class_attributes_and_memory_despite_weak_references():
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
     a, log = torch.ones(3), []
-    b, reference = private.hollow_like(Hollow, a), weakref.ref(a)
+    b, reference = torch_private.hollow_like(Hollow, a), weakref.ref(a)
     b.note = "b's"
-    private.swap(a, b, (log.append, "done"))
+    torch_private.swap(a, b, (log.append, "done"))
     assert (type(a), a.note, a.shape, b.tolist(), log) == (Hollow, "b's", (3,), [1, 1, 1], ["done"])
     assert reference() is a
-    assert private.can_hand_over()
+    assert torch_private.can_hand_over()
 
 
 def test_the_version_counts_writes_through_views_but_not_through_data():
     tensor = torch.ones(3)
     tensor[1:].zero_()
     tensor.data.zero_()
-    assert private.version(tensor) == 1
+    assert torch_private.version(tensor) == 1
 
 
 def test_written_arguments_are_found_by_position_and_by_name():
-    assert private.written_arguments(torch.ops.aten.add_.Tensor, ("self", "other"), {}) == ["self"]
-    assert private.written_arguments(torch.ops.aten.neg.out, ("self",), {"out": "out"}) == ["out"]
+    assert torch_private.written_arguments(torch.ops.aten.add_.Tensor, ("self", "other"), {}) == ["self"]
+    assert torch_private.written_arguments(torch.ops.aten.neg.out, ("self",), {"out": "out"}) == ["out"]
 
 
 ONES = torch.ones(2)
@@ -71,7 +71,9 @@ def test_transforms_are_noticed(context):
     (run, want), seen = CONTEXTS[context], []
     run(
         lambda x: (
-            seen.append((private.is_plain_eager(), private.is_tracked([x]), private.is_transformed(x))),
+            seen.append(
+                (torch_private.is_plain_eager(), torch_private.is_tracked([x]), torch_private.is_transformed(x))
+            ),
             x.sum(),
         )[1]
     )
@@ -80,15 +82,17 @@ def test_transforms_are_noticed(context):
 
 @pytest.mark.parametrize("mode", [FakeTensorMode, torch.inference_mode, contextlib.nullcontext])
 def test_plain_torch_makes_ordinary_tensors(mode):
-    with mode(), private.plain_torch():
+    with mode(), torch_private.plain_torch():
         made = torch.ones(1)
     assert (type(made), made.is_inference()) == (torch.Tensor, False)
 
 
 def test_the_compiler_is_noticed():
     seen = []
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: (seen.append(private.is_inside_compiler()), graph)[1])(ONES)
-    assert [*seen, private.is_inside_compiler()] == [True, False]
+    torch.compile(
+        lambda x: x + 1, backend=lambda graph, _: (seen.append(torch_private.is_inside_compiler()), graph)[1]
+    )(ONES)
+    assert [*seen, torch_private.is_inside_compiler()] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -102,4 +106,4 @@ def test_the_compiler_is_noticed():
     ids=["plain", "parameter", "wrapper", "zeros"],
 )
 def test_tensors_without_memory_are_noticed(tensor, want):
-    assert private.lack_memory([ONES, tensor]) == want
+    assert torch_private.lack_memory([ONES, tensor]) == want

@@ -16,7 +16,7 @@ import torch
 import pure_embed as pe
 from helpers import MODES, address, assert_close, assert_same, copied, descend, leaves, one_table, random_bags, tree_map
 from pure_embed._history import snapshot
-from pure_embed_kernels import torch_private as private
+from pure_embed_kernels import torch_private
 
 
 def fresh(rows=1000, device="cpu"):
@@ -174,7 +174,7 @@ def test_the_logs_behind_a_held_state_are_bounded():
     for _ in range(300):
         state = descend(state, {"f": torch.randint(20_000, (200,))})
         places.add(address(state))
-    logs = sum(each.undo.log.size(0) for each in snapshot.path_to_root(first._buffers[0])[:-1])
+    logs = sum(each.undo.record.logs[0].size for each in snapshot.path_to_root(first._buffers[0]).snapshots)
     assert len(places) == 2
     assert 0.2 * before.nbytes < logs < 0.3 * before.nbytes
     assert_close(first.table("t"), before, 0)
@@ -182,7 +182,7 @@ def test_the_logs_behind_a_held_state_are_bounded():
 
 def test_a_dropped_state_is_freed_without_the_collector():
     old, new, _ = old_and_new()
-    undo = weakref.ref(old._buffers[0].undo)
+    undo = weakref.ref(old._buffers[0].undo.record)
     gc.disable()
     try:
         del old
@@ -192,12 +192,24 @@ def test_a_dropped_state_is_freed_without_the_collector():
     assert new.step == 1
 
 
+def test_reading_an_old_leaf_and_then_stepping_it_keeps_the_states_that_depend_on_it():
+    first = fresh()
+    branch, _ = descend(first, some_ids()), descend(first, some_ids())
+    want = copied(pe.freeze(branch))
+    first.table("t")
+    descend(first, some_ids())
+    copied(first)
+    descend(first, some_ids())
+    assert_same(pe.freeze(branch), want)
+
+
 def test_a_long_chain_reads_and_frees_without_recursion():
     first = state = one_table(torch.zeros(2_000_000, 8))
     ids, grads = pe.pack(first, {"f": torch.tensor([0])}), {"f": torch.ones(1, 8)}
     for _ in range(12_000):
         state = pe.update(state, ids, grads)
-    assert len(snapshot.path_to_root(first._buffers[0])) == 12_001
+    length = len(snapshot.path_to_root(first._buffers[0]).snapshots)
+    assert length == 12_000
     assert not leaves(first)[0].any()
     assert_close(state.table("t")[0], [-12_000] * 8)
 
@@ -228,9 +240,11 @@ def test_a_table_may_be_its_own_gradient():
 
 
 def test_a_view_made_between_the_count_and_the_swap_is_safe(monkeypatch):
-    emb, views, swap = fresh(), [], private.swap
+    emb, views, swap = fresh(), [], torch_private.swap
     before = emb.table("t").clone()
-    monkeypatch.setattr(private, "swap", lambda a, *rest: (views.append(a[:]) if not views else None, swap(a, *rest)))
+    monkeypatch.setattr(
+        torch_private, "swap", lambda a, *rest: (views.append(a[:]) if not views else None, swap(a, *rest))
+    )
     descend(emb, {"f": torch.arange(1000)})
     assert_close(views[0], before, 0)
     assert_close(emb.table("t"), before, 0)

@@ -12,7 +12,7 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initial
 
 import pure_embed as pe
 from helpers import ROOT, assert_same, copied, descend, leaves, tree_map
-from pure_embed._history import records as links
+from pure_embed._history import records
 
 ROWS = 8
 IDS = st.lists(st.integers(0, ROWS - 1), min_size=3, max_size=3).map(lambda x: dict.fromkeys("fg", torch.tensor(x)))
@@ -59,8 +59,8 @@ def interrupted_at(line):
     finally:
         sys.settrace(None)
         # Unlike a signal, a tracer can fire between the body of a `with` and its exit.
-        while links.LOCK._is_owned():
-            links.LOCK.release()
+        while records.LOCK._is_owned():
+            records.LOCK.release()
         torch._C._set_grad_enabled(True)
 
 

@@ -68,7 +68,7 @@ def test_tables_freeze_and_thaw(device):
 def test_a_frozen_table_is_not_sorted_or_logged():
     emb = one_table(torch.rand(99, 5), frozen=True)
     descend(emb, {"f": torch.arange(99)})
-    assert emb._buffers[0].undo.log.capacity == 0
+    assert emb._buffers[0].undo.record.logs[0].capacity == 0
 
 
 def test_global_decay_equals_decaying_every_row_every_step(device):

@@ -1,39 +1,56 @@
-"""Finds the kernels for a call."""
+"""Finds the kernels of a device."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .call.layout import Group
+from .call.backend import Backend
+from .call.layout import Group, kept_with_group
 from .torch_private import flattened
 
-# The package of kernels for each type of device. Each is slow to import, so that waits for its first use.
-BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}
+
+# Numba and Triton are slow to import, so each waits for its first use.
+def cpu_kernels(group: Group, device: torch.device) -> Backend:
+    from .cpu.backend import CpuBackend
+
+    return CpuBackend(group, device)
 
 
-@functools.cache
-def _imported(name: str) -> Any:
-    return importlib.import_module(f"{__package__}.{name}")
+def cuda_kernels(group: Group, device: torch.device) -> Backend:
+    from .cuda.backend import CudaBackend
 
+    return CudaBackend(group, device)
+
+
+Binder = Callable[[Group, torch.device], Backend]
+BACK_ENDS: dict[str, Binder] = {"cpu": cpu_kernels, "cuda": cuda_kernels}
 
 _type_of = functools.cache(operator.attrgetter("type"))  # torch takes a microsecond to work it out
 
 
-def of_device(device: torch.device) -> Any:
-    return _imported(BACK_ENDS[_type_of(device)])
+def has_kernels(device: torch.device) -> bool:
+    return _type_of(device) in BACK_ENDS
 
 
-def of_group(group: Group, device: torch.device) -> Any:
-    return _imported("sharded" if group.sharding else BACK_ENDS[_type_of(device)])
+def device_backend(group: Group, device: torch.device) -> Backend:
+    """For a group whose tables are whole in this process."""
+    return bound(group, BACK_ENDS[_type_of(device)], device)
+
+
+@kept_with_group
+def bound(group: Group, bind: Binder, device: torch.device) -> Backend:
+    return bind(group, device)
 
 
 def joiner(like: Sequence[Tensor]) -> Callable[[list[Tensor]], Tensor]:
     """What puts ids with the sizes and dtypes of `like` end to end. The first of them is int64."""
-    return _imported("cpu.join").Join(like) if like[0].is_cpu and set(map(type, like)) == {Tensor} else flattened
+    if not like[0].is_cpu or set(map(type, like)) != {Tensor}:
+        return flattened
+    from .cpu.join import Join
+
+    return Join(like)

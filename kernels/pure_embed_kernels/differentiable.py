@@ -1,57 +1,69 @@
-"""The reference path behind the signatures of the fused operators."""
+"""The reference path behind the signatures of the operators. It takes packed ids, and gradients by feature."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from . import ops
-from .call.layout import STEP
-from .call.operands import Operands, split, split_by_feature
+from .call.counters import STEP
+from .call.encoding import parse
+from .call.operands import Operands, split
 from .reference import step
 from .reference.locate import Located
 
 
-def located_calls(
-    layout: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor
-) -> Iterator[tuple[Operands, Located]]:
-    for i, call in enumerate(split(layout, buffers, operands, counters)):
-        yield call, Located(*ops.locate(layout, i, call.ids))
+class _LocatedCall(NamedTuple):
+    call: Operands
+    located: Located
+    grads: slice
+
+
+def _by_group(
+    text: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor
+) -> Iterator[_LocatedCall]:
+    layout = parse(text)
+    for index, call in enumerate(split(layout, buffers, operands, counters)):
+        yield _LocatedCall(call, Located(*ops.locate(text, index, call.ids)), layout.spans[index].grads)
 
 
 def lookup(
-    layout: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
+    text: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
 ) -> list[Tensor]:
-    calls = located_calls(layout, buffers, operands, counters)
-    return [step.lookup(call, located, count) for (call, located), count in zip(calls, bags, strict=True)]
+    groups = _by_group(text, buffers, operands, counters)
+    return [step.lookup(call, located, count) for (call, located, _), count in zip(groups, bags, strict=True)]
 
 
 def update(
-    layout: str,
+    text: str,
     buffers: Sequence[Tensor],
     operands: Sequence[Tensor],
     counters: Tensor,
     grads: Sequence[Tensor],
     where: Tensor | None,
 ) -> list[Tensor]:
-    calls, results = list(located_calls(layout, buffers, operands, counters)), []
-    for (call, located), its_grads in zip(calls, split_by_feature(layout, grads), strict=True):
-        results += step.update(call, located, its_grads, where)
-        counters = step.count_faults(call.group, counters, located.faults)
-    return [*results, counters.select_scatter(counters[STEP] + (1 if where is None else where), 0, STEP)]
+    results = []
+    new_counters = counters
+    for call, located, own in _by_group(text, buffers, operands, counters):
+        results += step.update(call, located, grads[own], where)
+        new_counters = step.count_faults(call.group, new_counters, located.faults)
+    next_step = counters[STEP] + (1 if where is None else where)
+    return [*results, new_counters.select_scatter(next_step, 0, STEP)]
 
 
 def row_sums(
-    layout: str,
+    text: str,
     buffers: Sequence[Tensor],
     operands: Sequence[Tensor],
     counters: Tensor,
     grads: Sequence[Tensor],
     squares: bool,
 ) -> list[Tensor]:
-    calls, results = list(located_calls(layout, buffers, operands, counters)), []
-    for (call, located), its_grads in zip(calls, split_by_feature(layout, grads), strict=True):
-        results += step.row_sums(call, located, its_grads, squares)
-        counters = step.count_faults(call.group, counters, located.faults)
-    return [*results, counters]
+    results = []
+    new_counters = counters
+    for call, located, own in _by_group(text, buffers, operands, counters):
+        results += step.row_sums(call, located, grads[own], squares)
+        new_counters = step.count_faults(call.group, new_counters, located.faults)
+    return [*results, new_counters]

@@ -82,7 +82,7 @@ def joined_flat(tensors: list[Tensor], count: int, dtype: torch.dtype) -> Tensor
     return torch.cat([x.reshape(-1) for x in tensors], out=recycled((count,), dtype, tensors[0].device))
 
 
-def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+def device_constant(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Numbers from the host as a tensor on `device`, without waiting for the device."""
     with torch.inference_mode(False):
         return send(torch.tensor(values, dtype=dtype, device=CPU), device)

@@ -131,5 +131,7 @@ def plain_torch() -> Iterator[None]:
         torch._C._DisableFuncTorch(),
         torch.inference_mode(False),
         torch.no_grad(),
+        # Inside `__torch_dispatch__` this is off, and then a view would not share its base's count of writes.
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
     ):
         yield

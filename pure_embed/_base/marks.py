@@ -15,39 +15,46 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
-_opaque: list[Callable[..., Any]] = []
+_not_yet_allowed: list[Callable[..., Any]] = []
+_preparations: list[Callable[[], None]] = []
 
 
-def constant(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+def static(function: F) -> F:
+    """The tracer calls `function` once, and fixes its result in the graph.
+
+    This is `torch.compiler.assume_constant_result`, which would import the compiler.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-@constant
+@static
 def is_exporting() -> bool:
     """Asked outside the tracer, which in torch 2.11 says yes under torch.compile too."""
     return torch.compiler.is_exporting()
 
 
-@constant
+def before_tracing(prepare: Callable[[], None]) -> Callable[[], None]:
+    """Has `prepare` called whenever the tracer is about to meet an `opaque` function."""
+    _preparations.append(prepare)
+    return prepare
+
+
+@static
 def _meet_compiler() -> None:
-    # Inductor's disk cache does not know of lowerings: a graph once compiled without ours would keep copying.
-    from .._history import lowering as _lowering
-
-    _lowering.has_traced.set()
-
-    while _opaque:
-        torch.compiler.allow_in_graph(_opaque.pop())
+    for prepare in _preparations:
+        prepare()
+    while _not_yet_allowed:
+        torch.compiler.allow_in_graph(_not_yet_allowed.pop())
 
 
 def opaque(function: F) -> F:
     """The tracer records a call of `function`, and only the operations that it runs reach the compiler."""
-    _opaque.append(function)
+    _not_yet_allowed.append(function)
     hidden = [function]  # the tracer decides what a function is when it first loads it
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: object) -> object:
         if is_dynamo_compiling():
             _meet_compiler()
         return hidden[0](*arguments)

@@ -37,3 +37,16 @@ def as_number(value: Any, what: str, device: torch.device, dtype: torch.dtype = 
         value = value.item()
     # A product keeps a float symbolic in a trace, where `torch.full` would fix its value.
     return torch.ones((), dtype=dtype, device=device) * value
+
+
+def as_condition(where: object, device: torch.device) -> Tensor | None:
+    """An update's `where` as a boolean of no axes on `device`."""
+    if where is None:
+        return None
+    if isinstance(where, bool):
+        return torch.full((), where, device=device)
+    if not isinstance(where, Tensor) or where.dtype != torch.bool or where.numel() != 1:
+        raise TypeError(f"`where` must be a tensor of one boolean, not {described(where)}.")
+    if where.device != device:
+        raise ValueError(f"`where` is on {where.device}, but the state is on {device}.")
+    return where.reshape(()) if where.dim() else where

@@ -32,7 +32,7 @@ def node(*, static: tuple[str, ...] = ()) -> Callable[[type[T]], type[T]]:
     """Makes a class a frozen dataclass and a pytree. The `static` fields come first, and are no leaves."""
 
     def register(cls: Any) -> Any:
-        cls = dataclasses.dataclass(frozen=True, eq=False, repr="__repr__" not in vars(cls))(cls)
+        cls = dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
         names = tuple(field.name for field in dataclasses.fields(cls))[len(static) :]
 
         def flatten(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from pure_embed_kernels.reference.primitives import PRIMITIVES, run_body
 from pure_embed_kernels.rules.program import Node, evaluate
 
+from .._optim.method import title_of
 from .spec import Bucket, DenseSpec
 
 
@@ -22,7 +23,7 @@ def apply_rule(
 
     def read(source: Node) -> Tensor:
         if source.op == "hyper":
-            return values[spec.method.hyper[int(source.value) - 1]]
+            return values[spec.mode.hyper[int(source.value) - 1]]
         return (step + 1).double() if source.op == "step" else torch.full_like(step, source.value, dtype=torch.float64)
 
     def for_rows(number: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def apply_rule(
     except RuntimeError as error:
         if complex_names := [name for name, value in values.items() if value.is_complex()]:
             raise TypeError(
-                f"{spec.method.name} compares its {' or '.join(complex_names)}, which must be real."
+                f"{title_of(spec.mode)} compares its {' or '.join(complex_names)}, which must be real."
             ) from error
         raise
     return [_stored_like(after, before, spec, bucket) for after, before in zip(new, old, strict=True)]

@@ -13,7 +13,7 @@ from pure_embed_kernels import ops
 from pure_embed_kernels.torch_private import is_tracked, pytree
 
 from .._base.interning import interned
-from .._optim.method import Method, programs
+from .._optim.method import Mode, Serving, programs, title_of
 
 _FUSED_LEAVES = 16
 _EXACT_OPERATIONS = ("add", "sub", "mul", "neg")
@@ -47,11 +47,14 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 class DenseSpec:
-    def __init__(self, key: str, structure: Any, leaves: tuple[Leaf, ...], method: Method) -> None:
-        self.key, self.structure, self.leaves, self.method = key, structure, leaves, method
-        self.rule = rule = programs(method)[1]
-        reduces = dict(method.options)["rowwise"] if rule is None else rule.reduces
-        self.is_rowwise = rowwise = reduces or not all(slot.wide for slot in method.slots)
+    def __init__(self, key: str, structure: pytree.TreeSpec, leaves: tuple[Leaf, ...], mode: Mode) -> None:
+        self.key = key
+        self.structure = structure
+        self.leaves = leaves
+        self.mode = mode
+        self.rule = rule = programs(mode)[1]
+        reduces = mode.rowwise if isinstance(mode, Serving) else rule is not None and rule.reduces
+        self.is_rowwise = rowwise = reduces or not all(slot.wide for slot in mode.slots)
         members: dict[tuple[torch.dtype, int], list[int]] = {}
         for index, leaf in enumerate(leaves):
             self._check_storable(leaf)
@@ -66,9 +69,9 @@ class DenseSpec:
             return
         nodes = (*self.rule.prelude.nodes, *self.rule.body.nodes)
         exact = all(node.op in _EXACT_OPERATIONS if node.args else node.value % 1 == 0 for node in nodes)
-        if leaf.dtype == torch.bool or (is_integer(leaf.dtype) and (not exact or self.method.schedule)):
+        if leaf.dtype == torch.bool or (is_integer(leaf.dtype) and (not exact or self.mode.schedule)):
             raise TypeError(
-                f"Parameter {leaf.path} is {leaf.dtype}, which cannot store what {self.method.name} computes."
+                f"Parameter {leaf.path} is {leaf.dtype}, which cannot store what {title_of(self.mode)} computes."
             )
 
     def skeleton(self) -> Any:
@@ -81,7 +84,7 @@ class DenseSpec:
         def new(bucket: Bucket, wide: bool, dtype: torch.dtype) -> Tensor:
             return torch.empty((*members, sum(bucket.rows), bucket.columns if wide else 1), dtype=dtype, device=device)
 
-        slots = (tuple(new(each, slot.wide, each.compute_dtype) for each in self.buckets) for slot in self.method.slots)
+        slots = (tuple(new(each, slot.wide, each.compute_dtype) for each in self.buckets) for slot in self.mode.slots)
         return tuple(new(bucket, True, bucket.dtype.to_real()) for bucket in self.buckets), *slots
 
     def flatten(self, bucket: Bucket, leaves: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -110,7 +113,7 @@ class DenseSpec:
 DENSE_SPECS: dict[str, DenseSpec] = {}
 
 
-def intern_dense(skeleton: Any, leaves: tuple[Leaf, ...], method: Method) -> DenseSpec:
+def intern_dense(skeleton: Any, leaves: tuple[Leaf, ...], mode: Mode) -> DenseSpec:
     """The one spec for this description. `skeleton` is any pytree of the parameters' structure."""
     structure = pytree.tree_structure(skeleton)
-    return interned(DENSE_SPECS, (structure, leaves, method), lambda key: DenseSpec(key, structure, leaves, method))
+    return interned(DENSE_SPECS, (structure, leaves, mode), lambda key: DenseSpec(key, structure, leaves, mode))

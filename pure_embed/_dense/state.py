@@ -14,19 +14,18 @@ from torch import Tensor
 
 from pure_embed_kernels.torch_private import is_transformed, pytree
 
-from .._base import sheets as _display
 from .._base.errors import described, unknown
-from .._base.marks import constant, making_leaves, opaque
-from .._base.numbers import as_number, is_complex
+from .._base.marks import making_leaves, opaque, static
+from .._base.numbers import as_condition, as_number, is_complex
+from .._base.sheets import ROWS_SHOWN, Displayed, Sheet, is_readable, printable, state_title, value_range, with_rest
 from .._base.tree import Movable, node
-from .._optim.method import Optimizer, require_trainable, schedule_factor
-from .._tables.paths import condition
+from .._optim.method import Optimizer, require_trainable, schedule_factor, title_of
 from .rule import apply_rule
 from .spec import DENSE_SPECS, Leaf, intern_dense, is_integer
 
 
 @node(static=("_key",))
-class Dense(Movable):
+class Dense(Movable, Displayed):
     """Dense parameters with their optimizer slots and hyperparameters: an immutable pytree, made by `dense.init`."""
 
     _key: str
@@ -45,7 +44,7 @@ class Dense(Movable):
         spec = DENSE_SPECS[self._key]
         return {
             name: pytree.tree_unflatten(_views(self._key, buffers, wide), spec.structure)
-            for (name, wide), buffers in zip(spec.method.slots, self._buffers[1:], strict=True)
+            for (name, wide), buffers in zip(spec.mode.slots, self._buffers[1:], strict=True)
         }
 
     @property
@@ -54,7 +53,7 @@ class Dense(Movable):
         spec = DENSE_SPECS[self._key]
         values = [value.clone().unbind(-1) for value in self._hyper]
         trees = [each[0] if len(each) == 1 else pytree.tree_unflatten(each, spec.structure) for each in values]
-        return dict(zip(spec.method.hyper, trees, strict=True))
+        return dict(zip(spec.mode.hyper, trees, strict=True))
 
     @property
     def step(self) -> Tensor:
@@ -63,13 +62,19 @@ class Dense(Movable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         spec = DENSE_SPECS[self._key]
-        return _unpickle, ((spec.skeleton(), spec.leaves, spec.method), self._buffers, self._hyper, self._step)
+        return _unpickle, ((spec.skeleton(), spec.leaves, spec.mode), self._buffers, self._hyper, self._step)
 
-    def __repr__(self) -> str:
-        return _display.as_text(_display.of_dense(self))
-
-    def _repr_html_(self) -> str:
-        return _display.as_html(_display.of_dense(self))
+    def _sheets(self) -> list[Sheet]:
+        spec = DENSE_SPECS[self._key]
+        if not is_readable(self):
+            return [Sheet(f"Dense of {len(spec.leaves)} tensors")]
+        hyper = [f"{name}={value_range(value)}" for name, value in zip(spec.mode.hyper, self._hyper, strict=True)]
+        title = f"{state_title('Dense', self._step, self._buffers)}: {title_of(spec.mode)}, {', '.join(hyper)}"
+        rows: list[tuple[str, ...]] = [
+            (printable(leaf.path), str(list(leaf.shape)), str(leaf.dtype).removeprefix("torch."))
+            for leaf in spec.leaves[:ROWS_SHOWN]
+        ]
+        return [Sheet(title, ("parameter", "shape", "dtype"), with_rest(rows, len(spec.leaves)))]
 
 
 def _unpickle(description: tuple[Any, ...], *leaves: Any) -> Dense:
@@ -124,9 +129,9 @@ def with_hyper(state: Dense, values: Mapping[str, Any]) -> Dense:
     return Dense(state._key, state._buffers, tuple(hyper), state._step)
 
 
-@constant
+@static
 def _column(key: str, name: str) -> int:
-    names = DENSE_SPECS[key].method.hyper
+    names = DENSE_SPECS[key].mode.hyper
     if name not in names:
         raise unknown("hyperparameter", name, names, " of the dense parameters")
     return names.index(name)
@@ -178,15 +183,15 @@ def _update(
     where: Any,
 ) -> tuple[list[list[Tensor]], Tensor]:
     spec = DENSE_SPECS[key]
-    require_trainable(spec.method)
+    require_trainable(spec.mode)
     if step.dim():
         raise ValueError("This state is a stack of states. Call it under torch.func.vmap, or `pe.unstack` it.")
     for leaf, grad in zip(spec.leaves, grads, strict=True):
         _check_gradient(leaf, grad, step.device)
     with making_leaves():
-        where, named = condition(where, step), dict(zip(spec.method.hyper, hyper, strict=True))
-        if spec.method.schedule:
-            named["lr"] = named["lr"] * schedule_factor(spec.method, step)
+        where, named = as_condition(where, step.device), dict(zip(spec.mode.hyper, hyper, strict=True))
+        if spec.mode.schedule:
+            named["lr"] = named["lr"] * schedule_factor(spec.mode.schedule, step)
         results: list[list[Tensor]] = [[] for _ in buffers]
         for index, bucket in enumerate(spec.buckets):
             old = [each[index] for each in buffers]

@@ -1,102 +1,105 @@
-"""Who depends on which leaf, and how much memory their logs hold."""
+"""What an update leaves behind for the states before it, and how much memory that holds."""
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import weakref
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from torch import Tensor
-
-from pure_embed_kernels.torch_private import version
+from torch import Tensor, UntypedStorage
 
 # Held while a leaf changes hands, and until its rows are written.
 LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
-BROKEN = -1
-_SNAPSHOT_BYTES = 1024  # the Python objects round a log
+_RECORD_BYTES = 1024  # the Python objects of a record and its snapshots
+_LEDGER = "pure_embed_ledger"
 
 
 class Log(Protocol):
-    def entries(self, buffer: int) -> tuple[Tensor, Tensor]: ...
-    def size(self, buffer: int) -> int: ...
+    @property
+    def size(self) -> int:
+        """In bytes."""
+
+    def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
+        """The numbers of some rows, and what a buffer held in them."""
 
 
-class Rows(NamedTuple):
+class SavedRows(NamedTuple):
     """A log of one buffer, made when time is turned back."""
 
     numbers: Tensor
     values: Tensor
 
+    @property
+    def size(self) -> int:
+        return self.numbers.nbytes + self.values.nbytes
+
     def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
         return self
 
-    def size(self, buffer: int) -> int:
-        return self.numbers.nbytes + self.values.nbytes
-
 
 class Ledger:
-    """The bytes of the live logs against one buffer. Its callbacks are built-in, so they cannot swallow a Ctrl-C."""
+    """Counts the bytes of the live records against some memory.
 
-    __slots__ = ("freed", "sizes", "total")
+    It hears of a record's death through a built-in callback, as one in Python could swallow a Ctrl-C.
+    """
+
+    __slots__ = ("dead", "sizes", "total")
 
     def __init__(self) -> None:
-        self.sizes: dict[weakref.ref[Undo], int] = {}
-        self.freed: list[weakref.ref[Undo]] = []
+        self.sizes: dict[weakref.ref[Record], int] = {}
+        self.dead: list[weakref.ref[Record]] = []
         self.total = 0
 
-    def add(self, undo: Undo) -> None:
-        size = self.sizes[weakref.ref(undo, self.freed.append)] = undo.log.size(undo.buffer) + _SNAPSHOT_BYTES
+    def charge(self, record: Record, size: int) -> None:
+        reference = weakref.ref(record, self.dead.append)
+        self.sizes[reference] = self.sizes.get(reference, 0) + size
         self.total += size
 
     def live_bytes(self) -> int:
-        while self.freed:
-            self.total -= self.sizes.pop(self.freed.pop(), 0)
+        """0 only if no snapshot depends on the memory."""
+        while self.dead:
+            self.total -= self.sizes.pop(self.dead.pop(), 0)
         return self.total
 
 
-class Link:
-    """Joins a leaf to the snapshots that are logs against it, and lives as long as one of them does."""
-
-    __slots__ = ("__weakref__", "leaf", "ledger", "version")
-
-    def __init__(self, leaf: Tensor, ledger: Ledger) -> None:
-        self.leaf, self.ledger, self.version = leaf, ledger, version(leaf)
-        # Not an attribute of the leaf, which would be pickled with it.
-        _links[id(leaf)] = weakref.ref(self, functools.partial(_links.pop, id(leaf)))
-
-    def is_intact(self) -> bool:
-        return self.version == version(self.leaf)
+def ledger_of(storage: UntypedStorage) -> Ledger | None:
+    return getattr(storage, _LEDGER, None)
 
 
-class Undo:
-    """What a snapshot is: a newer leaf, and the rows in which it differs from that."""
-
-    __slots__ = ("__weakref__", "buffer", "link", "log")
-
-    def __init__(self, link: Link, log: Log, buffer: int) -> None:
-        self.link, self.log, self.buffer = link, log, buffer
-        link.ledger.add(self)
+def set_ledger(storage: UntypedStorage, ledger: Ledger) -> None:
+    """On the storage, because that stays when the memory changes hands, and its attributes are never pickled."""
+    setattr(storage, _LEDGER, ledger)
 
 
-_links: dict[int, weakref.ref[Link]] = {}
+class Record:
+    """The old rows of one group's buffers, for one update or one `scan`. It lives as long as a snapshot needs it."""
+
+    __slots__ = ("__weakref__", "ledgers", "logs")
+
+    def __init__(self, ledgers: Sequence[Ledger]) -> None:
+        self.ledgers = ledgers
+        self.logs: list[Log] = []  # the oldest first
+        for ledger in ledgers:
+            ledger.charge(self, _RECORD_BYTES)
+
+    def add(self, log: Log) -> None:
+        self.logs.append(log)
+        for ledger in self.ledgers:
+            ledger.charge(self, log.size)
+
+    def entries(self, buffer: int) -> list[tuple[Tensor, Tensor]]:
+        """In the order in which they must be put back."""
+        return [log.entries(buffer) for log in reversed(self.logs)]
 
 
-def link_to(leaf: Tensor) -> Link | None:
-    """The link of the snapshots that depend on `leaf`, unless a write to the leaf has cut them off."""
-    reference = _links.get(id(leaf))
-    link = None if reference is None else reference()
-    if link is None or link.is_intact():
-        return link
-    link.version = BROKEN
-    return None
+class Undo(NamedTuple):
+    """What a snapshot is: a newer leaf, and the record of the rows in which it differs from that."""
 
-
-def restamping(leaf: Tensor, successor: Tensor) -> tuple[tuple[Any, ...], ...]:
-    """The calls that keep `leaf`'s link intact when it swaps with `successor`, whose count of writes it then has."""
-    link = link_to(leaf)
-    return () if link is None else ((setattr, link, "version", version(successor)),)
+    newer: Tensor
+    record: Record
+    buffer: int  # which of the record's

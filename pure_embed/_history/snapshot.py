@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import torch_private as private
+from pure_embed_kernels import torch_private
 from pure_embed_kernels.memory import duplicate
 from pure_embed_kernels.torch_private import pytree
 
-from .records import LOCK, Undo, restamping
+from .records import LOCK, Record, Undo, set_ledger
 
 DONATED = (
     "This state was donated to a step made with pe.jit(..., donate=True), which wrote over its tables. "
@@ -28,17 +28,18 @@ _READ_ONLY = "The tensors of an earlier state cannot be modified in place. Clone
 class Snapshot(Tensor):
     """Reads as the tensor that it was. The first operation on it rebuilds that from the logs."""
 
-    undo: Undo | None = None
+    undo: Undo | None = None  # None once it is rebuilt, or if it was donated and no other snapshot needs it
+    version = 0  # the count of in-place writes that its memory had
     whole: Tensor | None = None  # once rebuilt
     alias: Tensor | None = None  # of `whole`: as the memory is seen twice, no compiled update takes it from here
     donated = False
 
-    __torch_function__ = private.NO_TORCH_FUNCTION
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if pytree.tree_any(is_snapshot, private.written_arguments(operation, args, kwargs)):
+        if pytree.tree_any(is_snapshot, torch_private.written_arguments(operation, args, kwargs)):
             raise RuntimeError(_READ_ONLY)
         args, kwargs = pytree.tree_map(lambda x: x.rebuilt if is_snapshot(x) else x, (args, kwargs))
         return operation(*args, **kwargs)
@@ -50,12 +51,13 @@ class Snapshot(Tensor):
         alias = getattr(self, "alias", None)
         if alias is not None:
             return alias
-        with LOCK, private.plain_torch():
+        with LOCK, torch_private.plain_torch():
             if not is_snapshot(self):  # another thread has just brought it back
                 return self.detach()
             if self.alias is None:
-                whole = _rebuild(self)
-                self.whole, self.alias, self.undo = whole, whole.detach(), None
+                self.whole = _rebuild(self)
+                self.alias = self.whole.detach()
+                self.undo = None
             return self.alias
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -63,7 +65,7 @@ class Snapshot(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Tensor:
-        snapshot = private.hollow_like(Snapshot, inner["rebuilt"])
+        snapshot = torch_private.hollow_like(Snapshot, inner["rebuilt"])
         snapshot.whole = snapshot.alias = inner["rebuilt"]
         return snapshot
 
@@ -77,20 +79,51 @@ class Snapshot(Tensor):
         return f"<donated tensor of shape {list(self.shape)}>" if self.donated else repr(self.rebuilt)
 
 
-def is_snapshot(tensor: Any) -> bool:
+def is_snapshot(tensor: object) -> bool:
     return isinstance(tensor, Snapshot)
 
 
-def path_to_root(leaf: Any) -> list[Any]:
-    """`leaf`, the leaf that it is a log against, and so on to the first that has all its rows."""
-    path = [leaf]
-    while is_snapshot(leaf) and leaf.whole is None:
+def take_memory(leaf: Tensor, record: Record | None, buffer: int, donated: bool = False) -> Tensor | None:
+    """Turns `leaf` into a snapshot, and returns the tensor that now has its memory.
+
+    If another thread has just made a view of it, it stays as it is, and the result is None.
+    """
+    newer = torch_private.hollow_like(Snapshot, leaf)
+    # These attributes pass to `leaf` in the swap.
+    newer.version = torch_private.version(leaf)
+    newer.donated = donated
+    if record is not None:
+        newer.undo = Undo(newer, record, buffer)
+    torch_private.swap(leaf, newer)
+    if torch_private.is_seen_elsewhere(newer):
+        torch_private.swap(leaf, newer)
+        newer.undo = None  # which is a cycle now
+        return None
+    return newer
+
+
+class Lineage(NamedTuple):
+    snapshots: list[Snapshot]  # each is a log against the next, and the last against the root
+    root: Tensor  # which has all its rows: a plain tensor, or a snapshot that has been rebuilt
+
+
+def path_to_root(leaf: Tensor) -> Lineage:
+    snapshots = []
+    while isinstance(leaf, Snapshot) and leaf.whole is None:
         if leaf.undo is None:
             raise RuntimeError(DONATED)
-        if not leaf.undo.link.is_intact():
+        if leaf.version != _version_of(leaf.undo.newer):
             raise RuntimeError(_OVERWRITTEN)
-        path.append(leaf := leaf.undo.link.leaf)
-    return path
+        snapshots.append(leaf)
+        leaf = leaf.undo.newer
+    return Lineage(snapshots, leaf)
+
+
+def _version_of(leaf: Tensor) -> int:
+    """The count of writes goes with the memory, and kernels do not raise it. So only a user's write changes it."""
+    if not isinstance(leaf, Snapshot):
+        return torch_private.version(leaf)
+    return leaf.version if leaf.whole is None else torch_private.version(leaf.whole)
 
 
 def as_rows(buffer: Tensor) -> Tensor:
@@ -105,25 +138,31 @@ def put_rows(buffer: Tensor, numbers: Tensor, values: Tensor) -> None:
 
 
 def _rebuild(snapshot: Snapshot) -> Tensor:
-    *older, root = path_to_root(snapshot)
-    whole = duplicate(root.whole if is_snapshot(root) else root)
-    for each in reversed(older):
-        put_rows(whole, *each.undo.log.entries(each.undo.buffer))
+    """A copy that can stand in for the memory that `snapshot` had, for the older snapshots that depend on it."""
+    snapshots, root = path_to_root(snapshot)
+    whole = duplicate(root.whole if isinstance(root, Snapshot) and root.whole is not None else root)
+    for each in reversed(snapshots):
+        assert each.undo is not None
+        for numbers, values in each.undo.record.entries(each.undo.buffer):
+            put_rows(whole, numbers, values)
+    whole = whole.data  # with no write counted
+    torch.autograd.graph.increment_version([whole] * snapshot.version)
+    if snapshot.undo is not None:
+        set_ledger(whole.untyped_storage(), snapshot.undo.record.ledgers[0])
     return whole
 
 
-def settle(leaf: Any) -> None:
+def settle(leaf: Tensor) -> None:
     """Makes a snapshot a plain tensor again, with memory of its own."""
-    with LOCK, private.plain_torch():
-        if is_snapshot(leaf):
-            plain = leaf.rebuilt.detach().requires_grad_(leaf.requires_grad)
-            private.swap(leaf, plain, *restamping(leaf, plain))
+    with LOCK, torch_private.plain_torch():
+        if isinstance(leaf, Snapshot):
+            torch_private.swap(leaf, leaf.rebuilt.detach().requires_grad_(leaf.requires_grad))
 
 
 def _settling(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         # The compiler calls some of these while it describes an input, which must not change class then.
-        if type(self) is Snapshot and not private.is_inside_compiler():
+        if type(self) is Snapshot and not torch_private.is_inside_compiler():
             settle(self)
         return getattr(Tensor, name)(self, *args, **kwargs)
 

@@ -13,16 +13,21 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
-from pure_embed_kernels.rules import builtin as rules
+from torch import Tensor
+
+from pure_embed_kernels.rules.builtin import globally_decayed
 from pure_embed_kernels.torch_private import pytree
 
-from .method import Method, Optimizer, Schedule, Slot, programs
+from .method import Method, Optimizer, Rule, Schedule, Slot, programs
+from .rules import BUILT_IN_RULES
 
 # A number or a tensor of one number. For dense parameters, also a pytree of those with one for each leaf.
 Hyper: TypeAlias = Any
 
 _MAY_BE_NEGATIVE = ("half_life", "adjustment_step")
 _ACCUMULATOR, _LAST_STEP, _COUNT = Slot("accumulator", False), Slot("last_step", False), Slot("count", False)
+_MOMENTS = [Slot("first_moment", True), Slot("second_moment", True)]
+_PARTIAL_MOMENTS = [Slot("first_moment", True), Slot("second_moment", False)]
 
 
 class _Common(TypedDict, total=False):
@@ -32,12 +37,12 @@ class _Common(TypedDict, total=False):
 
 def _optimizer(
     name: str,
-    rule: Callable[..., Any],
     hyper: dict[str, Hyper],
     slots: Sequence[Slot],
     common: Mapping[str, Any],
     *,
-    read: Callable[..., Any] | None = None,
+    own_rule: Rule | None = None,
+    read: Callable[..., Tensor] | None = None,
     start: float = 0.0,
     **options: Any,
 ) -> Optimizer:
@@ -52,9 +57,11 @@ def _optimizer(
         raise TypeError(f"The schedule of {name}() must be a function of the step, not {schedule!r}.")
     if common.get("max_gradient") is not None:
         hyper = hyper | {"max_gradient": common["max_gradient"]}
-    if getattr(rule, "__module__", None) == rules.__name__:
+    if own_rule is None:
         _check_ranges(name, hyper | {"initial_accumulator": start})
-    method = Method(name, rule, tuple(options.items()), tuple(hyper), tuple(slots), read, schedule)
+    method = Method(
+        name, own_rule or BUILT_IN_RULES[name], tuple(options.items()), tuple(hyper), tuple(slots), read, schedule
+    )
     return Optimizer(method, tuple(hyper.values()), start)
 
 
@@ -94,7 +101,7 @@ def sgd(
         raise ValueError("sgd(nesterov=True) needs a momentum.")
     hyper = {"lr": lr, "weight_decay": weight_decay} | ({} if momentum is None else {"momentum": momentum})
     slots = [] if momentum is None else [Slot("momentum", True)]
-    return _optimizer("sgd", rules.sgd, hyper, slots, common, nesterov=bool(nesterov))
+    return _optimizer("sgd", hyper, slots, common, nesterov=bool(nesterov))
 
 
 def adagrad(
@@ -107,7 +114,7 @@ def adagrad(
 ) -> Optimizer:
     """g ← g + λw; h ← h + g²; w ← w - lr·g/(√h + eps)."""
     hyper = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
-    return _optimizer("adagrad", rules.adagrad, hyper, [Slot("accumulator", True)], common, start=initial_accumulator)
+    return _optimizer("adagrad", hyper, [Slot("accumulator", True)], common, start=initial_accumulator)
 
 
 def rowwise_adagrad(
@@ -142,10 +149,9 @@ def rowwise_adagrad(
         slots.append(_LAST_STEP)
     elif start_step is not None or lower_bound is not None:
         raise ValueError("start_step and lower_bound apply only with decay='global'.")
-    read = rules.globally_decayed if decay == "global" else None
+    read = globally_decayed if decay == "global" else None
     return _optimizer(
         "rowwise_adagrad",
-        rules.rowwise_adagrad,
         hyper,
         slots,
         common,
@@ -177,7 +183,10 @@ def counter_adagrad(
         "adjustment_bound": adjustment_bound,
     }
     return _optimizer(
-        *("counter_adagrad", rules.counter_adagrad, hyper, [_ACCUMULATOR, _LAST_STEP, _COUNT], common),
+        "counter_adagrad",
+        hyper,
+        [_ACCUMULATOR, _LAST_STEP, _COUNT],
+        common,
         decay=_choice("decay", decay, "decoupled", "l2", "adagradw"),
         rate=_choice("rate", rate, None, "tail_up", "tail_down", "count"),
     )
@@ -198,16 +207,16 @@ def cowclip_adagrad(
     hyper = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "half_life": half_life}
     hyper |= {"norm_coefficient": norm_coefficient, "lower_bound": lower_bound}
     return _optimizer(
-        *("cowclip_adagrad", rules.cowclip_adagrad, hyper, [_ACCUMULATOR, _LAST_STEP, _COUNT], common),
+        "cowclip_adagrad",
+        hyper,
+        [_ACCUMULATOR, _LAST_STEP, _COUNT],
+        common,
         decay=_choice("decay", decay, "decoupled", "l2"),
     )
 
 
-def _adam_family(name: str, lr: Hyper, betas: Any, eps: Hyper, decay: Hyper, common: Any, *more: Slot) -> Optimizer:
-    rowwise = name.startswith("partial")
-    hyper = {"lr": lr, **split_betas(betas), "eps": eps, "weight_decay": decay}
-    slots = [Slot("first_moment", True), Slot("second_moment", not rowwise), *more]
-    return _optimizer(name, rules.adam, hyper, slots, common, rowwise=rowwise, trust=name.endswith("lamb"))
+def _adam_hyper(lr: Hyper, betas: Sequence[Hyper], eps: Hyper, weight_decay: Hyper) -> dict[str, Hyper]:
+    return {"lr": lr, **split_betas(betas), "eps": eps, "weight_decay": weight_decay}
 
 
 def adam(
@@ -223,7 +232,9 @@ def adam(
 
     The decay is AdamW's. With `rowwise_bias_correction`, t counts the updates of each row.
     """
-    return _adam_family("adam", lr, betas, eps, weight_decay, common, *([_COUNT] if rowwise_bias_correction else []))
+    hyper = _adam_hyper(lr, betas, eps, weight_decay)
+    slots = [*_MOMENTS, _COUNT] if rowwise_bias_correction else _MOMENTS
+    return _optimizer("adam", hyper, slots, common, rowwise=False, trust=False)
 
 
 def partial_rowwise_adam(
@@ -235,7 +246,8 @@ def partial_rowwise_adam(
     **common: Unpack[_Common],
 ) -> Optimizer:
     """`adam` with one v for each row, which averages mean(g²)."""
-    return _adam_family("partial_rowwise_adam", lr, betas, eps, weight_decay, common)
+    hyper = _adam_hyper(lr, betas, eps, weight_decay)
+    return _optimizer("partial_rowwise_adam", hyper, _PARTIAL_MOMENTS, common, rowwise=True, trust=False)
 
 
 def lamb(
@@ -247,7 +259,8 @@ def lamb(
     **common: Unpack[_Common],
 ) -> Optimizer:
     """With `adam`'s r: w ← w - lr·(‖w‖/‖r‖)·r. The ratio is 1 where either norm is 0."""
-    return _adam_family("lamb", lr, betas, eps, weight_decay, common)
+    hyper = _adam_hyper(lr, betas, eps, weight_decay)
+    return _optimizer("lamb", hyper, _MOMENTS, common, rowwise=False, trust=True)
 
 
 def partial_rowwise_lamb(
@@ -259,7 +272,8 @@ def partial_rowwise_lamb(
     **common: Unpack[_Common],
 ) -> Optimizer:
     """`lamb` with one v for each row, which averages mean(g²)."""
-    return _adam_family("partial_rowwise_lamb", lr, betas, eps, weight_decay, common)
+    hyper = _adam_hyper(lr, betas, eps, weight_decay)
+    return _optimizer("partial_rowwise_lamb", hyper, _PARTIAL_MOMENTS, common, rowwise=True, trust=True)
 
 
 def lars(
@@ -267,7 +281,7 @@ def lars(
 ) -> Optimizer:
     """m ← μm + lr·q·(g + λw); w ← w - m. The ratio q = eta·‖w‖/(‖g‖ + λ‖w‖) is 1 where either side is 0."""
     hyper = {"lr": lr, "momentum": momentum, "eta": eta, "weight_decay": weight_decay}
-    return _optimizer("lars", rules.lars, hyper, [Slot("momentum", True)], common)
+    return _optimizer("lars", hyper, [Slot("momentum", True)], common)
 
 
 def ftrl(
@@ -281,7 +295,7 @@ def ftrl(
 ) -> Optimizer:
     """FTRL-Proximal: z ← z + g - (√(h + g²) - √h)·w/lr; h ← h + g²; w ← -shrink(z, l1) / ((beta + √h)/lr + l2)."""
     hyper, slots = {"lr": lr, "l1": l1, "l2": l2, "beta": beta}, [Slot("accumulator", True), Slot("linear", True)]
-    return _optimizer("ftrl", rules.ftrl, hyper, slots, common, start=initial_accumulator)
+    return _optimizer("ftrl", hyper, slots, common, start=initial_accumulator)
 
 
 def row_optimizer(
@@ -308,6 +322,8 @@ def row_optimizer(
         raise ValueError(f"The name {reserved[0]!r} is taken. Call the hyperparameter something else.")
     described = [*(Slot(name, True) for name in slots), *(Slot(name, False) for name in row_slots)]
     common = {"schedule": schedule, "max_gradient": max_gradient}
-    optimizer = _optimizer(getattr(rule, "__name__", "row_optimizer"), rule, {"lr": lr, **hyper}, described, common)
+    optimizer = _optimizer(
+        getattr(rule, "__name__", "row_optimizer"), {"lr": lr, **hyper}, described, common, own_rule=rule
+    )
     programs(optimizer._method)  # so that a rule the kernels cannot run fails here
     return optimizer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from pure_embed_kernels.rules.tracer import Extent, lift, round_stochastically, 
 from .._base.errors import listed, unknown
 
 Schedule = Callable[[Tensor], Tensor | float]
+Rule = Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
 RENORM_EPS = 1e-7  # as in torch.nn.Embedding
 
 
@@ -25,15 +26,16 @@ class Slot(NamedTuple):
     wide: bool  # a value for each element, not one for the row
 
 
-class Method(NamedTuple):
+@dataclass(frozen=True)
+class Method:
     """The static part of an optimizer. States that differ only in the rest stack, and share compiled code."""
 
     name: str
-    rule: Callable[..., Any] | None  # None for a frozen state
-    options: tuple[tuple[str, Any], ...]  # keywords of the rule
+    rule: Rule
+    options: tuple[tuple[str, object], ...]  # keywords of the rule
     hyper: tuple[str, ...]
     slots: tuple[Slot, ...]
-    read: Callable[..., Any] | None  # turns a stored row into the current one
+    read: Callable[..., Tensor] | None  # turns a stored row into the current one
     schedule: Schedule | None
     part: int = 0  # keeps apart tables that would otherwise share a buffer
 
@@ -42,14 +44,34 @@ class Method(NamedTuple):
         return 1 + self.hyper.index(name)
 
 
-def serving(*, bits: int = 0, rowwise: bool = False, part: int = 0) -> Method:
-    """What a frozen state has in place of an optimizer. The options say how its weights are stored."""
-    return Method("frozen", None, (("bits", bits), ("rowwise", rowwise)), (), (), None, None, part)
+@dataclass(frozen=True)
+class Serving:
+    """What a frozen state has in place of a `Method`: how its weights are stored."""
+
+    bits: int = 0  # of a quantized table
+    rowwise: bool = False  # whether dense parameters lie in buffers by the length of their last axis
+    part: int = 0
+
+    hyper: ClassVar[tuple[str, ...]] = ()
+    slots: ClassVar[tuple[Slot, ...]] = ()
+    read: ClassVar[None] = None
+    schedule: ClassVar[None] = None
 
 
-def require_trainable(method: Method) -> None:
-    if method.rule is None:
+Mode: TypeAlias = Method | Serving  # what some weights are for: training by a method, or serving
+
+
+def require_trainable(mode: Mode) -> Method:
+    if isinstance(mode, Serving):
         raise ValueError("This state is frozen, and has no optimizer. To train it, pass its weights to `init`.")
+    return mode
+
+
+def title_of(mode: Mode) -> str:
+    if isinstance(mode, Serving):
+        return "frozen"
+    options = [f"({value})" for _, value in mode.options if isinstance(value, str) and value != "decoupled"]
+    return " ".join([mode.name, *options, *(["(scheduled)"] if mode.schedule else [])])
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,21 +98,21 @@ class _Inputs(dict[str, Any]):
 
 @functools.cache
 def programs(
-    method: Method, max_norm: float | None = None, by_frequency: bool = False, round_to: torch.dtype | None = None
+    method: Mode, max_norm: float | None = None, by_frequency: bool = False, round_to: torch.dtype | None = None
 ) -> tuple[Program | None, Program | None]:
     """What a lookup does to a stored row, if anything, and what an update does."""
     stored: Any = source("buffer", Extent.ELEMENT)
     extents = {slot.name: Extent.ELEMENT if slot.wide else Extent.ROW for slot in method.slots}
     slots = _Inputs("slot", {name: source("buffer", extent, i) for i, (name, extent) in enumerate(extents.items(), 1)})
     hyper = _Inputs(
-        "hyperparameter", {name: source("hyper", Extent.TABLE, method.column(name)) for name in method.hyper}
+        "hyperparameter", {name: source("hyper", Extent.TABLE, i) for i, name in enumerate(method.hyper, 1)}
     )
     hyper["step"] = source("step", Extent.TABLE)
 
     row = method.read(stored, slots, hyper) if method.read else stored
     row = row if max_norm is None else limit_norm(row, max_norm, RENORM_EPS)
     read = None if row is stored else to_program([lift(row)])
-    if method.rule is None:
+    if isinstance(method, Serving):
         return read, None
     grad: Any = source("grad", Extent.ELEMENT)
     grad = grad / source("count", Extent.ROW) if by_frequency else grad
@@ -110,10 +132,9 @@ def programs(
     return read, to_program([new_row, *(new_slots[name] for name in extents)])
 
 
-def schedule_factor(method: Method, step: Tensor) -> Tensor:
+def schedule_factor(schedule: Schedule, step: Tensor) -> Tensor:
     """What the learning rate is multiplied by after `step` updates."""
-    assert method.schedule is not None
-    factor = method.schedule(step.to(torch.float64))
+    factor = schedule(step.to(torch.float64))
     if not isinstance(factor, Tensor):
         return torch.full_like(step, factor, dtype=torch.float64)
     if factor.shape != step.shape:

@@ -19,15 +19,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from pure_embed_kernels import collectives
 
-from .._storage import checkpoint as _checkpoint
+from .._storage import checkpoint as files
 from .._storage.nests import map_nest
 from .._tables.spec import SPECS, intern
 from .._tables.state import Embeddings
 from .planner import Plan, plan_for
-from .states import MESHES, pinned, placed, rearranged, shards
+from .states import MESHES, distribution_of, pinned_state, rearranged, shards
 
 _INDEX, _TABLES = "state.safetensors", re.compile(r"tables-[0-9a-f]{15}")
 
@@ -43,19 +44,19 @@ def _items(states: list[Embeddings]) -> dict[str, Any]:
             placement, size = spec.placement(table), spec.tables[table]
             if not size.rows or (isinstance(placement, int) and not len(view)):
                 continue
-            if spec.placed and (placement == "rows" or (placement == "columns" and view.dim() == 2)):
+            if spec.ranks and (placement == "rows" or (placement == "columns" and view.dim() == 2)):
                 whole = torch.empty((size.rows, size.dim)[: view.dim()], device="meta")
                 axis = Shard(int(placement == "columns"))
                 view = DTensor.from_local(
-                    view, MESHES[spec.placed.group], [axis], shape=whole.shape, stride=whole.stride()
+                    view, MESHES[spec.ranks.process_group], [axis], shape=whole.shape, stride=whole.stride()
                 )
             items[f"{number}/{name}"] = view
     return items
 
 
 def _ranks_of(states: list[Embeddings]) -> dict[str, Any]:
-    groups = {each.group for emb in states if (each := SPECS[emb._key].placed)}
-    if len(groups) > 1 or (groups and not all(SPECS[emb._key].placed for emb in states)):
+    groups = {each.process_group for emb in states if (each := SPECS[emb._key].ranks)}
+    if len(groups) > 1 or (groups and not all(SPECS[emb._key].ranks for emb in states)):
         raise ValueError("The embeddings of one sharded checkpoint must all be on the same mesh.")
     return {"process_group": MESHES[groups.pop()].get_group()} if groups else {"no_dist": True}
 
@@ -87,30 +88,30 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     def outline(part: Any) -> Any:
         if not isinstance(part, Embeddings):
             return part
-        if part.step.dim() or SPECS[part._key].groups[0].method.rule is None:
+        if part.step.dim() or SPECS[part._key].is_frozen:
             raise ValueError("A frozen state or a stack of states is not sharded. Save it with pe.save.")
-        states.append(pinned(part))
+        states.append(pinned_state(part))
         spec = SPECS[part._key]
         empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
-        return rearranged(part, intern(empty, spec.features, spec.methods))
+        return rearranged(part, intern(empty, spec.features, spec.modes))
 
     rest, ranks = map_nest(outline, state), _ranks_of(states)
     if not states:
         raise TypeError("pe.distributed.save takes a state with embeddings in it.")
-    where = SPECS[states[0]._key].placed
+    where = SPECS[states[0]._key].ranks
 
     def from_rank_0(number: int) -> int:
-        mine = states[0]._counters.new_tensor(0 if where and where.rank else number)
-        return int(collectives.all_reduce(mine, "sum", where.group)) if where else number
+        mine = states[0]._counters.new_tensor(0 if where and where.own else number)
+        return int(collectives.all_reduce(mine, "sum", where.process_group)) if where else number
 
     tables = f"tables-{from_rank_0(secrets.randbits(60)):015x}"
     with _reporting(folder, "Saving"):
         dcp.save(_items(states), checkpoint_id=folder / tables, **ranks)
     failed = True
     try:
-        if not (where and where.rank):
+        if not (where and where.own):
             rows = [{name: table.rows for name, table in emb.tables.items()} for emb in states]
-            _checkpoint.save({"tables": tables, "rows": rows, "state": rest}, folder / _INDEX)
+            files.save({"tables": tables, "rows": rows, "state": rest}, folder / _INDEX)
             for older in folder.iterdir():
                 if _TABLES.fullmatch(older.name) and older.name != tables:
                     shutil.rmtree(older, ignore_errors=True)
@@ -124,7 +125,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
 def load(
     path: str | os.PathLike[str],
     *,
-    mesh: Any = None,
+    mesh: DeviceMesh | None = None,
     plan: Plan | None = None,
     device: torch.device | str = "cpu",
     provide: Mapping[str, Any] | None = None,
@@ -142,7 +143,7 @@ def load(
         raise ValueError("Loading under a plan needs the mesh as well.")
     if not (folder / _INDEX).is_file():
         raise FileNotFoundError(f"{folder} is not a folder that pe.distributed.save completed: it has no {_INDEX}.")
-    index = _checkpoint.load(folder / _INDEX, device=device, provide=provide)
+    index = files.load(folder / _INDEX, device=device, provide=provide)
     if not (isinstance(index, dict) and _TABLES.fullmatch(str(index.get("tables")))):
         raise ValueError(f"{folder / _INDEX} was not written by pe.distributed.save.")
 
@@ -153,9 +154,9 @@ def load(
         tables = {name: dataclasses.replace(table, rows=rows[name]) for name, table in spec.tables.items()}
         where = None
         if mesh is not None:
-            chosen = plan or plan_for(tables, spec.features, spec.methods, mesh.size(), math.inf, {}, {})
-            where = placed(tables, chosen, mesh, device)
-        states.append(rearranged(part, intern(tables, spec.features, spec.methods, where)))
+            chosen = plan or plan_for(tables, spec.features, spec.modes, mesh.size(), math.inf, {}, {})
+            where = distribution_of(tables, chosen, mesh, device)
+        states.append(rearranged(part, intern(tables, spec.features, spec.modes, where)))
         return states[-1]
 
     state = map_nest(full_size, index["state"])

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from pure_embed_kernels.call.layout import Rows, share_of
+from pure_embed_kernels.call.rows import RowFormat
+from pure_embed_kernels.call.sharding import share_of
 
-from .._base import sheets as _display
 from .._base.errors import unknown
 from .._base.numbers import whole_number
-from .._optim.method import Method, Optimizer
+from .._base.sheets import Displayed, Sheet, byte_size, printable
+from .._optim.method import Mode, Optimizer
 from .._tables.config import Feature, Table
 from .._tables.init import checked_optimizers
-from .._tables.spec import rows_of
+from .._tables.spec import Placement, row_format
 
-Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
 MAX_RANKS = 4096
 _NARROWEST = 16  # columns; fewer would waste most of each cache line
 
 
 class _Cost(NamedTuple):
     rows: int
-    form: Rows
+    form: RowFormat
     traffic: float  # elements read for each example
 
     def bytes_on(self, placement: Placement, rank: int, ranks: int) -> int:
@@ -32,10 +33,10 @@ class _Cost(NamedTuple):
         if placement == "rows":
             rows = len(share_of(rows, rank, ranks))
         elif placement == "columns":
-            form = form._replace(dim=len(share_of(form.dim, rank, ranks)))
+            form = dataclasses.replace(form, dim=len(share_of(form.dim, rank, ranks)))
         elif placement not in ("replicated", rank):
             return 0
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in form.buffer_forms(rows))
+        return rows * sum(line.size for line in form.lines)
 
     def best_split(self, ranks: int) -> Placement:
         """By columns, a bag costs one row of traffic and not `ranks`. But then no sum should span a row."""
@@ -44,7 +45,7 @@ class _Cost(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Displayed):
     """Where each table goes: "replicated", split by "rows" or by "columns", or whole on the rank of that number."""
 
     ranks: int
@@ -55,24 +56,18 @@ class Plan:
     def bytes_by_rank(self) -> list[int]:
         return [sum(column) for column in zip(*self.bytes_by_table.values(), strict=True)]
 
-    def _sheets(self) -> list[_display.Sheet]:
+    def _sheets(self) -> list[Sheet]:
         rows: list[tuple[str, ...]] = [
             (
-                _display.printable(name),
+                printable(name),
                 f"on rank {where}" if isinstance(where, int) else where if where == "replicated" else f"by {where}",
-                *(_display.size(total(self.bytes_by_table[name])) for total in (sum, max)),
+                *(byte_size(total(self.bytes_by_table[name])) for total in (sum, max)),
             )
             for name, where in self.placements.items()
         ]
-        low, high = (_display.size(extreme(self.bytes_by_rank)) for extreme in (min, max))
+        low, high = (byte_size(extreme(self.bytes_by_rank)) for extreme in (min, max))
         title = f"Plan for {self.ranks} ranks, which hold from {low} to {high}"
-        return [_display.Sheet(title, ("table", "placement", "in all", "most on a rank"), rows)]
-
-    def __repr__(self) -> str:
-        return _display.as_text(self._sheets())
-
-    def _repr_html_(self) -> str:
-        return _display.as_html(self._sheets())
+        return [Sheet(title, ("table", "placement", "in all", "most on a rank"), rows)]
 
 
 def plan(
@@ -99,7 +94,7 @@ def plan(
 def plan_for(
     tables: Mapping[str, Table],
     features: Mapping[str, Feature],
-    methods: Mapping[str, Method],
+    methods: Mapping[str, Mode],
     ranks: int,
     memory: float,
     lookups: Mapping[str, float],
@@ -120,7 +115,7 @@ def plan_for(
     traffic = dict.fromkeys(tables, 0.0)
     for name, feature in features.items():
         traffic[feature.table] += lookups.get(name, 1) * tables[feature.table].dim
-    costs = {name: _Cost(table.rows, rows_of(table, methods[name]), traffic[name]) for name, table in tables.items()}
+    costs = {name: _Cost(table.rows, row_format(table, methods[name]), traffic[name]) for name, table in tables.items()}
 
     free = sorted((name for name in tables if name not in overrides), key=lambda name: -costs[name].bytes_on(0, 0, 1))
     fair_share = sum(traffic.values()) / ranks
@@ -136,9 +131,9 @@ def plan_for(
         if count >= len(free):
             largest = max(tables, key=lambda name: max(sizes[name]))
             raise MemoryError(
-                f"The tables do not fit: even split, they need {_display.size(max(result.bytes_by_rank))} on one of "
-                f"the {ranks} ranks, which have {_display.size(memory)} each. Table {largest!r} takes "
-                f"{_display.size(max(sizes[largest]))} of that. Use more ranks, smaller tables or fewer overrides."
+                f"The tables do not fit: even split, they need {byte_size(max(result.bytes_by_rank))} on one of "
+                f"the {ranks} ranks, which have {byte_size(memory)} each. Table {largest!r} takes "
+                f"{byte_size(max(sizes[largest]))} of that. Use more ranks, smaller tables or fewer overrides."
             )
         count = max(2 * count, 1)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from pure_embed_kernels import collectives
+from pure_embed_kernels.call.sharding import Ranks
 
 from .._base.errors import described, listed
 from .._base.marks import making_leaves
@@ -19,15 +21,17 @@ from .._storage.nests import held_still, map_nest
 from .._tables.blank import blank
 from .._tables.config import Feature, Table
 from .._tables.init import build
-from .._tables.spec import SPECS, Placed, Spec, intern
+from .._tables.spec import SPECS, Distribution, Spec, intern
 from .._tables.state import Embeddings
 from .planner import Plan, check_placement
 
 T = TypeVar("T")
-MESHES: dict[str, Any] = {}  # by the name of their process group, which is all that a state holds
+MESHES: dict[str, DeviceMesh] = {}  # by the name of their process group, which is all that a state holds
 
 
-def placed(tables: Mapping[str, Table], plan: Plan, mesh: Any, device: torch.device | str) -> Placed:
+def distribution_of(
+    tables: Mapping[str, Table], plan: Plan, mesh: DeviceMesh, device: torch.device | str
+) -> Distribution:
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be what pe.distributed.plan made, not {described(plan)}.")
     if getattr(mesh, "ndim", None) != 1:
@@ -41,7 +45,9 @@ def placed(tables: Mapping[str, Table], plan: Plan, mesh: Any, device: torch.dev
     for name, table in tables.items():
         check_placement(name, table, plan.placements[name], plan.ranks)
     MESHES[group := mesh.get_group().group_name] = mesh
-    return Placed(group, mesh.get_local_rank(), plan.ranks, tuple(plan.placements[name] for name in tables))
+    return Distribution(
+        Ranks(group, mesh.get_local_rank(), plan.ranks), tuple(plan.placements[name] for name in tables)
+    )
 
 
 def init(
@@ -50,7 +56,7 @@ def init(
     optimizer: Optimizer | None = None,
     *,
     plan: Plan,
-    mesh: Any,
+    mesh: DeviceMesh,
     seed: int = 0,
     device: torch.device | str = "cpu",
     weights: Mapping[str, Tensor] | None = None,
@@ -61,7 +67,7 @@ def init(
         mesh: A `DeviceMesh` of one dimension.
         weights: Whole tables, of which each rank copies its share.
     """
-    return build(tables, features, optimizer, seed, device, weights, placed(tables, plan, mesh, device))
+    return build(tables, features, optimizer, seed, device, weights, distribution_of(tables, plan, mesh, device))
 
 
 def rearranged(emb: Embeddings, spec: Spec) -> Embeddings:
@@ -75,7 +81,11 @@ def rearranged(emb: Embeddings, spec: Spec) -> Embeddings:
 
 def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
     """This rank's share of each table and slot, with the name of its table, under its name in a checkpoint."""
-    names = [[table.name for table in group.tables] for group in SPECS[emb._key].groups for _ in group.rows.wide]
+    names = [
+        [table.name for table in group.layout.tables]
+        for group in SPECS[emb._key].groups
+        for _ in group.layout.rows.wide
+    ]
     pairs = (
         pair
         for tables, views in zip(names, buffer_parts(emb), strict=True)
@@ -84,7 +94,7 @@ def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
     return {name: (table, view) for table, (name, view) in pairs}
 
 
-def pinned(emb: Embeddings) -> Embeddings:
+def pinned_state(emb: Embeddings) -> Embeddings:
     return dataclasses.replace(emb, _buffers=tuple(map(held_still, emb._buffers)))
 
 
@@ -95,16 +105,16 @@ def gather(state: T) -> T:
 
 def _gather(emb: Embeddings) -> Embeddings:
     spec = SPECS[emb._key]
-    if spec.placed is None:
+    if spec.ranks is None:
         return emb
-    whole, mine, ranks = (
-        rearranged(emb, intern(spec.tables, spec.features, spec.methods)),
-        shards(pinned(emb)),
-        spec.placed.ranks,
-    )
+    whole = rearranged(emb, intern(spec.tables, spec.features, spec.modes))
+    mine = shards(pinned_state(emb))
+    ranks = spec.ranks.size
     for name, (table, out) in shards(whole).items():
         targets = [spec.share(table, out, rank) for rank in range(ranks)]
-        arrived = collectives.exchange([[mine[name][1]]] * ranks, [x.numel() for x in targets], out, spec.placed.group)
+        arrived = collectives.exchange(
+            [[mine[name][1]]] * ranks, [x.numel() for x in targets], out, spec.ranks.process_group
+        )
         for target, piece in zip(targets, arrived.split([x.numel() for x in targets]), strict=True):
             target.copy_(piece.view(target.shape))
     return whole

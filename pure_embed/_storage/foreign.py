@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from pure_embed_kernels.call import layout as L
+from pure_embed_kernels.call.counters import STEP
 
 from .._base.errors import described
 from .._optim import factories as optimizers
@@ -130,7 +130,7 @@ def from_fbgemm(
     ):
         for slot, values in zip(emb.slots(name).values(), theirs, strict=True):
             slot.copy_(values)
-    emb._counters[L.STEP] = int(tbe.iter_cpu) or int(tbe.iter) or tbe.step  # the first two stay 0 for simple optimizers
+    emb._counters[STEP] = int(tbe.iter_cpu) or int(tbe.iter) or tbe.step  # the first two stay 0 for simple optimizers
     return emb
 
 

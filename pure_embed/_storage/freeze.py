@@ -8,18 +8,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call import layout as L
+from pure_embed_kernels.call.counters import STEP
+from pure_embed_kernels.call.rows import FROZEN
 from pure_embed_kernels.memory import allocate
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.marks import making_leaves
 from .._dense.spec import DENSE_SPECS, intern_dense
 from .._dense.state import Dense
-from .._optim.method import serving
+from .._optim.method import Serving
 from .._tables.blank import new_counters
 from .._tables.config import Feature
+from .._tables.lookup import lookup
 from .._tables.spec import SPECS, intern
-from .._tables.state import Embeddings, lookup
+from .._tables.state import Embeddings
 from .aliasing import regions, view_of
 from .nests import held_still, map_nest
 
@@ -59,7 +61,7 @@ def _stripped(source: Tensor | Embeddings | Dense) -> Any:
         return held_still(source) if source.layout == torch.strided and not source.is_nested else source.detach()
     if isinstance(source, Dense):
         dense = DENSE_SPECS[source._key]
-        key = intern_dense(dense.skeleton(), dense.leaves, serving(rowwise=dense.is_rowwise)).key
+        key = intern_dense(dense.skeleton(), dense.leaves, Serving(rowwise=dense.is_rowwise)).key
         return Dense(key, (tuple(held_still(buffer) for buffer in source._buffers[0]),), (), source._step.detach())
     return freeze_tables(source)
 
@@ -69,13 +71,15 @@ def freeze_tables(source: Embeddings) -> Embeddings:
     spec = SPECS[source._key]
     spec.require_whole("frozen or converted")
     # Tables stay in the groups that they had, or views of them could not be kept.
-    methods = {name: serving(bits=spec.groups[at.group].rows.bits, part=at.group) for name, at in spec.places.items()}
-    frozen = intern(spec.tables, spec.features, methods)
+    modes = {
+        name: Serving(bits=spec.group_of(name).layout.rows.bits, part=at.group) for name, at in spec.indices.items()
+    }
+    frozen = intern(spec.tables, spec.features, modes)
     weights = [
-        _caught_up(source, index) if group.method.read else held_still(source._buffers[group.buffers.start])
+        _caught_up(source, index) if group.mode.read else held_still(source._buffers[group.buffers.start])
         for index, group in enumerate(spec.groups)
     ]
-    flags = tuple(torch.ones_like(hyper[..., : L.FROZEN + 1]) for hyper in source._hyper)
+    flags = tuple(torch.ones_like(hyper[..., : FROZEN + 1]) for hyper in source._hyper)
     return Embeddings(frozen.key, tuple(weights), flags, source._counters.detach())
 
 
@@ -83,20 +87,20 @@ def row_reader(emb: Embeddings, **changes: Any) -> Embeddings:
     """`emb` with a feature for each table that reads single rows, padding too, as a lookup sees them."""
     spec = SPECS[emb._key]
     tables = {name: dataclasses.replace(table, padding_id=None, **changes) for name, table in spec.tables.items()}
-    methods = {name: m._replace(part=spec.places[name].group) for name, m in spec.methods.items()}
-    reader = intern(tables, {name: Feature(name) for name in tables}, methods)
+    modes = {name: dataclasses.replace(m, part=spec.index(name).group) for name, m in spec.modes.items()}
+    reader = intern(tables, {name: Feature(name) for name in tables}, modes)
     counters = new_counters(reader, 0, emb.device, tuple(emb.step.shape))
-    counters[..., L.STEP] = emb.step
+    counters[..., STEP] = emb.step
     return Embeddings(reader.key, emb._buffers, emb._hyper, counters)
 
 
 def _caught_up(emb: Embeddings, group: int) -> Tensor:
     """A group's weights with the decay that is due applied."""
     shared, reader = SPECS[emb._key].groups[group], row_reader(emb, max_norm=None)
-    ids = {table.name: torch.arange(table.rows, device=emb.device) for table in shared.tables}
+    ids = {table.name: torch.arange(table.rows, device=emb.device) for table in shared.layout.tables}
 
     def read(state: Embeddings) -> Tensor:
-        return torch.cat(list(lookup(state, ids, dtype=shared.rows.stored_dtype).values()))
+        return torch.cat(list(lookup(state, ids, dtype=shared.layout.rows.stored_dtype).values()))
 
     for _ in emb.step.shape:
         read = torch.func.vmap(read)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._dense.state import Dense
-from .._history import handover
+from .._history.rewind import pinned
 from .._tables.state import Embeddings
 
 MAX_DEPTH = 100
@@ -61,4 +61,4 @@ def map_nest(function: Callable[[Any], Any], nest: Any, path: str = "x", depth: 
 
 def held_still(tensor: Tensor) -> Tensor:
     """A plain, detached alias, whose memory no update takes while it lives."""
-    return handover.pinned([tensor])[0].as_subclass(Tensor)
+    return pinned([tensor])[0].as_subclass(Tensor)

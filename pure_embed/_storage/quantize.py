@@ -11,10 +11,11 @@ from torch import Tensor
 from pure_embed_kernels.reference import quantized
 
 from .._base.marks import making_leaves
-from .._optim.method import serving
+from .._optim.method import Serving
 from .._tables.blank import blank
+from .._tables.lookup import lookup
 from .._tables.spec import SPECS, intern
-from .._tables.state import Embeddings, lookup, require_embeddings
+from .._tables.state import Embeddings, require_embeddings
 from .freeze import row_reader
 
 _CHUNK = 1 << 18  # elements
@@ -39,7 +40,7 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
     )
     tables = {}
     for name, each in chosen.items():
-        spec.place(name)
+        spec.index(name)
         table = spec.tables[name]
         if each not in (32, 16, 8, 4, 2) or not isinstance(each, int):
             raise ValueError(f"Table {name!r} can be stored in 32, 16, 8, 4 or 2 bits, not {each!r}.")
@@ -47,7 +48,7 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
             raise ValueError(f"Table {name!r} has width {table.dim}, but {each} bits need a multiple of {16 // each}.")
         tables[name] = dataclasses.replace(table, dtype=torch.float16 if each == 16 else torch.float32, max_norm=None)
     small = intern(
-        tables, spec.features, {name: serving(bits=each if each <= 8 else 0) for name, each in chosen.items()}
+        tables, spec.features, {name: Serving(bits=each if each <= 8 else 0) for name, each in chosen.items()}
     )
     with making_leaves(), torch.no_grad():
         result, reader = dataclasses.replace(blank(small, emb.device), _counters=emb._counters), row_reader(emb)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.memory import allocate, constant
+from pure_embed_kernels.memory import allocate, device_constant
 
 from .spec import Spec
 from .state import Embeddings
@@ -19,7 +19,7 @@ def blank(
     spec: Spec, device: torch.device, members: tuple[int, ...] = (), buffers: tuple[Tensor, ...] | None = None
 ) -> Embeddings:
     """At step 0, with unfilled hyperparameters and, unless `buffers` are given, tables."""
-    shapes = [(*members, len(group.tables), 1 + len(group.method.hyper)) for group in spec.groups]
+    shapes = [(*members, len(group.layout.tables), group.layout.hyper_count) for group in spec.groups]
     hyper = tuple(torch.empty(shape, dtype=torch.float64, device=device) for shape in shapes)
     return Embeddings(
         spec.key, buffers or new_buffers(spec, device, members), hyper, new_counters(spec, 0, device, members)
@@ -28,13 +28,13 @@ def blank(
 
 def new_counters(spec: Spec, seed: int, device: torch.device, members: tuple[int, ...] = ()) -> Tensor:
     no_faults = (0, torch.iinfo(torch.int64).min, 0) * len(spec.counter_of)
-    return constant([0, seed, *no_faults], device).repeat(*members, 1)
+    return device_constant([0, seed, *no_faults], device).repeat(*members, 1)
 
 
 def new_buffers(spec: Spec, device: torch.device, members: tuple[int, ...] = ()) -> tuple[Tensor, ...]:
     """Unfilled. Tables that cannot fit are refused here, before the system kills the process for touching them."""
-    forms = [form for group in spec.groups for form in group.buffer_forms()]
-    shapes = [((*members, *shape), dtype) for shape, dtype in forms]
+    held = [group.layout.held for group in spec.groups]
+    shapes = [((*members, group.total_rows, line.width), line.dtype) for group in held for line in group.rows.lines]
     needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
     name, table = max(spec.tables.items(), key=lambda item: item[1].rows * item[1].dim)
     refusal = MemoryError(

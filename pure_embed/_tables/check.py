@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pure_embed_kernels.call import layout as L
+from pure_embed_kernels.call.counters import FAULTS_WIDTH
 from pure_embed_kernels.reference.locate import bad_id_error
 from pure_embed_kernels.torch_private import pytree
 
@@ -26,7 +26,7 @@ def check(state: Any) -> None:
         spec = SPECS[emb._key]
         for counters in emb._counters.reshape(-1, emb._counters.shape[-1]).tolist():
             for name, feature in spec.features.items():
-                bad_ids, worst_id, bad_offsets = counters[spec.counter_of[name] :][: L.FAULTS_WIDTH]
+                bad_ids, worst_id, bad_offsets = counters[spec.counter_of[name] :][:FAULTS_WIDTH]
                 if bad_offsets:
                     raise ValueError(
                         f"Feature {name!r} had bad offsets: they must start at 0, never decrease, and not pass the "

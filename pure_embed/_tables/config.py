@@ -8,12 +8,13 @@ from typing import Literal
 
 import torch
 
-from pure_embed_kernels.call.layout import MAX_ROWS, POOLINGS
+from pure_embed_kernels.call.layout import MAX_ROWS, Pooling
 
 from .._base.numbers import whole_number
 from .._optim.method import Optimizer
 
 MAX_DIM = 8192
+POOLINGS = tuple(pooling.label for pooling in Pooling)
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 

@@ -3,43 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.layout import FeatureLayout, Pooling
 from pure_embed_kernels.rules.builtin import limit_norm
 from pure_embed_kernels.torch_private import assert_in_graph
 
-from .._base.marks import constant
+from .._base.marks import static
 from .._optim.method import RENORM_EPS
 from .config import Table
-from .ids import check_ids, fields_of
-from .plan import plan
+from .id_checks import Bags, check_bags
+from .ids import FeatureIds
+from .packing import bags_of
+from .plan import plan_for_entries
 from .spec import SPECS
+from .state import Embeddings
 
-if TYPE_CHECKING:
-    from .state import Embeddings
+_LENGTH_POWERS = {Pooling.SUM: 0, Pooling.MEAN: 1, Pooling.SQRTN: 0.5}
 
 
-@constant
+@static
 def is_portable(key: str) -> bool:
-    return all(group.method.rule is None and not group.rows.bits for group in SPECS[key].groups)
+    return SPECS[key].is_frozen and not any(group.layout.rows.bits for group in SPECS[key].groups)
 
 
-def lookup(emb: Embeddings, ids: Mapping[str, Any]) -> dict[str, Tensor]:
-    spec, result = SPECS[emb._key], {}
-    for (name, given), layout in zip(ids.items(), plan(emb._key, tuple(ids)).features, strict=True):
-        values, offsets, weights, jagged = fields_of(given)
-        check_ids(layout, values, offsets, weights, jagged, emb.device)
-        table = spec.features[name].table
-        result[name] = _pool(name, emb.table(table), spec.tables[table], layout.pooling, values, offsets, weights)
+def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:
+    spec = SPECS[emb._key]
+    result = {}
+    for feature, given in zip(plan_for_entries(emb._key, tuple(ids)).features, ids.values(), strict=True):
+        bags = bags_of(given)
+        check_bags(feature, bags, emb.device)
+        table = spec.features[feature.name].table
+        result[feature.name] = _pool(feature, emb.table(table), spec.tables[table], bags)
     return result
 
 
-def _pool(
-    name: str, stored: Tensor, table: Table, pooling: str | None, ids: Tensor, offsets: Tensor | None, weights: Any
-) -> Tensor:
+def _pool(feature: FeatureLayout, stored: Tensor, table: Table, given: Bags) -> Tensor:
+    name, pooling = feature.name, feature.pooling
+    ids, offsets, weights, _ = given
     values = ids.flatten().long()
     position = torch.arange(values.shape[0], device=values.device)
     if offsets is None:
@@ -62,13 +65,13 @@ def _pool(
     rows = torch.where(
         usable.unsqueeze(-1), rows if weights is None else rows * weights.to(rows.dtype).unsqueeze(-1), 0
     )
-    if pooling is None:
+    if pooling is Pooling.NONE:
         return rows.view(*ids.shape, table.dim)
     # What counts for nothing goes to a spare bag at the end.
     bag, total = torch.where(usable, bag, bags), rows.new_zeros(bags + 1, table.dim)
-    if pooling == "max":
+    if pooling is Pooling.MAX:
         return total.scatter_reduce(0, bag.unsqueeze(-1).expand_as(rows), rows, "amax", include_self=False)[:-1]
     # In float64, so that long bags do not drift.
     total = total.double().index_add(0, bag, rows.double())
     lengths = total.new_zeros(bags + 1).index_add(0, bag, usable.double()).clamp(min=1).unsqueeze(-1)
-    return (total / lengths ** {"sum": 0, "mean": 1, "sqrtn": 0.5}[pooling])[:-1].to(rows.dtype)
+    return (total / lengths ** _LENGTH_POWERS[pooling])[:-1].to(rows.dtype)

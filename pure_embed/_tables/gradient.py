@@ -8,17 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call import layout as L
+from pure_embed_kernels.call.counters import FAULTS, FAULTS_WIDTH, WORST_ID
+from pure_embed_kernels.call.header import header_length
 
 from .._base.errors import described
-from .._base.marks import constant, opaque
+from .._base.marks import static
 from .._base.tree import node
-from . import paths as _dispatch
-from .ids import Ids, Packed, names_of
-from .packing import pack, pack_entries, unpack
-from .plan import plan_of
+from .activations import EntryGrads, by_entry, for_operator, in_order, tensors_of
+from .ids import FeatureIds, Ids, Packed
+from .pack import pack, pack_entries
+from .packing import unpack
+from .paths import opaque_call
+from .plan import TableRows, entries_of, plan_for_entries, plan_of
 from .spec import SPECS
-from .state import Embeddings, in_order, inputs, require_embeddings, update_entries
+from .state import Embeddings, require_embeddings
+from .update import row_sums, update_packed
 
 
 @node()
@@ -26,7 +30,7 @@ class Gradient:
     """Ids with the gradients of their activations. Gradients add and subtract, and multiply or divide by a number."""
 
     _ids: tuple[Packed, ...]
-    _grads: tuple[tuple[Tensor, ...], ...]  # for each of `_ids`, one for each entry
+    _grads: tuple[EntryGrads, ...]  # for each of `_ids`
     _faults: tuple[Tensor, ...] = ()  # counters of the bad ids that coalescing dropped
 
     def __add__(self, other: Gradient) -> Gradient:
@@ -47,7 +51,7 @@ class Gradient:
     def __mul__(self, factor: float | Tensor) -> Gradient:
         if not (factor.dim() == 0 if isinstance(factor, Tensor) else isinstance(factor, int | float)):
             raise TypeError(f"A sparse gradient can be scaled by one number, not by {described(factor)}.")
-        grads = tuple([tuple([grad * factor for grad in each]) for each in self._grads])
+        grads = tuple([_times(each, factor) for each in self._grads])
         return Gradient(self._ids, grads, self._faults)
 
     def __rmul__(self, factor: float | Tensor) -> Gradient:
@@ -67,35 +71,58 @@ class Gradient:
         return NotImplemented
 
 
+def _times(grads: EntryGrads, factor: float | Tensor) -> EntryGrads:
+    return grads * factor if isinstance(grads, Tensor) else tuple([grad * factor for grad in grads])
+
+
 def gradient(
-    emb: Embeddings, ids: Ids, grads: Mapping[str, Tensor], *, tables: Mapping[str, Tensor] | None = None
+    emb: Embeddings, ids: Ids, grads: Mapping[str, Tensor] | Tensor, *, tables: Mapping[str, Tensor] | None = None
 ) -> Gradient:
     """What `pe.update(emb, ids, grads)` would apply.
 
     Args:
+        emb: The state that was looked up.
+        ids: As for `lookup`.
+        grads: As for `update`: by feature, or joined.
         tables: Further `[rows, dim]` gradients by table name, as from an output layer that is tied to a table.
     """
     require_embeddings(emb)
-    packed = pack(emb, ids)
-    result = Gradient((packed,), (tuple(in_order(packed, grads)),))
-    _check(result._grads[0], *inputs(emb, packed))
+    result = unchecked_gradient(emb, pack(emb, ids), grads, tables or {})
+    for packed, its_grads in zip(result._ids, result._grads, strict=True):
+        _check(emb, packed, its_grads)
+    return result
+
+
+def unchecked_gradient(
+    emb: Embeddings, ids: Packed, grads: Mapping[str, Tensor] | Tensor, tables: Mapping[str, Tensor]
+) -> Gradient:
+    """For gradients that are about to be applied, which checks them."""
+    result = Gradient((ids,), (in_order(ids, grads),))
     if not tables:
         return result
     every_row = [torch.arange(_rows_of_tied(emb._key, name), device=emb.device) for name in tables]
-    packed = pack_entries(emb, tuple([(name,) for name in tables]), every_row)
-    _check(tuple(tables.values()), *inputs(emb, packed))
+    packed = pack_entries(emb, _form_of_tables(emb._key, tuple(tables)), every_row)
     return result + Gradient((packed,), (tuple(tables.values()),))
 
 
-@opaque
-def _check(grads: Sequence[Any], *arguments: Any) -> None:
-    given = _dispatch.Inputs(*arguments)
-    _dispatch.gradients(given, plan_of(given.key, given.form), grads, clip=False)
+@opaque_call
+def _check(emb: Embeddings, ids: Packed, grads: EntryGrads) -> None:
+    for_operator(emb, ids, grads, joined=isinstance(grads, Tensor), clip=False)
 
 
-@constant
+@static
+def _form_of_tables(key: str, tables: tuple[str, ...]) -> str:
+    return plan_for_entries(key, tuple(map(TableRows, tables))).form
+
+
+@static
+def _form_of_all(key: str, forms: tuple[str, ...]) -> str:
+    return plan_for_entries(key, tuple(entry for form in forms for entry in entries_of(form))).form
+
+
+@static
 def _rows_of_tied(key: str, table: str) -> int:
-    SPECS[key].place(table)
+    SPECS[key].index(table)
     if SPECS[key].placement(table) != "replicated":
         raise ValueError(f"Table {table!r} is used whole, so it must be placed 'replicated'.")
     if SPECS[key].tables[table].scale_grad_by_freq:
@@ -103,24 +130,28 @@ def _rows_of_tied(key: str, table: str) -> int:
     return SPECS[key].tables[table].rows
 
 
-def _joined(emb: Embeddings, grad: Gradient) -> tuple[Packed, Sequence[Tensor]]:
-    """One call for all the parts, in which a feature may come several times."""
+def _one_call(emb: Embeddings, grad: Gradient) -> tuple[Packed, EntryGrads]:
+    """For all the parts of `grad`. A feature may come in it several times."""
     require_embeddings(emb)
     if not isinstance(grad, Gradient):
         raise TypeError(f"Expected what pe.sparse.gradient made, not {described(grad)}.")
     if len(grad._ids) == 1:
         return grad._ids[0], grad._grads[0]
-    entries, ids, grads = [], [], []
+    ids: list[FeatureIds] = []
+    grads: list[Tensor] = []
     for packed, its_grads in zip(grad._ids, grad._grads, strict=True):
-        entries += list(names_of(packed._form))
         ids += unpack(emb._key, packed)
-        grads += list(its_grads)
-    return pack_entries(emb, tuple(entries), ids), grads
+        grads += list(_split(emb, packed, its_grads) if isinstance(its_grads, Tensor) else its_grads)
+    form = _form_of_all(emb._key, tuple([packed._form for packed in grad._ids]))
+    return pack_entries(emb, form, ids), tuple(grads)
+
+
+_split = opaque_call(by_entry)
 
 
 def update(emb: Embeddings, grad: Gradient, *, where: Tensor | None = None) -> Embeddings:
     """The state after one fused optimizer step on `grad`. Each row is updated once, however many parts name it."""
-    new = update_entries(emb, *_joined(emb, grad), where)
+    new = update_packed(emb, *_one_call(emb, grad), where)
     counters = new._counters
     for faults in grad._faults:
         counters = _with_faults(counters, faults)
@@ -128,15 +159,15 @@ def update(emb: Embeddings, grad: Gradient, *, where: Tensor | None = None) -> E
 
 
 def _with_faults(counters: Tensor, faults: Tensor) -> Tensor:
-    field = torch.arange(counters.shape[-1], device=counters.device) - L.FAULTS
-    is_worst = (field >= 0) & (field % L.FAULTS_WIDTH == L.WORST_ID)
+    field = torch.arange(counters.shape[-1], device=counters.device) - FAULTS
+    is_worst = (field >= 0) & (field % FAULTS_WIDTH == WORST_ID)
     return torch.where(is_worst, torch.maximum(counters, faults), counters + faults)
 
 
 def norm(emb: Embeddings, grad: Gradient) -> Tensor:
     """The 2-norm of the gradient of the tables that are not frozen, in float64. A row's parts are summed first."""
-    packed, grads = _joined(emb, grad)
-    squares = _dispatch.row_sums(grads, True, *inputs(emb, packed))[1::2]
+    packed, grads = _one_call(emb, grad)
+    squares = row_sums(emb, packed, grads, True)[1::2]
     total = torch.zeros((), dtype=torch.float64, device=emb.device)
     for each in squares:
         total = total + each.sum(dtype=torch.float64)
@@ -150,8 +181,8 @@ def safe_root(x: Tensor) -> Tensor:
 
 def is_finite(grad: Gradient) -> Tensor:
     """Whether no gradient or per-id weight in `grad` is infinite or NaN."""
-    tensors = [each for grads in grad._grads for each in grads] + [each for ids in grad._ids for each in ids._weights]
-    return all_finite(tensors)
+    grads = [each for part in grad._grads for each in tensors_of(part)]
+    return all_finite(grads + [each for ids in grad._ids for each in ids._weights])
 
 
 def all_finite(tensors: Sequence[Tensor]) -> Tensor:
@@ -167,34 +198,38 @@ def rows(emb: Embeddings, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, tuple[Tensor, Tensor]], Tensor]:
-    packed, grads = _joined(emb, grad)
-    *sums, counters = _dispatch.row_sums(grads, False, *inputs(emb, packed))
+    packed, grads = _one_call(emb, grad)
+    *sums, counters = row_sums(emb, packed, grads, False)
     found = {}
     for part, (start, tables) in enumerate(_tables_of(emb._key, packed._form)):
         for name, entries in tables:
-            count = sum([packed._counts[i][0] for i in entries])
+            count = sum([_id_count(packed, i) for i in entries])
             found[name] = (sums[2 * part].narrow(0, start, count), sums[2 * part + 1].narrow(0, start, count))
             start = start + count
-    field = torch.arange(counters.shape[-1], device=counters.device) - L.FAULTS
-    is_worst = field % L.FAULTS_WIDTH == L.WORST_ID
+    field = torch.arange(counters.shape[-1], device=counters.device) - FAULTS
+    is_worst = field % FAULTS_WIDTH == WORST_ID
     return found, torch.where(field < 0, 0, torch.where(is_worst, counters, counters - emb._counters))
 
 
-@constant
-def _tables_of(key: str, form: str) -> tuple[Any, ...]:
+def _id_count(ids: Packed, entry: int) -> int:
+    return ids._counts[entry][0] if ids._weights else ids._ids[0][:, entry].numel()  # a matrix has no weights
+
+
+@static
+def _tables_of(key: str, form: str) -> tuple[tuple[int, tuple[tuple[str, tuple[int, ...]], ...]], ...]:
     """For each part of a call, where its ids start, and its tables' names with their entries."""
     result = []
     for part in plan_of(key, form).parts:
         tables: dict[str, tuple[int, ...]] = {}
         for entry, feature in zip(part.entries, part.features, strict=True):
-            name = SPECS[key].groups[part.group].tables[feature.table].name
+            name = part.group.layout.tables[feature.table].name
             tables[name] = (*tables.get(name, ()), entry)
-        result.append(((len(part.entries) + 1) * L.HEADER_WIDTH, tuple(tables.items())))
+        result.append((header_length(len(part.entries)), tuple(tables.items())))
     return tuple(result)
 
 
 def coalesce(emb: Embeddings, grad: Gradient) -> Gradient:
     """The same gradient with each row's parts summed: pooling, per-id weights and `max_gradient` are applied."""
     found, faults = _rows_and_faults(emb, grad)
-    packed = pack_entries(emb, tuple([(name,) for name in found]), [ids for ids, _ in found.values()])
+    packed = pack_entries(emb, _form_of_tables(emb._key, tuple(found)), [ids for ids, _ in found.values()])
     return Gradient((packed,), (tuple([sums for _, sums in found.values()]),), (*grad._faults, faults))

@@ -1,22 +1,15 @@
-"""The forms that users give ids in, and their checks."""
+"""The forms that users give ids in."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Protocol, TypeAlias, TypeGuard
 
-import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.layout import FeatureLayout
-from pure_embed_kernels.torch_private import assume
-
 from .._base.errors import described
-from .._base.marks import constant, is_exporting
 from .._base.tree import Movable, node
-from .plan import entries_of
-
-_INTEGERS = (torch.int64, torch.int32)
+from .id_checks import check_columns
 
 
 @node()
@@ -34,97 +27,81 @@ class Jagged(Movable):
     weights: Tensor | None = None
 
 
+@node(static=("names",))
+class Columns(Movable):
+    """The ids of many features in one tensor, taken wherever ids are. Kernels read it where it lies.
+
+    It means `{name: ids[:, i] for i, name in enumerate(names)}`, at a cost that does not grow with the features.
+
+    Args:
+        names: The features, in the order of the second axis of `ids`.
+        ids: `[bags, features]`, or `[bags, features, length]` for bags of several ids.
+
+    Example:
+        >>> import torch, pure_embed as pe
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"a": pe.Feature("t"), "b": pe.Feature("t")}, pe.sgd())
+        >>> ids = pe.Columns(["a", "b"], torch.tensor([[0, 5], [1, 6], [2, 7]]))
+        >>> pe.lookup(emb, ids, joined=True).shape
+        torch.Size([3, 8])
+    """
+
+    names: Sequence[str]
+    ids: Tensor
+
+    def __post_init__(self) -> None:
+        if isinstance(self.names, str):
+            raise TypeError(f"Columns takes a list of feature names, not the one string {self.names!r}.")
+        if type(self.names) is not tuple:
+            object.__setattr__(self, "names", tuple(self.names))
+
+
 @node(static=("_form", "_shapes", "_counts"))
 class Packed(Movable):
     """Ids in the form that kernels read. `pack` makes them."""
 
     _form: str
+    # Where the ids are the one matrix of `Columns`, the next two and `_weights` are empty.
     _shapes: tuple[tuple[int, ...], ...]  # of each entry's output, less its width; only one if all are alike
     _counts: tuple[tuple[int, int, bool], ...]  # each entry's values and offsets, and whether it has weights
-    _ids: tuple[Tensor, ...]
+    _ids: tuple[Tensor, ...]  # for each group
     _weights: tuple[Tensor, ...]
 
 
+class KeyedJagged(Protocol):
+    """What is read of TorchRec's `KeyedJaggedTensor`."""
+
+    def keys(self) -> list[str]: ...
+    def values(self) -> Tensor: ...
+    def offsets(self) -> Tensor: ...
+    def weights_or_none(self) -> Tensor | None: ...
+    def stride(self) -> int: ...
+    def offset_per_key(self) -> list[int]: ...
+    def variable_stride_per_key(self) -> bool: ...
+    def inverse_indices_or_none(self) -> object: ...
+    def to_dict(self) -> Mapping[str, KeyedJagged]: ...
+
+
 FeatureIds: TypeAlias = Tensor | Jagged
-Ids: TypeAlias = Mapping[str, FeatureIds] | Packed
+Ids: TypeAlias = Mapping[str, FeatureIds] | Columns | Packed | KeyedJagged
 
 
-def is_keyed_jagged(ids: Any) -> bool:
+def is_keyed_jagged(ids: object) -> TypeGuard[KeyedJagged]:
     """Whether `ids` is a `KeyedJaggedTensor`, without importing TorchRec."""
     return hasattr(type(ids), "length_per_key")
 
 
-def by_feature(ids: Any) -> Mapping[str, FeatureIds]:
+def by_feature(ids: Ids) -> Mapping[str, FeatureIds]:
     if isinstance(ids, Mapping):
         return ids
+    if isinstance(ids, Columns):
+        check_columns(ids.names, ids.ids)
+        return dict(zip(ids.names, ids.ids.unbind(1), strict=True))
     if not is_keyed_jagged(ids):
-        raise TypeError(f"ids must be a dict from feature names to ids, not {described(ids)}.")
-    if ids.inverse_indices_or_none() is not None:
-        raise ValueError("This KeyedJaggedTensor has inverse indices. Pass it without, and index the result by them.")
+        raise TypeError(f"ids must be a dict from feature names to ids, or pe.Columns, not {described(ids)}.")
+    refuse_inverse_indices(ids)
     return {name: Jagged(x.values(), x.offsets(), x.weights_or_none()) for name, x in ids.to_dict().items()}
 
 
-def fields_of(ids: Any) -> tuple[Any, Any, Any, bool]:
-    """The values, offsets and weights, and whether there should be offsets."""
-    if isinstance(ids, Jagged):
-        return (
-            ids.values,
-            _of_any_size(ids.offsets) if is_exporting() else ids.offsets,
-            ids.weights,
-            True,
-        )
-    if isinstance(ids, Tensor) and ids.layout == torch.jagged:
-        whole: Any = ids.contiguous()
-        return whole.values(), whole.offsets(), None, True
-    return ids, None, None, False
-
-
-def _of_any_size(offsets: Tensor) -> Tensor:
-    """Hides the number of bags from `torch.export`, whose program would otherwise refuse a batch of one."""
-    bags: Any = torch.ones_like(offsets, dtype=torch.int64).sum().sub(1).item()
-    assume(bags >= 0)
-    return offsets[torch.arange(bags + 1, device=offsets.device)]
-
-
-@constant
-def names_of(form: str) -> tuple[Any, ...]:
-    return entries_of(form)
-
-
-def check_ids(
-    feature: FeatureLayout, values: Any, offsets: Any, weights: Any, jagged: bool, device: torch.device
-) -> None:
-    name = feature.name
-    _check_tensor(name, "ids", values, device)
-    if not jagged:
-        if values.dim() not in (1, 2):
-            raise ValueError(f"Feature {name!r} has ids of shape {list(values.shape)}, not [bags] or [bags, length].")
-        return
-    _check_tensor(name, "offsets", offsets, device)
-    if values.dim() != 1 or offsets.dim() != 1 or offsets.shape[0] == 0:
-        raise ValueError(
-            f"Feature {name!r} has jagged values of shape {list(values.shape)} and offsets of shape "
-            f"{list(offsets.shape)}, not [ids] and [bags + 1]."
-        )
-    if weights is not None:
-        _check_tensor(name, "weights", weights, device)
-        if weights.shape != values.shape:
-            raise ValueError(f"Feature {name!r} has {values.shape[0]} ids, but weights of shape {list(weights.shape)}.")
-        if feature.pooling == "max":
-            raise ValueError(f"Feature {name!r} has weights, which max pooling cannot use.")
-
-
-def _check_tensor(feature: str, what: str, tensor: Any, device: torch.device) -> None:
-    real = what == "weights"
-    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() if real else tensor.dtype in _INTEGERS):
-        expected = "a floating-point" if real else "an int32 or int64"
-        raise TypeError(f"The {what} of feature {feature!r} must be {expected} tensor, not {described(tensor)}.")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"The {what} of feature {feature!r} must be a dense tensor. Pass uneven bags as pe.Jagged.")
-    if tensor.device != device:
-        raise ValueError(f"The {what} of feature {feature!r} are on {tensor.device}, but the tables are on {device}.")
-
-
-def shapes_of(shapes: Sequence[Sequence[int]], entries: int) -> Sequence[Sequence[int]]:
-    """Each entry's, from `Packed._shapes`."""
-    return shapes if len(shapes) == entries else [shapes[0]] * entries
+def refuse_inverse_indices(ids: KeyedJagged) -> None:
+    if ids.inverse_indices_or_none() is not None:
+        raise ValueError("This KeyedJaggedTensor has inverse indices. Pass it without, and index the result by them.")

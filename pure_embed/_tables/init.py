@@ -17,7 +17,7 @@ from .._base.numbers import as_number, whole_number
 from .._optim.method import Optimizer
 from .blank import new_buffers, new_counters
 from .config import Feature, Table
-from .spec import SPECS, Placed, Shared, Spec, intern
+from .spec import SPECS, Distribution, Spec, TableGroup, intern
 from .state import Embeddings, require_embeddings
 
 MAX_NAMES = 100_000
@@ -52,11 +52,11 @@ def build(
     seed: int,
     device: torch.device | str,
     weights: Mapping[str, Tensor] | None,
-    placed: Placed | None = None,
+    distribution: Distribution | None = None,
 ) -> Embeddings:
     optimizers = checked_optimizers(tables, features, optimizer)
     seed, given = whole_number("The seed", seed, -(2**63), 2**63 - 1), {} if weights is None else weights
-    spec = intern(tables, features, {name: each._method for name, each in optimizers.items()}, placed)
+    spec = intern(tables, features, {name: each._method for name, each in optimizers.items()}, distribution)
     _check_weights(spec, given)
     with making_leaves():
         counters = new_counters(spec, seed, torch.device(device))
@@ -79,10 +79,10 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     spec, buffers = SPECS[emb._key], list(emb._buffers)
     _check_weights(spec, weights)
     for group in spec.groups:
-        names, old = [table.name for table in group.tables], buffers[group.buffers.start]
+        names, old = [table.name for table in group.layout.tables], buffers[group.buffers.start]
         if any(name in weights for name in names):
             spec.require_whole("given new weights")
-            if group.rows.bits:
+            if group.layout.rows.bits:
                 raise ValueError(f"Table {names[0]!r} is quantized. Change the weights first, and then quantize.")
             tables = [weights[name].to(old.device, old.dtype) if name in weights else emb.table(name) for name in names]
             buffers[group.buffers.start] = torch.cat(tables).contiguous()
@@ -111,22 +111,20 @@ def _check_weights(spec: Spec, weights: Any) -> None:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a dict from table names to tensors, not {described(weights)}.")
     for name, given in weights.items():
-        spec.place(name)
+        spec.index(name)
         shape = (spec.tables[name].rows, spec.tables[name].dim)
         if not isinstance(given, Tensor) or given.is_complex() or given.shape != shape:
             raise ValueError(f"Table {name!r} needs real weights of shape {list(shape)}, not {described(given)}.")
 
 
 def _hyper(
-    group: Shared, tables: Mapping[str, Table], optimizers: Mapping[str, Optimizer], device: torch.device
+    group: TableGroup, tables: Mapping[str, Table], optimizers: Mapping[str, Optimizer], device: torch.device
 ) -> Tensor:
     values = []
-    for name in (table.name for table in group.tables):
-        given = zip(
-            ("frozen", *group.method.hyper), (bool(tables[name].frozen), *optimizers[name]._values), strict=True
-        )
+    for name in (table.name for table in group.layout.tables):
+        given = zip(("frozen", *group.mode.hyper), (bool(tables[name].frozen), *optimizers[name]._values), strict=True)
         values += [as_number(value, f"The {each} of table {name!r}", device) for each, value in given]
-    return torch.stack(values).view(len(group.tables), -1)
+    return torch.stack(values).view(len(group.layout.tables), -1)
 
 
 def _draw(weights: Tensor, table: Table, key: int, rows: range, columns: range) -> None:

@@ -1,175 +1,163 @@
-"""Packs ids for the kernels, and takes them apart again."""
+"""Packs ids by feature into one tensor for each group of tables, and takes packed ids apart again."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
-from operator import attrgetter, eq
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import back_ends, ops
-from pure_embed_kernels.call import layout as L
-from pure_embed_kernels.torch_private import is_plain_eager
+from pure_embed_kernels import ops
+from pure_embed_kernels.call.header import (
+    HEADER_WIDTH,
+    OFFSETS,
+    OUTPUTS,
+    FeatureSizes,
+    feature_starts,
+    write_header,
+)
+from pure_embed_kernels.call.layout import Pooling
+from pure_embed_kernels.torch_private import assume, is_plain_eager
 
-from .._base.marks import constant, making_leaves, opaque
-from .ids import FeatureIds, Ids, Jagged, Packed, by_feature, check_ids, fields_of, shapes_of
-from .plan import Entry, Part, plan, plan_of
-from .prepacked import Prepacked
-from .spec import SPECS
+from .._base.marks import is_exporting, opaque, static
+from .id_checks import Bags, check_bags, check_count
+from .ids import FeatureIds, Jagged, Packed
+from .plan import CallPlan, Part, plan_of
 
-if TYPE_CHECKING:
-    from .state import Embeddings
-
-_form_of_tensor = attrgetter("shape", "dtype", "device", "layout")
-_is_nested = attrgetter("is_nested")
-_TEMPLATES_KEPT = 4  # for each set of features, as for training, evaluation and the last batch of each
-
-
-def pack(emb: Embeddings, ids: Ids) -> Packed:
-    """The same ids in the form that kernels read, which is taken wherever ids are.
-
-    It saves packing twice, for `lookup` and for `update`, and can be done ahead in a data loader.
-    """
-    if isinstance(ids, Packed):
-        return ids
-    if isinstance(ids, Prepacked) and ids.key == emb._key:
-        return ids.packed
-    named = by_feature(ids)
-    return pack_entries(emb, tuple(named), list(named.values()))
+# The compiler treats the sizes 0 and 1 apart, so packed weights get this many more.
+SPARE_WEIGHTS = 2
 
 
-def pack_entries(emb: Embeddings, entries: tuple[Entry, ...], given: Sequence[FeatureIds]) -> Packed:
-    if torch.compiler.is_compiling() or not is_plain_eager() or not _are_plain_tensors(given):
-        return _pack_afresh(emb, entries, given)
-    # Fixed-length bags come in the same shapes step after step, and then only their values are new.
-    templates = _templates(emb._key, entries, emb._counters.device)
-    for template in templates:
-        if all(map(eq, map(_form_of_tensor, given), template.forms)):
-            return template.filled(given)
-    with making_leaves():
-        first = _pack_afresh(emb, entries, given)
-        templates[:] = _Template(first, plan(emb._key, entries).parts, given), *templates[: _TEMPLATES_KEPT - 1]
-    return first
+def bags_of(ids: FeatureIds) -> Bags:
+    if isinstance(ids, Jagged):
+        offsets = _of_any_size(ids.offsets) if is_exporting() else ids.offsets
+        return Bags(ids.values, offsets, ids.weights, is_jagged=True)
+    if isinstance(ids, Tensor) and ids.layout == torch.jagged:
+        nested: Any = ids.contiguous()
+        return Bags(nested.values(), nested.offsets(), None, is_jagged=True)
+    return Bags(ids, None, None, is_jagged=False)
 
 
-def _are_plain_tensors(given: Sequence[Any]) -> bool:
-    return set(map(type, given)) == {Tensor} and not any(map(_is_nested, given))
+def _of_any_size(offsets: Tensor) -> Tensor:
+    """Hides the number of bags from `torch.export`, whose program would otherwise refuse a batch of one."""
+    bags: Any = torch.ones_like(offsets, dtype=torch.int64).sum().sub(1).item()
+    assume(bags >= 0)
+    return offsets[torch.arange(bags + 1, device=offsets.device)]
 
 
-@functools.lru_cache(maxsize=64)
-def _templates(key: str, entries: tuple[Entry, ...], device: torch.device) -> list[_Template]:
-    return []
-
-
-class _Template:
-    """Packs ids of the shapes and dtypes that `first` was made from."""
-
-    def __init__(self, first: Packed, parts: Sequence[Part], given: Sequence[Any]) -> None:
-        self.fields, self.weights, self.parts = (first._form, first._shapes, first._counts), first._weights, []
-        self.forms = list(map(_form_of_tensor, given))
-        for part, ids in zip(parts, first._ids, strict=True):
-            header = ids[: (len(part.entries) + 1) * L.HEADER_WIDTH].clone()
-            self.parts.append((header, part.entries, back_ends.joiner([header, *[given[i] for i in part.entries]])))
-
-    def filled(self, given: Sequence[Any]) -> Packed:
-        ids = [join([header, *map(given.__getitem__, order)]) for header, order, join in self.parts]
-        return Packed(*self.fields, tuple(ids), self.weights)
-
-
-def _pack_afresh(emb: Embeddings, entries: tuple[Entry, ...], given: Sequence[FeatureIds]) -> Packed:
-    fields = [fields_of(ids) for ids in given]
-    form, unpooled = _form(emb._key, entries)
-    ids, weights = _pack(emb._key, form, emb._counters, fields)
-    shapes, counts = [], []
-    for (values, offsets, factors, _), keeps_rows in zip(fields, unpooled, strict=True):
-        shapes.append(_output_shape(values, offsets, keeps_rows))
-        counts.append((values.numel(), 0 if offsets is None else offsets.shape[0], factors is not None))
+def pack_features(key: str, form: str, counters: Tensor, given: Sequence[FeatureIds]) -> Packed:
+    """`given` has the ids of each entry of `form`. `counters` shows the device of the tables."""
+    all_bags = [bags_of(ids) for ids in given]
+    ids, weights = _packed_tensors(key, form, counters, [tuple(bags) for bags in all_bags])
+    unpooled = _unpooled(key, form)
+    shapes = []
+    counts = []
+    for bags, keeps_rows in zip(all_bags, unpooled, strict=True):
+        shapes.append(bags.output_shape(keeps_rows))
+        offsets = 0 if bags.offsets is None else bags.offsets.shape[0]
+        counts.append((bags.values.numel(), offsets, bags.weights is not None))
     # Sizes are inputs of a compiled step, and one is cheaper than many.
     if not torch.compiler.is_compiling() and not any(unpooled) and all(shape == shapes[0] for shape in shapes):
         shapes = shapes[:1]
     return Packed(form, tuple(shapes), tuple(counts), tuple(ids), tuple(weights))
 
 
-def _output_shape(values: Tensor, offsets: Tensor | None, unpooled: bool) -> tuple[int, ...]:
-    if unpooled:
-        return tuple(values.shape)
-    return (values.shape[0] if offsets is None else offsets.shape[0] - 1,)
+@static
+def _unpooled(key: str, form: str) -> tuple[bool, ...]:
+    return tuple(feature.pooling is Pooling.NONE for feature in plan_of(key, form).features)
 
 
-@constant
-def _form(key: str, entries: tuple[Entry, ...]) -> tuple[str, tuple[bool, ...]]:
-    found = plan(key, entries)
-    return found.form, tuple([feature.pooling is None for feature in found.features])
+def packing_device(counters: Tensor, values: Sequence[object]) -> torch.device:
+    """That of the tables. But a data loader's workers pack on the CPU, wherever the tables are."""
+    if not counters.is_cpu and all(getattr(each, "is_cpu", False) for each in values):
+        return torch.device("cpu")
+    return counters.device
 
 
 @opaque
-def _pack(key: str, form: str, counters: Tensor, fields: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
-    found, groups, device = plan_of(key, form), SPECS[key].groups, counters.device
-    # A data loader's workers pack on the CPU, wherever the tables are.
-    if not counters.is_cpu and all(getattr(each[0], "is_cpu", False) for each in fields):
-        device = torch.device("cpu")
-    for feature, (values, offsets, weights, jagged) in zip(found.features, fields, strict=True):
-        check_ids(feature, values, offsets, weights, jagged, device)
-    packed = [_pack_part(part, fields, groups[part.group].rows.compute_dtype) for part in found.parts]
-    return [ids for ids, _ in packed], [weights for _, weights in packed]
+def _packed_tensors(key: str, form: str, counters: Tensor, fields: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+    plan = plan_of(key, form)
+    all_bags = [Bags(*each) for each in fields]
+    device = packing_device(counters, [bags.values for bags in all_bags])
+    for feature, bags in zip(plan.features, all_bags, strict=True):
+        check_bags(feature, bags, device)
+    ids = []
+    weights = []
+    for part in plan.parts:
+        own = [all_bags[i] for i in part.entries]
+        ids.append(_packed_ids(part, own))
+        weights.append(joined_weights(part, [bags.weights for bags in own if bags.weights is not None], device))
+    return ids, weights
 
 
-def _pack_part(part: Part, fields: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    own = [fields[i] for i in part.entries]
-    value_at = (len(own) + 1) * L.HEADER_WIDTH
-    offset_at, weight_at, output_at = value_at + sum(values.numel() for values, *_ in own), 0, 0
-    header, all_values, all_offsets, all_weights = [], [], [], []
-    for (values, offsets, weights, _), feature in zip(own, part.features, strict=True):
-        header += [value_at, offset_at, weight_at, output_at]
-        value_at += values.numel()
-        output_at += math.prod(_output_shape(values, offsets, feature.pooling is None))
-        all_values.append(values if values.dim() == 1 else values.flatten())
-        if offsets is not None:
-            offset_at += offsets.shape[0]
-            all_offsets.append(offsets)
-        if weights is not None:
-            weight_at += weights.shape[0]
-            all_weights.append(weights.to(dtype))
-    for count, what in ((offset_at, "ids and offsets"), (output_at, "bags")):
-        if isinstance(count, int) and count > L.MAX_IDS:
-            raise ValueError(
-                f"Feature {part.features[0].name!r} and those on tables like its own have {count:,} {what}, "
-                f"but a call takes at most {L.MAX_IDS:,}."
-            )
+def _packed_ids(part: Part, own: Sequence[Bags]) -> Tensor:
+    sizes = [
+        FeatureSizes(
+            values=bags.values.numel(),
+            offsets=0 if bags.offsets is None else bags.offsets.shape[0],
+            weights=0 if bags.weights is None else bags.weights.shape[0],
+            outputs=math.prod(bags.output_shape(feature.pooling is Pooling.NONE)),
+        )
+        for bags, feature in zip(own, part.features, strict=True)
+    ]
+    header = checked_header(part, sizes)
+    values = [bags.values if bags.values.dim() == 1 else bags.values.flatten() for bags in own]
+    offsets = [bags.offsets for bags in own if bags.offsets is not None]
     join = ops.join if is_plain_eager() else ops.pack
-    ids = join([*header, value_at, offset_at, weight_at, output_at], all_values + all_offsets)[0]
-    # The compiler treats the sizes 0 and 1 apart, so weights get two more.
-    spare = torch.zeros(2 if all_weights else 0, dtype=dtype, device=ids.device)
-    return ids, torch.cat([*all_weights, spare]) if all_weights else spare
+    return join(header, values + offsets)[0]
 
 
-def unpack(key: str, packed: Packed) -> list[Any]:
-    """Ids that pack to `packed`, one for each entry."""
-    fields = _unpack(key, packed._form, packed._shapes, packed._counts, packed._ids, packed._weights)
+def checked_header(part: Part, sizes: Sequence[FeatureSizes]) -> list[int]:
+    header = write_header(sizes)
+    ends = header[-HEADER_WIDTH:]
+    check_count(part.features[0], ends[OFFSETS], "ids and offsets")
+    check_count(part.features[0], ends[OUTPUTS], "bags")
+    return header
+
+
+def joined_weights(part: Part, weights: Sequence[Tensor], device: torch.device) -> Tensor:
+    dtype = part.group.layout.rows.compute_dtype
+    spare = torch.zeros(SPARE_WEIGHTS if weights else 0, dtype=dtype, device=device)
+    return torch.cat([*(each.to(dtype) for each in weights), spare]) if weights else spare
+
+
+def output_shapes(plan: CallPlan, ids: Packed) -> Sequence[tuple[int, ...]]:
+    """Of each entry's activation, less its width."""
+    if not plan.is_matrix:
+        return ids._shapes if len(ids._shapes) == len(plan.entries) else [ids._shapes[0]] * len(plan.entries)
+    bags, _, *length = ids._ids[0].shape
+    if not plan.has_unpooled:
+        return [(bags,)] * len(plan.entries)
+    return [(bags, *length) if feature.pooling is Pooling.NONE else (bags,) for feature in plan.features]
+
+
+def unpack(key: str, packed: Packed) -> list[FeatureIds]:
+    """Ids that mean the same as `packed`, one for each entry."""
+    fields = _unpacked_tensors(key, packed._form, packed._shapes, packed._counts, packed._ids, packed._weights)
     return [Jagged(*each) if len(each) > 1 else each[0] for each in fields]
 
 
 @opaque
-def _unpack(
-    key: str, form: str, shapes: Any, counts: Any, all_ids: Sequence[Tensor], all_weights: Sequence[Tensor]
-) -> list[list[Tensor]]:
-    found = plan_of(key, form)
-    shapes, result = shapes_of(shapes, len(found.entries)), {}
-    for part, ids, weights in zip(found.parts, all_ids, all_weights, strict=True):
-        value_at, weight_at = (len(part.entries) + 1) * L.HEADER_WIDTH, 0
-        offset_at = value_at + sum(counts[i][0] for i in part.entries)
-        for i in part.entries:
-            (count, offsets, weighted), shape = counts[i], shapes[i]
-            values = ids.narrow(0, value_at, count)
-            if offsets > 0:
-                result[i] = [values, ids.narrow(0, offset_at, offsets)]
-                result[i] += [weights.narrow(0, weight_at, count)] if weighted else []
+def _unpacked_tensors(key: str, *fields: Any) -> list[list[Tensor]]:
+    packed = Packed(*fields)
+    plan = plan_of(key, packed._form)
+    if plan.is_matrix:
+        return [[column] for column in packed._ids[0].unbind(1)]
+    shapes = output_shapes(plan, packed)
+    found = {}
+    for part, ids, weights in zip(plan.parts, packed._ids, packed._weights, strict=True):
+        counts = [packed._counts[i] for i in part.entries]
+        sizes = [FeatureSizes(count, offsets, count if weighted else 0, 0) for count, offsets, weighted in counts]
+        starts = feature_starts(write_header(sizes))
+        for i, size, start in zip(part.entries, sizes, starts, strict=True):
+            values = ids.narrow(0, start.values, size.values)
+            if size.offsets > 0:
+                found[i] = [values, ids.narrow(0, start.offsets, size.offsets)]
+                found[i] += [weights.narrow(0, start.weights, size.weights)] if packed._counts[i][2] else []
+            elif plan.features[i].pooling is Pooling.NONE:
+                found[i] = [values.view(shapes[i])]
             else:
-                unpooled = found.features[i].pooling is None
-                result[i] = [values.view(shape if unpooled else (shape[0], count // max(shape[0], 1)))]
-            value_at, offset_at, weight_at = value_at + count, offset_at + offsets, weight_at + count * weighted
-    return [result[i] for i in range(len(found.entries))]
+                found[i] = [values.view(shapes[i][0], size.values // max(shapes[i][0], 1))]
+    return [found[i] for i in range(len(plan.entries))]

@@ -2,85 +2,146 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import json
-from typing import NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
-from pure_embed_kernels.call.layout import FeatureLayout, Group, encode
+from pure_embed_kernels.call.encoding import encode
+from pure_embed_kernels.call.layout import FeatureLayout, Group, Layout, Pooling
+from pure_embed_kernels.sources import KERNELS, source_digest
 
-from .spec import SPECS, Spec
+from .spec import SPECS, Spec, TableGroup
 
-# An entry of a call is a feature's name or, for a gradient given row by row, a table's name in a tuple.
-Entry = str | tuple[str]
 NO_ROW = -1
+_PLANS_KEPT = 1024
+_PACKAGE = Path(__file__).parent.parent
+_MATRIX = "matrix"
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """Stands in a call where a feature would, for a gradient that is given row by row."""
+
+    table: str
+
+
+# An *entry* of a call is one of the things that it gives ids for. A feature may be an entry several times.
+Entry: TypeAlias = str | TableRows
 
 
 class Part(NamedTuple):
     """The share of a call that falls to one group of tables."""
 
-    group: int
+    group: TableGroup
+    group_index: int
     entries: tuple[int, ...]  # positions in the call, in order of table
     features: tuple[FeatureLayout, ...]
 
 
-class Call(NamedTuple):
-    layout: str
-    buffers: tuple[int, ...]  # which of the state's the operator takes
+@dataclass(frozen=True, eq=False)
+class Invocation:
+    """How to call one operator."""
+
+    layout: Layout
+    buffers: tuple[int, ...]  # which of the state's it takes
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The layout for a graph. Inductor's disk cache knows a graph by this, but not by our lowerings."""
+        return encode(self.layout, revision=source_digest(_PACKAGE, KERNELS))
 
 
-class Plan(NamedTuple):
-    entries: tuple[Entry, ...]
-    features: tuple[FeatureLayout, ...]  # for each entry
-    parts: tuple[Part, ...]
-    lookup: Call
-    update: Call
-    form: str  # all that packed ids depend on
+class CallPlan:
+    """For one spec, one list of entries, and ids that are either packed or a matrix."""
 
+    def __init__(self, spec: Spec, entries: tuple[Entry, ...], is_matrix: bool) -> None:
+        self.spec = spec
+        self.entries = entries
+        self.is_matrix = is_matrix
+        self.features = tuple(_describe(spec, entry) for entry in entries)
+        group_indices = [spec.index(_table_of(spec, entry)).group for entry in entries]
+        self.dims = [spec.groups[index].layout.rows.dim for index in group_indices]
 
-def _describe(spec: Spec, entry: Entry) -> tuple[int, FeatureLayout]:
-    if isinstance(entry, tuple):
-        place = spec.place(entry[0])
-        return place.group, FeatureLayout(entry[0], place.table, None, NO_ROW, spec.counter_of[None])
-    feature = spec.feature(entry)
-    place, padding_id = spec.place(feature.table), spec.tables[feature.table].padding_id
-    return place.group, FeatureLayout(entry, place.table, feature.pooling, padding_id, spec.counter_of[entry])
+        # A fixed order, so that sums do not depend on the order in which a call names its features.
+        order = sorted(
+            range(len(entries)), key=lambda i: (group_indices[i], self.features[i].table, self.features[i].counter)
+        )
+        self.parts: list[Part] = []
+        for index, run in itertools.groupby(order, group_indices.__getitem__):
+            own = tuple(run)
+            self.parts.append(Part(spec.groups[index], index, own, tuple(self.features[i] for i in own)))
+        self.compute_dtypes = {part.group.layout.rows.compute_dtype for part in self.parts}
+        self.joined_width = sum(self.dims)
+        self.clips_gradients = any("max_gradient" in part.group.mode.hyper for part in self.parts)
+        self.has_unpooled = any(feature.pooling is Pooling.NONE for feature in self.features)
+        self._invocations: dict[tuple[bool, bool], Invocation] = {}
 
+    @functools.cached_property
+    def form(self) -> str:
+        """All that packed ids depend on, as text that a graph can guard and that means the same in any process."""
+        entries = [[entry.table] if isinstance(entry, TableRows) else entry for entry in self.entries]
+        poolings = [feature.pooling.label for feature in self.features]
+        arrangement = [(str(part.group.layout.rows.compute_dtype), part.entries) for part in self.parts]
+        return json.dumps([entries, poolings, _MATRIX if self.is_matrix else arrangement])
 
-@functools.lru_cache(maxsize=4096)
-def plan(key: str, entries: tuple[Entry, ...]) -> Plan:
-    spec = SPECS[key]
-    described = [_describe(spec, entry) for entry in entries]
-    features = tuple(feature for _, feature in described)
-    by_group: dict[int, list[int]] = {}
-    for i in sorted(range(len(entries)), key=lambda i: (described[i][0], features[i].table, features[i].counter)):
-        by_group.setdefault(described[i][0], []).append(i)
-    parts = tuple(Part(group, tuple(own), tuple(features[i] for i in own)) for group, own in by_group.items())
+    def invocation(self, *, updating: bool, joined: bool = False) -> Invocation:
+        if (updating, joined) not in self._invocations:
+            self._invocations[updating, joined] = self._new_invocation(updating, joined)
+        return self._invocations[updating, joined]
 
-    def call(for_lookup: bool) -> Call:
+    def _new_invocation(self, updating: bool, joined: bool) -> Invocation:
+        columns = [0, *itertools.accumulate(self.dims)]
         groups: list[Group] = []
         buffers: list[int] = []
-        for part in parts:
-            rows, method, tables, span, sharding = spec.groups[part.group]
-            if for_lookup:
-                rows = rows._replace(rule=None, wide=rows.wide if rows.read else rows.wide[:1])
-            groups.append(Group(rows, 1 + len(method.hyper), tables, part.features, sharding))
-            buffers += range(span.start, span.start + len(rows.wide))
-        return Call(encode(groups), tuple(buffers))
+        for part in self.parts:
+            rows = part.group.layout.rows if updating else part.group.layout.rows.for_lookup
+            features = tuple(
+                feature._replace(matrix_column=i if self.is_matrix else 0, joined_column=columns[i] if joined else 0)
+                for i, feature in zip(part.entries, part.features, strict=True)
+            )
+            group = dataclasses.replace(
+                part.group.layout,
+                rows=rows,
+                features=features,
+                matrix_features=len(self.entries) if self.is_matrix else 0,
+                joined_width=self.joined_width if joined else 0,
+            )
+            groups.append(group)
+            buffers += range(part.group.buffers.start, part.group.buffers.start + len(rows.buffers))
+        return Invocation(Layout(tuple(groups)), tuple(buffers))
 
-    arrangement = [(str(spec.groups[part.group].rows.compute_dtype), part.entries) for part in parts]
-    form = json.dumps([entries, [feature.pooling for feature in features], arrangement])
-    return Plan(entries, features, parts, call(True), call(False), form)
+
+def _table_of(spec: Spec, entry: Entry) -> str:
+    return entry.table if isinstance(entry, TableRows) else spec.feature(entry).table
 
 
-@functools.lru_cache(maxsize=4096)
+def _describe(spec: Spec, entry: Entry) -> FeatureLayout:
+    table = _table_of(spec, entry)
+    index = spec.index(table).table
+    if isinstance(entry, TableRows):
+        return FeatureLayout(table, index, Pooling.NONE, NO_ROW, spec.counter_of[None])
+    pooling = Pooling.named(spec.features[entry].pooling)
+    return FeatureLayout(entry, index, pooling, spec.tables[table].padding_id, spec.counter_of[entry])
+
+
+@functools.lru_cache(maxsize=_PLANS_KEPT)
+def plan_for_entries(key: str, entries: tuple[Entry, ...], is_matrix: bool = False) -> CallPlan:
+    return CallPlan(SPECS[key], entries, is_matrix)
+
+
+@functools.lru_cache(maxsize=_PLANS_KEPT)
 def entries_of(form: str) -> tuple[Entry, ...]:
-    return tuple(tuple(entry) if isinstance(entry, list) else entry for entry in json.loads(form)[0])
+    return tuple(TableRows(entry[0]) if isinstance(entry, list) else entry for entry in json.loads(form)[0])
 
 
-@functools.lru_cache(maxsize=4096)
-def plan_of(key: str, form: str) -> Plan:
+@functools.lru_cache(maxsize=_PLANS_KEPT)
+def plan_of(key: str, form: str) -> CallPlan:
     """The plan for packed ids, which may come from another state or process."""
-    found = plan(key, entries_of(form))
+    found = plan_for_entries(key, entries_of(form), json.loads(form)[2] == _MATRIX)
     if found.form != form:
         raise ValueError("These ids were packed for other tables or features. Pack them again for this state.")
     return found

@@ -7,53 +7,44 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call import layout as L
-from pure_embed_kernels.call.layout import Rows, Sharding, TableLayout
+from pure_embed_kernels.call.counters import FAULTS, FAULTS_WIDTH
+from pure_embed_kernels.call.layout import Group, TableLayout
+from pure_embed_kernels.call.rows import BufferFormat, RowFormat
+from pure_embed_kernels.call.sharding import Ranks, Sharding, Spread
 from pure_embed_kernels.noise import salt
 
 from .._base.errors import unknown
 from .._base.interning import interned
-from .._optim.method import Method, programs
+from .._optim.method import Mode, Serving, programs
 from .config import Feature, Table
 
+# As `distributed.plan` takes it: a number is the rank that holds the whole table.
+Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
 
-class Placed(NamedTuple):
+
+class Distribution(NamedTuple):
     """Where the tables of a sharded state lie."""
 
-    group: str  # the name of the process group
-    rank: int
-    ranks: int
-    placements: tuple[str | int, ...]  # for each table
+    ranks: Ranks
+    placements: tuple[Placement, ...]  # for each table
 
 
-class Shared(NamedTuple):
-    """A group of tables with one width, dtype, kind of optimizer and kind of placement."""
+class TableGroup(NamedTuple):
+    """Tables with one width, dtype, kind of optimizer and kind of placement."""
 
-    rows: Rows
-    method: Method
-    tables: tuple[TableLayout, ...]
-    buffers: slice  # of the state's: the weights, then the slots
-    sharding: Sharding | None
-
-    def held(self) -> tuple[Rows, tuple[TableLayout, ...]]:
-        """What this process holds of the tables."""
-        return self.sharding.shard(self.rows, self.tables) if self.sharding else (self.rows, self.tables)
-
-    def buffer_forms(self) -> list[tuple[tuple[int, int], torch.dtype]]:
-        rows, tables = self.held()
-        return rows.buffer_forms(sum(table.rows for table in tables))
+    layout: Group  # with no features, as those depend on the call
+    mode: Mode
+    buffers: slice  # of the state's
 
 
-class Place(NamedTuple):
+class TableIndex(NamedTuple):
     group: int
     table: int  # within the group
-    first_row: int
-    rows: int  # that this process holds
 
 
 class Spec:
@@ -62,78 +53,90 @@ class Spec:
         key: str,
         tables: dict[str, Table],
         features: dict[str, Feature],
-        methods: dict[str, Method],
-        placed: Placed | None,
+        modes: dict[str, Mode],
+        distribution: Distribution | None,
     ) -> None:
-        self.key, self.tables, self.features, self.methods, self.placed = key, tables, features, methods, placed
-        self._placements = dict(zip(tables, placed.placements, strict=True)) if placed else {}
-        members: dict[tuple[Rows, Method, str], list[str]] = {}
-        for name, table in tables.items():
-            kind = "rows" if isinstance(placement := self.placement(name), int) else placement
-            members.setdefault((rows_of(table, methods[name]), methods[name], kind), []).append(name)
-        self.groups: list[Shared] = []
-        self.places: dict[str, Place] = {}
-        for (rows, method, kind), names in members.items():
-            self._add_group(rows, method, kind, names)
-        # The last place counts the faults of ids that belong to no feature.
-        starts = range(L.FAULTS, L.FAULTS + L.FAULTS_WIDTH * (len(features) + 1), L.FAULTS_WIDTH)
-        self.counter_of: dict[str | None, int] = dict(zip([*features, None], starts, strict=True))
+        self.key = key
+        self.tables = tables
+        self.features = features
+        self.modes = modes
+        self.ranks = distribution.ranks if distribution else None
+        self._placements = dict(zip(tables, distribution.placements, strict=True)) if distribution else {}
 
-    def _add_group(self, rows: Rows, method: Method, kind: str, names: list[str]) -> None:
-        layouts, first_row = [], 0
-        for name, table in ((name, self.tables[name]) for name in names):
+        alike: dict[tuple[RowFormat, Mode, Spread], list[str]] = {}
+        for name, table in tables.items():
+            placement = self.placement(name)
+            spread = Spread.ROWS if isinstance(placement, int) else Spread(placement)
+            alike.setdefault((row_format(table, modes[name]), modes[name], spread), []).append(name)
+        self.groups: list[TableGroup] = []
+        self.indices: dict[str, TableIndex] = {}
+        for (rows, mode, spread), names in alike.items():
+            self._add_group(rows, mode, spread, names)
+
+        # The last place counts the faults of ids that belong to no feature.
+        owners = [*features, None]
+        self.counter_of: dict[str | None, int] = {name: FAULTS + FAULTS_WIDTH * i for i, name in enumerate(owners)}
+
+    def _add_group(self, rows: RowFormat, mode: Mode, spread: Spread, names: list[str]) -> None:
+        layouts: list[TableLayout] = []
+        first_row = 0
+        for name in names:
+            table = self.tables[name]
+            self.indices[name] = TableIndex(group=len(self.groups), table=len(layouts))
             layouts.append(TableLayout(name, first_row, table.rows, table.bad_ids == "skip", salt(name)))
             first_row += table.rows
         owners = tuple(where if isinstance(where, int) else None for where in map(self.placement, names))
-        sharding = Sharding(*self.placed[:3], kind, owners) if self.placed else None
+        sharding = Sharding(self.ranks, spread, owners) if self.ranks else None
+        layout = Group(rows, hyper_count=1 + len(mode.hyper), tables=tuple(layouts), sharding=sharding)
         start = self.groups[-1].buffers.stop if self.groups else 0
-        group = Shared(rows, method, tuple(layouts), slice(start, start + len(rows.wide)), sharding)
-        for index, held in enumerate(group.held()[1]):
-            self.places[held.name] = Place(len(self.groups), index, held.first_row, held.rows)
-        self.groups.append(group)
+        self.groups.append(TableGroup(layout, mode, slice(start, start + len(rows.buffers))))
 
-    def placement(self, table: str) -> str | int:
-        return self._placements.get(table, "replicated")
+    @property
+    def is_frozen(self) -> bool:
+        return isinstance(self.groups[0].mode, Serving)
 
-    def span(self, table: str, rank: int | None = None) -> tuple[range, range]:
-        """The rows and the columns of a table that a rank holds, by default this one."""
-        place, size = self.places[table], self.tables[table]
-        sharding = self.groups[place.group].sharding
-        if sharding is None:
-            return range(size.rows), range(size.dim)
-        rank = sharding.rank if rank is None else rank
-        return sharding.rows(place.table, size.rows, rank), sharding.columns(size.dim, rank)
+    def index(self, table: str) -> TableIndex:
+        if table not in self.indices:
+            raise unknown("table", table, self.indices)
+        return self.indices[table]
 
-    def share(self, table: str, whole: Tensor, rank: int | None = None) -> Tensor:
-        """The view of a whole table, or of one of its slots, that a rank holds."""
-        return whole[tuple(slice(each.start, each.stop) for each in self.span(table, rank)[: whole.dim()])]
-
-    def require_whole(self, action: str) -> None:
-        if self.placed:
-            raise ValueError(f"A sharded state cannot be {action}. Make its tables whole with pe.distributed.gather.")
-
-    def place(self, table: str) -> Place:
-        if table not in self.places:
-            raise unknown("table", table, self.places)
-        return self.places[table]
+    def group_of(self, table: str) -> TableGroup:
+        return self.groups[self.index(table).group]
 
     def feature(self, name: str) -> Feature:
         if name not in self.features:
             raise unknown("feature", name, self.features)
         return self.features[name]
 
-    def description(self) -> tuple[Any, ...]:
-        """What `intern` takes."""
-        self.require_whole("pickled or deep-copied")
-        return self.tables, self.features, self.methods
+    def placement(self, table: str) -> Placement:
+        return self._placements.get(table, "replicated")
+
+    def span(self, table: str, rank: int | None = None) -> tuple[range, range]:
+        """The rows and the columns of a table that a rank holds, by default this one."""
+        size = self.tables[table]
+        sharding = self.group_of(table).layout.sharding
+        if sharding is None:
+            return range(size.rows), range(size.dim)
+        rank = sharding.ranks.own if rank is None else rank
+        return sharding.rows(self.index(table).table, size.rows, rank), sharding.columns(size.dim, rank)
+
+    def share(self, table: str, whole: Tensor, rank: int | None = None) -> Tensor:
+        """The view of a whole table, or of one of its slots, that a rank holds."""
+        return whole[tuple(slice(each.start, each.stop) for each in self.span(table, rank)[: whole.dim()])]
+
+    def require_whole(self, action: str) -> None:
+        if self.ranks:
+            raise ValueError(f"A sharded state cannot be {action}. Make its tables whole with pe.distributed.gather.")
 
 
-def rows_of(table: Table, method: Method) -> Rows:
+def row_format(table: Table, mode: Mode) -> RowFormat:
     round_to = table.dtype if table.stochastic_rounding and table.dtype.itemsize == 2 else None
-    read, rule = programs(method, table.max_norm, table.scale_grad_by_freq, round_to)
-    wide = (True, *(slot.wide for slot in method.slots))
-    bits = dict(method.options).get("bits")
-    return Rows(table.dim, f"{bits}-bit" if bits else str(table.dtype).removeprefix("torch."), wide, read, rule)
+    read, rule = programs(mode, table.max_norm, table.scale_grad_by_freq, round_to)
+    bits = mode.bits if isinstance(mode, Serving) else 0
+    weights = BufferFormat("weights", torch.uint8 if bits else table.dtype, wide=True)
+    slot_dtype = torch.promote_types(table.dtype, torch.float32)
+    slots = (BufferFormat(slot.name, slot_dtype, slot.wide) for slot in mode.slots)
+    return RowFormat(table.dim, (weights, *slots), bits, read, rule)
 
 
 SPECS: dict[str, Spec] = {}
@@ -142,10 +145,10 @@ SPECS: dict[str, Spec] = {}
 def intern(
     tables: Mapping[str, Table],
     features: Mapping[str, Feature],
-    methods: Mapping[str, Method],
-    placed: Placed | None = None,
+    modes: Mapping[str, Mode],
+    distribution: Distribution | None = None,
 ) -> Spec:
     """The one spec for this description. What only sets the starting values of leaves is left out."""
     bare = {name: dataclasses.replace(t, optimizer=None, frozen=False, init_scale=None) for name, t in tables.items()}
-    identity = (tuple(bare.items()), tuple(features.items()), tuple(methods[name] for name in tables), placed)
-    return interned(SPECS, identity, lambda key: Spec(key, bare, dict(features), dict(methods), placed))
+    identity = (tuple(bare.items()), tuple(features.items()), tuple(modes[name] for name in tables), distribution)
+    return interned(SPECS, identity, lambda key: Spec(key, bare, dict(features), dict(modes), distribution))

@@ -8,12 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call import layout as L
-
 from .._base.errors import described, unknown
 from .._base.marks import making_leaves, opaque
 from .._base.numbers import as_number
-from .._dense import state as _dense
+from .._dense import state as dense
 from .._dense.state import Dense
 from .._optim.factories import split_betas
 from .._tables.spec import SPECS
@@ -36,14 +34,14 @@ def with_hyper(state: State, **values: Any) -> State:
     elif "betas" in values:
         values.update(split_betas(values.pop("betas")))
     if isinstance(state, Dense):
-        return _dense.with_hyper(state, values)
+        return dense.with_hyper(state, values)
     if not isinstance(state, Embeddings):
         raise TypeError(f"with_hyper takes a TrainState's .embeddings or its .dense, not {described(state)}.")
     targets, numbers = [], []
     for name, value in values.items():
         for table, each in value.items() if isinstance(value, Mapping) else [(None, value)]:
             targets.append((name, table))
-            numbers.append(_dense.traceable(each))
+            numbers.append(dense.traceable(each))
     return Embeddings(
         state._key, state._buffers, tuple(_set(state._key, state._hyper, targets, numbers)), state._counters
     )
@@ -56,22 +54,22 @@ def _set(
     spec, hyper = SPECS[key], list(old)
     with making_leaves():
         for (name, table), value in zip(targets, values, strict=True):
-            place = None if table is None else spec.place(table)
+            place = None if table is None else spec.index(table)
             groups = range(len(hyper)) if place is None else [place.group]
-            known = dict.fromkeys(each for group in groups for each in ("frozen", *spec.groups[group].method.hyper))
+            known = dict.fromkeys(each for group in groups for each in ("frozen", *spec.groups[group].mode.hyper))
             where = "" if table is None else f" of table {table!r}"
             if name not in known:
                 raise unknown("hyperparameter", name, known, where)
             number = as_number(value, f"The {name}{where}", hyper[0].device)
             for group in groups:
-                method = spec.groups[group].method
-                if name == "frozen" or name in method.hyper:
-                    column = L.FROZEN if name == "frozen" else method.column(name)
-                    hyper[group] = _with_cells(hyper[group], place and place.table, column, number)
+                names = ("frozen", *spec.groups[group].mode.hyper)
+                if name in names:
+                    row = None if place is None else place.table
+                    hyper[group] = _with_cells(hyper[group], row, names.index(name), number)
     return hyper
 
 
-def _with_cells(hyper: Tensor, row: Any, column: int, number: Tensor) -> Tensor:
+def _with_cells(hyper: Tensor, row: int | None, column: int, number: Tensor) -> Tensor:
     chosen = torch.arange(hyper.shape[-1], device=hyper.device) == column
     if row is not None:
         chosen = chosen & (torch.arange(hyper.shape[-2], device=hyper.device) == row).unsqueeze(-1)

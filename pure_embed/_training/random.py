@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import noise
-from pure_embed_kernels.call import layout as L
+from pure_embed_kernels.call.counters import SEED, STEP
 
 from .._base.errors import described
-from .._base.marks import constant
+from .._base.marks import static
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings
 
@@ -17,14 +17,14 @@ _KEYS = noise.salt("the keys of a step")
 
 
 def step_key(emb: Embeddings, micro_batch: int) -> Tensor:
-    key = noise.step_key(emb._counters[L.SEED], emb._counters[L.STEP])
+    key = noise.step_key(emb._counters[SEED], emb._counters[STEP])
     return noise.absorb(noise.absorb(key, _KEYS + _rank(emb._key)), micro_batch)
 
 
-@constant
+@static
 def _rank(key: str) -> int:
-    placed = SPECS[key].placed
-    return placed.rank if placed else 0
+    ranks = SPECS[key].ranks
+    return ranks.own if ranks else 0
 
 
 def dropout(x: Tensor, p: float | Tensor, key: Tensor | int) -> Tensor:

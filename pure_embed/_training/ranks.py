@@ -9,38 +9,44 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import ops
+from pure_embed_kernels.call.layout import Pooling
 from pure_embed_kernels.torch_private import pytree
 
-from .._base.marks import constant, opaque
+from .._base.marks import opaque, static
 from .._tables.gradient import Gradient
 from .._tables.ids import Packed
+from .._tables.packing import output_shapes
+from .._tables.paths import opaque_call
 from .._tables.plan import plan_of
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings
 
 
-@constant
+@static
 def is_sharded(key: str) -> bool:
-    return SPECS[key].placed is not None
+    return SPECS[key].ranks is not None
 
 
-@constant
-def _counts_examples(key: str, form: str) -> int:
-    """The entry whose first axis is the batch: the first that is pooled, if any is."""
-    return next((i for i, feature in enumerate(plan_of(key, form).features) if feature.pooling), 0)
+@opaque_call
+def _count_examples(emb: Embeddings, ids: Packed) -> Tensor:
+    """The bags of the first feature that is pooled, if any is."""
+    plan = plan_of(emb._key, ids._form)
+    first = next((i for i, feature in enumerate(plan.features) if feature.pooling is not Pooling.NONE), 0)
+    return torch.full((), output_shapes(plan, ids)[first][0], dtype=torch.float32, device=emb.device)
 
 
 @opaque
 def _sum(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    placed = SPECS[key].placed
-    assert placed is not None
-    return ops.sum_over_ranks(tensors, placed.group)
+    ranks = SPECS[key].ranks
+    assert ranks is not None
+    return ops.sum_over_ranks(tensors, ranks.process_group)
 
 
-def joined(emb: Embeddings, ids: Packed, sparse: Gradient, dense: Any, loss: Tensor) -> tuple[Gradient, Any, Tensor]:
+def over_all_ranks(
+    emb: Embeddings, ids: Packed, sparse: Gradient, dense: Any, loss: Tensor
+) -> tuple[Gradient, Any, Tensor]:
     """The gradients and the loss of all ranks' batches together, where each rank's loss is a mean over its own."""
-    size = ids._shapes[_counts_examples(emb._key, ids._form) if len(ids._shapes) > 1 else 0][0]
-    examples = torch.full((), size, dtype=torch.float32, device=emb.device)
+    examples = _count_examples(emb, ids)
     leaves, structure = pytree.tree_flatten((dense, loss))
     # The mean over no examples is NaN, and counts for nothing.
     wide = [torch.where(examples > 0, x.to(torch.promote_types(x.dtype, torch.float32)) * examples, 0) for x in leaves]

@@ -9,17 +9,18 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.layout import parse
 from pure_embed_kernels.reference.locate import raise_faults
 
 from .._base.errors import described
 from .._base.marks import making_leaves
-from .._tables.ids import FeatureIds, Jagged, Packed, names_of
-from .._tables.packing import pack, unpack
+from .._tables.ids import FeatureIds, Ids, Jagged
+from .._tables.pack import borrowed, names_of
+from .._tables.packing import unpack
+from .._tables.paths import without_matrix
 from .._tables.plan import plan_of
 from .._tables.spec import SPECS, intern
 from .._tables.state import Embeddings, require_embeddings
-from .step import Batch, TrainState
+from .state import Batch, TrainState
 
 State = TypeVar("State", Embeddings, TrainState)
 _PADDING, _BAD_ID = -1, -2
@@ -46,7 +47,7 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
         raise TypeError(f"restrict takes a list of batches, not {described(batches)}.")
     spec = SPECS[emb._key]
     spec.require_whole("restricted")
-    calls = [_checked(emb, pack(emb, batch.ids if isinstance(batch, Batch) else batch)) for batch in batches]
+    calls = [_checked(emb, batch.ids if isinstance(batch, Batch) else batch) for batch in batches]
     used: dict[str, list[Tensor]] = {name: [emb._counters.new_empty(0)] for name in spec.tables}
     for name, ids in (item for call in calls for item in call.items()):
         used[spec.features[name].table].append(_values(ids).flatten())
@@ -75,9 +76,11 @@ def _values(ids: FeatureIds) -> Tensor:
     return ids.values if isinstance(ids, Jagged) else ids
 
 
-def _checked(emb: Embeddings, packed: Packed) -> dict[str, FeatureIds]:
+def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
     """Bad ids are reported now, under their own numbers."""
-    for group, ids in zip(parse(plan_of(emb._key, packed._form).lookup.layout), packed._ids, strict=True):
+    packed = without_matrix(emb, borrowed(emb, given))
+    layout = plan_of(emb._key, packed._form).invocation(updating=False).layout
+    for group, ids in zip(layout.groups, packed._ids, strict=True):
         raise_faults(group, ids.unsqueeze(0))
     return dict(zip(names_of(packed._form), unpack(emb._key, packed), strict=True))
 
@@ -90,10 +93,10 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
     buffers = []
     for group in spec.groups:
         pieces = []
-        for name in (table.name for table in group.tables):
-            slots = zip(emb.slots(name).values(), group.method.slots, strict=True)
+        for name in (table.name for table in group.layout.tables):
+            slots = zip(emb.slots(name).values(), group.mode.slots, strict=True)
             whole = [emb.stored(name), *(values if slot.wide else values.unsqueeze(-1) for values, slot in slots)]
             spare = (0, 0, 0, sizes[name] - len(rows[name]))
             pieces.append([torch.nn.functional.pad(each.index_select(-2, rows[name]), spare) for each in whole])
         buffers += [torch.cat(column, -2) for column in zip(*pieces, strict=True)]
-    return Embeddings(intern(tables, spec.features, spec.methods).key, tuple(buffers), emb._hyper, emb._counters)
+    return Embeddings(intern(tables, spec.features, spec.modes).key, tuple(buffers), emb._hyper, emb._counters)

@@ -3,47 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels.torch_private import pytree
 
-from .._base import sheets as _display
 from .._base.errors import described
-from .._base.tree import Movable, node
-from .._dense import state as _dense
-from .._dense.state import Dense
-from .._tables import gradient as _sparse
-from .._tables.ids import Ids
-from .._tables.packing import pack
-from .._tables.state import Embeddings, lookup
-from . import ranks as _ranks
+from .._dense.state import update as update_dense
+from .._tables import gradient as sparse
+from .._tables.gradient import Gradient
+from .._tables.lookup import lookup
+from .._tables.pack import borrowed
+from .._tables.state import Embeddings
+from . import ranks
 from .random import step_key
+from .state import Batch, TrainState
 
-
-@node()
-class TrainState(Movable):
-    """The embeddings and, if the model has any, the dense parameters on top of them."""
-
-    embeddings: Embeddings
-    dense: Dense | None = None
-
-    def __repr__(self) -> str:
-        return _display.as_text(_display.of_train_state(self))
-
-    def _repr_html_(self) -> str:
-        return _display.as_html(_display.of_train_state(self))
-
-
-@node()
-class Batch(Movable):
-    """The ids for `lookup`, and any pytree of other inputs for the loss."""
-
-    ids: Ids
-    inputs: Any = None
+Params: TypeAlias = Any  # a pytree of tensors
+Activations: TypeAlias = dict[str, Tensor] | Tensor
 
 
 def make_step(
@@ -55,6 +35,7 @@ def make_step(
     loss_scale: float | None = None,
     skip_nonfinite: bool = False,
     tied: Sequence[str] = (),
+    joined: bool = False,
 ) -> Callable[[TrainState, Any], tuple[TrainState, Any]]:
     """The pure function `step(state, batch) -> (state, loss)`.
 
@@ -69,6 +50,7 @@ def make_step(
         loss_scale: Multiply the loss by this before differentiating and divide the gradient after, against underflow.
         skip_nonfinite: Leave the state as it is if the loss or a gradient is infinite or NaN.
         tied: Names of tables that `loss_fn` also uses whole, and gets in a dict as `tables=`. That costs O(table).
+        joined: Pass the activations as one tensor, as `lookup(..., joined=True)` gives them, and not as a dict.
     """
     losses = list(loss_fn) if isinstance(loss_fn, Sequence) else [loss_fn]
     if not losses or not all(callable(each) for each in losses):
@@ -76,49 +58,65 @@ def make_step(
     for name, value in (("clip_norm", clip_norm), ("loss_scale", loss_scale)):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, or None, not {value!r}.")
-    tied, several = (tied,) if isinstance(tied, str) else tuple(tied), isinstance(loss_fn, Sequence)
+    tied = (tied,) if isinstance(tied, str) else tuple(tied)
+    has_several_losses = isinstance(loss_fn, Sequence)
 
-    def objective(params: Any, activations: Any, tables: Any, inputs: Any, extras: Any, has_params: bool) -> Any:
-        extras = {**extras, "tables": tables} if tied else extras
-        results = [each(params if has_params else None, activations, inputs, **extras) for each in losses]
+    def objective(
+        params: Params,
+        activations: Activations,
+        tables: dict[str, Tensor],
+        inputs: object,
+        keywords: Mapping[str, object],
+        has_params: bool,
+    ) -> tuple[Tensor, tuple[Tensor, object]]:
+        keywords = {**keywords, "tables": tables} if tied else keywords
+        results = [each(params if has_params else None, activations, inputs, **keywords) for each in losses]
         values = [_checked_loss(result, has_aux) for result in results]
-        loss, aux = sum(values[1:], values[0]), [result[1] if has_aux else () for result in results]
-        return loss if loss_scale is None else loss * loss_scale, (loss, aux if several else aux[0])
+        loss = sum(values[1:], values[0])
+        aux = [result[1] if has_aux else () for result in results]
+        scaled = loss if loss_scale is None else loss * loss_scale
+        return scaled, (loss, aux if has_several_losses else aux[0])
 
-    def differentiate(state: TrainState, batch: Batch, number: int) -> tuple[_sparse.Gradient, Any, Tensor, Any]:
+    def differentiate(state: TrainState, batch: Batch, number: int) -> tuple[_Gradients, object]:
         if not isinstance(batch, Batch):
             raise TypeError(f"A step takes a pe.Batch or a list of them, not {described(batch)}.")
-        emb, dense = state.embeddings, state.dense
-        ids = pack(emb, batch.ids)
-        wanted = ({} if dense is None else dense.params, lookup(emb, ids), {name: emb.table(name) for name in tied})
-        extras = {"key": step_key(emb, number)} if with_key else {}
+        emb = state.embeddings
+        ids = borrowed(emb, batch.ids)
+        params = {} if state.dense is None else state.dense.params
+        activations = lookup(emb, ids, joined=joined)
+        tables = {name: emb.table(name) for name in tied}
+        keywords = {"key": step_key(emb, number)} if with_key else {}
         gradient = torch.func.grad(objective, argnums=(0, 1, 2), has_aux=True)
-        (dense_grads, grads, table_grads), (loss, aux) = gradient(*wanted, batch.inputs, extras, dense is not None)
-        own = _sparse.gradient(emb, ids, grads, tables=table_grads), dense_grads, loss
-        return *(_ranks.joined(emb, ids, *own) if _ranks.is_sharded(emb._key) else own), aux
+        grads, (loss, aux) = gradient(params, activations, tables, batch.inputs, keywords, state.dense is not None)
+        dense_grads, activation_grads, table_grads = grads
+        sparse_grad = sparse.unchecked_gradient(emb, ids, activation_grads, table_grads)
+        if ranks.is_sharded(emb._key):
+            sparse_grad, dense_grads, loss = ranks.over_all_ranks(emb, ids, sparse_grad, dense_grads, loss)
+        return _Gradients(sparse_grad, dense_grads, loss), aux
 
     def step(state: TrainState, batch: Batch | Sequence[Batch]) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
-        batches: Any = batch if isinstance(batch, list | tuple) else [batch]
+        batches = list(batch) if isinstance(batch, list | tuple) else [batch]
         if not batches:
             raise ValueError("A step needs at least one batch.")
-        sparse, dense, loss, aux = differentiate(state, batches[0], 0)
-        aux = [aux] if isinstance(batch, list | tuple) else aux
-        for number in range(1, len(batches)):
-            more = differentiate(state, batches[number], number)
-            sparse, dense, loss = sparse + more[0], pytree.tree_map(torch.add, dense, more[1]), loss + more[2]
-            aux.append(more[3])
+        results = [differentiate(state, each, number) for number, each in enumerate(batches)]  # type: ignore[arg-type]
+        grads = results[0][0]
+        for more, _ in results[1:]:
+            grads = grads.plus(more)
+        loss = grads.loss
         if len(batches) > 1 or loss_scale is not None:
-            sparse, dense = _scaled(sparse, dense, 1 / (len(batches) * (loss_scale or 1)))
+            grads = grads.times(1 / (len(batches) * (loss_scale or 1)))
             loss = loss / len(batches)
         if clip_norm is not None:
-            norm = _global_norm(state.embeddings, sparse, dense)
-            sparse, dense = _scaled(sparse, dense, clip_norm / norm.clamp(min=clip_norm))
-        ok = _is_finite(state.embeddings, sparse, [loss, *pytree.tree_leaves(dense)]) if skip_nonfinite else None
-        embeddings = _sparse.update(state.embeddings, sparse, where=ok)
-        new = TrainState(embeddings, None if state.dense is None else _dense.update(state.dense, dense, where=ok))
-        return new, (loss, aux) if has_aux else loss
+            grads = grads.times(clip_norm / grads.norm(state.embeddings).clamp(min=clip_norm))
+        where = grads.are_finite(state.embeddings) if skip_nonfinite else None
+        embeddings = sparse.update(state.embeddings, grads.sparse, where=where)
+        dense = None if state.dense is None else update_dense(state.dense, grads.dense, where=where)
+        if not has_aux:
+            return TrainState(embeddings, dense), loss
+        aux = [each for _, each in results] if isinstance(batch, list | tuple) else results[0][1]
+        return TrainState(embeddings, dense), (loss, aux)
 
     return step
 
@@ -133,18 +131,28 @@ def _checked_loss(result: Any, has_aux: bool) -> Tensor:
     return loss
 
 
-def _scaled(sparse: _sparse.Gradient, dense: Any, factor: float | Tensor) -> tuple[_sparse.Gradient, Any]:
-    # In at least float32, or unscaling would bring back the underflow that the scale prevented.
-    return sparse * factor, pytree.tree_map(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)) * factor, dense)
+class _Gradients(NamedTuple):
+    """Of the tables and the dense parameters, with the loss that they belong to."""
 
+    sparse: Gradient
+    dense: Params
+    loss: Tensor
 
-def _is_finite(emb: Embeddings, sparse: _sparse.Gradient, others: list[Tensor]) -> Tensor:
-    finite = _sparse.is_finite(sparse) & _sparse.all_finite(others)
-    return _ranks.everywhere(emb, finite) if _ranks.is_sharded(emb._key) else finite
+    def plus(self, other: _Gradients) -> _Gradients:
+        dense = pytree.tree_map(torch.add, self.dense, other.dense)
+        return _Gradients(self.sparse + other.sparse, dense, self.loss + other.loss)
 
+    def times(self, factor: float | Tensor) -> _Gradients:
+        # In at least float32, or unscaling would bring back the underflow that the scale prevented.
+        dense = pytree.tree_map(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)) * factor, self.dense)
+        return _Gradients(self.sparse * factor, dense, self.loss)
 
-def _global_norm(emb: Embeddings, sparse: _sparse.Gradient, dense: Any) -> Tensor:
-    total = _sparse.norm(emb, sparse).square()
-    for leaf in pytree.tree_leaves(dense):
-        total = total + leaf.abs().double().square().sum()
-    return _sparse.safe_root(total)
+    def norm(self, emb: Embeddings) -> Tensor:
+        total = sparse.norm(emb, self.sparse).square()
+        for leaf in pytree.tree_leaves(self.dense):
+            total = total + leaf.abs().double().square().sum()
+        return sparse.safe_root(total)
+
+    def are_finite(self, emb: Embeddings) -> Tensor:
+        finite = sparse.is_finite(self.sparse) & sparse.all_finite([self.loss, *pytree.tree_leaves(self.dense)])
+        return ranks.everywhere(emb, finite) if ranks.is_sharded(emb._key) else finite

@@ -19,7 +19,7 @@ from .._base.marks import making_leaves
 from .._base.numbers import whole_number
 from .._tables.blank import free_host_memory
 from .hyper import with_hyper
-from .step import TrainState
+from .state import TrainState
 
 State = TypeVar("State")
 MAX_MEMBERS = 65_536

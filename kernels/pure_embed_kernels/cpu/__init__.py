@@ -1,6 +1,1 @@
 """Numba kernels."""
-
-from .lookup import lookup
-from .update import Update
-
-__all__ = ["Update", "lookup"]

@@ -11,15 +11,28 @@ from typing import Any, NamedTuple
 from numba import int32, int64, uint8
 
 from .. import noise
-from ..call import layout as L
-from ..call.layout import Rows
+from ..call.counters import SEED, STEP
+from ..call.descriptors import FIRST_ROW, ROWS, TABLE
+from ..call.header import OUTPUTS, VALUES
+from ..call.rows import RowFormat
 from . import packed
-from .arguments import buffers_after, call_at, claim, own_at
-from .intrinsics import atomic_add, fence, pointer, stack_words, unpack
+from .arguments import Call, buffers_after, call_at, claim, own_at
+from .intrinsics import Pointer, atomic_add, fence, pointer, stack_words, unpack
 from .launch import called_once, inline
 from .lookup import SUM_BLOCK, lookahead
 from .row_ops import row_ops
-from .sort import ENTRY_BYTES, blocks_in, fills_block, is_frozen, needs_entries, row_of, table_end
+from .sort import (
+    ENTRY_BYTES,
+    UpdateArguments,
+    blocks_in,
+    fills_block,
+    first_gradient,
+    gradient_step,
+    is_frozen,
+    needs_entries,
+    row_of,
+    table_end,
+)
 
 _TASK_KEYS = 4096
 _LEAST_KEYS = 1024
@@ -29,29 +42,12 @@ _START_WORDS = _TASK_KEYS // 2 + 1
 _mix = inline(noise.mix)
 
 
-class Applying(NamedTuple):
-    only_hot_blocks: int
-    block_sums: int  # 0 where a row's owner sums its blocks
-    log_rows: int  # 0 for no log
-    logged: int  # the address of the log's count of entries
-    logs: int  # each buffer's address in the log
-    shared: int  # whether members share one sort
-    keys: int
-    entries: int
-    entries_stride: int
-    grads: int
-    grads_stride: int
-    where: int
-    where_stride: int
-    salts: int
-    total_rows: int
-
-
 class Gradients(NamedTuple):
     """Where the gradients of one member's table are."""
 
     entries: int  # 0 if keys hold the number of a row of the gradient
     base: int
+    step: int  # bytes from one row of the gradient to the next
     read_once: int  # whether bags are short, so that most reads would miss the cache
     end: int  # of the table's keys
 
@@ -62,7 +58,7 @@ def _absorb(key: int, word: int) -> int:
 
 
 @inline
-def _run_end(keys: Any, low: int, high: int, row: int) -> int:
+def _run_end(keys: Pointer, low: int, high: int, row: int) -> int:
     """The first position in `[low, high)` of a row after `row`."""
     while low < high:
         middle = (low + high) // 2
@@ -73,21 +69,44 @@ def _run_end(keys: Any, low: int, high: int, row: int) -> int:
     return low
 
 
-def apply_rule(rows: Rows, by_position: bool) -> Any:
+@inline
+def _reserve_log(own: UpdateArguments, keys: Pointer, starts: Pointer, runs: int, first_number: int) -> int:
+    """The first of as many entries of the log as these runs need."""
+    if not own.log_filled:
+        return 0
+    needed = runs
+    if own.logged_rows:
+        for run in range(runs):
+            needed -= pointer(own.logged_rows, uint8)[first_number + row_of(keys[starts[run]])]
+    return atomic_add(own.log_filled, needed)
+
+
+@inline
+def _is_new_to_log(own: UpdateArguments, number: int) -> bool:
+    """Marks the row as logged. One thread owns each row, so that needs no atomic operation."""
+    if not own.logged_rows:
+        return True
+    was_logged = pointer(own.logged_rows, uint8)[number]
+    pointer(own.logged_rows, uint8)[number] = 1
+    return not was_logged
+
+
+def apply_rule(rows: RowFormat, by_position: bool) -> Any:
     """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
     ops, ahead = row_ops(rows), lookahead(rows, 8 << 10)
-    scale_at, entry_reals = 64 // ops.real.bitwidth, 8 * ENTRY_BYTES // ops.real.bitwidth
+    real_bytes = rows.compute_dtype.itemsize
+    scale_at, entry_reals = 8 // real_bytes, ENTRY_BYTES // real_bytes
 
     @inline
-    def gradient_of(key: int, grads: Any) -> tuple[int, float]:
+    def gradient_of(key: int, grads: Gradients) -> tuple[int, float]:
         entry = key & 0xFFFFFFFF
         if not grads.entries:
-            return grads.base + entry * ops.row_bytes, ops.real(1)
+            return grads.base + entry * grads.step, ops.real(1)
         scale = pointer(grads.entries, ops.real)[entry_reals * entry + scale_at]
         return grads.base + pointer(grads.entries, int64)[2 * entry], scale
 
     @inline
-    def sum_grads(total: Any, keys: Any, low: int, high: int, grads: Any) -> None:
+    def sum_grads(total: Pointer, keys: Pointer, low: int, high: int, grads: Gradients) -> None:
         ops.fill(total, 0)
         for at in range(low, high):
             if grads.read_once:
@@ -96,7 +115,9 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
             ops.add_from(total, address, scale)
 
     @inline
-    def sum_long_run(total: Any, keys: Any, start: int, low: int, high: int, grads: Any, sums: int) -> None:
+    def sum_long_run(
+        total: Pointer, keys: Pointer, start: int, low: int, high: int, grads: Gradients, sums: int
+    ) -> None:
         partial, exact = ops.new_sum(), ops.new_total()
         ops.clear_total(exact)
         while low < high:
@@ -111,16 +132,22 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
         ops.settle(total, exact)
 
     @inline
-    def visit(call: Any, own: Any, member: int, first: int, last: int, low: int, high: int) -> None:
+    def visit(call: Call, own: UpdateArguments, member: int, first: int, last: int, low: int, high: int) -> None:
         """Handles the rows, or hot blocks, that begin in `[low, high)`, of the table of features `[first, last)`."""
-        sort, table_rows = 0 if own.shared else member, packed.described(call, first, L.ROWS)
-        start, end = packed.header(call, sort, first, L.VALUES), packed.header(call, sort, last, L.VALUES)
+        sort, table_rows = 0 if own.sorts == 1 else member, packed.described(call, first, ROWS)
+        start, end = packed.header(call, sort, first, VALUES), packed.header(call, sort, last, VALUES)
         keys = pointer(own.keys + 8 * sort * call.length, int64)
-        bags = packed.header(call, sort, last, L.OUTPUTS) - packed.header(call, sort, first, L.OUTPUTS)
-        entries, base = 0, pointer(own.grads, int64)[first]
+        bags = packed.header(call, sort, last, OUTPUTS) - packed.header(call, sort, first, OUTPUTS)
+        entries, base = 0, first_gradient(call, own, sort, first, real_bytes)
         if needs_entries(call, sort, first, last):
             entries, base = own.entries + sort * own.entries_stride, 0
-        grads = Gradients(entries, base + member * own.grads_stride, int64(end - start < 4 * bags), end)
+        grads = Gradients(
+            entries=entries,
+            base=base + member * own.grads_stride,
+            step=gradient_step(call, own),
+            read_once=int64(end - start < 4 * bags),
+            end=end,
+        )
         sums = own.block_sums + member * (call.length // SUM_BLOCK) * ops.row_bytes if own.block_sums else 0
         if own.only_hot_blocks:
             for at in blocks_in(start, end, low, high):
@@ -141,15 +168,16 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
         else:
             starts[runs] = _run_end(keys, high, end, previous)
 
-        table, first_row = packed.described(call, first, L.TABLE), packed.described(call, first, L.FIRST_ROW)
-        buffers, logs = ops.addresses(buffers_after(call, own), member), ops.addresses(own.logs, 0)
+        table, first_row = packed.described(call, first, TABLE), packed.described(call, first, FIRST_ROW)
+        buffers, logs = ops.addresses(buffers_after(call, own), member), ops.log_addresses(buffers_after(call, own), 0)
         for run in range(min(ahead, runs)):
             ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
-        step, seed = packed.counter_of(call, member, L.STEP) + 1, packed.counter_of(call, member, L.SEED)
+        step, seed = packed.counter_of(call, member, STEP) + 1, packed.counter_of(call, member, SEED)
         uniforms = ops.rule_uniforms(packed.hyper_of(call, member, table), step)
         key = _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), pointer(own.salts, int64)[2 * table])
         first_id = pointer(own.salts, int64)[2 * table + 1]
-        logged = atomic_add(own.logged, runs) if own.logged else 0
+        first_number = member * own.total_rows + first_row
+        logged = _reserve_log(own, keys, starts, runs, first_number)
         for run in range(runs):
             ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
             if not grads.read_once:
@@ -164,25 +192,26 @@ def apply_rule(rows: Rows, by_position: bool) -> Any:
                 pointer(own.log_rows, int64)[member * call.length + run_start] = row
                 ops.apply_rule(buffers, run_start, uniforms, total, run_end - run_start, 0)
                 continue
-            if own.log_rows:
-                ops.save(logs, logged + run, buffers, first_row + row)
-                pointer(own.log_rows, int64)[logged + run] = member * own.total_rows + first_row + row
+            if own.log_rows and _is_new_to_log(own, first_number + row):
+                ops.save(logs, logged, buffers, first_row + row)
+                pointer(own.log_rows, int64)[logged] = first_number + row
+                logged += 1
             ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, _absorb(key, first_id + row))
 
     @called_once
-    def visit_member(call: Any, own: Any, member: int, low: int, high: int) -> None:
+    def visit_member(call: Call, own: UpdateArguments, member: int, low: int, high: int) -> None:
         last = 0
         while last < call.features:
             first, last = last, table_end(call, last)
-            begin = max(low, packed.header(call, member, first, L.VALUES))
-            stop = min(high, packed.header(call, member, last, L.VALUES))
-            if begin < stop and not is_frozen(call, member, packed.described(call, first, L.TABLE)):
+            begin = max(low, packed.header(call, member, first, VALUES))
+            stop = min(high, packed.header(call, member, last, VALUES))
+            if begin < stop and not is_frozen(call, member, packed.described(call, first, TABLE)):
                 for at in range(begin, stop, _TASK_KEYS):
                     visit(call, own, member, first, last, at, min(at + _TASK_KEYS, stop))
 
     @called_once
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(own_at(address), Applying)
+        call, own = call_at(address), unpack(own_at(address), UpdateArguments)
         total = call.members * call.length
         # A key of a new row costs ten times one of a repeated row, and those of hot blocks next to nothing.
         claimants = 1 if call.threads == 1 else call.threads * (16 if own.block_sums else 2)

@@ -1,53 +1,86 @@
 """How kernels get their arguments and share out their work.
 
-One block of int64 holds the status words, a `Call`, the arguments that only one kernel takes, and then the buffers.
+A kernel takes the address of one block of int64: a `Status`, a `Call`, the arguments of its own kind, and then the
+`BufferPlaces` of each buffer. Python fills the block by name as a ctypes structure, and the kernel reads it by name
+as the named tuples that the structure was made from.
 """
 
 from __future__ import annotations
 
-import math
+import ctypes
+import functools
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, TypeAlias
 
 from numba import int64
-from torch import Tensor
 
-from ..call.operands import Operands, member_stride
-from ..memory import CPU
-from ..reference.locate import raise_faults
 from .intrinsics import atomic_add, pointer, unpack
-from .launch import Kernel, inline
+from .launch import inline
 
-# The status words, which threads change atomically.
-CLAIMED, FAILED, DISTINCT, HOT, PHASES, _STATUS_WORDS = range(6)
-_ZEROS = (0,) * (_STATUS_WORDS + 1)
-_NO_STRIDES = (0,) * 4
+Block: TypeAlias = Any  # an instance of a `block_type`, whose fields no type checker can know
+
+
+class Status(NamedTuple):
+    """The words that threads change atomically."""
+
+    claimed: int  # units of work
+    failed: int
+    distinct: int  # rows
+    hot: int  # the most keys that one row has in whole blocks
+    phases: int  # of the sort of a split table
+
+
+CLAIMED, FAILED, DISTINCT, HOT, PHASES = range(len(Status._fields))
 
 
 class Call(NamedTuple):
-    """What every kernel is told. Tensors are addresses, and strides are bytes from one member to the next."""
+    """What every kernel is told. Tensors are addresses, and their strides are bytes from one member to the next."""
 
-    status: int
+    status: int  # the address of the block
     threads: int
     members: int
     features: int
     descriptors: int
     bags: int  # output rows, over all features
+    joined_bytes: int  # of a row of joined activations, or 0
     hyper: int
+    hyper_stride: int
     hyper_count: int
-    ids: int
-    length: int
+    header: int  # packed ids, or the header alone if there is a matrix
+    header_stride: int
+    length: int  # the number of positions
+    matrix: int  # 0 for packed ids
+    matrix_stride: int
+    matrix_feature_bytes: int  # from one feature to the next
+    matrix_gap: int  # bytes from the end of a feature's bag to the start of its next one
     weights: int
+    weights_stride: int
     weights_length: int
     counters: int
-    hyper_stride: int
-    ids_stride: int
-    weights_stride: int
     counters_stride: int
 
 
-_OWN_AT = 8 * (_STATUS_WORDS + len(Call._fields))
+class BufferPlaces(NamedTuple):
+    address: int
+    stride: int
+    log: int  # where its part of the undo log starts
+
+
+_CALL_AT = 8 * len(Status._fields)
+_OWN_AT = _CALL_AT + 8 * len(Call._fields)
+
+
+def _words(names: Sequence[str]) -> list[tuple[str, type]]:
+    return [(name, ctypes.c_int64) for name in names]
+
+
+@functools.cache
+def block_type(own_fields: tuple[str, ...], buffers: int) -> type[ctypes.Structure]:
+    scalars = _words((*Status._fields, *Call._fields, *own_fields))
+    places: Any = type("BufferPlaces", (ctypes.Structure,), {"_fields_": _words(BufferPlaces._fields), "__slots__": ()})
+    # Without a `__dict__`, setting a misspelt field raises.
+    return type("Block", (ctypes.Structure,), {"_fields_": [*scalars, ("buffers", places * buffers)], "__slots__": ()})
 
 
 def words(numbers: Sequence[int]) -> tuple[array[int], int]:
@@ -56,45 +89,9 @@ def words(numbers: Sequence[int]) -> tuple[array[int], int]:
     return block, block.buffer_info()[0]
 
 
-def stride_of(tensor: Tensor, members: tuple[int, ...]) -> int:
-    return member_stride(tensor, members) * tensor.itemsize
-
-
-class Arguments:
-    """The fields of a `Call`, with the tensors that they point to."""
-
-    def __init__(self, call: Operands, members: tuple[int, ...], bags: int) -> None:
-        # The buffers are left out: holding them would keep the caller from taking them over.
-        self.group, (hyper, ids, weights, counters) = group, self.tensors = call.group, call[2:]
-        self.members, self.count, self.length = members, math.prod(members), ids.shape[-1]
-        # fmt: off
-        self.fields = (
-            self.count, len(group.features), group.descriptors(CPU).data_ptr(), bags,
-            hyper.data_ptr(), group.hyper_count, ids.data_ptr(), self.length,
-            weights.data_ptr(), weights.shape[-1], counters.data_ptr(),
-            *([stride_of(each, members) for each in self.tensors] if members else _NO_STRIDES),
-        )
-        # fmt: on
-
-    def run(self, kernel: Kernel, threads: int, own: Sequence[int], buffers: Sequence[Tensor] = ()) -> array[int]:
-        """Returns the status words. `buffers` are `by_member`."""
-        strides = [stride_of(each, self.members) for each in buffers] if self.members else [0] * len(buffers)
-        block = array("q", (*_ZEROS, threads, *self.fields, *own, *map(Tensor.data_ptr, buffers), *strides))
-        block[_STATUS_WORDS] = address = block.buffer_info()[0]
-        kernel(address, threads)
-        if block[FAILED]:
-            self._refuse()
-        return block
-
-    def _refuse(self) -> NoReturn:
-        raise_faults(self.group, self.tensors[1].view(-1, self.length))
-        names = ", ".join(repr(feature.name) for feature in self.group.features)
-        raise ValueError(f"The packed ids of {names} do not fit this call: their leaves changed after `pack`.")
-
-
 @inline
-def call_at(address: int) -> Any:
-    return unpack(address + 8 * _STATUS_WORDS, Call)
+def call_at(address: int) -> Call:
+    return unpack(address + _CALL_AT, Call)
 
 
 @inline
@@ -103,13 +100,13 @@ def own_at(address: int) -> int:
 
 
 @inline
-def buffers_after(call: Any, own: Any) -> int:
-    """Where the buffers' addresses lie, followed by their strides."""
+def buffers_after(call: Call, own: tuple[int, ...]) -> int:
+    """Where the first `BufferPlaces` lies."""
     return own_at(call.status) + 8 * len(own)
 
 
 @inline
-def fail(call: Any) -> None:
+def fail(call: Call) -> None:
     pointer(call.status, int64)[FAILED] = 1
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+Pointer: TypeAlias = Any  # a Numba pointer, which kernels index
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 

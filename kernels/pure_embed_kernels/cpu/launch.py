@@ -14,11 +14,12 @@ import os
 import types
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 import numba
 import torch
+
+from ..sources import KERNELS, source_digest
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
@@ -27,6 +28,8 @@ called_once = numba.njit(inline="always", **_OPTIONS)
 
 # Waking a thread costs about as much as this many ids.
 _IDS_PER_THREAD = 2048
+# Numba's cache watches only the file that a kernel is defined in, and not what that calls.
+_SOURCES = KERNELS / "cpu", KERNELS / "call", KERNELS / "rules" / "program.py", KERNELS / "noise.py"
 _forked = False
 
 
@@ -62,13 +65,6 @@ def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="pure_embed")
 
 
-@functools.cache
-def _source_digest() -> bytes:
-    """Numba watches only the file that a kernel is defined in, and not what it calls."""
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
-
-
 class _Named(types.ModuleType):
     """Carries a kernel into a closure. Numba's cache key is a pickle of the closure, so this pickles as its name."""
 
@@ -84,7 +80,7 @@ class Kernel:
 
     @functools.cached_property
     def compiled(self) -> Any:
-        digest = hashlib.sha256(_source_digest() + repr(self.key).encode()).hexdigest()[:20]
+        digest = hashlib.sha256(repr((source_digest(*_SOURCES), self.key)).encode()).hexdigest()[:20]
         named: Any = _Named(f"{self.build.__name__}_{digest}")
         named.body = self.build(*self.key)
 

@@ -2,43 +2,44 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from numba import int64
-from torch import Tensor
 
-from ..call import layout as L
-from ..call.layout import Group, Rows
-from ..call.operands import Operands, by_member
+from ..call.counters import STEP
+from ..call.descriptors import MAX
+from ..call.header import OUTPUTS, VALUES
+from ..call.rows import RowFormat
 from . import packed
-from .arguments import Arguments, buffers_after, call_at, claim, fail, own_at
-from .intrinsics import pointer, unpack
-from .launch import Kernel, called_once, inline, kernel, thread_count
-from .packed import bag_range, is_usable
+from .arguments import Call, buffers_after, call_at, claim, fail, own_at
+from .intrinsics import Pointer, pointer, unpack
+from .launch import called_once, inline
+from .packed import FeatureView, bag_range, is_usable
 from .row_ops import row_ops
 
 # float32 sums of more terms than this drift, so longer ones are carried into float64.
 SUM_BLOCK = 1024
 _LEAST_WORK = 1024  # ids and bags in a claim
 
+Addresses: TypeAlias = tuple[int, ...]  # of one member's buffers
 
-class Own(NamedTuple):
+
+class LookupArguments(NamedTuple):
     out: int
     out_stride: int
 
 
-def lookahead(rows: Rows, size: int) -> int:
+def lookahead(rows: RowFormat, size: int) -> int:
     """Rows between a prefetch and its use, so that `size` bytes in flight cover the latency of memory."""
-    return max(4, min(64, size // (rows.stored_width * rows.stored_dtype.itemsize)))
+    return max(4, min(64, size // rows.lines[0].size))
 
 
 @inline
-def _work_before(call: Any, member: int, feature: int) -> int:
+def _work_before(call: Call, member: int, feature: int) -> int:
     """Each id and each bag counts once, so tables with bags of unlike lengths still balance."""
-    return packed.header(call, member, feature, L.VALUES) + packed.header(call, member, feature, L.OUTPUTS)
+    return packed.header(call, member, feature, VALUES) + packed.header(call, member, feature, OUTPUTS)
 
 
 def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
@@ -46,9 +47,9 @@ def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
     weight_bytes = ops.real.bitwidth // 8
 
     @called_once
-    def visit_member(call: Any, own: Any, member: int, low: int, high: int) -> None:
+    def visit_member(call: Call, own: LookupArguments, member: int, low: int, high: int) -> None:
         buffers, out = ops.addresses(buffers_after(call, own), member), own.out + member * own.out_stride
-        step = packed.counter_of(call, member, L.STEP) + 1
+        step = packed.counter_of(call, member, STEP) + 1
         for index in range(call.features):
             start, end = _work_before(call, member, index), _work_before(call, member, index + 1)
             if max(low, start) < min(high, end):
@@ -60,11 +61,11 @@ def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
 
     @called_once
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(own_at(address), Own)
+        call, own = call_at(address), unpack(own_at(address), LookupArguments)
         if not packed.headers_fit(call):
             fail(call)
             return
-        each = call.length + call.bags if call.ids_stride else max(_work_before(call, 0, call.features), 1)
+        each = call.length + call.bags if call.header_stride else max(_work_before(call, 0, call.features), 1)
         while True:
             low, high = claim(call.status, call.threads, call.members * each, _LEAST_WORK)
             if low >= high:
@@ -77,17 +78,31 @@ def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
     return body
 
 
+@inline
+def _id_ahead(feature: FeatureView, bag: int, at: int, ahead: int, bags_ahead: int) -> int:
+    """An id about `ahead` places after position `at` of `bag`. Across gaps, it is in the same place of a later bag."""
+    if feature.gap:
+        later = min(bag + bags_ahead, feature.bags - 1)
+        return packed.ids_of(feature, later)[at + (later - bag) * feature.bag_length]
+    return pointer(feature.ids, int64)[min(at + ahead, feature.end - 1)]
+
+
 def _peak_finder(ops: Any) -> Any:
     @inline
-    def find_peak(call: Any, feature: Any, low: int, high: int, buffers: Any, uniforms: Any, peak: Any) -> None:
-        ids, length = pointer(feature.ids, int64), 0
+    def find_peak(
+        call: Call, feature: FeatureView, bag: int, buffers: Addresses, uniforms: Pointer, peak: Pointer
+    ) -> None:
+        low, high = bag_range(feature, bag)
+        ids = packed.ids_of(feature, bag)
+        length = 0
         ops.fill(peak, -math.inf)
         for at in range(low, high):
-            ops.prefetch(buffers, feature.first_row + ids[min(at + 8, feature.end - 1)])
-            if is_usable(feature, ids[at]):
-                ops.max_stored(peak, buffers, feature.first_row + ids[at], uniforms)
+            ops.prefetch(buffers, feature.first_row + _id_ahead(feature, bag, at, 8, 1))
+            value = ids[at]
+            if is_usable(feature, value):
+                ops.max_stored(peak, buffers, feature.first_row + value, uniforms)
                 length += 1
-            elif not (feature.skips or packed.is_padding(feature, ids[at])):
+            elif not (feature.skips or packed.is_padding(feature, value)):
                 fail(call)
         if not length:
             ops.fill(peak, 0)
@@ -95,56 +110,84 @@ def _peak_finder(ops: Any) -> Any:
     return find_peak
 
 
-def pool(rows: Rows, has_max: bool) -> Any:
-    ops, ahead = row_ops(rows), lookahead(rows, 16 << 10)
+def pool(rows: RowFormat, has_max: bool) -> Any:
+    ops = row_ops(rows)
+    ahead = lookahead(rows, 16 << 10)
     find_peak = _peak_finder(ops)
+    real_bytes = rows.compute_dtype.itemsize
 
     @inline
-    def add_rows(call: Any, feature: Any, low: int, high: int, buffers: Any, uniforms: Any, total: Any) -> int:
-        ids, weights, length = pointer(feature.ids, int64), pointer(feature.weights, ops.real), high - low
-        for at in range(low, high):
-            ops.prefetch(buffers, feature.first_row + ids[min(at + ahead, feature.end - 1)])
+    def add_rows(
+        call: Call,
+        feature: FeatureView,
+        bag: int,
+        positions: range,
+        bags_ahead: int,
+        buffers: Addresses,
+        uniforms: Pointer,
+        total: Pointer,
+    ) -> int:
+        """Returns the number of rows added."""
+        ids = packed.ids_of(feature, bag)
+        weights = pointer(feature.weights, ops.real)
+        length = 0
+        for at in positions:
+            ops.prefetch(buffers, feature.first_row + _id_ahead(feature, bag, at, ahead, bags_ahead))
             value = ids[at]
             if is_usable(feature, value):
                 weight = weights[at] if feature.weights else ops.real(1)
                 ops.add_stored(total, buffers, feature.first_row + value, uniforms, weight)
-            else:
-                length -= 1
-                if not (feature.skips or packed.is_padding(feature, value)):
-                    fail(call)
+                length += 1
+            elif not (feature.skips or packed.is_padding(feature, value)):
+                fail(call)
         return length
 
     @inline
-    def visit(call: Any, feature: Any, first: int, last: int, buffers: Any, uniforms: Any, out: int) -> None:
-        if first < last:
-            start = bag_range(feature, first)[0]
-            for at in range(start, min(start + ahead, feature.end)):
-                ops.prefetch(buffers, feature.first_row + pointer(feature.ids, int64)[at])
-        if packed.has_single_ids(feature) and feature.pooling != L.MAX:
+    def prefetch_first_rows(feature: FeatureView, first: int, last: int, buffers: Addresses) -> None:
+        left = ahead
+        for bag in range(first, min(last, first + ahead)):
+            low, high = bag_range(feature, bag)
+            for at in range(low, min(high, low + left)):
+                ops.prefetch(buffers, feature.first_row + packed.ids_of(feature, bag)[at])
+                left -= 1
+
+    @inline
+    def visit(
+        call: Call, feature: FeatureView, first: int, last: int, buffers: Addresses, uniforms: Pointer, out: int
+    ) -> None:
+        out_step = call.joined_bytes if call.joined_bytes else ops.row_bytes
+        out += feature.joined_column * real_bytes if call.joined_bytes else feature.first_bag * ops.row_bytes
+        bags_ahead = -(-ahead // max(feature.bag_length, 1))
+        prefetch_first_rows(feature, first, last, buffers)
+        if packed.has_single_ids(feature) and feature.pooling != MAX:
             for bag in range(first, last):
                 row = ops.new_sum()
                 ops.fill(row, 0)
-                add_rows(call, feature, feature.start + bag, feature.start + bag + 1, buffers, uniforms, row)
-                ops.store_to(out + (feature.first_bag + bag) * ops.row_bytes, row, 1)
+                position = feature.start + bag
+                add_rows(call, feature, bag, range(position, position + 1), bags_ahead, buffers, uniforms, row)
+                ops.store_to(out + bag * out_step, row, 1)
             return
         for bag in range(first, last):
             low, high = bag_range(feature, bag)
-            to = out + (feature.first_bag + bag) * ops.row_bytes
-            if has_max and feature.pooling == L.MAX:
+            to = out + bag * out_step
+            if has_max and feature.pooling == MAX:
                 peak = ops.new_sum()
-                find_peak(call, feature, low, high, buffers, uniforms, peak)
+                find_peak(call, feature, bag, buffers, uniforms, peak)
                 ops.store_to(to, peak, 1)
             elif high - low <= SUM_BLOCK:
                 total = ops.new_sum()
                 ops.fill(total, 0)
-                length = add_rows(call, feature, low, high, buffers, uniforms, total)
+                length = add_rows(call, feature, bag, range(low, high), bags_ahead, buffers, uniforms, total)
                 ops.store_to(to, total, packed.divisor(feature, length))
             else:
-                partial, exact, length = ops.new_sum(), ops.new_total(), 0
+                partial = ops.new_sum()
+                exact = ops.new_total()
+                length = 0
                 ops.fill(partial, 0)
                 ops.clear_total(exact)
                 for start in range(low, high, SUM_BLOCK):
-                    length += add_rows(call, feature, start, min(start + SUM_BLOCK, high), buffers, uniforms, partial)
+                    block = range(start, min(start + SUM_BLOCK, high))
+                    length += add_rows(call, feature, bag, block, bags_ahead, buffers, uniforms, partial)
                     ops.carry(exact, partial)
                 ops.settle(partial, exact)
                 ops.store_to(to, partial, packed.divisor(feature, length))
@@ -152,39 +195,28 @@ def pool(rows: Rows, has_max: bool) -> Any:
     return _over_bags(ops, visit)
 
 
-def share_max_gradient(rows: Rows) -> Any:
+def share_max_gradient(rows: RowFormat) -> Any:
     """Gives each id of a max-pooled bag a gradient of its own, in the rows that follow the bags' gradients."""
     ops = row_ops(rows)
     find_peak = _peak_finder(ops)
 
     @inline
-    def visit(call: Any, feature: Any, first: int, last: int, buffers: Any, uniforms: Any, grads: int) -> None:
-        if feature.pooling != L.MAX:
+    def visit(
+        call: Call, feature: FeatureView, first: int, last: int, buffers: Addresses, uniforms: Pointer, grads: int
+    ) -> None:
+        if feature.pooling != MAX:
             return
-        ids, peak, remaining = pointer(feature.ids, int64), ops.new_sum(), ops.new_sum()
+        peak = ops.new_sum()
+        remaining = ops.new_sum()
         for bag in range(first, last):
             low, high = bag_range(feature, bag)
-            find_peak(call, feature, low, high, buffers, uniforms, peak)
+            find_peak(call, feature, bag, buffers, uniforms, peak)
             ops.fill(remaining, 0)
             ops.add_from(remaining, grads + (feature.first_bag + bag) * ops.row_bytes, 1)
             for at in range(low, high):
-                if is_usable(feature, ids[at]):
+                value = packed.ids_of(feature, bag)[at]
+                if is_usable(feature, value):
                     share = grads + (call.bags + at) * ops.row_bytes
-                    ops.award(share, remaining, peak, buffers, feature.first_row + ids[at], uniforms)
+                    ops.award(share, remaining, peak, buffers, feature.first_row + value, uniforms)
 
     return _over_bags(ops, visit)
-
-
-@functools.cache
-def _pool_kernel(group: Group) -> Kernel:
-    return kernel(pool, group.rows, group.has_max)
-
-
-def run_over_bags(bag_kernel: Kernel, call: Operands, members: tuple[int, ...], bags: int, out: Tensor) -> None:
-    arguments, buffers = Arguments(call, members, bags), [by_member(buffer, members) for buffer in call.buffers]
-    threads = thread_count(arguments.count * arguments.length)
-    arguments.run(bag_kernel, threads, (out.data_ptr(), out.nbytes // arguments.count), buffers)
-
-
-def lookup(call: Operands, members: tuple[int, ...], out: Tensor) -> None:
-    run_over_bags(_pool_kernel(call.group), call, members, out.shape[-2], out)

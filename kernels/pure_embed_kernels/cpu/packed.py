@@ -1,21 +1,39 @@
-"""How kernels read packed ids."""
+"""How kernels read ids, packed or in a matrix."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import int64, uint64
 
-from ..call import layout as L
-from .intrinsics import pointer
+from ..call.descriptors import (
+    COUNTER,
+    DESCRIPTOR_WIDTH,
+    FIRST_ROW,
+    JOINED_COLUMN,
+    MATRIX_COLUMN,
+    MEAN,
+    PADDED,
+    PADDING_ID,
+    POOLING,
+    ROWS,
+    SKIPS,
+    SQRTN,
+    TABLE,
+    UNPOOLED,
+)
+from ..call.header import HEADER_WIDTH, MAX_IDS, OFFSETS, OUTPUTS, VALUES, WEIGHTS
+from .arguments import Call
+from .intrinsics import Pointer, pointer
 from .launch import inline
 
 
-class Feature(NamedTuple):
+class FeatureView(NamedTuple):
     """One feature of one member. Positions count from the start of the packed ids."""
 
-    ids: int
+    ids: int  # the address that position 0 would have, for the first bag
+    gap: int  # bytes by which that address moves from one bag to the next
     start: int
     end: int
     first_bag: int
@@ -31,27 +49,28 @@ class Feature(NamedTuple):
     table: int
     skips: int
     counter: int
+    joined_column: int
 
 
 @inline
-def header(call: Any, member: int, feature: int, column: int) -> int:
-    return pointer(call.ids + member * call.ids_stride, int64)[feature * L.HEADER_WIDTH + column]
+def header(call: Call, member: int, feature: int, column: int) -> int:
+    return pointer(call.header + member * call.header_stride, int64)[feature * HEADER_WIDTH + column]
 
 
 @inline
-def described(call: Any, feature: int, column: int) -> int:
-    return pointer(call.descriptors, int64)[feature * L.DESCRIPTOR_WIDTH + column]
+def described(call: Call, feature: int, column: int) -> int:
+    return pointer(call.descriptors, int64)[feature * DESCRIPTOR_WIDTH + column]
 
 
 @inline
-def headers_fit(call: Any) -> bool:
+def headers_fit(call: Call) -> bool:
     """Whether every part that the headers name lies within its tensor. Users can change any leaf."""
-    if call.bags > L.MAX_IDS:
+    if call.bags > MAX_IDS:
         return False
-    for member in range(call.members if call.ids_stride else 1):
-        fits = header(call, member, 0, L.OUTPUTS) == 0 and header(call, member, call.features, L.OUTPUTS) == call.bags
-        for column in range(L.HEADER_WIDTH):
-            limit = call.weights_length if column == L.WEIGHTS else call.bags if column == L.OUTPUTS else call.length
+    for member in range(call.members if call.header_stride else 1):
+        fits = header(call, member, 0, OUTPUTS) == 0 and header(call, member, call.features, OUTPUTS) == call.bags
+        for column in range(HEADER_WIDTH):
+            limit = call.weights_length if column == WEIGHTS else call.bags if column == OUTPUTS else call.length
             previous = 0
             for feature in range(call.features + 1):
                 start = header(call, member, feature, column)
@@ -60,61 +79,78 @@ def headers_fit(call: Any) -> bool:
         if not fits:
             return False
         for feature in range(call.features):
-            count, offsets = size(call, member, feature, L.VALUES), size(call, member, feature, L.OFFSETS)
-            bags, weights = size(call, member, feature, L.OUTPUTS), size(call, member, feature, L.WEIGHTS)
-            if described(call, feature, L.POOLING) == L.UNPOOLED:
+            count, offsets = size(call, member, feature, VALUES), size(call, member, feature, OFFSETS)
+            bags, weights = size(call, member, feature, OUTPUTS), size(call, member, feature, WEIGHTS)
+            if described(call, feature, POOLING) == UNPOOLED:
                 fits &= bags == count
             elif offsets:
                 fits &= offsets == bags + 1
             else:
                 fits &= count % bags == 0 if bags else count == 0
+            if call.joined_bytes:
+                fits &= bags * call.features == call.bags
             if not fits or (weights != 0 and weights != count):
                 return False
     return True
 
 
 @inline
-def size(call: Any, member: int, feature: int, column: int) -> int:
+def size(call: Call, member: int, feature: int, column: int) -> int:
     return header(call, member, feature + 1, column) - header(call, member, feature, column)
 
 
 @inline
-def feature_of(call: Any, member: int, index: int, weight_bytes: int) -> Any:
-    ids, start = call.ids + member * call.ids_stride, header(call, member, index, L.VALUES)
-    end, bags = header(call, member, index + 1, L.VALUES), size(call, member, index, L.OUTPUTS)
-    pooling, offsets, weights = described(call, index, L.POOLING), 0, 0
+def feature_of(call: Call, member: int, index: int, weight_bytes: int) -> FeatureView:
+    ids = call.header + member * call.header_stride
+    start = header(call, member, index, VALUES)
+    end = header(call, member, index + 1, VALUES)
+    bags = size(call, member, index, OUTPUTS)
     bag_length = (end - start) // max(bags, 1)
-    if size(call, member, index, L.OFFSETS):
-        if pooling == L.UNPOOLED:  # a bag for each id; those past the last offset are empty
-            last = pointer(ids, int64)[header(call, member, index + 1, L.OFFSETS) - 1]
+    pooling = described(call, index, POOLING)
+    offsets = 0
+    weights = 0
+    if size(call, member, index, OFFSETS):
+        if pooling == UNPOOLED:  # a bag for each id; those past the last offset are empty
+            last = pointer(ids, int64)[header(call, member, index + 1, OFFSETS) - 1]
             end = start + max(0, min(last, end - start))
         else:
-            offsets = ids + 8 * header(call, member, index, L.OFFSETS)
-    if size(call, member, index, L.WEIGHTS):
-        first_weight = header(call, member, index, L.WEIGHTS)
+            offsets = ids + 8 * header(call, member, index, OFFSETS)
+    if size(call, member, index, WEIGHTS):
+        first_weight = header(call, member, index, WEIGHTS)
         weights = call.weights + member * call.weights_stride + (first_weight - start) * weight_bytes
-    return Feature(
-        ids,
-        start,
-        end,
-        header(call, member, index, L.OUTPUTS),
-        bags,
-        offsets,
-        bag_length,
-        weights,
-        described(call, index, L.FIRST_ROW),
-        described(call, index, L.ROWS),
-        described(call, index, L.PADDED),
-        described(call, index, L.PADDING_ID),
-        pooling,
-        described(call, index, L.TABLE),
-        described(call, index, L.SKIPS),
-        described(call, index, L.COUNTER),
+    if call.matrix:
+        first_id = member * call.matrix_stride + described(call, index, MATRIX_COLUMN) * call.matrix_feature_bytes
+        ids = call.matrix + first_id - 8 * start
+    return FeatureView(
+        ids=ids,
+        gap=call.matrix_gap,
+        start=start,
+        end=end,
+        first_bag=header(call, member, index, OUTPUTS),
+        bags=bags,
+        offsets=offsets,
+        bag_length=bag_length,
+        weights=weights,
+        first_row=described(call, index, FIRST_ROW),
+        rows=described(call, index, ROWS),
+        padded=described(call, index, PADDED),
+        padding_id=described(call, index, PADDING_ID),
+        pooling=pooling,
+        table=described(call, index, TABLE),
+        skips=described(call, index, SKIPS),
+        counter=described(call, index, COUNTER),
+        joined_column=described(call, index, JOINED_COLUMN),
     )
 
 
 @inline
-def bag_range(feature: Any, bag: int) -> tuple[int, int]:
+def ids_of(feature: FeatureView, bag: int) -> Pointer:
+    """What to index with the positions of `bag` to get its ids."""
+    return pointer(feature.ids + bag * feature.gap, int64)
+
+
+@inline
+def bag_range(feature: FeatureView, bag: int) -> tuple[int, int]:
     """The positions of a bag. They stay within the feature even where its offsets are bad."""
     count = feature.end - feature.start
     if feature.offsets:
@@ -126,47 +162,47 @@ def bag_range(feature: Any, bag: int) -> tuple[int, int]:
 
 
 @inline
-def has_single_ids(feature: Any) -> bool:
+def has_single_ids(feature: FeatureView) -> bool:
     """Whether bag `b` is position `feature.start + b`."""
     return not feature.offsets and feature.end - feature.start == feature.bags
 
 
 @inline
-def offsets_fit(call: Any) -> bool:
+def offsets_fit(call: Call) -> bool:
     fits = True
-    for member in range(call.members if call.ids_stride else 1):
-        ids = pointer(call.ids + member * call.ids_stride, int64)
+    for member in range(call.members if call.header_stride else 1):
+        ids = pointer(call.header + member * call.header_stride, int64)
         for feature in range(call.features):
-            first, last = header(call, member, feature, L.OFFSETS), header(call, member, feature + 1, L.OFFSETS) - 1
+            first, last = header(call, member, feature, OFFSETS), header(call, member, feature + 1, OFFSETS) - 1
             if first <= last:
-                fits &= ids[first] == 0 and ids[last] <= size(call, member, feature, L.VALUES)
+                fits &= ids[first] == 0 and ids[last] <= size(call, member, feature, VALUES)
                 for at in range(first, last):
                     fits &= ids[at] <= ids[at + 1]
     return fits
 
 
 @inline
-def is_padding(feature: Any, value: int) -> bool:
+def is_padding(feature: FeatureView, value: int) -> bool:
     return feature.padded != 0 and value == feature.padding_id
 
 
 @inline
-def is_usable(feature: Any, value: int) -> bool:
+def is_usable(feature: FeatureView, value: int) -> bool:
     return uint64(value) < uint64(feature.rows) and value != feature.padding_id
 
 
 @inline
-def divisor(feature: Any, length: int) -> float:
-    if feature.pooling == L.MEAN:
+def divisor(feature: FeatureView, length: int) -> float:
+    if feature.pooling == MEAN:
         return float(max(length, 1))
-    return math.sqrt(max(length, 1)) if feature.pooling == L.SQRTN else 1.0
+    return math.sqrt(max(length, 1)) if feature.pooling == SQRTN else 1.0
 
 
 @inline
-def hyper_of(call: Any, member: int, table: int) -> int:
+def hyper_of(call: Call, member: int, table: int) -> int:
     return call.hyper + member * call.hyper_stride + 8 * table * call.hyper_count
 
 
 @inline
-def counter_of(call: Any, member: int, index: int) -> int:
+def counter_of(call: Call, member: int, index: int) -> int:
     return pointer(call.counters + member * call.counters_stride, int64)[index]

@@ -9,13 +9,15 @@ import types as python_types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from ..call.layout import Rows
+from ..call.rows import Line, RowFormat
 from ..rules.program import Node, Program
-from .intrinsics import I8, I64, emit_prefetch, emit_stack
+from .arguments import BufferPlaces
+from .intrinsics import I64, emit_prefetch, emit_stack
 from .vectors import F64, STORED, Span, Vectors, size_of
 
 _CACHE_LINE = 64
@@ -26,18 +28,20 @@ _COLUMN: Span = (I64(0), 1)
 class RowCode(Vectors):
     """Each method listed in `row_ops` is the body of one intrinsic."""
 
-    def __init__(self, builder: Any, rows: Rows) -> None:
-        super().__init__(builder, rows.dim, STORED["float64" if rows.dtype == "float64" else "float32"])
+    def __init__(self, builder: Any, rows: RowFormat) -> None:
+        super().__init__(builder, rows.dim, STORED[rows.compute_dtype])
         self.rows = rows
 
-    def _row(self, address: Any, row: Any, buffer: int = -1) -> Any:
-        """A pointer to a row of a buffer, or of an array of activations."""
-        kind = self.kind if buffer else I8 if self.rows.bits else STORED[self.rows.dtype]
-        width = self.dim if buffer < 0 else self.rows.buffer_forms(0)[buffer][0][1]
-        return self.builder.gep(self.builder.inttoptr(address, kind.as_pointer()), [self.builder.mul(row, I64(width))])
+    def _row(self, address: Any, row: Any, line: Line) -> Any:
+        """A pointer to a row of a buffer."""
+        start = self.builder.inttoptr(address, STORED[line.dtype].as_pointer())
+        return self.builder.gep(start, [self.builder.mul(row, I64(line.width))])
+
+    def _activation(self, address: Any) -> Any:
+        return self.builder.inttoptr(address, self.kind.as_pointer())
 
     def _rows(self, buffers: Any, row: Any) -> list[Any]:
-        return [self._row(self.builder.extract_value(buffers, i), row, i) for i in range(len(self.rows.wide))]
+        return [self._row(self.builder.extract_value(buffers, i), row, line) for i, line in enumerate(self.rows.lines)]
 
     def _stack(self, kind: Any, count: int) -> Any:
         block = emit_stack(self.builder, ir.VectorType(kind, max(count, 1)))
@@ -70,7 +74,7 @@ class RowCode(Vectors):
             self.run(self.rows.read.body, read, lambda outputs, span: visit(outputs[0][1], span))
 
     def _scale_and_bias(self, row: Any) -> list[Any]:
-        builder, kind = self.builder, STORED["float32" if self.rows.bits == 8 else "float16"]
+        builder, kind = self.builder, STORED[torch.float32 if self.rows.bits == 8 else torch.float16]
         header = builder.bitcast(builder.gep(row, [I64(self.dim * self.rows.bits // 8)]), kind.as_pointer())
         return [
             self.convert(self.lane(builder.load(builder.gep(header, [I64(i)]), align=1)), self.kind) for i in (0, 1)
@@ -122,7 +126,7 @@ class RowCode(Vectors):
 
     def award(self, address: Any, remaining: Any, peak: Any, buffers: Any, row: Any, uniforms: Any) -> None:
         """Moves to `address` the elements of `remaining` in whose column the row is the peak."""
-        share = self._row(address, I64(0))
+        share = self._activation(address)
 
         def visit(value: Any, span: Span) -> None:
             wins = self.apply("add", self.apply("eq", value, self.load(peak, span)), self.apply("ne", value, value))
@@ -133,11 +137,11 @@ class RowCode(Vectors):
         self._visit(buffers, row, uniforms, visit)
 
     def add_from(self, total: Any, address: Any, scale: Any) -> None:
-        row = self._row(address, I64(0))
+        row = self._activation(address)
         self.each_span(lambda span: self._add(total, self.load(row, span), scale, span))
 
     def store_to(self, address: Any, total: Any, divisor: Any) -> None:
-        row, scale = self._row(address, I64(0)), self.lane(divisor)
+        row, scale = self._activation(address), self.lane(divisor)
         with self.builder.if_else(self.builder.fcmp_ordered("==", divisor, self.kind(1))) as (whole, divided):
             with whole:
                 self.each_span(lambda span: self.store(row, span, self.load(total, span)))
@@ -158,8 +162,8 @@ class RowCode(Vectors):
         self.each_span(lambda span: self.store(partial, span, self.load(total, span)))
 
     def prefetch(self, buffers: Any, row: Any) -> None:
-        for stored, ((_, width), dtype) in zip(self._rows(buffers, row), self.rows.buffer_forms(0), strict=True):
-            size = min(width * dtype.itemsize, _PREFETCHED_BYTES)
+        for stored, line in zip(self._rows(buffers, row), self.rows.lines, strict=True):
+            size = min(line.size, _PREFETCHED_BYTES)
             straddles = size % _CACHE_LINE and _CACHE_LINE % size
             for offset in [*range(0, size, _CACHE_LINE), *([size - 1] if straddles else [])]:
                 emit_prefetch(self.builder, self.builder.add(self.builder.ptrtoint(stored, I64), I64(offset)))
@@ -193,7 +197,7 @@ class RowCode(Vectors):
         self.run(self.rows.rule.body, self._reader(stored, uniforms, others), write)
 
 
-def _intrinsic(rows: Rows, method: Callable[..., Any], returns: Any, *parameters: Any) -> Any:
+def _intrinsic(rows: RowFormat, method: Callable[..., Any], returns: Any, *parameters: Any) -> Any:
     @intrinsic
     def operation(_: Any, *args: Any) -> Any:
         def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -207,9 +211,10 @@ def _intrinsic(rows: Rows, method: Callable[..., Any], returns: Any, *parameters
     return operation
 
 
-def row_ops(rows: Rows) -> Any:
+def row_ops(rows: RowFormat) -> Any:
     """A namespace of intrinsics that kernels can close over."""
-    real, word, void = types.float64 if rows.dtype == "float64" else types.float32, types.int64, types.void
+    real = types.float64 if rows.compute_dtype == torch.float64 else types.float32
+    word, void = types.int64, types.void
     row, total, buffers = types.CPointer(real), types.CPointer(types.float64), types.UniTuple(word, len(rows.wide))
     signatures = {
         "read_uniforms": (row, word, word),
@@ -233,21 +238,27 @@ def row_ops(rows: Rows) -> Any:
     for name, signature in signatures.items():
         setattr(ops, name, _intrinsic(rows, getattr(RowCode, name), *signature))
     ops.clear_total = _intrinsic(rows, lambda code, at: code.fill(at, F64(0)), void, total)
-    ops.addresses = _addresses(len(rows.wide))
+    ops.addresses = _addresses(len(rows.buffers), "address")
+    ops.log_addresses = _addresses(len(rows.buffers), "log")
     ops.real, ops.row_bytes = real, rows.dim * rows.compute_dtype.itemsize
     return ops
 
 
-def _addresses(count: int) -> Any:
+def _addresses(count: int, field: str) -> Any:
+    """An intrinsic that gives one member's `field` from each of the `count` `BufferPlaces` at an address."""
+    width, at, stride_at = len(BufferPlaces._fields), *map(BufferPlaces._fields.index, (field, "stride"))
+
     @intrinsic
     def addresses(_: Any, address: Any, member: Any) -> Any:
-        """One member's addresses, from `count` addresses and then their strides in bytes."""
         result = types.UniTuple(types.int64, count)
 
         def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
             table = builder.inttoptr(args[0], I64.as_pointer())
-            words = [builder.load(builder.gep(table, [I64(i)])) for i in range(2 * count)]
-            found = [builder.add(words[i], builder.mul(words[count + i], args[1])) for i in range(count)]
+            found = []
+            for start in range(0, count * width, width):
+                first = builder.load(builder.gep(table, [I64(start + at)]))
+                stride = builder.load(builder.gep(table, [I64(start + stride_at)]))
+                found.append(builder.add(first, builder.mul(stride, args[1])))
             return context.make_tuple(builder, result, found)
 
         return result(types.int64, types.int64), codegen

@@ -15,12 +15,16 @@ from typing import Any, NamedTuple
 
 from numba import float32, float64, int32, int64
 
-from ..call import layout as L
+from ..call.counters import BAD_IDS, WORST_ID
+from ..call.descriptors import JOINED_COLUMN, MAX, POOLING, ROWS, SUM, TABLE, UNPOOLED
+from ..call.header import OUTPUTS, VALUES, WEIGHTS
+from ..call.rows import FROZEN
 from . import packed
-from .arguments import DISTINCT, HOT, PHASES, call_at, claim, fail, own_at
-from .intrinsics import atomic_add, atomic_max, pointer, prefetch, stack_words, unpack
+from .arguments import DISTINCT, HOT, PHASES, Call, call_at, claim, fail, own_at
+from .intrinsics import Pointer, atomic_add, atomic_max, pointer, prefetch, stack_words, unpack
 from .launch import called_once, inline
 from .lookup import SUM_BLOCK
+from .packed import FeatureView
 
 DIGIT_BITS = 12  # two passes serve 16M rows
 BUCKETS = 1 << DIGIT_BITS
@@ -29,20 +33,48 @@ ENTRY_BYTES = 16
 _LEAST_IDS = 1024
 
 
-class Sorting(NamedTuple):
-    phase: int
-    split_above: int
+class UpdateArguments(NamedTuple):
+    """What the sort and the rule take beyond a `Call`."""
+
+    phase: int  # of the sort of split tables
+    split_above: int  # ids of a table
     sorts: int  # 1 where members share their ids, or else one for each
-    grads: int  # the address of each feature's gradient, and then its number of elements
-    shares: int  # the gradients of max-pooled ids, by position
-    row_bytes: int
+    row_bytes: int  # of a gradient
+    grads: int  # one tensor for all features, or 0
+    grads_stride: int
+    grad_table: int  # or else the address of each feature's gradient, and then its number of elements
     keys: int
     spare: int
     entries: int
     entries_stride: int
     histograms: int
-    faults: int  # the new counters, one set for each member
-    faults_stride: int
+    new_counters: int  # one set for each member
+    new_counters_stride: int
+    only_hot_blocks: int
+    block_sums: int  # 0 where a row's owner sums its blocks
+    log_rows: int  # 0 for no log
+    log_filled: int  # the address of the log's count of entries
+    logged_rows: int  # see `UndoLog`, or 0
+    where: int
+    where_stride: int
+    salts: int
+    total_rows: int
+
+
+@inline
+def first_gradient(call: Call, own: UpdateArguments, sort: int, index: int, real_bytes: int) -> int:
+    """The address of the gradient of a feature's first bag, for the first member."""
+    if own.grad_table:
+        return pointer(own.grad_table, int64)[index]
+    if call.joined_bytes:
+        return own.grads + packed.described(call, index, JOINED_COLUMN) * real_bytes
+    return own.grads + packed.header(call, sort, index, OUTPUTS) * own.row_bytes
+
+
+@inline
+def gradient_step(call: Call, own: UpdateArguments) -> int:
+    """Bytes from the gradient of one bag to that of the next."""
+    return call.joined_bytes if call.joined_bytes else own.row_bytes
 
 
 @inline
@@ -51,25 +83,25 @@ def row_of(key: int) -> int:
 
 
 @inline
-def table_end(call: Any, first: int) -> int:
+def table_end(call: Call, first: int) -> int:
     """The feature after the last one that shares a table with feature `first`."""
     end = first + 1
-    while end < call.features and packed.described(call, end, L.TABLE) == packed.described(call, first, L.TABLE):
+    while end < call.features and packed.described(call, end, TABLE) == packed.described(call, first, TABLE):
         end += 1
     return end
 
 
 @inline
-def needs_entries(call: Any, sort: int, first: int, last: int) -> bool:
+def needs_entries(call: Call, sort: int, first: int, last: int) -> bool:
     """Whether a table's gradients are scaled, or lie in several tensors."""
-    pooling = packed.described(call, first, L.POOLING)
-    is_plain = (pooling == L.SUM) | (pooling == L.UNPOOLED)
-    return last > first + 1 or not is_plain or packed.size(call, sort, first, L.WEIGHTS) != 0
+    pooling = packed.described(call, first, POOLING)
+    is_plain = (pooling == SUM) | (pooling == UNPOOLED)
+    return last > first + 1 or not is_plain or packed.size(call, sort, first, WEIGHTS) != 0
 
 
 @inline
-def is_frozen(call: Any, member: int, table: int) -> bool:
-    return pointer(packed.hyper_of(call, member, table), float64)[L.FROZEN] != 0
+def is_frozen(call: Call, member: int, table: int) -> bool:
+    return pointer(packed.hyper_of(call, member, table), float64)[FROZEN] != 0
 
 
 @inline
@@ -81,17 +113,17 @@ def _bit_length(number: int) -> int:
 
 
 @inline
-def _count_bad_id(call: Any, own: Any, sort: int, feature: Any, value: int) -> None:
+def _count_bad_id(call: Call, own: UpdateArguments, sort: int, feature: FeatureView, value: int) -> None:
     if not feature.skips:
         fail(call)
     for member in range(call.members) if own.sorts == 1 else range(sort, sort + 1):
-        counters = own.faults + member * own.faults_stride + 8 * feature.counter
-        atomic_add(counters + 8 * L.BAD_IDS, 1)
-        atomic_max(counters + 8 * L.WORST_ID, value)
+        counters = own.new_counters + member * own.new_counters_stride + 8 * feature.counter
+        atomic_add(counters + 8 * BAD_IDS, 1)
+        atomic_max(counters + 8 * WORST_ID, value)
 
 
 @inline
-def _count_digits(keys: Any, low: int, high: int, shift: int, mask: int, counts: Any, to: int) -> None:
+def _count_digits(keys: Pointer, low: int, high: int, shift: int, mask: int, counts: Pointer, to: int) -> None:
     """Also fetches `to`, in order: the scatter would miss the cache at random."""
     for digit in range(mask + 1):
         counts[digit] = 0
@@ -101,7 +133,7 @@ def _count_digits(keys: Any, low: int, high: int, shift: int, mask: int, counts:
 
 
 @inline
-def _scatter(keys: Any, to: Any, low: int, high: int, shift: int, mask: int, places: Any) -> None:
+def _scatter(keys: Pointer, to: Pointer, low: int, high: int, shift: int, mask: int, places: Pointer) -> None:
     for at in range(low, high):
         key = keys[at]
         digit = (key >> shift) & mask
@@ -110,7 +142,7 @@ def _scatter(keys: Any, to: Any, low: int, high: int, shift: int, mask: int, pla
 
 
 @inline
-def _place(counts: Any, pieces: int, piece: int, start: int, mask: int, places: Any) -> None:
+def _place(counts: Pointer, pieces: int, piece: int, start: int, mask: int, places: Pointer) -> None:
     """Where one piece's keys of each digit go: after all lower digits, and that digit's keys of earlier pieces."""
     if pieces == 1:
         for digit in range(mask + 1):
@@ -125,7 +157,7 @@ def _place(counts: Any, pieces: int, piece: int, start: int, mask: int, places: 
 
 
 @inline
-def fills_block(keys: Any, at: int, rows: int) -> bool:
+def fills_block(keys: Pointer, at: int, rows: int) -> bool:
     return row_of(keys[at]) == row_of(keys[at + SUM_BLOCK - 1]) < rows
 
 
@@ -136,7 +168,7 @@ def blocks_in(start: int, end: int, low: int, high: int) -> range:
 
 
 @inline
-def _survey(call: Any, keys: Any, start: int, end: int, low: int, high: int, rows: int) -> int:
+def _survey(call: Call, keys: Pointer, start: int, end: int, low: int, high: int, rows: int) -> int:
     """Counts the rows that begin in `[low, high)`, and notes the most keys there in blocks that one row fills."""
     distinct, hot, hottest = 1 if low == start and low < high else 0, 0, 0
     for at in range(max(low, start + 1), high):
@@ -150,8 +182,10 @@ def _survey(call: Any, keys: Any, start: int, end: int, low: int, high: int, row
 
 
 @inline
-def _write_key(call: Any, own: Any, sort: int, feature: Any, keys: Any, at: int, entry: int) -> bool:
-    value = pointer(feature.ids, int64)[at]
+def _write_key(
+    call: Call, own: UpdateArguments, sort: int, feature: FeatureView, keys: Pointer, bag: int, at: int, entry: int
+) -> bool:
+    value = packed.ids_of(feature, bag)[at]
     if packed.is_usable(feature, value):
         keys[at] = value << 32 | entry
         return True
@@ -162,11 +196,12 @@ def _write_key(call: Any, own: Any, sort: int, feature: Any, keys: Any, at: int,
 
 
 @inline
-def _is_sound(call: Any, own: Any, dim: int) -> bool:
+def _is_sound(call: Call, own: UpdateArguments, dim: int) -> bool:
     fits = packed.headers_fit(call) and packed.offsets_fit(call)
-    for sort in range(own.sorts):
+    if own.grad_table:
         for index in range(call.features):
-            fits &= packed.size(call, sort, index, L.OUTPUTS) * dim == pointer(own.grads, int64)[call.features + index]
+            elements = pointer(own.grad_table, int64)[call.features + index]
+            fits &= packed.size(call, 0, index, OUTPUTS) * dim == elements
     return fits
 
 
@@ -175,26 +210,32 @@ def sort_ids(double: bool) -> Any:
     weight_bytes = 8 if double else 4
 
     @inline
-    def write_entries(call: Any, own: Any, sort: int, index: int, feature: Any, bags: range, keys: Any) -> None:
+    def write_entries(
+        call: Call, own: UpdateArguments, sort: int, index: int, feature: FeatureView, bags: range, keys: Pointer
+    ) -> None:
         weights, entries = pointer(feature.weights, real), own.entries + sort * own.entries_stride
         addresses, scales = pointer(entries, int64), pointer(entries, real)
-        by_id = feature.weights != 0 or feature.pooling == L.MAX
+        by_id = feature.weights != 0 or feature.pooling == MAX
         for bag in bags:
             low, high = packed.bag_range(feature, bag)
             entry, length = feature.first_bag + bag, 0
             for at in range(low, high):
-                length += _write_key(call, own, sort, feature, keys, at, call.bags + at if by_id else entry)
-            scale = 1.0 if feature.pooling == L.SUM else 1 / packed.divisor(feature, length)
-            grad = pointer(own.grads, int64)[index] + bag * own.row_bytes
+                length += _write_key(call, own, sort, feature, keys, bag, at, call.bags + at if by_id else entry)
+            scale = 1.0 if feature.pooling == SUM else 1 / packed.divisor(feature, length)
+            grad = first_gradient(call, own, sort, index, weight_bytes) + bag * gradient_step(call, own)
             for at in range(low, high) if by_id else range(0):
-                addresses[2 * (call.bags + at)] = own.shares + at * own.row_bytes if feature.pooling == L.MAX else grad
+                addresses[2 * (call.bags + at)] = (
+                    own.grads + (call.bags + at) * own.row_bytes if feature.pooling == MAX else grad
+                )
                 scales[((call.bags + at) * ENTRY_BYTES + 8) // weight_bytes] = (
                     scale * weights[at] if feature.weights else scale
                 )
             addresses[2 * entry], scales[(entry * ENTRY_BYTES + 8) // weight_bytes] = grad, scale
 
     @inline
-    def write_keys(call: Any, own: Any, sort: int, first: int, last: int, piece: int, pieces: int, keys: Any) -> None:
+    def write_keys(
+        call: Call, own: UpdateArguments, sort: int, first: int, last: int, piece: int, pieces: int, keys: Pointer
+    ) -> None:
         for index in range(first, last):
             feature = packed.feature_of(call, sort, index, weight_bytes)
             bags = range(feature.bags * piece // pieces, feature.bags * (piece + 1) // pieces)
@@ -202,22 +243,24 @@ def sort_ids(double: bool) -> Any:
                 write_entries(call, own, sort, index, feature, bags, keys)
             elif packed.has_single_ids(feature):
                 for bag in bags:
-                    _write_key(call, own, sort, feature, keys, feature.start + bag, bag)
+                    _write_key(call, own, sort, feature, keys, bag, feature.start + bag, bag)
             else:
                 for bag in bags:
                     low, high = packed.bag_range(feature, bag)
                     for at in range(low, high):
-                        _write_key(call, own, sort, feature, keys, at, bag)
+                        _write_key(call, own, sort, feature, keys, bag, at, bag)
             if piece == 0:
                 used = packed.bag_range(feature, feature.bags - 1)[1] if feature.bags else feature.start
-                for at in range(used, packed.header(call, sort, index + 1, L.VALUES)):
+                for at in range(used, packed.header(call, sort, index + 1, VALUES)):
                     keys[at] = feature.rows << 32
 
     @called_once
-    def advance(call: Any, own: Any, sort: int, first: int, last: int, piece: int, pieces: int, spare: int) -> int:
+    def advance(
+        call: Call, own: UpdateArguments, sort: int, first: int, last: int, piece: int, pieces: int, spare: int
+    ) -> int:
         """Does one piece of a table's phase, or all of a small table. The last phase counts the distinct rows."""
-        start, end = packed.header(call, sort, first, L.VALUES), packed.header(call, sort, last, L.VALUES)
-        rows, table = packed.described(call, first, L.ROWS), packed.described(call, first, L.TABLE)
+        start, end = packed.header(call, sort, first, VALUES), packed.header(call, sort, last, VALUES)
+        rows, table = packed.described(call, first, ROWS), packed.described(call, first, TABLE)
         frozen = True
         for member in range(call.members) if own.sorts == 1 else range(sort, sort + 1):
             frozen &= is_frozen(call, member, table)
@@ -251,7 +294,7 @@ def sort_ids(double: bool) -> Any:
 
     @called_once
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(own_at(address), Sorting)
+        call, own = call_at(address), unpack(own_at(address), UpdateArguments)
         # Bad offsets would leave keys unwritten, so no thread starts on them.
         if own.phase == 0 and not _is_sound(call, own, own.row_bytes // weight_bytes):
             fail(call)
@@ -266,8 +309,8 @@ def sort_ids(double: bool) -> Any:
                 last, base = 0, sort * call.length
                 while last < call.features:
                     first, last = last, table_end(call, last)
-                    start = packed.header(call, sort, first, L.VALUES)
-                    count = packed.header(call, sort, last, L.VALUES) - start
+                    start = packed.header(call, sort, first, VALUES)
+                    count = packed.header(call, sort, last, VALUES) - start
                     pieces = call.threads if count > own.split_above else 1
                     for piece in range(pieces if count and (pieces > 1 or own.phase == 0) else 0):
                         if low <= base + start + (count * piece // pieces if piece else 0) < high:

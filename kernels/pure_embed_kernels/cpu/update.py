@@ -2,124 +2,132 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+import ctypes
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..call.layout import Group, Rows
-from ..call.operands import Operands, by_member, joined
+from ..call.descriptors import salts_of
+from ..call.layout import Group
+from ..call.members import by_member
+from ..call.operands import Operands
+from ..call.rows import RowFormat
 from ..call.undo import UndoLog
 from ..memory import CPU, scratch
 from .apply import apply_rule
-from .arguments import DISTINCT, HOT, PHASES, Arguments, stride_of, words
+from .arguments import words
+from .blocks import Sizes, Template, refuse, run_on_buffers, stride_in_bytes
 from .launch import Kernel, kernel, thread_count
-from .lookup import SUM_BLOCK, run_over_bags, share_max_gradient
-from .sort import BUCKETS, ENTRY_BYTES, sort_ids
+from .lookup import SUM_BLOCK
+from .sort import BUCKETS, ENTRY_BYTES, UpdateArguments
 
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
 _HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by all threads, in a launch before
 
 
-@functools.cache
-def _prepared(group: Group) -> tuple[Kernel, Kernel, int]:
-    sort, rule = (
-        kernel(sort_ids, group.rows.dtype == "float64"),
-        kernel(apply_rule, group.rows._replace(read=None), False),
-    )
-    return sort, rule, group.salts(CPU).data_ptr()
+class UpdateTemplate(Template):
+    """Also knows how an update's scratch memory is divided. Its parts are offsets in bytes, after the sorted keys."""
+
+    def __init__(self, group: Group, sizes: Sizes) -> None:
+        super().__init__(group, sizes, UpdateArguments._fields)
+        block = self.block
+        block.row_bytes = group.rows.dim * group.rows.compute_dtype.itemsize
+        block.salts = salts_of(group, CPU).data_ptr()
+        block.total_rows = group.total_rows
+        if group.has_max:
+            block.joined_bytes = 0  # such gradients are laid end to end first
+
+        shares_ids = not sizes.members or max(sizes.ids_shape[0], sizes.weights_shape[0]) <= 1
+        block.sorts = 1 if shares_ids else block.members
+        self.apply_threads = block.threads
+        self.sort_threads = thread_count(block.sorts * block.length)
+        block.split_above = block.length
+        histogram_bytes = 0
+        if self.sort_threads > 1:
+            # A table with more than three quarters of a thread's share would leave the other threads waiting.
+            block.split_above = max(_SPLIT_FROM, 3 * block.sorts * block.length // (4 * self.sort_threads))
+            split_tables = block.sorts * (block.length // block.split_above + 1)
+            histogram_bytes = 4 * BUCKETS * self.sort_threads * split_tables
+
+        has_entry_for_each_id = block.weights_length or group.has_max
+        block.entries_stride = ENTRY_BYTES * (block.bags + (block.length if has_entry_for_each_id else 0))
+        key_bytes = 8 * block.sorts * block.length
+        self.spare = key_bytes
+        self.entries = self.spare + key_bytes
+        self.histograms = self.entries + block.sorts * block.entries_stride
+        self.block_sums = self.histograms + histogram_bytes
+        self.scratch_bytes = self.block_sums + block.members * (block.length // SUM_BLOCK) * block.row_bytes
 
 
-def _placed(
-    call: Operands, members: tuple[int, ...], grads: Sequence[Tensor], sizes: list[int]
-) -> tuple[list[Tensor], list[int], int]:
-    """Tensors to hold, the address of each gradient and then of max pooling's shares, and the members' stride."""
-    group = call.group
-    if not members and not group.has_max:
-        held = list(map(Tensor.contiguous, grads))
-        return held, [*map(Tensor.data_ptr, held), 0], 0
-    whole = joined(grads, members, call.ids.shape[-1] if group.has_max else 0)
-    if group.has_max:
-        sharing = kernel(share_max_gradient, group.rows._replace(rule=None))
-        run_over_bags(sharing, call, members, sum(sizes) // group.rows.dim, whole)
-    places = itertools.accumulate([size * whole.itemsize for size in sizes], initial=whole.data_ptr())
-    return [whole], list(places), stride_of(whole, members)
+class CpuUpdate:
+    """One group's update. It holds every tensor that its block points to, except the buffers."""
 
-
-class Update:
-    """One group's update. Making it checks and sorts the ids and writes nothing but the faults in `counters`."""
+    logs_rows_once = True
 
     def __init__(
-        self, call: Operands, members: tuple[int, ...], grads: Sequence[Tensor], where: Tensor | None, counters: Tensor
+        self, template: UpdateTemplate, rule: Kernel, call: Operands, where: Tensor | None, new_counters: Tensor
     ) -> None:
-        group, _, _, ids, weights, _ = call
-        sort, self.kernel, salts = _prepared(group)
-        dim, row_bytes = group.rows.dim, group.rows.dim * weights.itemsize
-        sizes = [grad.shape[-2] * dim for grad in grads] if members else list(map(Tensor.numel, grads))
-        bags = sum(sizes) // dim
-        self.arguments = arguments = Arguments(call, members, bags)
-        count, length = arguments.count, arguments.length
-        self.threads = thread_count(count * length)
+        self.template = template
+        self.rule = rule
+        self.call = Operands(call.group, call.members, (), call.counters, call.hyper, call.ids, call.weights)
+        self.lines = call.group.rows.lines
+        self.capacity = 0
+        self.block = block = template.filled(call)
+        self.memory = scratch(template.scratch_bytes)
+        block.keys = start = self.memory.data_ptr()
+        block.spare = start + template.spare
+        block.entries = start + template.entries
+        block.histograms = start + template.histograms
+        block.new_counters = new_counters.data_ptr()
+        block.new_counters_stride = 8 * new_counters.shape[-1]
+        if where is not None:
+            self.where = by_member(where, call.members)
+            block.where = self.where.data_ptr()
+            block.where_stride = stride_in_bytes(self.where, call.members)
 
-        self.grads, places, grads_stride = _placed(call, members, grads, sizes)
-        self.places, places_at = words(places[: len(sizes)] + sizes)
+    def point_at_gradients(self, grads: Sequence[Tensor]) -> None:
+        """Either one for each feature, or one tensor for all: joined, or `end_to_end`."""
+        self.grads = list(map(Tensor.contiguous, grads))
+        if len(grads) == 1:
+            self.block.grads = self.grads[0].data_ptr()
+            self.block.grads_stride = stride_in_bytes(self.grads[0], self.call.members)
+            return
+        self.grad_table, self.block.grad_table = words([*map(Tensor.data_ptr, self.grads), *map(Tensor.numel, grads)])
 
-        sorts = count if members and (ids.shape[0] > 1 or weights.shape[0] > 1) else 1
-        pieces = self.threads if sorts == count else thread_count(length)
-        split_above = max(_SPLIT_FROM, 3 * sorts * length // (4 * pieces)) if pieces > 1 else length
-        entries_stride = ENTRY_BYTES * (bags + (length if weights.shape[-1] or group.has_max else 0))
-        key_bytes, sum_bytes = 8 * sorts * length, count * (length // SUM_BLOCK) * row_bytes
-        histogram_bytes = 4 * BUCKETS * pieces * sorts * (length // split_above + 1) if pieces > 1 else 0
-        self.memory = scratch(2 * key_bytes + sorts * entries_stride + histogram_bytes + sum_bytes)
-        keys = self.memory.data_ptr()
-        entries = keys + 2 * key_bytes
-        histograms = entries + sorts * entries_stride
-        # fmt: off
-        sorting = (
-            split_above, sorts, places_at, places[-1], row_bytes, keys, keys + key_bytes,
-            entries, entries_stride, histograms, counters.data_ptr(), 8 * counters.shape[-1],
-        )
-        # fmt: on
-        status = arguments.run(sort, pieces, (0, *sorting))
-        distinct, hottest = status[DISTINCT], status[HOT]
-        for phase in range(1, status[PHASES]):
-            status = arguments.run(sort, pieces, (phase, *sorting))
-            distinct, hottest = distinct + status[DISTINCT], max(hottest, status[HOT])
-
-        self.capacity = distinct * (count // sorts)
-        is_lopsided = self.threads > 1 and _HOT_SHARE * self.threads * hottest > count * length
-        self.block_sums = histograms + histogram_bytes if is_lopsided else 0
-        self.where = None if where is None else by_member(where, members)
-        condition = (0, 0) if self.where is None else (self.where.data_ptr(), stride_of(self.where, members))
-        self.applying = (
-            sorts == 1,
-            keys,
-            entries,
-            entries_stride,
-            places_at,
-            grads_stride,
-            *condition,
-            salts,
-            group.total_rows,
-        )
+    def sort(self, sort_kernel: Kernel) -> None:
+        """Raises for bad ids and offsets."""
+        block = self.block
+        block.threads = self.template.sort_threads
+        sort_kernel(block.status, block.threads)
+        for phase in range(1, block.phases):
+            block.phase = phase
+            block.claimed = 0
+            sort_kernel(block.status, block.threads)
+        if block.failed:
+            refuse(self.call)
+        block.threads = self.template.apply_threads
+        self.capacity = block.distinct * (block.members // block.sorts)
 
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
-        """Updates `buffers`, which are contiguous with one copy for each member, in place."""
-        if log is None:
-            self._run(self.kernel, buffers, 0, 0, [0] * len(buffers))
-        else:
-            at = log.block.data_ptr()
-            self._run(self.kernel, buffers, at, log.filled.buffer_info()[0], [at + start for start in log.starts[1:-1]])
+        block = self.block
+        if log is not None:
+            block.log_rows = address = log.block.data_ptr()
+            block.log_filled = ctypes.addressof(log.filled)
+            for places, start in zip(block.buffers, log.starts, strict=True):
+                places.log = address + start
+            block.logged_rows = 0 if log.logged_rows is None else log.logged_rows.data_ptr()
+        self._run(self.rule, buffers)
 
-    def sum_rows(self, summary: Rows, rows: Tensor, sums: Tensor) -> None:
-        self._run(kernel(apply_rule, summary, True), [sums], rows.data_ptr(), 0, [0])
+    def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
+        self.block.log_rows = rows.data_ptr()
+        self._run(kernel(apply_rule, summary, True), [sums])
 
-    def _run(self, rule: Kernel, buffers: Sequence[Tensor], log_rows: int, logged: int, logs: list[int]) -> None:
-        arguments, members = self.arguments, self.arguments.members
-        buffers = [by_member(buffer, members) for buffer in buffers] if members else buffers
-        _logs, logs_at = words(logs + [0] * len(logs))
-        own = (self.block_sums, log_rows, logged, logs_at, *self.applying)
-        if self.block_sums:
-            arguments.run(rule, self.threads, (1, *own), buffers)
-        arguments.run(rule, self.threads, (0, *own), buffers)
+    def _run(self, rule: Kernel, buffers: Sequence[Tensor]) -> None:
+        block = self.block
+        is_lopsided = block.threads > 1 and _HOT_SHARE * block.threads * block.hot > block.members * block.length
+        if is_lopsided:
+            block.block_sums = block.keys + self.template.block_sums
+            block.only_hot_blocks = 1
+            run_on_buffers(rule, block, buffers, self.call.members)
+            block.only_hot_blocks = 0
+        run_on_buffers(rule, block, buffers, self.call.members)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -15,7 +16,7 @@ from .intrinsics import I8, I32, I64, call
 
 I16 = ir.IntType(16)
 F32, F64 = ir.FloatType(), ir.DoubleType()
-STORED = {"float64": F64, "float32": F32, "float16": ir.HalfType(), "bfloat16": I16}
+STORED = {torch.float64: F64, torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16, torch.uint8: I8}
 SIZES = {"double": 8, "float": 4, "half": 2, "i16": 2, "i8": 1}
 
 # A row up to this long is one vector, which LLVM keeps in registers. Longer ones loop over spans.

@@ -37,7 +37,9 @@ def rows_per_tile(dim: int, loads: int) -> int:
 def loads_for(group: Group, most: int) -> int:
     """Fewer than `most` for each feature that takes registers. `ptxas -v` shows no spills with these."""
     rows = group.rows
-    return max(1, most >> (rows.dtype == "float64") + group.has_max + (rows.read is not None) + bool(rows.bits))
+    return max(
+        1, most >> (rows.stored_dtype == torch.float64) + group.has_max + (rows.read is not None) + bool(rows.bits)
+    )
 
 
 def bag_tile(rows: int, bags: int, length: int) -> dict[str, Any]:

@@ -5,15 +5,23 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..call import layout as L
-from ..call.operands import Operands, by_member, member_stride
+from ..call import descriptors, header
+from ..call.descriptors import descriptors_of
+from ..call.members import by_member, member_stride
+from ..call.operands import Operands
 
 # Triton reads a global only if it is a constexpr.
-VALUES, OFFSETS, WEIGHTS, OUTPUTS = (tl.constexpr(c) for c in (L.VALUES, L.OFFSETS, L.WEIGHTS, L.OUTPUTS))
-FIRST_ROW, ROWS, PADDED, PADDING_ID = (tl.constexpr(c) for c in (L.FIRST_ROW, L.ROWS, L.PADDED, L.PADDING_ID))
-POOLING, TABLE, COUNTER = (tl.constexpr(c) for c in (L.POOLING, L.TABLE, L.COUNTER))
-MEAN, SQRTN, MAX, UNPOOLED = (tl.constexpr(c) for c in (L.MEAN, L.SQRTN, L.MAX, L.UNPOOLED))
-HEADER_WIDTH, DESCRIPTOR_WIDTH = tl.constexpr(L.HEADER_WIDTH), tl.constexpr(L.DESCRIPTOR_WIDTH)
+VALUES, OFFSETS, WEIGHTS, OUTPUTS = (
+    tl.constexpr(c) for c in (header.VALUES, header.OFFSETS, header.WEIGHTS, header.OUTPUTS)
+)
+FIRST_ROW, ROWS, PADDED, PADDING_ID = (
+    tl.constexpr(c) for c in (descriptors.FIRST_ROW, descriptors.ROWS, descriptors.PADDED, descriptors.PADDING_ID)
+)
+POOLING, TABLE, COUNTER = (tl.constexpr(c) for c in (descriptors.POOLING, descriptors.TABLE, descriptors.COUNTER))
+MEAN, SQRTN, MAX, UNPOOLED = (
+    tl.constexpr(c) for c in (descriptors.MEAN, descriptors.SQRTN, descriptors.MAX, descriptors.UNPOOLED)
+)
+HEADER_WIDTH, DESCRIPTOR_WIDTH = tl.constexpr(header.HEADER_WIDTH), tl.constexpr(descriptors.DESCRIPTOR_WIDTH)
 
 # Sizes that change from batch to batch, and must not cause a compilation.
 VARYING = ["ids_stride", "length", "weights_stride", "weights_length", "bags", "members", "features", "tables"]
@@ -24,7 +32,7 @@ def id_arguments(call: Operands, members: tuple[int, ...], bags: int) -> tuple[A
     return (
         *(ids, member_stride(ids, members), ids.shape[-1]),
         *(weights, member_stride(weights, members), weights.shape[-1]),
-        *(group.descriptors(ids.device), len(group.features), bags),
+        *(descriptors_of(group, ids.device), len(group.features), bags),
     )
 
 

@@ -12,12 +12,13 @@ import triton
 import triton.language as tl
 
 from .. import noise
-from ..call import layout as L
-from ..call.operands import Operands, member_stride
+from ..call.counters import STEP
+from ..call.members import member_stride
+from ..call.operands import Operands
 from ..rules.program import Code, Program
 from .launch import launch
 
-_STEP = tl.constexpr(L.STEP)
+_STEP = tl.constexpr(STEP)
 _FIRST, _SECOND = tl.constexpr(noise.FIRST_MULTIPLIER), tl.constexpr(noise.SECOND_MULTIPLIER)
 _GOLDEN = tl.constexpr(noise.GOLDEN)
 

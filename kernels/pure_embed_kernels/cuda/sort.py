@@ -8,13 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..call import layout as L
-from ..call.operands import Operands, member_stride
+from ..call.counters import BAD_IDS, BAD_OFFSETS, WORST_ID
+from ..call.descriptors import descriptors_of
+from ..call.members import member_stride
+from ..call.operands import Operands
+from ..call.rows import FROZEN
 from . import packed
 from .launch import bag_tile, launch
 from .packed import COUNTER, FIRST_ROW, HEADER_WIDTH, OFFSETS, OUTPUTS, TABLE, VALUES, described
 
-_BAD_IDS, _WORST_ID, _BAD_OFFSETS = (tl.constexpr(c) for c in (L.BAD_IDS, L.WORST_ID, L.BAD_OFFSETS))
+_BAD_IDS, _WORST_ID, _BAD_OFFSETS = (tl.constexpr(c) for c in (BAD_IDS, WORST_ID, BAD_OFFSETS))
 _IDS_PER_PROGRAM, _OFFSETS_PER_PROGRAM = 128, 1024
 
 
@@ -144,7 +147,7 @@ def sort_ids(call: Operands, members: tuple[int, ...], bags: int, counters: Tens
     bag_at, bag_feature = (ids.new_empty((sorts, size), dtype=torch.int32) for size in (length, bags))
     weight_at, bag_scale = (weights.new_empty((sorts, size)) for size in (length if weights.shape[-1] else 0, bags))
     tile = bag_tile(_IDS_PER_PROGRAM, bags, length)
-    trained = (call.hyper[..., L.FROZEN] == 0).view(-1, len(group.tables))
+    trained = (call.hyper[..., FROZEN] == 0).view(-1, len(group.tables))
     trained = (trained.any(0, keepdim=True) if len(trained) > sorts else trained.expand(sorts, -1)).contiguous()
     counting = (counters, counters.shape[-1], sorts, count)
     launch(
@@ -156,7 +159,7 @@ def sort_ids(call: Operands, members: tuple[int, ...], bags: int, counters: Tens
     )
     launch(
         *(_offsets_kernel, sorts * triton.cdiv(length, _OFFSETS_PER_PROGRAM), device, 1024),
-        *(ids, member_stride(ids, members), length, group.descriptors(device), len(group.features), *counting),
+        *(ids, member_stride(ids, members), length, descriptors_of(group, device), len(group.features), *counting),
         BLOCK=_OFFSETS_PER_PROGRAM,
     )
     keys, order = keys.sort(stable=True)

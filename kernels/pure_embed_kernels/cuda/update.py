@@ -13,9 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..call import layout as L
-from ..call.layout import Rows
-from ..call.operands import Operands, by_member, joined, member_stride
+from ..call.counters import SEED, STEP
+from ..call.descriptors import descriptors_of, salts_of
+from ..call.members import by_member, member_stride
+from ..call.operands import Operands, end_to_end
+from ..call.rows import FROZEN, RowFormat
 from ..call.undo import UndoLog
 from . import packed, rule
 from .launch import block_dim, launch, loads_for, rows_per_tile
@@ -24,7 +26,7 @@ from .packed import FIRST_ROW, TABLE, described
 from .sort import sort_ids
 
 _BLOCK = tl.constexpr(128)
-_STEP, _SEED, _FROZEN = tl.constexpr(L.STEP), tl.constexpr(L.SEED), tl.constexpr(L.FROZEN)
+_STEP, _SEED, _FROZEN = tl.constexpr(STEP), tl.constexpr(SEED), tl.constexpr(FROZEN)
 _VARYING = [*packed.VARYING, "sort_stride", "grads_stride", "total_rows", "runs", "where_stride", "hyper_stride"]
 
 
@@ -230,14 +232,14 @@ def _apply_kernel(
             tl.store(pointers, _narrowed(results[i], buffers[i]), mask=mask)
 
 
-class Update:
+class CudaUpdate:
     """One group's update. Making it sorts the ids and writes nothing but the faults in `counters`."""
 
     def __init__(
         self, call: Operands, members: tuple[int, ...], grads: Sequence[Tensor], where: Tensor | None, counters: Tensor
     ) -> None:
         group, count, length = call.group, math.prod(members), call.ids.shape[-1]
-        dim, grad = group.rows.dim, joined(grads, members)
+        dim, grad = group.rows.dim, end_to_end(grads, members)
         bags = grad.shape[-2]
         winners = grad.new_empty((count, bags if group.has_max else 0, dim), dtype=torch.int32)
         if group.has_max:
@@ -248,6 +250,8 @@ class Update:
         self.sorted = ids = sort_ids(call, members, bags, counters)
         self.runs = ids.starts.shape[-1] - 1
         self.capacity = count * self.runs
+        self.lines = group.rows.lines
+        self.logs_rows_once = False
         blocks = length // _BLOCK.value
         self.summing = (
             *(ids.keys, (ids.order, ids.bag_at, ids.weight_at, ids.bag_scale, grad, winners), int(len(ids.keys) > 1)),
@@ -276,11 +280,11 @@ class Update:
         saved = None if log is None else tuple(log.saved(i) for i in range(len(buffers)))
         self._run(self.call.group.rows, buffers, None if log is None else log.blank_rows(), saved, by_position=False)
 
-    def sum_rows(self, summary: Rows, rows: Tensor, sums: Tensor) -> None:
+    def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
         self._run(summary, [sums], rows, None, by_position=True)
 
-    def _run(self, rows: Rows, buffers: Sequence[Tensor], numbers: Any, saved: Any, *, by_position: bool) -> None:
-        (group, _, hyper, ids, _, counters), members = self.call, self.members
+    def _run(self, rows: RowFormat, buffers: Sequence[Tensor], numbers: Any, saved: Any, *, by_position: bool) -> None:
+        group, members, _, counters, hyper, ids, _ = self.call
         uniforms, device = rule.uniforms(rows.rule, self.call, members), ids.device
         assert rows.rule is not None
         # Just enough rows that each thread loads 16 bytes of them. The registers left go to their gradients.
@@ -289,8 +293,14 @@ class Update:
         launch(
             *(_apply_kernel, math.prod(members) * triton.cdiv(self.runs, tile), device, rows.dim),
             *(*self.summing, self.sorted.starts, self.runs, self.sorted.bag_feature),
-            *(group.descriptors(device), len(group.tables), uniforms),
-            *(hyper, member_stride(hyper, members), counters, member_stride(counters, members), group.salts(device)),
+            *(descriptors_of(group, device), len(group.tables), uniforms),
+            *(
+                hyper,
+                member_stride(hyper, members),
+                counters,
+                member_stride(counters, members),
+                salts_of(group, device),
+            ),
             *((None, 0) if self.where is None else (self.where, member_stride(self.where, members))),
             *packed.buffer_arguments(buffers, members),
             *(numbers, saved),

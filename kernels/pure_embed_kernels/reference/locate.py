@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..call import layout as L
+from ..call.counters import BAD_IDS, BAD_OFFSETS
+from ..call.descriptors import FIRST_ROW, PADDED, PADDING_ID, POOLING, ROWS, UNPOOLED, descriptors_of
+from ..call.header import HEADER_WIDTH, OFFSETS, OUTPUTS, VALUES, WEIGHTS, header_length, read_header, split_by_header
 from ..call.layout import Group
 
 
@@ -20,12 +22,15 @@ class Located(NamedTuple):
     weight: Tensor  # the position of its per-id weight, or -1
     faults: Tensor  # [features, FAULTS_WIDTH]
 
+    def has_faults(self) -> bool:
+        return bool((self.faults[..., BAD_IDS] + self.faults[..., BAD_OFFSETS]).any())
+
 
 def locate(group: Group, ids: Tensor) -> Located:
     """Decode `[members, length]` packed ids."""
     features, length = len(group.features), ids.shape[-1]
-    header = ids[:, : (features + 1) * L.HEADER_WIDTH].unflatten(-1, (-1, L.HEADER_WIDTH))
-    descriptors = group.descriptors(ids.device)
+    header = ids[:, : header_length(features)].unflatten(-1, (-1, HEADER_WIDTH))
+    descriptors = descriptors_of(group, ids.device)
     position = torch.arange(length, device=ids.device).expand_as(ids).contiguous()
 
     def owner(column: int) -> tuple[Tensor, Tensor]:
@@ -37,26 +42,26 @@ def locate(group: Group, ids: Tensor) -> Located:
         return start, header[..., column].gather(1, feature + 1) - start
 
     # Offsets, shifted to where their feature's values lie, ascend through all features: one search finds any bag.
-    offset_owner, is_offset = owner(L.OFFSETS)
-    their_values, their_count = part(L.VALUES, offset_owner)
-    is_first = position == part(L.OFFSETS, offset_owner)[0]
+    offset_owner, is_offset = owner(OFFSETS)
+    their_values, their_count = part(VALUES, offset_owner)
+    is_first = position == part(OFFSETS, offset_owner)[0]
     bad_offset = is_offset & (torch.where(is_first, ids != 0, ids < ids.roll(1, -1)) | (ids > their_count))
-    outside = torch.where(position < header[:, :1, L.OFFSETS], -1, length)
+    outside = torch.where(position < header[:, :1, OFFSETS], -1, length)
     bounds = torch.where(is_offset, their_values + ids.clamp(min=0).minimum(their_count), outside).cummax(-1).values
 
-    feature, is_value = owner(L.VALUES)
-    first_value, count = part(L.VALUES, feature)
-    first_offset, offset_count = part(L.OFFSETS, feature)
-    first_weight, weight_count = part(L.WEIGHTS, feature)
-    first_bag, bags = part(L.OUTPUTS, feature)
+    feature, is_value = owner(VALUES)
+    first_value, count = part(VALUES, feature)
+    first_offset, offset_count = part(OFFSETS, feature)
+    first_weight, weight_count = part(WEIGHTS, feature)
+    first_bag, bags = part(OUTPUTS, feature)
     described = descriptors[feature]
     within, jagged = position - first_value, offset_count > 0
     jagged_bag = torch.searchsorted(bounds, position, right=True) - 1 - first_offset
     fixed_bag = within // (count // bags.clamp(min=1)).clamp(min=1)
-    bag = torch.where(jagged & (described[..., L.POOLING] != L.UNPOOLED), jagged_bag, fixed_bag)
+    bag = torch.where(jagged & (described[..., POOLING] != UNPOOLED), jagged_bag, fixed_bag)
     present = is_value & ~(jagged & (jagged_bag >= offset_count - 1)) & (bag >= 0) & (bag < bags)
-    present &= ~((described[..., L.PADDED] != 0) & (ids == described[..., L.PADDING_ID]))
-    bad_id = present & ((ids < 0) | (ids >= described[..., L.ROWS]))
+    present &= ~((described[..., PADDED] != 0) & (ids == described[..., PADDING_ID]))
+    bad_id = present & ((ids < 0) | (ids >= described[..., ROWS]))
     usable = present & ~bad_id
 
     none, lowest = ids.new_zeros(len(ids), features), torch.iinfo(torch.int64).min
@@ -66,7 +71,7 @@ def locate(group: Group, ids: Tensor) -> Located:
         none.scatter_add(1, offset_owner, bad_offset.long()),
     ]
     return Located(
-        torch.where(usable, described[..., L.FIRST_ROW] + ids, -1),
+        torch.where(usable, described[..., FIRST_ROW] + ids, -1),
         torch.where(usable, first_bag + bag, -1),
         feature,
         torch.where(usable & (weight_count > 0), first_weight + within, -1),
@@ -85,15 +90,14 @@ def bad_id_error(feature: str, table: str, rows: int, bad_id: int, count: int) -
 def raise_faults(group: Group, ids: Tensor) -> None:
     """Raise for the first fault in `[members, length]` packed ids that the feature's table does not tolerate."""
     faults = locate(group, ids).faults
-    for member, index in (faults[..., L.BAD_IDS] + faults[..., L.BAD_OFFSETS]).nonzero().tolist():
+    for member, index in (faults[..., BAD_IDS] + faults[..., BAD_OFFSETS]).nonzero().tolist():
         feature = group.features[index]
         table = group.tables[feature.table]
         bad_ids, worst_id, bad_offsets = faults[member, index].tolist()
         if bad_offsets:
-            start, end = ids[member, index * L.HEADER_WIDTH :][: 2 * L.HEADER_WIDTH].view(2, -1).tolist()
-            fault = _offsets_fault(
-                ids[member].tolist()[start[L.OFFSETS] : end[L.OFFSETS]], end[L.VALUES] - start[L.VALUES]
-            )
+            header = read_header(ids[member], len(group.features))
+            parts = split_by_header(header, ids[member], weights=ids.new_empty(0))[index]
+            fault = _offsets_fault(parts.offsets.tolist(), len(parts.values))
             raise ValueError(f"Feature {feature.name!r} has bad offsets: {fault}.")
         if not table.skip_bad_ids:
             raise bad_id_error(feature.name, table.name, table.rows, worst_id, bad_ids)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..call.layout import RowPart
+from ..call.sharding import RowPart
 from ..rules.program import Node, Program, evaluate
 
 
@@ -73,7 +73,7 @@ def run_body(
     if part is None:
         return evaluate(program.body, read, PRIMITIVES)
     across_ranks = {
-        "sum": lambda x: collectives.all_reduce(PRIMITIVES["sum"](x), "sum", part.group),
-        "amax": lambda x: collectives.all_reduce(PRIMITIVES["amax"](x), "max", part.group),
+        "sum": lambda x: collectives.all_reduce(PRIMITIVES["sum"](x), "sum", part.process_group),
+        "amax": lambda x: collectives.all_reduce(PRIMITIVES["amax"](x), "max", part.process_group),
     }
     return evaluate(program.body, read, PRIMITIVES | across_ranks)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import noise
-from ..call import layout as L
+from ..call.counters import BAD_IDS, BAD_OFFSETS, SEED, STEP, WORST_ID
+from ..call.descriptors import FIRST_ROW, MAX, MEAN, POOLING, SQRTN, TABLE, describe
 from ..call.layout import Group
 from ..call.operands import Operands
+from ..call.rows import FROZEN, summary
 from ..rules.program import Program
-from ..rules.tracer import summary
 from ..torch_private import is_tracked
+from .gather import gather
 from .locate import Located
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
@@ -24,7 +26,7 @@ def _per_position(values: Sequence[int], located: Located) -> Tensor:
 
 
 def _described(group: Group, column: int, located: Located) -> Tensor:
-    return _per_position([row[column] for row in group.descriptor_rows], located)
+    return _per_position([describe(group, feature)[column] for feature in group.features], located)
 
 
 def _across(index: Tensor, like: Tensor) -> Tensor:
@@ -46,7 +48,7 @@ def _take(tensor: Tensor, index: Tensor) -> Tensor:
 def _stored(buffer: Tensor, located: Located) -> Tensor:
     if is_tracked([buffer]):
         return _take(buffer, located.row)
-    return torch.ops.pure_embed.gather.default(buffer.detach() if buffer.requires_grad else buffer, located.row)[0]
+    return gather(buffer.detach() if buffer.requires_grad else buffer, located.row)[0]
 
 
 def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
@@ -61,7 +63,7 @@ def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
 
 def _run(program: Program, call: Operands, located: Located, step: Tensor, inputs: dict[str, Tensor]) -> list[Tensor]:
     """`program` on the row at each position."""
-    dtype, table = call.group.rows.compute_dtype, _described(call.group, L.TABLE, located)
+    dtype, table = call.group.rows.compute_dtype, _described(call.group, TABLE, located)
     uniforms = [_at(uniform.to(dtype), table).unsqueeze(-1) for uniform in run_prelude(program, call.hyper, step)]
     return run_body(
         program, uniforms, [_stored(buffer, located).to(dtype) for buffer in call.buffers], inputs, call.group.part
@@ -74,15 +76,15 @@ def _read(call: Operands, located: Located) -> Tensor:
         return dequantize(_stored(call.buffers[0], located), rows.bits)
     if rows.read is None:
         return _stored(call.buffers[0], located).to(rows.compute_dtype)
-    return _run(rows.read, call, located, call.counters[L.STEP] + 1, {})[0]
+    return _run(rows.read, call, located, call.counters[STEP] + 1, {})[0]
 
 
 def _scales(call: Operands, located: Located, bags: int) -> Tensor:
     """`[positions, 1]`: what each id's row is multiplied by in its bag's sum."""
     usable = (located.bag >= 0).to(call.group.rows.compute_dtype)
     length = _take(_sum_by(located.bag, usable, bags), located.bag).clamp(min=1)
-    pooling = _described(call.group, L.POOLING, located)
-    divisor = torch.where(pooling == L.MEAN, length, torch.where(pooling == L.SQRTN, length.sqrt(), 1))
+    pooling = _described(call.group, POOLING, located)
+    divisor = torch.where(pooling == MEAN, length, torch.where(pooling == SQRTN, length.sqrt(), 1))
     return (torch.where(located.weight >= 0, _take(call.weights, located.weight), usable) / divisor).unsqueeze(-1)
 
 
@@ -94,7 +96,7 @@ def _counted(call: Operands, located: Located, rows: Tensor, bags: int) -> Tenso
     position = torch.arange(length, device=rows.device).unsqueeze(-1)
     candidate = torch.where((rows == peak) | rows.isnan(), position, length)
     first = index.new_full((bags + 1, rows.shape[1]), length).scatter_reduce(0, index, candidate, "amin")
-    return (position == first.gather(0, index)) | (_described(call.group, L.POOLING, located) != L.MAX).unsqueeze(-1)
+    return (position == first.gather(0, index)) | (_described(call.group, POOLING, located) != MAX).unsqueeze(-1)
 
 
 def lookup(call: Operands, located: Located, bags: int) -> Tensor:
@@ -115,13 +117,11 @@ def position_grads(call: Operands, located: Located, grads: Sequence[Tensor]) ->
 
 def new_rows(call: Operands, located: Located, grad: Tensor, count: Tensor) -> list[Tensor]:
     """What the rule makes of the row at each position, for each buffer."""
-    group, step, inputs = call.group, call.counters[L.STEP] + 1, {"grad": grad, "count": count}
+    group, step, inputs = call.group, call.counters[STEP] + 1, {"grad": grad, "count": count}
     assert group.rows.rule is not None
     if group.rows.rule.uses("noise"):
         tables = [group.tables[feature.table] for feature in group.features]
-        key = noise.absorb(
-            noise.step_key(call.counters[L.SEED], step), _per_position([t.salt for t in tables], located)
-        )
+        key = noise.absorb(noise.step_key(call.counters[SEED], step), _per_position([t.salt for t in tables], located))
         ids = located.row + _per_position([table.first_id - table.first_row for table in tables], located)
         first = group.part.first_column if group.part else 0
         inputs["noise"] = noise.row_noise(key, ids, range(first, first + group.rows.dim), grad.dtype)
@@ -130,8 +130,8 @@ def new_rows(call: Operands, located: Located, grad: Tensor, count: Tensor) -> l
 
 def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Tensor | None) -> list[Tensor]:
     group, row = call.group, located.row
-    length, table = row.shape[0], _described(group, L.TABLE, located)
-    active = (row >= 0) & (call.hyper[:, L.FROZEN] == 0)[table] & (True if where is None else where)
+    length, table = row.shape[0], _described(group, TABLE, located)
+    active = (row >= 0) & (call.hyper[:, FROZEN] == 0)[table] & (True if where is None else where)
 
     # Every position computes its row's new value, and the row takes it from its first position.
     position = torch.arange(length, device=row.device)
@@ -149,7 +149,7 @@ def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Ten
 
 def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares: bool) -> list[Tensor]:
     group = call.group
-    active = (located.row >= 0) & (call.hyper[:, L.FROZEN] == 0)[_described(group, L.TABLE, located)]
+    active = (located.row >= 0) & (call.hyper[:, FROZEN] == 0)[_described(group, TABLE, located)]
     rows, order = torch.where(active, located.row, -1).sort(stable=True)
     first = order[torch.searchsorted(rows, located.row).clamp(max=rows.shape[0] - 1)]
     leader = torch.where(active, first, -1)
@@ -158,13 +158,13 @@ def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares:
     inputs = {"grad": _sum_by(leader, spread, rows.shape[0]), "count": count.clamp(min=1)}
     rule = summary(group.rows, squares).rule
     assert rule is not None
-    ids = torch.where(count[:, 0] > 0, located.row - _described(group, L.FIRST_ROW, located), -1)
+    ids = torch.where(count[:, 0] > 0, located.row - _described(group, FIRST_ROW, located), -1)
     return [ids, *run_body(rule, [], [spread], inputs)]
 
 
 def count_faults(group: Group, counters: Tensor, faults: Tensor) -> Tensor:
     """`counters` with the `[features, FAULTS_WIDTH]` faults of one call counted."""
     starts = torch.tensor([feature.counter for feature in group.features], device=counters.device)
-    for column in (L.BAD_IDS, L.BAD_OFFSETS):
+    for column in (BAD_IDS, BAD_OFFSETS):
         counters = counters.scatter_add(0, starts + column, faults[:, column])
-    return counters.scatter_reduce(0, starts + L.WORST_ID, faults[:, L.WORST_ID], "amax")
+    return counters.scatter_reduce(0, starts + WORST_ID, faults[:, WORST_ID], "amax")

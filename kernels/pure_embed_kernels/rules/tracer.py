@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from ..call.layout import Rows
 from .program import REDUCTIONS, Code, Node, Program
 
 MAX_NODES = 500
@@ -203,13 +202,3 @@ def round_stochastically(x: Any, dtype: torch.dtype) -> Value:
     scaled = x / spacing
     below = scaled.floor()
     return (below + (source("noise", Extent.ELEMENT) < scaled - below)) * spacing
-
-
-@functools.cache
-def summary(rows: Rows, squares: bool) -> Rows:
-    """Rows whose rule only stores the gradient that the rule of `rows` would be given, or its squared norm."""
-    grad: Any = source("grad", Extent.ELEMENT)
-    if rows.rule is not None and rows.rule.uses("count"):
-        grad = grad / source("count", Extent.ROW)
-    rule = to_program([(grad * grad).sum(-1, True) if squares else grad])
-    return Rows(rows.dim, str(rows.compute_dtype).removeprefix("torch."), (not squares,), None, rule)

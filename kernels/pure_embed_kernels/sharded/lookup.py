@@ -6,18 +6,14 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..back_ends import of_device
+from ..back_ends import device_backend
+from ..call.layout import Pooling
 from ..call.operands import Operands
 from ..memory import recycled
 from ..reference import step
 from ..reference.locate import Located, locate
 from .delivery import deliver
 from .routing import Route, travels_by_id
-
-
-def refuse_stacks(members: tuple[int, ...]) -> None:
-    if members:
-        raise ValueError("A sharded state cannot run under vmap. Use pe.distributed.gather first.")
 
 
 def located(call: Operands) -> Located:
@@ -33,7 +29,7 @@ def fetch(call: Operands) -> list[tuple[Route, dict[int, Tensor]]]:
     """For each feature, the rows that each rank answered with."""
     sharding, (routes, local, entries, _) = call.group.sharding, deliver(call, updating=False)
     assert sharding is not None
-    ranks, width = range(sharding.ranks), len(sharding.columns(call.group.rows.dim, sharding.rank))
+    ranks, width = range(sharding.ranks.size), len(sharding.columns(call.group.rows.dim, sharding.ranks.own))
     asked = [0] * len(ranks)
     for rank, _, outputs in entries:
         asked[rank] += outputs
@@ -41,12 +37,12 @@ def fetch(call: Operands) -> list[tuple[Route, dict[int, Tensor]]]:
     if local and reads_whole_rows(local):
         pooled = step.lookup(local, located(local), len(pooled))
     elif local:
-        of_device(pooled.device).lookup(local, (), pooled)
+        device_backend(local.group, pooled.device).lookup(local, pooled)
 
     widths = [len(sharding.columns(call.group.rows.dim, rank)) for rank in ranks]
     sizes = [[route.messages[r].outputs * widths[r] if r in route.messages else 0 for route in routes] for r in ranks]
     answers = collectives.all_to_all(
-        pooled.reshape(-1), [n * width for n in asked], list(map(sum, sizes)), sharding.group
+        pooled.reshape(-1), [n * width for n in asked], list(map(sum, sizes)), sharding.ranks.process_group
     )
     pieces = answers.split([size for its_sizes in sizes for size in its_sizes])
     return [
@@ -70,8 +66,7 @@ def peaks(route: Route, positions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor
     ), index
 
 
-def lookup(call: Operands, members: tuple[int, ...], out: Tensor) -> None:
-    refuse_stacks(members)
+def lookup(call: Operands, out: Tensor) -> None:
     fetched = fetch(call)
     for (route, answers), its_out in zip(fetched, out.split([route.own.outputs for route, _ in fetched]), strict=True):
         if route.split is None:
@@ -80,7 +75,7 @@ def lookup(call: Operands, members: tuple[int, ...], out: Tensor) -> None:
             torch.sum(torch.stack(list(answers.values())), 0, out=its_out)
             if route.split.divisor is not None:
                 its_out /= route.split.divisor
-        elif route.feature.pooling is None:
+        elif route.feature.pooling is Pooling.NONE:
             its_out.zero_().index_copy_(0, *by_position(route, answers))
         else:
             its_out.copy_(peaks(route, *by_position(route, answers))[0])

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..call import layout as L
-from ..call.layout import FeatureLayout, Group
+from ..call.header import FeatureParts
+from ..call.layout import FeatureLayout, Group, Pooling, kept_with_group
 from ..call.operands import Operands
-
-
-class Bags(NamedTuple):
-    """One feature's part of packed ids. `offsets` and `weights` are empty where it has none."""
-
-    values: Tensor
-    offsets: Tensor
-    weights: Tensor
-    outputs: int
+from ..call.sharding import Spread
 
 
 class Split(NamedTuple):
@@ -33,46 +23,36 @@ class Split(NamedTuple):
 
 class Route(NamedTuple):
     feature: FeatureLayout
-    own: Bags
-    messages: dict[int, Bags]  # by rank
+    own: FeatureParts
+    messages: dict[int, FeatureParts]  # by rank
     split: Split | None
-
-
-def unpacked(call: Operands) -> list[Bags]:
-    features = len(call.group.features)
-    header = call.ids[: (features + 1) * L.HEADER_WIDTH].view(-1, L.HEADER_WIDTH).tolist()
-    return [
-        Bags(
-            call.ids[start[L.VALUES] : end[L.VALUES]],
-            call.ids[start[L.OFFSETS] : end[L.OFFSETS]],
-            call.weights[start[L.WEIGHTS] : end[L.WEIGHTS]],
-            end[L.OUTPUTS] - start[L.OUTPUTS],
-        )
-        for start, end in itertools.pairwise(header)
-    ]
 
 
 def is_split(group: Group, feature: FeatureLayout) -> bool:
     assert group.sharding is not None
-    return group.sharding.kind == "rows" and group.sharding.owners[feature.table] is None
+    return group.sharding.is_split_by_rows(feature.table)
 
 
 def travels_by_id(feature: FeatureLayout) -> bool:
     """Under a split by rows. Other poolings travel as a partial sum for each bag."""
-    return feature.pooling in ("max", None)
+    return feature.pooling in (Pooling.MAX, Pooling.NONE)
 
 
-@functools.cache
+@kept_with_group
 def destinations(group: Group, updating: bool) -> list[tuple[int, ...]]:
     """For each feature. Every copy of a replicated table needs every update, but any one can serve a lookup."""
     sharding = group.sharding
     assert sharding is not None
-    everyone = tuple(range(sharding.ranks)) if updating or sharding.kind != "replicated" else (sharding.rank,)
+    everyone = (
+        tuple(range(sharding.ranks.size))
+        if updating or sharding.spread is not Spread.REPLICATED
+        else (sharding.ranks.own,)
+    )
     owners = [sharding.owners[feature.table] for feature in group.features]
     return [everyone if owner is None else (owner,) for owner in owners]
 
 
-def routes(call: Operands, parts: list[Bags], updating: bool) -> list[Route]:
+def routes(call: Operands, parts: list[FeatureParts], updating: bool) -> list[Route]:
     """The ids have been checked."""
     group = call.group
     return [
@@ -83,14 +63,16 @@ def routes(call: Operands, parts: list[Bags], updating: bool) -> list[Route]:
     ]
 
 
-def _split(group: Group, feature: FeatureLayout, own: Bags) -> Route:
+def _split(group: Group, feature: FeatureLayout, own: FeatureParts) -> Route:
     assert group.sharding is not None
-    (values, offsets, weights, outputs), rows, ranks = own, group.tables[feature.table].rows, group.sharding.ranks
+    values, offsets, weights, outputs = own
+    rows = group.tables[feature.table].rows
+    ranks = group.sharding.ranks.size
     position, each = torch.arange(len(values), device=values.device), max(-(-rows // ranks), 1)
     usable = (values >= 0) & (values < rows)
     usable &= True if feature.padding_id is None else values != feature.padding_id
     usable &= position < offsets[-1] if len(offsets) else True
-    if feature.pooling is None or not len(offsets):
+    if feature.pooling is Pooling.NONE or not len(offsets):
         bag = position // max(len(values) // max(outputs, 1), 1)
     else:
         bag = torch.searchsorted(offsets, position, right=True) - 1
@@ -101,11 +83,11 @@ def _split(group: Group, feature: FeatureLayout, own: Bags) -> Route:
     for rank, chosen in enumerate(positions):
         local, factors = values[chosen] - rank * each, weights[chosen] if len(weights) else weights
         if travels_by_id(feature):
-            messages[rank] = Bags(local, offsets[:0], factors, len(chosen))
+            messages[rank] = FeatureParts(local, offsets[:0], factors, len(chosen))
         else:
-            messages[rank] = Bags(local, torch.searchsorted(bag[chosen], edges), factors, outputs)
+            messages[rank] = FeatureParts(local, torch.searchsorted(bag[chosen], edges), factors, outputs)
     divisor = None
-    if feature.pooling in ("mean", "sqrtn"):
+    if feature.pooling in (Pooling.MEAN, Pooling.SQRTN):
         lengths = bag[usable].bincount(minlength=outputs).clamp(min=1).to(weights.dtype).unsqueeze(-1)
-        divisor = lengths if feature.pooling == "mean" else lengths.sqrt()
+        divisor = lengths if feature.pooling is Pooling.MEAN else lengths.sqrt()
     return Route(feature, own, messages, Split(positions, bag, divisor))

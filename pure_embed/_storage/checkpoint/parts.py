@@ -7,7 +7,7 @@ from urllib.parse import quote
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call import layout as L
+from pure_embed_kernels.call.counters import FAULTS_WIDTH, SEED, STEP
 
 from ..._dense.spec import DENSE_SPECS
 from ..._dense.state import Dense
@@ -23,22 +23,24 @@ def buffer_parts(emb: Embeddings) -> list[dict[str, Tensor]]:
     """For each buffer, views of its tables in order."""
     found = []
     for group in SPECS[emb._key].groups:
-        kinds = [(("weights",), True), *((("slots", slot.name), slot.wide) for slot in group.method.slots)]
+        kinds = [(("weights",), True), *((("slots", slot.name), slot.wide) for slot in group.mode.slots)]
         for buffer, (kind, wide) in zip(emb._buffers[group.buffers], kinds, strict=True):
-            views = (buffer if wide else buffer.squeeze(-1)).split([t.rows for t in group.held()[1]], -1 - wide)
-            found.append({name_of("tables", t.name, *kind): x for t, x in zip(group.tables, views, strict=True)})
+            views = (buffer if wide else buffer.squeeze(-1)).split(
+                [t.rows for t in group.layout.held.tables], -1 - wide
+            )
+            found.append({name_of("tables", t.name, *kind): x for t, x in zip(group.layout.tables, views, strict=True)})
     return found
 
 
 def small_parts(emb: Embeddings) -> dict[str, Tensor]:
     spec = SPECS[emb._key]
-    found = {"step": emb._counters[..., L.STEP], "seed": emb._counters[..., L.SEED]}
+    found = {"step": emb._counters[..., STEP], "seed": emb._counters[..., SEED]}
     for feature, start in spec.counter_of.items():
         name = "faults" if feature is None else name_of("features", feature, "faults")
-        found[name] = emb._counters[..., start : start + L.FAULTS_WIDTH]
+        found[name] = emb._counters[..., start : start + FAULTS_WIDTH]
     for group, hyper in zip(spec.groups, emb._hyper, strict=True):
-        for table, values in zip(group.tables, hyper.unbind(-2), strict=True):
-            for name, value in zip(("frozen", *group.method.hyper), values.unbind(-1), strict=True):
+        for table, values in zip(group.layout.tables, hyper.unbind(-2), strict=True):
+            for name, value in zip(("frozen", *group.mode.hyper), values.unbind(-1), strict=True):
                 found[name_of("tables", table.name, "hyper", name)] = value
     return found
 
@@ -46,8 +48,8 @@ def small_parts(emb: Embeddings) -> dict[str, Tensor]:
 def dense_parts(state: Dense) -> dict[str, Tensor]:
     """Complex tensors are real ones with a last axis of 2."""
     spec, found = DENSE_SPECS[state._key], {"step": state._step}
-    found |= {name_of("hyper", name): value for name, value in zip(spec.method.hyper, state._hyper, strict=True)}
-    kinds = [(("params",), True), *((("slots", slot.name), slot.wide) for slot in spec.method.slots)]
+    found |= {name_of("hyper", name): value for name, value in zip(spec.mode.hyper, state._hyper, strict=True)}
+    kinds = [(("params",), True), *((("slots", slot.name), slot.wide) for slot in spec.mode.slots)]
     for buffers, (kind, wide) in zip(state._buffers, kinds, strict=True):
         found |= {name_of(*kind, index): view for index, view in enumerate(spec.unflatten(buffers, wide))}
     return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in found.items()}

@@ -21,7 +21,7 @@ from ..._tables.blank import blank
 from ..._tables.config import Feature
 from ..._tables.spec import intern
 from ..._tables.state import Embeddings
-from ..._training.step import TrainState
+from ..._training.state import TrainState
 from ..aliasing import view_of
 from ..nests import new_record
 from . import parts, settings

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from pure_embed_kernels.rules import builtin as rules
+from pure_embed_kernels.rules.builtin import globally_decayed
 
-from ..._optim.method import Method, Slot, serving
+from ..._optim.method import Method, Mode, Serving, Slot
+from ..._optim.rules import BUILT_IN_RULES
+from ..._optim.schedule import BuiltInSchedule
 from ..._tables.config import Table
-from ...schedules import _BuiltIn
 
 _TABLE_FIELDS = ("rows", "dim", "padding_id", "max_norm", "scale_grad_by_freq", "stochastic_rounding", "bad_ids")
-_RULES: dict[str, Callable[..., Any]] = {
-    **{name: getattr(rules, name) for name in ("sgd", "adagrad", "rowwise_adagrad", "lars", "ftrl")},
-    **{name: getattr(rules, name) for name in ("counter_adagrad", "cowclip_adagrad")},
-    **dict.fromkeys(("adam", "lamb", "partial_rowwise_adam", "partial_rowwise_lamb"), rules.adam),
-}
 
 
 class NotProvided(ValueError):
@@ -78,16 +74,18 @@ def _loaded_class(home: list[str] | None) -> type | None:
     return found if is_data else None
 
 
-def method_to_json(method: Method, names: Names, owner: str) -> dict[str, Any]:
-    if method.rule is None:
-        return {"name": "frozen", "bits": dict(method.options)["bits"]}
+def method_to_json(method: Mode, names: Names, owner: str) -> dict[str, Any]:
+    if isinstance(method, Serving):
+        return {"name": "frozen", "bits": method.bits}
     schedule: Any = method.schedule
     if schedule is not None:
-        built_in = isinstance(schedule, _BuiltIn)
+        built_in = isinstance(schedule, BuiltInSchedule)
         schedule = dataclasses.asdict(schedule) if built_in else names.of(schedule, f"the schedule of {owner}")
     return {
         "name": method.name,
-        "rule": None if _RULES.get(method.name) is method.rule else names.of(method.rule, f"the row rule of {owner}"),
+        "rule": None
+        if BUILT_IN_RULES.get(method.name) is method.rule
+        else names.of(method.rule, f"the row rule of {owner}"),
         "options": dict(method.options),
         "hyperparameters": method.hyper,
         "slots": method.slots,
@@ -95,18 +93,18 @@ def method_to_json(method: Method, names: Names, owner: str) -> dict[str, Any]:
     }
 
 
-def method_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> Method:
+def method_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> Mode:
     if "bits" in data:
         if data["bits"] not in (0, 2, 4, 8):
             raise ValueError(f"no table has {data['bits']!r} bits")
-        return serving(bits=data["bits"])
+        return Serving(bits=data["bits"])
     schedule = data["schedule"]
     return Method(
         data["name"],
-        _RULES[data["name"]] if data["rule"] is None else things[data["rule"]],
+        BUILT_IN_RULES[data["name"]] if data["rule"] is None else things[data["rule"]],
         tuple(data["options"].items()),
         tuple(data["hyperparameters"]),
         tuple(Slot(name, bool(wide)) for name, wide in data["slots"]),
-        rules.globally_decayed if data["options"].get("decay") == "global" else None,
-        _BuiltIn(**schedule) if isinstance(schedule, dict) else schedule and things[schedule],
+        globally_decayed if data["options"].get("decay") == "global" else None,
+        BuiltInSchedule(**schedule) if isinstance(schedule, dict) else schedule and things[schedule],
     )

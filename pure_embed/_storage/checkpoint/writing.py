@@ -19,7 +19,7 @@ from ..._dense.spec import DENSE_SPECS
 from ..._dense.state import Dense
 from ..._tables.spec import SPECS
 from ..._tables.state import Embeddings
-from ..._training.step import TrainState
+from ..._training.state import TrainState
 from ..aliasing import extent, regions
 from ..nests import check_depth, fields_of, held_still, is_record
 from . import file, parts, settings
@@ -102,9 +102,7 @@ class _Writer:
     def _embeddings(self, emb: Embeddings) -> dict[str, Any]:
         spec = SPECS[emb._key]
         spec.require_whole("saved by pe.save, but by pe.distributed.save")
-        optimizers = {
-            name: settings.method_to_json(m, self.names, f"table {name!r}") for name, m in spec.methods.items()
-        }
+        optimizers = {name: settings.method_to_json(m, self.names, f"table {name!r}") for name, m in spec.modes.items()}
         return {
             "tables": {
                 name: settings.table_to_json(t) | {"optimizer": optimizers[name]} for name, t in spec.tables.items()
@@ -117,10 +115,8 @@ class _Writer:
         return {
             "structure": self.describe(spec.skeleton(), f"{path}.params", depth + 1),
             "leaves": [{"shape": leaf.shape, "dtype": settings.dtype_name(leaf.dtype)} for leaf in spec.leaves],
-            "optimizer": settings.method_to_json(spec.method, self.names, "the dense parameters"),
-            "complex": [
-                name for name, value in zip(spec.method.hyper, state._hyper, strict=True) if value.is_complex()
-            ],
+            "optimizer": settings.method_to_json(spec.mode, self.names, "the dense parameters"),
+            "complex": [name for name, value in zip(spec.mode.hyper, state._hyper, strict=True) if value.is_complex()],
         }
 
     def place_tensors(self) -> list[dict[str, Any]]:

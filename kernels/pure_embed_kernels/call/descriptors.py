@@ -1,0 +1,51 @@
+"""A group's description as tensors, which is how kernels read it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..memory import device_constant
+from .header import FeatureSizes, write_header
+from .layout import FeatureLayout, Group, Pooling, kept_with_group
+
+# The columns of a feature's descriptor.
+FIRST_ROW, ROWS, PADDED, PADDING_ID, POOLING, TABLE, SKIPS, COUNTER, MATRIX_COLUMN, JOINED_COLUMN = range(10)
+DESCRIPTOR_WIDTH = 10
+# The values in the column POOLING.
+SUM, MEAN, SQRTN, MAX, UNPOOLED = (int(pooling) for pooling in Pooling)
+
+
+def describe(group: Group, feature: FeatureLayout) -> tuple[int, ...]:
+    table = group.tables[feature.table]
+    return (
+        table.first_row,
+        table.rows,
+        int(feature.padding_id is not None),
+        -1 if feature.padding_id is None else feature.padding_id,
+        int(feature.pooling),
+        feature.table,
+        int(table.skip_bad_ids),
+        feature.counter,
+        feature.matrix_column,
+        feature.joined_column,
+    )
+
+
+@kept_with_group
+def descriptors_of(group: Group, device: torch.device) -> Tensor:
+    """`[features, DESCRIPTOR_WIDTH]`."""
+    return device_constant([describe(group, feature) for feature in group.features], device)
+
+
+@kept_with_group
+def salts_of(group: Group, device: torch.device) -> Tensor:
+    """`[tables, 2]`: the salt and the first id."""
+    return device_constant([(table.salt, table.first_id) for table in group.tables], device)
+
+
+def matrix_header(group: Group, bags: int, length: int) -> list[int]:
+    """The header of ids that come as a matrix, `[bags, features, length]`."""
+    pooled = FeatureSizes(values=bags * length, offsets=0, weights=0, outputs=bags)
+    unpooled = pooled._replace(outputs=bags * length)
+    return write_header([unpooled if feature.pooling is Pooling.NONE else pooled for feature in group.features])

@@ -1,0 +1,93 @@
+"""A layout as JSON, which is how an operator's schema takes it.
+
+So a compiled graph is complete in itself, and its cache key covers the rule. Exported programs hold this text, so
+every form that a release wrote must keep parsing.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any
+
+import torch
+
+from ..rules.program import Program
+from .layout import FeatureLayout, Group, Layout, Pooling, TableLayout
+from .rows import BufferFormat, RowFormat
+from .sharding import Ranks, Sharding, Spread
+
+
+def encode(layout: Layout, revision: str) -> str:
+    """`revision` is not read back. It only keeps apart the cache keys of graphs that other code compiled."""
+    groups = [_encode_group(group) for group in layout.groups]
+    return json.dumps({"revision": revision, "groups": groups}, separators=(",", ":"))
+
+
+def _encode_group(group: Group) -> dict[str, Any]:
+    rows, sharding = group.rows, group.sharding
+    return {
+        "dim": rows.dim,
+        "buffers": [(name, str(dtype).removeprefix("torch."), wide) for name, dtype, wide in rows.buffers],
+        "bits": rows.bits,
+        "read": rows.read,
+        "rule": rows.rule,
+        "hyper_count": group.hyper_count,
+        "tables": group.tables,
+        "features": [(name, table, pooling.label, *rest) for name, table, pooling, *rest in group.features],
+        "sharding": sharding and (*sharding.ranks, sharding.spread.value, sharding.owners),
+        "matrix_features": group.matrix_features,
+        "joined_width": group.joined_width,
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Layout:
+    data = json.loads(text)
+    groups = data["groups"] if isinstance(data, dict) else [_upgraded(*group) for group in data[1:]]
+    return Layout(tuple(_parse_group(group) for group in groups))
+
+
+def _parse_group(data: dict[str, Any]) -> Group:
+    rows = RowFormat(
+        dim=data["dim"],
+        buffers=tuple(BufferFormat(name, getattr(torch, dtype), wide) for name, dtype, wide in data["buffers"]),
+        bits=data["bits"],
+        read=data["read"] and Program.from_json(data["read"]),
+        rule=data["rule"] and Program.from_json(data["rule"]),
+    )
+    features = [FeatureLayout(name, table, Pooling.named(how), *rest) for name, table, how, *rest in data["features"]]
+    return Group(
+        rows=rows,
+        hyper_count=data["hyper_count"],
+        tables=tuple(TableLayout(*table) for table in data["tables"]),
+        features=tuple(features),
+        sharding=data["sharding"] and _parse_sharding(*data["sharding"]),
+        matrix_features=data["matrix_features"],
+        joined_width=data["joined_width"],
+    )
+
+
+def _parse_sharding(process_group: str, rank: int, ranks: int, spread: str, owners: list[int | None]) -> Sharding:
+    return Sharding(Ranks(process_group, rank, ranks), Spread(spread), tuple(owners))
+
+
+def _upgraded(rows: list[Any], hyper_count: int, tables: Any, features: Any, sharding: Any) -> dict[str, Any]:
+    """A group as 449bf03 wrote it, whose buffers had no names and whose dtype could be "8-bit"."""
+    dim, dtype, wide, read, rule = rows
+    bits = int(dtype.removesuffix("-bit")) if dtype.endswith("-bit") else 0
+    slot_dtype = "float64" if dtype == "float64" else "float32"
+    slots = [(f"slot {number}", slot_dtype, is_wide) for number, is_wide in enumerate(wide[1:])]
+    return {
+        "dim": dim,
+        "buffers": [("weights", "uint8" if bits else dtype, True), *slots],
+        "bits": bits,
+        "read": read,
+        "rule": rule,
+        "hyper_count": hyper_count,
+        "tables": tables,
+        "features": features,
+        "sharding": sharding,
+        "matrix_features": 0,
+        "joined_width": 0,
+    }

@@ -1,0 +1,86 @@
+"""The header that says where each feature's ids lie.
+
+The packed ids of a group are one int64 tensor: the header, every feature's values, then every jagged feature's
+offsets. A *position* is an index into that tensor. The header has a row for each feature and a closing row, so row
+f + 1 says where the parts of row f end.
+
+Ids that come as one matrix stay where they are. They get the header that they would have if they were packed.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+# The columns: where a feature's values, offsets, per-id weights and output rows start.
+VALUES, OFFSETS, WEIGHTS, OUTPUTS, HEADER_WIDTH = range(5)
+
+# A position and a row share a 64-bit sort key.
+MAX_IDS = 2**30
+
+
+class FeatureSizes(NamedTuple):
+    values: int
+    offsets: int  # 0 unless the bags are jagged
+    weights: int
+    outputs: int
+
+
+class FeatureParts(NamedTuple):
+    """One feature's part of packed ids. `offsets` and `weights` are empty where it has none."""
+
+    values: Tensor
+    offsets: Tensor
+    weights: Tensor
+    outputs: int
+
+    @property
+    def sizes(self) -> FeatureSizes:
+        return FeatureSizes(len(self.values), len(self.offsets), len(self.weights), self.outputs)
+
+
+def header_length(features: int) -> int:
+    return (features + 1) * HEADER_WIDTH
+
+
+def write_header(sizes: Sequence[FeatureSizes]) -> list[int]:
+    """The numbers of a header, row after row."""
+    value_at = header_length(len(sizes))
+    offset_at = value_at + sum(size.values for size in sizes)
+    weight_at = 0
+    output_at = 0
+    numbers = [value_at, offset_at, weight_at, output_at]
+    for size in sizes:
+        value_at = value_at + size.values
+        offset_at = offset_at + size.offsets
+        weight_at = weight_at + size.weights
+        output_at = output_at + size.outputs
+        numbers += [value_at, offset_at, weight_at, output_at]
+    return numbers
+
+
+def read_header(ids: Tensor, features: int) -> list[int]:
+    """What `write_header` gave for these packed ids. It waits for their device."""
+    return ids[: header_length(features)].tolist()
+
+
+def feature_starts(header: Sequence[int]) -> list[FeatureSizes]:
+    """Where each feature's parts start."""
+    return [FeatureSizes(*header[at : at + HEADER_WIDTH]) for at in range(0, len(header) - HEADER_WIDTH, HEADER_WIDTH)]
+
+
+def split_by_header(header: Sequence[int], ids: Tensor, weights: Tensor) -> list[FeatureParts]:
+    """Views of each feature's part of packed ids."""
+    rows = [header[at : at + HEADER_WIDTH] for at in range(0, len(header), HEADER_WIDTH)]
+    return [
+        FeatureParts(
+            values=ids[start[VALUES] : end[VALUES]],
+            offsets=ids[start[OFFSETS] : end[OFFSETS]],
+            weights=weights[start[WEIGHTS] : end[WEIGHTS]],
+            outputs=end[OUTPUTS] - start[OUTPUTS],
+        )
+        for start, end in itertools.pairwise(rows)
+    ]

@@ -1,0 +1,169 @@
+"""A compiled loop over batches."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree
+
+from .._base.errors import described
+from .._base.marks import making_leaves
+from .._history.loop import LoopClaim
+from .._history.records import LOCK
+from .arguments import FoundStates, prepacked
+from .graphs import Graph, Graphs
+from .jit import compile_and_run
+from .stacking import Outputs, Slices, stack_outputs
+
+State = TypeVar("State")
+Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
+
+# A step is an argument of its graphs, so they do not keep it alive.
+_graphs_by_step: weakref.WeakKeyDictionary[object, Graphs] = weakref.WeakKeyDictionary()
+
+
+def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches: Any) -> tuple[State, Any]:
+    """Runs `state, output = step(state, batch)` over `batches`, compiled, and returns the last state and the outputs.
+
+    It is quicker than a loop over `jit(step)`, because it keeps no history of the states between the first and the
+    last. The state passed in stays valid, also after an error or Ctrl-C.
+
+    Args:
+        step: A pure function. It is compiled once, however many batches there are.
+        state: Any pytree.
+        batches: A list of batches. Or any other pytree whose tensors have a first axis in common, of which each step
+            gets one slice.
+
+    Returns:
+        The last state, and a pytree like one step's output in which each tensor has a new first axis.
+
+    Example:
+        >>> import torch, pure_embed as pe
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> step = pe.make_step(lambda params, rows, target: (rows["f"] - target).square().mean())
+        >>> batches = pe.Batch({"f": torch.randint(9, (20, 8))}, torch.ones(20, 8, 4))
+        >>> state, losses = pe.scan(step, pe.TrainState(emb), batches)
+        >>> int(state.embeddings.step), losses.shape
+        (20, torch.Size([20]))
+    """
+    if not callable(step):
+        raise TypeError(f"scan takes a function as its step, not {step!r}.")
+    slices = Slices(batches)
+    if torch.compiler.is_compiling() or not is_plain_eager():
+        return _unrolled(step, state, slices)
+    with making_leaves():
+        if is_tracked(leaf for leaf in pytree.tree_leaves((state, batches)) if isinstance(leaf, Tensor)):
+            return _unrolled(step, state, slices)
+        claim = LoopClaim()
+        try:
+            return _Loop(step, slices, claim).run(state)
+        finally:
+            claim.release()
+
+
+def _unrolled(step: Step, state: Any, slices: Slices) -> tuple[Any, Any]:
+    """For a trace or a transform, which must see every step."""
+    outputs = []
+    for batch in slices.batches():
+        state, output = _checked(step(state, batch))
+        outputs.append(output)
+    return state, stack_outputs(outputs)
+
+
+def _checked(result: object) -> tuple[Any, Any]:
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"The step of a scan must return (state, output), not {described(result)}.")
+    return result
+
+
+def _one_step(step: Step, state: Any, batch: Any, structure: pytree.TreeSpec | None) -> tuple[Any, Any, list[Any]]:
+    """What is compiled. In a graph, taking pytrees apart and putting them together costs nothing."""
+    if structure is not None:
+        batch = pytree.tree_unflatten(batch, structure)
+    state, output = _checked(step(state, batch))
+    return state, output, pytree.tree_leaves(output)
+
+
+def _graphs_of(step: Step) -> Graphs:
+    owner = step.__func__ if isinstance(step, types.MethodType) else step  # each use of a method makes a new one
+    try:
+        return _graphs_by_step.setdefault(owner, Graphs(_one_step))
+    except TypeError:  # it has no hash, or takes no weak reference
+        return _graphs_by_step.setdefault(type(step), Graphs(_one_step))
+
+
+def _look_of(state: object) -> tuple[pytree.TreeSpec, list[object]] | None:
+    """All that guards can tell of a state, unless it holds more than tensors."""
+    leaves, structure = pytree.tree_flatten(state)
+    if not all(type(leaf) is Tensor or leaf is None for leaf in leaves):
+        return None
+    first_places: dict[int, int] = {}
+    looks: list[object] = []
+    for place, leaf in enumerate(leaves):
+        tied_to = first_places.setdefault(id(leaf), place)
+        looks.append(leaf if leaf is None else (leaf.shape, leaf.stride(), leaf.dtype, leaf.device, tied_to))
+    return structure, looks
+
+
+class _Loop:
+    def __init__(self, step: Step, slices: Slices, claim: LoopClaim) -> None:
+        self.step = step
+        self.slices = slices
+        self.claim = claim
+        self.graphs = _graphs_of(step)
+        self.outputs = Outputs(slices.count)
+        self.trusted: types.CodeType | None = None  # of the last step's graph, if that may now write in place
+
+    def run(self, state: Any) -> tuple[Any, Any]:
+        pieces = self.slices.pieces()
+        for piece in pieces:
+            state, graph = self._guarded_step(state, piece)
+            # Slices all look alike, and so do a trusted graph's states. Its guards would pass again and again.
+            if graph is not None and self.trusted is not None and self.slices.structure is not None:
+                state = self._unguarded_steps(graph, state, pieces)
+        return state, self.outputs.stacked()
+
+    def _guarded_step(self, state: Any, piece: Any) -> tuple[Any, Graph | None]:
+        """The next state, and the graph unless it has only just been compiled."""
+        found = FoundStates((state, piece))
+        if self.trusted is None:
+            self._watch(found)
+        batch = prepacked(piece, found.states) if self.slices.structure is None else piece
+        arguments = self.step, state, batch, self.slices.structure
+        graph = self.graphs.find(arguments, {})
+        if graph is not None and graph.__code__ is self.trusted and not found.has_snapshots():
+            self.claim.in_place = True
+            return self._finish(graph(*arguments)), graph
+
+        self._watch(found)
+        look = _look_of(state)
+        if graph is None:
+            result = compile_and_run(self.graphs, arguments, {}, lambda: _one_step(*arguments))
+        else:
+            result = graph(*arguments)
+        is_linear = self.claim.dropped_what_it_updated(pytree.tree_leaves(result))
+        later = self._finish(result)
+        is_steady = is_linear and look is not None and look == _look_of(later)
+        self.trusted = graph.__code__ if graph is not None and is_steady else None
+        return later, graph
+
+    def _watch(self, found: FoundStates) -> None:
+        with LOCK:
+            self.claim.watch(found.plain_leaves())
+
+    def _unguarded_steps(self, graph: Graph, state: Any, pieces: Iterator[Any]) -> Any:
+        self.claim.in_place = True
+        for piece in pieces:
+            state = self._finish(graph(self.step, state, piece, self.slices.structure))
+        return state
+
+    def _finish(self, result: tuple[Any, Any, Sequence[Any]]) -> Any:
+        state, output, leaves = result
+        self.outputs.add(output, leaves)
+        return state

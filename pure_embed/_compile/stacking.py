@@ -1,0 +1,114 @@
+"""Takes a `scan`'s batches apart, and puts its outputs together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.memory import allocate
+from pure_embed_kernels.torch_private import pytree
+
+from .._base.errors import described
+
+
+class Slices:
+    """The batches of a scan: the items of a list, or the slices of a pytree along its first axis."""
+
+    def __init__(self, batches: Any) -> None:
+        self.structure: pytree.TreeSpec | None = None
+        if isinstance(batches, list):
+            self.items = batches
+            self.count = len(batches)
+        else:
+            self.items, self.structure = pytree.tree_flatten(batches)
+            self.count = _common_length(self.items)
+        if not self.count:
+            raise ValueError("scan needs at least one batch, or it cannot know what the outputs look like.")
+
+    def pieces(self) -> Iterator[Any]:
+        """For each step, the list's item or else the leaves of its batch."""
+        if self.structure is None:
+            return iter(self.items)
+        columns = [[None] * self.count if leaf is None else leaf.unbind() for leaf in self.items]
+        return zip(*columns, strict=True)
+
+    def batches(self) -> list[Any]:
+        if self.structure is None:
+            return self.items
+        return [pytree.tree_unflatten(leaves, self.structure) for leaves in self.pieces()]
+
+
+def _common_length(leaves: Sequence[object]) -> int:
+    tensors = [leaf for leaf in leaves if leaf is not None]
+    lengths = []
+    for leaf in tensors:
+        if not isinstance(leaf, Tensor) or not leaf.dim():
+            raise TypeError(
+                f"scan takes a list of batches, or a pytree of tensors with a first axis, but got {described(leaf)}."
+            )
+        lengths.append(leaf.shape[0])
+    for length in lengths:
+        if length != lengths[0]:
+            raise ValueError(
+                f"The tensors of scan's batches must have a first axis in common, but have {lengths[0]} and {length}. "
+                "Pass batches of unlike sizes as a list."
+            )
+    return lengths[0] if lengths else 0
+
+
+def stack_outputs(outputs: Sequence[Any]) -> Any:
+    """With torch's own operations, for a trace or a transform."""
+
+    def stack(*column: Any) -> Tensor | None:
+        return None if column[0] is None else torch.stack([torch.as_tensor(each) for each in column])
+
+    return pytree.tree_map(stack, *outputs)
+
+
+class Outputs:
+    """Copies each step's output at once, as the next step may write over its memory or use that again."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.done = 0
+        self.structure: pytree.TreeSpec | None = None
+        self.stacks: list[Tensor | None] = []
+        self.places: list[Sequence[Tensor] | None] = []
+
+    def add(self, output: object, leaves: Sequence[Any]) -> None:
+        if self.structure is None:
+            self.structure = pytree.tree_structure(output)
+            self.stacks = [None if leaf is None else self._new_stack(_as_tensor(leaf)) for leaf in leaves]
+            self.places = [None if stack is None else stack.unbind() for stack in self.stacks]
+        if len(leaves) != len(self.places):
+            raise ValueError(
+                f"Step {self.done} of a scan gave {len(leaves)} outputs, and the first {len(self.places)}."
+            )
+        for leaf, places in zip(leaves, self.places, strict=True):
+            if places is not None:
+                self._store(leaf if type(leaf) is Tensor else _as_tensor(leaf), places[self.done])
+        self.done += 1
+
+    def _new_stack(self, like: Tensor) -> Tensor:
+        return allocate((self.steps, *like.shape), like.dtype, like.device)
+
+    def _store(self, leaf: Tensor, place: Tensor) -> None:
+        if leaf.shape != place.shape or leaf.dtype != place.dtype:
+            raise ValueError(
+                f"Step {self.done} of a scan gave {described(leaf)} where the first gave {described(place)}, "
+                "so they cannot be stacked. Return what does not depend on the size of a batch, such as its loss."
+            )
+        place.copy_(leaf)
+
+    def stacked(self) -> Any:
+        assert self.structure is not None
+        return pytree.tree_unflatten(self.stacks, self.structure)
+
+
+def _as_tensor(leaf: object) -> Tensor:
+    if not isinstance(leaf, Tensor | int | float | complex):
+        raise TypeError(f"The outputs of a scan must be tensors, numbers or None, not {described(leaf)}.")
+    return torch.as_tensor(leaf)

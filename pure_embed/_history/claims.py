@@ -1,0 +1,69 @@
+"""Who else is using a leaf, and whether its memory may be written to."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import torch_private
+
+SEEN = "a view of it, a NumPy array or an autograd graph is still alive, such as a result of `table()`"
+
+
+class Claim:
+    """The leaves that a running compiled call reads. Its kernels would crash on one that became a snapshot."""
+
+    __slots__ = ("__weakref__", "donated", "leaves", "thread")
+
+    def __init__(self, leaves: set[int], donated: bool = False) -> None:
+        self.leaves = leaves  # by `id`
+        self.donated = donated
+        self.thread = threading.get_ident()
+        # Weakly, so that no interrupt can leave a claim behind for good.
+        _claims.append(weakref.ref(self, _claims.remove))
+
+
+_claims: list[weakref.ref[Claim]] = []
+
+
+class Claims(NamedTuple):
+    own: Claim | None  # this thread's latest
+    others: list[Claim]
+
+
+def live_claims() -> Claims:
+    thread = threading.get_ident()
+    own = None
+    others = []
+    for reference in _claims[:]:
+        claim = reference()
+        if claim is None:
+            continue
+        if claim.thread == thread:
+            own = claim
+        else:
+            others.append(claim)
+    return Claims(own, others)
+
+
+def obstacle_to_writing(leaf: Tensor, claims: Claims) -> str | None:
+    """Why the leaf's memory may not be written to, if so."""
+    if not torch_private.can_hand_over():
+        return f"torch {torch.__version__} lacks a function that the hand-over needs"
+    if type(leaf) is not Tensor or leaf.requires_grad or leaf.is_inference():
+        return "it requires grad, is a tensor subclass, or was made in inference mode"
+    storage = leaf.untyped_storage()
+    if not leaf.is_contiguous() or storage.nbytes() != leaf.nbytes or leaf.is_neg():
+        return "it is a view of another tensor"
+    if not storage.resizable() or (leaf.is_cpu and storage.is_shared()):
+        return "its memory has been shared with NumPy, a file or another process"
+    if torch_private.is_seen_elsewhere(leaf):
+        return SEEN
+    for claim in claims.others:
+        if id(leaf) in claim.leaves:
+            return "another thread is using it"
+    return None

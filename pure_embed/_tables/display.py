@@ -1,0 +1,44 @@
+"""The tables of a state as a sheet of text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from pure_embed_kernels.call.counters import STEP
+
+from .._base.sheets import ROWS_SHOWN, Sheet, is_readable, printable, state_title, value_range, with_rest
+from .._optim.method import title_of
+from .spec import Spec
+
+_FEATURES_SHOWN = 4
+_COLUMNS = ("table", "rows", "dim", "dtype", "features", "optimizer", "hyperparameters")
+
+
+def describe_tables(spec: Spec, buffers: Sequence[Tensor], hyper: Sequence[Tensor], counters: Tensor) -> Sheet:
+    if not is_readable((buffers, hyper, counters)) or not counters.dim() or hyper[0].dim() < 2:
+        return Sheet(f"Embeddings of {len(spec.tables)} tables")
+    rows = [_describe_table(spec, name, hyper) for name in list(spec.tables)[:ROWS_SHOWN]]
+    title = state_title("Embeddings", counters[..., STEP], buffers)
+    if spec.ranks:
+        title += f", rank {spec.ranks.own} of {spec.ranks.size}"
+    return Sheet(title, _COLUMNS, with_rest(rows, len(spec.tables)))
+
+
+def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor]) -> tuple[str, ...]:
+    table, mode, index = spec.tables[name], spec.modes[name], spec.index(name)
+    bits = spec.group_of(name).layout.rows.bits
+    features = [printable(each) for each, feature in spec.features.items() if feature.table == name]
+    if len(features) > _FEATURES_SHOWN:
+        features[_FEATURES_SHOWN:] = ["..."]
+    frozen, *values = hyper[index.group][..., index.table, :].unbind(-1)
+    return (
+        printable(name),
+        f"{table.rows:,}",
+        str(table.dim),
+        f"{bits}-bit" if bits else str(table.dtype).removeprefix("torch."),
+        ", ".join(features),
+        title_of(mode) + (" (frozen)" if values and frozen.any() else ""),
+        ", ".join(f"{each}={value_range(value)}" for each, value in zip(mode.hyper, values, strict=True)),
+    )

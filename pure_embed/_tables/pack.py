@@ -1,0 +1,139 @@
+"""Turns any form of ids into the one that operators take, by the cheapest way for that form."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Sequence
+from operator import attrgetter, eq
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import back_ends
+from pure_embed_kernels.call.header import header_length
+from pure_embed_kernels.torch_private import is_plain_eager
+
+from .._base.errors import listed
+from .._base.marks import making_leaves, opaque, static
+from .id_checks import check_columns, check_count
+from .ids import Columns, FeatureIds, Ids, Packed, by_feature, is_keyed_jagged
+from .keyed_jagged import can_pack_whole, pack_whole
+from .packing import pack_features
+from .plan import CallPlan, entries_of, plan_for_entries, plan_of
+from .prepacked import Prepacked
+from .state import Embeddings
+
+_look_of_tensor = attrgetter("shape", "dtype", "device", "layout")
+_is_nested = attrgetter("is_nested")
+_PACKERS_KEPT = 4  # for each set of features, as for training, evaluation and the last batch of each
+
+
+def pack(emb: Embeddings, ids: Ids) -> Packed:
+    """The same ids in the form that kernels read, which is taken wherever ids are.
+
+    It saves packing twice, for `lookup` and for `update`, and can be done ahead in a data loader.
+
+    Args:
+        emb: Any state with the tables and features that the result will be used with.
+        ids: As for `lookup`. They are copied.
+    """
+    if isinstance(ids, Columns):
+        return _as_matrix(emb, ids, copy=True)
+    return borrowed(emb, ids)
+
+
+def borrowed(emb: Embeddings, ids: Ids) -> Packed:
+    """`pack` for use at once: the result may share memory with `ids`."""
+    if isinstance(ids, Packed):
+        return ids
+    if isinstance(ids, Columns):
+        return _as_matrix(emb, ids, copy=False)
+    if isinstance(ids, Prepacked) and ids.key == emb._key:
+        return ids.packed
+    if _is_untraced() and is_keyed_jagged(ids) and can_pack_whole(ids):
+        return pack_whole(emb, ids)
+    named = by_feature(ids)
+    return pack_entries(emb, _form_of_features(emb._key, tuple(named)), list(named.values()))
+
+
+def _is_untraced() -> bool:
+    return not torch.compiler.is_compiling() and is_plain_eager()
+
+
+@static
+def _form_of_features(key: str, names: tuple[str, ...]) -> str:
+    return plan_for_entries(key, names).form
+
+
+@static
+def names_of(form: str) -> tuple[str, ...]:
+    """The features of packed ids that a user gave."""
+    return entries_of(form)  # type: ignore[return-value]
+
+
+def _as_matrix(emb: Embeddings, columns: Columns, copy: bool) -> Packed:
+    form = _form_of_matrix(emb._key, columns.names)
+    _check_matrix(emb._key, form, columns.ids)
+    return Packed(form, (), (), (columns.ids.clone() if copy else columns.ids,), ())
+
+
+@static
+def _form_of_matrix(key: str, names: Sequence[str]) -> str:
+    return _matrix_plan(key, names).form
+
+
+@functools.lru_cache(maxsize=1024)
+def _matrix_plan(key: str, names: tuple[str, ...]) -> CallPlan:
+    repeated = [name for name, count in collections.Counter(names).items() if count > 1]
+    if repeated:
+        raise ValueError(f"Columns name {listed(repeated)} more than once. Give each column a feature of its own.")
+    return plan_for_entries(key, names, True)
+
+
+@opaque
+def _check_matrix(key: str, form: str, matrix: Tensor) -> None:
+    plan = plan_of(key, form)
+    check_columns(plan.entries, matrix)
+    if plan.entries:
+        check_count(plan.features[0], matrix.numel(), "ids")
+        check_count(plan.features[0], matrix.shape[0] * matrix.shape[1], "bags")
+
+
+def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Packed:
+    """`given` has the ids of each entry of `form`."""
+    if not _is_untraced() or set(map(type, given)) != {Tensor} or any(map(_is_nested, given)):
+        return pack_features(emb._key, form, emb._counters, given)
+    # Bags of a fixed length come in the same shapes step after step, and then only their values are new.
+    packers = _packers(emb._key, form, emb._counters.device)
+    for packer in packers:
+        if all(map(eq, map(_look_of_tensor, given), packer.looks)):
+            return packer.pack(given)  # type: ignore[arg-type]
+    with making_leaves():
+        first = pack_features(emb._key, form, emb._counters, given)
+        packer = _Packer(first, plan_of(emb._key, form), given)  # type: ignore[arg-type]
+    packers[:] = [packer, *packers[: _PACKERS_KEPT - 1]]
+    return first
+
+
+@functools.lru_cache(maxsize=64)
+def _packers(key: str, form: str, device: torch.device) -> list[_Packer]:
+    return []
+
+
+class _Packer:
+    """Packs tensors of the shapes and dtypes that `first` was made from."""
+
+    def __init__(self, first: Packed, plan: CallPlan, given: Sequence[Tensor]) -> None:
+        self.looks = list(map(_look_of_tensor, given))
+        self.static_fields = first._form, first._shapes, first._counts
+        self.weights = first._weights
+        self.parts = []
+        for part, ids in zip(plan.parts, first._ids, strict=True):
+            header = ids[: header_length(len(part.entries))].clone()
+            join = back_ends.joiner([header, *(given[i] for i in part.entries)])
+            self.parts.append((header, part.entries, join))
+
+    def pack(self, given: Sequence[Tensor]) -> Packed:
+        ids = [join([header, *map(given.__getitem__, order)]) for header, order, join in self.parts]
+        return Packed(*self.static_fields, tuple(ids), self.weights)
