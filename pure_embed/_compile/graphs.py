@@ -86,10 +86,8 @@ def _options() -> dict[str, Any]:
     from torch._inductor import list_options
 
     # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.
-    unchecked: dict[str, Any] = {
-        name: False for name in ("size_asserts", "alignment_asserts") if name in list_options()
-    }
-    return {**unchecked, "guard_filter_fn": _outside_this_library}
+    unchecked = [name for name in ("size_asserts", "alignment_asserts") if name in list_options()]
+    return {**dict.fromkeys(unchecked, False), "guard_filter_fn": _outside_this_library}
 
 
 def _outside_this_library(guards: Sequence[Any]) -> list[bool]:

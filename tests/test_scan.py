@@ -1,0 +1,205 @@
+"""`scan`. The oracle is a Python loop over the eager step."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.func import grad, vmap
+
+import pure_embed as pe
+from conftest import exhaustive_when
+from helpers import address, assert_close, assert_same, copied, descend, optimizer, random_bags
+from pure_embed._compile import graphs, stacking
+
+STEPS = 12
+
+
+def model(device="cpu", lr=0.1, dtype=torch.float32):
+    tables = {"t": pe.Table(40_000, 8, dtype=dtype), "u": pe.Table(9, 4, dtype=dtype)}
+    return pe.init(tables, {name: pe.Feature(name) for name in tables}, optimizer("rowwise", lr=lr), device=device)
+
+
+def stacked_ids(steps=STEPS, device="cpu"):
+    return pe.Columns(["t", "u"], torch.stack([torch.randint(rows, (steps, 6)) for rows in (30, 9)], -1).to(device))
+
+
+def step(emb, ids):
+    rows = pe.lookup(emb, ids, joined=True)
+    return pe.update(emb, ids, rows), rows.sum()
+
+
+def looped(step, state, batches):
+    outputs = []
+    for batch in batches:
+        state, output = step(state, batch)
+        outputs.append(output)
+    return state, pe.stack(outputs)
+
+
+@pytest.mark.parametrize("form", [lambda ids: ids, pe.unstack], ids=["stacked", "list"])
+@pytest.mark.parametrize("steps", [1, 2, 3, STEPS])
+def test_a_scan_equals_a_loop_copies_nothing_and_leaves_its_start_valid(real_device, form, steps):
+    start, ids = model(real_device), stacked_ids(steps, real_device)
+    place = address(start)
+    result = pe.scan(step, start, form(ids))
+    assert address(result[0]) == place
+    assert_same(result, looped(step, model(real_device), pe.unstack(ids)), 1e-5)
+    assert_same(start, model(real_device))
+
+
+def test_every_state_around_two_scans_stays_valid(real_device):
+    states, ids = [model(real_device)], stacked_ids(device=real_device)
+    for advance in (step, lambda *given: pe.scan(step, given[0], ids)) * 2:
+        states.append(advance(states[-1], pe.unstack(ids)[0])[0])
+    want = [model(real_device)]
+    for batches in (pe.unstack(ids)[:1], pe.unstack(ids)) * 2:
+        want.append(looped(step, copied(want[-1]), batches)[0])
+    assert_same(pe.scan(step, states[1], ids)[0], want[2], 1e-5)
+    assert_same(states, want, 1e-5)
+
+
+def test_a_step_compiles_once_whatever_the_length():
+    pe.scan(step, model(), stacked_ids(3))
+    before = counters["stats"]["unique_graphs"]
+    pe.scan(step, model(), stacked_ids(50))
+    assert counters["stats"]["unique_graphs"] == before > 0
+
+
+def test_a_list_may_hold_uneven_batches_and_outputs_are_any_pytree():
+    train = pe.make_step(lambda w, rows, _: ((rows["t"] @ w).square().sum(), {"top": rows["t"].max()}), has_aux=True)
+    state = pe.TrainState(model(), pe.dense.init(torch.ones(8), pe.adam()))
+    batches = [pe.Batch({"t": random_bags(30, bags)}) for bags in (5, 5, 5, 5, 8, 3, 5, 5)]
+    assert_same(pe.scan(train, state, batches), looped(train, state, batches), 1e-5)
+
+
+def keeping_the_first(carry, ids):
+    return (step(carry[0], ids)[0], carry[1]), pe.lookup(carry[1], ids, joined=True)
+
+
+def keeping_the_last(carry, ids):
+    return (step(carry[0], ids)[0], carry[0]), pe.lookup(carry[1], ids, joined=True)
+
+
+def reading_after_the_update(carry, ids):
+    later = step(carry[0], ids)[0]
+    return (later, later), pe.lookup(carry[0], ids, joined=True) - pe.lookup(later, ids, joined=True)
+
+
+def taking_turns(carry, ids):
+    return (carry[1], step(carry[0], ids)[0]), pe.lookup(carry[1], ids, joined=True)
+
+
+def dropping_the_update(carry, ids):
+    return carry, pe.lookup(step(carry[0], ids)[0], ids, joined=True)
+
+
+@pytest.mark.parametrize(
+    "odd", [keeping_the_first, keeping_the_last, reading_after_the_update, taking_turns, dropping_the_update]
+)
+def test_a_step_that_keeps_an_earlier_state_gets_its_values(odd):
+    start, ids = model(), stacked_ids()
+    got = pe.scan(odd, (start, start), ids)
+    assert_same(got, looped(odd, (model(), model()), pe.unstack(ids)), 1e-5)
+    assert_same(start, model())
+
+
+def test_a_state_that_the_step_closes_over_keeps_its_values():
+    start, ids = model(), stacked_ids()
+
+    def distil(emb, ids):
+        return pe.update(emb, ids, pe.lookup(start, ids, joined=True)), None
+
+    want = model()
+    for batch in pe.unstack(ids):
+        want = pe.update(want, batch, pe.lookup(model(), batch, joined=True))
+    assert_same(pe.scan(distil, start, ids)[0], want, 1e-5)
+    assert_same(start, model())
+
+
+@pytest.mark.parametrize("at", [0, 1, 2, 7])
+def test_ctrl_c_leaves_the_start_valid(monkeypatch, at):
+    start, add = model(), stacking.Outputs.add
+
+    def interrupting(outputs, *arguments):
+        if outputs.done == at:
+            raise KeyboardInterrupt
+        add(outputs, *arguments)
+
+    monkeypatch.setattr(stacking.Outputs, "add", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        pe.scan(step, start, stacked_ids())
+    ids = pe.unstack(stacked_ids())[0]
+    assert_same(pe.jit(descend)(start, ids), descend(model(), ids), 1e-6)
+    assert_same(start, model())
+
+
+def test_a_bad_id_in_a_late_batch_raises_and_loses_nothing():
+    start, ids = model(), stacked_ids()
+    ids.ids[7, 0, 1] = 9
+    with pytest.raises(IndexError, match="Feature 'u' has id 9"):
+        pe.scan(step, start, ids)
+    assert_same(start, model())
+
+
+def test_a_scan_steps_a_stack_in_place():
+    solo, ids = [model(lr=lr) for lr in (0.3, 0.02)], stacked_ids()
+    stack = pe.stack(solo)
+    place = address(stack)
+    later, sums = pe.scan(vmap(step, in_dims=(0, None)), stack, ids)
+    want = [looped(step, each, pe.unstack(ids)) for each in solo]
+    assert address(later) == place
+    assert_same((later, sums.T), pe.stack(want), 1e-5)
+    assert_same(pe.unstack(stack), solo)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
+@exhaustive_when(lambda case: case.wrap is pe.jit)
+def test_a_scan_runs_under_vmap(wrap):
+    solo, ids = [model(lr=lr) for lr in (0.3, 0.02)], stacked_ids(3)
+    got = wrap(vmap(lambda emb: pe.scan(step, emb, ids)))(pe.stack(solo))
+    assert_same(got, pe.stack([looped(step, each, pe.unstack(ids)) for each in solo]), 1e-5)
+
+
+def test_a_derivative_passes_through_a_scan():
+    emb, ids = model(dtype=torch.float64), stacked_ids(3)
+
+    def last_sum(loop, batches, lr):
+        return loop(step, pe.with_hyper(emb, lr=lr), batches)[1][-1]
+
+    lr, listed = torch.tensor(0.1, dtype=torch.float64), pe.unstack(ids)
+    want = (last_sum(looped, listed, lr + 1e-6) - last_sum(looped, listed, lr - 1e-6)) / 2e-6
+    assert_close(grad(last_sum, argnums=2)(pe.scan, ids, lr), want)
+
+
+def test_a_scan_works_where_graphs_cannot_be_entered_directly(monkeypatch):
+    monkeypatch.setattr(graphs, "can_enter_directly", lambda: False)
+    start, ids = model(), stacked_ids()
+    assert_same(pe.scan(step, start, ids), looped(step, model(), pe.unstack(ids)), 1e-5)
+    assert_same(start, model())
+
+
+def test_a_scan_keeps_no_state_alive():
+    start = model()
+    later, _ = pe.scan(step, start, stacked_ids())
+    references = [weakref.ref(state._buffers[0]) for state in (start, later)]
+    del start, later
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("function", "batches", "error", "message"),
+    [
+        (None, torch.ones(2), TypeError, "takes a function"),
+        (lambda total, x: (total, x), [], ValueError, "at least one batch"),
+        (lambda total, x: (total, x), (torch.ones(2), torch.ones(3)), ValueError, "have 2 and 3"),
+        (lambda total, x: (total, x), iter([]), TypeError, "a list of batches"),
+        (lambda total, x: total + x, torch.ones(2), TypeError, r"must return \(state, output\)"),
+        (lambda total, x: (total, x), [torch.ones(2), torch.ones(3)], ValueError, "Step 1 .* cannot be stacked"),
+    ],
+)
+def test_bad_arguments_are_refused(function, batches, error, message):
+    with pytest.raises(error, match=message):
+        pe.scan(function, torch.zeros(()), batches)
