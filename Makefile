@@ -4,11 +4,18 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 # The two workers share the cores, so their threads must not spin, and a pool of compilers would only queue.
-PYTEST := OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+ONE_THREAD := OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1
+PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal
 # The GPU machine has no network, so `make gpu` installs nothing and uses the Python that is there.
-IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH
+IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH PYTHONUNBUFFERED=1
+RESULTS ?= gpu-results
+SIMULATOR ?= ../shared/gpu_sim/run
+QUICK_ON_THE_SIMULATOR := test_cuda or tampered or offsets
 
-.PHONY: demo test test-all lint bench gpu notebooks
+# $(call stage,NAME,SECONDS,COMMAND,VARIABLES) writes the command's output to a file as it comes, and notes a failure.
+stage = { $(IN_PLACE) $(4) timeout -k 5 $(2) $(3) || echo "$(1) failed" >> $(RESULTS)/failed; } 2>&1 | tee $(RESULTS)/$(1).txt
+
+.PHONY: demo test test-all lint bench gpu gpu-sim gpu-sim-quick notebooks
 
 demo: .venv/runs
 	$(BIN)/python -m pure_embed.examples.ratings $(FILE)
@@ -32,12 +39,28 @@ bench: .venv/develops
 notebooks: .venv/develops
 	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb
 
+# Each stage runs whether or not the last one passed. The limits, in seconds, add up to less than ten minutes.
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no GPU'"
-	$(IN_PLACE) $(PYTHON) -m pytest -q -m gpu
-	$(IN_PLACE) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		$(PYTHON) -m pytest -q -m gpu tests/test_kernels.py tests/test_operators.py -k "mixed_tables or hot_rows or tampered"
-	$(IN_PLACE) $(PYTHON) -m benchmarks gpu
+	mkdir -p $(RESULTS) && rm -f $(RESULTS)/failed
+	$(call stage,smoke,50,$(PYTHON) -m pytest -q -m gpu tests/test_cuda.py -k "runs_of_any_size")
+	$(call stage,benchmark,190,$(PYTHON) -m benchmarks gpu)
+	$(call stage,tests,250,$(PYTHON) -m pytest -v -m gpu -n $(shell nproc) --dist worksteal,$(ONE_THREAD))
+	$(call stage,sanitizer,80,compute-sanitizer --tool memcheck --error-exitcode 1 $(PYTHON) -m pytest -v -m gpu \
+		tests/test_operators.py tests/test_cuda.py -k "tampered or runs_of_any_size",PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+	@! cat $(RESULTS)/failed 2>/dev/null
+
+gpu-sim: .venv/develops
+	$(ONE_THREAD) $(SIMULATOR) pytest -q -n 2 --dist worksteal -m gpu
+	$(ONE_THREAD) SIM_BACKWARDS=1 $(SIMULATOR) pytest -q -n 2 --dist worksteal -m gpu
+
+gpu-sim-quick: .venv/develops
+ifeq ($(wildcard $(SIMULATOR)),)
+	@echo "There is no simulator of a GPU at $(SIMULATOR), so the CUDA tests are skipped."
+else
+	$(ONE_THREAD) $(SIMULATOR) pytest -q -n 2 --dist worksteal -m "gpu and not exhaustive" \
+		tests/test_cuda.py tests/test_operators.py tests/test_kernels.py -k "$(QUICK_ON_THE_SIMULATOR)"
+endif
 
 .venv/runs: pyproject.toml
 	$(PYTHON) -m venv .venv

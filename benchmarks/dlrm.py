@@ -19,17 +19,17 @@ def measure(batch: int, length: int) -> list[Any]:
     numbers, clicks = torch.rand(batch, 13), (torch.rand(batch) < 0.25).float()
     params = {name: each.requires_grad_() for name, each in _dlrm.new_params(13, 26, 0.25).items()}
     state = [pe.TrainState(work.state(pe.rowwise_adagrad(RATE)), pe.dense.init(params, pe.adam(1e-3)))]
-    step, losses = pe.jit(pe.make_step(_dlrm.loss_fn)), {}
+    step, losses = pe.jit(pe.make_step(_dlrm.loss_fn, joined=True)), {}
     tables, optimizer = (
         Fbgemm(work, state[0].embeddings),
         torch.optim.AdamW(params.values(), 1e-3, weight_decay=0, fused=True),
     )
 
     def ours(number: int) -> None:
-        state[0], losses["ours", number] = step(state[0], pe.Batch(work.ids[number], (numbers, clicks)))
+        state[0], losses["ours", number] = step(state[0], pe.Batch(work.columns[number], (numbers, clicks)))
 
     def loss_fn(pooled: torch.Tensor) -> torch.Tensor:
-        logits = _dlrm.interact(params, pooled.view(batch, 26, -1), numbers)
+        logits = _dlrm.logits(params, pooled, numbers)
         return F.binary_cross_entropy_with_logits(logits, clicks)
 
     def theirs(number: int) -> None:

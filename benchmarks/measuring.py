@@ -13,18 +13,18 @@ WARM_UP = 4
 
 
 def interleaved(
-    contenders: Mapping[Any, Any], rounds: int, wait: Callable[[], None] = lambda: None
+    contenders: Mapping[Any, Any], rounds: int, wait: Callable[[], None] = lambda: None, warm_up: int = WARM_UP
 ) -> dict[Any, float]:
     """Each contender's median time in ms. They take turns, each given the round's number, after a few unmeasured."""
     times: dict[Any, list[float]] = {name: [] for name in contenders}
-    for number in range(WARM_UP + rounds):
+    for number in range(warm_up + rounds):
         for name, run in contenders.items():
             wait()
             start = time.perf_counter()
             run(number)
             wait()
             times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(each[WARM_UP:]) for name, each in times.items()}
+    return {name: statistics.median(each[warm_up:]) for name, each in times.items()}
 
 
 def resident_mib(peak: bool = False) -> float:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import statistics
 import time
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 from unittest import mock
 
 import pure_embed as pe
@@ -12,22 +13,26 @@ from pure_embed_kernels.cpu.launch import Kernel
 
 from .limit import Limit
 from .measuring import interleaved, show
-from .workloads import SHAPES, Fbgemm, Ours, Shape, Torch, Workload, assert_agreement
+from .workloads import LARGE, SHAPES, Fbgemm, Joined, Ours, Shape, Torch, Workload, assert_agreement
 
-LARGE = ("skewed", "uniform", "criteo", "wide")
-
-
-KERNELS = {"copy_parts": "packing", "pool": "lookup", "sort_ids": "sort", "apply_rule": "update"}
+KERNELS = {"pool": "lookup", "sort_ids": "sort", "apply_rule": "update"}
+Times = dict[str, float]
 
 
-def profile(ours: Ours, others: dict[str, Any], rounds: int) -> dict[str, float]:
+class Measured(NamedTuple):
+    step: Times
+    lookup: Times
+    parts: Times
+
+
+def profile(ours: Joined, others: Mapping[str, Callable[[int], None]], rounds: int) -> Times:
     """The median ms of a step in each kernel, and then outside them all."""
     launch = Kernel.__call__
-    steps: list[dict[str, float]] = []
+    steps: list[Times] = []
 
-    def timed_launch(kernel: Kernel, *arguments: Any) -> None:
+    def timed_launch(kernel: Kernel, arguments: int, threads: int) -> None:
         start = time.perf_counter()
-        launch(kernel, *arguments)
+        launch(kernel, arguments, threads)
         steps[-1][kernel.build.__name__] += time.perf_counter() - start
 
     def timed_step(number: int) -> None:
@@ -41,29 +46,50 @@ def profile(ours: Ours, others: dict[str, Any], rounds: int) -> dict[str, float]
     return {part: 1e3 * statistics.median(step[part] for step in steps) for part in steps[0]}
 
 
-def measure(shape: Shape) -> tuple[dict[str, float], ...]:
+def measure(shape: Shape) -> Measured:
     work = Workload(shape)
-    ours, limit, lookup = Ours(work), Limit(work), pe.jit(pe.lookup)
-    fbgemm, plain = Fbgemm(work, ours.state), Torch(work, ours.state)
-    steps = interleaved({"ours": ours, "fbgemm": fbgemm, "torch": plain, "limit": limit.step}, shape.rounds)
-    assert_agreement(ours, fbgemm)
-    contenders = {"ours": lambda i: lookup(ours.state, work.ids[i]), "fbgemm": fbgemm.lookup, "torch": plain.lookup}
-    lookups = interleaved({**contenders, "limit": limit.read}, shape.rounds)
-    return steps, lookups, profile(ours, {"fbgemm": fbgemm, "torch": plain}, shape.rounds)
+    joined = Joined(work)
+    by_feature = Ours(work)
+    fbgemm = Fbgemm(work, joined.state)
+    plain = Torch(work, joined.state)
+    limit = Limit(work)
+    # Our two forms never follow each other, or the second would find our code in the cache.
+    steps = {"joined": joined, "fbgemm": fbgemm, "by feature": by_feature, "torch": plain, "limit": limit.step}
+    step_times = interleaved(steps, shape.rounds)
+    assert_agreement(joined, fbgemm)
+    assert_agreement(by_feature, fbgemm)
+
+    lookup = pe.jit(pe.lookup)
+    joined_lookup = pe.jit(lambda emb, ids: pe.lookup(emb, ids, joined=True))
+    lookups = {
+        "joined": lambda number: joined_lookup(joined.state, work.columns[number]),
+        "fbgemm": fbgemm.lookup,
+        "by feature": lambda number: lookup(by_feature.state, work.ids[number]),
+        "torch": plain.lookup,
+        "limit": limit.read,
+    }
+    parts = profile(joined, {"fbgemm": fbgemm, "torch": plain}, shape.rounds)
+    return Measured(step_times, interleaved(lookups, shape.rounds), parts)
+
+
+def ratios(times: Times) -> list[float]:
+    return [times["fbgemm"] / times["joined"], times["fbgemm"] / times["by feature"], times["torch"] / times["joined"]]
+
+
+def show_times(title: str, by_shape: Mapping[str, Times]) -> None:
+    contenders = ("joined", "by feature", "fbgemm", "torch", "limit")
+    rows = [[name, *(times[each] for each in contenders), *ratios(times)] for name, times in by_shape.items()]
+    means = map(statistics.geometric_mean, zip(*(ratios(by_shape[name]) for name in LARGE), strict=True))
+    columns = ["shape", "joined", "by feature", "FBGEMM", "torch", "limit"]
+    columns += ["joined vs FBGEMM", "by feature vs FBGEMM", "joined vs torch"]
+    show(title, columns, [*rows, ["geometric mean of the first four", *[""] * len(contenders), *means]])
 
 
 def main() -> None:
     results = {name: measure(shape) for name, shape in SHAPES.items()}
-    for part, title in enumerate(("Whole step, ms", "Lookup alone, ms")):
-        rows: list[tuple[Any, ...]] = []
-        for name, times in ((name, both[part]) for name, both in results.items()):
-            ratios = [times["fbgemm"] / times["ours"], times["torch"] / times["ours"]]
-            rows.append((name, *times.values(), *ratios, f"{times['limit'] / times['ours']:.0%}"))
-        means = [statistics.geometric_mean(row[column] for row in rows if row[0] in LARGE) for column in (5, 6)]
-        columns = ("shape", "pure_embed", "FBGEMM", "torch", "limit", "vs FBGEMM", "vs torch", "share of limit")
-        show(title, columns, [*rows, ("geometric mean of the first four", "", "", "", "", *means, "")])
-    show(
-        "Where a step goes, ms",
-        ["shape", *KERNELS.values(), "Python"],
-        [(n, *r[2].values()) for n, r in results.items()],
-    )
+    show_times("Whole step, ms", {name: each.step for name, each in results.items()})
+    show_times("Lookup alone, ms", {name: each.lookup for name, each in results.items()})
+    parts = [(name, *each.parts.values()) for name, each in results.items()]
+    show("Where a joined step goes, ms", ["shape", *KERNELS.values(), "Python"], parts)
+    many = results["500 tables"].step
+    print(f"\nBy feature, each of 500 features adds {1e3 * (many['by feature'] - many['joined']) / 500:.1f} µs.")

@@ -37,8 +37,9 @@ SHAPES = {
     "criteo": Shape(26, 200_000, (16,), 2048, 1, 1.15, 60),
     "wide": Shape(4, 500_000, (128,), 1024, 50, 1.15),
     "tiny": Shape(2, 10_000, (32,), 256, 1, 1.15, 400),
-    "500 tables": Shape(500, 1000, (8, 16, 32, 64), 64, 2, 1.15),
+    "500 tables": Shape(500, 1000, (8, 16, 32, 64), 64, 2, 1.15, 60),
 }
+LARGE = ("skewed", "uniform", "criteo", "wide")
 
 
 @dataclasses.dataclass
@@ -58,6 +59,9 @@ class Workload:
         )
         widths = self.shape.widths()
         self.ids = [dict(zip(widths, each, strict=True)) for each in self.flat]
+        # The same memory that FBGEMM reads, as `[rounds, bags, features, length]`.
+        self.all_columns = pe.Columns(list(widths), self.flat.transpose(1, 2))
+        self.columns = [pe.Columns(list(widths), each) for each in self.all_columns.ids]
         self.offsets = torch.arange(tables * batch + 1, device=self.device) * length
         self.grad = torch.randn(batch, sum(widths.values()), generator=torch.Generator().manual_seed(0)).to(self.device)
         self.grads = {n: g.contiguous() for n, g in zip(widths, self.grad.split(list(widths.values()), 1), strict=True)}
@@ -72,8 +76,32 @@ def step(emb: pe.Embeddings, ids: Any, grads: dict[str, Tensor]) -> tuple[dict[s
     return pe.lookup(emb, ids), pe.update(emb, ids, grads)
 
 
+def joined_step(emb: pe.Embeddings, ids: pe.Columns, grad: Tensor) -> tuple[Tensor, pe.Embeddings]:
+    return pe.lookup(emb, ids, joined=True), pe.update(emb, ids, grad)
+
+
+class Joined:
+    """The usual loop, with one tensor of ids and one of activations, as FBGEMM has them."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work = work
+        self.state = work.state()
+        self.compiled = pe.jit(joined_step)
+
+    def __call__(self, number: int) -> None:
+        self.pooled, self.state = self.compiled(self.state, self.work.columns[number], self.work.grad)
+
+    def _scanned_step(self, emb: pe.Embeddings, ids: pe.Columns) -> tuple[pe.Embeddings, Tensor]:
+        pooled, later = joined_step(emb, ids, self.work.grad)
+        return later, pooled.sum()
+
+    def scan(self, _number: int) -> None:
+        """Over the ids of all rounds."""
+        self.state, _ = pe.scan(self._scanned_step, self.state, self.work.all_columns)
+
+
 class Ours:
-    """The usual loop, in which each step logs the rows that it changes."""
+    """The usual loop by feature, in which each step logs the rows that it changes."""
 
     def __init__(self, work: Workload, state: Any = None, compiled: Callable[..., Any] | None = None) -> None:
         self.work, self.state, self.compiled = work, state or work.state(), compiled or pe.jit(step)
@@ -125,7 +153,8 @@ class Torch:
         self.optimizer.step()
 
 
-def assert_agreement(ours: Ours, theirs: Fbgemm) -> None:
-    torch.testing.assert_close(torch.cat(list(ours.pooled.values()), 1), theirs.pooled.detach(), atol=2e-3, rtol=2e-3)
+def assert_agreement(ours: Ours | Joined, theirs: Fbgemm) -> None:
+    pooled = ours.pooled if isinstance(ours, Joined) else torch.cat(list(ours.pooled.values()), 1)
+    torch.testing.assert_close(pooled, theirs.pooled.detach(), atol=2e-3, rtol=2e-3)
     for name, weights in zip(ours.state.tables, theirs.tbe.split_embedding_weights(), strict=True):
         torch.testing.assert_close(ours.state.table(name), weights, atol=2e-4, rtol=2e-4)

@@ -27,17 +27,22 @@ BACK_END = make_backend(TARGET)
 case, seen = "", set()
 
 
-def loaded_wide(ptx):
-    """The pointers in the source whose `tl.load` became loads of 16 bytes."""
+def row_access_bytes(ptx):
+    """The sizes of the loads and stores that come from lines of the source which address columns."""
     files = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx))
-    places = re.findall(r"\.loc\s+(\d+) (\d+)(?:(?!\.loc\s).)*?ld\.global\.(?:v4\.b32|v2\.b64)", ptx, re.DOTALL)
-    # Cached PTX may name the files of another checkout.
-    lines = [linecache.getline(str(SOURCES / Path(files[file]).name), int(line)) for file, line in places]
-    return {re.search(r"tl\.load\((\w+)", line)[1] for line in lines}
+    sizes, text = set(), ""
+    for line in ptx.splitlines():
+        if place := re.search(r"\.loc\s+(\d+) (\d+)", line):
+            # Cached PTX may name the files of another checkout.
+            text = linecache.getline(str(SOURCES / Path(files[place[1]]).name), int(place[2]))
+        if (access := re.search(r"(?:ld|st)\.global(?:\.v(\d))?\.b(\d+)", line)) and "+ column" in text:
+            sizes.add(int(access[1] or 1) * int(access[2]) // 8)
+    return sizes
 
 
 def compile_only(kernel, *args, grid, warmup, **options):
-    """What `JITFunction.run` does, short of the launch."""
+    """What `JITFunction.run` does, short of the launch, with the most registers that a launcher allows."""
+    options["maxnreg"] = min(255, 2048 // options["num_warps"])
     bound, specialization, chosen = create_function_from_signature(kernel.signature, kernel.params, BACK_END)(
         *args, **options
     )
@@ -59,7 +64,8 @@ def compile_only(kernel, *args, grid, warmup, **options):
         "case": case,
         "kernel": kernel.__name__,
         "spilled": sum(map(int, re.findall(r"(\d+) bytes spill", report))),
-        "loaded_wide": sorted(loaded_wide(ptx)),
+        "row_access_bytes": sorted(row_access_bytes(ptx)),
+        "flushes": ptx.count(".ftz"),
         "float_atomics": len(re.findall(r"(?:atom|red)\.\S*\.f(?:16|32|64)", ptx)),
     }
     print(json.dumps(facts), flush=True)
@@ -83,7 +89,10 @@ back_ends.BACK_ENDS["cpu"] = back_ends.cuda_kernels
 run("default", "rowwise", 128, torch.float32, ["sum"], 20)
 run("narrow", "adam", 16, torch.float32, ["sum"], 1)
 run("half", "partial-lamb", 64, torch.bfloat16, ["mean"], 20)
-run("half alone", "rowwise-global", 24, torch.float16, ["sum"], 20)  # no float32 slot can pass for the rows
+case = "joined"
+emb = pe.init({"t": pe.Table(100, 24)}, {"f": pe.Feature("t"), "g": pe.Feature("t")}, pe.sgd())
+ids = pe.Columns(["f", "g"], torch.zeros(64, 2, dtype=torch.int64))
+pe.update(emb, ids, pe.lookup(emb, ids, joined=True))
 run("everything", "rowwise-global", 5, torch.float64, POOLINGS, 4, max_norm=1.0)
 for bits in (8, 4):
     case = "quantized"

@@ -63,6 +63,16 @@ def real_device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(params=KERNELS[1:])
+def triton_device(request, monkeypatch):
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[pytest.param("cuda:0", marks=needs_gpu)])
+def gpu(request):
+    return torch.device(request.param)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

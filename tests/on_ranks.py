@@ -124,6 +124,22 @@ def on_triton():
         follow(*every_placement(optimizer("rowwise"), dtype=torch.bfloat16), tolerance=1e-2)
 
 
+def on_a_gpu():
+    global mesh
+    mesh, device = init_device_mesh("cuda", (ranks,), backend_override={0: "gloo"}), torch.device("cuda", 0)
+    tables = dict.fromkeys(PLACEMENTS, pe.Table(11, 5))
+    features = {f"{t} {p}": pe.Feature(t, pooling=p) for t in tables for p in ("mean", "max")}
+    single, sharded = both(tables, features, optimizer("rowwise"), device=device)
+    single, first, start = single.to("cpu"), sharded, single
+    for sizes in sizes_of_steps():
+        whole, mine, _ = batches(single, sizes)
+        single, sharded = descend(single, whole), descend(sharded, tree_map(lambda x: x.to(device), mine))
+    pe.distributed.save(sharded, folder / "from a GPU")
+    loaded = pe.distributed.load(folder / "from a GPU", mesh=mesh, device=device)
+    assert_same(pe.distributed.gather(loaded).to("cpu"), single, 1e-5)
+    assert_same(pe.distributed.gather(first), start)
+
+
 def loss_fn(w, rows, target):
     return (sum(rows.values()) @ w - target).square().mean()
 

@@ -144,7 +144,7 @@ def return_both(emb, ids):
 
 
 def drop_the_result(emb, ids):
-    return pe.lookup(descend(emb, ids), ids)["f"] * 2, torch.ones(50, 5) * ids["f"].sum()
+    return pe.lookup(descend(emb, ids), ids)["f"] * 2, torch.ones(50, 5, device=emb.device) * ids["f"].sum()
 
 
 def computed_table(emb, ids):

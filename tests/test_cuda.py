@@ -1,36 +1,35 @@
-"""What is particular to the CUDA kernels. Only the tests marked `needs_gpu` need one."""
+"""What is particular to the CUDA kernels. The tests that take `gpu` need one, or its simulator."""
 
+import collections
 import dataclasses
 import functools
-import itertools
 import json
 
 import pytest
 import torch
 
 import pure_embed as pe
-from conftest import exhaustive_when, needs_gpu
+from conftest import exhaustive_when
 from helpers import (
     ROOT,
+    address,
     assert_close,
     assert_same,
+    copied,
     descend,
+    jagged,
     one_table,
     random_bags,
     run_python,
     tree_map,
 )
+from pure_embed._history import records
 from pure_embed._tables.plan import plan_for_entries
 from pure_embed_kernels import back_ends
 from pure_embed_kernels.call.operands import Operands
 
 triton = pytest.importorskip("triton")
-ON_GPU = [pytest.param(torch.device("cuda", 0), marks=needs_gpu)]
-KERNELS = {"_prelude_kernel", "_pool_kernel", "_keys_kernel", "_offsets_kernel", "_hot_blocks_kernel", "_apply_kernel"}
-ROW_LOADS = {
-    *(("_pool_kernel", "pointers"), ("_apply_kernel", "pointers")),
-    *(("_hot_blocks_kernel", "grads_ptr"), ("_apply_kernel", "grads_ptr")),
-}
+KERNELS = {"uniforms_kernel", "pool_kernel", "keys_kernel", "scales_kernel", "runs_kernel", "apply_kernel"}
 
 
 @functools.cache
@@ -42,102 +41,75 @@ def compiled_for(architecture):
 
 @pytest.mark.parametrize("architecture", [80, 90])
 @exhaustive_when(lambda case: case.architecture == 80)
-def test_kernels_compile_with_wide_loads_no_spills_and_no_atomic_sums(architecture):
+def test_kernels_compile_with_no_spills_no_atomic_sums_and_no_flushing_to_zero(architecture):
     facts = compiled_for(architecture)
     assert {each["kernel"] for each in facts} == KERNELS
-    assert [each for each in facts if each["spilled"] or each["float_atomics"]] == []
-    wide = {(each["case"], (each["kernel"], pointer)) for each in facts for pointer in each["loaded_wide"]}
-    # Not rows of 5 columns, nor quantized ones, whose starts are not aligned.
-    aligned = ("default", "narrow", "half", "half alone", "wide")
-    assert {(case, load) for case, load in wide if load in ROW_LOADS} == set(itertools.product(aligned, ROW_LOADS))
+    assert [each for each in facts if each["spilled"] or each["float_atomics"] or each["flushes"]] == []
 
 
-@pytest.fixture
-def triton_device(monkeypatch):
-    monkeypatch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
-    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+@pytest.mark.parametrize("kernel", ["pool_kernel", "runs_kernel", "apply_kernel"])
+@pytest.mark.parametrize("case", ["default", "narrow", "joined", "half", "wide"])
+def test_rows_and_gradients_move_16_bytes_at_a_time(case, kernel):
+    """Not rows of 5 columns, nor quantized ones, whose starts are not aligned."""
+    found = [each["row_access_bytes"] for each in compiled_for(90) if (each["case"], each["kernel"]) == (case, kernel)]
+    assert {size for sizes in found for size in sizes} == {16}
 
 
-class Counting(torch.utils._python_dispatch.TorchDispatchMode):
-    """Notes every torch operation, and makes Triton's launches do the same and nothing else."""
+def launches_of_a_step(tables, device, monkeypatch):
+    from pure_embed_kernels.cuda.launch import Launcher
 
-    def __init__(self, monkeypatch):
-        super().__init__()
-        self.names = []
-        monkeypatch.setattr(
-            triton.KernelInterface, "__getitem__", lambda kernel, _: functools.partial(self.launch, kernel)
-        )
-        monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
-
-    def launch(self, kernel, *_, **__):
-        self.names.append(kernel.fn.__name__)
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.names += (
-            []
-            if operator.is_view or operator.name().startswith(("aten::empty", "aten::new_empty", "aten::set_"))
-            else [operator.name()]
-        )
-        return operator(*args, **(kwargs or {}))
-
-
-def work_of_a_step(tables, device, monkeypatch):
-    names = [f"t{i}" for i in range(tables)]
+    names, launched = [f"t{i}" for i in range(tables)], []
     emb = pe.init(dict.fromkeys(names, pe.Table(30, 8)), {n: pe.Feature(n) for n in names}, pe.adam(), device=device)
-    ids = {name: random_bags(30, 200, device=device) for name in names}
-    for _ in range(2):  # the first call also sends the tables' descriptions
-        counting = Counting(monkeypatch)
-        with counting:
-            emb = descend(emb, ids)
-    return counting
+    monkeypatch.setattr(Launcher, "__call__", lambda launcher, _, **__: launched.append(launcher.kernel.function))
+    descend(emb, {name: random_bags(30, 200, device=device) for name in names})
+    return [function.fn.__name__ for function in launched]
 
 
-def test_launches_do_not_grow_with_the_tables(triton_device, monkeypatch):
-    few, many = (work_of_a_step(tables, triton_device, monkeypatch).names for tables in (2, 40))
-    assert few == many
-    assert set(few) >= KERNELS
-
-
-def test_a_step_uses_no_operation_that_waits_for_the_device(triton_device, monkeypatch):
-    waiting = ("_local_scalar_dense", "nonzero", "unique", "masked_select", "repeat_interleave", "equal", "aten::index")
-    names = work_of_a_step(3, triton_device, monkeypatch).names
-    assert [name for name in names if any(word in name for word in waiting)] == []
+@pytest.mark.parametrize("tables", [2, 40])
+def test_launches_do_not_grow_with_the_tables(triton_device, monkeypatch, tables):
+    names = launches_of_a_step(tables, triton_device, monkeypatch)
+    assert names == ["pool_kernel", "keys_kernel", "runs_kernel", "apply_kernel"]
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(2**31 - 1, torch.int32), (2**31, torch.int64)])
 def test_keys_are_as_narrow_as_the_rows_allow(triton_device, rows, dtype):
-    from pure_embed_kernels.cuda.sort import sort_ids
-
     emb = one_table([1], device=triton_device)
     packed = pe.pack(emb, {"f": torch.tensor([rows - 1, 5], device=triton_device)})
     (group,) = plan_for_entries(emb._key, ("f",)).invocation(updating=True).layout.groups
     tall = dataclasses.replace(group, tables=(group.tables[0]._replace(rows=rows),))
     call = Operands(tall, (), (), emb._counters, *emb._hyper, *packed._ids, *packed._weights)
-    keys = sort_ids(call, (), 2, emb._counters.clone()).keys
-    assert (keys.dtype, keys[0, :3].tolist()) == (dtype, [5, rows - 1, rows])
+    grads = [torch.ones(2, 1, device=triton_device)]
+    prepare = back_ends.cuda_kernels(tall, triton_device).bind_update(call, grads)
+    keys = prepare(call, grads, None, emb._counters.clone()).arguments["keys_ptr"]
+    assert (keys.dtype, keys[:3].tolist()) == (dtype, [5, rows - 1, rows])
 
 
-def test_a_hot_row_is_summed_in_pieces_cut_at_fixed_places(triton_device, monkeypatch):
-    from pure_embed_kernels.cuda import update
-
-    launch, pieces = update.launch, []
-
-    def watching(kernel, programs, device, dim, *arguments, **constants):
-        launch(kernel, programs, device, dim, *arguments, **constants)
-        pieces.append(arguments[7][0, :3, 0].tolist())
-
-    monkeypatch.setattr(update, "launch", watching)
-    grads = torch.arange(400.0, device=triton_device).unsqueeze(-1)
-    later = pe.update(one_table([0], device=triton_device), {"f": torch.zeros_like(grads).long()}, {"f": grads})
-    assert pieces[0] == [sum(range(start, start + 128)) for start in (0, 128, 256)]
-    assert later.table("t") == -sum(range(400))
+@pytest.mark.parametrize("sizes", [[1, 8, 9, 46], [63, 1, 64], [3, 128, 125], [700], [127, 2, 5000, 1]], ids=str)
+@exhaustive_when(lambda case: case.triton_device == "triton" and 5000 in case.sizes)
+def test_runs_of_any_size_and_place_are_summed_whole(triton_device, sizes):
+    """Small integers add up exactly, in any order."""
+    ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    ids, grads = ids[torch.randperm(len(ids))], torch.randint(-9, 9, (len(ids), 20)).float()
+    start = one_table(torch.zeros(len(sizes), 20), device=triton_device)
+    later = pe.update(start, {"f": ids.to(triton_device)}, {"f": grads.to(triton_device)})
+    assert_close(later.table("t"), torch.zeros(len(sizes), 20).index_add(0, ids, -grads), 0)
+    assert not start.table("t").any()
 
 
 def test_bad_ids_are_skipped_until_check_raises(triton_device):
     later = descend(one_table([1, 2], device=triton_device), {"f": torch.tensor([1, 9, -3], device=triton_device)})
-    assert_close(later.table("t"), [1, 0])
+    assert_close(later.table("t"), [[1], [0]])
     with pytest.raises(IndexError, match=r"Feature 'f' has id 9.*2 ids are out of range"):
         pe.check(pe.TrainState(later))
+
+
+def test_where_bad_offsets_make_bags_overlap_each_id_counts_at_most_once(triton_device):
+    ids = {"f": jagged([0, 1, 2, 3], [0, 3, 1, 4], device=triton_device)}
+    grads = {"f": torch.tensor([[1.0], [10], [100]], device=triton_device)}
+    later = pe.update(one_table([0] * 4, device=triton_device), ids, grads)
+    assert set(later.table("t").flatten().tolist()) <= {0, -1, -100}
+    with pytest.raises(ValueError, match="offsets"):
+        pe.check(later)
 
 
 def test_coalescing_keeps_bad_ids_for_check(triton_device):
@@ -147,31 +119,141 @@ def test_coalescing_keeps_bad_ids_for_check(triton_device):
         pe.check(later)
 
 
-@pytest.mark.parametrize("gpu", ON_GPU)
+def few_rows_many_times(device):
+    """A log with room for each of these ids would be as large as the table."""
+    return one_table(torch.rand(2048, 64), pe.sgd(0.001), device), {"f": torch.randint(20, (128, 16)).to(device)}
+
+
+def test_logs_that_outlive_their_step_shrink_to_their_rows_so_that_nothing_is_copied(triton_device):
+    first, ids = few_rows_many_times(triton_device)
+    states, want, place = [first], [copied(first)], address(first)
+    for _ in range(3):
+        states.append(descend(states[-1], ids))
+        want.append(descend(copied(want[-1]), ids))
+        pe.check(states[-1])  # waits for the device, which has then said how many rows it logged
+    assert address(states[-1]) == place
+    assert records.ledger_of(states[-1]._buffers[0].untyped_storage()).live_bytes() < 3 * 8192
+    assert_same(states, want)
+
+
+def test_logs_whose_count_never_arrives_stay_valid_and_bounded(triton_device, monkeypatch):
+    from pure_embed_kernels.cuda.tally import Tally
+
+    monkeypatch.setattr(Tally, "poll", lambda _: None)
+    first, ids = few_rows_many_times(triton_device)
+    state, want, place = first, copied(first), address(first)
+    for _ in range(3):
+        state = descend(state, ids)
+    assert address(state) != place
+    assert_same(first, want)
+
+
+def test_an_interrupt_before_the_last_launch_leaves_the_state_whole(triton_device, monkeypatch):
+    from pure_embed_kernels.cuda.update import CudaUpdate
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    emb, ids = one_table([1, 2], device=triton_device), {"f": torch.tensor([1], device=triton_device)}
+    monkeypatch.setattr(CudaUpdate, "apply", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        descend(emb, ids)
+    assert emb.table("t").tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("chosen", [pe.adagrad(eps=0), pe.rowwise_adagrad(eps=0), pe.adam(eps=0)], ids=repr)
+def test_a_gradient_whose_square_is_subnormal_moves_a_weight_as_on_the_cpu(gpu, chosen):
+    emb, ids, grads = one_table([1], chosen), {"f": torch.tensor([0])}, {"f": torch.full((1, 1), 1e-20)}
+    want = pe.update(emb, ids, grads).table("t")
+    assert want != 1
+    assert_close(pe.update(*tree_map(lambda x: x.to(gpu), (emb, ids, grads))).table("t"), want, 1e-4)
+
+
+@pytest.mark.parametrize("shifts", [(0, 0), (1, 1), (0, 3), (4, 2)], ids=str)
+def test_a_kept_kernel_is_not_given_tensors_that_are_less_aligned(gpu, shifts):
+    def shifted(tensor, shift):
+        return torch.zeros(tensor.numel() + shift, dtype=tensor.dtype, device=gpu)[shift:].view_as(tensor).copy_(tensor)
+
+    emb = pe.init({"t": pe.Table(9, 8)}, {"f": pe.Feature("t"), "g": pe.Feature("t")}, pe.sgd(0.1), device=gpu)
+    ids = {name: torch.randint(9, (5, 2), device=gpu) for name in "fg"}
+    rows = pe.lookup(emb, ids)
+    odd_state = tree_map(lambda leaf: shifted(leaf, shifts[0]), emb)
+    want = pe.update(emb, ids, rows)
+    assert_same(pe.lookup(odd_state, ids), rows)
+    assert_same(pe.update(emb, ids, dict(zip("fg", map(shifted, rows.values(), shifts), strict=True))), want)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
-def test_a_step_and_a_new_rate_never_wait(gpu, wrap):
+def test_a_step_a_new_rate_and_held_states_never_wait(gpu, wrap):
     state = pe.TrainState(
         one_table(torch.rand(99, 8), pe.adam(), gpu), pe.dense.init(torch.ones(8, device=gpu), pe.adam())
     )
     step = wrap(pe.make_step(lambda w, rows, _: (rows["f"] @ w).square().sum(), clip_norm=1, skip_nonfinite=True))
-    batch, rates = (
-        pe.Batch({"f": random_bags(99, 7, device=gpu)}),
-        [0.5, torch.tensor(0.2), torch.tensor(0.1, device=gpu)],
-    )
-    state, _ = step(state, batch)
+    batch = pe.Batch({"f": random_bags(99, 7, device=gpu)})
+    rates = [0.5, torch.tensor(0.2), torch.tensor(0.1, device=gpu)]
+    states = [step(state, batch)[0]]
     torch.cuda.set_sync_debug_mode("error")
     try:
         for lr in rates:
-            state, _ = step(
-                pe.TrainState(pe.with_hyper(state.embeddings, lr=lr), pe.with_hyper(state.dense, lr=lr)), batch
-            )
+            changed = pe.TrainState(*(pe.with_hyper(part, lr=lr) for part in (states[-1].embeddings, states[-1].dense)))
+            states.append(step(changed, batch)[0])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert state.embeddings.step == 4
+    assert states[-1].embeddings.step == 4
 
 
-@pytest.mark.parametrize("gpu", ON_GPU)
+def test_each_stream_gets_its_own_constants(gpu, monkeypatch):
+    """One that another stream is still sending would be read too early."""
+    from pure_embed_kernels import memory
+
+    sent, send = collections.Counter(), memory.send
+    emb = pe.init(
+        {"its own": pe.Table(7, 3)}, {f"f{i}": pe.Feature("its own") for i in range(37)}, pe.sgd(), device=gpu
+    )
+    ids = {name: torch.tensor([1, 2], device=gpu) for name in emb.features}
+    grads = {name: torch.ones(2, 3, device=gpu) for name in emb.features}
+    monkeypatch.setattr(memory, "send", lambda *given: sent.update([torch.cuda.current_stream()]) or send(*given))
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 2:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            emb = pe.update(emb, ids, grads)
+    first, second = sent.values()
+    assert first == second >= 4
+
+
+@pytest.mark.parametrize("call", [lambda emb, ids, _: pe.lookup(emb, ids), pe.update], ids=["lookup", "update"])
+def test_capture_in_a_cuda_graph_is_refused(gpu, monkeypatch, call):
+    emb, ids = one_table([1, 2], device=gpu), {"f": torch.tensor([1], device=gpu)}
+    grads = pe.lookup(emb, ids)
+    call(copied(emb), ids, grads)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+            call(emb, ids, grads)
+    assert emb.table("t").tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("tables", "dim", "bags", "length", "most_bytes"), [(26, 16, 256, 1, 2), (8, 128, 32, 20, 1.25)]
+)
+def test_the_work_of_a_compiled_step_stays_lean(gpu, tables, dim, bags, length, most_bytes):
+    gpu_sim = pytest.importorskip("gpu_sim")
+    names = [f"t{i}" for i in range(tables)]
+    setting = dict.fromkeys(names, pe.Table(10_000, dim)), {name: pe.Feature(name) for name in names}
+    emb, step = pe.init(*setting, pe.rowwise_adagrad(), device=gpu), pe.jit(descend)
+    ids = {name: torch.randperm(10_000)[: bags * length].view(bags, length).to(gpu) for name in names}
+    emb = step(emb, ids)
+    with gpu_sim.counted() as counts:
+        step(emb, ids)
+    least = 4 * dim * tables * bags * (5 * length + 1)
+    assert len(counts.timeline) <= 8
+    assert counts.waits == []
+    assert counts.bytes_read + counts.bytes_written <= most_bytes * least
+    assert [each.name for each in counts.launches if each.registers > 64 or each.stack_bytes] == []
+
+
 @pytest.mark.parametrize("dim", [4, 128, 1000])
+@exhaustive_when(lambda case: case.dim > 4)
 def test_a_large_skewed_step_repeats_and_matches_the_cpu(gpu, dim):
     emb = pe.init({"t": pe.Table(50_000, dim)}, {"f": pe.Feature("t", pooling="mean")}, pe.rowwise_adagrad(0.1))
     ids = {"f": (torch.rand(8192, 20) ** 8 * 50_000).long()}
@@ -181,7 +263,6 @@ def test_a_large_skewed_step_repeats_and_matches_the_cpu(gpu, dim):
     assert_same(tree_map(torch.Tensor.cpu, first), descend(emb, ids), 1e-4)
 
 
-@pytest.mark.parametrize("gpu", ON_GPU)
 def test_random_weights_are_the_same_on_a_gpu(gpu):
     on_cpu, on_gpu = (
         pe.init({"t": pe.Table(999, 7)}, {"f": pe.Feature("t")}, pe.sgd(), device=d) for d in ("cpu", gpu)
@@ -189,10 +270,10 @@ def test_random_weights_are_the_same_on_a_gpu(gpu):
     assert_close(on_gpu.table("t"), on_cpu.table("t"), 0)
 
 
-@pytest.mark.parametrize("gpu", ON_GPU)
+@pytest.mark.exhaustive
 def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(gpu):
     rows = 2**24 + 5
     emb = pe.init({"t": pe.Table(rows, 128, dtype=torch.float16)}, {"f": pe.Feature("t")}, pe.sgd(1), device=gpu)
     ids = {"f": torch.tensor([rows - 1], device=gpu)}
-    assert_close(pe.lookup(emb, ids)["f"], emb.table("t")[-1], 0)
+    assert_close(pe.lookup(emb, ids)["f"], emb.table("t")[-1:], 0)
     assert not descend(emb, ids).table("t")[-1].any()

@@ -37,6 +37,37 @@ def test_mixed_shapes_and_dtypes_match_torch_optim(real_device, pair, wrap):
     torch.testing.assert_close(state.params, params, rtol=1e-5, atol=1e-5)
 
 
+def large_params(dtype=torch.float32):
+    """Enough for the kernel, with leaves that end inside its vectors, and one in another bucket."""
+    shapes = [(3,), (515, 513), (0, 2), (), (37, 5)]
+    return [*(torch.randn(shape, dtype=dtype) for shape in shapes), torch.randn(2, dtype=torch.complex64)]
+
+
+@pytest.mark.parametrize(("pair", "wrap"), [*((pair, lambda f: f) for pair in PAIRS), ("adam", pe.jit)])
+@pytest.mark.filterwarnings("ignore:.*complex operators")
+def test_large_parameters_match_torch_optim_and_old_states_stay(pair, wrap):
+    params = [param.requires_grad_() for param in large_params()]
+    states, want = [pe.dense.init(params, PAIRS[pair][0])], [copied(params)]
+    theirs, update = PAIRS[pair][1](params), wrap(pe.dense.update)
+    for _ in range(3):
+        for param in params:
+            param.grad = torch.randn(param.shape[::-1], dtype=param.dtype).permute(*range(param.dim())[::-1])
+        states.append(update(states[-1], [param.grad for param in params]))
+        theirs.step()
+        want.append(copied(params))
+    torch.testing.assert_close([state.params for state in states], want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("where", [True, False])
+def test_large_parameters_take_a_rate_for_each_leaf_and_a_condition(dtype, where):
+    params, grads, rates = large_params(dtype), large_params(dtype), [0.5, 0.25, 1.0, 2.0, 0.0, 0.125]
+    later = pe.dense.update(pe.with_hyper(pe.dense.init(params, pe.sgd()), lr=rates), grads, where=where)
+    want = [param - where * rate * grad for param, rate, grad in zip(params, rates, grads, strict=True)]
+    torch.testing.assert_close(later.params, want)
+    assert later._buffers[0][0].untyped_storage().nbytes() == later._buffers[0][0].nbytes
+
+
 @pytest.mark.parametrize("label", [label for label in OPTIMIZERS if label != "rowwise-global"])
 def test_every_optimizer_takes_the_last_axis_as_a_row(label):
     params = {"a": torch.randn(2, 3).double(), "b": torch.randn(3).double(), "c": torch.randn(2, 1, 4).double()}

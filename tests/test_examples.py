@@ -35,6 +35,12 @@ def test_real_ratings_beat_the_bias_only_model(run, shared_data, name, mean, bia
     assert found["test RMSE"] < bias_only
 
 
+@pytest.mark.exhaustive
+def test_real_ratings_on_a_gpu_give_the_result_of_the_cpu(run, shared_data, gpu):
+    path = shared_data / "movietweetings-10k/ratings.dat"
+    assert figures(run(ratings, path, "--device", gpu)) == pytest.approx(figures(run(ratings, path)), abs=2e-4)
+
+
 def test_a_wheel_installed_elsewhere_runs_the_main_job_and_needs_no_writable_cache(tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build")
@@ -52,7 +58,7 @@ def test_a_wheel_installed_elsewhere_runs_the_main_job_and_needs_no_writable_cac
     done = run_python("-P", "-c", program, **places)
     assert done.stdout.count(str(tmp_path / "site")) == 2, done.stderr
     assert "synthetic" in done.stdout
-    assert "100%" in done.stderr
+    assert done.stderr.index("compiling") < done.stderr.index("100%")
     assert re.fullmatch(r"test RMSE 0\.\d{4}", done.stdout.splitlines()[-1])
     assert figures(done.stdout)["test RMSE"] < 0.7 * figures(done.stdout)["global-mean RMSE"]
 
@@ -220,6 +226,11 @@ def test_a_small_click_log_beats_the_base_rate_and_resumes_to_the_same_result(ru
         run(clicks, criteo, "--save", tmp_path / "part")
     assert figures(run(clicks, criteo, "--resume", tmp_path / "part", "--save", tmp_path / "part")) == figures(whole)
     assert_same(pe.load(tmp_path / "part")["state"], pe.load(tmp_path / "whole")["state"])
+
+
+@pytest.mark.exhaustive
+def test_clicks_on_a_gpu_give_the_result_of_the_cpu(run, criteo, gpu):
+    assert figures(run(clicks, criteo, "--device", gpu)) == pytest.approx(figures(run(clicks, criteo)), abs=2e-3)
 
 
 def test_ratings_resume_to_the_same_result(run, tmp_path, monkeypatch):

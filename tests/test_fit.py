@@ -15,7 +15,8 @@ STEP = pe.make_step(lambda _, rows, __: rows["f"].sum())
 def test_fit_keeps_the_losses_and_shows_progress(capsys):
     result = pe.fit(STEP, pe.TrainState(one_table([5])), [BATCH] * 3)
     assert (result.losses.tolist(), result.interrupted, result.state.embeddings.step) == ([5, 4, 3], False, 3)
-    assert "3/3" in capsys.readouterr().err
+    first, *_, last = capsys.readouterr().err.strip().split("\r")
+    assert ("compiling" in first, "compiling" in last, "3/3" in last) == (True, False, True)
 
 
 def test_fit_runs_a_sweep():

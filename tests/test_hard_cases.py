@@ -150,7 +150,7 @@ def test_a_new_rate_between_lookup_and_backward(device):
 
 def test_vmap_over_tables_is_one_kernel_call(kernel_device, monkeypatch):
     calls = []
-    monkeypatch.setattr(fused, "backend_of", lambda *args, real=fused.backend_of: calls.append(1) or real(*args))
+    monkeypatch.setattr(fused, "lookup", lambda *args, real=fused.lookup: calls.append(1) or real(*args))
     stacked = pe.stack([one_table([scale * x for x in T], device=kernel_device) for scale in (1, 10)])
     pooled = vmap(pe.lookup, in_dims=(0, None))(stacked, {"f": torch.tensor([[1, 2]], device=kernel_device)})
     assert_close(pooled["f"], [10, 100])

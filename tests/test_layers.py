@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT
 
 KERNELS = "torch_private sources library memory noise collectives rules call reference cpu cuda back_ends sharded"
-OPERATORS = "fused ops differentiable"
+OPERATORS = "binding fused dense ops differentiable"
 PRIVATE = "_base _history _optim _tables _dense _training _compile _storage _sharded"
 PUBLIC = "schedules dense sparse convert distributed _old_names"
 # Each may import those before it.

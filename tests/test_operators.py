@@ -1,5 +1,6 @@
 """The `torch.library` operators, and the memory safety of the kernels behind them."""
 
+import json
 import sys
 
 import pytest
@@ -11,7 +12,8 @@ import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import POOLINGS, assert_same, leaves, optimizer, random_bags, random_like, tree_map
 from pure_embed._history import step as history
-from pure_embed_kernels import fused, memory
+from pure_embed._optim.method import programs
+from pure_embed_kernels import dense, fused, memory
 from pure_embed_kernels.call import undo
 
 
@@ -41,7 +43,13 @@ def recorded(device, stacked):
         pe.sparse.norm(state, pe.sparse.gradient(state, ids, grads))
         return pe.update(state, ids, grads, where=lr.to(device) > 0).step
 
+    def dense_program(lr):
+        rule = json.dumps(programs(pe.sgd()._method)[1])
+        uniforms = lr.expand(2, len(programs(pe.sgd()._method)[1].prelude.outputs))
+        return dense.step(rule, [torch.ones(5, 1)], [torch.ones(2), torch.ones(3)], uniforms, lr > 0.1)
+
     with Recorder() as recorder:
+        torch.func.vmap(dense_program)(torch.tensor([0.1, 0.2])) if stacked else dense_program(torch.tensor(0.2))
         torch.func.vmap(program)(torch.tensor([0.1, 0.2])) if stacked else program(torch.tensor(0.1))
     calls = recorder.calls
     layout, buffers, operands = calls["pure_embed::update"][:3]
@@ -99,7 +107,7 @@ def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch,
         step = fused.prepare_step(layout, buffers, operands, counters, grads, where)
         buffers = [with_guards(each.shape, each.dtype, each.device).copy_(each) for each in buffers]
         (writer,) = step.updates
-        writer.apply(buffers, undo.UndoLog(writer.lines, writer.capacity, counters.device))
+        writer.apply(buffers, undo.UndoLog(writer.lines, writer.capacity, counters.device, writer.late_count))
         return [*buffers, step.counters]
 
     monkeypatch.setattr(undo, "scratch", scratch)

@@ -50,6 +50,33 @@ def test_the_version_counts_writes_through_views_but_not_through_data():
     assert torch_private.version(tensor) == 1
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "want"),
+    [
+        (torch.zeros(9), torch.zeros(2, 3), True),
+        (torch.zeros(9)[::2], torch.zeros(2, 3), False),
+        (torch.zeros(3, 1), torch.zeros(2, 3), False),
+        (torch.zeros(3), torch.zeros(4, 3), False),
+        (torch.zeros(3), torch.zeros(3, 2).T, False),
+        (torch.zeros(3).double(), torch.zeros(2, 3), False),
+        (torch.zeros(3, device="meta"), torch.zeros(2, 3), False),
+        (torch._efficientzerotensor(3), torch.zeros(2, 3), False),
+        (TwoTensor(torch.zeros(3), torch.zeros(3)), torch.zeros(2, 3), False),
+    ],
+)
+def test_a_likeness_allows_only_other_values_and_the_lengths_left_open(first, second, want):
+    twice = torch.ones(2, 3)
+    likeness = torch_private.Likeness([torch.ones(3), twice, twice], of_any_length={0})
+    assert likeness.matches([first, second, second]) == want
+    assert not likeness.matches([first, second, torch.ones(7)])
+    assert not likeness.matches([first, second])
+
+
+def test_without_the_compilers_guard_nothing_is_alike(monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    assert not torch_private.Likeness([ONES]).matches([ONES])
+
+
 def test_written_arguments_are_found_by_position_and_by_name():
     assert torch_private.written_arguments(torch.ops.aten.add_.Tensor, ("self", "other"), {}) == ["self"]
     assert torch_private.written_arguments(torch.ops.aten.neg.out, ("self",), {"out": "out"}) == ["out"]

@@ -1,8 +1,10 @@
 """Old states stay valid, and the usual loop copies no table."""
 
+import collections
 import copy
 import gc
 import io
+import itertools
 import pickle
 import sys
 import threading
@@ -201,6 +203,16 @@ def test_reading_an_old_leaf_and_then_stepping_it_keeps_the_states_that_depend_o
     copied(first)
     descend(first, some_ids())
     assert_same(pe.freeze(branch), want)
+
+
+def test_a_loop_that_keeps_its_last_few_states_copies_once(real_device):
+    """Each log is a tenth of the table, so five of them pass the share at which one held state causes a copy."""
+    kept, places = collections.deque([one_table(torch.rand(4000, 32), device=real_device)], maxlen=5), []
+    for _ in range(30):
+        kept.append(descend(kept[-1], {"f": torch.randperm(4000)[:400].to(real_device)}))
+        places.append(address(kept[-1]))
+        pe.check(kept[-1])
+    assert len([*itertools.groupby(places)]) == 2
 
 
 def test_a_long_chain_reads_and_frees_without_recursion():

@@ -15,9 +15,13 @@ from helpers import OPTIMIZERS, ROOT, assert_same, descend, one_table, optimizer
 from on_ranks import SCENARIOS
 
 
-def failures(folder, ranks, scenarios, survivors=None):
+def failures(folder, ranks, scenarios, survivors=None, interpret="1"):
     """What did not pass on the first `survivors` ranks."""
-    environment = {"STORE": str(folder / f"store-{uuid.uuid4()}"), "GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
+    environment = {
+        "STORE": str(folder / f"store-{uuid.uuid4()}"),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TRITON_INTERPRET": interpret,
+    }
 
     def start(rank):
         return run_python(ROOT / "tests" / "on_ranks.py", folder, rank, ranks, *scenarios, timeout=900, **environment)
@@ -62,6 +66,10 @@ def test_two_and_three_ranks_equal_one_process_and_load_each_others_checkpoints(
         alone = pe.distributed.load(tmp_path / f"of {ranks}")
         assert_same(alone["state"], pe.load(tmp_path / f"whole {ranks} 0")["state"], 1e-6)
         assert len(list((tmp_path / f"of {ranks}").iterdir())) == 2
+
+
+def test_two_ranks_on_a_gpu_equal_one_process_and_save(gpu, tmp_path):
+    assert failures(tmp_path, 2, ["on_a_gpu"], interpret="") == ""
 
 
 def test_shards_run_on_the_triton_kernels(tmp_path):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from .call.backend import Backend
 from .call.layout import Group, kept_with_group
+from .memory import stream_of
 from .torch_private import flattened
 
 
@@ -27,8 +28,7 @@ def cuda_kernels(group: Group, device: torch.device) -> Backend:
     return CudaBackend(group, device)
 
 
-Binder = Callable[[Group, torch.device], Backend]
-BACK_ENDS: dict[str, Binder] = {"cpu": cpu_kernels, "cuda": cuda_kernels}
+BACK_ENDS: dict[str, Callable[[Group, torch.device], Backend]] = {"cpu": cpu_kernels, "cuda": cuda_kernels}
 
 _type_of = functools.cache(operator.attrgetter("type"))  # torch takes a microsecond to work it out
 
@@ -37,18 +37,24 @@ def has_kernels(device: torch.device) -> bool:
     return _type_of(device) in BACK_ENDS
 
 
+def surroundings(device: torch.device) -> Hashable:
+    """All but their arguments that bound kernels depend on."""
+    kind = _type_of(device)
+    return BACK_ENDS[kind], torch.get_num_threads() if kind == "cpu" else stream_of(device)
+
+
 def device_backend(group: Group, device: torch.device) -> Backend:
     """For a group whose tables are whole in this process."""
-    return bound(group, BACK_ENDS[_type_of(device)], device)
+    return _backend(group, device, surroundings(device))
 
 
 @kept_with_group
-def bound(group: Group, bind: Binder, device: torch.device) -> Backend:
-    return bind(group, device)
+def _backend(group: Group, device: torch.device, _surroundings: Hashable) -> Backend:
+    return BACK_ENDS[_type_of(device)](group, device)
 
 
 def joiner(like: Sequence[Tensor]) -> Callable[[list[Tensor]], Tensor]:
-    """What puts ids with the sizes and dtypes of `like` end to end. The first of them is int64."""
+    """What puts ids with the sizes, strides and dtypes of `like` end to end. The first of them is int64."""
     if not like[0].is_cpu or set(map(type, like)) != {Tensor}:
         return flattened
     from .cpu.join import Join

@@ -1,65 +1,40 @@
-"""Lookup and update on real tensors, by the kernels of their device.
-
-A compiled graph passes `checked=True`: its tensors were checked when it was traced, and its guards keep them so.
-"""
+"""Lookup and update on real tensors, by the kernels of their device."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from .back_ends import bound, device_backend
+from .binding import lookup_binding, update_binding
 from .call import checks
-from .call.backend import Backend, PreparedUpdate
-from .call.counters import STEP
-from .call.layout import Group, Layout
-from .call.members import Members, member_shape
+from .call.backend import PreparedUpdate
+from .call.counters import stepped
+from .call.layout import Layout
+from .call.members import Members
 from .call.operands import Operands, laid_out, split
 from .call.rows import summary
-from .memory import device_constant, recycled
-from .sharded.backend import ShardedBackend
+from .memory import recycled
 
 
-def backend_of(group: Group, device: torch.device) -> Backend:
-    return bound(group, ShardedBackend, device) if group.sharding else device_backend(group, device)
-
-
-def _ready(call: Operands, checked: bool) -> Operands:
-    if not checked:
-        checks.check_operands(call)
-        checks.check_memory(call)
-    checks.check_size(call)
-    return laid_out(call)
-
-
-def lookup_shapes(layout: Layout, members: Members, bags: Sequence[int]) -> list[tuple[int, ...]]:
-    if layout.joined_width:
-        return [(*members, bags[0], layout.joined_width)]
-    return [(*members, count, group.rows.dim) for group, count in zip(layout.groups, bags, strict=True)]
+def lookup_shape(layout: Layout, group: int, members: Members, bags: Sequence[int]) -> tuple[int, ...]:
+    return (*members, bags[group], layout.joined_width or layout.groups[group].rows.dim)
 
 
 def lookup(
-    layout: Layout,
-    buffers: Sequence[Tensor],
-    operands: Sequence[Tensor],
-    counters: Tensor,
-    bags: Sequence[int],
-    checked: bool = False,
+    layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
 ) -> list[Tensor]:
     """For each group, the `bags` output rows of one feature after another. Or the joined activations alone."""
-    members = member_shape(counters, buffers, operands)
-    device = counters.device
-    shapes = lookup_shapes(layout, members, bags)
+    _, _, members, groups = lookup_binding(layout, buffers, operands, counters, bags)
     outputs: list[Tensor] = []
-    for call in split(layout, buffers, operands, counters, members):
-        call = _ready(call, checked)
-        if len(outputs) < len(shapes):
-            outputs.append(recycled(shapes[len(outputs)], call.group.rows.compute_dtype, device))
-        backend_of(call.group, device).lookup(call, outputs[-1])
+    for spans, run, is_laid_out in groups:
+        group = spans.group
+        if len(outputs) < len(bags):
+            shape = lookup_shape(layout, len(outputs), members, bags)
+            outputs.append(recycled(shape, group.rows.compute_dtype, counters.device))
+        call = Operands(group, members, buffers[spans.buffers], counters, *operands[spans.operands])
+        run(call if is_laid_out else laid_out(call), outputs[-1])
     return outputs
 
 
@@ -76,37 +51,22 @@ def prepare_step(
     counters: Tensor,
     grads: Sequence[Tensor],
     where: Tensor | None,
-    checked: bool = False,
 ) -> PreparedStep:
     """Does all of an update that can fail on bad input, and writes to no buffer."""
-    members = member_shape(counters, buffers, operands, grads, () if where is None else (where,))
-    device = counters.device
+    _, _, members, groups = update_binding(layout, buffers, operands, counters, grads, where)
     if where is not None:
-        checks.check_condition(where, members, device)
         where = checks.in_memory(where, "`where`")
-    calls = []
-    for call, spans in zip(split(layout, buffers, operands, counters, members), layout.spans, strict=True):
+    new_counters = stepped(counters, where, members)
+    updates = []
+    for spans, prepare, is_laid_out in groups:
+        call = Operands(spans.group, members, buffers[spans.buffers], counters, *operands[spans.operands])
         its_grads = grads[spans.grads]
-        if not checked:
-            checks.check_gradients(call, its_grads)
-        calls.append((_ready(call, checked), checks.gradients_in_memory(call.group, its_grads)))
-    new_counters = _stepped(counters, where, members)
-    updates = [
-        backend_of(call.group, device).prepare_update(call, its_grads, where, new_counters) for call, its_grads in calls
-    ]
+        if not is_laid_out:
+            call = laid_out(call)
+            its_grads = checks.readable_gradients(call.group, its_grads)
+        updates.append(prepare(call, its_grads, where, new_counters))
+        call.buffers = ()  # a view of a buffer would keep the caller from taking it over
     return PreparedStep(members, updates, new_counters)
-
-
-@functools.lru_cache(maxsize=256)
-def _one_step(counters: int, device: torch.device) -> Tensor:
-    return device_constant([int(index == STEP) for index in range(counters)], device)
-
-
-def _stepped(counters: Tensor, where: Tensor | None, members: Members) -> Tensor:
-    """New counters for each member, with the step counted."""
-    step = _one_step(counters.shape[-1], counters.device)
-    result = counters + (step if where is None else step * where.unsqueeze(-1))
-    return result.expand(*members, -1).contiguous() if members else result
 
 
 def row_sums(

@@ -15,7 +15,7 @@ from .call.encoding import parse
 from .call.members import Members, member_shape
 from .call.operands import split
 from .library import define
-from .memory import device_constant, duplicate, joined_flat
+from .memory import SharedConstant, duplicate, joined_flat
 from .reference import locate as decoding
 
 _CALL = "str layout, Tensor[] buffers, Tensor[] operands, Tensor counters"
@@ -30,7 +30,7 @@ def _checked_members(
     grads: list[Tensor] | None = None,
     where: Tensor | None = None,
 ) -> Members:
-    """Checking while tracing puts the checks in the graph's guards, which cost less."""
+    """A fake's results are right only for tensors that pass the checks."""
     layout = parse(text)
     members = member_shape(counters, buffers, operands, grads or [], [] if where is None else [where])
     for call, spans in zip(split(layout, buffers, operands, counters, members), layout.spans, strict=True):
@@ -50,9 +50,11 @@ def _fake_lookup(
     text: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, bags: list[int]
 ) -> list[Tensor]:
     layout = parse(text)
-    shapes = fused.lookup_shapes(layout, _checked_members(text, buffers, operands, counters), bags)
-    pairs = zip(shapes, layout.groups, strict=False)  # joined activations are one tensor for all groups
-    return [counters.new_empty(shape, dtype=group.rows.compute_dtype) for shape, group in pairs]
+    members = _checked_members(text, buffers, operands, counters)
+    return [
+        counters.new_empty(fused.lookup_shape(layout, index, members, bags), dtype=group.rows.compute_dtype)
+        for index, group in enumerate(layout.groups[: len(bags)])  # joined activations are one tensor for all groups
+    ]
 
 
 lookup = define("lookup", f"{_CALL}, SymInt[] bags", _lookup, _fake_lookup)
@@ -138,13 +140,13 @@ locate = define("locate", "str layout, int group, Tensor ids", _locate, _fake_lo
 
 
 @functools.lru_cache(maxsize=256)
-def _header(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    return device_constant(numbers, device)
+def _header(numbers: tuple[int, ...]) -> SharedConstant:
+    return SharedConstant(numbers)
 
 
 def join(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
     """Flat tensors end to end. Packed ids start with the numbers of a header, which make them int64."""
-    pieces = [_header(tuple(header), parts[0].device), *parts] if header else list(parts)
+    pieces = [_header(tuple(header)).on(parts[0].device), *parts] if header else list(parts)
     if parts[0].dim() > 1:
         members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
         return [torch.cat([piece.expand(*members, -1) for piece in pieces], -1)]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -22,8 +23,51 @@ _functorch: Any = torch._C._functorch
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
+@functools.cache
 def can_hand_over() -> bool:
     return hasattr(torch._C, "_swap_tensor_impl") and hasattr(torch._C, "_storage_Use_Count")
+
+
+def current_stream_id(device_index: int) -> int:
+    """`torch.cuda.current_stream` without its checks and its object, which take several microseconds."""
+    return torch._C._cuda_getCurrentStream(device_index)[0]
+
+
+class Likeness:
+    """Tells in one call whether tensors have the classes, dtypes, devices, sizes and strides of some earlier ones.
+
+    It is one of the compiler's guards. On a torch without that, nothing matches.
+    """
+
+    __slots__ = ("check", "count", "distinct", "repeats")
+
+    def __init__(self, tensors: Sequence[Tensor], of_any_length: Collection[int] = ()) -> None:
+        # The guard fails for a tensor that it is given twice, so it is given each once.
+        first_places: dict[int, int] = {}
+        for place, tensor in enumerate(tensors):
+            first_places.setdefault(id(tensor), place)
+        self.count = len(tensors)
+        self.distinct = list(first_places.values())
+        sources = [first_places[id(tensor)] for tensor in tensors]
+        self.repeats = [(place, source) for place, source in enumerate(sources) if place != source]
+        chosen = [tensors[place] for place in self.distinct]
+        sizes = [[None] if place in of_any_length else list(tensors[place].shape) for place in self.distinct]
+        strides = [list(tensor.stride()) for tensor in chosen]
+        try:
+            guards: Any = torch._C._dynamo.guards.TensorGuards
+            self.check = guards(*chosen, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        except (AttributeError, TypeError):
+            self.count = -1
+
+    def matches(self, tensors: Sequence[object]) -> bool:
+        if len(tensors) != self.count:
+            return False
+        if not self.repeats:
+            return self.check(*tensors)
+        for place, source in self.repeats:
+            if tensors[place] is not tensors[source]:
+                return False
+        return self.check(*map(tensors.__getitem__, self.distinct))
 
 
 def is_seen_elsewhere(tensor: Tensor) -> bool:

@@ -2,29 +2,89 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from pure_embed_kernels import dense as kernels
 from pure_embed_kernels.reference.primitives import PRIMITIVES, run_body
 from pure_embed_kernels.rules.program import Node, evaluate
+from pure_embed_kernels.torch_private import is_tracked, is_transformed
 
 from .._optim.method import title_of
 from .spec import Bucket, DenseSpec
 
+# Below this, results fit in the cache and in memory that malloc has kept, and Inductor's own loop is as quick.
+_KERNEL_FROM_BYTES = 1 << 20
 
-def apply_rule(
-    spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], grad: Tensor, hyper: Mapping[str, Tensor], step: Tensor
-) -> list[Tensor]:
-    assert spec.rule is not None
-    dtype = bucket.compute_dtype
+
+def step_bucket(
+    spec: DenseSpec,
+    bucket: Bucket,
+    old: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    hyper: Mapping[str, Tensor],
+    step: Tensor,
+    where: Tensor | None,
+) -> Sequence[Tensor]:
+    """The bucket's new parameters and slots. `grads` has those of all the leaves."""
     values = {name: value if bucket.dtype.is_complex else value.real for name, value in hyper.items()}
+    others = [*grads, *values.values(), step, *([] if where is None else [where])]
+    if _suits_the_kernel(spec, bucket, old, others):
+        return _by_kernel(spec, bucket, old, grads, _uniforms(spec, values, step), where)
+    new = _by_torch(spec, bucket, old, spec.flatten(bucket, grads, bucket.compute_dtype), values, step)
+    if where is None:
+        return new
+    return [torch.where(where, after, before) for after, before in zip(new, old, strict=True)]
+
+
+def _suits_the_kernel(spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    assert spec.rule is not None
+    if spec.rule.uses("width"):
+        return False
+    if spec.is_rowwise or "max_gradient" in spec.mode.hyper or bucket.dtype not in (torch.float32, torch.float64):
+        return False
+    if not old[0].is_cpu or sum(bucket.rows) * bucket.dtype.itemsize < _KERNEL_FROM_BYTES:
+        return False
+    tensors = [*old, *others]
+    return not is_tracked(tensors) and not any(map(is_transformed, tensors))
+
+
+def _uniforms(spec: DenseSpec, hyper: Mapping[str, Tensor], step: Tensor) -> list[Tensor]:
+    """The numbers that the rule works out once: each is one for all leaves, or one for each."""
+    assert spec.rule is not None
 
     def read(source: Node) -> Tensor:
         if source.op == "hyper":
-            return values[spec.mode.hyper[int(source.value) - 1]]
+            return hyper[spec.mode.hyper[int(source.value) - 1]]
         return (step + 1).double() if source.op == "step" else torch.full_like(step, source.value, dtype=torch.float64)
+
+    return list(evaluate(spec.rule.prelude, read, PRIMITIVES))
+
+
+def _by_kernel(
+    spec: DenseSpec,
+    bucket: Bucket,
+    old: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    uniforms: Sequence[Tensor],
+    where: Tensor | None,
+) -> list[Tensor]:
+    columns = [each.expand(len(grads)) for each in uniforms]
+    by_leaf = torch.stack(columns, -1) if columns else old[0].new_empty(len(grads), 0)
+    if len(bucket.leaves) < len(grads):
+        by_leaf = torch.stack([by_leaf[i] for i in bucket.leaves])
+    own = [grads[i].to(bucket.dtype) for i in bucket.leaves]
+    return kernels.step(json.dumps(spec.rule), list(old), own, by_leaf.to(bucket.dtype), where)
+
+
+def _by_torch(
+    spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], grad: Tensor, values: Mapping[str, Tensor], step: Tensor
+) -> list[Tensor]:
+    assert spec.rule is not None
+    dtype = bucket.compute_dtype
 
     def for_rows(number: Tensor) -> Tensor:
         number = number.to(dtype.to_complex() if number.is_complex() else dtype)
@@ -35,7 +95,7 @@ def apply_rule(
     if "max_gradient" in values:
         grad = torch.clamp(grad, -for_rows(values["max_gradient"]), for_rows(values["max_gradient"]))
     try:
-        uniforms = [for_rows(number) for number in evaluate(spec.rule.prelude, read, PRIMITIVES)]
+        uniforms = list(map(for_rows, _uniforms(spec, values, step)))
         new = run_body(spec.rule, uniforms, [old[0].to(dtype), *old[1:]], {"grad": grad})
     except RuntimeError as error:
         if complex_names := [name for name, value in values.items() if value.is_complex()]:

@@ -20,7 +20,7 @@ from .._base.numbers import as_condition, as_number, is_complex
 from .._base.sheets import ROWS_SHOWN, Displayed, Sheet, is_readable, printable, state_title, value_range, with_rest
 from .._base.tree import Movable, node
 from .._optim.method import Optimizer, require_trainable, schedule_factor, title_of
-from .rule import apply_rule
+from .rule import step_bucket
 from .spec import DENSE_SPECS, Leaf, intern_dense, is_integer
 
 
@@ -195,9 +195,8 @@ def _update(
         results: list[list[Tensor]] = [[] for _ in buffers]
         for index, bucket in enumerate(spec.buckets):
             old = [each[index] for each in buffers]
-            new = apply_rule(spec, bucket, old, spec.flatten(bucket, grads, bucket.compute_dtype), named, step)
-            for result, before, after in zip(results, old, new, strict=True):
-                result.append(after if where is None else torch.where(where, after, before))
+            for result, new in zip(results, step_bucket(spec, bucket, old, grads, named, step, where), strict=True):
+                result.append(new)
         return results, step + (1 if where is None else where)
 
 

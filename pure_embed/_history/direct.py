@@ -50,7 +50,9 @@ def _visiting(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> l
 def direct_lookup(
     text: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
 ) -> list[Tensor]:
-    return _visiting(lambda pins: fused.lookup(parse(text), pins, operands, counters, bags, checked=True), buffers)
+    if Snapshot not in map(type, buffers):
+        return fused.lookup(parse(text), pinned(buffers), operands, counters, bags)
+    return _visiting(lambda pins: fused.lookup(parse(text), pins, operands, counters, bags), buffers)
 
 
 @_named_in_torch_ops

@@ -19,10 +19,6 @@ from .claims import SEEN, Claims, obstacle_to_writing
 from .records import Ledger, Record, ledger_of, set_ledger
 from .snapshot import take_memory
 
-# Once the live records against a group reach this share of it, the next update copies, so memory stays bounded.
-_RECORD_SHARE = 0.25
-_FREE_RECORD_BYTES = 64 << 10
-
 
 class Access(enum.IntEnum):
     """What an update may do with a buffer."""
@@ -52,29 +48,35 @@ def write(request: Request, writer: Writer) -> list[Tensor]:
     buffers, record = take_over(request)
     log = None
     if record is not None:
-        log = UndoLog(writer.lines, writer.capacity, buffers[0].device)
+        log = UndoLog(writer.lines, writer.capacity, buffers[0].device, writer.late_count)
         record.add(log)
     writer.apply(buffers, log)
     return buffers
 
 
 def take_over(request: Request) -> Taken:
-    leaves = request.leaves
-    reasons = [_reason_to_copy(request, index) for index in range(len(leaves))]
-    ledgers = _ledgers([leaf for leaf, reason in zip(leaves, reasons, strict=True) if reason is None])
-    live_bytes = max([ledger.live_bytes() for ledger in ledgers], default=0)
-    if live_bytes and is_over_budget(live_bytes, leaves):
-        return Taken([_copy(request, leaf, reason) for leaf, reason in zip(leaves, reasons, strict=True)], None)
+    reasons = []
+    ledgers: list[Ledger] = []  # one, unless the leaves come from several states
+    for leaf, access in zip(request.leaves, request.access, strict=True):
+        reason = _reason_to_copy(request, leaf, access)
+        reasons.append(reason)
+        if reason is None:
+            _add_ledger_of(leaf, ledgers)
+    has_dependants = any(map(Ledger.live_bytes, ledgers))
+    if has_dependants and is_over_budget(ledgers, request.leaves):
+        return Taken(_fresh_start(request, reasons, ledgers[0]), None)
 
+    claim = request.claims.own
+    donor = claim if claim is not None and claim.donated else None
     record = None
     buffers = []
-    for index, (leaf, reason) in enumerate(zip(leaves, reasons, strict=True)):
-        if reason is not None:
-            buffers.append(_copy(request, leaf, reason))
+    for index, leaf in enumerate(request.leaves):
+        if reasons[index] is not None:
+            buffers.append(_copy(request, leaf, reasons[index]))
             continue
-        donated = _is_donated(request, index)
+        donated = donor is not None and request.access[index] == Access.LAST_USE and id(leaf) in donor.leaves
         # Even a donated leaf must stay whole for the older snapshots that depend on it.
-        needs_record = live_bytes or not donated
+        needs_record = has_dependants or not donated
         if needs_record and record is None:
             record = Record(ledgers)
         newer = take_memory(leaf, record if needs_record else None, index, donated)
@@ -82,38 +84,37 @@ def take_over(request: Request) -> Taken:
     return Taken(buffers, record)
 
 
-def is_over_budget(live_bytes: int, leaves: Sequence[Tensor]) -> bool:
-    return live_bytes >= max(_RECORD_SHARE * sum([leaf.nbytes for leaf in leaves]), _FREE_RECORD_BYTES)
+def is_over_budget(ledgers: Sequence[Ledger], leaves: Sequence[Tensor]) -> bool:
+    table_bytes = sum(leaf.nbytes for leaf in leaves)
+    return any(ledger.is_over_budget(table_bytes) for ledger in ledgers)
 
 
-def _reason_to_copy(request: Request, index: int) -> str | None:
-    leaf = request.leaves[index]
-    if request.access[index] == Access.COPY:
+def _fresh_start(request: Request, reasons: Sequence[str | None], ledger: Ledger) -> list[Tensor]:
+    """Copies on which no older state depends."""
+    buffers = [_copy(request, leaf, reason) for leaf, reason in zip(request.leaves, reasons, strict=True)]
+    later = ledger.successor()
+    for buffer in buffers:
+        set_ledger(buffer.untyped_storage(), later)
+    return buffers
+
+
+def _reason_to_copy(request: Request, leaf: Tensor, access: int) -> str | None:
+    if access == Access.COPY:
         return "the compiled function also uses it outside `lookup` and `update`"
     if request.members and leaf.shape[:-2] != request.members:
         return "a vmap's members share it"
     return obstacle_to_writing(leaf, request.claims)
 
 
-def _is_donated(request: Request, index: int) -> bool:
-    claim = request.claims.own
-    if claim is None or not claim.donated:
-        return False
-    return request.access[index] == Access.LAST_USE and id(request.leaves[index]) in claim.leaves
-
-
-def _ledgers(leaves: Sequence[Tensor]) -> list[Ledger]:
-    """Those of the leaves' memory: one, unless the leaves come from several states. A leaf with none gets one."""
-    ledgers: list[Ledger] = []
-    for leaf in leaves:
-        storage = leaf.untyped_storage()
-        ledger = ledger_of(storage)
-        if ledger is None:
-            ledger = ledgers[0] if ledgers else Ledger()
-            set_ledger(storage, ledger)
-        if ledger not in ledgers:
-            ledgers.append(ledger)
-    return ledgers
+def _add_ledger_of(leaf: Tensor, ledgers: list[Ledger]) -> None:
+    """Memory that has no ledger gets one."""
+    storage = leaf.untyped_storage()
+    ledger = ledger_of(storage)
+    if ledger is None:
+        ledger = ledgers[0] if ledgers else Ledger()
+        set_ledger(storage, ledger)
+    if ledger not in ledgers:
+        ledgers.append(ledger)
 
 
 def _copy(request: Request, leaf: Tensor, reason: str | None) -> Tensor:

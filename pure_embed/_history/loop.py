@@ -87,12 +87,12 @@ class _Journal:
     def __init__(self, taken: handover.Taken) -> None:
         self.buffers, self.record = taken
         self.log: UndoLog | None = None  # the one that such a writer is filling
-        self.unbounded_bytes = 0  # logged by other writers
+        self.is_bounded = True  # until another kind of writer has logged
 
     def can_continue(self, leaves: Sequence[Tensor]) -> bool:
         if not all(map(operator.is_, leaves, self.buffers)):
             return False
-        return not (self.unbounded_bytes and handover.is_over_budget(self.unbounded_bytes, leaves))
+        return self.record is None or self.is_bounded or not handover.is_over_budget(self.record.ledgers, leaves)
 
     def write(self, writer: Writer) -> None:
         writer.apply(self.buffers, self._log_for(writer))
@@ -101,8 +101,8 @@ class _Journal:
         if self.record is None:
             return None
         if not writer.logs_rows_once:
-            log = UndoLog(writer.lines, writer.capacity, self.buffers[0].device)
-            self.unbounded_bytes += log.size
+            log = UndoLog(writer.lines, writer.capacity, self.buffers[0].device, writer.late_count)
+            self.is_bounded = False
             self.record.add(log)
             return log
         if self.log is None or self.log.filled.value + writer.capacity > self.log.capacity:

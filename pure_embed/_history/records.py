@@ -6,9 +6,11 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
+
+from pure_embed_kernels.call.undo import UndoLog
 
 # Held while a leaf changes hands, and until its rows are written.
 LOCK = threading.RLock()
@@ -16,16 +18,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
 _RECORD_BYTES = 1024  # the Python objects of a record and its snapshots
+# The share of a group's bytes that the records against it may reach, at first and in a loop that keeps a few states.
+_FIRST_SHARE = 0.25
+_WINDOW_SHARE = 1.0
+_FREE_BYTES = 64 << 10  # however small the group is
 _LEDGER = "pure_embed_ledger"
-
-
-class Log(Protocol):
-    @property
-    def size(self) -> int:
-        """In bytes."""
-
-    def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
-        """The numbers of some rows, and what a buffer held in them."""
 
 
 class SavedRows(NamedTuple):
@@ -43,17 +40,21 @@ class SavedRows(NamedTuple):
 
 
 class Ledger:
-    """Counts the bytes of the live records against some memory.
+    """Counts the bytes of the live records against some memory, and says when they have grown too large.
 
     It hears of a record's death through a built-in callback, as one in Python could swallow a Ctrl-C.
     """
 
-    __slots__ = ("dead", "sizes", "total")
+    __slots__ = ("dead", "earlier", "has_lost_records", "share", "sizes", "total", "uncounted")
 
     def __init__(self) -> None:
         self.sizes: dict[weakref.ref[Record], int] = {}
         self.dead: list[weakref.ref[Record]] = []
         self.total = 0
+        self.uncounted: list[tuple[weakref.ref[Record], int]] = []  # logs that await a device's count
+        self.share = _FIRST_SHARE
+        self.has_lost_records = False
+        self.earlier: Ledger | None = None  # of the memory that this is a copy of
 
     def charge(self, record: Record, size: int) -> None:
         reference = weakref.ref(record, self.dead.append)
@@ -64,7 +65,53 @@ class Ledger:
         """0 only if no snapshot depends on the memory."""
         while self.dead:
             self.total -= self.sizes.pop(self.dead.pop(), 0)
+            self.has_lost_records = True
+        if self.uncounted:
+            self.uncounted = [(record, index) for record, index in self.uncounted if not _is_counted(record(), index)]
         return self.total
+
+    def is_over_budget(self, table_bytes: int) -> bool:
+        """Whether the next update should copy, so that memory stays bounded however long a state is held."""
+        if self.live_bytes() < max(self.share * table_bytes, _FREE_BYTES):
+            return False
+        if self.share < _WINDOW_SHARE and self._serves_a_moving_window():
+            self.share = _WINDOW_SHARE
+            return self.is_over_budget(table_bytes)
+        return True
+
+    def _serves_a_moving_window(self) -> bool:
+        """Whether the last copy was in vain, as in a loop that keeps its last few states.
+
+        The states before that copy have begun to go, while all those after it are still held.
+        """
+        if self.earlier is None or self.has_lost_records:
+            return False
+        self.earlier.live_bytes()
+        return self.earlier.has_lost_records
+
+    def successor(self) -> Ledger:
+        """For a copy of the memory."""
+        self.earlier = None
+        self.has_lost_records = False
+        later = Ledger()
+        later.share = self.share
+        later.earlier = self
+        return later
+
+
+def _is_counted(record: Record | None, index: int) -> bool:
+    """Trims a log that has outlived its step, once its device has said how much of it is used."""
+    if record is None:
+        return True
+    log = record.logs[index]
+    assert isinstance(log, UndoLog)
+    counted = log.counted()
+    if counted is None:
+        return False
+    record.logs[index] = counted
+    for ledger in record.ledgers:
+        ledger.charge(record, counted.size - log.size)
+    return True
 
 
 def ledger_of(storage: UntypedStorage) -> Ledger | None:
@@ -83,14 +130,17 @@ class Record:
 
     def __init__(self, ledgers: Sequence[Ledger]) -> None:
         self.ledgers = ledgers
-        self.logs: list[Log] = []  # the oldest first
+        self.logs: list[UndoLog | SavedRows] = []  # the oldest first
         for ledger in ledgers:
             ledger.charge(self, _RECORD_BYTES)
 
-    def add(self, log: Log) -> None:
+    def add(self, log: UndoLog | SavedRows) -> None:
         self.logs.append(log)
+        size = log.size
         for ledger in self.ledgers:
-            ledger.charge(self, log.size)
+            ledger.charge(self, size)
+        if type(log) is UndoLog and log.late_count is not None:
+            self.ledgers[0].uncounted.append((weakref.ref(self), len(self.logs) - 1))
 
     def entries(self, buffer: int) -> list[tuple[Tensor, Tensor]]:
         """In the order in which they must be put back."""

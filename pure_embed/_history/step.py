@@ -30,7 +30,7 @@ def update(
     """The new buffers and then the new counters, at the cost of the touched rows. Only a graph passes `access`."""
     with LOCK:
         readable = pinned(buffers) if Snapshot in map(type, buffers) else buffers
-        step = fused.prepare_step(layout, readable, operands, counters, grads, where, checked=access is not None)
+        step = fused.prepare_step(layout, readable, operands, counters, grads, where)
         del readable  # a pin would keep the hand-over from taking the memory
         claims = live_claims()
         write = claims.own.write if type(claims.own) is LoopClaim and access is not None else handover.write

@@ -14,7 +14,7 @@ import secrets
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,13 @@ def _ranks_of(states: list[Embeddings]) -> dict[str, Any]:
     return {"process_group": MESHES[groups.pop()].get_group()} if groups else {"no_dist": True}
 
 
+def _on_device_of(states: list[Embeddings]) -> AbstractContextManager[object]:
+    """Under NCCL, torch sends its plans through the current device, which must be this rank's own."""
+    if states and states[0].device.type == "cuda":
+        return torch.cuda.device(states[0].device)
+    return nullcontext()
+
+
 @contextmanager
 def _reporting(path: Path, action: str) -> Iterator[None]:
     from torch.distributed.checkpoint import CheckpointException
@@ -105,8 +112,10 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         return int(collectives.all_reduce(mine, "sum", where.process_group)) if where else number
 
     tables = f"tables-{from_rank_0(secrets.randbits(60)):015x}"
-    with _reporting(folder, "Saving"):
-        dcp.save(_items(states), checkpoint_id=folder / tables, **ranks)
+    # Copying ahead would wait only for the current device, and write a state on another before its bytes arrive.
+    writer = dcp.FileSystemWriter(folder / tables, per_thread_copy_ahead=0)
+    with _reporting(folder, "Saving"), _on_device_of(states):
+        dcp.save(_items(states), storage_writer=writer, **ranks)
     failed = True
     try:
         if not (where and where.own):
@@ -160,6 +169,6 @@ def load(
         return states[-1]
 
     state = map_nest(full_size, index["state"])
-    with _reporting(folder, "Loading"), torch.no_grad():
+    with _reporting(folder, "Loading"), _on_device_of(states), torch.no_grad():
         dcp.load(_items(states), checkpoint_id=folder / index["tables"], **_ranks_of(states))
     return state

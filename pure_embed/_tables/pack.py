@@ -5,14 +5,14 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Sequence
-from operator import attrgetter, eq
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import back_ends
 from pure_embed_kernels.call.header import header_length
-from pure_embed_kernels.torch_private import is_plain_eager
+from pure_embed_kernels.memory import stream_of
+from pure_embed_kernels.torch_private import Likeness, is_plain_eager
 
 from .._base.errors import listed
 from .._base.marks import making_leaves, opaque, static
@@ -24,8 +24,6 @@ from .plan import CallPlan, entries_of, plan_for_entries, plan_of
 from .prepacked import Prepacked
 from .state import Embeddings
 
-_look_of_tensor = attrgetter("shape", "dtype", "device", "layout")
-_is_nested = attrgetter("is_nested")
 _PACKERS_KEPT = 4  # for each set of features, as for training, evaluation and the last batch of each
 
 
@@ -102,12 +100,12 @@ def _check_matrix(key: str, form: str, matrix: Tensor) -> None:
 
 def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Packed:
     """`given` has the ids of each entry of `form`."""
-    if not _is_untraced() or set(map(type, given)) != {Tensor} or any(map(_is_nested, given)):
+    if not _is_untraced() or set(map(type, given)) != {Tensor}:
         return pack_features(emb._key, form, emb._counters, given)
     # Bags of a fixed length come in the same shapes step after step, and then only their values are new.
-    packers = _packers(emb._key, form, emb._counters.device)
+    packers = _packers(emb._key, form, emb._counters.device, stream_of(emb._counters.device))
     for packer in packers:
-        if all(map(eq, map(_look_of_tensor, given), packer.looks)):
+        if packer.likeness.matches(given):
             return packer.pack(given)  # type: ignore[arg-type]
     with making_leaves():
         first = pack_features(emb._key, form, emb._counters, given)
@@ -117,15 +115,15 @@ def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Pac
 
 
 @functools.lru_cache(maxsize=64)
-def _packers(key: str, form: str, device: torch.device) -> list[_Packer]:
+def _packers(key: str, form: str, device: torch.device, stream: int) -> list[_Packer]:
     return []
 
 
 class _Packer:
-    """Packs tensors of the shapes and dtypes that `first` was made from."""
+    """Packs tensors of the shapes, strides and dtypes that `first` was made from."""
 
     def __init__(self, first: Packed, plan: CallPlan, given: Sequence[Tensor]) -> None:
-        self.looks = list(map(_look_of_tensor, given))
+        self.likeness = Likeness(given)
         self.static_fields = first._form, first._shapes, first._counts
         self.weights = first._weights
         self.parts = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from .._tables.check import check
 
 State = TypeVar("State")
+_COMPILING = "compiling the first step, which can take a minute"
 
 
 class Fit(NamedTuple, Generic[State]):
@@ -36,13 +37,16 @@ def fit(
     done, interrupted = 0, False
     # A donating step has no earlier state to fall back on, so it is left to finish.
     shield = _deferring_interrupts if getattr(step, "_donates", False) else contextlib.nullcontext
+    total = len(batches) if isinstance(batches, Sized) else None
     try:
-        with tqdm(total=len(batches) if hasattr(batches, "__len__") else None, disable=not progress) as bar:  # type: ignore[arg-type]
+        with tqdm(total=total, postfix=_COMPILING, disable=not progress) as bar:
             for batch in batches:
                 with shield():
                     later, result = step(state, batch)
                     losses.append((result[0] if isinstance(result, tuple) else result).detach())
                     state, done = later, len(losses)
+                if done == 1:
+                    bar.set_postfix_str("")
                 if bar.update():  # a few times a second, as reading from a GPU waits for it
                     check(state)
                     bar.set_postfix(loss=float(losses[-1].nan_to_num(torch.inf).min()), refresh=False)

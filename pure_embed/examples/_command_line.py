@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 import pure_embed as pe
 
@@ -21,11 +22,16 @@ _PATIENCE = datetime.timedelta(minutes=5)  # with a rank that does not answer
 
 
 def _device(name: str) -> torch.device:
+    """Under torchrun, each rank's own GPU."""
     try:
-        torch.zeros(1, device=name).tolist()
+        device = torch.device(name)
+        if device.type == "cuda" and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(device)
+        torch.zeros(1, device=device).tolist()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise argparse.ArgumentTypeError(f"cannot use {name!r}: {str(error).splitlines()[0]}") from None
-    return torch.device(name)
+    return device
 
 
 def _writable(name: str) -> Path:
@@ -51,6 +57,18 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
 
 
+class Progress(tqdm):
+    """A bar that says why it stands still until its first update."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(postfix="compiling the first step, which can take a minute", **options)
+
+    def update(self, n: float = 1) -> None:
+        if self.postfix:
+            self.set_postfix_str("", refresh=False)
+        super().update(n)
+
+
 def resumed(path: Path, example: str, device: torch.device, mesh: Any = None) -> dict[str, Any]:
     sharded = path.is_dir() or mesh is not None
     saved = pe.distributed.load(path, mesh=mesh, device=device) if sharded else pe.load(path, device=device)
@@ -65,8 +83,6 @@ def ranks(options: argparse.Namespace) -> Iterator[Any]:
     if "LOCAL_RANK" not in os.environ:
         yield None
         return
-    if options.device.type == "cuda":
-        options.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo", timeout=_PATIENCE)
     mesh = dist.init_device_mesh(options.device.type, (dist.get_world_size(),))
     with contextlib.redirect_stdout(io.StringIO() if dist.get_rank() else sys.stdout):

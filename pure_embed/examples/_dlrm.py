@@ -30,19 +30,15 @@ def _mlp(params: dict[str, Tensor], name: str, hidden: int, x: Tensor) -> Tensor
     return x
 
 
-def interact(params: dict[str, Tensor], rows: Tensor, numbers: Tensor) -> Tensor:
-    """Logits, from `[batch, categories, DIM]` rows and `[batch, numbers]`."""
+def logits(params: dict[str, Tensor], rows: Tensor, numbers: Tensor) -> Tensor:
+    """From the joined rows, `[batch, categories * DIM]`, and `[batch, numbers]`."""
     bottom = _mlp(params, "bottom", len(BOTTOM), numbers)
-    vectors = torch.cat([bottom.unsqueeze(1), rows], 1)
+    vectors = torch.cat([bottom, rows], 1).unflatten(1, (-1, DIM))
     products = vectors @ vectors.transpose(1, 2)
     pairs = [products[:, i, :i] for i in range(1, vectors.shape[1])]
     return _mlp(params, "top", len(TOP), torch.cat([bottom, *pairs], 1)).squeeze(-1)
 
 
-def logits(params: dict[str, Tensor], rows: dict[str, Tensor], numbers: Tensor) -> Tensor:
-    return interact(params, torch.stack(list(rows.values()), 1), numbers)
-
-
-def loss_fn(params: dict[str, Tensor], rows: dict[str, Tensor], inputs: tuple[Tensor, Tensor]) -> Tensor:
+def loss_fn(params: dict[str, Tensor], rows: Tensor, inputs: tuple[Tensor, Tensor]) -> Tensor:
     numbers, clicks = inputs
     return F.binary_cross_entropy_with_logits(logits(params, rows, numbers), clicks)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 import pure_embed as pe
 
@@ -32,7 +31,7 @@ def new_model(log: Log, first: Rows, device: torch.device, mesh: Any) -> pe.Trai
 
 
 def as_batch(log: Log, rows: Rows, device: torch.device) -> pe.Batch:
-    ids = dict(zip(log.categories, (rows.hashes % TABLE_ROWS).T.contiguous().to(device), strict=True))
+    ids = pe.Columns(log.categories, (rows.hashes % TABLE_ROWS).to(device))
     return pe.Batch(ids, (rows.numbers.to(device), rows.clicks.to(device)))
 
 
@@ -52,10 +51,11 @@ def train(log: Log, stop: int, digest: str, options: argparse.Namespace, mesh: A
     else:
         state = new_model(log, first, options.device, mesh)
     # A short log needs small batches, to get enough steps out of one pass.
-    size, step = 2 ** min(max(int(math.log2(stop / 500)), 4), 11), pe.jit(pe.make_step(_dlrm.loss_fn))
+    size = 2 ** min(max(int(math.log2(stop / 500)), 4), 11)
+    step = pe.jit(pe.make_step(_dlrm.loss_fn, joined=True))
     rank, ranks = (0, 1) if mesh is None else (mesh.get_local_rank(), mesh.size())
     save = pe.distributed.save if ranks > 1 or (options.save and options.save.is_dir()) else pe.save
-    with tqdm(initial=run["rows"], total=stop, unit="rows", desc="training", disable=rank > 0) as bar:
+    with _command_line.Progress(initial=run["rows"], total=stop, unit="rows", desc="training", disable=rank > 0) as bar:
         for number, rows in enumerate(log.batches(run["rows"], stop, size), 1):
             state, _ = step(
                 state, as_batch(log, Rows(*(column.tensor_split(ranks)[rank] for column in rows)), options.device)
@@ -81,7 +81,8 @@ def test(log: Log, start: int, stop: int, state: pe.TrainState, base_rate: float
     assert state.dense is not None
     for rows in log.batches(start, stop, 8192):
         batch = as_batch(log, rows, state.embeddings.device)
-        logits = _dlrm.logits(state.dense.params, pe.lookup(state.embeddings, batch.ids), batch.inputs[0]).cpu()
+        pooled = pe.lookup(state.embeddings, batch.ids, joined=True)
+        logits = _dlrm.logits(state.dense.params, pooled, batch.inputs[0]).cpu()
         loss += float(F.binary_cross_entropy_with_logits(logits, rows.clicks, reduction="sum"))
         bins = ((logits.clamp(-16, 16) + 16) / 32 * (AUC_BINS - 1)).long()
         counts += (bins + AUC_BINS * rows.clicks.long()).bincount(minlength=2 * AUC_BINS)

@@ -1,11 +1,12 @@
 """Trains biased matrix factorization on ratings: python -m pure_embed.examples.ratings [FILE]"""
 
 import argparse
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import trange
+from tqdm import tqdm
 
 import pure_embed as pe
 
@@ -14,6 +15,8 @@ from ._ratings_data import Ratings, read, synthetic
 
 FACTORS, BATCH, MAX_EPOCHS, PATIENCE = 64, 512, 60, 4
 LR, BIAS_LR, L2, BIAS_L2 = 0.03, 0.1, 0.1, 0.05
+FEATURES = ("user", "item", "user_bias", "item_bias")
+WIDTHS = (FACTORS, FACTORS, 2)  # of the user's factors, the item's and the two biases, in a joined row
 
 
 def new_model(data: Ratings, device: torch.device) -> pe.TrainState:
@@ -26,46 +29,56 @@ def new_model(data: Ratings, device: torch.device) -> pe.TrainState:
     return pe.TrainState(pe.init(tables, features, pe.rowwise_adagrad(LR), device=device))
 
 
-def predict(rows: dict[str, Tensor]) -> Tensor:
-    return (rows["user"] * rows["item"]).sum(-1) + (rows["user_bias"] + rows["item_bias"]).squeeze(-1)
+def predict(rows: Tensor) -> Tensor:
+    user, item, biases = rows.split(WIDTHS, -1)
+    return (user * item).sum(-1) + biases.sum(-1)
 
 
-def loss_fn(_params: None, rows: dict[str, Tensor], target: Tensor) -> Tensor:
-    penalty = sum((BIAS_L2 if "bias" in name else L2) * row.square().sum(-1) for name, row in rows.items())
-    return ((predict(rows) - target).square() + penalty).sum()
+def loss_fn(_params: None, rows: Tensor, inputs: tuple[Tensor, Tensor]) -> Tensor:
+    target, counts = inputs
+    user, item, biases = rows.square().split(WIDTHS, -1)
+    penalty = L2 * (user + item).sum(-1) + BIAS_L2 * biases.sum(-1)
+    return (((predict(rows) - target).square() + penalty) * counts).sum()
+
+
+def in_batches(at: Tensor) -> tuple[Tensor, Tensor]:
+    """`at` as `[steps, BATCH]`, and which places count. The last rating fills up its batch, so one graph serves all."""
+    places = torch.arange(math.ceil(len(at) / BATCH) * BATCH, device=at.device).view(-1, BATCH)
+    return at[places.clamp(max=len(at) - 1)], places < len(at)
 
 
 def train_and_test(data: Ratings, options: argparse.Namespace) -> tuple[float, float]:
     """The test RMSE of the mean rating, and of the model."""
     user, item, rating = (column.to(options.device) for column in data)
+    ids = torch.stack([user, item, user, item], -1)
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(rating))).to(options.device)
     train, test = order.tensor_split([int(0.8 * len(order))])
-    mean, scale = rating[train].mean(), rating[train].std().clamp(min=1e-6)
-    step = pe.jit(pe.make_step(loss_fn))
-
-    def batch(at: Tensor) -> pe.Batch:
-        ids = {"user": user[at], "item": item[at], "user_bias": user[at], "item_bias": item[at]}
-        return pe.Batch(ids, (rating[at] - mean) / scale)
+    mean = rating[train].mean()
+    scale = rating[train].std().clamp(min=1e-6)
+    step = pe.make_step(loss_fn, joined=True)
 
     def epoch(state: pe.TrainState, at: Tensor, number: int) -> pe.TrainState:
-        for part in at[torch.randperm(len(at), generator=torch.Generator().manual_seed(number))].split(BATCH):
-            state, _ = step(state, batch(part))
+        at, counts = in_batches(at[torch.randperm(len(at), generator=torch.Generator().manual_seed(number))])
+        batches = pe.Batch(pe.Columns(FEATURES, ids[at]), ((rating[at] - mean) / scale, counts))
+        state, _ = pe.scan(step, state, batches)
         pe.check(state)
         return state
 
     def rmse(state: pe.TrainState, at: Tensor) -> float:
-        guess = predict(pe.lookup(state.embeddings, batch(at).ids)) * scale + mean
+        guess = predict(pe.lookup(state.embeddings, pe.Columns(FEATURES, ids[at]), joined=True)) * scale + mean
         return float((guess.clamp(rating[train].min(), rating[train].max()) - rating[at]).square().mean().sqrt())
 
     def best_epochs(state: pe.TrainState) -> int:
         """Chosen on a tenth of the training part. States are values, so the caller's is untouched."""
         validation, rest = train.tensor_split([len(train) // 10])
         scores: list[float] = []
-        for number in trange(MAX_EPOCHS, desc="choosing the epochs"):
-            state = epoch(state, rest, number)
-            scores.append(rmse(state, validation))
-            if number - np.argmin(scores) >= PATIENCE:
-                break
+        with _command_line.Progress(total=MAX_EPOCHS, desc="choosing the epochs") as bar:
+            for number in range(MAX_EPOCHS):
+                state = epoch(state, rest, number)
+                scores.append(rmse(state, validation))
+                bar.update()
+                if number - np.argmin(scores) >= PATIENCE:
+                    break
         return int(np.argmin(scores)) + 1
 
     if options.resume:
@@ -77,10 +90,13 @@ def train_and_test(data: Ratings, options: argparse.Namespace) -> tuple[float, f
     else:
         start = new_model(data, options.device)
         run = {"example": "ratings", "digest": data.digest(), "state": start, "epochs": best_epochs(start), "done": 0}
-    for number in trange(run["done"], run["epochs"], desc="training"):
-        run |= {"state": epoch(run["state"], train, number), "done": number + 1}
-        if options.save:
-            pe.save(run, options.save)
+    progress = _command_line.Progress if options.resume else tqdm  # otherwise the step is compiled by now
+    with progress(initial=run["done"], total=run["epochs"], desc="training") as bar:
+        for number in range(run["done"], run["epochs"]):
+            run |= {"state": epoch(run["state"], train, number), "done": number + 1}
+            bar.update()
+            if options.save:
+                pe.save(run, options.save)
     return float((rating[test] - mean).square().mean().sqrt()), rmse(run["state"], test)
 
 

@@ -1,4 +1,8 @@
-"""What a back end provides. It binds its kernels to a group and a device once, and then runs them many times."""
+"""What a back end provides. It binds its kernels to a kind of call once, and then runs them many times.
+
+Calls are of one kind if their tensors have the same sizes, strides, dtypes and devices. Only the lengths of packed
+ids and their weights may differ. Every call has been checked, and `laid_out`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from torch import Tensor
 from .layout import Group
 from .operands import Operands
 from .rows import Line, RowFormat
-from .undo import UndoLog
+from .undo import LateCount, UndoLog
 
 
 class Writer(Protocol):
@@ -19,6 +23,7 @@ class Writer(Protocol):
 
     lines: tuple[Line, ...]  # of the buffers
     capacity: int  # the most rows that it changes
+    late_count: LateCount | None  # how many it does change, if only the device knows
     logs_rows_once: bool  # whether it heeds `UndoLog.logged_rows`, and adds to a log that is partly filled
 
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
@@ -33,18 +38,25 @@ class PreparedUpdate(Writer, Protocol):
         """In place of `apply`: stores each touched row's id, and what `summary` makes of its gradient."""
 
 
+class BoundLookup(Protocol):
+    def __call__(self, call: Operands, out: Tensor) -> None:
+        """Fills `out`: the rows of one feature after another, or this group's columns of joined activations."""
+
+
+class BoundUpdate(Protocol):
+    def __call__(
+        self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor
+    ) -> PreparedUpdate:
+        """Checks and sorts the ids. It writes nothing but their faults, which it adds to `new_counters`."""
+
+
 class Backend(Protocol):
-    """Kernels bound to one group on one device. The operands have been checked, and `laid_out`."""
+    """The kernels of one group, on one device and stream. What it binds keeps no tensor of `like`."""
 
     def __init__(self, group: Group, device: torch.device) -> None: ...
 
-    def lookup(self, call: Operands, out: Tensor) -> None:
-        """Fills `out`: the rows of one feature after another, or this group's columns of joined activations."""
+    def bind_lookup(self, like: Operands, bags: int) -> BoundLookup:
+        """`bags` counts the output rows over all features."""
 
-    def prepare_update(
-        self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor
-    ) -> PreparedUpdate:
-        """Checks and sorts the ids. It writes nothing but their faults, which it adds to `new_counters`.
-
-        The result does not hold `call.buffers`, which would keep the caller from taking them over.
-        """
+    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> BoundUpdate:
+        """`grads` are contiguous: one for each feature, or the joined one."""

@@ -57,7 +57,7 @@ def position_count(group: Group, ids_shape: Sequence[int]) -> int:
 
 
 def check_size(call: Operands) -> None:
-    """Apart from the other checks, because a graph's guards may leave sizes open."""
+    """Apart from the other checks, because a graph's guards and a binding leave the length open."""
     group = call.group
     if not header_length(len(group.features)) <= position_count(group, call.ids.shape) <= MAX_IDS:
         raise _mismatch(group, "packed ids", call.ids, f"what `pack` made, of at most {MAX_IDS} ids and offsets")
@@ -90,13 +90,12 @@ def check_condition(where: Tensor, members: Members, device: torch.device) -> No
         raise ValueError(f"`where` must be one boolean on {device}, not {where.dtype} {list(where.shape)}.")
 
 
-def gradients_in_memory(group: Group, grads: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not lack_memory(grads):
-        return grads
-    if group.joined_width:
-        return [in_memory(grads[0], "The joined gradient")]
-    pairs = zip(group.features, grads, strict=True)
-    return [in_memory(grad, f"The gradient of feature {feature.name!r}") for feature, grad in pairs]
+def readable_gradients(group: Group, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Contiguous plain tensors: `grads` itself, if they are that."""
+    if lack_memory(grads):
+        owners = [f"The gradient of feature {feature.name!r}" for feature in group.features]
+        grads = list(map(in_memory, grads, ["The joined gradient"] if group.joined_width else owners))
+    return grads if all(map(Tensor.is_contiguous, grads)) else list(map(Tensor.contiguous, grads))
 
 
 def in_memory(tensor: Tensor, what: str) -> Tensor:

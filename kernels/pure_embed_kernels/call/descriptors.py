@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
-from ..memory import device_constant
+from ..memory import SharedConstant
 from .header import FeatureSizes, write_header
 from .layout import FeatureLayout, Group, Pooling, kept_with_group
 
 # The columns of a feature's descriptor.
 FIRST_ROW, ROWS, PADDED, PADDING_ID, POOLING, TABLE, SKIPS, COUNTER, MATRIX_COLUMN, JOINED_COLUMN = range(10)
 DESCRIPTOR_WIDTH = 10
+# The columns of a table's descriptor.
+SALT, FIRST_ID, TABLE_START, TABLE_WIDTH = range(4)
 # The values in the column POOLING.
 SUM, MEAN, SQRTN, MAX, UNPOOLED = (int(pooling) for pooling in Pooling)
 
@@ -33,15 +32,15 @@ def describe(group: Group, feature: FeatureLayout) -> tuple[int, ...]:
 
 
 @kept_with_group
-def descriptors_of(group: Group, device: torch.device) -> Tensor:
+def feature_descriptors(group: Group) -> SharedConstant:
     """`[features, DESCRIPTOR_WIDTH]`."""
-    return device_constant([describe(group, feature) for feature in group.features], device)
+    return SharedConstant([describe(group, feature) for feature in group.features])
 
 
 @kept_with_group
-def salts_of(group: Group, device: torch.device) -> Tensor:
-    """`[tables, 2]`: the salt and the first id."""
-    return device_constant([(table.salt, table.first_id) for table in group.tables], device)
+def table_descriptors(group: Group) -> SharedConstant:
+    """`[tables, TABLE_WIDTH]`."""
+    return SharedConstant([(table.salt, table.first_id, table.first_row) for table in group.tables])
 
 
 def matrix_header(group: Group, bags: int, length: int) -> list[int]:

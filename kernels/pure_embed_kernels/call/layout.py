@@ -78,6 +78,11 @@ class Group:
         return any(feature.pooling is Pooling.MAX for feature in self.features)
 
     @functools.cached_property
+    def divides(self) -> bool:
+        """Whether any feature's bags are divided by something."""
+        return any(feature.pooling in (Pooling.MEAN, Pooling.SQRTN) for feature in self.features)
+
+    @functools.cached_property
     def has_unpooled(self) -> bool:
         return any(feature.pooling is Pooling.NONE for feature in self.features)
 
@@ -130,6 +135,8 @@ class Layout:
         self.groups = groups
         self.joined_width = groups[0].joined_width if groups else 0
         self.is_sharded = any(group.sharding for group in groups)
+        self.lookups: list[Any] = []  # the latest bindings, which `binding.py` keeps here
+        self.updates: list[Any] = []
         self.spans: list[GroupSpans] = []
         buffers = operands = grads = slice(0, 0)
         for group in groups:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from .members import Members, by_member
 _NO_WEIGHTS = torch.empty(0, device="cpu")
 
 
-class Operands(NamedTuple):
+@dataclass(slots=True)
+class Operands:
     """One group's share of a call. Each tensor also has the member axes."""
 
     group: Group
@@ -36,14 +38,35 @@ def split(
 
 
 def laid_out(call: Operands) -> Operands:
-    """`call` with all but its buffers as kernels read them: `by_member`, but for a matrix that can stay as it is."""
-    group, members, buffers, counters, hyper, ids, weights = call
-    if group.matrix_features:
-        ids = _readable_matrix(group, ids, members)
-    else:
-        ids = by_member(ids, members)
-        weights = by_member(weights, members)
-    return Operands(group, members, buffers, by_member(counters, members), by_member(hyper, members), ids, weights)
+    """`call` as kernels read it: each tensor `by_member`, but for a matrix that can stay as it is."""
+    group, members = call.group, call.members
+    return Operands(
+        group=group,
+        members=members,
+        buffers=[by_member(buffer, members) for buffer in call.buffers],
+        counters=by_member(call.counters, members),
+        hyper=by_member(call.hyper, members),
+        ids=_readable_matrix(group, call.ids, members) if group.matrix_features else by_member(call.ids, members),
+        weights=call.weights if group.matrix_features else by_member(call.weights, members),
+    )
+
+
+def is_laid_out(call: Operands, ready: Operands) -> bool:
+    """Whether `laid_out` gave `ready` without changing anything, and would for ids of any other length."""
+    is_same = all(map(operator.is_, _tensors_of(call), _tensors_of(ready)))
+    # A tensor of one element counts as contiguous, whatever its stride.
+    return is_same and (bool(call.group.matrix_features) or call.ids.stride(-1) == call.weights.stride(-1) == 1)
+
+
+def _tensors_of(call: Operands) -> tuple[Tensor, ...]:
+    return *call.buffers, call.counters, call.hyper, call.ids, call.weights
+
+
+def bags_in(group: Group, grads: Sequence[Tensor]) -> int:
+    """The output rows over all features."""
+    if group.joined_width:
+        return grads[0].shape[-2] * len(group.features)
+    return sum(grad.shape[-2] for grad in grads)
 
 
 def _readable_matrix(group: Group, matrix: Tensor, members: Members) -> Tensor:
@@ -62,6 +85,12 @@ def _readable_matrix(group: Group, matrix: Tensor, members: Members) -> Tensor:
 
 def _feature_by_feature(matrix: Tensor, members: Members) -> Tensor:
     return by_member(matrix.transpose(-3, -2), members).transpose(-3, -2)
+
+
+def matrix_gap(matrix: Tensor) -> int:
+    """Elements from the end of a feature's bag to the start of its next one."""
+    bags, _, length = matrix.shape[-3:]
+    return matrix.stride(-3) - length if bags > 1 else 0
 
 
 def feature_columns(group: Group, joined: Tensor) -> list[Tensor]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +15,19 @@ from .rows import Line
 
 _CACHE_LINE = 64  # every part of a log starts on one, as the CPU kernel streams whole lines
 _NUMBER_BYTES = 8
+# A log that awaits its count has room for a row an id. Until it is known how much of that is used, it counts as this
+# share of its size. So an eighth of the ids may be distinct without a copy, and the real size stays bounded too.
+_SHARE_WHILE_UNCOUNTED = 8
+_WORTH_TRIMMING = 0.75  # of the capacity
+
+
+class LateCount(Protocol):
+    """The number of entries that a device writes to a log."""
+
+    def poll(self) -> int | None:
+        """Without waiting. None if the device has not said yet."""
+
+    def wait(self) -> int: ...
 
 
 class UndoLog:
@@ -22,9 +37,12 @@ class UndoLog:
     buffer. Everything lies in one block, and views are made only when asked for, as most logs are dropped unread.
     """
 
-    __slots__ = ("block", "capacity", "filled", "lines", "logged_rows", "starts")
+    __slots__ = ("block", "capacity", "filled", "late_count", "lines", "logged_rows", "starts")
 
-    def __init__(self, lines: Sequence[Line], capacity: int, device: torch.device) -> None:
+    def __init__(
+        self, lines: Sequence[Line], capacity: int, device: torch.device, late_count: LateCount | None = None
+    ) -> None:
+        self.late_count = late_count  # if set, it stands for `filled`
         self.lines = lines
         self.capacity = capacity
         self.filled = ctypes.c_int64()  # in memory, for the CPU kernel to count up
@@ -41,7 +59,23 @@ class UndoLog:
     @property
     def size(self) -> int:
         """In bytes."""
-        return self.block.nbytes
+        return self.block.nbytes if self.late_count is None else self.block.nbytes // _SHARE_WHILE_UNCOUNTED
+
+    def counted(self) -> UndoLog | None:
+        """Once the device has said how much of this log it filled: the same entries, in no more room than they need."""
+        count = self.filled.value if self.late_count is None else self.late_count.poll()
+        if count is None:
+            return None
+        if count > _WORTH_TRIMMING * self.capacity:
+            log = copy.copy(self)
+            log.late_count = None
+            log.filled = ctypes.c_int64(count)
+            return log
+        log = UndoLog(self.lines, count, self.block.device)
+        log.blank_rows().copy_(self._numbers()[:count])
+        for buffer in range(len(self.lines)):
+            log.saved(buffer).copy_(self.saved(buffer)[:count])
+        return log
 
     def _numbers(self) -> Tensor:
         return self.block[: self.capacity * _NUMBER_BYTES].view(torch.int64)
@@ -60,8 +94,9 @@ class UndoLog:
 
     def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
         """The rows that changed, and their old values."""
-        rows = self._numbers()[: self.filled.value]
-        saved = self.saved(buffer)[: self.filled.value]
+        count = self.filled.value if self.late_count is None else self.late_count.wait()
+        rows = self._numbers()[:count]
+        saved = self.saved(buffer)[:count]
         if not len(rows) or rows.min() >= 0:
             return rows, saved
         used = rows >= 0

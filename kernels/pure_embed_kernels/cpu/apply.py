@@ -12,7 +12,7 @@ from numba import int32, int64, uint8
 
 from .. import noise
 from ..call.counters import SEED, STEP
-from ..call.descriptors import FIRST_ROW, ROWS, TABLE
+from ..call.descriptors import FIRST_ID, FIRST_ROW, ROWS, SALT, TABLE, TABLE_WIDTH
 from ..call.header import OUTPUTS, VALUES
 from ..call.rows import RowFormat
 from . import packed
@@ -174,8 +174,9 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Any:
             ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
         step, seed = packed.counter_of(call, member, STEP) + 1, packed.counter_of(call, member, SEED)
         uniforms = ops.rule_uniforms(packed.hyper_of(call, member, table), step)
-        key = _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), pointer(own.salts, int64)[2 * table])
-        first_id = pointer(own.salts, int64)[2 * table + 1]
+        descriptor = pointer(own.tables + 8 * table * TABLE_WIDTH, int64)
+        key = _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), descriptor[SALT])
+        first_id = descriptor[FIRST_ID]
         first_number = member * own.total_rows + first_row
         logged = _reserve_log(own, keys, starts, runs, first_number)
         for run in range(runs):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..call.layout import Group
-from ..call.operands import Operands, end_to_end, feature_columns
+from ..call.operands import Operands, bags_in, end_to_end, feature_columns
 from .apply import apply_rule
-from .blocks import TEMPLATES_KEPT, Template, refuse, run_on_buffers, sizes_of
+from .arguments import words
+from .blocks import Template, point_at_buffers, refuse, stride_in_bytes
 from .launch import Kernel, kernel
 from .lookup import LookupArguments, pool, share_max_gradient
 from .sort import sort_ids
@@ -21,50 +21,77 @@ from .update import CpuUpdate, UpdateTemplate
 
 class CpuBackend:
     def __init__(self, group: Group, device: torch.device) -> None:
-        self.group = group
         self.pool = kernel(pool, group.rows.for_lookup, group.has_max)
         self.sort = kernel(sort_ids, group.rows.compute_dtype == torch.float64)
         self.apply = kernel(apply_rule, dataclasses.replace(group.rows, read=None), False)
-        remembered = functools.lru_cache(TEMPLATES_KEPT)
-        self.lookup_template = remembered(functools.partial(Template, group, own_fields=LookupArguments._fields))
-        self.update_template = remembered(functools.partial(UpdateTemplate, group))
 
-    def _bags_in(self, activations: Tensor) -> int:
-        """The output rows over all features."""
-        return activations.shape[-2] * (len(self.group.features) if self.group.joined_width else 1)
+    def bind_lookup(self, like: Operands, bags: int) -> OverBags:
+        return OverBags(self.pool, like, bags)
 
-    def lookup(self, call: Operands, out: Tensor) -> None:
-        self._run_over_bags(self.pool, call, self._bags_in(out), out)
+    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> CpuUpdater:
+        return CpuUpdater(self, like, grads)
 
-    def _run_over_bags(self, bag_kernel: Kernel, call: Operands, bags: int, out: Tensor) -> None:
-        template = self.lookup_template(sizes_of(call, bags))
+
+class OverBags:
+    """A kernel that visits every bag, bound to a kind of call."""
+
+    def __init__(self, bag_kernel: Kernel, like: Operands, bags: int) -> None:
+        self.kernel = bag_kernel
+        self.bags = bags
+        self.template = Template(like, bags, LookupArguments._fields)
+
+    def __call__(self, call: Operands, out: Tensor) -> None:
+        template = self.template
+        if not template.fits(call):
+            template = self.template = Template(call, self.bags, LookupArguments._fields)
         block = template.filled(call)
         block.out = out.data_ptr()
-        block.out_stride = out.nbytes // block.members
-        run_on_buffers(bag_kernel, block, call.buffers, call.members)
+        if call.members:
+            block.out_stride = out.nbytes // block.members
+        point_at_buffers(block, call.buffers)
+        self.kernel(block.status, block.threads)
         if block.failed:
             refuse(call)
 
-    def prepare_update(
+
+class CpuUpdater:
+    """The sort and the rule, bound to a kind of call."""
+
+    def __init__(self, kernels: CpuBackend, like: Operands, grads: Sequence[Tensor]) -> None:
+        self.kernels = kernels
+        self.bags = bags_in(like.group, grads)
+        self.grad_sizes, self.grad_sizes_address = words(list(map(Tensor.numel, grads)))
+        self.template = UpdateTemplate(like, self.bags)
+
+    def __call__(
         self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor
     ) -> CpuUpdate:
-        bags = self._bags_in(grads[0]) if len(grads) == 1 else sum([grad.shape[-2] for grad in grads])
-        template = self.update_template(sizes_of(call, bags))
-        if self.group.has_max:
-            grads = [self._with_shares(call, grads, bags, template.block.length)]
+        template = self.template
+        if not template.fits(call):
+            template = self.template = UpdateTemplate(call, self.bags)
+        update = CpuUpdate(template, self.kernels.apply, call, where, new_counters)
+        block = update.block
+        if call.group.has_max:
+            grads = [self._with_shares(call, grads, block.length)]
         elif call.members:
             grads = [end_to_end(grads, call.members)]
-        update = CpuUpdate(template, self.apply, call, where, new_counters)
-        update.point_at_gradients(grads)
-        update.sort(self.sort)
+        if len(grads) == 1:
+            block.grads = grads[0].data_ptr()
+            update.held.append(grads)
+        else:
+            addresses, block.grad_addresses = words(list(map(Tensor.data_ptr, grads)))
+            block.grad_sizes = self.grad_sizes_address
+            update.held += [grads, addresses, self.grad_sizes]
+        if call.members:
+            block.grads_stride = stride_in_bytes(grads[0], call.members)
+        update.sort(self.kernels.sort)
         return update
 
-    def _with_shares(self, call: Operands, grads: Sequence[Tensor], bags: int, positions: int) -> Tensor:
+    def _with_shares(self, call: Operands, grads: Sequence[Tensor], positions: int) -> Tensor:
         """The features' gradients end to end, and then each position's share of a max-pooled bag's."""
-        if self.group.joined_width:
-            grads = feature_columns(self.group, grads[0])
+        if call.group.joined_width:
+            grads = feature_columns(call.group, grads[0])
         whole = end_to_end(grads, call.members, spare_rows=positions)
-        self._run_over_bags(
-            kernel(share_max_gradient, dataclasses.replace(self.group.rows, rule=None)), call, bags, whole
-        )
+        share = kernel(share_max_gradient, dataclasses.replace(call.group.rows, rule=None))
+        OverBags(share, call, self.bags)(call, whole)
         return whole

@@ -5,65 +5,62 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from ..call.checks import position_count
-from ..call.descriptors import descriptors_of, matrix_header
-from ..call.layout import Group
-from ..call.members import Members, by_member, member_stride
-from ..call.operands import Operands
+from ..call.checks import check_size, position_count
+from ..call.descriptors import feature_descriptors, matrix_header
+from ..call.members import Members, member_stride
+from ..call.operands import Operands, matrix_gap
 from ..memory import CPU
 from ..reference.locate import raise_faults
 from .arguments import Block, block_type, words
-from .launch import Kernel, thread_count
-
-# For each kernel of a group: those of training, of evaluation, and of the last batch of each, with some to spare.
-TEMPLATES_KEPT = 8
-
-
-class Sizes(NamedTuple):
-    """All that differs between calls of one group, but for addresses and member strides."""
-
-    members: Members
-    ids_shape: tuple[int, ...]
-    ids_strides: tuple[int, ...]
-    weights_shape: tuple[int, ...]
-    bags: int  # output rows, over all features
-    most_threads: int
-
-
-def sizes_of(call: Operands, bags: int) -> Sizes:
-    return Sizes(call.members, call.ids.shape, call.ids.stride(), call.weights.shape, bags, torch.get_num_threads())
+from .launch import thread_count
 
 
 class Template:
-    """A block with all that follows from a group and its `Sizes`. Each call takes a copy."""
+    """A block with all that follows from the sizes and strides of a call. Each call takes a copy."""
 
-    def __init__(self, group: Group, sizes: Sizes, own_fields: tuple[str, ...]) -> None:
+    def __init__(self, like: Operands, bags: int, own_fields: tuple[str, ...]) -> None:
+        check_size(like)
+        group, members = like.group, like.members
+        self.lengths = like.ids.numel(), like.weights.numel()
         self.block: Block = block_type(own_fields, len(group.rows.buffers))()
+        self.new_block = type(self.block).from_buffer_copy
         block = self.block
-        block.members = math.prod(sizes.members)
+        block.members = math.prod(members)
         block.features = len(group.features)
-        block.descriptors = descriptors_of(group, CPU).data_ptr()
-        block.bags = sizes.bags
+        block.descriptors = feature_descriptors(group).on(CPU).data_ptr()
+        block.bags = bags
         block.joined_bytes = group.joined_width * group.rows.compute_dtype.itemsize
         block.hyper_count = group.hyper_count
-        block.length = position_count(group, sizes.ids_shape)
-        block.weights_length = sizes.weights_shape[-1]
+        block.hyper_stride = stride_in_bytes(like.hyper, members)
+        block.counters_stride = stride_in_bytes(like.counters, members)
+        block.length = position_count(group, like.ids.shape)
         block.threads = thread_count(block.members * block.length)
         if group.matrix_features:
-            bags, _, length = sizes.ids_shape[-3:]
-            bag_stride, feature_stride, _ = sizes.ids_strides[-3:]
-            self.header, block.header = words(matrix_header(group, bags, length))
-            block.matrix_feature_bytes = 8 * feature_stride
-            block.matrix_gap = 8 * (bag_stride - length) if bags > 1 else 0
+            self._describe_matrix(like)
+        else:
+            block.header_stride = stride_in_bytes(like.ids, members)
+            block.weights_stride = stride_in_bytes(like.weights, members)
+            block.weights_length = like.weights.shape[-1]
+
+    def _describe_matrix(self, like: Operands) -> None:
+        bags, _, length = like.ids.shape[-3:]
+        self.header, self.block.header = words(matrix_header(like.group, bags, length))
+        self.block.matrix_stride = stride_in_bytes(like.ids, like.members)
+        self.block.matrix_feature_bytes = 8 * like.ids.stride(-2)
+        self.block.matrix_gap = 8 * matrix_gap(like.ids)
+
+    def fits(self, call: Operands) -> bool:
+        """Given that `call` is of the kind that this was made for."""
+        return bool(call.group.matrix_features) or self.lengths == (call.ids.numel(), call.weights.numel())
 
     def filled(self, call: Operands) -> Block:
         """The caller keeps this template and the tensors of `call` for as long as it uses the block."""
-        block = type(self.block).from_buffer_copy(self.block)
+        block = self.new_block(self.block)
         block.status = ctypes.addressof(block)
         block.hyper = call.hyper.data_ptr()
         block.counters = call.counters.data_ptr()
@@ -72,8 +69,6 @@ class Template:
         else:
             block.header = call.ids.data_ptr()
             block.weights = call.weights.data_ptr()
-        if call.members:
-            _set_member_strides(block, call)
         return block
 
 
@@ -81,24 +76,14 @@ def stride_in_bytes(tensor: Tensor, members: Members) -> int:
     return member_stride(tensor, members) * tensor.itemsize
 
 
-def _set_member_strides(block: Block, call: Operands) -> None:
-    block.hyper_stride = stride_in_bytes(call.hyper, call.members)
-    block.counters_stride = stride_in_bytes(call.counters, call.members)
-    if call.group.matrix_features:
-        block.matrix_stride = stride_in_bytes(call.ids, call.members)
-    else:
-        block.header_stride = stride_in_bytes(call.ids, call.members)
-        block.weights_stride = stride_in_bytes(call.weights, call.members)
-
-
-def run_on_buffers(kernel: Kernel, block: Block, buffers: Sequence[Tensor], members: Members) -> None:
-    held = [by_member(buffer, members) for buffer in buffers]
-    for places, buffer in zip(block.buffers, held, strict=False):  # a kernel may take fewer than the group has
+def point_at_buffers(block: Block, buffers: Sequence[Tensor]) -> None:
+    """Each is contiguous, with one copy for each member or one for all."""
+    all_places = block.buffers
+    for index, buffer in enumerate(buffers):
+        places = all_places[index]
         places.address = buffer.data_ptr()
-        if members:
-            places.stride = stride_in_bytes(buffer, members)
-    block.claimed = 0
-    kernel(block.status, block.threads)
+        if buffer.dim() > 2 and math.prod(buffer.shape[:-2]) > 1:
+            places.stride = buffer.nbytes // block.members
 
 
 def refuse(call: Operands) -> NoReturn:

@@ -196,6 +196,24 @@ class RowCode(Vectors):
 
         self.run(self.rows.rule.body, self._reader(stored, uniforms, others), write)
 
+    def step_elements(self, old: Any, new: Any, at: Any, uniforms: Any, grad: Any) -> None:
+        """The rule on `dim` elements of flat buffers from element `at` on, as if they were a row."""
+        assert self.rows.rule is not None
+
+        def elements(address: Any) -> Any:
+            return self.builder.gep(self._activation(address), [at])
+
+        buffers = range(len(self.rows.buffers))
+        before = [elements(self.builder.extract_value(old, i)) for i in buffers]
+        after = [elements(self.builder.extract_value(new, i)) for i in buffers]
+
+        def write(outputs: Sequence[tuple[int, Any]], span: Span) -> None:
+            for i, value in outputs:
+                self.store(after[i], span, value)
+
+        others = {"grad": lambda span: self.load(elements(grad), span)}
+        self.run(self.rows.rule.body, self._reader(before, uniforms, others), write)
+
 
 def _intrinsic(rows: RowFormat, method: Callable[..., Any], returns: Any, *parameters: Any) -> Any:
     @intrinsic
@@ -233,6 +251,7 @@ def row_ops(rows: RowFormat) -> Any:
         "prefetch_from": (void, word),
         "save": (void, buffers, word, buffers, word),
         "apply_rule": (void, buffers, word, row, row, word, word),
+        "step_elements": (void, buffers, buffers, word, row, word),
     }
     ops: Any = python_types.ModuleType("row_ops")
     for name, signature in signatures.items():
@@ -240,8 +259,24 @@ def row_ops(rows: RowFormat) -> Any:
     ops.clear_total = _intrinsic(rows, lambda code, at: code.fill(at, F64(0)), void, total)
     ops.addresses = _addresses(len(rows.buffers), "address")
     ops.log_addresses = _addresses(len(rows.buffers), "log")
+    ops.listed_addresses = _listed_addresses(len(rows.buffers))
     ops.real, ops.row_bytes = real, rows.dim * rows.compute_dtype.itemsize
     return ops
+
+
+def _listed_addresses(count: int) -> Any:
+    """An intrinsic that gives the `count` words at an address."""
+
+    @intrinsic
+    def addresses(_: Any, address: Any) -> Any:
+        result = types.UniTuple(types.int64, count)
+
+        def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
+
+        return result(types.int64), codegen
+
+    return addresses
 
 
 def _addresses(count: int, field: str) -> Any:

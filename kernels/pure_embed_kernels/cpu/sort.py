@@ -42,7 +42,8 @@ class UpdateArguments(NamedTuple):
     row_bytes: int  # of a gradient
     grads: int  # one tensor for all features, or 0
     grads_stride: int
-    grad_table: int  # or else the address of each feature's gradient, and then its number of elements
+    grad_addresses: int  # or else of each feature's gradient
+    grad_sizes: int  # their numbers of elements
     keys: int
     spare: int
     entries: int
@@ -57,15 +58,15 @@ class UpdateArguments(NamedTuple):
     logged_rows: int  # see `UndoLog`, or 0
     where: int
     where_stride: int
-    salts: int
+    tables: int  # their descriptors
     total_rows: int
 
 
 @inline
 def first_gradient(call: Call, own: UpdateArguments, sort: int, index: int, real_bytes: int) -> int:
     """The address of the gradient of a feature's first bag, for the first member."""
-    if own.grad_table:
-        return pointer(own.grad_table, int64)[index]
+    if own.grad_addresses:
+        return pointer(own.grad_addresses, int64)[index]
     if call.joined_bytes:
         return own.grads + packed.described(call, index, JOINED_COLUMN) * real_bytes
     return own.grads + packed.header(call, sort, index, OUTPUTS) * own.row_bytes
@@ -198,9 +199,9 @@ def _write_key(
 @inline
 def _is_sound(call: Call, own: UpdateArguments, dim: int) -> bool:
     fits = packed.headers_fit(call) and packed.offsets_fit(call)
-    if own.grad_table:
+    if own.grad_addresses:
         for index in range(call.features):
-            elements = pointer(own.grad_table, int64)[call.features + index]
+            elements = pointer(own.grad_sizes, int64)[index]
             fits &= packed.size(call, 0, index, OUTPUTS) * dim == elements
     return fits
 

@@ -7,16 +7,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..call.descriptors import salts_of
-from ..call.layout import Group
+from ..call.descriptors import table_descriptors
 from ..call.members import by_member
 from ..call.operands import Operands
 from ..call.rows import RowFormat
-from ..call.undo import UndoLog
+from ..call.undo import LateCount, UndoLog
 from ..memory import CPU, scratch
 from .apply import apply_rule
-from .arguments import words
-from .blocks import Sizes, Template, refuse, run_on_buffers, stride_in_bytes
+from .blocks import Template, point_at_buffers, refuse, stride_in_bytes
 from .launch import Kernel, kernel, thread_count
 from .lookup import SUM_BLOCK
 from .sort import BUCKETS, ENTRY_BYTES, UpdateArguments
@@ -28,16 +26,18 @@ _HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by
 class UpdateTemplate(Template):
     """Also knows how an update's scratch memory is divided. Its parts are offsets in bytes, after the sorted keys."""
 
-    def __init__(self, group: Group, sizes: Sizes) -> None:
-        super().__init__(group, sizes, UpdateArguments._fields)
+    def __init__(self, like: Operands, bags: int) -> None:
+        super().__init__(like, bags, UpdateArguments._fields)
+        group = like.group
         block = self.block
         block.row_bytes = group.rows.dim * group.rows.compute_dtype.itemsize
-        block.salts = salts_of(group, CPU).data_ptr()
+        block.new_counters_stride = 8 * like.counters.shape[-1]
+        block.tables = table_descriptors(group).on(CPU).data_ptr()
         block.total_rows = group.total_rows
         if group.has_max:
             block.joined_bytes = 0  # such gradients are laid end to end first
 
-        shares_ids = not sizes.members or max(sizes.ids_shape[0], sizes.weights_shape[0]) <= 1
+        shares_ids = not like.members or max(len(like.ids), len(like.weights)) <= 1
         block.sorts = 1 if shares_ids else block.members
         self.apply_threads = block.threads
         self.sort_threads = thread_count(block.sorts * block.length)
@@ -63,36 +63,28 @@ class CpuUpdate:
     """One group's update. It holds every tensor that its block points to, except the buffers."""
 
     logs_rows_once = True
+    late_count: LateCount | None = None
 
     def __init__(
         self, template: UpdateTemplate, rule: Kernel, call: Operands, where: Tensor | None, new_counters: Tensor
     ) -> None:
         self.template = template
         self.rule = rule
-        self.call = Operands(call.group, call.members, (), call.counters, call.hyper, call.ids, call.weights)
+        self.call = call
         self.lines = call.group.rows.lines
         self.capacity = 0
         self.block = block = template.filled(call)
-        self.memory = scratch(template.scratch_bytes)
-        block.keys = start = self.memory.data_ptr()
+        memory = scratch(template.scratch_bytes)
+        self.held: list[object] = [memory, new_counters]
+        block.keys = start = memory.data_ptr()
         block.spare = start + template.spare
         block.entries = start + template.entries
         block.histograms = start + template.histograms
         block.new_counters = new_counters.data_ptr()
-        block.new_counters_stride = 8 * new_counters.shape[-1]
         if where is not None:
             self.where = by_member(where, call.members)
             block.where = self.where.data_ptr()
             block.where_stride = stride_in_bytes(self.where, call.members)
-
-    def point_at_gradients(self, grads: Sequence[Tensor]) -> None:
-        """Either one for each feature, or one tensor for all: joined, or `end_to_end`."""
-        self.grads = list(map(Tensor.contiguous, grads))
-        if len(grads) == 1:
-            self.block.grads = self.grads[0].data_ptr()
-            self.block.grads_stride = stride_in_bytes(self.grads[0], self.call.members)
-            return
-        self.grad_table, self.block.grad_table = words([*map(Tensor.data_ptr, self.grads), *map(Tensor.numel, grads)])
 
     def sort(self, sort_kernel: Kernel) -> None:
         """Raises for bad ids and offsets."""
@@ -113,9 +105,11 @@ class CpuUpdate:
         if log is not None:
             block.log_rows = address = log.block.data_ptr()
             block.log_filled = ctypes.addressof(log.filled)
-            for places, start in zip(block.buffers, log.starts, strict=True):
-                places.log = address + start
-            block.logged_rows = 0 if log.logged_rows is None else log.logged_rows.data_ptr()
+            all_places = block.buffers
+            for index, start in enumerate(log.starts):
+                all_places[index].log = address + start
+            if log.logged_rows is not None:
+                block.logged_rows = log.logged_rows.data_ptr()
         self._run(self.rule, buffers)
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
@@ -124,10 +118,14 @@ class CpuUpdate:
 
     def _run(self, rule: Kernel, buffers: Sequence[Tensor]) -> None:
         block = self.block
-        is_lopsided = block.threads > 1 and _HOT_SHARE * block.threads * block.hot > block.members * block.length
+        point_at_buffers(block, buffers)
+        threads = block.threads
+        is_lopsided = threads > 1 and _HOT_SHARE * threads * block.hot > block.members * block.length
         if is_lopsided:
             block.block_sums = block.keys + self.template.block_sums
             block.only_hot_blocks = 1
-            run_on_buffers(rule, block, buffers, self.call.members)
+            block.claimed = 0
+            rule(block.status, threads)
             block.only_hot_blocks = 0
-        run_on_buffers(rule, block, buffers, self.call.members)
+        block.claimed = 0
+        rule(block.status, threads)

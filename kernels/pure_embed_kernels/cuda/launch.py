@@ -1,50 +1,95 @@
-"""Starts kernels on the device of their tensors, and chooses their tiles."""
+"""Starts kernels. Triton works out which compiled form a call needs only once, as that costs more than the launch."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-from typing import Any
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
+from torch import Tensor
 
-from ..call.layout import Group
-
-
-def launch(kernel: Any, programs: int, device: torch.device, dim: int, *args: Any, **constants: Any) -> None:
-    if programs:
-        warps = _warps(dim)  # told its true limit of registers, ptxas does not spill to stay under a rounder one
-        # Triton launches on the current device. Under its interpreter, tensors are on the CPU.
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            kernel[(programs,)](*args, **constants, num_warps=warps, maxnreg=min(255, 2048 // warps))
+_ALIGNMENT = 16  # bytes of the widest load
+# Limits on a thread's registers, tried in turn. With 64 a multiprocessor holds as many programs as it can.
+_REGISTER_LIMITS = (64, 96, 255)
+_REGISTERS_A_LANE = 2048  # for all the warps of a program
 
 
-def _warps(dim: int) -> int:
-    """One warp for each 128 columns, which gives each thread a 16-byte load of float32."""
-    return min(max(block_dim(dim) // 128, 1), 16)
+class DeviceKernel(NamedTuple):
+    function: Any
+    aligned: tuple[str, ...]  # the arguments on whose alignment its code depends
 
 
-def block_dim(dim: int) -> int:
-    return triton.next_power_of_2(dim)
+def device_kernel(*, aligned: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], DeviceKernel]:
+    """`triton.jit`, with code that depends on no value but those of the constants."""
+
+    def compiled(function: Callable[..., None]) -> DeviceKernel:
+        parameters = inspect.signature(function).parameters.values()
+        varying = [each.name for each in parameters if each.annotation is not tl.constexpr and each.name not in aligned]
+        return DeviceKernel(triton.jit(function, do_not_specialize=varying), aligned)
+
+    return compiled
 
 
-def rows_per_tile(dim: int, loads: int) -> int:
-    """Rows that a program has in flight if each thread makes `loads` loads, as wide as the width's alignment allows."""
-    return max(1, loads * math.gcd(dim, 4) * 32 * _warps(dim) // block_dim(dim))
+class Launcher:
+    """A kernel with its constants, for one device and the stream that is current when this is made."""
+
+    def __init__(self, kernel: DeviceKernel, device: torch.device, warps: int, **constants: object) -> None:
+        self.kernel = kernel
+        self.constants = constants
+        self.device = device.index  # None under Triton's interpreter, whose tensors are on the CPU
+        self.stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+        self.in_order = operator.itemgetter(*kernel.function.arg_names)
+        self.compiled: Any = None
+        # By default Triton's mathematical functions take subnormal numbers for zero, and the CPU's do not.
+        self.options: dict[str, Any] = {"num_warps": warps, "enable_reflect_ftz": False}
+
+    def __call__(self, programs: int, **arguments: Any) -> None:
+        """The kernel takes those of `arguments` that it names."""
+        if not programs:
+            return
+        arguments.update(self.constants)
+        in_order = self.in_order(arguments)
+        is_aligned = all(map(_is_aligned, map(arguments.__getitem__, self.kernel.aligned)))
+        if self.compiled is not None and is_aligned and torch.cuda.current_device() == self.device:
+            self.compiled[programs, 1, 1](*in_order, stream=self.stream)
+            return
+        if self.stream is None:
+            self.kernel.function[(programs,)](*in_order, **self.options)
+            return
+        with torch.cuda.device(self.device):
+            compiled = self._compile(in_order)
+            compiled[programs, 1, 1](*in_order, stream=self.stream)
+        if is_aligned:
+            self.compiled = compiled
+
+    def _compile(self, in_order: tuple[Any, ...]) -> Any:
+        """With the lowest limit on registers under which nothing spills."""
+        for limit in _REGISTER_LIMITS:
+            registers = min(limit, _REGISTERS_A_LANE // self.options["num_warps"])
+            compiled = self.kernel.function.warmup(*in_order, grid=(1,), maxnreg=registers, **self.options)
+            compiled[1, 1, 1]  # loads it, which is when its spills are counted
+            if not compiled.n_spills:
+                break
+        return compiled
 
 
-def loads_for(group: Group, most: int) -> int:
-    """Fewer than `most` for each feature that takes registers. `ptxas -v` shows no spills with these."""
-    rows = group.rows
-    return max(
-        1, most >> (rows.stored_dtype == torch.float64) + group.has_max + (rows.read is not None) + bool(rows.bits)
-    )
+def _is_aligned(argument: Tensor | int | tuple[Tensor | int, ...]) -> bool:
+    if isinstance(argument, tuple):
+        return all(map(_is_aligned, argument))
+    return (argument if isinstance(argument, int) else argument.data_ptr()) % _ALIGNMENT == 0
 
 
-def bag_tile(rows: int, bags: int, length: int) -> dict[str, Any]:
-    """`rows` as bags by ids. Ids come in powers of 4, so that few variants are ever compiled."""
-    ids = 1
-    while 4 * ids <= min(rows, length // max(bags, 1)):
-        ids *= 4
-    return {"BAGS": min(rows // ids, 128), "IDS": ids}
+@triton.jit
+def pointer_to(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Working memory comes as addresses within one block, since each tensor would cost the host microseconds."""
+    return address.to(tl.int64).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def aligned_pointer_to(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """For rows, which then load and store 16 bytes at a time. Every part of such a block is aligned so."""
+    return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(DTYPE)), 16)

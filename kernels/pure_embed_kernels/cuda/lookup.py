@@ -1,124 +1,213 @@
-"""Pooled lookup. A program takes a tile of bags by ids by columns."""
+"""Pooled lookup. A program takes some neighbouring bags, as a tile of bags by ids by columns."""
 
-import math
-
-import torch
 import triton
 import triton.language as tl
 
-from ..call.operands import Operands
-from . import packed, rule
-from .launch import bag_tile, block_dim, launch, loads_for, rows_per_tile
-from .packed import FIRST_ROW, MAX, OUTPUTS, POOLING, TABLE, described
+from . import ids, rule, stored
+from .ids import MAX, OUTPUTS, DeviceFeature, IdSource
+from .launch import device_kernel
 
 # Each lane adds this many terms, and then carries them over: longer float32 sums drift.
 _CARRY_EVERY = tl.constexpr(256)
 
 
-@triton.jit(do_not_specialize=packed.VARYING)
-def _pool_kernel(
-    ids_ptr: tl.tensor,
-    ids_stride: tl.tensor,
-    length: tl.tensor,
-    weights_ptr: tl.tensor,
-    weights_stride: tl.tensor,
-    weights_length: tl.tensor,
-    descriptors_ptr: tl.tensor,
-    features: tl.tensor,
-    bags: tl.tensor,
+@triton.jit
+def _feature_of_bag(source: IdSource, bag: tl.tensor, bags_each: tl.tensor) -> tl.tensor:
+    """Features mostly have as many bags as each other, and then the first guess is right."""
+    number = bag // bags_each
+    bags = ids.span_of(source, number, OUTPUTS, source.bags)
+    if (bag < bags.first) | (bag >= bags.first + bags.count):
+        number = ids.owner(source, OUTPUTS, bag)
+    return number
+
+
+@triton.jit
+def _rows_as_read(
     buffers: tl.tuple,
-    strides: tl.tuple,
+    first_rows: tl.tuple,
     uniforms_ptr: tl.tensor,
-    tables: tl.tensor,
+    value: tl.tensor,
+    usable: tl.tensor,
+    column: tl.tensor,
+    DIM: tl.constexpr,
+    WIDE: tl.constexpr,
+    BITS: tl.constexpr,
+    READ: tl.constexpr,
+) -> tl.tensor:
+    """Zeros where an id is not `usable`."""
+    real: tl.constexpr = uniforms_ptr.dtype.element_ty
+    lines: tl.tuple = ()
+    if BITS:
+        lines = (stored.dequantized(buffers[0], first_rows[0] + value, usable, column, DIM, BITS),)
+    else:
+        for i in tl.static_range(len(WIDE)):
+            line = stored.load_row(buffers[i], first_rows[i] + value, usable, column, DIM, WIDE[i])
+            lines = lines + (line.to(real),)  # noqa: RUF005  (Triton has no starred tuples)
+    rows = lines[0]
+    if READ is not None:
+        rows = tl.where(stored.by_row(usable), rule.run(READ, lines, uniforms_ptr, column < DIM)[0], 0.0)
+    return rows
+
+
+@triton.jit
+def _pooled(
+    source: IdSource,
+    feature: DeviceFeature,
+    bag: tl.tensor,
+    exists: tl.tensor,
+    buffers: tl.tuple,
+    first_rows: tl.tuple,
+    uniforms_ptr: tl.tensor,
+    column: tl.tensor,
+    DIM: tl.constexpr,
+    IDS: tl.constexpr,
+    WIDE: tl.constexpr,
+    BITS: tl.constexpr,
+    READ: tl.constexpr,
+    IS_MATRIX: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    DIVIDES: tl.constexpr,
+    HAS_MAX: tl.constexpr,
+    WINNERS: tl.constexpr,
+) -> tl.tensor:
+    real: tl.constexpr = uniforms_ptr.dtype.element_ty
+    BAGS: tl.constexpr = bag.shape[0]
+    BLOCK_DIM: tl.constexpr = column.shape[2]
+    lane = tl.arange(0, IDS)[None, :]
+    low, size = ids.ids_of_bag(source, feature, bag, exists, IS_MATRIX)
+
+    total = tl.zeros([BAGS, 1, BLOCK_DIM], real)
+    count = tl.zeros([BAGS, IDS], tl.int32)
+    peak = tl.full([BAGS, IDS, BLOCK_DIM], -float("inf"), real)
+    peak_at = tl.zeros([BAGS, IDS, BLOCK_DIM], tl.int32) + source.length
+    longest = tl.max(size)
+    done = 0
+    while done < longest:
+        partial = tl.zeros([BAGS, 1, BLOCK_DIM], real)
+        stop = tl.minimum(done + _CARRY_EVERY * IDS, longest)
+        while done < stop:
+            at = low + done + lane
+            present = done + lane < size
+            value = ids.read_ids(source, feature, bag, at, present, IS_MATRIX)
+            usable = present & ids.is_usable(feature, value)
+            rows = _rows_as_read(buffers, first_rows, uniforms_ptr, value, usable, column, DIM, WIDE, BITS, READ)
+            if HAS_MAX:
+                is_higher = (peak_at == source.length) | (rows > peak) | ((rows != rows) & (peak == peak))
+                wins = stored.by_row(usable) & is_higher
+                peak = tl.where(wins, rows, peak)
+                peak_at = tl.where(wins, stored.by_row(feature.ids.first + at), peak_at)
+            if WEIGHTED:
+                rows *= stored.by_row(ids.read_weights(source, feature, at, usable))
+            partial += tl.sum(rows, 1, keep_dims=True)
+            count += usable.to(tl.int32)
+            done += IDS
+        total += partial
+
+    used = stored.by_row(tl.sum(count, 1, keep_dims=True))
+    if DIVIDES:
+        total /= ids.divisor(feature, used.to(real))
+    if HAS_MAX:
+        top = rule.peak_along(peak, 1)
+        if WINNERS:
+            first = tl.min(tl.where((peak == top) | (peak != peak), peak_at, source.length), 1, keep_dims=True)
+            total = tl.where(feature.pooling == MAX, first, -1)
+        else:
+            total = tl.where((feature.pooling == MAX) & (used > 0), top, total)
+    return total
+
+
+@device_kernel(aligned=("buffers", "out_ptr"))
+def pool_kernel(
+    header_ptr: tl.tensor,
+    header_stride: tl.int64,
+    ids_ptr: tl.tensor,
+    ids_stride: tl.int64,
+    length: tl.int32,
+    feature_stride: tl.int64,
+    gap: tl.int64,
+    weights_ptr: tl.tensor,
+    weights_stride: tl.int64,
+    weights_length: tl.int32,
+    descriptors_ptr: tl.tensor,
+    features: tl.int32,
+    bags: tl.int32,
+    bags_a_program: tl.int32,
+    buffers: tl.tuple,
+    total_rows: tl.int64,
+    uniforms_ptr: tl.tensor,
+    tables: tl.int32,
     out_ptr: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BAGS: tl.constexpr,
     IDS: tl.constexpr,
     WIDE: tl.constexpr,
+    STACKED: tl.constexpr,  # for each buffer, whether each member has its own
     BITS: tl.constexpr,
     READ: tl.constexpr,
     UNIFORMS: tl.constexpr,
+    IS_MATRIX: tl.constexpr,
+    JOINED_WIDTH: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
     WEIGHTED: tl.constexpr,
+    DIVIDES: tl.constexpr,
     HAS_MAX: tl.constexpr,
-    WINNERS: tl.constexpr,
+    WINNERS: tl.constexpr,  # in place of rows, store the position of each maximum, and -1 for other poolings
 ) -> None:
-    tiles = tl.cdiv(bags, BAGS)
-    member = (tl.program_id(0) // tiles).to(tl.int64)
-    bag = (tl.program_id(0) % tiles * BAGS + tl.arange(0, BAGS))[:, None, None]
-    lane, column = tl.arange(0, IDS)[None, :, None], tl.arange(0, BLOCK_DIM)[None, None, :]
-    ids_ptr += member * ids_stride
-    weights_ptr += member * weights_stride
-    feature = packed.owner(ids_ptr, features, OUTPUTS, bag)
-    low, high = packed.bag_range(ids_ptr, length, descriptors_ptr, feature, bag, bag < bags)
-    first_row = described(descriptors_ptr, feature, FIRST_ROW)
-    uniforms_ptr += (member * tables + described(descriptors_ptr, feature, TABLE)) * UNIFORMS
-
-    total = tl.zeros([BAGS, 1, BLOCK_DIM], weights_ptr.dtype.element_ty)
-    count = tl.zeros([BAGS, IDS, 1], tl.int32)
-    peak = tl.full([BAGS, IDS, BLOCK_DIM], -float("inf"), total.dtype)
-    peak_at = tl.zeros([BAGS, IDS, BLOCK_DIM], tl.int32) + length
-    longest, done = tl.max(high - low), 0
-    while done < longest:
-        partial = tl.zeros([BAGS, IDS, BLOCK_DIM], total.dtype)
-        stop = tl.minimum(done + _CARRY_EVERY * IDS, longest)
-        while done < stop:
-            at = low + done + lane
-            value, usable, _ = packed.read_ids(ids_ptr, descriptors_ptr, feature, at, high)
-            if BITS:
-                stored = (
-                    packed.dequantized(buffers[0], member * strides[0] + first_row + value, usable, column, DIM, BITS),
-                )
-            else:
-                stored = packed.load_rows(buffers, strides, member, first_row + value, usable, column, DIM, WIDE)
-            row = stored[0].to(total.dtype)
-            if READ is not None:
-                row = tl.where(
-                    usable, rule.run(READ, packed.widened(stored, weights_ptr), uniforms_ptr, column < DIM)[0], 0.0
-                )
-            if HAS_MAX:
-                wins = usable & ((peak_at == length) | (row > peak) | ((row != row) & (peak == peak)))
-                peak, peak_at = tl.where(wins, row, peak), tl.where(wins, at, peak_at)
-            if WEIGHTED:
-                row *= packed.read_weights(ids_ptr, weights_ptr, weights_length, feature, at, usable)
-            partial += row
-            count += usable.to(tl.int32)
-            done += IDS
-        total += tl.sum(partial, 1, keep_dims=True)
-
-    size = tl.sum(count, 1, keep_dims=True).to(total.dtype)
-    result = total / packed.divisor(descriptors_ptr, feature, size)
-    if HAS_MAX:
-        is_max, top = described(descriptors_ptr, feature, POOLING) == MAX, rule.peak_along(peak, 1)
-        if WINNERS:
-            first = tl.min(tl.where((peak == top) | (peak != peak), peak_at, length), 1, keep_dims=True)
-            result = tl.where(is_max, first, -1)
+    programs = tl.cdiv(bags, bags_a_program)
+    member = (tl.program_id(0) // programs).to(tl.int64)
+    source = IdSource(
+        header_ptr=header_ptr + member * header_stride,
+        ids_ptr=ids_ptr + member * ids_stride,
+        length=length,
+        feature_stride=feature_stride,
+        gap=gap,
+        weights_ptr=weights_ptr + member * weights_stride,
+        weights_length=weights_length,
+        descriptors_ptr=descriptors_ptr,
+        features=features,
+        bags=bags,
+    )
+    column = tl.arange(0, BLOCK_DIM)[None, None, :]
+    bags_each = tl.cdiv(bags, features)
+    start = tl.program_id(0) % programs * bags_a_program
+    stop = tl.minimum(start + bags_a_program, bags)
+    # Joined bags are placed by their number alone, so that a bad header cannot send two to one place.
+    number = start // bags_each if JOINED_WIDTH else _feature_of_bag(source, start, bags_each)
+    while (start < stop) & (number < features):
+        feature = ids.read_feature(source, number)
+        first_bag = number * bags_each if JOINED_WIDTH else feature.bags.first
+        end = tl.minimum(first_bag + (bags_each if JOINED_WIDTH else feature.bags.count), stop)
+        output = start + tl.arange(0, BAGS)[:, None]
+        bag = output - first_bag
+        first_rows: tl.tuple = ()
+        for i in tl.static_range(len(WIDE)):
+            first_rows = first_rows + (feature.first_row + member * total_rows * STACKED[i],)  # noqa: RUF005
+        result = _pooled(
+            source=source,
+            feature=feature,
+            bag=bag,
+            exists=output < end,
+            buffers=buffers,
+            first_rows=first_rows,
+            uniforms_ptr=uniforms_ptr + (member * tables + feature.table) * UNIFORMS,
+            column=column,
+            DIM=DIM,
+            IDS=IDS,
+            WIDE=WIDE,
+            BITS=BITS,
+            READ=READ,
+            IS_MATRIX=IS_MATRIX,
+            WEIGHTED=WEIGHTED,
+            DIVIDES=DIVIDES,
+            HAS_MAX=HAS_MAX,
+            WINNERS=WINNERS,
+        )
+        if JOINED_WIDTH:
+            # The division changes nothing, but shows the compiler that wide stores are aligned.
+            place = (member * bags_each + bag) * JOINED_WIDTH + feature.joined_column // ALIGNMENT * ALIGNMENT
         else:
-            result = tl.where(is_max & (size > 0), top, result)
-    tl.store(out_ptr + (member * bags + bag) * DIM + column, result, mask=(bag < bags) & (column < DIM))
-
-
-def lookup(call: Operands, members: tuple[int, ...], out: torch.Tensor) -> None:
-    """Fills `out` with pooled rows or, if it is int32, with the position of each maximum (-1 for other poolings)."""
-    rows, bags = call.group.rows, out.shape[-2]
-    tile, uniforms = (
-        bag_tile(rows_per_tile(rows.dim, loads_for(call.group, 8)), bags, call.ids.shape[-1]),
-        rule.uniforms(rows.read, call, members),
-    )
-    wide = rows.wide if rows.read else rows.wide[:1]
-    launch(
-        *(_pool_kernel, math.prod(members) * triton.cdiv(bags, tile["BAGS"]), out.device, rows.dim),
-        *packed.id_arguments(call, members, bags),
-        *packed.buffer_arguments(call.buffers[: len(wide)], members),
-        *(uniforms, len(call.group.tables), out),
-        **tile,
-        DIM=rows.dim,
-        BLOCK_DIM=block_dim(rows.dim),
-        WIDE=wide,
-        BITS=rows.bits,
-        READ=rows.read and rule.constants(rows.read.body, rows.dim, len(wide)),
-        UNIFORMS=uniforms.shape[-1],
-        WEIGHTED=call.weights.shape[-1] > 0,
-        HAS_MAX=call.group.has_max,
-        WINNERS=out.dtype == torch.int32,
-    )
+            place = (member * bags + output) * DIM
+        tl.store(out_ptr + stored.by_row(place) + column, result, mask=stored.by_row(output < end) & (column < DIM))
+        start = tl.maximum(start, end)
+        number += 1

@@ -1,29 +1,26 @@
 """Inlines a `Program` in a kernel: its code is a compile-time constant, and the loop over it is unrolled.
 
-Values are tiles of three axes, with the columns last.
+Values are tiles with the columns last, or scalars.
 """
 
 import functools
-import math
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from .. import noise
 from ..call.counters import STEP
-from ..call.members import member_stride
-from ..call.operands import Operands
-from ..rules.program import Code, Program
-from .launch import launch
+from ..rules.program import Code
+from . import stored
+from .launch import device_kernel
 
 _STEP = tl.constexpr(STEP)
 _FIRST, _SECOND = tl.constexpr(noise.FIRST_MULTIPLIER), tl.constexpr(noise.SECOND_MULTIPLIER)
 _GOLDEN = tl.constexpr(noise.GOLDEN)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def constants(code: Code, dim: int, buffers: int) -> tuple[Any, ...]:
     """`code` flat, as Triton takes no nested constants: the counts of nodes and outputs, the nodes, the outputs.
 
@@ -99,10 +96,10 @@ def _apply(OP: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor, in_row: t
     elif OP == "where":
         result = tl.where(a != 0, b, c)
     elif OP == "sum":
-        result = tl.sum(tl.where(in_row, a, 0.0), 2, keep_dims=True)
+        result = tl.sum(tl.where(in_row, a, 0.0), len(in_row.shape) - 1, keep_dims=True)
     else:
         tl.static_assert(OP == "amax")
-        result = peak_along(tl.where(in_row, a, -float("inf")), 2)
+        result = peak_along(tl.where(in_row, a, -float("inf")), len(in_row.shape) - 1)
     return result
 
 
@@ -112,9 +109,9 @@ def run(CODE: tl.constexpr, inputs: tl.tuple, numbers_ptr: tl.tensor, in_row: tl
     values: tl.tuple = ()
     for i in tl.static_range(tl.constexpr(CODE[0])):
         if CODE[4 * i + 2] == "constant":
-            value = tl.full([1, 1, 1], CODE[4 * i + 3], numbers_ptr.dtype.element_ty)
+            value = tl.full([], CODE[4 * i + 3], numbers_ptr.dtype.element_ty)
         elif CODE[4 * i + 2] == "load":
-            value = tl.load(numbers_ptr + CODE[4 * i + 3])
+            value = stored.by_row(tl.load(numbers_ptr + CODE[4 * i + 3]))
         elif CODE[4 * i + 2] == "input":
             value = inputs[CODE[4 * i + 3]]
         else:
@@ -132,39 +129,60 @@ def run(CODE: tl.constexpr, inputs: tl.tuple, numbers_ptr: tl.tensor, in_row: tl
     return outputs
 
 
-@triton.jit(do_not_specialize=["hyper_stride", "counters_stride", "tables"])
-def _prelude_kernel(
+@triton.jit
+def write_uniforms(
     hyper_ptr: tl.tensor,
     hyper_stride: tl.tensor,
     counters_ptr: tl.tensor,
     counters_stride: tl.tensor,
     uniforms_ptr: tl.tensor,
+    members: tl.tensor,
     tables: tl.tensor,
+    BLOCK: tl.constexpr,
     HYPER_COUNT: tl.constexpr,
-    CODE: tl.constexpr,
+    PRELUDE: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64) + tl.zeros([1, 1, 1], tl.int64)
-    member, table = index // tables, index % tables
-    step = (tl.load(counters_ptr + member * counters_stride + _STEP) + 1).to(tl.float64)
-    outputs = run(CODE, (step,), hyper_ptr + member * hyper_stride + table * HYPER_COUNT, index >= 0)
-    for i in tl.static_range(tl.constexpr(CODE[1])):
-        tl.store(uniforms_ptr + index * CODE[1] + i, outputs[i].to(uniforms_ptr.dtype.element_ty))
+    """`[members, tables, uniforms]`: the numbers that a program works out once a table. All programs share the work."""
+    if PRELUDE[1] > 0:
+        count = members.to(tl.int64) * tables
+        first = tl.program_id(0).to(tl.int64) * BLOCK
+        while first < count:
+            index = first + tl.arange(0, BLOCK)
+            member = tl.minimum(index, count - 1) // tables
+            step = stored.by_row(tl.load(counters_ptr + member * counters_stride + _STEP) + 1).to(tl.float64)
+            numbers_ptr = hyper_ptr + member * hyper_stride + index % tables * HYPER_COUNT
+            outputs = run(PRELUDE, (step,), numbers_ptr, tl.full([1, 1], True, tl.int1))
+            for i in tl.static_range(tl.constexpr(PRELUDE[1])):
+                value = outputs[i].to(uniforms_ptr.dtype.element_ty)
+                tl.store(uniforms_ptr + stored.by_row(index) * PRELUDE[1] + i, value, mask=stored.by_row(index < count))
+            first += tl.num_programs(0).to(tl.int64) * BLOCK
 
 
-def uniforms(program: Program | None, call: Operands, members: tuple[int, ...]) -> torch.Tensor:
-    """`[members, tables, uniforms]`."""
-    group, device = call.group, call.hyper.device
-    shape = (math.prod(members), len(group.tables), len(program.prelude.outputs) if program else 0)
-    result = torch.empty(shape, dtype=group.rows.compute_dtype, device=device)
-    if program and result.numel():
-        launch(
-            *(_prelude_kernel, shape[0] * shape[1], device, 1),
-            *(call.hyper, member_stride(call.hyper, members), call.counters, member_stride(call.counters, members)),
-            *(result, shape[1]),
-            HYPER_COUNT=group.hyper_count,
-            CODE=constants(program.prelude, 1, 0),
-        )
-    return result
+@device_kernel()
+def uniforms_kernel(
+    hyper_ptr: tl.tensor,
+    hyper_stride: tl.int64,
+    counters_ptr: tl.tensor,
+    counters_stride: tl.int64,
+    uniforms_ptr: tl.tensor,
+    members: tl.int32,
+    tables: tl.int32,
+    BLOCK: tl.constexpr,
+    HYPER_COUNT: tl.constexpr,
+    PRELUDE: tl.constexpr,
+) -> None:
+    write_uniforms(
+        hyper_ptr=hyper_ptr,
+        hyper_stride=hyper_stride,
+        counters_ptr=counters_ptr,
+        counters_stride=counters_stride,
+        uniforms_ptr=uniforms_ptr,
+        members=members,
+        tables=tables,
+        BLOCK=BLOCK,
+        HYPER_COUNT=HYPER_COUNT,
+        PRELUDE=PRELUDE,
+    )
 
 
 @triton.jit

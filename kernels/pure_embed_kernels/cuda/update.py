@@ -1,315 +1,207 @@
-"""The fused backward pass and optimizer. A program takes a tile of runs, a run being every use of one row.
+"""Launches an update: the keys, torch's sort and the runs, and then, once the buffers are at hand, the rule."""
 
-The sorted keys are cut into blocks at fixed places. Blocks that one hot row fills are summed beforehand, in
-parallel, and the row's owner adds those sums in order. No gradient is added atomically, so results repeat.
-"""
+from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from ..call.counters import SEED, STEP
-from ..call.descriptors import descriptors_of, salts_of
+from ..call.descriptors import table_descriptors
 from ..call.members import by_member, member_stride
-from ..call.operands import Operands, end_to_end
-from ..call.rows import FROZEN, RowFormat
-from ..call.undo import UndoLog
-from . import packed, rule
-from .launch import block_dim, launch, loads_for, rows_per_tile
-from .lookup import lookup
-from .packed import FIRST_ROW, TABLE, described
-from .sort import sort_ids
+from ..call.operands import Operands, bags_in, end_to_end
+from ..call.rows import RowFormat
+from ..call.undo import LateCount, UndoLog
+from ..memory import device_constant, refuse_capture, scratch
+from . import tiles
+from .arguments import Arguments, IdArguments, working_memory
+from .keys import KEYS_A_PROGRAM
+from .launchers import Launchers
+from .pooling import CudaLookup
+from .runs import SORTED_A_PROGRAM
+from .tally import Tally
 
-_BLOCK = tl.constexpr(128)
-_STEP, _SEED, _FROZEN = tl.constexpr(STEP), tl.constexpr(SEED), tl.constexpr(FROZEN)
-_VARYING = [*packed.VARYING, "sort_stride", "grads_stride", "total_rows", "runs", "where_stride", "hyper_stride"]
-
-
-@triton.jit
-def _sum_grads(
-    sources: tl.tuple,
-    low: tl.tensor,
-    high: tl.tensor,
-    column: tl.tensor,
-    DIM: tl.constexpr,
-    IDS: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-    HAS_MAX: tl.constexpr,
-) -> Any:
-    """For each range of sorted keys, the sum of their gradients."""
-    order_ptr, bag_at_ptr, weight_at_ptr, bag_scale_ptr, grads_ptr, winners_ptr = sources
-    total = tl.zeros([low.shape[0], IDS, column.shape[2]], grads_ptr.dtype.element_ty)
-    longest, done = tl.max(high - low), 0
-    while done < longest:
-        at = low + done + tl.arange(0, IDS)[None, :, None]
-        position = tl.load(order_ptr + at, mask=at < high, other=0)
-        bag = tl.load(bag_at_ptr + position, mask=at < high, other=0).to(tl.int64)
-        scale = tl.load(bag_scale_ptr + bag, mask=at < high, other=0.0)
-        if WEIGHTED:
-            scale *= tl.load(weight_at_ptr + position, mask=at < high, other=0.0)
-        mask = (at < high) & (column < DIM)
-        grad = tl.load(grads_ptr + bag * DIM + column, mask=mask, other=0.0)
-        if HAS_MAX:
-            winner = tl.load(winners_ptr + bag * DIM + column, mask=mask, other=-1)
-            grad = tl.where((winner < 0) | (winner == position), grad, 0.0)
-        total += grad * scale
-        done += IDS
-    return tl.sum(total, 1, keep_dims=True)
+_MOST_PLACES = 2**31 - 2**20  # kernels count sorted keys in 32 bits, and look a tile ahead
+# Enough to fill an H100 eight times over. More would mostly find no run left, where ids repeat.
+_MOST_APPLY_PROGRAMS = 1 << 15
+# torch's allocator gives a loop's gradients the same few addresses again and again.
+_GRADIENT_TABLES_KEPT = 8
 
 
-@triton.jit
-def _sources_of(
-    sources: tl.tuple,
-    member: tl.tensor,
-    sort: tl.tensor,
-    length: tl.tensor,
-    bags: tl.tensor,
-    grads_stride: tl.tensor,
-    DIM: tl.constexpr,
-) -> Any:
-    order_ptr, bag_at_ptr, weight_at_ptr, bag_scale_ptr, grads_ptr, winners_ptr = sources
-    return (
-        order_ptr + sort * length,
-        bag_at_ptr + sort * length,
-        weight_at_ptr + sort * length,
-        bag_scale_ptr + sort * bags,
-        grads_ptr + member * grads_stride * DIM,
-        winners_ptr + member * bags * DIM,
-    )
+class _Gradients:
+    """Tells kernels where each feature's gradient lies, as an offset from one of them. So none is copied."""
+
+    def __init__(self, like: Operands, grads: Sequence[Tensor], alignment: int) -> None:
+        group = like.group
+        self.alignment = alignment
+        self.unit = alignment * group.rows.compute_dtype.itemsize
+        self.step = (group.joined_width or group.rows.dim) // alignment
+        if group.joined_width:
+            self.rows = [grads[0].shape[-2]] * len(group.features)
+            self.adjoining = tuple(feature.joined_column // alignment for feature in group.features)
+        else:
+            self.rows = [grad.shape[-2] for grad in grads]
+            self.adjoining = tuple(self.step * row for row in itertools.accumulate(self.rows[:-1], initial=0))
+        self.base = next((index for index, rows in enumerate(self.rows) if rows), 0)  # an empty one has no address
+        self.table = functools.lru_cache(_GRADIENT_TABLES_KEPT)(functools.partial(_table, self.rows, like.ids.device))
+        self.table_of_one_tensor = functools.cache(functools.partial(self.table, self.adjoining, 0, 1))
+
+    def located(self, call: Operands, grads: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The tensor that offsets count from, and each feature's offset and number of rows."""
+        if len(grads) > 1 and not call.members:
+            addresses = tuple(map(Tensor.data_ptr, grads))
+            table = self.table(addresses, addresses[self.base], self.unit)
+            if table is not None:
+                return grads[self.base], table
+        whole = grads[0] if len(grads) == 1 and not call.members else end_to_end(grads, call.members)
+        table = self.table_of_one_tensor()
+        assert table is not None
+        return whole, table
 
 
-@triton.jit(do_not_specialize=_VARYING)
-def _hot_blocks_kernel(
-    keys_ptr: tl.tensor,
-    sources: tl.tuple,
-    sort_stride: tl.tensor,
-    length: tl.tensor,
-    bags: tl.tensor,
-    grads_stride: tl.tensor,
-    total_rows: tl.tensor,
-    sums_ptr: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    IDS: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-    HAS_MAX: tl.constexpr,
-) -> None:
-    blocks = length // _BLOCK
-    tiles = tl.cdiv(blocks, BLOCKS)
-    member = (tl.program_id(0) // tiles).to(tl.int64)
-    block = (tl.program_id(0) % tiles * BLOCKS + tl.arange(0, BLOCKS))[:, None, None]
-    column, sort = tl.arange(0, BLOCK_DIM)[None, None, :], member * sort_stride
-    first_ptr = keys_ptr + sort * length + block * _BLOCK
-    key = tl.load(first_ptr, mask=block < blocks, other=0)
-    hot = (
-        (block < blocks) & (key < total_rows) & (key == tl.load(first_ptr + (_BLOCK - 1), mask=block < blocks, other=0))
-    )
-    mine = _sources_of(sources, member, sort, length, bags, grads_stride, DIM)
-    total = _sum_grads(mine, block * _BLOCK, (block + hot.to(tl.int32)) * _BLOCK, column, DIM, IDS, WEIGHTED, HAS_MAX)
-    tl.store(sums_ptr + (member * blocks + block) * DIM + column, total, mask=hot & (column < DIM))
+def _table(rows: list[int], device: torch.device, starts: tuple[int, ...], base: int, unit: int) -> Tensor | None:
+    """None if some gradient is not a whole number of units from the base."""
+    distances = [start - base if count else 0 for start, count in zip(starts, rows, strict=True)]
+    if any(distance % unit for distance in distances):
+        return None
+    return device_constant([(distance // unit, count) for distance, count in zip(distances, rows, strict=True)], device)
 
 
-@triton.jit
-def _sum_blocks(
-    sums_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, column: tl.tensor, DIM: tl.constexpr, IDS: tl.constexpr
-) -> Any:
-    total = tl.zeros([low.shape[0], 1, column.shape[2]], tl.float64)
-    longest, done = tl.max(high - low), 0
-    while done < longest:
-        block = (low + done + tl.arange(0, IDS)[None, :, None]).to(tl.int64)
-        sums = tl.load(sums_ptr + block * DIM + column, mask=(block < high) & (column < DIM), other=0.0)
-        total += tl.sum(sums, 1, keep_dims=True).to(tl.float64)
-        done += IDS
-    return total.to(sums_ptr.dtype.element_ty)
+class CudaUpdater:
+    """Bound to a kind of call."""
 
+    def __init__(self, launchers: Launchers, like: Operands, grads: Sequence[Tensor]) -> None:
+        group, members = like.group, like.members
+        self.launchers = launchers
+        self.bags = bags_in(group, grads)
+        self.ids = IdArguments(like, self.bags)
+        self.gradients = _Gradients(like, grads, launchers.alignment)
+        self.find_winners = CudaLookup(launchers, like, self.bags, winners=True) if group.has_max else None
+        self.members = math.prod(members)
+        shares_ids = not members or max(len(like.ids), len(like.weights)) <= 1
+        self.sorts = 1 if shares_ids else self.members
+        self.copies = self.members if shares_ids else 1
+        self.key_dtype = torch.int32 if self.sorts * group.total_rows < 2**31 else torch.int64
+        self.runs_in_a_tile = tiles.runs_in_a_tile(group.rows)
+        self.memory_layout = (-1, -1), *working_memory(like, 0, self.bags, self.sorts)
+        self.fixed: Arguments = {
+            "sorts": self.sorts,
+            "copies": self.copies,
+            "tables": len(group.tables),
+            "tables_ptr": table_descriptors(group).on(launchers.device),
+            "total_rows": group.total_rows,
+            "hyper_stride": member_stride(like.hyper, members),
+            "counters_stride": member_stride(like.counters, members),
+            "new_counters_stride": like.counters.shape[-1],
+            "grad_step": self.gradients.step,
+        }
 
-@triton.jit
-def _narrowed(value: tl.tensor, like_ptr: tl.tensor) -> Any:
-    """Rounded to nearest. For bfloat16 that is done on the bits, because Triton's interpreter truncates."""
-    if like_ptr.dtype.element_ty == tl.bfloat16:
-        bits = value.to(tl.uint32, bitcast=True)
-        nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
-        value = tl.where(value != value, float("nan"), nearest)
-    return value.to(like_ptr.dtype.element_ty)
-
-
-@triton.jit(do_not_specialize=[*_VARYING, "counters_stride"])
-def _apply_kernel(
-    keys_ptr: tl.tensor,
-    sources: tl.tuple,
-    sort_stride: tl.tensor,
-    length: tl.tensor,
-    bags: tl.tensor,
-    grads_stride: tl.tensor,
-    total_rows: tl.tensor,
-    sums_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    runs: tl.tensor,
-    bag_feature_ptr: tl.tensor,
-    descriptors_ptr: tl.tensor,
-    tables: tl.tensor,
-    uniforms_ptr: tl.tensor,
-    hyper_ptr: tl.tensor,
-    hyper_stride: tl.tensor,
-    counters_ptr: tl.tensor,
-    counters_stride: tl.tensor,
-    salts_ptr: tl.tensor,
-    where_ptr: tl.tensor,
-    where_stride: tl.tensor,
-    buffers: tl.tuple,
-    strides: tl.tuple,
-    log_rows_ptr: tl.tensor,
-    logs: tl.tuple,
-    DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    RUNS: tl.constexpr,
-    IDS: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-    HAS_MAX: tl.constexpr,
-    WIDE: tl.constexpr,
-    RULE: tl.constexpr,
-    UNIFORMS: tl.constexpr,
-    HYPER_COUNT: tl.constexpr,
-    BY_POSITION: tl.constexpr,
-) -> None:
-    tiles = tl.cdiv(runs, RUNS)
-    member = (tl.program_id(0) // tiles).to(tl.int64)
-    run = (tl.program_id(0) % tiles * RUNS + tl.arange(0, RUNS))[:, None, None]
-    column, sort = tl.arange(0, BLOCK_DIM)[None, None, :], member * sort_stride
-    low = tl.load(starts_ptr + sort * (runs + 1) + run, mask=run < runs, other=length)
-    row = tl.load(keys_ptr + sort * length + low, mask=low < length, other=total_rows).to(tl.int64)
-    active = row < total_rows
-    if where_ptr is not None:
-        active &= tl.load(where_ptr + member * where_stride) != 0
-    if tl.max(active.to(tl.int32)) > 0:
-        mine = _sources_of(sources, member, sort, length, bags, grads_stride, DIM)
-        position = tl.load(mine[0] + low, mask=active, other=0)
-        bag = tl.load(mine[1] + position, mask=active, other=0)
-        feature = tl.load(bag_feature_ptr + sort * bags + bag, mask=active, other=0)
-        table = described(descriptors_ptr, feature, TABLE)
-        active &= tl.load(hyper_ptr + member * hyper_stride + table * HYPER_COUNT + _FROZEN) == 0
-        high = tl.where(active, tl.load(starts_ptr + sort * (runs + 1) + run + 1, mask=active, other=0), low)
-        target = position if BY_POSITION else row
-        stored = packed.load_rows(buffers, strides, member, target, active, column, DIM, WIDE)
-
-        first_block, end_block = (low + _BLOCK - 1) // _BLOCK, high // _BLOCK
-        hot = first_block < end_block
-        grad = _sum_grads(mine, low, tl.where(hot, first_block * _BLOCK, high), column, DIM, IDS, WEIGHTED, HAS_MAX)
-        if tl.max(hot.to(tl.int32)) > 0:
-            grad += _sum_blocks(sums_ptr + member * (length // _BLOCK) * DIM, first_block, end_block, column, DIM, IDS)
-            grad += _sum_grads(mine, tl.where(hot, end_block * _BLOCK, high), high, column, DIM, IDS, WEIGHTED, HAS_MAX)
-
-        # The compiler drops the noise unless the rule reads it.
-        seed = tl.load(counters_ptr + member * counters_stride + _SEED)
-        step = tl.load(counters_ptr + member * counters_stride + _STEP) + 1
-        zero = tl.zeros([1, 1, 1], tl.uint32)
-        key = rule.absorb(
-            rule.absorb(rule.absorb(rule.absorb(zero, seed >> 32), seed), step), tl.load(salts_ptr + 2 * table)
+    def __call__(
+        self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor
+    ) -> CudaUpdate:
+        device = self.launchers.device
+        refuse_capture(device)
+        arguments = self.ids.of(call)
+        places = self.sorts * arguments["length"]
+        if max(places, self.sorts * self.bags) > _MOST_PLACES:
+            raise ValueError(
+                f"The members of this stack have {places:,} ids and offsets for table {call.group.tables[0].name!r} "
+                f"and those like it, but an update on CUDA takes at most {_MOST_PLACES:,}, and as many bags."
+            )
+        tally = Tally(device)
+        base, grad_table = self.gradients.located(call, grads)
+        memory = self._add_working_memory(call, arguments)
+        winners = self._winners(call)
+        arguments.update(
+            self.fixed,
+            hyper_ptr=call.hyper,
+            counters_ptr=call.counters,
+            new_counters_ptr=new_counters,
+            grads_ptr=base,
+            grads_stride=member_stride(base, call.members) // self.launchers.alignment,
+            grad_table_ptr=grad_table,
+            keys_ptr=torch.empty(places, dtype=self.key_dtype, device=device),
+            tally_ptr=tally.numbers,
+            winners=0 if winners is None else winners.data_ptr(),
         )
-        local_row = row - described(descriptors_ptr, feature, FIRST_ROW)
-        key = rule.absorb(key, tl.load(salts_ptr + 2 * table + 1) + local_row)
-        noise = (rule.mix(key ^ rule.absorb(zero, column)) >> 8).to(grad.dtype) * 2.0**-24
-        inputs = packed.widened(stored, sums_ptr) + (grad, (high - low).to(grad.dtype), noise)  # noqa: RUF005
-        results = rule.run(RULE, inputs, uniforms_ptr + (member * tables + table) * UNIFORMS, column < DIM)
+        self._find_runs(call, arguments)
+        return CudaUpdate(self, call, arguments, where, tally, held=(memory, grads, winners))
 
-        if BY_POSITION:
-            tl.store(log_rows_ptr + member * length + position, local_row, mask=active)
-        elif log_rows_ptr is not None:
-            tl.store(log_rows_ptr + member * runs + run, member * total_rows + row, mask=active)
-            for i in tl.static_range(len(WIDE)):
-                saved_ptr, saved_mask = packed.row_pointers(logs[i], member * runs + run, active, column, DIM, WIDE[i])
-                tl.store(saved_ptr, stored[i], mask=saved_mask)
-        # Several warps read a row's one-column slot, and one of them writes it.
-        tl.debug_barrier()
-        for i in tl.static_range(len(WIDE)):
-            pointers, mask = packed.row_pointers(buffers[i], member * strides[i] + target, active, column, DIM, WIDE[i])
-            tl.store(pointers, _narrowed(results[i], buffers[i]), mask=mask)
+    def _add_working_memory(self, call: Operands, arguments: Arguments) -> Tensor:
+        lengths, offsets, size = self.memory_layout
+        if lengths != (arguments["length"], arguments["weights_length"]):
+            offsets, size = working_memory(call, arguments["length"], self.bags, self.sorts)
+            self.memory_layout = (arguments["length"], arguments["weights_length"]), offsets, size
+        memory = scratch(size, self.launchers.device)
+        arguments.update(zip(offsets._fields, map(memory.data_ptr().__add__, offsets), strict=True))
+        return memory
+
+    def _winners(self, call: Operands) -> Tensor | None:
+        if self.find_winners is None:
+            return None
+        winners = call.ids.new_empty((self.members, self.bags, call.group.rows.dim), dtype=torch.int32)
+        self.find_winners(call, winners)
+        return winners
+
+    def _find_runs(self, call: Operands, arguments: Arguments) -> None:
+        launchers = self.launchers
+        length = arguments["length"]
+        weighted = arguments["weights_length"] > 0
+        keys = launchers.keys(key_dtype=self.key_dtype, weighted=weighted)
+        keys(self.sorts * tiles.divided_up(length, KEYS_A_PROGRAM), **arguments)
+        if call.group.divides and self.bags:
+            tile = tiles.bag_tile(KEYS_A_PROGRAM, length // self.bags)
+            launchers.scales(tile=tile)(self.sorts * tiles.divided_up(self.bags, tile.bags), **arguments)
+        arguments["keys_ptr"], arguments["order_ptr"] = arguments["keys_ptr"].sort(stable=True)
+        runs = launchers.runs(key_dtype=self.key_dtype, weighted=weighted)
+        runs(self.copies * tiles.divided_up(self.sorts * length, SORTED_A_PROGRAM), **arguments)
 
 
 class CudaUpdate:
-    """One group's update. Making it sorts the ids and writes nothing but the faults in `counters`."""
+    """One group's update. `held` has the tensors that `arguments` names only by address."""
+
+    logs_rows_once = False
 
     def __init__(
-        self, call: Operands, members: tuple[int, ...], grads: Sequence[Tensor], where: Tensor | None, counters: Tensor
+        self, bound: CudaUpdater, call: Operands, arguments: Arguments, where: Tensor | None, tally: Tally, held: object
     ) -> None:
-        group, count, length = call.group, math.prod(members), call.ids.shape[-1]
-        dim, grad = group.rows.dim, end_to_end(grads, members)
-        bags = grad.shape[-2]
-        winners = grad.new_empty((count, bags if group.has_max else 0, dim), dtype=torch.int32)
-        if group.has_max:
-            lookup(call, members, winners)
-        # The buffers are left out: holding them would keep the caller from taking them over.
-        self.call, self.members = call._replace(buffers=()), members
-        self.where = None if where is None else by_member(where, members)
-        self.sorted = ids = sort_ids(call, members, bags, counters)
-        self.runs = ids.starts.shape[-1] - 1
-        self.capacity = count * self.runs
-        self.lines = group.rows.lines
-        self.logs_rows_once = False
-        blocks = length // _BLOCK.value
-        self.summing = (
-            *(ids.keys, (ids.order, ids.bag_at, ids.weight_at, ids.bag_scale, grad, winners), int(len(ids.keys) > 1)),
-            *(
-                length,
-                bags,
-                member_stride(grad, members) // dim,
-                group.total_rows,
-                grad.new_empty((count, blocks, dim)),
-            ),
-        )
-        self.options: dict[str, Any] = {
-            "DIM": dim,
-            "BLOCK_DIM": block_dim(dim),
-            "WEIGHTED": call.weights.shape[-1] > 0,
-            "HAS_MAX": group.has_max,
-        }
-        in_flight = rows_per_tile(dim, loads_for(group, 8))
-        lanes = min(in_flight, _BLOCK.value)
-        tile = in_flight // lanes
-        programs = count * triton.cdiv(blocks, tile)
-        launch(_hot_blocks_kernel, programs, grad.device, dim, *self.summing, **self.options, BLOCKS=tile, IDS=lanes)
+        self.bound = bound
+        self.arguments = arguments
+        self.held = held
+        self.is_stacked = bool(call.members)
+        self.has_where = where is not None
+        self.lines = call.group.rows.lines
+        self.most_runs = bound.sorts * min(arguments["length"], call.group.total_rows)
+        self.capacity = bound.copies * self.most_runs
+        self.late_count: LateCount | None = tally
+        where = tally.numbers if where is None else by_member(where, call.members)  # any pointer stands in for none
+        arguments["where_ptr"] = where
+        arguments["where_stride"] = member_stride(where, call.members) if self.has_where else 0
+        arguments["notice"] = tally.address
+        arguments["notice_tag"] = tally.tag
 
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
-        """Updates `buffers`, which are contiguous with one copy for each member, in place."""
-        saved = None if log is None else tuple(log.saved(i) for i in range(len(buffers)))
-        self._run(self.call.group.rows, buffers, None if log is None else log.blank_rows(), saved, by_position=False)
+        if log is None:
+            self._run(None, buffers, log_rows=0, logs=())
+            return
+        address = log.block.data_ptr()
+        self._run(None, buffers, log_rows=address, logs=tuple(map(address.__add__, log.starts)))
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
-        self._run(summary, [sums], rows, None, by_position=True)
+        assert summary.rule is not None and not summary.rule.prelude.outputs  # the uniforms are the rule's
+        self._run(summary, [sums], log_rows=rows.data_ptr(), logs=())
 
-    def _run(self, rows: RowFormat, buffers: Sequence[Tensor], numbers: Any, saved: Any, *, by_position: bool) -> None:
-        group, members, _, counters, hyper, ids, _ = self.call
-        uniforms, device = rule.uniforms(rows.rule, self.call, members), ids.device
-        assert rows.rule is not None
-        # Just enough rows that each thread loads 16 bytes of them. The registers left go to their gradients.
-        tile = min(rows_per_tile(rows.dim, 2 if rows.stored_dtype.itemsize == 2 else 1), 32)
-        lanes = max(rows_per_tile(rows.dim, loads_for(group, 4)) // tile, 1)
-        launch(
-            *(_apply_kernel, math.prod(members) * triton.cdiv(self.runs, tile), device, rows.dim),
-            *(*self.summing, self.sorted.starts, self.runs, self.sorted.bag_feature),
-            *(descriptors_of(group, device), len(group.tables), uniforms),
-            *(
-                hyper,
-                member_stride(hyper, members),
-                counters,
-                member_stride(counters, members),
-                salts_of(group, device),
-            ),
-            *((None, 0) if self.where is None else (self.where, member_stride(self.where, members))),
-            *packed.buffer_arguments(buffers, members),
-            *(numbers, saved),
-            **self.options,
-            RUNS=tile,
-            IDS=lanes,
-            WIDE=rows.wide,
-            RULE=rule.constants(rows.rule.body, rows.dim, len(buffers)),
-            UNIFORMS=uniforms.shape[-1],
-            HYPER_COUNT=group.hyper_count,
-            BY_POSITION=by_position,
+    def _run(self, summary: RowFormat | None, buffers: Sequence[Tensor], log_rows: int, logs: tuple[int, ...]) -> None:
+        bound = self.bound
+        apply = bound.launchers.apply(
+            summary=summary,
+            weighted=self.arguments["weights_length"] > 0,
+            stacked=self.is_stacked,
+            has_where=self.has_where,
+            has_log=bool(logs),
         )
+        programs = min(tiles.divided_up(self.most_runs, bound.runs_in_a_tile), _MOST_APPLY_PROGRAMS)
+        apply(bound.copies * programs, **self.arguments, buffers=tuple(buffers), log_rows=log_rows, logs=logs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..call.counters import BAD_IDS, BAD_OFFSETS
-from ..call.descriptors import FIRST_ROW, PADDED, PADDING_ID, POOLING, ROWS, UNPOOLED, descriptors_of
+from ..call.descriptors import FIRST_ROW, PADDED, PADDING_ID, POOLING, ROWS, UNPOOLED, feature_descriptors
 from ..call.header import HEADER_WIDTH, OFFSETS, OUTPUTS, VALUES, WEIGHTS, header_length, read_header, split_by_header
 from ..call.layout import Group
 
@@ -30,7 +30,7 @@ def locate(group: Group, ids: Tensor) -> Located:
     """Decode `[members, length]` packed ids."""
     features, length = len(group.features), ids.shape[-1]
     header = ids[:, : header_length(features)].unflatten(-1, (-1, HEADER_WIDTH))
-    descriptors = descriptors_of(group, ids.device)
+    descriptors = feature_descriptors(group).on(ids.device)
     position = torch.arange(length, device=ids.device).expand_as(ids).contiguous()
 
     def owner(column: int) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..call.backend import BoundLookup, BoundUpdate
 from ..call.layout import Group
 from ..call.operands import Operands
 from .lookup import lookup
@@ -14,20 +15,18 @@ from .update import ShardedUpdate
 
 
 class ShardedBackend:
-    """It holds nothing: the kernels are bound to the local groups that `delivery` derives."""
+    """It binds nothing: what arrives from other ranks has new sizes in every call."""
 
     def __init__(self, group: Group, device: torch.device) -> None:
         pass
 
-    def lookup(self, call: Operands, out: Tensor) -> None:
-        _refuse_stacks(call)
-        lookup(call, out)
+    def bind_lookup(self, like: Operands, bags: int) -> BoundLookup:
+        _refuse_stacks(like)
+        return lookup
 
-    def prepare_update(
-        self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor
-    ) -> ShardedUpdate:
-        _refuse_stacks(call)
-        return ShardedUpdate(call, grads, where, new_counters)
+    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> BoundUpdate:
+        _refuse_stacks(like)
+        return ShardedUpdate
 
 
 def _refuse_stacks(call: Operands) -> None:

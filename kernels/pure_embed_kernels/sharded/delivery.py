@@ -6,6 +6,7 @@ all of them, before anything is written, and none is left waiting.
 
 from __future__ import annotations
 
+import dataclasses
 import zlib
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import collectives
+from ..call.checks import check_size
 from ..call.counters import BAD_OFFSETS
 from ..call.header import (
     HEADER_WIDTH,
@@ -135,6 +137,7 @@ def _agree(call: Operands, notices: Tensor, error: Exception | None, updating: b
 
 
 def deliver(call: Operands, updating: bool, where: bool = True) -> Delivery:
+    check_size(call)
     group, sharding = call.group, call.group.sharding
     parts = split_by_header(read_header(call.ids, len(group.features)), call.ids, call.weights)
     assert sharding is not None
@@ -178,7 +181,8 @@ def deliver(call: Operands, updating: bool, where: bool = True) -> Delivery:
         sizes = [FeatureSizes(*each) for each in told.flatten(0, 1)[at, :HEADER_WIDTH].tolist()]
         header = device_constant(write_header(sizes), ids.device)
         packed = [header, *(arrived[2 * i] for i in at), *(arrived[2 * i + 1] for i in at)]
-        local = call._replace(
+        local = dataclasses.replace(
+            call,
             group=local_group,
             ids=joined_flat(packed, sum(map(len, packed)), ids.dtype),
             weights=torch.cat([factors[i] for i in at]),

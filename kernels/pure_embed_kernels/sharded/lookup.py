@@ -37,7 +37,7 @@ def fetch(call: Operands) -> list[tuple[Route, dict[int, Tensor]]]:
     if local and reads_whole_rows(local):
         pooled = step.lookup(local, located(local), len(pooled))
     elif local:
-        device_backend(local.group, pooled.device).lookup(local, pooled)
+        device_backend(local.group, pooled.device).bind_lookup(local, len(pooled))(local, pooled)
 
     widths = [len(sharding.columns(call.group.rows.dim, rank)) for rank in ranks]
     sizes = [[route.messages[r].outputs * widths[r] if r in route.messages else 0 for route in routes] for r in ranks]

@@ -12,13 +12,13 @@ from .. import collectives
 from ..back_ends import device_backend
 from ..call.backend import PreparedUpdate
 from ..call.counters import BAD_IDS, WORST_ID
-from ..call.descriptors import FIRST_ROW, descriptors_of
+from ..call.descriptors import FIRST_ROW, feature_descriptors
 from ..call.header import HEADER_WIDTH, VALUES
 from ..call.layout import Pooling
 from ..call.operands import Operands
 from ..call.rows import RowFormat, summary
 from ..call.sharding import Spread
-from ..call.undo import UndoLog
+from ..call.undo import LateCount, UndoLog
 from ..reference import step
 from ..reference.locate import Located
 from .delivery import deliver
@@ -50,7 +50,8 @@ def _outgoing(call: Operands, route: Route, grad: Tensor, answers: dict[int, Ten
 class ShardedUpdate:
     """One group's update. Making it does all the communication, and writes nothing but the faults in `counters`."""
 
-    def __init__(self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> None:
+    def __init__(self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor) -> None:
+        counters = new_counters
         group, go = call.group, where is None or bool(where)
         assert group.sharding is not None
         self.sharding = sharding = group.sharding
@@ -80,6 +81,7 @@ class ShardedUpdate:
         self.local = _prepare(local, [pieces[entry] for entry in entries], where, counters.clone()) if local else None
         self.lines = group.held.rows.lines
         self.capacity = self.local.capacity if self.local else 0
+        self.late_count = self.local.late_count if self.local else None
         self.logs_rows_once = self.local.logs_rows_once if self.local else True
         self.length = local.ids.shape[-1] if local else 0
 
@@ -108,7 +110,16 @@ def _prepare(local: Operands, grads: Sequence[Tensor], where: Tensor | None, cou
     assert rule is not None
     if local.group.part and (rule.reduces or rule.uses("noise")):
         return _AcrossColumns(local, grads, where, counters)
-    return device_backend(local.group, counters.device).prepare_update(local, grads, where, counters)
+    return _prepare_on_device(local, grads, where, counters)
+
+
+def _prepare_on_device(
+    local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor
+) -> PreparedUpdate:
+    prepare = device_backend(local.group, counters.device).bind_update(local, grads)
+    prepared = prepare(local, grads, where, counters)
+    local.buffers = ()  # holding a pin would keep the caller from taking the memory over
+    return prepared
 
 
 class _AcrossColumns:
@@ -118,6 +129,7 @@ class _AcrossColumns:
     """
 
     logs_rows_once = False
+    late_count: LateCount | None = None
 
     def __init__(self, local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> None:
         group, length = local.group, local.ids.shape[-1]
@@ -126,12 +138,15 @@ class _AcrossColumns:
             ids, sums = step.row_sums(local, located(local), grads, squares=False)
         else:
             ids, sums = local.ids.new_full((length,), -1), local.weights.new_empty(length, group.rows.dim)
-            prepared = device_backend(group, ids.device).prepare_update(local, grads, None, counters)
+            prepared = _prepare_on_device(dataclasses.replace(local), grads, None, counters)
             prepared.sum_rows(summary(group.rows, squares=False), ids, sums)
         positions = (ids >= 0).nonzero().squeeze(-1)
         starts = local.ids[VALUES : len(group.features) * HEADER_WIDTH : HEADER_WIDTH].contiguous()
         feature = torch.searchsorted(starts, positions, right=True) - 1
-        self.rows, self.grad = ids[positions] + descriptors_of(group, ids.device)[feature, FIRST_ROW], sums[positions]
+        self.rows, self.grad = (
+            ids[positions] + feature_descriptors(group).on(ids.device)[feature, FIRST_ROW],
+            sums[positions],
+        )
         # The sums are divided by their counts already.
         touched, once = Located(self.rows, self.rows, feature, self.rows, self.rows), torch.ones_like(self.grad[:, :1])
         self.results = step.new_rows(local, touched, self.grad, once)

@@ -1,0 +1,79 @@
+"""How kernels find and sum the gradients of sorted keys.
+
+The sorted keys are cut into blocks at fixed places. A block that one hot row fills is summed on its own, and the
+row's owner adds those sums in order. No gradient is added atomically, so results repeat.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .stored import by_row
+
+KEYS_A_BLOCK = tl.constexpr(64)
+
+
+class GradientSource(NamedTuple):
+    """`offset_ptr` and the next two are indexed by position or, once the runs are found, in sorted order."""
+
+    grads_ptr: tl.tensor
+    grads_stride: tl.tensor  # from one member to the next, in units of the alignment
+    offset_ptr: tl.tensor  # from `grads_ptr`, in the same units
+    scale_ptr: tl.tensor
+    order_ptr: tl.tensor  # the position that each sorted key came from
+    bag_at_ptr: tl.tensor
+    bag_scale_ptr: tl.tensor
+    winners_ptr: tl.tensor  # `[members, bags, dim]`, for max pooling
+    length: tl.tensor
+    bags: tl.tensor
+
+
+class GradientForm(NamedTuple):
+    """What the code for a gradient is specialised on."""
+
+    dim: int
+    alignment: int
+    weighted: bool
+    divides: bool
+    has_max: bool
+
+
+@triton.jit
+def scale_at(source: GradientSource, position: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """What the gradient at a position is multiplied by: its weight, over its bag's divisor."""
+    scale = tl.full(position.shape, 1.0, source.grads_ptr.dtype.element_ty)
+    if FORM.weighted:
+        scale = tl.load(source.scale_ptr + position, mask=mask, other=0.0)
+    if FORM.divides:
+        bag = tl.load(source.bag_at_ptr + position, mask=mask, other=0)
+        scale *= tl.load(source.bag_scale_ptr + bag, mask=mask, other=0.0)
+    return scale
+
+
+@triton.jit
+def load_gradients(
+    source: GradientSource,
+    member: tl.tensor,
+    place: tl.tensor,
+    mask: tl.tensor,
+    column: tl.tensor,
+    FORM: tl.constexpr,
+    SORTED: tl.constexpr,
+) -> tl.tensor:
+    """The scaled gradients of the sorted keys at `place`, and zeros outside `mask`."""
+    position = tl.load(source.order_ptr + place, mask=mask, other=0)
+    offset = tl.load(source.offset_ptr + (place if SORTED else position), mask=mask, other=0)
+    start = (member * source.grads_stride + offset) * FORM.alignment
+    within = by_row(mask) & (column < FORM.dim)
+    grad = tl.load(source.grads_ptr + by_row(start) + column, mask=within, other=0.0)
+    if FORM.has_max:
+        bag = member * source.bags + tl.load(source.bag_at_ptr + position, mask=mask, other=0) % source.bags
+        winner = tl.load(source.winners_ptr + by_row(bag) * FORM.dim + column, mask=within, other=-1)
+        grad = tl.where((winner < 0) | (winner == by_row(position % source.length)), grad, 0.0)
+    if FORM.weighted or FORM.divides:
+        if SORTED:
+            grad *= by_row(tl.load(source.scale_ptr + place, mask=mask, other=0.0))
+        else:
+            grad *= by_row(scale_at(source, position, mask, FORM))
+    return grad

@@ -1,0 +1,205 @@
+"""How kernels read ids, packed or in a matrix. Users can change any leaf, so every index from one is clamped."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..call import descriptors, header
+
+# Triton reads a global only if it is a constexpr.
+VALUES = tl.constexpr(header.VALUES)
+OFFSETS = tl.constexpr(header.OFFSETS)
+WEIGHTS = tl.constexpr(header.WEIGHTS)
+OUTPUTS = tl.constexpr(header.OUTPUTS)
+HEADER_WIDTH = tl.constexpr(header.HEADER_WIDTH)
+
+FIRST_ROW = tl.constexpr(descriptors.FIRST_ROW)
+ROWS = tl.constexpr(descriptors.ROWS)
+PADDED = tl.constexpr(descriptors.PADDED)
+PADDING_ID = tl.constexpr(descriptors.PADDING_ID)
+POOLING = tl.constexpr(descriptors.POOLING)
+TABLE = tl.constexpr(descriptors.TABLE)
+COUNTER = tl.constexpr(descriptors.COUNTER)
+MATRIX_COLUMN = tl.constexpr(descriptors.MATRIX_COLUMN)
+JOINED_COLUMN = tl.constexpr(descriptors.JOINED_COLUMN)
+DESCRIPTOR_WIDTH = tl.constexpr(descriptors.DESCRIPTOR_WIDTH)
+
+MEAN = tl.constexpr(descriptors.MEAN)
+SQRTN = tl.constexpr(descriptors.SQRTN)
+MAX = tl.constexpr(descriptors.MAX)
+UNPOOLED = tl.constexpr(descriptors.UNPOOLED)
+
+
+class IdSource(NamedTuple):
+    """One member's ids."""
+
+    header_ptr: tl.tensor
+    ids_ptr: tl.tensor  # the packed ids, or the matrix
+    length: tl.tensor  # the number of positions
+    feature_stride: tl.tensor  # of the matrix
+    gap: tl.tensor  # in the matrix, from the end of a feature's bag to the start of its next one
+    weights_ptr: tl.tensor
+    weights_length: tl.tensor
+    descriptors_ptr: tl.tensor
+    features: tl.tensor
+    bags: tl.tensor  # output rows, over all features
+
+
+class HeaderSpan(NamedTuple):
+    first: tl.tensor
+    count: tl.tensor
+
+
+class DeviceFeature(NamedTuple):
+    """One feature, or one for each lane. The compiler drops the loads of what goes unused."""
+
+    ids: HeaderSpan  # not `values`, which Triton's own tuples have
+    offsets: HeaderSpan
+    weights: HeaderSpan
+    bags: HeaderSpan
+    first_row: tl.tensor
+    rows: tl.tensor
+    padded: tl.tensor
+    padding_id: tl.tensor
+    pooling: tl.tensor
+    table: tl.tensor
+    counter: tl.tensor
+    matrix_column: tl.tensor
+    joined_column: tl.tensor
+
+
+@triton.jit
+def clamp(x: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, 0), high).to(tl.int32)
+
+
+@triton.jit
+def start_of(source: IdSource, number: tl.tensor, COLUMN: tl.constexpr, limit: tl.tensor) -> tl.tensor:
+    return clamp(tl.load(source.header_ptr + number * HEADER_WIDTH + COLUMN), limit)
+
+
+@triton.jit
+def span_of(source: IdSource, number: tl.tensor, COLUMN: tl.constexpr, limit: tl.tensor) -> HeaderSpan:
+    first = start_of(source, number, COLUMN, limit)
+    return HeaderSpan(first, tl.maximum(start_of(source, number + 1, COLUMN, limit) - first, 0))
+
+
+@triton.jit
+def read_feature(source: IdSource, number: tl.tensor) -> DeviceFeature:
+    descriptor_ptr = source.descriptors_ptr + number * DESCRIPTOR_WIDTH
+    return DeviceFeature(
+        ids=span_of(source, number, VALUES, source.length),
+        offsets=span_of(source, number, OFFSETS, source.length),
+        weights=span_of(source, number, WEIGHTS, source.weights_length),
+        bags=span_of(source, number, OUTPUTS, source.bags),
+        first_row=tl.load(descriptor_ptr + FIRST_ROW),
+        rows=tl.load(descriptor_ptr + ROWS),
+        padded=tl.load(descriptor_ptr + PADDED) != 0,
+        padding_id=tl.load(descriptor_ptr + PADDING_ID),
+        pooling=tl.load(descriptor_ptr + POOLING).to(tl.int32),
+        table=tl.load(descriptor_ptr + TABLE).to(tl.int32),
+        counter=tl.load(descriptor_ptr + COUNTER).to(tl.int32),
+        matrix_column=tl.load(descriptor_ptr + MATRIX_COLUMN),
+        joined_column=tl.load(descriptor_ptr + JOINED_COLUMN),
+    )
+
+
+@triton.jit
+def owner(source: IdSource, COLUMN: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    """The last feature whose start in a column of the header is at most `index`."""
+    low = tl.zeros_like(index)
+    count = source.features
+    while count > 1:
+        middle = low + count // 2
+        low = tl.where(tl.load(source.header_ptr + middle * HEADER_WIDTH + COLUMN) <= index, middle, low)
+        count -= count // 2
+    return low
+
+
+@triton.jit
+def read_offset(source: IdSource, feature: DeviceFeature, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    exists = mask & (index >= 0) & (index < feature.offsets.count)
+    return clamp(tl.load(source.ids_ptr + feature.offsets.first + index, mask=exists, other=0), feature.ids.count)
+
+
+@triton.jit
+def _fixed_length(feature: DeviceFeature) -> tl.tensor:
+    return feature.ids.count // tl.maximum(feature.bags.count, 1)
+
+
+@triton.jit
+def ids_of_bag(
+    source: IdSource, feature: DeviceFeature, bag: tl.tensor, exists: tl.tensor, IS_MATRIX: tl.constexpr
+) -> tl.tuple:
+    """Which of its feature's values a bag has: the first, and their number."""
+    exists &= (bag >= 0) & (bag < feature.bags.count)
+    low = bag * _fixed_length(feature)
+    high = low + _fixed_length(feature)
+    if not IS_MATRIX:
+        jagged = exists & (feature.offsets.count > 0)
+        # Without pooling each id is a bag, and those past the last offset are empty.
+        unpooled = feature.pooling == UNPOOLED
+        start = read_offset(source, feature, bag, jagged & ~unpooled)
+        end = read_offset(source, feature, tl.where(unpooled, feature.offsets.count - 1, bag + 1), jagged)
+        low = tl.where(jagged, tl.where(unpooled, bag, start), low)
+        high = tl.where(jagged, tl.where(unpooled, tl.minimum(end, bag + 1), end), high)
+    return low, tl.where(exists, tl.maximum(high - low, 0), 0)
+
+
+@triton.jit
+def bag_of_id(
+    source: IdSource, feature: DeviceFeature, at: tl.tensor, exists: tl.tensor, IS_MATRIX: tl.constexpr
+) -> tl.tuple:
+    """The bag that has its feature's value number `at`, and whether one does. Even bad offsets give one answer."""
+    bag = at // tl.maximum(_fixed_length(feature), 1)
+    if not IS_MATRIX:
+        jagged = exists & (feature.offsets.count > 0)
+        unpooled = feature.pooling == UNPOOLED
+        low = tl.zeros_like(at)
+        count = tl.where(jagged & ~unpooled, feature.bags.count, 1)
+        most = tl.max(count)
+        while most > 1:
+            middle = low + count // 2
+            low = tl.where(read_offset(source, feature, middle, count > 1) <= at, middle, low)
+            count -= count // 2
+            most -= most // 2
+        start = read_offset(source, feature, low, jagged & ~unpooled)
+        end = read_offset(source, feature, tl.where(unpooled, feature.offsets.count - 1, low + 1), jagged)
+        exists &= ~jagged | ((start <= at) & (at < end))
+        bag = tl.where(jagged, tl.where(unpooled, at, low), bag)
+    return bag, exists & (bag < feature.bags.count)
+
+
+@triton.jit
+def read_ids(
+    source: IdSource, feature: DeviceFeature, bag: tl.tensor, at: tl.tensor, exists: tl.tensor, IS_MATRIX: tl.constexpr
+) -> tl.tensor:
+    """The feature's values number `at`, which are in `bag`."""
+    first = feature.matrix_column * source.feature_stride + bag * source.gap if IS_MATRIX else feature.ids.first
+    return tl.load(source.ids_ptr + first + at, mask=exists, other=0)
+
+
+@triton.jit
+def is_padding(feature: DeviceFeature, value: tl.tensor) -> tl.tensor:
+    return feature.padded & (value == feature.padding_id)
+
+
+@triton.jit
+def is_usable(feature: DeviceFeature, value: tl.tensor) -> tl.tensor:
+    """Without padding, `padding_id` is -1."""
+    in_range = value.to(tl.uint64, bitcast=True) < feature.rows.to(tl.uint64, bitcast=True)
+    return in_range & (value != feature.padding_id)
+
+
+@triton.jit
+def read_weights(source: IdSource, feature: DeviceFeature, at: tl.tensor, usable: tl.tensor) -> tl.tensor:
+    """1 for a feature that has none."""
+    has_weight = usable & (at < feature.weights.count)
+    return tl.load(source.weights_ptr + feature.weights.first + at, mask=has_weight, other=1.0)
+
+
+@triton.jit
+def divisor(feature: DeviceFeature, count: tl.tensor) -> tl.tensor:
+    size = tl.maximum(count, 1.0)
+    return tl.where(feature.pooling == MEAN, size, tl.where(feature.pooling == SQRTN, tl.sqrt(size), 1.0))

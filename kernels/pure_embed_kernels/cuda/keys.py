@@ -1,0 +1,200 @@
+"""The first part of an update: gives each position a key to sort by, and counts bad ids and offsets.
+
+A key is a row of the group's buffers, counted across the members where each has its own ids. Positions that count for
+nothing get the row past the last. Each position is written by one lane, whatever the offsets say.
+"""
+
+import triton
+import triton.language as tl
+
+from ..call.counters import BAD_IDS, BAD_OFFSETS, WORST_ID
+from ..call.rows import FROZEN
+from . import ids, rule
+from .ids import OFFSETS, OUTPUTS, VALUES, IdSource
+from .launch import device_kernel, pointer_to
+
+_BAD_IDS = tl.constexpr(BAD_IDS)
+_WORST_ID = tl.constexpr(WORST_ID)
+_BAD_OFFSETS = tl.constexpr(BAD_OFFSETS)
+_FROZEN = tl.constexpr(FROZEN)
+
+KEYS_A_PROGRAM = 128
+KEYS_WARPS = 4  # a position for each thread
+
+
+@triton.jit
+def _bad_offsets(source: IdSource, position: tl.tensor) -> tl.tuple:
+    """Whether each position holds a bad offset, and where its feature's faults are counted."""
+    feature = ids.read_feature(source, ids.owner(source, OFFSETS, position))
+    index = position - feature.offsets.first
+    exists = (index >= 0) & (index < feature.offsets.count)
+    offset = tl.load(source.ids_ptr + position, mask=exists, other=0)
+    previous = tl.load(source.ids_ptr + position - 1, mask=exists & (index > 0), other=0)
+    is_bad = tl.where(index == 0, offset != 0, offset < previous) | (offset > feature.ids.count)
+    return exists & is_bad, feature.counter
+
+
+@device_kernel()
+def keys_kernel(
+    header_ptr: tl.tensor,
+    header_stride: tl.int64,
+    ids_ptr: tl.tensor,
+    ids_stride: tl.int64,
+    length: tl.int32,
+    feature_stride: tl.int64,
+    gap: tl.int64,
+    weights_ptr: tl.tensor,
+    weights_stride: tl.int64,
+    weights_length: tl.int32,
+    descriptors_ptr: tl.tensor,
+    features: tl.int32,
+    bags: tl.int32,
+    sorts: tl.int32,  # 1 where members share their ids, or else one for each
+    copies: tl.int32,  # members for each sort
+    tables: tl.int32,
+    total_rows: tl.int64,
+    hyper_ptr: tl.tensor,
+    hyper_stride: tl.int64,
+    counters_ptr: tl.tensor,
+    counters_stride: tl.int64,
+    new_counters_ptr: tl.tensor,
+    new_counters_stride: tl.int64,
+    grad_table_ptr: tl.tensor,  # for each feature, where its gradient starts and its number of rows
+    grad_step: tl.int64,
+    keys_ptr: tl.tensor,
+    tally_ptr: tl.tensor,
+    grad_at: tl.int64,
+    table_at: tl.int64,
+    bag_at: tl.int64,
+    weight_at: tl.int64,
+    uniforms: tl.int64,
+    BLOCK: tl.constexpr,
+    HYPER_COUNT: tl.constexpr,
+    PRELUDE: tl.constexpr,
+    IS_MATRIX: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    NOTES_BAGS: tl.constexpr,
+) -> None:
+    real: tl.constexpr = weights_ptr.dtype.element_ty
+    programs = tl.cdiv(length, BLOCK)
+    sort = (tl.program_id(0) // programs).to(tl.int64)
+    source = IdSource(
+        header_ptr=header_ptr + sort * header_stride,
+        ids_ptr=ids_ptr + sort * ids_stride,
+        length=length,
+        feature_stride=feature_stride,
+        gap=gap,
+        weights_ptr=weights_ptr + sort * weights_stride,
+        weights_length=weights_length,
+        descriptors_ptr=descriptors_ptr,
+        features=features,
+        bags=bags,
+    )
+    first = tl.program_id(0) % programs * BLOCK
+    position = first + tl.arange(0, BLOCK)
+    number = ids.owner(source, VALUES, position)
+    feature = ids.read_feature(source, number)
+    at = position - feature.ids.first
+
+    trained = position < 0
+    member = sort
+    while member < sort + copies:
+        trained |= tl.load(hyper_ptr + member * hyper_stride + feature.table * HYPER_COUNT + _FROZEN) == 0
+        member += 1
+    bag, exists = ids.bag_of_id(source, feature, at, trained & (at >= 0) & (at < feature.ids.count), IS_MATRIX)
+    exists &= bag < tl.load(grad_table_ptr + 2 * number + 1)
+    value = ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
+    usable = exists & ids.is_usable(feature, value)
+
+    place = sort * length + position
+    key = tl.where(usable, sort * total_rows + feature.first_row + value, sorts * total_rows)
+    tl.store(keys_ptr + place, key.to(keys_ptr.dtype.element_ty), mask=position < length)
+    tl.store(pointer_to(grad_at, tl.int64) + place, tl.load(grad_table_ptr + 2 * number) + bag * grad_step, mask=usable)
+    tl.store(pointer_to(table_at, tl.int32) + place, feature.table, mask=usable)
+    if NOTES_BAGS:
+        tl.store(pointer_to(bag_at, tl.int32) + place, sort * bags + feature.bags.first + bag, mask=usable)
+    if WEIGHTED:
+        tl.store(pointer_to(weight_at, real) + place, ids.read_weights(source, feature, at, usable), mask=usable)
+
+    is_bad_id = exists & ~usable & ~ids.is_padding(feature, value)
+    is_bad_offset = position < 0
+    offset_counter = feature.counter
+    if not IS_MATRIX:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
+        if first + BLOCK > ids.start_of(source, 0, OFFSETS, length):
+            is_bad_offset, offset_counter = _bad_offsets(source, position)
+    member = sort
+    while member < sort + copies:
+        faults_ptr = new_counters_ptr + member * new_counters_stride
+        tl.atomic_add(faults_ptr + feature.counter + _BAD_IDS, 1, mask=is_bad_id, sem="relaxed")
+        tl.atomic_max(faults_ptr + feature.counter + _WORST_ID, value, mask=is_bad_id, sem="relaxed")
+        tl.atomic_add(faults_ptr + offset_counter + _BAD_OFFSETS, 1, mask=is_bad_offset, sem="relaxed")
+        member += 1
+
+    # Two small jobs that would otherwise each be a launch.
+    if tl.program_id(0) == 0:
+        tl.store(tally_ptr + tl.arange(0, 2), 0)
+    rule.write_uniforms(
+        hyper_ptr=hyper_ptr,
+        hyper_stride=hyper_stride,
+        counters_ptr=counters_ptr,
+        counters_stride=counters_stride,
+        uniforms_ptr=pointer_to(uniforms, real),
+        members=sorts * copies,
+        tables=tables,
+        BLOCK=BLOCK,
+        HYPER_COUNT=HYPER_COUNT,
+        PRELUDE=PRELUDE,
+    )
+
+
+@device_kernel()
+def scales_kernel(
+    header_ptr: tl.tensor,
+    header_stride: tl.int64,
+    ids_ptr: tl.tensor,
+    ids_stride: tl.int64,
+    length: tl.int32,
+    feature_stride: tl.int64,
+    gap: tl.int64,
+    weights_ptr: tl.tensor,
+    weights_stride: tl.int64,
+    weights_length: tl.int32,
+    descriptors_ptr: tl.tensor,
+    features: tl.int32,
+    bags: tl.int32,
+    bag_scale: tl.int64,
+    BAGS: tl.constexpr,
+    IDS: tl.constexpr,
+    IS_MATRIX: tl.constexpr,
+) -> None:
+    """What mean and sqrtn pooling multiply each bag by, which depends on how many of its ids are usable."""
+    real: tl.constexpr = weights_ptr.dtype.element_ty
+    programs = tl.cdiv(bags, BAGS)
+    sort = (tl.program_id(0) // programs).to(tl.int64)
+    source = IdSource(
+        header_ptr=header_ptr + sort * header_stride,
+        ids_ptr=ids_ptr + sort * ids_stride,
+        length=length,
+        feature_stride=feature_stride,
+        gap=gap,
+        weights_ptr=weights_ptr + sort * weights_stride,
+        weights_length=weights_length,
+        descriptors_ptr=descriptors_ptr,
+        features=features,
+        bags=bags,
+    )
+    output = tl.program_id(0) % programs * BAGS + tl.arange(0, BAGS)[:, None]
+    feature = ids.read_feature(source, ids.owner(source, OUTPUTS, output))
+    bag = output - feature.bags.first
+    divides = (feature.pooling == ids.MEAN) | (feature.pooling == ids.SQRTN)
+    low, size = ids.ids_of_bag(source, feature, bag, divides, IS_MATRIX)
+    count = tl.zeros([BAGS, IDS], tl.int32)
+    longest = tl.max(size)
+    done = 0
+    while done < longest:
+        lane = done + tl.arange(0, IDS)[None, :]
+        value = ids.read_ids(source, feature, bag, low + lane, lane < size, IS_MATRIX)
+        count += ((lane < size) & ids.is_usable(feature, value)).to(tl.int32)
+        done += IDS
+    scale = 1 / ids.divisor(feature, tl.sum(count, 1, keep_dims=True).to(real))
+    tl.store(pointer_to(bag_scale, real) + sort * bags + output, scale, mask=output < bags)
