@@ -20,7 +20,7 @@ def measure(shape: Shape) -> list[float]:
     step, *their_steps = interleaved(dict(enumerate([ours, *forms])), shape.rounds).values()
     for form in forms:
         form.assert_agrees_with(ours.state)
-    scans = interleaved({number: each.scan for number, each in enumerate([ours, *forms])}, _SCAN_ROUNDS, warm_up=1)
+    scans = interleaved(dict(enumerate([ours.scan, *(form.scan for form in forms)])), _SCAN_ROUNDS, warm_up=1)
     scan, *their_scans = (time / len(work.columns) for time in scans.values())
     return [step, min(their_steps), min(their_steps) / step, scan, min(their_scans), min(their_scans) / scan]
 

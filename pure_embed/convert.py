@@ -1,5 +1,6 @@
 """Tables from and to `torch.nn`, and from FBGEMM and TorchRec."""
 
-from ._storage.foreign import from_fbgemm, from_torch, from_torchrec, to_torch
+from ._storage.fbgemm import from_fbgemm
+from ._storage.modules import from_torch, from_torchrec, to_torch
 
 __all__ = ["from_fbgemm", "from_torch", "from_torchrec", "to_torch"]

@@ -1,5 +1,8 @@
 """The optimizers over any pytree of tensors, such as the parameters of the model on top of the embeddings."""
 
-from ._dense.state import Dense, init, update
+from ._dense.init import init
+from ._dense.state import Dense
+from ._dense.update import update
+from ._optim.whole import optimizer
 
-__all__ = ["Dense", "init", "update"]
+__all__ = ["Dense", "init", "optimizer", "update"]

@@ -35,7 +35,9 @@ def row_access_bytes(ptx):
         if place := re.search(r"\.loc\s+(\d+) (\d+)", line):
             # Cached PTX may name the files of another checkout.
             text = linecache.getline(str(SOURCES / Path(files[place[1]]).name), int(place[2]))
-        if (access := re.search(r"(?:ld|st)\.global(?:\.v(\d))?\.b(\d+)", line)) and "+ column" in text:
+        # The sum of a hot row's block is stored once for 64 gradients, so its width does not matter.
+        is_of_a_row = "+ column" in text and "tl.store(aligned_pointer_to(block_sums" not in text
+        if (access := re.search(r"(?:ld|st)\.global(?:\.v(\d))?\.b(\d+)", line)) and is_of_a_row:
             sizes.add(int(access[1] or 1) * int(access[2]) // 8)
     return sizes
 
@@ -65,7 +67,7 @@ def compile_only(kernel, *args, grid, warmup, **options):
         "kernel": kernel.__name__,
         "spilled": sum(map(int, re.findall(r"(\d+) bytes spill", report))),
         "row_access_bytes": sorted(row_access_bytes(ptx)),
-        "flushes": ptx.count(".ftz"),
+        "flushes": len(re.findall(r"\.ftz\S*\.f32", ptx)),  # float64's logarithm flushes only numbers near 1
         "float_atomics": len(re.findall(r"(?:atom|red)\.\S*\.f(?:16|32|64)", ptx)),
     }
     print(json.dumps(facts), flush=True)
@@ -78,9 +80,10 @@ def run(name, label, dim, dtype, poolings, length, **options):
     emb = pe.init({"t": pe.Table(100, dim, dtype=dtype, **options)}, features, optimizer(label))
     ids = {each: random_bags(100, 256, 2 * length, weighted=each == "mean") for each in features}
     grads = pe.lookup(emb, ids)
-    pe.update(emb, ids, grads, where=torch.tensor(True) if options else None)
     if options:
         pe.sparse.norm(emb, pe.sparse.gradient(emb, ids, grads))
+    # Last, because no kernel runs to fill the log that `emb` then depends on.
+    pe.update(emb, ids, grads, where=torch.tensor(True) if options else None)
 
 
 torch.manual_seed(0)  # the number of ids decides which kernels are launched

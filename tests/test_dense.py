@@ -51,7 +51,7 @@ def test_large_parameters_match_torch_optim_and_old_states_stay(pair, wrap):
     theirs, update = PAIRS[pair][1](params), wrap(pe.dense.update)
     for _ in range(3):
         for param in params:
-            param.grad = torch.randn(param.shape[::-1], dtype=param.dtype).permute(*range(param.dim())[::-1])
+            param.grad = torch.randn(param.shape[::-1], dtype=param.dtype).permute([*range(param.dim())][::-1])
         states.append(update(states[-1], [param.grad for param in params]))
         theirs.step()
         want.append(copied(params))

@@ -12,7 +12,7 @@ import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import POOLINGS, assert_same, leaves, optimizer, random_bags, random_like, tree_map
 from pure_embed._history import step as history
-from pure_embed._optim.method import programs
+from pure_embed._optim.tracing import programs
 from pure_embed_kernels import dense, fused, memory
 from pure_embed_kernels.call import undo
 

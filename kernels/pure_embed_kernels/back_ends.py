@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from .call.backend import Backend
 from .call.layout import Group, kept_with_group
-from .memory import stream_of
+from .memory import CPU, stream_of
 from .torch_private import flattened
 
 
@@ -51,6 +53,23 @@ def device_backend(group: Group, device: torch.device) -> Backend:
 @kept_with_group
 def _backend(group: Group, device: torch.device, _surroundings: Hashable) -> Backend:
     return BACK_ENDS[_type_of(device)](group, device)
+
+
+def compile_meanwhile(groups: Sequence[Group], updating: bool) -> None:
+    """Starts on the CPU kernels of a lookup or an update, for a caller that is about to wait for the C++ compiler."""
+    if BACK_ENDS.get("cpu") is not cpu_kernels:
+        return
+    from .cpu.backend import CpuBackend
+
+    backends = [CpuBackend(group, CPU) for group in groups if not group.sharding]
+    kernels = [kernel for each in backends for kernel in ((each.sort, each.apply) if updating else (each.pool,))]
+
+    def compile_all() -> None:
+        with contextlib.suppress(Exception):  # the launch will raise it again
+            for kernel in kernels:
+                _ = kernel.compiled
+
+    threading.Thread(target=compile_all, name="pure_embed").start()
 
 
 def joiner(like: Sequence[Tensor]) -> Callable[[list[Tensor]], Tensor]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .torch_private import can_hand_over, current_stream_id, flattened, has_several_tensors
+from .torch_private import can_hand_over, current_stream_id, flattened, has_several_tensors, outside_inference_mode
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
@@ -38,7 +38,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 def duplicate(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """A contiguous copy, broadcast to `shape`, that works in and out of inference mode."""
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return allocate(tensor.shape if shape is None else shape, tensor.dtype, tensor.device).copy_(tensor.detach())
 
 
@@ -77,7 +77,7 @@ def _lease(size: int, spare: int, shape: tuple[int, ...] | None, dtype: torch.dt
     if block is None:
         block = _Pooled(size + spare, allocate([size + spare], torch.uint8, CPU).untyped_storage())
     if block.twin is None or block.form != (shape, dtype):
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             block.twin = torch.empty(0, dtype=dtype, device=CPU)
             block.twin.set_(block.storage, 0, shape or (block.room,))  # type: ignore[call-overload]  # the stubs demand strides
         block.form = shape, dtype
@@ -116,7 +116,7 @@ def refuse_capture(device: torch.device) -> None:
 def device_constant(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Numbers from the host as a tensor on `device`, without waiting for the device."""
     refuse_capture(device)
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return send(torch.tensor(values, dtype=dtype, device=CPU), device)
 
 

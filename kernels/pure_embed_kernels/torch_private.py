@@ -1,29 +1,35 @@
-"""Every use of torch's private interfaces outside its compiler. Each has a test in `test_private_torch.py`."""
+"""torch's private interfaces outside its compiler. `test_private_torch.py` holds what is assumed of them."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
+import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from itertools import starmap
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch._guards
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _functorch: Any = torch._C._functorch
+_Key: Any = torch._C.DispatchKey
+_KEYS_OF_MODES = (
+    *(_Key.Python, _Key.PythonTLSSnapshot, _Key.PreDispatch),
+    *(_Key.FuncTorchDynamicLayerFrontMode, _Key.FuncTorchDynamicLayerBackMode),
+)
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
-@functools.cache
 def can_hand_over() -> bool:
     return hasattr(torch._C, "_swap_tensor_impl") and hasattr(torch._C, "_storage_Use_Count")
 
@@ -74,6 +80,18 @@ def is_seen_elsewhere(tensor: Tensor) -> bool:
     """Whether a view, a NumPy array, an autograd graph or a running operator refers to the tensor or its memory."""
     uses: int = tensor._use_count()  # type: ignore[attr-defined]
     return uses != 1 or has_several_tensors(tensor.untyped_storage())
+
+
+def is_storage_held(tensor: Tensor) -> bool:
+    """Whether Python code holds the tensor's storage object, as `torch.save` does until it has written it."""
+    return _storage_references(tensor) > _UNHELD_STORAGE
+
+
+def _storage_references(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+_UNHELD_STORAGE = _storage_references(torch.empty(1, device="cpu"))
 
 
 def has_several_tensors(storage: torch.UntypedStorage) -> bool:
@@ -167,15 +185,25 @@ def is_tracked(tensors: Iterable[Tensor]) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
-    """Runs operations for real and makes ordinary tensors, whatever transform, tracer or mode is active."""
-    with (
-        _python_dispatch._disable_current_modes(),
-        torch._C._DisableFuncTorch(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        # Inside `__torch_dispatch__` this is off, and then a view would not share its base's count of writes.
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
-    ):
-        yield
+def outside_inference_mode() -> AbstractContextManager[None]:
+    """Turns grad mode on, too. Leaving it restores grad mode and the dispatcher's keys, whatever was done inside.
+
+    It is written in C++, and is left as soon as nothing refers to it. So no Ctrl-C can keep it in force.
+    """
+    return torch._C._InferenceMode(False)
+
+
+def in_plain_torch(function: Callable[P, R]) -> Callable[P, R]:
+    """Has `function` run operations for real and make ordinary tensors, whatever transform or tracer is active."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with outside_inference_mode():
+            torch.set_grad_enabled(False)
+            for key in _KEYS_OF_MODES:
+                torch._C._dispatch_tls_set_dispatch_key_excluded(key, True)
+            # Inside `__torch_dispatch__` this is off, and then a view would not share its base's count of writes.
+            torch._C._dispatch_tls_set_dispatch_key_excluded(_Key.ADInplaceOrView, False)
+            return function(*args, **kwargs)
+
+    return call

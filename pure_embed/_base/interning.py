@@ -1,22 +1,68 @@
-"""Gives each distinct description one object, and a short key for it."""
+"""Gives each distinct description one object, and a short key for it, for as long as a state refers to it."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-_by_identity: dict[Hashable, Any] = {}
-_lock = threading.Lock()
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 
-def interned(by_key: dict[str, T], identity: Hashable, make: Callable[[str], T]) -> T:
-    """What `make(key)` gave when `identity` was first seen. `by_key` keeps it too."""
-    with _lock:
-        if identity not in _by_identity:
-            # A pickled pytree structure holds the key, which must not name another description in another process.
-            key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:12] + f"-{len(by_key)}"
-            _by_identity[identity] = by_key[key] = make(key)
-        return _by_identity[identity]
+class Interned:
+    """Traced code names it by `key`, because one string is cheap to guard."""
+
+    key: str
+    identity: object
+    family: weakref.WeakSet[Interned]  # those whose descriptions differ only in the user's functions and classes
+
+    def __deepcopy__(self, _memo: object) -> Interned:
+        return self
+
+
+T = TypeVar("T", bound=Interned)
+
+
+class Registry(Generic[T]):
+    """Keeps nothing alive.
+
+    A description that is made again gets the key that it had, so that compiled graphs still fit. The user's functions
+    are no part of a key, as graphs guard those themselves.
+    """
+
+    def __init__(self) -> None:
+        self._by_key: weakref.WeakValueDictionary[str, T] = weakref.WeakValueDictionary()
+        self._families: weakref.WeakValueDictionary[str, weakref.WeakSet[Interned]] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+
+    def __getitem__(self, key: str) -> T:
+        return self._by_key[key]
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+    def get(self, key: str) -> T | None:
+        return self._by_key.get(key)
+
+    def intern(self, identity: object, data: object, make: Callable[[], T]) -> T:
+        """The live object whose identity equals this one, or else a new one. `data` is all of it that is not code."""
+        digest = hashlib.sha256(ascii(data).encode()).hexdigest()[:20]
+        family = self._families.setdefault(digest, weakref.WeakSet())
+        return self._find(family, identity) or self._add(make(), identity, digest, family)
+
+    def _find(self, family: weakref.WeakSet[Interned], identity: object) -> T | None:
+        with self._lock:
+            return next((self[each.key] for each in family if each.identity == identity), None)
+
+    def _add(self, new: T, identity: object, digest: str, family: weakref.WeakSet[Interned]) -> T:
+        with self._lock:
+            if (other_threads := self._find(family, identity)) is not None:
+                return other_threads
+            keys = (f"{digest}-{number}" for number in itertools.count())
+            new.key = next(key for key in keys if key not in self._by_key)
+            new.identity = identity
+            new.family = family
+            self._by_key[new.key] = new
+            family.add(new)
+            return new

@@ -6,9 +6,9 @@ so compiling is quick, and a call's guards do not grow with the number of tables
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 _not_yet_allowed: list[Callable[..., Any]] = []
+OPAQUE_NAMES: list[str] = []
 _preparations: list[Callable[[], None]] = []
 
 
@@ -59,18 +60,12 @@ def opaque(function: F) -> F:
             _meet_compiler()
         return hidden[0](*arguments)
 
+    _name_for_graphs(function)
     return call  # type: ignore[return-value]
 
 
-@contextlib.contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
-def making_leaves() -> contextlib.AbstractContextManager[None]:
-    """Leaves are never inference tensors, which would break a later backward pass and cause recompiles."""
-    return _outside_inference_mode() if torch.is_inference_mode_enabled() else _NOTHING
-
-
-_NOTHING = contextlib.nullcontext()
+def _name_for_graphs(function: Callable[..., Any]) -> None:
+    """A graph can be cached only if each function in it can be imported, and the wrapper has taken this one's name."""
+    function.__name__ = function.__qualname__ = f"{function.__name__}_in_graph"
+    setattr(sys.modules[function.__module__], function.__name__, function)
+    OPAQUE_NAMES.append(f"{function.__module__}.{function.__name__}")

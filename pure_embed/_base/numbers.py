@@ -26,17 +26,29 @@ def is_complex(value: Any) -> bool:
     return value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex | np.complexfloating)
 
 
-def as_number(value: Any, what: str, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
-    """A new tensor of no axes on `device`, made without waiting for the device."""
-    is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Number | np.bool_)
-    if not is_number or (is_complex(value) and not dtype.is_complex):
-        raise TypeError(f"{what} must be one real number, not {described(value)}.")
+def as_number(
+    value: Any, what: str, device: torch.device, dtype: torch.dtype = torch.float64, members: tuple[int, ...] = ()
+) -> Tensor:
+    """A new tensor on `device`, made without waiting for it: of no axes, or with a number for each of `members`."""
+    is_number = isinstance(value, numbers.Number | np.bool_)
     if isinstance(value, Tensor):
-        return send(value.reshape(()).to(dtype, copy=True), device)
+        is_number = value.numel() == 1 or value.shape == members
+    if not is_number or (is_complex(value) and not dtype.is_complex):
+        or_many = f" or a tensor of shape {list(members)} with one for each member" if members else ""
+        raise TypeError(f"{what} must be one real number{or_many}, not {described(value)}.")
+    if isinstance(value, Tensor):
+        return send(value.reshape(members if value.shape == members else ()).to(dtype, copy=True), device)
     if isinstance(value, np.generic):
         value = value.item()
     # A product keeps a float symbolic in a trace, where `torch.full` would fix its value.
     return torch.ones((), dtype=dtype, device=device) * value
+
+
+def traceable(value: Any) -> Any:
+    """A float becomes a tensor while tracing: passed on as it is, its value would be fixed in the graph."""
+    if torch.compiler.is_dynamo_compiling() and isinstance(value, float):
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
+    return value
 
 
 def as_condition(where: object, device: torch.device) -> Tensor | None:

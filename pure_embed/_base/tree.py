@@ -12,6 +12,8 @@ from torch import Tensor
 
 from pure_embed_kernels.torch_private import pytree
 
+from .interning import Registry
+
 NAMESPACE = "pure_embed"
 T = TypeVar("T")
 
@@ -28,8 +30,11 @@ class Movable:
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
-def node(*, static: tuple[str, ...] = ()) -> Callable[[type[T]], type[T]]:
-    """Makes a class a frozen dataclass and a pytree. The `static` fields come first, and are no leaves."""
+def node(*, static: tuple[str, ...] = (), registry: Registry[Any] | None = None) -> Callable[[type[T]], type[T]]:
+    """Makes a class a frozen dataclass and a pytree. The `static` fields come first, and are no leaves.
+
+    With a `registry`, the one static field is an object of it.
+    """
 
     def register(cls: Any) -> Any:
         cls = dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
@@ -62,6 +67,7 @@ def node(*, static: tuple[str, ...] = ()) -> Callable[[type[T]], type[T]]:
             unflatten_present,
             flatten_with_keys_fn=flatten_with_keys,
             serialized_type_name=f"pure_embed.{cls.__name__}",
+            **({} if registry is None else _stored_by_key(registry)),
         )
         optree.register_pytree_node(
             cls,
@@ -73,3 +79,17 @@ def node(*, static: tuple[str, ...] = ()) -> Callable[[type[T]], type[T]]:
         return cls
 
     return register
+
+
+def _stored_by_key(registry: Registry[Any]) -> dict[str, Any]:
+    """`torch.export` writes the structure of a program's inputs as JSON."""
+
+    def dump(context: tuple[Any, ...]) -> list[Any]:
+        (spec,), present = context
+        return [spec.key, present]
+
+    def restore(data: list[Any]) -> tuple[Any, ...]:
+        key, present = data
+        return (registry.get(key),), tuple(present)
+
+    return {"to_dumpable_context": dump, "from_dumpable_context": restore}

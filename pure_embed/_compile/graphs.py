@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .startup import cacheable_functions, collecting_only_new_objects, import_compiler
+
 Graph: TypeAlias = Callable[..., Any]  # takes the function's arguments, and checks no guard
 
 # Each kind of batch and state is a graph. torch stops at 8, which one sweep or evaluation can pass.
@@ -34,6 +36,12 @@ class Graphs:
 
     def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """torch's own way in, which compiles if no graph fits."""
+        if "compiled" in vars(self):
+            return self._run(args, kwargs)
+        import_compiler()
+        return collecting_only_new_objects(lambda: self._run(args, kwargs))
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         compiled = self.compiled
         with torch._dynamo.config.patch(_tracer_settings()):
             return compiled(*args, **kwargs)
@@ -83,11 +91,16 @@ def _tracer_settings() -> dict[str, object]:
 
 
 def _options() -> dict[str, Any]:
-    from torch._inductor import list_options
+    from torch._inductor import config, list_options
 
-    # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.
-    unchecked = [name for name in ("size_asserts", "alignment_asserts") if name in list_options()]
-    return {**dict.fromkeys(unchecked, False), "guard_filter_fn": _outside_this_library}
+    wanted = {
+        # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.
+        "size_asserts": False,
+        "alignment_asserts": False,
+        "unsafe_marked_cacheable_functions": config.unsafe_marked_cacheable_functions | cacheable_functions(),
+    }
+    known = {name: value for name, value in wanted.items() if name in list_options()}
+    return {**known, "guard_filter_fn": _outside_this_library}
 
 
 def _outside_this_library(guards: Sequence[Any]) -> list[bool]:

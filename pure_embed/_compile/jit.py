@@ -10,11 +10,10 @@ import torch
 
 from pure_embed_kernels.torch_private import is_plain_eager
 
-from .._base.marks import making_leaves
+from .._base.modes import making_leaves, tidied_if_interrupted
 from .._history.claims import Claim
-from .._history.records import LOCK
-from .arguments import FoundStates, prepacked
-from .graphs import Graphs
+from .arguments import FoundStates
+from .compiled import Compiled
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,37 +31,26 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {function!r}.")
-    graphs = Graphs(function)
+    compiled = Compiled(function)
+
+    @tidied_if_interrupted
+    @making_leaves
+    def run_compiled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        found = FoundStates((*args, *kwargs.values()))
+        if found.changeable_rules and found.has_stale_rule():
+            return function(*args, **kwargs)
+        claim = Claim(donate)
+        try:
+            found.claim(claim)
+            return compiled.run(compiled.ready(args, kwargs, found.states), args, kwargs)
+        finally:
+            claim.release()
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not is_plain_eager():
             return function(*args, **kwargs)
-        with making_leaves():
-            found = FoundStates((*args, *kwargs.values()))
-            with LOCK:
-                claim = Claim(found.plain_leaves(), donate)
-            try:
-                ready = prepacked(args, found.states)
-                ready_by_name = kwargs and prepacked(kwargs, found.states)
-                graph = graphs.find(ready, ready_by_name)
-                if graph is not None:
-                    return graph(*ready, **ready_by_name)
-                return compile_and_run(graphs, ready, ready_by_name, eagerly=lambda: function(*args, **kwargs))
-            finally:
-                del claim  # a traceback would keep it alive
+        return run_compiled(args, kwargs)
 
     run._donates = donate  # type: ignore[attr-defined]
     return run
-
-
-def compile_and_run(
-    graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any], eagerly: Callable[[], object]
-) -> Any:
-    try:
-        return graphs.compile_and_run(args, kwargs)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        failure = error
-    # The compiler buries or rewords errors. As the function is pure, running it shows whether it was at fault.
-    eagerly()
-    raise failure

@@ -13,19 +13,18 @@ from torch import Tensor
 from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree
 
 from .._base.errors import described
-from .._base.marks import making_leaves
+from .._base.modes import making_leaves, tidied_if_interrupted
 from .._history.loop import LoopClaim
-from .._history.records import LOCK
-from .arguments import FoundStates, prepacked
-from .graphs import Graph, Graphs
-from .jit import compile_and_run
+from .arguments import FoundStates
+from .compiled import Compiled
+from .graphs import Graph
 from .stacking import Outputs, Slices, stack_outputs
 
 State = TypeVar("State")
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
 # A step is an argument of its graphs, so they do not keep it alive.
-_graphs_by_step: weakref.WeakKeyDictionary[object, Graphs] = weakref.WeakKeyDictionary()
+_graphs_by_step: weakref.WeakKeyDictionary[object, Compiled] = weakref.WeakKeyDictionary()
 
 
 def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches: Any) -> tuple[State, Any]:
@@ -57,14 +56,20 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
     slices = Slices(batches)
     if torch.compiler.is_compiling() or not is_plain_eager():
         return _unrolled(step, state, slices)
-    with making_leaves():
-        if is_tracked(leaf for leaf in pytree.tree_leaves((state, batches)) if isinstance(leaf, Tensor)):
-            return _unrolled(step, state, slices)
-        claim = LoopClaim()
-        try:
-            return _Loop(step, slices, claim).run(state)
-        finally:
-            claim.release()
+    return _looped(step, state, batches, slices)
+
+
+@tidied_if_interrupted
+@making_leaves
+def _looped(step: Step, state: Any, batches: Any, slices: Slices) -> tuple[Any, Any]:
+    tensors = (leaf for leaf in pytree.tree_leaves((state, batches)) if isinstance(leaf, Tensor))
+    if is_tracked(tensors) or FoundStates((state,)).has_stale_rule():
+        return _unrolled(step, state, slices)
+    claim = LoopClaim()
+    try:
+        return _Loop(step, slices, claim).run(state)
+    finally:
+        claim.release()
 
 
 def _unrolled(step: Step, state: Any, slices: Slices) -> tuple[Any, Any]:
@@ -90,12 +95,12 @@ def _one_step(step: Step, state: Any, batch: Any, structure: pytree.TreeSpec | N
     return state, output, pytree.tree_leaves(output)
 
 
-def _graphs_of(step: Step) -> Graphs:
+def _graphs_of(step: Step) -> Compiled:
     owner = step.__func__ if isinstance(step, types.MethodType) else step  # each use of a method makes a new one
     try:
-        return _graphs_by_step.setdefault(owner, Graphs(_one_step))
+        return _graphs_by_step.setdefault(owner, Compiled(_one_step))
     except TypeError:  # it has no hash, or takes no weak reference
-        return _graphs_by_step.setdefault(type(step), Graphs(_one_step))
+        return _graphs_by_step.setdefault(type(step), Compiled(_one_step))
 
 
 def _look_of(state: object) -> tuple[pytree.TreeSpec, list[object]] | None:
@@ -116,7 +121,7 @@ class _Loop:
         self.step = step
         self.slices = slices
         self.claim = claim
-        self.graphs = _graphs_of(step)
+        self.compiled = _graphs_of(step)
         self.outputs = Outputs(slices.count)
         self.trusted: types.CodeType | None = None  # of the last step's graph, if that may now write in place
 
@@ -134,19 +139,16 @@ class _Loop:
         found = FoundStates((state, piece))
         if self.trusted is None:
             self._watch(found)
-        batch = prepacked(piece, found.states) if self.slices.structure is None else piece
-        arguments = self.step, state, batch, self.slices.structure
-        graph = self.graphs.find(arguments, {})
+        arguments = self.step, state, piece, self.slices.structure
+        call = self.compiled.ready(arguments, {}, found.states, packs=self.slices.structure is None)
+        graph = call.graph
         if graph is not None and graph.__code__ is self.trusted and not found.has_snapshots():
             self.claim.in_place = True
-            return self._finish(graph(*arguments)), graph
+            return self._finish(self.compiled.run(call, arguments, {})), graph
 
         self._watch(found)
         look = _look_of(state)
-        if graph is None:
-            result = compile_and_run(self.graphs, arguments, {}, lambda: _one_step(*arguments))
-        else:
-            result = graph(*arguments)
+        result = self.compiled.run(call, arguments, {})
         is_linear = self.claim.dropped_what_it_updated(pytree.tree_leaves(result))
         later = self._finish(result)
         is_steady = is_linear and look is not None and look == _look_of(later)
@@ -154,8 +156,8 @@ class _Loop:
         return later, graph
 
     def _watch(self, found: FoundStates) -> None:
-        with LOCK:
-            self.claim.watch(found.plain_leaves())
+        self.claim.watch()
+        found.claim(self.claim)
 
     def _unguarded_steps(self, graph: Graph, state: Any, pieces: Iterator[Any]) -> Any:
         self.claim.in_place = True

@@ -1,22 +1,28 @@
-"""The static part of a dense state: the shape of its pytree, and which leaves share a flat buffer."""
+"""The static part of a dense state: the shape of its pytree, what trains each leaf, and which leaves share a buffer."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import ops
+from pure_embed_kernels.rules.program import Program
 from pure_embed_kernels.torch_private import is_tracked, pytree
 
-from .._base.interning import interned
-from .._optim.method import Mode, Serving, programs, title_of
+from .._base.interning import Interned, Registry
+from .._optim.method import Method, Mode, Serving, Slot, as_data, schedule_as_data, title_of
+from .._optim.tracing import changeable, programs, with_trace, without_trace
+from .._optim.whole import TensorMethod, TensorSlot
 
 _FUSED_LEAVES = 16
 _EXACT_OPERATIONS = ("add", "sub", "mul", "neg")
+
+DenseMode: TypeAlias = Mode | TensorMethod  # a leaf that is `Serving` does not train
+NOT_TRAINED = Serving(part=-1)  # of a frozen leaf in a state that trains. `freeze` numbers its parts from 0
 
 
 class Leaf(NamedTuple):
@@ -25,13 +31,21 @@ class Leaf(NamedTuple):
     dtype: torch.dtype
 
 
-class Bucket(NamedTuple):
-    """Leaves of one dtype, end to end as `[rows, width]`. A complex number is two real ones."""
+class Role(NamedTuple):
+    mode: int  # which of the spec's
+    source: int  # the first leaf that this one is tied to, or else itself. Only sources are stored
 
+
+class Bucket(NamedTuple):
+    """Leaves of one mode and dtype, end to end as `[rows, width]`. A complex number is two real ones."""
+
+    mode: DenseMode
+    rule: Program | None
     dtype: torch.dtype
     width: int  # 1, unless the rule treats a leaf's last axis as a row
     leaves: tuple[int, ...]
     rows: tuple[int, ...]  # of each leaf
+    places: tuple[tuple[int, int], ...]  # of its parameters and then its slots, in the state's buffers
 
     @property
     def columns(self) -> int:
@@ -41,55 +55,108 @@ class Bucket(NamedTuple):
     def compute_dtype(self) -> torch.dtype:
         return self.dtype if is_integer(self.dtype) else torch.promote_types(self.dtype.to_real(), torch.float32)
 
+    def buffers_in(self, buffers: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        return [buffers[kind][index] for kind, index in self.places]
+
+    def slot_form(self, slot: Slot | TensorSlot) -> tuple[tuple[int, ...], torch.dtype]:
+        if isinstance(slot, TensorSlot):
+            return slot.shape, slot.dtype
+        return (sum(self.rows), self.columns if slot.wide else 1), self.compute_dtype
+
 
 def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-class DenseSpec:
-    def __init__(self, key: str, structure: pytree.TreeSpec, leaves: tuple[Leaf, ...], mode: Mode) -> None:
-        self.key = key
+def is_rowwise(mode: DenseMode) -> bool:
+    if isinstance(mode, Serving):
+        return mode.rowwise
+    if isinstance(mode, TensorMethod):
+        return False
+    rule = programs(mode).rule
+    assert rule is not None
+    return rule.reduces or not all(slot.wide for slot in mode.slots)
+
+
+class DenseSpec(Interned):
+    def __init__(
+        self,
+        structure: pytree.TreeSpec,
+        leaves: tuple[Leaf, ...],
+        modes: tuple[DenseMode, ...],
+        roles: tuple[Role, ...],
+    ) -> None:
         self.structure = structure
         self.leaves = leaves
-        self.mode = mode
-        self.rule = rule = programs(mode)[1]
-        reduces = mode.rowwise if isinstance(mode, Serving) else rule is not None and rule.reduces
-        self.is_rowwise = rowwise = reduces or not all(slot.wide for slot in mode.slots)
-        members: dict[tuple[torch.dtype, int], list[int]] = {}
-        for index, leaf in enumerate(leaves):
-            self._check_storable(leaf)
-            members.setdefault((leaf.dtype, max(leaf.shape[-1], 1) if rowwise and leaf.shape else 1), []).append(index)
-        self.buckets = [
-            Bucket(dtype, width, tuple(own), tuple(math.prod(leaves[i].shape) // width for i in own))
-            for (dtype, width), own in members.items()
-        ]
+        self.modes = modes
+        self.roles = roles
+        self.hyper = tuple(dict.fromkeys(name for mode in modes for name in mode.hyper))
+        self.slots = tuple(dict.fromkeys(slot.name for mode in modes for slot in mode.slots))
+        self.schedules = {index: mode.schedule for index, mode in enumerate(modes) if mode.schedule}
+        self.changeable_rules = changeable(modes)
+        sources = [index for index, role in enumerate(roles) if role.source == index]
+        self.trained = tuple(index for index in sources if not isinstance(self.mode_of(index), Serving))
 
-    def _check_storable(self, leaf: Leaf) -> None:
-        if self.rule is None:
-            return
-        nodes = (*self.rule.prelude.nodes, *self.rule.body.nodes)
-        exact = all(node.op in _EXACT_OPERATIONS if node.args else node.value % 1 == 0 for node in nodes)
-        if leaf.dtype == torch.bool or (is_integer(leaf.dtype) and (not exact or self.mode.schedule)):
-            raise TypeError(
-                f"Parameter {leaf.path} is {leaf.dtype}, which cannot store what {title_of(self.mode)} computes."
-            )
+        rowwise = [is_rowwise(mode) for mode in modes]
+        alike: dict[tuple[int, torch.dtype, int], list[int]] = {}
+        for index in sources:
+            leaf, mode = leaves[index], roles[index].mode
+            width = max(leaf.shape[-1], 1) if rowwise[mode] and leaf.shape else 1
+            alike.setdefault((mode, leaf.dtype, width), []).append(index)
+        self.buffer_counts = [0] * (1 + len(self.slots))  # for the parameters, and for each name of a slot
+        self.buckets = [self._bucket(modes[mode], dtype, width, own) for (mode, dtype, width), own in alike.items()]
+
+    def _bucket(self, mode: DenseMode, dtype: torch.dtype, width: int, own: list[int]) -> Bucket:
+        rule = programs(mode).rule if isinstance(mode, Method) else None
+        if isinstance(mode, Method) and rule is not None:
+            _check_storable(self.leaves[own[0]], mode, rule)
+        places = []
+        for kind in (0, *(1 + self.slots.index(slot.name) for slot in mode.slots)):
+            places.append((kind, self.buffer_counts[kind]))
+            self.buffer_counts[kind] += 1
+        rows = tuple(math.prod(self.leaves[i].shape) // width for i in own)
+        return Bucket(mode, rule, dtype, width, tuple(own), rows, tuple(places))
+
+    def mode_of(self, leaf: int) -> DenseMode:
+        return self.modes[self.roles[leaf].mode]
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether `freeze` made it."""
+        return all(isinstance(mode, Serving) and mode != NOT_TRAINED for mode in self.modes)
 
     def skeleton(self) -> Any:
         """The pytree of the parameters, with each leaf's number in its place."""
         return pytree.tree_unflatten(range(len(self.leaves)), self.structure)
 
+    def description(self) -> tuple[Any, ...]:
+        """What `intern_dense` takes to make this spec, in any process."""
+        modes = tuple(mode if isinstance(mode, TensorMethod) else without_trace(mode) for mode in self.modes)
+        return self.skeleton(), self.leaves, modes, self.roles
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return intern_dense, self.description()
+
+    def arranged(self, by_bucket: Sequence[Sequence[Tensor]]) -> tuple[tuple[Tensor, ...], ...]:
+        """A state's buffers, from the parameters and slots of each bucket."""
+        kinds: list[list[Tensor]] = [[] for _ in self.buffer_counts]
+        for bucket, buffers in zip(self.buckets, by_bucket, strict=True):
+            for (kind, _), buffer in zip(bucket.places, buffers, strict=True):
+                kinds[kind].append(buffer)
+        return tuple(map(tuple, kinds))
+
     def new_buffers(self, device: torch.device, members: tuple[int, ...] = ()) -> tuple[tuple[Tensor, ...], ...]:
-        """Unfilled: those of the parameters, and then those of each slot."""
+        """Unfilled."""
+        by_bucket = []
+        for bucket in self.buckets:
+            forms = [((sum(bucket.rows), bucket.columns), bucket.dtype.to_real())]
+            slots = map(bucket.slot_form, bucket.mode.slots)
+            by_bucket.append([torch.empty((*members, *s), dtype=dtype, device=device) for s, dtype in (*forms, *slots)])
+        return self.arranged(by_bucket)
 
-        def new(bucket: Bucket, wide: bool, dtype: torch.dtype) -> Tensor:
-            return torch.empty((*members, sum(bucket.rows), bucket.columns if wide else 1), dtype=dtype, device=device)
-
-        slots = (tuple(new(each, slot.wide, each.compute_dtype) for each in self.buckets) for slot in self.mode.slots)
-        return tuple(new(bucket, True, bucket.dtype.to_real()) for bucket in self.buckets), *slots
-
-    def flatten(self, bucket: Bucket, leaves: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """The bucket's share of `leaves`, as one new real tensor."""
-        flat = [leaves[i].reshape(-1) for i in bucket.leaves]
+    def flatten(self, bucket: Bucket, own: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """A tensor for each of the bucket's leaves, as one new real tensor."""
+        flat = [tensor.reshape(-1) for tensor in own]
         # The compiler would write a loop for each leaf, and fill memory that it has yet to fault in.
         is_many = torch.compiler.is_compiling() and len(flat) > _FUSED_LEAVES and {x.dtype for x in flat} == {dtype}
         joined = ops.pack([], flat)[0] if is_many and not is_tracked(flat) else torch.cat(flat)
@@ -97,23 +164,65 @@ class DenseSpec:
             joined = torch.view_as_real(joined.to(torch.promote_types(joined.dtype, bucket.dtype)).resolve_conj())
         return joined.to(dtype).view(sum(bucket.rows), bucket.columns)
 
-    def unflatten(self, buffers: Sequence[Tensor], wide: bool = True) -> list[Tensor]:
-        """A view for each leaf, from one buffer of each bucket."""
+    def unflatten(self, bucket: Bucket, buffer: Tensor, wide: bool = True) -> dict[int, Tensor]:
+        """A view for each of the bucket's leaves, by number."""
+        members = buffer.shape[:-2]
+        if wide and bucket.dtype.is_complex:
+            buffer = torch.view_as_complex(buffer.unflatten(-1, (bucket.width, 2)))
         found = {}
+        for i, piece in zip(bucket.leaves, buffer.split_with_sizes(bucket.rows, -2), strict=True):
+            shape = self.leaves[i].shape
+            found[i] = piece.view((*members, *(shape if wide or 0 in shape else shape[:-1])))
+        return found
+
+    def params_in(self, buffers: Sequence[Tensor]) -> dict[int, Tensor]:
+        """A view of each leaf that is a source, in order."""
+        found: dict[int, Tensor] = {}
         for bucket, buffer in zip(self.buckets, buffers, strict=True):
-            members = buffer.shape[:-2]
-            if wide and bucket.dtype.is_complex:
-                buffer = torch.view_as_complex(buffer.unflatten(-1, (bucket.width, 2)))
-            for i, piece in zip(bucket.leaves, buffer.split_with_sizes(bucket.rows, -2), strict=True):
-                shape = self.leaves[i].shape
-                found[i] = piece.view((*members, *(shape if wide or 0 in shape else shape[:-1])))
-        return [found[i] for i in range(len(self.leaves))]
+            found |= self.unflatten(bucket, buffer)
+        return dict(sorted(found.items()))
+
+    def slots_in(self, buffers: Sequence[Sequence[Tensor]]) -> dict[str, dict[int, Tensor]]:
+        """For each name of a slot, a view for each source that has it."""
+        found: dict[str, dict[int, Tensor]] = {name: {} for name in self.slots}
+        for bucket in self.buckets:
+            slots: Sequence[Slot | TensorSlot] = bucket.mode.slots
+            for slot, buffer in zip(slots, bucket.buffers_in(buffers)[1:], strict=True):
+                if isinstance(slot, TensorSlot):
+                    found[slot.name][bucket.leaves[0]] = buffer
+                else:
+                    found[slot.name] |= self.unflatten(bucket, buffer, slot.wide)
+        return found
 
 
-DENSE_SPECS: dict[str, DenseSpec] = {}
+def _check_storable(leaf: Leaf, method: Method, rule: Program) -> None:
+    nodes = (*rule.prelude.nodes, *rule.body.nodes)
+    exact = all(node.op in _EXACT_OPERATIONS if node.args else node.value % 1 == 0 for node in nodes)
+    if leaf.dtype == torch.bool or (is_integer(leaf.dtype) and (not exact or method.schedule)):
+        raise TypeError(f"Parameter {leaf.path} is {leaf.dtype}, which cannot store what {title_of(method)} computes.")
 
 
-def intern_dense(skeleton: Any, leaves: tuple[Leaf, ...], mode: Mode) -> DenseSpec:
-    """The one spec for this description. `skeleton` is any pytree of the parameters' structure."""
+DENSE_SPECS: Registry[DenseSpec] = Registry()
+
+
+def intern_dense(
+    skeleton: Any, leaves: tuple[Leaf, ...], modes: tuple[DenseMode, ...], roles: tuple[Role, ...] | None = None
+) -> DenseSpec:
+    """The one spec for this description. `skeleton` is any pytree of the parameters' structure.
+
+    Without `roles`, no leaves are tied, and the one mode is for all. A `TensorMethod` must be the mode of one source.
+    """
     structure = pytree.tree_structure(skeleton)
-    return interned(DENSE_SPECS, (structure, leaves, mode), lambda key: DenseSpec(key, structure, leaves, mode))
+    chosen = roles or tuple(Role(mode=0, source=index) for index in range(len(leaves)))
+    traced = tuple(mode if isinstance(mode, TensorMethod) else with_trace(mode) for mode in modes)
+    return DENSE_SPECS.intern(
+        identity=(structure, leaves, traced, chosen),
+        data=(structure, leaves, list(map(_as_data, traced)), chosen),
+        make=lambda: DenseSpec(structure, leaves, traced, chosen),
+    )
+
+
+def _as_data(mode: DenseMode) -> object:
+    if isinstance(mode, TensorMethod):
+        return mode.name, mode.hyper, mode.slots, schedule_as_data(mode.schedule)
+    return as_data(mode)

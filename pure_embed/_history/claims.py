@@ -19,12 +19,17 @@ class Claim:
 
     __slots__ = ("__weakref__", "donated", "leaves", "thread")
 
-    def __init__(self, leaves: set[int], donated: bool = False) -> None:
-        self.leaves = leaves  # by `id`
+    def __init__(self, donated: bool = False) -> None:
+        self.leaves: set[int] = set()  # by `id`
         self.donated = donated
         self.thread = threading.get_ident()
         # Weakly, so that no interrupt can leave a claim behind for good.
         _claims.append(weakref.ref(self, _claims.remove))
+
+    def release(self) -> None:
+        """Ends it now, as a traceback may keep this object alive."""
+        self.leaves = set()
+        self.thread = 0  # which no thread has, so that later updates do not take it for their own
 
 
 _claims: list[weakref.ref[Claim]] = []
@@ -56,6 +61,8 @@ def obstacle_to_writing(leaf: Tensor, claims: Claims) -> str | None:
         return f"torch {torch.__version__} lacks a function that the hand-over needs"
     if type(leaf) is not Tensor or leaf.requires_grad or leaf.is_inference():
         return "it requires grad, is a tensor subclass, or was made in inference mode"
+    if torch_private.is_storage_held(leaf):
+        return "its storage is in use, as it is during `torch.save`"
     storage = leaf.untyped_storage()
     if not leaf.is_contiguous() or storage.nbytes() != leaf.nbytes or leaf.is_neg():
         return "it is a view of another tensor"

@@ -18,7 +18,7 @@ from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.reference.gather import gather_rows
 
 from . import step
-from .records import LOCK
+from .locks import holding
 from .rewind import bring_back, pinned
 from .snapshot import Snapshot, path_to_root
 
@@ -38,12 +38,15 @@ def _visiting(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> l
     """Reads buffers that an earlier update of the graph may have taken, and leaves the newest state the owner."""
     if Snapshot not in map(type, buffers):
         return read(pinned(buffers))
-    with LOCK:
-        owners = [path_to_root(buffer).root for buffer in buffers]
-        result = read(pinned(buffers))
-        for owner in owners:
-            bring_back(owner)
-        return result
+    return holding(buffers, _visit, read, buffers)
+
+
+def _visit(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> list[Tensor]:
+    owners = [path_to_root(buffer).root for buffer in buffers]
+    result = read(pinned(buffers))
+    for owner in owners:
+        bring_back(owner)
+    return result
 
 
 @_named_in_torch_ops

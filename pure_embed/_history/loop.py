@@ -31,24 +31,22 @@ class LoopClaim(Claim):
     __slots__ = ("always_last_use", "in_place", "journals", "updated")
 
     def __init__(self) -> None:
-        super().__init__(set())
+        super().__init__()
         self.in_place = False
         self.journals: dict[int, _Journal] = {}  # by the `id` of a group's first buffer
         self.updated: list[Tensor] = []
         self.always_last_use = True
 
-    def watch(self, leaves: set[int]) -> None:
+    def watch(self) -> None:
         """Before a step that may not write in place."""
-        self.leaves = leaves
         self.in_place = False
         self.journals.clear()
         self.always_last_use = True
 
     def release(self) -> None:
-        """Lets go of every leaf and record, as a traceback may keep this object alive."""
-        self.watch(set())
+        super().release()
+        self.watch()
         self.updated.clear()
-        self.thread = 0  # which no thread has, so that later updates do not take it for their own
 
     def dropped_what_it_updated(self, results: Iterable[object]) -> bool:
         """After a watched step: whether nothing in its results, or later in its graph, reads a leaf that it updated."""

@@ -16,7 +16,7 @@ from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from pure_embed_kernels import ops
+from pure_embed_kernels import back_ends, ops
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.library import Operator
 from pure_embed_kernels.reference.gather import gather
@@ -105,6 +105,8 @@ def _communicates(operator: Operator, first_argument: object) -> bool:
 
 def _emit(operator: Operator, function: Callable[..., Any], *arguments: Any, after: Sequence[Node] = ()) -> list[Any]:
     """Schedules a call of `function`, which does what `operator` does."""
+    if operator in (ops.lookup, ops.scheduled_update) and arguments[3].get_device().type == "cpu":
+        back_ends.compile_meanwhile(parse(arguments[0]).groups, updating=operator is ops.scheduled_update)
     outputs: Any = ir.FallbackKernel.create(operator, *arguments)  # type: ignore[arg-type]
     if not outputs:
         return []

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,11 +9,6 @@ from typing import NamedTuple
 from torch import Tensor, UntypedStorage
 
 from pure_embed_kernels.call.undo import UndoLog
-
-# Held while a leaf changes hands, and until its rows are written.
-LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
 _RECORD_BYTES = 1024  # the Python objects of a record and its snapshots
 # The share of a group's bytes that the records against it may reach, at first and in a loop that keeps a few states.
@@ -126,11 +119,12 @@ def set_ledger(storage: UntypedStorage, ledger: Ledger) -> None:
 class Record:
     """The old rows of one group's buffers, for one update or one `scan`. It lives as long as a snapshot needs it."""
 
-    __slots__ = ("__weakref__", "ledgers", "logs")
+    __slots__ = ("__weakref__", "ledgers", "logs", "replayed_bytes")
 
     def __init__(self, ledgers: Sequence[Ledger]) -> None:
         self.ledgers = ledgers
         self.logs: list[UndoLog | SavedRows] = []  # the oldest first
+        self.replayed_bytes = 0  # the cost so far of moving the memory across this step, in either direction
         for ledger in ledgers:
             ledger.charge(self, _RECORD_BYTES)
 

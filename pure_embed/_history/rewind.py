@@ -11,25 +11,39 @@ from pure_embed_kernels import torch_private
 from pure_embed_kernels.memory import recycled
 
 from .claims import live_claims, obstacle_to_writing
-from .records import LOCK, Record, SavedRows, Undo
+from .locks import holding
+from .records import Record, SavedRows, Undo
 from .snapshot import DONATED, Snapshot, as_rows, path_to_root, put_rows, settle, take_memory
+
+# The Python that replays one record takes about as long as copying so many bytes.
+_REPLAY_BYTES = 512 << 10
+_FREE_REPLAYS = 32  # however small the buffer is, so that browsing a short history copies nothing
 
 
 def bring_back(leaf: Tensor, keep: Collection[int] = ()) -> None:
     """Makes a snapshot plain, at the cost of the rows touched since if it can. The leaves in `keep` stay plain."""
-    if type(leaf) is not Snapshot:
+    if type(leaf) is Snapshot:
+        holding([leaf], _bring_back, leaf, keep)
+
+
+@torch_private.in_plain_torch
+def _bring_back(leaf: Tensor, keep: Collection[int]) -> None:
+    if type(leaf) is not Snapshot or leaf.requires_grad:
         return
-    with LOCK, torch_private.plain_torch():
-        if type(leaf) is not Snapshot or leaf.requires_grad:
-            return
-        if leaf.donated:
-            raise RuntimeError(DONATED)
-        snapshots, root = path_to_root(leaf)
-        if _may_rewind(snapshots, root, keep):
-            for older in reversed(snapshots):
-                if not _step_back(older):
-                    break
-        settle(leaf)  # which copies, if it is still a snapshot
+    if leaf.donated:
+        raise RuntimeError(DONATED)
+    snapshots, root = path_to_root(leaf)
+    if not _has_paid_for_a_copy(snapshots) and _may_rewind(snapshots, root, keep):
+        for older in reversed(snapshots):
+            if not _step_back(older):
+                break
+    settle(leaf)  # which copies, if it is still a snapshot
+
+
+def _has_paid_for_a_copy(snapshots: Sequence[Snapshot]) -> bool:
+    """Two states that are used in turn replay the same records again and again. One copy parts them for good."""
+    replayed = sum(snapshot.undo.record.replayed_bytes for snapshot in snapshots if snapshot.undo is not None)
+    return bool(snapshots) and replayed > max(snapshots[0].nbytes, _FREE_REPLAYS * _REPLAY_BYTES)
 
 
 def _may_rewind(snapshots: Sequence[Snapshot], root: Tensor, keep: Collection[int]) -> bool:
@@ -48,6 +62,7 @@ def _step_back(older: Snapshot) -> bool:
     newer, record, buffer = older.undo
     entries = record.entries(buffer)
     redo = Record(record.ledgers)
+    redo.replayed_bytes = record.replayed_bytes + _REPLAY_BYTES + sum(values.nbytes for _, values in entries)
     for numbers, values in entries:
         current = recycled(values.shape, values.dtype, values.device)
         torch.index_select(as_rows(newer), 0, numbers, out=current)
@@ -64,20 +79,27 @@ def _step_back(older: Snapshot) -> bool:
 
 def pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
     """Plain aliases, which keep every update from taking the leaves' memory while they live."""
-    with LOCK:
-        pins = []
-        for leaf in leaves:
-            if type(leaf) is Snapshot:
-                bring_back(leaf)
-            pins.append(leaf.data)
-        return pins
+    if Snapshot in map(type, leaves):
+        return holding(leaves, _brought_back_and_pinned, leaves)
+    # This needs no lock: an update looks for aliases again after its swap, and a snapshot gives a copy.
+    return [leaf.data for leaf in leaves]
 
 
-def made_plain(leaves: Sequence[Tensor]) -> set[int]:
-    """Brings all of `leaves` back at once, and returns their ids. Of two that share a history, one must be copied."""
-    plain = {id(leaf) for leaf in leaves if type(leaf) is not Snapshot}
+def _brought_back_and_pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
+    pins = []
     for leaf in leaves:
-        if type(leaf) is Snapshot:
-            bring_back(leaf, keep=plain)
-            plain.add(id(leaf))
-    return plain
+        bring_back(leaf)
+        pins.append(leaf.data)
+    return pins
+
+
+def make_plain(leaves: Sequence[Tensor], keep: Collection[int]) -> None:
+    """For leaves that a claim names. Once this returns, no other thread is taking them, or will."""
+    holding(leaves, bring_all_back, leaves, keep)
+
+
+def bring_all_back(leaves: Sequence[Tensor], keep: Collection[int] = ()) -> None:
+    """A group's buffers share their records. One that was left behind would keep those alive, and cause a copy."""
+    if Snapshot in map(type, leaves):
+        for leaf in leaves:
+            bring_back(leaf, keep)

@@ -12,7 +12,8 @@ from pure_embed_kernels import torch_private
 from pure_embed_kernels.memory import duplicate
 from pure_embed_kernels.torch_private import pytree
 
-from .records import LOCK, Record, Undo, set_ledger
+from .locks import Lock, holding, lock_of, set_lock
+from .records import Record, Undo, set_ledger
 
 DONATED = (
     "This state was donated to a step made with pe.jit(..., donate=True), which wrote over its tables. "
@@ -33,6 +34,7 @@ class Snapshot(Tensor):
     whole: Tensor | None = None  # once rebuilt
     alias: Tensor | None = None  # of `whole`: as the memory is seen twice, no compiled update takes it from here
     donated = False
+    lineage_lock: Lock
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
@@ -51,14 +53,7 @@ class Snapshot(Tensor):
         alias = getattr(self, "alias", None)
         if alias is not None:
             return alias
-        with LOCK, torch_private.plain_torch():
-            if not is_snapshot(self):  # another thread has just brought it back
-                return self.detach()
-            if self.alias is None:
-                self.whole = _rebuild(self)
-                self.alias = self.whole.detach()
-                self.undo = None
-            return self.alias
+        return holding([self], _alias_of_rebuilt, self)
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["rebuilt"], None
@@ -92,6 +87,7 @@ def take_memory(leaf: Tensor, record: Record | None, buffer: int, donated: bool 
     # These attributes pass to `leaf` in the swap.
     newer.version = torch_private.version(leaf)
     newer.donated = donated
+    newer.lineage_lock = lock_of(leaf)
     if record is not None:
         newer.undo = Undo(newer, record, buffer)
     torch_private.swap(leaf, newer)
@@ -102,12 +98,12 @@ def take_memory(leaf: Tensor, record: Record | None, buffer: int, donated: bool 
     return newer
 
 
-class Lineage(NamedTuple):
+class Chain(NamedTuple):
     snapshots: list[Snapshot]  # each is a log against the next, and the last against the root
     root: Tensor  # which has all its rows: a plain tensor, or a snapshot that has been rebuilt
 
 
-def path_to_root(leaf: Tensor) -> Lineage:
+def path_to_root(leaf: Tensor) -> Chain:
     snapshots = []
     while isinstance(leaf, Snapshot) and leaf.whole is None:
         if leaf.undo is None:
@@ -116,7 +112,7 @@ def path_to_root(leaf: Tensor) -> Lineage:
             raise RuntimeError(_OVERWRITTEN)
         snapshots.append(leaf)
         leaf = leaf.undo.newer
-    return Lineage(snapshots, leaf)
+    return Chain(snapshots, leaf)
 
 
 def _version_of(leaf: Tensor) -> int:
@@ -137,6 +133,17 @@ def put_rows(buffer: Tensor, numbers: Tensor, values: Tensor) -> None:
     as_rows(buffer).view(wide).index_copy_(0, numbers, values.view(wide))
 
 
+@torch_private.in_plain_torch
+def _alias_of_rebuilt(leaf: Tensor) -> Tensor:
+    if not isinstance(leaf, Snapshot):  # another thread has just brought it back
+        return leaf.detach()
+    if leaf.alias is None:
+        leaf.whole = _rebuild(leaf)
+        leaf.alias = leaf.whole.detach()
+        leaf.undo = None
+    return leaf.alias
+
+
 def _rebuild(snapshot: Snapshot) -> Tensor:
     """A copy that can stand in for the memory that `snapshot` had, for the older snapshots that depend on it."""
     snapshots, root = path_to_root(snapshot)
@@ -147,6 +154,7 @@ def _rebuild(snapshot: Snapshot) -> Tensor:
             put_rows(whole, numbers, values)
     whole = whole.data  # with no write counted
     torch.autograd.graph.increment_version([whole] * snapshot.version)
+    set_lock(whole.untyped_storage(), lock_of(snapshot))
     if snapshot.undo is not None:
         set_ledger(whole.untyped_storage(), snapshot.undo.record.ledgers[0])
     return whole
@@ -154,9 +162,13 @@ def _rebuild(snapshot: Snapshot) -> Tensor:
 
 def settle(leaf: Tensor) -> None:
     """Makes a snapshot a plain tensor again, with memory of its own."""
-    with LOCK, torch_private.plain_torch():
-        if isinstance(leaf, Snapshot):
-            torch_private.swap(leaf, leaf.rebuilt.detach().requires_grad_(leaf.requires_grad))
+    holding([leaf], _settle, leaf)
+
+
+@torch_private.in_plain_torch
+def _settle(leaf: Tensor) -> None:
+    if isinstance(leaf, Snapshot):
+        torch_private.swap(leaf, leaf.rebuilt.detach().requires_grad_(leaf.requires_grad))
 
 
 def _settling(name: str) -> Callable[..., Any]:

@@ -12,8 +12,8 @@ from pure_embed_kernels.call.layout import Layout
 from . import handover
 from .claims import live_claims
 from .handover import Access, Request
+from .locks import holding
 from .loop import LoopClaim
-from .records import LOCK
 from .rewind import pinned
 from .snapshot import Snapshot
 
@@ -28,18 +28,29 @@ def update(
     access: Sequence[int] | None = None,
 ) -> list[Tensor]:
     """The new buffers and then the new counters, at the cost of the touched rows. Only a graph passes `access`."""
-    with LOCK:
-        readable = pinned(buffers) if Snapshot in map(type, buffers) else buffers
-        step = fused.prepare_step(layout, readable, operands, counters, grads, where)
-        del readable  # a pin would keep the hand-over from taking the memory
-        claims = live_claims()
-        write = claims.own.write if type(claims.own) is LoopClaim and access is not None else handover.write
-        access = _without_tied(access or [Access.TAKE] * len(buffers), buffers, (*operands, *grads))
-        results: list[Tensor] = []
-        for writer, spans in zip(step.updates, layout.spans, strict=True):
-            request = Request(spans.group, buffers[spans.buffers], access[spans.buffers], step.members, claims)
-            results += write(request, writer)
-        return [*results, step.counters]
+    return holding(buffers, _update, layout, buffers, operands, counters, grads, where, access)
+
+
+def _update(
+    layout: Layout,
+    buffers: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    counters: Tensor,
+    grads: Sequence[Tensor],
+    where: Tensor | None,
+    access: Sequence[int] | None,
+) -> list[Tensor]:
+    readable = pinned(buffers) if Snapshot in map(type, buffers) else buffers
+    step = fused.prepare_step(layout, readable, operands, counters, grads, where)
+    del readable  # a pin would keep the hand-over from taking the memory
+    claims = live_claims()
+    write = claims.own.write if type(claims.own) is LoopClaim and access is not None else handover.write
+    access = _without_tied(access or [Access.TAKE] * len(buffers), buffers, (*operands, *grads))
+    results: list[Tensor] = []
+    for writer, spans in zip(step.updates, layout.spans, strict=True):
+        request = Request(spans.group, buffers[spans.buffers], access[spans.buffers], step.members, claims)
+        results += write(request, writer)
+    return [*results, step.counters]
 
 
 def _without_tied(access: Sequence[int], buffers: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence[int]:

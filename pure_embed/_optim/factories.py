@@ -18,8 +18,9 @@ from torch import Tensor
 from pure_embed_kernels.rules.builtin import globally_decayed
 from pure_embed_kernels.torch_private import pytree
 
-from .method import Method, Optimizer, Rule, Schedule, Slot, programs
+from .method import Method, Optimizer, Rule, Schedule, Slot
 from .rules import BUILT_IN_RULES
+from .tracing import trace
 
 # A number or a tensor of one number. For dense parameters, also a pytree of those with one for each leaf.
 Hyper: TypeAlias = Any
@@ -325,5 +326,5 @@ def row_optimizer(
     optimizer = _optimizer(
         getattr(rule, "__name__", "row_optimizer"), {"lr": lr, **hyper}, described, common, own_rule=rule
     )
-    programs(optimizer._method)  # so that a rule the kernels cannot run fails here
+    trace(optimizer._method)  # so that a rule the kernels cannot run fails here
     return optimizer

@@ -1,8 +1,7 @@
-"""What an optimizer is made of, and how its rule becomes a program for the kernels."""
+"""What an optimizer is made of."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -10,11 +9,9 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.rules.builtin import limit_norm
 from pure_embed_kernels.rules.program import Program
-from pure_embed_kernels.rules.tracer import Extent, lift, round_stochastically, source, to_program
 
-from .._base.errors import listed, unknown
+from .schedule import BuiltInSchedule
 
 Schedule = Callable[[Tensor], Tensor | float]
 Rule = Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
@@ -38,6 +35,7 @@ class Method:
     read: Callable[..., Tensor] | None  # turns a stored row into the current one
     schedule: Schedule | None
     part: int = 0  # keeps apart tables that would otherwise share a buffer
+    trace: Program | None = None  # of a user's rule, once it is in a state
 
     def column(self, name: str) -> int:
         """Where a hyperparameter lies in a table's row of them, after the flag for frozen."""
@@ -87,49 +85,19 @@ class Optimizer:
         return f"{self._method.name}({values})"
 
 
-class _Inputs(dict[str, Any]):
-    def __init__(self, kind: str, values: Mapping[str, Any]) -> None:
-        super().__init__(values)
-        self.kind = kind
-
-    def __missing__(self, name: str) -> Any:
-        raise unknown(self.kind, name, self, " for this row rule")
+def is_users(schedule: Schedule) -> bool:
+    return not isinstance(schedule, BuiltInSchedule)
 
 
-@functools.cache
-def programs(
-    method: Mode, max_norm: float | None = None, by_frequency: bool = False, round_to: torch.dtype | None = None
-) -> tuple[Program | None, Program | None]:
-    """What a lookup does to a stored row, if anything, and what an update does."""
-    stored: Any = source("buffer", Extent.ELEMENT)
-    extents = {slot.name: Extent.ELEMENT if slot.wide else Extent.ROW for slot in method.slots}
-    slots = _Inputs("slot", {name: source("buffer", extent, i) for i, (name, extent) in enumerate(extents.items(), 1)})
-    hyper = _Inputs(
-        "hyperparameter", {name: source("hyper", Extent.TABLE, i) for i, name in enumerate(method.hyper, 1)}
-    )
-    hyper["step"] = source("step", Extent.TABLE)
+def as_data(mode: Mode) -> object:
+    """All of a mode but the user's functions."""
+    if isinstance(mode, Serving):
+        return mode
+    return mode.name, mode.options, mode.hyper, mode.slots, schedule_as_data(mode.schedule), mode.part, mode.trace
 
-    row = method.read(stored, slots, hyper) if method.read else stored
-    row = row if max_norm is None else limit_norm(row, max_norm, RENORM_EPS)
-    read = None if row is stored else to_program([lift(row)])
-    if isinstance(method, Serving):
-        return read, None
-    grad: Any = source("grad", Extent.ELEMENT)
-    grad = grad / source("count", Extent.ROW) if by_frequency else grad
-    result = method.rule(row, grad, slots, hyper, **dict(method.options))
 
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise TypeError(f"The row rule {method.name!r} must return the new rows and a dict of the new slots.")
-    new_row, new_slots = lift(result[0]), {name: lift(value) for name, value in result[1].items()}
-    if new_slots.keys() != extents.keys():
-        raise ValueError(
-            f"The row rule {method.name!r} has slots [{listed(extents)}] but returned [{listed(new_slots)}]."
-        )
-    for name, value in new_slots.items():
-        if value.extent > extents[name]:
-            raise ValueError(f"The row rule {method.name!r} gave the row slot {name!r} a value for each element.")
-    new_row = round_stochastically(new_row, round_to) if round_to else new_row
-    return read, to_program([new_row, *(new_slots[name] for name in extents)])
+def schedule_as_data(schedule: Schedule | None) -> object:
+    return "own" if schedule is not None and is_users(schedule) else schedule
 
 
 def schedule_factor(schedule: Schedule, step: Tensor) -> Tensor:

@@ -23,9 +23,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pure_embed_kernels import collectives
 
+from .._base.modes import without_gradients
 from .._storage import checkpoint as files
 from .._storage.nests import map_nest
-from .._tables.spec import SPECS, intern
+from .._tables.spec import intern
 from .._tables.state import Embeddings
 from .planner import Plan, plan_for
 from .states import MESHES, distribution_of, pinned_state, rearranged, shards
@@ -39,7 +40,7 @@ def _items(states: list[Embeddings]) -> dict[str, Any]:
 
     items = {}
     for number, emb in enumerate(states):
-        spec = SPECS[emb._key]
+        spec = emb._spec
         for name, (table, view) in shards(emb).items():
             placement, size = spec.placement(table), spec.tables[table]
             if not size.rows or (isinstance(placement, int) and not len(view)):
@@ -55,8 +56,8 @@ def _items(states: list[Embeddings]) -> dict[str, Any]:
 
 
 def _ranks_of(states: list[Embeddings]) -> dict[str, Any]:
-    groups = {each.process_group for emb in states if (each := SPECS[emb._key].ranks)}
-    if len(groups) > 1 or (groups and not all(SPECS[emb._key].ranks for emb in states)):
+    groups = {each.process_group for emb in states if (each := emb._spec.ranks)}
+    if len(groups) > 1 or (groups and not all(emb._spec.ranks for emb in states)):
         raise ValueError("The embeddings of one sharded checkpoint must all be on the same mesh.")
     return {"process_group": MESHES[groups.pop()].get_group()} if groups else {"no_dist": True}
 
@@ -95,35 +96,35 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     def outline(part: Any) -> Any:
         if not isinstance(part, Embeddings):
             return part
-        if part.step.dim() or SPECS[part._key].is_frozen:
+        if part.step.dim() or part._spec.is_frozen:
             raise ValueError("A frozen state or a stack of states is not sharded. Save it with pe.save.")
         states.append(pinned_state(part))
-        spec = SPECS[part._key]
+        spec = part._spec
         empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
         return rearranged(part, intern(empty, spec.features, spec.modes))
 
     rest, ranks = map_nest(outline, state), _ranks_of(states)
     if not states:
         raise TypeError("pe.distributed.save takes a state with embeddings in it.")
-    where = SPECS[states[0]._key].ranks
+    where = states[0]._spec.ranks
 
     def from_rank_0(number: int) -> int:
         mine = states[0]._counters.new_tensor(0 if where and where.own else number)
         return int(collectives.all_reduce(mine, "sum", where.process_group)) if where else number
 
     tables = f"tables-{from_rank_0(secrets.randbits(60)):015x}"
-    # Copying ahead would wait only for the current device, and write a state on another before its bytes arrive.
-    writer = dcp.FileSystemWriter(folder / tables, per_thread_copy_ahead=0)
-    with _reporting(folder, "Saving"), _on_device_of(states):
-        dcp.save(_items(states), storage_writer=writer, **ranks)
+    is_first = not (where and where.own)
+    try:
+        with _reporting(folder, "Saving"), _on_device_of(states):
+            dcp.save(_items(states), storage_writer=_writer(folder / tables), **ranks)
+    except OSError:  # on every rank, once all have stopped writing
+        shutil.rmtree(folder / tables, ignore_errors=True)
+        raise
     failed = True
     try:
-        if not (where and where.own):
+        if is_first:
             rows = [{name: table.rows for name, table in emb.tables.items()} for emb in states]
-            files.save({"tables": tables, "rows": rows, "state": rest}, folder / _INDEX)
-            for older in folder.iterdir():
-                if _TABLES.fullmatch(older.name) and older.name != tables:
-                    shutil.rmtree(older, ignore_errors=True)
+            _commit(folder, {"tables": tables, "rows": rows, "state": rest})
         failed = False
     finally:
         failed_there = from_rank_0(failed)  # also keeps the others from going on before the checkpoint is complete
@@ -131,6 +132,33 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         raise OSError(f"Saving {folder} failed on rank 0. Any earlier checkpoint is intact.")
 
 
+def _writer(folder: Path) -> Any:
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    class CandidWriter(FileSystemWriter):
+        def write_data(self, *arguments: Any) -> Any:
+            try:
+                return super().write_data(*arguments)
+            except RuntimeError as error:  # torch's archive hides a failed write behind "unexpected pos"
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+    # Copying ahead would wait only for the current device, and write a state on another before its bytes arrive.
+    return CandidWriter(folder, per_thread_copy_ahead=0)
+
+
+def _commit(folder: Path, index: dict[str, Any]) -> None:
+    """Writes the file that names the new tables, and removes whichever tables are then not in use."""
+    try:
+        files.save(index, folder / _INDEX)
+    except Exception:
+        shutil.rmtree(folder / index["tables"], ignore_errors=True)
+        raise
+    for older in folder.iterdir():
+        if _TABLES.fullmatch(older.name) and older.name != index["tables"]:
+            shutil.rmtree(older, ignore_errors=True)
+
+
+@without_gradients
 def load(
     path: str | os.PathLike[str],
     *,
@@ -159,7 +187,7 @@ def load(
     def full_size(part: Any) -> Any:
         if not isinstance(part, Embeddings):
             return part
-        spec, rows = SPECS[part._key], index["rows"][len(states)]
+        spec, rows = part._spec, index["rows"][len(states)]
         tables = {name: dataclasses.replace(table, rows=rows[name]) for name, table in spec.tables.items()}
         where = None
         if mesh is not None:
@@ -169,6 +197,6 @@ def load(
         return states[-1]
 
     state = map_nest(full_size, index["state"])
-    with _reporting(folder, "Loading"), _on_device_of(states), torch.no_grad():
+    with _reporting(folder, "Loading"), _on_device_of(states):
         dcp.load(_items(states), checkpoint_id=folder / index["tables"], **_ranks_of(states))
     return state

@@ -14,14 +14,15 @@ from pure_embed_kernels import collectives
 from pure_embed_kernels.call.sharding import Ranks
 
 from .._base.errors import described, listed
-from .._base.marks import making_leaves
+from .._base.modes import making_leaves
+from .._history.copies import held_still
 from .._optim.method import Optimizer
 from .._storage.checkpoint.parts import buffer_parts, small_parts
-from .._storage.nests import held_still, map_nest
+from .._storage.nests import map_nest
 from .._tables.blank import blank
 from .._tables.config import Feature, Table
 from .._tables.init import build
-from .._tables.spec import SPECS, Distribution, Spec, intern
+from .._tables.spec import Distribution, Spec, intern
 from .._tables.state import Embeddings
 from .planner import Plan, check_placement
 
@@ -70,21 +71,19 @@ def init(
     return build(tables, features, optimizer, seed, device, weights, distribution_of(tables, plan, mesh, device))
 
 
+@making_leaves
 def rearranged(emb: Embeddings, spec: Spec) -> Embeddings:
     """The hyperparameters and counters of `emb` under another spec, with tables that are yet to be filled."""
-    with making_leaves():
-        result, given = blank(spec, emb.device), small_parts(emb)
-        for name, part in small_parts(result).items():
-            part.copy_(given[name].detach())
+    result, given = blank(spec, emb.device), small_parts(emb)
+    for name, part in small_parts(result).items():
+        part.copy_(given[name].detach())
     return result
 
 
 def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
     """This rank's share of each table and slot, with the name of its table, under its name in a checkpoint."""
     names = [
-        [table.name for table in group.layout.tables]
-        for group in SPECS[emb._key].groups
-        for _ in group.layout.rows.wide
+        [table.name for table in group.layout.tables] for group in emb._spec.groups for _ in group.layout.rows.wide
     ]
     pairs = (
         pair
@@ -104,7 +103,7 @@ def gather(state: T) -> T:
 
 
 def _gather(emb: Embeddings) -> Embeddings:
-    spec = SPECS[emb._key]
+    spec = emb._spec
     if spec.ranks is None:
         return emb
     whole = rearranged(emb, intern(spec.tables, spec.features, spec.modes))

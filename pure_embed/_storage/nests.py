@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._dense.state import Dense
-from .._history.rewind import pinned
 from .._tables.state import Embeddings
 
 MAX_DEPTH = 100
@@ -57,8 +56,3 @@ def map_nest(function: Callable[[Any], Any], nest: Any, path: str = "x", depth: 
         children = [map_nest(function, child, f"{path}[{i}]", depth + 1) for i, child in enumerate(nest)]
         return type(nest)(*children) if hasattr(nest, "_fields") else type(nest)(children)
     return nest
-
-
-def held_still(tensor: Tensor) -> Tensor:
-    """A plain, detached alias, whose memory no update takes while it lives."""
-    return pinned([tensor])[0].as_subclass(Tensor)

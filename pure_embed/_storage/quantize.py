@@ -10,17 +10,17 @@ from torch import Tensor
 
 from pure_embed_kernels.reference import quantized
 
-from .._base.marks import making_leaves
+from .._base.modes import without_gradients
 from .._optim.method import Serving
 from .._tables.blank import blank
-from .._tables.lookup import lookup
-from .._tables.spec import SPECS, intern
+from .._tables.reading import row_source
+from .._tables.spec import intern
 from .._tables.state import Embeddings, require_embeddings
-from .freeze import row_reader
 
 _CHUNK = 1 << 18  # elements
 
 
+@without_gradients
 def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
     """A frozen state whose tables are stored in fewer bits, for `lookup` to read directly.
 
@@ -31,7 +31,7 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
             table name, where the tables left out get 32. At 4 bits a width must be a multiple of 4, and at 2 of 8.
     """
     require_embeddings(emb)
-    spec = SPECS[emb._key]
+    spec = emb._spec
     spec.require_whole("quantized")
     if emb.step.dim():
         raise ValueError("This state is a stack of states. Pick one member to quantize.")
@@ -50,15 +50,16 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
     small = intern(
         tables, spec.features, {name: Serving(bits=each if each <= 8 else 0) for name, each in chosen.items()}
     )
-    with making_leaves(), torch.no_grad():
-        result, reader = dataclasses.replace(blank(small, emb.device), _counters=emb._counters), row_reader(emb)
-        for frozen in result._hyper:
-            frozen.fill_(1)
-        for name, table in tables.items():
-            for start in range(0, table.rows, size := _CHUNK // table.dim):
-                ids = torch.arange(start, min(start + size, table.rows), device=emb.device)
-                rows = lookup(reader, {name: ids}, dtype=torch.float32)[name]
-                result.stored(name)[start : start + size] = _stored_as(rows, chosen[name], name, start)
+    result = dataclasses.replace(blank(small, emb.device), _counters=emb._counters)
+    for frozen in result._hyper:
+        frozen.fill_(1)
+    for name, table in tables.items():
+        read = row_source(emb, name)
+        stored = result.stored(name)
+        size = _CHUNK // table.dim
+        for start in range(0, table.rows, size):
+            rows = read(start, min(start + size, table.rows)).float()
+            stored[start : start + size] = _stored_as(rows, chosen[name], name, start)
     return result
 
 

@@ -22,7 +22,7 @@ def blank(
     shapes = [(*members, len(group.layout.tables), group.layout.hyper_count) for group in spec.groups]
     hyper = tuple(torch.empty(shape, dtype=torch.float64, device=device) for shape in shapes)
     return Embeddings(
-        spec.key, buffers or new_buffers(spec, device, members), hyper, new_counters(spec, 0, device, members)
+        spec, buffers or new_buffers(spec, device, members), hyper, new_counters(spec, 0, device, members)
     )
 
 

@@ -9,7 +9,6 @@ from pure_embed_kernels.reference.locate import bad_id_error
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
-from .spec import SPECS
 from .state import Embeddings
 
 
@@ -23,7 +22,7 @@ def check(state: Any) -> None:
     if not any(isinstance(leaf, Embeddings) for leaf in leaves):
         raise TypeError(f"check takes a state with embeddings in it, not {described(state)}.")
     for emb in (leaf for leaf in leaves if isinstance(leaf, Embeddings)):
-        spec = SPECS[emb._key]
+        spec = emb._spec
         for counters in emb._counters.reshape(-1, emb._counters.shape[-1]).tolist():
             for name, feature in spec.features.items():
                 bad_ids, worst_id, bad_offsets = counters[spec.counter_of[name] :][:FAULTS_WIDTH]

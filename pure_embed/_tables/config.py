@@ -76,14 +76,17 @@ class Feature:
     Args:
         pooling: How the rows of a bag combine: "sum", "mean", "sqrtn" (the sum over the root of their number) or
             "max". With None, each id gives a row of its own.
+        ignore_weights: Leave out any per-id weights that its ids carry.
     """
 
     table: str
     _: KW_ONLY
     pooling: Literal["sum", "mean", "sqrtn", "max"] | None = "sum"
+    ignore_weights: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.table, str):
             raise TypeError(f"A feature takes the name of its table, not {self.table!r}.")
         if self.pooling not in POOLINGS:
             raise ValueError(f"A feature's pooling must be one of {POOLINGS}, not {self.pooling!r}.")
+        object.__setattr__(self, "ignore_weights", bool(self.ignore_weights))

@@ -30,10 +30,10 @@ def is_portable(key: str) -> bool:
 
 
 def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:
-    spec = SPECS[emb._key]
+    spec = emb._spec
     result = {}
     for feature, given in zip(plan_for_entries(emb._key, tuple(ids)).features, ids.values(), strict=True):
-        bags = bags_of(given)
+        bags = bags_of(given, spec.features[feature.name].ignore_weights)
         check_bags(feature, bags, emb.device)
         table = spec.features[feature.name].table
         result[feature.name] = _pool(feature, emb.table(table), spec.tables[table], bags)

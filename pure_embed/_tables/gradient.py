@@ -20,6 +20,7 @@ from .pack import pack, pack_entries
 from .packing import unpack
 from .paths import opaque_call
 from .plan import TableRows, entries_of, plan_for_entries, plan_of
+from .scheduling import scheduled
 from .spec import SPECS
 from .state import Embeddings, require_embeddings
 from .update import row_sums, update_packed
@@ -155,7 +156,7 @@ def update(emb: Embeddings, grad: Gradient, *, where: Tensor | None = None) -> E
     counters = new._counters
     for faults in grad._faults:
         counters = _with_faults(counters, faults)
-    return Embeddings(new._key, new._buffers, new._hyper, counters)
+    return Embeddings(new._spec, new._buffers, new._hyper, counters)
 
 
 def _with_faults(counters: Tensor, faults: Tensor) -> Tensor:
@@ -167,7 +168,7 @@ def _with_faults(counters: Tensor, faults: Tensor) -> Tensor:
 def norm(emb: Embeddings, grad: Gradient) -> Tensor:
     """The 2-norm of the gradient of the tables that are not frozen, in float64. A row's parts are summed first."""
     packed, grads = _one_call(emb, grad)
-    squares = row_sums(emb, packed, grads, True)[1::2]
+    squares = row_sums(scheduled(emb, updating=False), packed, grads, True)[1::2]
     total = torch.zeros((), dtype=torch.float64, device=emb.device)
     for each in squares:
         total = total + each.sum(dtype=torch.float64)
@@ -199,7 +200,7 @@ def rows(emb: Embeddings, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
 
 def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, tuple[Tensor, Tensor]], Tensor]:
     packed, grads = _one_call(emb, grad)
-    *sums, counters = row_sums(emb, packed, grads, False)
+    *sums, counters = row_sums(scheduled(emb, updating=False), packed, grads, False)
     found = {}
     for part, (start, tables) in enumerate(_tables_of(emb._key, packed._form)):
         for name, entries in tables:

@@ -77,7 +77,7 @@ class KeyedJagged(Protocol):
     def stride(self) -> int: ...
     def offset_per_key(self) -> list[int]: ...
     def variable_stride_per_key(self) -> bool: ...
-    def inverse_indices_or_none(self) -> object: ...
+    def inverse_indices_or_none(self) -> tuple[list[str], Tensor] | None: ...
     def to_dict(self) -> Mapping[str, KeyedJagged]: ...
 
 
@@ -98,10 +98,4 @@ def by_feature(ids: Ids) -> Mapping[str, FeatureIds]:
         return dict(zip(ids.names, ids.ids.unbind(1), strict=True))
     if not is_keyed_jagged(ids):
         raise TypeError(f"ids must be a dict from feature names to ids, or pe.Columns, not {described(ids)}.")
-    refuse_inverse_indices(ids)
     return {name: Jagged(x.values(), x.offsets(), x.weights_or_none()) for name, x in ids.to_dict().items()}
-
-
-def refuse_inverse_indices(ids: KeyedJagged) -> None:
-    if ids.inverse_indices_or_none() is not None:
-        raise ValueError("This KeyedJaggedTensor has inverse indices. Pass it without, and index the result by them.")

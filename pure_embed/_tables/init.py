@@ -12,12 +12,12 @@ from pure_embed_kernels import noise
 from pure_embed_kernels.torch_private import is_transformed
 
 from .._base.errors import described, unknown
-from .._base.marks import making_leaves
+from .._base.modes import making_leaves
 from .._base.numbers import as_number, whole_number
 from .._optim.method import Optimizer
 from .blank import new_buffers, new_counters
 from .config import Feature, Table
-from .spec import SPECS, Distribution, Spec, TableGroup, intern
+from .spec import Distribution, Spec, TableGroup, intern
 from .state import Embeddings, require_embeddings
 
 MAX_NAMES = 100_000
@@ -45,6 +45,7 @@ def init(
     return build(tables, features, optimizer, seed, device, weights)
 
 
+@making_leaves
 def build(
     tables: Mapping[str, Table],
     features: Mapping[str, Feature],
@@ -58,25 +59,24 @@ def build(
     seed, given = whole_number("The seed", seed, -(2**63), 2**63 - 1), {} if weights is None else weights
     spec = intern(tables, features, {name: each._method for name, each in optimizers.items()}, distribution)
     _check_weights(spec, given)
-    with making_leaves():
-        counters = new_counters(spec, seed, torch.device(device))
-        hyper = tuple(_hyper(group, tables, optimizers, counters.device) for group in spec.groups)
-        emb = Embeddings(spec.key, new_buffers(spec, counters.device), hyper, counters)
-        for name, table in tables.items():
-            if name not in given:
-                _draw(emb.table(name), table, noise.absorb(noise.step_key(seed, 0), noise.salt(name)), *spec.span(name))
-            elif not is_transformed(given[name]):
-                emb.table(name).copy_(spec.share(name, given[name].detach()))
-            for slot, values in emb.slots(name).items():
-                values.fill_(optimizers[name]._initial_accumulator if slot == "accumulator" else 0)
-        # Under torch.func, the weights are what is being differentiated or mapped over.
-        return with_weights(emb, {name: each for name, each in given.items() if is_transformed(each)})
+    counters = new_counters(spec, seed, torch.device(device))
+    hyper = tuple(_hyper(group, tables, optimizers, counters.device) for group in spec.groups)
+    emb = Embeddings(spec, new_buffers(spec, counters.device), hyper, counters)
+    for name, table in tables.items():
+        if name not in given:
+            _draw(emb.table(name), table, noise.absorb(noise.step_key(seed, 0), noise.salt(name)), *spec.span(name))
+        elif not is_transformed(given[name]):
+            emb.table(name).copy_(spec.share(name, given[name].detach()))
+        for slot, values in emb.slots(name).items():
+            values.fill_(optimizers[name]._initial_accumulator if slot == "accumulator" else 0)
+    # Under torch.func, the weights are what is being differentiated or mapped over.
+    return with_weights(emb, {name: each for name, each in given.items() if is_transformed(each)})
 
 
 def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     """`emb` with copies of `weights` as those tables. Derivatives flow back to them. It costs O(table)."""
     require_embeddings(emb)
-    spec, buffers = SPECS[emb._key], list(emb._buffers)
+    spec, buffers = emb._spec, list(emb._buffers)
     _check_weights(spec, weights)
     for group in spec.groups:
         names, old = [table.name for table in group.layout.tables], buffers[group.buffers.start]
@@ -86,7 +86,7 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
                 raise ValueError(f"Table {names[0]!r} is quantized. Change the weights first, and then quantize.")
             tables = [weights[name].to(old.device, old.dtype) if name in weights else emb.table(name) for name in names]
             buffers[group.buffers.start] = torch.cat(tables).contiguous()
-    return Embeddings(emb._key, tuple(buffers), emb._hyper, emb._counters)
+    return Embeddings(emb._spec, tuple(buffers), emb._hyper, emb._counters)
 
 
 def checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, Optimizer]:

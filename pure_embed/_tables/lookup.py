@@ -15,11 +15,12 @@ from .._base.marks import is_exporting
 from .._history.rewind import pinned
 from . import export
 from .activations import joined_shape
-from .ids import Ids, Packed, by_feature
-from .pack import borrowed, names_of
+from .ids import Ids, Packed
+from .pack import borrowed, named_ids, names_of
 from .packing import output_shapes
 from .paths import CallPath, OperatorCall, for_torch, opaque_call, operator_call
 from .plan import plan_of
+from .scheduling import scheduled
 from .state import Embeddings, require_embeddings
 
 
@@ -59,11 +60,12 @@ def lookup(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"A lookup's dtype must be a floating-point one, not {dtype!r}.")
     if is_exporting() and not isinstance(ids, Packed) and export.is_portable(emb._key):
-        named = export.lookup(emb, by_feature(ids))
+        named = export.lookup(emb, named_ids(emb, ids))
         if joined:
             return _as(dtype, torch.cat(list(named.values()), -1))
         return {name: _as(dtype, rows) for name, rows in named.items()}
     packed = borrowed(emb, ids)
+    emb = scheduled(emb, updating=False)
     if joined:
         return _as(dtype, _joined_activations(emb, packed))
     activations = _activations(emb, packed)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,13 +14,15 @@ from pure_embed_kernels.memory import stream_of
 from pure_embed_kernels.torch_private import Likeness, is_plain_eager
 
 from .._base.errors import listed
-from .._base.marks import making_leaves, opaque, static
+from .._base.marks import opaque, static
+from .._base.modes import making_leaves
 from .id_checks import check_columns, check_count
 from .ids import Columns, FeatureIds, Ids, Packed, by_feature, is_keyed_jagged
-from .keyed_jagged import can_pack_whole, pack_whole
+from .keyed_jagged import can_pack_whole, for_features, pack_whole
 from .packing import pack_features
 from .plan import CallPlan, entries_of, plan_for_entries, plan_of
 from .prepacked import Prepacked
+from .spec import Spec, kept_with_spec
 from .state import Embeddings
 
 _PACKERS_KEPT = 4  # for each set of features, as for training, evaluation and the last batch of each
@@ -49,10 +50,14 @@ def borrowed(emb: Embeddings, ids: Ids) -> Packed:
         return _as_matrix(emb, ids, copy=False)
     if isinstance(ids, Prepacked) and ids.key == emb._key:
         return ids.packed
-    if _is_untraced() and is_keyed_jagged(ids) and can_pack_whole(ids):
+    if _is_untraced() and is_keyed_jagged(ids) and can_pack_whole(emb, ids):
         return pack_whole(emb, ids)
-    named = by_feature(ids)
+    named = named_ids(emb, ids)
     return pack_entries(emb, _form_of_features(emb._key, tuple(named)), list(named.values()))
+
+
+def named_ids(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
+    return for_features(emb, ids) if is_keyed_jagged(ids) else by_feature(ids)
 
 
 def _is_untraced() -> bool:
@@ -81,12 +86,12 @@ def _form_of_matrix(key: str, names: Sequence[str]) -> str:
     return _matrix_plan(key, names).form
 
 
-@functools.lru_cache(maxsize=1024)
-def _matrix_plan(key: str, names: tuple[str, ...]) -> CallPlan:
+@kept_with_spec
+def _matrix_plan(spec: Spec, names: tuple[str, ...]) -> CallPlan:
     repeated = [name for name, count in collections.Counter(names).items() if count > 1]
     if repeated:
         raise ValueError(f"Columns name {listed(repeated)} more than once. Give each column a feature of its own.")
-    return plan_for_entries(key, names, True)
+    return plan_for_entries(spec.key, names, True)
 
 
 @opaque
@@ -107,15 +112,18 @@ def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Pac
     for packer in packers:
         if packer.likeness.matches(given):
             return packer.pack(given)  # type: ignore[arg-type]
-    with making_leaves():
-        first = pack_features(emb._key, form, emb._counters, given)
-        packer = _Packer(first, plan_of(emb._key, form), given)  # type: ignore[arg-type]
-    packers[:] = [packer, *packers[: _PACKERS_KEPT - 1]]
+    return _pack_and_remember(emb, form, given, packers)  # type: ignore[arg-type]
+
+
+@making_leaves
+def _pack_and_remember(emb: Embeddings, form: str, given: Sequence[Tensor], packers: list[_Packer]) -> Packed:
+    first = pack_features(emb._key, form, emb._counters, given)
+    packers[:] = [_Packer(first, plan_of(emb._key, form), given), *packers[: _PACKERS_KEPT - 1]]
     return first
 
 
-@functools.lru_cache(maxsize=64)
-def _packers(key: str, form: str, device: torch.device, stream: int) -> list[_Packer]:
+@kept_with_spec
+def _packers(spec: Spec, form: str, device: torch.device, stream: int) -> list[_Packer]:
     return []
 
 

@@ -30,10 +30,10 @@ from .plan import CallPlan, Part, plan_of
 SPARE_WEIGHTS = 2
 
 
-def bags_of(ids: FeatureIds) -> Bags:
+def bags_of(ids: FeatureIds, ignore_weights: bool) -> Bags:
     if isinstance(ids, Jagged):
         offsets = _of_any_size(ids.offsets) if is_exporting() else ids.offsets
-        return Bags(ids.values, offsets, ids.weights, is_jagged=True)
+        return Bags(ids.values, offsets, None if ignore_weights else ids.weights, is_jagged=True)
     if isinstance(ids, Tensor) and ids.layout == torch.jagged:
         nested: Any = ids.contiguous()
         return Bags(nested.values(), nested.offsets(), None, is_jagged=True)
@@ -49,7 +49,7 @@ def _of_any_size(offsets: Tensor) -> Tensor:
 
 def pack_features(key: str, form: str, counters: Tensor, given: Sequence[FeatureIds]) -> Packed:
     """`given` has the ids of each entry of `form`. `counters` shows the device of the tables."""
-    all_bags = [bags_of(ids) for ids in given]
+    all_bags = [bags_of(ids, ignore) for ids, ignore in zip(given, _ignore_weights(key, form), strict=True)]
     ids, weights = _packed_tensors(key, form, counters, [tuple(bags) for bags in all_bags])
     unpooled = _unpooled(key, form)
     shapes = []
@@ -62,6 +62,11 @@ def pack_features(key: str, form: str, counters: Tensor, given: Sequence[Feature
     if not torch.compiler.is_compiling() and not any(unpooled) and all(shape == shapes[0] for shape in shapes):
         shapes = shapes[:1]
     return Packed(form, tuple(shapes), tuple(counts), tuple(ids), tuple(weights))
+
+
+@static
+def _ignore_weights(key: str, form: str) -> tuple[bool, ...]:
+    return plan_of(key, form).ignore_weights
 
 
 @static

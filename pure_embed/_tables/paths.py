@@ -13,12 +13,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels import back_ends, torch_private
-from pure_embed_kernels.call.counters import STEP
 
 from .._base.marks import opaque
-from .._history.rewind import bring_back
+from .._history.rewind import bring_all_back
 from .._history.snapshot import Snapshot
-from .._optim.method import Method, Mode, schedule_factor
 from .ids import Packed
 from .packing import pack_features
 from .plan import CallPlan, Invocation, plan_for_entries, plan_of
@@ -34,7 +32,8 @@ def opaque_call(function: F) -> F:
     @functools.wraps(function)
     def from_fields(state: Sequence[Any], ids: Sequence[Any], *others: object) -> object:
         form, shapes, tensors, weights = ids
-        return function(Embeddings(*state), Packed(form, shapes, (), tensors, weights), *others)
+        key, *leaves = state
+        return function(Embeddings(SPECS[key], *leaves), Packed(form, shapes, (), tensors, weights), *others)
 
     in_graph = opaque(from_fields)
 
@@ -77,6 +76,8 @@ def operator_call(
     buffers = [emb._buffers[i] for i in invocation.buffers]
     hyper = [_hyper_of(emb, part.group_index, updating) for part in plan.parts]
     path = _path(plan, emb._counters, itertools.chain(buffers, hyper, ids._weights, grads))
+    if path is CallPath.KERNELS and not updating and Snapshot in map(type, buffers):
+        bring_all_back([buffer for part in plan.parts for buffer in emb._buffers[part.group.buffers]])
     if path is CallPath.REFERENCE or plan.spec.ranks:
         ids = without_matrix(emb, ids)
         plan = plan_of(emb._key, ids._form)
@@ -100,21 +101,12 @@ def _path(plan: CallPlan, counters: Tensor, inputs: Iterable[object]) -> CallPat
 
 
 def _hyper_of(emb: Embeddings, group_index: int, updating: bool) -> Tensor:
-    group = SPECS[emb._key].groups[group_index]
     hyper = emb._hyper[group_index]
-    if updating or group.layout.rows.read:
-        return _scheduled(group.mode, hyper, emb._counters)
+    if updating or emb._spec.groups[group_index].layout.rows.read:
+        return hyper
     if hyper.requires_grad or not torch_private.is_plain_eager():
         return hyper.detach()  # this lookup does not read it, so it is no reason for the reference path
     return hyper
-
-
-def _scheduled(mode: Mode, hyper: Tensor, counters: Tensor) -> Tensor:
-    """`hyper` with the learning rate of the coming update."""
-    if not isinstance(mode, Method) or mode.schedule is None:
-        return hyper
-    is_rate = torch.arange(hyper.shape[-1], device=hyper.device) == mode.column("lr")
-    return hyper * torch.where(is_rate, schedule_factor(mode.schedule, counters[STEP]), 1)
 
 
 def _operands(plan: CallPlan, hyper: Sequence[Tensor], ids: Packed, device: torch.device) -> list[Tensor]:
@@ -133,6 +125,5 @@ def _operands(plan: CallPlan, hyper: Sequence[Tensor], ids: Packed, device: torc
 def for_torch(buffers: list[Tensor]) -> list[Tensor]:
     """Brings snapshots back before torch's own operations meet them, which would rebuild them by copying."""
     if Snapshot in map(type, buffers) and not torch_private.is_inside_compiler():
-        for buffer in buffers:
-            bring_back(buffer, keep=set(map(id, buffers)))
+        bring_all_back(buffers, keep=set(map(id, buffers)))
     return buffers

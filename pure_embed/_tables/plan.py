@@ -14,10 +14,9 @@ from pure_embed_kernels.call.encoding import encode
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Layout, Pooling
 from pure_embed_kernels.sources import KERNELS, source_digest
 
-from .spec import SPECS, Spec, TableGroup
+from .spec import Spec, TableGroup, kept_with_spec
 
 NO_ROW = -1
-_PLANS_KEPT = 1024
 _PACKAGE = Path(__file__).parent.parent
 _MATRIX = "matrix"
 
@@ -78,6 +77,7 @@ class CallPlan:
         self.joined_width = sum(self.dims)
         self.clips_gradients = any("max_gradient" in part.group.mode.hyper for part in self.parts)
         self.has_unpooled = any(feature.pooling is Pooling.NONE for feature in self.features)
+        self.ignore_weights = tuple(isinstance(each, str) and spec.features[each].ignore_weights for each in entries)
         self._invocations: dict[tuple[bool, bool], Invocation] = {}
 
     @functools.cached_property
@@ -128,20 +128,20 @@ def _describe(spec: Spec, entry: Entry) -> FeatureLayout:
     return FeatureLayout(entry, index, pooling, spec.tables[table].padding_id, spec.counter_of[entry])
 
 
-@functools.lru_cache(maxsize=_PLANS_KEPT)
-def plan_for_entries(key: str, entries: tuple[Entry, ...], is_matrix: bool = False) -> CallPlan:
-    return CallPlan(SPECS[key], entries, is_matrix)
+@kept_with_spec
+def plan_for_entries(spec: Spec, entries: tuple[Entry, ...], is_matrix: bool = False) -> CallPlan:
+    return CallPlan(spec, entries, is_matrix)
 
 
-@functools.lru_cache(maxsize=_PLANS_KEPT)
+@functools.lru_cache(maxsize=256)
 def entries_of(form: str) -> tuple[Entry, ...]:
     return tuple(TableRows(entry[0]) if isinstance(entry, list) else entry for entry in json.loads(form)[0])
 
 
-@functools.lru_cache(maxsize=_PLANS_KEPT)
-def plan_of(key: str, form: str) -> CallPlan:
+@kept_with_spec
+def plan_of(spec: Spec, form: str) -> CallPlan:
     """The plan for packed ids, which may come from another state or process."""
-    found = plan_for_entries(key, entries_of(form), json.loads(form)[2] == _MATRIX)
+    found = plan_for_entries(spec.key, entries_of(form), json.loads(form)[2] == _MATRIX)
     if found.form != form:
         raise ValueError("These ids were packed for other tables or features. Pack them again for this state.")
     return found

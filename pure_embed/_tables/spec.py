@@ -1,13 +1,14 @@
 """The static part of a state: its tables and features, and which tables share buffers.
 
-A state holds only the key of its spec. One string is cheap for compiled code to guard, and for pytrees to compare.
+Equal descriptions share one spec, which lives as long as a state or a pytree structure refers to it.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,10 +20,13 @@ from pure_embed_kernels.call.sharding import Ranks, Sharding, Spread
 from pure_embed_kernels.noise import salt
 
 from .._base.errors import unknown
-from .._base.interning import interned
-from .._optim.method import Mode, Serving, programs
+from .._base.interning import Interned, Registry
+from .._optim.method import Mode, Serving, as_data
+from .._optim.tracing import changeable, programs, with_trace, without_trace
 from .config import Feature, Table
 
+T = TypeVar("T")
+_RESULTS_KEPT = 256  # of one function, for one spec
 # As `distributed.plan` takes it: a number is the rank that holds the whole table.
 Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
 
@@ -47,16 +51,14 @@ class TableIndex(NamedTuple):
     table: int  # within the group
 
 
-class Spec:
+class Spec(Interned):
     def __init__(
         self,
-        key: str,
         tables: dict[str, Table],
         features: dict[str, Feature],
         modes: dict[str, Mode],
         distribution: Distribution | None,
     ) -> None:
-        self.key = key
         self.tables = tables
         self.features = features
         self.modes = modes
@@ -76,6 +78,17 @@ class Spec:
         # The last place counts the faults of ids that belong to no feature.
         owners = [*features, None]
         self.counter_of: dict[str | None, int] = {name: FAULTS + FAULTS_WIDTH * i for i, name in enumerate(owners)}
+        self.schedules = {i: group.mode.schedule for i, group in enumerate(self.groups) if group.mode.schedule}
+        self.changeable_rules = changeable(group.mode for group in self.groups)
+        self.caches: dict[object, Callable[..., Any]] = {}  # see `kept_with_spec`
+
+    def description(self) -> tuple[Any, ...]:
+        """What `intern` takes to make this spec, in any process."""
+        self.require_whole("pickled")
+        return self.tables, self.features, {name: without_trace(mode) for name, mode in self.modes.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return intern, self.description()
 
     def _add_group(self, rows: RowFormat, mode: Mode, spread: Spread, names: list[str]) -> None:
         layouts: list[TableLayout] = []
@@ -139,7 +152,7 @@ def row_format(table: Table, mode: Mode) -> RowFormat:
     return RowFormat(table.dim, (weights, *slots), bits, read, rule)
 
 
-SPECS: dict[str, Spec] = {}
+SPECS: Registry[Spec] = Registry()
 
 
 def intern(
@@ -150,5 +163,25 @@ def intern(
 ) -> Spec:
     """The one spec for this description. What only sets the starting values of leaves is left out."""
     bare = {name: dataclasses.replace(t, optimizer=None, frozen=False, init_scale=None) for name, t in tables.items()}
-    identity = (tuple(bare.items()), tuple(features.items()), tuple(modes[name] for name in tables), distribution)
-    return interned(SPECS, identity, lambda key: Spec(key, bare, dict(features), dict(modes), distribution))
+    traced = {mode: with_trace(mode) for mode in dict.fromkeys(modes[name] for name in tables)}
+    numbers = {mode: number for number, mode in enumerate(traced)}
+    shared = (tuple(bare.items()), tuple(features.items()), [numbers[modes[name]] for name in tables], distribution)
+    return SPECS.intern(
+        identity=(shared, list(traced.values())),
+        data=(shared, list(map(as_data, traced.values()))),
+        make=lambda: Spec(bare, dict(features), {name: traced[modes[name]] for name in tables}, distribution),
+    )
+
+
+def kept_with_spec(function: Callable[..., T]) -> Callable[..., T]:
+    """Turns a function of a spec into one of its key, whose latest results are kept for as long as the spec lives."""
+
+    @functools.wraps(function)
+    def cached(key: str, *arguments: Hashable) -> T:
+        spec = SPECS[key]
+        cache = spec.caches.get(function)
+        if cache is None:
+            cache = spec.caches[function] = functools.lru_cache(_RESULTS_KEPT)(functools.partial(function, spec))
+        return cache(*arguments)
+
+    return cached

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,21 +17,25 @@ from .._base.errors import described
 from .._base.marks import opaque, static
 from .._base.sheets import Displayed, Sheet
 from .._base.tree import Movable, node
-from .._history.records import LOCK
-from .._history.rewind import bring_back
+from .._history.copies import Picklable
+from .._history.rewind import bring_all_back
 from .config import Feature, Table
 from .display import describe_tables
-from .spec import SPECS, intern
+from .spec import SPECS, Spec, intern
 
 
-@node(static=("_key",))
-class Embeddings(Movable, Displayed):
+@node(static=("_spec",), registry=SPECS)
+class Embeddings(Movable, Displayed, Picklable):
     """Tables with their optimizer slots and hyperparameters: an immutable pytree, made by `init`."""
 
-    _key: str
+    _spec: Spec
     _buffers: tuple[Tensor, ...]  # for each group of tables, the weights and then the slots
     _hyper: tuple[Tensor, ...]  # for each group, `[tables, 1 + hyperparameters]`
     _counters: Tensor
+
+    @property
+    def _key(self) -> str:
+        return self._spec.key
 
     def table(self, name: str) -> Tensor:
         """A table's weights, `[rows, dim]`. This is a view: while it lives, the next update has to copy.
@@ -42,15 +47,17 @@ class Embeddings(Movable, Displayed):
 
     def stored(self, name: str) -> Tensor:
         """A view of a table as it is stored: for a quantized one, `[rows, bytes]` in FBGEMM's fused format."""
-        index, first_row, rows = _where_is(self._key, name)
-        return _rows_of(self._buffers[index], first_row, rows)
+        return self._rows(name)[0]
 
     def slots(self, name: str) -> dict[str, Tensor]:
         """A table's optimizer state by name, each `[rows, dim]` or `[rows]`. These are views, like `table`."""
         slots = _slots_of(self._key, name)
-        index, first_row, rows = _where_is(self._key, name)
-        views = [_rows_of(self._buffers[index + 1 + i], first_row, rows) for i in range(len(slots))]
+        views = self._rows(name)[1:]
         return {slot: view if wide else view.squeeze(-1) for (slot, wide), view in zip(slots, views, strict=True)}
+
+    def _rows(self, name: str) -> list[Tensor]:
+        start, stop, first_row, rows = _where_is(self._key, name)
+        return _rows_of(self._buffers[start:stop], first_row, rows)
 
     def hyper(self, name: str) -> dict[str, Tensor]:
         """A table's hyperparameters by name. `lr` is the rate before any schedule."""
@@ -75,35 +82,33 @@ class Embeddings(Movable, Displayed):
     @property
     def tables(self) -> dict[str, Table]:
         """The tables' descriptions, less what only sets starting values: `optimizer`, `frozen` and `init_scale`."""
-        return dict(SPECS[self._key].tables)
+        return dict(self._spec.tables)
 
     @property
     def features(self) -> dict[str, Feature]:
-        return dict(SPECS[self._key].features)
+        return dict(self._spec.features)
 
     @property
     def device(self) -> torch.device:
         return self._counters.device
 
-    def __reduce__(self) -> tuple[object, ...]:
-        spec = SPECS[self._key]
-        spec.require_whole("pickled or deep-copied")
-        return _unpickle, ((spec.tables, spec.features, spec.modes), self._buffers, self._hyper, self._counters)
+    def _reduced(self) -> tuple[object, ...]:
+        return _unpickle, (self._spec.description(), self._buffers, self._hyper, self._counters)
 
     def _sheets(self) -> list[Sheet]:
-        return [describe_tables(SPECS[self._key], self._buffers, self._hyper, self._counters)]
+        return [describe_tables(self._spec, self._buffers, self._hyper, self._counters)]
 
 
 def _unpickle(description: tuple[Any, ...], *leaves: Any) -> Embeddings:
-    return Embeddings(intern(*description).key, *leaves)
+    return Embeddings(intern(*description), *leaves)
 
 
 @static
-def _where_is(key: str, table: str) -> tuple[int, int, int]:
-    """The index of its buffer of weights, its first row there, and its number of rows."""
+def _where_is(key: str, table: str) -> tuple[int, int, int, int]:
+    """The start and the end of its group's buffers, its first row there, and its number of rows."""
     group = SPECS[key].group_of(table)
     held = group.layout.held.tables[SPECS[key].index(table).table]
-    return group.buffers.start, held.first_row, held.rows
+    return group.buffers.start, group.buffers.stop, held.first_row, held.rows
 
 
 @static
@@ -129,12 +134,10 @@ def _counter_of(key: str, feature: str) -> int:
 
 
 @opaque
-def _rows_of(buffer: Tensor, first_row: int, rows: int) -> Tensor:
-    if not is_plain_eager():
-        return buffer.narrow(-2, first_row, rows)
-    with LOCK:
-        bring_back(buffer)
-        return buffer.narrow(-2, first_row, rows)
+def _rows_of(buffers: Sequence[Tensor], first_row: int, rows: int) -> list[Tensor]:
+    if is_plain_eager():
+        bring_all_back(buffers)
+    return [buffer.narrow(-2, first_row, rows) for buffer in buffers]
 
 
 def require_embeddings(emb: object) -> None:

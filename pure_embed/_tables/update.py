@@ -10,15 +10,18 @@ from torch import Tensor
 from pure_embed_kernels import back_ends, differentiable, fused, ops
 
 from .._base.errors import listed, warn_if_large
-from .._base.marks import making_leaves, static
+from .._base.marks import static
+from .._base.modes import making_leaves
 from .._base.numbers import as_condition
 from .._history import step as history
 from .._history.rewind import pinned
+from .._optim.tracing import require_unchanged
 from .activations import EntryGrads, for_operator, in_order, tensors_of
 from .ids import Ids, Packed
 from .pack import borrowed
 from .paths import CallPath, OperatorCall, for_torch, opaque_call, operator_call
 from .plan import plan_of
+from .scheduling import scheduled
 from .state import Embeddings, require_embeddings
 
 
@@ -47,11 +50,11 @@ def update(
 
 
 def update_packed(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> Embeddings:
-    *results, counters = _updated_leaves(emb, ids, grads, where)
+    *results, counters = _updated_leaves(scheduled(emb, updating=True), ids, grads, where)
     buffers = list(emb._buffers)
     for index, result in zip(_written_buffers(emb._key, ids._form), results, strict=True):
         buffers[index] = result
-    return Embeddings(emb._key, tuple(buffers), emb._hyper, counters)
+    return Embeddings(emb._spec, tuple(buffers), emb._hyper, counters)
 
 
 @static
@@ -65,19 +68,20 @@ def _call_with_gradients(emb: Embeddings, ids: Packed, grads: EntryGrads) -> tup
 
 
 @opaque_call
+@making_leaves
 def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> list[Tensor]:
     """The buffers that the call writes, and last the counters."""
+    require_unchanged(emb._spec.changeable_rules)
     counters = emb._counters
-    with making_leaves():
-        call, matrices = _call_with_gradients(emb, ids, grads)
-        where = as_condition(where, counters.device)
-        if call.path is CallPath.KERNELS:
-            return history.update(call.invocation.layout, call.buffers, call.operands, counters, matrices, where)
-        # A graph's update is lowered to the hand-over. Every other one copies.
-        if call.path is CallPath.REFERENCE or not torch.compiler.is_compiling():
-            _warn_of_copying(call, counters.device)
-        operator = ops.update if call.path is CallPath.OPERATOR else differentiable.update
-        return operator(call.invocation.text, for_torch(call.buffers), call.operands, counters, matrices, where)
+    call, matrices = _call_with_gradients(emb, ids, grads)
+    where = as_condition(where, counters.device)
+    if call.path is CallPath.KERNELS:
+        return history.update(call.invocation.layout, call.buffers, call.operands, counters, matrices, where)
+    # A graph's update is lowered to the hand-over. Every other one copies.
+    if call.path is CallPath.REFERENCE or not torch.compiler.is_compiling():
+        _warn_of_copying(call, counters.device)
+    operator = ops.update if call.path is CallPath.OPERATOR else differentiable.update
+    return operator(call.invocation.text, for_torch(call.buffers), call.operands, counters, matrices, where)
 
 
 def _warn_of_copying(call: OperatorCall, device: torch.device) -> None:

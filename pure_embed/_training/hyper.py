@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .._base.errors import described, unknown
-from .._base.marks import making_leaves, opaque
-from .._base.numbers import as_number
-from .._dense import state as dense
+from .._base.marks import opaque
+from .._base.modes import making_leaves
+from .._base.numbers import as_number, traceable
+from .._dense.hyper import with_dense_hyper
 from .._dense.state import Dense
 from .._optim.factories import split_betas
 from .._tables.spec import SPECS
@@ -34,38 +35,38 @@ def with_hyper(state: State, **values: Any) -> State:
     elif "betas" in values:
         values.update(split_betas(values.pop("betas")))
     if isinstance(state, Dense):
-        return dense.with_hyper(state, values)
+        return with_dense_hyper(state, values)
     if not isinstance(state, Embeddings):
         raise TypeError(f"with_hyper takes a TrainState's .embeddings or its .dense, not {described(state)}.")
     targets, numbers = [], []
     for name, value in values.items():
         for table, each in value.items() if isinstance(value, Mapping) else [(None, value)]:
             targets.append((name, table))
-            numbers.append(dense.traceable(each))
+            numbers.append(traceable(each))
     return Embeddings(
-        state._key, state._buffers, tuple(_set(state._key, state._hyper, targets, numbers)), state._counters
+        state._spec, state._buffers, tuple(_set(state._key, state._hyper, targets, numbers)), state._counters
     )
 
 
 @opaque
+@making_leaves
 def _set(
     key: str, old: Sequence[Tensor], targets: Sequence[tuple[str, str | None]], values: Sequence[Any]
 ) -> list[Tensor]:
     spec, hyper = SPECS[key], list(old)
-    with making_leaves():
-        for (name, table), value in zip(targets, values, strict=True):
-            place = None if table is None else spec.index(table)
-            groups = range(len(hyper)) if place is None else [place.group]
-            known = dict.fromkeys(each for group in groups for each in ("frozen", *spec.groups[group].mode.hyper))
-            where = "" if table is None else f" of table {table!r}"
-            if name not in known:
-                raise unknown("hyperparameter", name, known, where)
-            number = as_number(value, f"The {name}{where}", hyper[0].device)
-            for group in groups:
-                names = ("frozen", *spec.groups[group].mode.hyper)
-                if name in names:
-                    row = None if place is None else place.table
-                    hyper[group] = _with_cells(hyper[group], row, names.index(name), number)
+    for (name, table), value in zip(targets, values, strict=True):
+        place = None if table is None else spec.index(table)
+        groups = range(len(hyper)) if place is None else [place.group]
+        known = dict.fromkeys(each for group in groups for each in ("frozen", *spec.groups[group].mode.hyper))
+        where = "" if table is None else f" of table {table!r}"
+        if name not in known:
+            raise unknown("hyperparameter", name, known, where)
+        number = as_number(value, f"The {name}{where}", hyper[0].device)
+        for group in groups:
+            names = ("frozen", *spec.groups[group].mode.hyper)
+            if name in names:
+                row = None if place is None else place.table
+                hyper[group] = _with_cells(hyper[group], row, names.index(name), number)
     return hyper
 
 

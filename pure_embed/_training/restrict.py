@@ -12,13 +12,13 @@ from torch import Tensor
 from pure_embed_kernels.reference.locate import raise_faults
 
 from .._base.errors import described
-from .._base.marks import making_leaves
+from .._base.modes import making_leaves
 from .._tables.ids import FeatureIds, Ids, Jagged
 from .._tables.pack import borrowed, names_of
 from .._tables.packing import unpack
 from .._tables.paths import without_matrix
 from .._tables.plan import plan_of
-from .._tables.spec import SPECS, intern
+from .._tables.spec import intern
 from .._tables.state import Embeddings, require_embeddings
 from .state import Batch, TrainState
 
@@ -32,6 +32,7 @@ class Restricted(NamedTuple, Generic[State]):
     rows: dict[str, Tensor]  # for each table, which row of the whole one each of its first rows is
 
 
+@making_leaves
 def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     """The part of `state` that `batches` touch, and the batches renumbered for it.
 
@@ -45,7 +46,7 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     require_embeddings(emb)
     if not isinstance(batches, list | tuple):
         raise TypeError(f"restrict takes a list of batches, not {described(batches)}.")
-    spec = SPECS[emb._key]
+    spec = emb._spec
     spec.require_whole("restricted")
     calls = [_checked(emb, batch.ids if isinstance(batch, Batch) else batch) for batch in batches]
     used: dict[str, list[Tensor]] = {name: [emb._counters.new_empty(0)] for name in spec.tables}
@@ -61,8 +62,7 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
         new = new if table.padding_id is None else torch.where(values == table.padding_id, _PADDING, new)
         return dataclasses.replace(ids, values=new) if isinstance(ids, Jagged) else new
 
-    with making_leaves():
-        small = _with_rows(emb, rows)
+    small = _with_rows(emb, rows)
     all_ids = [{name: renumbered(name, ids) for name, ids in call.items()} for call in calls]
     result: Any = TrainState(small, state.dense) if isinstance(state, TrainState) else small
     return Restricted(
@@ -86,7 +86,7 @@ def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
 
 
 def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
-    spec = SPECS[emb._key]
+    spec = emb._spec
     # Sizes are powers of two, so that few specs, and few compiled graphs, serve all batches.
     sizes = {name: 1 << max(len(each) - 1, 0).bit_length() for name, each in rows.items()}
     tables = {name: dataclasses.replace(t, rows=sizes[name], padding_id=_PADDING) for name, t in spec.tables.items()}
@@ -99,4 +99,4 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
             spare = (0, 0, 0, sizes[name] - len(rows[name]))
             pieces.append([torch.nn.functional.pad(each.index_select(-2, rows[name]), spare) for each in whole])
         buffers += [torch.cat(column, -2) for column in zip(*pieces, strict=True)]
-    return Embeddings(intern(tables, spec.features, spec.modes).key, tuple(buffers), emb._hyper, emb._counters)
+    return Embeddings(intern(tables, spec.features, spec.modes), tuple(buffers), emb._hyper, emb._counters)

@@ -12,7 +12,9 @@ from torch import Tensor
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
-from .._dense.state import update as update_dense
+from .._base.modes import tidied_if_interrupted
+from .._dense.state import Dense, assembled, trained_and_fixed
+from .._dense.update import update_trained
 from .._tables import gradient as sparse
 from .._tables.gradient import Gradient
 from .._tables.lookup import lookup
@@ -22,7 +24,6 @@ from . import ranks
 from .random import step_key
 from .state import Batch, TrainState
 
-Params: TypeAlias = Any  # a pytree of tensors
 Activations: TypeAlias = dict[str, Tensor] | Tensor
 
 
@@ -62,15 +63,17 @@ def make_step(
     has_several_losses = isinstance(loss_fn, Sequence)
 
     def objective(
-        params: Params,
+        trained: list[Tensor],
         activations: Activations,
         tables: dict[str, Tensor],
         inputs: object,
         keywords: Mapping[str, object],
-        has_params: bool,
+        dense: Dense | None,
+        fixed: list[Tensor],
     ) -> tuple[Tensor, tuple[Tensor, object]]:
         keywords = {**keywords, "tables": tables} if tied else keywords
-        results = [each(params if has_params else None, activations, inputs, **keywords) for each in losses]
+        params = None if dense is None else assembled(dense, trained, fixed)
+        results = [each(params, activations, inputs, **keywords) for each in losses]
         values = [_checked_loss(result, has_aux) for result in results]
         loss = sum(values[1:], values[0])
         aux = [result[1] if has_aux else () for result in results]
@@ -82,18 +85,19 @@ def make_step(
             raise TypeError(f"A step takes a pe.Batch or a list of them, not {described(batch)}.")
         emb = state.embeddings
         ids = borrowed(emb, batch.ids)
-        params = {} if state.dense is None else state.dense.params
+        trained, fixed = ([], []) if state.dense is None else trained_and_fixed(state.dense)
         activations = lookup(emb, ids, joined=joined)
         tables = {name: emb.table(name) for name in tied}
         keywords = {"key": step_key(emb, number)} if with_key else {}
         gradient = torch.func.grad(objective, argnums=(0, 1, 2), has_aux=True)
-        grads, (loss, aux) = gradient(params, activations, tables, batch.inputs, keywords, state.dense is not None)
+        grads, (loss, aux) = gradient(trained, activations, tables, batch.inputs, keywords, state.dense, fixed)
         dense_grads, activation_grads, table_grads = grads
         sparse_grad = sparse.unchecked_gradient(emb, ids, activation_grads, table_grads)
         if ranks.is_sharded(emb._key):
             sparse_grad, dense_grads, loss = ranks.over_all_ranks(emb, ids, sparse_grad, dense_grads, loss)
         return _Gradients(sparse_grad, dense_grads, loss), aux
 
+    @tidied_if_interrupted
     def step(state: TrainState, batch: Batch | Sequence[Batch]) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
@@ -112,7 +116,7 @@ def make_step(
             grads = grads.times(clip_norm / grads.norm(state.embeddings).clamp(min=clip_norm))
         where = grads.are_finite(state.embeddings) if skip_nonfinite else None
         embeddings = sparse.update(state.embeddings, grads.sparse, where=where)
-        dense = None if state.dense is None else update_dense(state.dense, grads.dense, where=where)
+        dense = None if state.dense is None else update_trained(state.dense, grads.dense, where)
         if not has_aux:
             return TrainState(embeddings, dense), loss
         aux = [each for _, each in results] if isinstance(batch, list | tuple) else results[0][1]
@@ -135,7 +139,7 @@ class _Gradients(NamedTuple):
     """Of the tables and the dense parameters, with the loss that they belong to."""
 
     sparse: Gradient
-    dense: Params
+    dense: list[Tensor]
     loss: Tensor
 
     def plus(self, other: _Gradients) -> _Gradients:

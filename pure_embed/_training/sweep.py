@@ -15,7 +15,7 @@ from pure_embed_kernels.memory import allocate, duplicate
 from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree
 
 from .._base.errors import described, listed
-from .._base.marks import making_leaves
+from .._base.modes import making_leaves
 from .._base.numbers import whole_number
 from .._tables.blank import free_host_memory
 from .hyper import with_hyper
@@ -29,6 +29,7 @@ def _is_untraced(tensors: list[Tensor]) -> bool:
     return not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked(tensors)
 
 
+@making_leaves
 def stack(states: Iterable[State]) -> State:
     """One state with a copy of each of `states` along a new first axis of every leaf.
 
@@ -54,8 +55,7 @@ def stack(states: Iterable[State]) -> State:
     needed = len(flattened) * sum(leaf.nbytes for leaf in first if leaf.is_cpu)
     if needed > free_host_memory():
         raise MemoryError(f"A stack of {len(flattened)} of these states needs {needed / 2**30:,.1f} GiB of memory.")
-    with making_leaves():
-        stacked = [torch.stack(c, out=allocate((len(c), *c[0].shape), c[0].dtype, c[0].device)) for c in columns]
+    stacked = [torch.stack(c, out=allocate((len(c), *c[0].shape), c[0].dtype, c[0].device)) for c in columns]
     return pytree.tree_unflatten(stacked, structure)
 
 
@@ -67,9 +67,9 @@ def _members(state: Any) -> int:
     return sizes.pop()  # type: ignore[return-value]
 
 
+@making_leaves
 def _member(state: State, index: int) -> State:
-    with making_leaves():
-        return pytree.tree_map(lambda x: duplicate(x[index]) if _is_untraced([x]) else x[index].clone(), state)
+    return pytree.tree_map(lambda x: duplicate(x[index]) if _is_untraced([x]) else x[index].clone(), state)
 
 
 def unstack(state: State) -> list[State]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ._columns import explained
 from ._delimited import BadFile, Sample, chunks, sample, simplified
 
 MAX_COLUMNS = 200
@@ -76,14 +77,27 @@ def synthetic(count: int = 100_000) -> Log:
     return Log(_CRITEO[14:], stream)
 
 
-def read(path: Path | str, label: str | None = None) -> Log:
-    """In a file with a header, the columns I1 to I13 are numbers, `id` is left out, and the rest are categories."""
+def read(
+    path: Path | str,
+    label: str | None = None,
+    *,
+    as_numbers: Sequence[str] = (),
+    as_categories: Sequence[str] = (),
+    say: Callable[[str], object] = lambda _: None,
+) -> Log:
+    """`id` is left out. I1 to I13 and columns with decimals are numbers, the rest categories. `say` is told which."""
     found = sample(Path(path), columns=2)
-    first_line, names, target = _layout(found, label)
+    first_line, names, target, header = _layout(found, label)
+    chosen = {simplified(name): True for name in as_numbers} | {simplified(name): False for name in as_categories}
+    if absent := [name for name in chosen if name not in names or name == names[target]]:
+        raise BadFile(f"{path}: no column but the label is called {absent[0]!r}, as --numbers or --categories says.")
     # By name, so that the order of the columns does not matter.
-    others = sorted((len(name), name, at) for at, name in enumerate(names) if at != target and name not in ("id", ""))
-    counts = [at for _, name, at in others if name in _CRITEO[1:14]]
-    categories = {name: at for _, name, at in others if at not in counts}
+    inputs = [at for at, name in enumerate(names) if at != target and (name in chosen or name not in ("id", ""))]
+    inputs.sort(key=lambda at: (len(names[at]), names[at]))
+    first_rows = next(chunks(found, first_line))
+    counts = [at for at in inputs if chosen.get(names[at], _looks_like_numbers(found, names[at], first_rows[at]))]
+    categories = {names[at]: at for at in inputs if at not in counts}
+    say(explained(found, header, {"label": [target], "numbers": counts, "categories": list(categories.values())}))
     if not 1 <= len(categories) <= MAX_COLUMNS:
         raise BadFile(f"{path}: it has {len(categories)} columns of categories, and there must be 1 to {MAX_COLUMNS}.")
 
@@ -106,8 +120,16 @@ def read(path: Path | str, label: str | None = None) -> Log:
     return Log(list(categories), stream)
 
 
-def _layout(found: Sample, label: str | None) -> tuple[int, list[str], int]:
-    """The first line of data, the columns' names, and which is the label."""
+def _looks_like_numbers(found: Sample, name: str, column: pd.Series) -> bool:
+    """Whole numbers may as well be the codes of categories, but those with a fraction are not."""
+    if name in _CRITEO[1:]:
+        return name in _CRITEO[1:14]
+    values = found.numbers(column[column != ""])
+    return bool(values.notna().all() and (values % 1 != 0).any())
+
+
+def _layout(found: Sample, label: str | None) -> tuple[int, list[str], int, list[str] | None]:
+    """The first line of data, the columns' simplified names, which is the label, and the header."""
     wanted = _LABELS if label is None else (simplified(label),)
     for number, fields in found.lines.items():
         names = [simplified(field) for field in fields]
@@ -121,12 +143,12 @@ def _layout(found: Sample, label: str | None) -> tuple[int, list[str], int]:
                 raise found.error(number, f"two columns are called {twice[0]!r}.")
             if number == max(found.lines):
                 raise found.error(number, "no rows follow the header.")
-            return min(later for later in found.lines if later > number), names[: found.width], targets[0]
+            return min(later for later in found.lines if later > number), names[: found.width], targets[0], fields
         if label is None and found.is_number(fields[0]) and sum(map(bool, fields)) >= 2:
             if found.width != len(_CRITEO) and not (found.width == len(_CRITEO) + 1 and not fields[-1]):
                 raise found.error(
                     number,
                     f"no header names a label, and Criteo's format has 40 fields, not {found.width}. Pass --label.",
                 )
-            return number, _CRITEO, 0
+            return number, _CRITEO, 0, None
     raise found.error(min(found.lines), f"no header has a label column called {' or '.join(wanted)}. Pass --label.")

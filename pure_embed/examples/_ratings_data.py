@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +12,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ._delimited import BadFile, Sample, chunks, sample, simplified
+from ._columns import ITEM, USER, Columns, explained, from_header, named, titled
+from ._delimited import BadFile, Sample, chunks, sample
 
 _MIN_RATINGS = 20
 _MAX_RATING = 1e15  # squares must fit in float32
 _NAMES = {
-    "user": ("user", "customer", "reviewer", "member", "u"),
-    "item": ("item", "movie", "product", "book", "film", "song", "anime", "business", "isbn", "asin", "i"),
+    "user": USER,
+    "item": ITEM,
     "rating": ("rating", "ratings", "score", "stars", "overall", "bookrating", "userrating"),
 }
 
@@ -43,10 +45,11 @@ def synthetic() -> Ratings:
     return Ratings(torch.tensor(user), torch.tensor(item), torch.tensor(rating, dtype=torch.float32))
 
 
-def read(path: Path | str) -> Ratings:
-    """User, item and rating columns: by name if the file has a header, or else the first three."""
+def read(path: Path | str, say: Callable[[str], object] = lambda _: None) -> Ratings:
+    """User, item and rating columns: by name if the file has a header, or else the first three. `say` is told which."""
     found = sample(Path(path), columns=3)
-    first_line, columns = _layout(found)
+    first_line, columns, header = _layout(found)
+    say(explained(found, header, dict(zip(_NAMES, ([at] for at in columns), strict=True))))
     frame = pd.concat(chunk[columns] for chunk in chunks(found, first_line))
     user, item, text = (frame[column] for column in columns)
     found.refuse(user == "", user, "the user is missing.")
@@ -59,35 +62,19 @@ def read(path: Path | str) -> Ratings:
     return Ratings(*codes, torch.tensor(rating.to_numpy(), dtype=torch.float32))  # type: ignore[call-arg]
 
 
-def _named(fields: list[str]) -> dict[str, list[int]]:
-    names = [simplified(field).removesuffix("id") for field in fields]
-    return {role: [i for i, name in enumerate(names) if name in known] for role, known in _NAMES.items()}
-
-
-def _layout(found: Sample) -> tuple[int, list[int]]:
-    """The first line of ratings, and the three columns."""
-    numbers = list(found.lines)
-    for at, number in enumerate(numbers[:-1]):
-        if all(_named(found.lines[number]).values()):
-            return numbers[at + 1], _from_header(found, number, found.lines[number])
+def _layout(found: Sample) -> Columns:
+    if (by_name := titled(found, _NAMES)) is not None:
+        return by_name
+    header = None
     for number, fields in found.lines.items():
-        fields = fields + [""] * (found.width - len(fields))
+        padded = fields + [""] * (found.width - len(fields))
         # Titles and headers have no number where the rating belongs, and do not start with two numbers.
-        if found.is_number(fields[2]) or all(map(found.is_number, fields[:2])):
-            return number, [0, 1, 2]
-        if sum(map(bool, fields)) >= 3:
-            _from_header(found, number, fields)
-    raise found.error(numbers[-1], "no line up to here has a user, an item and a number as its rating.")
-
-
-def _from_header(found: Sample, line: int, fields: list[str]) -> list[int]:
-    named = _named(fields)
-    for role, places in named.items():
-        if len(places) > 1:
-            raise found.error(line, f"both {fields[places[0]]!r} and {fields[places[1]]!r} could be the {role} column.")
-    if all(named.values()):
-        return [places[0] for places in named.values()]
-    if any(places not in ([], [usual]) for usual, places in enumerate(named.values())):
-        missing = " and ".join(role for role, places in named.items() if not places)
-        raise found.error(line, f"no name in the header means {missing}. Name the columns user, item and rating.")
-    return [0, 1, 2]
+        if not found.is_number(padded[2]) and not all(map(found.is_number, padded[:2])):
+            header = number if sum(map(bool, fields)) >= 3 and len(fields) <= found.width + 1 else None
+        elif header is None:
+            return Columns(number, [0, 1, 2], None)
+        elif not named(found.lines[header], _NAMES)["rating"]:
+            raise found.error(header, "no name in the header means rating. Name the columns user, item and rating.")
+        else:
+            return Columns(number, from_header(found, header, _NAMES), found.lines[header])
+    raise found.error(max(found.lines), "no line up to here has a user, an item and a number as its rating.")

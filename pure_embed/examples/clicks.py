@@ -92,12 +92,24 @@ def test(log: Log, start: int, stop: int, state: pe.TrainState, base_rate: float
     print(f"test log loss {loss / (stop - start):.4f}")
 
 
+def chosen_log(options: argparse.Namespace) -> Log:
+    if options.file is None:
+        return _click_log.synthetic()
+    return _click_log.read(
+        options.file, options.label, as_numbers=options.numbers, as_categories=options.categories, say=print
+    )
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = _command_line.parser(__doc__, "Criteo's format or a CSV with a header, plain or .gz; else a synthetic log")
     parser.add_argument("--label", metavar="NAME", help="the label's column, if it is not called click or label")
+    for flag, what in (("--numbers", "numbers"), ("--categories", "categories")):
+        parser.add_argument(
+            flag, metavar="NAME", action="append", default=[], help=f"a column of {what}; may be repeated"
+        )
     options = parser.parse_args(arguments)
     with _command_line.one_line_errors(), _command_line.ranks(options) as mesh:
-        log = _click_log.synthetic() if options.file is None else _click_log.read(options.file, options.label)
+        log = chosen_log(options)
         count, digest = log.survey()
         if count < MIN_ROWS:
             raise ValueError(f"{options.file}: {count} rows are too few to train and test on. It takes {MIN_ROWS}.")

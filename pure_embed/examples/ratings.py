@@ -105,7 +105,7 @@ def main(arguments: list[str] | None = None) -> None:
         arguments
     )
     with _command_line.one_line_errors():
-        data = synthetic() if options.file is None else read(options.file)
+        data = synthetic() if options.file is None else read(options.file, say=print)
         print(f"{len(data.rating):,} ratings from {options.file or 'a seeded synthetic source, as no FILE was given'}")
         baseline, score = train_and_test(data, options)
     print(f"global-mean RMSE {baseline:.4f}\ntest RMSE {score:.4f}")

@@ -11,7 +11,6 @@ import ctypes
 import functools
 import hashlib
 import os
-import types
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -20,6 +19,7 @@ import numba
 import torch
 
 from ..sources import KERNELS, source_digest
+from .cache import MachineCode, cached
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
@@ -28,7 +28,7 @@ called_once = numba.njit(inline="always", **_OPTIONS)
 
 # Waking a thread costs about as much as this many ids.
 _IDS_PER_THREAD = 2048
-# Numba's cache watches only the file that a kernel is defined in, and not what that calls.
+# All that a kernel's code depends on, beyond its key.
 _SOURCES = KERNELS / "cpu", KERNELS / "call", KERNELS / "rules" / "program.py", KERNELS / "noise.py"
 _forked = False
 
@@ -65,13 +65,6 @@ def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="pure_embed")
 
 
-class _Named(types.ModuleType):
-    """Carries a kernel into a closure. Numba's cache key is a pickle of the closure, so this pickles as its name."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (self.__name__,)
-
-
 class Kernel:
     """`build(*key)` as machine code, compiled on first use."""
 
@@ -79,24 +72,28 @@ class Kernel:
         self.build, self.key = build, key
 
     @functools.cached_property
-    def compiled(self) -> Any:
+    def compiled(self) -> MachineCode:
         digest = hashlib.sha256(repr((source_digest(*_SOURCES), self.key)).encode()).hexdigest()[:20]
-        named: Any = _Named(f"{self.build.__name__}_{digest}")
-        named.body = self.build(*self.key)
+        name = f"{self.build.__name__}_{digest}"
+        return cached(name, functools.partial(self._compile, name))
+
+    def _compile(self, name: str) -> Any:
+        body = self.build(*self.key)
 
         def entry(arguments: int) -> None:
-            named.body(arguments)
+            body(arguments)
 
-        # A name of its own gives it an index file of its own, which processes compiling other kernels cannot race.
-        entry.__name__ = entry.__qualname__ = named.__name__
-        try:
-            return numba.cfunc("void(int64)", cache=True, **_OPTIONS)(entry)
-        except (RuntimeError, OSError):  # nowhere to write the cache
-            return numba.cfunc("void(int64)", **_OPTIONS)(entry)
+        # Kernels that other processes compiled are linked beside this one, so its symbol must be unlike theirs.
+        entry.__name__ = entry.__qualname__ = name
+        return numba.cfunc("void(int64)", **_OPTIONS)(entry)
+
+    @functools.cached_property
+    def address(self) -> int:
+        return self.compiled.address
 
     @functools.cached_property
     def serial(self) -> Any:
-        return self.compiled.ctypes
+        return ctypes.CFUNCTYPE(None, ctypes.c_int64)(self.address)
 
     def __call__(self, arguments: int, threads: int) -> None:
         """Returns, or is interrupted, only when all the work is done."""
@@ -104,7 +101,7 @@ class Kernel:
             self.serial(arguments)
         elif parallel := _openmp():
             # torch's own team size, because libgomp ends and restarts threads whenever the size changes.
-            parallel(self.compiled.address, arguments, torch.get_num_threads(), 0)
+            parallel(self.address, arguments, torch.get_num_threads(), 0)
         else:
             self._run_in_pool(arguments, threads)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from numba.core import cgutils
 
 from .. import noise
 from ..rules.program import REDUCTIONS, Code, Node
+from .cache import processor
 from .intrinsics import I8, I32, I64, call
 
 I16 = ir.IntType(16)
@@ -28,6 +28,12 @@ Span = tuple[Any, int]  # the first column, and how many
 
 def size_of(kind: Any) -> int:
     return SIZES[str(kind)]
+
+
+def _converts_halves() -> bool:
+    """On an x86 without F16C, LLVM calls a function that is not there, and the process aborts."""
+    system, _, features = processor()
+    return not system.startswith(("x86", "i686")) or "+f16c" in features.split(",")
 
 
 def _element(value: Any) -> Any:
@@ -90,6 +96,11 @@ class Vectors:
             nearest = builder.add(bits, builder.add(odd, self._words(bits, 0x7FFF)))
             kept = builder.select(builder.fcmp_unordered("uno", value, value), self._words(bits, 0x7FC00000), nearest)
             return builder.trunc(builder.lshr(kept, self._words(bits, 16)), _like(value, I16))
+        if STORED[torch.float16] in (have, kind) and not _converts_halves():
+            raise RuntimeError(
+                "float16 tables, and those of 4 or 2 bits, need the F16C instructions, which Numba was not told that "
+                "this processor has. Unset NUMBA_CPU_NAME and NUMBA_CPU_FEATURES, or use bfloat16 or 8 bits."
+            )
         resize = builder.fpext if size_of(kind) > size_of(have) else builder.fptrunc
         return resize(value, _like(value, kind))
 
@@ -181,14 +192,17 @@ class Vectors:
         scalars: dict[int, Any] = {}
 
         def values_in(span: Span) -> Callable[[int], Any]:
-            @functools.cache
-            def value(number: int) -> Any:
-                node = code.nodes[number]
-                if number in scalars:
-                    return scalars[number]
+            known = dict(scalars)
+
+            def emit(node: Node) -> Any:
                 if node.op in ("constant", "width"):
                     return self.number(node.value if node.op == "constant" else self.dim)
-                return self.apply(node.op, *map(value, node.args)) if node.args else read(node, span)
+                return self.apply(node.op, *(known[arg] for arg in node.args)) if node.args else read(node, span)
+
+            def value(number: int) -> Any:
+                for needed in code.needed_for(number, known):
+                    known[needed] = emit(code.nodes[needed])
+                return known[number]
 
             return value
 

@@ -31,7 +31,7 @@ _MOST_APPLY_PROGRAMS = 1 << 15
 _GRADIENT_TABLES_KEPT = 8
 
 
-class _Gradients:
+class _GradientPlaces:
     """Tells kernels where each feature's gradient lies, as an offset from one of them. So none is copied."""
 
     def __init__(self, like: Operands, grads: Sequence[Tensor], alignment: int) -> None:
@@ -78,7 +78,7 @@ class CudaUpdater:
         self.launchers = launchers
         self.bags = bags_in(group, grads)
         self.ids = IdArguments(like, self.bags)
-        self.gradients = _Gradients(like, grads, launchers.alignment)
+        self.gradients = _GradientPlaces(like, grads, launchers.alignment)
         self.find_winners = CudaLookup(launchers, like, self.bags, winners=True) if group.has_max else None
         self.members = math.prod(members)
         shares_ids = not members or max(len(like.ids), len(like.weights)) <= 1

@@ -32,6 +32,16 @@ def _trust(size: Tensor, change: Tensor) -> Tensor:
     return torch.where((size == 0) | (change == 0), 1, _divide(size, change))
 
 
+def _shrunk_and_moved(w: Tensor, share: Tensor, change: Tensor) -> Tensor:
+    """(1 - share)·w - change. In float32 that factor would be coarse, or 1, at the shares that people use."""
+    return w - (share * w + change)
+
+
+def _average(old: Tensor, new: Tensor, beta: Tensor) -> Tensor:
+    """beta·old + (1 - beta)·new, without rounding beta, which may be as near to 1."""
+    return old - (1 - beta) * old + (1 - beta) * new
+
+
 def limit_norm(w: Tensor, limit: Tensor | float, eps: float = 0.0) -> Tensor:
     norm = _norm(w)
     return w * torch.where(norm > limit, limit / torch.where(norm > limit, norm + eps, 1), 1)
@@ -59,7 +69,7 @@ def _rowwise_rate(w: Tensor, g: Tensor, slots: Named, hyper: Named, decay: str) 
 
 def rowwise_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: str) -> Updated:
     h, rate = _rowwise_rate(w, g, slots, hyper, decay)
-    w = (1 - (rate if decay == "l2" else hyper["lr"]) * hyper["weight_decay"]) * w - rate * g
+    w = _shrunk_and_moved(w, (rate if decay == "l2" else hyper["lr"]) * hyper["weight_decay"], rate * g)
     if "max_norm" in hyper:
         w = limit_norm(w, hyper["max_norm"])
     if decay != "global":
@@ -88,8 +98,8 @@ def cowclip_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: 
     size = _norm(g + hyper["weight_decay"] * w if decay == "l2" else g)
     limit = count * torch.maximum(hyper["norm_coefficient"] * _norm(w), hyper["lower_bound"])
     rate = rate * torch.where(size > limit, _divide(limit, size), 1)
-    kept = 1 - hyper["weight_decay"] * (rate if decay == "l2" else hyper["lr"])
-    return kept * w - rate * g, {"accumulator": h, "last_step": hyper["step"], "count": count}
+    share = hyper["weight_decay"] * (rate if decay == "l2" else hyper["lr"])
+    return _shrunk_and_moved(w, share, rate * g), {"accumulator": h, "last_step": hyper["step"], "count": count}
 
 
 def counter_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: str, rate: str | None) -> Updated:
@@ -108,18 +118,19 @@ def counter_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: 
         capped = _divide(torch.minimum(lr * count, bound), h.sqrt() + hyper["eps"])
         adjusted = torch.where(half_life == -1, plain * count.sqrt(), torch.where(half_life == -2, capped, adjusted))
         missed = (1 - lr * shrink) ** (torch.minimum(gap, since) - 1)
-        adjusted, kept = adjusted * missed, (1 - lr * shrink) * missed
+        adjusted = adjusted * missed
+        share = 1 - missed + lr * shrink * missed
     else:
-        kept = 1 - half_life / count * shrink * (plain if decay == "l2" else lr)
-    w = torch.where(since > 0, kept, 1) * w - torch.where(since > 0, adjusted, plain) * g
+        share = half_life / count * shrink * (plain if decay == "l2" else lr)
+    w = _shrunk_and_moved(w, torch.where(since > 0, share, 0), torch.where(since > 0, adjusted, plain) * g)
     return w, {"accumulator": h, "last_step": hyper["step"], "count": count}
 
 
 def adam(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, rowwise: bool, trust: bool) -> Updated:
     """Adam and LAMB, whole or partial row-wise."""
     beta1, beta2 = hyper["beta1"], hyper["beta2"]
-    first = beta1 * slots["first_moment"] + (1 - beta1) * g
-    second = beta2 * slots["second_moment"] + (1 - beta2) * (_mean_square(g) if rowwise else g.square())
+    first = _average(slots["first_moment"], g, beta1)
+    second = _average(slots["second_moment"], _mean_square(g) if rowwise else g.square(), beta2)
     new = {"first_moment": first, "second_moment": second}
     if "count" in slots:
         new["count"] = slots["count"] + 1
@@ -145,7 +156,8 @@ def lars(w: Tensor, g: Tensor, slots: Named, hyper: Named) -> Updated:
 
 def ftrl(w: Tensor, g: Tensor, slots: Named, hyper: Named) -> Updated:
     lr, h = hyper["lr"], slots["accumulator"] + g.square()
-    linear = slots["linear"] + g - _divide(h.sqrt() - slots["accumulator"].sqrt(), lr) * w
+    growth = _divide(g.square(), h.sqrt() + slots["accumulator"].sqrt())  # of the root; a difference would cancel
+    linear = slots["linear"] + g - _divide(growth, lr) * w
     excess = linear - linear.clamp(-hyper["l1"], hyper["l1"])
     curvature = hyper["beta"] + h.sqrt() + lr * hyper["l2"]
     # With no rate, or no gradient yet, the closed form says nothing about the row.

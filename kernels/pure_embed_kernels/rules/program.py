@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -26,6 +26,14 @@ class Node(NamedTuple):
 class Code(NamedTuple):
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+
+    def needed_for(self, number: int, known: Container[int]) -> list[int]:
+        """The nodes that must be worked out, in this order, to get one from those that are `known`."""
+        needed = {number}
+        for earlier in range(number, -1, -1):
+            if earlier in needed and earlier not in known:
+                needed.update(self.nodes[earlier].args)
+        return sorted(each for each in needed if each not in known)
 
 
 class Program(NamedTuple):

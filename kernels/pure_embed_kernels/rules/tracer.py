@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .program import REDUCTIONS, Code, Node, Program
+from .program import REDUCTIONS, Code, Node, Program, evaluate
 
 MAX_NODES = 500
 
@@ -33,6 +33,7 @@ class Value:
     args: tuple[Value, ...]
     value: float
     extent: Extent
+    depth: int = 0  # the longest chain of operations that leads to it
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Value:
@@ -68,7 +69,14 @@ def lift(operand: Any) -> Value:
 def primitive(op: str, *operands: Any) -> Any:
     args = tuple(lift(operand) for operand in operands)
     extent = max(Extent.TABLE, *(arg.extent for arg in args))
-    return Value(op, args, 0, Extent.ROW if op in REDUCTIONS else extent)
+    depth = 1 + max(arg.depth for arg in args)
+    if depth > 2 * MAX_NODES:  # the prelude and the body may each have so many
+        raise _too_long()
+    return Value(op, args, 0, Extent.ROW if op in REDUCTIONS else extent, depth)
+
+
+def _too_long() -> ValueError:
+    return ValueError(f"A row rule may have at most {MAX_NODES} operations.")
 
 
 def _reduce(op: str, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -94,7 +102,19 @@ def _norm(x: Any, p: Any = 2, dim: int | None = None, keepdim: bool = False, ord
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (0.5, 2):
         return base * base if exponent == 2 else base.sqrt()
+    if lift(base).extent <= Extent.TABLE < lift(exponent).extent:
+        return _power_of_a_uniform(lift(base), exponent)
     return primitive("pow", base, exponent)
+
+
+def _power_of_a_uniform(base: Any, exponent: Any) -> Any:
+    """Through the logarithm, which the prelude takes in float64. In float32, a base such as 1 - 1e-8 would be 1."""
+    is_zero = base == 0
+    size = (exponent * primitive("where", is_zero, 1, base.abs()).log()).exp()
+    remainder = exponent - 2 * (exponent * 0.5).floor()
+    sign = primitive("where", remainder == 0, 1, primitive("where", remainder == 1, -1, primitive("sqrt", -1)))
+    of_zero = primitive("where", exponent < 0, math.inf, exponent == 0)
+    return primitive("where", is_zero, of_zero, primitive("where", base < 0, sign, 1) * size)
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -169,16 +189,29 @@ class _Listing:
         self.seen: dict[int, int] = {}
 
     def number(self, value: Value) -> int:
-        if id(value) not in self.seen:
-            if self.prelude is not None and value.extent == Extent.TABLE:
-                node = Node("uniform", (), self.prelude.export(value), False)
+        """Without recursion, as a rule may be a chain of any length."""
+        pending = [value]
+        while pending:
+            last = pending[-1]
+            waits_for = [] if self._is_hoisted(last) else [arg for arg in last.args if id(arg) not in self.seen]
+            if waits_for:
+                pending += reversed(waits_for)
             else:
-                args = tuple(self.number(arg) for arg in value.args)
-                node = Node(value.op, args, value.value, value.extent == Extent.ELEMENT)
-            self.seen[id(value)] = self.nodes.setdefault(node, len(self.nodes))
-            if len(self.nodes) > MAX_NODES:
-                raise ValueError(f"A row rule may have at most {MAX_NODES} operations.")
+                self._add(pending.pop())
         return self.seen[id(value)]
+
+    def _is_hoisted(self, value: Value) -> bool:
+        return self.prelude is not None and value.extent == Extent.TABLE
+
+    def _add(self, value: Value) -> None:
+        if self.prelude is not None and self._is_hoisted(value):
+            node = Node("uniform", (), self.prelude.export(value), False)
+        else:
+            args = tuple(self.seen[id(arg)] for arg in value.args)
+            node = Node(value.op, args, value.value, value.extent == Extent.ELEMENT)
+        self.seen[id(value)] = self.nodes.setdefault(node, len(self.nodes))
+        if len(self.nodes) > MAX_NODES:
+            raise _too_long()
 
     def export(self, value: Value) -> int:
         number = self.number(value)
@@ -192,6 +225,26 @@ def to_program(outputs: Sequence[Value]) -> Program:
     body = _Listing(hoist_to=prelude)
     numbers = tuple(body.number(output) for output in outputs)
     return Program(Code(tuple(prelude.nodes), tuple(prelude.outputs)), Code(tuple(body.nodes), numbers))
+
+
+def replay(program: Program, *, row: Value, grad: Value) -> list[Value]:
+    """The outputs of a traced rule, with these in place of its row and its gradient."""
+
+    def read(node: Node) -> Value:
+        if node.op == "uniform":
+            return uniforms[int(node.value)]
+        if node.op == "grad":
+            return grad
+        if node.op == "buffer" and node.value == 0:
+            return row
+        return source(node.op, _EXTENTS.get(node.op, Extent.ELEMENT if node.wide else Extent.ROW), node.value)
+
+    operations = {node.op: functools.partial(primitive, node.op) for code in program for node in code.nodes}
+    uniforms = evaluate(program.prelude, read, operations)
+    return evaluate(program.body, read, operations)
+
+
+_EXTENTS = {"constant": Extent.CONSTANT, "hyper": Extent.TABLE, "step": Extent.TABLE}
 
 
 def round_stochastically(x: Any, dtype: torch.dtype) -> Value:

@@ -6,11 +6,13 @@ GPU, and maps a file to copy from it, so the bytes themselves move here, a chunk
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
 import os
 import secrets
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,9 +22,10 @@ import safetensors
 import torch
 from torch import Tensor
 
-from ..aliasing import view_of
+from ..._base.aliasing import view_of
 
-FORMAT = 1
+_NEWEST_FORMAT = 2
+_NAME_KEPT = 32  # characters of a name in that of its partial file, which must stay under 255 bytes
 _CHUNK_BYTES = 8 << 20
 _ALIGNMENT = 64
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
@@ -53,11 +56,13 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
-def write(path: Path, entries: dict[str, Entry], description: Any) -> None:
+def write(path: Path, entries: dict[str, Entry], description: Any, version: int) -> None:
     """Writes beside `path` and renames, so that `path` is at every moment the old file or the whole new one."""
     # The widest elements first, which keeps every tensor aligned with no gaps. Else the order stays.
     ordered = sorted(entries.items(), key=lambda item: -_alignment(item[1]))
-    header: dict[str, Any] = {"__metadata__": {"pure_embed_format": str(FORMAT), "pure_embed": json.dumps(description)}}
+    header: dict[str, Any] = {
+        "__metadata__": {"pure_embed_format": str(version), "pure_embed": json.dumps(description)}
+    }
     end = 0
     for name, entry in ordered:
         offsets = [end, end := end + entry.size]
@@ -66,30 +71,41 @@ def write(path: Path, entries: dict[str, Entry], description: Any) -> None:
     text += b" " * (-(len(text) + 8) % _ALIGNMENT)
     if len(text) > _MAX_HEADER_BYTES:
         raise ValueError(f"The names and Python values to save take {len(text):,} bytes, over {_MAX_HEADER_BYTES:,}.")
-    target = path.resolve()
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    chunks = (chunk for _, entry in ordered for piece in entry.pieces for chunk in _chunks(piece))
+    require_regular(path, "saved to")
     try:
-        with open(partial, "xb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for chunk in (chunk for _, entry in ordered for piece in entry.pieces for chunk in _chunks(piece)):
-                # A copy: handing NumPy a leaf's own memory would stop updates from taking it, for good.
-                file.write(
-                    torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu")
-                    .copy_(chunk)
-                    .view(-1)
-                    .view(torch.uint8)
-                    .numpy()
-                    .data
-                )
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
+        _replace(path.resolve(), itertools.chain([len(text).to_bytes(8, "little") + text], map(_bytes_of, chunks)))
     except OSError as error:
         raise OSError(
             error.errno, f"Saving failed, and any earlier checkpoint is intact: {error.strerror}", str(path)
         ) from error
+
+
+def require_regular(path: Path, action: str) -> None:
+    """Renaming would replace a pipe or a device by a file, and reading one could wait for ever."""
+    if os.path.exists(path) and not path.is_file() and not path.is_dir():
+        raise OSError(f"A checkpoint cannot be {action} {path}, which is a pipe, a socket or a device, and not a file.")
+
+
+def _bytes_of(chunk: Tensor) -> bytes | memoryview:
+    """A copy: handing NumPy a leaf's own memory would stop updates from taking it, for good."""
+    copy = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(chunk)
+    return copy.view(-1).view(torch.uint8).numpy().data
+
+
+def _replace(target: Path, contents: Iterable[bytes | memoryview]) -> None:
+    partial = target.with_name(f".{target.name[:_NAME_KEPT]}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "xb") as file:
+            if target.exists():
+                partial.chmod(stat.S_IMODE(target.stat().st_mode))
+            file.writelines(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _alignment(entry: Entry) -> int:
@@ -114,7 +130,7 @@ class Reader:
             if size >= needed:
                 safetensors.safe_open(path, "numpy")
             version = int(metadata.get("pure_embed_format", 0))
-            self.description: Any = json.loads(metadata["pure_embed"]) if version == FORMAT else None
+            self.description: Any = json.loads(metadata["pure_embed"]) if 1 <= version <= _NEWEST_FORMAT else None
         except (
             ValueError,
             LookupError,
@@ -126,11 +142,11 @@ class Reader:
             raise ValueError(
                 f"{path} is damaged, or not a pure_embed checkpoint: its header is bad ({error})."
             ) from None
-        if not version:
+        if version < 1:
             raise ValueError(f"{path} is not a pure_embed checkpoint: it is a safetensors file from another program.")
-        if version != FORMAT:
+        if version > _NEWEST_FORMAT:
             raise ValueError(
-                f"{path} has format {version}, newer than the {FORMAT} that this pure_embed reads. Upgrade."
+                f"{path} has format {version}, newer than the {_NEWEST_FORMAT} that this pure_embed reads. Upgrade."
             )
         if size < needed:
             raise ValueError(f"{path} is truncated: it has {size:,} of its {needed:,} bytes.")

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, SEED, STEP
 
-from ..._dense.spec import DENSE_SPECS
 from ..._dense.state import Dense
-from ..._tables.spec import SPECS
 from ..._tables.state import Embeddings
 
 
@@ -22,7 +20,7 @@ def name_of(*steps: object) -> str:
 def buffer_parts(emb: Embeddings) -> list[dict[str, Tensor]]:
     """For each buffer, views of its tables in order."""
     found = []
-    for group in SPECS[emb._key].groups:
+    for group in emb._spec.groups:
         kinds = [(("weights",), True), *((("slots", slot.name), slot.wide) for slot in group.mode.slots)]
         for buffer, (kind, wide) in zip(emb._buffers[group.buffers], kinds, strict=True):
             views = (buffer if wide else buffer.squeeze(-1)).split(
@@ -33,7 +31,7 @@ def buffer_parts(emb: Embeddings) -> list[dict[str, Tensor]]:
 
 
 def small_parts(emb: Embeddings) -> dict[str, Tensor]:
-    spec = SPECS[emb._key]
+    spec = emb._spec
     found = {"step": emb._counters[..., STEP], "seed": emb._counters[..., SEED]}
     for feature, start in spec.counter_of.items():
         name = "faults" if feature is None else name_of("features", feature, "faults")
@@ -47,9 +45,10 @@ def small_parts(emb: Embeddings) -> dict[str, Tensor]:
 
 def dense_parts(state: Dense) -> dict[str, Tensor]:
     """Complex tensors are real ones with a last axis of 2."""
-    spec, found = DENSE_SPECS[state._key], {"step": state._step}
-    found |= {name_of("hyper", name): value for name, value in zip(spec.mode.hyper, state._hyper, strict=True)}
-    kinds = [(("params",), True), *((("slots", slot.name), slot.wide) for slot in spec.mode.slots)]
-    for buffers, (kind, wide) in zip(state._buffers, kinds, strict=True):
-        found |= {name_of(*kind, index): view for index, view in enumerate(spec.unflatten(buffers, wide))}
+    spec = state._spec
+    found = {"step": state._step}
+    found |= {name_of("hyper", name): value for name, value in zip(spec.hyper, state._hyper, strict=True)}
+    found |= {name_of("params", index): view for index, view in spec.params_in(state._buffers[0]).items()}
+    for slot, views in spec.slots_in(state._buffers).items():
+        found |= {name_of("slots", slot, index): view for index, view in sorted(views.items())}
     return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in found.items()}

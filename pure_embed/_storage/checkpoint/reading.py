@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +14,23 @@ from torch import Tensor
 from pure_embed_kernels.memory import allocate
 from pure_embed_kernels.torch_private import pytree
 
-from ..._base.marks import making_leaves
-from ..._dense.spec import Leaf, intern_dense
+from ..._base.aliasing import view_of
+from ..._base.modes import making_leaves
+from ..._dense.spec import DenseMode, Leaf, Role, intern_dense
 from ..._dense.state import Dense
 from ..._tables.blank import blank
 from ..._tables.config import Feature
 from ..._tables.spec import intern
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
-from ..aliasing import view_of
 from ..nests import new_record
 from . import parts, settings
-from .file import Reader
+from .file import Reader, require_regular
 
 _META = torch.device("meta")
 
 
+@making_leaves
 def load(
     path: str | os.PathLike[str],
     *,
@@ -46,7 +47,8 @@ def load(
     target = torch.empty(0, device=device).device
     if mmap and target.type != "cpu":
         raise ValueError(f"A file can be mapped only on the CPU, not on {target}.")
-    with open(path, "rb") as file, making_leaves():
+    require_regular(Path(path), "read from")
+    with open(path, "rb") as file:
         reader = Reader(Path(path), file)
         try:
             things = settings.provided(reader.description["code"], provide or {}, path)
@@ -113,7 +115,7 @@ class _Builder:
         methods = {
             name: settings.method_from_json(each["optimizer"], self.things) for name, each in data["tables"].items()
         }
-        features = {name: Feature(each["table"], pooling=each["pooling"]) for name, each in data["features"].items()}
+        features = {name: Feature(**each) for name, each in data["features"].items()}
         spec, members = intern(tables, features, methods), self.reader.form(prefix + "step")[1]
         # The file must really hold the tables before memory is set aside for them.
         outline = blank(spec, _META, members)
@@ -135,19 +137,31 @@ class _Builder:
         return emb
 
     def _dense(self, data: Mapping[str, Any], prefix: str) -> Dense:
-        skeleton, method = self.build(data["structure"]), settings.method_from_json(data["optimizer"], self.things)
+        skeleton = self.build(data["structure"])
+        optimizers = data["optimizers"] if "optimizers" in data else [data["optimizer"]]
+        modes = tuple(settings.dense_mode_from_json(each, self.things) for each in optimizers)
+        roles = _checked_roles(data["roles"], modes) if "roles" in data else None
         named = zip(pytree.tree_leaves_with_path(skeleton), data["leaves"], strict=True)
         leaves = (
             Leaf(f"params{pytree.keystr(p)}", tuple(x["shape"]), settings.dtype_named(x["dtype"]))
             for (p, _), x in named
         )
-        spec, members = intern_dense(skeleton, tuple(leaves), method), self.reader.form(prefix + "step")[1]
+        spec = intern_dense(skeleton, tuple(leaves), modes, roles)
+        members = self.reader.form(prefix + "step")[1]
         hyper = []
-        for name in method.hyper:
+        for name in spec.hyper:
             shape, is_complex = self.reader.form(prefix + parts.name_of("hyper", name))[1], name in data["complex"]
             dtype = torch.complex128 if is_complex else torch.float64
             hyper.append(torch.empty(shape[:-1] if is_complex else shape, dtype=dtype, device=self.device))
         step = torch.empty(members, dtype=torch.int64, device=self.device)
-        state = Dense(spec.key, spec.new_buffers(self.device, members), tuple(hyper), step)
+        state = Dense(spec, spec.new_buffers(self.device, members), tuple(hyper), step)
         self._fill(prefix, parts.dense_parts(state))
         return state
+
+
+def _checked_roles(data: Sequence[Sequence[int]], modes: Sequence[DenseMode]) -> tuple[Role, ...]:
+    roles = tuple(Role(*each) for each in data)
+    for index, role in enumerate(roles):
+        if not (0 <= role.mode < len(modes) and 0 <= role.source <= index and roles[role.source] == role):
+            raise ValueError(f"dense leaf {index} has no optimizer, or is tied to no leaf")
+    return roles

@@ -11,9 +11,11 @@ import torch
 
 from pure_embed_kernels.rules.builtin import globally_decayed
 
-from ..._optim.method import Method, Mode, Serving, Slot
+from ..._dense.spec import NOT_TRAINED, DenseMode
+from ..._optim.method import Method, Mode, Schedule, Serving, Slot
 from ..._optim.rules import BUILT_IN_RULES
 from ..._optim.schedule import BuiltInSchedule
+from ..._optim.whole import TensorMethod, TensorSlot
 from ..._tables.config import Table
 
 _TABLE_FIELDS = ("rows", "dim", "padding_id", "max_norm", "scale_grad_by_freq", "stochastic_rounding", "bad_ids")
@@ -77,10 +79,6 @@ def _loaded_class(home: list[str] | None) -> type | None:
 def method_to_json(method: Mode, names: Names, owner: str) -> dict[str, Any]:
     if isinstance(method, Serving):
         return {"name": "frozen", "bits": method.bits}
-    schedule: Any = method.schedule
-    if schedule is not None:
-        built_in = isinstance(schedule, BuiltInSchedule)
-        schedule = dataclasses.asdict(schedule) if built_in else names.of(schedule, f"the schedule of {owner}")
     return {
         "name": method.name,
         "rule": None
@@ -89,7 +87,7 @@ def method_to_json(method: Mode, names: Names, owner: str) -> dict[str, Any]:
         "options": dict(method.options),
         "hyperparameters": method.hyper,
         "slots": method.slots,
-        "schedule": schedule,
+        "schedule": _schedule_to_json(method.schedule, names, owner),
     }
 
 
@@ -98,7 +96,6 @@ def method_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> Mode
         if data["bits"] not in (0, 2, 4, 8):
             raise ValueError(f"no table has {data['bits']!r} bits")
         return Serving(bits=data["bits"])
-    schedule = data["schedule"]
     return Method(
         data["name"],
         BUILT_IN_RULES[data["name"]] if data["rule"] is None else things[data["rule"]],
@@ -106,5 +103,48 @@ def method_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> Mode
         tuple(data["hyperparameters"]),
         tuple(Slot(name, bool(wide)) for name, wide in data["slots"]),
         globally_decayed if data["options"].get("decay") == "global" else None,
-        BuiltInSchedule(**schedule) if isinstance(schedule, dict) else schedule and things[schedule],
+        _schedule_from_json(data["schedule"], things),
+    )
+
+
+def _schedule_to_json(schedule: Schedule | None, names: Names, owner: str) -> object:
+    if isinstance(schedule, BuiltInSchedule):
+        return dataclasses.asdict(schedule)
+    return None if schedule is None else names.of(schedule, f"the schedule of {owner}")
+
+
+def _schedule_from_json(data: Any, things: Mapping[str, Any]) -> Schedule | None:
+    if isinstance(data, dict):
+        return BuiltInSchedule(**data)
+    return None if data is None else things[data]
+
+
+def dense_mode_to_json(mode: DenseMode, names: Names) -> dict[str, Any]:
+    """Those that format 1 cannot hold have a `kind`."""
+    owner = "the dense parameters"
+    if mode == NOT_TRAINED:
+        return {"kind": "not trained"}
+    if not isinstance(mode, TensorMethod):
+        return method_to_json(mode, names, owner)
+    return {
+        "kind": "whole tensor",
+        "name": mode.name,
+        "rule": names.of(mode.rule, f"the update function of {owner}"),
+        "hyperparameters": mode.hyper,
+        "slots": [(name, shape, dtype_name(dtype)) for name, shape, dtype in mode.slots],
+        "schedule": _schedule_to_json(mode.schedule, names, owner),
+    }
+
+
+def dense_mode_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> DenseMode:
+    if "kind" not in data:
+        return method_from_json(data, things)
+    if data["kind"] == "not trained":
+        return NOT_TRAINED
+    return TensorMethod(
+        name=data["name"],
+        rule=things[data["rule"]],
+        hyper=tuple(data["hyperparameters"]),
+        schedule=_schedule_from_json(data["schedule"], things),
+        slots=tuple(TensorSlot(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in data["slots"]),
     )

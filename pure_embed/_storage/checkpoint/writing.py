@@ -14,17 +14,19 @@ from torch import Tensor
 
 from pure_embed_kernels.torch_private import pytree
 
+from ..._base.aliasing import extent, regions
 from ..._base.errors import described
-from ..._dense.spec import DENSE_SPECS
+from ..._base.modes import without_gradients
 from ..._dense.state import Dense
-from ..._tables.spec import SPECS
+from ..._history.copies import held_still
+from ..._tables.config import Feature
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
-from ..aliasing import extent, regions
-from ..nests import check_depth, fields_of, held_still, is_record
+from ..nests import check_depth, fields_of, is_record
 from . import file, parts, settings
 
 
+@without_gradients
 def save(state: Any, path: str | os.PathLike[str]) -> None:
     """Writes a checkpoint, atomically: whatever happens, `path` is the earlier file or the whole new one.
 
@@ -35,14 +37,10 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the state and then a path, not {described(path)}.")
     writer = _Writer()
-    with torch.no_grad():
-        tree = writer.describe(state, "state", 0)
-        views = writer.place_tensors()
-        file.write(
-            Path(path),
-            writer.entries,
-            {"tree": tree, "states": writer.states, "tensors": views, "code": writer.names.wanted},
-        )
+    tree = writer.describe(state, "state", 0)
+    views = writer.place_tensors()
+    description = {"tree": tree, "states": writer.states, "tensors": views, "code": writer.names.wanted}
+    file.write(Path(path), writer.entries, description, writer.format)
 
 
 class _Writer:
@@ -52,6 +50,7 @@ class _Writer:
         self.states: list[Any] = []
         self.tensors: list[Tensor] = []  # those outside any state
         self.owners: dict[str, Tensor] = {}  # parts of states, which those may be views of
+        self.format = 1  # the oldest that can hold all so far
         self.seen: dict[int, Any] = {}
 
     def describe(self, value: Any, path: str, depth: int) -> Any:
@@ -94,30 +93,44 @@ class _Writer:
         else:
             description, found = self._dense(state, path, depth), parts.dense_parts(state)
         for name, tensor in found.items():
+            if tensor.dtype not in file.DTYPE_NAMES:
+                raise TypeError(f"{path} has a leaf of {tensor.dtype}, which a checkpoint cannot hold.")
             self.owners[f"{len(self.states)}/{name}"] = tensor
             self.entries[f"{len(self.states)}/{name}"] = file.Entry(tensor.dtype, tuple(tensor.shape), [tensor])
         self.states.append(description)
         return {"state": len(self.states) - 1}
 
     def _embeddings(self, emb: Embeddings) -> dict[str, Any]:
-        spec = SPECS[emb._key]
+        spec = emb._spec
         spec.require_whole("saved by pe.save, but by pe.distributed.save")
         optimizers = {name: settings.method_to_json(m, self.names, f"table {name!r}") for name, m in spec.modes.items()}
         return {
             "tables": {
                 name: settings.table_to_json(t) | {"optimizer": optimizers[name]} for name, t in spec.tables.items()
             },
-            "features": {name: {"table": each.table, "pooling": each.pooling} for name, each in spec.features.items()},
+            "features": {name: self._feature(each) for name, each in spec.features.items()},
         }
 
+    def _feature(self, feature: Feature) -> dict[str, Any]:
+        description = {"table": feature.table, "pooling": feature.pooling}
+        if not feature.ignore_weights:
+            return description
+        self.format = 2
+        return description | {"ignore_weights": True}
+
     def _dense(self, state: Dense, path: str, depth: int) -> dict[str, Any]:
-        spec = DENSE_SPECS[state._key]
-        return {
+        spec = state._spec
+        description: dict[str, Any] = {
             "structure": self.describe(spec.skeleton(), f"{path}.params", depth + 1),
             "leaves": [{"shape": leaf.shape, "dtype": settings.dtype_name(leaf.dtype)} for leaf in spec.leaves],
-            "optimizer": settings.method_to_json(spec.mode, self.names, "the dense parameters"),
-            "complex": [name for name, value in zip(spec.mode.hyper, state._hyper, strict=True) if value.is_complex()],
+            "complex": [name for name, value in zip(spec.hyper, state._hyper, strict=True) if value.is_complex()],
         }
+        optimizers = [settings.dense_mode_to_json(mode, self.names) for mode in spec.modes]
+        has_ties = any(role.source != index for index, role in enumerate(spec.roles))
+        if len(optimizers) == 1 and not has_ties and "kind" not in optimizers[0]:
+            return description | {"optimizer": optimizers[0]}
+        self.format = 2
+        return description | {"optimizers": optimizers, "roles": spec.roles}
 
     def place_tensors(self) -> list[dict[str, Any]]:
         """Each tensor as a view: of a part of a state, or of bytes stored for it and those that it overlaps."""

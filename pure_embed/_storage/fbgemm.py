@@ -1,11 +1,9 @@
-"""Tables from and to other libraries. None of those is imported: their objects are read through their attributes."""
+"""Tables from FBGEMM. That is not imported: its objects are read through their attributes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-from torch import nn
 
 from pure_embed_kernels.call.counters import STEP
 
@@ -14,88 +12,12 @@ from .._optim import factories as optimizers
 from .._optim.method import Optimizer
 from .._tables.config import Feature, Table
 from .._tables.init import init
-from .._tables.spec import SPECS
-from .._tables.state import Embeddings, require_embeddings
-from .freeze import freeze_tables
+from .._tables.state import Embeddings
+from .modules import require_stock_behaviour
 
 _POOLINGS: dict[str, Any] = {"SUM": "sum", "MEAN": "mean", "NONE": None}
 _RATES: dict[int, Any] = {-1: None, 0: "tail_up", 1: "tail_down", 2: "count"}
 _COUNTER_DECAYS: dict[int, Any] = {0: "decoupled", 1: "l2", 2: "decoupled", 3: "adagradw"}
-
-
-def from_torch(
-    modules: Mapping[str, nn.Embedding | nn.EmbeddingBag], optimizer: Optimizer, *, seed: int = 0
-) -> Embeddings:
-    """A copy of the modules, with a feature and a table under the name of each. Tied modules share one table."""
-    if not isinstance(modules, Mapping | nn.ModuleDict) or not len(modules):
-        raise TypeError(f"from_torch takes a dict from feature names to embedding modules, not {described(modules)}.")
-    tables, features, weights, owners = {}, {}, {}, {}  # type: ignore[var-annotated]
-    for name, module in modules.items():
-        if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            raise TypeError(f"Feature {name!r} needs an nn.Embedding or nn.EmbeddingBag, not {described(module)}.")
-        if module.max_norm is not None and module.norm_type != 2:
-            raise ValueError(f"Feature {name!r} has norm_type {module.norm_type}, but max_norm limits only the 2-norm.")
-        table = Table(
-            *module.weight.shape,
-            dtype=module.weight.dtype,
-            padding_id=module.padding_idx,
-            max_norm=module.max_norm,
-            frozen=not module.weight.requires_grad,
-            scale_grad_by_freq=module.scale_grad_by_freq,
-        )
-        is_bag, padding = isinstance(module, nn.EmbeddingBag), module.padding_idx
-        if not is_bag and padding is not None and module.weight[padding].any():
-            raise ValueError(
-                f"Feature {name!r} has a padding row that is not zero, but here padding always reads as zero."
-            )
-        owner = owners.setdefault(id(module.weight), name)
-        if tables.setdefault(owner, table) != table:
-            raise ValueError(f"Features {owner!r} and {name!r} share their weights, but not their options.")
-        weights[owner], features[name] = module.weight, Feature(owner, pooling=module.mode if is_bag else None)  # type: ignore[arg-type]
-    return init(tables, features, optimizer, seed=seed, device=module.weight.device, weights=weights)
-
-
-def to_torch(emb: Embeddings, feature: str) -> nn.Embedding | nn.EmbeddingBag:
-    """A module with a copy of a feature's table: `Embedding` for no pooling, or else `EmbeddingBag`.
-
-    The bag takes B + 1 offsets, as `Jagged` does.
-    """
-    require_embeddings(emb)
-    chosen = SPECS[emb._key].feature(feature)
-    table = SPECS[emb._key].tables[chosen.table]
-    if chosen.pooling == "sqrtn" or table.bad_ids == "skip" or not 0 <= (table.padding_id or 0) < max(table.rows, 1):
-        raise ValueError(
-            f"Feature {feature!r} has no torch module: those lack sqrtn pooling, skipping of bad ids and padding ids "
-            f"outside the table. Its weights are emb.table({chosen.table!r})."
-        )
-    weights = freeze_tables(emb).table(chosen.table).clone()
-    options: dict[str, Any] = {"padding_idx": table.padding_id, "max_norm": table.max_norm}
-    options |= {"scale_grad_by_freq": table.scale_grad_by_freq, "freeze": bool(emb.frozen(chosen.table))}
-    if chosen.pooling is not None:
-        return nn.EmbeddingBag.from_pretrained(weights, mode=chosen.pooling, include_last_offset=True, **options)
-    if table.padding_id is not None:
-        weights[table.padding_id] = 0
-    return nn.Embedding.from_pretrained(weights, **options)
-
-
-def from_torchrec(collection: Any, optimizer: Optimizer, *, seed: int = 0) -> Embeddings:
-    """A copy of an unsharded `EmbeddingBagCollection`. A feature that reads several tables is named `feature@table`."""
-    if not hasattr(collection, "embedding_bag_configs") or not hasattr(collection, "embedding_bags"):
-        raise TypeError(f"from_torchrec takes an EmbeddingBagCollection, not {described(collection)}.")
-    configs = collection.embedding_bag_configs()
-    weights = {config.name: collection.embedding_bags[config.name].weight for config in configs}
-    if any(each.is_meta for each in weights.values()):
-        raise ValueError("This collection is on the meta device, so it has no weights to copy.")
-    uses = [(name, config) for config in configs for name in config.feature_names]
-    names = [name for name, _ in uses]
-    features = {
-        name if names.count(name) == 1 else f"{name}@{c.name}": Feature(c.name, pooling=_POOLINGS[c.pooling.name])
-        for name, c in uses
-    }
-    tables = {
-        name: Table(*each.shape, dtype=each.dtype, frozen=not each.requires_grad) for name, each in weights.items()
-    }
-    return init(tables, features, optimizer, seed=seed, device=weights[configs[0].name].device, weights=weights)
 
 
 def from_fbgemm(
@@ -109,6 +31,7 @@ def from_fbgemm(
     """
     if not hasattr(tbe, "split_optimizer_states"):
         raise TypeError(f"from_fbgemm takes a SplitTableBatchedEmbeddingBagsCodegen, not {described(tbe)}.")
+    require_stock_behaviour(tbe, "fbgemm_gpu", "The TBE")
     tbe.flush()
     table_names = _names("table", tables, len(tbe.embedding_specs))
     weights = dict(zip(table_names, tbe.split_embedding_weights(), strict=True))

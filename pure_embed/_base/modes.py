@@ -1,0 +1,62 @@
+"""Changes torch's modes for the length of a call, in ways that no Ctrl-C can leave half undone."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from pure_embed_kernels.torch_private import outside_inference_mode
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def without_gradients(function: Callable[P, R]) -> Callable[P, R]:
+    """Runs `function` outside inference mode, and with grad mode off."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with outside_inference_mode():
+            torch.set_grad_enabled(False)
+            return function(*args, **kwargs)
+
+    return call
+
+
+def making_leaves(function: Callable[P, R]) -> Callable[P, R]:
+    """Leaves are never inference tensors, which would break a later backward pass and cause recompiles."""
+    outside = without_gradients(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
+            return outside(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def tidied_if_interrupted(function: Callable[P, R]) -> Callable[P, R]:
+    """For a function that runs torch's own context managers, as `torch.func.grad` and compiled graphs do.
+
+    Ctrl-C can leave one of those suspended for as long as the traceback lives, which in a notebook is long.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        had_gradients = torch.is_grad_enabled()
+        try:
+            return function(*args, **kwargs)
+        except KeyboardInterrupt as interrupt:
+            traceback.clear_frames(interrupt.__traceback__)
+            torch.set_grad_enabled(had_gradients)
+            raise
+
+    return call

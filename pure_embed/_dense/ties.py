@@ -1,0 +1,52 @@
+"""Finds the parameters that are one tensor under several names."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from pure_embed_kernels.torch_private import is_transformed, lack_memory
+
+from .._base.aliasing import regions
+
+
+def sources_of(tensors: Sequence[Tensor], names: Sequence[str]) -> list[int]:
+    """For each tensor, the first one that is the same view of the same memory. Any other overlap is refused."""
+    firsts: dict[Hashable, int] = {}
+    sources = [firsts.setdefault(_view(tensor), index) for index, tensor in enumerate(tensors)]
+    distinct = {id(tensors[index]): index for index in firsts.values() if _has_address(tensors[index])}
+    for region in regions(tensors[index] for index in distinct.values()):
+        for first, second in itertools.combinations(region.tensors, 2):
+            if np.shares_memory(_stand_in(first), _stand_in(second)):
+                raise ValueError(
+                    f"{names[distinct[id(first)]]} and {names[distinct[id(second)]]} are different views of the same "
+                    "memory, and would drift apart. Pass one, and take the other from it in the model; or clone one."
+                )
+    return sources
+
+
+def _has_address(tensor: Tensor) -> bool:
+    return not (is_transformed(tensor) or tensor.is_meta or lack_memory([tensor])) and tensor.numel() > 0
+
+
+def _view(tensor: Tensor) -> Hashable:
+    if not _has_address(tensor):
+        return id(tensor)
+    strides = tuple(stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    return tensor.device, tensor.data_ptr(), tensor.shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def _stand_in(tensor: Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, on any device. It is never read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

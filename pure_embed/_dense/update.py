@@ -1,0 +1,199 @@
+"""One optimizer step on dense parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._base.errors import described, listed
+from .._base.marks import opaque, static
+from .._base.modes import making_leaves
+from .._base.numbers import as_condition
+from .._optim.method import Serving, is_users, require_trainable, schedule_factor
+from .._optim.tracing import require_unchanged
+from .._optim.whole import TensorMethod
+from .rule import step_bucket
+from .spec import DENSE_SPECS, Bucket, DenseSpec, Leaf
+from .state import Dense, like_params, require_dense
+
+Buffers: TypeAlias = Sequence[Sequence[Tensor]]
+
+
+def update(state: Dense, grads: Any, *, where: Tensor | None = None) -> Dense:
+    """The state after one optimizer step. `state` stays as it is.
+
+    Args:
+        state: What `dense.init` made, or a later state.
+        grads: A pytree like `state.params`. Those of tied leaves are added, and those of frozen leaves are not read.
+        where: One boolean. If it is false, the result equals `state`, and no step is counted.
+
+    Returns:
+        The next `Dense`.
+
+    Example:
+        >>> state = pe.dense.init({"w": torch.ones(2)}, pe.sgd(0.5))
+        >>> pe.dense.update(state, {"w": torch.tensor([1.0, 2.0])}).params["w"].tolist()
+        [0.5, 0.0]
+    """
+    require_dense(state)
+    by_leaf = like_params(state, grads, "The gradients")
+    _require_one_that_trains(state._key, state._step.dim())
+    return update_trained(state, _summed_over_ties(state._key, by_leaf, state._step), where)
+
+
+@making_leaves
+def update_trained(state: Dense, grads: Sequence[Tensor], where: Tensor | None) -> Dense:
+    """`grads` are those of the parameters that train, as `trained_and_fixed` lists them."""
+    key = state._key
+    _require_one_that_trains(key, state._step.dim())
+    # The user's functions are called here, where the tracer sees them and guards what they read.
+    factors = [schedule_factor(state._spec.schedules[mode], state._step) for mode in _own_schedules(key)]
+    proposals = [_by_whole_rule(state, grads, factors, *each) for each in _whole_rules(key)]
+    buffers, step = _update(key, state._buffers, state._hyper, state._step, grads, factors, proposals, where)
+    return Dense(state._spec, tuple([tuple(each) for each in buffers]), state._hyper, step)
+
+
+@static
+def _require_one_that_trains(key: str, member_axes: int) -> None:
+    if DENSE_SPECS[key].is_frozen:
+        require_trainable(Serving())
+    if member_axes:
+        raise ValueError("This state is a stack of states. Call it under torch.func.vmap, or `pe.unstack` it.")
+
+
+@opaque
+def _summed_over_ties(key: str, grads: Sequence[Any], step: Tensor) -> list[Tensor]:
+    spec = DENSE_SPECS[key]
+    sums: dict[int, Tensor | None] = dict.fromkeys(spec.trained)
+    for leaf, role, grad in zip(spec.leaves, spec.roles, grads, strict=True):
+        if role.source in sums:
+            _check_gradient(leaf, grad, step.device)
+            so_far = sums[role.source]
+            sums[role.source] = grad if so_far is None else so_far + grad
+    return list(sums.values())  # type: ignore[arg-type]
+
+
+def _check_gradient(leaf: Leaf, grad: Any, device: torch.device) -> None:
+    if not isinstance(grad, Tensor) or grad.shape != leaf.shape:
+        raise ValueError(f"The gradient of {leaf.path} must have shape {list(leaf.shape)}, but is {described(grad)}.")
+    if not torch.can_cast(grad.dtype, leaf.dtype):
+        raise TypeError(
+            f"Parameter {leaf.path} is {leaf.dtype}, and cannot store the result of a {grad.dtype} gradient."
+        )
+    if grad.device != device:
+        raise ValueError(f"The gradient of {leaf.path} is on {grad.device}, but the parameters are on {device}.")
+
+
+@static
+def _own_schedules(key: str) -> tuple[int, ...]:
+    """The modes that have a schedule of the user's."""
+    return tuple(mode for mode, schedule in DENSE_SPECS[key].schedules.items() if is_users(schedule))
+
+
+def _hyper_of(
+    spec: DenseSpec, bucket: Bucket, hyper: Sequence[Tensor], step: Tensor, factors: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """Each `[1]` or `[leaves]`, and the learning rate that of the coming update."""
+    named = {name: hyper[spec.hyper.index(name)] for name in bucket.mode.hyper}
+    if bucket.mode.schedule is None:
+        return named
+    own = dict(zip(_own_schedules(spec.key), factors, strict=True))
+    factor = own.get(spec.roles[bucket.leaves[0]].mode)
+    return named | {"lr": named["lr"] * (schedule_factor(bucket.mode.schedule, step) if factor is None else factor)}
+
+
+@static
+def _whole_rules(key: str) -> tuple[tuple[int, int, int], ...]:
+    """For each leaf that a rule takes whole: its bucket, its mode, and its place among those that train."""
+    spec = DENSE_SPECS[key]
+    places = {leaf: place for place, leaf in enumerate(spec.trained)}
+    whole = [
+        (number, each.leaves[0]) for number, each in enumerate(spec.buckets) if isinstance(each.mode, TensorMethod)
+    ]
+    return tuple((number, spec.roles[leaf].mode, places[leaf]) for number, leaf in whole)
+
+
+@static
+def _names_for_rule(key: str, mode: int) -> tuple[tuple[str, ...], tuple[str, ...], str]:
+    method = DENSE_SPECS[key].modes[mode]
+    assert isinstance(method, TensorMethod)
+    return tuple(slot.name for slot in method.slots), (*method.hyper, "step"), method.name
+
+
+def _by_whole_rule(
+    state: Dense, grads: Sequence[Tensor], factors: Sequence[Tensor], bucket: int, mode: int, place: int
+) -> list[Any]:
+    """The new parameter and slots, unchecked."""
+    slot_names, hyper_names, name = _names_for_rule(state._key, mode)
+    param, slots, hyper = _arguments_of_rule(state._key, bucket, state._buffers, state._hyper, state._step, factors)
+    rule = state._spec.modes[mode].rule  # type: ignore[union-attr]
+    result = rule(
+        param, grads[place], dict(zip(slot_names, slots, strict=True)), dict(zip(hyper_names, hyper, strict=True))
+    )
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise TypeError(f"The rule {name!r} must return the new parameter and a dict of the new slots.")
+    if set(result[1]) != set(slot_names):
+        raise ValueError(f"The rule {name!r} has slots [{listed(slot_names)}] but returned [{listed(result[1])}].")
+    return [result[0], *[result[1][slot] for slot in slot_names]]
+
+
+@opaque
+def _arguments_of_rule(
+    key: str, number: int, buffers: Buffers, hyper: Sequence[Tensor], step: Tensor, factors: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """Copies, as a rule that was written for `torch.optim` may well write to them."""
+    spec = DENSE_SPECS[key]
+    bucket = spec.buckets[number]
+    (leaf,) = bucket.leaves
+    flat, *slots = map(Tensor.clone, bucket.buffers_in(buffers))
+    values = [each[min(leaf, len(each) - 1)].clone() for each in _hyper_of(spec, bucket, hyper, step, factors).values()]
+    return spec.unflatten(bucket, flat)[leaf], slots, [*values, (step + 1).double()]
+
+
+@opaque
+def _update(
+    key: str,
+    buffers: Buffers,
+    hyper: Sequence[Tensor],
+    step: Tensor,
+    grads: Sequence[Tensor],
+    factors: Sequence[Tensor],
+    proposals: Sequence[Sequence[Any]],
+    where: Any,
+) -> tuple[list[list[Tensor]], Tensor]:
+    spec = DENSE_SPECS[key]
+    require_unchanged(spec.changeable_rules)
+    where = as_condition(where, step.device)
+    by_leaf = dict(zip(spec.trained, grads, strict=True))
+    proposed = iter(proposals)
+    results: list[Sequence[Tensor]] = []
+    for bucket in spec.buckets:
+        old = bucket.buffers_in(buffers)
+        if isinstance(bucket.mode, Serving):
+            results.append(old)
+        elif isinstance(bucket.mode, TensorMethod):
+            results.append(_accepted(spec, bucket, old, next(proposed), where))
+        else:
+            named = _hyper_of(spec, bucket, hyper, step, factors)
+            results.append(step_bucket(spec, bucket, old, [by_leaf[i] for i in bucket.leaves], named, step, where))
+    return [list(each) for each in spec.arranged(results)], step + (1 if where is None else where)
+
+
+def _accepted(
+    spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], proposal: Sequence[Any], where: Tensor | None
+) -> list[Tensor]:
+    assert isinstance(bucket.mode, TensorMethod)
+    leaf = spec.leaves[bucket.leaves[0]]
+    forms = [(leaf.path, leaf.shape, leaf.dtype)]
+    forms += [(f"slot {name!r} of {leaf.path}", shape, dtype) for name, shape, dtype in bucket.mode.slots]
+    for (what, shape, dtype), value in zip(forms, proposal, strict=True):
+        if not isinstance(value, Tensor) or value.shape != shape or not torch.can_cast(value.dtype, dtype):
+            raise ValueError(
+                f"The rule {bucket.mode.name!r} gave {described(value)} for {what}, which is {dtype} {list(shape)}."
+            )
+    new = [spec.flatten(bucket, proposal[:1], old[0].dtype)]
+    new += [value.to(slot.dtype).contiguous() for value, slot in zip(proposal[1:], old[1:], strict=True)]
+    return new if where is None else [torch.where(where, after, before) for after, before in zip(new, old, strict=True)]
