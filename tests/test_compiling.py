@@ -309,11 +309,19 @@ from helpers import *
 assert "torch._dynamo" not in sys.modules and "numba" not in sys.modules
 emb = pe.init({sys.argv[1]: pe.Table(2, 1)}, {"f": pe.Feature(sys.argv[1])}, pe.sgd())
 start = address(emb)
-print(address(torch.compile(descend, fullgraph=True)(emb, {"f": torch.tensor([0])})) == start)
+later = MODES[sys.argv[2]](descend)(emb, {"f": torch.tensor([0])})
+print(address(later) == start, torch._dynamo.utils.counters[sys.argv[3]][sys.argv[4]])
 """
 
 
-def test_import_is_light_and_a_graph_from_the_disk_cache_copies_nothing():
+@pytest.mark.parametrize(
+    "way",
+    [
+        pytest.param(("compile", "inductor", "fxgraph_cache_hit"), marks=pytest.mark.exhaustive, id="compile"),
+        pytest.param(("jit", "aot_autograd", "autograd_cache_hit"), id="jit"),
+    ],
+)
+def test_import_is_light_and_a_graph_from_the_disk_cache_copies_nothing(way):
     unseen_name = uuid.uuid4()
-    runs = [run_python("-c", PROGRAM, unseen_name) for _ in range(2)]
-    assert [run.stdout for run in runs] == ["True\n"] * 2, runs
+    runs = [run_python("-c", PROGRAM, unseen_name, *way) for _ in range(2)]
+    assert [run.stdout for run in runs] == ["True 0\n", "True 1\n"], runs

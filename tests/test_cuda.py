@@ -202,6 +202,17 @@ def test_a_step_a_new_rate_and_held_states_never_wait(gpu, wrap):
     assert states[-1].embeddings.step == 4
 
 
+@pytest.mark.parametrize("wait", [torch.Tensor.tolist, torch.Tensor.cpu, bool, torch.nonzero], ids=lambda f: f.__name__)
+def test_the_test_above_would_notice_a_wait(gpu, wait):
+    tensor = torch.ones(1, device=gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            wait(tensor)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def test_each_stream_gets_its_own_constants(gpu, monkeypatch):
     """One that another stream is still sending would be read too early."""
     from pure_embed_kernels import memory

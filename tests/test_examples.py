@@ -96,7 +96,7 @@ RATING_FILES = forms(HEADER, RATINGS) | {
     "no header and a title": "Ratings\n" + text(RATINGS, "\t"),
     "double colons": text(RATINGS, "::"),
     "spaces": text(RATINGS, "  "),
-    "unknown names": text([["who", "what", "how", "when"], *RATINGS]),
+    "only the rating named": text([["who", "what", "stars", "when"], *RATINGS]),
     "typed names": text([["user_id:token", "item_id:token", "rating:float", "t"], *RATINGS], "\t"),
 }
 
@@ -129,6 +129,39 @@ def test_click_logs_as_people_save_them(tmp_path, monkeypatch, form):
         assert torch.equal(column == column.unsqueeze(-1), group == group.unsqueeze(-1))
 
 
+@pytest.mark.parametrize(
+    ("rows", "want"),
+    [
+        (RATINGS, "by their places, as there is no header:| user: 1| item: 2| rating: 3| not used: 4"),
+        (
+            [row[::-1] for row in [HEADER, *RATINGS]],
+            "by the header:| user: 4 'userId'| item: 3 'movieId'| rating: 2 'rating'| not used: 1 'timestamp'",
+        ),
+    ],
+    ids=["no header", "a header"],
+)
+def test_ratings_say_which_column_is_what(tmp_path, rows, want):
+    (tmp_path / "file").write_text(text(rows))
+    _ratings_data.read(tmp_path / "file", (said := []).append)
+    assert said == ["columns, " + want.replace("|", "\n ")]
+
+
+@pytest.mark.parametrize(
+    ("options", "want"),
+    [
+        ({}, "numbers: 2 'price'| categories: 3 'shop', 4 'age'"),
+        ({"as_numbers": ["AGE"], "as_categories": ["price"]}, "numbers: 4 'age'| categories: 2 'price', 3 'shop'"),
+    ],
+    ids=["by their values", "as told"],
+)
+def test_a_click_log_says_which_column_is_what_and_decimals_are_numbers(tmp_path, options, want):
+    rows = [[str(i % 2), str(i / 4), f"{i}.0", str(i)] for i in range(9)]
+    (tmp_path / "file").write_text(text([["clk", "price", "shop", "age"], *rows]))
+    log = _click_log.read(tmp_path / "file", "clk", say=(said := []).append, **options)
+    assert said == [f"columns, by the header:| label: 1 'clk'| {want}".replace("|", "\n ")]
+    assert next(log.chunks()).numbers.shape == (9, 2)
+
+
 def changed(header, rows, at, *fields):
     return text([header, *rows[:at], list(fields), *rows[at:]]).encode()
 
@@ -151,6 +184,11 @@ BAD_FILES = {
         ratings,
         text([["rating", "a", "b", "c"], *RATINGS]).encode(),
         "line 1: no name in the header means user",
+    ),
+    "no rating": (
+        ratings,
+        text([["user_id", "item_id", "time", "label"], *RATINGS]).encode(),
+        "line 1: no name in the header means rating",
     ),
     "only a header": (ratings, text([HEADER]).encode(), "line 1: no line up to here"),
     "too few": (ratings, text(RATINGS[:5]).encode(), "5 ratings are too few"),

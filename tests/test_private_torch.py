@@ -30,6 +30,23 @@ def test_use_counts_show_what_holds_a_tensor(hold):
     assert not torch_private.is_seen_elsewhere(tensor)
 
 
+def test_a_storage_that_python_holds_is_noticed():
+    tensor = torch.ones(3)
+    storage = tensor.untyped_storage()
+    assert torch_private.is_storage_held(tensor)
+    del storage
+    assert not torch_private.is_storage_held(tensor)
+
+
+def test_a_guard_that_is_dropped_restores_the_modes():
+    with torch.inference_mode():
+        guard = torch_private.outside_inference_mode()
+        guard.__enter__()
+        assert not torch.is_inference_mode_enabled()
+        del guard
+        assert torch.is_inference_mode_enabled()
+
+
 def test_swap_exchanges_class_attributes_and_memory_despite_weak_references():
     class Hollow(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
@@ -109,8 +126,8 @@ def test_transforms_are_noticed(context):
 
 @pytest.mark.parametrize("mode", [FakeTensorMode, torch.inference_mode, contextlib.nullcontext])
 def test_plain_torch_makes_ordinary_tensors(mode):
-    with mode(), torch_private.plain_torch():
-        made = torch.ones(1)
+    with mode():
+        made = torch_private.in_plain_torch(torch.ones)(1)
     assert (type(made), made.is_inference()) == (torch.Tensor, False)
 
 

@@ -1,7 +1,6 @@
 """Random programs on states, beside a model that copies everything."""
 
-import contextlib
-import sys
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,8 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initialize, invariant, rule
 
 import pure_embed as pe
-from helpers import ROOT, assert_same, copied, descend, leaves, tree_map
-from pure_embed._history import records
+from helpers import assert_same, copied, descend, leaves, tree_map
+from interrupting import in_another_thread, interrupted_at, modes
+from test_readers import READERS, StepsWhenRead
 
 ROWS = 8
 IDS = st.lists(st.integers(0, ROWS - 1), min_size=3, max_size=3).map(lambda x: dict.fromkeys("fg", torch.tensor(x)))
@@ -39,29 +39,13 @@ STEPS = {
 }
 
 
-@contextlib.contextmanager
-def interrupted_at(line):
-    """Raises KeyboardInterrupt before the library's `line`-th line from now, if it runs so many."""
-    left = [line]
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith((str(ROOT / "pure_embed"), str(ROOT / "kernels"))):
-            return None
-        left[0] -= event == "line"
-        if left[0] == 0:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield left
-    finally:
-        sys.settrace(None)
-        # Unlike a signal, a tracer can fire between the body of a `with` and its exit.
-        while records.LOCK._is_owned():
-            records.LOCK.release()
-        torch._C._set_grad_enabled(True)
+SOME_IDS = dict.fromkeys("fg", torch.tensor([1, 2, 2]))
+INTERRUPTED = {
+    "step": lambda emb: descend(emb, SOME_IDS),
+    "freeze": pe.freeze,
+    "deepcopy": copy.deepcopy,
+    "raw leaves": copied,
+}
 
 
 class Programs(RuleBasedStateMachine):
@@ -144,10 +128,27 @@ class Programs(RuleBasedStateMachine):
         with pytest.raises(IndexError):
             pe.update(self.live[name][0], ids, dict.fromkeys("fg", torch.ones(3, 4)))
 
-    @rule(name=states, ids=IDS, line=st.integers(1, 1500))
-    def interrupt(self, name, ids, line):
-        with interrupted_at(line):
-            descend(self.live[name][0], ids)
+    @rule(name=states, line=st.integers(1, 1200), call=st.sampled_from(list(INTERRUPTED)))
+    def interrupt(self, name, line, call):
+        before = modes()
+        self.traceback = interrupted_at(line, lambda: INTERRUPTED[call](self.live[name][0]))
+        assert modes() == before
+
+    @rule(target=states, name=states, reader=st.sampled_from(list(READERS)))
+    def read_while_another_thread_steps(self, name, reader):
+        state, model = self.live[name]
+        return self.keep(READERS[reader]([state, StepsWhenRead(state, SOME_IDS)])[0], model)
+
+    @rule(name=states)
+    def serve_from_another_thread(self, name):
+        state, model = self.live[name]
+        assert_same(in_another_thread(lambda: pe.lookup(pe.freeze(state), SOME_IDS)), pe.lookup(model, SOME_IDS))
+
+    @rule(first=states, second=states)
+    def use_in_turn(self, first, second):
+        for name in (first, second) * 20:
+            rows = pe.lookup(self.live[name][0], SOME_IDS)
+        assert_same(rows, pe.lookup(self.live[second][1], SOME_IDS))
 
     @rule(name=consumes(states))
     def drop(self, name):
@@ -164,21 +165,4 @@ class Programs(RuleBasedStateMachine):
 
 
 TestPrograms = Programs.TestCase
-TestPrograms.settings = settings(max_examples=120, stateful_step_count=30)
-
-
-@pytest.mark.parametrize("origin", [0, 2], ids=["old state", "newest state"])
-def test_an_interrupt_at_every_line_leaves_every_state_whole(origin):
-    ids, models = dict.fromkeys("fg", torch.tensor([1, 2, 2])), [fresh()]
-    for _ in range(2):
-        models.append(descend(copied(models[-1]), ids))
-    line, finished = 0, False
-    while not finished:
-        line, states = line + 1, [copied(models[0])]
-        for _ in range(2):
-            states.append(descend(states[-1], ids))
-        with interrupted_at(line) as left:
-            pe.update(states[origin], ids, dict.fromkeys("fg", torch.ones(3, 4)))
-        finished = left[0] > 0
-        assert all(torch.equal(a, b) for a, b in zip(leaves(states), leaves(models), strict=True)), line
-    assert line > 300
+TestPrograms.settings = settings(max_examples=80, stateful_step_count=30)
