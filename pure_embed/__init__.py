@@ -1,6 +1,6 @@
 """Table-batched embeddings and fused sparse optimizers as pure functions."""
 
-from . import _old_names, convert, dense, distributed, schedules, sparse
+from . import _old_names, convert, dense, distributed, random, retrieval, schedules, sparse
 from ._base.errors import PerformanceWarning
 from ._compile.jit import jit
 from ._compile.scan import scan
@@ -19,6 +19,7 @@ from ._optim.factories import (
     sgd,
 )
 from ._optim.method import Optimizer
+from ._random.draws import dropout
 from ._storage.checkpoint import load, save
 from ._storage.freeze import freeze
 from ._storage.quantize import quantize
@@ -30,14 +31,18 @@ from ._tables.lookup import lookup
 from ._tables.pack import pack
 from ._tables.state import Embeddings
 from ._tables.update import update
+from ._training.batch import Batch
 from ._training.fit import Fit, fit
 from ._training.hyper import with_hyper
-from ._training.random import dropout
+from ._training.lerp import lerp
+from ._training.objective import with_extra
 from ._training.restrict import Restricted, restrict
-from ._training.state import Batch, TrainState
+from ._training.stacks import stack, take, unstack
+from ._training.state import TrainState
 from ._training.step import make_step
-from ._training.sweep import Sweep, stack, sweep, unstack
+from ._training.sweep import Sweep, sweep
 
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Columns",
@@ -68,6 +73,7 @@ __all__ = [
     "jit",
     "lamb",
     "lars",
+    "lerp",
     "load",
     "lookup",
     "make_step",
@@ -75,7 +81,9 @@ __all__ = [
     "partial_rowwise_adam",
     "partial_rowwise_lamb",
     "quantize",
+    "random",
     "restrict",
+    "retrieval",
     "row_optimizer",
     "rowwise_adagrad",
     "save",
@@ -85,8 +93,10 @@ __all__ = [
     "sparse",
     "stack",
     "sweep",
+    "take",
     "unstack",
     "update",
+    "with_extra",
     "with_hyper",
     "with_weights",
 ]

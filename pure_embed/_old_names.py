@@ -20,9 +20,10 @@ from ._tables import state as table_state
 from ._tables.config import Feature, Table
 from ._tables.gradient import Gradient
 from ._tables.ids import Jagged, Packed
+from ._training.batch import Batch
 from ._training.fit import Fit
 from ._training.restrict import Restricted
-from ._training.state import Batch, TrainState
+from ._training.state import TrainState
 from ._training.sweep import Sweep
 
 

@@ -54,6 +54,6 @@ def in_another_thread(call):
     results = []
     thread = threading.Thread(target=lambda: results.append(call()), daemon=True)
     thread.start()
-    thread.join(120)
+    thread.join(30)
     (result,) = results
     return result

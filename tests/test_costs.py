@@ -20,9 +20,10 @@ from pure_embed._tables.plan import CallPlan
 from pure_embed._tables.spec import SPECS
 from pure_embed_kernels.torch_private import pytree
 
+LOOKUP = pe.jit(pe.lookup)
 USES = {
     "lookup": lambda emb, ids: pe.lookup(emb, ids)["f"],
-    "compiled lookup": lambda emb, ids, lookup=pe.jit(pe.lookup): lookup(emb, ids)["f"],
+    "compiled lookup": lambda emb, ids: LOOKUP(emb, ids)["f"],
     "view": lambda emb, ids: emb.table("t")[ids["f"]],
 }
 
@@ -31,8 +32,8 @@ USES = {
 def test_a_teacher_and_its_student_part_after_one_copy(use, monkeypatch):
     teacher = student = one_table(torch.rand(200_000, 16), pe.rowwise_adagrad(0.1))
     want, places, replays, step_back = teacher.table("t").clone(), set(), [], rewind._step_back
-    monkeypatch.setattr(rewind, "_step_back", lambda older: replays.append(number) or step_back(older))
-    for number in range(200):
+    monkeypatch.setattr(rewind, "_step_back", lambda older: replays.append(int(student.step)) or step_back(older))
+    for _ in range(200):
         ids = {"f": torch.randint(200_000, (100,))}
         assert torch.equal(USES[use](teacher, ids), want[ids["f"]])
         student = descend(student, ids)

@@ -10,9 +10,9 @@ import pytest
 from helpers import ROOT
 
 KERNELS = "torch_private sources library memory noise collectives rules call reference cpu cuda back_ends sharded"
-OPERATORS = "binding fused dense ops differentiable"
-PRIVATE = "_base _history _optim _tables _dense _training _compile _storage _sharded"
-PUBLIC = "schedules dense sparse convert distributed _old_names"
+OPERATORS = "binding fused dense search ops differentiable"
+PRIVATE = "_base _random _history _optim _tables _dense _retrieval _training _compile _storage _sharded"
+PUBLIC = "random retrieval schedules dense sparse convert distributed _old_names"
 # Each may import those before it.
 LAYERS = [
     "pure_embed_kernels",

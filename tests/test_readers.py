@@ -96,10 +96,11 @@ def test_reading_while_another_thread_trains_on(reader):
     assert [emb.slots("t")["accumulator"].unique().tolist() for emb in read] == [[int(emb.step)] for emb in read]
 
 
+LOOKUP = pe.jit(pe.lookup)
 OTHERS = {
     "a lookup in a frozen copy": lambda frozen, other: pe.lookup(frozen, EVERY_ROW),
     "a view of it": lambda frozen, other: frozen.table("t"),
-    "a compiled lookup in it": lambda frozen, other, lookup=pe.jit(pe.lookup): lookup(frozen, EVERY_ROW),
+    "a compiled lookup in it": lambda frozen, other: LOOKUP(frozen, EVERY_ROW),
     "a step of a like model": lambda frozen, other: descend(other, EVERY_ROW),
     "going back in that": lambda frozen, other: (descend(other, EVERY_ROW), other.table("t").clone()),
 }

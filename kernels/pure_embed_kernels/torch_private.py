@@ -147,6 +147,20 @@ def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def collate_with(kind: type, collate: Callable[..., Any]) -> None:
+    """Has a `DataLoader` join examples of this class with `collate`. torch's docs describe this table."""
+    torch.utils.data._utils.collate.default_collate_fn_map[kind] = collate
+
+
+def function_mode_depth() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def leave_function_modes(depth: int) -> None:
+    while function_mode_depth() > depth:
+        torch._C._pop_torch_function_stack()
+
+
 def flattened(tensors: list[Tensor]) -> Tensor:
     """`torch.cat` of the flattened tensors, in one call."""
     return torch._C._nn.flatten_dense_tensors(tensors)

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from .locking import under
+
 
 class Interned:
     """Traced code names it by `key`, because one string is cheap to guard."""
@@ -48,21 +50,18 @@ class Registry(Generic[T]):
     def intern(self, identity: object, data: object, make: Callable[[], T]) -> T:
         """The live object whose identity equals this one, or else a new one. `data` is all of it that is not code."""
         digest = hashlib.sha256(ascii(data).encode()).hexdigest()[:20]
+        return under([self._lock], self._intern, identity, digest, make)
+
+    def _intern(self, identity: object, digest: str, make: Callable[[], T]) -> T:
         family = self._families.setdefault(digest, weakref.WeakSet())
-        return self._find(family, identity) or self._add(make(), identity, digest, family)
-
-    def _find(self, family: weakref.WeakSet[Interned], identity: object) -> T | None:
-        with self._lock:
-            return next((self[each.key] for each in family if each.identity == identity), None)
-
-    def _add(self, new: T, identity: object, digest: str, family: weakref.WeakSet[Interned]) -> T:
-        with self._lock:
-            if (other_threads := self._find(family, identity)) is not None:
-                return other_threads
-            keys = (f"{digest}-{number}" for number in itertools.count())
-            new.key = next(key for key in keys if key not in self._by_key)
-            new.identity = identity
-            new.family = family
-            self._by_key[new.key] = new
-            family.add(new)
-            return new
+        for each in list(family):
+            if each.identity == identity:
+                return self[each.key]
+        new = make()
+        keys = (f"{digest}-{number}" for number in itertools.count())
+        new.key = next(key for key in keys if key not in self._by_key)
+        new.identity = identity
+        new.family = family
+        self._by_key[new.key] = new
+        family.add(new)
+        return new

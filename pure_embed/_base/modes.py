@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.torch_private import outside_inference_mode
+from pure_embed_kernels.torch_private import function_mode_depth, leave_function_modes, outside_inference_mode
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,11 +52,13 @@ def tidied_if_interrupted(function: Callable[P, R]) -> Callable[P, R]:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
         had_gradients = torch.is_grad_enabled()
+        depth = function_mode_depth()
         try:
             return function(*args, **kwargs)
         except KeyboardInterrupt as interrupt:
             traceback.clear_frames(interrupt.__traceback__)
             torch.set_grad_enabled(had_gradients)
+            leave_function_modes(depth)
             raise
 
     return call

@@ -30,6 +30,8 @@ def as_number(
     value: Any, what: str, device: torch.device, dtype: torch.dtype = torch.float64, members: tuple[int, ...] = ()
 ) -> Tensor:
     """A new tensor on `device`, made without waiting for it: of no axes, or with a number for each of `members`."""
+    if members and isinstance(value, list | tuple | np.ndarray):
+        value = torch.as_tensor(np.asarray(value))
     is_number = isinstance(value, numbers.Number | np.bool_)
     if isinstance(value, Tensor):
         is_number = value.numel() == 1 or value.shape == members

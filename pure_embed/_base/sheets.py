@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import reprlib
 from typing import NamedTuple
 
 from torch import Tensor
@@ -89,3 +90,19 @@ class Displayed:
 
     def _repr_html_(self) -> str:
         return as_html(self._sheets())
+
+
+def describe_leaves(title: str, tree: object) -> Sheet:
+    """Any pytree. Only tensors of one number, or of one for each member, show their values."""
+    found = pytree.tree_leaves_with_path(tree)
+    rows: list[tuple[str, ...]] = [
+        (printable(title + pytree.keystr(path)), _describe_leaf(leaf)) for path, leaf in found[:ROWS_SHOWN]
+    ]
+    return Sheet(title, ("leaf", "value"), with_rest(rows, len(found)) if rows else [])
+
+
+def _describe_leaf(leaf: object) -> str:
+    if not isinstance(leaf, Tensor):
+        return printable(reprlib.repr(leaf))
+    form = f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
+    return f"{value_range(leaf)}, {form}" if leaf.dim() <= 1 and is_readable(leaf) else form

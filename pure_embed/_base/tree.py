@@ -29,49 +29,43 @@ class Movable:
         return pytree.tree_map_only(Tensor, Tensor.pin_memory, self)
 
 
+class _Absent:
+    """Stands for a field that is None. torch would take None for a leaf, which `torch.func` then refuses."""
+
+
+_ABSENT = _Absent()
+pytree.register_pytree_node(
+    _Absent,
+    lambda _: ([], None),
+    lambda *_: None,
+    flatten_with_keys_fn=lambda _: ([], None),
+    serialized_type_name="pure_embed.Absent",
+)
+
+
 @dataclass_transform(frozen_default=True, eq_default=False)
-def node(*, static: tuple[str, ...] = (), registry: Registry[Any] | None = None) -> Callable[[type[T]], type[T]]:
+def node(
+    *, static: tuple[str, ...] = (), registry: Registry[Any] | None = None, takes_axes: bool = False
+) -> Callable[[type[T]], type[T]]:
     """Makes a class a frozen dataclass and a pytree. The `static` fields come first, and are no leaves.
 
-    With a `registry`, the one static field is an object of it.
+    With a `registry`, the one static field is an object of it. With `takes_axes`, an instance can be vmap's `in_dims`.
     """
 
     def register(cls: Any) -> Any:
         cls = dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
         names = tuple(field.name for field in dataclasses.fields(cls))[len(static) :]
-
-        def flatten(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(tree, name) for name in names], tuple([getattr(tree, name) for name in static])
+        if takes_axes:
+            _register_with_axes(cls, names, f"pure_embed.{cls.__name__}")
+        else:
+            _register_by_presence(cls, static, names, registry)
 
         def unflatten(fixed: Any, children: Iterable[Any]) -> Any:
             return cls(*fixed, *children)
 
-        # torch takes None for a leaf, which `torch.func` then refuses. So an absent field goes into the structure.
-        def flatten_present(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            children, fixed = flatten(tree)
-            present = tuple([child is not None for child in children])
-            return [child for child in children if child is not None], (fixed, present)
-
-        def unflatten_present(children: Iterable[Any], context: tuple[Any, ...]) -> Any:
-            (fixed, present), remaining = context, iter(children)
-            return cls(*fixed, *[next(remaining) if there else None for there in present])
-
-        def flatten_with_keys(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            children, context = flatten_present(tree)
-            keys = [pytree.GetAttrKey(name) for name in names if getattr(tree, name) is not None]
-            return list(zip(keys, children, strict=True)), context
-
-        pytree.register_pytree_node(
-            cls,
-            flatten_present,
-            unflatten_present,
-            flatten_with_keys_fn=flatten_with_keys,
-            serialized_type_name=f"pure_embed.{cls.__name__}",
-            **({} if registry is None else _stored_by_key(registry)),
-        )
         optree.register_pytree_node(
             cls,
-            lambda tree: (*flatten(tree), names),
+            lambda tree: (_fields(tree, names), tuple(_fields(tree, static)), names),
             unflatten,
             path_entry_type=optree.GetAttrEntry,
             namespace=NAMESPACE,
@@ -79,6 +73,94 @@ def node(*, static: tuple[str, ...] = (), registry: Registry[Any] | None = None)
         return cls
 
     return register
+
+
+def _fields(tree: object, names: tuple[str, ...]) -> list[Any]:
+    return [getattr(tree, name) for name in names]
+
+
+def _register_by_presence(
+    cls: Any, static: tuple[str, ...], names: tuple[str, ...], registry: Registry[Any] | None
+) -> None:
+    """Which fields are None goes into the structure. Exported programs hold this form."""
+
+    def flatten(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children = _fields(tree, names)
+        present = tuple([child is not None for child in children])
+        return [child for child in children if child is not None], (tuple(_fields(tree, static)), present)
+
+    def unflatten(children: Iterable[Any], context: tuple[Any, ...]) -> Any:
+        fixed, present = context
+        remaining = iter(children)
+        return cls(*fixed, *[next(remaining) if there else None for there in present])
+
+    def flatten_with_keys(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, context = flatten(tree)
+        keys = [pytree.GetAttrKey(name) for name in names if getattr(tree, name) is not None]
+        return list(zip(keys, children, strict=True)), context
+
+    pytree.register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        flatten_with_keys_fn=flatten_with_keys,
+        serialized_type_name=f"pure_embed.{cls.__name__}",
+        **({} if registry is None else _stored_by_key(registry)),
+    )
+
+
+def _register_with_axes(cls: Any, names: tuple[str, ...], stored_as: str) -> None:
+    """Every field is a child, so that None among axes can stand for a field that a real instance has."""
+
+    def flatten(tree: Any) -> tuple[list[Any], None]:
+        children = _fields(tree, names)
+        if _holds_axes(children[0]):
+            return children, None
+        return [_ABSENT if child is None else child for child in children], None
+
+    def unflatten(children: Iterable[Any], _: None) -> Any:
+        return cls(**dict(zip(names, children, strict=True)))
+
+    def flatten_with_keys(tree: Any) -> tuple[list[Any], None]:
+        return list(zip(map(pytree.GetAttrKey, names), flatten(tree)[0], strict=True)), None
+
+    pytree.register_pytree_node(
+        cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys, serialized_type_name=stored_as
+    )
+
+
+def _holds_axes(first_field: Any) -> bool:
+    """A real instance has tensors there. vmap checks each axis, and None, in `in_dims`."""
+    if type(first_field) is dict and first_field:
+        first_field = next(iter(first_field.values()))
+    return first_field is None or type(first_field) is int
+
+
+def register_subclass(cls: Any) -> None:
+    """Makes a user's subclass a pytree at its first instance: only then are its fields and own registrations known."""
+
+    def new(kind: type, *_: object, **__: object) -> object:
+        if not torch.compiler.is_dynamo_compiling():
+            _register_once(kind)
+        return object.__new__(kind)
+
+    if "__new__" not in vars(cls):
+        cls.__new__ = staticmethod(new)
+
+
+def _register_once(cls: Any) -> None:
+    if cls in pytree.SUPPORTED_NODES:
+        return
+    names = tuple(field.name for field in dataclasses.fields(cls) if field.init)
+    _register_with_axes(cls, names, f"{cls.__module__}.{cls.__qualname__}")
+    if optree.register_pytree_node.get(cls, namespace=NAMESPACE) is None:
+        optree.register_pytree_node(
+            cls,
+            lambda tree: (_fields(tree, names), None, names),
+            lambda _, children: cls(**dict(zip(names, children, strict=True))),
+            path_entry_type=optree.GetAttrEntry,
+            namespace=NAMESPACE,
+        )
 
 
 def _stored_by_key(registry: Registry[Any]) -> dict[str, Any]:

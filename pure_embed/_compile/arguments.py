@@ -15,7 +15,8 @@ from .._optim.method import Method
 from .._optim.tracing import has_changed
 from .._tables.ids import Columns, Jagged, Packed
 from .._tables.state import Embeddings
-from .._training.state import Batch, TrainState
+from .._training.batch import Batch
+from .._training.state import TrainState
 
 _WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed}
 

@@ -12,13 +12,15 @@ from typing import Any
 
 from torch import Tensor
 
+from .._base.arrays import is_data_frame
 from .._dense.state import Dense
-from .._tables.ids import Columns, Jagged, KeyedJagged, Packed, is_keyed_jagged
+from .._tables.ids import ONLY_TENSORS, Columns, Jagged, KeyedJagged, Packed, is_keyed_jagged, with_tensors
 from .._tables.keyed_jagged import by_key, for_features
 from .._tables.pack import borrowed
 from .._tables.prepacked import Prepacked
 from .._tables.state import Embeddings
-from .._training.state import Batch, TrainState
+from .._training.batch import Batch
+from .._training.state import TrainState
 
 _WITHOUT_LOOSE_IDS = {Tensor, Embeddings, TrainState, Columns, Packed, Dense}
 
@@ -43,6 +45,8 @@ class Prepacker:
             return tree if type(tree.ids) in _WITHOUT_LOOSE_IDS else Batch(self.packed(tree.ids), tree.inputs)
         if kind is dict:
             return self._packed_dict(tree) if tree else tree
+        if is_data_frame(tree) and self._names_features(tree):
+            return self.packed(with_tensors(tree))
         if is_keyed_jagged(tree):
             return self._with_packed_form(tree, self._as_dict(tree))
         return tree
@@ -60,6 +64,9 @@ class Prepacker:
 
     def _packed_dict(self, tree: dict[str, Any]) -> dict[str, Any]:
         first = next(iter(tree.values()))
+        if not ONLY_TENSORS.issuperset(map(type, tree.values())) and self._names_features(tree):
+            tree = with_tensors(tree)
+            first = next(iter(tree.values()))
         if type(first) is Jagged or (isinstance(first, Tensor) and not first.is_floating_point()):
             packed = self._with_packed_form(tree, tree)
             if packed is not tree:
@@ -67,6 +74,9 @@ class Prepacker:
         if type(first) is Tensor:
             return tree
         return {name: self.packed(child) for name, child in tree.items()}
+
+    def _names_features(self, named: Any) -> bool:
+        return any(set(named) <= state._spec.features.keys() for state in self.states)
 
     def _with_packed_form(self, ids: Any, named: dict[str, Any]) -> dict[str, Any]:
         """`named`, carrying `ids` packed for the first state that has all of those features."""

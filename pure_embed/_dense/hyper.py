@@ -23,7 +23,12 @@ def with_dense_hyper(state: Dense, values: Mapping[str, Any]) -> Dense:
     hyper = list(state._hyper)
     for name, value in values.items():
         column = _column(state._key, name)
-        each = [value] if pytree.tree_is_leaf(value) else like_params(state, value, f"The values of {name}")
+        is_by_member = state._step.dim() and type(value) is list and state._spec.structure.type is not list
+        each = (
+            [value]
+            if is_by_member or pytree.tree_is_leaf(value)
+            else like_params(state, value, f"The values of {name}")
+        )
         hyper[column] = _hyper_leaf(state._key, name, [traceable(x) for x in each], hyper[column], state._step)
     return Dense(state._spec, state._buffers, tuple(hyper), state._step)
 

@@ -11,12 +11,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, UntypedStorage
 
+from .._base.locking import Lock, under
+
 R = TypeVar("R")
-Lock: TypeAlias = Any  # a `threading.RLock`, which is a function and not a class
 
 # A snapshot has its lock as an attribute of this name. A plain leaf's is on its storage, as that is never pickled.
 _LOCK = "lineage_lock"
@@ -59,26 +60,7 @@ def holding(leaves: Sequence[Tensor], work: Callable[..., R], *arguments: object
             locks.append(lock)
     if len(locks) > 1:
         locks.sort(key=id)  # every thread takes them in one order
-    return _under(locks, work, arguments)
-
-
-def _under(locks: list[Lock], work: Callable[..., R], arguments: tuple[object, ...]) -> R:
-    wanted = [lock for lock in locks if not lock._is_owned()]
-    try:
-        for lock in wanted:
-            lock.acquire()
-        result = work(*arguments)
-        _release(wanted)
-        return result
-    except BaseException:  # not `finally`, as this must also run if Ctrl-C comes while releasing
-        _release(wanted)
-        raise
-
-
-def _release(locks: list[Lock]) -> None:
-    for lock in locks:
-        if lock._is_owned():
-            lock.release()
+    return under(locks, work, *arguments)
 
 
 def _before_fork() -> None:

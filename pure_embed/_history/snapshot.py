@@ -12,7 +12,8 @@ from pure_embed_kernels import torch_private
 from pure_embed_kernels.memory import duplicate
 from pure_embed_kernels.torch_private import pytree
 
-from .locks import Lock, holding, lock_of, set_lock
+from .._base.locking import Lock
+from .locks import holding, lock_of, set_lock
 from .records import Record, Undo, set_ledger
 
 DONATED = (

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._dense.state import Dense
 from .._tables.state import Embeddings
+from .._training.state import TrainState
 
 MAX_DEPTH = 100
 
@@ -26,7 +27,7 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 def new_record(kind: type, fields: dict[str, Any]) -> Any:
     """Without running its `__init__`, which may compute, check or lack some of the fields."""
-    record: Any = object.__new__(kind)
+    record: Any = kind.__new__(kind) if issubclass(kind, TrainState) else object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(record, name, value)
     return record

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.reference import quantized
+from pure_embed_kernels.reference.stretches import RowSource, row_source
 
 from .._base.modes import without_gradients
 from .._optim.method import Serving
 from .._tables.blank import blank
-from .._tables.reading import row_source
+from .._tables.scheduling import scheduled
 from .._tables.spec import intern
 from .._tables.state import Embeddings, require_embeddings
 
@@ -51,16 +52,23 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
         tables, spec.features, {name: Serving(bits=each if each <= 8 else 0) for name, each in chosen.items()}
     )
     result = dataclasses.replace(blank(small, emb.device), _counters=emb._counters)
+    current = scheduled(emb, updating=False)
     for frozen in result._hyper:
         frozen.fill_(1)
     for name, table in tables.items():
-        read = row_source(emb, name)
+        read = _source_of(current, name)
         stored = result.stored(name)
         size = _CHUNK // table.dim
         for start in range(0, table.rows, size):
             rows = read(start, min(start + size, table.rows)).float()
             stored[start : start + size] = _stored_as(rows, chosen[name], name, start)
     return result
+
+
+def _source_of(emb: Embeddings, table: str) -> RowSource:
+    group, row = emb._spec.index(table)
+    form = emb._spec.groups[group].layout.rows.for_lookup
+    return row_source(form, emb._rows(table)[: len(form.buffers)], emb._hyper[group][row], emb._counters)
 
 
 def _stored_as(rows: Tensor, bits: int, table: str, first_row: int) -> Tensor:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeAlias, TypeGuard
+from typing import Any, Protocol, TypeAlias, TypeGuard
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from .._base.arrays import as_tensor, is_array, is_data_frame
 from .._base.errors import described
 from .._base.tree import Movable, node
 from .id_checks import check_columns
@@ -20,11 +22,25 @@ class Jagged(Movable):
         values: `[n]` ids. Those past the last offset are padding, and are ignored.
         offsets: `[bags + 1]`, starting at 0.
         weights: `[n]` factors, one for each id's row.
+
+    Example:
+        >>> weights = {"t": torch.tensor([[1.0], [10.0]])}
+        >>> emb = pe.init({"t": pe.Table(2, 1)}, {"f": pe.Feature("t")}, pe.sgd(), weights=weights)
+        >>> bags = pe.Jagged(values=torch.tensor([0, 1, 1]), offsets=torch.tensor([0, 3, 3]))
+        >>> pe.lookup(emb, {"f": bags})["f"].tolist()
+        [[21.0], [0.0]]
     """
 
     values: Tensor
     offsets: Tensor
     weights: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if is_dynamo_compiling():
+            return
+        for name in ("values", "offsets", "weights"):
+            if type(given := getattr(self, name)) is not Tensor:
+                object.__setattr__(self, name, as_tensor(given, f"The {name} of a Jagged"))
 
 
 @node(static=("names",))
@@ -35,7 +51,8 @@ class Columns(Movable):
 
     Args:
         names: The features, in the order of the second axis of `ids`.
-        ids: `[bags, features]`, or `[bags, features, length]` for bags of several ids.
+        ids: `[bags, features]`, or `[bags, features, length]` for bags of several ids. Of a `DataFrame`, the
+            columns with these names are taken.
 
     Example:
         >>> import torch, pure_embed as pe
@@ -53,6 +70,9 @@ class Columns(Movable):
             raise TypeError(f"Columns takes a list of feature names, not the one string {self.names!r}.")
         if type(self.names) is not tuple:
             object.__setattr__(self, "names", tuple(self.names))
+        if not is_dynamo_compiling() and type(self.ids) is not Tensor:
+            given = self.ids[list(self.names)] if is_data_frame(self.ids) else self.ids
+            object.__setattr__(self, "ids", as_tensor(given, "The ids of Columns"))
 
 
 @node(static=("_form", "_shapes", "_counts"))
@@ -83,11 +103,25 @@ class KeyedJagged(Protocol):
 
 FeatureIds: TypeAlias = Tensor | Jagged
 Ids: TypeAlias = Mapping[str, FeatureIds] | Columns | Packed | KeyedJagged
+ONLY_TENSORS = frozenset((Tensor, Jagged))
 
 
 def is_keyed_jagged(ids: object) -> TypeGuard[KeyedJagged]:
     """Whether `ids` is a `KeyedJaggedTensor`, without importing TorchRec."""
     return hasattr(type(ids), "length_per_key")
+
+
+def with_tensors(ids: Any) -> Any:
+    """`ids` with tensors in place of the arrays of NumPy and pandas. A `DataFrame` has a feature in each column."""
+    if is_data_frame(ids):
+        if len(set(ids.columns)) < len(ids.columns):
+            raise ValueError("Two columns of this DataFrame have one name. Give each a feature of its own.")
+        ids = {name: ids[name] for name in ids.columns}
+    if not isinstance(ids, Mapping) or ONLY_TENSORS.issuperset(map(type, ids.values())):
+        return ids
+    if not any(map(is_array, ids.values())):
+        return ids
+    return {name: as_tensor(each, f"The ids of feature {name!r}") for name, each in ids.items()}
 
 
 def by_feature(ids: Ids) -> Mapping[str, FeatureIds]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from pure_embed_kernels import noise
 from pure_embed_kernels.torch_private import is_transformed
 
+from .._base.arrays import as_tensor
 from .._base.errors import described, unknown
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, whole_number
@@ -58,7 +59,7 @@ def build(
     optimizers = checked_optimizers(tables, features, optimizer)
     seed, given = whole_number("The seed", seed, -(2**63), 2**63 - 1), {} if weights is None else weights
     spec = intern(tables, features, {name: each._method for name, each in optimizers.items()}, distribution)
-    _check_weights(spec, given)
+    given = _checked_weights(spec, given)
     counters = new_counters(spec, seed, torch.device(device))
     hyper = tuple(_hyper(group, tables, optimizers, counters.device) for group in spec.groups)
     emb = Embeddings(spec, new_buffers(spec, counters.device), hyper, counters)
@@ -77,7 +78,7 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     """`emb` with copies of `weights` as those tables. Derivatives flow back to them. It costs O(table)."""
     require_embeddings(emb)
     spec, buffers = emb._spec, list(emb._buffers)
-    _check_weights(spec, weights)
+    weights = _checked_weights(spec, weights)
     for group in spec.groups:
         names, old = [table.name for table in group.layout.tables], buffers[group.buffers.start]
         if any(name in weights for name in names):
@@ -107,14 +108,16 @@ def checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, 
     return optimizers
 
 
-def _check_weights(spec: Spec, weights: Any) -> None:
+def _checked_weights(spec: Spec, weights: Any) -> Mapping[str, Tensor]:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a dict from table names to tensors, not {described(weights)}.")
+    weights = {name: as_tensor(given, f"The weights of table {name!r}") for name, given in weights.items()}
     for name, given in weights.items():
         spec.index(name)
         shape = (spec.tables[name].rows, spec.tables[name].dim)
         if not isinstance(given, Tensor) or given.is_complex() or given.shape != shape:
             raise ValueError(f"Table {name!r} needs real weights of shape {list(shape)}, not {described(given)}.")
+    return weights
 
 
 def _hyper(

@@ -17,7 +17,7 @@ from .._base.errors import listed
 from .._base.marks import opaque, static
 from .._base.modes import making_leaves
 from .id_checks import check_columns, check_count
-from .ids import Columns, FeatureIds, Ids, Packed, by_feature, is_keyed_jagged
+from .ids import Columns, FeatureIds, Ids, Packed, by_feature, is_keyed_jagged, with_tensors
 from .keyed_jagged import can_pack_whole, for_features, pack_whole
 from .packing import pack_features
 from .plan import CallPlan, entries_of, plan_for_entries, plan_of
@@ -57,7 +57,9 @@ def borrowed(emb: Embeddings, ids: Ids) -> Packed:
 
 
 def named_ids(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
-    return for_features(emb, ids) if is_keyed_jagged(ids) else by_feature(ids)
+    if is_keyed_jagged(ids):
+        return for_features(emb, ids)
+    return by_feature(ids if torch.compiler.is_dynamo_compiling() else with_tensors(ids))
 
 
 def _is_untraced() -> bool:

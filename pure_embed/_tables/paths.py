@@ -21,7 +21,7 @@ from .ids import Packed
 from .packing import pack_features
 from .plan import CallPlan, Invocation, plan_for_entries, plan_of
 from .spec import SPECS
-from .state import Embeddings
+from .state import Embeddings, require_one
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -69,8 +69,7 @@ def operator_call(
 
     So for them a matrix is packed here, and the caller must see from the layout whether it is to join by itself.
     """
-    if emb._counters.dim() != 1:
-        raise ValueError("This state is a stack of states. Call it under torch.func.vmap, or `pe.unstack` it.")
+    require_one(emb)
     plan = plan_of(emb._key, ids._form)
     invocation = plan.invocation(updating=updating, joined=joined and len(plan.compute_dtypes) == 1)
     buffers = [emb._buffers[i] for i in invocation.buffers]

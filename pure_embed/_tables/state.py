@@ -145,3 +145,8 @@ def require_embeddings(emb: object) -> None:
         raise TypeError(
             f"Expected the Embeddings that pe.init made (a TrainState's .embeddings), not {described(emb)}."
         )
+
+
+def require_one(emb: Embeddings) -> None:
+    if emb._counters.dim() != 1:
+        raise ValueError("This state is a stack of states. Call it under torch.func.vmap, or `pe.unstack` it.")

@@ -3,57 +3,226 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import math
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.torch_private import pytree
+
+from .._base.errors import described, unknown
+from .._base.numbers import whole_number
 from .._tables.check import check
 
 State = TypeVar("State")
 _COMPILING = "compiling the first step, which can take a minute"
+_STEP = "step"
 
 
-class Fit(NamedTuple, Generic[State]):
+class _Three(NamedTuple, Generic[State]):
     state: State
-    losses: Tensor  # `[steps]`, or `[steps, members]` for a stack
+    losses: Tensor
     interrupted: bool
 
 
+class Fit(_Three[State]):
+    """What `fit` returns. It unpacks into its first three attributes, and `pe.save` stores only those.
+
+    Attributes:
+        state: The last whole state.
+        losses: `[steps]`, or `[steps, members]` for a stack.
+        interrupted: Whether Ctrl-C ended the loop.
+        metrics: For each name that `evaluate` gave, its values on a first axis. Under "step" are the numbers of steps
+            that had been run. A single value is called "metric".
+        best: The state at the best evaluation, or None if there was none.
+        aux: What the steps returned beside their losses, on a first axis; as a list if it differs in shape.
+
+    Example:
+        >>> state, losses, interrupted = pe.Fit("a state", torch.zeros(3), False)
+    """
+
+    metrics: Mapping[str, Tensor] = {}
+    best: State | None = None
+    aux: Any = None
+
+
 def fit(
-    step: Callable[[State, Any], tuple[State, Any]], state: State, batches: Iterable[Any], *, progress: bool = True
+    step: Callable[[State, Any], tuple[State, Any]],
+    state: State,
+    batches: Iterable[Any],
+    *,
+    progress: bool = True,
+    evaluate: Callable[[State], Any] | None = None,
+    every: int | None = None,
+    patience: int | None = None,
+    watch: str | None = None,
+    maximize: bool = False,
 ) -> Fit[State]:
-    """Runs `state, loss = step(state, batch)` over `batches`. On Ctrl-C it returns the last whole state.
+    """Runs `state, loss = step(state, batch)` over `batches`.
+
+    On Ctrl-C it returns the last whole state. Any other exception goes on, with the `Fit` so far as its `.fit`.
 
     Args:
+        step: Its second result is the loss, `(loss, aux)`, or a dict with the key "loss".
+        state: To start from.
+        batches: Any iterable.
         progress: Show a progress bar with the latest loss (for a stack, the lowest).
-    """
-    from tqdm import tqdm
+        evaluate: `evaluate(state)` gives a number or a dict of them; for a stack, tensors with one for each member.
+        every: Evaluate after so many steps, as well as after the last.
+        patience: Stop after so many evaluations in a row that are no better than the best. For a stack, the best of its
+            members counts.
+        watch: The name of the metric that says which is best; by default the first.
+        maximize: Whether a higher value of it is better.
 
-    losses: list[Tensor] = []
-    done, interrupted = 0, False
-    # A donating step has no earlier state to fall back on, so it is left to finish.
-    shield = _deferring_interrupts if getattr(step, "_donates", False) else contextlib.nullcontext
-    total = len(batches) if isinstance(batches, Sized) else None
+    Returns:
+        A `Fit`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(1, 1, init_scale=0)}, {"f": pe.Feature("t")}, pe.sgd(1))
+        >>> step = pe.make_step(lambda params, rows, inputs: rows["f"].sum())
+        >>> def distance(state):
+        ...     return (state.embeddings.table("t").sum() + 3).abs()
+        >>> batches = [pe.Batch({"f": torch.tensor([0])})] * 99
+        >>> result = pe.fit(step, pe.TrainState(emb), batches, evaluate=distance, every=1, patience=2, progress=False)
+        >>> int(result.best.step), result.metrics["metric"].tolist()
+        (3, [2.0, 1.0, 0.0, 1.0, 2.0])
+    """
+    _check_options(evaluate, every, patience)
+    donates = getattr(step, "_donates", False)
+    run = _Run(state, _Judge(evaluate, watch, maximize, copies=donates))
     try:
+        run.loop(step, batches, progress, every, patience, donates)
+        check(run.state)
+    except KeyboardInterrupt:
+        check(run.state)
+        return run.result(interrupted=True)
+    except Exception as error:
+        error.fit = run.result(interrupted=False)  # type: ignore[attr-defined]
+        error.add_note(
+            f"pe.fit had finished {run.done} steps. Their state is this exception's .fit.state; "
+            "in a notebook, sys.last_value.fit.state."
+        )
+        raise
+    return run.result(interrupted=False)
+
+
+def _check_options(evaluate: object, every: int | None, patience: int | None) -> None:
+    for name, value in (("every", every), ("patience", patience)):
+        if value is not None:
+            whole_number(f"fit's {name}", value, 1, 2**63)
+    if evaluate is not None and not callable(evaluate):
+        raise TypeError(f"fit's evaluate must be a function of the state, not {described(evaluate)}.")
+    if (every and evaluate is None) or (patience and every is None):
+        raise ValueError("fit needs evaluate= for every=, and both for patience=.")
+
+
+class _Judge:
+    """Evaluates states, and keeps the best."""
+
+    def __init__(self, evaluate: Callable[[Any], Any] | None, watch: str | None, maximize: bool, copies: bool) -> None:
+        self.evaluate = evaluate
+        self.watch = watch
+        self.sign = -1 if maximize else 1
+        self.copies = copies  # the best state, which the next step would destroy
+        self.rows: list[dict[str, Tensor]] = []
+        self.best: Any = None
+        self.lowest = math.inf
+        self.since_best = 0
+
+    def judge(self, state: Any, steps: int) -> None:
+        if self.evaluate is None or (self.rows and self.rows[-1][_STEP] == steps):
+            return
+        row = self._as_row(self.evaluate(state))
+        watched = self.watch or next(iter(row))
+        if watched not in row:
+            raise unknown("metric", watched, row, " to watch")
+        values = self.sign * row[watched].double()
+        value = float(torch.where(values.isnan(), math.inf, values).min())
+        self.rows.append({**row, _STEP: torch.tensor(steps)})
+        if self.best is not None and not value < self.lowest:
+            self.since_best += 1
+            return
+        self.best, self.lowest, self.since_best = copy.deepcopy(state) if self.copies else state, value, 0
+
+    def _as_row(self, result: Any) -> dict[str, Tensor]:
+        named = result if isinstance(result, Mapping) else {"metric": result}
+        if not named or _STEP in named or (self.rows and {*named, _STEP} != self.rows[0].keys()):
+            raise ValueError(f"evaluate must give the same names every time, at least one and none called {_STEP!r}.")
+        # A Python float keeps its digits.
+        dtypes = {name: torch.float64 if isinstance(value, float) else None for name, value in named.items()}
+        return {name: torch.as_tensor(x, dtype=dtypes[name]).detach().to("cpu", copy=True) for name, x in named.items()}
+
+    def metrics(self) -> dict[str, Tensor]:
+        return {name: torch.stack([row[name] for row in self.rows]) for name in self.rows[0]} if self.rows else {}
+
+
+class _Run:
+    def __init__(self, state: Any, judge: _Judge) -> None:
+        self.state = state
+        self.done = 0
+        self.outputs: list[tuple[Tensor, Any]] = []  # the loss and the aux. Only the first `done` count
+        self.judge = judge
+
+    def loop(
+        self, step: Any, batches: Iterable[Any], progress: bool, every: int | None, patience: int | None, donates: bool
+    ) -> None:
+        from tqdm import tqdm
+
+        # A donating step has no earlier state to fall back on, so it is left to finish.
+        shield = _deferring_interrupts if donates else contextlib.nullcontext
+        total = len(batches) if isinstance(batches, Sized) else None
         with tqdm(total=total, postfix=_COMPILING, disable=not progress) as bar:
             for batch in batches:
                 with shield():
-                    later, result = step(state, batch)
-                    losses.append((result[0] if isinstance(result, tuple) else result).detach())
-                    state, done = later, len(losses)
-                if done == 1:
+                    later, result = step(self.state, batch)
+                    self.outputs.append(_loss_and_aux(result))
+                    self.state, self.done = later, len(self.outputs)
+                if self.done == 1:
                     bar.set_postfix_str("")
                 if bar.update():  # a few times a second, as reading from a GPU waits for it
-                    check(state)
-                    bar.set_postfix(loss=float(losses[-1].nan_to_num(torch.inf).min()), refresh=False)
-    except KeyboardInterrupt:
-        interrupted = True
-    check(state)
-    return Fit(state, torch.stack(losses[:done]).cpu() if done else torch.empty(0), interrupted)
+                    check(self.state)
+                    bar.set_postfix(loss=float(self.outputs[-1][0].nan_to_num(torch.inf).min()), refresh=False)
+                if every and self.done % every == 0:
+                    self.judge.judge(self.state, self.done)
+                if patience and self.judge.since_best >= patience:
+                    break
+        self.judge.judge(self.state, self.done)
+
+    def result(self, interrupted: bool) -> Fit[Any]:
+        outputs = self.outputs[: self.done]
+        losses = torch.stack([loss for loss, _ in outputs]).cpu() if outputs else torch.empty(0)
+        result = Fit(self.state, losses, interrupted)
+        result.metrics = self.judge.metrics()
+        result.best = self.judge.best
+        result.aux = _stacked([aux for _, aux in outputs])
+        return result
+
+
+def _loss_and_aux(result: Any) -> tuple[Tensor, Any]:
+    if isinstance(result, Tensor):
+        return result.detach(), None
+    loss, aux = None, None
+    if isinstance(result, tuple) and result:
+        loss, aux = result[0], result[1] if len(result) == 2 else result[1:]
+    if isinstance(result, Mapping):
+        loss, aux = result.get("loss"), {name: value for name, value in result.items() if name != "loss"}
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"A step must give the loss, (loss, aux) or a dict with 'loss' in it, not {described(result)}.")
+    return loss.detach(), pytree.tree_map_only(Tensor, Tensor.detach, aux)
+
+
+def _stacked(outputs: list[Any]) -> Any:
+    if all(output is None for output in outputs):
+        return None
+    try:
+        return pytree.tree_map(lambda *column: torch.stack(list(map(torch.as_tensor, column))), *outputs)
+    except (RuntimeError, TypeError, ValueError):  # they differ in shape or structure, or are not numbers
+        return outputs
 
 
 @contextlib.contextmanager

@@ -20,7 +20,8 @@ from .._tables.paths import without_matrix
 from .._tables.plan import plan_of
 from .._tables.spec import intern
 from .._tables.state import Embeddings, require_embeddings
-from .state import Batch, TrainState
+from .batch import Batch
+from .state import TrainState
 
 State = TypeVar("State", Embeddings, TrainState)
 _PADDING, _BAD_ID = -1, -2
@@ -64,7 +65,7 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
 
     small = _with_rows(emb, rows)
     all_ids = [{name: renumbered(name, ids) for name, ids in call.items()} for call in calls]
-    result: Any = TrainState(small, state.dense) if isinstance(state, TrainState) else small
+    result: Any = state.replace(embeddings=small) if isinstance(state, TrainState) else small
     return Restricted(
         result,
         [Batch(ids, old.inputs) if isinstance(old, Batch) else ids for old, ids in zip(batches, all_ids, strict=True)],

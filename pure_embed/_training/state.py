@@ -1,34 +1,78 @@
-"""What a training step takes."""
+"""The whole of a model, as a step takes and returns it."""
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from typing import Any, Self
 
-from .._base.sheets import Displayed, Sheet
-from .._base.tree import Movable, node
+from torch import Tensor
+
+from pure_embed_kernels import noise
+from pure_embed_kernels.call.counters import SEED, STEP
+
+from .._base.marks import static
+from .._base.sheets import Displayed, Sheet, describe_leaves
+from .._base.tree import Movable, node, register_subclass
 from .._dense.state import Dense
-from .._tables.ids import Ids
+from .._tables.spec import SPECS
 from .._tables.state import Embeddings
 
+_KEYS = noise.salt("the keys of a step")
 
-@node()
+
+@node(takes_axes=True)
 class TrainState(Movable, Displayed):
-    """The embeddings and, if the model has any, the dense parameters on top of them."""
+    """All that training changes: an immutable pytree. A dataclass that derives from it keeps its fields through steps.
+
+    Args:
+        embeddings: From `pe.init`.
+        dense: From `pe.dense.init`, if the model has parameters on top of the embeddings.
+        extra: Any pytree, such as a temperature or running statistics. The loss gets it as `extra=`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd())
+        >>> state = pe.TrainState(emb, extra={"temperature": torch.tensor(1.0)})
+        >>> int(state.step), state.replace(extra=None).extra
+        (0, None)
+    """
 
     embeddings: Embeddings
     dense: Dense | None = None
+    extra: Any = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        register_subclass(cls)
+
+    @property
+    def step(self) -> Tensor:
+        """The number of updates so far."""
+        return self.embeddings.step
+
+    @property
+    def key(self) -> Tensor:
+        """The random key that the next step's loss gets. It is a function of the seed and the step."""
+        return step_key(self.embeddings, micro_batch=0)
+
+    def replace(self, **changes: Any) -> Self:
+        """A state with other values in these fields, which shares the rest."""
+        return dataclasses.replace(self, **changes)
 
     def _sheets(self) -> list[Sheet]:
-        sheets = [Sheet("TrainState")]
-        for part in (self.embeddings, self.dense):
+        sheets = [Sheet(type(self).__name__)]
+        for field in dataclasses.fields(self):
+            part = getattr(self, field.name)
             if part is not None:  # a tree_map may have put anything here
-                sheets += part._sheets() if isinstance(part, Displayed) else [Sheet(repr(part))]
+                sheets += part._sheets() if isinstance(part, Displayed) else [describe_leaves(field.name, part)]
         return sheets
 
 
-@node()
-class Batch(Movable):
-    """The ids for `lookup`, and any pytree of other inputs for the loss."""
+def step_key(emb: Embeddings, micro_batch: int) -> Tensor:
+    key = noise.step_key(emb._counters[..., SEED], emb._counters[..., STEP])
+    return noise.absorb(noise.absorb(key, _KEYS + _rank(emb._key)), micro_batch)
 
-    ids: Ids
-    inputs: Any = None
+
+@static
+def _rank(key: str) -> int:
+    ranks = SPECS[key].ranks
+    return ranks.own if ranks else 0

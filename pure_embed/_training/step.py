@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,18 +13,21 @@ from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
 from .._base.modes import tidied_if_interrupted
-from .._dense.state import Dense, assembled, trained_and_fixed
+from .._dense.state import trained_and_fixed
 from .._dense.update import update_trained
+from .._random.redirect import DrawingFrom
 from .._tables import gradient as sparse
 from .._tables.gradient import Gradient
 from .._tables.lookup import lookup
 from .._tables.pack import borrowed
 from .._tables.state import Embeddings
 from . import ranks
-from .random import step_key
-from .state import Batch, TrainState
+from .batch import Batch
+from .objective import Objective
+from .state import TrainState, step_key
 
-Activations: TypeAlias = dict[str, Tensor] | Tensor
+# A step's key has 32 bits. These give it others, far from the `key + 1` and `key + 2` that a loss may use.
+_FOR_TORCH, _FOR_SAMPLE, _FOR_TORCH_IN_SAMPLE = (number << 40 for number in (1, 2, 3))
 
 
 def make_step(
@@ -37,22 +40,44 @@ def make_step(
     skip_nonfinite: bool = False,
     tied: Sequence[str] = (),
     joined: bool = False,
+    sample: Callable[[Tensor, Any], Batch] | None = None,
 ) -> Callable[[TrainState, Any], tuple[TrainState, Any]]:
     """The pure function `step(state, batch) -> (state, loss)`.
 
-    Given a list of batches, the step takes them as micro-batches: it makes one update, from the mean of their losses.
+    The step looks the batch's ids up, differentiates the loss, and updates the tables and the dense parameters. The
+    loss runs in `pe.random.using`, so dropout in it is pure. Given a list of batches, the step takes them as
+    micro-batches: it makes one update, from the mean of their losses.
 
     Args:
         loss_fn: `loss_fn(params, activations, inputs)`, giving one number. The losses of a list of them are added.
+            Where the state has an `extra`, it is passed as `extra=`, and `with_extra` returns the next one.
         has_aux: `loss_fn` returns `(loss, aux)`, and the step `(state, (loss, aux))`. Where there is a list of
             losses or of batches, `aux` is a list.
-        with_key: Pass `key=` to `loss_fn`, for `dropout`. It is a function of the seed and the step.
+        with_key: Pass `key=` to `loss_fn`, for `pe.random`. It is a function of the seed and the step.
         clip_norm: Scale the gradient down to this 2-norm, measured over the tables and dense parameters together.
         loss_scale: Multiply the loss by this before differentiating and divide the gradient after, against underflow.
         skip_nonfinite: Leave the state as it is if the loss or a gradient is infinite or NaN.
         tied: Names of tables that `loss_fn` also uses whole, and gets in a dict as `tables=`. That costs O(table).
         joined: Pass the activations as one tensor, as `lookup(..., joined=True)` gives them, and not as a dict.
+        sample: `sample(key, batch)` gives the `Batch` to train on, such as one with negatives drawn from `key`.
+
+    Returns:
+        The step. Compile it with `pe.jit`, or run it with `pe.scan`.
+
+    Example:
+        >>> def with_negatives(key, batch):
+        ...     return pe.Batch({**batch.ids, "other": pe.random.randint(key, (2,), 0, 9)})
+        >>> def bpr(params, rows, inputs):
+        ...     return -((rows["user"] * (rows["liked"] - rows["other"])).sum(-1)).sigmoid().log().mean()
+        >>> features = {"user": pe.Feature("user"), "liked": pe.Feature("item"), "other": pe.Feature("item")}
+        >>> emb = pe.init({"user": pe.Table(5, 4), "item": pe.Table(9, 4)}, features, pe.adagrad(0.1))
+        >>> batch = pe.Batch({"user": torch.tensor([0, 1]), "liked": torch.tensor([7, 2])})
+        >>> state, loss = pe.make_step(bpr, sample=with_negatives)(pe.TrainState(emb), batch)
+        >>> int(state.step)
+        1
     """
+    if sample is not None and not callable(sample):
+        raise TypeError(f"sample must be a function of a key and a batch, not {sample!r}.")
     losses = list(loss_fn) if isinstance(loss_fn, Sequence) else [loss_fn]
     if not losses or not all(callable(each) for each in losses):
         raise TypeError(f"loss_fn must be a function or a list of functions, not {loss_fn!r}.")
@@ -62,49 +87,50 @@ def make_step(
     tied = (tied,) if isinstance(tied, str) else tuple(tied)
     has_several_losses = isinstance(loss_fn, Sequence)
 
-    def objective(
-        trained: list[Tensor],
-        activations: Activations,
-        tables: dict[str, Tensor],
-        inputs: object,
-        keywords: Mapping[str, object],
-        dense: Dense | None,
-        fixed: list[Tensor],
-    ) -> tuple[Tensor, tuple[Tensor, object]]:
-        keywords = {**keywords, "tables": tables} if tied else keywords
-        params = None if dense is None else assembled(dense, trained, fixed)
-        results = [each(params, activations, inputs, **keywords) for each in losses]
-        values = [_checked_loss(result, has_aux) for result in results]
-        loss = sum(values[1:], values[0])
-        aux = [result[1] if has_aux else () for result in results]
-        scaled = loss if loss_scale is None else loss * loss_scale
-        return scaled, (loss, aux if has_several_losses else aux[0])
-
-    def differentiate(state: TrainState, batch: Batch, number: int) -> tuple[_Gradients, object]:
-        if not isinstance(batch, Batch):
-            raise TypeError(f"A step takes a pe.Batch or a list of them, not {described(batch)}.")
+    def differentiate(state: TrainState, given: Any, number: int, extra: Any) -> tuple[_Gradients, Any, Any]:
+        """The gradients, the aux and the next extra."""
         emb = state.embeddings
+        batch = given if sample is None else _sampled(sample, step_key(emb, number), given)
+        if not isinstance(batch, Batch):
+            expected = "A step takes a pe.Batch or a list of them" if sample is None else "sample must give a pe.Batch"
+            raise TypeError(f"{expected}, not {described(batch)}.")
         ids = borrowed(emb, batch.ids)
         trained, fixed = ([], []) if state.dense is None else trained_and_fixed(state.dense)
-        activations = lookup(emb, ids, joined=joined)
-        tables = {name: emb.table(name) for name in tied}
-        keywords = {"key": step_key(emb, number)} if with_key else {}
-        gradient = torch.func.grad(objective, argnums=(0, 1, 2), has_aux=True)
-        grads, (loss, aux) = gradient(trained, activations, tables, batch.inputs, keywords, state.dense, fixed)
+        objective = Objective(
+            losses,
+            has_aux=has_aux,
+            scale=loss_scale,
+            inputs=batch.inputs,
+            keywords={"key": step_key(emb, number)} if with_key else {},
+            dense=state.dense,
+            fixed=fixed,
+            extra=extra,
+            key=lambda: step_key(emb, number) + _FOR_TORCH,
+        )
+        gradient = torch.func.grad(objective.evaluate, argnums=(0, 1, 2), has_aux=True)
+        grads, outcome = gradient(trained, lookup(emb, ids, joined=joined), {name: emb.table(name) for name in tied})
         dense_grads, activation_grads, table_grads = grads
         sparse_grad = sparse.unchecked_gradient(emb, ids, activation_grads, table_grads)
+        loss = outcome.loss
         if ranks.is_sharded(emb._key):
             sparse_grad, dense_grads, loss = ranks.over_all_ranks(emb, ids, sparse_grad, dense_grads, loss)
-        return _Gradients(sparse_grad, dense_grads, loss), aux
+        aux = outcome.aux if has_several_losses else outcome.aux[0]
+        return _Gradients(sparse_grad, dense_grads, loss), aux, objective.next_extra(outcome)
 
     @tidied_if_interrupted
     def step(state: TrainState, batch: Batch | Sequence[Batch]) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
-        batches = list(batch) if isinstance(batch, list | tuple) else [batch]
+        # What `sample` is given may be any pytree, so there only a list stands for micro-batches.
+        is_many = isinstance(batch, list) or (sample is None and isinstance(batch, tuple))
+        batches: list[Any] = list(batch) if is_many else [batch]  # type: ignore[arg-type]
         if not batches:
             raise ValueError("A step needs at least one batch.")
-        results = [differentiate(state, each, number) for number, each in enumerate(batches)]  # type: ignore[arg-type]
+        extra = state.extra
+        results = []
+        for number, each in enumerate(batches):
+            its_grads, its_aux, extra = differentiate(state, each, number, extra)
+            results.append((its_grads, its_aux))
         grads = results[0][0]
         for more, _ in results[1:]:
             grads = grads.plus(more)
@@ -117,22 +143,25 @@ def make_step(
         where = grads.are_finite(state.embeddings) if skip_nonfinite else None
         embeddings = sparse.update(state.embeddings, grads.sparse, where=where)
         dense = None if state.dense is None else update_trained(state.dense, grads.dense, where)
+        later = state.replace(embeddings=embeddings, dense=dense, extra=_kept_unless(where, extra, state.extra))
         if not has_aux:
-            return TrainState(embeddings, dense), loss
-        aux = [each for _, each in results] if isinstance(batch, list | tuple) else results[0][1]
-        return TrainState(embeddings, dense), (loss, aux)
+            return later, loss
+        return later, (loss, [each for _, each in results] if is_many else results[0][1])
 
     return step
 
 
-def _checked_loss(result: Any, has_aux: bool) -> Tensor:
-    if has_aux and not (isinstance(result, tuple) and len(result) == 2):
-        raise TypeError(f"With has_aux=True, loss_fn must return (loss, aux), not {described(result)}.")
-    loss = result[0] if has_aux else result
-    if not isinstance(loss, Tensor) or loss.dim():
-        hint = "Pass has_aux=True to return more." if isinstance(loss, tuple) else "Take its mean or sum."
-        raise TypeError(f"loss_fn must return a tensor of one number, not {described(loss)}. {hint}")
-    return loss
+def _sampled(sample: Callable[[Tensor, Any], Batch], key: Tensor, batch: Any) -> Batch:
+    with DrawingFrom(lambda: key + _FOR_TORCH_IN_SAMPLE):
+        return sample(key + _FOR_SAMPLE, batch)
+
+
+def _kept_unless(where: Tensor | None, new: Any, old: Any) -> Any:
+    if where is None or new is old:
+        return new
+    return pytree.tree_map(
+        lambda after, before: after if after is before else torch.where(where, after, before), new, old
+    )
 
 
 class _Gradients(NamedTuple):

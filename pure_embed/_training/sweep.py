@@ -1,7 +1,8 @@
-"""Many states as one, for `torch.func.vmap`."""
+"""A stack with a member for each point of a grid."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -11,100 +12,140 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.memory import allocate, duplicate
-from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree
+from pure_embed_kernels.call.counters import SEED, SWEEP_MARK
+from pure_embed_kernels.torch_private import is_plain_eager
 
-from .._base.errors import described, listed
+from .._base.errors import listed
 from .._base.modes import making_leaves
 from .._base.numbers import whole_number
-from .._tables.blank import free_host_memory
+from .._tables.state import Embeddings
+from . import reports
 from .hyper import with_hyper
-from .state import TrainState
+from .stacks import MAX_MEMBERS, member_count, parts_of, stack, take, with_marks
 
 State = TypeVar("State")
-MAX_MEMBERS = 65_536
-
-
-def _is_untraced(tensors: list[Tensor]) -> bool:
-    return not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked(tensors)
-
-
-@making_leaves
-def stack(states: Iterable[State]) -> State:
-    """One state with a copy of each of `states` along a new first axis of every leaf.
-
-    They may differ in weights, hyperparameters, seed and step, but not in tables, features or kind of optimizer.
-    """
-    flattened = [pytree.tree_flatten(state) for state in states]
-    whole_number("The number of states to stack", len(flattened), 1, MAX_MEMBERS)
-    first, structure = flattened[0]
-    if not all(isinstance(leaf, Tensor) for leaf in first):
-        raise TypeError("stack takes a list of states, or of other pytrees of tensors.")
-    for number, (leaves, its_structure) in enumerate(flattened):
-        if its_structure != structure:
-            raise ValueError(f"State {number} differs from state 0 in its tables, features, parameters or optimizer.")
-        for mine, theirs in zip(leaves, first, strict=True):
-            if (mine.shape, mine.dtype, mine.device) != (theirs.shape, theirs.dtype, theirs.device):
-                raise ValueError(
-                    f"State {number} has {described(mine)} on {mine.device} where state 0 has {described(theirs)} "
-                    f"on {theirs.device}."
-                )
-    columns = [list(column) for column in zip(*(leaves for leaves, _ in flattened), strict=True)]
-    if not all(_is_untraced(column) for column in columns):
-        return pytree.tree_unflatten([torch.stack(column) for column in columns], structure)
-    needed = len(flattened) * sum(leaf.nbytes for leaf in first if leaf.is_cpu)
-    if needed > free_host_memory():
-        raise MemoryError(f"A stack of {len(flattened)} of these states needs {needed / 2**30:,.1f} GiB of memory.")
-    stacked = [torch.stack(c, out=allocate((len(c), *c[0].shape), c[0].dtype, c[0].device)) for c in columns]
-    return pytree.tree_unflatten(stacked, structure)
-
-
-def _members(state: Any) -> int:
-    sizes = {leaf.shape[0] if leaf.dim() else None for leaf in pytree.tree_leaves(state)}
-    parts = pytree.tree_leaves(state, is_leaf=lambda node: hasattr(node, "_key"))
-    if len(sizes) != 1 or None in sizes or any(part.step.dim() == 0 for part in parts if hasattr(part, "_key")):
-        raise ValueError("This is not a stack of states: its leaves have no first axis in common.")
-    return sizes.pop()  # type: ignore[return-value]
-
-
-@making_leaves
-def _member(state: State, index: int) -> State:
-    return pytree.tree_map(lambda x: duplicate(x[index]) if _is_untraced([x]) else x[index].clone(), state)
-
-
-def unstack(state: State) -> list[State]:
-    """A copy of each member of a stack."""
-    return [_member(state, index) for index in range(_members(state))]
 
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Generic[State]):
-    """A stack of states, one for each point of a grid. The last name of the grid varies fastest."""
+    """What `sweep` returns. The last name of the grid varies fastest.
+
+    Attributes:
+        state: The stack, before any step.
+        points: For each member, its value of each name.
+        shape: The number of values of each name, to reshape one result for each member into the grid.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd())
+        >>> sweep = pe.sweep(emb, lr=[0.5, 2])
+        >>> float(sweep.pick(pe.take(sweep.state, [1, 0]), lr=2).hyper("t")["lr"])
+        2.0
+        >>> sweep.frame({"loss": torch.tensor([0.25, 0.75])}).to_dict("list")
+        {'lr': [0.5, 2.0], 'loss': [0.25, 0.75]}
+    """
 
     state: State
     points: list[dict[str, Any]]
-    shape: tuple[int, ...]  # to reshape one result for each member into the grid
+    shape: tuple[int, ...]
 
     def pick(self, state: State, index: int | Tensor | None = None, /, **point: Any) -> State:
-        """A copy of one member of `state`, a later state of this sweep: by its number, or by its values."""
-        if _members(state) != len(self.points):
-            raise ValueError(f"This state has {_members(state)} members, but the sweep has {len(self.points)}.")
-        numbers = range(len(self.points)) if index is None else [range(len(self.points))[int(index)]]
-        found = [i for i in numbers if all(self.points[i].get(name, self) == value for name, value in point.items())]
-        if len(found) != 1:
-            raise ValueError(f"{len(found)} members match {point}, not one. The grid has {listed(self.points[0])}.")
-        return _member(state, found[0])
+        """A copy of one member of a later state of this sweep.
+
+        Args:
+            state: Its members may have been reordered.
+            index: The member's place in `state`.
+            point: Or its values, such as `lr=0.1`. It is then found by the hyperparameters and seed that it started
+                with. If no member or several have those now, this raises.
+
+        Returns:
+            A state that is no stack.
+        """
+        if index is not None and not point:
+            return take(state, int(index))
+        places = self._places_of(state, [i for i, each in enumerate(self.points) if _matches(each, point)], point)
+        if index is not None:
+            places = [place for place in places if place == range(member_count(state))[int(index)]]
+        if len(places) != 1:
+            raise ValueError(
+                f"{len(places)} members of this state have the hyperparameters and seed that {point} started with, not "
+                "one. They have been dropped, repeated or changed since. Pick one by its place."
+            )
+        return take(state, places[0])
+
+    def _places_of(self, state: State, numbers: list[int], point: dict[str, Any]) -> list[int]:
+        if len(numbers) != 1:
+            raise ValueError(f"{len(numbers)} members match {point}, not one. The grid has {listed(self.points[0])}.")
+        then, now = _traits(self.state), _traits(state)
+        if then.shape[1] != now.shape[1]:
+            raise ValueError("This state has other tables or optimizers than the sweep's.")
+        telling = (then != then[0]).any(0)
+        if not telling.any() and len(now) == len(then):  # a pytree with no embeddings has nothing to be marked
+            return numbers
+        return (now == then[numbers[0]])[:, telling].all(1).nonzero().flatten().tolist()
+
+    def frame(self, results: Any) -> Any:
+        """The grid and its results as a pandas table.
+
+        Args:
+            results: A tensor of `[members]` or `[steps, members]`, a dict of those, or a `Fit`: its metrics if it has
+                any, or else its losses. Members are in the sweep's order.
+
+        Returns:
+            A `DataFrame` with a row for each member or, with steps, for each member at each step.
+        """
+        return reports.frame(self.points, self._columns(results))
+
+    def plot(self, results: Any, *, axes: Any = None) -> Any:
+        """Draws results with Matplotlib: a curve for each member if they have steps, or else the grid as a heat map.
+
+        Args:
+            results: As for `frame`. Of several, the first is drawn.
+            axes: To draw on; by default new ones.
+
+        Returns:
+            The Matplotlib axes.
+        """
+        return reports.plot(self.points, self.shape, self._columns(results), axes)
+
+    def _columns(self, results: Any) -> reports.Results:
+        return reports.results_of(results, len(self.points))
 
     def __repr__(self) -> str:
         return f"Sweep of {len(self.points)} members over {listed(self.points[0])}"
 
 
+def _matches(own: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    return all(name in own and (own[name] is value or own[name] == value) for name, value in wanted.items())
+
+
+def _traits(state: object) -> Tensor:
+    """`[members, n]` integers: the bits of all that tells members apart and that steps leave alone."""
+    count = member_count(state)
+    columns = [torch.zeros(count, 0, dtype=torch.int64)]
+    for part in parts_of(state):
+        numbers = [each.detach().reshape(count, -1).contiguous().view(torch.int64) for each in part._hyper]
+        if isinstance(part, Embeddings):
+            numbers.append(part._counters[..., [SEED, SWEEP_MARK]].reshape(count, -1))
+        columns += [each.cpu() for each in numbers]
+    return torch.cat(columns, 1)
+
+
+@making_leaves
 def sweep(start: State | Callable[..., State], /, **grid: Iterable[Any]) -> Sweep[State]:
-    """A stack with a member for every combination of the values in `grid`, such as `lr=[0.1, 0.01]`.
+    """A stack with a member for every combination of the values in `grid`.
 
     Args:
-        start: A state, whose hyperparameters are set by `with_hyper` (in a `TrainState`, those of the embeddings).
-            Or a function from one value of each name to a state, which can vary anything, the seed included.
+        start: A state, to which `with_hyper` gives each combination. Or a function from one value of each name to a
+            state, which can vary anything, the seed included.
+        grid: A list of values for each name, such as `lr=[0.1, 0.01]`, `dense_lr=[...]` or `extra_temperature=[...]`.
+
+    Returns:
+        A `Sweep`, whose `state` steps under `torch.func.vmap`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd())
+        >>> pe.sweep(pe.TrainState(emb, extra={"margin": 1.0}), lr=[0.1, 0.5], extra_margin=[1, 2, 4]).state.extra
+        {'margin': tensor([1., 2., 4., 1., 2., 4.])}
     """
     axes = {}
     for name, values in grid.items():
@@ -114,10 +155,16 @@ def sweep(start: State | Callable[..., State], /, **grid: Iterable[Any]) -> Swee
     shape = tuple(len(values) for values in axes.values())
     whole_number("The number of points in a sweep", math.prod(shape) if axes else 0, 1, MAX_MEMBERS)
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    make: Any = start if callable(start) else functools.partial(with_hyper, start)
+    state = stack([make(**point) for point in points])
+    return Sweep(_told_apart(state, len(points)), points, shape)
 
-    def member(point: dict[str, Any]) -> Any:
-        if isinstance(start, TrainState):
-            return TrainState(with_hyper(start.embeddings, **point), start.dense)
-        return start(**point) if callable(start) else with_hyper(start, **point)  # type: ignore[type-var]
 
-    return Sweep(stack([member(point) for point in points]), points, shape)
+def _told_apart(state: State, count: int) -> State:
+    """Members that differ only in what training changes, such as their weights, get a number each."""
+    if torch.compiler.is_compiling() or not is_plain_eager() or not parts_of(state):
+        return state
+    traits = _traits(state)
+    if not traits.numel() or len(traits.unique(dim=0)) == count:
+        return state
+    return with_marks(state, torch.arange(1, count + 1))

@@ -14,6 +14,8 @@ from .members import Members
 STEP, SEED, FAULTS = range(3)
 # Counted from the start of a feature's faults.
 BAD_IDS, WORST_ID, BAD_OFFSETS, FAULTS_WIDTH = range(4)
+# The last faults are those of ids that belong to no feature. Those have no offsets, so a sweep may use that count.
+SWEEP_MARK = -1
 
 
 def stepped(counters: Tensor, where: Tensor | None, members: Members) -> Tensor:

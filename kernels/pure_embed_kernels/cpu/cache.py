@@ -42,7 +42,7 @@ def processor() -> tuple[str, str, str]:
 def cached(name: str, make: Callable[[], Any]) -> MachineCode:
     """The code of the `numba.cfunc` that `make` gives. `name` must tell it from every other one."""
     path = _path_for(name)
-    code = path and _read(path)
+    code = None if path is None else _read(path)
     if code is not None:
         return code
     compiled = make()

@@ -76,6 +76,8 @@ class _Writer:
             return {type(value).__name__: list(zip(keys, children(value.items(), "[{!r}]"), strict=True))}
         if is_record(value) or (isinstance(value, tuple) and hasattr(value, "_fields")):
             fields = fields_of(value) if is_record(value) else value._asdict()
+            if type(value) is TrainState and value.extra is None:
+                del fields["extra"]
             kind = None if type(value) is TrainState else self.names.of(type(value), f"the class of {path}")
             return {"record": [kind, dict(zip(fields, children(fields.items(), ".{}"), strict=True))]}
         raise TypeError(f"{path} is {described(value)}, which a checkpoint cannot hold.")

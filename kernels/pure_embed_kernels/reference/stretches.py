@@ -1,0 +1,33 @@
+"""Reads stretches of one table as a lookup sees them, at a cost that does not depend on the other tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from torch import Tensor
+
+from ..call.counters import STEP
+from ..call.rows import RowFormat
+from .primitives import run_body, run_prelude
+from .quantized import dequantize
+
+RowSource: TypeAlias = Callable[[int, int], Tensor]  # from a first row and an end, to those rows
+
+
+def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor) -> RowSource:
+    """`buffers` hold the table alone, and `hyper` is its row of hyperparameters.
+
+    The rows may be a view. `max_norm` and any decay that is due have been applied to them, but padding has not.
+    """
+    uniforms: list[Tensor] = []
+    if form.read is not None:
+        exact = run_prelude(form.read, hyper.unsqueeze(0), counters[STEP] + 1)
+        uniforms = [each.to(form.compute_dtype) for each in exact]
+
+    def read(start: int, stop: int) -> Tensor:
+        rows, *slots = (buffer[start:stop] for buffer in buffers)
+        rows = dequantize(rows, form.bits) if form.bits else rows.to(form.compute_dtype)
+        return rows if form.read is None else run_body(form.read, uniforms, [rows, *slots], {})[0]
+
+    return read

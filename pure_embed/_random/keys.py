@@ -1,0 +1,134 @@
+"""Keys, and the random bits that they stand for. Only integers are used, so every device gives the same bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import noise
+
+from .._base.errors import described
+
+Key: TypeAlias = Tensor | int
+Shape: TypeAlias = int | Sequence[int]
+# Each use of a key starts from its own word, so that `fold_in(key, 0)` is unlike `split(key)[0]` and unlike any draw.
+_SEEDING, _FOLDING, _SPLITTING, _DRAWING = range(1, 5)
+_SIGN = 1 << 31
+
+
+class Stream(NamedTuple):
+    """A key, scrambled into two words of 32 bits. Each word depends on all of the key."""
+
+    first: Tensor
+    second: Tensor
+
+    def child(self, number: Tensor | int) -> Stream:
+        return Stream(noise.absorb(self.first, number), noise.absorb(self.second, number))
+
+    def as_key(self) -> Tensor:
+        return ((self.first ^ _SIGN) - _SIGN) * (1 << 32) + self.second
+
+    def bits(self, shape: Sequence[int]) -> Tensor:
+        """32 of them in each int64."""
+        width = shape[-1] if len(shape) else 1
+        rows = torch.arange(math.prod(shape[:-1]), device=self.first.device)
+        columns = torch.arange(width, device=self.first.device)
+        return noise.mix(noise.absorb(self.first, rows).unsqueeze(-1) ^ noise.absorb(self.second, columns)).view(shape)
+
+    def wide_bits(self, shape: Sequence[int]) -> Tensor:
+        """63 of them in each int64."""
+        high, low = self.bits((2, *shape)).unbind()
+        return (high >> 1) * (1 << 32) + low
+
+    def unit(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Uniform in [0, 1), with as many bits as `dtype` holds exactly."""
+        digits = 1 - round(math.log2(torch.finfo(dtype).eps))
+        bits = self.bits(shape) >> (32 - digits) if digits <= 32 else self.wide_bits(shape) >> (63 - digits)
+        return (bits.to(torch.promote_types(dtype, torch.float32)) * 2.0**-digits).to(dtype)
+
+
+def _as_tensor(value: object, what: str) -> Tensor:
+    if isinstance(value, int) and not isinstance(value, bool):
+        if not -(2**63) <= value < 2**63:
+            raise ValueError(f"{what} must fit in 64 bits, not be {value}.")
+        return torch.full((), value, dtype=torch.int64)
+    if not isinstance(value, Tensor) or value.dim() or value.dtype not in (torch.int64, torch.int32):
+        hint = " Use torch.func.vmap over several." if isinstance(value, Tensor) and value.dim() else ""
+        raise TypeError(f"{what} must be an integer or an int64 tensor of no axes, not {described(value)}.{hint}")
+    return value.long()
+
+
+def _stream(key: object, use: int) -> Stream:
+    whole = _as_tensor(key, "A key")
+    high = whole >> 32
+    first = noise.absorb(noise.absorb(use, high), whole)
+    return Stream(first, noise.absorb(noise.absorb(~use, first), high))
+
+
+def for_draws(key: Key) -> Stream:
+    return _stream(key, _DRAWING)
+
+
+def as_shape(shape: Shape) -> tuple[int, ...]:
+    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
+
+
+def key(seed: Key, *, device: torch.device | str | None = None) -> Tensor:
+    """A key: one int64, from which random numbers are drawn. The same key always gives the same numbers.
+
+    Args:
+        seed: Any integer of 64 bits.
+        device: Where the key lies, and so all that is drawn from it.
+
+    Returns:
+        A tensor of no axes. `key + 1` is a key too, and unrelated to it.
+
+    Example:
+        >>> key = pe.random.key(0)
+        >>> torch.equal(pe.random.normal(key, 3), pe.random.normal(key, 3))
+        True
+    """
+    made = _stream(_as_tensor(seed, "A seed"), _SEEDING).as_key()
+    return made if device is None else made.to(device)
+
+
+def split(key: Key, n: int = 2) -> Tensor:
+    """Several keys from one, unrelated to it and to each other.
+
+    Args:
+        key: From `key`, or from a step.
+        n: How many.
+
+    Returns:
+        `[n]` keys, to unpack or to vmap over.
+
+    Example:
+        >>> for_noise, for_negatives = pe.random.split(pe.random.key(0))
+        >>> bool(for_noise != for_negatives)
+        True
+    """
+    stream = _stream(key, _SPLITTING)
+    return stream.child(torch.arange(n, device=stream.first.device)).as_key()
+
+
+def fold_in(key: Key, i: Key) -> Tensor:
+    """A key for each integer, such as the number of a layer or of an epoch.
+
+    Args:
+        key: From `key`, or from a step.
+        i: Any integer of 64 bits, or a tensor of one.
+
+    Returns:
+        A key that is unrelated to `key`, and to those for other integers.
+
+    Example:
+        >>> key = pe.random.key(0)
+        >>> bool(pe.random.fold_in(key, 1) != pe.random.fold_in(key, 2))
+        True
+    """
+    number = i if type(i) is int and -(2**63) <= i < 2**63 else _as_tensor(i, "The i of fold_in")
+    return _stream(key, _FOLDING).child(number >> 32).child(number & noise.MASK).as_key()

@@ -1,0 +1,274 @@
+"""Has torch's own random functions draw from a key."""
+
+from __future__ import annotations
+
+import math
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._base.marks import static
+from . import draws
+from .keys import Key, Stream, for_draws
+
+
+def using(key: Key) -> AbstractContextManager[object]:
+    """A context in which torch's dropout, attention dropout and `rand*` draw from `key`, and so are pure.
+
+    `make_step` puts the loss in one. Each draw gets numbers of its own, by its place in the order of the draws. A call
+    with a `generator` is left alone, and any other random function of torch warns that it is not pure.
+
+    Args:
+        key: From `pe.random.key`, or a state's `key`.
+
+    Returns:
+        A context manager, to be entered once.
+
+    Example:
+        >>> def noisy(key):
+        ...     with pe.random.using(key):
+        ...         return torch.nn.Dropout(0.5)(torch.rand(9))
+        >>> torch.equal(noisy(1), noisy(1))
+        True
+    """
+    return DrawingFrom(lambda: key)
+
+
+class DrawingFrom(TorchFunctionMode):
+    """The key is asked for at the first draw, as most losses make none."""
+
+    def __init__(self, key: Callable[[], Key]) -> None:
+        super().__init__()
+        self.key = key
+        self.stream: Stream | None = None
+        self.count = 0
+
+    def next(self, device: torch.device | str | None) -> Stream:
+        if self.stream is None:
+            self.stream = for_draws(self.key())
+        self.count += 1
+        first, second = self.stream.child(self.count)
+        place = torch.empty(0, device=device).device
+        return Stream(first.to(place), second.to(place))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if not _is_random(name) or kwargs.get("generator") is not None:
+            return func(*args, **kwargs)
+        given = {each: value for each, value in kwargs.items() if each != "generator"}
+        if name in _REPLACEMENTS and "out" not in given:
+            result = _REPLACEMENTS[name](self, *args, **given)
+            return func(*args, **kwargs) if result is None else result
+        if _draws_anything(name, args, kwargs):
+            _warn_of_global_generator(name)
+        return func(*args, **kwargs)
+
+
+# Each replacement has the arguments of torch's function, and returns None where that draws nothing.
+def _masked(mode: DrawingFrom, x: Tensor, p: float, shape: Sequence[int], inplace: bool) -> Tensor:
+    kept = torch.where(draws.coins(mode.next(x.device), p, shape), 0, x * (0.0 if p == 1 else 1 / (1 - p)))
+    return x.copy_(kept) if inplace else kept
+
+
+def _dropout(
+    mode: DrawingFrom, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
+) -> Tensor | None:
+    return _masked(mode, input, p, input.shape, inplace) if training and train and p != 0 else None
+
+
+def _channel_dropout(channel_axes: Callable[[int], int]) -> Callable[..., Tensor | None]:
+    """`channel_axes` says how many of an input's axes get a mask of their own."""
+
+    def replacement(
+        mode: DrawingFrom, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor | None:
+        axes = channel_axes(input.dim())
+        shape = (*input.shape[:axes], *[1] * (input.dim() - axes))
+        return _masked(mode, input, p, shape, inplace) if training and p != 0 else None
+
+    return replacement
+
+
+def _attention(
+    mode: DrawingFrom,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if dropout_p == 0:
+        return None
+    if enable_gqa:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-2, -1)
+    if is_causal:
+        allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        scores = torch.where(allowed, scores, -math.inf)
+    if attn_mask is not None:
+        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    # As in torch, a query that may attend to nothing gives zeros, and not NaN.
+    is_blind = scores.detach().amax(-1, keepdim=True) == -math.inf
+    weights = torch.where(is_blind, 0, torch.where(is_blind, 0, scores).softmax(-1)).to(value.dtype)
+    return _masked(mode, weights, dropout_p, weights.shape, inplace=False) @ value
+
+
+def _seen_through(function: Any) -> types.FunctionType:
+    """A mode gets a function of `torch.nn.functional` whole. This copy does not offer itself, so its calls are seen."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    del scope["__name__"]  # or the tracer would look the names up in that module
+    return types.FunctionType(function.__code__.replace(), scope, "seen_through", function.__defaults__)
+
+
+_multi_head_attention = _seen_through(F.multi_head_attention_forward)
+
+
+def _multi_head(mode: DrawingFrom, *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return _multi_head_attention(*args, **kwargs)
+
+
+def _size(size: tuple[Any, ...], named: Any) -> tuple[int, ...]:
+    if named is not None:
+        return tuple(named)
+    return tuple(size[0]) if len(size) == 1 and isinstance(size[0], Sequence) else size
+
+
+def _numbers(stream: Stream, shape: Sequence[int], dtype: torch.dtype | None, is_normal: bool) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    if dtype.is_complex:
+        parts = _numbers(stream, (*shape, 2), dtype.to_real(), is_normal)
+        return torch.view_as_complex(parts * math.sqrt(0.5) if is_normal else parts)
+    return draws.standard_normal(stream, shape, dtype) if is_normal else stream.unit(shape, dtype)
+
+
+def _factory(is_normal: bool) -> Callable[..., Tensor]:
+    def replacement(mode: DrawingFrom, *sizes: Any, size: Any = None, dtype: Any = None, **options: Any) -> Tensor:
+        made = _numbers(mode.next(options.get("device")), _size(sizes, size), dtype, is_normal)
+        return made.requires_grad_() if options.get("requires_grad") else made
+
+    return replacement
+
+
+def _like(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def replacement(mode: DrawingFrom, input: Tensor, *args: Any, **options: Any) -> Tensor:
+        like = {"dtype": options.get("dtype") or input.dtype, "device": options.get("device") or input.device}
+        return factory(mode, *args, **{**options, **like, "size": input.shape})
+
+    return replacement
+
+
+def _randint(mode: DrawingFrom, *args: Any, dtype: Any = None, device: Any = None, **named: Any) -> Tensor:
+    given = list(args)
+    size = named["size"] if "size" in named else given.pop()
+    high = named["high"] if "high" in named else given.pop()
+    low = given.pop() if given else named.get("low", 0)
+    return draws.integers(mode.next(device), tuple(size), low, high).to(dtype or torch.int64)
+
+
+def _randperm(mode: DrawingFrom, n: int, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    return draws.order(mode.next(device), n).to(dtype or torch.int64)
+
+
+def _bernoulli(mode: DrawingFrom, input: Tensor, p: float | Tensor | None = None) -> Tensor:
+    return draws.coins(mode.next(input.device), input if p is None else p, input.shape).to(input.dtype)
+
+
+def _normal(mode: DrawingFrom, mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+    tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+    if size is not None:
+        return mean + std * _numbers(mode.next(options.get("device")), tuple(size), options.get("dtype"), True)
+    shape = torch.broadcast_shapes(*[each.shape for each in tensors])
+    return (mean + std * _numbers(mode.next(tensors[0].device), shape, tensors[0].dtype, True)).detach()
+
+
+def _uniform_(mode: DrawingFrom, tensor: Tensor, a: float = 0.0, b: float = 1.0, **named: float) -> Tensor:
+    low, high = named.get("from", a), named.get("to", b)
+    return tensor.copy_(low + (high - low) * _numbers(mode.next(tensor.device), tensor.shape, tensor.dtype, False))
+
+
+def _normal_(mode: DrawingFrom, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    return tensor.copy_(mean + std * _numbers(mode.next(tensor.device), tensor.shape, tensor.dtype, True))
+
+
+def _bernoulli_(mode: DrawingFrom, tensor: Tensor, p: float | Tensor = 0.5) -> Tensor:
+    return tensor.copy_(_bernoulli(mode, tensor, p))
+
+
+def _multinomial(mode: DrawingFrom, input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+    stream = mode.next(input.device)
+    if replacement:
+        return draws.choices(stream, input.detach(), num_samples)
+    # Each category waits for an exponential time at its own rate, and the first to arrive are drawn.
+    waits = -(-stream.unit(input.shape, torch.float64)).log1p() / input.detach()
+    return waits.topk(num_samples, largest=False).indices
+
+
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "dropout": _dropout,
+    "dropout1d": _channel_dropout(lambda axes: 2 if axes == 3 else 1),
+    "dropout2d": _channel_dropout(lambda _: 2),
+    "dropout3d": _channel_dropout(lambda axes: 2 if axes == 5 else 1),
+    "scaled_dot_product_attention": _attention,
+    "multi_head_attention_forward": _multi_head,
+    "rand": _factory(is_normal=False),
+    "randn": _factory(is_normal=True),
+    "randint": _randint,
+    "rand_like": _like(_factory(is_normal=False)),
+    "randn_like": _like(_factory(is_normal=True)),
+    "randint_like": _like(_randint),
+    "randperm": _randperm,
+    "bernoulli": _bernoulli,
+    "bernoulli_": _bernoulli_,
+    "normal": _normal,
+    "normal_": _normal_,
+    "uniform_": _uniform_,
+    "multinomial": _multinomial,
+}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_WHILE_TRAINING = (
+    *("alpha_dropout", "alpha_dropout_", "feature_alpha_dropout", "feature_alpha_dropout_", "rrelu", "rrelu_"),
+    *("dropout_", "feature_dropout", "feature_dropout_", "native_dropout"),
+)
+_ALWAYS = (
+    *("binomial", "poisson", "cauchy_", "exponential_", "geometric_", "log_normal_", "random_", "gumbel_softmax"),
+    *("_standard_gamma", "_sample_dirichlet", "kaiming_uniform_", "svd_lowrank", "pca_lowrank"),
+    *(f"fractional_max_pool{axes}d{kind}" for axes in (2, 3) for kind in ("", "_with_indices")),
+)
+
+
+@static
+def _is_random(name: str) -> bool:
+    return name in _REPLACEMENTS or name in _RECURRENT or name in _WHILE_TRAINING or name in _ALWAYS
+
+
+def _draws_anything(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if name in _RECURRENT:  # they take the chance of dropout, and next whether they are training
+        at = [type(each) for each in args].index(float)
+        return args[at] > 0 and args[at + 1]
+    if name in _WHILE_TRAINING:
+        flags = [each for each in args if isinstance(each, bool)]
+        return kwargs.get("training", kwargs.get("train", bool(flags) and flags[0]))
+    return True
+
+
+@static
+def _warn_of_global_generator(name: str) -> None:
+    # From this one line, so that Python shows each message once.
+    warnings.warn(
+        f"{name} draws from torch's global generator, so this step is not pure: the same state and batch will give "
+        "other results. Draw with pe.random from the key that make_step(..., with_key=True) passes.",
+        stacklevel=1,
+    )

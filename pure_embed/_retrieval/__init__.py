@@ -1,0 +1,1 @@
+"""Losses, search and measures for models that rank all items."""

@@ -1,0 +1,132 @@
+"""Exact search by inner product."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import search
+from pure_embed_kernels.call.layout import FeatureLayout, Layout, Pooling
+from pure_embed_kernels.torch_private import is_plain_eager
+
+from .._base.arrays import as_tensor
+from .._base.errors import described
+from .._base.marks import opaque
+from .._base.modes import without_gradients
+from .._base.numbers import whole_number
+from .._history.rewind import bring_all_back, pinned
+from .._tables.id_checks import check_tensor
+from .._tables.ids import Jagged
+from .._tables.paths import for_torch
+from .._tables.plan import Invocation
+from .._tables.scheduling import scheduled
+from .._tables.spec import SPECS, Spec, kept_with_spec
+from .._tables.state import Embeddings, require_embeddings, require_one
+
+MAX_K = 100_000
+MAX_RESULTS = 2**30
+
+
+def top_k(
+    emb: Embeddings, table: str, queries: Tensor, k: int, *, exclude: Jagged | None = None
+) -> tuple[Tensor, Tensor]:
+    """The `k` rows of a table with the greatest inner product with each query: exactly, and in bounded memory.
+
+    Rows are taken as a lookup sees them, and the padding row is left out. No derivative passes through it, and on a GPU
+    it waits for the device. On a sharded state all ranks call it together, each with its own queries.
+
+    Args:
+        emb: Any state, frozen and quantized ones too.
+        table: Its name.
+        queries: `[n, dim]`.
+        k: How many rows to find for each query.
+        exclude: A bag for each query, of ids that it must not get, such as those that a user has seen.
+
+    Returns:
+        The scores and the ids, each `[n, k]`, with the best first and ties by the lower id. Where fewer than `k` rows
+        can be found, the rest have the id -1 and the score -inf. A score that is NaN is never found.
+
+    Example:
+        >>> weights = {"item": torch.tensor([[1.0], [4.0], [3.0], [2.0]])}
+        >>> emb = pe.init({"item": pe.Table(4, 1)}, {"f": pe.Feature("item")}, pe.sgd(), weights=weights)
+        >>> seen = pe.Jagged(torch.tensor([1]), torch.tensor([0, 1]))
+        >>> pe.retrieval.top_k(emb, "item", torch.ones(1, 1), 2, exclude=seen)
+        (tensor([[3., 2.]]), tensor([[2, 3]]))
+    """
+    require_embeddings(emb)
+    require_one(emb)
+    if exclude is not None and not isinstance(exclude, Jagged):
+        raise TypeError(f"exclude must be a pe.Jagged with a bag for each query, not {described(exclude)}.")
+    excluded = [] if exclude is None else [exclude.values, exclude.offsets]
+    if not isinstance(queries, Tensor):
+        queries = as_tensor(queries, "The queries")
+    hyper = scheduled(emb, updating=False)._hyper
+    scores, ids = _top_k(emb._key, table, emb._buffers, hyper, emb._counters, queries, excluded, k)
+    return scores, ids
+
+
+@opaque
+@without_gradients
+def _top_k(
+    key: str,
+    table: str,
+    all_buffers: Sequence[Tensor],
+    all_hyper: Sequence[Tensor],
+    counters: Tensor,
+    queries: Any,
+    excluded: Sequence[Any],
+    k: int,
+) -> list[Tensor]:
+    spec = SPECS[key]
+    invocation = _invocation(key, table)
+    rows = invocation.layout.groups[0].rows
+    k = _checked_k(k, queries, table, rows.dim, counters.device)
+    _check_excluded(excluded, queries)
+    buffers = [all_buffers[index] for index in invocation.buffers]
+    others = all_hyper[spec.index(table).group].detach(), counters, queries.detach().to(rows.compute_dtype)
+    if is_plain_eager():
+        bring_all_back(all_buffers[spec.group_of(table).buffers])
+        return search.find_top(invocation.text, pinned(buffers), *others, list(excluded), k)
+    return search.top_k(invocation.text, [each.detach() for each in for_torch(buffers)], *others, list(excluded), k)
+
+
+@kept_with_spec
+def _invocation(spec: Spec, table: str) -> Invocation:
+    if spec.placement(table) == "columns":
+        raise ValueError(f"Table {table!r} is split by columns, so no rank has its rows. Place it another way.")
+    group = spec.group_of(table)
+    rows = group.layout.rows.for_lookup
+    feature = FeatureLayout(table, spec.index(table).table, Pooling.NONE, spec.tables[table].padding_id, counter=0)
+    layout = Layout((dataclasses.replace(group.layout, rows=rows, features=(feature,)),))
+    return Invocation(layout, tuple(range(group.buffers.start, group.buffers.start + len(rows.buffers))))
+
+
+def _checked_k(k: object, queries: Any, table: str, dim: int, device: torch.device) -> int:
+    if not isinstance(queries, Tensor) or not queries.is_floating_point():
+        raise TypeError(f"The queries must be a floating-point tensor, not {described(queries)}.")
+    if queries.dim() != 2 or queries.shape[1] != dim:
+        raise ValueError(f"Table {table!r} needs queries of shape [n, {dim}], not {list(queries.shape)}.")
+    if queries.device != device:
+        raise ValueError(f"The queries are on {queries.device}, but table {table!r} is on {device}.")
+    count = whole_number("k", int(k) if isinstance(k, torch.SymInt) else k, 0, MAX_K)
+    if isinstance(queries.shape[0], int):
+        whole_number("The number of queries times k", queries.shape[0] * count, 0, MAX_RESULTS)
+    return count
+
+
+def _check_excluded(excluded: Sequence[Any], queries: Tensor) -> None:
+    if not excluded:
+        return
+    values, offsets = (
+        check_tensor("exclude", what, tensor, queries.device)
+        for what, tensor in zip(("ids", "offsets"), excluded, strict=True)
+    )
+    if values.dim() != 1 or offsets.shape != (queries.shape[0] + 1,):
+        raise ValueError(
+            f"exclude needs flat values and {queries.shape[0] + 1} offsets, one more than there are queries, not "
+            f"{list(values.shape)} and {list(offsets.shape)}."
+        )

@@ -1,0 +1,104 @@
+"""What a step takes beside the state, and how a `DataLoader` joins single examples into one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import default_collate
+
+from pure_embed_kernels.torch_private import collate_with
+
+from .._base.errors import described, listed
+from .._base.tree import Movable, node
+from .._tables.ids import Columns, FeatureIds, Ids, Jagged, with_tensors
+
+
+@node(takes_axes=True)
+class Batch(Movable):
+    """The ids for `lookup`, and any pytree of other inputs for the loss.
+
+    A dataset may give one for each example, which a `DataLoader` then joins. Lists of ids of unlike lengths become a
+    `Jagged`.
+
+    Args:
+        ids: As for `lookup`.
+        inputs: The third argument of the loss.
+
+    Example:
+        >>> examples = [pe.Batch({"user": 3, "seen": [1, 2]}, 0.5), pe.Batch({"user": 4, "seen": [7]}, 1.0)]
+        >>> batch = next(iter(torch.utils.data.DataLoader(examples, batch_size=2)))
+        >>> batch.ids["user"].tolist(), batch.ids["seen"].offsets.tolist()
+        ([3, 4], [0, 2, 3])
+    """
+
+    ids: Ids
+    inputs: Any = None
+
+    def __post_init__(self) -> None:
+        if not is_dynamo_compiling():
+            object.__setattr__(self, "ids", with_tensors(self.ids))
+
+
+def _collate(examples: Sequence[Batch], **_: object) -> Batch:
+    inputs = [example.inputs for example in examples]
+    ids = _collate_ids([example.ids for example in examples])
+    return Batch(ids, None if all(each is None for each in inputs) else default_collate(inputs))
+
+
+def _collate_ids(examples: Sequence[Any]) -> Ids:
+    first = examples[0]
+    if isinstance(first, Columns):
+        return _collate_columns(examples)
+    if not isinstance(first, Mapping):
+        raise TypeError(f"Examples can be joined if their ids are dicts or Columns, not {described(first)}.")
+    for example in examples:
+        if example.keys() != first.keys():
+            raise ValueError(f"One example has the features {listed(first)}, and another {listed(example)}.")
+    return {name: _collate_feature(name, [example[name] for example in examples]) for name in first}
+
+
+def _collate_columns(examples: Sequence[Columns], **_: object) -> Columns:
+    if any(example.names != examples[0].names for example in examples):
+        raise ValueError("The Columns of all examples must have the same names, in the same order.")
+    return Columns(examples[0].names, torch.stack([example.ids for example in examples]))
+
+
+def _collate_feature(name: str, examples: Sequence[Any]) -> FeatureIds:
+    if isinstance(examples[0], Jagged):
+        return _collate_jagged(examples)
+    # An empty list would otherwise be of floats.
+    bags = [torch.as_tensor(each, dtype=torch.int64 if _is_empty_list(each) else None) for each in examples]
+    if all(bag.shape == bags[0].shape for bag in bags):
+        return torch.stack(bags)
+    if any(bag.dim() != 1 for bag in bags):
+        raise ValueError(f"Feature {name!r} has ids of unlike shapes in its examples, which must then all be flat.")
+    return Jagged(torch.cat(bags), _starts([len(bag) for bag in bags], like=bags[0]))
+
+
+def _is_empty_list(value: object) -> bool:
+    return isinstance(value, list | tuple) and not value
+
+
+def _starts(lengths: Sequence[int], like: Tensor) -> Tensor:
+    return torch.tensor([0, *lengths], device=like.device).cumsum(0)
+
+
+def _collate_jagged(examples: Sequence[Jagged], **_: object) -> Jagged:
+    """The bags of one example after those of another."""
+    used = [int(example.offsets[-1]) for example in examples]
+    starts = _starts(used, like=examples[0].offsets)
+    offsets = [example.offsets[:-1] + start for example, start in zip(examples, starts, strict=False)]
+    values = [example.values[:count] for example, count in zip(examples, used, strict=True)]
+    weights = [each.weights[:count] for each, count in zip(examples, used, strict=True) if each.weights is not None]
+    if 0 < len(weights) < len(examples):
+        raise ValueError("Some examples of a Jagged have weights, and others have none.")
+    return Jagged(torch.cat(values), torch.cat([*offsets, starts[-1:]]), torch.cat(weights) if weights else None)
+
+
+collate_with(Batch, _collate)
+collate_with(Columns, _collate_columns)
+collate_with(Jagged, _collate_jagged)

@@ -1,0 +1,174 @@
+"""The user's losses as one function, in the form that `torch.func.grad` takes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from pure_embed_kernels.torch_private import pytree
+
+from .._base.errors import described
+from .._base.marks import opaque
+from .._dense.spec import DENSE_SPECS
+from .._dense.state import Dense, assembled
+from .._random.redirect import DrawingFrom
+
+Activations: TypeAlias = dict[str, Tensor] | Tensor
+
+
+@dataclass(frozen=True)
+class WithExtra:
+    result: Any
+    extra: Any
+
+
+def with_extra(result: Any, extra: Any) -> WithExtra:
+    """What a loss returns in order to change the state's `extra`.
+
+    Args:
+        result: What the loss would return otherwise.
+        extra: The next state's. It has the structure, shapes and dtypes of the one that the loss was given.
+
+    Returns:
+        A value that only `make_step` reads.
+
+    Example:
+        >>> def loss_fn(params, rows, inputs, extra):
+        ...     return pe.with_extra(rows["f"].sum() / extra, 0.5 * extra)
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd())
+        >>> state = pe.TrainState(emb, extra=torch.tensor(8.0))
+        >>> pe.make_step(loss_fn)(state, pe.Batch({"f": torch.tensor([1])}))[0].extra
+        tensor(4.)
+    """
+    return WithExtra(result, extra)
+
+
+class Outcome(NamedTuple):
+    loss: Tensor
+    aux: Any
+    extra: list[Tensor]  # the leaves of the next one that are new
+
+
+class Objective:
+    """For one batch."""
+
+    def __init__(
+        self,
+        losses: Sequence[Callable[..., Any]],
+        *,
+        has_aux: bool,
+        scale: float | None,
+        inputs: object,
+        keywords: Mapping[str, object],
+        dense: Dense | None,
+        fixed: Sequence[Tensor],
+        extra: Any,
+        key: Callable[[], Tensor],
+    ) -> None:
+        self.losses = losses
+        self.has_aux = has_aux
+        self.scale = scale
+        self.inputs = inputs
+        self.keywords = keywords
+        self.dense = dense
+        self.fixed = fixed
+        self.extra = extra
+        self.key = key
+        self.changed: list[bool] = []  # for each leaf of `extra`, once the losses have run
+
+    def evaluate(
+        self, trained: list[Tensor], activations: Activations, tables: dict[str, Tensor]
+    ) -> tuple[Tensor, Outcome]:
+        params = None if self.dense is None else assembled(self.dense, trained, self.fixed)
+        keywords = {**self.keywords, "tables": tables} if tables else {**self.keywords}
+        extra = self.extra
+        results = []
+        with DrawingFrom(self.key):
+            for loss_fn in self.losses:
+                if extra is not None:
+                    keywords["extra"] = extra
+                result = loss_fn(params, activations, self.inputs, **keywords)
+                if isinstance(result, WithExtra):
+                    result, extra = result.result, _like(self.extra, result.extra)
+                results.append(result)
+        values = [_checked_loss(result, self.has_aux) for result in results]
+        loss = sum(values[1:], values[0])
+        if self.dense is not None and trained:
+            _warn_if_unused(self.dense._key, loss, trained)
+        aux = [result[1] if self.has_aux else () for result in results]
+        return loss if self.scale is None else loss * self.scale, Outcome(loss, aux, self._new_leaves(extra))
+
+    def _new_leaves(self, extra: Any) -> list[Tensor]:
+        """Only tensors can leave `torch.func.grad`."""
+        if extra is self.extra:
+            return []
+        pairs = list(zip(pytree.tree_leaves(extra), pytree.tree_leaves(self.extra), strict=True))
+        self.changed = [new is not old for new, old in pairs]
+        return [_as_leaf(new, old) for new, old in pairs if new is not old]
+
+    def next_extra(self, outcome: Outcome) -> Any:
+        if not outcome.extra:
+            return self.extra
+        leaves, structure = pytree.tree_flatten(self.extra)
+        new = iter(outcome.extra)
+        merged = [next(new).detach() if changed else old for old, changed in zip(leaves, self.changed, strict=True)]
+        return pytree.tree_unflatten(merged, structure)
+
+
+def _like(old: Any, new: Any) -> Any:
+    if old is None:
+        raise ValueError(
+            "The loss returned a next extra, but the state has none. Start with TrainState(..., extra=...)."
+        )
+    structure = pytree.tree_structure(old)
+    try:
+        return pytree.tree_unflatten(structure.flatten_up_to(new), structure)
+    except ValueError as error:
+        raise ValueError(f"The next extra must have the structure of the state's. {error}") from None
+
+
+def _as_leaf(new: object, old: object) -> Tensor:
+    if not isinstance(old, Tensor):
+        raise TypeError(f"A leaf of extra that the loss changes must be a tensor from the start, not {described(old)}.")
+    if not isinstance(new, Tensor) or new.shape != old.shape or new.dtype != old.dtype:
+        raise ValueError(f"The next extra has {described(new)} where the state's has {described(old)}.")
+    return new
+
+
+def _checked_loss(result: Any, has_aux: bool) -> Tensor:
+    if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError(f"With has_aux=True, loss_fn must return (loss, aux), not {described(result)}.")
+    loss = result[0] if has_aux else result
+    if not isinstance(loss, Tensor) or loss.dim():
+        hint = "Pass has_aux=True to return more." if isinstance(loss, tuple) else "Take its mean or sum."
+        raise TypeError(f"loss_fn must return a tensor of one number, not {described(loss)}. {hint}")
+    return loss
+
+
+@opaque
+def _warn_if_unused(key: str, loss: Tensor, trained: Sequence[Tensor]) -> None:
+    if _depends_on_any(loss, trained):
+        return
+    # From this one line, so that Python shows the message once.
+    warnings.warn(
+        f"The loss does not depend on any dense parameter, such as {DENSE_SPECS[key].leaves[0].path}, so none will "
+        "train. Call a module as torch.func.functional_call(module, params, inputs), and not as module(inputs).",
+        stacklevel=1,
+    )
+
+
+def _depends_on_any(loss: Tensor, leaves: Sequence[Tensor]) -> bool:
+    """Goes back through the autograd graph. Parameters mostly lie near its end, so this is soon over."""
+    wanted = set(map(id, leaves))
+    nodes: list[Any] = [loss.grad_fn]
+    seen = {None, *nodes}
+    for node in filter(None, nodes):
+        if id(getattr(node, "variable", None)) in wanted:
+            return True
+        nodes += [earlier for earlier, _ in node.next_functions if earlier not in seen]
+        seen.update(earlier for earlier, _ in node.next_functions)
+    return id(loss) in wanted
