@@ -15,7 +15,7 @@ QUICK_ON_THE_SIMULATOR := test_cuda or tampered or offsets
 # $(call stage,NAME,SECONDS,COMMAND,VARIABLES) writes the command's output to a file as it comes, and notes a failure.
 stage = { $(IN_PLACE) $(4) timeout -k 5 $(2) $(3) || echo "$(1) failed" >> $(RESULTS)/failed; } 2>&1 | tee $(RESULTS)/$(1).txt
 
-.PHONY: demo test test-all lint bench gpu gpu-sim gpu-sim-quick notebooks
+.PHONY: demo test test-all lint bench gpu gpu-sim gpu-sim-quick docs notebooks
 
 demo: .venv/runs
 	$(BIN)/python -m pure_embed.examples.ratings $(FILE)
@@ -32,9 +32,14 @@ lint: .venv/develops
 	$(BIN)/mypy
 
 bench: .venv/develops
-	@# Only a contender: where it has no wheel, its section says so.
+	@# Only contenders: where one has no wheel, the rest run without it.
 	-$(INSTALL) jax
+	-$(INSTALL) faiss-cpu
 	$(BIN)/python -m benchmarks $(SECTIONS)
+
+docs: .venv/runs
+	$(INSTALL) -e ".[docs]"
+	$(BIN)/sphinx-build -q -W -c docs . site
 
 notebooks: .venv/develops
 	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb

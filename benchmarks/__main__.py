@@ -10,8 +10,8 @@ import warnings
 import torch
 
 SECTIONS = (
-    *("step", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling"),
-    *("serving", "dlrm", "checkpoints", "startup", "distributed", "gpu_counts", "gpu"),
+    *("step", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
+    *("serving", "search", "dlrm", "sequences", "checkpoints", "startup", "distributed", "gpu_counts", "gpu"),
 )
 
 

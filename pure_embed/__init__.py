@@ -1,4 +1,7 @@
-"""Table-batched embeddings and fused sparse optimizers as pure functions."""
+"""Table-batched embeddings and fused sparse optimizers as pure functions.
+
+The examples in its docstrings follow `import torch` and `import pure_embed as pe`.
+"""
 
 from . import _old_names, convert, dense, distributed, random, retrieval, schedules, sparse
 from ._base.errors import PerformanceWarning

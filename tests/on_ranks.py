@@ -196,6 +196,30 @@ def ranks_get_their_own_keys():
     assert len(set(keys)) == ranks
 
 
+def searching_and_sampling():
+    single, sharded = every_placement(pe.sgd(), padding_id=8)
+    torch.manual_seed(rank)
+    queries, seen = torch.randn(3 * rank, 5), random_bags(11, 3 * rank)
+    for table in ("replicated", "whole", "rows", "rows of one"):
+        got, want = (pe.retrieval.top_k(emb, table, queries, 4, exclude=seen) for emb in (sharded, single))
+        assert_same(got, want, 1e-6)
+    with pytest.raises(ValueError, match="'columns' is split by columns"):
+        pe.retrieval.top_k(sharded, "columns", queries, 4)
+
+    def loss_fn(w, rows, _, extra):
+        return pe.with_extra(torch.nn.functional.dropout(rows["rows sum"] @ w).sum(), extra + rank)
+
+    def by_sign(param, grad, slots, hyper):
+        return param - grad.sign(), {}
+
+    step = pe.make_step(loss_fn, sample=lambda key, _: pe.Batch({"rows sum": pe.random.randint(key, 9, 0, 11)}))
+    dense = pe.dense.init(torch.ones(5), pe.dense.optimizer(lambda _: {}, by_sign))
+    (later, loss), (again, _) = (step(pe.TrainState(sharded, dense, torch.tensor(0)), None) for _ in range(2))
+    assert_same(later, again)
+    dist.all_gather_object(seen_by := [None] * ranks, (float(loss), later.dense.params.tolist()))
+    assert (seen_by, later.extra) == ([seen_by[0]] * ranks, rank)
+
+
 def a_fault_on_one_rank_raises_on_all():
     single, emb = every_placement(pe.sgd())
     good, grad, last = torch.tensor([0]), torch.ones(1, 5), ranks - 1
@@ -322,6 +346,7 @@ SCENARIOS = {
             *(
                 a_scan_of_joined_columns,
                 a_rank_without_samples_still_serves_its_rows,
+                searching_and_sampling,
                 saving,
                 loading_under_other_plans,
             ),

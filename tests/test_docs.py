@@ -1,12 +1,15 @@
 """The code in the README, the docs and the notebooks runs, and the docs cover the public names."""
 
 import doctest
+import inspect
 import re
 
 import pytest
+import torch
 
 import pure_embed as pe
 from helpers import ROOT
+from pure_embed.examples import data
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,18 +25,38 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     exec(compile(code_of(page), str(page), "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("public", [pe.lookup, pe.update, pe.Columns, pe.scan], ids=lambda public: public.__name__)
-def test_the_example_in_a_docstring_runs(public):
-    (example,) = [found for found in doctest.DocTestFinder().find(public, globs={}) if found.examples]
-    assert doctest.DocTestRunner().run(example).failed == 0
+def public_names(module=pe, prefix=""):
+    for name in module.__all__:
+        member = getattr(module, name)
+        yield from public_names(member, f"{name}.") if inspect.ismodule(member) else [(prefix + name, member)]
 
 
-def test_every_public_name_is_in_the_api_page():
-    modules = [name for name in pe.__all__ if hasattr(getattr(pe, name), "__all__")]
-    names = [*pe.__all__, *(name for module in modules for name in getattr(pe, module).__all__)]
-    assert [
-        name for name in names if not re.search(rf"`(\w+\.)?{name}\b", (ROOT / "docs" / "api.md").read_text())
-    ] == []
+PUBLIC = dict(public_names()) | {"examples.data.load_ratings": data.load_ratings}
+FUNCTIONS = [name for name, member in PUBLIC.items() if inspect.isfunction(member)]
+NEEDS = {"convert.from_fbgemm": "fbgemm_gpu", "convert.from_torchrec": "torchrec"}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_docstring_has_every_argument_the_result_and_an_example(name):
+    text = inspect.getdoc(PUBLIC[name])
+    listed = re.findall(r"^    (\w+): ", text.partition("Args:")[2].partition("Returns:")[0], re.MULTILINE)
+    assert listed == list(inspect.signature(PUBLIC[name]).parameters)
+    assert ("\nReturns:\n" in text, "\nExample:\n    >>> " in text) == (True, True)
+
+
+@pytest.mark.parametrize("name", [name for name, member in PUBLIC.items() if ">>>" in member.__doc__])
+def test_the_example_in_a_docstring_runs(name, tmp_path, monkeypatch):
+    pytest.importorskip(NEEDS.get(name, "torch"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {"pe": pe, "torch": torch}, name, "", 0)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert (failed, tried > 0) == (0, True)
+
+
+def test_the_api_page_has_every_public_name_in_full():
+    quoted = re.findall(r"`(?:pure_embed\.)?([\w.]+)(?=[(`])", (ROOT / "docs" / "api.md").read_text())
+    assert PUBLIC.keys() - set(quoted) == set()
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)

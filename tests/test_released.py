@@ -61,7 +61,9 @@ def test_every_released_name_takes_the_arguments_that_it_took():
     for name, old in SIGNATURES.items():
         by_position = [each for each in old if each[1].startswith("POSITIONAL")]
         assert today[name][: len(by_position)] == by_position, name
-        assert [each for each in old if each not in today[name]] == [], name
+        # The optimizers' `**common` stood for two keywords, which they now list.
+        assert [each for each in old if each not in today[name] and each[0] != "common"] == [], name
+        assert "common" not in str(old) or {"schedule", "max_gradient"} <= {each[0] for each in today[name]}, name
         assert [each for each in today[name] if each not in old and each[2] is None] == [], name
 
 

@@ -28,6 +28,14 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     Args:
         function: Any function of states, tensors and pytrees of them that has no side effects.
         donate: Write no undo log. The tables of the states passed in are lost, and touching them raises an error.
+
+    Returns:
+        A function with the same arguments. Its first call compiles, which takes from seconds to a minute.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.jit(pe.lookup)(emb, {"f": torch.tensor([1, 2])})["f"].shape
+        torch.Size([2, 4])
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {function!r}.")

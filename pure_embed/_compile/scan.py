@@ -43,7 +43,6 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
         The last state, and a pytree like one step's output in which each tensor has a new first axis.
 
     Example:
-        >>> import torch, pure_embed as pe
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> step = pe.make_step(lambda params, rows, target: (rows["f"] - target).square().mean())
         >>> batches = pe.Batch({"f": torch.randint(9, (20, 8))}, torch.ones(20, 8, 4))

@@ -85,7 +85,8 @@ def without_trace(mode: Mode) -> Mode:
 def programs(
     mode: Mode, max_norm: float | None = None, by_frequency: bool = False, round_to: torch.dtype | None = None
 ) -> Programs:
-    """For a mode that has been through `with_trace`, on a table with these options."""
+    """For a table with these options."""
+    mode = with_trace(mode)
     if isinstance(mode, Method):
         # The cache must not keep the user's functions alive, nor what they refer to.
         mode = dataclasses.replace(mode, schedule=None, rule=mode.rule if mode.trace is None else _replayed)

@@ -88,6 +88,17 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     """Writes a checkpoint to a folder that all ranks can reach, atomically. All ranks call it together.
 
     Each rank writes its own shards. What lies outside the tables, such as the dense parameters, is taken from rank 0.
+
+    Args:
+        state: Any nest that `pe.save` takes, with embeddings in it.
+        path: Of the folder.
+
+    Returns:
+        None.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.distributed.save(emb, "run")
     """
     import torch.distributed.checkpoint as dcp
 
@@ -170,8 +181,20 @@ def load(
     """What `save` wrote, on any number of ranks. The tables' format is torch's, which holds pickles: trust the source.
 
     Args:
+        path: Of the folder.
         mesh: The ranks to load on, which all call this together. Without it, the tables are whole in this process.
         plan: By default, one that the planner makes for the mesh.
+        device: This rank's own.
+        provide: As for `pe.load`.
+
+    Returns:
+        The nest, with this rank's shards in it.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.distributed.save(emb, "run")
+        >>> torch.equal(pe.distributed.load("run").table("t"), emb.table("t"))
+        True
     """
     import torch.distributed.checkpoint as dcp
 

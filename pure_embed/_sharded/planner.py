@@ -83,9 +83,22 @@ def plan(
     """Keeps tables whole, and the ranks equally busy. It splits those that are too large or too busy for one rank.
 
     Args:
+        tables: As for `pe.init`.
+        features: As for `pe.init`.
+        optimizer: As for `pe.init`.
+        ranks: How many there are.
         memory: The bytes that tables and optimizer slots may take on each rank.
         lookups: By feature, the expected ids for each example. The default is 1.
         overrides: Placements by table name, which are kept as they are.
+
+    Returns:
+        A `Plan`, which prints as a table.
+
+    Example:
+        >>> tables = {"user": pe.Table(900, 4), "item": pe.Table(900, 4)}
+        >>> plan = pe.distributed.plan(tables, {name: pe.Feature(name) for name in tables}, pe.sgd(), ranks=2)
+        >>> plan.bytes_by_rank
+        [14400, 14400]
     """
     methods = {name: each._method for name, each in checked_optimizers(tables, features, optimizer).items()}
     return plan_for(tables, features, methods, ranks, memory, lookups or {}, overrides or {})

@@ -65,8 +65,24 @@ def init(
     """This rank's part of what `pe.init` would make. Every rank calls it with the same arguments, but for `device`.
 
     Args:
+        tables: As for `pe.init`.
+        features: As for `pe.init`.
+        optimizer: As for `pe.init`.
+        plan: From `plan`.
         mesh: A `DeviceMesh` of one dimension.
+        seed: As for `pe.init`.
+        device: This rank's own, such as "cuda:1".
         weights: Whole tables, of which each rank copies its share.
+
+    Returns:
+        An `Embeddings`, which all ranks then pass to the same calls.
+
+    Example:
+        >>> torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        >>> mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        >>> setting = {"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd()
+        >>> emb = pe.distributed.init(*setting, plan=pe.distributed.plan(*setting, ranks=1), mesh=mesh)
+        >>> torch.distributed.destroy_process_group()
     """
     return build(tables, features, optimizer, seed, device, weights, distribution_of(tables, plan, mesh, device))
 
@@ -98,7 +114,19 @@ def pinned_state(emb: Embeddings) -> Embeddings:
 
 
 def gather(state: T) -> T:
-    """`state` with every table whole, on every rank. All ranks call it together."""
+    """`state` with every table whole, on every rank. All ranks call it together.
+
+    Args:
+        state: Any nest that holds states. Those that are whole already stay as they are.
+
+    Returns:
+        The same nest, which can then be frozen, quantized or given to `pe.save`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.distributed.gather(emb).table("t").shape
+        torch.Size([9, 4])
+    """
     return map_nest(lambda each: _gather(each) if isinstance(each, Embeddings) else each, state)
 
 

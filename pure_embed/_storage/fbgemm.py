@@ -26,8 +26,19 @@ def from_fbgemm(
     """A copy of a `SplitTableBatchedEmbeddingBagsCodegen` with its optimizer, slots, hyperparameters and step.
 
     Args:
+        tbe: The module.
         tables: A name for each table; by default `table0`, `table1` and so on.
         features: A name for each feature; by default `feature0`, `feature1` and so on.
+        seed: Of later randomness.
+
+    Returns:
+        An `Embeddings` that trains on to the same numbers.
+
+    Example:
+        >>> import fbgemm_gpu.split_table_batched_embeddings_ops_training as fb
+        >>> tbe = fb.SplitTableBatchedEmbeddingBagsCodegen([(9, 4, fb.EmbeddingLocation.HOST, fb.ComputeDevice.CPU)])
+        >>> pe.convert.from_fbgemm(tbe, tables=["item"]).table("item").shape
+        torch.Size([9, 4])
     """
     if not hasattr(tbe, "split_optimizer_states"):
         raise TypeError(f"from_fbgemm takes a SplitTableBatchedEmbeddingBagsCodegen, not {described(tbe)}.")

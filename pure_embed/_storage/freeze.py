@@ -35,6 +35,17 @@ def freeze(x: T) -> T:
 
     Tensors that share memory in `x` share it in the copy, and none shares any with `x`. A frozen state serves
     `lookup`, `table` and `params` as before, and refuses updates.
+
+    Args:
+        x: It stays as it is, and trains on at full speed.
+
+    Returns:
+        The same nest, with copies in it.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.freeze({"model": emb})["model"].table("t").shape
+        torch.Size([9, 4])
     """
     sources: dict[int, Any] = {}
     map_nest(lambda each: sources.update({} if id(each) in sources else {id(each): _stripped(each)}), x)

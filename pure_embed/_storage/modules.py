@@ -155,6 +155,18 @@ def to_torch(emb: Embeddings, feature: str) -> nn.Embedding | nn.EmbeddingBag:
     """A module with a copy of a feature's table: `Embedding` for no pooling, or else `EmbeddingBag`.
 
     The bag takes B + 1 offsets, as `Jagged` does.
+
+    Args:
+        emb: Any state whose tables are whole.
+        feature: Its name.
+
+    Returns:
+        A new module.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.convert.to_torch(emb, "f")
+        EmbeddingBag(9, 4, mode='sum')
     """
     require_embeddings(emb)
     chosen = emb._spec.feature(feature)

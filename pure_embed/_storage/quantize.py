@@ -28,8 +28,17 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
     What is stored is what a lookup of `emb` sees, so `max_norm` has been applied.
 
     Args:
+        emb: A state that is no stack.
         bits: 8, 4 or 2 for FBGEMM's fused row-wise formats, 16 for float16 or 32 for float32. Or a dict of those by
             table name, where the tables left out get 32. At 4 bits a width must be a multiple of 4, and at 2 of 8.
+
+    Returns:
+        An `Embeddings` that refuses updates.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.quantize(emb, bits=8).stored("t").shape  # 4 codes, a scale and a bias
+        torch.Size([9, 12])
     """
     require_embeddings(emb)
     spec = emb._spec

@@ -16,7 +16,17 @@ def check(state: Any) -> None:
     """Raises if an update on the way to `state` met a bad id or offset. It waits for the device.
 
     On the CPU the call with the bad input raises at once. On CUDA that would stall every step, so the input is
-    skipped and counted. `state` is an `Embeddings`, or a pytree that holds some.
+    skipped and counted.
+
+    Args:
+        state: An `Embeddings`, or a pytree that holds some.
+
+    Returns:
+        None, if all was well.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.check(pe.TrainState(emb))
     """
     leaves = pytree.tree_leaves(state, is_leaf=lambda node: isinstance(node, Embeddings))
     if not any(isinstance(leaf, Embeddings) for leaf in leaves):

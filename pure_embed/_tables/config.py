@@ -23,6 +23,8 @@ class Table:
     """A table of `rows` vectors of width `dim`.
 
     Args:
+        rows: The number of ids, which run from 0.
+        dim: The width of a row.
         dtype: float32, float64, float16 or bfloat16. The last two compute, and keep their slots, in float32.
         padding_id: An id that counts for nothing. It may lie outside the table, as -1 does.
         max_norm: A lookup sees longer rows scaled down to this norm, and an update starts from them.
@@ -32,6 +34,10 @@ class Table:
         scale_grad_by_freq: Divide a row's gradient by the number of times that the update names it.
         stochastic_rounding: Round float16 and bfloat16 weights at random, without bias, and not to nearest.
         bad_ids: What an id out of range does: "raise", or "skip" and be counted in `Embeddings.skipped_ids`.
+
+    Example:
+        >>> pe.Table(1000, 16, dtype=torch.bfloat16, padding_id=-1).dim
+        16
     """
 
     rows: int
@@ -74,9 +80,14 @@ class Feature:
     """An input that reads the table named `table`.
 
     Args:
+        table: Its name. Several features may read one table.
         pooling: How the rows of a bag combine: "sum", "mean", "sqrtn" (the sum over the root of their number) or
             "max". With None, each id gives a row of its own.
         ignore_weights: Leave out any per-id weights that its ids carry.
+
+    Example:
+        >>> pe.Feature("item", pooling="mean").table
+        'item'
     """
 
     table: str

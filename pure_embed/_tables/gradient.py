@@ -86,6 +86,15 @@ def gradient(
         ids: As for `lookup`.
         grads: As for `update`: by feature, or joined.
         tables: Further `[rows, dim]` gradients by table name, as from an output layer that is tied to a table.
+
+    Returns:
+        A `Gradient`, which holds the ids and `grads`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> grad = pe.sparse.gradient(emb, {"f": torch.tensor([3, 3])}, {"f": torch.ones(2, 4)})
+        >>> float(pe.sparse.norm(emb, grad + grad))
+        8.0
     """
     require_embeddings(emb)
     result = unchecked_gradient(emb, pack(emb, ids), grads, tables or {})
@@ -151,7 +160,22 @@ _split = opaque_call(by_entry)
 
 
 def update(emb: Embeddings, grad: Gradient, *, where: Tensor | None = None) -> Embeddings:
-    """The state after one fused optimizer step on `grad`. Each row is updated once, however many parts name it."""
+    """The state after one fused optimizer step on `grad`. Each row is updated once, however many parts name it.
+
+    Args:
+        emb: The state that was looked up.
+        grad: From `gradient`, or a sum of those.
+        where: One boolean. If it is false, the result equals `emb`, and no step is counted.
+
+    Returns:
+        The next `Embeddings`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> grad = pe.sparse.gradient(emb, {"f": torch.tensor([3, 3])}, {"f": torch.ones(2, 4)})
+        >>> int(pe.sparse.update(emb, grad / 2).step)
+        1
+    """
     new = update_packed(emb, *_one_call(emb, grad), where)
     counters = new._counters
     for faults in grad._faults:
@@ -166,7 +190,21 @@ def _with_faults(counters: Tensor, faults: Tensor) -> Tensor:
 
 
 def norm(emb: Embeddings, grad: Gradient) -> Tensor:
-    """The 2-norm of the gradient of the tables that are not frozen, in float64. A row's parts are summed first."""
+    """The 2-norm of the gradient of the tables that are not frozen, in float64. A row's parts are summed first.
+
+    Args:
+        emb: The state that was looked up.
+        grad: From `gradient`, or a sum of those.
+
+    Returns:
+        One number.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> grad = pe.sparse.gradient(emb, {"f": torch.tensor([3, 3])}, {"f": torch.ones(2, 4)})
+        >>> float(pe.sparse.norm(emb, grad))
+        4.0
+    """
     packed, grads = _one_call(emb, grad)
     squares = row_sums(scheduled(emb, updating=False), packed, grads, True)[1::2]
     total = torch.zeros((), dtype=torch.float64, device=emb.device)
@@ -181,7 +219,20 @@ def safe_root(x: Tensor) -> Tensor:
 
 
 def is_finite(grad: Gradient) -> Tensor:
-    """Whether no gradient or per-id weight in `grad` is infinite or NaN."""
+    """Whether no gradient or per-id weight in `grad` is infinite or NaN.
+
+    Args:
+        grad: From `gradient`, or a sum of those.
+
+    Returns:
+        One boolean, as `update` takes for `where`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> grad = pe.sparse.gradient(emb, {"f": torch.tensor([3, 3])}, {"f": torch.ones(2, 4)})
+        >>> bool(pe.sparse.is_finite(grad)), bool(pe.sparse.is_finite(grad * torch.inf))
+        (True, False)
+    """
     grads = [each for part in grad._grads for each in tensors_of(part)]
     return all_finite(grads + [each for ids in grad._ids for each in ids._weights])
 
@@ -194,6 +245,20 @@ def rows(emb: Embeddings, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
     """For each table, `[n]` distinct row ids and their `[n, dim]` summed gradients.
 
     So that no size depends on the ids' values, n is their number, and the spare places have id -1 and zeros.
+
+    Args:
+        emb: The state that was looked up.
+        grad: From `gradient`, or a sum of those.
+
+    Returns:
+        The pair of tensors for each table, by name.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> grad = pe.sparse.gradient(emb, {"f": torch.tensor([3, 3])}, {"f": torch.ones(2, 4)})
+        >>> ids, sums = pe.sparse.rows(emb, grad)["t"]
+        >>> sums[ids == 3].tolist()
+        [[2.0, 2.0, 2.0, 2.0]]
     """
     return _rows_and_faults(emb, grad)[0]
 
@@ -230,7 +295,21 @@ def _tables_of(key: str, form: str) -> tuple[tuple[int, tuple[tuple[str, tuple[i
 
 
 def coalesce(emb: Embeddings, grad: Gradient) -> Gradient:
-    """The same gradient with each row's parts summed: pooling, per-id weights and `max_gradient` are applied."""
+    """The same gradient with each row's parts summed: pooling, per-id weights and `max_gradient` are applied.
+
+    Args:
+        emb: The state that was looked up.
+        grad: From `gradient`, or a sum of those.
+
+    Returns:
+        A `Gradient`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> grad = pe.sparse.gradient(emb, {"f": torch.tensor([3, 3])}, {"f": torch.ones(2, 4)})
+        >>> float(pe.sparse.norm(emb, pe.sparse.coalesce(emb, grad)))
+        4.0
+    """
     found, faults = _rows_and_faults(emb, grad)
     packed = pack_entries(emb, _form_of_tables(emb._key, tuple(found)), [ids for ids, _ in found.values()])
     return Gradient((packed,), (tuple([sums for _, sums in found.values()]),), (*grad._faults, faults))

@@ -55,7 +55,6 @@ class Columns(Movable):
             columns with these names are taken.
 
     Example:
-        >>> import torch, pure_embed as pe
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"a": pe.Feature("t"), "b": pe.Feature("t")}, pe.sgd())
         >>> ids = pe.Columns(["a", "b"], torch.tensor([[0, 5], [1, 6], [2, 7]]))
         >>> pe.lookup(emb, ids, joined=True).shape

@@ -38,10 +38,22 @@ def init(
     """A new state.
 
     Args:
+        tables: A `Table` for each name.
+        features: A `Feature` for each name of an input.
         optimizer: For the tables that name none of their own.
         seed: Of the random weights, and of all later randomness. A weight depends only on the seed, the table's name,
             its row and its column.
-        weights: Tables to start from in place of random ones. They are copied, and detached from autograd.
+        device: Where the state lies.
+        weights: Tables to start from in place of random ones. They are copied, and detached from autograd. Arrays of
+            NumPy and pandas will do.
+
+    Returns:
+        An `Embeddings` at step 0.
+
+    Example:
+        >>> emb = pe.init({"item": pe.Table(1000, 16)}, {"seen": pe.Feature("item")}, pe.rowwise_adagrad(0.05))
+        >>> emb.table("item").shape
+        torch.Size([1000, 16])
     """
     return build(tables, features, optimizer, seed, device, weights)
 
@@ -75,7 +87,20 @@ def build(
 
 
 def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
-    """`emb` with copies of `weights` as those tables. Derivatives flow back to them. It costs O(table)."""
+    """`emb` with copies of `weights` as those tables. Derivatives flow back to them. It costs O(table).
+
+    Args:
+        emb: Its slots, hyperparameters and step are kept.
+        weights: `[rows, dim]` for any of the tables, by name.
+
+    Returns:
+        A new `Embeddings`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> float(pe.with_weights(emb, {"t": torch.ones(9, 4)}).table("t").sum())
+        36.0
+    """
     require_embeddings(emb)
     spec, buffers = emb._spec, list(emb._buffers)
     weights = _checked_weights(spec, weights)

@@ -50,7 +50,6 @@ def lookup(
         For each feature `[bags, dim]` or, with no pooling, the shape of its ids and then `dim`.
 
     Example:
-        >>> import torch, pure_embed as pe
         >>> weights = {"t": torch.tensor([[1.0], [10.0]])}
         >>> emb = pe.init({"t": pe.Table(2, 1)}, {"f": pe.Feature("t")}, pe.sgd(), weights=weights)
         >>> pe.lookup(emb, {"f": torch.tensor([[0, 1], [1, 1]])})["f"].tolist()

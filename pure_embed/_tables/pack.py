@@ -36,6 +36,15 @@ def pack(emb: Embeddings, ids: Ids) -> Packed:
     Args:
         emb: Any state with the tables and features that the result will be used with.
         ids: As for `lookup`. They are copied.
+
+    Returns:
+        A `Packed`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> ids = pe.pack(emb, {"f": torch.tensor([1, 2])})
+        >>> int(pe.update(emb, ids, pe.lookup(emb, ids)).step)
+        1
     """
     if isinstance(ids, Columns):
         return _as_matrix(emb, ids, copy=True)

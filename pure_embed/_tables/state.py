@@ -26,7 +26,13 @@ from .spec import SPECS, Spec, intern
 
 @node(static=("_spec",), registry=SPECS)
 class Embeddings(Movable, Displayed, Picklable):
-    """Tables with their optimizer slots and hyperparameters: an immutable pytree, made by `init`."""
+    """Tables with their optimizer slots and hyperparameters: an immutable pytree, made by `init`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> emb.table("t").shape, float(emb.hyper("t")["lr"]), int(emb.step)
+        (torch.Size([9, 4]), 0.1, 0)
+    """
 
     _spec: Spec
     _buffers: tuple[Tensor, ...]  # for each group of tables, the weights and then the slots
@@ -38,7 +44,7 @@ class Embeddings(Movable, Displayed, Picklable):
         return self._spec.key
 
     def table(self, name: str) -> Tensor:
-        """A table's weights, `[rows, dim]`. This is a view: while it lives, the next update has to copy.
+        """A table's weights, `[rows, dim]`. This is a view: while it lives, the next update copies the table's buffer.
 
         For a sharded state, this rank's share. For a quantized table, a float32 copy.
         """
@@ -86,10 +92,12 @@ class Embeddings(Movable, Displayed, Picklable):
 
     @property
     def features(self) -> dict[str, Feature]:
+        """The features' descriptions."""
         return dict(self._spec.features)
 
     @property
     def device(self) -> torch.device:
+        """Where all of the state lies."""
         return self._counters.device
 
     def _reduced(self) -> tuple[object, ...]:

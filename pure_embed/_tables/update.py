@@ -37,8 +37,10 @@ def update(
             one tensor.
         where: One boolean. If it is false, the result equals `emb`, and no step is counted.
 
+    Returns:
+        The next `Embeddings`.
+
     Example:
-        >>> import torch, pure_embed as pe
         >>> emb = pe.init({"t": pe.Table(2, 1, init_scale=0)}, {"f": pe.Feature("t")}, pe.sgd(0.5))
         >>> later = pe.update(emb, {"f": torch.tensor([1, 1])}, {"f": torch.ones(2, 1)})
         >>> later.table("t")[1].item(), int(later.step), int(emb.step)

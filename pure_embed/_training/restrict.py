@@ -28,6 +28,8 @@ _PADDING, _BAD_ID = -1, -2
 
 
 class Restricted(NamedTuple, Generic[State]):
+    """What `restrict` returns."""
+
     state: State
     batches: list[Any]
     rows: dict[str, Tensor]  # for each table, which row of the whole one each of its first rows is
@@ -41,7 +43,17 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     the tables. Only stochastic rounding draws other numbers. Call it outside `jit`; it waits for the device.
 
     Args:
+        state: An `Embeddings` or a `TrainState`.
         batches: A list of `Batch`, or of dicts of ids.
+
+    Returns:
+        A `Restricted`: the small state, the batches for it, and for each table which rows it has.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> small, batches, rows = pe.restrict(emb, [{"f": torch.tensor([7, 2, 7])}])
+        >>> batches[0]["f"].tolist(), rows["t"].tolist()
+        ([1, 0, 1], [2, 7])
     """
     emb = state.embeddings if isinstance(state, TrainState) else state
     require_embeddings(emb)

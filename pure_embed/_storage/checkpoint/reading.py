@@ -41,8 +41,18 @@ def load(
     """What `save` wrote.
 
     Args:
+        path: Of the file.
+        device: Where the tensors are to lie.
         mmap: Map the tables from the file and do not read them, for serving. Processes then share their memory.
         provide: Your own row rules, schedules and classes, under the names that the error asks for if one is missing.
+
+    Returns:
+        The nest, with its states and tensors.
+
+    Example:
+        >>> pe.save({"epoch": 3}, "run.safetensors")
+        >>> pe.load("run.safetensors")
+        {'epoch': 3}
     """
     target = torch.empty(0, device=device).device
     if mmap and target.type != "cpu":

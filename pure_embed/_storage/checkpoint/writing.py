@@ -33,6 +33,14 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     Args:
         state: A state, or any nest of tuples, lists, dicts and dataclasses that holds states, tensors, numbers,
             strings and None. Tensors that share memory do so again after `load`.
+        path: Of the file. One that is there already keeps its mode.
+
+    Returns:
+        None.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.save({"state": emb, "epoch": 3}, "model.safetensors")
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the state and then a path, not {described(path)}.")

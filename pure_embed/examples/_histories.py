@@ -1,0 +1,204 @@
+"""Each user's items in order of time: from a file or made up, and packed into rows of one length."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+import pure_embed as pe
+
+from ._columns import ITEM, USER, Columns, explained, named, titled
+from ._delimited import BadFile, Sample, chunks, sample
+from ._sasrec import Places
+
+PADDING = -1
+_MIN_USERS = 10
+_MIN_HISTORY = 4  # two to train on, one to stop by, and one to test on
+_NAMES = {"user": USER, "item": ITEM}
+_TIME = {
+    "time": ("time", "timestamp", "ts", "date", "datetime", "unixtime", "unixreviewtime", "eventtime", "createdat")
+}
+_YEAR_1973 = 1e8  # in seconds since 1970. A column of numbers past it looks like times
+
+
+class Histories(NamedTuple):
+    """User u had `items[starts[u]:ends[u]]`. Items are numbered from 0, in order of first appearance."""
+
+    items: Tensor
+    starts: Tensor
+    ends: Tensor
+
+    @property
+    def item_count(self) -> int:
+        return int(self.items.max()) + 1
+
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(column.numpy().tobytes() for column in self)).hexdigest()
+
+    def tested(self) -> Histories:
+        """The users with enough items to have two held out."""
+        chosen = self.ends - self.starts >= _MIN_HISTORY
+        return Histories(self.items, self.starts[chosen], self.ends[chosen])
+
+    def without_last(self, count: int) -> Histories:
+        """Users who are not tested keep all their items."""
+        return self._replace(ends=self.ends - count * (self.ends - self.starts >= _MIN_HISTORY))
+
+    def some(self, users: Tensor | slice) -> Histories:
+        return Histories(self.items, self.starts[users], self.ends[users])
+
+    def as_bags(self) -> pe.Jagged:
+        lengths = self.ends - self.starts
+        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        places = torch.arange(int(offsets[-1])) + (self.starts - offsets[:-1]).repeat_interleave(lengths)
+        return pe.Jagged(self.items[places], offsets)
+
+
+def _grouped(user: np.ndarray, item: np.ndarray) -> Histories:
+    """From events in order of time."""
+    users = pd.factorize(user)[0]
+    counts = torch.tensor(np.bincount(users))
+    items = pd.factorize(item[np.argsort(users, kind="stable")])[0]
+    return Histories(torch.tensor(items), counts.cumsum(0) - counts, counts.cumsum(0))
+
+
+def synthetic(users: int = 2000, items: int = 500) -> Histories:
+    """Each item mostly leads to one of a few others, and otherwise to a popular one."""
+    rng = np.random.default_rng(0)
+    followers = rng.integers(items, size=(items, 4))
+    lengths = 3 + rng.geometric(0.1, users)
+    walks = rng.zipf(1.2, (users, lengths.max())) % items
+    for place in range(1, walks.shape[1]):
+        followed = followers[walks[:, place - 1], rng.integers(4, size=users)]
+        walks[:, place] = np.where(rng.random(users) < 0.6, followed, walks[:, place])
+    user, time = np.nonzero(np.arange(walks.shape[1]) < lengths[:, None])
+    return _grouped(user, walks[user, time])
+
+
+def read(path: Path | str, say: Callable[[str], object] = lambda _: None) -> Histories:
+    """Events with equal times, or with none, keep the order of the file. `say` is told which column is what."""
+    found = sample(Path(path), columns=2)
+    first_line, columns, header = _layout(found)
+    say(explained(found, header, {role: [at] for role, at in zip(("user", "item", "time"), columns, strict=False)}))
+    frame = pd.concat(chunk[columns] for chunk in chunks(found, first_line))
+    for role, at in zip(_NAMES, columns, strict=False):
+        found.refuse(frame[at] == "", frame[at], f"the {role} is missing.")
+    if len(columns) > len(_NAMES):
+        frame = frame.iloc[np.argsort(_times(found, frame[columns[-1]]), kind="stable")]
+    else:
+        say("  with no column of times, the lines are taken to be in order of time")
+    histories = _grouped(frame[columns[0]].to_numpy(), frame[columns[1]].to_numpy())
+    if len(histories.tested().ends) < _MIN_USERS:
+        raise BadFile(f"{path}: it takes {_MIN_USERS} users with {_MIN_HISTORY} items each to train and test on.")
+    return histories
+
+
+def _times(found: Sample, column: pd.Series) -> np.ndarray:
+    if found.is_number(column.iloc[0]):
+        found.refuse(found.numbers(column).isna(), column, "the time {} is not a number like the first.")
+        # Nanoseconds have more digits than a float.
+        return pd.to_numeric(column.str.replace(",", ".", regex=False)).to_numpy()
+    with warnings.catch_warnings(action="ignore"):
+        times = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
+    found.refuse(times.isna(), column, "the time {} is neither a number nor a date like 2024-01-31 09:30.")
+    return times.dt.tz_localize(None).to_numpy()
+
+
+def _layout(found: Sample) -> Columns:
+    for names in (_NAMES | _TIME, _NAMES):
+        if (by_name := titled(found, names)) is not None:
+            return by_name
+    rows = [number for number, fields in found.lines.items() if len(fields) == found.width and all(fields[:2])]
+    if not rows:
+        raise found.error(min(found.lines), "no line has both a user and an item.")
+    if _is_a_header(found, rows):
+        raise found.error(rows[0], "this is neither an event nor a header that names the user and the item.")
+    lines = [found.lines[number] for number in rows]
+    spare = [at for at in range(2, found.width) if any(fields[at] for fields in lines)]
+    timelike = [at for at in spare if _looks_like_times(found, lines, at)]
+    if spare and len(timelike) != 1:
+        raise found.error(rows[0], "it is not clear which column has the time. Add a header: user, item, time.")
+    return Columns(rows[0], [0, 1, *timelike], None)
+
+
+def _is_a_header(found: Sample, rows: list[int]) -> bool:
+    """It names something, or has words where the other lines have digits."""
+    first, *others = (found.lines[number] for number in rows)
+    names = named(first, _NAMES | _TIME)
+    if any(not _has_digits(first[at]) for places in names.values() for at in places):
+        return True
+    return any(
+        not _has_digits(word) and all(_has_digits(x[at]) for x in others) for at, word in enumerate(first) if word
+    )
+
+
+def _has_digits(field: str) -> bool:
+    return any(map(str.isdigit, field))
+
+
+def _looks_like_times(found: Sample, lines: list[list[str]], at: int) -> bool:
+    column = pd.Series([fields[at] for fields in lines])
+    return bool((found.numbers(column) > _YEAR_1973).all() or column.str.match(r"\d{4}-\d\d-\d\d").all())
+
+
+class Rows(NamedTuple):
+    """Each is `[rows, length]`, with `PADDING` where a row is not full."""
+
+    items: Tensor
+    targets: Tensor  # the item that followed
+    places: Places
+
+
+def packed(histories: Histories, length: int, rng: np.random.Generator) -> Rows:
+    """All pairs of an item and the next, with several histories to a row, so that short ones waste no work.
+
+    A history that is longer than a row is cut into pieces from its end.
+    """
+    pairs = (histories.ends - histories.starts - 1).numpy()
+    counts = -(-pairs // length)
+    user = np.repeat(np.arange(len(pairs)), counts)
+    skipped = (np.arange(len(user)) - np.repeat(np.cumsum(counts) - counts, counts)) * length
+    order = rng.permutation(len(user))
+    sizes = np.minimum(pairs[user] - skipped, length)[order]
+    stops = (histories.ends.numpy()[user] - 1 - skipped)[order]
+    slots = _first_slots(sizes, length)
+
+    piece = np.repeat(np.arange(len(sizes)), sizes)
+    age = np.repeat(np.cumsum(sizes), sizes) - 1 - np.arange(len(piece))
+    source = torch.tensor(stops[piece] - 1 - age)
+    columns = torch.full((4, (slots.max() // length + 1) * length), PADDING)
+    values = [histories.items[source], histories.items[source + 1], torch.tensor(age), torch.tensor(piece)]
+    columns[:, slots[piece] + sizes[piece] - 1 - age] = torch.stack(values)
+    items, targets, ages, pieces = columns.view(4, -1, length)[:, rng.permutation(columns.shape[1] // length)]
+    return Rows(items, targets, Places(ages.clamp(min=0), pieces))
+
+
+def _first_slots(sizes: np.ndarray, length: int) -> np.ndarray:
+    """Where each piece starts, counting through the rows. It goes into the fullest row that has room."""
+    rows_by_room: list[list[int]] = [[] for _ in range(length + 1)]
+    slots = []
+    rows = 0
+    for size in sizes.tolist():
+        room = next((room for room in range(size, length) if rows_by_room[room]), length)
+        row = rows if room == length else rows_by_room[room].pop()
+        rows += room == length
+        slots.append((row + 1) * length - room)
+        rows_by_room[room - size].append(row)
+    return np.array(slots)
+
+
+def latest(histories: Histories, length: int) -> tuple[Tensor, Places]:
+    """Each user's last items at the end of a row of their own, which is no longer than the longest needs."""
+    age = torch.arange(min(length, int((histories.ends - histories.starts).max()))).flip(0)
+    source = histories.ends.unsqueeze(-1) - 1 - age
+    is_real = source >= histories.starts.unsqueeze(-1)
+    items = torch.where(is_real, histories.items[source.clamp(min=0)], PADDING)
+    return items, Places(age.expand_as(items), is_real.long())

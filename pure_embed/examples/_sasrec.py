@@ -1,0 +1,41 @@
+"""SASRec (Kang and McAuley, 2018): causal self-attention over the rows of the items that a user has had."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+DIM, BLOCKS = 64, 2
+
+
+class Places(NamedTuple):
+    """Of the items in rows of `[rows, length]`, each of which may hold several histories end to end."""
+
+    age: Tensor  # how many items of its history follow
+    history: Tensor  # tells the histories of a row apart
+
+
+class SASRec(nn.Module):
+    """The items' rows come from outside, so this is an ordinary module."""
+
+    def __init__(self, length: int, dropout: float) -> None:
+        super().__init__()
+        self.ages = nn.Embedding(length, DIM)
+        nn.init.normal_(self.ages.weight, std=0.1)
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(DIM, 1, DIM, dropout, batch_first=True, norm_first=True) for _ in range(BLOCKS)
+        )
+        self.norm = nn.LayerNorm(DIM)
+
+    def forward(self, rows: Tensor, places: Places) -> Tensor:
+        """From `[rows, length, DIM]`, a query for the item that follows each."""
+        order = torch.arange(rows.shape[1], device=rows.device)
+        is_later = order > order.unsqueeze(-1)
+        hidden = is_later | (places.history.unsqueeze(-2) != places.history.unsqueeze(-1))
+        x = self.dropout(rows * DIM**0.5 + self.ages(places.age))
+        for block in self.blocks:
+            x = block(x, hidden)
+        return self.norm(x)

@@ -1,0 +1,208 @@
+"""Randomness is a pure function of a key, also where torch's own functions draw."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, vmap
+
+import pure_embed as pe
+from helpers import assert_close, assert_same, one_table
+from pure_embed import random
+from pure_embed._random import redirect
+
+KEY, COUNT = random.key(0), 100_000
+LOGITS = torch.tensor([[1.0, 2, 0, 5], [1, 0, 0, 1]]).log()
+
+
+def drawn_by_torch(draw):
+    def with_key(key):
+        with random.using(key):
+            return draw()
+
+    return with_key
+
+
+ONES = torch.ones(COUNT)
+NORMAL, UNIFORM = torch.distributions.Normal(0, 1).cdf, lambda x: x
+# Each has a function that makes its numbers uniform between 0 and 1, if they follow their law.
+CONTINUOUS = {
+    "uniform": (lambda key: random.uniform(key, COUNT), UNIFORM),
+    "uniform in a range": (lambda key: random.uniform(key, (100, 1000), -3, 5), lambda x: (x + 3) / 8),
+    "uniform float64": (lambda key: random.uniform(key, COUNT, dtype=torch.float64), UNIFORM),
+    "normal": (lambda key: random.normal(key, (1000, 100)), NORMAL),
+    "wide integers": (lambda key: random.randint(key, COUNT, -(2**40), 2**40), lambda x: x / 2**41 + 0.5),
+    "one from each of split keys": (lambda key: vmap(random.uniform)(random.split(key, COUNT)), UNIFORM),
+    "one from each of neighbouring keys": (lambda key: vmap(random.uniform)(key + torch.arange(COUNT)), UNIFORM),
+    "one from each fold": (
+        lambda key: vmap(lambda i: random.uniform(random.fold_in(key, i << 32)))(ONES.cumsum(0).long()),
+        UNIFORM,
+    ),
+    "rand": (drawn_by_torch(lambda: torch.rand(100, 1000)), UNIFORM),
+    "randn": (drawn_by_torch(lambda: torch.randn((COUNT,), dtype=torch.float64)), NORMAL),
+    "rand_like": (drawn_by_torch(lambda: torch.rand_like(ONES)), UNIFORM),
+    "randn_like": (drawn_by_torch(lambda: torch.randn_like(ONES)), NORMAL),
+    "torch.normal": (drawn_by_torch(lambda: torch.normal(ONES, 2.0)), lambda x: NORMAL((x - 1) / 2)),
+    "uniform_": (drawn_by_torch(lambda: ONES.clone().uniform_(2, 4)), lambda x: x / 2 - 1),
+    "a distribution": (drawn_by_torch(lambda: torch.distributions.Normal(0 * ONES, 1).rsample()), NORMAL),
+}
+
+
+@pytest.mark.parametrize("law", CONTINUOUS)
+def test_numbers_follow_their_law_repeat_and_are_unrelated(law):
+    draw, to_uniform = CONTINUOUS[law]
+    before = torch.get_rng_state()
+    numbers, others = (to_uniform(draw(key).double()).flatten() for key in (KEY, KEY + 2**33))
+    assert (numbers.sort().values - torch.arange(COUNT) / COUNT).abs().max() < 2 / math.sqrt(COUNT)  # Kolmogorov's test
+    correlations = torch.corrcoef(
+        torch.stack([numbers, others, numbers.roll(1), numbers.roll(100), numbers.roll(1000)])
+    )
+    assert correlations[0, 1:].abs().max() < 4.5 / math.sqrt(COUNT)
+    assert torch.equal(draw(KEY), draw(KEY))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+CHANCES = [1 / 8, 2 / 8, 0, 5 / 8]
+DISCRETE = {
+    "randint": (lambda key: random.randint(key, COUNT, 1, 4), [0, 1 / 3, 1 / 3, 1 / 3]),
+    "bernoulli": (lambda key: random.bernoulli(key, 0.3, COUNT), [0.7, 0.3]),
+    "categorical": (lambda key: random.categorical(key, LOGITS, shape=(COUNT, 2))[:, 0], CHANCES),
+    "categorical down": (lambda key: random.categorical(key, LOGITS.T, 0, (COUNT, 2))[:, 1], [0.5, 0, 0, 0.5]),
+    "permutation": (lambda key: vmap(random.permutation, (0, None))(random.split(key, COUNT), 3)[:, 1], [1 / 3] * 3),
+    "torch.randint": (drawn_by_torch(lambda: torch.randint(1, 3, (COUNT,))), [0, 0.5, 0.5]),
+    "randint_like": (drawn_by_torch(lambda: torch.randint_like(ONES, 2)), [0.5, 0.5]),
+    "torch.bernoulli": (drawn_by_torch(lambda: torch.bernoulli(0.3 * ONES)), [0.7, 0.3]),
+    "multinomial": (drawn_by_torch(lambda: torch.multinomial(LOGITS[0].exp(), COUNT, True)), CHANCES),
+    "first of multinomial": (drawn_by_torch(lambda: LOGITS[0].exp().expand(COUNT, 4).multinomial(2)[:, 0]), CHANCES),
+    "nn.Dropout": (drawn_by_torch(lambda: nn.Dropout(0.75)(ONES)), [0.75, 0, 0, 0, 0.25]),
+    "nn.Dropout2d": (drawn_by_torch(lambda: nn.Dropout2d()(torch.ones(100, 1000, 2, 2)).mean((2, 3))), [0.5, 0, 0.5]),
+}
+
+
+@pytest.mark.parametrize("law", DISCRETE)
+def test_whole_numbers_come_as_often_as_they_should(law):
+    draw, chances = DISCRETE[law]
+    assert_close(draw(KEY).long().flatten().bincount() / COUNT, chances, 0.005)
+    assert torch.equal(draw(KEY), draw(KEY))
+
+
+def everything(key):
+    first, second = random.split(random.fold_in(key, 3))
+    with random.using(second):
+        of_torch = F.dropout(torch.rand(2, 3, device=key.device), 0.5)
+    logits = LOGITS.to(key.device)
+    exact = random.uniform(first, 5), random.randint(first, (4,), 0, 9), random.permutation(second, 6)
+    return *exact, random.bernoulli(first, 0.5, 7), random.categorical(first, logits), random.normal(first, 3), of_torch
+
+
+def test_the_same_numbers_compiled_under_vmap_and_on_any_device(real_device):
+    keys = random.split(KEY, 2)
+    got = pe.jit(vmap(everything))(keys.to(real_device))
+    assert_same(tuple(each.cpu() for each in got), pe.stack(map(everything, keys)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True}, {"attn_mask": torch.tensor([[0, 0, 0], [1, 0, 1], [1, 1, 1]]).bool()}, {"scale": 2.0}],
+    ids=["plain", "causal", "with a blind query", "scaled"],
+)
+def test_attention_with_dropout_has_the_mean_of_attention_without(options):
+    q, k, v = torch.randn(3, 1, 3, 4).expand(3, 40_000, 3, 4).requires_grad_()
+    with random.using(KEY):
+        dropped = F.scaled_dot_product_attention(q, k, v, dropout_p=0.25, **options)
+    assert_close(dropped.mean(0), F.scaled_dot_product_attention(q[0], k[0], v[0], **options), 0.02)
+    assert dropped.std(0).max() > 0.1
+    assert torch.autograd.grad(dropped.sum(), q)[0].isfinite().all()
+
+
+def test_a_step_through_a_transformer_is_pure_and_the_same_compiled_with_a_short_last_batch():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.3, batch_first=True)
+    module = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+    emb = one_table(torch.rand(9, 4), pe.sgd(0.1), pooling=None)
+    state = pe.TrainState(emb, pe.dense.init(dict(module.named_parameters()), pe.sgd(0)))
+    step = pe.make_step(lambda params, rows, _: functional_call(module, params, rows["f"]).sin().sum())
+    compiled, before = pe.jit(step), torch.get_rng_state()
+    for size in (5, 3):
+        batch = pe.Batch({"f": torch.arange(size * 3).view(size, 3) % 9})
+        assert_same(step(state, batch), step(state, batch))
+        assert_same(compiled(state, batch), step(state, batch), 1e-4)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_each_step_micro_batch_and_draw_has_numbers_of_its_own():
+    def loss_fn(_, rows, drawn, key):
+        return rows["f"].sum(), torch.stack([*drawn, random.uniform(key), torch.rand(()), torch.rand(())])
+
+    def sample(key, ids):
+        return pe.Batch(ids, (random.uniform(key), torch.rand(())))
+
+    step, state = pe.make_step(loss_fn, has_aux=True, with_key=True, sample=sample), pe.TrainState(one_table([1]))
+    later, (_, first) = step(state, [{"f": torch.tensor([0])}] * 2)
+    _, (_, second) = step(later, {"f": torch.tensor([0])})
+    assert len(torch.cat([*first, second]).unique()) == 15
+    assert second[2] == random.uniform(later.key)
+
+
+def with_negatives(key, batch):
+    return pe.Batch({"f": torch.cat([batch.ids["f"], random.randint(key, (3,), 0, 9)])})
+
+
+def test_negatives_are_drawn_alike_in_a_scan_of_a_sweep_and_after_a_checkpoint(tmp_path):
+    step = pe.make_step(lambda _, rows, __: rows["f"].square().sum(), sample=with_negatives)
+    start, batch = pe.TrainState(one_table(torch.rand(9, 5), pe.sgd(0.1))), pe.Batch({"f": torch.tensor([1, 2])})
+    pe.save(step(start, batch)[0], tmp_path / "file")
+    swept, _ = pe.scan(vmap(step, (0, None)), pe.sweep(start, lr=[0.5, 0.1]).state, [batch] * 2)
+    assert_same(pe.take(swept, 1), step(pe.load(tmp_path / "file"), batch)[0], 1e-6)
+
+
+IMPURE = {
+    "poisson": lambda x: torch.poisson(x.detach()),
+    "gumbel_softmax": F.gumbel_softmax,
+    "alpha_dropout": nn.AlphaDropout(),
+    "lstm": lambda x: nn.LSTM(1, 1, 2, dropout=0.5, device="meta").to_empty(device="cpu")(x)[0],
+}
+
+
+@pytest.mark.parametrize("name", IMPURE)
+def test_what_still_reaches_the_global_generator_warns(name):
+    with pytest.warns(UserWarning, match=f"{name} draws from torch's global generator"), random.using(KEY):
+        IMPURE[name](torch.ones(2, 1))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_generator_of_ones_own_and_modules_in_eval_mode_are_left_alone():
+    with random.using(KEY):
+        own = torch.rand(3, generator=torch.Generator().manual_seed(5))
+        same = nn.Sequential(nn.Dropout(), nn.AlphaDropout(), nn.Dropout1d()).eval()(LOGITS)
+    assert_same((own, same), (torch.rand(3, generator=torch.Generator().manual_seed(5)), LOGITS))
+
+
+def test_every_public_operator_that_torch_marks_as_random_is_redirected_or_warns():
+    names = {
+        name for name in (*dir(torch), *dir(torch.Tensor)) if not name.startswith("_") and hasattr(torch.ops.aten, name)
+    }
+    packets = {name: getattr(torch.ops.aten, name) for name in names if name not in ("name", "names")}
+    marked = {
+        name
+        for name, packet in packets.items()
+        if any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in packet.overloads())
+    }
+    assert {name for name in marked if not redirect._is_random(name)} == {"miopen_rnn"}  # which only `lstm` calls
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: random.uniform(0.5), "A key must be an integer"),
+        (lambda: random.uniform(random.split(KEY)), "Use torch.func.vmap"),
+        (lambda: random.key(2**64), "must fit in 64 bits"),
+        (lambda: random.randint(KEY, 1, 3, 3), "needs low < high"),
+        (lambda: random.bernoulli(KEY, 1.5), "from 0 to 1"),
+        (lambda: random.categorical(KEY, LOGITS, shape=3), r"must end with the other axes of the logits, \[2\]"),
+    ],
+)
+def test_bad_draws(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
