@@ -29,6 +29,7 @@ def test_fit_runs_a_sweep():
 
 @pytest.mark.parametrize(("donate", "steps"), [(False, 2), (True, 3)])
 def test_ctrl_c_after_the_tables_are_written_gives_a_whole_state(donate, steps):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     compiled, presses = pe.jit(STEP, donate=donate), iter([[], [], [signal.SIGINT]])
 
     def step(state, batch):

@@ -161,7 +161,7 @@ IMPURE = {
     "poisson": lambda x: torch.poisson(x.detach()),
     "gumbel_softmax": F.gumbel_softmax,
     "alpha_dropout": nn.AlphaDropout(),
-    "lstm": lambda x: nn.LSTM(1, 1, 2, dropout=0.5, device="meta").to_empty(device="cpu")(x)[0],
+    "lstm": lambda x: nn.LSTM(1, 1, 2, dropout=0.5)(x)[0],
 }
 
 
@@ -189,7 +189,10 @@ def test_every_public_operator_that_torch_marks_as_random_is_redirected_or_warns
         for name, packet in packets.items()
         if any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in packet.overloads())
     }
-    assert {name for name in marked if not redirect._is_random(name)} == {"miopen_rnn"}  # which only `lstm` calls
+    assert {name for name in marked if not redirect._is_random(name)} == {
+        "miopen_rnn",
+        "random",
+    }  # a detail, and a module
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import multiprocessing
 import pickle
 import sys
 import threading
-import types
 
 import optree
 import pytest
@@ -201,11 +200,16 @@ class Holder:
     ids: dict
 
 
+class Plain:
+    def __init__(self, ids):
+        self.ids = ids
+
+
 WRAPPERS = {
     "itself": (lambda ids: ids, lambda result: result),
     "in a batch": (lambda ids: [pe.Batch(ids)], lambda result: result[0].ids),
     "in a dataclass": (Holder, lambda result: result.ids),
-    "in a namespace": (lambda ids: types.SimpleNamespace(ids=ids), lambda result: result.ids),
+    "in an object": (Plain, lambda result: result.ids),
     "mapped": (lambda ids: optree.tree_map(torch.clone, ids, namespace="pure_embed"), lambda result: result),
     "mapped with no namespace": (lambda ids: optree.tree_map(torch.clone, ids), lambda result: result),
 }

@@ -17,7 +17,7 @@ def at_step(emb, step):
 
 
 def touched(emb, grad=0.0):
-    return pe.update(emb, {"f": ROW.to(emb.device)}, {"f": torch.full((1, 1), grad, device=emb.device)})
+    return pe.update(emb, {"f": ROW.to(emb.device)}, {"f": torch.full((1, 1), float(grad), device=emb.device)})
 
 
 @pytest.mark.parametrize(("decay", "missed"), [(1e-6, 5000), (1e-5, 5000), (1e-7, 10**6), (100, 3), (150, 2), (100, 0)])

@@ -267,7 +267,7 @@ ARRAYS = {
     "nullable": lambda: {"f": FRAME["f"].astype("Int64")},
     "a data frame": lambda: FRAME[["f"]],
     "columns of one": lambda: pe.Columns(["f"], FRAME),
-    "jagged": lambda: pe.Jagged(FRAME["f"], np.arange(3), np.ones(2)),
+    "jagged": lambda: {"f": pe.Jagged(FRAME["f"], np.arange(3), np.ones(2))},
 }
 LOOKUPS = {"eager": pe.lookup, "jit": pe.jit(pe.lookup), "batch": lambda emb, ids: pe.lookup(emb, pe.Batch(ids).ids)}
 

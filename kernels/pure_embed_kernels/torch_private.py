@@ -179,6 +179,11 @@ def assert_in_graph(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
 
+def is_under_vmap() -> bool:
+    levels = _functorch.get_interpreter_stack() or ()
+    return any(level.key() == _functorch.TransformType.Vmap for level in levels)
+
+
 def is_transformed(tensor: Tensor) -> bool:
     return _functorch.is_functorch_wrapped_tensor(tensor)
 

@@ -6,7 +6,6 @@ In the graph, each feature with 0 or 1 ids would be a case of its own, and each 
 from __future__ import annotations
 
 import dataclasses
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -126,8 +125,8 @@ def _children(value: Any) -> Sequence[object]:
         return value
     if isinstance(value, dict):
         return list(value.values())
-    if isinstance(value, types.SimpleNamespace):
-        return list(vars(value).values())
     if hasattr(type(value), "__dataclass_fields__"):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if hasattr(value, "__dict__") and not callable(value):
+        return list(vars(value).values())
     return ()

@@ -37,7 +37,8 @@ class Stream(NamedTuple):
         width = shape[-1] if len(shape) else 1
         rows = torch.arange(math.prod(shape[:-1]), device=self.first.device)
         columns = torch.arange(width, device=self.first.device)
-        return noise.mix(noise.absorb(self.first, rows).unsqueeze(-1) ^ noise.absorb(self.second, columns)).view(shape)
+        by_row, by_column = _stored(noise.absorb(self.first, rows)), _stored(noise.absorb(self.second, columns))
+        return noise.mix(by_row.unsqueeze(-1) ^ by_column).view(shape)
 
     def wide_bits(self, shape: Sequence[int]) -> Tensor:
         """63 of them in each int64."""
@@ -49,6 +50,11 @@ class Stream(NamedTuple):
         digits = 1 - round(math.log2(torch.finfo(dtype).eps))
         bits = self.bits(shape) >> (32 - digits) if digits <= 32 else self.wide_bits(shape) >> (63 - digits)
         return (bits.to(torch.promote_types(dtype, torch.float32)) * 2.0**-digits).to(dtype)
+
+
+def _stored(vector: Tensor) -> Tensor:
+    """Inductor stores what `as_strided` reads. Otherwise it would work the vector out again for each element."""
+    return vector.as_strided(vector.shape, (1,))
 
 
 def _as_tensor(value: object, what: str) -> Tensor:

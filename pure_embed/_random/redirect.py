@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._base.marks import static
@@ -61,6 +62,8 @@ class DrawingFrom(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        if is_dynamo_compiling() and func is Tensor.unflatten:  # the tracer cannot follow its call of `super`
+            return torch.unflatten(*args, **kwargs)
         if not _is_random(name) or kwargs.get("generator") is not None:
             return func(*args, **kwargs)
         given = {each: value for each, value in kwargs.items() if each != "generator"}
@@ -194,17 +197,22 @@ def _normal(mode: DrawingFrom, mean: Any = 0.0, std: Any = 1.0, size: Any = None
     return (mean + std * _numbers(mode.next(tensors[0].device), shape, tensors[0].dtype, True)).detach()
 
 
+def _filled(tensor: Tensor, values: Tensor) -> Tensor:
+    with torch.no_grad():  # `nn.init` has functions of the same names, for parameters
+        return tensor.copy_(values)
+
+
 def _uniform_(mode: DrawingFrom, tensor: Tensor, a: float = 0.0, b: float = 1.0, **named: float) -> Tensor:
     low, high = named.get("from", a), named.get("to", b)
-    return tensor.copy_(low + (high - low) * _numbers(mode.next(tensor.device), tensor.shape, tensor.dtype, False))
+    return _filled(tensor, low + (high - low) * _numbers(mode.next(tensor.device), tensor.shape, tensor.dtype, False))
 
 
 def _normal_(mode: DrawingFrom, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    return tensor.copy_(mean + std * _numbers(mode.next(tensor.device), tensor.shape, tensor.dtype, True))
+    return _filled(tensor, mean + std * _numbers(mode.next(tensor.device), tensor.shape, tensor.dtype, True))
 
 
 def _bernoulli_(mode: DrawingFrom, tensor: Tensor, p: float | Tensor = 0.5) -> Tensor:
-    return tensor.copy_(_bernoulli(mode, tensor, p))
+    return _filled(tensor, _bernoulli(mode, tensor, p))
 
 
 def _multinomial(mode: DrawingFrom, input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
