@@ -10,7 +10,7 @@ PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal
 IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH PYTHONUNBUFFERED=1
 RESULTS ?= gpu-results
 SIMULATOR ?= ../shared/gpu_sim/run
-QUICK_ON_THE_SIMULATOR := test_cuda or tampered or offsets
+QUICK_ON_THE_SIMULATOR := runs_of_any_size or offsets or wait or capture or tampered
 
 # $(call stage,NAME,SECONDS,COMMAND,VARIABLES) writes the command's output to a file as it comes, and notes a failure.
 stage = { $(IN_PLACE) $(4) timeout -k 5 $(2) $(3) || echo "$(1) failed" >> $(RESULTS)/failed; } 2>&1 | tee $(RESULTS)/$(1).txt
@@ -64,7 +64,7 @@ ifeq ($(wildcard $(SIMULATOR)),)
 	@echo "There is no simulator of a GPU at $(SIMULATOR), so the CUDA tests are skipped."
 else
 	$(ONE_THREAD) $(SIMULATOR) pytest -q -n 2 --dist worksteal -m "gpu and not exhaustive" \
-		tests/test_cuda.py tests/test_operators.py tests/test_kernels.py -k "$(QUICK_ON_THE_SIMULATOR)"
+		tests/test_cuda.py tests/test_operators.py -k "$(QUICK_ON_THE_SIMULATOR)"
 endif
 
 .venv/runs: pyproject.toml

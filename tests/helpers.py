@@ -110,31 +110,23 @@ def address(emb):
     return emb._buffers[0].data_ptr()
 
 
-def _note(kind, *what):
-    frame = sys._getframe(2)
-    with open("/tmp/mismatch.log", "a") as file:
-        print(kind, frame.f_code.co_filename.split("/")[-1], frame.f_lineno, *what, file=file)
+def column(numbers):
+    """The rows of a table of width 1."""
+    return [[number] for number in numbers]
 
 
 def assert_close(got, want, tolerance=1e-5):
     """In shape and value, whatever the dtype and device. `want` may be nested lists."""
     got = got.detach().cpu().to(torch.promote_types(got.dtype, torch.float64))
     want = want.detach().cpu().to(got.dtype) if isinstance(want, torch.Tensor) else torch.tensor(want, dtype=got.dtype)
-    if want.shape != got.shape:
-        _note("shape", list(got.shape), list(want.shape))
-    torch.testing.assert_close(got, want.reshape(got.shape), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
 
 
 def assert_same(got, want, tolerance=0.0):
     """In structure, and in each leaf's shape, dtype, device and value."""
-    if structure(got) != structure(want):
-        _note("structure", str(structure(got))[:150], str(structure(want))[:150])
+    assert optree.tree_structure(got, namespace="pure_embed") == optree.tree_structure(want, namespace="pure_embed")
     for mine, theirs in zip(leaves(got), leaves(want), strict=True):
         torch.testing.assert_close(mine.clone(), theirs.clone(), rtol=tolerance, atol=tolerance, equal_nan=True)
-
-
-def structure(tree):
-    return optree.tree_structure(tree, namespace="pure_embed")
 
 
 def run_python(*arguments, timeout=600, **environment):

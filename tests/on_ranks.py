@@ -100,7 +100,7 @@ def a_bag_across_two_shards():
         {"t": pe.Table(4, 1)}, {"f": pe.Feature("t", pooling="mean")}, pe.sgd(), {"t": "rows"}, weights=weights
     )
     assert emb.table("t").flatten().tolist() == [[2, 3], [7, 20], []][rank]
-    assert_close(pe.lookup(emb, {"f": jagged([0, 1, 2], [0, 3])})["f"], [4])
+    assert_close(pe.lookup(emb, {"f": jagged([0, 1, 2], [0, 3])})["f"], [[4]])
 
 
 def unpooled_jagged_ids():

@@ -106,7 +106,7 @@ def test_numpy_numbers_as_settings(path):
 def test_the_step_and_the_rate_are_saved(path):
     emb, grads = one_table([2], pe.adam(0.1)), {"f": torch.ones(1, 1)}
     emb = reloaded(pe.update(pe.update(emb, IDS, grads), IDS, grads), path)
-    assert_close(pe.update(emb, IDS, grads).table("t"), [1.7])
+    assert_close(pe.update(emb, IDS, grads).table("t"), [[1.7]])
 
 
 @pytest.mark.parametrize("label", OPTIMIZERS)
@@ -138,11 +138,11 @@ def test_neither_saving_nor_loading_makes_a_step_copy(path):
 def test_a_mapped_state_reads_the_file_and_never_writes_it(path):
     mapped = reloaded(one_table([1, 2]), path, mmap=True)
     before = path.read_bytes()
-    assert_close(descend(mapped, IDS).table("t"), [0, 2])
+    assert_close(descend(mapped, IDS).table("t"), [[0], [2]])
     assert not leaves(mapped)[0].untyped_storage().resizable()
     assert path.read_bytes() == before
     pe.save(one_table([5, 5]), path)
-    assert_close(mapped.table("t"), [1, 2])
+    assert_close(mapped.table("t"), [[1], [2]])
 
 
 def test_users_code_is_asked_for_by_name(path):
@@ -153,7 +153,7 @@ def test_users_code_is_asked_for_by_name(path):
         return 0.5**step
 
     emb = descend(one_table([5], pe.row_optimizer(signed, 1, schedule=halving)), IDS)
-    with pytest.raises(ValueError, match=r"'halving', the schedule of table 't'; 'signed', the row rule of table 't'"):
+    with pytest.raises(ValueError, match=r"'signed', the row rule of table 't'; 'halving', the schedule of table 't'"):
         reloaded(emb, path)
     assert_close(descend(pe.load(path, provide={"signed": signed, "halving": halving}), IDS).table("t"), [3.5])
 
@@ -213,7 +213,7 @@ FAULTS = {
     "text": (lambda data: b"user,item,rating\n1,2,3\n", "not a pure_embed checkpoint"),
     "zip": (lambda data: b"PK\x03\x04" + bytes(60), "not a pure_embed checkpoint"),
     "foreign": (lambda data: safetensors.torch.save({"x": torch.ones(1)}), "from another program"),
-    "newer": (lambda data: with_header(data, lambda x: x.replace('format":"1"', 'format":"2"')), "format 2, newer"),
+    "newer": (lambda data: with_header(data, lambda x: x.replace('format":"1"', 'format":"9"')), "format 9, newer"),
     "other rows": (
         lambda data: with_header(data, lambda x: x.replace('rows\\": 9', 'rows\\": 4000000000')),
         "is damaged",

@@ -76,7 +76,7 @@ def test_a_rate_passed_into_the_step_settles():
     step, ids = pe.jit(lambda emb, lr, ids: descend(pe.with_hyper(emb, lr=lr), ids)), {"f": torch.tensor([0])}
     before = graphs()
     for lr in (0.5, 0.25, 0.125, 0.3, 0.7):
-        assert_close(step(one_table([1]), lr, ids).table("t"), [1 - lr])
+        assert_close(step(one_table([1]), lr, ids).table("t"), [[1 - lr]])
     assert graphs() - before <= 2
 
 

@@ -3,6 +3,8 @@
 import doctest
 import inspect
 import re
+import sys
+import types
 
 import pytest
 import torch
@@ -22,7 +24,8 @@ def code_of(page):
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert" in code_of(page)
-    exec(compile(code_of(page), str(page), "exec"), {"__name__": "example"})
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    exec(compile(code_of(page), str(page), "exec"), vars(module))
 
 
 def public_names(module=pe, prefix=""):

@@ -23,7 +23,8 @@ def test_fit_keeps_the_losses_and_shows_progress(capsys):
 def test_fit_runs_a_sweep():
     sweep = pe.sweep(pe.TrainState(one_table([5])), lr=[1, 2])
     assert_close(
-        pe.fit(torch.func.vmap(STEP, (0, None)), sweep.state, iter([BATCH] * 2), progress=False).losses, [5, 5, 4, 3]
+        pe.fit(torch.func.vmap(STEP, (0, None)), sweep.state, iter([BATCH] * 2), progress=False).losses,
+        [[5, 5], [4, 3]],
     )
 
 
@@ -40,7 +41,7 @@ def test_ctrl_c_after_the_tables_are_written_gives_a_whole_state(donate, steps):
     step.__dict__.update(compiled.__dict__)
     result = pe.fit(step, pe.TrainState(one_table([5])), [BATCH] * 9, progress=False)
     assert (result.interrupted, len(result.losses), result.state.embeddings.step) == (True, steps, steps)
-    assert_close(result.state.embeddings.table("t"), [5 - steps])
+    assert_close(result.state.embeddings.table("t"), [[5 - steps]])
 
 
 def distance(state):

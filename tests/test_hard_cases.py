@@ -6,7 +6,7 @@ from torch.func import grad, vmap
 
 import pure_embed as pe
 from conftest import exhaustive_when
-from helpers import MODES, assert_close, descend, jagged, leaves, one_table, ones_like
+from helpers import MODES, assert_close, column, descend, jagged, leaves, one_table, ones_like
 from pure_embed_kernels import fused
 
 T = [2.0, 3.0, 7.0, 20.0]
@@ -26,14 +26,14 @@ def gradient_of_sum(emb, ids):
 )
 def test_values_past_the_last_offset_are_padding(device, pooling, pooled, gradient):
     emb, ids = one_table(T, device=device, pooling=pooling), {"f": jagged([0, 2, 1, 3, 3], [0, 1, 3], device=device)}
-    assert_close(pe.lookup(emb, ids)["f"], pooled)
-    assert_close(gradient_of_sum(emb, ids), gradient)
+    assert_close(pe.lookup(emb, ids)["f"], column(pooled))
+    assert_close(gradient_of_sum(emb, ids), column(gradient))
 
 
 def test_empty_bags_under_mean(device):
     emb, ids = one_table(T, device=device, pooling="mean"), {"f": jagged([1, 2], [0, 0, 2, 2], device=device)}
-    assert_close(pe.lookup(emb, ids)["f"], [0, 5, 0])
-    assert_close(gradient_of_sum(emb, ids), [0, 0.5, 0.5, 0])
+    assert_close(pe.lookup(emb, ids)["f"], column([0, 5, 0]))
+    assert_close(gradient_of_sum(emb, ids), column([0, 0.5, 0.5, 0]))
 
 
 @pytest.mark.parametrize("pooling", ["sum", "max", None])
@@ -43,7 +43,7 @@ def test_bad_offsets_raise(device, offsets, count, pooling):
     emb = one_table(T, device=device, pooling=pooling)
     with pytest.raises(ValueError, match=r"Feature 'f' ha. bad offsets"):
         pe.check(step_on_sum(emb, {"f": jagged([0, 1, 2, 3][:count], offsets, device=device)}))
-    assert_close(emb.table("t"), T)
+    assert_close(emb.table("t"), column(T))
 
 
 def test_weights_of_length_zero_raise(device):
@@ -64,7 +64,7 @@ def test_ids_out_of_range_raise(kernel_device, mode):
         with pytest.raises(IndexError, match=rf"Feature 'f' has id {bad}, outside the range \[0, 4\) of table 't'"):
             pe.check(step(emb, {"f": ids}))
         assert ids.tolist() == [1, bad]
-        assert_close(emb.table("t"), T)
+        assert_close(emb.table("t"), column(T))
 
 
 @pytest.mark.parametrize("dim", [1, 3])
@@ -82,7 +82,7 @@ def test_a_table_of_no_rows_leaves_the_next_alone(device, dim):
 def test_a_batch_of_none(device, ids):
     emb = one_table(T, device=device)
     assert pe.lookup(emb, {"f": ids.to(device)})["f"].shape == (0, 1)
-    assert_close(gradient_of_sum(emb, {"f": ids.to(device)}), [0] * 4)
+    assert_close(gradient_of_sum(emb, {"f": ids.to(device)}), column([0] * 4))
 
 
 def sums_of_copies(copies, device):
@@ -92,19 +92,19 @@ def sums_of_copies(copies, device):
 
 
 def test_a_million_copies_of_one_id_do_not_drift(real_device):
-    assert_close(sums_of_copies(10**6, real_device), [200_000, 100_000], 1e-4)
+    assert_close(sums_of_copies(10**6, real_device), [[200_000], [100_000]], 1e-4)
 
 
 def test_as_many_copies_as_the_interpreter_can_bear_do_not_drift(device):
-    assert_close(sums_of_copies(50_000, device), [10_000, 5_000], 2e-5)
+    assert_close(sums_of_copies(50_000, device), [[10_000], [5_000]], 2e-5)
 
 
 def test_features_on_tables_a_b_a_make_one_step(device):
     tables, features = dict.fromkeys("AB", pe.Table(1, 1)), dict(zip("xyz", map(pe.Feature, "ABA"), strict=True))
     emb = pe.init(tables, features, pe.adagrad(0.1), device=device, weights=dict.fromkeys("AB", torch.ones(1, 1)))
     later = step_on_sum(emb, dict.fromkeys("xyz", torch.tensor([0], device=device)))
-    assert_close(later.table("A"), [0.9])
-    assert_close(later.slots("A")["accumulator"], [4])
+    assert_close(later.table("A"), [[0.9]])
+    assert_close(later.slots("A")["accumulator"], [[4]])
 
 
 def gradient(emb, *values):
@@ -115,13 +115,13 @@ def gradient(emb, *values):
 def test_two_losses_make_one_step(device):
     emb = one_table([2], pe.adagrad(0.5), device)
     later = pe.sparse.update(emb, gradient(emb, 1.0) + gradient(emb, 3.0))
-    assert_close(later.table("t"), [1.5])
-    assert_close(later.slots("t")["accumulator"], [16])
+    assert_close(later.table("t"), [[1.5]])
+    assert_close(later.slots("t")["accumulator"], [[16]])
 
 
 def test_scaling_by_frequency(device):
     emb = one_table(T, device=device, scale_grad_by_freq=True)
-    assert_close(gradient_of_sum(emb, {"f": jagged([0, 0, 2, 0, 3], [0, 3, 5], device=device)}), [1, 0, 1, 1])
+    assert_close(gradient_of_sum(emb, {"f": jagged([0, 0, 2, 0, 3], [0, 3, 5], device=device)}), column([1, 0, 1, 1]))
 
 
 @pytest.mark.parametrize("order", [("product", "lookup"), ("lookup", "product")], ids=str)
@@ -131,9 +131,9 @@ def test_max_norm_does_not_write_to_the_table(device, order):
     results = {name: uses[name]() for name in order}
     (results["product"].sum() + results["lookup"].sum()).backward()
     assert_close(results["product"], [7, 14])
-    assert_close(results["lookup"], [1.5, 2])
+    assert_close(results["lookup"], [[1.5, 2]])
     assert_close(x.grad, [9, 12])
-    assert_close(emb.table("t"), [3, 4, 6, 8], 0)
+    assert_close(emb.table("t"), [[3, 4], [6, 8]], 0)
 
 
 def test_a_new_rate_between_lookup_and_backward(device):
@@ -144,8 +144,8 @@ def test_a_new_rate_between_lookup_and_backward(device):
     slower = pe.with_hyper(emb, lr=rate.mul_(0.5))
     rate.zero_()
     loss.backward()
-    assert_close(pe.update(slower, ids, {"f": row.grad}).table("t"), [2, 0, 7, 20])
-    assert_close(pe.update(emb, ids, {"f": row.grad}).table("t"), [2, -3, 7, 20])
+    assert_close(pe.update(slower, ids, {"f": row.grad}).table("t"), column([2, 0, 7, 20]))
+    assert_close(pe.update(emb, ids, {"f": row.grad}).table("t"), column([2, -3, 7, 20]))
 
 
 def test_vmap_over_tables_is_one_kernel_call(kernel_device, monkeypatch):
@@ -153,7 +153,7 @@ def test_vmap_over_tables_is_one_kernel_call(kernel_device, monkeypatch):
     monkeypatch.setattr(fused, "lookup", lambda *args, real=fused.lookup: calls.append(1) or real(*args))
     stacked = pe.stack([one_table([scale * x for x in T], device=kernel_device) for scale in (1, 10)])
     pooled = vmap(pe.lookup, in_dims=(0, None))(stacked, {"f": torch.tensor([[1, 2]], device=kernel_device)})
-    assert_close(pooled["f"], [10, 100])
+    assert_close(pooled["f"], [[[10]], [[100]]])
     assert len(calls) == 1
 
 
@@ -168,7 +168,7 @@ def loss_after(steps, emb, ids, target=0):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@exhaustive_when(lambda case: case.mode == "compile")
+@exhaustive_when(lambda case: case.mode != "eager")
 def test_a_hypergradient_through_adam_with_a_zero_gradient(real_device, mode):
     emb, ids = (
         one_table([[2, 3]], pe.adam(0.1), real_device, dtype=torch.float64),
@@ -193,14 +193,14 @@ def test_the_global_norm_sums_duplicates_first(device):
     state, _ = step(
         state, pe.Batch({"f": torch.tensor([0, 0], device=device)}, torch.tensor([1.0, 2.0], device=device))
     )
-    assert_close(state.embeddings.table("t"), [-0.6])
+    assert_close(state.embeddings.table("t"), [[-0.6]])
     assert_close(state.dense.params, -0.8)
 
 
 def test_a_lookup_does_not_count_as_a_step(device):
     emb, ids = one_table([2], pe.adam(0.1), device), {"f": torch.tensor([0], device=device)}
     pe.lookup(emb, ids)
-    assert_close(step_on_sum(emb, ids).table("t"), [1.9])
+    assert_close(step_on_sum(emb, ids).table("t"), [[1.9]])
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit"])
@@ -208,10 +208,10 @@ def test_a_gradient_that_autograd_leaves_without_memory_counts_as_zeros(real_dev
     state = pe.TrainState(one_table([1, 2], pe.sgd(0.5, weight_decay=1), real_device))
     step = MODES[mode](pe.make_step(lambda _, rows, __: rows["f"].sgn().sum()))
     later, _ = step(state, pe.Batch({"f": torch.tensor([1], device=real_device)}))
-    assert_close(later.embeddings.table("t"), [1, 1])
+    assert_close(later.embeddings.table("t"), [[1], [1]])
 
 
 def test_the_leaf_of_an_old_state_serves_as_a_gradient(kernel_device):
     old, ids = one_table([1, 2], device=kernel_device), {"f": torch.tensor([1, 0], device=kernel_device)}
     newer = descend(old, ids)
-    assert_close(pe.update(newer, ids, {"f": leaves(old)[0]}).table("t"), [-2, -1])
+    assert_close(pe.update(newer, ids, {"f": leaves(old)[0]}).table("t"), [[-2], [-1]])

@@ -33,11 +33,17 @@ from pure_embed_kernels.cpu import launch
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
+def shaped(rows, ids, feature):
+    """The oracle's rows are flat, where those of a tensor of ids without pooling have its shape."""
+    is_flat = feature.pooling is not None or not isinstance(ids, torch.Tensor)
+    return rows if is_flat else rows.reshape(*ids.shape, rows.shape[-1])
+
+
 def follow(emb, model, batches, tolerance, check_lookups=True):
     for ids in batches:
         activations = pe.lookup(emb, ids)
         for name, want in model.lookup(ids).items() if check_lookups else ():
-            assert_close(activations[name], want, tolerance)
+            assert_close(activations[name], shaped(want, ids[name], emb.features[name]), tolerance)
         grads = random_like(activations)
         emb = pe.update(emb, ids, grads)
         model.update(ids, grads)
@@ -214,11 +220,10 @@ def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(monkeypatch):
 
 
 FIRST_USES = """
-import numba, torch, pure_embed as pe
-cfunc = numba.cfunc
-def noting(*signature, **options):
-    return lambda entry: print(entry.__name__.rpartition("_")[0]) or cfunc(*signature, **options)(entry)
-numba.cfunc = noting
+import torch, pure_embed as pe
+from pure_embed_kernels.cpu import launch
+cached = launch.cached
+launch.cached = lambda name, make: print(name.rpartition("_")[0]) or cached(name, make)
 emb, ids = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd()), {"f": torch.tensor([1])}
 for _ in range(2):
     print("LOOKUP")

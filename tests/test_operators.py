@@ -40,6 +40,7 @@ def recorded(device, stacked):
     def program(lr):
         state = pe.with_hyper(emb, lr=lr)
         pe.lookup(state, ids)
+        pe.retrieval.top_k(state, "t", torch.ones(3, 5, device=device), 2, exclude=ids["sum"])
         pe.sparse.norm(state, pe.sparse.gradient(state, ids, grads))
         return pe.update(state, ids, grads, where=lr.to(device) > 0).step
 

@@ -16,7 +16,19 @@ import safetensors.torch
 import torch
 
 import pure_embed as pe
-from helpers import MODES, address, assert_close, assert_same, copied, descend, leaves, one_table, random_bags, tree_map
+from helpers import (
+    MODES,
+    address,
+    assert_close,
+    assert_same,
+    column,
+    copied,
+    descend,
+    leaves,
+    one_table,
+    random_bags,
+    tree_map,
+)
 from pure_embed._history import snapshot
 from pure_embed_kernels import torch_private
 
@@ -248,7 +260,7 @@ def test_tied_leaves_part_ways():
 
 def test_a_table_may_be_its_own_gradient():
     emb = one_table([1, 2, 3])
-    assert_close(pe.update(emb, {"f": torch.tensor([2, 1, 0])}, {"f": leaves(emb)[0]}).table("t"), [-2, 0, 2])
+    assert_close(pe.update(emb, {"f": torch.tensor([2, 1, 0])}, {"f": leaves(emb)[0]}).table("t"), column([-2, 0, 2]))
 
 
 def test_a_view_made_between_the_count_and_the_swap_is_safe(monkeypatch):

@@ -97,6 +97,7 @@ def everything(key):
     return *exact, random.bernoulli(first, 0.5, 7), random.categorical(first, logits), random.normal(first, 3), of_torch
 
 
+@pytest.mark.exhaustive
 def test_the_same_numbers_compiled_under_vmap_and_on_any_device(real_device):
     keys = random.split(KEY, 2)
     got = pe.jit(vmap(everything))(keys.to(real_device))
@@ -117,6 +118,7 @@ def test_attention_with_dropout_has_the_mean_of_attention_without(options):
     assert torch.autograd.grad(dropped.sum(), q)[0].isfinite().all()
 
 
+@pytest.mark.exhaustive
 def test_a_step_through_a_transformer_is_pure_and_the_same_compiled_with_a_short_last_batch():
     layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.3, batch_first=True)
     module = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
@@ -129,6 +131,14 @@ def test_a_step_through_a_transformer_is_pure_and_the_same_compiled_with_a_short
         assert_same(step(state, batch), step(state, batch))
         assert_same(compiled(state, batch), step(state, batch), 1e-4)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_tracer_follows_a_transformers_dropout_to_the_same_numbers():
+    """The quick part of the test above: it makes no machine code."""
+    module = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.3, batch_first=True).requires_grad_(False)
+    step = pe.make_step(lambda _, rows, __: module(rows["f"]).sin().sum())
+    state, batch = pe.TrainState(one_table(torch.rand(9, 4), pooling=None)), pe.Batch({"f": torch.arange(6).view(2, 3)})
+    assert_same(torch.compile(step, backend="eager", fullgraph=True)(state, batch), step(state, batch), 1e-5)
 
 
 def test_each_step_micro_batch_and_draw_has_numbers_of_its_own():

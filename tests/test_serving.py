@@ -95,7 +95,7 @@ def test_training_on_neither_changes_the_frozen_model_nor_copies():
     emb = one_table([1, 2])
     frozen, place = pe.freeze(emb), address(emb)
     assert address(descend(emb, IDS)) == place
-    assert_close(pe.lookup(frozen, IDS)["f"], [1, 2])
+    assert_close(pe.lookup(frozen, IDS)["f"], [[1], [2]])
     with pytest.raises(ValueError, match="frozen, and has no optimizer"):
         descend(frozen, IDS)
 

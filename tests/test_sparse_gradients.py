@@ -117,7 +117,7 @@ def test_loss_scaling_saves_a_gradient_from_underflow():
 
     state, ids = pe.TrainState(one_table([0], pe.sgd(1e9))), pe.Batch({"f": torch.tensor([0])})
     assert pe.make_step(tiny)(state, ids)[0].embeddings.table("t") == 0
-    assert_close(pe.make_step(tiny, loss_scale=2.0**20)(state, ids)[0].embeddings.table("t"), [-1], 1e-3)
+    assert_close(pe.make_step(tiny, loss_scale=2.0**20)(state, ids)[0].embeddings.table("t"), [[-1]], 1e-3)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
@@ -149,4 +149,4 @@ def test_arithmetic_with_numbers_and_tensors(wrap):
         total /= two
         return pe.sparse.update(emb, total)
 
-    assert_close(wrap(step)(one_table([1]), {"f": torch.tensor([0])}, torch.tensor(2.0)).table("t"), [-1.75])
+    assert_close(wrap(step)(one_table([1]), {"f": torch.tensor([0])}, torch.tensor(2.0)).table("t"), [[-1.75]])

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree
 
 import pure_embed as pe
-from helpers import assert_close, assert_same, descend, jagged, leaves, one_table, random_bags, tree_map
+from helpers import assert_close, assert_same, column, descend, jagged, leaves, one_table, random_bags, tree_map
 
 TREES = {
     "optree": (
@@ -83,7 +83,7 @@ def test_given_weights_are_copied_and_detached():
     given = torch.nn.Parameter(torch.ones(3, 2))
     emb = one_table(given)
     given.data.zero_()
-    assert_close(emb.table("t"), [1] * 6)
+    assert_close(emb.table("t"), [[1, 1]] * 3)
     assert not any(leaf.requires_grad for leaf in leaves(emb))
 
 
@@ -101,8 +101,8 @@ def test_hyperparameters_are_set_for_all_tables_or_by_name():
 def test_where_makes_a_step_conditional(device, ok):
     emb, ids = one_table([1, 2, 3], pe.adagrad(1), device), {"f": torch.tensor([0], device=device)}
     later = pe.update(emb, ids, pe.lookup(emb, ids), where=torch.tensor(ok, device=device))
-    assert_close(later.table("t"), [1 - ok, 2, 3])
-    assert_close(later.slots("t")["accumulator"], [ok, 0, 0])
+    assert_close(later.table("t"), column([1 - ok, 2, 3]))
+    assert_close(later.slots("t")["accumulator"], column([ok, 0, 0]))
     assert (emb.step, later.step) == (0, ok)
 
 

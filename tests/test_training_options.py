@@ -183,8 +183,8 @@ def test_half_tables_have_float32_slots_and_a_chosen_output(dtype):
 def test_bad_ids_can_be_skipped_and_counted(device):
     emb = one_table([2, 4], None, device, "mean", bad_ids="skip")
     ids = {"f": torch.tensor([[0, 7, 1, -1], [9, 9, 9, 9]], device=device)}
-    assert_close(pe.lookup(emb, ids)["f"], [3, 0])
+    assert_close(pe.lookup(emb, ids)["f"], [[3], [0]])
     later = descend(descend(emb, ids), ids)
     pe.check(later)
     assert (later.skipped_ids("f"), emb.skipped_ids("f")) == (12, 0)
-    assert_close(later.table("t"), [-0.25, 1.75])
+    assert_close(later.table("t"), [[-0.25], [1.75]])

@@ -52,7 +52,7 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> small, batches, rows = pe.restrict(emb, [{"f": torch.tensor([7, 2, 7])}])
-        >>> batches[0]["f"].tolist(), rows["t"].tolist()
+        >>> batches[0]["f"].flatten().tolist(), rows["t"].tolist()
         ([1, 0, 1], [2, 7])
     """
     emb = state.embeddings if isinstance(state, TrainState) else state
