@@ -104,7 +104,7 @@ class Objective:
 
     def _new_leaves(self, extra: Any) -> list[Tensor]:
         """Only tensors can leave `torch.func.grad`."""
-        if extra is self.extra:
+        if self.extra is None:
             return []
         pairs = list(zip(pytree.tree_leaves(extra), pytree.tree_leaves(self.extra), strict=True))
         self.changed = [new is not old for new, old in pairs]

@@ -157,7 +157,7 @@ def _sampled(sample: Callable[[Tensor, Any], Batch], key: Tensor, batch: Any) ->
 
 
 def _kept_unless(where: Tensor | None, new: Any, old: Any) -> Any:
-    if where is None or new is old:
+    if where is None or old is None:
         return new
     return pytree.tree_map(
         lambda after, before: after if after is before else torch.where(where, after, before), new, old
