@@ -10,7 +10,7 @@ PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal
 IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH PYTHONUNBUFFERED=1
 RESULTS ?= gpu-results
 SIMULATOR ?= ../shared/gpu_sim/run
-QUICK_ON_THE_SIMULATOR := runs_of_any_size or offsets or wait or capture or tampered
+QUICK_ON_THE_SIMULATOR := runs_of_any_size or offsets or wait or logs or capture or tampered
 
 # $(call stage,NAME,SECONDS,COMMAND,VARIABLES) writes the command's output to a file as it comes, and notes a failure.
 stage = { $(IN_PLACE) $(4) timeout -k 5 $(2) $(3) || echo "$(1) failed" >> $(RESULTS)/failed; } 2>&1 | tee $(RESULTS)/$(1).txt
@@ -40,6 +40,7 @@ bench: .venv/develops
 docs: .venv/runs
 	$(INSTALL) -e ".[docs]"
 	$(BIN)/sphinx-build -q -W -c docs . site
+	cp site/README.html site/index.html
 
 notebooks: .venv/develops
 	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb

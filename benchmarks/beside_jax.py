@@ -6,8 +6,8 @@ from .measuring import interleaved, show
 from .plain_jax import Jax, is_installed
 from .workloads import SHAPES, Joined, Shape, Workload
 
-_SCAN_ROUNDS = 5
-_MOST_TABLES_IN_A_LOOP = 50  # XLA takes minutes to compile a loop over hundreds, which then runs slower too
+_SCAN_ROUNDS = 3
+_MOST_TABLES_IN_A_LOOP = 50  # the loop is unrolled, so its time to compile grows with the tables
 
 
 def measure(shape: Shape) -> list[float]:

@@ -30,11 +30,15 @@ class Stack(NamedTuple):
 
 def _step_of_stack(stack: Stack, ids: Any, grad: Any) -> tuple[Stack, Any]:
     """`ids` is `[tables, bags, length]`, and `grad` and the pooled rows are `[tables, bags, dim]`."""
+    import jax
     import jax.numpy as jnp
 
     tables, _, length = ids.shape
     rows = (ids + len(stack.weights) // tables * jnp.arange(tables)[:, None, None]).reshape(-1)
     pooled = stack.weights[rows].reshape(*ids.shape, -1).sum(2)
+    # A real gradient depends on the pooled rows. Without that, XLA copies the table so as to read it later.
+    pooled = jax.lax.optimization_barrier(pooled)
+    grad = grad + 0 * pooled
 
     places = jnp.arange(len(rows))
     marks = stack.marks.at[rows].set(places)

@@ -155,7 +155,7 @@ def test_users_code_is_asked_for_by_name(path):
     emb = descend(one_table([5], pe.row_optimizer(signed, 1, schedule=halving)), IDS)
     with pytest.raises(ValueError, match=r"'signed', the row rule of table 't'; 'halving', the schedule of table 't'"):
         reloaded(emb, path)
-    assert_close(descend(pe.load(path, provide={"signed": signed, "halving": halving}), IDS).table("t"), [3.5])
+    assert_close(descend(pe.load(path, provide={"signed": signed, "halving": halving}), IDS).table("t"), [[3.5]])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -124,6 +124,7 @@ def few_rows_many_times(device):
     return one_table(torch.rand(2048, 64), pe.sgd(0.001), device), {"f": torch.randint(20, (128, 16)).to(device)}
 
 
+@exhaustive_when(lambda case: case.triton_device == "triton")
 def test_logs_that_outlive_their_step_shrink_to_their_rows_so_that_nothing_is_copied(triton_device):
     first, ids = few_rows_many_times(triton_device)
     states, want, place = [first], [copied(first)], address(first)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import ROOT
 from pure_embed.examples import data
 
@@ -63,6 +64,7 @@ def test_the_api_page_has_every_public_name_in_full():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@exhaustive_when(lambda case: case.path.stem.startswith("5"))
 def test_a_notebook_runs_in_a_real_kernel_and_is_committed_with_its_plot(path):
     notebook = pytest.importorskip("nbformat").read(path, 4)
 

@@ -95,6 +95,7 @@ def test_any_columns_give_the_bits_of_the_call_by_feature(names, count, bags, le
     assert_same(descend_joined(emb, ids), descend(emb, apart(ids)))
 
 
+@exhaustive_when(lambda case: case.device in ("numba", "triton"))
 def test_tables_of_unlike_dtypes_join_in_the_widest(device):
     tables = {str(dtype): pe.Table(9, 2, dtype=dtype) for dtype in (torch.float16, torch.float64)}
     emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.sgd(0.1), device=device)
