@@ -103,9 +103,7 @@ def main() -> None:
         hits, gain = sequences.measured(test, train())
         return [name, epoch, epochs["torch"] / epoch, time.perf_counter() - start, hits, gain]
 
-    rows = [
-        row("pure_embed", epochs["ours"], ours),
-        row("torch", epochs["torch"], lambda: train_plainly(data, settings)),
-    ]
+    contenders = {"pure_embed": ours, "torch": lambda: train_plainly(data, settings)}
+    rows = (row(name, epoch, train) for (name, train), epoch in zip(contenders.items(), epochs.values(), strict=True))
     columns = ["", "an epoch, s", "speed", "the whole run, s", "HR@10", "NDCG@10"]
     show(f"SASRec on {path.parent.name if path.exists() else 'synthetic histories'}", columns, rows)
