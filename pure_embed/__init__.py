@@ -24,10 +24,16 @@ from ._optim.factories import (
 from ._optim.method import Optimizer
 from ._random.draws import dropout
 from ._storage.checkpoint import load, save
+from ._storage.delta import Delta
+from ._storage.diff import diff
 from ._storage.freeze import freeze
+from ._storage.patch import patch
 from ._storage.quantize import quantize
+from ._surgery.rebuild import rebuild, resize
+from ._surgery.rows import with_rows
 from ._tables.check import check
 from ._tables.config import Feature, Table
+from ._tables.hashing import hash_keys
 from ._tables.ids import Columns, Jagged, Packed
 from ._tables.init import init, with_weights
 from ._tables.lookup import lookup
@@ -49,6 +55,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Columns",
+    "Delta",
     "Embeddings",
     "Feature",
     "Fit",
@@ -67,11 +74,13 @@ __all__ = [
     "counter_adagrad",
     "cowclip_adagrad",
     "dense",
+    "diff",
     "distributed",
     "dropout",
     "fit",
     "freeze",
     "ftrl",
+    "hash_keys",
     "init",
     "jit",
     "lamb",
@@ -83,8 +92,11 @@ __all__ = [
     "pack",
     "partial_rowwise_adam",
     "partial_rowwise_lamb",
+    "patch",
     "quantize",
     "random",
+    "rebuild",
+    "resize",
     "restrict",
     "retrieval",
     "row_optimizer",
@@ -101,6 +113,7 @@ __all__ = [
     "update",
     "with_extra",
     "with_hyper",
+    "with_rows",
     "with_weights",
 ]
 

@@ -101,11 +101,10 @@ def test_the_cache_of_kernels_is_hit_mends_itself_and_keeps_processors_apart(tmp
 
 @pytest.mark.parametrize("size", [0, 20, 5000])
 def test_a_cut_cache_file_is_not_loaded(tmp_path, size):
-    from pure_embed_kernels.cpu import cache, join, launch
+    from pure_embed_kernels.cpu import cache
 
-    path = tmp_path / "kernel.nbc"
-    cache._write(path, launch.kernel(join.copy_parts).compiled)
-    path.write_bytes(path.read_bytes()[:size])
+    path, payload = tmp_path / "kernel.nbc", bytes(range(256)) * 20
+    path.write_bytes((cache._digest(path, payload) + payload)[:size])
     assert cache._read(path) is None
 
 

@@ -11,9 +11,10 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from .call.backend import Backend
+from .call.backend import Backend, KeyKernels
 from .call.layout import Group, kept_with_group
 from .memory import CPU, stream_of
+from .reference.index import TorchKeys
 from .torch_private import flattened
 
 
@@ -55,13 +56,26 @@ def _backend(group: Group, device: torch.device, _surroundings: Hashable) -> Bac
     return BACK_ENDS[_type_of(device)](group, device)
 
 
+def key_kernels(device: torch.device) -> KeyKernels:
+    kernels = BACK_ENDS.get(_type_of(device))
+    if kernels is cpu_kernels:
+        from .cpu.index import CpuKeys
+
+        return CpuKeys()
+    if kernels is cuda_kernels:
+        from .cuda.index import CudaKeys
+
+        return CudaKeys()
+    return TorchKeys()
+
+
 def compile_meanwhile(groups: Sequence[Group], updating: bool) -> None:
     """Starts on the CPU kernels of a lookup or an update, for a caller that is about to wait for the C++ compiler."""
     if BACK_ENDS.get("cpu") is not cpu_kernels:
         return
     from .cpu.backend import CpuBackend
 
-    backends = [CpuBackend(group, CPU) for group in groups if not group.sharding]
+    backends = [CpuBackend(group, CPU) for group in groups if not (group.sharding or group.keying)]
     kernels = [kernel for each in backends for kernel in ((each.sort, each.apply) if updating else (each.pool,))]
 
     def compile_all() -> None:

@@ -8,12 +8,13 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .back_ends import device_backend, surroundings
+from .back_ends import surroundings
 from .call import checks
 from .call.backend import Backend, BoundLookup, BoundUpdate
 from .call.layout import Group, GroupSpans, Layout
 from .call.members import Members, member_shape
 from .call.operands import Operands, is_laid_out, laid_out, split
+from .keyed.backend import local_backend
 from .sharded.backend import ShardedBackend
 from .torch_private import Likeness
 
@@ -96,7 +97,7 @@ def _check(call: Operands) -> None:
 
 
 def _backend_of(group: Group, device: torch.device) -> Backend:
-    return ShardedBackend(group, device) if group.sharding else device_backend(group, device)
+    return ShardedBackend(group, device) if group.sharding else local_backend(group, device)
 
 
 def _likeness(layout: Layout, tensors: Sequence[Tensor], members: Members) -> Likeness:

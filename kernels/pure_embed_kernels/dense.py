@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .call.checks import in_memory
+from .call.members import of_member
 from .call.rows import BufferFormat, RowFormat
 from .library import define
 from .memory import duplicate, recycled
@@ -65,15 +66,10 @@ def _step_each_member(
     members = _members(buffers, grads, uniforms, where)
     results = _fake_step(rule, buffers, grads, uniforms, where)
 
-    def part(tensor: Tensor, member: tuple[int, ...]) -> Tensor:
-        return tensor.expand(*members, *tensor.shape[len(members) :])[member]
-
     for member in itertools.product(*map(range, members)):
-        own_buffers = [part(buffer, member) for buffer in buffers]
-        own_grads = [part(grad, member) for grad in grads]
-        own = _step(
-            rule, own_buffers, own_grads, part(uniforms, member), None if where is None else part(where, member)
-        )
+        part = functools.partial(of_member, members, member)
+        own_where = None if where is None else part(where)
+        own = _step(rule, list(map(part, buffers)), list(map(part, grads)), part(uniforms), own_where)
         for result, values in zip(results, own, strict=True):
             result[member] = values
     return results

@@ -11,6 +11,7 @@ from . import ops
 from .call.counters import STEP
 from .call.encoding import parse
 from .call.operands import Operands, split
+from .keyed import traced
 from .reference import step
 from .reference.locate import Located
 
@@ -33,7 +34,13 @@ def lookup(
     text: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
 ) -> list[Tensor]:
     groups = _by_group(text, buffers, operands, counters)
-    return [step.lookup(call, located, count) for (call, located, _), count in zip(groups, bags, strict=True)]
+    return [
+        step.lookup(*_readable(call, located), count) for (call, located, _), count in zip(groups, bags, strict=True)
+    ]
+
+
+def _readable(call: Operands, located: Located) -> tuple[Operands, Located]:
+    return traced.for_reading(call, located) if call.group.keying else (call, located)
 
 
 def update(
@@ -46,8 +53,13 @@ def update(
 ) -> list[Tensor]:
     results = []
     new_counters = counters
-    for call, located, own in _by_group(text, buffers, operands, counters):
-        results += step.update(call, located, grads[own], where)
+    for number, (call, located, own) in enumerate(_by_group(text, buffers, operands, counters)):
+        if call.group.keying:
+            stored, rows, index, with_census = traced.for_updating(text, number, call, located, where)
+            results += [*step.update(stored, rows, grads[own], where), index]
+            new_counters = new_counters + (with_census - counters)
+        else:
+            results += step.update(call, located, grads[own], where)
         new_counters = step.count_faults(call.group, new_counters, located.faults)
     next_step = counters[STEP] + (1 if where is None else where)
     return [*results, new_counters.select_scatter(next_step, 0, STEP)]
@@ -64,6 +76,6 @@ def row_sums(
     results = []
     new_counters = counters
     for call, located, own in _by_group(text, buffers, operands, counters):
-        results += step.row_sums(call, located, grads[own], squares)
+        results += step.row_sums(*_readable(call, located), grads[own], squares)
         new_counters = step.count_faults(call.group, new_counters, located.faults)
     return [*results, new_counters]

@@ -41,8 +41,16 @@ def unit(bits: Tensor, dtype: torch.dtype) -> Tensor:
     return (bits >> 8).to(dtype) * 2.0**-24
 
 
-def row_noise(key: Any, rows: Tensor, columns: slice | range, dtype: torch.dtype) -> Tensor:
-    """`[len(rows), len(columns)]` uniform numbers, each a function of the key, its row and its column."""
+def table_key(seed: Any, step: Any, table_salt: Any) -> Any:
+    """First values are drawn at step 0, and each update's rounding at its own."""
+    return absorb(step_key(seed, step), table_salt)
+
+
+def row_noise(key: Any, ids: Tensor, columns: slice | range, dtype: torch.dtype) -> Tensor:
+    """`[len(ids), len(columns)]` uniform numbers, each a function of the key, its row's id and its column."""
     # Columns are mixed first, or two rows with nearby keys would hold the same numbers in another order.
-    mixed = absorb(0, torch.arange(columns.start, columns.stop, device=rows.device))
-    return unit(mix(absorb(key, rows).unsqueeze(-1) ^ mixed), dtype)
+    mixed = absorb(0, torch.arange(columns.start, columns.stop, device=ids.device))
+    # The two halves of an id stay apart until here. In one word of 32 bits, some ids would share all their numbers.
+    low = absorb(key, ids).unsqueeze(-1)
+    high = mix((ids >> 32) & MASK).unsqueeze(-1)
+    return unit(mix(((low ^ mixed) + high) & MASK), dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import back_ends, collectives, fused
 from .call import checks
+from .call.backend import keep_nothing
 from .call.counters import FAULTS_WIDTH
 from .call.encoding import parse
 from .call.members import Members, member_shape
@@ -76,6 +77,8 @@ def _update(
     step = fused.prepare_step(layout, buffers, operands, counters, grads, where)
     copies = [duplicate(buffer, (*step.members, *buffer.shape[-2:])) for buffer in buffers]
     for prepared, spans in zip(step.updates, layout.spans, strict=True):
+        if prepared.edit is not None:
+            prepared.edit(copies[spans.buffers], keep_nothing)
         prepared.apply(copies[spans.buffers], None)
     return [*copies, step.counters]
 

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from .call.encoding import parse
-from .call.layout import Group
-from .call.members import member_shape
+from .call.layout import Group, TableLayout
+from .call.members import member_shape, of_member
 from .call.sharding import Spread
+from .keyed.ordering import ascending
+from .keyed.rooms import read_outlook, sized
 from .library import define
-from .reference.best_rows import Pairs, Ranked, best_rows
-from .reference.stretches import row_source
-from .sharded.search import search_on_all_ranks
+from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows
+from .reference.stretches import RowSource, row_source
+from .sharded.search import Search, search_on_all_ranks
 
 
 def find_top(
@@ -28,15 +30,11 @@ def find_top(
         return list(_find(group, buffers, hyper, counters, queries, _pairs(excluded, queries), k))
     scores, ids = _fake_find_top(text, buffers, hyper, counters, queries, excluded, k)
     for member in itertools.product(*map(range, members)):
-        own = functools.partial(_of_member, members, member)
+        own = functools.partial(of_member, members, member)
         scores[member], ids[member] = find_top(
             text, list(map(own, buffers)), own(hyper), own(counters), own(queries), list(map(own, excluded)), k
         )
     return [scores, ids]
-
-
-def _of_member(members: tuple[int, ...], member: tuple[int, ...], tensor: Tensor) -> Tensor:
-    return tensor.expand(*members, *tensor.shape[len(members) :])[member]
 
 
 def _pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:
@@ -53,17 +51,45 @@ def _find(
     group: Group, buffers: list[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, excluded: Pairs, k: int
 ) -> Ranked:
     (feature,) = group.features
-    table = group.held.tables[feature.table]
+    held = sized(group.held, buffers[0], counters) if group.keying else group.held
+    table = held.tables[feature.table]
     own = [buffer.narrow(0, table.first_row, table.rows) for buffer in buffers]
-    read = row_source(group.rows, own, hyper[feature.table], counters)
-    padding = None if feature.padding_id is None else feature.padding_id - table.first_id
-
-    def search(some: Tensor, not_these: Pairs) -> Ranked:
-        return best_rows(read, table.rows, some, k, not_these, padding)
-
+    read = row_source(group.rows, own[: len(group.rows.buffers)], hyper[feature.table], counters)
+    if group.keying:
+        stored = read_outlook(held, counters).most_stored[feature.table]
+        search = _by_key(read, own[-1][:stored, 0], k, feature.padding_id)
+    else:
+        search = _by_number(read, table, k, feature.padding_id)
     if group.sharding is None or group.sharding.spread is not Spread.ROWS:
         return search(queries, excluded)
-    return search_on_all_ranks(search, group.sharding.ranks, table.first_id, queries, k, excluded)
+    return search_on_all_ranks(search, group.sharding.ranks, queries, k, excluded)
+
+
+def _by_number(read: RowSource, table: TableLayout, k: int, padding_id: int | None) -> Search:
+    padding = None if padding_id is None else padding_id - table.first_id
+
+    def search(queries: Tensor, excluded: Pairs) -> Ranked:
+        not_these = Pairs(excluded.queries, excluded.rows - table.first_id)
+        scores, rows = best_rows(read, table.rows, queries, k, not_these, padding)
+        return Ranked(scores, torch.where(rows == NO_ID, NO_ID, rows + table.first_id))
+
+    return search
+
+
+def _by_key(read: RowSource, keys: Tensor, k: int, padding_id: int | None) -> Search:
+    """Rows are read in the order of their keys, so that ties do not depend on the order in which those came."""
+    order = ascending(keys)
+    if padding_id is not None:
+        order = order[keys[order] != padding_id]
+    in_order = torch.cat([keys[order], keys.new_tensor([NO_ID])])  # the last is what place NO_ID reads
+
+    def search(queries: Tensor, excluded: Pairs) -> Ranked:
+        places = torch.searchsorted(in_order[:-1], excluded.rows)
+        not_these = Pairs(excluded.queries, torch.where(in_order[places] == excluded.rows, places, NO_ID))
+        scores, found = best_rows(lambda rows: read(order[rows]), len(order), queries, k, not_these, None)
+        return Ranked(scores, in_order[found])
+
+    return search
 
 
 def _fake_find_top(

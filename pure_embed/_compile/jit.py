@@ -8,10 +8,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from pure_embed_kernels.call.keying import TableFull
 from pure_embed_kernels.torch_private import is_plain_eager
 
 from .._base.modes import making_leaves, tidied_if_interrupted
 from .._history.claims import Claim
+from .._tables.growth import with_room_for
 from .arguments import FoundStates
 from .compiled import Compiled
 
@@ -23,7 +25,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """Compiles a pure function with `torch.compile(fullgraph=True)`.
 
     Unlike that, it copies no table on the first call or for an earlier state, does not recompile for each number of
-    ids, raises the errors that eager code would, and can be used any number of times in a process.
+    ids, lets keyed tables grow, raises the errors that eager code would, and can be used any number of times in a process.
 
     Args:
         function: Any function of states, tensors and pytrees of them that has no side effects.
@@ -51,8 +53,13 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
         try:
             found.claim(claim)
             return compiled.run(compiled.ready(args, kwargs, found.states), args, kwargs)
+        except TableFull as full:
+            if donate and claim.updates:  # an earlier update of this call has written over its state
+                raise
+            roomier = with_room_for(full, (args, kwargs))
         finally:
             claim.release()
+        return run_compiled(*roomier)
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:

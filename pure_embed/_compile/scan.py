@@ -10,11 +10,13 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.keying import TableFull
 from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree
 
 from .._base.errors import described
 from .._base.modes import making_leaves, tidied_if_interrupted
 from .._history.loop import LoopClaim
+from .._tables.growth import with_room_for
 from .arguments import FoundStates
 from .compiled import Compiled
 from .graphs import Graph
@@ -127,11 +129,19 @@ class _Loop:
     def run(self, state: Any) -> tuple[Any, Any]:
         pieces = self.slices.pieces()
         for piece in pieces:
-            state, graph = self._guarded_step(state, piece)
+            state, graph = self._growing_step(state, piece)
             # Slices all look alike, and so do a trusted graph's states. Its guards would pass again and again.
             if graph is not None and self.trusted is not None and self.slices.structure is not None:
                 state = self._unguarded_steps(graph, state, pieces)
         return state, self.outputs.stacked()
+
+    def _growing_step(self, state: Any, piece: Any) -> tuple[Any, Graph | None]:
+        while True:
+            try:
+                return self._guarded_step(state, piece)
+            except TableFull as full:
+                state = with_room_for(full, state)
+                self.trusted = None
 
     def _guarded_step(self, state: Any, piece: Any) -> tuple[Any, Graph | None]:
         """The next state, and the graph unless it has only just been compiled."""
@@ -147,10 +157,13 @@ class _Loop:
 
         self._watch(found)
         look = _look_of(state)
+        self.claim.updates = 0
         result = self.compiled.run(call, arguments, {})
         is_linear = self.claim.dropped_what_it_updated(pytree.tree_leaves(result))
         later = self._finish(result)
-        is_steady = is_linear and look is not None and look == _look_of(later)
+        # A step that finds a table full is run again, so nothing may have been written in place by then.
+        can_repeat = self.claim.updates <= 1 or not any(each._spec.growing for each in found.states)
+        is_steady = is_linear and can_repeat and look is not None and look == _look_of(later)
         self.trusted = graph.__code__ if graph is not None and is_steady else None
         return later, graph
 
@@ -161,7 +174,11 @@ class _Loop:
     def _unguarded_steps(self, graph: Graph, state: Any, pieces: Iterator[Any]) -> Any:
         self.claim.in_place = True
         for piece in pieces:
-            state = self._finish(graph(self.step, state, piece, self.slices.structure))
+            try:
+                state = self._finish(graph(self.step, state, piece, self.slices.structure))
+            except TableFull as full:
+                self.trusted = None
+                return self._growing_step(with_room_for(full, state), piece)[0]
         return state
 
     def _finish(self, result: tuple[Any, Any, Sequence[Any]]) -> Any:

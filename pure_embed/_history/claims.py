@@ -17,11 +17,12 @@ SEEN = "a view of it, a NumPy array or an autograd graph is still alive, such as
 class Claim:
     """The leaves that a running compiled call reads. Its kernels would crash on one that became a snapshot."""
 
-    __slots__ = ("__weakref__", "donated", "leaves", "thread")
+    __slots__ = ("__weakref__", "donated", "leaves", "thread", "updates")
 
     def __init__(self, donated: bool = False) -> None:
         self.leaves: set[int] = set()  # by `id`
         self.donated = donated
+        self.updates = 0  # so far in the call
         self.thread = threading.get_ident()
         # Weakly, so that no interrupt can leave a claim behind for good.
         _claims.append(weakref.ref(self, _claims.remove))

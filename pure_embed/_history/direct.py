@@ -16,6 +16,7 @@ from torch import Tensor
 from pure_embed_kernels import collectives, fused, ops
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.reference.gather import gather_rows
+from pure_embed_kernels.reference.index import find_for_members
 
 from . import step
 from .locks import holding
@@ -89,6 +90,11 @@ def direct_row_sums(
 @_named_in_torch_ops
 def direct_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
     return _visiting(lambda pins: gather_rows(pins[0], index), [buffer])
+
+
+@_named_in_torch_ops
+def direct_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
+    return _visiting(lambda pins: find_for_members(pins[0], spans, keys), [index])
 
 
 @_named_in_torch_ops

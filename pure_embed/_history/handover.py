@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pure_embed_kernels.call.backend import Writer
+from pure_embed_kernels.call.backend import Edit, Writer, keep_nothing
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.members import Members
 from pure_embed_kernels.call.undo import UndoLog
@@ -46,12 +46,18 @@ class Taken(NamedTuple):
 def write(request: Request, writer: Writer) -> list[Tensor]:
     """The buffers after `writer`'s change. The leaves read as they did, at every moment."""
     buffers, record = take_over(request)
+    if writer.edit is not None:
+        make_edit(writer.edit, buffers, record)
     log = None
     if record is not None:
         log = UndoLog(writer.lines, writer.capacity, buffers[0].device, writer.late_count)
         record.add(log)
     writer.apply(buffers, log)
     return buffers
+
+
+def make_edit(edit: Edit, buffers: Sequence[Tensor], record: Record | None) -> None:
+    edit(buffers, keep_nothing if record is None else record.keeper(buffers))
 
 
 def take_over(request: Request) -> Taken:

@@ -85,6 +85,7 @@ class _Journal:
     def __init__(self, taken: handover.Taken) -> None:
         self.buffers, self.record = taken
         self.log: UndoLog | None = None  # the one that such a writer is filling
+        self.logged_rows: Tensor | None = None
         self.is_bounded = True  # until another kind of writer has logged
 
     def can_continue(self, leaves: Sequence[Tensor]) -> bool:
@@ -93,6 +94,10 @@ class _Journal:
         return self.record is None or self.is_bounded or not handover.is_over_budget(self.record.ledgers, leaves)
 
     def write(self, writer: Writer) -> None:
+        if writer.edit is not None:
+            handover.make_edit(writer.edit, self.buffers, self.record)
+            self.log = None  # logs are undone from the last to the first, so one from before the edit gets no more
+            self.is_bounded = False
         writer.apply(self.buffers, self._log_for(writer))
 
     def _log_for(self, writer: Writer) -> UndoLog | None:
@@ -104,8 +109,11 @@ class _Journal:
             self.record.add(log)
             return log
         if self.log is None or self.log.filled.value + writer.capacity > self.log.capacity:
-            log = UndoLog(writer.lines, _STEPS_IN_A_LOG * writer.capacity, self.buffers[0].device)
-            log.logged_rows = self._unmarked_rows() if self.log is None else self.log.logged_rows
+            steps = _STEPS_IN_A_LOG if writer.edit is None else 1
+            log = UndoLog(writer.lines, steps * writer.capacity, self.buffers[0].device)
+            if self.logged_rows is None:
+                self.logged_rows = self._unmarked_rows()
+            log.logged_rows = self.logged_rows
             self.record.add(log)
             self.log = log
         return self.log

@@ -20,13 +20,14 @@ from pure_embed_kernels import back_ends, ops
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.library import Operator
 from pure_embed_kernels.reference.gather import gather
+from pure_embed_kernels.reference.index import find
 from pure_embed_kernels.torch_private import pytree
 
 from . import direct
 from .handover import Access
 
 # For each of our operators, which argument holds the buffers.
-_BUFFERS: dict[object, int] = {ops.lookup: 1, ops.update: 1, ops.row_sums: 1, gather: 0}
+_BUFFERS: dict[object, int] = {ops.lookup: 1, ops.update: 1, ops.row_sums: 1, gather: 0, find: 0}
 
 
 def _buffers_of(update: Node) -> list[Node]:
@@ -132,7 +133,7 @@ def _lower_update(*arguments: Any) -> list[Any]:
     users = dict.fromkeys(user for buffer in buffers for user in buffer.users)
     readers = [user for user in users if user < update and user.target in _BUFFERS]
     outputs = _emit(ops.scheduled_update, direct.direct_update, *arguments, access, after=readers)
-    V.graph.never_reuse_buffers.update(output.get_name() for output in outputs[:-1])
+    V.graph.never_reuse_buffers.update(output.get_name() for output in outputs)
     return outputs
 
 
@@ -143,6 +144,7 @@ def register() -> None:
         (ops.lookup, direct.direct_lookup),
         (ops.row_sums, direct.direct_row_sums),
         (gather, direct.direct_gather),
+        (find, direct.direct_find),
         (ops.pack, direct.direct_pack),
         (ops.sum_over_ranks, direct.direct_sum),
     ):

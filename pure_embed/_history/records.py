@@ -6,9 +6,12 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage
 
+from pure_embed_kernels.call.backend import Keeper
 from pure_embed_kernels.call.undo import UndoLog
+from pure_embed_kernels.memory import recycled
 
 _RECORD_BYTES = 1024  # the Python objects of a record and its snapshots
 # The share of a group's bytes that the records against it may reach, at first and in a loop that keeps a few states.
@@ -28,8 +31,32 @@ class SavedRows(NamedTuple):
     def size(self) -> int:
         return self.numbers.nbytes + self.values.nbytes
 
+    def covers(self, buffer: int) -> bool:
+        return True
+
     def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
         return self
+
+
+class KeptRows:
+    """A log of some buffers, which torch fills at once. Its numbers may repeat, or be -1."""
+
+    def __init__(self, buffers: dict[int, Tensor], numbers: Tensor, are_zeros: bool) -> None:
+        self.numbers = numbers
+        self.values = {index: buffer.new_empty(0, buffer.shape[-1]) for index, buffer in buffers.items()}
+        readable = numbers.clamp(min=0)
+        for index, buffer in buffers.items() if buffers[min(buffers)].numel() and not are_zeros else ():
+            out = recycled((len(numbers), buffer.shape[-1]), buffer.dtype, buffer.device)
+            self.values[index] = torch.index_select(buffer.view(-1, buffer.shape[-1]), 0, readable, out=out)
+        self.size = numbers.nbytes + sum(each.nbytes for each in self.values.values())
+
+    def covers(self, buffer: int) -> bool:
+        return buffer in self.values
+
+    def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
+        used = self.numbers >= 0
+        numbers, values = self.numbers[used], self.values[buffer]
+        return numbers, values[used] if len(values) else values.new_zeros(len(numbers), values.shape[-1])
 
 
 class Ledger:
@@ -123,12 +150,12 @@ class Record:
 
     def __init__(self, ledgers: Sequence[Ledger]) -> None:
         self.ledgers = ledgers
-        self.logs: list[UndoLog | SavedRows] = []  # the oldest first
+        self.logs: list[UndoLog | SavedRows | KeptRows] = []  # the oldest first
         self.replayed_bytes = 0  # the cost so far of moving the memory across this step, in either direction
         for ledger in ledgers:
             ledger.charge(self, _RECORD_BYTES)
 
-    def add(self, log: UndoLog | SavedRows) -> None:
+    def add(self, log: UndoLog | SavedRows | KeptRows) -> None:
         self.logs.append(log)
         size = log.size
         for ledger in self.ledgers:
@@ -138,7 +165,13 @@ class Record:
 
     def entries(self, buffer: int) -> list[tuple[Tensor, Tensor]]:
         """In the order in which they must be put back."""
-        return [log.entries(buffer) for log in reversed(self.logs)]
+        return [log.entries(buffer) for log in reversed(self.logs) if log.covers(buffer)]
+
+    def keeper(self, all_buffers: Sequence[Tensor]) -> Keeper:
+        def keep(buffers: range, rows: Tensor, *, are_zeros: bool = False) -> None:
+            self.add(KeptRows({index: all_buffers[index] for index in buffers}, rows, are_zeros))
+
+        return keep
 
 
 class Undo(NamedTuple):

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pure_embed_kernels import fused
-from pure_embed_kernels.call.layout import Layout
+from pure_embed_kernels.call.backend import Edit
+from pure_embed_kernels.call.layout import Group, Layout
 
 from . import handover
 from .claims import live_claims
 from .handover import Access, Request
 from .locks import holding
 from .loop import LoopClaim
-from .rewind import pinned
+from .rewind import bring_all_back, pinned
 from .snapshot import Snapshot
 
 
@@ -44,6 +45,8 @@ def _update(
     step = fused.prepare_step(layout, readable, operands, counters, grads, where)
     del readable  # a pin would keep the hand-over from taking the memory
     claims = live_claims()
+    if claims.own is not None:
+        claims.own.updates += 1
     write = claims.own.write if type(claims.own) is LoopClaim and access is not None else handover.write
     access = _without_tied(access or [Access.TAKE] * len(buffers), buffers, (*operands, *grads))
     results: list[Tensor] = []
@@ -51,6 +54,19 @@ def _update(
         request = Request(spans.group, buffers[spans.buffers], access[spans.buffers], step.members, claims)
         results += write(request, writer)
     return [*results, step.counters]
+
+
+def edited(group: Group, leaves: Sequence[Tensor], edit: Edit) -> list[Tensor]:
+    """One group's buffers after `edit`, at the cost of the rows that it changes."""
+    return holding(leaves, _edited, group, leaves, edit)
+
+
+def _edited(group: Group, leaves: Sequence[Tensor], edit: Edit) -> list[Tensor]:
+    bring_all_back(leaves)
+    access = _without_tied([Access.TAKE] * len(leaves), leaves, others=())
+    buffers, record = handover.take_over(Request(group, leaves, access, members=(), claims=live_claims()))
+    handover.make_edit(edit, [buffer.data for buffer in buffers], record)  # `data` has its own count of writes
+    return buffers
 
 
 def _without_tied(access: Sequence[int], buffers: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence[int]:

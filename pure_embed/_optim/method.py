@@ -9,13 +9,13 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.keying import Origin
 from pure_embed_kernels.rules.program import Program
 
 from .schedule import BuiltInSchedule
 
 Schedule = Callable[[Tensor], Tensor | float]
 Rule = Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
-RENORM_EPS = 1e-7  # as in torch.nn.Embedding
 
 
 class Slot(NamedTuple):
@@ -49,6 +49,7 @@ class Serving:
     bits: int = 0  # of a quantized table
     rowwise: bool = False  # whether dense parameters lie in buffers by the length of their last axis
     part: int = 0
+    origin: Origin | None = None  # of a keyed table that `quantize` made
 
     hyper: ClassVar[tuple[str, ...]] = ()
     slots: ClassVar[tuple[Slot, ...]] = ()

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from pure_embed_kernels.rules.builtin import limit_norm
+from pure_embed_kernels.rules.builtin import RENORM_EPS, limit_norm
 from pure_embed_kernels.rules.program import Program
 from pure_embed_kernels.rules.tracer import Extent, Value, lift, replay, round_stochastically, source, to_program
 
 from .._base.errors import listed, unknown
-from .method import RENORM_EPS, Method, Mode, Serving
+from .method import Method, Mode, Serving
 from .rules import BUILT_IN_RULES
 
 _FIXED = (torch, math, abs, dict, float, range, sum, zip)  # what a rule may name and still never change

@@ -22,7 +22,7 @@ from .._history.rewind import bring_all_back, pinned
 from .._tables.id_checks import check_tensor
 from .._tables.ids import Jagged
 from .._tables.paths import for_torch
-from .._tables.plan import Invocation
+from .._tables.plan import Invocation, buffers_for
 from .._tables.scheduling import scheduled
 from .._tables.spec import SPECS, Spec, kept_with_spec
 from .._tables.state import Embeddings, require_embeddings, require_one
@@ -36,8 +36,9 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     """The `k` rows of a table with the greatest inner product with each query: exactly, and in bounded memory.
 
-    Rows are taken as a lookup sees them, and the padding row is left out. No derivative passes through it, and on a GPU
-    it waits for the device. On a sharded state all ranks call it together, each with its own queries.
+    Rows are taken as a lookup sees them, and the padding row is left out. A keyed table gives keys, of those that it has
+    stored. No derivative passes through it, and on a GPU it waits for the device. On a sharded state all ranks call it
+    together, each with its own queries.
 
     Args:
         emb: Any state, frozen and quantized ones too.
@@ -102,7 +103,7 @@ def _invocation(spec: Spec, table: str) -> Invocation:
     rows = group.layout.rows.for_lookup
     feature = FeatureLayout(table, spec.index(table).table, Pooling.NONE, spec.tables[table].padding_id, counter=0)
     layout = Layout((dataclasses.replace(group.layout, rows=rows, features=(feature,)),))
-    return Invocation(layout, tuple(range(group.buffers.start, group.buffers.start + len(rows.buffers))))
+    return Invocation(layout, buffers_for(group, rows))
 
 
 def _checked_k(k: object, queries: Any, table: str, dim: int, device: torch.device) -> int:

@@ -26,10 +26,11 @@ from pure_embed_kernels import collectives
 from .._base.modes import without_gradients
 from .._storage import checkpoint as files
 from .._storage.nests import map_nest
+from .._tables.blank import blank_like
 from .._tables.spec import intern
 from .._tables.state import Embeddings
 from .planner import Plan, plan_for
-from .states import MESHES, distribution_of, pinned_state, rearranged, shards
+from .states import MESHES, distribution_of, pinned_state, shards
 
 _INDEX, _TABLES = "state.safetensors", re.compile(r"tables-[0-9a-f]{15}")
 
@@ -112,7 +113,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         states.append(pinned_state(part))
         spec = part._spec
         empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
-        return rearranged(part, intern(empty, spec.features, spec.modes))
+        return blank_like(part, intern(empty, spec.features, spec.modes))
 
     rest, ranks = map_nest(outline, state), _ranks_of(states)
     if not states:
@@ -216,7 +217,7 @@ def load(
         if mesh is not None:
             chosen = plan or plan_for(tables, spec.features, spec.modes, mesh.size(), math.inf, {}, {})
             where = distribution_of(tables, chosen, mesh, device)
-        states.append(rearranged(part, intern(tables, spec.features, spec.modes, where)))
+        states.append(blank_like(part, intern(tables, spec.features, spec.modes, where)))
         return states[-1]
 
     state = map_nest(full_size, index["state"])

@@ -17,12 +17,13 @@ from .._base.errors import described, listed
 from .._base.modes import making_leaves
 from .._history.copies import held_still
 from .._optim.method import Optimizer
-from .._storage.checkpoint.parts import buffer_parts, small_parts
+from .._storage.checkpoint.parts import buffer_parts
 from .._storage.nests import map_nest
-from .._tables.blank import blank
+from .._tables.blank import blank_like
 from .._tables.config import Feature, Table
+from .._tables.extents import occupancies
 from .._tables.init import build
-from .._tables.spec import Distribution, Spec, intern
+from .._tables.spec import Distribution, intern
 from .._tables.state import Embeddings
 from .planner import Plan, check_placement
 
@@ -87,24 +88,12 @@ def init(
     return build(tables, features, optimizer, seed, device, weights, distribution_of(tables, plan, mesh, device))
 
 
-@making_leaves
-def rearranged(emb: Embeddings, spec: Spec) -> Embeddings:
-    """The hyperparameters and counters of `emb` under another spec, with tables that are yet to be filled."""
-    result, given = blank(spec, emb.device), small_parts(emb)
-    for name, part in small_parts(result).items():
-        part.copy_(given[name].detach())
-    return result
-
-
 def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
     """This rank's share of each table and slot, with the name of its table, under its name in a checkpoint."""
-    names = [
-        [table.name for table in group.layout.tables] for group in emb._spec.groups for _ in group.layout.rows.wide
-    ]
+    names = [[table.name for table in group.layout.tables] for group in emb._spec.groups for _ in group.kinds]
+    parts = buffer_parts(emb, occupancies(emb._spec, emb._buffers, emb._counters))
     pairs = (
-        pair
-        for tables, views in zip(names, buffer_parts(emb), strict=True)
-        for pair in zip(tables, views.items(), strict=True)
+        pair for tables, views in zip(names, parts, strict=True) for pair in zip(tables, views.items(), strict=True)
     )
     return {name: (table, view) for table, (name, view) in pairs}
 
@@ -130,11 +119,12 @@ def gather(state: T) -> T:
     return map_nest(lambda each: _gather(each) if isinstance(each, Embeddings) else each, state)
 
 
+@making_leaves
 def _gather(emb: Embeddings) -> Embeddings:
     spec = emb._spec
     if spec.ranks is None:
         return emb
-    whole = rearranged(emb, intern(spec.tables, spec.features, spec.modes))
+    whole = blank_like(emb, intern(spec.tables, spec.features, spec.modes))
     mine = shards(pinned_state(emb))
     ranks = spec.ranks.size
     for name, (table, out) in shards(whole).items():

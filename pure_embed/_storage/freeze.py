@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.counters import STEP
-from pure_embed_kernels.call.rows import FROZEN
+from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.memory import allocate
+from pure_embed_kernels.reference.stretches import row_source
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.aliasing import regions, view_of
@@ -18,11 +19,12 @@ from .._base.modes import without_gradients
 from .._dense.spec import intern_dense, is_rowwise
 from .._dense.state import Dense
 from .._history.copies import held_still
-from .._optim.method import Serving
-from .._tables.blank import new_counters
-from .._tables.config import Feature
-from .._tables.lookup import lookup
-from .._tables.spec import intern
+from .._history.rewind import pinned
+from .._optim.method import Mode, Serving
+from .._tables.extents import layout_now, occupancies
+from .._tables.filling import stretches
+from .._tables.scheduling import scheduled
+from .._tables.spec import intern, without_max_norm
 from .._tables.state import Embeddings
 from .nests import map_nest
 
@@ -89,37 +91,34 @@ def freeze_tables(source: Embeddings) -> Embeddings:
     spec = source._spec
     spec.require_whole("frozen or converted")
     # Tables stay in the groups that they had, or views of them could not be kept.
-    modes = {
-        name: Serving(bits=spec.group_of(name).layout.rows.bits, part=at.group) for name, at in spec.indices.items()
-    }
+    modes = {name: _serving(spec.modes[name], part=at.group) for name, at in spec.indices.items()}
     frozen = intern(spec.tables, spec.features, modes)
-    weights = [
-        _caught_up(source, index) if group.mode.read else held_still(source._buffers[group.buffers.start])
-        for index, group in enumerate(spec.groups)
-    ]
-    flags = tuple(torch.ones_like(hyper[..., : FROZEN + 1]) for hyper in source._hyper)
-    return Embeddings(frozen, tuple(weights), flags, source._counters.detach())
+    buffers = []
+    for number, group in enumerate(spec.groups):
+        own = source._buffers[group.buffers]
+        buffers.append(_caught_up(source, number) if group.mode.read else held_still(own[0]))
+        buffers += [held_still(own[-1])] if group.layout.keying else []
+    hyper = tuple(
+        torch.cat([torch.ones_like(each[..., : FROZEN + 1]), each[..., INIT_SCALE:]], -1) for each in source._hyper
+    )
+    return Embeddings(frozen, tuple(buffers), hyper, source._counters.detach())
 
 
-def _row_reader(emb: Embeddings) -> Embeddings:
-    """`emb` with a feature for each table that reads single rows, padding too, with no `max_norm`."""
-    spec = emb._spec
-    tables = {name: dataclasses.replace(table, padding_id=None, max_norm=None) for name, table in spec.tables.items()}
-    modes = {name: dataclasses.replace(m, part=spec.index(name).group) for name, m in spec.modes.items()}
-    reader = intern(tables, {name: Feature(name) for name in tables}, modes)
-    counters = new_counters(reader, 0, emb.device, tuple(emb.step.shape))
-    counters[..., STEP] = emb.step
-    return Embeddings(reader, emb._buffers, emb._hyper, counters)
+def _serving(mode: Mode, part: int) -> Serving:
+    return dataclasses.replace(mode, part=part) if isinstance(mode, Serving) else Serving(part=part)
 
 
-def _caught_up(emb: Embeddings, group: int) -> Tensor:
+def _caught_up(emb: Embeddings, number: int) -> Tensor:
     """A group's weights with the decay that is due applied."""
-    shared, reader = emb._spec.groups[group], _row_reader(emb)
-    ids = {table.name: torch.arange(table.rows, device=emb.device) for table in shared.layout.tables}
-
-    def read(state: Embeddings) -> Tensor:
-        return torch.cat(list(lookup(state, ids, dtype=shared.layout.rows.stored_dtype).values()))
-
-    for _ in emb.step.shape:
-        read = torch.func.vmap(read)
-    return read(reader)
+    spec, group = emb._spec, emb._spec.groups[number]
+    layout = layout_now(group, occupancies(spec, emb._buffers, emb._counters))
+    form = without_max_norm(spec, layout.tables[0].name)
+    buffers = pinned(emb._buffers[group.buffers][: len(form.buffers)])
+    result = allocate(buffers[0].shape, buffers[0].dtype, emb.device)
+    for member in itertools.product(*map(range, emb.step.shape)):
+        single = Embeddings(spec, (), tuple(each[member] for each in emb._hyper), emb._counters[member])
+        for table, hyper in zip(layout.tables, scheduled(single, updating=False)._hyper[number], strict=True):
+            read = row_source(form, [buffer[member] for buffer in buffers], hyper, single._counters)
+            for rows in stretches(table.first_row, table.first_row + table.rows, form.dim, emb.device):
+                result[member][rows] = read(rows)
+    return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from torch import Tensor
 from .._dense.state import Dense
 from .._tables.state import Embeddings
 from .._training.state import TrainState
+from .delta import StateChange
+
+T = TypeVar("T")
 
 MAX_DEPTH = 100
 
@@ -38,10 +41,16 @@ def check_depth(path: str, depth: int) -> None:
         raise ValueError(f"{path[:80]}... is nested more than {MAX_DEPTH} deep. Does it contain itself?")
 
 
+def states_in(nest: Any, kind: type[T]) -> list[T]:
+    found: list[Any] = []
+    map_nest(found.append, nest)
+    return [part for part in found if isinstance(part, kind)]
+
+
 def map_nest(function: Callable[[Any], Any], nest: Any, path: str = "x", depth: int = 0) -> Any:
     """`nest` with `function` applied to each tensor and state in it."""
     check_depth(path, depth)
-    if isinstance(nest, Tensor | Embeddings | Dense):
+    if isinstance(nest, Tensor | Embeddings | Dense | StateChange):
         return function(nest)
     if isinstance(nest, torch.nn.Module):
         raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")

@@ -6,19 +6,19 @@ import dataclasses
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
-from pure_embed_kernels.reference import quantized
-from pure_embed_kernels.reference.stretches import RowSource, row_source
+from pure_embed_kernels.call.keying import Origin
+from pure_embed_kernels.reference.stretches import row_source
 
 from .._base.modes import without_gradients
+from .._history.rewind import pinned
 from .._optim.method import Serving
-from .._tables.blank import blank
+from .._tables.blank import blank_like, hyper_row
+from .._tables.extents import occupancies, table_views
+from .._tables.filling import converted, link_keys, stretches
 from .._tables.scheduling import scheduled
-from .._tables.spec import intern
+from .._tables.spec import KEYS, WEIGHTS, Spec, intern
 from .._tables.state import Embeddings, require_embeddings
-
-_CHUNK = 1 << 18  # elements
 
 
 @without_gradients
@@ -57,33 +57,27 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
         if each < 8 and table.dim % (16 // each):
             raise ValueError(f"Table {name!r} has width {table.dim}, but {each} bits need a multiple of {16 // each}.")
         tables[name] = dataclasses.replace(table, dtype=torch.float16 if each == 16 else torch.float32, max_norm=None)
-    small = intern(
-        tables, spec.features, {name: Serving(bits=each if each <= 8 else 0) for name, each in chosen.items()}
-    )
-    result = dataclasses.replace(blank(small, emb.device), _counters=emb._counters)
+    tables = {name: tables[name] for name in spec.tables}
+    small = intern(tables, spec.features, {name: _serving(spec, name, each) for name, each in chosen.items()})
+    occupied = occupancies(spec, emb._buffers, emb._counters)
+    result = blank_like(emb, small, occupied)
     current = scheduled(emb, updating=False)
-    for frozen in result._hyper:
-        frozen.fill_(1)
-    for name, table in tables.items():
-        read = _source_of(current, name)
-        stored = result.stored(name)
-        size = _CHUNK // table.dim
-        for start in range(0, table.rows, size):
-            rows = read(start, min(start + size, table.rows)).float()
-            stored[start : start + size] = _stored_as(rows, chosen[name], name, start)
+    sources = table_views(spec, pinned(emb._buffers), occupied)
+    for name, views in table_views(small, result._buffers, occupied).items():
+        form = spec.group_of(name).layout.rows.for_lookup
+        read = row_source(
+            form, list(sources[name].values())[: len(form.buffers)], hyper_row(current, name), emb._counters
+        )
+        for rows in stretches(0, len(views[WEIGHTS]), form.dim, emb.device):
+            ids = sources[name][KEYS][rows, 0] if name in occupied else range(rows.start, rows.stop)
+            views[WEIGHTS][rows] = converted(read(rows), small, name, ids)
+        if name in occupied:
+            views[KEYS].copy_(sources[name][KEYS])
+    link_keys(result, occupied)
     return result
 
 
-def _source_of(emb: Embeddings, table: str) -> RowSource:
-    group, row = emb._spec.index(table)
-    form = emb._spec.groups[group].layout.rows.for_lookup
-    return row_source(form, emb._rows(table)[: len(form.buffers)], emb._hyper[group][row], emb._counters)
-
-
-def _stored_as(rows: Tensor, bits: int, table: str, first_row: int) -> Tensor:
-    stored = quantized.quantize(rows, bits) if bits <= 8 else rows.to(torch.float16 if bits == 16 else torch.float32)
-    fits = (quantized.dequantize(stored, bits) if bits <= 8 else stored).isfinite().all(-1)
-    if not fits.all():
-        row = first_row + int((~fits).nonzero()[0])
-        raise ValueError(f"Row {row} of table {table!r} has a NaN, or a number too large for {bits} bits.")
-    return stored
+def _serving(spec: Spec, name: str, bits: int) -> Serving:
+    table, keying = spec.tables[name], spec.group_of(name).layout.keying
+    origin = keying.origin or Origin(table.dtype, table.max_norm) if keying else None
+    return Serving(bits=bits if bits <= 8 else 0, origin=origin)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import numbers
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 import torch
 
+from pure_embed_kernels.call.keying import MAX_ROOM
 from pure_embed_kernels.call.layout import MAX_ROWS, Pooling
 
 from .._base.numbers import whole_number
@@ -23,7 +25,7 @@ class Table:
     """A table of `rows` vectors of width `dim`.
 
     Args:
-        rows: The number of ids, which run from 0.
+        rows: The number of ids, which run from 0. For a keyed table, its *room*: the number of keys that it can store.
         dim: The width of a row.
         dtype: float32, float64, float16 or bfloat16. The last two compute, and keep their slots, in float32.
         padding_id: An id that counts for nothing. It may lie outside the table, as -1 does.
@@ -34,6 +36,11 @@ class Table:
         scale_grad_by_freq: Divide a row's gradient by the number of times that the update names it.
         stochastic_rounding: Round float16 and bfloat16 weights at random, without bias, and not to nearest.
         bad_ids: What an id out of range does: "raise", or "skip" and be counted in `Embeddings.skipped_ids`.
+        keyed: Any int64 is an id, then called a *key*, and has a row of its own. Only updated rows are stored.
+        when_full: What a keyed table does when it has no room for an update's keys: "grow" to twice the room, "evict"
+            the keys that were updated longest ago, or "raise".
+        admit: The chance that an update stores a new key. If it does not, it drops that key's gradient.
+        track: Keep the step of each row's last change, so that `diff` can start from a step. It takes 8 bytes a row.
 
     Example:
         >>> pe.Table(1000, 16, dtype=torch.bfloat16, padding_id=-1).dim
@@ -52,9 +59,13 @@ class Table:
     scale_grad_by_freq: bool = False
     stochastic_rounding: bool = True
     bad_ids: Literal["raise", "skip"] = "raise"
+    keyed: bool = False
+    when_full: Literal["grow", "evict", "raise"] = "grow"
+    admit: float = 1.0
+    track: bool = False
 
     def __post_init__(self) -> None:
-        limits = {"rows": (0, MAX_ROWS), "dim": (1, MAX_DIM)}
+        limits = {"rows": (0, MAX_ROOM if self.keyed else MAX_ROWS), "dim": (1, MAX_DIM)}
         if self.padding_id is not None:
             limits["padding_id"] = (-(2**63), 2**63 - 1)
         for name, (low, high) in limits.items():
@@ -65,14 +76,28 @@ class Table:
             raise ValueError(f"A table's max_norm must be positive and finite, or None, not {self.max_norm!r}.")
         if self.init_scale is not None and not 0 <= self.init_scale < math.inf:
             raise ValueError(f"A table's init_scale must be finite and not negative, not {self.init_scale!r}.")
+        self._check_keying()
         # NumPy's numbers, say, would not go into a checkpoint.
         kinds = {"max_norm": float, "init_scale": float, "scale_grad_by_freq": bool, "stochastic_rounding": bool}
+        kinds |= {"keyed": bool, "admit": float, "track": bool}
         for name, kind in kinds.items():
             object.__setattr__(self, name, None if getattr(self, name) is None else kind(getattr(self, name)))
         if self.optimizer is not None and not isinstance(self.optimizer, Optimizer):
             raise TypeError(f"A table's optimizer must be one such as pe.adam(lr=0.001), not {self.optimizer!r}.")
         if self.bad_ids not in ("raise", "skip"):
             raise ValueError(f"A table's bad_ids must be 'raise' or 'skip', not {self.bad_ids!r}.")
+
+    def _check_keying(self) -> None:
+        if self.when_full not in ("grow", "evict", "raise"):
+            raise ValueError(f"A table's when_full must be 'grow', 'evict' or 'raise', not {self.when_full!r}.")
+        if not isinstance(self.admit, numbers.Real) or not 0 <= self.admit <= 1:
+            raise ValueError(f"A table's admit must be a chance from 0 to 1, not {self.admit!r}.")
+        if not self.keyed and (self.when_full != "grow" or self.admit != 1):
+            raise ValueError("Only a keyed table takes when_full and admit. Pass keyed=True.")
+
+
+def init_scale_of(table: Table) -> float:
+    return table.dim**-0.5 if table.init_scale is None else table.init_scale
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import STEP
+from pure_embed_kernels.call.keying import CENSUS_WIDTH
+from pure_embed_kernels.call.rows import INIT_SCALE
 
 from .._base.sheets import ROWS_SHOWN, Sheet, is_readable, printable, state_title, value_range, with_rest
 from .._optim.method import title_of
@@ -19,26 +21,33 @@ _COLUMNS = ("table", "rows", "dim", "dtype", "features", "optimizer", "hyperpara
 def describe_tables(spec: Spec, buffers: Sequence[Tensor], hyper: Sequence[Tensor], counters: Tensor) -> Sheet:
     if not is_readable((buffers, hyper, counters)) or not counters.dim() or hyper[0].dim() < 2:
         return Sheet(f"Embeddings of {len(spec.tables)} tables")
-    rows = [_describe_table(spec, name, hyper) for name in list(spec.tables)[:ROWS_SHOWN]]
+    rows = [_describe_table(spec, name, hyper, counters) for name in list(spec.tables)[:ROWS_SHOWN]]
     title = state_title("Embeddings", counters[..., STEP], buffers)
     if spec.ranks:
         title += f", rank {spec.ranks.own} of {spec.ranks.size}"
     return Sheet(title, _COLUMNS, with_rest(rows, len(spec.tables)))
 
 
-def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor]) -> tuple[str, ...]:
+def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor], counters: Tensor) -> tuple[str, ...]:
     table, mode, index = spec.tables[name], spec.modes[name], spec.index(name)
     bits = spec.group_of(name).layout.rows.bits
     features = [printable(each) for each, feature in spec.features.items() if feature.table == name]
     if len(features) > _FEATURES_SHOWN:
         features[_FEATURES_SHOWN:] = ["..."]
-    frozen, *values = hyper[index.group][..., index.table, :].unbind(-1)
+    frozen, *values = hyper[index.group][..., index.table, :INIT_SCALE].unbind(-1)
     return (
         printable(name),
-        f"{table.rows:,}",
+        _describe_keys(counters[..., spec.census_of[name] :]) if table.keyed else f"{table.rows:,}",
         str(table.dim),
         f"{bits}-bit" if bits else str(table.dtype).removeprefix("torch."),
         ", ".join(features),
         title_of(mode) + (" (frozen)" if values and frozen.any() else ""),
         ", ".join(f"{each}={value_range(value)}" for each, value in zip(mode.hyper, values, strict=True)),
     )
+
+
+def _describe_keys(census: Tensor) -> str:
+    """For a stack, the most of any member."""
+    room, stored, evicted, refused = census[..., :CENSUS_WIDTH].reshape(-1, CENSUS_WIDTH).amax(0).tolist()
+    losses = [f", {count:,} {what}" for what, count in (("evicted", evicted), ("refused", refused)) if count]
+    return f"{stored:,} keys of {room:,}" + "".join(losses)

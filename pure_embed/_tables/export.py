@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.layout import FeatureLayout, Pooling
-from pure_embed_kernels.rules.builtin import limit_norm
+from pure_embed_kernels.rules.builtin import RENORM_EPS, limit_norm
 from pure_embed_kernels.torch_private import assert_in_graph
 
 from .._base.marks import static
-from .._optim.method import RENORM_EPS
 from .config import Table
 from .id_checks import Bags, check_bags
 from .ids import FeatureIds
@@ -26,7 +25,7 @@ _LENGTH_POWERS = {Pooling.SUM: 0, Pooling.MEAN: 1, Pooling.SQRTN: 0.5}
 
 @static
 def is_portable(key: str) -> bool:
-    return SPECS[key].is_frozen and not any(group.layout.rows.bits for group in SPECS[key].groups)
+    return SPECS[key].is_frozen and not any(each.layout.rows.bits or each.layout.keying for each in SPECS[key].groups)
 
 
 def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.counters import FAULTS, FAULTS_WIDTH, WORST_ID
+from pure_embed_kernels.call.counters import FAULTS_WIDTH, WORST_ID
 from pure_embed_kernels.call.header import header_length
 
 from .._base.errors import described
@@ -19,7 +19,7 @@ from .ids import FeatureIds, Ids, Packed
 from .pack import pack, pack_entries
 from .packing import unpack
 from .paths import opaque_call
-from .plan import TableRows, entries_of, plan_for_entries, plan_of
+from .plan import TableRows, entries_of, plan_for_entries, plan_of, require_numbered
 from .scheduling import scheduled
 from .spec import SPECS
 from .state import Embeddings, require_embeddings
@@ -179,12 +179,17 @@ def update(emb: Embeddings, grad: Gradient, *, where: Tensor | None = None) -> E
     new = update_packed(emb, *_one_call(emb, grad), where)
     counters = new._counters
     for faults in grad._faults:
-        counters = _with_faults(counters, faults)
+        counters = _with_faults(counters, faults, _first_fault(emb._key))
     return Embeddings(new._spec, new._buffers, new._hyper, counters)
 
 
-def _with_faults(counters: Tensor, faults: Tensor) -> Tensor:
-    field = torch.arange(counters.shape[-1], device=counters.device) - FAULTS
+@static
+def _first_fault(key: str) -> int:
+    return SPECS[key].first_fault
+
+
+def _with_faults(counters: Tensor, faults: Tensor, first_fault: int) -> Tensor:
+    field = torch.arange(counters.shape[-1], device=counters.device) - first_fault
     is_worst = (field >= 0) & (field % FAULTS_WIDTH == WORST_ID)
     return torch.where(is_worst, torch.maximum(counters, faults), counters + faults)
 
@@ -272,7 +277,7 @@ def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, tuple[T
             count = sum([_id_count(packed, i) for i in entries])
             found[name] = (sums[2 * part].narrow(0, start, count), sums[2 * part + 1].narrow(0, start, count))
             start = start + count
-    field = torch.arange(counters.shape[-1], device=counters.device) - FAULTS
+    field = torch.arange(counters.shape[-1], device=counters.device) - _first_fault(emb._key)
     is_worst = field % FAULTS_WIDTH == WORST_ID
     return found, torch.where(field < 0, 0, torch.where(is_worst, counters, counters - emb._counters))
 
@@ -289,6 +294,7 @@ def _tables_of(key: str, form: str) -> tuple[tuple[int, tuple[tuple[str, tuple[i
         tables: dict[str, tuple[int, ...]] = {}
         for entry, feature in zip(part.entries, part.features, strict=True):
             name = part.group.layout.tables[feature.table].name
+            require_numbered(SPECS[key], name)
             tables[name] = (*tables.get(name, ()), entry)
         result.append((header_length(len(part.entries)), tuple(tables.items())))
     return tuple(result)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import noise
+from pure_embed_kernels.call.layout import Group
+from pure_embed_kernels.call.rows import INITIAL_ACCUMULATOR, is_accumulator
+from pure_embed_kernels.memory import device_constant
 from pure_embed_kernels.torch_private import is_transformed
 
 from .._base.arrays import as_tensor
@@ -17,13 +19,13 @@ from .._base.modes import making_leaves
 from .._base.numbers import as_number, whole_number
 from .._optim.method import Optimizer
 from .blank import new_buffers, new_counters
-from .config import Feature, Table
-from .spec import Distribution, Spec, TableGroup, intern
+from .config import Feature, Table, init_scale_of
+from .extents import Occupancy, layout_now, occupancies, table_views
+from .filling import fill_first, link_keys
+from .spec import KEYS, LAST_CHANGED, WEIGHTS, Distribution, Spec, TableGroup, intern
 from .state import Embeddings, require_embeddings
 
 MAX_NAMES = 100_000
-_CHUNK = {"cpu": 1 << 17}  # elements drawn at a time, so that the temporaries stay in cache
-_DEVICE_CHUNK = 1 << 23
 
 
 def init(
@@ -45,7 +47,7 @@ def init(
             its row and its column.
         device: Where the state lies.
         weights: Tables to start from in place of random ones. They are copied, and detached from autograd. Arrays of
-            NumPy and pandas will do.
+            NumPy and pandas will do. A keyed table stores them under the keys from 0 on.
 
     Returns:
         An `Embeddings` at step 0.
@@ -71,19 +73,26 @@ def build(
     optimizers = checked_optimizers(tables, features, optimizer)
     seed, given = whole_number("The seed", seed, -(2**63), 2**63 - 1), {} if weights is None else weights
     spec = intern(tables, features, {name: each._method for name, each in optimizers.items()}, distribution)
-    given = _checked_weights(spec, given)
-    counters = new_counters(spec, seed, torch.device(device))
+    given = _checked_weights(spec, given, stored={})
+    given_keys = {name: _keys_given(spec, name) for name in given if tables[name].keyed}
+    occupied = {name: Occupancy(len(spec.span(name)[0]), len(given_keys.get(name, ()))) for name in spec.census_of}
+    counters = new_counters(spec, seed, torch.device(device), occupied=occupied)
     hyper = tuple(_hyper(group, tables, optimizers, counters.device) for group in spec.groups)
     emb = Embeddings(spec, new_buffers(spec, counters.device), hyper, counters)
-    for name, table in tables.items():
+    for name, views in table_views(spec, emb._buffers, occupied).items():
+        first = first_values_of(tables[name], optimizers[name])
         if name not in given:
-            _draw(emb.table(name), table, noise.absorb(noise.step_key(seed, 0), noise.salt(name)), *spec.span(name))
-        elif not is_transformed(given[name]):
-            emb.table(name).copy_(spec.share(name, given[name].detach()))
-        for slot, values in emb.slots(name).items():
-            values.fill_(optimizers[name]._initial_accumulator if slot == "accumulator" else 0)
+            fill_first(spec, name, views, seed, device_constant(first, counters.device, torch.float64))
+            continue
+        for slot, values in zip(spec.group_of(name).layout.rows.learned[1:], list(views.values())[1:], strict=False):
+            values.fill_(first[INITIAL_ACCUMULATOR] if is_accumulator(slot) else 0)
+        if name in given_keys:
+            views[KEYS][:, 0] = given_keys[name]
+        if not is_transformed(given[name]):
+            views[WEIGHTS].copy_(spec.share(name, given[name].detach()))
+    link_keys(emb, occupied)
     # Under torch.func, the weights are what is being differentiated or mapped over.
-    return with_weights(emb, {name: each for name, each in given.items() if is_transformed(each)})
+    return _with_weights(emb, {name: each for name, each in given.items() if is_transformed(each)}, occupied)
 
 
 def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
@@ -91,7 +100,7 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
 
     Args:
         emb: Its slots, hyperparameters and step are kept.
-        weights: `[rows, dim]` for any of the tables, by name.
+        weights: `[rows, dim]` for any of the tables, by name. For a keyed table, a row for each of its `keys`.
 
     Returns:
         A new `Embeddings`.
@@ -102,20 +111,52 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
         36.0
     """
     require_embeddings(emb)
+    _require_dict(weights)
+    spec = emb._spec
+    occupied = occupancies(spec, emb._buffers, emb._counters) if any(name in spec.census_of for name in weights) else {}
+    stored = {name: each.stored for name, each in occupied.items()}
+    return _with_weights(emb, _checked_weights(spec, weights, stored), occupied)
+
+
+def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapping[str, Occupancy]) -> Embeddings:
     spec, buffers = emb._spec, list(emb._buffers)
-    weights = _checked_weights(spec, weights)
     for group in spec.groups:
         names, old = [table.name for table in group.layout.tables], buffers[group.buffers.start]
-        if any(name in weights for name in names):
-            spec.require_whole("given new weights")
-            if group.layout.rows.bits:
-                raise ValueError(f"Table {names[0]!r} is quantized. Change the weights first, and then quantize.")
-            tables = [weights[name].to(old.device, old.dtype) if name in weights else emb.table(name) for name in names]
-            buffers[group.buffers.start] = torch.cat(tables).contiguous()
+        if not any(name in weights for name in names):
+            continue
+        spec.require_whole("given new weights")
+        if group.layout.rows.bits:
+            raise ValueError(f"Table {names[0]!r} is quantized. Change the weights first, and then quantize.")
+        layout = layout_now(group, occupied)
+        new = {name: weights[name].to(old.device, old.dtype) for name in names if name in weights}
+        buffers[group.buffers.start] = _with_first_rows(layout, old, new)
+        if LAST_CHANGED in group.kinds:
+            at = group.buffers.start + group.kinds.index(LAST_CHANGED)
+            stamps = {name: (emb.step + 1).expand(len(rows), 1) for name, rows in new.items()}
+            buffers[at] = _with_first_rows(layout, buffers[at], stamps)
     return Embeddings(emb._spec, tuple(buffers), emb._hyper, emb._counters)
 
 
-def checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, Optimizer]:
+def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -> Tensor:
+    pieces = []
+    for table in layout.tables:
+        replaced = new[table.name].shape[0] if table.name in new else 0
+        pieces += [new[table.name]] if table.name in new else []
+        pieces.append(buffer.narrow(-2, table.first_row + replaced, table.rows - replaced))
+    return torch.cat(pieces).contiguous()
+
+
+def _keys_given(spec: Spec, name: str) -> Tensor:
+    spec.require_whole(f"started from weights for the keyed table {name!r}")
+    return torch.arange(spec.tables[name].rows, device="cpu")
+
+
+def first_values_of(table: Table, optimizer: Optimizer) -> tuple[float, float]:
+    """The end of a table's hyperparameters."""
+    return init_scale_of(table), optimizer._initial_accumulator
+
+
+def check_description(tables: Any, features: Any) -> None:
     for kind, what, given in ((Table, "tables", tables), (Feature, "features", features)):
         if not isinstance(given, Mapping):
             raise TypeError(f"{what} must be a dict from names to pe.{kind.__name__}, not {described(given)}.")
@@ -126,6 +167,10 @@ def checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, 
     for name, feature in features.items():
         if feature.table not in tables:
             raise unknown("table", feature.table, tables, f" for feature {name!r}")
+
+
+def checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, Optimizer]:
+    check_description(tables, features)
     optimizers = {name: table.optimizer or optimizer for name, table in tables.items()}
     for name, each in optimizers.items():
         if not isinstance(each, Optimizer):
@@ -133,13 +178,17 @@ def checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, 
     return optimizers
 
 
-def _checked_weights(spec: Spec, weights: Any) -> Mapping[str, Tensor]:
+def _require_dict(weights: object) -> None:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a dict from table names to tensors, not {described(weights)}.")
+
+
+def _checked_weights(spec: Spec, weights: Any, stored: Mapping[str, int]) -> Mapping[str, Tensor]:
+    _require_dict(weights)
     weights = {name: as_tensor(given, f"The weights of table {name!r}") for name, given in weights.items()}
     for name, given in weights.items():
         spec.index(name)
-        shape = (spec.tables[name].rows, spec.tables[name].dim)
+        shape = (stored.get(name, spec.tables[name].rows), spec.tables[name].dim)
         if not isinstance(given, Tensor) or given.is_complex() or given.shape != shape:
             raise ValueError(f"Table {name!r} needs real weights of shape {list(shape)}, not {described(given)}.")
     return weights
@@ -148,19 +197,11 @@ def _checked_weights(spec: Spec, weights: Any) -> Mapping[str, Tensor]:
 def _hyper(
     group: TableGroup, tables: Mapping[str, Table], optimizers: Mapping[str, Optimizer], device: torch.device
 ) -> Tensor:
-    values = []
-    for name in (table.name for table in group.layout.tables):
-        given = zip(("frozen", *group.mode.hyper), (bool(tables[name].frozen), *optimizers[name]._values), strict=True)
-        values += [as_number(value, f"The {each} of table {name!r}", device) for each, value in given]
-    return torch.stack(values).view(len(group.layout.tables), -1)
+    names = [table.name for table in group.layout.tables]
+    return torch.stack([hyper_of_table(name, tables[name], optimizers[name], device) for name in names])
 
 
-def _draw(weights: Tensor, table: Table, key: int, rows: range, columns: range) -> None:
-    scale = table.dim**-0.5 if table.init_scale is None else table.init_scale
-    chunk = _CHUNK.get(weights.device.type, _DEVICE_CHUNK) // table.dim
-    dtype = torch.promote_types(table.dtype, torch.float32)
-    for start in range(0, len(rows), chunk):
-        ids = torch.arange(rows[start], min(rows[start] + chunk, rows.stop), device=weights.device)
-        weights[start : start + chunk] = noise.row_noise(key, ids, columns, dtype).sub_(0.5).mul_(2 * scale)
-    if table.padding_id is not None and table.padding_id in rows:
-        weights[table.padding_id - rows.start] = 0
+def hyper_of_table(name: str, table: Table, optimizer: Optimizer, device: torch.device) -> Tensor:
+    names = ("frozen", *optimizer._method.hyper, "init_scale", "initial_accumulator")
+    given = zip(names, (bool(table.frozen), *optimizer._values, *first_values_of(table, optimizer)), strict=True)
+    return torch.stack([as_number(value, f"The {each} of table {name!r}", device) for each, value in given])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, overload
+from typing import Literal, TypeAlias, overload
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import differentiable, fused, ops
+from pure_embed_kernels.call.keying import Newcomers
 
 from .._base.marks import is_exporting
 from .._history.rewind import pinned
@@ -23,19 +24,29 @@ from .plan import plan_of
 from .scheduling import scheduled
 from .state import Embeddings, require_embeddings
 
+UnseenRows: TypeAlias = Literal["first", "zeros"]
+_NEWCOMERS = {"first": Newcomers.FIRST_VALUES, "zeros": Newcomers.ZEROS}
+
 
 @overload
 def lookup(
-    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, joined: Literal[False] = False
+    emb: Embeddings,
+    ids: Ids,
+    *,
+    dtype: torch.dtype | None = None,
+    unseen: UnseenRows = "first",
+    joined: Literal[False] = False,
 ) -> dict[str, Tensor]: ...
 @overload
-def lookup(emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, joined: Literal[True]) -> Tensor: ...
+def lookup(
+    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: Literal[True]
+) -> Tensor: ...
 @overload
 def lookup(
-    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, joined: bool
+    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: bool
 ) -> dict[str, Tensor] | Tensor: ...
 def lookup(
-    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, joined: bool = False
+    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: bool = False
 ) -> dict[str, Tensor] | Tensor:
     """The pooled rows of each feature in `ids`. An empty bag gives zeros.
 
@@ -45,6 +56,8 @@ def lookup(
             `KeyedJaggedTensor`, or what `pack` made of any of these.
         dtype: Of the result. By default float32, or float64 for such a table.
         joined: Return one tensor, with the features side by side on the last axis in the order of `ids`.
+        unseen: The row of a key that a keyed table has not stored: the "first" value that it would train from, or
+            "zeros". Either counts towards the length of its bag.
 
     Returns:
         For each feature `[bags, dim]` or, with no pooling, the shape of its ids and then `dim`.
@@ -58,6 +71,8 @@ def lookup(
     require_embeddings(emb)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"A lookup's dtype must be a floating-point one, not {dtype!r}.")
+    if unseen not in ("first", "zeros"):
+        raise ValueError(f"A lookup's unseen must be 'first' or 'zeros', not {unseen!r}.")
     if is_exporting() and not isinstance(ids, Packed) and export.is_portable(emb._key):
         named = export.lookup(emb, named_ids(emb, ids))
         if joined:
@@ -66,8 +81,8 @@ def lookup(
     packed = borrowed(emb, ids)
     emb = scheduled(emb, updating=False)
     if joined:
-        return _as(dtype, _joined_activations(emb, packed))
-    activations = _activations(emb, packed)
+        return _as(dtype, _joined_activations(emb, packed, unseen))
+    activations = _activations(emb, packed, unseen)
     if dtype is not None:
         activations = [rows.to(dtype) for rows in activations]
     return dict(zip(names_of(packed._form), activations, strict=True))
@@ -78,14 +93,14 @@ def _as(dtype: torch.dtype | None, rows: Tensor) -> Tensor:
 
 
 @opaque_call
-def _activations(emb: Embeddings, ids: Packed) -> list[Tensor]:
-    call = operator_call(emb, ids, updating=False, joined=False)
+def _activations(emb: Embeddings, ids: Packed, unseen: UnseenRows) -> list[Tensor]:
+    call = operator_call(emb, ids, updating=False, joined=False, newcomers=_NEWCOMERS[unseen])
     return _by_entry(call, emb._counters, output_shapes(plan_of(emb._key, ids._form), ids))
 
 
 @opaque_call
-def _joined_activations(emb: Embeddings, ids: Packed) -> Tensor:
-    call = operator_call(emb, ids, updating=False, joined=True)
+def _joined_activations(emb: Embeddings, ids: Packed, unseen: UnseenRows) -> Tensor:
+    call = operator_call(emb, ids, updating=False, joined=True, newcomers=_NEWCOMERS[unseen])
     plan = plan_of(emb._key, ids._form)
     shape = joined_shape(plan, ids)
     if not call.invocation.layout.joined_width:

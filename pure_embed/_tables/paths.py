@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels import back_ends, torch_private
+from pure_embed_kernels.call.keying import Newcomers
 
 from .._base.marks import opaque
 from .._history.rewind import bring_all_back
@@ -63,7 +64,7 @@ class OperatorCall(NamedTuple):
 
 
 def operator_call(
-    emb: Embeddings, ids: Packed, *, updating: bool, joined: bool, grads: Sequence[object] = ()
+    emb: Embeddings, ids: Packed, *, updating: bool, joined: bool, newcomers: Newcomers, grads: Sequence[object] = ()
 ) -> OperatorCall:
     """The reference path and sharded tables take neither a matrix of ids nor joined activations.
 
@@ -71,7 +72,9 @@ def operator_call(
     """
     require_one(emb)
     plan = plan_of(emb._key, ids._form)
-    invocation = plan.invocation(updating=updating, joined=joined and len(plan.compute_dtypes) == 1)
+    invocation = plan.invocation(
+        updating=updating, joined=joined and len(plan.compute_dtypes) == 1, newcomers=newcomers
+    )
     buffers = [emb._buffers[i] for i in invocation.buffers]
     hyper = [_hyper_of(emb, part.group_index, updating) for part in plan.parts]
     path = _path(plan, emb._counters, itertools.chain(buffers, hyper, ids._weights, grads))
@@ -80,7 +83,7 @@ def operator_call(
     if path is CallPath.REFERENCE or plan.spec.ranks:
         ids = without_matrix(emb, ids)
         plan = plan_of(emb._key, ids._form)
-        invocation = plan.invocation(updating=updating)
+        invocation = plan.invocation(updating=updating, newcomers=newcomers)
     return OperatorCall(path, plan, invocation, buffers, _operands(plan, hyper, ids, emb._counters.device))
 
 

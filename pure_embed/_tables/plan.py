@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from pure_embed_kernels.call.encoding import encode
+from pure_embed_kernels.call.keying import Newcomers
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Layout, Pooling
+from pure_embed_kernels.call.rows import RowFormat
 from pure_embed_kernels.sources import KERNELS, source_digest
 
 from .spec import Spec, TableGroup, kept_with_spec
@@ -78,7 +80,7 @@ class CallPlan:
         self.clips_gradients = any("max_gradient" in part.group.mode.hyper for part in self.parts)
         self.has_unpooled = any(feature.pooling is Pooling.NONE for feature in self.features)
         self.ignore_weights = tuple(isinstance(each, str) and spec.features[each].ignore_weights for each in entries)
-        self._invocations: dict[tuple[bool, bool], Invocation] = {}
+        self._invocations: dict[tuple[bool, bool, Newcomers], Invocation] = {}
 
     @functools.cached_property
     def form(self) -> str:
@@ -88,12 +90,15 @@ class CallPlan:
         arrangement = [(str(part.group.layout.rows.compute_dtype), part.entries) for part in self.parts]
         return json.dumps([entries, poolings, _MATRIX if self.is_matrix else arrangement])
 
-    def invocation(self, *, updating: bool, joined: bool = False) -> Invocation:
-        if (updating, joined) not in self._invocations:
-            self._invocations[updating, joined] = self._new_invocation(updating, joined)
-        return self._invocations[updating, joined]
+    def invocation(
+        self, *, updating: bool, joined: bool = False, newcomers: Newcomers = Newcomers.FIRST_VALUES
+    ) -> Invocation:
+        kind = updating, joined, newcomers
+        if kind not in self._invocations:
+            self._invocations[kind] = self._new_invocation(*kind)
+        return self._invocations[kind]
 
-    def _new_invocation(self, updating: bool, joined: bool) -> Invocation:
+    def _new_invocation(self, updating: bool, joined: bool, newcomers: Newcomers) -> Invocation:
         columns = [0, *itertools.accumulate(self.dims)]
         groups: list[Group] = []
         buffers: list[int] = []
@@ -103,26 +108,43 @@ class CallPlan:
                 feature._replace(matrix_column=i if self.is_matrix else 0, joined_column=columns[i] if joined else 0)
                 for i, feature in zip(part.entries, part.features, strict=True)
             )
+            keying = part.group.layout.keying
             group = dataclasses.replace(
                 part.group.layout,
                 rows=rows,
                 features=features,
                 matrix_features=len(self.entries) if self.is_matrix else 0,
                 joined_width=self.joined_width if joined else 0,
+                keying=keying and keying._replace(newcomers=newcomers),
             )
             groups.append(group)
-            buffers += range(part.group.buffers.start, part.group.buffers.start + len(rows.buffers))
+            buffers += buffers_for(part.group, rows)
         return Invocation(Layout(tuple(groups)), tuple(buffers))
+
+
+def buffers_for(group: TableGroup, rows: RowFormat) -> tuple[int, ...]:
+    """Which of a state's a call takes that uses these of the group's rows."""
+    index = [group.buffers.stop - 1] if group.layout.keying else []
+    return *range(group.buffers.start, group.buffers.start + len(rows.buffers)), *index
 
 
 def _table_of(spec: Spec, entry: Entry) -> str:
     return entry.table if isinstance(entry, TableRows) else spec.feature(entry).table
 
 
+def require_numbered(spec: Spec, table: str) -> None:
+    if table in spec.census_of:
+        raise ValueError(
+            f"Table {table!r} is keyed, so it cannot be tied, and its gradient cannot be listed or coalesced: "
+            "those take a row for each number, and mark spare places with -1, which is a key like any other."
+        )
+
+
 def _describe(spec: Spec, entry: Entry) -> FeatureLayout:
     table = _table_of(spec, entry)
     index = spec.index(table).table
     if isinstance(entry, TableRows):
+        require_numbered(spec, table)
         return FeatureLayout(table, index, Pooling.NONE, NO_ROW, spec.counter_of[None])
     pooling = Pooling.named(spec.features[entry].pooling)
     return FeatureLayout(entry, index, pooling, spec.tables[table].padding_id, spec.counter_of[entry])

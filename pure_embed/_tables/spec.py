@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import FAULTS, FAULTS_WIDTH
+from pure_embed_kernels.call.keying import CENSUS_WIDTH, Keying
 from pure_embed_kernels.call.layout import Group, TableLayout
-from pure_embed_kernels.call.rows import BufferFormat, RowFormat
+from pure_embed_kernels.call.rows import CHANGED, INIT_SCALE, USED, BufferFormat, RowFormat
 from pure_embed_kernels.call.sharding import Ranks, Sharding, Spread
 from pure_embed_kernels.noise import salt
 
@@ -31,6 +32,10 @@ _RESULTS_KEPT = 256  # of one function, for one spec
 Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
 
 
+Kind: TypeAlias = tuple[str, ...]  # what a buffer holds, as the end of its tables' names in a checkpoint
+WEIGHTS, KEYS, LAST_USED, LAST_CHANGED = ("weights",), ("keys",), (USED.name,), (CHANGED.name,)
+
+
 class Distribution(NamedTuple):
     """Where the tables of a sharded state lie."""
 
@@ -44,6 +49,14 @@ class TableGroup(NamedTuple):
     layout: Group  # with no features, as those depend on the call
     mode: Mode
     buffers: slice  # of the state's
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """Of its buffers."""
+        rows = self.layout.rows
+        slots = [("slots", slot.name) for slot in rows.learned[1:]]
+        stamps = [(stamp.name,) for stamp in rows.buffers[len(rows.learned) :]]
+        return [WEIGHTS, *slots, *stamps, *([KEYS] if self.layout.keying else [])]
 
 
 class TableIndex(NamedTuple):
@@ -65,19 +78,26 @@ class Spec(Interned):
         self.ranks = distribution.ranks if distribution else None
         self._placements = dict(zip(tables, distribution.placements, strict=True)) if distribution else {}
 
-        alike: dict[tuple[RowFormat, Mode, Spread], list[str]] = {}
+        keyed = [name for name, table in tables.items() if table.keyed]
+        self.census_of = {name: FAULTS + CENSUS_WIDTH * i for i, name in enumerate(keyed)}
+        self.first_fault = FAULTS + CENSUS_WIDTH * len(keyed)
+        self.growing = {name for name in keyed if tables[name].when_full == "grow"}
+
+        alike: dict[tuple[RowFormat, Mode, Spread, bool], list[str]] = {}
         for name, table in tables.items():
             placement = self.placement(name)
             spread = Spread.ROWS if isinstance(placement, int) else Spread(placement)
-            alike.setdefault((row_format(table, modes[name]), modes[name], spread), []).append(name)
+            alike.setdefault((row_format(table, modes[name]), modes[name], spread, table.keyed), []).append(name)
         self.groups: list[TableGroup] = []
         self.indices: dict[str, TableIndex] = {}
-        for (rows, mode, spread), names in alike.items():
+        for (rows, mode, spread, _), names in alike.items():
             self._add_group(rows, mode, spread, names)
 
         # The last place counts the faults of ids that belong to no feature.
         owners = [*features, None]
-        self.counter_of: dict[str | None, int] = {name: FAULTS + FAULTS_WIDTH * i for i, name in enumerate(owners)}
+        self.counter_of: dict[str | None, int] = {
+            name: self.first_fault + FAULTS_WIDTH * i for i, name in enumerate(owners)
+        }
         self.schedules = {i: group.mode.schedule for i, group in enumerate(self.groups) if group.mode.schedule}
         self.changeable_rules = changeable(group.mode for group in self.groups)
         self.caches: dict[object, Callable[..., Any]] = {}  # see `kept_with_spec`
@@ -100,9 +120,19 @@ class Spec(Interned):
             first_row += table.rows
         owners = tuple(where if isinstance(where, int) else None for where in map(self.placement, names))
         sharding = Sharding(self.ranks, spread, owners) if self.ranks else None
-        layout = Group(rows, hyper_count=1 + len(mode.hyper), tables=tuple(layouts), sharding=sharding)
+        hyper_count = 1 + len(mode.hyper) - INIT_SCALE
+        layout = Group(rows, hyper_count, tuple(layouts), sharding=sharding, keying=self._keying(names, mode))
         start = self.groups[-1].buffers.stop if self.groups else 0
-        self.groups.append(TableGroup(layout, mode, slice(start, start + len(rows.buffers))))
+        self.groups.append(TableGroup(layout, mode, slice(start, start + len(layout.lines))))
+
+    def _keying(self, names: list[str], mode: Mode) -> Keying | None:
+        if names[0] not in self.census_of:
+            return None
+        return Keying(
+            census=tuple(self.census_of[name] for name in names),
+            admit=tuple(self.tables[name].admit for name in names),
+            origin=mode.origin if isinstance(mode, Serving) else None,
+        )
 
     @property
     def is_frozen(self) -> bool:
@@ -149,7 +179,13 @@ def row_format(table: Table, mode: Mode) -> RowFormat:
     weights = BufferFormat("weights", torch.uint8 if bits else table.dtype, wide=True)
     slot_dtype = torch.promote_types(table.dtype, torch.float32)
     slots = (BufferFormat(slot.name, slot_dtype, slot.wide) for slot in mode.slots)
-    return RowFormat(table.dim, (weights, *slots), bits, read, rule)
+    stamps = [USED] * (table.when_full == "evict") + [CHANGED] * table.track if rule else []
+    return RowFormat(table.dim, (weights, *slots, *stamps), bits, read, rule)
+
+
+def without_max_norm(spec: Spec, table: str) -> RowFormat:
+    """For reading a table's rows with the decay that is due, but otherwise as they are stored."""
+    return row_format(dataclasses.replace(spec.tables[table], max_norm=None), spec.modes[table]).for_lookup
 
 
 SPECS: Registry[Spec] = Registry()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import BAD_IDS, STEP
-from pure_embed_kernels.call.rows import FROZEN
+from pure_embed_kernels.call.keying import EVICTED, REFUSED, ROOM, STORED
+from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.reference.quantized import dequantize
 from pure_embed_kernels.torch_private import is_plain_eager
 
@@ -21,7 +23,10 @@ from .._history.copies import Picklable
 from .._history.rewind import bring_all_back
 from .config import Feature, Table
 from .display import describe_tables
-from .spec import SPECS, Spec, intern
+from .extents import layout_now, occupancies
+from .spec import SPECS, Spec, TableGroup, intern
+
+_CENSUS = ("room", ROOM), ("stored", STORED), ("evicted", EVICTED), ("refused", REFUSED)
 
 
 @node(static=("_spec",), registry=SPECS)
@@ -35,8 +40,8 @@ class Embeddings(Movable, Displayed, Picklable):
     """
 
     _spec: Spec
-    _buffers: tuple[Tensor, ...]  # for each group of tables, the weights and then the slots
-    _hyper: tuple[Tensor, ...]  # for each group, `[tables, 1 + hyperparameters]`
+    _buffers: tuple[Tensor, ...]  # for each group of tables, the weights, the slots, any stamps and any index
+    _hyper: tuple[Tensor, ...]  # for each group, `[tables, hyper_count]`
     _counters: Tensor
 
     @property
@@ -46,7 +51,7 @@ class Embeddings(Movable, Displayed, Picklable):
     def table(self, name: str) -> Tensor:
         """A table's weights, `[rows, dim]`. This is a view: while it lives, the next update copies the table's buffer.
 
-        For a sharded state, this rank's share. For a quantized table, a float32 copy.
+        For a keyed table, the rows of `keys`. For a sharded state, this rank's share. For a quantized table, a float32 copy.
         """
         bits = _bits_of(self._key, name)
         return dequantize(self.stored(name), bits) if bits else self.stored(name)
@@ -58,12 +63,31 @@ class Embeddings(Movable, Displayed, Picklable):
     def slots(self, name: str) -> dict[str, Tensor]:
         """A table's optimizer state by name, each `[rows, dim]` or `[rows]`. These are views, like `table`."""
         slots = _slots_of(self._key, name)
-        views = self._rows(name)[1:]
+        views = self._rows(name)[1 : 1 + len(slots)]
         return {slot: view if wide else view.squeeze(-1) for (slot, wide), view in zip(slots, views, strict=True)}
+
+    def keys(self, name: str) -> Tensor:
+        """A copy of the keys that a keyed table has stored, in the order of `table`. It waits for the device."""
+        _census_of(self._key, name)
+        return self._rows(name)[-1][..., 0].clone(memory_format=torch.contiguous_format)
+
+    def key_counts(self, name: str) -> dict[str, Tensor]:
+        """A keyed table's `room`, and its keys `stored` now, `evicted` so far, and `refused` by `admit` so far."""
+        at = _census_of(self._key, name)
+        return {each: self._counters[..., at + column].clone() for each, column in _CENSUS}
 
     def _rows(self, name: str) -> list[Tensor]:
         start, stop, first_row, rows = _where_is(self._key, name)
+        if _is_keyed(self._key, name):
+            first_row, rows = self._where_keys_are(name)
         return _rows_of(self._buffers[start:stop], first_row, rows)
+
+    def _where_keys_are(self, name: str) -> tuple[int, int]:
+        spec = self._spec
+        occupied = occupancies(spec, self._buffers, self._counters)
+        if (self.key_counts(name)["stored"] != occupied[name].stored).any():
+            raise ValueError(f"The members of this stack have unlike numbers of keys in {name!r}. `pe.take` one first.")
+        return layout_now(spec.group_of(name), occupied).tables[spec.index(name).table].first_row, occupied[name].stored
 
     def hyper(self, name: str) -> dict[str, Tensor]:
         """A table's hyperparameters by name. `lr` is the rate before any schedule."""
@@ -87,8 +111,17 @@ class Embeddings(Movable, Displayed, Picklable):
 
     @property
     def tables(self) -> dict[str, Table]:
-        """The tables' descriptions, less what only sets starting values: `optimizer`, `frozen` and `init_scale`."""
-        return dict(self._spec.tables)
+        """The tables' descriptions, less what only sets starting values: `optimizer`, `frozen` and `init_scale`.
+
+        A keyed table's `rows` is the room that it has now, except in a sharded state and under a transform.
+        """
+        spec = self._spec
+        if not spec.growing or spec.ranks or torch.compiler.is_compiling() or not is_plain_eager():
+            return dict(spec.tables)
+        occupied = occupancies(spec, self._buffers, self._counters)
+        return spec.tables | {
+            name: dataclasses.replace(spec.tables[name], rows=each.room) for name, each in occupied.items()
+        }
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -107,8 +140,30 @@ class Embeddings(Movable, Displayed, Picklable):
         return [describe_tables(self._spec, self._buffers, self._hyper, self._counters)]
 
 
-def _unpickle(description: tuple[Any, ...], *leaves: Any) -> Embeddings:
-    return Embeddings(intern(*description), *leaves)
+def _unpickle(description: tuple[Any, ...], buffers: Any, hyper: Any, counters: Any) -> Embeddings:
+    spec = intern(*description)
+    return Embeddings(spec, buffers, tuple(map(_with_first_values, spec.groups, hyper)), counters)
+
+
+def _with_first_values(group: TableGroup, hyper: Any) -> Any:
+    """Version 0.1 did not keep what new rows start from."""
+    if not isinstance(hyper, Tensor) or hyper.shape[-1:] != (group.layout.hyper_count + INIT_SCALE,):
+        return hyper
+    defaults = hyper.new_tensor([group.layout.rows.dim**-0.5, 0]).expand(*hyper.shape[:-1], -1)
+    return torch.cat([hyper.detach(), defaults], -1).requires_grad_(hyper.requires_grad)
+
+
+@static
+def _is_keyed(key: str, table: str) -> bool:
+    return table in SPECS[key].census_of
+
+
+@static
+def _census_of(key: str, table: str) -> int:
+    SPECS[key].index(table)
+    if table not in SPECS[key].census_of:
+        raise ValueError(f"Table {table!r} has no keys: its ids are the numbers of its rows. See Table(keyed=True).")
+    return SPECS[key].census_of[table]
 
 
 @static

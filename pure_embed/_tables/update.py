@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import back_ends, differentiable, fused, ops
+from pure_embed_kernels.call.keying import Newcomers
 
 from .._base.errors import listed, warn_if_large
 from .._base.marks import static
@@ -17,11 +18,13 @@ from .._history import step as history
 from .._history.rewind import pinned
 from .._optim.tracing import require_unchanged
 from .activations import EntryGrads, for_operator, in_order, tensors_of
+from .growth import growing
 from .ids import Ids, Packed
 from .pack import borrowed
 from .paths import CallPath, OperatorCall, for_torch, opaque_call, operator_call
 from .plan import plan_of
 from .scheduling import scheduled
+from .spec import SPECS
 from .state import Embeddings, require_embeddings
 
 
@@ -52,6 +55,17 @@ def update(
 
 
 def update_packed(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> Embeddings:
+    if not _has_growing_tables(emb._key) or torch.compiler.is_compiling():
+        return _updated(emb, ids, grads, where)
+    return growing(lambda roomier: _updated(roomier, ids, grads, where), emb)
+
+
+@static
+def _has_growing_tables(key: str) -> bool:
+    return bool(SPECS[key].growing)
+
+
+def _updated(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> Embeddings:
     *results, counters = _updated_leaves(scheduled(emb, updating=True), ids, grads, where)
     buffers = list(emb._buffers)
     for index, result in zip(_written_buffers(emb._key, ids._form), results, strict=True):
@@ -64,8 +78,12 @@ def _written_buffers(key: str, form: str) -> tuple[int, ...]:
     return plan_of(key, form).invocation(updating=True).buffers
 
 
-def _call_with_gradients(emb: Embeddings, ids: Packed, grads: EntryGrads) -> tuple[OperatorCall, list[Tensor]]:
-    call = operator_call(emb, ids, updating=True, joined=isinstance(grads, Tensor), grads=tensors_of(grads))
+def _call_with_gradients(
+    emb: Embeddings, ids: Packed, grads: EntryGrads, newcomers: Newcomers
+) -> tuple[OperatorCall, list[Tensor]]:
+    call = operator_call(
+        emb, ids, updating=True, joined=isinstance(grads, Tensor), newcomers=newcomers, grads=tensors_of(grads)
+    )
     return call, for_operator(emb, ids, grads, joined=call.invocation.layout.joined_width > 0)
 
 
@@ -75,7 +93,7 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
     """The buffers that the call writes, and last the counters."""
     require_unchanged(emb._spec.changeable_rules)
     counters = emb._counters
-    call, matrices = _call_with_gradients(emb, ids, grads)
+    call, matrices = _call_with_gradients(emb, ids, grads, Newcomers.FIRST_VALUES)
     where = as_condition(where, counters.device)
     if call.path is CallPath.KERNELS:
         return history.update(call.invocation.layout, call.buffers, call.operands, counters, matrices, where)
@@ -101,7 +119,7 @@ def _warn_of_copying(call: OperatorCall, device: torch.device) -> None:
 @opaque_call
 def row_sums(emb: Embeddings, ids: Packed, grads: EntryGrads, squares: bool) -> list[Tensor]:
     """The gradients that an update would give its rule. See `fused.row_sums`."""
-    call, matrices = _call_with_gradients(emb, ids, grads)
+    call, matrices = _call_with_gradients(emb, ids, grads, Newcomers.NUMBERED)
     if call.path is CallPath.KERNELS:
         layout = call.invocation.layout
         return fused.row_sums(layout, pinned(call.buffers), call.operands, emb._counters, matrices, squares)

@@ -13,7 +13,7 @@ from .._base.marks import opaque
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, traceable
 from .._dense.state import Dense
-from .._tables.spec import SPECS
+from .._tables.spec import LAST_CHANGED, SPECS
 from .._tables.state import Embeddings
 from .state import TrainState
 
@@ -70,6 +70,10 @@ def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: 
             raise ValueError(f"Table {name!r} is quantized. Average the states first, and then quantize.")
         if group.mode.read:
             raise ValueError(f"Table {name!r} has global decay, which its stored rows lag behind. Freeze both first.")
+        if group.layout.keying:
+            raise ValueError(f"Table {name!r} is keyed, and two states need not have the same keys. See pe.with_rows.")
+        if LAST_CHANGED in group.kinds:
+            buffers[group.buffers.stop - 1] = torch.zeros_like(b[group.buffers.stop - 1]) + step[..., None, None] + 1
         (buffers[at],) = _between([a[at]], [b[at]], weight, step)
     return buffers
 

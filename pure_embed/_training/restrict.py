@@ -9,17 +9,22 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.keying import ROOM, STORED
+from pure_embed_kernels.reference.index import find_rows
 from pure_embed_kernels.reference.locate import raise_faults
 
 from .._base.errors import described
 from .._base.modes import making_leaves
+from .._history.rewind import pinned
+from .._tables.extents import Occupancy, layout_now, occupancies
+from .._tables.filling import link_keys
 from .._tables.ids import FeatureIds, Ids, Jagged
 from .._tables.pack import borrowed, names_of
 from .._tables.packing import unpack
 from .._tables.paths import without_matrix
 from .._tables.plan import plan_of
 from .._tables.spec import intern
-from .._tables.state import Embeddings, require_embeddings
+from .._tables.state import Embeddings, require_embeddings, require_one
 from .batch import Batch
 from .state import TrainState
 
@@ -32,7 +37,7 @@ class Restricted(NamedTuple, Generic[State]):
 
     state: State
     batches: list[Any]
-    rows: dict[str, Tensor]  # for each table, which row of the whole one each of its first rows is
+    rows: dict[str, Tensor]  # for each table, which row or key of the whole one each of its first rows is
 
 
 @making_leaves
@@ -40,7 +45,8 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     """The part of `state` that `batches` touch, and the batches renumbered for it.
 
     Stepping those gives the same losses, and so the same derivatives, at a cost that does not depend on the size of
-    the tables. Only stochastic rounding draws other numbers. Call it outside `jit`; it waits for the device.
+    the tables. Only stochastic rounding draws other numbers. A keyed table stays keyed, with room for all the
+    keys of the batches, so it never evicts. Call it outside `jit`; it waits for the device.
 
     Args:
         state: An `Embeddings` or a `TrainState`.
@@ -66,16 +72,20 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     for name, ids in (item for call in calls for item in call.items()):
         used[spec.features[name].table].append(_values(ids).flatten())
     rows = {name: torch.cat(used[name]).unique() for name in spec.tables}
-    rows = {name: each[(each >= 0) & (each < spec.tables[name].rows)] for name, each in rows.items()}
+    for name in rows.keys() - spec.census_of.keys():
+        rows[name] = rows[name][(rows[name] >= 0) & (rows[name] < spec.tables[name].rows)]
 
     def renumbered(name: str, ids: FeatureIds) -> FeatureIds:
         table, values = spec.tables[spec.features[name].table], _values(ids).contiguous()
+        if table.keyed:
+            return ids
         new = torch.searchsorted(rows[spec.features[name].table], values)
         new = torch.where((values < 0) | (values >= table.rows), _BAD_ID, new)
         new = new if table.padding_id is None else torch.where(values == table.padding_id, _PADDING, new)
         return dataclasses.replace(ids, values=new) if isinstance(ids, Jagged) else new
 
     small = _with_rows(emb, rows)
+    rows |= {name: small.keys(name) for name in spec.census_of}
     all_ids = [{name: renumbered(name, ids) for name, ids in call.items()} for call in calls]
     result: Any = state.replace(embeddings=small) if isinstance(state, TrainState) else small
     return Restricted(
@@ -102,14 +112,41 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
     spec = emb._spec
     # Sizes are powers of two, so that few specs, and few compiled graphs, serve all batches.
     sizes = {name: 1 << max(len(each) - 1, 0).bit_length() for name, each in rows.items()}
-    tables = {name: dataclasses.replace(t, rows=sizes[name], padding_id=_PADDING) for name, t in spec.tables.items()}
+    tables = {
+        name: dataclasses.replace(table, rows=sizes[name], padding_id=table.padding_id if table.keyed else _PADDING)
+        for name, table in spec.tables.items()
+    }
+    chosen = rows | _stored_among(emb, rows)
     buffers = []
     for group in spec.groups:
         pieces = []
         for name in (table.name for table in group.layout.tables):
-            slots = zip(emb.slots(name).values(), group.mode.slots, strict=True)
-            whole = [emb.stored(name), *(values if slot.wide else values.unsqueeze(-1) for values, slot in slots)]
-            spare = (0, 0, 0, sizes[name] - len(rows[name]))
-            pieces.append([torch.nn.functional.pad(each.index_select(-2, rows[name]), spare) for each in whole])
+            spare = (0, 0, 0, sizes[name] - len(chosen[name]))
+            pieces.append(
+                [torch.nn.functional.pad(each.index_select(-2, chosen[name]), spare) for each in emb._rows(name)]
+            )
         buffers += [torch.cat(column, -2) for column in zip(*pieces, strict=True)]
-    return Embeddings(intern(tables, spec.features, spec.modes), tuple(buffers), emb._hyper, emb._counters)
+    counters = emb._counters.clone()
+    occupied = {name: Occupancy(sizes[name], len(chosen[name])) for name in spec.census_of}
+    for name, (room, stored) in occupied.items():
+        counters[spec.census_of[name] + ROOM] = room
+        counters[spec.census_of[name] + STORED] = stored
+    small = Embeddings(intern(tables, spec.features, spec.modes), tuple(buffers), emb._hyper, counters)
+    link_keys(small, occupied)
+    return small
+
+
+def _stored_among(emb: Embeddings, keys: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For each keyed table, the rows of those of these keys that it has."""
+    spec = emb._spec
+    if spec.census_of:
+        require_one(emb)
+    occupied = occupancies(spec, emb._buffers, emb._counters)
+    found = {}
+    for name in occupied:
+        group = spec.group_of(name)
+        table = layout_now(group, occupied).tables[spec.index(name).table]
+        (index,) = pinned(emb._buffers[group.buffers][-1:])
+        rows = find_rows(index, keys[name].new_tensor([table.first_row, table.rows]), keys[name])
+        found[name] = rows[rows >= 0]
+    return found

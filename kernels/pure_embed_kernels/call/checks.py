@@ -19,8 +19,12 @@ from .operands import Operands
 def check_operands(call: Operands) -> None:
     """Raises unless every tensor has the shape, dtype and device that the layout says."""
     group, device = call.group, call.counters.device
-    for buffer, form, line in zip(call.buffers, group.rows.buffers, group.held.rows.lines, strict=True):
-        _expect(call, f"a buffer of {form.name}", buffer, (group.held.total_rows, line.width), line.dtype)
+    rows = group.held.total_rows
+    if group.keying and call.buffers[0].dim() > 1:
+        rows = call.buffers[0].shape[-2]  # they may have grown, and are compared with the census when they are used
+    names = [*(form.name for form in group.rows.buffers), "keys"]
+    for buffer, name, line in zip(call.buffers, names, group.held.lines, strict=False):
+        _expect(call, f"a buffer of {name}", buffer, (rows, line.width), line.dtype)
     _expect(call, "hyperparameters", call.hyper, (len(group.tables), group.hyper_count), torch.float64)
     if call.counters.dtype != torch.int64 or call.counters.shape[-1] < group.last_counter + FAULTS_WIDTH:
         raise _mismatch(group, "counters", call.counters, "the torch.int64 counters that `init` made")

@@ -43,6 +43,12 @@ def table_descriptors(group: Group) -> SharedConstant:
     return SharedConstant([(table.salt, table.first_id, table.first_row) for table in group.tables])
 
 
+@kept_with_group
+def table_spans(group: Group) -> SharedConstant:
+    """`[tables + 1, 2]`: each table's first row and number of rows, and last those of no table."""
+    return SharedConstant([*((table.first_row, table.rows) for table in group.tables), (0, 0)])
+
+
 def matrix_header(group: Group, bags: int, length: int) -> list[int]:
     """The header of ids that come as a matrix, `[bags, features, length]`."""
     pooled = FeatureSizes(values=bags * length, offsets=0, weights=0, outputs=bags)

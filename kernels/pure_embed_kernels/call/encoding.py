@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..rules.program import Program
+from .keying import Keying, Newcomers, Origin
 from .layout import FeatureLayout, Group, Layout, Pooling, TableLayout
 from .rows import BufferFormat, RowFormat
 from .sharding import Ranks, Sharding, Spread
@@ -38,7 +39,13 @@ def _encode_group(group: Group) -> dict[str, Any]:
         "sharding": sharding and (*sharding.ranks, sharding.spread.value, sharding.owners),
         "matrix_features": group.matrix_features,
         "joined_width": group.joined_width,
+        "keying": group.keying and _encode_keying(group.keying),
     }
+
+
+def _encode_keying(keying: Keying) -> list[object]:
+    origin = keying.origin and (str(keying.origin.dtype).removeprefix("torch."), keying.origin.max_norm)
+    return [keying.census, keying.admit, origin, keying.newcomers.value]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,7 +72,13 @@ def _parse_group(data: dict[str, Any]) -> Group:
         sharding=data["sharding"] and _parse_sharding(*data["sharding"]),
         matrix_features=data["matrix_features"],
         joined_width=data["joined_width"],
+        keying=data["keying"] and _parse_keying(*data["keying"]),
     )
+
+
+def _parse_keying(census: list[int], admit: list[float], origin: list[Any] | None, newcomers: str) -> Keying:
+    source = None if origin is None else Origin(getattr(torch, origin[0]), origin[1])
+    return Keying(tuple(census), tuple(admit), source, Newcomers(newcomers))
 
 
 def _parse_sharding(process_group: str, rank: int, ranks: int, spread: str, owners: list[int | None]) -> Sharding:
@@ -90,4 +103,5 @@ def _upgraded(rows: list[Any], hyper_count: int, tables: Any, features: Any, sha
         "sharding": sharding,
         "matrix_features": 0,
         "joined_width": 0,
+        "keying": None,
     }

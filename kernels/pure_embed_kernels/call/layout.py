@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from .rows import RowFormat
+from .keying import INDEX_LINE, Keying
+from .rows import Line, RowFormat
 from .sharding import RowPart, Sharding
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,11 +69,18 @@ class Group:
     part: RowPart | None = None
     matrix_features: int = 0  # not 0 if the call's ids are one matrix, `[bags, matrix_features, length]`
     joined_width: int = 0  # not 0 if the call's activations are one matrix, `[bags, joined_width]`
+    keying: Keying | None = None  # then a table's `rows` is its first room, and the last buffer is the index
+    is_translated: bool = False  # whether the ids are those of a keyed group, translated
     kept: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # see `kept_with_group`
 
     @functools.cached_property
     def total_rows(self) -> int:
         return sum(table.rows for table in self.tables)
+
+    @functools.cached_property
+    def lines(self) -> tuple[Line, ...]:
+        """One for each buffer."""
+        return (*self.rows.lines, INDEX_LINE) if self.keying else self.rows.lines
 
     @functools.cached_property
     def has_max(self) -> bool:
@@ -100,10 +109,18 @@ class Group:
         first_row = 0
         for index, table in enumerate(self.tables):
             own = self.sharding.rows(index, table.rows, rank)
-            tables.append(table._replace(first_row=first_row, rows=len(own), first_id=own.start))
+            tables.append(table._replace(first_row=first_row, rows=len(own), first_id=0 if self.keying else own.start))
             first_row += len(own)
         rows = dataclasses.replace(self.rows, dim=len(self.sharding.columns(self.rows.dim, rank)))
-        return Group(rows, self.hyper_count, tuple(tables))
+        return Group(rows, self.hyper_count, tuple(tables), keying=self.keying)
+
+
+def with_sizes(group: Group, sizes: Sequence[int]) -> Group:
+    """`group` with so many rows in each table."""
+    starts = itertools.accumulate(sizes, initial=0)
+    triples = zip(group.tables, starts, sizes, strict=False)
+    tables = tuple(table._replace(first_row=start, rows=size) for table, start, size in triples)
+    return dataclasses.replace(group, tables=tables)
 
 
 def kept_with_group(function: F) -> F:
@@ -140,7 +157,7 @@ class Layout:
         self.spans: list[GroupSpans] = []
         buffers = operands = grads = slice(0, 0)
         for group in groups:
-            buffers = _following(buffers, len(group.rows.buffers))
+            buffers = _following(buffers, len(group.lines))
             operands = _following(operands, 2 if group.matrix_features else 3)
             grads = slice(0, 1) if self.joined_width else _following(grads, len(group.features))
             self.spans.append(GroupSpans(group, buffers, operands, grads))

@@ -49,3 +49,8 @@ def by_member(tensor: Tensor, members: Members) -> Tensor:
 def member_stride(tensor: Tensor, members: Members) -> int:
     """Elements from one member to the next, in a result of `by_member`."""
     return math.prod(tensor.shape[1:]) if members and tensor.shape[0] > 1 else 0
+
+
+def of_member(members: Members, member: tuple[int, ...], tensor: Tensor) -> Tensor:
+    """A view of one member's part."""
+    return tensor.expand(*members, *tensor.shape[len(members) :])[member]

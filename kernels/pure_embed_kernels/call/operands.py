@@ -26,6 +26,9 @@ class Operands:
     hyper: Tensor  # [tables, hyper_count]
     ids: Tensor  # packed as `header` describes, or the matrix if the group says so
     weights: Tensor = _NO_WEIGHTS  # the per-id weights of the features that have them, end to end
+    # Only with translated ids.
+    guests: Sequence[Tensor] = ()  # a buffer of them for each that a lookup reads
+    reading: Operands | None = None  # the lookup that finds an update's maxima, as new keys have no rows yet
 
 
 def split(

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..rules.program import Program
-from ..rules.tracer import Extent, Value, source, to_program
+from ..rules.tracer import Extent, Value, lift, source, to_program
 
-# Column 0 of a table's hyperparameters is non-zero if the table is frozen.
+# A table's hyperparameters start with one that is non-zero if it is frozen, and end with what its new rows get.
 FROZEN = 0
+INIT_SCALE, INITIAL_ACCUMULATOR = -2, -1
 
 
 class BufferFormat(NamedTuple):
@@ -21,6 +22,11 @@ class BufferFormat(NamedTuple):
     name: str
     dtype: torch.dtype
     wide: bool  # whether it has a value for each element of a row, and not one for the row
+
+
+# A *stamp* is a buffer in which an update writes its step for each row that it touches.
+USED = BufferFormat("used", torch.int64, wide=False)  # for eviction
+CHANGED = BufferFormat("changed", torch.int64, wide=False)  # for deltas, so whatever else writes a row sets it too
 
 
 class Line(NamedTuple):
@@ -39,7 +45,7 @@ class RowFormat:
     """All that the code for a row is specialised on."""
 
     dim: int
-    buffers: tuple[BufferFormat, ...]  # the weights, and then the optimizer's slots
+    buffers: tuple[BufferFormat, ...]  # the weights, the optimizer's slots, and then the stamps
     bits: int = 0  # of a code, if the weights are bytes in a format of `reference.quantized`
     read: Program | None = None  # what a lookup does to a stored row
     rule: Program | None = None  # what an update does
@@ -57,6 +63,11 @@ class RowFormat:
         return tuple(buffer.wide for buffer in self.buffers)
 
     @functools.cached_property
+    def learned(self) -> tuple[BufferFormat, ...]:
+        """The buffers that are no stamps."""
+        return tuple(buffer for buffer in self.buffers if buffer not in (USED, CHANGED))
+
+    @functools.cached_property
     def lines(self) -> tuple[Line, ...]:
         """One for each buffer."""
         if self.bits:
@@ -67,7 +78,7 @@ class RowFormat:
     @functools.cached_property
     def for_lookup(self) -> RowFormat:
         """Without the rule, and without the slots unless a lookup reads them."""
-        return RowFormat(self.dim, self.buffers if self.read else self.buffers[:1], self.bits, self.read)
+        return RowFormat(self.dim, self.learned if self.read else self.buffers[:1], self.bits, self.read)
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,3 +90,18 @@ def summary(rows: RowFormat, squares: bool) -> RowFormat:
     result = grad.square().sum(dim=-1, keepdim=True) if squares else grad
     sums = BufferFormat("sums", rows.compute_dtype, wide=not squares)
     return RowFormat(rows.dim, (sums,), rule=to_program([result]))
+
+
+def is_accumulator(buffer: BufferFormat) -> bool:
+    """Other slots start at 0."""
+    return buffer.name == "accumulator"
+
+
+@functools.lru_cache(maxsize=256)
+def first_rule(rows: RowFormat, hyper_count: int) -> RowFormat:
+    """Rows whose rule stores their first values."""
+    scale: Any = source("hyper", Extent.TABLE, hyper_count + INIT_SCALE)
+    accumulator = source("hyper", Extent.TABLE, hyper_count + INITIAL_ACCUMULATOR)
+    weights = source("noise", Extent.ELEMENT).sub(0.5) * (2 * scale)
+    slots = [accumulator if is_accumulator(buffer) else lift(0) for buffer in rows.learned[1:]]
+    return RowFormat(rows.dim, rows.learned, rule=to_program([weights, *slots]))

@@ -92,6 +92,9 @@ class UndoLog:
         part = self.block.narrow(0, self.starts[buffer], self.capacity * line.size)
         return part.view(line.dtype).view(self.capacity, line.width)
 
+    def covers(self, buffer: int) -> bool:
+        return buffer < len(self.lines)
+
     def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
         """The rows that changed, and their old values."""
         count = self.filled.value if self.late_count is None else self.late_count.wait()

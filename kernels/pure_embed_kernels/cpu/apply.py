@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 from numba import int32, int64, uint8
 
-from .. import noise
 from ..call.counters import SEED, STEP
 from ..call.descriptors import FIRST_ID, FIRST_ROW, ROWS, SALT, TABLE, TABLE_WIDTH
 from ..call.header import OUTPUTS, VALUES
+from ..call.keying import INDEX_LINE
 from ..call.rows import RowFormat
 from . import packed
 from .arguments import Call, buffers_after, call_at, claim, own_at
 from .intrinsics import Pointer, atomic_add, fence, pointer, stack_words, unpack
 from .launch import called_once, inline
 from .lookup import SUM_BLOCK, lookahead
+from .noise import row_key, table_key
 from .row_ops import row_ops
 from .sort import (
     ENTRY_BYTES,
@@ -38,8 +39,7 @@ _TASK_KEYS = 4096
 _LEAST_KEYS = 1024
 _GRADS_AHEAD = 12  # rows
 _START_WORDS = _TASK_KEYS // 2 + 1
-
-_mix = inline(noise.mix)
+_INDEX_WIDTH = INDEX_LINE.width
 
 
 class Gradients(NamedTuple):
@@ -50,11 +50,6 @@ class Gradients(NamedTuple):
     step: int  # bytes from one row of the gradient to the next
     read_once: int  # whether bags are short, so that most reads would miss the cache
     end: int  # of the table's keys
-
-
-@inline
-def _absorb(key: int, word: int) -> int:
-    return _mix(((key + noise.GOLDEN) ^ word) & noise.MASK)
 
 
 @inline
@@ -175,7 +170,7 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Any:
         step, seed = packed.counter_of(call, member, STEP) + 1, packed.counter_of(call, member, SEED)
         uniforms = ops.rule_uniforms(packed.hyper_of(call, member, table), step)
         descriptor = pointer(own.tables + 8 * table * TABLE_WIDTH, int64)
-        key = _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), descriptor[SALT])
+        key = table_key(seed, step, descriptor[SALT])
         first_id = descriptor[FIRST_ID]
         first_number = member * own.total_rows + first_row
         logged = _reserve_log(own, keys, starts, runs, first_number)
@@ -197,7 +192,10 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Any:
                 ops.save(logs, logged, buffers, first_row + row)
                 pointer(own.log_rows, int64)[logged] = first_number + row
                 logged += 1
-            ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, _absorb(key, first_id + row))
+            # The compiler drops this, with its load, unless the rule reads the noise.
+            row_id = pointer(own.index, int64)[_INDEX_WIDTH * (first_number + row)] if own.index else first_id + row
+            ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, row_key(key, row_id))
+            ops.stamp(buffers, first_row + row, step)
 
     @called_once
     def visit_member(call: Call, own: UpdateArguments, member: int, low: int, high: int) -> None:

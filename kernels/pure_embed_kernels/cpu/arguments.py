@@ -59,6 +59,8 @@ class Call(NamedTuple):
     weights_length: int
     counters: int
     counters_stride: int
+    guests: int  # the address of their buffers' addresses
+    guest_count: int  # 0 unless the ids are translated
 
 
 class BufferPlaces(NamedTuple):

@@ -21,7 +21,7 @@ from .update import CpuUpdate, UpdateTemplate
 
 class CpuBackend:
     def __init__(self, group: Group, device: torch.device) -> None:
-        self.pool = kernel(pool, group.rows.for_lookup, group.has_max)
+        self.pool = kernel(pool, group.rows.for_lookup, group.has_max, group.is_translated)
         self.sort = kernel(sort_ids, group.rows.compute_dtype == torch.float64)
         self.apply = kernel(apply_rule, dataclasses.replace(group.rows, read=None), False)
 
@@ -49,6 +49,9 @@ class OverBags:
         if call.members:
             block.out_stride = out.nbytes // block.members
         point_at_buffers(block, call.buffers)
+        if call.guests:
+            _addresses, block.guests = words(list(map(Tensor.data_ptr, call.guests)))
+            block.guest_count = call.guests[0].shape[0]
         self.kernel(block.status, block.threads)
         if block.failed:
             refuse(call)
@@ -92,6 +95,7 @@ class CpuUpdater:
         if call.group.joined_width:
             grads = feature_columns(call.group, grads[0])
         whole = end_to_end(grads, call.members, spare_rows=positions)
-        share = kernel(share_max_gradient, dataclasses.replace(call.group.rows, rule=None))
-        OverBags(share, call, self.bags)(call, whole)
+        reading = call.reading or call
+        share = kernel(share_max_gradient, dataclasses.replace(reading.group.rows, rule=None), call.group.is_translated)
+        OverBags(share, reading, self.bags)(reading, whole)
         return whole

@@ -11,6 +11,7 @@ from numba import int64
 from ..call.counters import STEP
 from ..call.descriptors import MAX
 from ..call.header import OUTPUTS, VALUES
+from ..call.keying import FIRST_GUEST
 from ..call.rows import RowFormat
 from . import packed
 from .arguments import Call, buffers_after, call_at, claim, fail, own_at
@@ -87,7 +88,7 @@ def _id_ahead(feature: FeatureView, bag: int, at: int, ahead: int, bags_ahead: i
     return pointer(feature.ids, int64)[min(at + ahead, feature.end - 1)]
 
 
-def _peak_finder(ops: Any) -> Any:
+def _peak_finder(ops: Any, has_guests: bool) -> Any:
     @inline
     def find_peak(
         call: Call, feature: FeatureView, bag: int, buffers: Addresses, uniforms: Pointer, peak: Pointer
@@ -102,6 +103,9 @@ def _peak_finder(ops: Any) -> Any:
             if is_usable(feature, value):
                 ops.max_stored(peak, buffers, feature.first_row + value, uniforms)
                 length += 1
+            elif has_guests and packed.is_guest(call, value):
+                ops.max_stored(peak, ops.listed_addresses(call.guests), FIRST_GUEST - value, uniforms)
+                length += 1
             elif not (feature.skips or packed.is_padding(feature, value)):
                 fail(call)
         if not length:
@@ -110,10 +114,10 @@ def _peak_finder(ops: Any) -> Any:
     return find_peak
 
 
-def pool(rows: RowFormat, has_max: bool) -> Any:
+def pool(rows: RowFormat, has_max: bool, has_guests: bool) -> Any:
     ops = row_ops(rows)
     ahead = lookahead(rows, 16 << 10)
-    find_peak = _peak_finder(ops)
+    find_peak = _peak_finder(ops, has_guests)
     real_bytes = rows.compute_dtype.itemsize
 
     @inline
@@ -137,6 +141,10 @@ def pool(rows: RowFormat, has_max: bool) -> Any:
             if is_usable(feature, value):
                 weight = weights[at] if feature.weights else ops.real(1)
                 ops.add_stored(total, buffers, feature.first_row + value, uniforms, weight)
+                length += 1
+            elif has_guests and packed.is_guest(call, value):
+                weight = weights[at] if feature.weights else ops.real(1)
+                ops.add_stored(total, ops.listed_addresses(call.guests), FIRST_GUEST - value, uniforms, weight)
                 length += 1
             elif not (feature.skips or packed.is_padding(feature, value)):
                 fail(call)
@@ -195,10 +203,10 @@ def pool(rows: RowFormat, has_max: bool) -> Any:
     return _over_bags(ops, visit)
 
 
-def share_max_gradient(rows: RowFormat) -> Any:
+def share_max_gradient(rows: RowFormat, has_guests: bool) -> Any:
     """Gives each id of a max-pooled bag a gradient of its own, in the rows that follow the bags' gradients."""
     ops = row_ops(rows)
-    find_peak = _peak_finder(ops)
+    find_peak = _peak_finder(ops, has_guests)
 
     @inline
     def visit(
@@ -215,8 +223,10 @@ def share_max_gradient(rows: RowFormat) -> Any:
             ops.add_from(remaining, grads + (feature.first_bag + bag) * ops.row_bytes, 1)
             for at in range(low, high):
                 value = packed.ids_of(feature, bag)[at]
+                share = grads + (call.bags + at) * ops.row_bytes
                 if is_usable(feature, value):
-                    share = grads + (call.bags + at) * ops.row_bytes
                     ops.award(share, remaining, peak, buffers, feature.first_row + value, uniforms)
+                elif has_guests and packed.is_guest(call, value):
+                    ops.award(share, remaining, peak, ops.listed_addresses(call.guests), FIRST_GUEST - value, uniforms)
 
     return _over_bags(ops, visit)

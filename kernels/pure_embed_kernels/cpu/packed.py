@@ -24,6 +24,7 @@ from ..call.descriptors import (
     UNPOOLED,
 )
 from ..call.header import HEADER_WIDTH, MAX_IDS, OFFSETS, OUTPUTS, VALUES, WEIGHTS
+from ..call.keying import FIRST_GUEST
 from .arguments import Call
 from .intrinsics import Pointer, pointer
 from .launch import inline
@@ -189,6 +190,11 @@ def is_padding(feature: FeatureView, value: int) -> bool:
 @inline
 def is_usable(feature: FeatureView, value: int) -> bool:
     return uint64(value) < uint64(feature.rows) and value != feature.padding_id
+
+
+@inline
+def is_guest(call: Call, value: int) -> bool:
+    return uint64(FIRST_GUEST - value) < uint64(call.guest_count)
 
 
 @inline

@@ -196,6 +196,10 @@ class RowCode(Vectors):
 
         self.run(self.rows.rule.body, self._reader(stored, uniforms, others), write)
 
+    def stamp(self, buffers: Any, row: Any, step: Any) -> None:
+        for stamp in self._rows(buffers, row)[len(self.rows.learned) :]:
+            self.builder.store(step, stamp)
+
     def step_elements(self, old: Any, new: Any, at: Any, uniforms: Any, grad: Any) -> None:
         """The rule on `dim` elements of flat buffers from element `at` on, as if they were a row."""
         assert self.rows.rule is not None
@@ -251,6 +255,7 @@ def row_ops(rows: RowFormat) -> Any:
         "prefetch_from": (void, word),
         "save": (void, buffers, word, buffers, word),
         "apply_rule": (void, buffers, word, row, row, word, word),
+        "stamp": (void, buffers, word, word),
         "step_elements": (void, buffers, buffers, word, row, word),
     }
     ops: Any = python_types.ModuleType("row_ops")

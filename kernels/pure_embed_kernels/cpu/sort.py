@@ -60,6 +60,7 @@ class UpdateArguments(NamedTuple):
     where_stride: int
     tables: int  # their descriptors
     total_rows: int
+    index: int  # of a keyed group, as a row's noise depends on its key. Or 0
 
 
 @inline
@@ -191,6 +192,8 @@ def _write_key(
         keys[at] = value << 32 | entry
         return True
     keys[at] = feature.rows << 32
+    if packed.is_guest(call, value):
+        return True
     if not packed.is_padding(feature, value):
         _count_bad_id(call, own, sort, feature, value)
     return False

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..call.backend import Edit
 from ..call.descriptors import table_descriptors
 from ..call.members import by_member
 from ..call.operands import Operands
@@ -34,6 +35,7 @@ class UpdateTemplate(Template):
         block.new_counters_stride = 8 * like.counters.shape[-1]
         block.tables = table_descriptors(group).on(CPU).data_ptr()
         block.total_rows = group.total_rows
+        block.guest_count = block.members * block.length if group.is_translated else 0  # which are only counted
         if group.has_max:
             block.joined_bytes = 0  # such gradients are laid end to end first
 
@@ -62,6 +64,7 @@ class UpdateTemplate(Template):
 class CpuUpdate:
     """One group's update. It holds every tensor that its block points to, except the buffers."""
 
+    edit: Edit | None = None
     logs_rows_once = True
     late_count: LateCount | None = None
 
@@ -110,6 +113,9 @@ class CpuUpdate:
                 all_places[index].log = address + start
             if log.logged_rows is not None:
                 block.logged_rows = log.logged_rows.data_ptr()
+        if self.call.group.is_translated:
+            *buffers, index = buffers
+            block.index = index.data_ptr()
         self._run(self.rule, buffers)
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:

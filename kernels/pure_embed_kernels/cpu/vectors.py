@@ -16,8 +16,11 @@ from .intrinsics import I8, I32, I64, call
 
 I16 = ir.IntType(16)
 F32, F64 = ir.FloatType(), ir.DoubleType()
-STORED = {torch.float64: F64, torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16, torch.uint8: I8}
-SIZES = {"double": 8, "float": 4, "half": 2, "i16": 2, "i8": 1}
+STORED = {
+    **{torch.float64: F64, torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16},
+    **{torch.uint8: I8, torch.int64: I64},
+}
+SIZES = {"double": 8, "float": 4, "half": 2, "i16": 2, "i8": 1, "i64": 8}
 
 # A row up to this long is one vector, which LLVM keeps in registers. Longer ones loop over spans.
 _WHOLE_ROW_BYTES = 512
@@ -169,12 +172,14 @@ class Vectors:
         return self.apply(combine, self.reduce(op, part(0, half)), self.reduce(op, part(half, lanes - half)))
 
     def noise(self, row_key: Any, span: Span) -> Any:
-        """The numbers of `noise.row_noise`, from the row's key."""
+        """The numbers of `noise.row_noise`, from what `row_key` made of the row's id."""
         builder, lanes = self.builder, span[1]
         columns = ir.Constant(ir.VectorType(I32, lanes), [I32(i) for i in range(lanes)])
         columns = builder.add(columns, self.widen(self.lane(builder.trunc(span[0], I32)), lanes))
         column_keys = self.mix(builder.xor(columns, self._words(columns, noise.GOLDEN)))
-        bits = self.mix(builder.xor(column_keys, self.widen(self.lane(builder.trunc(row_key, I32)), lanes)))
+        halves = row_key, builder.lshr(row_key, I64(32))
+        low, high = (self.widen(self.lane(builder.trunc(half, I32)), lanes) for half in halves)
+        bits = self.mix(builder.add(builder.xor(column_keys, low), high))
         top = builder.sitofp(builder.lshr(bits, self._words(bits, 8)), _like(bits, self.kind))
         return self.apply("mul", top, self.number(2.0**-24))
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..call import descriptors
 from ..call.counters import SEED, STEP
+from ..call.keying import INDEX_LINE
 from ..call.rows import FROZEN
 from . import gradients, rule, stored
 from .gradients import KEYS_A_BLOCK, GradientSource
@@ -17,6 +18,7 @@ _FROZEN = tl.constexpr(FROZEN)
 _SALT = tl.constexpr(descriptors.SALT)
 _FIRST_ID = tl.constexpr(descriptors.FIRST_ID)
 _TABLE_START = tl.constexpr(descriptors.TABLE_START)
+_INDEX_WIDTH = tl.constexpr(INDEX_LINE.width)
 _TABLE_WIDTH = tl.constexpr(descriptors.TABLE_WIDTH)
 
 # The lanes of a tile wait for its longest run, so runs of more keys than this are summed by all lanes together.
@@ -101,18 +103,6 @@ def _add_short_runs(
     return total
 
 
-@triton.jit
-def _noise(counters_ptr: tl.tensor, table_ptr: tl.tensor, table_row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """The numbers of `noise.row_noise`, as integers below 2**24."""
-    seed = tl.load(counters_ptr + _SEED)
-    zero = tl.zeros([], tl.uint32)
-    key = rule.absorb(rule.absorb(zero, seed >> 32), seed)
-    key = rule.absorb(key, tl.load(counters_ptr + _STEP) + 1)
-    key = rule.absorb(key, tl.load(table_ptr + _SALT))
-    key = rule.absorb(key, tl.load(table_ptr + _FIRST_ID) + table_row)
-    return rule.mix(stored.by_row(key) ^ rule.absorb(zero, column)) >> 8
-
-
 @device_kernel(aligned=("grads_ptr", "block_sums", "winners", "buffers", "logs"))
 def apply_kernel(
     order_ptr: tl.tensor,
@@ -141,6 +131,7 @@ def apply_kernel(
     where_ptr: tl.tensor,
     where_stride: tl.int64,
     buffers: tl.tuple,
+    index: tl.int64,  # the address of a keyed group's
     log_rows: tl.int64,
     logs: tl.tuple,  # the address of each buffer's part of the log. Empty for no log
     notice: tl.int64,  # an address in the host's memory, for the number of entries in the log
@@ -155,6 +146,7 @@ def apply_kernel(
     HYPER_COUNT: tl.constexpr,
     STACKED: tl.constexpr,
     HAS_WHERE: tl.constexpr,
+    TRANSLATED: tl.constexpr,
     BY_POSITION: tl.constexpr,  # store a row's result, and its number, at the position where its run starts
 ) -> None:
     real: tl.constexpr = grads_ptr.dtype.element_ty
@@ -207,7 +199,13 @@ def apply_kernel(
         # The compiler drops the noise unless the rule reads it.
         table_ptr = tables_ptr + table * _TABLE_WIDTH
         table_row = (key % total_rows if STACKED else key) - tl.load(table_ptr + _TABLE_START)
-        noise = _noise(counters_ptr + member * counters_stride, table_ptr, table_row, column).to(real) * 2.0**-24
+        if TRANSLATED:
+            row_id = tl.load(pointer_to(index, tl.int64) + row * _INDEX_WIDTH, mask=exists, other=0)
+        else:
+            row_id = tl.load(table_ptr + _FIRST_ID) + table_row
+        seed = tl.load(counters_ptr + member * counters_stride + _SEED)
+        step = tl.load(counters_ptr + member * counters_stride + _STEP) + 1
+        noise = rule.row_noise(seed, step, tl.load(table_ptr + _SALT), row_id, column).to(real) * 2.0**-24
         inputs = stored.widened(old, real) + (grad, stored.by_row(size).to(real), noise)  # noqa: RUF005
         uniforms_ptr = pointer_to(uniforms, real) + (member * tables + table) * UNIFORMS
         new = rule.run(RULE, inputs, uniforms_ptr, column < FORM.dim)
@@ -229,5 +227,8 @@ def apply_kernel(
         # Several warps read a row's one-column slot, and one of them writes it.
         tl.debug_barrier()
         for i in tl.static_range(len(WIDE)):
-            value = stored.narrowed(new[i], buffers[i].dtype.element_ty)
-            stored.store_row(buffers[i], row, value, active, column, FORM.dim, WIDE[i])
+            if i < len(new):
+                value = stored.narrowed(new[i], buffers[i].dtype.element_ty)
+                stored.store_row(buffers[i], row, value, active, column, FORM.dim, WIDE[i])
+            else:
+                tl.store(buffers[i] + row, step, mask=active)  # a stamp

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..call import descriptors, header
+from ..call import descriptors, header, keying
 
 # Triton reads a global only if it is a constexpr.
 VALUES = tl.constexpr(header.VALUES)
@@ -29,6 +29,7 @@ MEAN = tl.constexpr(descriptors.MEAN)
 SQRTN = tl.constexpr(descriptors.SQRTN)
 MAX = tl.constexpr(descriptors.MAX)
 UNPOOLED = tl.constexpr(descriptors.UNPOOLED)
+FIRST_GUEST = tl.constexpr(keying.FIRST_GUEST)
 
 
 class IdSource(NamedTuple):
@@ -190,6 +191,12 @@ def is_usable(feature: DeviceFeature, value: tl.tensor) -> tl.tensor:
     """Without padding, `padding_id` is -1."""
     in_range = value.to(tl.uint64, bitcast=True) < feature.rows.to(tl.uint64, bitcast=True)
     return in_range & (value != feature.padding_id)
+
+
+@triton.jit
+def is_guest(value: tl.tensor) -> tl.tensor:
+    """For translated ids."""
+    return value <= FIRST_GUEST
 
 
 @triton.jit

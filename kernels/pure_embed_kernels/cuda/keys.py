@@ -74,6 +74,7 @@ def keys_kernel(
     IS_MATRIX: tl.constexpr,
     WEIGHTED: tl.constexpr,
     NOTES_BAGS: tl.constexpr,
+    TRANSLATED: tl.constexpr,
 ) -> None:
     real: tl.constexpr = weights_ptr.dtype.element_ty
     programs = tl.cdiv(length, BLOCK)
@@ -117,6 +118,8 @@ def keys_kernel(
         tl.store(pointer_to(weight_at, real) + place, ids.read_weights(source, feature, at, usable), mask=usable)
 
     is_bad_id = exists & ~usable & ~ids.is_padding(feature, value)
+    if TRANSLATED:
+        is_bad_id &= ~ids.is_guest(value)
     is_bad_offset = position < 0
     offset_counter = feature.counter
     if not IS_MATRIX:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
@@ -166,6 +169,7 @@ def scales_kernel(
     BAGS: tl.constexpr,
     IDS: tl.constexpr,
     IS_MATRIX: tl.constexpr,
+    TRANSLATED: tl.constexpr,
 ) -> None:
     """What mean and sqrtn pooling multiply each bag by, which depends on how many of its ids are usable."""
     real: tl.constexpr = weights_ptr.dtype.element_ty
@@ -194,7 +198,10 @@ def scales_kernel(
     while done < longest:
         lane = done + tl.arange(0, IDS)[None, :]
         value = ids.read_ids(source, feature, bag, low + lane, lane < size, IS_MATRIX)
-        count += ((lane < size) & ids.is_usable(feature, value)).to(tl.int32)
+        counts = ids.is_usable(feature, value)
+        if TRANSLATED:
+            counts |= ids.is_guest(value)
+        count += ((lane < size) & counts).to(tl.int32)
         done += IDS
     scale = 1 / ids.divisor(feature, tl.sum(count, 1, keep_dims=True).to(real))
     tl.store(pointer_to(bag_scale, real) + sort * bags + output, scale, mask=output < bags)

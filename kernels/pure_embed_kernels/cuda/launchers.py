@@ -88,14 +88,22 @@ class Launchers:
             BLOCK=KEYS_A_PROGRAM,
             IS_MATRIX=bool(self.group.matrix_features),
             WEIGHTED=weighted,
+            TRANSLATED=self.group.is_translated,
             NOTES_BAGS=self.group.divides or self.group.has_max,
             **self._prelude(self.group.rows.rule),
         )
 
     @_kept
     def scales(self, *, tile: BagTile) -> Launcher:
-        is_matrix = bool(self.group.matrix_features)
-        return Launcher(scales_kernel, self.device, warps=1, BAGS=tile.bags, IDS=tile.ids, IS_MATRIX=is_matrix)
+        return Launcher(
+            scales_kernel,
+            self.device,
+            warps=1,
+            BAGS=tile.bags,
+            IDS=tile.ids,
+            IS_MATRIX=bool(self.group.matrix_features),
+            TRANSLATED=self.group.is_translated,
+        )
 
     def _summing(self, weighted: bool) -> dict[str, Any]:
         group = self.group
@@ -130,6 +138,7 @@ class Launchers:
             HYPER_COUNT=self.group.hyper_count,
             STACKED=stacked,
             HAS_WHERE=has_where,
+            TRANSLATED=self.group.is_translated and summary is None,
             BY_POSITION=summary is not None,
             **self._summing(weighted),
         )

@@ -38,10 +38,12 @@ def _rows_as_read(
     real: tl.constexpr = uniforms_ptr.dtype.element_ty
     lines: tl.tuple = ()
     if BITS:
-        lines = (stored.dequantized(buffers[0], first_rows[0] + value, usable, column, DIM, BITS),)
+        row = value if first_rows is None else first_rows[0] + value
+        lines = (stored.dequantized(buffers[0], row, usable, column, DIM, BITS),)
     else:
         for i in tl.static_range(len(WIDE)):
-            line = stored.load_row(buffers[i], first_rows[i] + value, usable, column, DIM, WIDE[i])
+            row = value if first_rows is None else first_rows[i] + value
+            line = stored.load_row(buffers[i], row, usable, column, DIM, WIDE[i])
             lines = lines + (line.to(real),)  # noqa: RUF005  (Triton has no starred tuples)
     rows = lines[0]
     if READ is not None:
@@ -57,6 +59,8 @@ def _pooled(
     exists: tl.tensor,
     buffers: tl.tuple,
     first_rows: tl.tuple,
+    guests: tl.tuple,
+    guest_count: tl.tensor,
     uniforms_ptr: tl.tensor,
     column: tl.tensor,
     DIM: tl.constexpr,
@@ -91,6 +95,12 @@ def _pooled(
             value = ids.read_ids(source, feature, bag, at, present, IS_MATRIX)
             usable = present & ids.is_usable(feature, value)
             rows = _rows_as_read(buffers, first_rows, uniforms_ptr, value, usable, column, DIM, WIDE, BITS, READ)
+            if len(guests) > 0:
+                guest = ids.FIRST_GUEST - value
+                is_guest = present & (guest >= 0) & (guest < guest_count)
+                theirs = _rows_as_read(guests, None, uniforms_ptr, guest, is_guest, column, DIM, WIDE, BITS, READ)
+                rows = tl.where(stored.by_row(is_guest), theirs, rows)
+                usable |= is_guest
             if HAS_MAX:
                 is_higher = (peak_at == source.length) | (rows > peak) | ((rows != rows) & (peak == peak))
                 wins = stored.by_row(usable) & is_higher
@@ -116,7 +126,7 @@ def _pooled(
     return total
 
 
-@device_kernel(aligned=("buffers", "out_ptr"))
+@device_kernel(aligned=("buffers", "guests", "out_ptr"))
 def pool_kernel(
     header_ptr: tl.tensor,
     header_stride: tl.int64,
@@ -133,6 +143,8 @@ def pool_kernel(
     bags: tl.int32,
     bags_a_program: tl.int32,
     buffers: tl.tuple,
+    guests: tl.tuple,  # empty unless the ids are translated
+    guest_count: tl.int64,
     total_rows: tl.int64,
     uniforms_ptr: tl.tensor,
     tables: tl.int32,
@@ -190,6 +202,8 @@ def pool_kernel(
             exists=output < end,
             buffers=buffers,
             first_rows=first_rows,
+            guests=guests,
+            guest_count=guest_count,
             uniforms_ptr=uniforms_ptr + (member * tables + feature.table) * UNIFORMS,
             column=column,
             DIM=DIM,

@@ -39,13 +39,18 @@ class CudaLookup:
         # A program takes features one after another, so where they have few bags it gets few.
         bags_a_program = min(tile.bags, tiles.divided_up(self.bags, len(group.features)))
         pool = self.launchers.pool(
-            tile=tile, stacked=self.stacked, weighted=ids["weights_length"] > 0, winners=self.winners
+            tile=tile,
+            stacked=self.stacked,
+            weighted=ids["weights_length"] > 0,
+            winners=self.winners,
         )
         pool(
             self.members * tiles.divided_up(self.bags, bags_a_program),
             **ids,
             bags_a_program=bags_a_program,
             buffers=tuple(call.buffers[: self.buffers]),
+            guests=tuple(call.guests[: self.buffers]),
+            guest_count=len(call.guests[0]) if call.guests else 0,
             total_rows=group.total_rows,
             uniforms_ptr=self._uniforms(call) if group.rows.read else self.no_uniforms,
             tables=len(group.tables),

@@ -196,3 +196,13 @@ def mix(x: tl.tensor) -> Any:
 def absorb(key: tl.tensor, word: tl.tensor) -> Any:
     """`noise.absorb`, on a uint32 key."""
     return mix((key + _GOLDEN) ^ word.to(tl.uint32))
+
+
+@triton.jit
+def row_noise(seed: tl.tensor, step: tl.tensor, salt: tl.tensor, row_id: tl.tensor, column: tl.tensor) -> Any:
+    """The numbers of `noise.row_noise`, as integers below 2**24."""
+    zero = tl.zeros([], tl.uint32)
+    key = absorb(absorb(absorb(absorb(zero, seed >> 32), seed), step), salt)
+    low = stored.by_row(absorb(key, row_id))
+    high = stored.by_row(mix((row_id >> 32).to(tl.uint32)))
+    return mix((low ^ absorb(zero, column)) + high) >> 8

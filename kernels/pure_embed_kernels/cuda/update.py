@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..call.backend import Edit
 from ..call.descriptors import table_descriptors
 from ..call.members import by_member, member_stride
 from ..call.operands import Operands, bags_in, end_to_end
@@ -79,7 +80,11 @@ class CudaUpdater:
         self.bags = bags_in(group, grads)
         self.ids = IdArguments(like, self.bags)
         self.gradients = _GradientPlaces(like, grads, launchers.alignment)
-        self.find_winners = CudaLookup(launchers, like, self.bags, winners=True) if group.has_max else None
+        self.find_winners = None
+        if group.has_max:
+            reading = like.reading or like
+            own = launchers if reading.group is group else Launchers(reading.group, launchers.device)
+            self.find_winners = CudaLookup(own, reading, self.bags, winners=True)
         self.members = math.prod(members)
         shares_ids = not members or max(len(like.ids), len(like.weights)) <= 1
         self.sorts = 1 if shares_ids else self.members
@@ -97,6 +102,7 @@ class CudaUpdater:
             "counters_stride": member_stride(like.counters, members),
             "new_counters_stride": like.counters.shape[-1],
             "grad_step": self.gradients.step,
+            "index": 0,
         }
 
     def __call__(
@@ -143,7 +149,7 @@ class CudaUpdater:
         if self.find_winners is None:
             return None
         winners = call.ids.new_empty((self.members, self.bags, call.group.rows.dim), dtype=torch.int32)
-        self.find_winners(call, winners)
+        self.find_winners(call.reading or call, winners)
         return winners
 
     def _find_runs(self, call: Operands, arguments: Arguments) -> None:
@@ -163,6 +169,7 @@ class CudaUpdater:
 class CudaUpdate:
     """One group's update. `held` has the tensors that `arguments` names only by address."""
 
+    edit: Edit | None = None
     logs_rows_once = False
 
     def __init__(
@@ -184,6 +191,9 @@ class CudaUpdate:
         arguments["notice_tag"] = tally.tag
 
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
+        if self.bound.launchers.group.is_translated:
+            *buffers, index = buffers
+            self.arguments["index"] = index.data_ptr()
         if log is None:
             self._run(None, buffers, log_rows=0, logs=())
             return

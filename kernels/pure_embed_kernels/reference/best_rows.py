@@ -96,7 +96,7 @@ class _Search:
         """`[blocks, _BLOCK, queries]`, with -inf for what must not be found."""
         count = stop - start
         scores = self.tile[: -(-count // _BLOCK) * _BLOCK]
-        torch.mm(read(start, stop), self.columns, out=scores[:count])
+        torch.mm(read(slice(start, stop)), self.columns, out=scores[:count])
         if count < len(scores):
             scores[count:] = -math.inf
         if span.start < span.stop:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..call.rows import RowFormat
+
 
 def _header_dtype(bits: int) -> torch.dtype:
     return torch.float32 if bits == 8 else torch.float16
@@ -37,3 +39,8 @@ def dequantize(stored: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, device=stored.device, dtype=torch.uint8)
     codes = ((stored[..., :-size].unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
     return codes * header[..., :1] + header[..., 1:]
+
+
+def stored_as(rows: Tensor, form: RowFormat) -> Tensor:
+    """Rows as a table that `pe.quantize` made stores them."""
+    return quantize(rows.float(), form.bits) if form.bits else rows.float().to(form.stored_dtype)

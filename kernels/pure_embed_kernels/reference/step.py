@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import noise
 from ..call.counters import BAD_IDS, BAD_OFFSETS, SEED, STEP, WORST_ID
 from ..call.descriptors import FIRST_ROW, MAX, MEAN, POOLING, SQRTN, TABLE, describe
+from ..call.keying import FIRST_GUEST
 from ..call.layout import Group
 from ..call.operands import Operands
 from ..call.rows import FROZEN, summary
@@ -45,10 +46,14 @@ def _take(tensor: Tensor, index: Tensor) -> Tensor:
     return torch.where((index >= 0).view(-1, *[1] * (tensor.dim() - 1)), _at(tensor, index.clamp(min=0)), 0)
 
 
-def _stored(buffer: Tensor, located: Located) -> Tensor:
+def _stored(call: Operands, number: int, located: Located) -> Tensor:
+    """Each position's line of a buffer. Here each position has a guest of its own."""
+    buffer = call.buffers[number]
     if is_tracked([buffer]):
-        return _take(buffer, located.row)
-    return gather(buffer.detach() if buffer.requires_grad else buffer, located.row)[0]
+        lines = _take(buffer, located.row)
+    else:
+        (lines,) = gather(buffer.detach() if buffer.requires_grad else buffer, located.row)
+    return torch.where((located.row == FIRST_GUEST).unsqueeze(-1), call.guests[number], lines) if call.guests else lines
 
 
 def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
@@ -65,17 +70,16 @@ def _run(program: Program, call: Operands, located: Located, step: Tensor, input
     """`program` on the row at each position."""
     dtype, table = call.group.rows.compute_dtype, _described(call.group, TABLE, located)
     uniforms = [_at(uniform.to(dtype), table).unsqueeze(-1) for uniform in run_prelude(program, call.hyper, step)]
-    return run_body(
-        program, uniforms, [_stored(buffer, located).to(dtype) for buffer in call.buffers], inputs, call.group.part
-    )
+    lines = [_stored(call, number, located).to(dtype) for number in range(len(call.group.rows.learned))]
+    return run_body(program, uniforms, lines, inputs, call.group.part)
 
 
 def _read(call: Operands, located: Located) -> Tensor:
     rows = call.group.rows
     if rows.bits:
-        return dequantize(_stored(call.buffers[0], located), rows.bits)
+        return dequantize(_stored(call, 0, located), rows.bits)
     if rows.read is None:
-        return _stored(call.buffers[0], located).to(rows.compute_dtype)
+        return _stored(call, 0, located).to(rows.compute_dtype)
     return _run(rows.read, call, located, call.counters[STEP] + 1, {})[0]
 
 
@@ -121,21 +125,25 @@ def new_rows(call: Operands, located: Located, grad: Tensor, count: Tensor) -> l
     assert group.rows.rule is not None
     if group.rows.rule.uses("noise"):
         tables = [group.tables[feature.table] for feature in group.features]
-        key = noise.absorb(noise.step_key(call.counters[SEED], step), _per_position([t.salt for t in tables], located))
+        key = noise.table_key(call.counters[SEED], step, _per_position([table.salt for table in tables], located))
         ids = located.row + _per_position([table.first_id - table.first_row for table in tables], located)
         first = group.part.first_column if group.part else 0
-        inputs["noise"] = noise.row_noise(key, ids, range(first, first + group.rows.dim), grad.dtype)
-    return _run(group.rows.rule, call, located, step, inputs)
+        columns = range(first, first + group.rows.dim)
+        inputs["noise"] = noise.row_noise(key, call.ids if group.keying else ids, columns, grad.dtype)
+    stamps = [step.view(1, 1)] * (len(group.rows.buffers) - len(group.rows.learned))
+    return _run(group.rows.rule, call, located, step, inputs) + stamps
 
 
 def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Tensor | None) -> list[Tensor]:
-    group, row = call.group, located.row
+    group, row = call.group, located.row.clamp(min=-1)
     length, table = row.shape[0], _described(group, TABLE, located)
     active = (row >= 0) & (call.hyper[:, FROZEN] == 0)[table] & (True if where is None else where)
 
     # Every position computes its row's new value, and the row takes it from its first position.
     position = torch.arange(length, device=row.device)
-    first = row.new_full((group.total_rows + 1,), length).scatter_reduce(0, (row + 1) * active, position, "amin")
+    first = row.new_full((call.buffers[0].shape[0] + 1,), length).scatter_reduce(
+        0, (row + 1) * active, position, "amin"
+    )
     leader = torch.where(active, first[row + 1], -1)
     spread = position_grads(call, located, grads)
     count = _take(_sum_by(leader, torch.ones_like(spread[:, :1]), length), leader).clamp(min=1)
@@ -149,9 +157,13 @@ def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Ten
 
 def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares: bool) -> list[Tensor]:
     group = call.group
-    active = (located.row >= 0) & (call.hyper[:, FROZEN] == 0)[_described(group, TABLE, located)]
-    rows, order = torch.where(active, located.row, -1).sort(stable=True)
-    first = order[torch.searchsorted(rows, located.row).clamp(max=rows.shape[0] - 1)]
+    table = _described(group, TABLE, located)
+    active = (located.bag >= 0) & (call.hyper[:, FROZEN] == 0)[table]
+    identity = located.row
+    if group.keying:  # a key that is not stored has no row
+        identity = table * table.shape[0] + torch.searchsorted(call.ids.sort().values, call.ids)
+    rows, order = torch.where(active, identity, -1).sort(stable=True)
+    first = order[torch.searchsorted(rows, identity).clamp(max=rows.shape[0] - 1)]
     leader = torch.where(active, first, -1)
     spread = position_grads(call, located, grads)
     count = _sum_by(leader, torch.ones_like(spread[:, :1]), rows.shape[0])

@@ -12,7 +12,7 @@ from ..call.rows import RowFormat
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
 
-RowSource: TypeAlias = Callable[[int, int], Tensor]  # from a first row and an end, to those rows
+RowSource: TypeAlias = Callable[[slice | Tensor], Tensor]  # from a stretch of rows, or their numbers, to those rows
 
 
 def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor) -> RowSource:
@@ -25,8 +25,8 @@ def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counte
         exact = run_prelude(form.read, hyper.unsqueeze(0), counters[STEP] + 1)
         uniforms = [each.to(form.compute_dtype) for each in exact]
 
-    def read(start: int, stop: int) -> Tensor:
-        rows, *slots = (buffer[start:stop] for buffer in buffers)
+    def read(chosen: slice | Tensor) -> Tensor:
+        rows, *slots = (buffer[chosen] for buffer in buffers)
         rows = dequantize(rows, form.bits) if form.bits else rows.to(form.compute_dtype)
         return rows if form.read is None else run_body(form.read, uniforms, [rows, *slots], {})[0]
 

@@ -42,6 +42,9 @@ def _average(old: Tensor, new: Tensor, beta: Tensor) -> Tensor:
     return old - (1 - beta) * old + (1 - beta) * new
 
 
+RENORM_EPS = 1e-7  # of a table's `max_norm`, as in torch.nn.Embedding
+
+
 def limit_norm(w: Tensor, limit: Tensor | float, eps: float = 0.0) -> Tensor:
     norm = _norm(w)
     return w * torch.where(norm > limit, limit / torch.where(norm > limit, norm + eps, 1), 1)

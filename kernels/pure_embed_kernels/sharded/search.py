@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from .. import collectives
 from ..call.sharding import Ranks
-from ..reference.best_rows import NO_ID, Pairs, Ranked, merged, nothing_found
+from ..reference.best_rows import Pairs, Ranked, merged, nothing_found
+
+Search: TypeAlias = Callable[[Tensor, Pairs], Ranked]  # from queries and the ids that they must not get
 
 
-def search_on_all_ranks(
-    search: Callable[[Tensor, Pairs], Ranked], ranks: Ranks, first_id: int, queries: Tensor, k: int, excluded: Pairs
-) -> Ranked:
-    """`search` knows this rank's rows, which start at the id `first_id`."""
+def search_on_all_ranks(search: Search, ranks: Ranks, queries: Tensor, k: int, excluded: Pairs) -> Ranked:
+    """`search` knows this rank's rows."""
     group, dim = ranks.process_group, queries.shape[1]
 
     def from_all(own: Tensor, sizes: list[int]) -> Tensor:
@@ -26,13 +27,12 @@ def search_on_all_ranks(
     all_queries = from_all(queries, [count * dim for count in query_counts]).view(-1, dim)
     all_excluded = Pairs(
         from_all(excluded.queries + sum(query_counts[: ranks.own]), excluded_counts),
-        from_all(excluded.rows, excluded_counts) - first_id,
+        from_all(excluded.rows, excluded_counts),
     )
-    scores, rows = search(all_queries, all_excluded)
-
     sent, received = [count * k for count in query_counts], [len(queries) * k] * ranks.size
-    ids = collectives.all_to_all(torch.where(rows == NO_ID, NO_ID, rows + first_id).flatten(), sent, received, group)
-    owners = torch.arange(len(queries), device=queries.device).repeat_interleave(k).repeat(ranks.size)
-    return merged(
-        nothing_found(queries, k), owners, ids, collectives.all_to_all(scores.flatten(), sent, received, group)
+    scores, ids = (
+        collectives.all_to_all(each.flatten(), sent, received, group) for each in search(all_queries, all_excluded)
     )
+    owners = torch.arange(len(queries), device=queries.device).repeat_interleave(k).repeat(ranks.size)
+    by_id = ids.argsort()  # for ties, as ranks hold keys in no order
+    return merged(nothing_found(queries, k), owners[by_id], ids[by_id], scores[by_id])

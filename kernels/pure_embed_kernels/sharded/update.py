@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import collectives
 from ..back_ends import device_backend
-from ..call.backend import PreparedUpdate
+from ..call.backend import Edit, PreparedUpdate
 from ..call.counters import BAD_IDS, WORST_ID
 from ..call.descriptors import FIRST_ROW, feature_descriptors
 from ..call.header import HEADER_WIDTH, VALUES
@@ -79,6 +79,7 @@ class ShardedUpdate:
         )
         # The senders have counted the faults, so the local update counts them in a copy.
         self.local = _prepare(local, [pieces[entry] for entry in entries], where, counters.clone()) if local else None
+        self.edit = self.local.edit if self.local else None
         self.lines = group.held.rows.lines
         self.capacity = self.local.capacity if self.local else 0
         self.late_count = self.local.late_count if self.local else None
@@ -128,6 +129,7 @@ class _AcrossColumns:
     The kernels sum the gradients. The rule then runs in torch on the touched rows, and adds its sums across the ranks.
     """
 
+    edit: Edit | None = None
     logs_rows_once = False
     late_count: LateCount | None = None
 

@@ -13,7 +13,8 @@ import math
 import os
 import secrets
 import stat
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -25,6 +26,7 @@ from torch import Tensor
 from ..._base.aliasing import view_of
 
 _NEWEST_FORMAT = 2
+_CHECKSUMS = "pure_embed_checksums"
 _NAME_KEPT = 32  # characters of a name in that of its partial file, which must stay under 255 bytes
 _CHUNK_BYTES = 8 << 20
 _ALIGNMENT = 64
@@ -60,25 +62,50 @@ def write(path: Path, entries: dict[str, Entry], description: Any, version: int)
     """Writes beside `path` and renames, so that `path` is at every moment the old file or the whole new one."""
     # The widest elements first, which keeps every tensor aligned with no gaps. Else the order stays.
     ordered = sorted(entries.items(), key=lambda item: -_alignment(item[1]))
-    header: dict[str, Any] = {
-        "__metadata__": {"pure_embed_format": str(version), "pure_embed": json.dumps(description)}
-    }
+    metadata = {"pure_embed_format": str(version), "pure_embed": json.dumps(description)}
+    index = {}
     end = 0
     for name, entry in ordered:
         offsets = [end, end := end + entry.size]
-        header[name] = {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
-    if len(text) > _MAX_HEADER_BYTES:
-        raise ValueError(f"The names and Python values to save take {len(text):,} bytes, over {_MAX_HEADER_BYTES:,}.")
-    chunks = (chunk for _, entry in ordered for piece in entry.pieces for chunk in _chunks(piece))
+        index[name] = {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+    size = len(_header(metadata, index, [0] * len(index)))
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError(f"The names and Python values to save take {size:,} bytes, over {_MAX_HEADER_BYTES:,}.")
+
+    def fill(file: BinaryIO) -> None:
+        file.seek(size)
+        checksums = [_write_entry(file, entry) for _, entry in ordered]
+        file.seek(0)
+        file.write(_header(metadata, index, checksums))
+
     require_regular(path, "saved to")
     try:
-        _replace(path.resolve(), itertools.chain([len(text).to_bytes(8, "little") + text], map(_bytes_of, chunks)))
+        _replace(path.resolve(), fill)
     except OSError as error:
         raise OSError(
             error.errno, f"Saving failed, and any earlier checkpoint is intact: {error.strerror}", str(path)
         ) from error
+
+
+def _header(metadata: dict[str, str], index: dict[str, Any], checksums: list[int]) -> bytes:
+    """Its length does not depend on the checksums."""
+    listed = " ".join(f"{each:08x}" for each in (_header_checksum(metadata, index), *checksums))
+    text = json.dumps({"__metadata__": metadata | {_CHECKSUMS: listed}, **index}, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _header_checksum(metadata: dict[str, str], index: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps([metadata, index], separators=(",", ":"), sort_keys=True).encode())
+
+
+def _write_entry(file: BinaryIO, entry: Entry) -> int:
+    checksum = 0
+    for chunk in (chunk for piece in entry.pieces for chunk in _chunks(piece)):
+        contents = _bytes_of(chunk)
+        checksum = zlib.crc32(contents, checksum)
+        file.write(contents)
+    return checksum
 
 
 def require_regular(path: Path, action: str) -> None:
@@ -93,13 +120,13 @@ def _bytes_of(chunk: Tensor) -> bytes | memoryview:
     return copy.view(-1).view(torch.uint8).numpy().data
 
 
-def _replace(target: Path, contents: Iterable[bytes | memoryview]) -> None:
+def _replace(target: Path, fill: Callable[[BinaryIO], None]) -> None:
     partial = target.with_name(f".{target.name[:_NAME_KEPT]}.{secrets.token_hex(4)}.partial")
     try:
         with open(partial, "xb") as file:
             if target.exists():
                 partial.chmod(stat.S_IMODE(target.stat().st_mode))
-            file.writelines(contents)
+            fill(file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, target)
@@ -150,6 +177,30 @@ class Reader:
             )
         if size < needed:
             raise ValueError(f"{path} is truncated: it has {size:,} of its {needed:,} bytes.")
+        self.unverified = self._checksums(path, metadata)  # by tensor
+
+    def _checksums(self, path: Path, metadata: dict[str, str]) -> dict[str, str]:
+        """Version 0.1 wrote none, and nothing else into the metadata."""
+        listed = metadata.pop(_CHECKSUMS, None)
+        if listed is None and len(metadata) == 2 and metadata["pure_embed_format"] == "1":
+            return {}
+        own, *others = str(listed).split(" ")
+        if own != f"{_header_checksum(metadata, self.header):08x}" or len(others) != len(self.header):
+            raise ValueError(f"{path} is damaged: its header does not match its checksum.")
+        return dict(zip(self.header, others, strict=True))
+
+    def _verify(self, name: str, checksum: int) -> None:
+        if name in self.unverified and self.unverified.pop(name) != f"{checksum:08x}":
+            raise ValueError(f"tensor {name!r} does not match its checksum")
+
+    def verify_all(self) -> None:
+        for name in list(self.unverified):
+            start, end = self.header[name]["data_offsets"]
+            self.file.seek(self.start + start)
+            checksum = 0
+            for done in range(start, end, _CHUNK_BYTES):
+                checksum = zlib.crc32(self.file.read(min(_CHUNK_BYTES, end - done)), checksum)
+            self._verify(name, checksum)
 
     def form(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
         return _DTYPES[self.header[name]["dtype"]], tuple(self.header[name]["shape"])
@@ -161,11 +212,14 @@ class Reader:
     def read_into(self, name: str, out: Tensor) -> Tensor:
         self.expect(name, out)
         self.file.seek(self.start + self.header[name]["data_offsets"][0])
+        checksum = 0
         for chunk in _chunks(out):
             buffer = torch.empty(chunk.nbytes, dtype=torch.uint8, device="cpu")
             if self.file.readinto(buffer.numpy()) != chunk.nbytes:  # type: ignore[attr-defined]
                 raise ValueError(f"it ends inside tensor {name!r}")
+            checksum = zlib.crc32(buffer.numpy().data, checksum)
             chunk.copy_(buffer.view(chunk.dtype).view(chunk.shape))
+        self._verify(name, checksum)
         return out
 
     def map(self, names: list[str], like: Tensor) -> Tensor | None:

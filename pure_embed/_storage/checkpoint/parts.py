@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from urllib.parse import quote
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, SEED, STEP
+from pure_embed_kernels.call.keying import CENSUS_WIDTH
+from pure_embed_kernels.call.rows import INIT_SCALE
 
 from ..._dense.state import Dense
+from ..._tables.blank import hyper_row
+from ..._tables.extents import Occupancy, table_views
 from ..._tables.state import Embeddings
 
 
@@ -17,17 +22,23 @@ def name_of(*steps: object) -> str:
     return "/".join(quote(str(step), safe="", errors="backslashreplace") for step in steps)
 
 
-def buffer_parts(emb: Embeddings) -> list[dict[str, Tensor]]:
-    """For each buffer, views of its tables in order."""
+def buffer_parts(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> list[dict[str, Tensor]]:
+    """For each buffer, views of its tables in order. Only the weights and wide slots keep an axis for the columns."""
+    views = table_views(emb._spec, emb._buffers, occupied)
     found = []
     for group in emb._spec.groups:
-        kinds = [(("weights",), True), *((("slots", slot.name), slot.wide) for slot in group.mode.slots)]
-        for buffer, (kind, wide) in zip(emb._buffers[group.buffers], kinds, strict=True):
-            views = (buffer if wide else buffer.squeeze(-1)).split(
-                [t.rows for t in group.layout.held.tables], -1 - wide
-            )
-            found.append({name_of("tables", t.name, *kind): x for t, x in zip(group.layout.tables, views, strict=True)})
+        names = [table.name for table in group.layout.tables]
+        for kind, wide in zip(group.kinds, (*group.layout.rows.wide, False), strict=False):
+            own = {name_of("tables", name, *kind): views[name][kind] for name in names}
+            found.append(own if wide else {name: view.squeeze(-1) for name, view in own.items()})
     return found
+
+
+def first_value_parts(emb: Embeddings) -> dict[str, Tensor]:
+    """Version 0.1 wrote none, and passes over them."""
+    return {
+        name_of("tables", name, "first_values"): hyper_row(emb, name)[..., INIT_SCALE:] for name in emb._spec.tables
+    }
 
 
 def small_parts(emb: Embeddings) -> dict[str, Tensor]:
@@ -36,10 +47,12 @@ def small_parts(emb: Embeddings) -> dict[str, Tensor]:
     for feature, start in spec.counter_of.items():
         name = "faults" if feature is None else name_of("features", feature, "faults")
         found[name] = emb._counters[..., start : start + FAULTS_WIDTH]
+    for table, start in spec.census_of.items():
+        found[name_of("tables", table, "census")] = emb._counters[..., start : start + CENSUS_WIDTH]
     for group, hyper in zip(spec.groups, emb._hyper, strict=True):
-        for table, values in zip(group.layout.tables, hyper.unbind(-2), strict=True):
-            for name, value in zip(("frozen", *group.mode.hyper), values.unbind(-1), strict=True):
-                found[name_of("tables", table.name, "hyper", name)] = value
+        for layout, values in zip(group.layout.tables, hyper.unbind(-2), strict=True):
+            for name, value in zip(("frozen", *group.mode.hyper), values[..., :INIT_SCALE].unbind(-1), strict=True):
+                found[name_of("tables", layout.name, "hyper", name)] = value
     return found
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.keying import MAX_ROOM, ROOM
 from pure_embed_kernels.memory import allocate
 from pure_embed_kernels.torch_private import pytree
 
@@ -18,11 +19,14 @@ from ..._base.aliasing import view_of
 from ..._base.modes import making_leaves
 from ..._dense.spec import DenseMode, Leaf, Role, intern_dense
 from ..._dense.state import Dense
-from ..._tables.blank import blank
-from ..._tables.config import Feature
-from ..._tables.spec import intern
+from ..._tables.blank import blank, new_buffers
+from ..._tables.config import Feature, init_scale_of
+from ..._tables.extents import Occupancy, occupancies
+from ..._tables.filling import link_keys
+from ..._tables.spec import KEYS, TableGroup, intern
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
+from ..delta import OWN_RECORDS
 from ..nests import new_record
 from . import parts, settings
 from .file import Reader, require_regular
@@ -43,7 +47,8 @@ def load(
     Args:
         path: Of the file.
         device: Where the tensors are to lie.
-        mmap: Map the tables from the file and do not read them, for serving. Processes then share their memory.
+        mmap: Map the tables from the file and do not read them, for serving. Processes then share their memory. What
+            is mapped is not compared with its checksum.
         provide: Your own row rules, schedules and classes, under the names that the error asks for if one is missing.
 
     Returns:
@@ -98,6 +103,9 @@ class _Builder:
             return (self.states if kind == "state" else self.tensors)[content]
         if kind in ("dict", "OrderedDict"):
             return (dict if kind == "dict" else OrderedDict)((self.build(k), self.build(v)) for k, v in content)
+        if kind in OWN_RECORDS:
+            self.reader.verify_all()  # mapped tensors too
+            return OWN_RECORDS[kind](**{name: self.build(child) for name, child in content.items()})
         if kind == "record":
             cls: Any = TrainState if content[0] is None else self.things[content[0]]
             fields = {name: self.build(child) for name, child in content[1].items()}
@@ -128,23 +136,54 @@ class _Builder:
         features = {name: Feature(**each) for name, each in data["features"].items()}
         spec, members = intern(tables, features, methods), self.reader.form(prefix + "step")[1]
         # The file must really hold the tables before memory is set aside for them.
-        outline = blank(spec, _META, members)
-        for name, view in (item for views in parts.buffer_parts(outline) for item in views.items()):
+        occupied = {name: self._occupancy(prefix, name) for name in spec.census_of}
+        outline = blank(spec, _META, members, occupied=occupied)
+        expected = parts.buffer_parts(outline, occupied)
+        for name, view in (item for views in expected for item in views.items()):
             self.reader.expect(prefix + name, view)
-        names = [[prefix + name for name in views] for views in parts.buffer_parts(outline)]
-        maps = self.mmap and not members
-        mapped = [self.reader.map(*pair) if maps else None for pair in zip(names, outline._buffers, strict=True)]
-        buffers = None
-        if maps:
-            pairs = zip(mapped, outline._buffers, strict=True)
-            buffers = tuple(allocate(b.shape, b.dtype, self.device) if m is None else m for m, b in pairs)
-        emb = blank(spec, self.device, members, buffers)
+        names = [[prefix + name for name in views] for views in expected]
+        buffers: list[Tensor] = []
+        mapped: list[bool] = []
+        for group in spec.groups:
+            maps = None if members else self._mapped(group, names[group.buffers], outline._buffers[group.buffers])
+            buffers += maps or new_buffers(spec, self.device, members, occupied, groups=[group])
+            mapped += [maps is not None] * len(group.kinds)
+        emb = blank(spec, self.device, members, tuple(buffers))
         self._fill(prefix, parts.small_parts(emb))
-        for views, its_map in zip(parts.buffer_parts(emb), mapped, strict=True):
-            if its_map is None:
+        self._fill_first_values(prefix, emb)
+        if occupancies(spec, emb._buffers, emb._counters) != occupied:
+            raise ValueError("a keyed table's census does not count its keys")
+        for views, is_mapped in zip(parts.buffer_parts(emb, occupied), mapped, strict=True):
+            if not is_mapped:
                 self._fill(prefix, views)
             self.stored |= {prefix + name: view for name, view in views.items()}
+        link_keys(emb, occupied)
         return emb
+
+    def _occupancy(self, prefix: str, table: str) -> Occupancy:
+        name = prefix + parts.name_of("tables", table, "census")
+        census = self.reader.read_into(name, torch.empty(self.reader.form(name)[1], dtype=torch.int64, device="cpu"))
+        room, stored = (
+            int(census[..., ROOM].max()),
+            self.reader.form(prefix + parts.name_of("tables", table, *KEYS))[1][-1],
+        )
+        if not stored <= room <= MAX_ROOM:
+            raise ValueError(f"table {table!r} has {stored} keys in a room of {room}")
+        return Occupancy(room, stored)
+
+    def _mapped(self, group: TableGroup, names: list[list[str]], like: Sequence[Tensor]) -> list[Tensor] | None:
+        """A keyed table is stored without its spare room, so it cannot be mapped."""
+        if not self.mmap or group.layout.keying:
+            return None
+        maps = [self.reader.map(*pair) for pair in zip(names, like, strict=True)]
+        return None if any(each is None for each in maps) else maps  # type: ignore[return-value]
+
+    def _fill_first_values(self, prefix: str, emb: Embeddings) -> None:
+        for table, (name, view) in zip(emb._spec.tables.values(), parts.first_value_parts(emb).items(), strict=True):
+            if prefix + name in self.reader.header:
+                self.reader.read_into(prefix + name, view)
+            else:
+                view.copy_(view.new_tensor([init_scale_of(table), 0]))
 
     def _dense(self, data: Mapping[str, Any], prefix: str) -> Dense:
         skeleton = self.build(data["structure"])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pure_embed_kernels.call.keying import Origin
 from pure_embed_kernels.rules.builtin import globally_decayed
 
 from ..._dense.spec import NOT_TRAINED, DenseMode
@@ -19,6 +20,7 @@ from ..._optim.whole import TensorMethod, TensorSlot
 from ..._tables.config import Table
 
 _TABLE_FIELDS = ("rows", "dim", "padding_id", "max_norm", "scale_grad_by_freq", "stochastic_rounding", "bad_ids")
+_FORMAT_2_FIELDS = ("keyed", "when_full", "admit", "track")
 
 
 class NotProvided(ValueError):
@@ -36,11 +38,17 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def table_to_json(table: Table) -> dict[str, Any]:
-    return {"dtype": dtype_name(table.dtype), **{name: getattr(table, name) for name in _TABLE_FIELDS}}
+    names = _TABLE_FIELDS + _FORMAT_2_FIELDS * needs_format_2(table)
+    return {"dtype": dtype_name(table.dtype), **{name: getattr(table, name) for name in names}}
+
+
+def needs_format_2(table: Table) -> bool:
+    return table.keyed or table.track
 
 
 def table_from_json(data: Mapping[str, Any]) -> Table:
-    return Table(dtype=dtype_named(data["dtype"]), **{name: data[name] for name in _TABLE_FIELDS})
+    names = _TABLE_FIELDS + _FORMAT_2_FIELDS * ("keyed" in data)
+    return Table(dtype=dtype_named(data["dtype"]), **{name: data[name] for name in names})
 
 
 class Names:
@@ -78,7 +86,8 @@ def _loaded_class(home: list[str] | None) -> type | None:
 
 def method_to_json(method: Mode, names: Names, owner: str) -> dict[str, Any]:
     if isinstance(method, Serving):
-        return {"name": "frozen", "bits": method.bits}
+        origin = method.origin and {"dtype": dtype_name(method.origin.dtype), "max_norm": method.origin.max_norm}
+        return {"name": "frozen", "bits": method.bits} | ({"origin": origin} if origin else {})
     return {
         "name": method.name,
         "rule": None
@@ -95,7 +104,8 @@ def method_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> Mode
     if "bits" in data:
         if data["bits"] not in (0, 2, 4, 8):
             raise ValueError(f"no table has {data['bits']!r} bits")
-        return Serving(bits=data["bits"])
+        origin = data.get("origin")
+        return Serving(bits=data["bits"], origin=origin and Origin(dtype_named(origin["dtype"]), origin["max_norm"]))
     return Method(
         data["name"],
         BUILT_IN_RULES[data["name"]] if data["rule"] is None else things[data["rule"]],

@@ -20,8 +20,10 @@ from ..._base.modes import without_gradients
 from ..._dense.state import Dense
 from ..._history.copies import held_still
 from ..._tables.config import Feature
+from ..._tables.extents import occupancies
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
+from ..delta import OWN_RECORDS
 from ..nests import check_depth, fields_of, is_record
 from . import file, parts, settings
 
@@ -82,6 +84,10 @@ class _Writer:
         if type(value) in (dict, OrderedDict):
             keys = children(enumerate(value), "'s key {}")
             return {type(value).__name__: list(zip(keys, children(value.items(), "[{!r}]"), strict=True))}
+        if type(value) in OWN_RECORDS.values():
+            self.format = 2
+            fields = fields_of(value)
+            return {type(value).__name__: dict(zip(fields, children(fields.items(), ".{}"), strict=True))}
         if is_record(value) or (isinstance(value, tuple) and hasattr(value, "_fields")):
             fields = fields_of(value) if is_record(value) else value._asdict()
             if type(value) is TrainState and value.extra is None:
@@ -98,8 +104,9 @@ class _Writer:
             return {"tensor": len(self.tensors) - 1}
         state = pytree.tree_map(held_still, value)
         if isinstance(state, Embeddings):
-            description, found = self._embeddings(state), parts.small_parts(state)
-            found |= {name: view for views in parts.buffer_parts(state) for name, view in views.items()}
+            description, found = self._embeddings(state), parts.small_parts(state) | parts.first_value_parts(state)
+            occupied = occupancies(state._spec, state._buffers, state._counters)
+            found |= {name: view for views in parts.buffer_parts(state, occupied) for name, view in views.items()}
         else:
             description, found = self._dense(state, path, depth), parts.dense_parts(state)
         for name, tensor in found.items():
@@ -113,6 +120,8 @@ class _Writer:
     def _embeddings(self, emb: Embeddings) -> dict[str, Any]:
         spec = emb._spec
         spec.require_whole("saved by pe.save, but by pe.distributed.save")
+        if any(map(settings.needs_format_2, spec.tables.values())):
+            self.format = 2
         optimizers = {name: settings.method_to_json(m, self.names, f"table {name!r}") for name, m in spec.modes.items()}
         return {
             "tables": {

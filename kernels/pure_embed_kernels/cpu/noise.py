@@ -1,0 +1,24 @@
+"""The keys of `noise.py`, for kernels."""
+
+from __future__ import annotations
+
+from .. import noise
+from .launch import inline
+
+_mix = inline(noise.mix)
+
+
+@inline
+def _absorb(key: int, word: int) -> int:
+    return _mix(((key + noise.GOLDEN) ^ word) & noise.MASK)
+
+
+@inline
+def table_key(seed: int, step: int, salt: int) -> int:
+    return _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), salt)
+
+
+@inline
+def row_key(key: int, row_id: int) -> int:
+    """The two words that `row_noise` makes of an id, in one."""
+    return _absorb(key, row_id) | _mix((row_id >> 32) & noise.MASK) << 32

@@ -1,0 +1,33 @@
+"""What a row holds before its first update: a function of the seed, its table, its id and the column."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .. import noise
+from ..call.keying import Origin
+from ..call.rows import INIT_SCALE, INITIAL_ACCUMULATOR, RowFormat, is_accumulator
+from ..rules.builtin import RENORM_EPS, limit_norm
+from .quantized import stored_as
+
+
+def first_weights(key: Tensor | int, ids: Tensor, scale: Tensor, columns: range, dtype: torch.dtype) -> Tensor:
+    """`[len(ids), len(columns)]`. `key` is the table's at step 0. It and `scale` may have a value for each id."""
+    real = torch.promote_types(dtype, torch.float32)
+    width = (2 * scale.detach()).to(real).unsqueeze(-1)
+    return ((noise.row_noise(key, ids, columns, real) - 0.5) * width).to(dtype)
+
+
+def first_rows(form: RowFormat, origin: Origin | None, key: Tensor | int, hyper: Tensor, ids: Tensor) -> list[Tensor]:
+    """For the weights and each slot, as they are stored. `key` and `hyper` may have a first axis for the ids."""
+    scale = hyper[..., INIT_SCALE]
+    if origin is not None or form.bits:
+        dtype, max_norm = origin or (torch.float32, None)
+        weights = first_weights(key, ids, scale, range(form.dim), dtype).to(torch.promote_types(dtype, torch.float32))
+        return [stored_as(weights if max_norm is None else limit_norm(weights, max_norm, RENORM_EPS), form)]
+    rows = [first_weights(key, ids, scale, range(form.dim), form.stored_dtype)]
+    for slot, line in zip(form.learned[1:], form.lines[1:], strict=False):
+        value = hyper[..., INITIAL_ACCUMULATOR].detach() * is_accumulator(slot)
+        rows.append(value.to(slot.dtype).unsqueeze(-1).expand(ids.shape[0], line.width))
+    return rows

@@ -1,0 +1,56 @@
+"""What `diff` makes, `save` stores and `patch` applies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._tables.state import Embeddings
+
+
+@dataclass(frozen=True, eq=False)
+class TableChange:
+    """Rows are named by their place in the table. So a dropped key is a row that another has taken, or one past the end."""
+
+    first_size: int  # the `rows` of its description
+    size: int  # which for a keyed table is its room
+    used: int  # the rows in use
+    rows: Tensor  # those that changed, ascending
+    lines: dict[tuple[str, ...], Tensor]  # their new contents, by kind of buffer
+    witnesses: Tensor  # see `witnesses.py`
+    sampled: int
+    digests: dict[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class StateChange:
+    """Stands for an `Embeddings` in a delta's nest."""
+
+    since: int
+    outline: Embeddings  # the later state, with tables of no rows
+    tables: dict[str, TableChange]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Delta:
+    """What takes a state from the step `since` to the step `step`. `diff` makes it, and `save` stores it.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4, track=True)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> pe.diff(pe.update(emb, {"f": torch.tensor([3, 5])}, {"f": torch.ones(2, 4)}), since=0)
+        Delta from step 0 to step 1, with 2 rows
+    """
+
+    since: int
+    step: int
+    rows: int  # how many it holds, over all tables
+    _nest: Any
+
+    def __repr__(self) -> str:
+        return f"Delta from step {self.since:,} to step {self.step:,}, with {self.rows:,} rows"
+
+
+# A checkpoint holds these under their names and those of their fields, so neither may change.
+OWN_RECORDS: dict[str, type] = {kind.__name__: kind for kind in (Delta, StateChange, TableChange)}

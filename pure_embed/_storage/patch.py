@@ -1,0 +1,226 @@
+"""Applies a delta."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import back_ends
+from pure_embed_kernels.call.backend import Keeper, NewRows
+from pure_embed_kernels.call.counters import SEED
+from pure_embed_kernels.call.keying import MAX_ROOM
+from pure_embed_kernels.call.layout import TableLayout
+from pure_embed_kernels.reference.index import lines_to_link
+from pure_embed_kernels.reference.stretches import row_source
+
+from .._base.errors import described, listed
+from .._base.modes import without_gradients
+from .._dense.state import Dense
+from .._history import step as history
+from .._history.rewind import pinned
+from .._optim.method import Serving
+from .._tables.blank import blank, copy_counters, copy_hyper, hyper_row
+from .._tables.extents import Occupancy, layout_now, occupancies, table_views
+from .._tables.filling import converted
+from .._tables.growth import with_new_rooms
+from .._tables.spec import KEYS, WEIGHTS, Kind, Spec, intern
+from .._tables.state import Embeddings, require_one
+from .delta import Delta, StateChange, TableChange
+from .diff import same_mode
+from .freeze import freeze
+from .nests import map_nest, states_in
+from .witnesses import AS_STORED, KEYS_ALONE, digest, rows_to_compare
+
+State = TypeVar("State")
+
+
+@without_gradients
+def patch(state: State, delta: Delta) -> State:
+    """The later state of a delta, from the earlier one, at the cost of the delta. `state` stays as it is.
+
+    It raises for a delta that starts at another step, or whose tables, seed or sample of rows are not those of `state`.
+
+    Args:
+        state: The state that the delta starts from, or a frozen or quantized copy of it. It may also be the embeddings
+            alone, where the delta is of a nest that holds one such.
+        delta: From `diff`, or from `load`.
+
+    Returns:
+        The later state, frozen or quantized as `state` is.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4, track=True)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> server = pe.quantize(emb, bits=8)
+        >>> emb = pe.update(emb, {"f": torch.tensor([3, 5])}, {"f": torch.ones(2, 4)})
+        >>> server = pe.patch(server, pe.diff(emb, since=server.step))
+        >>> torch.equal(server.stored("t"), pe.quantize(emb, bits=8).stored("t"))
+        True
+    """
+    if not isinstance(delta, Delta):
+        raise TypeError(f"patch takes a state and then a Delta from pe.diff, not {described(delta)}.")
+    later = delta._nest
+    changes = states_in(later, StateChange)
+    if isinstance(state, Embeddings) and len(changes) == 1:
+        later = changes[0]
+    tables, dense = states_in(state, Embeddings), states_in(state, Dense)
+    if len(tables) != len(changes) or len(dense) != len(states_in(later, Dense)):
+        raise ValueError(
+            f"The delta is of {len(changes)} embeddings and {len(states_in(later, Dense))} dense states, "
+            f"but this state has {len(tables)} and {len(dense)}."
+        )
+    for emb, change in zip(tables, changes, strict=True):
+        _check(emb, change)
+    each_embeddings, each_dense = iter(tables), iter(dense)
+
+    def patched(part: Any) -> Any:
+        if isinstance(part, StateChange):
+            return _patched(next(each_embeddings), part)
+        if isinstance(part, Dense) and all(isinstance(mode, Serving) for mode in next(each_dense)._spec.modes):
+            part = freeze(part)
+        return part.to(tables[0].device)
+
+    return map_nest(patched, later)
+
+
+def _check(emb: Embeddings, change: StateChange) -> None:
+    spec, source = emb._spec, change.outline._spec
+    spec.require_whole("patched")
+    require_one(emb)
+    if odd := spec.tables.keys() ^ source.tables.keys():
+        raise ValueError(f"The delta is from another model: only one of the two has table {listed(sorted(odd))}.")
+    for name in spec.tables:
+        _check_description(spec, source, name, change.tables[name])
+    if int(emb._counters[SEED]) != int(change.outline._counters[SEED]):
+        raise ValueError("The delta is from another run: its seed is not this state's.")
+    step, end = int(emb.step), int(change.outline.step)
+    if step != change.since:
+        cause = "One before it is missing" if step < change.since else "It has been applied, or is out of order"
+        raise ValueError(f"The delta goes from step {change.since} to {end}, but the state is at step {step}. {cause}.")
+    views = table_views(spec, pinned(emb._buffers), occupancies(spec, emb._buffers, emb._counters))
+    for name, table in change.tables.items():
+        if not _starts_from(views[name], table, spec.tables[name].dim, _form_of(spec, source, name)):
+            raise ValueError(
+                f"The delta is from another run, or another branch of this one: at step {step}, its table {name!r} "
+                "had other rows than this state has."
+            )
+
+
+def _check_description(spec: Spec, source: Spec, name: str, change: TableChange) -> None:
+    mine = spec.tables[name]
+    theirs = dataclasses.replace(source.tables[name], rows=mine.rows if mine.keyed else change.size)
+    if spec.is_frozen and _form_of(spec, source, name) != AS_STORED:
+        theirs = dataclasses.replace(theirs, dtype=mine.dtype, max_norm=None)
+    if mine != theirs or not (spec.is_frozen or same_mode(spec, source, name)) or not change.used <= change.size:
+        raise ValueError(f"The delta is from another model: table {name!r} has another description or optimizer there.")
+    if mine.keyed and not change.first_size <= change.size <= MAX_ROOM:
+        raise ValueError(f"The delta is damaged: table {name!r} cannot have a room of {change.size}.")
+    if spec.is_frozen and source.modes[name].read:
+        raise ValueError(
+            f"Table {name!r} has global decay, which changes every row of a frozen copy in every step. "
+            "Patch a state that has its optimizer, and freeze that."
+        )
+
+
+def _form_of(spec: Spec, source: Spec, name: str) -> int:
+    """`AS_STORED`, or the bits that `spec` has converted the table to."""
+    mine, theirs = (each.group_of(name).layout.rows for each in (spec, source))
+    same_norm = spec.tables[name].max_norm == source.tables[name].max_norm
+    if same_norm and (mine.stored_dtype, mine.bits) == (theirs.stored_dtype, theirs.bits):
+        return AS_STORED
+    return mine.bits or 8 * mine.stored_dtype.itemsize
+
+
+def _starts_from(views: Mapping[Kind, Tensor], change: TableChange, dim: int, form: int) -> bool:
+    used = len(views[WEIGHTS])
+    rows = rows_to_compare(change.sampled, dim, change.rows, change.witnesses)
+    if (rows >= used).any() or int((change.rows >= used).sum()) != max(change.used - used, 0):
+        return False
+    kinds = {KEYS, WEIGHTS} if form in change.digests else {KEYS}
+    lines = {kind: views[kind][rows.to(views[kind].device)] for kind in kinds & views.keys()}
+    return digest(lines) == change.digests.get(form, change.digests[KEYS_ALONE])
+
+
+def _patched(emb: Embeddings, change: StateChange) -> Embeddings:
+    old = emb._spec
+    sizes = {
+        name: dataclasses.replace(table, rows=change.tables[name].first_size) for name, table in old.tables.items()
+    }
+    spec = old if sizes == old.tables else intern(sizes, old.features, old.modes)
+    if spec.census_of:
+        emb = with_new_rooms(emb, spec, {name: change.tables[name].size for name in spec.census_of})
+    before = occupancies(spec, emb._buffers, emb._counters)
+    buffers = list(emb._buffers)
+    for group in spec.groups:
+        writes = [
+            _table_write(emb, change, table, before.get(table.name)) for table in layout_now(group, before).tables
+        ]
+
+        def edit(own: Sequence[Tensor], keep: Keeper, writes: list[_TableWrite] = writes) -> None:
+            for write in writes:
+                write.apply(own, keep)
+
+        buffers[group.buffers] = history.edited(group.layout, buffers[group.buffers], edit)
+    after = {name: Occupancy(each.room, change.tables[name].used) for name, each in before.items()}
+    result = blank(spec, emb.device, buffers=tuple(buffers), occupied=after)
+    copy_counters(change.outline, result)
+    for name in spec.tables:
+        copy_hyper(change.outline, result, name)
+    return result
+
+
+class _TableWrite(NamedTuple):
+    table: TableLayout
+    rows: Tensor
+    lines: list[Tensor]  # for each buffer but the index
+    keys: Tensor | None
+    stored_before: int
+    stored: int
+
+    def apply(self, buffers: Sequence[Tensor], keep: Keeper) -> None:
+        first = self.table.first_row
+        vacated = first + torch.arange(self.stored, max(self.stored, self.stored_before), device=self.rows.device)
+        keep(range(len(self.lines)), torch.cat([first + self.rows, vacated]))
+        for buffer, values in zip(buffers, self.lines, strict=False):
+            buffer.index_copy_(0, (first + self.rows).to(buffer.device), values.to(buffer.device))
+            buffer[first + self.stored : first + self.stored_before] = 0
+        if self.keys is not None:
+            self._enter_keys(buffers[-1], self.keys, lambda rows: keep(range(len(self.lines), len(buffers)), rows))
+
+    def _enter_keys(self, index: Tensor, keys: Tensor, keep: Callable[[Tensor], None]) -> None:
+        first, room = self.table.first_row, self.table.rows
+        kernels = back_ends.key_kernels(index.device)
+        is_new = self.rows >= self.stored_before
+        own = index[first : first + room]
+        if self.stored >= self.stored_before and (is_new | (own[self.rows, 0] == keys)).all():
+            spans = keys.new_tensor([[first, room]])
+            new = NewRows(first + self.rows[is_new], keys[is_new], torch.zeros_like(keys[is_new]))
+            keep(lines_to_link(spans, new))
+            kernels.link(index, spans, new)
+            return
+        # Keys have been evicted, which happens to many at a time.
+        keep(torch.arange(first, first + room, device=index.device))
+        own[self.rows, 0] = keys
+        own[self.stored :, 0] = 0
+        kernels.relink(own, self.stored)
+
+
+def _table_write(emb: Embeddings, change: StateChange, table: TableLayout, before: Occupancy | None) -> _TableWrite:
+    spec, source, name = emb._spec, change.outline._spec, table.name
+    own = change.tables[name]
+    rows = own.rows.to(emb.device)
+    if len(rows) and (rows[0] < 0 or rows[-1] >= own.used or (rows.diff() <= 0).any()):
+        raise ValueError(f"The delta is damaged: it names rows that table {name!r} does not have.")
+    lines = dict(own.lines)
+    keys = lines[KEYS][:, 0].to(emb.device) if before else None
+    if _form_of(spec, source, name) != AS_STORED:
+        form = source.group_of(name).layout.rows.for_lookup
+        read = row_source(form, [lines[WEIGHTS]], hyper_row(change.outline, name), change.outline._counters)
+        lines[WEIGHTS] = converted(read(slice(None)), spec, name, rows if keys is None else keys)
+    kinds = [kind for kind in spec.group_of(name).kinds if kind != KEYS]
+    return _TableWrite(
+        table, rows, [lines[kind] for kind in kinds], keys, before.stored if before else own.used, own.used
+    )

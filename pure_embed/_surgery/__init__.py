@@ -1,0 +1,1 @@
+"""Changes a state's shape, or some of its rows, between steps."""

@@ -1,0 +1,237 @@
+"""Moves a state to another description."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.call.counters import SEED, SWEEP_MARK
+from pure_embed_kernels.call.keying import EVICTED
+from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
+from pure_embed_kernels.keyed.ordering import ascending
+from pure_embed_kernels.reference.stretches import row_source
+from pure_embed_kernels.torch_private import is_plain_eager
+
+from .._base.errors import described
+from .._base.modes import without_gradients
+from .._history.rewind import pinned
+from .._optim.method import Method, Mode, Optimizer, require_trainable
+from .._tables.blank import blank, copy_counters, hyper_row
+from .._tables.config import Feature, Table, init_scale_of
+from .._tables.extents import Occupancy, occupancies, table_views
+from .._tables.filling import fill_first, link_keys, stretches
+from .._tables.init import check_description, hyper_of_table
+from .._tables.scheduling import scheduled
+from .._tables.spec import KEYS, LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Spec, intern, without_max_norm
+from .._tables.state import Embeddings, require_embeddings
+from .._training.stacks import stack, unstack, with_marks
+from .._training.state import TrainState
+
+State = TypeVar("State", bound=Embeddings | TrainState)
+
+
+def resize(state: State, rows: Mapping[str, int]) -> State:
+    """A state with more or fewer rows in some tables. It copies the tables.
+
+    Weights, slots, hyperparameters and the step stay, and new rows are as `init` would have made them. A keyed table
+    gets another room. If it has more keys than that, one that evicts drops the oldest, and any other raises.
+
+    Args:
+        state: An `Embeddings` or a `TrainState`.
+        rows: The new number, by table name.
+
+    Returns:
+        A state of the same kind.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.adam(0.1))
+        >>> pe.resize(emb, {"t": 12}).table("t").shape
+        torch.Size([12, 4])
+    """
+    emb: Any = state.embeddings if isinstance(state, TrainState) else state
+    require_embeddings(emb)
+    if not isinstance(rows, Mapping):
+        raise TypeError(f"resize takes a dict from table names to numbers of rows, not {described(rows)}.")
+    tables = emb.tables
+    for name, count in rows.items():
+        emb._spec.index(name)
+        tables[name] = dataclasses.replace(tables[name], rows=count)
+    resized: Any = _rebuilt(emb, tables, emb.features, optimizers={})
+    return state.replace(embeddings=resized) if isinstance(state, TrainState) else resized  # type: ignore[return-value]
+
+
+def rebuild(
+    emb: Embeddings,
+    *,
+    tables: Mapping[str, Table] | None = None,
+    features: Mapping[str, Feature] | None = None,
+    optimizer: Optimizer | None = None,
+) -> Embeddings:
+    """The state for a changed description, with all of `emb` that still applies. It copies the tables.
+
+    A table is known by its name. It keeps its first rows and columns, and the others are as `init` would have made
+    them. It keeps its slots if it keeps its rule. A plain table that becomes keyed has its ids as keys, and the other
+    way round. The step and the seed stay, and a frozen table stays frozen.
+
+    Args:
+        emb: A state that has its optimizer.
+        tables: All the tables, as for `init`. By default `emb.tables`.
+        features: All the features. By default `emb.features`.
+        optimizer: For the tables that name none of their own. Without it they keep theirs, with its present
+            hyperparameters, and a new table gets the one that all the others have.
+
+    Returns:
+        A new `Embeddings`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.adam(0.1))
+        >>> tables, features = emb.tables | {"u": pe.Table(5, 8)}, emb.features | {"g": pe.Feature("u")}
+        >>> torch.equal(pe.rebuild(emb, tables=tables, features=features).table("t"), emb.table("t"))
+        True
+    """
+    require_embeddings(emb)
+    require_trainable(emb._spec.groups[0].mode)
+    tables = emb.tables if tables is None else tables
+    features = emb.features if features is None else features
+    check_description(tables, features)
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"rebuild's optimizer must be one such as pe.adam(lr=0.001), not {optimizer!r}.")
+    named = {name: table.optimizer or optimizer for name, table in tables.items()}
+    return _rebuilt(emb, tables, features, {name: each for name, each in named.items() if each is not None})
+
+
+@without_gradients
+def _rebuilt(
+    emb: Embeddings, tables: Mapping[str, Table], features: Mapping[str, Feature], optimizers: Mapping[str, Optimizer]
+) -> Embeddings:
+    """The tables that `optimizers` leaves out keep theirs."""
+    old = emb._spec
+    old.require_whole("resized or rebuilt")
+    require_eager("resize and rebuild")
+    if emb._counters.dim() > 1:
+        members = stack([_rebuilt(member, tables, features, optimizers) for member in unstack(emb)])
+        return with_marks(members, emb._counters[..., SWEEP_MARK])
+    modes = {
+        name: optimizers[name]._method if name in optimizers else old.modes[_model_for(emb, name)] for name in tables
+    }
+    spec = intern(tables, features, modes)
+    sources = table_views(old, pinned(emb._buffers), occupancies(old, emb._buffers, emb._counters))
+    kept = {name: _kept_rows(name, table, sources[name]) for name, table in tables.items() if name in sources}
+    occupied = {name: Occupancy(tables[name].rows, len(kept.get(name, ()))) for name in spec.census_of}
+    result = blank(spec, emb.device, occupied=occupied)
+    copy_counters(emb, result)
+    for name, views in table_views(spec, result._buffers, occupied).items():
+        hyper_row(result, name).copy_(_hyper(emb, name, tables[name], optimizers.get(name)))
+        if name in sources:
+            _move_table(emb, result, name, sources[name], views, kept[name])
+        else:
+            fill_first(spec, name, views, int(emb._counters[SEED]), hyper_row(result, name))
+    link_keys(result, occupied)
+    return result
+
+
+def require_eager(what: str) -> None:
+    if torch.compiler.is_compiling() or not is_plain_eager():
+        raise ValueError(f"Call {what} between steps, outside pe.jit and torch.func: the work depends on the values.")
+
+
+def _model_for(emb: Embeddings, name: str) -> str:
+    """The old table whose optimizer a table is to have."""
+    spec = emb._spec
+    if name in spec.tables:
+        return name
+    first, *others = spec.tables
+    for other in others:
+        values = (hyper_row(emb, each)[FROZEN + 1 : INIT_SCALE] for each in (first, other))
+        if spec.modes[other] != spec.modes[first] or not torch.equal(*values):
+            raise ValueError(f"The new table {name!r} needs an optimizer, as the other tables do not all have one.")
+    return first
+
+
+def _hyper(emb: Embeddings, name: str, table: Table, optimizer: Optimizer | None) -> Tensor:
+    if optimizer is None:
+        values = hyper_row(emb, _model_for(emb, name)).clone()
+    else:
+        values = hyper_of_table(name, table, optimizer, emb.device)
+    values[FROZEN] = bool(table.frozen)
+    values[INIT_SCALE] = init_scale_of(table)
+    if name not in emb._spec.tables:
+        return values
+    old = hyper_row(emb, name)
+    values[FROZEN] = values[FROZEN].maximum(old[FROZEN])
+    if table.init_scale is None and old[INIT_SCALE] != init_scale_of(emb._spec.tables[name]):
+        values[INIT_SCALE] = old[INIT_SCALE]
+    return values
+
+
+def _kept_rows(name: str, table: Table, old: Mapping[Kind, Tensor]) -> Tensor | range:
+    """Those of the old table, ascending."""
+    count = len(old[WEIGHTS])
+    if KEYS not in old and not table.keyed:
+        return range(min(count, table.rows))
+    keys = old[KEYS][:, 0] if KEYS in old else torch.arange(count, device=old[WEIGHTS].device)
+    if not table.keyed and count and not 0 <= keys.min() <= keys.max() < table.rows:
+        outside = int(keys.min() if keys.min() < 0 else keys.max())
+        raise ValueError(f"Table {name!r} has the key {outside}, which is no row of a plain table of {table.rows:,}.")
+    if not table.keyed or count <= table.rows:
+        return range(count)
+    if table.when_full != "evict" or LAST_USED not in old:
+        raise ValueError(f"Table {name!r} has {count:,} keys, which do not fit a room of {table.rows:,}.")
+    by_key = ascending(keys)
+    oldest_first = by_key[old[LAST_USED][by_key, 0].argsort(stable=True)]
+    return oldest_first[count - table.rows :].sort().values
+
+
+def _move_table(
+    emb: Embeddings,
+    result: Embeddings,
+    name: str,
+    old: Mapping[Kind, Tensor],
+    new: Mapping[Kind, Tensor],
+    kept: Tensor | range,
+) -> None:
+    spec, device = result._spec, emb.device
+    kinds = _kinds_kept(emb._spec, spec, name)
+    rows = torch.arange(len(kept), device=device) if isinstance(kept, range) else kept
+    ids = old[KEYS][rows, 0] if KEYS in old else rows
+    if KEYS in new:
+        new[KEYS][:, 0] = ids
+    learned = len(spec.group_of(name).layout.rows.learned)
+    is_covered = all(kind in kinds and old[kind].shape[1] >= new[kind].shape[1] for kind in list(new)[:learned])
+    start = len(kept) if is_covered and (KEYS in new or KEYS not in old) else 0
+    fill_first(spec, name, new, int(emb._counters[SEED]), hyper_row(result, name), start)
+
+    read = None
+    if emb._spec.modes[name].read and not _keeps_rule(emb._spec.modes[name], spec.modes[name]):
+        form = without_max_norm(emb._spec, name)  # the decay that is due would be forgotten
+        hyper = hyper_row(scheduled(emb, updating=False), name)
+        read = row_source(form, list(old.values())[: len(form.buffers)], hyper, emb._counters)
+    for span in stretches(0, len(kept), spec.tables[name].dim, device):
+        targets = span if KEYS in new else ids[span]
+        for kind in kinds:
+            values = read(rows[span]) if read and kind == WEIGHTS else old[kind][rows[span]]
+            width = min(values.shape[1], new[kind].shape[1])
+            new[kind][targets, :width] = values[:, :width].to(new[kind].dtype)
+
+    has_moved = not isinstance(kept, range)
+    if LAST_CHANGED in new and (has_moved or LAST_CHANGED not in old):
+        new[LAST_CHANGED][:] = emb.step + has_moved
+    if has_moved:
+        result._counters[spec.census_of[name] + EVICTED] += len(old[WEIGHTS]) - len(kept)
+
+
+def _keeps_rule(old: Mode, new: Mode) -> bool:
+    if not isinstance(old, Method) or not isinstance(new, Method):
+        return True
+    return old.rule == new.rule and old.read == new.read
+
+
+def _kinds_kept(old: Spec, new: Spec, name: str) -> list[Kind]:
+    before, after = old.group_of(name), new.group_of(name)
+    slots = set(before.mode.slots) & set(after.mode.slots) if _keeps_rule(before.mode, after.mode) else ()
+    stamps = [kind for kind in (LAST_USED, LAST_CHANGED) if kind in before.kinds and kind in after.kinds]
+    return [WEIGHTS, *(("slots", slot.name) for slot in slots), *stamps]

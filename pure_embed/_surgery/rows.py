@@ -1,0 +1,152 @@
+"""Sets some rows of a table."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import back_ends
+from pure_embed_kernels.call.backend import Edit, Keeper
+from pure_embed_kernels.call.header import FeatureSizes, write_header
+from pure_embed_kernels.call.layout import FeatureLayout, Group, Pooling
+from pure_embed_kernels.call.operands import Operands
+from pure_embed_kernels.call.rows import FROZEN
+from pure_embed_kernels.keyed.admission import Admission
+from pure_embed_kernels.reference.index import TorchKeys, find_all
+
+from .._base.arrays import as_tensor
+from .._base.errors import described, unknown
+from .._base.modes import without_gradients
+from .._history import step as history
+from .._history.rewind import pinned
+from .._tables.extents import layout_now, occupancies
+from .._tables.filling import converted
+from .._tables.growth import growing
+from .._tables.id_checks import check_tensor
+from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind
+from .._tables.state import Embeddings, require_embeddings, require_one
+from .rebuild import require_eager
+
+
+def with_rows(
+    emb: Embeddings, table: str, ids: Tensor, weights: Tensor, *, slots: Mapping[str, Tensor] | None = None
+) -> Embeddings:
+    """`emb` with other values in some rows, at the cost of those rows. `emb` stays as it is, and no step is counted.
+
+    A keyed table stores the keys that it lacks, whatever its `admit`, and grows or evicts as in an update.
+
+    Args:
+        emb: Any state that is no stack and not sharded, frozen and quantized ones too.
+        table: Its name.
+        ids: `[n]` distinct ids. Arrays of NumPy and pandas will do, here and below.
+        weights: `[n, dim]`. They are copied, and detached from autograd.
+        slots: For any of the optimizer's slots, by name, the values for these rows. The others stay as they are.
+
+    Returns:
+        A new `Embeddings`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 2, keyed=True)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> emb = pe.with_rows(emb, "t", torch.tensor([10**15]), torch.tensor([[1.0, 2.0]]))
+        >>> pe.lookup(emb, {"f": torch.tensor([10**15])})["f"].tolist()
+        [[1.0, 2.0]]
+    """
+    require_embeddings(emb)
+    require_one(emb)
+    require_eager("with_rows")
+    emb._spec.require_whole("given new rows")
+    ids = _checked_ids(emb, table, ids)
+    lines = _lines(emb, table, ids, weights, {} if slots is None else slots)
+    return growing(functools.partial(_with_lines, name=table, ids=ids, lines=lines), emb)
+
+
+def _checked_ids(emb: Embeddings, name: str, given: Any) -> Tensor:
+    emb._spec.index(name)
+    table = emb._spec.tables[name]
+    ids = check_tensor(f"table {name!r}", "ids", as_tensor(given, "The ids"), device=None).to(emb.device, torch.int64)
+    if ids.dim() != 1:
+        raise ValueError(f"The ids for table {name!r} have the shape {list(ids.shape)}, not [n].")
+    distinct, counts = ids.unique(return_counts=True)
+    if len(distinct) < len(ids):
+        raise ValueError(f"The id {int(distinct[counts > 1][0])} is given more than once for table {name!r}.")
+    if table.keyed and table.padding_id is not None and (ids == table.padding_id).any():
+        raise ValueError(f"The key {table.padding_id} is the padding of table {name!r}, which has no row.")
+    outside = ids[(ids < 0) | (ids >= table.rows)]
+    if not table.keyed and len(outside):
+        raise IndexError(f"The id {int(outside[0])} is outside the range [0, {table.rows}) of table {name!r}.")
+    return ids
+
+
+def _checked_values(given: Any, what: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    values = as_tensor(given, what)
+    if not isinstance(values, Tensor) or values.is_complex() or values.shape != shape:
+        raise ValueError(f"{what} must be real numbers of shape {list(shape)}, not {described(values)}.")
+    return values.detach().to(device, copy=True)
+
+
+def _lines(emb: Embeddings, name: str, ids: Tensor, weights: Any, slots: Any) -> dict[Kind, Tensor]:
+    spec, group = emb._spec, emb._spec.group_of(name)
+    count, dim = len(ids), spec.tables[name].dim
+    rows = _checked_values(weights, f"The weights of table {name!r}", (count, dim), emb.device)
+    lines: dict[Kind, Tensor] = {WEIGHTS: converted(rows, spec, name, ids) if group.layout.rows.bits else rows}
+    if group.mode.read:  # or the new rows would be given the decay that was due to the old ones
+        lines["slots", "last_step"] = emb.step.expand(count, 1)
+    if not isinstance(slots, Mapping):
+        raise TypeError(f"slots must be a dict from names of slots to tensors, not {described(slots)}.")
+    is_wide = dict(group.mode.slots)
+    for slot, given in slots.items():
+        if slot not in is_wide:
+            raise unknown("slot", slot, is_wide, f" in table {name!r}")
+        values = _checked_values(given, f"The slot {slot!r}", (count, dim) if is_wide[slot] else (count,), emb.device)
+        lines["slots", slot] = values if is_wide[slot] else values.unsqueeze(-1)
+    # The state at this step may have been shipped already, so the change counts as one of the next.
+    return lines | dict.fromkeys((LAST_USED, LAST_CHANGED), (emb.step + 1).expand(count, 1))
+
+
+@without_gradients
+def _with_lines(emb: Embeddings, name: str, ids: Tensor, lines: Mapping[Kind, Tensor]) -> Embeddings:
+    spec, group = emb._spec, emb._spec.group_of(name)
+    layout = layout_now(group, occupancies(spec, emb._buffers, emb._counters))
+    counters = emb._counters.clone()
+    rows, admit = _admitted(emb, name, layout, ids, counters) if layout.keying else (ids, None)
+    rows = rows + layout.tables[spec.index(name).table].first_row
+
+    def edit(buffers: Sequence[Tensor], keep: Keeper) -> None:
+        if admit is not None:
+            admit(buffers, keep)
+        keep(range(len(layout.rows.buffers)), rows)
+        for kind, buffer in zip(group.kinds, buffers, strict=True):
+            if kind in lines:
+                buffer.index_copy_(0, rows.to(buffer.device), lines[kind].to(buffer.device, buffer.dtype))
+
+    buffers = list(emb._buffers)
+    buffers[group.buffers] = history.edited(layout, buffers[group.buffers], edit)
+    return Embeddings(spec, tuple(buffers), emb._hyper, counters)
+
+
+def _admitted(emb: Embeddings, name: str, layout: Group, keys: Tensor, counters: Tensor) -> tuple[Tensor, Edit | None]:
+    """The rows that these keys will have, and what stores the new ones. Those are counted in `counters`."""
+    assert layout.keying is not None
+    at = emb._spec.index(name)
+    group = dataclasses.replace(
+        layout,
+        features=(FeatureLayout(name, at.table, Pooling.NONE, padding_id=None, counter=0),),
+        keying=layout.keying._replace(admit=(1.0,) * len(layout.tables)),
+    )
+    header = write_header([FeatureSizes(values=len(keys), offsets=0, weights=0, outputs=len(keys))])
+    hyper = emb._hyper[at.group].clone()
+    hyper[:, FROZEN] = 0
+    buffers = pinned(emb._buffers[emb._spec.groups[at.group].buffers])
+    call = Operands(group, (), buffers, emb._counters.contiguous(), hyper, torch.cat([keys.new_tensor(header), keys]))
+    ids, unseen = find_all(call)
+    if unseen is None:
+        return ids[len(header) :], None
+    admission = Admission(call, ids, unseen, where=None, new_counters=counters, is_roomy=False)
+    call.buffers = ()  # a pin would keep the hand-over from taking the memory
+    kernels = TorchKeys() if layout.keying.origin else back_ends.key_kernels(emb.device)
+    return ids[len(header) :], functools.partial(admission.write, kernels=kernels)

@@ -1,0 +1,64 @@
+"""Where each table lies in its group's buffers. For a keyed table that depends on the counters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.call.layout import Group
+from pure_embed_kernels.keyed.rooms import read_outlook, require_fit, with_rooms
+from pure_embed_kernels.torch_private import is_under_vmap
+
+from .spec import KEYS, Kind, Spec, TableGroup
+
+
+class Occupancy(NamedTuple):
+    """Of a keyed table, in this process."""
+
+    room: int
+    stored: int  # for a stack, the most in any member
+
+
+def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict[str, Occupancy]:
+    """It waits for the device, if there are keyed tables."""
+    if spec.census_of and (torch.compiler.is_compiling() or is_under_vmap()):
+        raise ValueError(
+            f"How many keys table {next(iter(spec.census_of))!r} has is not known under a compiler or vmap. "
+            "Read its rows with `lookup` there, or make this call outside."
+        )
+    found = {}
+    for group in spec.groups:
+        held = group.layout.held
+        if held.keying:
+            rooms, stored = read_outlook(held, counters)
+            require_fit(with_rooms(held, rooms), buffers[group.buffers.start])
+            found |= {table.name: Occupancy(*each) for table, *each in zip(held.tables, rooms, stored, strict=True)}
+    return found
+
+
+def layout_now(group: TableGroup, occupied: Mapping[str, Occupancy]) -> Group:
+    """What this process holds. A keyed table that `occupied` leaves out has its first room."""
+    held = group.layout.held
+    if not held.keying:
+        return held
+    return with_rooms(
+        held, tuple(occupied[each.name].room if each.name in occupied else each.rows for each in held.tables)
+    )
+
+
+def table_views(
+    spec: Spec, buffers: Sequence[Tensor], occupied: Mapping[str, Occupancy]
+) -> dict[str, dict[Kind, Tensor]]:
+    """For each table, the rows in use of each of its buffers: `[rows, width]`, after any axes of a stack."""
+    views: dict[str, dict[Kind, Tensor]] = {name: {} for name in spec.tables}
+    for group in spec.groups:
+        tables = layout_now(group, occupied).tables
+        for kind, buffer in zip(group.kinds, buffers[group.buffers], strict=True):
+            pieces = (buffer[..., :1] if kind == KEYS else buffer).split([table.rows for table in tables], -2)
+            for table, piece in zip(tables, pieces, strict=True):
+                count = occupied[table.name].stored if table.name in occupied else None
+                views[table.name][kind] = piece if count is None else piece[..., :count, :]
+    return views

@@ -1,0 +1,73 @@
+"""Fills the tables of a state that nobody else has yet, a stretch of rows at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import back_ends, noise
+from pure_embed_kernels.call.keying import STORED
+from pure_embed_kernels.call.rows import INIT_SCALE
+from pure_embed_kernels.reference.first_values import first_rows, first_weights
+from pure_embed_kernels.reference.index import TorchKeys
+from pure_embed_kernels.reference.quantized import dequantize, stored_as
+from pure_embed_kernels.torch_private import is_plain_eager
+
+from .extents import Occupancy, layout_now
+from .spec import KEYS, WEIGHTS, Kind, Spec
+from .state import Embeddings
+
+_CHUNK = {"cpu": 1 << 17}  # elements at a time, so that the temporaries stay in cache
+_DEVICE_CHUNK = 1 << 23
+
+
+def stretches(start: int, stop: int, dim: int, device: torch.device) -> Iterator[slice]:
+    size = _CHUNK.get(device.type, _DEVICE_CHUNK) // dim
+    return (slice(low, min(low + size, stop)) for low in range(start, stop, size))
+
+
+def fill_first(spec: Spec, name: str, views: Mapping[Kind, Tensor], seed: int, hyper: Tensor, start: int = 0) -> None:
+    """Gives a table's rows from `start` on their first values. `hyper` ends as a table's hyperparameters do."""
+    layout, table = spec.group_of(name).layout, spec.tables[name]
+    ids, columns = spec.span(name)
+    key = noise.table_key(seed, 0, noise.salt(name))
+    origin = layout.keying.origin if layout.keying else None
+    for rows in stretches(start, len(views[WEIGHTS]), table.dim, hyper.device):
+        own = (
+            views[KEYS][rows, 0]
+            if table.keyed
+            else ids.start + torch.arange(rows.start, rows.stop, device=hyper.device)
+        )
+        lines = first_rows(layout.held.rows, origin, key, hyper, own)
+        if len(columns) < table.dim:
+            lines[0] = first_weights(key, own, hyper[INIT_SCALE], columns, table.dtype)
+        for view, values in zip(views.values(), lines, strict=False):
+            view[rows] = values
+    if not table.keyed and table.padding_id is not None and table.padding_id in ids[start:]:
+        views[WEIGHTS][table.padding_id - ids.start] = 0
+
+
+def link_keys(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> None:
+    """Makes the index of each of these tables, whose keys and census are in place."""
+    kernels = back_ends.key_kernels(emb.device) if is_plain_eager() else TorchKeys()
+    for name in occupied:
+        group = emb._spec.group_of(name)
+        table = layout_now(group, occupied).tables[emb._spec.index(name).table]
+        index = emb._buffers[group.buffers][-1].narrow(-2, table.first_row, table.rows)
+        for member in itertools.product(*map(range, index.shape[:-2])):
+            kernels.relink(index[member], int(emb._counters[member][emb._spec.census_of[name] + STORED]))
+
+
+def converted(rows: Tensor, spec: Spec, name: str, ids: Sequence[int] | Tensor) -> Tensor:
+    """`rows` as a table that `quantize` made stores them. `ids` are for the error."""
+    form = spec.group_of(name).layout.rows
+    stored = stored_as(rows, form)
+    fits = (dequantize(stored, form.bits) if form.bits else stored).isfinite().all(-1)
+    if not fits.all():
+        row = int(ids[int((~fits).nonzero()[0])])
+        bits = form.bits or 8 * form.stored_dtype.itemsize
+        raise ValueError(f"Row {row} of table {name!r} has a NaN, or a number too large for {bits} bits.")
+    return stored
