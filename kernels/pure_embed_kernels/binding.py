@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from .back_ends import surroundings
 from .call import checks
-from .call.backend import Backend, BoundLookup, BoundUpdate
-from .call.layout import Group, GroupSpans, Layout
+from .call.backend import BoundLookup, BoundUpdate
+from .call.layout import GroupSpans, Layout
 from .call.members import Members, member_shape
 from .call.operands import Operands, is_laid_out, laid_out, split
 from .keyed.backend import local_backend
-from .sharded.backend import ShardedBackend
 from .torch_private import Likeness
 
 Bound = TypeVar("Bound", BoundLookup, BoundUpdate)
@@ -51,7 +49,7 @@ def lookup_binding(
         _check(call)
         its_bags = bags[0] * len(call.group.features) if layout.joined_width else bags[index]
         ready = laid_out(call)
-        run = _backend_of(call.group, counters.device).bind_lookup(ready, its_bags)
+        run = local_backend(call.group, counters.device).bind_lookup(ready, its_bags)
         groups.append(BoundGroup(layout.spans[index], run, is_laid_out(call, ready)))
     binding = Binding(_likeness(layout, tensors, members), setting, members, groups)
     layout.lookups = [binding, *layout.lookups[: _BINDINGS_KEPT - 1]]
@@ -83,21 +81,29 @@ def update_binding(
         _check(call)
         readable = checks.readable_gradients(call.group, given)
         ready = laid_out(call)
-        run = _backend_of(call.group, counters.device).bind_update(ready, readable)
+        run = local_backend(call.group, counters.device).bind_update(ready, readable)
         groups.append(BoundGroup(spans, run, is_laid_out(call, ready) and readable is given))
     binding = Binding(_likeness(layout, tensors, members), setting, members, groups)
     layout.updates = [binding, *layout.updates[: _BINDINGS_KEPT - 1]]
     return binding
 
 
+def sharded_calls(
+    layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor
+) -> list[Operands]:
+    """Checked and laid out. Nothing is bound for them, as what arrives from other ranks has new sizes in every call."""
+    if member_shape(counters, buffers, operands):
+        raise ValueError("A sharded state cannot run under vmap. Use pe.distributed.gather first.")
+    calls = split(layout, buffers, operands, counters)
+    for call in calls:
+        _check(call)
+    return list(map(laid_out, calls))
+
+
 def _check(call: Operands) -> None:
     checks.check_operands(call)
     checks.check_memory(call)
     checks.check_size(call)
-
-
-def _backend_of(group: Group, device: torch.device) -> Backend:
-    return ShardedBackend(group, device) if group.sharding else local_backend(group, device)
 
 
 def _likeness(layout: Layout, tensors: Sequence[Tensor], members: Members) -> Likeness:

@@ -1,20 +1,28 @@
-"""All the communication between ranks, on torch's functional collectives. A group is the name of a process group."""
+"""All the communication between ranks. A group is the name of a process group."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .memory import joined_flat
-from .torch_private import functional_collectives
+from .torch_private import functional_collectives, process_group_named
 
 
 def all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: str) -> Tensor:
     """`sent[r]` elements of a flat tensor go to rank r, and `received[r]` come from it."""
     run = functional_collectives()
     return run.wait_tensor(run.all_to_all_single(outgoing, list(received), list(sent), group))
+
+
+def start_all_to_all(arrived: Tensor, outgoing: Tensor, sent: list[int], received: list[int], group: str) -> Any:
+    """Like `all_to_all`, into `arrived` once `wait` has been called on the result."""
+    return torch.distributed.all_to_all_single(
+        arrived, outgoing, received, sent, process_group_named(group), async_op=True
+    )
 
 
 def exchange(outgoing: Sequence[Sequence[Tensor]], received: Sequence[int], like: Tensor, group: str) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .binding import lookup_binding, update_binding
+from .binding import lookup_binding, sharded_calls, update_binding
 from .call import checks
 from .call.backend import PreparedUpdate
 from .call.counters import stepped
@@ -16,6 +16,8 @@ from .call.members import Members
 from .call.operands import Operands, laid_out, split
 from .call.rows import summary
 from .memory import recycled
+from .sharded import lookup as sharded_lookup
+from .sharded import update as sharded_update
 
 
 def lookup_shape(layout: Layout, group: int, members: Members, bags: Sequence[int]) -> tuple[int, ...]:
@@ -26,6 +28,8 @@ def lookup(
     layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
 ) -> list[Tensor]:
     """For each group, the `bags` output rows of one feature after another. Or the joined activations alone."""
+    if layout.is_sharded:
+        return _sharded_lookup(layout, buffers, operands, counters, bags)
     _, _, members, groups = lookup_binding(layout, buffers, operands, counters, bags)
     outputs: list[Tensor] = []
     for spans, run, is_laid_out in groups:
@@ -35,6 +39,18 @@ def lookup(
             outputs.append(recycled(shape, group.rows.compute_dtype, counters.device))
         call = Operands(group, members, buffers[spans.buffers], counters, *operands[spans.operands])
         run(call if is_laid_out else laid_out(call), outputs[-1])
+    return outputs
+
+
+def _sharded_lookup(
+    layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
+) -> list[Tensor]:
+    calls = sharded_calls(layout, buffers, operands, counters)
+    outputs = [
+        recycled(lookup_shape(layout, index, (), bags), group.rows.compute_dtype, counters.device)
+        for index, group in enumerate(layout.groups)
+    ]
+    sharded_lookup.lookup(calls, outputs)
     return outputs
 
 
@@ -53,6 +69,8 @@ def prepare_step(
     where: Tensor | None,
 ) -> PreparedStep:
     """Does all of an update that can fail on bad input, and writes to no buffer."""
+    if layout.is_sharded:
+        return _sharded_step(layout, buffers, operands, counters, grads, where)
     _, _, members, groups = update_binding(layout, buffers, operands, counters, grads, where)
     if where is not None:
         where = checks.in_memory(where, "`where`")
@@ -67,6 +85,26 @@ def prepare_step(
         updates.append(prepare(call, its_grads, where, new_counters))
         call.buffers = ()  # a view of a buffer would keep the caller from taking it over
     return PreparedStep(members, updates, new_counters)
+
+
+def _sharded_step(
+    layout: Layout,
+    buffers: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    counters: Tensor,
+    grads: Sequence[Tensor],
+    where: Tensor | None,
+) -> PreparedStep:
+    calls = sharded_calls(layout, buffers, operands, counters)
+    readable = []
+    for call, spans in zip(calls, layout.spans, strict=True):
+        checks.check_gradients(call, grads[spans.grads])
+        readable.append(checks.readable_gradients(call.group, grads[spans.grads]))
+    if where is not None:
+        checks.check_condition(where, (), counters.device)
+        where = checks.in_memory(where, "`where`")
+    new_counters = stepped(counters, where, members=())
+    return PreparedStep((), sharded_update.prepare(calls, readable, where, new_counters), new_counters)
 
 
 def row_sums(
@@ -91,4 +129,6 @@ def row_sums(
         sums = counters.new_zeros((*shape, rows.lines[0].width), dtype=rows.compute_dtype)
         update.sum_rows(rows, ids, sums)
         results += [ids, sums]
+    if layout.groups and (sharding := layout.groups[0].sharding):
+        sharded_update.add_up(results[1::2], sharding.ranks.process_group)
     return [*results, step.counters]

@@ -174,6 +174,10 @@ def functional_collectives() -> Any:
     return torch.ops._c10d_functional
 
 
+def process_group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def assert_in_graph(holds: Tensor, message: str) -> None:
     """A check that `torch.export` keeps."""
     torch._assert_async(holds, message)

@@ -17,6 +17,7 @@ from .._base.errors import described
 from .._base.modes import making_leaves, tidied_if_interrupted
 from .._history.loop import LoopClaim
 from .._tables.growth import with_room_for
+from .._training.ahead import sending_ahead
 from .arguments import FoundStates
 from .compiled import Compiled
 from .graphs import Graph
@@ -127,7 +128,7 @@ class _Loop:
         self.trusted: types.CodeType | None = None  # of the last step's graph, if that may now write in place
 
     def run(self, state: Any) -> tuple[Any, Any]:
-        pieces = self.slices.pieces()
+        pieces = sending_ahead(self.slices.pieces(), state, self.slices.batch_of)
         for piece in pieces:
             state, graph = self._growing_step(state, piece)
             # Slices all look alike, and so do a trusted graph's states. Its guards would pass again and again.

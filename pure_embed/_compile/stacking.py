@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,17 +28,18 @@ class Slices:
         if not self.count:
             raise ValueError("scan needs at least one batch, or it cannot know what the outputs look like.")
 
-    def pieces(self) -> Iterator[Any]:
+    def pieces(self) -> Sequence[Any]:
         """For each step, the list's item or else the leaves of its batch."""
         if self.structure is None:
-            return iter(self.items)
+            return self.items
         columns = [[None] * self.count if leaf is None else leaf.unbind() for leaf in self.items]
-        return zip(*columns, strict=True)
+        return list(zip(*columns, strict=True))
+
+    def batch_of(self, piece: Any) -> Any:
+        return piece if self.structure is None else pytree.tree_unflatten(piece, self.structure)
 
     def batches(self) -> list[Any]:
-        if self.structure is None:
-            return self.items
-        return [pytree.tree_unflatten(leaves, self.structure) for leaves in self.pieces()]
+        return [self.batch_of(piece) for piece in self.pieces()]
 
 
 def _common_length(leaves: Sequence[object]) -> int:

@@ -19,16 +19,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from pure_embed_kernels import collectives
 
 from .._base.modes import without_gradients
 from .._storage import checkpoint as files
+from .._storage.checkpoint.parts import name_of
 from .._storage.nests import map_nest
 from .._tables.blank import blank_like
-from .._tables.spec import intern
+from .._tables.spec import Kind, intern
 from .._tables.state import Embeddings
+from .keys import ShardCensus, ShardReader, censuses, keyed_views, with_keys_from
 from .planner import Plan, plan_for
 from .states import MESHES, distribution_of, pinned_state, shards
 
@@ -54,6 +57,35 @@ def _items(states: list[Embeddings]) -> dict[str, Any]:
                 )
             items[f"{number}/{name}"] = view
     return items
+
+
+def _shard_name(number: int, table: str, rank: int, kind: Kind) -> str:
+    return f"{number}/{name_of('tables', table, 'shards', rank, *kind)}"
+
+
+def _keyed_items(states: list[Embeddings], keyed: list[dict[str, list[ShardCensus]]]) -> dict[str, Any]:
+    """A keyed table is stored shard by shard, as its keys are in no order."""
+    items = {}
+    for number, emb in enumerate(states):
+        own = emb._spec.ranks.own if emb._spec.ranks else 0
+        for table, views in keyed_views(emb).items():
+            if any(part.rank == own and part.stored for part in keyed[number][table]):
+                items |= {_shard_name(number, table, own, kind): view.contiguous() for kind, view in views.items()}
+    return items
+
+
+def _shard_reader(folder: Path, number: int, outline: Embeddings) -> ShardReader:
+    import torch.distributed.checkpoint as dcp
+
+    empty = keyed_views(outline)
+
+    def read(table: str, rank: int, kind: Kind, count: int) -> Tensor:
+        lines = torch.empty(count, empty[table][kind].shape[1], dtype=empty[table][kind].dtype, device="cpu")
+        if count:
+            dcp.load({_shard_name(number, table, rank, kind): lines}, checkpoint_id=folder, no_dist=True)
+        return lines
+
+    return read
 
 
 def _ranks_of(states: list[Embeddings]) -> dict[str, Any]:
@@ -125,18 +157,22 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         return int(collectives.all_reduce(mine, "sum", where.process_group)) if where else number
 
     tables = f"tables-{from_rank_0(secrets.randbits(60)):015x}"
+    keyed = list(map(censuses, states))
     is_first = not (where and where.own)
     try:
         with _reporting(folder, "Saving"), _on_device_of(states):
-            dcp.save(_items(states), storage_writer=_writer(folder / tables), **ranks)
+            dcp.save(_items(states) | _keyed_items(states, keyed), storage_writer=_writer(folder / tables), **ranks)
     except OSError:  # on every rank, once all have stopped writing
         shutil.rmtree(folder / tables, ignore_errors=True)
         raise
     failed = True
     try:
         if is_first:
-            rows = [{name: table.rows for name, table in emb.tables.items()} for emb in states]
-            _commit(folder, {"tables": tables, "rows": rows, "state": rest})
+            rows = [{name: table.rows for name, table in emb._spec.tables.items()} for emb in states]
+            index = {"tables": tables, "rows": rows, "state": rest}
+            if any(keyed):
+                index["keys"] = [{name: list(map(list, parts)) for name, parts in each.items()} for each in keyed]
+            _commit(folder, index)
         failed = False
     finally:
         failed_there = from_rank_0(failed)  # also keeps the others from going on before the checkpoint is complete
@@ -178,6 +214,7 @@ def load(
     plan: Plan | None = None,
     device: torch.device | str = "cpu",
     provide: Mapping[str, Any] | None = None,
+    exchange_dtype: torch.dtype | None = None,
 ) -> Any:
     """What `save` wrote, on any number of ranks. The tables' format is torch's, which holds pickles: trust the source.
 
@@ -187,6 +224,7 @@ def load(
         plan: By default, one that the planner makes for the mesh.
         device: This rank's own.
         provide: As for `pe.load`.
+        exchange_dtype: As for `init`. A checkpoint does not hold it.
 
     Returns:
         The nest, with this rank's shards in it.
@@ -216,8 +254,12 @@ def load(
         where = None
         if mesh is not None:
             chosen = plan or plan_for(tables, spec.features, spec.modes, mesh.size(), math.inf, {}, {})
-            where = distribution_of(tables, chosen, mesh, device)
-        states.append(blank_like(part, intern(tables, spec.features, spec.modes, where)))
+            where = distribution_of(tables, chosen, mesh, device, exchange_dtype)
+        listed = index["keys"][len(states)] if spec.census_of else {}
+        keyed = {name: [ShardCensus(*each) for each in parts] for name, parts in listed.items()}
+        read = _shard_reader(folder / index["tables"], len(states), part)
+        with _reporting(folder, "Loading"):
+            states.append(with_keys_from(part, intern(tables, spec.features, spec.modes, where), keyed, read))
         return states[-1]
 
     state = map_nest(full_size, index["state"])

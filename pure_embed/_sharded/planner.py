@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pure_embed_kernels.call.keying import INDEX_LINE
 from pure_embed_kernels.call.rows import RowFormat
 from pure_embed_kernels.call.sharding import share_of
 
@@ -27,6 +28,7 @@ class _Cost(NamedTuple):
     rows: int
     form: RowFormat
     traffic: float  # elements read for each example
+    keyed: bool
 
     def bytes_on(self, placement: Placement, rank: int, ranks: int) -> int:
         rows, form = self.rows, self.form
@@ -36,12 +38,16 @@ class _Cost(NamedTuple):
             form = dataclasses.replace(form, dim=len(share_of(form.dim, rank, ranks)))
         elif placement not in ("replicated", rank):
             return 0
-        return rows * sum(line.size for line in form.lines)
+        return rows * (sum(line.size for line in form.lines) + INDEX_LINE.size * self.keyed)
 
     def best_split(self, ranks: int) -> Placement:
         """By columns, a bag costs one row of traffic and not `ranks`. But then no sum should span a row."""
         independent = self.form.rule is not None and not (self.form.rule.reduces or self.form.rule.uses("noise"))
-        return "columns" if independent and len(share_of(self.form.dim, ranks - 1, ranks)) >= _NARROWEST else "rows"
+        return (
+            "columns"
+            if independent and not self.keyed and len(share_of(self.form.dim, ranks - 1, ranks)) >= _NARROWEST
+            else "rows"
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,7 +134,10 @@ def plan_for(
     traffic = dict.fromkeys(tables, 0.0)
     for name, feature in features.items():
         traffic[feature.table] += lookups.get(name, 1) * tables[feature.table].dim
-    costs = {name: _Cost(table.rows, row_format(table, methods[name]), traffic[name]) for name, table in tables.items()}
+    costs = {
+        name: _Cost(table.rows, row_format(table, methods[name]), traffic[name], table.keyed)
+        for name, table in tables.items()
+    }
 
     free = sorted((name for name in tables if name not in overrides), key=lambda name: -costs[name].bytes_on(0, 0, 1))
     fair_share = sum(traffic.values()) / ranks
@@ -171,6 +180,8 @@ def check_placement(name: str, table: Table, placement: Placement, ranks: int) -
             f"Table {name!r} must be placed 'replicated', by 'rows', by 'columns' or on a rank from 0 to {ranks - 1}, "
             f"not {placement!r}."
         )
+    if placement == "columns" and table.keyed:
+        raise ValueError(f"Table {name!r} is keyed, so it cannot be split by columns. 'rows' splits it by key.")
     if placement == "columns" and not share_of(table.dim, ranks - 1, ranks):
         raise ValueError(
             f"Table {name!r} cannot be split by columns: its {table.dim}, in shares of {-(-table.dim // ranks)}, "

@@ -19,12 +19,12 @@ from .._history.copies import held_still
 from .._optim.method import Optimizer
 from .._storage.checkpoint.parts import buffer_parts
 from .._storage.nests import map_nest
-from .._tables.blank import blank_like
 from .._tables.config import Feature, Table
 from .._tables.extents import occupancies
 from .._tables.init import build
-from .._tables.spec import Distribution, intern
+from .._tables.spec import Distribution, Kind, intern
 from .._tables.state import Embeddings
+from .keys import censuses, keyed_views, with_keys_from
 from .planner import Plan, check_placement
 
 T = TypeVar("T")
@@ -32,8 +32,14 @@ MESHES: dict[str, DeviceMesh] = {}  # by the name of their process group, which 
 
 
 def distribution_of(
-    tables: Mapping[str, Table], plan: Plan, mesh: DeviceMesh, device: torch.device | str
+    tables: Mapping[str, Table],
+    plan: Plan,
+    mesh: DeviceMesh,
+    device: torch.device | str,
+    exchange_dtype: torch.dtype | None,
 ) -> Distribution:
+    if exchange_dtype not in (None, torch.float16, torch.bfloat16):
+        raise ValueError(f"exchange_dtype must be torch.bfloat16, torch.float16 or None, not {exchange_dtype!r}.")
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be what pe.distributed.plan made, not {described(plan)}.")
     if getattr(mesh, "ndim", None) != 1:
@@ -48,7 +54,7 @@ def distribution_of(
         check_placement(name, table, plan.placements[name], plan.ranks)
     MESHES[group := mesh.get_group().group_name] = mesh
     return Distribution(
-        Ranks(group, mesh.get_local_rank(), plan.ranks), tuple(plan.placements[name] for name in tables)
+        Ranks(group, mesh.get_local_rank(), plan.ranks), tuple(plan.placements[name] for name in tables), exchange_dtype
     )
 
 
@@ -62,6 +68,7 @@ def init(
     seed: int = 0,
     device: torch.device | str = "cpu",
     weights: Mapping[str, Tensor] | None = None,
+    exchange_dtype: torch.dtype | None = None,
 ) -> Embeddings:
     """This rank's part of what `pe.init` would make. Every rank calls it with the same arguments, but for `device`.
 
@@ -74,6 +81,7 @@ def init(
         seed: As for `pe.init`.
         device: This rank's own, such as "cuda:1".
         weights: Whole tables, of which each rank copies its share.
+        exchange_dtype: bfloat16 or float16, to round the rows and gradients that ranks exchange to half the bytes.
 
     Returns:
         An `Embeddings`, which all ranks then pass to the same calls.
@@ -85,17 +93,18 @@ def init(
         >>> emb = pe.distributed.init(*setting, plan=pe.distributed.plan(*setting, ranks=1), mesh=mesh)
         >>> torch.distributed.destroy_process_group()
     """
-    return build(tables, features, optimizer, seed, device, weights, distribution_of(tables, plan, mesh, device))
+    distribution = distribution_of(tables, plan, mesh, device, exchange_dtype)
+    return build(tables, features, optimizer, seed, device, weights, distribution)
 
 
 def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
-    """This rank's share of each table and slot, with the name of its table, under its name in a checkpoint."""
-    names = [[table.name for table in group.layout.tables] for group in emb._spec.groups for _ in group.kinds]
-    parts = buffer_parts(emb, occupancies(emb._spec, emb._buffers, emb._counters))
-    pairs = (
-        pair for tables, views in zip(names, parts, strict=True) for pair in zip(tables, views.items(), strict=True)
-    )
-    return {name: (table, view) for table, (name, view) in pairs}
+    """This rank's share of each plain table and slot, with the name of its table, under its name in a checkpoint."""
+    spec = emb._spec
+    names = [[table.name for table in group.layout.tables] for group in spec.groups for _ in group.kinds]
+    found = {}
+    for tables, views in zip(names, buffer_parts(emb, occupancies(spec, emb._buffers, emb._counters)), strict=True):
+        found |= {name: (table, view) for table, (name, view) in zip(tables, views.items(), strict=True)}
+    return {name: (table, view) for name, (table, view) in found.items() if table not in spec.census_of}
 
 
 def pinned_state(emb: Embeddings) -> Embeddings:
@@ -124,9 +133,18 @@ def _gather(emb: Embeddings) -> Embeddings:
     spec = emb._spec
     if spec.ranks is None:
         return emb
-    whole = blank_like(emb, intern(spec.tables, spec.features, spec.modes))
-    mine = shards(pinned_state(emb))
+    emb = pinned_state(emb)
     ranks = spec.ranks.size
+    own_keys = keyed_views(emb)
+
+    def of_rank(table: str, rank: int, kind: Kind, count: int) -> Tensor:
+        own = own_keys[table][kind]
+        outgoing = [[own] if rank == spec.ranks.own else []] * ranks
+        sizes = [count * own.shape[1] * (sender == rank) for sender in range(ranks)]
+        return collectives.exchange(outgoing, sizes, own, spec.ranks.process_group).view(count, own.shape[1])
+
+    whole = with_keys_from(emb, intern(spec.tables, spec.features, spec.modes), censuses(emb), of_rank)
+    mine = shards(emb)
     for name, (table, out) in shards(whole).items():
         targets = [spec.share(table, out, rank) for rank in range(ranks)]
         arrived = collectives.exchange(

@@ -41,6 +41,7 @@ class Distribution(NamedTuple):
 
     ranks: Ranks
     placements: tuple[Placement, ...]  # for each table
+    exchange_dtype: torch.dtype | None = None
 
 
 class TableGroup(NamedTuple):
@@ -76,6 +77,7 @@ class Spec(Interned):
         self.features = features
         self.modes = modes
         self.ranks = distribution.ranks if distribution else None
+        self._exchange_dtype = distribution.exchange_dtype if distribution else None
         self._placements = dict(zip(tables, distribution.placements, strict=True)) if distribution else {}
 
         keyed = [name for name, table in tables.items() if table.keyed]
@@ -119,9 +121,16 @@ class Spec(Interned):
             layouts.append(TableLayout(name, first_row, table.rows, table.bad_ids == "skip", salt(name)))
             first_row += table.rows
         owners = tuple(where if isinstance(where, int) else None for where in map(self.placement, names))
-        sharding = Sharding(self.ranks, spread, owners) if self.ranks else None
+        sharding = Sharding(self.ranks, spread, owners, self._exchange_dtype) if self.ranks else None
         hyper_count = 1 + len(mode.hyper) - INIT_SCALE
-        layout = Group(rows, hyper_count, tuple(layouts), sharding=sharding, keying=self._keying(names, mode))
+        layout = Group(
+            rows,
+            hyper_count,
+            tuple(layouts),
+            sharding=sharding,
+            keying=self._keying(names, mode),
+            counts_repeats=self.tables[names[0]].scale_grad_by_freq and not isinstance(mode, Serving),
+        )
         start = self.groups[-1].buffers.stop if self.groups else 0
         self.groups.append(TableGroup(layout, mode, slice(start, start + len(layout.lines))))
 

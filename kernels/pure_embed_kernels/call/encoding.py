@@ -29,22 +29,32 @@ def _encode_group(group: Group) -> dict[str, Any]:
     rows, sharding = group.rows, group.sharding
     return {
         "dim": rows.dim,
-        "buffers": [(name, str(dtype).removeprefix("torch."), wide) for name, dtype, wide in rows.buffers],
+        "buffers": [(name, _dtype_name(dtype), wide) for name, dtype, wide in rows.buffers],
         "bits": rows.bits,
         "read": rows.read,
         "rule": rows.rule,
         "hyper_count": group.hyper_count,
         "tables": group.tables,
         "features": [(name, table, pooling.label, *rest) for name, table, pooling, *rest in group.features],
-        "sharding": sharding and (*sharding.ranks, sharding.spread.value, sharding.owners),
+        "sharding": sharding and _encode_sharding(sharding),
         "matrix_features": group.matrix_features,
         "joined_width": group.joined_width,
+        "counts_repeats": group.counts_repeats,
         "keying": group.keying and _encode_keying(group.keying),
     }
 
 
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _encode_sharding(sharding: Sharding) -> list[object]:
+    narrow = [] if sharding.exchange_dtype is None else [_dtype_name(sharding.exchange_dtype)]
+    return [*sharding.ranks, sharding.spread.value, sharding.owners, *narrow]
+
+
 def _encode_keying(keying: Keying) -> list[object]:
-    origin = keying.origin and (str(keying.origin.dtype).removeprefix("torch."), keying.origin.max_norm)
+    origin = keying.origin and (_dtype_name(keying.origin.dtype), keying.origin.max_norm)
     return [keying.census, keying.admit, origin, keying.newcomers.value]
 
 
@@ -72,6 +82,7 @@ def _parse_group(data: dict[str, Any]) -> Group:
         sharding=data["sharding"] and _parse_sharding(*data["sharding"]),
         matrix_features=data["matrix_features"],
         joined_width=data["joined_width"],
+        counts_repeats=data["counts_repeats"],
         keying=data["keying"] and _parse_keying(*data["keying"]),
     )
 
@@ -81,8 +92,12 @@ def _parse_keying(census: list[int], admit: list[float], origin: list[Any] | Non
     return Keying(tuple(census), tuple(admit), source, Newcomers(newcomers))
 
 
-def _parse_sharding(process_group: str, rank: int, ranks: int, spread: str, owners: list[int | None]) -> Sharding:
-    return Sharding(Ranks(process_group, rank, ranks), Spread(spread), tuple(owners))
+def _parse_sharding(
+    process_group: str, rank: int, ranks: int, spread: str, owners: list[int | None], dtype: str | None = None
+) -> Sharding:
+    return Sharding(
+        Ranks(process_group, rank, ranks), Spread(spread), tuple(owners), getattr(torch, dtype) if dtype else None
+    )
 
 
 def _upgraded(rows: list[Any], hyper_count: int, tables: Any, features: Any, sharding: Any) -> dict[str, Any]:
@@ -103,5 +118,6 @@ def _upgraded(rows: list[Any], hyper_count: int, tables: Any, features: Any, sha
         "sharding": sharding,
         "matrix_features": 0,
         "joined_width": 0,
+        "counts_repeats": bool(rule and Program.from_json(rule).uses("count")),
         "keying": None,
     }

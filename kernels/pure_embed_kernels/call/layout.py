@@ -70,6 +70,7 @@ class Group:
     matrix_features: int = 0  # not 0 if the call's ids are one matrix, `[bags, matrix_features, length]`
     joined_width: int = 0  # not 0 if the call's activations are one matrix, `[bags, joined_width]`
     keying: Keying | None = None  # then a table's `rows` is its first room, and the last buffer is the index
+    counts_repeats: bool = False  # whether an update asks how often it names a row, also if this is a lookup
     is_translated: bool = False  # whether the ids are those of a keyed group, translated
     kept: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # see `kept_with_group`
 

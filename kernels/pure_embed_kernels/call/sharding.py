@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
+import torch
+
 
 class Ranks(NamedTuple):
     process_group: str  # its name
@@ -28,6 +30,7 @@ class Sharding(NamedTuple):
     ranks: Ranks
     spread: Spread
     owners: tuple[int | None, ...]  # for each table, the one rank that holds all of it, if there is one
+    exchange_dtype: torch.dtype | None = None  # that rows and gradients travel in, if not the one that they have
 
     def is_split_by_rows(self, table: int) -> bool:
         return self.spread is Spread.ROWS and self.owners[table] is None

@@ -1,190 +1,261 @@
-"""Sends ids to their shards, and makes a local call of what arrives.
+"""Sends a call's ids to their shards, for all its groups at once, and makes local calls of what arrives.
 
-Ranks first tell each other the sizes that follow, and whether their ids are sound. So a fault on one rank raises on
-all of them, before anything is written, and none is left waiting.
+The latest deliveries are remembered. So an update's ids, which its lookup has sent, do not travel again, and the next
+batch's can travel ahead.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import zlib
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .. import collectives
-from ..call.checks import check_size
-from ..call.counters import BAD_OFFSETS
 from ..call.header import (
     HEADER_WIDTH,
-    OUTPUTS,
-    WEIGHTS,
-    FeatureParts,
     FeatureSizes,
-    read_header,
+    header_length,
     split_by_header,
     write_header,
 )
 from ..call.layout import Group, Pooling, kept_with_group
 from ..call.operands import Operands
-from ..call.sharding import RowPart, Spread
-from ..memory import device_constant, joined_flat
-from ..reference.locate import locate, raise_faults
-from .routing import Route, destinations, is_split, routes, travels_by_id
+from ..call.sharding import Ranks, RowPart, Spread
+from ..memory import device_constant, joined_flat, recycled
+from .exchange import Exchange, Expected
+from .faults import extremes, read_together, skipped_ids
+from .notices import FEATURE_WORDS, TICKETS, Purpose, exchange_notices, signature_of
+from .routing import Router, Routes, destinations, is_split
 
-_SIGNATURE, _FAULT, _WHERE, _WEIGHTED, _NOTICE_WORDS = range(5)
-_FEATURE_WORDS = HEADER_WIDTH + 2  # the sizes, then the count of skipped ids and the worst
-# A fixed size lets ranks that name different features find that out. Messages of unequal size would abort gloo.
-_NOTICE_BLOCK = 512
-_MESSAGE_BYTES = 2048
-_ERRORS = (None, IndexError, ValueError)
-_LOWEST = torch.iinfo(torch.int64).min
+_tickets = itertools.count(1)
 
 
-class Delivery(NamedTuple):
-    routes: list[Route]
-    local: Operands | None  # None if this rank holds none of the tables
-    entries: list[tuple[int, int, int]]  # for each feature of `local`: the rank it came from, the feature, its outputs
-    skipped: Tensor  # [features, 2], over all ranks
+class Source(NamedTuple):
+    """Where a feature of a local call came from."""
+
+    feature: int
+    rank: int
+
+
+class Delivered(NamedTuple):
+    """One group's part of a delivery."""
+
+    routes: Routes  # of this rank's own ids
+    sources: list[Source]
+    outputs: list[int]  # for each source
+    ids: Tensor  # of the sources, packed
+    weights: Tensor
+    skipped: np.ndarray  # [features, 2], over all ranks
+
+
+def ranks_of(calls: Sequence[Operands]) -> Ranks:
+    assert calls[0].group.sharding is not None
+    return calls[0].group.sharding.ranks
+
+
+def _is_replicated(group: Group) -> bool:
+    return group.sharding is not None and group.sharding.spread is Spread.REPLICATED
 
 
 @kept_with_group
-def _signature(group: Group, updating: bool) -> int:
-    return zlib.crc32(ascii((group.features, group.tables, group.rows.dim, updating)).encode())
+def _sources(group: Group, updating: bool) -> list[Source]:
+    """In order of table, as an update needs them."""
+    assert group.sharding is not None
+    ranks = group.sharding.ranks
+    senders = [ranks.own] if _is_replicated(group) and not updating else range(ranks.size)
+    mine = [i for i, targets in enumerate(destinations(group, updating)) if ranks.own in targets]
+    return [Source(i, rank) for i in mine for rank in senders]
 
 
 @kept_with_group
-def _local_group(group: Group, updating: bool) -> tuple[Group | None, list[tuple[int, int]]]:
-    """With a feature for each feature and rank that sends it here. An update needs them in order of table."""
+def _local_group(group: Group, updating: bool) -> Group:
     sharding = group.sharding
     assert sharding is not None
-    mine = [i for i, ranks in enumerate(destinations(group, updating)) if sharding.ranks.own in ranks]
-    senders = (
-        range(sharding.ranks.size) if updating or sharding.spread is not Spread.REPLICATED else [sharding.ranks.own]
-    )
-    entries = [(rank, i) for i in mine for rank in senders] if updating else [(r, i) for r in senders for i in mine]
     features = []
-    for feature in (group.features[i] for _, i in entries):
-        if is_split(group, feature):
-            feature = feature._replace(pooling=Pooling.NONE if travels_by_id(feature) else Pooling.SUM, padding_id=None)
-        features.append(feature)
-    first_column = sharding.columns(group.rows.dim, sharding.ranks.own).start
-    part = (
-        RowPart(sharding.ranks.process_group, first_column, group.rows.dim)
-        if sharding.spread is Spread.COLUMNS
-        else None
-    )
-    # The senders have checked the ids.
-    tables = tuple(table._replace(skip_bad_ids=True) for table in group.held.tables)
-    return Group(group.held.rows, group.hyper_count, tables, tuple(features), part=part) if features else None, entries
+    for feature in (group.features[source.feature] for source in _sources(group, updating)):
+        features.append(feature._replace(pooling=Pooling.SUM, padding_id=None) if is_split(group, feature) else feature)
+    part = None
+    if sharding.spread is Spread.COLUMNS:
+        first_column = sharding.columns(group.rows.dim, sharding.ranks.own).start
+        part = RowPart(sharding.ranks.process_group, first_column, group.rows.dim)
+    tables = tuple(table._replace(skip_bad_ids=True) for table in group.held.tables)  # the senders have checked the ids
+    return dataclasses.replace(group.held, tables=tables, features=tuple(features), part=part)
 
 
-def _look_sound(group: Group, parts: list[FeatureParts]) -> bool:
-    """A quick test, which may also fail for sound ids with odd padding."""
-    zero = parts[0].values.new_zeros(())
-    facts: list[Tensor] = []
-    for values, offsets, _, _ in parts:
-        facts += values.aminmax() if len(values) else (zero, zero - 1)
-        facts += (
-            (offsets[0], offsets[-1], offsets.diff().min() if len(offsets) > 1 else zero)
-            if len(offsets)
-            else [zero] * 3
-        )
-    for feature, own, found in zip(group.features, parts, torch.stack(facts).view(-1, 5).tolist(), strict=True):
-        (low, high, first, last, shortest), rows = found, group.tables[feature.table].rows
-        if low < -(feature.padding_id == -1) or high >= rows + (feature.padding_id == rows):
-            return False
-        if first or shortest < 0 or last > len(own.values):
-            return False
-    return True
+def local_call(call: Operands, delivered: Delivered, updating: bool) -> Operands | None:
+    """None if this rank holds none of the tables."""
+    if not delivered.sources:
+        return None
+    group = _local_group(call.group, updating)
+    return dataclasses.replace(call, group=group, ids=delivered.ids, weights=delivered.weights)
 
 
-def _examined(call: Operands, parts: list[FeatureParts]) -> tuple[Exception | None, list[list[int]]]:
-    """What is wrong with this rank's ids, and each feature's count of skipped ids with the worst of them."""
-    nothing = [[0, _LOWEST]] * len(parts)
-    if _look_sound(call.group, parts):
-        return None, nothing
+class Transfer:
+    """The ids of some groups, on their way."""
+
+    def __init__(self, calls: Sequence[Operands], routes: Sequence[Routes], told: np.ndarray, updating: bool) -> None:
+        """`told` has the notices' words for the features of these calls."""
+        ranks, device = ranks_of(calls), calls[0].ids.device
+        self.routes = routes
+        self.sources = [_sources(call.group, updating) for call in calls]
+        self.told = np.split(told, list(itertools.accumulate(len(call.group.features) for call in calls))[:-1], axis=1)
+        self.no_weights = [call.weights.new_empty(0) for call in calls]
+        outgoing: list[list[Tensor]] = [[] for _ in range(ranks.size)]
+        expected: list[list[Expected]] = [[] for _ in range(ranks.size)]
+        self.sizes: list[list[FeatureSizes]] = []
+        for call, its_routes, sources, words in zip(calls, routes, self.sources, self.told, strict=True):
+            for messages in its_routes.messages:
+                for rank, (values, offsets, weights, _) in messages.items():
+                    outgoing[rank] += filter(len, (values, offsets, weights))
+            by_rank = words[..., :HEADER_WIDTH].tolist()
+            self.sizes.append([FeatureSizes(*by_rank[rank][feature]) for feature, rank in sources])
+            dtypes = torch.int64, torch.int64, call.weights.dtype
+            for source, sizes in zip(sources, self.sizes[-1], strict=True):
+                expected[source.rank] += [Expected(*each) for each in zip(sizes, dtypes, strict=False) if each[0]]
+        self.exchange = Exchange(outgoing, expected, ranks, device)
+
+    @functools.cached_property
+    def delivered(self) -> list[Delivered]:
+        arrived = list(map(iter, self.exchange.result()))
+        del self.exchange
+        found = []
+        for number, sources in enumerate(self.sources):
+            weights = self.no_weights[number]
+            values: list[Tensor] = []
+            offsets: list[Tensor] = []
+            factors = [weights]
+            for source, sizes in zip(sources, self.sizes[number], strict=True):
+                for pieces, size in zip((values, offsets, factors), sizes, strict=False):
+                    pieces += [next(arrived[source.rank])] if size else []
+            packed = [device_constant(write_header(self.sizes[number]), weights.device), *values, *offsets]
+            ids = joined_flat(packed, sum(map(len, packed)), torch.int64)
+            counts, worst = self.told[number][..., -2], self.told[number][..., -1]
+            skipped = np.stack([counts.sum(0), worst.max(0)], -1)
+            outputs = [sizes.outputs for sizes in self.sizes[number]]
+            found.append(Delivered(self.routes[number], sources, outputs, ids, torch.cat(factors), skipped))
+        return found
+
+
+class Delivery:
+    """The transfer of a call's ids to the tables that are not replicated. It is the same for any state."""
+
+    def __init__(self, calls: Sequence[Operands], ticket: int, transfer: Transfer, places: list[int]) -> None:
+        self.kind = _kind_of(calls)
+        self.given = [tensor for call in calls for tensor in (call.ids, call.weights)]
+        self.ticket = ticket
+        self.transfer = transfer
+        self.places = places  # of these calls in the transfer
+        self.was_used = False
+
+
+_remembered: list[Delivery] = []  # the latest first
+
+
+def _kind_of(calls: Sequence[Operands]) -> object:
+    return ranks_of(calls), calls[0].ids.device, [signature_of(call.group) for call in calls]
+
+
+def _with_these_ids(calls: Sequence[Operands]) -> list[Delivery]:
+    given = [tensor for call in calls for tensor in (call.ids, call.weights)]
+    shapes = [tensor.shape for tensor in given]
+    alike = [each for each in _remembered if each.kind == _kind_of(calls) and [x.shape for x in each.given] == shapes]
+    if not alike or given[0].is_cpu:
+        return [each for each in alike if all(map(torch.equal, each.given, given))]
+    differences = [torch.stack([(a != b).any() for a, b in zip(each.given, given, strict=True)]) for each in alike]
+    return [each for each, flags in zip(alike, read_together(differences), strict=True) if not any(flags)]
+
+
+class _Routed(NamedTuple):
+    routes: dict[int, Routes]  # by the number of the call
+    sizes: np.ndarray  # for the notices
+    error: Exception | None
+
+
+def _route(calls: Sequence[Operands], chosen: Sequence[int], updating: bool) -> _Routed:
+    """It waits for the device three times, however many features there are."""
+    starts = list(itertools.accumulate((len(call.group.features) for call in calls), initial=0))
+    sizes = np.zeros((ranks_of(calls).size, starts[-1], FEATURE_WORDS), np.int64)
+    headers = read_together([calls[i].ids[: header_length(len(calls[i].group.features))] for i in chosen])
+    parts = {
+        i: split_by_header(header, calls[i].ids, calls[i].weights) for i, header in zip(chosen, headers, strict=True)
+    }
     try:
-        raise_faults(call.group, call.ids.unsqueeze(0))
+        for i, facts in zip(chosen, read_together([extremes(parts[i]) for i in chosen]), strict=True):
+            sizes[:, starts[i] : starts[i + 1], HEADER_WIDTH:] = skipped_ids(calls[i], parts[i], facts)
     except (IndexError, ValueError) as error:
-        return error, nothing
-    return None, locate(call.group, call.ids.unsqueeze(0)).faults[0, :, :BAD_OFFSETS].tolist()
-
-
-def _agree(call: Operands, notices: Tensor, error: Exception | None, updating: bool) -> None:
-    sharding, heads = call.group.sharding, notices[:, :_NOTICE_WORDS].T.tolist()
-    assert sharding is not None
-    if len(set(heads[_SIGNATURE])) > 1:
-        names = ", ".join(repr(feature.name) for feature in call.group.features)
-        kind = "an update" if updating else "a lookup"
-        raise ValueError(
-            f"The ranks made different calls: rank {sharding.ranks.own} made {kind} of "
-            f"{names}. All must name the same features; one with nothing to send passes empty ids."
-        )
-    if any(heads[_FAULT]):
-        rank = next(rank for rank, fault in enumerate(heads[_FAULT]) if fault)
-        text = str(error).encode()[:_MESSAGE_BYTES] if rank == sharding.ranks.own else b""
-        words = call.ids.new_tensor(list(text.ljust(_MESSAGE_BYTES, b"\0")))
-        message = (
-            bytes(collectives.all_reduce(words, "sum", sharding.ranks.process_group).tolist())
-            .rstrip(b"\0")
-            .decode(errors="replace")
-        )
-        raise _ERRORS[heads[_FAULT][rank]](f"On rank {rank}: {message}")  # type: ignore[misc]
-    if len(set(heads[_WHERE])) > 1:
-        raise ValueError(f"`where` must be the same on every rank, but by rank it is {list(map(bool, heads[_WHERE]))}.")
-
-
-def deliver(call: Operands, updating: bool, where: bool = True) -> Delivery:
-    check_size(call)
-    group, sharding = call.group, call.group.sharding
-    parts = split_by_header(read_header(call.ids, len(group.features)), call.ids, call.weights)
-    assert sharding is not None
-    error, skipped = _examined(call, parts)
-    planned, ranks = [] if error else routes(call, parts, updating), range(sharding.ranks.size)
-
-    head = [_signature(group, updating), _ERRORS.index(type(error) if error else None), where, len(call.weights) > 0]
-    size = -(-(_NOTICE_WORDS + _FEATURE_WORDS * len(parts)) // _NOTICE_BLOCK) * _NOTICE_BLOCK
-    notices = torch.zeros(len(ranks), size, dtype=torch.int64, device="cpu")
-    for rank in ranks:
-        words = list(head)
-        for route, its_skipped in zip(planned, skipped, strict=False):
-            bags = route.messages.get(rank)
-            words += bags.sizes if bags else [0] * HEADER_WIDTH
-            words += its_skipped
-        notices[rank, : len(words)] = torch.tensor(words, device="cpu")
-    equal = [size] * len(ranks)
-    notices = (
-        collectives.all_to_all(notices.view(-1).to(call.ids.device), equal, equal, sharding.ranks.process_group)
-        .view(-1, size)
-        .cpu()
+        return _Routed({}, sizes, error)
+    routers = [Router(calls[i].group, parts[i], updating) for i in chosen]
+    routes = dict(
+        zip(chosen, map(Router.finish, routers, read_together([each.counts for each in routers])), strict=True)
     )
-    _agree(call, notices, error, updating)
-    told = notices[:, _NOTICE_WORDS:][:, : _FEATURE_WORDS * len(parts)].view(len(ranks), -1, _FEATURE_WORDS)
+    for i in chosen:
+        for feature, messages in enumerate(routes[i].messages, starts[i]):
+            for rank, message in messages.items():
+                sizes[rank, feature, :HEADER_WIDTH] = message.sizes
+    return _Routed(routes, sizes, None)
 
-    outgoing = [[route.messages[rank] for route in planned if rank in route.messages] for rank in ranks]
-    id_sizes, weight_sizes = told[..., :WEIGHTS].flatten(1), told[..., WEIGHTS]
-    pieces = [[each for bags in messages for each in bags[:2]] for messages in outgoing]
-    ids = collectives.exchange(pieces, id_sizes.sum(1).tolist(), call.ids, sharding.ranks.process_group)
-    weights = call.weights
-    if notices[:, _WEIGHTED].any():
-        pieces = [[bags.weights for bags in messages] for messages in outgoing]
-        weights = collectives.exchange(pieces, weight_sizes.sum(1).tolist(), weights, sharding.ranks.process_group)
 
-    local_group, order = _local_group(group, updating)
-    outputs = told[..., OUTPUTS].tolist()
-    entries, local = [(rank, i, outputs[rank][i]) for rank, i in order], None
-    if local_group:
-        arrived, factors = ids.split(id_sizes.flatten().tolist()), weights.split(weight_sizes.flatten().tolist())
-        at = [rank * len(parts) + i for rank, i in order]
-        sizes = [FeatureSizes(*each) for each in told.flatten(0, 1)[at, :HEADER_WIDTH].tolist()]
-        header = device_constant(write_header(sizes), ids.device)
-        packed = [header, *(arrived[2 * i] for i in at), *(arrived[2 * i + 1] for i in at)]
-        local = dataclasses.replace(
-            call,
-            group=local_group,
-            ids=joined_flat(packed, sum(map(len, packed)), ids.dtype),
-            weights=torch.cat([factors[i] for i in at]),
-        )
-    return Delivery(planned, local, entries, torch.stack([told[..., -2].sum(0), told[..., -1].amax(0)], -1))
+class _Outcome(NamedTuple):
+    delivery: Delivery | None  # unless all the tables are replicated
+    fresh: dict[int, tuple[Transfer, int]]  # for each call whose ids travel now, its transfer and its place there
+
+
+def _send(calls: Sequence[Operands], purpose: Purpose, where: bool, may_reuse: bool = True) -> _Outcome:
+    updating = purpose is Purpose.UPDATE
+    lasting = [i for i, call in enumerate(calls) if not _is_replicated(call.group)]
+    held = _with_these_ids([calls[i] for i in lasting]) if lasting and may_reuse else []
+    chosen = [i for i in range(len(calls)) if not (held and i in lasting)]
+    # What is remembered must not change with the caller's tensors.
+    calls = [_with_copied_ids(call) if i in chosen else call for i, call in enumerate(calls)]
+    routes, sizes, error = _route(calls, chosen, updating)
+    notices = exchange_notices(
+        [call.group for call in calls],
+        purpose,
+        where=where,
+        error=error,
+        ticket=next(_tickets),
+        held=[each.ticket for each in held],
+        sizes=sizes,
+        device=calls[0].ids.device,
+    )
+    common = set.intersection(*notices.held)
+    if not common and any(notices.held):  # only some ranks have the ids that they had before
+        return _send(calls, purpose, where, may_reuse=False)
+    delivery = next((each for each in held if each.ticket == max(common)), None)
+    if not chosen:
+        return _Outcome(delivery, {})
+    is_chosen = np.repeat([i in chosen for i in range(len(calls))], [len(call.group.features) for call in calls])
+    transfer = Transfer([calls[i] for i in chosen], list(routes.values()), notices.sizes[:, is_chosen], updating)
+    if lasting and delivery is None:
+        delivery = Delivery([calls[i] for i in lasting], notices.ticket, transfer, lasting)
+        _remembered[:] = [delivery, *_remembered[: TICKETS - 1]]
+    return _Outcome(delivery, {i: (transfer, place) for place, i in enumerate(chosen)})
+
+
+def _with_copied_ids(call: Operands) -> Operands:
+    ids = recycled(tuple(call.ids.shape), call.ids.dtype, call.ids.device).copy_(call.ids)
+    return dataclasses.replace(call, buffers=(), ids=ids, weights=call.weights.detach().clone())
+
+
+def deliver(calls: Sequence[Operands], purpose: Purpose, where: bool = True) -> list[Delivered]:
+    """For each call. All ranks call it together."""
+    delivery, sources = _send(calls, purpose, where)
+    if delivery is not None:
+        delivery.was_used = True
+        lasting = [i for i, call in enumerate(calls) if not _is_replicated(call.group)]
+        sources |= {i: (delivery.transfer, place) for i, place in zip(lasting, delivery.places, strict=True)}
+    return [transfer.delivered[place] for _, (transfer, place) in sorted(sources.items())]
+
+
+def send_ahead(calls: Sequence[Operands]) -> Delivery | None:
+    """Starts a delivery for a later call. A fault is left for that call to raise."""
+    lasting = [call for call in calls if not _is_replicated(call.group)]
+    try:
+        return _send(lasting, Purpose.PREFETCH, where=True).delivery if lasting else None
+    except (IndexError, ValueError):
+        return None

@@ -1,31 +1,41 @@
-"""Decides which of a rank's ids go to which rank."""
+"""Decides what a rank sends to each other one for a group's ids, with as many torch operations for any number of ids.
+
+A feature travels in one of three ways. As *bags*, it goes whole to the ranks that hold its table. As *partial bags*,
+each rank of a table that is split by rows gets its part of every bag, and answers with partial sums. *By id*, each
+distinct id is a bag of its own, and the sender pools the answers. A shard need not know which it is.
+"""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..call.header import FeatureParts
+from ..call.header import FeatureParts, write_header
+from ..call.keying import PADDING, SECOND_FACTOR
 from ..call.layout import FeatureLayout, Group, Pooling, kept_with_group
-from ..call.operands import Operands
 from ..call.sharding import Spread
+from ..keyed.ordering import ascending, by_table_and_key
+from ..memory import device_constant
 
 
-class Split(NamedTuple):
-    """How the ids of a table that is split by rows were shared out."""
+class ById(NamedTuple):
+    """The features that travel by id, as a call on the table of their answers."""
 
-    positions: tuple[Tensor, ...]  # of the ids that each rank got
-    bag: Tensor  # of each position
-    divisor: Tensor | None  # [bags, 1], for mean and sqrtn
+    features: list[int]
+    ids: Tensor  # packed
+    weights: Tensor
 
 
-class Route(NamedTuple):
-    feature: FeatureLayout
-    own: FeatureParts
-    messages: dict[int, FeatureParts]  # by rank
-    split: Split | None
+class Routes(NamedTuple):
+    outputs: list[int]  # for each feature
+    messages: list[dict[int, FeatureParts]]  # for each feature, by rank
+    by_id: ById | None
+    divisors: dict[int, Tensor]  # `[bags, 1]`, for the partial bags of mean and sqrtn
 
 
 def is_split(group: Group, feature: FeatureLayout) -> bool:
@@ -33,9 +43,9 @@ def is_split(group: Group, feature: FeatureLayout) -> bool:
     return group.sharding.is_split_by_rows(feature.table)
 
 
-def travels_by_id(feature: FeatureLayout) -> bool:
-    """Under a split by rows. Other poolings travel as a partial sum for each bag."""
-    return feature.pooling in (Pooling.MAX, Pooling.NONE)
+def owners_of_keys(keys: Tensor, ranks: int) -> Tensor:
+    """By a hash, as real keys have patterns."""
+    return (((keys * SECOND_FACTOR) >> 40) & 0xFFFFFF) * ranks >> 24
 
 
 @kept_with_group
@@ -43,51 +53,172 @@ def destinations(group: Group, updating: bool) -> list[tuple[int, ...]]:
     """For each feature. Every copy of a replicated table needs every update, but any one can serve a lookup."""
     sharding = group.sharding
     assert sharding is not None
-    everyone = (
-        tuple(range(sharding.ranks.size))
-        if updating or sharding.spread is not Spread.REPLICATED
-        else (sharding.ranks.own,)
-    )
+    stays = sharding.spread is Spread.REPLICATED and not updating
+    everyone = (sharding.ranks.own,) if stays else tuple(range(sharding.ranks.size))
     owners = [sharding.owners[feature.table] for feature in group.features]
     return [everyone if owner is None else (owner,) for owner in owners]
 
 
-def routes(call: Operands, parts: list[FeatureParts], updating: bool) -> list[Route]:
-    """The ids have been checked."""
-    group = call.group
-    return [
-        _split(group, feature, own)
-        if is_split(group, feature)
-        else Route(feature, own, dict.fromkeys(ranks, own), None)
-        for feature, own, ranks in zip(group.features, parts, destinations(group, updating), strict=True)
-    ]
-
-
-def _split(group: Group, feature: FeatureLayout, own: FeatureParts) -> Route:
+def _travels_by_id(group: Group, feature: FeatureLayout, own: FeatureParts, ranks: Sequence[int]) -> bool:
+    """Where there is no other way, or the sizes alone show that no more rows come back so."""
     assert group.sharding is not None
-    values, offsets, weights, outputs = own
-    rows = group.tables[feature.table].rows
-    ranks = group.sharding.ranks.size
-    position, each = torch.arange(len(values), device=values.device), max(-(-rows // ranks), 1)
-    usable = (values >= 0) & (values < rows)
-    usable &= True if feature.padding_id is None else values != feature.padding_id
-    usable &= position < offsets[-1] if len(offsets) else True
-    if feature.pooling is Pooling.NONE or not len(offsets):
-        bag = position // max(len(values) // max(outputs, 1), 1)
-    else:
-        bag = torch.searchsorted(offsets, position, right=True) - 1
-    owner = torch.where(usable, values // each, ranks)
-    positions = owner.argsort(stable=True).split(owner.bincount(minlength=ranks + 1).tolist())[:ranks]
+    if is_split(group, feature) and feature.pooling in (Pooling.MAX, Pooling.NONE):
+        return True
+    if feature.pooling is Pooling.MAX or ranks == (group.sharding.ranks.own,):
+        return False
+    most = len(own.values)
+    if not (group.keying or group.counts_repeats):
+        most = min(most, group.tables[feature.table].rows)
+    return most <= own.outputs * (len(ranks) if is_split(group, feature) else 1)
 
-    messages, edges = {}, torch.arange(outputs + 1, device=values.device)
-    for rank, chosen in enumerate(positions):
-        local, factors = values[chosen] - rank * each, weights[chosen] if len(weights) else weights
-        if travels_by_id(feature):
-            messages[rank] = FeatureParts(local, offsets[:0], factors, len(chosen))
+
+class _Flat(NamedTuple):
+    """Some features' values end to end, and what is known of each."""
+
+    values: Tensor
+    feature: Tensor  # counted among those chosen
+    usable: Tensor
+    owner: Tensor  # 0 unless the table is split by rows
+    first_id: Tensor  # of the owner's shard
+    slot: Tensor | None  # of the end of its bag, where the features' offsets lie end to end
+
+
+def _flattened(group: Group, chosen: Sequence[int], parts: Sequence[FeatureParts], with_slots: bool) -> _Flat:
+    assert group.sharding is not None
+    ranks, device = group.sharding.ranks.size, parts[0].values.device
+    values = torch.cat([parts[i].values for i in chosen])
+    facts = []
+    for feature, own in ((group.features[i], parts[i]) for i in chosen):
+        rows = group.tables[feature.table].rows
+        shard = max(-(-rows // ranks), 1) if is_split(group, feature) else 0
+        facts.append((len(own.values), rows, shard, feature.padding_id is not None, feature.padding_id or 0))
+    counts, rows_of, shard_of, padded, padding = device_constant(facts, device).unbind(-1)
+    feature_at = torch.repeat_interleave(counts, output_size=len(values))
+    usable = (
+        torch.ones_like(values, dtype=torch.bool) if group.keying else (values >= 0) & (values < rows_of[feature_at])
+    )
+    if any(group.features[i].padding_id is not None for i in chosen):
+        usable &= (values != padding[feature_at]) | (padded[feature_at] == 0)
+    slot = None
+    if with_slots or any(len(parts[i].offsets) for i in chosen):
+        slot, is_in_bag = _slots([parts[i] for i in chosen], len(values))
+        usable &= is_in_bag
+    owner = first_id = values.new_zeros(())
+    if any(is_split(group, group.features[i]) for i in chosen):
+        shard_at = shard_of[feature_at]
+        owner = owners_of_keys(values, ranks) if group.keying else values // shard_at.clamp(min=1)
+        owner = owner * (shard_at > 0)
+        first_id = first_id if group.keying else owner * shard_at
+    return _Flat(values, feature_at, usable, owner, first_id, slot)
+
+
+def _edges(own: FeatureParts) -> Tensor:
+    if len(own.offsets):
+        return own.offsets
+    return torch.arange(own.outputs + 1, device=own.values.device) * (len(own.values) // max(own.outputs, 1))
+
+
+def _slots(parts: Sequence[FeatureParts], count: int) -> tuple[Tensor, Tensor]:
+    """Each position's slot, and whether it is in a bag: one past a feature's last offset gets the next one's first."""
+    edges = list(map(_edges, parts))
+    starts = itertools.accumulate((len(own.values) for own in parts), initial=0)
+    shifted = torch.cat([each + start for each, start in zip(edges, starts, strict=False)])
+    slot = shifted.new_zeros(count + 1).index_add_(0, shifted, torch.ones_like(shifted)).cumsum(0)[:count]
+    firsts = device_constant(list(itertools.accumulate(map(len, edges), initial=0)), slot.device)
+    return slot, slot.new_ones(len(shifted) + 1, dtype=torch.bool).index_fill_(0, firsts, False)[slot]
+
+
+class Router:
+    """Making it starts the work on the device. `finish` takes `counts` once they have been read from there."""
+
+    def __init__(self, group: Group, parts: Sequence[FeatureParts], updating: bool) -> None:
+        assert group.sharding is not None
+        self.group = group
+        self.parts = parts
+        self.ranks = group.sharding.ranks.size
+        self.destinations = destinations(group, updating)
+        ways = zip(group.features, parts, self.destinations, strict=True)
+        self.by_id = [i for i, way in enumerate(ways) if _travels_by_id(group, *way)]
+        in_parts = {i for i, feature in enumerate(group.features) if is_split(group, feature)}
+        self.partial = sorted(in_parts.difference(self.by_id))
+        counts = [self._find_distinct()] if self.by_id else []
+        counts += [self._cut_bags()] if self.partial else []
+        self.counts = torch.cat([parts[0].values[:0], *counts])
+
+    def _find_distinct(self) -> Tensor:
+        """Returns their number for each feature and owner."""
+        flat = _flattened(self.group, self.by_id, self.parts, with_slots=False)
+        segments = len(self.by_id) * self.ranks
+        segment = torch.where(flat.usable, flat.feature * self.ranks + flat.owner, segments)
+        if self.group.keying:
+            order = by_table_and_key(segment, flat.values, segments)
         else:
-            messages[rank] = FeatureParts(local, torch.searchsorted(bag[chosen], edges), factors, outputs)
-    divisor = None
-    if feature.pooling in (Pooling.MEAN, Pooling.SQRTN):
-        lengths = bag[usable].bincount(minlength=outputs).clamp(min=1).to(weights.dtype).unsqueeze(-1)
-        divisor = lengths if feature.pooling is Pooling.MEAN else lengths.sqrt()
-    return Route(feature, own, messages, Split(positions, bag, divisor))
+            order = ascending((segment << 32) + flat.values * flat.usable)
+        segment, local = segment[order], (flat.values - flat.first_id)[order]
+        is_first = pad((local[1:] != local[:-1]) | (segment[1:] != segment[:-1]), (1, 0), value=True)[: len(order)]
+        is_first = (is_first | self.group.counts_repeats).long()
+        number = is_first.cumsum(0) - 1
+        self.distinct = torch.empty_like(local).index_copy_(0, number, local)
+        self.numbers = torch.empty_like(number).index_copy_(0, order, torch.where(segment < segments, number, PADDING))
+        return number.new_zeros(segments + 1).index_add_(0, segment, is_first)[:-1]
+
+    def _cut_bags(self) -> Tensor:
+        """Returns the number of ids for each owner and feature."""
+        flat = _flattened(self.group, self.partial, self.parts, with_slots=True)
+        assert flat.slot is not None
+        slots = [self.parts[i].outputs + 1 for i in self.partial]
+        width = sum(slots)
+        owner = torch.where(flat.usable, flat.owner, self.ranks)
+        order = owner.to(torch.int16).argsort(stable=True)
+        self.cut_values = (flat.values - flat.first_id)[order]
+        weights = [self.parts[i].weights for i in self.partial]
+        self.cut_weights = None
+        if any(map(len, weights)):
+            sizes = [len(self.parts[i].values) for i in self.partial]
+            whole = [each if len(each) else each.new_empty(size) for each, size in zip(weights, sizes, strict=True)]
+            self.cut_weights = torch.cat(whole)[order]
+        place = torch.where(flat.usable, owner * width + flat.slot, self.ranks * width)
+        lengths = place.new_zeros(self.ranks * width + 1).index_add_(0, place, torch.ones_like(place))
+        lengths = lengths[:-1].view(self.ranks, width)
+        self.lengths = lengths.sum(0).split(slots)
+        ends = lengths.cumsum(1)
+        edges = device_constant(list(itertools.accumulate(slots, initial=0)), place.device)
+        before = ends[:, edges[:-1]]
+        self.cut_offsets = (ends - before.repeat_interleave(edges.diff(), 1, output_size=width)).split(slots, 1)
+        return (ends[:, edges[1:] - 1] - before).flatten()
+
+    def finish(self, counts: Sequence[int]) -> Routes:
+        messages = [dict.fromkeys(ranks, own) for own, ranks in zip(self.parts, self.destinations, strict=True)]
+        distinct_counts = len(self.by_id) * self.ranks
+        by_id = self._send_by_id(counts[:distinct_counts], messages) if self.by_id else None
+        divisors = self._send_partial(counts[distinct_counts:], messages) if self.partial else {}
+        return Routes([own.outputs for own in self.parts], messages, by_id, divisors)
+
+    def _send_by_id(self, counts: Sequence[int], messages: list[dict[int, FeatureParts]]) -> ById:
+        pieces = self.distinct[: sum(counts)].split(list(counts))
+        own = [self.parts[i] for i in self.by_id]
+        no_offsets, no_weights = own[0].offsets[:0], own[0].weights[:0]
+        for place, i in enumerate(self.by_id):
+            for rank in messages[i]:
+                ids = pieces[place * self.ranks + (rank if is_split(self.group, self.group.features[i]) else 0)]
+                messages[i][rank] = FeatureParts(ids, no_offsets, no_weights, len(ids))
+        header = device_constant(write_header([each.sizes for each in own]), self.numbers.device)
+        packed = torch.cat([header, self.numbers, *(each.offsets for each in own)])
+        return ById(self.by_id, packed, torch.cat([each.weights for each in own]))
+
+    def _send_partial(self, counts: Sequence[int], messages: list[dict[int, FeatureParts]]) -> dict[int, Tensor]:
+        starts = list(itertools.accumulate(counts, initial=0))
+        divisors = {}
+        for place, i in enumerate(self.partial):
+            own, pooling = self.parts[i], self.group.features[i].pooling
+            for rank in range(self.ranks):
+                at = rank * len(self.partial) + place
+                span = slice(starts[at], starts[at + 1])
+                weights = self.cut_weights[span] if self.cut_weights is not None and len(own.weights) else own.weights
+                messages[i][rank] = FeatureParts(
+                    self.cut_values[span], self.cut_offsets[place][rank], weights, own.outputs
+                )
+            if pooling is not Pooling.SUM:
+                lengths = self.lengths[place][1:].clamp(min=1).to(own.weights.dtype).unsqueeze(-1)
+                divisors[i] = lengths if pooling is Pooling.MEAN else lengths.sqrt()
+        return divisors

@@ -1,0 +1,79 @@
+"""Rules and lookups that need whole rows, on a rank that has some columns of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..call.backend import Edit, PreparedUpdate
+from ..call.descriptors import FIRST_ROW, feature_descriptors
+from ..call.header import HEADER_WIDTH, VALUES
+from ..call.operands import Operands
+from ..call.rows import RowFormat, summary
+from ..call.undo import LateCount, UndoLog
+from ..keyed.backend import local_backend
+from ..reference import step
+from ..reference.locate import Located, locate
+
+
+def located(call: Operands) -> Located:
+    return Located(*(field[0] for field in locate(call.group, call.ids.unsqueeze(0))))
+
+
+def reads_whole_rows(local: Operands) -> bool:
+    """Whether a lookup needs more than this rank's columns, as `max_norm` does."""
+    return bool(local.group.part and local.group.rows.read and local.group.rows.read.reduces)
+
+
+def prepare_locally(local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> PreparedUpdate:
+    prepare = local_backend(local.group, counters.device).bind_update(local, grads)
+    prepared = prepare(local, grads, where, counters)
+    local.buffers = ()  # holding a pin would keep the caller from taking the memory over
+    return prepared
+
+
+class AcrossColumns:
+    """The update of a rule that needs whole rows, when this rank has some columns of them.
+
+    The kernels sum the gradients. The rule then runs in torch on the touched rows, and adds its sums across the ranks.
+    """
+
+    edit: Edit | None = None
+    logs_rows_once = False
+    late_count: LateCount | None = None
+
+    def __init__(self, local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> None:
+        group, length = local.group, local.ids.shape[-1]
+        self.lines = group.rows.lines
+        if reads_whole_rows(local):
+            ids, sums = step.row_sums(local, located(local), grads, squares=False)
+        else:
+            ids, sums = local.ids.new_full((length,), -1), local.weights.new_empty(length, group.rows.dim)
+            prepared = prepare_locally(dataclasses.replace(local), grads, None, counters)
+            prepared.sum_rows(summary(group.rows, squares=False), ids, sums)
+        positions = (ids >= 0).nonzero().squeeze(-1)
+        starts = local.ids[VALUES : len(group.features) * HEADER_WIDTH : HEADER_WIDTH].contiguous()
+        feature = torch.searchsorted(starts, positions, right=True) - 1
+        self.rows, self.grad = (
+            ids[positions] + feature_descriptors(group).on(ids.device)[feature, FIRST_ROW],
+            sums[positions],
+        )
+        # The sums are divided by their counts already.
+        touched, once = Located(self.rows, self.rows, feature, self.rows, self.rows), torch.ones_like(self.grad[:, :1])
+        self.results = step.new_rows(local, touched, self.grad, once)
+        self.capacity = len(self.rows) if where is None or where else 0
+
+    def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
+        if self.capacity and log:
+            for index, buffer in enumerate(buffers):
+                torch.index_select(buffer, 0, self.rows, out=log.saved(index))
+            log.blank_rows().copy_(self.rows)
+        for buffer, result in zip(buffers, self.results, strict=True) if self.capacity else ():
+            # Through `data`, as kernels do not count as writes either.
+            buffer.data.index_copy_(0, self.rows, result.expand(self.capacity, buffer.shape[1]).to(buffer.dtype))
+
+    def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
+        sums[0] = self.grad.square().sum()

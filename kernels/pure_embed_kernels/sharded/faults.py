@@ -1,0 +1,73 @@
+"""Finds what is wrong with a rank's ids before they travel, and has every rank raise for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import collectives
+from ..call.counters import BAD_OFFSETS
+from ..call.header import FeatureParts
+from ..call.layout import Group
+from ..call.operands import Operands
+from ..call.sharding import Ranks
+from ..reference.locate import locate, raise_faults
+
+_MESSAGE_BYTES = 2048
+_ERRORS = (IndexError, ValueError)
+_FACTS = 5
+NONE_SKIPPED = (0, torch.iinfo(torch.int64).min)
+
+
+def read_together(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """The numbers of some flat tensors, with one wait for the device."""
+    numbers = iter(torch.cat(list(tensors)).tolist() if any(map(len, tensors)) else ())
+    return [[next(numbers) for _ in range(len(tensor))] for tensor in tensors]
+
+
+def extremes(parts: Sequence[FeatureParts]) -> Tensor:
+    """For each feature, its least and greatest value, its first and last offset, and its shortest bag."""
+    zero = parts[0].values.new_zeros(())
+    facts: list[Tensor] = []
+    for values, offsets, _, _ in parts:
+        facts += values.aminmax() if len(values) else (zero, zero - 1)
+        facts += (offsets[0], offsets[-1]) if len(offsets) else (zero, zero)
+        facts.append(offsets.diff().min() if len(offsets) > 1 else zero)
+    return torch.stack(facts)
+
+
+def _look_sound(group: Group, parts: Sequence[FeatureParts], facts: Sequence[int]) -> bool:
+    """A quick test, which may also fail for sound ids with odd padding."""
+    for number, (feature, own) in enumerate(zip(group.features, parts, strict=True)):
+        low, high, first, last, shortest = facts[number * _FACTS : (number + 1) * _FACTS]
+        rows = group.tables[feature.table].rows
+        if not group.keying and (low < -(feature.padding_id == -1) or high >= rows + (feature.padding_id == rows)):
+            return False
+        if first or shortest < 0 or last > len(own.values):
+            return False
+    return True
+
+
+def skipped_ids(call: Operands, parts: Sequence[FeatureParts], facts: Sequence[int]) -> list[tuple[int, int]]:
+    """For each feature, how many ids it skips and the worst of them. It raises for a fault that is not tolerated."""
+    if _look_sound(call.group, parts, facts):
+        return [NONE_SKIPPED] * len(parts)
+    raise_faults(call.group, call.ids.unsqueeze(0))
+    return list(map(tuple, locate(call.group, call.ids.unsqueeze(0)).faults[0, :, :BAD_OFFSETS].tolist()))
+
+
+def fault_code(error: Exception | None) -> int:
+    """0 for none."""
+    return next((code for code, kind in enumerate(_ERRORS, 1) if isinstance(error, kind)), 0)
+
+
+def raise_everywhere(codes: Sequence[int], error: Exception | None, ranks: Ranks, device: torch.device) -> NoReturn:
+    """The error of the first rank that has one. `codes` has each rank's `fault_code`."""
+    rank = next(rank for rank, code in enumerate(codes) if code)
+    text = str(error).encode()[:_MESSAGE_BYTES] if rank == ranks.own else b""
+    words = torch.tensor(list(text.ljust(_MESSAGE_BYTES, b"\0")), device=device)
+    message = bytes(collectives.all_reduce(words, "sum", ranks.process_group).tolist()).rstrip(b"\0")
+    raise _ERRORS[codes[rank] - 1](f"On rank {rank}: {message.decode(errors='replace')}")

@@ -1,0 +1,61 @@
+"""Has a loop over a sharded state send each batch's ids one step early."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from pure_embed_kernels.sharded.delivery import Delivery
+from pure_embed_kernels.torch_private import pytree
+
+from .._tables.ids import Columns, Packed, is_keyed_jagged
+from .._tables.prefetch import started
+from .._tables.state import Embeddings
+from .batch import Batch
+from .stacks import parts_of
+
+_END = object()
+
+
+def sending_ahead(
+    items: Iterable[Any], state: Any, batch_of: Callable[[Any], Any] = lambda item: item
+) -> Iterator[Any]:
+    """`items`. It stops looking ahead once a step has not used what was sent, which all ranks see alike."""
+    sharded = [part for part in parts_of(state) if isinstance(part, Embeddings) and part._spec.ranks]
+    if len(sharded) != 1:
+        return iter(items)
+    # Ids are routed by the description alone, and holding the tables would keep their history alive.
+    outline = dataclasses.replace(sharded[0], _buffers=())
+    return _one_ahead(iter(items), lambda item: _send(outline, batch_of(item)), not isinstance(items, Sequence))
+
+
+def _one_ahead(items: Iterator[Any], send: Callable[[Any], Delivery | None], must_copy: bool) -> Iterator[Any]:
+    waiting = next(items, _END)
+    sent: Delivery | None = None
+    while waiting is not _END:
+        # A loader may write the next batch over this one.
+        current = pytree.tree_map_only(Tensor, Tensor.clone, waiting) if must_copy else waiting
+        try:
+            waiting = next(items, _END)
+        except Exception:
+            yield current
+            raise
+        following = None if waiting is _END else send(waiting)
+        yield current
+        if following is None or (sent is not None and not sent.was_used):
+            break
+        sent = following
+    if waiting is not _END:
+        yield waiting
+        yield from items
+
+
+def _send(emb: Embeddings, batch: Any) -> Delivery | None:
+    ids = batch.ids if isinstance(batch, Batch) else batch
+    names = ids.names if isinstance(ids, Columns) else ids if isinstance(ids, dict) else None
+    if names is None and not (isinstance(ids, Packed) or is_keyed_jagged(ids)):
+        return None
+    return started(emb, ids) if emb._spec.features.keys() >= set(names or ()) else None
