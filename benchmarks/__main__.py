@@ -11,7 +11,20 @@ import torch
 
 SECTIONS = (
     *("step", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
-    *("serving", "search", "dlrm", "sequences", "checkpoints", "startup", "distributed", "gpu_counts", "gpu"),
+    *(
+        "serving",
+        "search",
+        "dlrm",
+        "sequences",
+        "checkpoints",
+        "startup",
+        "keyed",
+        "deltas",
+        "placement",
+        "distributed",
+        "gpu_counts",
+        "gpu",
+    ),
 )
 
 

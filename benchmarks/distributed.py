@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import statistics
 import subprocess
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pure_embed as pe
 from pure_embed_kernels import collectives
@@ -50,17 +54,71 @@ def torchrec_step(work: Workload, emb: pe.Embeddings, plan: pe.distributed.Plan)
     return run
 
 
-def bytes_sent(run: Ours) -> int:
-    real, sent = collectives.all_to_all, []
+class Message(NamedTuple):
+    sent: list[int]  # bytes, by rank
+    received: list[int]
 
-    def counting(outgoing: torch.Tensor, sizes: Any, *others: Any) -> torch.Tensor:
-        sent.append((sum(sizes) - sizes[dist.get_rank()]) * outgoing.itemsize)
-        return real(outgoing, sizes, *others)
 
-    collectives.all_to_all = counting  # type: ignore[assignment]
-    run(0)
-    collectives.all_to_all = real
-    return sum(sent)
+def messages_of(run: Callable[[int], object], number: int) -> list[Message]:
+    """Every all-to-all of one step, whichever way it reaches torch."""
+    found = []
+
+    def note(outgoing: torch.Tensor, sent: Any, received: Any) -> None:
+        equal = [len(outgoing) // RANKS] * RANKS
+        size = outgoing.nbytes // max(len(outgoing), 1)
+        found.append(Message([size * each for each in sent or equal], [size * each for each in received or equal]))
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if operator.name() == "c10d::alltoall_base_":
+                note(args[1], sent=args[4], received=args[3])
+            if operator.name() == "_c10d_functional::all_to_all_single":
+                note(args[0], sent=args[2], received=args[1])
+            return operator(*args, **(kwargs or {}))
+
+    with Watch():
+        run(number)
+    return found
+
+
+def megabytes(messages: list[Message]) -> float:
+    return sum(sum(each.sent) - each.sent[dist.get_rank()] for each in messages) / 1e6
+
+
+class BareCollectives:
+    def __init__(self, messages: list[Message]) -> None:
+        self.calls = [
+            (
+                *(torch.zeros(sum(sizes), dtype=torch.uint8) for sizes in (each.received, each.sent)),
+                each.received,
+                each.sent,
+            )
+            for each in messages
+        ]
+
+    def __call__(self, _number: int) -> None:
+        for arguments in self.calls:
+            dist.all_to_all_single(*arguments)
+
+
+def our_messages(run: Ours) -> list[Message]:
+    """A dispatch mode would send our step down another path, so the two functions that communicate are watched."""
+    found = []
+    plain, started = collectives.all_to_all, collectives.start_all_to_all
+
+    def all_to_all(outgoing: torch.Tensor, sent: list[int], received: list[int], group: str) -> torch.Tensor:
+        found.append(Message(*([each * outgoing.itemsize for each in sizes] for sizes in (sent, received))))
+        return plain(outgoing, sent, received, group)
+
+    def start_all_to_all(
+        arrived: torch.Tensor, outgoing: torch.Tensor, sent: list[int], received: list[int], group: str
+    ) -> Any:
+        found.append(Message(sent, received))
+        return started(arrived, outgoing, sent, received, group)
+
+    with mock.patch.multiple(collectives, all_to_all=all_to_all, start_all_to_all=start_all_to_all):
+        run(-1)
+    return found
 
 
 def measure(name: str, mesh: Any) -> list[Any]:
@@ -71,9 +129,11 @@ def measure(name: str, mesh: Any) -> list[Any]:
     plan = pe.distributed.plan(*setting, ranks=RANKS)
     ours, last = Ours(work, pe.distributed.init(*setting, plan=plan, mesh=mesh)), {}
     theirs = torchrec_step(work, ours.state, plan)
-    times = interleaved({"ours": ours, "theirs": lambda i: last.update(theirs(i))}, work.shape.rounds, dist.barrier)
+    mine, their_messages = our_messages(ours), messages_of(theirs, -1)
+    contenders = {"ours": ours, "theirs": lambda i: last.update(theirs(i)), "bare": BareCollectives(mine)}
+    times = interleaved(contenders, work.shape.rounds, dist.barrier)
     torch.testing.assert_close(ours.pooled, last, atol=2e-3, rtol=2e-3)
-    return [name, *times.values(), times["theirs"] / times["ours"], bytes_sent(ours) / 1e6]
+    return [name, *times.values(), times["theirs"] / times["ours"], megabytes(mine), megabytes(their_messages)]
 
 
 def main() -> None:
@@ -84,9 +144,15 @@ def main() -> None:
     mesh = init_device_mesh("cpu", (RANKS,))
     rows = [measure(name, mesh) for name in ("skewed", "uniform", "criteo", "wide")]
     if dist.get_rank() == 0:
-        show(
-            "A step on 2 ranks of one thread, ms",
-            ["shape", "pure_embed", "TorchRec", "ratio", "MB sent by a rank"],
-            rows,
-        )
+        columns = [
+            "shape",
+            "pure_embed",
+            "TorchRec",
+            "bare collectives",
+            "ratio",
+            "MB that we send",
+            "MB that TorchRec sends",
+        ]
+        mean = ["geometric mean", "", "", "", statistics.geometric_mean(row[4] for row in rows), "", ""]
+        show("A step on 2 ranks of one thread, ms", columns, [*rows, mean])
     dist.destroy_process_group()

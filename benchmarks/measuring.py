@@ -13,9 +13,13 @@ WARM_UP = 4
 
 
 def interleaved(
-    contenders: Mapping[Any, Any], rounds: int, wait: Callable[[], None] = lambda: None, warm_up: int = WARM_UP
+    contenders: Mapping[Any, Any],
+    rounds: int,
+    wait: Callable[[], None] = lambda: None,
+    warm_up: int = WARM_UP,
+    average: Callable[[list[float]], float] = statistics.median,
 ) -> dict[Any, float]:
-    """Each contender's median time in ms. They take turns, each given the round's number, after a few unmeasured."""
+    """Each contender's median time in ms, or another `average`. They take turns, each given the round's number, after a few unmeasured."""
     times: dict[Any, list[float]] = {name: [] for name in contenders}
     for number in range(warm_up + rounds):
         for name, run in contenders.items():
@@ -24,7 +28,7 @@ def interleaved(
             run(number)
             wait()
             times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(each[warm_up:]) for name, each in times.items()}
+    return {name: average(each[warm_up:]) for name, each in times.items()}
 
 
 def resident_mib(peak: bool = False) -> float:

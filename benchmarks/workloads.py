@@ -66,10 +66,11 @@ class Workload:
         self.grad = torch.randn(batch, sum(widths.values()), generator=torch.Generator().manual_seed(0)).to(self.device)
         self.grads = {n: g.contiguous() for n, g in zip(widths, self.grad.split(list(widths.values()), 1), strict=True)}
 
-    def state(self, optimizer: pe.Optimizer | None = None, **options: Any) -> pe.Embeddings:
+    def state(self, optimizer: pe.Optimizer | None = None, folder: str | None = None, **options: Any) -> pe.Embeddings:
         tables = {name: pe.Table(self.shape.rows, dim, **options) for name, dim in self.shape.widths().items()}
         features = {name: pe.Feature(name) for name in tables}
-        return pe.init(tables, features, optimizer or pe.rowwise_adagrad(RATE), device=self.device)
+        place = None if folder is None else dict.fromkeys(tables, folder)
+        return pe.init(tables, features, optimizer or pe.rowwise_adagrad(RATE), device=self.device, place=place)
 
 
 def step(emb: pe.Embeddings, ids: Any, grads: dict[str, Tensor]) -> tuple[dict[str, Tensor], pe.Embeddings]:
@@ -83,13 +84,14 @@ def joined_step(emb: pe.Embeddings, ids: pe.Columns, grad: Tensor) -> tuple[Tens
 class Joined:
     """The usual loop, with one tensor of ids and one of activations, as FBGEMM has them."""
 
-    def __init__(self, work: Workload) -> None:
+    def __init__(self, work: Workload, **options: Any) -> None:
         self.work = work
-        self.state = work.state()
+        self.state = work.state(**options)
+        self.columns = work.columns
         self.compiled = pe.jit(joined_step)
 
     def __call__(self, number: int) -> None:
-        self.pooled, self.state = self.compiled(self.state, self.work.columns[number], self.work.grad)
+        self.pooled, self.state = self.compiled(self.state, self.columns[number], self.work.grad)
 
     def _scanned_step(self, emb: pe.Embeddings, ids: pe.Columns) -> tuple[pe.Embeddings, Tensor]:
         pooled, later = joined_step(emb, ids, self.work.grad)

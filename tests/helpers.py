@@ -67,6 +67,18 @@ def one_table(rows, optimizer=None, device="cpu", pooling="sum", dtype=torch.flo
     return pe.init(tables, features, optimizer or pe.sgd(1.0), device=device, weights={"t": weights})
 
 
+def keyed(rows, optimizer=None, device="cpu", pooling="sum", **options):
+    """An empty keyed table "t" of width 4, read by feature "f"."""
+    tables, features = {"t": pe.Table(rows, 4, keyed=True, **options)}, {"f": pe.Feature("t", pooling=pooling)}
+    return pe.init(tables, features, optimizer or pe.sgd(1.0), device=device)
+
+
+def by_key(emb, name="t"):
+    """A keyed table as a dict of each key's weights and slots."""
+    lines = zip(emb.table(name).clone(), *(slot.clone() for slot in emb.slots(name).values()), strict=True)
+    return dict(sorted(zip(emb.keys(name).tolist(), lines, strict=True)))
+
+
 def jagged(values, offsets, weights=None, device="cpu"):
     values, offsets = (torch.tensor(each, dtype=torch.int64, device=device) for each in (values, offsets))
     return pe.Jagged(values, offsets, None if weights is None else torch.tensor(weights, device=device))

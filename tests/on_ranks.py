@@ -3,13 +3,17 @@
 A rank writes one line for each scenario, which holds the traceback if it failed.
 """
 
+import contextlib
+import dataclasses
 import datetime
+import functools
 import itertools
 import json
 import os
 import sys
 import time
 import traceback
+import types
 from pathlib import Path
 
 import pytest
@@ -24,14 +28,16 @@ from helpers import (
     address,
     assert_close,
     assert_same,
+    by_key,
     copied,
     descend,
     jagged,
+    leaves,
     optimizer,
     random_bags,
     tree_map,
 )
-from pure_embed_kernels import back_ends
+from pure_embed_kernels import back_ends, collectives
 
 PLACEMENTS = {"replicated": "replicated", "whole": 1, "rows": "rows", "columns": "columns"}
 folder = mesh = rank = ranks = None
@@ -138,6 +144,19 @@ def on_a_gpu():
     loaded = pe.distributed.load(folder / "from a GPU", mesh=mesh, device=device)
     assert_same(pe.distributed.gather(loaded).to("cpu"), single, 1e-5)
     assert_same(pe.distributed.gather(first), start)
+
+    tables["keyed"] = pe.Table(2, 5, keyed=True)
+    setting = tables, {name: pe.Feature(name) for name in tables}, optimizer("rowwise")
+    plan = pe.distributed.plan(*setting, ranks=ranks, overrides=PLACEMENTS | {"keyed": "rows"})
+    plan = dataclasses.replace(plan, place=dict.fromkeys(tables, "host"))
+    keys = torch.randint(11, (ranks, 4, 3))
+    single = descend(pe.init(*setting), dict.fromkeys(tables, keys.flatten(0, 1)))
+    ids = dict.fromkeys(tables, keys[rank].to(device))
+    pe.distributed.save(
+        descend(pe.distributed.init(*setting, plan=plan, mesh=mesh, device=device), ids), folder / "host"
+    )
+    whole = pe.distributed.gather(pe.distributed.load(folder / "host", mesh=mesh, plan=plan, device=device)).to("cpu")
+    assert_same(*(pe.lookup(emb, dict.fromkeys(tables, torch.arange(11))) for emb in (whole, single)), 1e-5)
 
 
 def loss_fn(w, rows, target):
@@ -256,6 +275,147 @@ def what_needs_whole_tables_says_so():
             call(emb)
 
 
+KEYED = {name: placement for name, placement in PLACEMENTS.items() if name != "columns"}
+
+
+def keyed_pair(room=2, **options):
+    tables = dict.fromkeys(KEYED, pe.Table(room, 5, keyed=True, padding_id=0, **options))
+    features = {f"{t} {p}": pe.Feature(t, pooling=p) for t in tables for p in ("mean", "max", None)}
+    return both(tables, features, optimizer("rowwise"))
+
+
+def keyed_step(single, sharded):
+    keys = torch.randint(-9, 9, (2 * ranks, 3)) << 58
+    whole, mine = (dict.fromkeys(single.features, each) for each in (keys, keys[2 * rank : 2 * rank + 2]))
+    rows = pe.lookup(single, whole)
+    assert_same(pe.lookup(sharded, mine), {name: each[2 * rank : 2 * rank + 2] for name, each in rows.items()}, 1e-5)
+    return descend(single, whole), descend(sharded, mine)
+
+
+def assert_same_keys(sharded, single):
+    whole = pe.distributed.gather(sharded)
+    assert_same(*([by_key(emb, name) for name in KEYED] for emb in (whole, single)), 1e-5)
+
+
+def keyed_tables_grow_and_are_saved():
+    single, sharded = keyed_pair(admit=0.8)
+    first = sharded
+    for _ in range(3):
+        single, sharded = keyed_step(single, sharded)
+    assert_same_keys(sharded, single)
+    assert [len(first.keys(name)) for name in KEYED] == [0, 0, 0]
+    assert pe.distributed.gather(sharded).key_counts("rows")["refused"] == single.key_counts("rows")["refused"] > 0
+    assert_same(*(pe.retrieval.top_k(emb, "rows", torch.ones(1, 5), 4) for emb in (sharded, single)), 1e-5)
+    pe.distributed.save(sharded, folder / f"keyed {ranks}")
+    pe.save(single, folder / f"keyed whole {ranks} {rank}")
+    dist.barrier()
+    plan = pe.distributed.plan(single.tables, single.features, pe.sgd(), ranks=ranks, overrides=KEYED)
+    assert_same(pe.distributed.load(folder / f"keyed {ranks}", mesh=mesh, plan=plan), sharded)
+    for saved in sorted(folder.glob("keyed ?")):
+        want = pe.load(folder / f"keyed whole {saved.name[-1]} 0")
+        assert_same_keys(pe.distributed.load(saved), want)
+        by_key_everywhere = dataclasses.replace(plan, placements=dict.fromkeys(KEYED, "rows"))
+        assert_same_keys(*keyed_step(want, pe.distributed.load(saved, mesh=mesh, plan=by_key_everywhere))[::-1])
+
+
+def a_full_shard_raises_on_all():
+    for when_full in ("raise", "evict"):
+        single, sharded = keyed_pair(when_full=when_full)
+        with pytest.raises(ValueError, match=r"On rank 1: Table 'whole' .*has room for 2 keys"):
+            descend(sharded, {"whole mean": torch.tensor([1, 2, 3])})
+        assert_same_keys(sharded, single)
+
+
+@contextlib.contextmanager
+def traffic():
+    """The bytes that this rank sends in each exchange, and the number of notices and of waits for the device."""
+    counts = types.SimpleNamespace(sent=[], notices=0, waits=0)
+
+    def counting(function, count):
+        return lambda *arguments: (count(*arguments), function(*arguments))[1]
+
+    def add(name):
+        return lambda *_: setattr(counts, name, getattr(counts, name) + 1)
+
+    with pytest.MonkeyPatch.context() as patch:
+        sent = counting(collectives.start_all_to_all, lambda _, outgoing, *__: counts.sent.append(outgoing.nbytes))
+        patch.setattr(collectives, "start_all_to_all", sent)
+        patch.setattr(collectives, "all_to_all", counting(collectives.all_to_all, add("notices")))
+        for name in ("tolist", "item", "cpu", "__bool__", "__int__", "nonzero"):
+            patch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name), add("waits")))
+        yield counts
+
+
+def on_the_other_rank(**options):
+    tables, features = {"t": pe.Table(1000, 4)}, {"f": pe.Feature("t")}
+    plan = pe.distributed.plan(tables, features, pe.sgd(), ranks=ranks, overrides={"t": 1})
+    return pe.distributed.init(tables, features, pe.sgd(0.1), plan=plan, mesh=mesh, **options)
+
+
+def ids_travel_once_and_repeats_not_at_all():
+    cases = [(torch.arange(60).view(6, 10), None, [480, 0, 96]), (torch.arange(60) % 3, None, [24, 0, 48])]
+    cases.append((torch.arange(100, 160).view(6, 10), torch.bfloat16, [480, 0, 48]))
+    for ids, dtype, want in cases:
+        emb = on_the_other_rank(exchange_dtype=dtype)
+        with traffic() as counts:
+            later = descend(emb, {"f": ids})
+        assert counts.sent == (want if rank != 1 else [0, want[2] * (ranks - 1), 0])
+        exact = descend(on_the_other_rank(), {"f": ids})
+        assert_close(*(pe.distributed.gather(each).table("t") for each in (later, exact)), 3e-2 if dtype else 0)
+
+
+def ids_that_change_after_the_lookup_travel_again():
+    single, sharded = every_placement(pe.sgd(0.1))
+    ids = pe.pack(sharded, {"rows sum": torch.tensor([1, 9])})
+    pe.lookup(sharded, ids)
+    leaves(ids)[0][-1] -= rank == 0
+    later = pe.update(sharded, ids, {"rows sum": torch.ones(2, 5)})
+    whole = torch.tensor([1, 8] + [1, 9] * (ranks - 1))
+    assert_same(
+        pe.distributed.gather(later),
+        pe.update(single, {"rows sum": whole}, {"rows sum": torch.ones(2 * ranks, 5)}),
+        1e-6,
+    )
+
+
+def more_tables_need_no_more_collectives_or_waits():
+    found = []
+    for count in (2, 26):
+        tables = {f"rows {number}": pe.Table(11, 5 - number % 2 * (count > 2)) for number in range(count)}
+        _, emb = both(tables, {name: pe.Feature(name) for name in tables}, optimizer("rowwise"))
+        ids = {name: torch.randint(11, (3, 1 if number < count / 2 else 9)) for number, name in enumerate(tables)}
+        with traffic() as counts:
+            descend(emb, ids)
+        found.append((len(counts.sent), counts.notices, counts.waits))
+    assert found == [(3, 2, 5)] * 2
+
+
+def fit_and_scan_send_the_next_ids_ahead():
+    step, memory = pe.make_step(lambda _, rows, __: rows["f"].square().mean()), torch.empty(6, 10, dtype=torch.int64)
+    all_ids = torch.randint(1000, (4, 6, 10))
+    loops = {
+        "list": lambda state: pe.fit(step, state, [pe.Batch({"f": ids}) for ids in all_ids], progress=False).state,
+        "reusing": lambda state: (
+            pe.fit(step, state, (pe.Batch({"f": memory.copy_(x)}) for x in all_ids), progress=False).state
+        ),
+        "scan": lambda state: pe.scan(step, state, pe.Batch({"f": all_ids}))[0],
+    }
+    for name, loop in loops.items():
+        all_ids.random_(1000)
+        with traffic() as counts:
+            later = loop(pe.TrainState(on_the_other_rank()))
+        # Two batches' ids, and then each step's rows and gradients after the next one's ids.
+        assert rank == 1 or counts.sent == [480, 480, 0, 96, 480, 0, 96, 480, 0, 96, 0, 96], (name, counts.sent)
+        want = functools.reduce(
+            lambda state, ids: step(state, pe.Batch({"f": ids}))[0], all_ids, pe.TrainState(on_the_other_rank())
+        )
+        assert_same(later, want, 1e-6)
+    all_ids[2, 0, 0] = 1000 if rank else 0
+    with pytest.raises(IndexError, match="On rank 1: Feature 'f' has id 1000") as caught:
+        loops["list"](pe.TrainState(on_the_other_rank()))
+    assert caught.value.fit.state.step == 2
+
+
 def trained(pair):
     single, sharded = pair
     whole, mine, _ = batches(single, sizes_of_steps()[0])
@@ -347,6 +507,12 @@ SCENARIOS = {
                 a_scan_of_joined_columns,
                 a_rank_without_samples_still_serves_its_rows,
                 searching_and_sampling,
+                keyed_tables_grow_and_are_saved,
+                a_full_shard_raises_on_all,
+                ids_travel_once_and_repeats_not_at_all,
+                ids_that_change_after_the_lookup_travel_again,
+                more_tables_need_no_more_collectives_or_waits,
+                fit_and_scan_send_the_next_ids_ahead,
                 saving,
                 loading_under_other_plans,
             ),

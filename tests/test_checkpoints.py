@@ -202,7 +202,9 @@ def test_what_cannot_be_saved_is_named_and_the_old_file_stays(path, value, messa
 
 def with_header(data, change):
     length = int.from_bytes(data[:8], "little")
-    header = json.dumps(json.loads(change(data[8 : 8 + length].decode()))).encode()
+    header = json.loads(change(data[8 : 8 + length].decode()))
+    del header["__metadata__"]["pure_embed_checksums"]  # as in a file of version 0.1, so that the reader must notice
+    header = json.dumps(header).encode()
     return len(header).to_bytes(8, "little") + header + data[8 + length :]
 
 
@@ -223,6 +225,11 @@ FAULTS = {
         "is damaged",
     ),
     "lost tensor": (lambda data: with_header(data, lambda x: x.replace("0/seed", "0/sead")), "is damaged.*seed"),
+    "changed byte": (
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+        "is damaged.*tensor .* does not match its checksum",
+    ),
+    "changed setting": (lambda data: data.replace(b"raise", b"skips"), "its header does not match its checksum"),
     "bad JSON": (lambda data: data[:9] + b"}" + data[10:], "is damaged"),
 }
 

@@ -209,7 +209,7 @@ def test_nan_stays_in_its_bag_and_its_row(device, pooling):
 
 @pytest.mark.skipif(free_host_memory() < 9e9, reason="needs 8.6 GB of address space, which it leaves untouched")
 def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(monkeypatch):
-    monkeypatch.setattr(_init, "_draw", lambda *_: None)
+    monkeypatch.setattr(_init, "fill_first", lambda *_: None)
     rows = 2**31 // 5 + 9
     first = pe.init({"t": pe.Table(rows, 5)}, {"f": pe.Feature("t")}, optimizer("sgd", lr=0.5))
     first.table("t")[-2:] = want = torch.arange(10.0).view(2, 5)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pure_embed as pe
 from conftest import exhaustive_when
-from helpers import POOLINGS, assert_same, leaves, optimizer, random_bags, random_like, tree_map
+from helpers import POOLINGS, assert_same, descend, keyed, leaves, optimizer, random_bags, random_like, tree_map
 from pure_embed._history import step as history
 from pure_embed._optim.tracing import programs
 from pure_embed_kernels import dense, fused, memory
@@ -36,6 +36,7 @@ def state_and_ids(device, label="rowwise-global", dtype=torch.float32, dim=5):
 def recorded(device, stacked):
     emb, ids = state_and_ids(device)
     grads = random_like(pe.lookup(emb, ids))
+    one_key = {"f": torch.tensor([-5], device=device)}
 
     def program(lr):
         state = pe.with_hyper(emb, lr=lr)
@@ -57,6 +58,11 @@ def recorded(device, stacked):
     calls["pure_embed::scheduled_update"] = (*calls["pure_embed::update"], [1, 1, 1])
     calls["pure_embed::locate"] = (layout, 0, operands[1])
     calls["pure_embed::gather"] = (buffers[0], torch.tensor([2, -1, 8], device=device))
+    keys = keyed(4, device=device, when_full="evict")
+    with Recorder() as recorder:
+        learn = torch.func.grad(lambda lr: pe.lookup(descend(pe.with_hyper(keys, lr=lr), one_key), one_key)["f"].sum())
+        torch.func.vmap(learn)(torch.tensor([0.1, 0.2])) if stacked else learn(torch.tensor(0.1))
+    calls |= {name: recorder.calls[name] for name in ("pure_embed::admit_keys", "pure_embed::find_keys")}
     calls["pure_embed::sum_over_ranks"] = ([buffers[0], operands[1]], dist.group.WORLD.group_name)
     return calls
 

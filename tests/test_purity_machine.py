@@ -1,6 +1,7 @@
 """Random programs on states, beside a model that copies everything."""
 
 import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initialize, invariant, rule
 
 import pure_embed as pe
-from helpers import assert_same, copied, descend, leaves, tree_map
+from helpers import assert_same, copied, descend, keyed, leaves, tree_map
 from interrupting import in_another_thread, interrupted_at, modes
+from key_model import KeyModel
 from test_readers import READERS, StepsWhenRead
 
 ROWS = 8
@@ -166,3 +168,78 @@ class Programs(RuleBasedStateMachine):
 
 TestPrograms = Programs.TestCase
 TestPrograms.settings = settings(max_examples=80, stateful_step_count=30)
+
+
+KEYS = st.lists(st.integers(-9, 9).map(lambda number: number << 59), min_size=3, max_size=3)
+
+
+def with_ones(emb, keys):
+    return pe.update(emb, {"f": keys}, {"f": torch.ones(len(keys), 4)})
+
+
+def scanned(emb, keys):
+    return with_ones(emb, keys), None
+
+
+KEYED_STEPS = {"eager": with_ones, "jit": pe.jit(with_ones)}
+
+
+class KeyedPrograms(RuleBasedStateMachine):
+    """Beside a dict for each state."""
+
+    states = Bundle("states")
+
+    def __init__(self):
+        super().__init__()
+        self.live = {}
+
+    def keep(self, state, model):
+        self.live[name := object()] = state, model
+        return name
+
+    @initialize(target=states, when_full=st.sampled_from(["grow", "evict"]))
+    def start(self, when_full):
+        return self.keep(keyed(4, pe.adagrad(1.0, eps=0), when_full=when_full, track=True), KeyModel(4, when_full))
+
+    @rule(target=states, name=states, keys=KEYS, how=st.sampled_from(list(KEYED_STEPS)))
+    def step(self, name, keys, how):
+        state, model = self.live[name]
+        return self.keep(KEYED_STEPS[how](state, torch.tensor(keys)), model.updated(keys))
+
+    @rule(target=states, name=states, batches=st.lists(KEYS, min_size=4, max_size=4))
+    def scan(self, name, batches):
+        state, model = self.live[name]
+        later, _ = pe.scan(scanned, state, torch.tensor(batches))
+        return self.keep(later, functools.reduce(KeyModel.updated, batches, model))
+
+    @rule(target=states, name=states, keys=KEYS, by_step=st.booleans())
+    def step_by_a_delta(self, name, keys, by_step):
+        state, model = self.live[name]
+        delta = pe.diff(with_ones(state, torch.tensor(keys)), model.step if by_step else state)
+        return self.keep(pe.patch(state, delta), model.updated(keys))
+
+    @rule(name=states, keys=KEYS)
+    def set_rows_of_another(self, name, keys):
+        ids = torch.tensor(keys).unique()
+        self.other = pe.with_rows(self.live[name][0], "t", ids, torch.ones(len(ids), 4))
+
+    @rule(name=states, keys=KEYS, line=st.integers(1, 1500))
+    def interrupt(self, name, keys, line):
+        self.traceback = interrupted_at(line, lambda: with_ones(self.live[name][0], torch.tensor(keys)))
+
+    @rule(name=states)
+    def read(self, name):
+        state, model = self.live[name]
+        model.assert_equals(state)
+
+    @rule(name=consumes(states))
+    def drop(self, name):
+        del self.live[name]
+
+    def teardown(self):
+        for state, model in self.live.values():
+            model.assert_equals(state)
+
+
+TestKeyedPrograms = KeyedPrograms.TestCase
+TestKeyedPrograms.settings = settings(max_examples=60, stateful_step_count=25)

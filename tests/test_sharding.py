@@ -47,6 +47,7 @@ def failures(folder, ranks, scenarios, survivors=None, interpret="1"):
 
 # Every rank compiles for itself, and each rule is a kernel for each width of shard.
 ON_THREE = ["a_bag_across_two_shards", "every pooling, plain, rowwise", "saving", "loading_under_other_plans"]
+ON_THREE += ["keyed_tables_grow_and_are_saved"]
 ON_TWO = [name for name in SCENARIOS if name not in OPTIMIZERS and not re.search("max_norm|float64|frozen|noise", name)]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .places import place_of, refusal_to_copy
 from .torch_private import can_hand_over, current_stream_id, flattened, has_several_tensors, outside_inference_mode
 
 CPU = torch.device("cpu")
@@ -38,6 +39,10 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 def duplicate(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """A contiguous copy, broadcast to `shape`, that works in and out of inference mode."""
+    if place := place_of(tensor):
+        raise refusal_to_copy(
+            "A table", place, "only pe.update outside any transform, and pe.jit, write to it in place"
+        )
     with outside_inference_mode():
         return allocate(tensor.shape if shape is None else shape, tensor.dtype, tensor.device).copy_(tensor.detach())
 

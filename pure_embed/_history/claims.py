@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import torch_private
+from pure_embed_kernels.places import place_of
 
 SEEN = "a view of it, a NumPy array or an autograd graph is still alive, such as a result of `table()`"
 
@@ -67,7 +68,7 @@ def obstacle_to_writing(leaf: Tensor, claims: Claims) -> str | None:
     storage = leaf.untyped_storage()
     if not leaf.is_contiguous() or storage.nbytes() != leaf.nbytes or leaf.is_neg():
         return "it is a view of another tensor"
-    if not storage.resizable() or (leaf.is_cpu and storage.is_shared()):
+    if (not storage.resizable() or (leaf.is_cpu and storage.is_shared())) and place_of(leaf) is None:
         return "its memory has been shared with NumPy, a file or another process"
     if torch_private.is_seen_elsewhere(leaf):
         return SEEN

@@ -6,9 +6,11 @@ import copy
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from pure_embed_kernels.memory import duplicate
+from pure_embed_kernels.places import place_of, refusal_to_copy, wait_for_kernels
 from pure_embed_kernels.torch_private import pytree
 
 from .rewind import pinned
@@ -16,11 +18,19 @@ from .rewind import pinned
 
 def held_still(tensor: Tensor) -> Tensor:
     """A plain, detached alias, whose memory no update takes while it lives."""
-    return pinned([tensor])[0].as_subclass(Tensor)
+    pins = pinned([tensor])
+    wait_for_kernels(pins)
+    return pins[0].as_subclass(Tensor)
 
 
 def _pin(leaf: Tensor) -> Tensor:
     return leaf if leaf.requires_grad else held_still(leaf)  # no update takes a leaf that requires grad
+
+
+def require_resident(tree: object, action: str) -> None:
+    for leaf in () if torch.compiler.is_compiling() else pytree.tree_leaves(tree):
+        if isinstance(leaf, Tensor) and (place := place_of(leaf)):
+            raise refusal_to_copy("A table", place, f"{action} makes whole new tables in memory")
 
 
 class Picklable:
@@ -43,5 +53,6 @@ class Picklable:
         return pytree.tree_map(lambda leaf: leaf, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        require_resident(self, "copy.deepcopy")
         # The memo keeps each pin alive, and so the memory unchanged, until all of the copying is done.
         return pytree.tree_map_only(Tensor, lambda leaf: copy.deepcopy(_pin(leaf), memo), self)

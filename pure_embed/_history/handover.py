@@ -11,8 +11,8 @@ from torch import Tensor
 from pure_embed_kernels.call.backend import Edit, Writer, keep_nothing
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.members import Members
-from pure_embed_kernels.call.undo import UndoLog
 from pure_embed_kernels.memory import duplicate
+from pure_embed_kernels.places import place_of, refusal_to_copy
 
 from .._base.errors import listed, warn_if_large
 from .claims import SEEN, Claims, obstacle_to_writing
@@ -48,11 +48,7 @@ def write(request: Request, writer: Writer) -> list[Tensor]:
     buffers, record = take_over(request)
     if writer.edit is not None:
         make_edit(writer.edit, buffers, record)
-    log = None
-    if record is not None:
-        log = UndoLog(writer.lines, writer.capacity, buffers[0].device, writer.late_count)
-        record.add(log)
-    writer.apply(buffers, log)
+    writer.apply(buffers, None if record is None else record.new_log(writer, buffers))
     return buffers
 
 
@@ -117,14 +113,28 @@ def _add_ledger_of(leaf: Tensor, ledgers: list[Ledger]) -> None:
     storage = leaf.untyped_storage()
     ledger = ledger_of(storage)
     if ledger is None:
-        ledger = ledgers[0] if ledgers else Ledger()
+        ledger = ledgers[0] if ledgers else Ledger(place_of(leaf))
         set_ledger(storage, ledger)
     if ledger not in ledgers:
         ledgers.append(ledger)
 
 
+def require_no_refusal(request: Request) -> None:
+    """Raises now what `take_over` would raise part of the way through."""
+    for leaf, access in zip(request.leaves, request.access, strict=True):
+        if place_of(leaf) and (reason := _reason_to_copy(request, leaf, access)):
+            _refuse_if_placed(request, leaf, reason)
+
+
+def _refuse_if_placed(request: Request, leaf: Tensor, reason: str) -> None:
+    if place := place_of(leaf):
+        tables = listed(table.name for table in request.group.tables)
+        raise refusal_to_copy(f"The buffer of {tables}", place, f"{reason}. Release that, or clone what you keep")
+
+
 def _copy(request: Request, leaf: Tensor, reason: str | None) -> Tensor:
     if reason is not None:
+        _refuse_if_placed(request, leaf, reason)
         tables = listed(table.name for table in request.group.tables)
         warn_if_large(leaf, f"An update copied the buffer of {tables}, because {reason}.")
     return duplicate(leaf, (*request.members, *leaf.shape[-2:]))

@@ -104,17 +104,13 @@ class _Journal:
         if self.record is None:
             return None
         if not writer.logs_rows_once:
-            log = UndoLog(writer.lines, writer.capacity, self.buffers[0].device, writer.late_count)
             self.is_bounded = False
-            self.record.add(log)
-            return log
+            return self.record.new_log(writer, self.buffers)
         if self.log is None or self.log.filled.value + writer.capacity > self.log.capacity:
-            steps = _STEPS_IN_A_LOG if writer.edit is None else 1
-            log = UndoLog(writer.lines, steps * writer.capacity, self.buffers[0].device)
             if self.logged_rows is None:
                 self.logged_rows = self._unmarked_rows()
+            log = self.record.new_log(writer, self.buffers, steps=_STEPS_IN_A_LOG if writer.edit is None else 1)
             log.logged_rows = self.logged_rows
-            self.record.add(log)
             self.log = log
         return self.log
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from pure_embed_kernels.places import rows_at, wait_for_kernels
 
 from .locks import holding
 from .snapshot import Snapshot, path_to_root
@@ -16,28 +19,29 @@ class Overlay:
 
     def __init__(self, earlier: Sequence[Snapshot], later: Tensor) -> None:
         self.later = later.data  # which pins it
-        # A row's oldest value is the one that would be put back last.
-        entries = [
-            entry for each in earlier if each.undo for entry in reversed(each.undo.record.entries(each.undo.buffer))
-        ]
-        numbers = torch.cat([later.new_empty(0, dtype=torch.int64), *(rows.to(later.device) for rows, _ in entries)])
-        in_order, order = numbers.sort(stable=True)
+        wait_for_kernels([later])
+        records = [(each.undo.record, each.undo.buffer) for each in earlier if each.undo]
+        self.entries = [
+            entry for record, buffer in records for entry in reversed(record.entries(buffer))
+        ]  # oldest first
+        numbers = [rows.to(later.device) for rows, _ in self.entries]
+        self.starts = list(itertools.accumulate(map(len, numbers), initial=0))
+        in_order, order = torch.cat([later.new_empty(0, dtype=torch.int64), *numbers]).sort(stable=True)
         self.written, counts = in_order.unique_consecutive(return_counts=True)
-        oldest = order[counts.cumsum(0) - counts]
-        self.old = later.new_empty(len(oldest), later.shape[-1])
-        oldest, places = oldest.sort()
-        start = 0
-        for rows, values in entries:
-            low, high = torch.searchsorted(oldest, oldest.new_tensor([start, start + len(rows)])).tolist()
-            self.old[places[low:high]] = values[(oldest[low:high] - start).to(values.device)].to(later.device)
-            start += len(rows)
+        self.oldest = order[counts.cumsum(0) - counts]  # for each of those, its place among all the entries' rows
 
     def rows(self, numbers: Tensor) -> Tensor:
         values = self.later[numbers]
         if not len(self.written):
             return values
         places = torch.searchsorted(self.written, numbers).clamp(max=len(self.written) - 1)
-        return torch.where((self.written[places] == numbers).unsqueeze(-1), self.old[places], values)
+        (logged,) = (self.written[places] == numbers).nonzero(as_tuple=True)
+        sources, order = self.oldest[places[logged]].sort()
+        edges = torch.searchsorted(sources, sources.new_tensor(self.starts)).tolist()
+        for (_, old), start, low, high in zip(self.entries, self.starts, edges, edges[1:], strict=False):
+            if low < high:
+                values[logged[order[low:high]]] = rows_at(old, sources[low:high] - start)
+        return values
 
 
 def overlay(leaf: Tensor) -> Overlay:

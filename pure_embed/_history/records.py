@@ -9,15 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from pure_embed_kernels.call.backend import Keeper
+from pure_embed_kernels.call.backend import Keeper, Writer
 from pure_embed_kernels.call.undo import UndoLog
-from pure_embed_kernels.memory import recycled
+from pure_embed_kernels.memory import scratch
+from pure_embed_kernels.places import Place
 
 _RECORD_BYTES = 1024  # the Python objects of a record and its snapshots
 # The share of a group's bytes that the records against it may reach, at first and in a loop that keeps a few states.
 _FIRST_SHARE = 0.25
 _WINDOW_SHARE = 1.0
 _FREE_BYTES = 64 << 10  # however small the group is
+_SPILLED_FROM = 32 << 20  # bytes of records against a placed table, past which they go where that table is
+_PAGE = 4096
 _LEDGER = "pure_embed_ledger"
 
 
@@ -41,14 +44,11 @@ class SavedRows(NamedTuple):
 class KeptRows:
     """A log of some buffers, which torch fills at once. Its numbers may repeat, or be -1."""
 
-    def __init__(self, buffers: dict[int, Tensor], numbers: Tensor, are_zeros: bool) -> None:
+    def __init__(self, numbers: Tensor, values: dict[int, Tensor]) -> None:
+        """A buffer whose rows were zeros has no rows in `values`."""
         self.numbers = numbers
-        self.values = {index: buffer.new_empty(0, buffer.shape[-1]) for index, buffer in buffers.items()}
-        readable = numbers.clamp(min=0)
-        for index, buffer in buffers.items() if buffers[min(buffers)].numel() and not are_zeros else ():
-            out = recycled((len(numbers), buffer.shape[-1]), buffer.dtype, buffer.device)
-            self.values[index] = torch.index_select(buffer.view(-1, buffer.shape[-1]), 0, readable, out=out)
-        self.size = numbers.nbytes + sum(each.nbytes for each in self.values.values())
+        self.values = values
+        self.size = numbers.nbytes + sum(each.nbytes for each in values.values())
 
     def covers(self, buffer: int) -> bool:
         return buffer in self.values
@@ -56,7 +56,9 @@ class KeptRows:
     def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
         used = self.numbers >= 0
         numbers, values = self.numbers[used], self.values[buffer]
-        return numbers, values[used] if len(values) else values.new_zeros(len(numbers), values.shape[-1])
+        if not len(values):
+            return numbers, values.new_zeros(len(numbers), values.shape[-1])
+        return numbers, values if len(numbers) == len(values) else values[used.to(values.device)]
 
 
 class Ledger:
@@ -65,9 +67,11 @@ class Ledger:
     It hears of a record's death through a built-in callback, as one in Python could swallow a Ctrl-C.
     """
 
-    __slots__ = ("dead", "earlier", "has_lost_records", "share", "sizes", "total", "uncounted")
+    __slots__ = ("dead", "earlier", "has_lost_records", "place", "share", "sizes", "spare", "total", "uncounted")
 
-    def __init__(self) -> None:
+    def __init__(self, place: Place | None = None) -> None:
+        self.place = place  # of memory that is never copied, whose logs spill instead
+        self.spare: Tensor | None = None  # what is left of the last file for those
         self.sizes: dict[weakref.ref[Record], int] = {}
         self.dead: list[weakref.ref[Record]] = []
         self.total = 0
@@ -92,12 +96,27 @@ class Ledger:
 
     def is_over_budget(self, table_bytes: int) -> bool:
         """Whether the next update should copy, so that memory stays bounded however long a state is held."""
-        if self.live_bytes() < max(self.share * table_bytes, _FREE_BYTES):
+        if self.live_bytes() < max(self.share * table_bytes, _FREE_BYTES) or self.place is not None:
             return False
         if self.share < _WINDOW_SHARE and self._serves_a_moving_window():
             self.share = _WINDOW_SHARE
             return self.is_over_budget(table_bytes)
         return True
+
+    def is_spilling(self) -> bool:
+        return self.place is not None and self.total > _SPILLED_FROM
+
+    def allocate(self, size: int, device: torch.device) -> Tensor:
+        """At least so many bytes for a log."""
+        if self.place is None or self.place.folder is None or not self.is_spilling():
+            self.spare = None
+            return scratch(size, device)
+        size += -size % _PAGE
+        if self.spare is None or len(self.spare) < size:
+            # Many logs share a file, as a process can map only some 65,000.
+            self.spare = self.place.allocate([max(size, _SPILLED_FROM)], torch.uint8)
+        block, self.spare = self.spare[:size], self.spare[size:]
+        return block
 
     def _serves_a_moving_window(self) -> bool:
         """Whether the last copy was in vain, as in a loop that keeps its last few states.
@@ -128,6 +147,8 @@ def _is_counted(record: Record | None, index: int) -> bool:
     counted = log.counted()
     if counted is None:
         return False
+    if record.ledgers[0].is_spilling():
+        counted.move_to_host()
     record.logs[index] = counted
     for ledger in record.ledgers:
         ledger.charge(record, counted.size - log.size)
@@ -167,9 +188,30 @@ class Record:
         """In the order in which they must be put back."""
         return [log.entries(buffer) for log in reversed(self.logs) if log.covers(buffer)]
 
+    def new_log(self, writer: Writer, buffers: Sequence[Tensor], steps: int = 1) -> UndoLog:
+        """For so many of this writer's steps. It is added."""
+        ledger = self.ledgers[0]
+        if ledger.place is None:
+            log = UndoLog(writer.lines, steps * writer.capacity, buffers[0].device, writer.late_count)
+        else:
+            log = UndoLog(
+                writer.lines, steps * writer.capacity, ledger.place.device, writer.late_count, ledger.allocate
+            )
+        self.add(log)
+        return log
+
+    def copy_of_rows(self, buffer: Tensor, numbers: Tensor) -> Tensor:
+        """In memory that suits this record. Rows are numbered across the members of a stack."""
+        shape, size = (len(numbers), buffer.shape[-1]), len(numbers) * buffer.shape[-1] * buffer.itemsize
+        if not size:
+            return buffer.new_empty(shape)
+        out = self.ledgers[0].allocate(size, buffer.device)[:size].view(buffer.dtype).view(shape)
+        return torch.index_select(buffer.view(-1, shape[1]), 0, numbers.to(buffer.device), out=out)
+
     def keeper(self, all_buffers: Sequence[Tensor]) -> Keeper:
         def keep(buffers: range, rows: Tensor, *, are_zeros: bool = False) -> None:
-            self.add(KeptRows({index: all_buffers[index] for index in buffers}, rows, are_zeros))
+            read = rows[:0] if are_zeros or not all_buffers[0].numel() else rows.clamp(min=0)
+            self.add(KeptRows(rows, {index: self.copy_of_rows(all_buffers[index], read) for index in buffers}))
 
         return keep
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor
 
 from pure_embed_kernels import torch_private
-from pure_embed_kernels.memory import recycled
+from pure_embed_kernels.places import place_of, wait_for_kernels
 
 from .claims import live_claims, obstacle_to_writing
 from .locks import holding
 from .records import Record, SavedRows, Undo
-from .snapshot import DONATED, Snapshot, as_rows, path_to_root, put_rows, settle, take_memory
+from .snapshot import DONATED, Snapshot, path_to_root, put_rows, settle, take_memory
 
 # The Python that replays one record takes about as long as copying so many bytes.
 _REPLAY_BYTES = 512 << 10
@@ -33,7 +32,8 @@ def _bring_back(leaf: Tensor, keep: Collection[int]) -> None:
     if leaf.donated:
         raise RuntimeError(DONATED)
     snapshots, root = path_to_root(leaf)
-    if not _has_paid_for_a_copy(snapshots) and _may_rewind(snapshots, root, keep):
+    wait_for_kernels([leaf])
+    if (place_of(leaf) or not _has_paid_for_a_copy(snapshots)) and _may_rewind(snapshots, root, keep):
         for older in reversed(snapshots):
             if not _step_back(older):
                 break
@@ -63,10 +63,8 @@ def _step_back(older: Snapshot) -> bool:
     entries = record.entries(buffer)
     redo = Record(record.ledgers)
     redo.replayed_bytes = record.replayed_bytes + _REPLAY_BYTES + sum(values.nbytes for _, values in entries)
-    for numbers, values in entries:
-        current = recycled(values.shape, values.dtype, values.device)
-        torch.index_select(as_rows(newer), 0, numbers, out=current)
-        redo.add(SavedRows(numbers.clone(), current))
+    for numbers, _ in entries:
+        redo.add(SavedRows(numbers.clone(), redo.copy_of_rows(newer, numbers)))
     holder = take_memory(newer, redo, buffer=0)
     if holder is None:
         return False

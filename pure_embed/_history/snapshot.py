@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pure_embed_kernels import torch_private
 from pure_embed_kernels.memory import duplicate
+from pure_embed_kernels.places import PLACE, place_of, refusal_to_copy
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.locking import Lock
@@ -23,6 +24,10 @@ DONATED = (
 _OVERWRITTEN = (
     "This state is stored as its difference from another one, and a tensor of that state has since been modified "
     "in place. States are immutable: use pe.with_weights, or clone a tensor before writing to it."
+)
+_IN_USE = (
+    "its memory serves one state at a time. Release any view of another state's table, use the states in separate "
+    "calls, and read this one with `lookup` or `table`, and not leaf by leaf"
 )
 _READ_ONLY = "The tensors of an earlier state cannot be modified in place. Clone this one first."
 
@@ -89,6 +94,8 @@ def take_memory(leaf: Tensor, record: Record | None, buffer: int, donated: bool 
     newer.version = torch_private.version(leaf)
     newer.donated = donated
     newer.lineage_lock = lock_of(leaf)
+    if record is not None and record.ledgers[0].place is not None:
+        setattr(newer, PLACE, place_of(leaf))
     if record is not None:
         newer.undo = Undo(newer, record, buffer)
     torch_private.swap(leaf, newer)
@@ -131,7 +138,7 @@ def as_rows(buffer: Tensor) -> Tensor:
 def put_rows(buffer: Tensor, numbers: Tensor, values: Tensor) -> None:
     # torch copies element by element, so the widest are the quickest.
     wide = torch.complex128 if buffer.shape[-1] * buffer.itemsize % 16 == 0 else buffer.dtype
-    as_rows(buffer).view(wide).index_copy_(0, numbers, values.view(wide))
+    as_rows(buffer).view(wide).index_copy_(0, numbers.to(buffer.device), values.to(buffer.device).view(wide))
 
 
 @torch_private.in_plain_torch
@@ -147,6 +154,8 @@ def _alias_of_rebuilt(leaf: Tensor) -> Tensor:
 
 def _rebuild(snapshot: Snapshot) -> Tensor:
     """A copy that can stand in for the memory that `snapshot` had, for the older snapshots that depend on it."""
+    if place := place_of(snapshot):
+        raise refusal_to_copy("A table of this earlier state", place, _IN_USE)
     snapshots, root = path_to_root(snapshot)
     whole = duplicate(root.whole if isinstance(root, Snapshot) and root.whole is not None else root)
     for each in reversed(snapshots):

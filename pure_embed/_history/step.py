@@ -9,6 +9,7 @@ from torch import Tensor
 from pure_embed_kernels import fused
 from pure_embed_kernels.call.backend import Edit
 from pure_embed_kernels.call.layout import Group, Layout
+from pure_embed_kernels.places import wait_for_kernels
 
 from . import handover
 from .claims import live_claims
@@ -50,8 +51,13 @@ def _update(
     write = claims.own.write if type(claims.own) is LoopClaim and access is not None else handover.write
     access = _without_tied(access or [Access.TAKE] * len(buffers), buffers, (*operands, *grads))
     results: list[Tensor] = []
-    for writer, spans in zip(step.updates, layout.spans, strict=True):
-        request = Request(spans.group, buffers[spans.buffers], access[spans.buffers], step.members, claims)
+    requests = [
+        Request(each.group, buffers[each.buffers], access[each.buffers], step.members, claims) for each in layout.spans
+    ]
+    if claims.own is not None and claims.own.donated:  # a group that had been written by then would be lost
+        for request in requests:
+            handover.require_no_refusal(request)
+    for request, writer in zip(requests, step.updates, strict=True):
         results += write(request, writer)
     return [*results, step.counters]
 
@@ -65,6 +71,7 @@ def _edited(group: Group, leaves: Sequence[Tensor], edit: Edit) -> list[Tensor]:
     bring_all_back(leaves)
     access = _without_tied([Access.TAKE] * len(leaves), leaves, others=())
     buffers, record = handover.take_over(Request(group, leaves, access, members=(), claims=live_claims()))
+    wait_for_kernels(buffers)
     handover.make_edit(edit, [buffer.data for buffer in buffers], record)  # `data` has its own count of writes
     return buffers
 

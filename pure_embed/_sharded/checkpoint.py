@@ -29,6 +29,7 @@ from .._storage import checkpoint as files
 from .._storage.checkpoint.parts import name_of
 from .._storage.nests import map_nest
 from .._tables.blank import blank_like
+from .._tables.placing import Places, checked_places, kept_apart, places_of
 from .._tables.spec import Kind, intern
 from .._tables.state import Embeddings
 from .keys import ShardCensus, ShardReader, censuses, keyed_views, with_keys_from
@@ -40,7 +41,7 @@ _INDEX, _TABLES = "state.safetensors", re.compile(r"tables-[0-9a-f]{15}")
 
 def _items(states: list[Embeddings]) -> dict[str, Any]:
     """What torch.distributed.checkpoint is to move. It stores once what several ranks offer under one name."""
-    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor import Shard
 
     items = {}
     for number, emb in enumerate(states):
@@ -52,11 +53,19 @@ def _items(states: list[Embeddings]) -> dict[str, Any]:
             if spec.ranks and (placement == "rows" or (placement == "columns" and view.dim() == 2)):
                 whole = torch.empty((size.rows, size.dim)[: view.dim()], device="meta")
                 axis = Shard(int(placement == "columns"))
-                view = DTensor.from_local(
-                    view, MESHES[spec.ranks.process_group], [axis], shape=whole.shape, stride=whole.stride()
-                )
+                view = _distributed(view, MESHES[spec.ranks.process_group], axis, whole)
             items[f"{number}/{name}"] = view
     return items
+
+
+def _distributed(shard: Tensor, mesh: DeviceMesh, axis: Any, whole: Tensor) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    if (
+        shard.device.type != mesh.device_type
+    ):  # a shard in the host's memory, which torch would move to the mesh's device
+        mesh = DeviceMesh.from_group(mesh.get_group(), shard.device.type)
+    return DTensor.from_local(shard, mesh, [axis], shape=whole.shape, stride=whole.stride())
 
 
 def _shard_name(number: int, table: str, rank: int, kind: Kind) -> str:
@@ -142,6 +151,8 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
             return part
         if part.step.dim() or part._spec.is_frozen:
             raise ValueError("A frozen state or a stack of states is not sharded. Save it with pe.save.")
+        if any(place.folder for place in places_of(part).values()):
+            raise ValueError("torch's format would bring a table in a folder into memory. Save it with pe.save.")
         states.append(pinned_state(part))
         spec = part._spec
         empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
@@ -252,14 +263,24 @@ def load(
         spec, rows = part._spec, index["rows"][len(states)]
         tables = {name: dataclasses.replace(table, rows=rows[name]) for name, table in spec.tables.items()}
         where = None
+        places: Places = {}
         if mesh is not None:
             chosen = plan or plan_for(tables, spec.features, spec.modes, mesh.size(), math.inf, {}, {})
             where = distribution_of(tables, chosen, mesh, device, exchange_dtype)
+            places = checked_places(chosen.place, tables, device)
         listed = index["keys"][len(states)] if spec.census_of else {}
         keyed = {name: [ShardCensus(*each) for each in parts] for name, parts in listed.items()}
         read = _shard_reader(folder / index["tables"], len(states), part)
         with _reporting(folder, "Loading"):
-            states.append(with_keys_from(part, intern(tables, spec.features, spec.modes, where), keyed, read))
+            states.append(
+                with_keys_from(
+                    part,
+                    intern(tables, spec.features, kept_apart(tables, spec.modes, places), where),
+                    keyed,
+                    read,
+                    places,
+                )
+            )
         return states[-1]
 
     state = map_nest(full_size, index["state"])

@@ -16,6 +16,7 @@ from pure_embed_kernels.sharded.routing import owners_of_keys
 from .._tables.blank import blank_like
 from .._tables.extents import Occupancy, occupancies, table_views
 from .._tables.filling import link_keys
+from .._tables.placing import Places
 from .._tables.spec import KEYS, LAST_CHANGED, Kind, Spec
 from .._tables.state import Embeddings
 
@@ -57,14 +58,14 @@ def censuses(emb: Embeddings) -> dict[str, list[ShardCensus]]:
 
 
 def with_keys_from(
-    emb: Embeddings, spec: Spec, shards: Mapping[str, list[ShardCensus]], read: ShardReader
+    emb: Embeddings, spec: Spec, shards: Mapping[str, list[ShardCensus]], read: ShardReader, places: Places
 ) -> Embeddings:
     """Like `blank_like`, with the keyed tables filled. It holds the keys of all shards, and the rows of one at a time."""
     chosen = {}
     for name, parts in shards.items():
         chosen[name] = [_own_rows(spec, name, read(name, part.rank, KEYS, part.stored)[:, 0]) for part in parts]
     occupied = {name: _occupancy(spec, name, shards[name], sum(map(len, rows))) for name, rows in chosen.items()}
-    result = blank_like(emb, spec, occupied)
+    result = blank_like(emb, spec, occupied, places)
     all_views = table_views(spec, result._buffers, occupied)
     for name, parts in shards.items():
         for kind, view in all_views[name].items():

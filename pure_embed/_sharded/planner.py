@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from pure_embed_kernels.call.keying import INDEX_LINE
-from pure_embed_kernels.call.rows import RowFormat
+from pure_embed_kernels.call.rows import Line, RowFormat
 from pure_embed_kernels.call.sharding import share_of
 
 from .._base.errors import unknown
@@ -18,6 +20,7 @@ from .._base.sheets import Displayed, Sheet, byte_size, printable
 from .._optim.method import Mode, Optimizer
 from .._tables.config import Feature, Table
 from .._tables.init import checked_optimizers
+from .._tables.placing import HOST
 from .._tables.spec import Placement, row_format
 
 MAX_RANKS = 4096
@@ -29,6 +32,7 @@ class _Cost(NamedTuple):
     form: RowFormat
     traffic: float  # elements read for each example
     keyed: bool
+    counts: Callable[[Line], bool] = lambda _: True  # which of its buffers take the memory that is being shared out
 
     def bytes_on(self, placement: Placement, rank: int, ranks: int) -> int:
         rows, form = self.rows, self.form
@@ -38,7 +42,7 @@ class _Cost(NamedTuple):
             form = dataclasses.replace(form, dim=len(share_of(form.dim, rank, ranks)))
         elif placement not in ("replicated", rank):
             return 0
-        return rows * (sum(line.size for line in form.lines) + INDEX_LINE.size * self.keyed)
+        return rows * sum(line.size for line in (*form.lines, *[INDEX_LINE] * self.keyed) if self.counts(line))
 
     def best_split(self, ranks: int) -> Placement:
         """By columns, a bag costs one row of traffic and not `ranks`. But then no sum should span a row."""
@@ -56,7 +60,8 @@ class Plan(Displayed):
 
     ranks: int
     placements: Mapping[str, Placement]
-    bytes_by_table: Mapping[str, tuple[int, ...]]  # on each rank, optimizer slots included
+    bytes_by_table: Mapping[str, tuple[int, ...]]  # on each rank's device, optimizer slots included
+    place: Mapping[str, str] = field(default_factory=dict)  # the tables in the host's memory, as `pe.init` takes them
 
     @property
     def bytes_by_rank(self) -> list[int]:
@@ -66,7 +71,7 @@ class Plan(Displayed):
         rows: list[tuple[str, ...]] = [
             (
                 printable(name),
-                f"on rank {where}" if isinstance(where, int) else where if where == "replicated" else f"by {where}",
+                _described(where) + ", in the host's memory" * (name in self.place),
                 *(byte_size(total(self.bytes_by_table[name])) for total in (sum, max)),
             )
             for name, where in self.placements.items()
@@ -74,6 +79,12 @@ class Plan(Displayed):
         low, high = (byte_size(extreme(self.bytes_by_rank)) for extreme in (min, max))
         title = f"Plan for {self.ranks} ranks, which hold from {low} to {high}"
         return [Sheet(title, ("table", "placement", "in all", "most on a rank"), rows)]
+
+
+def _described(where: Placement) -> str:
+    if isinstance(where, int):
+        return f"on rank {where}"
+    return where if where == "replicated" else f"by {where}"
 
 
 def plan(
@@ -85,6 +96,7 @@ def plan(
     memory: float = math.inf,
     lookups: Mapping[str, float] | None = None,
     overrides: Mapping[str, Placement] | None = None,
+    host_memory: float = 0,
 ) -> Plan:
     """Keeps tables whole, and the ranks equally busy. It splits those that are too large or too busy for one rank.
 
@@ -96,6 +108,8 @@ def plan(
         memory: The bytes that tables and optimizer slots may take on each rank.
         lookups: By feature, the expected ids for each example. The default is 1.
         overrides: Placements by table name, which are kept as they are.
+        host_memory: The bytes of the host's memory that each rank may use as well. Only if the devices are full do
+            tables go there, first those that are read least for their size.
 
     Returns:
         A `Plan`, which prints as a table.
@@ -107,7 +121,7 @@ def plan(
         [14400, 14400]
     """
     methods = {name: each._method for name, each in checked_optimizers(tables, features, optimizer).items()}
-    return plan_for(tables, features, methods, ranks, memory, lookups or {}, overrides or {})
+    return plan_for(tables, features, methods, ranks, memory, lookups or {}, overrides or {}, host_memory)
 
 
 def plan_for(
@@ -118,10 +132,13 @@ def plan_for(
     memory: float,
     lookups: Mapping[str, float],
     overrides: Mapping[str, Placement],
+    host_memory: float = 0,
 ) -> Plan:
     ranks = whole_number("The number of ranks", ranks, 1, MAX_RANKS)
     if not memory > 0:
         raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
+    if not host_memory >= 0:
+        raise ValueError(f"host_memory must be a number of bytes, not {host_memory!r}.")
     for name, count in lookups.items():
         if name not in features:
             raise unknown("feature", name, features)
@@ -139,23 +156,60 @@ def plan_for(
         for name, table in tables.items()
     }
 
-    free = sorted((name for name in tables if name not in overrides), key=lambda name: -costs[name].bytes_on(0, 0, 1))
     fair_share = sum(traffic.values()) / ranks
-    fixed = dict(overrides) | {name: costs[name].best_split(ranks) for name in free if traffic[name] > 1.5 * fair_share}
+    coldest_first = sorted(tables, key=lambda name: traffic[name] / max(costs[name].bytes_on(0, 0, 1), 1))
+    count = 0
+    while True:  # moving a quarter more of the tables each time
+        try:
+            return _with_some_on_host(costs, coldest_first[:count], overrides, ranks, (memory, host_memory), fair_share)
+        except MemoryError:
+            if not host_memory or count >= len(tables):
+                raise
+        count += max(count // 4, 1)
+
+
+def _with_some_on_host(
+    costs: Mapping[str, _Cost],
+    hosted: list[str],
+    overrides: Mapping[str, Placement],
+    ranks: int,
+    budgets: tuple[float, float],
+    fair_share: float,
+) -> Plan:
+    """Stamps and the index, which are the buffers of integers, stay on the device."""
+    memory, host_memory = budgets
+    if not hosted:
+        return _fitted(costs, overrides, ranks, memory, fair_share)
+    there = {name: costs[name]._replace(counts=lambda line: line.dtype != torch.int64) for name in hosted}
+    here = {name: costs[name]._replace(counts=lambda line: line.dtype == torch.int64) for name in hosted}
+    on_host = _fitted(
+        there, {name: overrides[name] for name in hosted if name in overrides}, ranks, host_memory, fair_share
+    )
+    on_device = _fitted({**costs, **here}, {**overrides, **on_host.placements}, ranks, memory, fair_share)
+    return dataclasses.replace(on_device, place={name: HOST for name in costs if name in there})
+
+
+def _fitted(
+    costs: Mapping[str, _Cost], overrides: Mapping[str, Placement], ranks: int, memory: float, fair_share: float
+) -> Plan:
+    free = sorted((name for name in costs if name not in overrides), key=lambda name: -costs[name].bytes_on(0, 0, 1))
+    fixed = dict(overrides) | {
+        name: costs[name].best_split(ranks) for name in free if costs[name].traffic > 1.5 * fair_share
+    }
     free, count = [name for name in free if name not in fixed], 0
     while True:  # splitting twice as many of the largest each time
         split = {name: costs[name].best_split(ranks) for name in free[:count]}
         placements = _with_whole_tables(fixed | split, free[count:], costs, ranks, memory)
-        sizes = {name: tuple(costs[name].bytes_on(placements[name], r, ranks) for r in range(ranks)) for name in tables}
-        result = Plan(ranks, {name: placements[name] for name in tables}, sizes)
+        sizes = {name: tuple(costs[name].bytes_on(placements[name], r, ranks) for r in range(ranks)) for name in costs}
+        result = Plan(ranks, {name: placements[name] for name in costs}, sizes)
         if max(result.bytes_by_rank) <= memory:
             return result
         if count >= len(free):
-            largest = max(tables, key=lambda name: max(sizes[name]))
+            largest = max(costs, key=lambda name: max(sizes[name]))
             raise MemoryError(
                 f"The tables do not fit: even split, they need {byte_size(max(result.bytes_by_rank))} on one of "
                 f"the {ranks} ranks, which have {byte_size(memory)} each. Table {largest!r} takes "
-                f"{byte_size(max(sizes[largest]))} of that. Use more ranks, smaller tables or fewer overrides."
+                f"{byte_size(max(sizes[largest]))} of that. Use more ranks, host_memory, smaller tables or fewer overrides."
             )
         count = max(2 * count, 1)
 

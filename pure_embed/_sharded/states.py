@@ -22,6 +22,7 @@ from .._storage.nests import map_nest
 from .._tables.config import Feature, Table
 from .._tables.extents import occupancies
 from .._tables.init import build
+from .._tables.placing import kept_apart
 from .._tables.spec import Distribution, Kind, intern
 from .._tables.state import Embeddings
 from .keys import censuses, keyed_views, with_keys_from
@@ -94,7 +95,7 @@ def init(
         >>> torch.distributed.destroy_process_group()
     """
     distribution = distribution_of(tables, plan, mesh, device, exchange_dtype)
-    return build(tables, features, optimizer, seed, device, weights, distribution)
+    return build(tables, features, optimizer, seed, device, weights, plan.place, distribution)
 
 
 def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
@@ -138,17 +139,23 @@ def _gather(emb: Embeddings) -> Embeddings:
     own_keys = keyed_views(emb)
 
     def of_rank(table: str, rank: int, kind: Kind, count: int) -> Tensor:
-        own = own_keys[table][kind]
+        own = own_keys[table][kind].to(emb.device)
         outgoing = [[own] if rank == spec.ranks.own else []] * ranks
         sizes = [count * own.shape[1] * (sender == rank) for sender in range(ranks)]
         return collectives.exchange(outgoing, sizes, own, spec.ranks.process_group).view(count, own.shape[1])
 
-    whole = with_keys_from(emb, intern(spec.tables, spec.features, spec.modes), censuses(emb), of_rank)
+    whole = with_keys_from(
+        emb,
+        intern(spec.tables, spec.features, kept_apart(spec.tables, spec.modes, {})),
+        censuses(emb),
+        of_rank,
+        places={},
+    )
     mine = shards(emb)
     for name, (table, out) in shards(whole).items():
         targets = [spec.share(table, out, rank) for rank in range(ranks)]
         arrived = collectives.exchange(
-            [[mine[name][1]]] * ranks, [x.numel() for x in targets], out, spec.ranks.process_group
+            [[mine[name][1].to(emb.device)]] * ranks, [x.numel() for x in targets], out, spec.ranks.process_group
         )
         for target, piece in zip(targets, arrived.split([x.numel() for x in targets]), strict=True):
             target.copy_(piece.view(target.shape))

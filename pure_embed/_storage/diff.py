@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED
+from pure_embed_kernels.places import rows_at
 
 from .._base.errors import described
 from .._base.modes import without_gradients
@@ -93,7 +94,7 @@ def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
 
 
 def _picked(views: Mapping[Kind, Tensor], rows: Tensor) -> dict[Kind, Tensor]:
-    return {kind: view.index_select(0, rows.to(view.device)) for kind, view in views.items()}
+    return {kind: rows_at(view, rows) for kind, view in views.items()}
 
 
 class _ByStep:
@@ -147,7 +148,7 @@ class _ByState:
         for span in stretches(0, common if suspects is None else len(suspects), self.spec.tables[name].dim, device):
             rows = torch.arange(span.start, span.stop, device=device) if suspects is None else suspects[span]
             old, new = self.as_it_was(name, now, rows), _picked(now, rows)
-            differs = [(_bits(old[kind]) != _bits(new[kind])).any(-1).to(device) for kind in now]
+            differs = [(_bits(old[kind]) != _bits(new[kind])).any(-1) for kind in now]
             found.append(rows[torch.stack(differs).any(0)])
         changed = torch.cat(found)
         added = torch.arange(common, len(now[WEIGHTS]), device=device)
@@ -171,7 +172,9 @@ class _ByState:
 
     def as_it_was(self, name: str, now: Mapping[Kind, Tensor], rows: Tensor) -> dict[Kind, Tensor]:
         overlays, first_row, _ = self._own(name)
-        lines = {kind: each.rows(first_row + rows.to(each.later.device)) for kind, each in overlays.items()}
+        lines = {
+            kind: each.rows(first_row + rows.to(each.later.device)).to(rows.device) for kind, each in overlays.items()
+        }
         return {kind: values[:, :1] if kind == KEYS else values for kind, values in lines.items()}
 
 

@@ -12,10 +12,12 @@ from .._optim import factories as optimizers
 from .._optim.method import Optimizer
 from .._tables.config import Feature, Table
 from .._tables.init import init
+from .._tables.placing import HOST
 from .._tables.state import Embeddings
 from .modules import require_stock_behaviour
 
 _POOLINGS: dict[str, Any] = {"SUM": "sum", "MEAN": "mean", "NONE": None}
+_MANAGED = ("MANAGED", "MANAGED_CACHING")
 _RATES: dict[int, Any] = {-1: None, 0: "tail_up", 1: "tail_down", 2: "count"}
 _COUNTER_DECAYS: dict[int, Any] = {0: "decoupled", 1: "l2", 2: "decoupled", 3: "adagradw"}
 
@@ -24,6 +26,8 @@ def from_fbgemm(
     tbe: Any, *, tables: Sequence[str] | None = None, features: Sequence[str] | None = None, seed: int = 0
 ) -> Embeddings:
     """A copy of a `SplitTableBatchedEmbeddingBagsCodegen` with its optimizer, slots, hyperparameters and step.
+
+    A table in managed memory is placed on the "host".
 
     Args:
         tbe: The module.
@@ -57,6 +61,9 @@ def from_fbgemm(
         seed=seed,
         device=tbe.current_device,
         weights=weights,
+        place={
+            name: HOST for name, each in zip(table_names, tbe.embedding_specs, strict=True) if each[2].name in _MANAGED
+        },
     )
     # Nobody else has this state yet. Our slots are in FBGEMM's order.
     for name, theirs in zip(

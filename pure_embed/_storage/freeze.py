@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.memory import allocate
+from pure_embed_kernels.places import place_of
 from pure_embed_kernels.reference.stretches import row_source
 from pure_embed_kernels.torch_private import pytree
 
@@ -36,7 +38,7 @@ def freeze(x: T) -> T:
     """A detached copy of a state, or of any nest of tuples, lists, dicts and dataclasses, without optimizer state.
 
     Tensors that share memory in `x` share it in the copy, and none shares any with `x`. A frozen state serves
-    `lookup`, `table` and `params` as before, and refuses updates.
+    `lookup`, `table` and `params` as before, and refuses updates. The copy of a placed table has the same place.
 
     Args:
         x: It stays as it is, and trains on at full speed.
@@ -54,7 +56,7 @@ def freeze(x: T) -> T:
     plain = [tensor for tensor in pytree.tree_leaves(sources) if _is_strided(tensor)]
     copies = {}
     for region in regions(plain):
-        block, done = allocate([region.end - region.start], torch.uint8, region.tensors[0].device), 0
+        block, done = _allocate_beside(region.tensors[0], [region.end - region.start], torch.uint8), 0
         for piece in region.pieces():
             block[done : (done := done + len(piece))] = piece
         for tensor in region.tensors:
@@ -62,6 +64,11 @@ def freeze(x: T) -> T:
             copies[id(tensor)] = view_of(block, offset, tensor.dtype, tensor.shape, tensor.stride())
     frozen = pytree.tree_map(lambda tensor: copies[id(tensor)] if id(tensor) in copies else tensor.clone(), sources)
     return map_nest(lambda each: frozen[id(each)], x)
+
+
+def _allocate_beside(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    place = place_of(tensor)
+    return place.allocate(shape, dtype) if place else allocate(shape, dtype, tensor.device)
 
 
 def _is_strided(tensor: Tensor) -> bool:
@@ -114,7 +121,7 @@ def _caught_up(emb: Embeddings, number: int) -> Tensor:
     layout = layout_now(group, occupancies(spec, emb._buffers, emb._counters))
     form = without_max_norm(spec, layout.tables[0].name)
     buffers = pinned(emb._buffers[group.buffers][: len(form.buffers)])
-    result = allocate(buffers[0].shape, buffers[0].dtype, emb.device)
+    result = _allocate_beside(buffers[0], buffers[0].shape, buffers[0].dtype)
     for member in itertools.product(*map(range, emb.step.shape)):
         single = Embeddings(spec, (), tuple(each[member] for each in emb._hyper), emb._counters[member])
         for table, hyper in zip(layout.tables, scheduled(single, updating=False)._hyper[number], strict=True):

@@ -171,6 +171,8 @@ def to_torch(emb: Embeddings, feature: str) -> nn.Embedding | nn.EmbeddingBag:
     require_embeddings(emb)
     chosen = emb._spec.feature(feature)
     table = emb._spec.tables[chosen.table]
+    if table.keyed:
+        raise ValueError(f"Table {chosen.table!r} is keyed, which no torch module is. See emb.keys and emb.table.")
     if chosen.pooling == "sqrtn" or table.bad_ids == "skip" or not 0 <= (table.padding_id or 0) < max(table.rows, 1):
         raise ValueError(
             f"Feature {feature!r} has no torch module: those lack sqrtn pooling, skipping of bad ids and padding ids "

@@ -14,6 +14,7 @@ from pure_embed_kernels.call.backend import Keeper, NewRows
 from pure_embed_kernels.call.counters import SEED
 from pure_embed_kernels.call.keying import MAX_ROOM
 from pure_embed_kernels.call.layout import TableLayout
+from pure_embed_kernels.places import rows_at, set_rows
 from pure_embed_kernels.reference.index import lines_to_link
 from pure_embed_kernels.reference.stretches import row_source
 
@@ -140,7 +141,7 @@ def _starts_from(views: Mapping[Kind, Tensor], change: TableChange, dim: int, fo
     if (rows >= used).any() or int((change.rows >= used).sum()) != max(change.used - used, 0):
         return False
     kinds = {KEYS, WEIGHTS} if form in change.digests else {KEYS}
-    lines = {kind: views[kind][rows.to(views[kind].device)] for kind in kinds & views.keys()}
+    lines = {kind: rows_at(views[kind], rows) for kind in kinds & views.keys()}
     return digest(lines) == change.digests.get(form, change.digests[KEYS_ALONE])
 
 
@@ -185,7 +186,7 @@ class _TableWrite(NamedTuple):
         vacated = first + torch.arange(self.stored, max(self.stored, self.stored_before), device=self.rows.device)
         keep(range(len(self.lines)), torch.cat([first + self.rows, vacated]))
         for buffer, values in zip(buffers, self.lines, strict=False):
-            buffer.index_copy_(0, (first + self.rows).to(buffer.device), values.to(buffer.device))
+            set_rows(buffer, first + self.rows, values)
             buffer[first + self.stored : first + self.stored_before] = 0
         if self.keys is not None:
             self._enter_keys(buffers[-1], self.keys, lambda rows: keep(range(len(self.lines), len(buffers)), rows))

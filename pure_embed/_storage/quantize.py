@@ -16,6 +16,7 @@ from .._optim.method import Serving
 from .._tables.blank import blank_like, hyper_row
 from .._tables.extents import occupancies, table_views
 from .._tables.filling import converted, link_keys, stretches
+from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
 from .._tables.spec import KEYS, WEIGHTS, Spec, intern
 from .._tables.state import Embeddings, require_embeddings
@@ -25,7 +26,7 @@ from .._tables.state import Embeddings, require_embeddings
 def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
     """A frozen state whose tables are stored in fewer bits, for `lookup` to read directly.
 
-    What is stored is what a lookup of `emb` sees, so `max_norm` has been applied.
+    What is stored is what a lookup of `emb` sees, so `max_norm` has been applied. A placed table keeps its place.
 
     Args:
         emb: A state that is no stack.
@@ -58,9 +59,11 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
             raise ValueError(f"Table {name!r} has width {table.dim}, but {each} bits need a multiple of {16 // each}.")
         tables[name] = dataclasses.replace(table, dtype=torch.float16 if each == 16 else torch.float32, max_norm=None)
     tables = {name: tables[name] for name in spec.tables}
-    small = intern(tables, spec.features, {name: _serving(spec, name, each) for name, each in chosen.items()})
+    places = places_of(emb)
+    modes = {name: _serving(spec, name, each) for name, each in chosen.items()}
+    small = intern(tables, spec.features, kept_apart(tables, modes, places))
     occupied = occupancies(spec, emb._buffers, emb._counters)
-    result = blank_like(emb, small, occupied)
+    result = blank_like(emb, small, occupied, places)
     current = scheduled(emb, updating=False)
     sources = table_views(spec, pinned(emb._buffers), occupied)
     for name, views in table_views(small, result._buffers, occupied).items():

@@ -13,6 +13,7 @@ from pure_embed_kernels.call.counters import SEED, SWEEP_MARK
 from pure_embed_kernels.call.keying import EVICTED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.keyed.ordering import ascending
+from pure_embed_kernels.places import rows_at, set_rows
 from pure_embed_kernels.reference.stretches import row_source
 from pure_embed_kernels.torch_private import is_plain_eager
 
@@ -25,6 +26,7 @@ from .._tables.config import Feature, Table, init_scale_of
 from .._tables.extents import Occupancy, occupancies, table_views
 from .._tables.filling import fill_first, link_keys, stretches
 from .._tables.init import check_description, hyper_of_table
+from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
 from .._tables.spec import KEYS, LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Spec, intern, without_max_norm
 from .._tables.state import Embeddings, require_embeddings
@@ -118,11 +120,12 @@ def _rebuilt(
     modes = {
         name: optimizers[name]._method if name in optimizers else old.modes[_model_for(emb, name)] for name in tables
     }
-    spec = intern(tables, features, modes)
+    places = places_of(emb)
+    spec = intern(tables, features, kept_apart(tables, modes, places))
     sources = table_views(old, pinned(emb._buffers), occupancies(old, emb._buffers, emb._counters))
     kept = {name: _kept_rows(name, table, sources[name]) for name, table in tables.items() if name in sources}
     occupied = {name: Occupancy(tables[name].rows, len(kept.get(name, ()))) for name in spec.census_of}
-    result = blank(spec, emb.device, occupied=occupied)
+    result = blank(spec, emb.device, occupied=occupied, places=places)
     copy_counters(emb, result)
     for name, views in table_views(spec, result._buffers, occupied).items():
         hyper_row(result, name).copy_(_hyper(emb, name, tables[name], optimizers.get(name)))
@@ -147,7 +150,9 @@ def _model_for(emb: Embeddings, name: str) -> str:
     first, *others = spec.tables
     for other in others:
         values = (hyper_row(emb, each)[FROZEN + 1 : INIT_SCALE] for each in (first, other))
-        if spec.modes[other] != spec.modes[first] or not torch.equal(*values):
+        if dataclasses.replace(spec.modes[other], part=spec.modes[first].part) != spec.modes[first] or not torch.equal(
+            *values
+        ):
             raise ValueError(f"The new table {name!r} needs an optimizer, as the other tables do not all have one.")
     return first
 
@@ -211,11 +216,11 @@ def _move_table(
         hyper = hyper_row(scheduled(emb, updating=False), name)
         read = row_source(form, list(old.values())[: len(form.buffers)], hyper, emb._counters)
     for span in stretches(0, len(kept), spec.tables[name].dim, device):
-        targets = span if KEYS in new else ids[span]
+        targets = torch.arange(span.start, span.stop, device=device) if KEYS in new else ids[span]
         for kind in kinds:
-            values = read(rows[span]) if read and kind == WEIGHTS else old[kind][rows[span]]
+            values = read(rows[span]) if read and kind == WEIGHTS else rows_at(old[kind], rows[span])
             width = min(values.shape[1], new[kind].shape[1])
-            new[kind][targets, :width] = values[:, :width].to(new[kind].dtype)
+            set_rows(new[kind][:, :width], targets, values[:, :width])
 
     has_moved = not isinstance(kept, range)
     if LAST_CHANGED in new and (has_moved or LAST_CHANGED not in old):

@@ -17,6 +17,7 @@ from pure_embed_kernels.call.layout import FeatureLayout, Group, Pooling
 from pure_embed_kernels.call.operands import Operands
 from pure_embed_kernels.call.rows import FROZEN
 from pure_embed_kernels.keyed.admission import Admission
+from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.index import TorchKeys, find_all
 
 from .._base.arrays import as_tensor
@@ -122,7 +123,7 @@ def _with_lines(emb: Embeddings, name: str, ids: Tensor, lines: Mapping[Kind, Te
         keep(range(len(layout.rows.buffers)), rows)
         for kind, buffer in zip(group.kinds, buffers, strict=True):
             if kind in lines:
-                buffer.index_copy_(0, rows.to(buffer.device), lines[kind].to(buffer.device, buffer.dtype))
+                set_rows(buffer, rows, lines[kind])
 
     buffers = list(emb._buffers)
     buffers[group.buffers] = history.edited(layout, buffers[group.buffers], edit)

@@ -15,13 +15,16 @@ from pure_embed_kernels.call.counters import FAULTS, FAULTS_WIDTH
 from pure_embed_kernels.call.keying import EVICTED, REFUSED
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
-from pure_embed_kernels.memory import allocate, device_constant
+from pure_embed_kernels.memory import CPU, allocate, device_constant
+from pure_embed_kernels.places import Place
 
 from .extents import Occupancy, layout_now
+from .placing import Places
 from .spec import Spec, TableGroup
 from .state import Embeddings
 
 _AS_DESCRIBED: Mapping[str, Occupancy] = MappingProxyType({})  # keyed tables are empty, and have their first rooms
+_RESIDENT: Places = MappingProxyType({})
 
 
 def blank(
@@ -30,17 +33,20 @@ def blank(
     members: tuple[int, ...] = (),
     buffers: tuple[Tensor, ...] | None = None,
     occupied: Mapping[str, Occupancy] = _AS_DESCRIBED,
+    places: Places = _RESIDENT,
 ) -> Embeddings:
     """At step 0, with unfilled hyperparameters and, unless `buffers` are given, tables."""
     shapes = [(*members, len(group.layout.tables), group.layout.hyper_count) for group in spec.groups]
     hyper = tuple(torch.empty(shape, dtype=torch.float64, device=device) for shape in shapes)
-    buffers = buffers or new_buffers(spec, device, members, occupied)
+    buffers = buffers or new_buffers(spec, device, members, occupied, places)
     return Embeddings(spec, buffers, hyper, new_counters(spec, 0, device, members, occupied))
 
 
-def blank_like(emb: Embeddings, spec: Spec, occupied: Mapping[str, Occupancy] = _AS_DESCRIBED) -> Embeddings:
+def blank_like(
+    emb: Embeddings, spec: Spec, occupied: Mapping[str, Occupancy] = _AS_DESCRIBED, places: Places = _RESIDENT
+) -> Embeddings:
     """The hyperparameters and counters of `emb` under another spec, with tables that are yet to be filled."""
-    result = blank(spec, emb.device, tuple(emb._counters.shape[:-1]), occupied=occupied)
+    result = blank(spec, emb.device, tuple(emb._counters.shape[:-1]), occupied=occupied, places=places)
     copy_counters(emb, result)
     for name in spec.tables:
         copy_hyper(emb, result, name)
@@ -95,6 +101,7 @@ def new_buffers(
     device: torch.device,
     members: tuple[int, ...] = (),
     occupied: Mapping[str, Occupancy] = _AS_DESCRIBED,
+    places: Places = _RESIDENT,
     groups: Sequence[TableGroup] | None = None,
 ) -> tuple[Tensor, ...]:
     """Those of all groups, or of these. Stamps and keyed tables are zeros, and the rest is unfilled.
@@ -102,26 +109,43 @@ def new_buffers(
     Tables that cannot fit are refused here, before the system kills the process for touching them.
     """
     layouts = [layout_now(group, occupied) for group in groups or spec.groups]
-    needed = math.prod(members) * sum(each.total_rows * line.size for each in layouts for line in each.lines)
-    table, dim = max(
-        ((table, each.rows.dim) for each in layouts for table in each.tables), key=lambda x: x[0].rows * x[1]
-    )
-    refusal = MemoryError(
-        f"The tables are too large to allocate: with their optimizer slots they need {needed / 2**30:,.1f} GiB of "
-        f"memory on {device}. The largest is table {table.name!r}, of {table.rows:,} rows by {dim}."
-    )
-    if device.type == "cpu" and needed > free_host_memory():
-        raise refusal
+    where = [places.get(layout.tables[0].name) for layout in layouts]
+    in_memory = [layout for layout, place in zip(layouts, where, strict=True) if not (place and place.folder)]
+    on_host = [layout for layout, place in zip(layouts, where, strict=True) if place and not place.folder]
+    on_host = in_memory if device.type == "cpu" else on_host
+    if _bytes_of(on_host, members) > free_host_memory():
+        raise _too_large(on_host, members, CPU)
     try:
-        return tuple(buffer for layout in layouts for buffer in _buffers_of(layout, device, members))
+        return tuple(
+            x for layout, place in zip(layouts, where, strict=True) for x in _buffers_of(layout, device, members, place)
+        )
     except RuntimeError as error:
-        raise refusal from error
+        raise _too_large(in_memory or layouts, members, device) from error
 
 
-def _buffers_of(layout: Group, device: torch.device, members: tuple[int, ...]) -> list[Tensor]:
-    buffers = [allocate((*members, layout.total_rows, line.width), line.dtype, device) for line in layout.lines]
-    for buffer in buffers if layout.keying else buffers[len(layout.rows.learned) :]:
-        buffer.zero_()
+def _bytes_of(layouts: Sequence[Group], members: tuple[int, ...]) -> int:
+    return math.prod(members) * sum(each.total_rows * line.size for each in layouts for line in each.lines)
+
+
+def _too_large(layouts: Sequence[Group], members: tuple[int, ...], device: torch.device) -> MemoryError:
+    sizes = [(table.rows, each.rows.dim, table.name) for each in layouts for table in each.tables]
+    rows, dim, name = max(sizes, key=lambda size: size[0] * size[1])
+    return MemoryError(
+        f"The tables are too large to allocate: with their optimizer slots they need "
+        f"{_bytes_of(layouts, members) / 2**30:,.1f} GiB of memory on {device}. "
+        f"The largest is table {name!r}, of {rows:,} rows by {dim}. `place` can put a table elsewhere."
+    )
+
+
+def _buffers_of(layout: Group, device: torch.device, members: tuple[int, ...], place: Place | None) -> list[Tensor]:
+    if place is not None and place.folder is not None:
+        return [place.allocate((layout.total_rows, line.width), line.dtype) for line in layout.lines]
+    buffers = []
+    for number, line in enumerate(layout.lines):
+        shape = (*members, layout.total_rows, line.width)
+        is_learned = number < len(layout.rows.learned)  # stamps and the index stay on a GPU, where torch works on them
+        buffer = place.allocate(shape, line.dtype) if place and is_learned else allocate(shape, line.dtype, device)
+        buffers.append(buffer if is_learned and not layout.keying else buffer.zero_())
     return buffers
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.keyed.rooms import read_outlook, require_fit, with_rooms
+from pure_embed_kernels.places import wait_for_kernels
 from pure_embed_kernels.torch_private import is_under_vmap
 
 from .spec import KEYS, Kind, Spec, TableGroup
@@ -53,6 +54,7 @@ def table_views(
     spec: Spec, buffers: Sequence[Tensor], occupied: Mapping[str, Occupancy]
 ) -> dict[str, dict[Kind, Tensor]]:
     """For each table, the rows in use of each of its buffers: `[rows, width]`, after any axes of a stack."""
+    wait_for_kernels(buffers)
     views: dict[str, dict[Kind, Tensor]] = {name: {} for name in spec.tables}
     for group in spec.groups:
         tables = layout_now(group, occupied).tables

@@ -13,10 +13,11 @@ from pure_embed_kernels.memory import device_constant
 from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, is_under_vmap, pytree
 
 from .._base.modes import making_leaves
-from .._history.rewind import pinned
+from .._history.copies import held_still, require_resident
 from .blank import new_buffers
 from .extents import Occupancy, layout_now, occupancies
 from .filling import link_keys
+from .placing import Places, places_of
 from .spec import Spec, TableGroup
 from .state import Embeddings
 
@@ -67,7 +68,7 @@ def with_new_rooms(emb: Embeddings, spec: Spec, rooms: Mapping[str, int]) -> Emb
     buffers = list(emb._buffers)
     relinked = {}
     for group in (spec.groups[number] for number in {spec.index(name).group for name in changed}):
-        buffers[group.buffers] = _moved(spec, group, buffers[group.buffers], before, after)
+        buffers[group.buffers] = _moved(spec, group, buffers[group.buffers], before, after, places_of(emb))
         relinked |= {table.name: after[table.name] for table in group.layout.tables}
     change = [0] * emb._counters.shape[-1]
     for name in changed:
@@ -79,13 +80,19 @@ def with_new_rooms(emb: Embeddings, spec: Spec, rooms: Mapping[str, int]) -> Emb
 
 
 def _moved(
-    spec: Spec, group: TableGroup, old: list[Tensor], before: Mapping[str, Occupancy], after: Mapping[str, Occupancy]
+    spec: Spec,
+    group: TableGroup,
+    old: list[Tensor],
+    before: Mapping[str, Occupancy],
+    after: Mapping[str, Occupancy],
+    where: Places,
 ) -> list[Tensor]:
     places = list(zip(layout_now(group, before).tables, layout_now(group, after).tables, strict=True))
     if is_tracked(old) or not is_plain_eager():
+        require_resident(old, "growing under a transform")
         return [torch.cat([_padded(buffer, was.first_row, after[was.name]) for was, _ in places]) for buffer in old]
-    new = new_buffers(spec, old[-1].device, occupied=after, groups=[group])
-    for source, target in zip(pinned(old), new, strict=True):
+    new = new_buffers(spec, old[-1].device, occupied=after, places=where, groups=[group])
+    for source, target in zip(map(held_still, old), new, strict=True):
         for was, now in places:
             count = after[now.name].stored
             target.narrow(0, now.first_row, count).copy_(source.narrow(0, was.first_row, count))

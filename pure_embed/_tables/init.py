@@ -17,11 +17,13 @@ from .._base.arrays import as_tensor
 from .._base.errors import described, unknown
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, whole_number
+from .._history.copies import require_resident
 from .._optim.method import Optimizer
 from .blank import new_buffers, new_counters
 from .config import Feature, Table, init_scale_of
 from .extents import Occupancy, layout_now, occupancies, table_views
 from .filling import fill_first, link_keys
+from .placing import Where, checked_places, kept_apart
 from .spec import KEYS, LAST_CHANGED, WEIGHTS, Distribution, Spec, TableGroup, intern
 from .state import Embeddings, require_embeddings
 
@@ -36,6 +38,7 @@ def init(
     seed: int = 0,
     device: torch.device | str = "cpu",
     weights: Mapping[str, Tensor] | None = None,
+    place: Where | None = None,
 ) -> Embeddings:
     """A new state.
 
@@ -48,6 +51,8 @@ def init(
         device: Where the state lies.
         weights: Tables to start from in place of random ones. They are copied, and detached from autograd. Arrays of
             NumPy and pandas will do. A keyed table stores them under the keys from 0 on.
+        place: Where some tables and their slots are to lie, by name, if not in the device's memory: "host" for a GPU's
+            tables, or on the CPU a folder for scratch files. It changes no result. Such a table is never copied.
 
     Returns:
         An `Embeddings` at step 0.
@@ -57,7 +62,7 @@ def init(
         >>> emb.table("item").shape
         torch.Size([1000, 16])
     """
-    return build(tables, features, optimizer, seed, device, weights)
+    return build(tables, features, optimizer, seed, device, weights, place)
 
 
 @making_leaves
@@ -68,17 +73,20 @@ def build(
     seed: int,
     device: torch.device | str,
     weights: Mapping[str, Tensor] | None,
+    place: Where | None,
     distribution: Distribution | None = None,
 ) -> Embeddings:
     optimizers = checked_optimizers(tables, features, optimizer)
     seed, given = whole_number("The seed", seed, -(2**63), 2**63 - 1), {} if weights is None else weights
-    spec = intern(tables, features, {name: each._method for name, each in optimizers.items()}, distribution)
+    places = checked_places(place, tables, device)
+    modes = kept_apart(tables, {name: each._method for name, each in optimizers.items()}, places)
+    spec = intern(tables, features, modes, distribution)
     given = _checked_weights(spec, given, stored={})
     given_keys = {name: _keys_given(spec, name) for name in given if tables[name].keyed}
     occupied = {name: Occupancy(len(spec.span(name)[0]), len(given_keys.get(name, ()))) for name in spec.census_of}
     counters = new_counters(spec, seed, torch.device(device), occupied=occupied)
     hyper = tuple(_hyper(group, tables, optimizers, counters.device) for group in spec.groups)
-    emb = Embeddings(spec, new_buffers(spec, counters.device), hyper, counters)
+    emb = Embeddings(spec, new_buffers(spec, counters.device, places=places), hyper, counters)
     for name, views in table_views(spec, emb._buffers, occupied).items():
         first = first_values_of(tables[name], optimizers[name])
         if name not in given:
@@ -125,6 +133,7 @@ def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapp
         if not any(name in weights for name in names):
             continue
         spec.require_whole("given new weights")
+        require_resident(old, "with_weights, unlike with_rows,")
         if group.layout.rows.bits:
             raise ValueError(f"Table {names[0]!r} is quantized. Change the weights first, and then quantize.")
         layout = layout_now(group, occupied)

@@ -55,9 +55,9 @@ def lookup(
         ids: For any of the features, a `[bags]` or `[bags, length]` tensor or a `Jagged`. Or `Columns`, a TorchRec
             `KeyedJaggedTensor`, or what `pack` made of any of these.
         dtype: Of the result. By default float32, or float64 for such a table.
-        joined: Return one tensor, with the features side by side on the last axis in the order of `ids`.
         unseen: The row of a key that a keyed table has not stored: the "first" value that it would train from, or
             "zeros". Either counts towards the length of its bag.
+        joined: Return one tensor, with the features side by side on the last axis in the order of `ids`.
 
     Returns:
         For each feature `[bags, dim]` or, with no pooling, the shape of its ids and then `dim`.

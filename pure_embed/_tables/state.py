@@ -12,6 +12,7 @@ from torch import Tensor
 from pure_embed_kernels.call.counters import BAD_IDS, STEP
 from pure_embed_kernels.call.keying import EVICTED, REFUSED, ROOM, STORED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
+from pure_embed_kernels.places import wait_for_kernels
 from pure_embed_kernels.reference.quantized import dequantize
 from pure_embed_kernels.torch_private import is_plain_eager
 
@@ -130,7 +131,7 @@ class Embeddings(Movable, Displayed, Picklable):
 
     @property
     def device(self) -> torch.device:
-        """Where all of the state lies."""
+        """Where the state computes, and where it lies but for any placed tables."""
         return self._counters.device
 
     def _reduced(self) -> tuple[object, ...]:
@@ -200,6 +201,7 @@ def _counter_of(key: str, feature: str) -> int:
 def _rows_of(buffers: Sequence[Tensor], first_row: int, rows: int) -> list[Tensor]:
     if is_plain_eager():
         bring_all_back(buffers)
+        wait_for_kernels(buffers)
     return [buffer.narrow(-2, first_row, rows) for buffer in buffers]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pure_embed_kernels import back_ends, differentiable, fused, ops
 from pure_embed_kernels.call.keying import Newcomers
+from pure_embed_kernels.places import place_of, refusal_to_copy
 
 from .._base.errors import listed, warn_if_large
 from .._base.marks import static
@@ -110,9 +111,11 @@ def _warn_of_copying(call: OperatorCall, device: torch.device) -> None:
     elif back_ends.has_kernels(device):
         cause = "a derivative is being taken through it (does a parameter require grad?)"
     else:
-        cause = "of its device"
+        cause = "its device has no kernels"
     tables = listed(table.name for group in call.invocation.layout.groups for table in group.tables)
     for buffer in call.buffers:
+        if place := place_of(buffer):
+            raise refusal_to_copy(f"A table among {tables}", place, f"an update makes new tables if {cause}")
         warn_if_large(buffer, f"An update of {tables} costs O(table), because {cause}.")
 
 

@@ -13,6 +13,7 @@ from .._base.marks import opaque
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, traceable
 from .._dense.state import Dense
+from .._history.copies import require_resident
 from .._tables.spec import LAST_CHANGED, SPECS
 from .._tables.state import Embeddings
 from .state import TrainState
@@ -63,6 +64,7 @@ def _require_alike(holds: bool) -> None:
 
 @opaque
 def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: Any, step: Tensor) -> list[Tensor]:
+    require_resident((a, b), "lerp")
     buffers = list(b)
     for group in SPECS[key].groups:
         name, at = group.layout.tables[0].name, group.buffers.start

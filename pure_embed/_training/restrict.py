@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.keying import ROOM, STORED
+from pure_embed_kernels.places import rows_at
 from pure_embed_kernels.reference.index import find_rows
 from pure_embed_kernels.reference.locate import raise_faults
 
@@ -122,9 +123,7 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
         pieces = []
         for name in (table.name for table in group.layout.tables):
             spare = (0, 0, 0, sizes[name] - len(chosen[name]))
-            pieces.append(
-                [torch.nn.functional.pad(each.index_select(-2, chosen[name]), spare) for each in emb._rows(name)]
-            )
+            pieces.append([torch.nn.functional.pad(rows_at(each, chosen[name]), spare) for each in emb._rows(name)])
         buffers += [torch.cat(column, -2) for column in zip(*pieces, strict=True)]
     counters = emb._counters.clone()
     occupied = {name: Occupancy(sizes[name], len(chosen[name])) for name in spec.census_of}

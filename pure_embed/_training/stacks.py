@@ -18,7 +18,7 @@ from .._base.errors import described
 from .._base.modes import making_leaves
 from .._base.numbers import whole_number
 from .._dense.state import Dense
-from .._history.copies import held_still
+from .._history.copies import held_still, require_resident
 from .._tables.blank import free_host_memory
 from .._tables.state import Embeddings
 
@@ -59,6 +59,7 @@ def stack(states: Iterable[State]) -> State:
             raise ValueError(f"State {number} differs from state 0 in its tables, features, parameters or optimizer.")
     device = next((leaf.device for leaf in flattened[0][0] if isinstance(leaf, Tensor)), torch.device("cpu"))
     columns = [_alike(column, device) for column in zip(*(leaves for leaves, _ in flattened), strict=True)]
+    require_resident(columns, "stack")
     if not all(_is_untraced(column) for column in columns):
         return pytree.tree_unflatten([torch.stack(column) for column in columns], structure)
     _require_room([column[0] for column in columns], len(flattened))

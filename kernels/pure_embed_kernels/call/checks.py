@@ -24,8 +24,17 @@ def check_operands(call: Operands) -> None:
         rows = call.buffers[0].shape[-2]  # they may have grown, and are compared with the census when they are used
     names = [*(form.name for form in group.rows.buffers), "keys"]
     for buffer, name, line in zip(call.buffers, names, group.held.lines, strict=False):
-        _expect(call, f"a buffer of {name}", buffer, (rows, line.width), line.dtype)
-    _expect(call, "hyperparameters", call.hyper, (len(group.tables), group.hyper_count), torch.float64)
+        # A GPU reaches the host's memory, if that is pinned. Its kernels see to that.
+        may_be_placed = device.type == "cuda" and buffer.is_cpu and line.dtype != torch.int64
+        _expect(
+            call,
+            f"a buffer of {name}",
+            buffer,
+            (rows, line.width),
+            line.dtype,
+            buffer.device if may_be_placed else device,
+        )
+    _expect(call, "hyperparameters", call.hyper, (len(group.tables), group.hyper_count), torch.float64, device)
     if call.counters.dtype != torch.int64 or call.counters.shape[-1] < group.last_counter + FAULTS_WIDTH:
         raise _mismatch(group, "counters", call.counters, "the torch.int64 counters that `init` made")
     if group.matrix_features:
@@ -39,8 +48,9 @@ def check_operands(call: Operands) -> None:
                 raise _mismatch(group, f"packed {what}", tensor, f"what `pack` made, on {device}")
 
 
-def _expect(call: Operands, what: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    device = call.counters.device
+def _expect(
+    call: Operands, what: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
     if tensor.shape[len(call.members) :] != shape or tensor.dtype != dtype or tensor.device != device:
         raise _mismatch(call.group, what, tensor, f"{dtype} {list(shape)} on {device}")
 
@@ -76,6 +86,13 @@ def check_memory(call: Operands) -> None:
         f"Table {call.group.tables[0].name!r} got a {type(hollow).__name__} among its leaves, ids or weights. "
         "Kernels need tensors with memory of their own, so pass plain ones."
     )
+
+
+def check_reachable(call: Operands) -> None:
+    """For a call on a GPU, some of whose buffers are on the host."""
+    for buffer in call.buffers:
+        if buffer.is_cpu and buffer.numel() and not buffer.is_pinned():
+            raise _mismatch(call.group, "a buffer", buffer, f"one on {call.counters.device}, or one that `init` placed")
 
 
 def check_gradients(call: Operands, grads: Sequence[Tensor]) -> None:

@@ -53,4 +53,4 @@ def member_stride(tensor: Tensor, members: Members) -> int:
 
 def of_member(members: Members, member: tuple[int, ...], tensor: Tensor) -> Tensor:
     """A view of one member's part."""
-    return tensor.expand(*members, *tensor.shape[len(members) :])[member]
+    return tensor.expand((*members, *tensor.shape[len(members) :]))[member]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -40,7 +40,12 @@ class UndoLog:
     __slots__ = ("block", "capacity", "filled", "late_count", "lines", "logged_rows", "starts")
 
     def __init__(
-        self, lines: Sequence[Line], capacity: int, device: torch.device, late_count: LateCount | None = None
+        self,
+        lines: Sequence[Line],
+        capacity: int,
+        device: torch.device,
+        late_count: LateCount | None = None,
+        allocate: Callable[[int, torch.device], Tensor] | None = None,
     ) -> None:
         self.late_count = late_count  # if set, it stands for `filled`
         self.lines = lines
@@ -54,7 +59,7 @@ class UndoLog:
             start = end + -end % _CACHE_LINE
             self.starts.append(start)
             end = start + capacity * width * dtype.itemsize
-        self.block = scratch(end, device)
+        self.block = (allocate or scratch)(end, device)
 
     @property
     def size(self) -> int:
@@ -76,6 +81,10 @@ class UndoLog:
         for buffer in range(len(self.lines)):
             log.saved(buffer).copy_(self.saved(buffer)[:count])
         return log
+
+    def move_to_host(self) -> None:
+        """Once it is counted. It waits for the device."""
+        self.block = self.block.cpu()
 
     def _numbers(self) -> Tensor:
         return self.block[: self.capacity * _NUMBER_BYTES].view(torch.int64)

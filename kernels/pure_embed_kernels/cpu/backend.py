@@ -15,6 +15,7 @@ from .arguments import words
 from .blocks import Template, point_at_buffers, refuse, stride_in_bytes
 from .launch import Kernel, kernel
 from .lookup import LookupArguments, pool, share_max_gradient
+from .pages import fetch_pages
 from .sort import sort_ids
 from .update import CpuUpdate, UpdateTemplate
 
@@ -44,6 +45,7 @@ class OverBags:
         template = self.template
         if not template.fits(call):
             template = self.template = Template(call, self.bags, LookupArguments._fields)
+        fetch_pages(call)
         block = template.filled(call)
         block.out = out.data_ptr()
         if call.members:
@@ -88,6 +90,7 @@ class CpuUpdater:
         if call.members:
             block.grads_stride = stride_in_bytes(grads[0], call.members)
         update.sort(self.kernels.sort)
+        fetch_pages(call)
         return update
 
     def _with_shares(self, call: Operands, grads: Sequence[Tensor], positions: int) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-from ..call.checks import check_size, position_count
+from ..call.checks import check_reachable, check_size, position_count
 from ..call.descriptors import feature_descriptors, matrix_header
 from ..call.members import member_stride
 from ..call.operands import Operands, matrix_gap
@@ -22,6 +22,7 @@ class IdArguments:
     def __init__(self, like: Operands, bags: int) -> None:
         group, members, device = like.group, like.members, like.ids.device
         self.is_matrix = bool(group.matrix_features)
+        self.reaches_host = any(buffer.device != device for buffer in like.buffers)
         self.fixed: Arguments = {
             "header_stride": 0 if self.is_matrix else member_stride(like.ids, members),
             "ids_stride": member_stride(like.ids, members),
@@ -40,6 +41,8 @@ class IdArguments:
             self.fixed["weights_length"] = 0
 
     def of(self, call: Operands) -> Arguments:
+        if self.reaches_host:
+            check_reachable(call)
         if self.is_matrix:
             return {**self.fixed, "ids_ptr": call.ids}
         check_size(call)

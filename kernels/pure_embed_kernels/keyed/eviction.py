@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..call.backend import Keeper, KeyKernels
 from ..call.layout import TableLayout
+from ..places import rows_at, set_rows
 from .ordering import ascending, kth_least
 
 SHARE_EVICTED = 16  # this part of the room goes at a time, or more if one batch needs it
@@ -38,7 +39,7 @@ class Eviction(NamedTuple):
         keep(range(len(buffers) - 1, len(buffers)), every_row)
         for buffer in buffers:
             own = buffer[first : first + room]
-            own.index_copy_(0, self.holes, own.index_select(0, self.movers))
+            set_rows(own, self.holes, rows_at(own, self.movers))
             own[self.left : self.stored] = 0
         kernels.relink(buffers[-1][first : first + room], self.left)
 

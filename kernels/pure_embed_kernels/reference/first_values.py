@@ -25,7 +25,9 @@ def first_rows(form: RowFormat, origin: Origin | None, key: Tensor | int, hyper:
     if origin is not None or form.bits:
         dtype, max_norm = origin or (torch.float32, None)
         weights = first_weights(key, ids, scale, range(form.dim), dtype).to(torch.promote_types(dtype, torch.float32))
-        return [stored_as(weights if max_norm is None else limit_norm(weights, max_norm, RENORM_EPS), form)]
+        if max_norm is not None:  # as a tensor, or torch would multiply it by a reciprocal
+            weights = limit_norm(weights, weights.new_full((), max_norm), RENORM_EPS)
+        return [stored_as(weights, form)]
     rows = [first_weights(key, ids, scale, range(form.dim), form.stored_dtype)]
     for slot, line in zip(form.learned[1:], form.lines[1:], strict=False):
         value = hyper[..., INITIAL_ACCUMULATOR].detach() * is_accumulator(slot)

@@ -18,6 +18,7 @@ from ..call.keying import FIRST_FACTOR, FIRST_GUEST, FIRST_HEAD, HEADS, LINE_WOR
 from ..call.members import of_member
 from ..call.operands import Operands
 from ..library import define
+from ..places import set_rows
 from .first_values import first_rows
 from .locate import locate
 
@@ -113,7 +114,7 @@ class TorchKeys:
         salts = table_descriptors(call.group).on(wanted.device)[:, SALT]
         first = first_rows_of(call, new.keys[wanted], new.tables[wanted], salts)
         for buffer, values in zip(buffers, first, strict=False):
-            buffer.index_copy_(0, new.rows[wanted], values)
+            set_rows(buffer, new.rows[wanted], values)
 
     def link(self, index: Tensor, spans: Tensor, new: NewRows) -> None:
         if not len(index) or not len(new.rows):

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 from ..call.counters import STEP
 from ..call.rows import RowFormat
+from ..places import rows_at, wait_for_kernels
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
 
@@ -20,14 +22,19 @@ def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counte
 
     The rows may be a view. `max_norm` and any decay that is due have been applied to them, but padding has not.
     """
+    wait_for_kernels(buffers)
     uniforms: list[Tensor] = []
     if form.read is not None:
         exact = run_prelude(form.read, hyper.unsqueeze(0), counters[STEP] + 1)
         uniforms = [each.to(form.compute_dtype) for each in exact]
 
     def read(chosen: slice | Tensor) -> Tensor:
-        rows, *slots = (buffer[chosen] for buffer in buffers)
+        rows, *slots = (_lines(buffer, chosen, counters.device) for buffer in buffers)
         rows = dequantize(rows, form.bits) if form.bits else rows.to(form.compute_dtype)
         return rows if form.read is None else run_body(form.read, uniforms, [rows, *slots], {})[0]
 
     return read
+
+
+def _lines(buffer: Tensor, chosen: slice | Tensor, device: torch.device) -> Tensor:
+    return (buffer[chosen] if isinstance(chosen, slice) else rows_at(buffer, chosen)).to(device)

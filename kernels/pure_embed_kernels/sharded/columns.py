@@ -15,6 +15,7 @@ from ..call.operands import Operands
 from ..call.rows import RowFormat, summary
 from ..call.undo import LateCount, UndoLog
 from ..keyed.backend import local_backend
+from ..places import rows_at, set_rows
 from ..reference import step
 from ..reference.locate import Located, locate
 
@@ -69,11 +70,11 @@ class AcrossColumns:
     def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
         if self.capacity and log:
             for index, buffer in enumerate(buffers):
-                torch.index_select(buffer, 0, self.rows, out=log.saved(index))
+                log.saved(index).copy_(rows_at(buffer, self.rows))
             log.blank_rows().copy_(self.rows)
         for buffer, result in zip(buffers, self.results, strict=True) if self.capacity else ():
             # Through `data`, as kernels do not count as writes either.
-            buffer.data.index_copy_(0, self.rows, result.expand(self.capacity, buffer.shape[1]).to(buffer.dtype))
+            set_rows(buffer.data, self.rows, result.expand(self.capacity, buffer.shape[1]))
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
         sums[0] = self.grad.square().sum()

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from ..._tables.blank import blank, new_buffers
 from ..._tables.config import Feature, init_scale_of
 from ..._tables.extents import Occupancy, occupancies
 from ..._tables.filling import link_keys
+from ..._tables.placing import Places, Where, checked_places, kept_apart
 from ..._tables.spec import KEYS, TableGroup, intern
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
@@ -41,6 +43,7 @@ def load(
     device: torch.device | str = "cpu",
     mmap: bool = False,
     provide: Mapping[str, Any] | None = None,
+    place: Where | None = None,
 ) -> Any:
     """What `save` wrote.
 
@@ -50,6 +53,7 @@ def load(
         mmap: Map the tables from the file and do not read them, for serving. Processes then share their memory. What
             is mapped is not compared with its checksum.
         provide: Your own row rules, schedules and classes, under the names that the error asks for if one is missing.
+        place: As for `init`. A checkpoint does not hold where its tables lay.
 
     Returns:
         The nest, with its states and tensors.
@@ -65,10 +69,11 @@ def load(
     require_regular(Path(path), "read from")
     with open(path, "rb") as file:
         reader = Reader(Path(path), file)
+        places = checked_places(place, _table_names(reader), target)
         try:
             things = settings.provided(reader.description["code"], provide or {}, path)
-            return _Builder(reader, target, mmap, things).build_all()
-        except settings.NotProvided as error:
+            return _Builder(reader, target, mmap, things, places).build_all()
+        except settings.CannotLoad as error:
             raise ValueError(*error.args) from None
         except torch.OutOfMemoryError:
             raise
@@ -77,8 +82,16 @@ def load(
             raise ValueError(f"{path} is damaged{also}: {type(error).__name__}: {error}") from error
 
 
+def _table_names(reader: Reader) -> dict[str, None]:
+    steps = (name.split("/") for name in reader.header)
+    return dict.fromkeys(unquote(each[2]) for each in steps if each[1:2] == ["tables"] and len(each) > 2)
+
+
 class _Builder:
-    def __init__(self, reader: Reader, device: torch.device, mmap: bool, things: Mapping[str, Any]) -> None:
+    def __init__(
+        self, reader: Reader, device: torch.device, mmap: bool, things: Mapping[str, Any], places: Places
+    ) -> None:
+        self.places = places
         self.reader, self.device, self.mmap, self.things = reader, device, mmap, things
         self.stored: dict[str, Tensor] = {}
         self.states: list[Any] = []
@@ -134,7 +147,12 @@ class _Builder:
             name: settings.method_from_json(each["optimizer"], self.things) for name, each in data["tables"].items()
         }
         features = {name: Feature(**each) for name, each in data["features"].items()}
-        spec, members = intern(tables, features, methods), self.reader.form(prefix + "step")[1]
+        spec, members = (
+            intern(tables, features, kept_apart(tables, methods, self.places)),
+            self.reader.form(prefix + "step")[1],
+        )
+        if members and self.places.keys() & tables.keys():
+            raise settings.CannotLoad("The tables of a stack cannot be placed. Save the members one by one.")
         # The file must really hold the tables before memory is set aside for them.
         occupied = {name: self._occupancy(prefix, name) for name in spec.census_of}
         outline = blank(spec, _META, members, occupied=occupied)
@@ -146,7 +164,7 @@ class _Builder:
         mapped: list[bool] = []
         for group in spec.groups:
             maps = None if members else self._mapped(group, names[group.buffers], outline._buffers[group.buffers])
-            buffers += maps or new_buffers(spec, self.device, members, occupied, groups=[group])
+            buffers += maps or new_buffers(spec, self.device, members, occupied, self.places, groups=[group])
             mapped += [maps is not None] * len(group.kinds)
         emb = blank(spec, self.device, members, tuple(buffers))
         self._fill(prefix, parts.small_parts(emb))
@@ -173,7 +191,7 @@ class _Builder:
 
     def _mapped(self, group: TableGroup, names: list[list[str]], like: Sequence[Tensor]) -> list[Tensor] | None:
         """A keyed table is stored without its spare room, so it cannot be mapped."""
-        if not self.mmap or group.layout.keying:
+        if not self.mmap or group.layout.keying or group.layout.tables[0].name in self.places:
             return None
         maps = [self.reader.map(*pair) for pair in zip(names, like, strict=True)]
         return None if any(each is None for each in maps) else maps  # type: ignore[return-value]

@@ -23,8 +23,8 @@ _TABLE_FIELDS = ("rows", "dim", "padding_id", "max_norm", "scale_grad_by_freq", 
 _FORMAT_2_FIELDS = ("keyed", "when_full", "admit", "track")
 
 
-class NotProvided(ValueError):
-    pass
+class CannotLoad(ValueError):
+    """Though the file is whole."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -72,7 +72,7 @@ def provided(wanted: Mapping[str, Any], given: Mapping[str, Any], path: Any) -> 
     found = {name: given.get(name) or _loaded_class(each["class"]) for name, each in wanted.items()}
     if missing := [name for name, thing in found.items() if not callable(thing)]:
         needs = "; ".join(f"{name!r}, {wanted[name]['role']}" for name in missing)
-        raise NotProvided(f"{path} needs code that a file cannot hold: {needs}. Pass provide={{{missing[0]!r}: ...}}.")
+        raise CannotLoad(f"{path} needs code that a file cannot hold: {needs}. Pass provide={{{missing[0]!r}: ...}}.")
     return found
 
 

@@ -1,0 +1,130 @@
+"""Keyed tables beside plain ones, and beside TorchRec's managed collisions in front of FBGEMM."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import pure_embed as pe
+from pure_embed_kernels.call.keying import INDEX_LINE
+from pure_embed_kernels.call.rows import USED
+
+from .measuring import WARM_UP, interleaved, show
+from .workloads import LARGE, SHAPES, Fbgemm, Joined, Shape, Workload
+
+_ODD = 0x2545F4914F6CDD1D
+_FILLED_AT_ONCE = 100_000
+_EVICTIONS = 2  # of each table, while new keys are timed
+
+
+def scattered(ids: Tensor) -> Tensor:
+    """One to one, over all 64 bits."""
+    keys = (ids + 1) * _ODD
+    return (keys ^ ((keys >> 29) & (2**35 - 1))) * _ODD
+
+
+PATTERNS: dict[str, Callable[[Tensor], Tensor]] = {
+    "scattered": scattered,
+    "consecutive": lambda ids: ids,
+    "multiples of 2³²": lambda ids: ids << 32,
+}
+
+
+class Keyed(Joined):
+    """Its tables are full: each id of the workload has been stored under its key."""
+
+    def __init__(self, work: Workload, key_of: Callable[[Tensor], Tensor] = scattered, **options: Any) -> None:
+        super().__init__(work, keyed=True, **options)
+        for name, table in self.state.tables.items():
+            for ids in torch.randperm(table.rows).split(_FILLED_AT_ONCE):
+                self.state = pe.update(self.state, {name: key_of(ids)}, {name: torch.zeros(len(ids), table.dim)})
+        self.use(key_of(work.flat))
+
+    def use(self, keys: Tensor) -> None:
+        self.columns = [pe.Columns(list(self.state.tables), each) for each in keys.transpose(1, 2)]
+
+
+def with_new_keys(work: Workload) -> Tensor:
+    """The workload's keys, with a tenth of each batch's distinct ones replaced by keys that never came before."""
+    ids = work.flat.clone()
+    unused = work.shape.rows
+    for batch in ids.flatten(0, 1):
+        distinct, places = batch.unique(return_inverse=True)
+        replaced = torch.randperm(len(distinct))[: len(distinct) // 10]
+        distinct[replaced] = unused + torch.arange(len(replaced))
+        unused += len(replaced)
+        batch.copy_(distinct[places])
+    return scattered(ids)
+
+
+class ManagedCollisions(Fbgemm):
+    """It sorts its keys again every tenth step."""
+
+    def __init__(self, work: Workload, like: pe.Embeddings) -> None:
+        from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
+
+        super().__init__(work, like)
+        self.keys = scattered(work.flat) & (2**63 - 1)
+        self.modules = [
+            MCHManagedCollisionModule(table.rows, torch.device("cpu"), LRU_EvictionPolicy(), eviction_interval=10)
+            for table in like.tables.values()
+        ]
+
+    def lookup(self, number: int) -> Tensor:
+        from torchrec import JaggedTensor
+
+        lengths = torch.full((self.work.shape.batch,), self.work.shape.length)
+        rows = []
+        for module, keys in zip(self.modules, self.keys[number], strict=True):
+            rows.append(module({"ids": JaggedTensor(keys.flatten(), lengths=lengths)})["ids"].values())
+        return self.tbe(torch.cat(rows), self.work.offsets)
+
+
+def beside_plain(name: str) -> list[Any]:
+    work = Workload(SHAPES[name]._replace(rounds=30))
+    plain = Joined(work)
+    contenders = {"plain": plain, "keyed": Keyed(work), "TorchRec": ManagedCollisions(work, plain.state)}
+    times = interleaved(contenders, work.shape.rounds, average=statistics.mean)
+    return [name, *times.values(), times["keyed"] / times["plain"], times["TorchRec"] / times["keyed"]]
+
+
+def with_turnover(name: str) -> list[Any]:
+    """The mean over enough steps to take in the evictions."""
+    shape = SHAPES[name]
+    distinct = len(Workload(shape._replace(rounds=1)).flat[0, 0].unique())
+    work = Workload(shape._replace(rounds=_EVICTIONS * (shape.rows // 16) // (distinct // 10)))
+    keyed = Keyed(work, when_full="evict")
+    keyed.use(with_new_keys(work))
+    times = interleaved({"plain": Joined(work), "keyed": keyed}, work.shape.rounds, average=statistics.mean)
+    evicted = int(keyed.state.key_counts("t0")["evicted"]) / (WARM_UP + work.shape.rounds)
+    return [name, *times.values(), times["keyed"] / times["plain"], evicted / distinct]
+
+
+def by_pattern() -> list[list[Any]]:
+    work = Workload(SHAPES["uniform"])
+    times = interleaved({name: Keyed(work, key_of) for name, key_of in PATTERNS.items()}, work.shape.rounds)
+    return [[name, time, time / times["scattered"]] for name, time in times.items()]
+
+
+def by_size() -> list[list[Any]]:
+    works = {rows: Workload(Shape(1, rows, (64,), 2048, 20, 0)) for rows in (1_000_000, 10_000_000)}
+    kinds = {"plain": Joined, "keyed": Keyed}
+    times = interleaved({(kind, rows): make(work) for rows, work in works.items() for kind, make in kinds.items()}, 20)
+    small, large = works
+    return [[kind, times[kind, small], times[kind, large], times[kind, large] / times[kind, small]] for kind in kinds]
+
+
+def main() -> None:
+    columns = ["shape", "plain", "keyed", "TorchRec", "keyed / plain", "TorchRec / keyed"]
+    show("A step on stored keys, mean ms", columns, map(beside_plain, LARGE))
+    columns = ["shape", "plain", "keyed", "keyed / plain", "evicted / distinct keys"]
+    show("A step in which a tenth of the distinct keys are new, mean ms", columns, map(with_turnover, LARGE))
+    show("A step on `uniform`, by kind of key", ["keys", "ms", "/ scattered"], by_pattern())
+    show("A step of 40,960 ids, ms", ["table", "1 million rows", "10 million", "ratio"], by_size())
+    print(
+        f"\nThe index takes {INDEX_LINE.size} bytes a row, and {INDEX_LINE.size + USED.dtype.itemsize} with eviction."
+    )

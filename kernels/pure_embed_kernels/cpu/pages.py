@@ -1,0 +1,95 @@
+"""Asks the system for the pages of a batch's rows, for tables that are mapped from a file.
+
+A kernel that finds a page missing waits for that one read. Asked for all of them first, the disk works on many at once.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..call.header import HEADER_WIDTH, VALUES, header_length
+from ..call.layout import Group, kept_with_group
+from ..call.operands import Operands
+from ..places import place_of
+
+# Asking costs a system call for each page, so it is left out if so many ids' pages are all in memory.
+_SAMPLE = 24
+
+
+@functools.cache
+def _system() -> Any:
+    library = ctypes.CDLL(None)
+    library.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    library.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
+    return library
+
+
+def fetch_pages(call: Operands) -> None:
+    place = place_of(call.buffers[0])
+    if place is None or place.folder is None or call.members:
+        return
+    if place.process != os.getpid():
+        raise RuntimeError(
+            f"Table {call.group.tables[0].name!r} lies in {place}, where the process that this one was forked from "
+            "may be changing it. Load a checkpoint in this process."
+        )
+    sample = _rows(call, _SAMPLE)
+    cold = [buffer for buffer in call.buffers if not _are_in_memory(buffer, sample)]
+    if cold:
+        _ask_for(cold, _rows(call, None))
+
+
+@kept_with_group
+def _features(group: Group) -> np.ndarray:
+    """`[3, features]`: each one's column of a matrix, and its table's first row and number of rows."""
+    tables = [group.tables[feature.table] for feature in group.features]
+    return np.array([(f.matrix_column, t.first_row, t.rows) for f, t in zip(group.features, tables, strict=True)]).T
+
+
+def _rows(call: Operands, most: int | None) -> np.ndarray:
+    """Of the buffers: those of all the ids, or of so many evenly spaced ones."""
+    columns, first_rows, sizes = _features(call.group)
+    ids = np.from_dlpack(call.ids)
+    if call.group.matrix_features:
+        shape = len(columns), len(ids), ids.shape[2]
+        feature, bag, at = np.unravel_index(_spaced(0, int(np.prod(shape)), most), np.maximum(shape, 1))
+        values = ids[bag, columns[feature], at]
+    else:
+        starts = ids[VALUES : header_length(len(columns)) : HEADER_WIDTH]
+        positions = _spaced(max(starts[0], 0), min(starts[-1], len(ids)), most)
+        feature = starts[1:-1].searchsorted(positions, side="right")
+        values = ids[positions]
+    return (first_rows[feature] + values)[(values >= 0) & (values < sizes[feature])]
+
+
+def _spaced(start: int, stop: int, most: int | None) -> np.ndarray:
+    return np.arange(start, stop, 1 if most is None else max((stop - start) // most, 1))
+
+
+def _are_in_memory(buffer: Tensor, rows: np.ndarray) -> bool:
+    addresses = buffer.data_ptr() + rows * (buffer.shape[-1] * buffer.itemsize)
+    ask, answer = _system().mincore, ctypes.create_string_buffer(1)
+    for page in (addresses & -mmap.PAGESIZE).tolist():
+        if ask(page, 1, answer) == 0 and not answer.raw[0] & 1:
+            return False
+    return True
+
+
+def _ask_for(buffers: Sequence[Tensor], rows: np.ndarray) -> None:
+    advise = _system().madvise
+    rows = np.unique(rows)
+    for buffer in buffers:
+        size = buffer.shape[-1] * buffer.itemsize
+        starts = (buffer.data_ptr() + rows * size) & -mmap.PAGESIZE
+        ends = buffer.data_ptr() + (rows + 1) * size
+        begins_run = np.r_[True, starts[1:] > ends[:-1]]  # neighbouring pages are asked for together
+        for start, end in zip(starts[begins_run].tolist(), ends[np.roll(begins_run, -1)].tolist(), strict=True):
+            advise(start, end - start, mmap.MADV_WILLNEED)

@@ -1,0 +1,213 @@
+"""A base and its deltas are the later state, bit for bit, and nothing else is taken for that."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pure_embed as pe
+from conftest import exhaustive_when
+from helpers import address, assert_same, copied, descend, keyed, one_table, optimizer
+
+KINDS = {
+    "plain": {},
+    "normed": {"max_norm": 0.5},
+    "growing": {"keyed": True},
+    "evicting": {"keyed": True, "when_full": "evict"},
+}
+SERVE = {
+    "trainer": copied,
+    "frozen": pe.freeze,
+    "quantized": lambda emb: pe.quantize(emb, {"plain": 4, "normed": 8, "growing": 16, "evicting": 2}),
+}
+
+
+def start(track=True, device="cpu", seed=0, rows=50):
+    tables = {name: pe.Table(16 if "keyed" in each else rows, 8, track=track, **each) for name, each in KINDS.items()}
+    return pe.init(tables, {name: pe.Feature(name) for name in tables}, optimizer("rowwise"), device=device, seed=seed)
+
+
+def stepped(emb, ids):
+    return descend(emb, dict.fromkeys(emb.features, torch.tensor(ids, dtype=torch.int64, device=emb.device)))
+
+
+def through_a_file(delta, folder, **options):
+    pe.save(delta, folder / "delta")
+    return pe.load(folder / "delta", **options)
+
+
+ROUNDS = st.lists(st.lists(st.lists(st.integers(0, 49), max_size=12), max_size=3), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize("how", SERVE)
+@pytest.mark.parametrize("since", ["step", "state", "copy"])
+@settings(max_examples=8)
+@given(rounds=ROUNDS)
+def test_a_patched_copy_equals_a_new_one(tmp_path, since, how, rounds):
+    emb = start(track=since == "step")
+    server = SERVE[how](emb)
+    for batches in rounds:
+        base = {"step": emb.step, "state": emb, "copy": copied(emb)}[since]
+        old, before = server, copied(server)
+        emb = pe.with_hyper(list(itertools.accumulate(batches, stepped, initial=emb))[-1], lr=len(batches) / 9)
+        server = pe.patch(server, through_a_file(pe.diff(emb, base), tmp_path))
+        assert_same(server, SERVE[how](emb))
+        assert_same(old, before)
+
+
+@pytest.mark.parametrize("by_step", [True, False])
+@exhaustive_when(lambda case: case.device == "triton" and not case.by_step)
+def test_on_every_back_end_a_delta_has_the_changed_rows_alone(device, by_step):
+    tables = {"t": pe.Table(50, 8, track=True), "k": pe.Table(4, 8, track=True, keyed=True, when_full="evict")}
+    base = stepped(pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.sgd(0.1), device=device), [1, 2, 3])
+    kept = copied(base)
+    later = stepped(stepped(base, [3, 4]), [4, 5])
+    delta = pe.diff(later, 1 if by_step else base)
+    assert (delta.since, delta.step, delta.rows) == (1, 3, 3 + 3)
+    assert_same(pe.patch(kept, delta), later)
+
+
+def test_a_base_and_its_deltas_give_the_bytes_of_the_full_checkpoint(tmp_path):
+    step = pe.make_step(lambda w, rows, _, extra: pe.with_extra((sum(rows.values()) @ w).square().sum(), extra + 1))
+    state = pe.TrainState(start(), pe.dense.init(torch.ones(8), pe.adam()), torch.tensor(0))
+    pe.save({"state": state, "epoch": 0}, tmp_path / "base")
+    resumed, server = pe.load(tmp_path / "base"), pe.freeze({"state": state})
+    for epoch in range(1, 4):
+        state, _ = step(state, pe.Batch(dict.fromkeys(KINDS, torch.randint(50, (12,)))))
+        delta = through_a_file(pe.diff({"state": state, "epoch": epoch}, epoch - 1), tmp_path, mmap=True)
+        resumed, server = pe.patch(resumed, delta), pe.patch(server, delta)
+    pe.save(resumed, tmp_path / "patched")
+    pe.save({"state": state, "epoch": 3}, tmp_path / "full")
+    assert (tmp_path / "patched").read_bytes() == (tmp_path / "full").read_bytes()
+    assert_same(server["state"], pe.freeze(state))
+
+
+SURGERY = {
+    "with_rows": lambda emb: pe.with_rows(emb, "evicting", torch.arange(100, 115), torch.ones(15, 8)),
+    "with_weights": lambda emb: pe.with_weights(emb, {name: emb.table(name) + 1 for name in ("plain", "growing")}),
+    "less room": lambda emb: pe.resize(emb, {"evicting": 2}),
+    "more room": lambda emb: pe.resize(emb, {"growing": 99}),
+}
+
+
+@pytest.mark.parametrize("change", SURGERY)
+def test_changes_between_steps_travel_in_the_next_delta(change):
+    emb = stepped(stepped(start(), [1, 2, 3]), [4])
+    server = SERVE["quantized"](emb)
+    later = stepped(SURGERY[change](emb), [9])
+    assert_same(pe.patch(server, pe.diff(later, 2)), SERVE["quantized"](later))
+
+
+def test_an_average_counts_as_a_change_of_every_row():
+    emb = one_table([1, 2], track=True)
+    assert pe.diff(pe.lerp(one_table([3, 4], track=True), emb, 0.5), 0).rows == 2
+
+
+def test_patching_copies_nothing():
+    emb = stepped(start(), [1])
+    server = SERVE["quantized"](emb)
+    places = address(emb), address(server)
+    later = stepped(emb, [2])
+    assert (address(later), address(pe.patch(server, pe.diff(later, emb)))) == places
+
+
+def run(*batches, **options):
+    return list(itertools.accumulate(batches, stepped, initial=start(rows=100_000, **options)))
+
+
+WRONG_BASES = {
+    "missing": (lambda: run([1])[-1], "from step 2 to 3, but the state is at step 1. One before it is missing"),
+    "repeated": (lambda: run([1], [2], [3])[-1], "It has been applied, or is out of order"),
+    "other seed": (lambda: run([1], [2], seed=1)[-1], "another run: its seed"),
+    "other ids": (lambda: run([1], [4])[-1], "another branch"),
+    "other rate": (lambda: stepped(pe.with_hyper(run([1])[-1], lr=0.2), [2]), "another branch"),
+    "other size": (lambda: pe.resize(run([1], [2])[-1], {"plain": 9}), "table 'plain' has another description"),
+    "other tables": (lambda: one_table([1]), "only one of the two has table"),
+}
+
+
+@pytest.mark.parametrize("how", ["trainer", "frozen", "8 bits"])
+@pytest.mark.parametrize("case", WRONG_BASES)
+def test_a_delta_is_refused_by_any_state_but_its_own(case, how):
+    make, message = WRONG_BASES[case]
+    base = (SERVE | {"8 bits": lambda emb: pe.quantize(emb, 8)})[how](make())
+    before = copied(base)
+    with pytest.raises(ValueError, match=message):
+        pe.patch(base, pe.diff(run([1], [2], [3])[-1], 2))
+    assert_same(base, before)
+
+
+def test_without_track_a_branch_is_known_by_a_sample_of_its_rows():
+    ours, theirs = (descend(one_table(torch.ones(1000)), {"f": torch.tensor([row])}) for row in (1, 2))
+    with pytest.raises(ValueError, match="another branch"):
+        pe.patch(theirs, pe.diff(descend(ours, {"f": torch.tensor([3])}), ours))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_delta_with_any_one_bit_changed_is_refused_or_is_the_same(tmp_path, mmap):
+    base = keyed(4, track=True)
+    later = stepped(base, [5, 6])
+    pe.save(pe.diff(later, 0), tmp_path / "delta")
+    whole, refused = (tmp_path / "delta").read_bytes(), 0
+    for at in range(0, len(whole), 7):
+        (tmp_path / "damaged").write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        try:
+            assert_same(pe.patch(base, pe.load(tmp_path / "damaged", mmap=mmap)), later)
+        except ValueError as error:
+            assert "damaged" in str(error)
+            refused += 1
+    assert refused > 0.98 * len(whole) / 7
+
+
+def test_threads_go_on_serving_from_the_state_before():
+    emb, ids = start(), dict.fromkeys(KINDS, torch.arange(50))
+    server = SERVE["quantized"](emb)
+    published, done = [(server, pe.lookup(server, ids))], threading.Event()
+
+    def serve():
+        answers = 0
+        while not done.is_set():
+            state, want = published[-1]
+            assert_same(pe.lookup(state, ids), want)
+            answers += 1
+        return answers
+
+    with ThreadPoolExecutor(2) as pool:
+        threads = [pool.submit(serve) for _ in range(2)]
+        try:
+            for _ in range(12):
+                emb = stepped(emb, torch.randint(50, (9,)).tolist())
+                server = pe.patch(server, pe.diff(emb, server.step))
+                published.append((server, pe.lookup(SERVE["quantized"](emb), ids)))
+        finally:
+            done.set()
+    assert min(thread.result() for thread in threads) > 0
+
+
+def decaying():
+    return one_table([1], optimizer("rowwise-global"), track=True)
+
+
+BAD = {
+    "no track": (lambda: pe.diff(start(track=False), 0), ValueError, "'plain' does not have track=True"),
+    "the future": (lambda: pe.diff(start(), 1), ValueError, "cannot start at step 1"),
+    "text": (lambda: pe.diff(start(), "0"), TypeError, "since must be a step"),
+    "no state": (lambda: pe.diff({}, 0), TypeError, "with embeddings in it"),
+    "another model": (lambda: pe.diff(start(), start(rows=9)), ValueError, "differ in the description"),
+    "another seed": (lambda: pe.diff(start(), start(seed=1)), ValueError, "other seeds"),
+    "a stack": (lambda: pe.diff(pe.stack([start()]), 0), ValueError, "stack of states"),
+    "no delta": (lambda: pe.patch(start(), start()), TypeError, "a Delta from pe.diff"),
+    "other nest": (lambda: pe.patch([start()] * 2, pe.diff(start(), 0)), ValueError, "of 1 embeddings"),
+    "global decay": (lambda: pe.patch(pe.freeze(decaying()), pe.diff(decaying(), 0)), ValueError, "global decay"),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_bad_input_is_named(case):
+    call, kind, message = BAD[case]
+    with pytest.raises(kind, match=message):
+        call()

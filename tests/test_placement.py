@@ -1,0 +1,268 @@
+"""Tables in a folder or in the host's memory give a resident table's bits, and are never copied."""
+
+import copy
+import errno
+import gc
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import pure_embed as pe
+from conftest import needs_gpu
+from helpers import ROOT, address, assert_same, copied, descend, optimizer, run_python, tree_map
+from pure_embed._history import records
+from pure_embed_kernels.cpu import pages
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tables in folders need Linux")
+
+TABLES = {
+    "plain": pe.Table(60, 8, track=True),
+    "resident": pe.Table(60, 8, track=True),
+    "growing": pe.Table(4, 8, keyed=True, track=True),
+    "evicting": pe.Table(16, 8, keyed=True, when_full="evict", track=True),
+}
+FEATURES = {name: pe.Feature(name, pooling="mean") for name in TABLES}
+
+
+@pytest.fixture(params=["folder", pytest.param("host", marks=needs_gpu)])
+def options(request, tmp_path):
+    where, device = (tmp_path, "cpu") if request.param == "folder" else ("host", "cuda:0")
+    return {"device": torch.device(device), "place": dict.fromkeys(TABLES.keys() - {"resident"}, where)}
+
+
+def twins(options):
+    return [pe.init(TABLES, FEATURES, optimizer("rowwise"), **each) for each in (options, options | {"place": None})]
+
+
+def some_ids(emb):
+    return dict.fromkeys(TABLES, torch.randint(60, (4, 3)).to(emb.device))
+
+
+def contents(emb):
+    """Copies, as a view would keep other states from their memory."""
+    everything = {name: (emb.stored(name), emb.slots(name), emb.hyper(name)) for name in TABLES}
+    everything |= {"keys": [emb.keys(name) for name in ("growing", "evicting")], "step": emb.step}
+    return tree_map(lambda leaf: leaf.to("cpu", copy=True), everything)
+
+
+def trained(options, steps=3):
+    placed, resident = twins(options)
+    for ids in [some_ids(placed) for _ in range(steps)]:
+        placed, resident = descend(placed, ids), descend(resident, ids)
+    return placed, resident
+
+
+def is_placed(emb):
+    with pytest.raises(RuntimeError, match="never copied"):
+        copy.deepcopy(emb)
+    return True
+
+
+@pytest.mark.parametrize("spilled_from", [0, 1 << 25], ids=["spilling", "in memory"])
+def test_every_state_equals_a_resident_one_and_the_table_stays_where_it_is(options, spilled_from, monkeypatch):
+    monkeypatch.setattr(records, "_SPILLED_FROM", spilled_from)
+    placed, resident = twins(options)
+    where, history = address(placed), []
+    for _ in range(40):  # past the history at which a resident table is copied
+        ids = some_ids(placed)
+        history.append((placed, contents(resident)))
+        assert_same(pe.lookup(placed, ids), pe.lookup(resident, ids))
+        placed, resident = descend(placed, ids), descend(resident, ids)
+    for state, want in history[::13] * 3:
+        assert_same(contents(state), want)
+    assert_same(contents(placed), contents(resident))
+    assert address(placed) == where
+
+
+def step(emb, ids):
+    return descend(emb, ids), None
+
+
+def test_jit_and_scan_work_in_place_from_their_first_call(options):
+    placed, resident = twins(options)
+    first, start, where = placed, contents(placed), address(placed)
+    batches = [some_ids(placed) for _ in range(5)]
+    placed, _ = pe.scan(step, pe.jit(descend)(placed, batches[0]), batches[1:])
+    for ids in batches:
+        resident = descend(resident, ids)
+    assert address(placed) == where
+    assert_same(contents(placed), contents(resident))
+    assert_same(contents(first), start)
+
+
+def test_a_checkpoint_does_not_hold_the_place(options, tmp_path):
+    placed, resident = trained(options)
+    pe.save(placed, tmp_path / "placed")
+    assert_same(pe.load(tmp_path / "placed", device=options["device"]), resident)
+    pe.save(resident, tmp_path / "resident")
+    loaded, ids = pe.load(tmp_path / "resident", **options), some_ids(placed)
+    assert is_placed(loaded)
+    assert_same(contents(descend(loaded, ids)), contents(descend(resident, ids)))
+
+
+CHANGES = {
+    "quantize": lambda emb: pe.quantize(emb, 8),
+    "freeze": pe.freeze,
+    "resize": lambda emb: pe.resize(emb, {"plain": 70, "evicting": 5}),
+    "with_rows": lambda emb: pe.with_rows(emb, "evicting", torch.arange(90, 99), torch.ones(9, 8)),
+    "to its own device": lambda emb: emb.to(emb.device),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_is_made_of_a_placed_state_is_placed_too(options, change):
+    placed, resident = map(CHANGES[change], trained(options))
+    ids = some_ids(placed)
+    assert is_placed(placed)
+    assert_same(contents(placed), contents(resident))
+    assert_same(pe.lookup(placed, ids), pe.lookup(resident, ids))
+
+
+def test_search_and_restrict_read_placed_tables(options):
+    states = trained(options)
+    queries, ids = torch.ones(2, 8, device=options["device"]), some_ids(states[0])
+    assert_same(*([pe.retrieval.top_k(emb, name, queries, 3) for name in TABLES] for emb in states))
+    assert_same(*(pe.lookup(small, batches[0]) for small, batches, _ in (pe.restrict(emb, [ids]) for emb in states)))
+
+
+@pytest.mark.parametrize("by_step", [True, False])
+def test_deltas_go_from_one_placed_state_to_another(options, by_step):
+    base, resident = trained(options)
+    server, ids = pe.quantize(base, 8), some_ids(base)
+    later = descend(base, ids)
+    patched = pe.patch(server, pe.diff(later, base.step if by_step else base))
+    assert_same(contents(patched), contents(pe.quantize(descend(resident, ids), 8)))
+
+
+@pytest.mark.parametrize("update", [descend, pe.jit(descend, donate=True)], ids=["eager", "donating"])
+def test_a_live_view_is_named_and_nothing_is_lost(options, update):
+    placed, resident = trained(options)
+    view, ids = placed.slots("evicting"), some_ids(placed)
+    with pytest.raises(RuntimeError, match=r"'evicting' lies in .* never copied.*a view of it.*Release that"):
+        update(placed, ids)
+    del view
+    assert_same(contents(update(placed, ids)), contents(descend(resident, ids)))
+
+
+COPYING = {
+    "stack": lambda emb, _: pe.stack([emb]),
+    "with_weights": lambda emb, _: pe.with_weights(emb, {"plain": torch.ones(60, 8)}),
+    "another device": lambda emb, _: emb.to("meta"),
+    "a derivative": lambda emb, ids: descend(pe.with_hyper(emb, lr=torch.ones((), requires_grad=True)), ids),
+    "two states at once": lambda emb, ids: (descend(emb, ids).table("plain"), emb.table("plain")),
+    "an old state's leaves": lambda emb, ids: (descend(emb, ids), copied(emb)),
+}
+
+
+@pytest.mark.parametrize("case", COPYING)
+def test_what_would_need_a_copy_raises(options, case):
+    placed, resident = trained(options)
+    with pytest.raises(RuntimeError, match="never copied, and this would have to"):
+        COPYING[case](placed, some_ids(placed))
+    gc.collect()
+    assert_same(contents(placed), contents(resident))
+
+
+@pytest.mark.parametrize(
+    ("place", "kind", "message"),
+    [
+        ({"other": "host"}, ValueError, "no table 'other' to place"),
+        ({"plain": "no such folder"}, FileNotFoundError, "'plain' is to lie in 'no such folder'"),
+        ({"plain": 3}, TypeError, "'plain' must be placed"),
+        ("host", TypeError, "place must be a dict"),
+    ],
+)
+def test_a_bad_place_is_named(place, kind, message):
+    with pytest.raises(kind, match=message):
+        twins({"place": place})
+
+
+def test_on_the_cpu_the_host_is_where_tables_are_anyway():
+    assert_same(*map(copy.deepcopy, twins({"place": {"plain": "host"}})))
+
+
+def test_a_copy_of_a_table_that_the_gpu_cannot_reach_is_refused(gpu):
+    placed, _ = twins({"device": gpu, "place": {"plain": "host"}})
+    descend(placed, some_ids(placed))
+    placed.table("plain")
+    with pytest.raises(ValueError, match=r"'plain' got a buffer of .* on cpu"):
+        pe.lookup(copied(placed), some_ids(placed))
+
+
+def mapped_files(folder):
+    return [line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
+
+
+def test_scratch_files_have_no_names_and_go_with_their_states(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_SPILLED_FROM", 0)
+    first, _ = twins({"place": {"plain": tmp_path}})
+    tables = len(mapped_files(tmp_path))
+    later = descend(descend(first, some_ids(first)), some_ids(first))
+    assert (list(tmp_path.iterdir()), len(mapped_files(tmp_path)) > tables > 0) == ([], True)
+    del first, later
+    assert mapped_files(tmp_path) == []
+
+
+def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_SPILLED_FROM", 0)
+    placed, resident = trained({"place": {"plain": tmp_path}})
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    for call in (lambda: twins({"place": {"plain": tmp_path}}), lambda: descend(placed, some_ids(placed))):
+        with (
+            mock.patch("os.posix_fallocate", side_effect=full),
+            pytest.raises(OSError, match=f"No space left.*{tmp_path}"),
+        ):
+            call()
+    assert_same(contents(placed), contents(resident))
+
+
+@pytest.mark.parametrize("as_columns", [False, True])
+def test_missing_pages_are_asked_for_ahead_and_present_ones_are_not(tmp_path, monkeypatch, as_columns):
+    tables = dict.fromkeys("ab", pe.Table(100, 1024))  # a row is a page
+    emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.sgd(), place=dict.fromkeys(tables, tmp_path))
+    matrix = torch.tensor([[7, 2], [50, 2], [8, 2]])
+    ids = pe.Columns(["b", "a"], matrix) if as_columns else {"b": matrix[:, 0], "a": matrix[:, 1]}
+    system = mock.Mock(mincore=pages._system().mincore)
+    monkeypatch.setattr(pages, "_system", lambda: system)
+    pe.lookup(emb, ids)
+    system.madvise.assert_not_called()
+    system.mincore = lambda *_: 0
+    pe.lookup(emb, ids)
+    asked = [((call.args[0] - address(emb)) // 4096, call.args[1] // 4096) for call in system.madvise.call_args_list]
+    assert asked == [(2, 1), (107, 2), (150, 1)]
+
+
+@pytest.mark.exhaustive
+def test_a_table_of_four_times_the_cap_on_memory_trains_saves_and_resumes(tmp_path):
+    run = run_python(ROOT / "benchmarks" / "under_a_cap.py", tmp_path, timeout=1500)
+    assert run.stdout.splitlines()[-1:] == ["The resumed run equals the first."], run.stderr
+
+
+def test_the_planner_moves_the_least_read_tables_to_the_host_only_when_the_devices_are_full():
+    tables = {"hot": pe.Table(1000, 16), "cold": pe.Table(1000, 16, track=True), "small": pe.Table(10, 16)}
+    setting = tables, {name: pe.Feature(name) for name in tables}, pe.sgd()
+    options = {"ranks": 2, "lookups": {"hot": 2}, "host_memory": 1e6}
+    assert pe.distributed.plan(*setting, memory=1e5, **options).place == {}
+    plan = pe.distributed.plan(*setting, memory=42_000, **options)
+    assert (plan.place, sum(plan.bytes_by_table["cold"]), "in the host's memory" in str(plan)) == (
+        {"cold": "host"},
+        8000,
+        True,
+    )
+    with pytest.raises(MemoryError, match="do not fit"):
+        pe.distributed.plan(*setting, memory=42_000, **options | {"host_memory": 1000})
+
+
+def test_a_managed_table_of_fbgemm_goes_to_the_host():
+    fb = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+    from pure_embed._storage import fbgemm
+
+    tbe = fb.SplitTableBatchedEmbeddingBagsCodegen([(9, 4, fb.EmbeddingLocation.HOST, fb.ComputeDevice.CPU)] * 2)
+    tbe.embedding_specs[1] = (9, 4, fb.EmbeddingLocation.MANAGED, fb.ComputeDevice.CPU)  # its CPU build makes none
+    with mock.patch.object(fbgemm, "init", wraps=fbgemm.init) as init:
+        pe.convert.from_fbgemm(tbe)
+    assert init.call_args.kwargs["place"] == {"table1": "host"}
