@@ -40,12 +40,17 @@ class Keyed(Joined):
     def __init__(self, work: Workload, key_of: Callable[[Tensor], Tensor] = scattered, **options: Any) -> None:
         super().__init__(work, keyed=True, **options)
         for name, table in self.state.tables.items():
-            for ids in torch.randperm(table.rows).split(_FILLED_AT_ONCE):
+            for ids in _unused_first(work, table.rows).split(_FILLED_AT_ONCE):
                 self.state = pe.update(self.state, {name: key_of(ids)}, {name: torch.zeros(len(ids), table.dim)})
         self.use(key_of(work.flat))
 
     def use(self, keys: Tensor) -> None:
         self.columns = [pe.Columns(list(self.state.tables), each) for each in keys.transpose(1, 2)]
+
+
+def _unused_first(work: Workload, rows: int) -> Tensor:
+    ids = torch.randperm(rows)
+    return ids[(ids <= work.flat.max()).int().argsort(stable=True)]
 
 
 def with_new_keys(work: Workload) -> Tensor:
@@ -95,8 +100,10 @@ def beside_plain(name: str) -> list[Any]:
 def with_turnover(name: str) -> list[Any]:
     """The mean over enough steps to take in the evictions."""
     shape = SHAPES[name]
-    distinct = len(Workload(shape._replace(rounds=1)).flat[0, 0].unique())
+    # The keys that recur fill half the room, so that they are not the ones evicted.
+    distinct = len((Workload(shape._replace(rounds=1)).flat[0, 0] // 2).unique())
     work = Workload(shape._replace(rounds=_EVICTIONS * (shape.rows // 16) // (distinct // 10)))
+    work.flat //= 2
     keyed = Keyed(work, when_full="evict")
     keyed.use(with_new_keys(work))
     times = interleaved({"plain": Joined(work), "keyed": keyed}, work.shape.rounds, average=statistics.mean)

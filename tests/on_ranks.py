@@ -368,7 +368,7 @@ def ids_that_change_after_the_lookup_travel_again():
     single, sharded = every_placement(pe.sgd(0.1))
     ids = pe.pack(sharded, {"rows sum": torch.tensor([1, 9])})
     pe.lookup(sharded, ids)
-    leaves(ids)[0][-1] -= rank == 0
+    leaves(ids)[0][-1] -= int(rank == 0)
     later = pe.update(sharded, ids, {"rows sum": torch.ones(2, 5)})
     whole = torch.tensor([1, 8] + [1, 9] * (ranks - 1))
     assert_same(

@@ -452,3 +452,19 @@ def test_with_room_to_spare_a_keyed_step_does_not_wait_for_the_gpu(gpu):
     assert_same(
         later.to("cpu"), descend(descend(emb.to("cpu"), {"f": torch.arange(20)}), {"f": torch.arange(20)}), 1e-6
     )
+
+
+CHANGED_SINCE_THE_LOOKUP = {
+    "a key": lambda emb, ids: (emb, ids.values.index_fill_(0, torch.tensor([1]), 77)),
+    "an offset": lambda emb, ids: (emb, ids.offsets.index_fill_(0, torch.tensor([2]), 3)),
+    "the table": lambda emb, ids: (pe.with_rows(emb, "t", torch.tensor([6]), torch.ones(1, 4)), ids),
+}
+
+
+@pytest.mark.parametrize("change", CHANGED_SINCE_THE_LOOKUP)
+def test_an_update_does_not_trust_what_a_lookup_found_before_a_change(change):
+    emb, ids = stepped(keyed(9), [5]), jagged([5, 6, 7], [0, 1, 2])
+    rows = pe.lookup(emb, {"f": ids})
+    emb, _ = CHANGED_SINCE_THE_LOOKUP[change](emb, ids)
+    want = pe.update(copied(emb), {"f": ids}, rows)
+    assert_same(pe.update(emb, {"f": ids}, rows), want)

@@ -44,16 +44,19 @@ class SavedRows(NamedTuple):
 class KeptRows:
     """A log of some buffers, which torch fills at once. Its numbers may repeat, or be -1."""
 
-    def __init__(self, numbers: Tensor, values: dict[int, Tensor]) -> None:
+    def __init__(self, numbers: Tensor | range, values: dict[int, Tensor]) -> None:
         """A buffer whose rows were zeros has no rows in `values`."""
         self.numbers = numbers
         self.values = values
-        self.size = numbers.nbytes + sum(each.nbytes for each in values.values())
+        self.size = getattr(numbers, "nbytes", 0) + sum(each.nbytes for each in values.values())
 
     def covers(self, buffer: int) -> bool:
         return buffer in self.values
 
     def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
+        if isinstance(self.numbers, range):
+            values = self.values[buffer]
+            return torch.arange(self.numbers.start, self.numbers.stop, device=values.device), values
         used = self.numbers >= 0
         numbers, values = self.numbers[used], self.values[buffer]
         if not len(values):
@@ -200,17 +203,20 @@ class Record:
         self.add(log)
         return log
 
-    def copy_of_rows(self, buffer: Tensor, numbers: Tensor) -> Tensor:
+    def copy_of_rows(self, buffer: Tensor, numbers: Tensor | range) -> Tensor:
         """In memory that suits this record. Rows are numbered across the members of a stack."""
         shape, size = (len(numbers), buffer.shape[-1]), len(numbers) * buffer.shape[-1] * buffer.itemsize
         if not size:
             return buffer.new_empty(shape)
         out = self.ledgers[0].allocate(size, buffer.device)[:size].view(buffer.dtype).view(shape)
+        if isinstance(numbers, range):
+            return out.copy_(buffer.view(-1, shape[1])[numbers.start : numbers.stop])
         return torch.index_select(buffer.view(-1, shape[1]), 0, numbers.to(buffer.device), out=out)
 
     def keeper(self, all_buffers: Sequence[Tensor]) -> Keeper:
-        def keep(buffers: range, rows: Tensor, *, are_zeros: bool = False) -> None:
-            read = rows[:0] if are_zeros or not all_buffers[0].numel() else rows.clamp(min=0)
+        def keep(buffers: range, rows: Tensor | range, *, are_zeros: bool = False) -> None:
+            read = rows[:0] if are_zeros or not all_buffers[0].numel() else rows
+            read = read if isinstance(read, range) else read.clamp(min=0)
             self.add(KeptRows(rows, {index: self.copy_of_rows(all_buffers[index], read) for index in buffers}))
 
         return keep

@@ -191,7 +191,7 @@ class _TableWrite(NamedTuple):
         if self.keys is not None:
             self._enter_keys(buffers[-1], self.keys, lambda rows: keep(range(len(self.lines), len(buffers)), rows))
 
-    def _enter_keys(self, index: Tensor, keys: Tensor, keep: Callable[[Tensor], None]) -> None:
+    def _enter_keys(self, index: Tensor, keys: Tensor, keep: Callable[[Tensor | range], None]) -> None:
         first, room = self.table.first_row, self.table.rows
         kernels = back_ends.key_kernels(index.device)
         is_new = self.rows >= self.stored_before
@@ -203,7 +203,7 @@ class _TableWrite(NamedTuple):
             kernels.link(index, spans, new)
             return
         # Keys have been evicted, which happens to many at a time.
-        keep(torch.arange(first, first + room, device=index.device))
+        keep(range(first, first + room))
         own[self.rows, 0] = keys
         own[self.stored :, 0] = 0
         kernels.relink(own, self.stored)

@@ -144,7 +144,7 @@ def _admitted(emb: Embeddings, name: str, layout: Group, keys: Tensor, counters:
     hyper[:, FROZEN] = 0
     buffers = pinned(emb._buffers[emb._spec.groups[at.group].buffers])
     call = Operands(group, (), buffers, emb._counters.contiguous(), hyper, torch.cat([keys.new_tensor(header), keys]))
-    ids, unseen = find_all(call)
+    ids, unseen, _ = find_all(call)
     if unseen is None:
         return ids[len(header) :], None
     admission = Admission(call, ids, unseen, where=None, new_counters=counters, is_roomy=False)

@@ -140,6 +140,7 @@ class Spec(Interned):
         return Keying(
             census=tuple(self.census_of[name] for name in names),
             admit=tuple(self.tables[name].admit for name in names),
+            trains=not isinstance(mode, Serving),
             origin=mode.origin if isinstance(mode, Serving) else None,
         )
 

@@ -19,7 +19,7 @@ from .undo import LateCount, UndoLog
 
 
 class Keeper(Protocol):
-    def __call__(self, buffers: range, rows: Tensor, *, are_zeros: bool = False) -> None:
+    def __call__(self, buffers: range, rows: Tensor | range, *, are_zeros: bool = False) -> None:
         """Saves for older states what these rows of these buffers hold now. It passes over row -1.
 
         Rows are numbered across members. If they are known to be zeros, they are not read.
@@ -30,7 +30,7 @@ class Keeper(Protocol):
 Edit: TypeAlias = Callable[[Sequence[Tensor], Keeper], None]
 
 
-def keep_nothing(buffers: range, rows: Tensor, *, are_zeros: bool = False) -> None:
+def keep_nothing(buffers: range, rows: Tensor | range, *, are_zeros: bool = False) -> None:
     """For buffers that no older state depends on."""
 
 
@@ -94,6 +94,14 @@ class Unseen(NamedTuple):
 class Found(NamedTuple):
     ids: Tensor  # packed and translated
     unseen: Unseen | None  # None if there are known to be none
+    keys: Tensor | None = None  # a copy of the ids as they were given, if one was asked for
+
+
+class Finder(Protocol):
+    def __call__(self, call: Operands, *, keep_keys: bool = False) -> Found: ...
+
+    def has_same_keys(self, call: Operands, earlier: Found) -> bool:
+        """It may say no whenever finding out is not worth it."""
 
 
 class NewRows(NamedTuple):
@@ -105,7 +113,7 @@ class NewRows(NamedTuple):
 class KeyKernels(Protocol):
     """What a device does with a keyed group's index, for one member. The group's tables have their present sizes."""
 
-    def bind_find(self, like: Operands, bags: int) -> Callable[[Operands], Found]: ...
+    def bind_find(self, like: Operands, bags: int) -> Finder: ...
 
     def write_first(self, call: Operands, buffers: Sequence[Tensor], new: NewRows) -> None:
         """Gives rows of the weights and slots their first values."""

@@ -39,7 +39,7 @@ class FeatureParts(NamedTuple):
 
     @property
     def sizes(self) -> FeatureSizes:
-        return FeatureSizes(len(self.values), len(self.offsets), len(self.weights), self.outputs)
+        return FeatureSizes(self.values.numel(), self.offsets.numel(), self.weights.numel(), self.outputs)
 
 
 def header_length(features: int) -> int:
@@ -75,11 +75,12 @@ def feature_starts(header: Sequence[int]) -> list[FeatureSizes]:
 def split_by_header(header: Sequence[int], ids: Tensor, weights: Tensor) -> list[FeatureParts]:
     """Views of each feature's part of packed ids."""
     rows = [header[at : at + HEADER_WIDTH] for at in range(0, len(header), HEADER_WIDTH)]
+    no_offsets, no_weights = ids[:0], weights[:0]
     return [
         FeatureParts(
             values=ids[start[VALUES] : end[VALUES]],
-            offsets=ids[start[OFFSETS] : end[OFFSETS]],
-            weights=weights[start[WEIGHTS] : end[WEIGHTS]],
+            offsets=ids[start[OFFSETS] : end[OFFSETS]] if start[OFFSETS] < end[OFFSETS] else no_offsets,
+            weights=weights[start[WEIGHTS] : end[WEIGHTS]] if start[WEIGHTS] < end[WEIGHTS] else no_weights,
             outputs=end[OUTPUTS] - start[OUTPUTS],
         )
         for start, end in itertools.pairwise(rows)

@@ -53,6 +53,7 @@ class Keying(NamedTuple):
 
     census: tuple[int, ...]  # where each table's starts
     admit: tuple[float, ...]  # for each table
+    trains: bool  # whether an update may follow a lookup
     origin: Origin | None = None
     newcomers: Newcomers = Newcomers.FIRST_VALUES
 

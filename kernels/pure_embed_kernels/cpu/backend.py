@@ -22,12 +22,13 @@ from .update import CpuUpdate, UpdateTemplate
 
 class CpuBackend:
     def __init__(self, group: Group, device: torch.device) -> None:
-        self.pool = kernel(pool, group.rows.for_lookup, group.has_max, group.is_translated)
+        self.pool = kernel(pool, group.rows.for_lookup, group.has_max, False)
+        self.pool_with_guests = kernel(pool, group.rows.for_lookup, group.has_max, True)
         self.sort = kernel(sort_ids, group.rows.compute_dtype == torch.float64)
         self.apply = kernel(apply_rule, dataclasses.replace(group.rows, read=None), False)
 
     def bind_lookup(self, like: Operands, bags: int) -> OverBags:
-        return OverBags(self.pool, like, bags)
+        return OverBags(self.pool_with_guests if like.guests else self.pool, like, bags)
 
     def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> CpuUpdater:
         return CpuUpdater(self, like, grads)
@@ -99,6 +100,6 @@ class CpuUpdater:
             grads = feature_columns(call.group, grads[0])
         whole = end_to_end(grads, call.members, spare_rows=positions)
         reading = call.reading or call
-        share = kernel(share_max_gradient, dataclasses.replace(reading.group.rows, rule=None), call.group.is_translated)
+        share = kernel(share_max_gradient, dataclasses.replace(reading.group.rows, rule=None), bool(reading.guests))
         OverBags(share, reading, self.bags)(reading, whole)
         return whole

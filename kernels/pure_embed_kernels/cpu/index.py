@@ -13,7 +13,7 @@ from ..call.descriptors import table_descriptors
 from ..call.operands import Operands
 from ..call.rows import first_rule
 from ..memory import CPU, recycled, scratch
-from .arguments import words
+from .arguments import Block, words
 from .blocks import Template, refuse
 from .keys import (
     FindArguments,
@@ -34,24 +34,39 @@ class CpuFind:
         self.bags = bags
         self.template = Template(like, bags, FindArguments._fields)
 
-    def __call__(self, call: Operands) -> Found:
+    def _block(self, call: Operands) -> tuple[Template, Block]:
         template = self.template
         if not template.fits(call):
             template = self.template = Template(call, self.bags, FindArguments._fields)
-        block = template.filled(call)
+        return template, template.filled(call)
+
+    def __call__(self, call: Operands, *, keep_keys: bool = False) -> Found:
+        _template, block = self._block(call)
         length = block.length
         ids = recycled((length,), torch.int64, CPU)
+        keys = recycled((length,), torch.int64, CPU) if keep_keys else None
         notes = scratch(3 * 8 * length)
         block.index = call.buffers[-1].data_ptr()
         block.out = ids.data_ptr()
+        block.copy = 0 if keys is None else keys.data_ptr()
         block.unseen = notes.data_ptr()
         self.kernel(block.status, block.threads)
         if block.failed:
             refuse(call)
         if not block.distinct:
-            return Found(ids, None)
+            return Found(ids, None, keys)
         columns = notes[: 3 * 8 * length].view(torch.int64).as_strided((3, block.distinct), (length, 1))
-        return Found(ids, Unseen(*columns.unbind()))
+        return Found(ids, Unseen(*columns.unbind()), keys)
+
+    def has_same_keys(self, call: Operands, earlier: Found) -> bool:
+        _template, block = self._block(call)
+        if earlier.keys is None or earlier.keys.numel() != block.length:
+            return False
+        block.only_compares = 1
+        block.out = earlier.ids.data_ptr()
+        block.copy = earlier.keys.data_ptr()
+        self.kernel(block.status, block.threads)
+        return not block.failed
 
 
 class CpuKeys:

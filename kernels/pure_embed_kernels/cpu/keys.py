@@ -20,7 +20,7 @@ from .row_ops import row_ops
 
 _LINE_BYTES = INDEX_LINE.size
 # Each step along the chains is taken for so many keys before the next, so that their cache misses overlap.
-_CHUNK = 256
+_CHUNK = 512
 _LEAST_IDS = 1024
 _LEAST_ROWS = 256
 _LINKS_AHEAD = 16
@@ -28,7 +28,9 @@ _LINKS_AHEAD = 16
 
 class FindArguments(NamedTuple):
     index: int
+    only_compares: int  # then it writes nothing, and fails unless `out` and `copy` are from these ids
     out: int
+    copy: int  # of the keys by position, or 0
     unseen: int  # room for a key, a table and a position for each position. The status counts them as distinct
 
 
@@ -45,6 +47,13 @@ def _head_of(index: int, room: int, key: int) -> int:
 @inline
 def _link_at(address: int) -> int:
     return int64(pointer(address, uint32)[0])
+
+
+@inline
+def _lower_row(index: int, row: int) -> int:
+    """The next in its chain, or -1."""
+    link = _link_at(index + _LINE_BYTES * row + 4 * NEXT)
+    return link * (link <= row) - 1
 
 
 @inline
@@ -69,24 +78,31 @@ def _find_rows(index: int, room: int, keys: Pointer, count: int, rows: Pointer) 
     waiting = pointer(stack_words(_CHUNK), int64)
     for at in range(count):
         heads[at] = _head_of(index, room, keys[at])
+    for at in range(count):
         prefetch(heads[at])
-    left = 0
     for at in range(count):
         link = _link_at(heads[at])
-        rows[at] = row = (link if link <= room else 0) - 1
+        rows[at] = row = link * (link <= room) - 1
+        prefetch(index + _LINE_BYTES * row)
+    others = 0
+    for at in range(count):  # most keys are the first of their chains
+        waiting[others] = at
+        others += (pointer(index + _LINE_BYTES * max(rows[at], 0), int64)[0] != keys[at]) | (rows[at] < 0)
+    missing = others
+    left = 0
+    for turn in range(others):
+        at = waiting[turn]
+        rows[at] = row = _lower_row(index, max(rows[at], 0))
         prefetch(index + _LINE_BYTES * row)
         waiting[left] = at
         left += row >= 0
-    missing = count
     while left:
         unsettled = 0
         for turn in range(left):
             at = waiting[turn]
-            line = index + _LINE_BYTES * rows[at]
-            link = _link_at(line + 4 * NEXT)
-            lower = (link if link <= rows[at] else 0) - 1
-            is_found = pointer(line, int64)[0] == keys[at]
-            rows[at] = row = rows[at] if is_found else lower
+            is_found = pointer(index + _LINE_BYTES * rows[at], int64)[0] == keys[at]
+            lower = _lower_row(index, rows[at])
+            rows[at] = row = lower + (rows[at] - lower) * is_found
             prefetch(index + _LINE_BYTES * row)
             missing -= is_found
             waiting[unsettled] = at
@@ -116,6 +132,19 @@ def _note_unseen(
             entry += 1
 
 
+@inline
+def _copy_or_compare(call: Call, own: FindArguments, given: Pointer, copy: Pointer, count: int) -> None:
+    if not own.only_compares:
+        for at in range(count):
+            copy[at] = given[at]
+        return
+    differences = 0
+    for at in range(count):
+        differences |= copy[at] ^ given[at]
+    if differences:
+        fail(call)
+
+
 def find_keys() -> Any:
     @called_once
     def translate(call: Call, own: FindArguments, number: int, low: int, high: int) -> None:
@@ -127,13 +156,17 @@ def find_keys() -> Any:
         for start in range(low, stop, _CHUNK):
             count = min(_CHUNK, stop - start)
             keys = _read_keys(feature, start, start + count, stack_words(_CHUNK))
+            if own.copy:
+                _copy_or_compare(call, own, keys, pointer(own.copy + 8 * start, int64), count)
+            if own.only_compares:
+                continue
             rows = pointer(own.out + 8 * start, int64)
             missing = _find_rows(index, feature.rows, keys, count, rows) if feature.rows else count
             for at in range(0 if feature.rows else count):
                 rows[at] = -1
             if missing or feature.padded:
                 _note_unseen(call, own, feature, keys, start, count, missing)
-        for at in range(max(low, stop), high):
+        for at in range(max(low, stop), 0 if own.only_compares else high):
             pointer(own.out, int64)[at] = PADDING
 
     @called_once
@@ -142,16 +175,14 @@ def find_keys() -> Any:
         if not packed.headers_fit(call):
             fail(call)
             return
-        given, out = pointer(call.header, int64), pointer(own.out, int64)
         first, last = packed.header(call, 0, 0, VALUES), packed.header(call, 0, call.features, VALUES)
         while True:
             low, high = claim(call.status, call.threads, call.length, _LEAST_IDS)
             if low >= high:
                 break
-            for at in range(low, min(high, first)):
-                out[at] = given[at]
-            for at in range(max(low, last), high):
-                out[at] = given[at]
+            for start, stop in ((low, min(high, first)), (max(low, last), high)):  # the header, and the offsets
+                given, out = pointer(call.header + 8 * start, int64), pointer(own.out + 8 * start, int64)
+                _copy_or_compare(call, own, given, out, stop - start)
             for number in range(call.features):
                 start = max(low, packed.header(call, 0, number, VALUES))
                 stop = min(high, packed.header(call, 0, number + 1, VALUES))

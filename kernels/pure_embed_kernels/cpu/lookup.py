@@ -88,7 +88,24 @@ def _id_ahead(feature: FeatureView, bag: int, at: int, ahead: int, bags_ahead: i
     return pointer(feature.ids, int64)[min(at + ahead, feature.end - 1)]
 
 
+def _row_finder(ops: Any, has_guests: bool) -> Any:
+    @inline
+    def where_is(call: Call, feature: FeatureView, value: int, buffers: Addresses) -> tuple[bool, Addresses, int]:
+        """Whether an id has a row, the buffers that have it, and its number there."""
+        if not has_guests:
+            return is_usable(feature, value), buffers, feature.first_row + value
+        # Guests come at random, so a branch would often be mispredicted.
+        is_guest = packed.is_guest(call, value)
+        guests = ops.listed_addresses(call.guests)
+        row = FIRST_GUEST - value if is_guest else feature.first_row + value
+        return is_guest | is_usable(feature, value), guests if is_guest else buffers, row
+
+    return where_is
+
+
 def _peak_finder(ops: Any, has_guests: bool) -> Any:
+    where_is = _row_finder(ops, has_guests)
+
     @inline
     def find_peak(
         call: Call, feature: FeatureView, bag: int, buffers: Addresses, uniforms: Pointer, peak: Pointer
@@ -100,11 +117,9 @@ def _peak_finder(ops: Any, has_guests: bool) -> Any:
         for at in range(low, high):
             ops.prefetch(buffers, feature.first_row + _id_ahead(feature, bag, at, 8, 1))
             value = ids[at]
-            if is_usable(feature, value):
-                ops.max_stored(peak, buffers, feature.first_row + value, uniforms)
-                length += 1
-            elif has_guests and packed.is_guest(call, value):
-                ops.max_stored(peak, ops.listed_addresses(call.guests), FIRST_GUEST - value, uniforms)
+            exists, its_buffers, row = where_is(call, feature, value, buffers)
+            if exists:
+                ops.max_stored(peak, its_buffers, row, uniforms)
                 length += 1
             elif not (feature.skips or packed.is_padding(feature, value)):
                 fail(call)
@@ -118,6 +133,7 @@ def pool(rows: RowFormat, has_max: bool, has_guests: bool) -> Any:
     ops = row_ops(rows)
     ahead = lookahead(rows, 16 << 10)
     find_peak = _peak_finder(ops, has_guests)
+    where_is = _row_finder(ops, has_guests)
     real_bytes = rows.compute_dtype.itemsize
 
     @inline
@@ -136,15 +152,12 @@ def pool(rows: RowFormat, has_max: bool, has_guests: bool) -> Any:
         weights = pointer(feature.weights, ops.real)
         length = 0
         for at in positions:
-            ops.prefetch(buffers, feature.first_row + _id_ahead(feature, bag, at, ahead, bags_ahead))
+            _, its_buffers, row = where_is(call, feature, _id_ahead(feature, bag, at, ahead, bags_ahead), buffers)
+            ops.prefetch(its_buffers, row)
             value = ids[at]
-            if is_usable(feature, value):
-                weight = weights[at] if feature.weights else ops.real(1)
-                ops.add_stored(total, buffers, feature.first_row + value, uniforms, weight)
-                length += 1
-            elif has_guests and packed.is_guest(call, value):
-                weight = weights[at] if feature.weights else ops.real(1)
-                ops.add_stored(total, ops.listed_addresses(call.guests), FIRST_GUEST - value, uniforms, weight)
+            exists, its_buffers, row = where_is(call, feature, value, buffers)
+            if exists:
+                ops.add_stored(total, its_buffers, row, uniforms, weights[at] if feature.weights else ops.real(1))
                 length += 1
             elif not (feature.skips or packed.is_padding(feature, value)):
                 fail(call)
@@ -207,6 +220,7 @@ def share_max_gradient(rows: RowFormat, has_guests: bool) -> Any:
     """Gives each id of a max-pooled bag a gradient of its own, in the rows that follow the bags' gradients."""
     ops = row_ops(rows)
     find_peak = _peak_finder(ops, has_guests)
+    where_is = _row_finder(ops, has_guests)
 
     @inline
     def visit(
@@ -222,11 +236,8 @@ def share_max_gradient(rows: RowFormat, has_guests: bool) -> Any:
             ops.fill(remaining, 0)
             ops.add_from(remaining, grads + (feature.first_bag + bag) * ops.row_bytes, 1)
             for at in range(low, high):
-                value = packed.ids_of(feature, bag)[at]
-                share = grads + (call.bags + at) * ops.row_bytes
-                if is_usable(feature, value):
-                    ops.award(share, remaining, peak, buffers, feature.first_row + value, uniforms)
-                elif has_guests and packed.is_guest(call, value):
-                    ops.award(share, remaining, peak, ops.listed_addresses(call.guests), FIRST_GUEST - value, uniforms)
+                exists, its_buffers, row = where_is(call, feature, packed.ids_of(feature, bag)[at], buffers)
+                if exists:
+                    ops.award(grads + (call.bags + at) * ops.row_bytes, remaining, peak, its_buffers, row, uniforms)
 
     return _over_bags(ops, visit)

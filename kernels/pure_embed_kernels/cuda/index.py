@@ -14,7 +14,7 @@ from ..call.layout import Group, kept_with_group
 from ..call.operands import Operands
 from ..call.rows import is_accumulator
 from ..memory import refuse_capture, stream_of
-from ..reference.index import TorchKeys
+from ..reference.index import TorchFind, TorchKeys
 from . import tiles
 from .arguments import IdArguments
 from .find import find_kernel, first_values_kernel
@@ -22,13 +22,13 @@ from .keys import KEYS_A_PROGRAM, KEYS_WARPS
 from .launch import Launcher
 
 
-class CudaFind:
+class CudaFind(TorchFind):
     def __init__(self, like: Operands, bags: int) -> None:
         self.ids = IdArguments(like, bags)
         is_matrix = bool(like.group.matrix_features)
         self.launch = Launcher(find_kernel, like.ids.device, KEYS_WARPS, BLOCK=KEYS_A_PROGRAM, IS_MATRIX=is_matrix)
 
-    def __call__(self, call: Operands) -> Found:
+    def __call__(self, call: Operands, *, keep_keys: bool = False) -> Found:
         refuse_capture(call.ids.device)
         arguments = self.ids.of(call)
         out = call.ids.new_empty((4, arguments["length"]))

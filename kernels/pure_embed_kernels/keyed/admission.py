@@ -102,6 +102,9 @@ class Admission:
 
         rows, spans = _numbered(call, arrivals, stored, ids)
         self.new = NewRows(torch.where(arrivals.is_first & (rows >= 0), spans[:, 0] + rows, -1), *arrivals[:2])
+        if not is_roomy:  # it has waited already, so it can drop the repeats
+            (firsts,) = (self.new.rows >= 0).nonzero(as_tuple=True)
+            self.new = NewRows(*(column.index_select(0, firsts) for column in self.new))
 
     def write(self, buffers: Sequence[Tensor], keep: Keeper, kernels: KeyKernels) -> None:
         """`buffers` end with the stamps and the index."""

@@ -5,14 +5,25 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..back_ends import device_backend, key_kernels
-from ..call.backend import Backend, BoundLookup, BoundUpdate, Edit, Found, Keeper, NewRows, PreparedUpdate, Unseen
+from ..call.backend import (
+    Backend,
+    BoundLookup,
+    BoundUpdate,
+    Edit,
+    Finder,
+    Found,
+    Keeper,
+    NewRows,
+    PreparedUpdate,
+    Unseen,
+)
 from ..call.checks import position_count
 from ..call.descriptors import SALT, table_descriptors
 from ..call.keying import FIRST_GUEST, PADDING, Newcomers
@@ -22,6 +33,7 @@ from ..call.operands import Operands, bags_in
 from ..memory import recycled
 from ..reference.index import first_rows_of
 from .admission import Admission, number_only
+from .recall import recall, remember
 from .rooms import Outlook, outlook_of, pass_on, read_outlook, sized
 
 Run = TypeVar("Run", BoundLookup, BoundUpdate)
@@ -69,8 +81,8 @@ class _Translator(Generic[Run]):
         self.device = device
         self.bags = bags
         self.kernels = key_kernels(device)
-        self.finders: dict[Group, Callable[[Operands], Found]] = {}
-        self.runs: dict[Group, Run] = {}
+        self.finders: dict[Group, Finder] = {}
+        self.runs: dict[object, Run] = {}
         self.no_weights = functools.cache(lambda *shape, dtype: torch.empty(shape, dtype=dtype, device=device))
 
     def each_member(self, call: Operands) -> list[Operands]:
@@ -91,10 +103,10 @@ class _Translator(Generic[Run]):
             for member in range(math.prod(call.members))
         ]
 
-    def find(self, member: Operands) -> Found:
+    def finder(self, member: Operands) -> Finder:
         if member.group not in self.finders:
             self.finders[member.group] = self.kernels.bind_find(member, self.bags)
-        return self.finders[member.group](member)
+        return self.finders[member.group]
 
     def translated(self, call: Operands, group: Group, ids: Sequence[Tensor], spare_rows: int = 0) -> Operands:
         """`ids` has those of each member."""
@@ -110,7 +122,7 @@ class _Translator(Generic[Run]):
         ids = []
         guests = []
         count = 0
-        for member, (its_ids, unseen) in zip(members, found, strict=True):
+        for member, (its_ids, unseen, _) in zip(members, found, strict=True):
             ids.append(torch.where(its_ids <= FIRST_GUEST, its_ids - count, its_ids) if count else its_ids)
             if unseen is not None:
                 guests.append(self._guests(member, unseen))
@@ -139,10 +151,16 @@ class KeyedLookup(_Translator[BoundLookup]):
         members = self.each_member(call)
         if not members:
             return
-        reading = self.with_guests(call, members, list(map(self.find, members)))
-        if reading.group not in self.runs:
-            self.runs[reading.group] = device_backend(reading.group, self.device).bind_lookup(reading, self.bags)
-        self.runs[reading.group](reading, out)
+        assert call.group.keying is not None
+        may_be_updated = call.group.keying.trains and not call.members
+        found = [self.finder(member)(member, keep_keys=may_be_updated) for member in members]
+        reading = self.with_guests(call, members, found)
+        kind = reading.group, bool(reading.guests)
+        if kind not in self.runs:
+            self.runs[kind] = device_backend(reading.group, self.device).bind_lookup(reading, self.bags)
+        self.runs[kind](reading, out)
+        if found[0].keys is not None:
+            remember(members[0], found[0])
 
 
 class KeyedUpdater(_Translator[BoundUpdate]):
@@ -151,7 +169,7 @@ class KeyedUpdater(_Translator[BoundUpdate]):
     ) -> PreparedUpdate:
         assert call.group.keying is not None
         members = self.each_member(call)
-        found = list(map(self.find, members))
+        found = [recall(member, self.finder(member)) or self.finder(member)(member) for member in members]
         group = members[0].group
         reading = None
         if group.has_max:
@@ -160,7 +178,7 @@ class KeyedUpdater(_Translator[BoundUpdate]):
         edit = None
         if call.group.keying.newcomers is Newcomers.NUMBERED:
             spare_rows = 1 << len(found[0].ids).bit_length()  # so that few groups serve all lengths
-            for member, (ids, unseen) in zip(members, found, strict=True):
+            for member, (ids, unseen, _) in zip(members, found, strict=True):
                 if unseen is not None:
                     number_only(member, ids, unseen)
         elif any(each.unseen for each in found):
@@ -185,7 +203,7 @@ class KeyedUpdater(_Translator[BoundUpdate]):
         outlook = None if call.counters.is_cpu else _outlook_after(call, group)
         conditions = None if where is None else by_member(where, call.members).view(-1)
         admissions = {}
-        for number, (member, (ids, unseen)) in enumerate(zip(members, found, strict=True)):
+        for number, (member, (ids, unseen, _)) in enumerate(zip(members, found, strict=True)):
             if unseen is not None:
                 its_where = None if conditions is None else _of_member(conditions, number)
                 its_counters = new_counters.view(len(members), -1)[number]
@@ -218,7 +236,10 @@ def _outlook_after(call: Operands, group: Group) -> Outlook | None:
 def _shifted(keep: Keeper, first_row: int) -> Keeper:
     """For the rows of a later member."""
 
-    def shifted(buffers: range, rows: Tensor, *, are_zeros: bool = False) -> None:
-        keep(buffers, torch.where(rows >= 0, rows + first_row, -1), are_zeros=are_zeros)
+    def shifted(buffers: range, rows: Tensor | range, *, are_zeros: bool = False) -> None:
+        if isinstance(rows, range):
+            keep(buffers, range(rows.start + first_row, rows.stop + first_row), are_zeros=are_zeros)
+        else:
+            keep(buffers, torch.where(rows >= 0, rows + first_row, -1), are_zeros=are_zeros)
 
     return shifted if first_row else keep

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..call.backend import Keeper, KeyKernels
 from ..call.layout import TableLayout
 from ..places import rows_at, set_rows
-from .ordering import ascending, kth_least
+from .ordering import kth_least
 
 SHARE_EVICTED = 16  # this part of the room goes at a time, or more if one batch needs it
 _NEVER = torch.iinfo(torch.int64).max
@@ -34,9 +34,9 @@ class Eviction(NamedTuple):
 
     def write(self, buffers: Sequence[Tensor], keep: Keeper, kernels: KeyKernels) -> None:
         first, room = self.table.first_row, self.table.rows
-        every_row = torch.arange(first, first + room, device=self.holes.device)
-        keep(range(len(buffers) - 1), torch.cat([first + self.holes, every_row[self.left : self.stored]]))
-        keep(range(len(buffers) - 1, len(buffers)), every_row)
+        keep(range(len(buffers) - 1), first + self.holes)
+        keep(range(len(buffers) - 1), range(first + self.left, first + self.stored))
+        keep(range(len(buffers) - 1, len(buffers)), range(first, first + room))
         for buffer in buffers:
             own = buffer[first : first + room]
             set_rows(own, self.holes, rows_at(own, self.movers))
@@ -49,12 +49,18 @@ def plan_eviction(
 ) -> Eviction | None:
     """Of the stored `keys`, as many as `most` go, but not those in the rows `spared`. None if `least` cannot."""
     stamps = used.clamp(max=_NEVER - 1).index_fill_(0, spared, _NEVER)
-    count = min(max(least, most), int((stamps != _NEVER).sum()))
+    count = max(least, most)
+    if count + len(spared) > len(keys):
+        count = min(count, int((stamps != _NEVER).sum()))
     if count < least:
         return None
     last = kth_least(stamps, count)
-    goes = stamps < last
-    (tied,) = (stamps == last).nonzero(as_tuple=True)
-    goes[tied[ascending(keys[tied])[: count - int(goes.sum())]]] = True
-    left = len(keys) - count
-    return Eviction(table, len(keys), left, goes[:left].nonzero()[:, 0], left + (~goes[left:]).nonzero()[:, 0])
+    (rows,) = (stamps <= last).nonzero(as_tuple=True)
+    goes = stamps[rows] < last
+    tied = keys[rows[~goes]]
+    goes[~goes] = tied <= kth_least(tied, count - int(goes.sum()))
+    rows, left = rows[goes], len(keys) - count
+    holes = rows[rows < left]
+    stays = rows.new_ones(count, dtype=torch.bool).index_fill_(0, rows[len(holes) :] - left, False)
+    movers = left + stays.nonzero()[:, 0]
+    return Eviction(table, len(keys), left, holes[: len(movers)], movers)  # there are more only if keys repeat

@@ -16,7 +16,7 @@ from ..call.keying import FIRST_GUEST, ROOM, Newcomers
 from ..call.members import member_shape, of_member
 from ..call.operands import Operands
 from ..library import define
-from ..reference.index import TorchKeys, find, first_rows_of
+from ..reference.index import TorchKeys, find, find_all, first_rows_of
 from ..reference.locate import Located
 from .admission import Admission
 from .rooms import sized
@@ -91,9 +91,11 @@ def _admit_keys(
         sources[:, 0] = torch.arange(1, len(sources) + 1, device=sources.device)
         described = sized(parse(text).groups[group], sources, own(counters).contiguous())
         call = Operands(described, (), new_books, own(counters), own(hyper), own(ids))
-        found = kernels.bind_find(call, 0)(call)
+        found = find_all(call)
         if found.unseen is not None:
-            admission = Admission(call, *found, None if where is None else own(where), new_counters, is_roomy=False)
+            admission = Admission(
+                call, found.ids, found.unseen, None if where is None else own(where), new_counters, is_roomy=False
+            )
             admission.write([sources, *new_books], keep_nothing, kernels)
         rows.copy_(found.ids)
     return results

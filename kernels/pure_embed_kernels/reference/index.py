@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .. import noise
-from ..call.backend import Found, NewRows, Unseen
+from ..call.backend import Finder, Found, NewRows, Unseen
 from ..call.counters import SEED
 from ..call.descriptors import SALT, TABLE, feature_descriptors, table_descriptors, table_spans
 from ..call.header import HEADER_WIDTH
@@ -103,11 +103,21 @@ def find_all(call: Operands) -> Found:
     return Found(ids, Unseen(call.ids[positions], tables[positions], positions) if len(positions) else None)
 
 
-class TorchKeys:
-    """It takes packed ids. Its `link` does not wait for the device."""
+class TorchFind:
+    """It takes packed ids."""
 
-    def bind_find(self, like: Operands, bags: int) -> Callable[[Operands], Found]:
-        return find_all
+    def __call__(self, call: Operands, *, keep_keys: bool = False) -> Found:
+        return find_all(call)
+
+    def has_same_keys(self, call: Operands, earlier: Found) -> bool:
+        return False  # finding out would wait for the device
+
+
+class TorchKeys:
+    """Its `link` does not wait for the device."""
+
+    def bind_find(self, like: Operands, bags: int) -> Finder:
+        return TorchFind()
 
     def write_first(self, call: Operands, buffers: Sequence[Tensor], new: NewRows) -> None:
         wanted = new.rows >= 0

@@ -111,7 +111,7 @@ class Transfer:
         for call, its_routes, sources, words in zip(calls, routes, self.sources, self.told, strict=True):
             for messages in its_routes.messages:
                 for rank, (values, offsets, weights, _) in messages.items():
-                    outgoing[rank] += filter(len, (values, offsets, weights))
+                    outgoing[rank] += filter(Tensor.numel, (values, offsets, weights))
             by_rank = words[..., :HEADER_WIDTH].tolist()
             self.sizes.append([FeatureSizes(*by_rank[rank][feature]) for feature, rank in sources])
             dtypes = torch.int64, torch.int64, call.weights.dtype
@@ -133,7 +133,7 @@ class Transfer:
                 for pieces, size in zip((values, offsets, factors), sizes, strict=False):
                     pieces += [next(arrived[source.rank])] if size else []
             packed = [device_constant(write_header(self.sizes[number]), weights.device), *values, *offsets]
-            ids = joined_flat(packed, sum(map(len, packed)), torch.int64)
+            ids = joined_flat(packed, sum(map(Tensor.numel, packed)), torch.int64)
             counts, worst = self.told[number][..., -2], self.told[number][..., -1]
             skipped = np.stack([counts.sum(0), worst.max(0)], -1)
             outputs = [sizes.outputs for sizes in self.sizes[number]]

@@ -45,7 +45,7 @@ class Exchange:
             if rank == ranks.own:
                 continue
             for tensor in filter(Tensor.numel, outgoing[rank]):
-                pieces.append(tensor.contiguous().view(-1).view(torch.uint8))
+                pieces.append(_flat(tensor).view(torch.uint8))
                 pieces += [filler[: -tensor.nbytes % _ALIGNMENT]] if tensor.nbytes % _ALIGNMENT else []
                 sent[rank] += _aligned(tensor.nbytes)
             received[rank] = sum(_aligned(each.size) for each in expected[rank])
@@ -60,7 +60,7 @@ class Exchange:
         start = 0
         for rank, expected in enumerate(self.expected):
             if rank == self.ranks.own:
-                found.append([tensor.reshape(-1) for tensor in self.own])
+                found.append([_flat(tensor) for tensor in self.own])
                 continue
             found.append([])
             for each in expected:
@@ -71,3 +71,8 @@ class Exchange:
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """With a stride of 1, which a single element need not have in order to count as contiguous."""
+    return tensor if tensor.stride() == (1,) else tensor.contiguous().as_strided((tensor.numel(),), (1,))

@@ -25,7 +25,7 @@ NONE_SKIPPED = (0, torch.iinfo(torch.int64).min)
 def read_together(tensors: Sequence[Tensor]) -> list[list[int]]:
     """The numbers of some flat tensors, with one wait for the device."""
     numbers = iter(torch.cat(list(tensors)).tolist() if any(map(len, tensors)) else ())
-    return [[next(numbers) for _ in range(len(tensor))] for tensor in tensors]
+    return [[next(numbers) for _ in range(tensor.numel())] for tensor in tensors]
 
 
 def extremes(parts: Sequence[FeatureParts]) -> Tensor:
@@ -33,9 +33,9 @@ def extremes(parts: Sequence[FeatureParts]) -> Tensor:
     zero = parts[0].values.new_zeros(())
     facts: list[Tensor] = []
     for values, offsets, _, _ in parts:
-        facts += values.aminmax() if len(values) else (zero, zero - 1)
-        facts += (offsets[0], offsets[-1]) if len(offsets) else (zero, zero)
-        facts.append(offsets.diff().min() if len(offsets) > 1 else zero)
+        facts += values.aminmax() if values.numel() else (zero, zero - 1)
+        facts += (offsets[0], offsets[-1]) if offsets.numel() else (zero, zero)
+        facts.append(offsets.diff().min() if offsets.numel() > 1 else zero)
     return torch.stack(facts)
 
 
@@ -46,7 +46,7 @@ def _look_sound(group: Group, parts: Sequence[FeatureParts], facts: Sequence[int
         rows = group.tables[feature.table].rows
         if not group.keying and (low < -(feature.padding_id == -1) or high >= rows + (feature.padding_id == rows)):
             return False
-        if first or shortest < 0 or last > len(own.values):
+        if first or shortest < 0 or last > own.values.numel():
             return False
     return True
 

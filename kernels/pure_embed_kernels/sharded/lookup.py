@@ -71,5 +71,6 @@ def table_of_answers(call: Operands, number: int, routes: Routes, arrived: Mappi
     assert routes.by_id is not None
     pieces = [piece for i in routes.by_id.features for piece in _answers_to(call, number, routes, i, arrived)]
     return torch.cat(
-        pieces, out=recycled((sum(map(len, pieces)), pieces[0].shape[1]), pieces[0].dtype, pieces[0].device)
+        pieces,
+        out=recycled((sum(piece.shape[0] for piece in pieces), pieces[0].shape[1]), pieces[0].dtype, pieces[0].device),
     )

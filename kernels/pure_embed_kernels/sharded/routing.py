@@ -66,7 +66,7 @@ def _travels_by_id(group: Group, feature: FeatureLayout, own: FeatureParts, rank
         return True
     if feature.pooling is Pooling.MAX or ranks == (group.sharding.ranks.own,):
         return False
-    most = len(own.values)
+    most = own.values.numel()
     if not (group.keying or group.counts_repeats):
         most = min(most, group.tables[feature.table].rows)
     return most <= own.outputs * (len(ranks) if is_split(group, feature) else 1)
@@ -91,17 +91,17 @@ def _flattened(group: Group, chosen: Sequence[int], parts: Sequence[FeatureParts
     for feature, own in ((group.features[i], parts[i]) for i in chosen):
         rows = group.tables[feature.table].rows
         shard = max(-(-rows // ranks), 1) if is_split(group, feature) else 0
-        facts.append((len(own.values), rows, shard, feature.padding_id is not None, feature.padding_id or 0))
+        facts.append((own.values.numel(), rows, shard, feature.padding_id is not None, feature.padding_id or 0))
     counts, rows_of, shard_of, padded, padding = device_constant(facts, device).unbind(-1)
-    feature_at = torch.repeat_interleave(counts, output_size=len(values))
+    feature_at = torch.repeat_interleave(counts, output_size=values.numel())
     usable = (
         torch.ones_like(values, dtype=torch.bool) if group.keying else (values >= 0) & (values < rows_of[feature_at])
     )
     if any(group.features[i].padding_id is not None for i in chosen):
         usable &= (values != padding[feature_at]) | (padded[feature_at] == 0)
     slot = None
-    if with_slots or any(len(parts[i].offsets) for i in chosen):
-        slot, is_in_bag = _slots([parts[i] for i in chosen], len(values))
+    if with_slots or any(parts[i].offsets.numel() for i in chosen):
+        slot, is_in_bag = _slots([parts[i] for i in chosen], values.numel())
         usable &= is_in_bag
     owner = first_id = values.new_zeros(())
     if any(is_split(group, group.features[i]) for i in chosen):
@@ -113,15 +113,15 @@ def _flattened(group: Group, chosen: Sequence[int], parts: Sequence[FeatureParts
 
 
 def _edges(own: FeatureParts) -> Tensor:
-    if len(own.offsets):
+    if own.offsets.numel():
         return own.offsets
-    return torch.arange(own.outputs + 1, device=own.values.device) * (len(own.values) // max(own.outputs, 1))
+    return torch.arange(own.outputs + 1, device=own.values.device) * (own.values.numel() // max(own.outputs, 1))
 
 
 def _slots(parts: Sequence[FeatureParts], count: int) -> tuple[Tensor, Tensor]:
     """Each position's slot, and whether it is in a bag: one past a feature's last offset gets the next one's first."""
     edges = list(map(_edges, parts))
-    starts = itertools.accumulate((len(own.values) for own in parts), initial=0)
+    starts = itertools.accumulate((own.values.numel() for own in parts), initial=0)
     shifted = torch.cat([each + start for each, start in zip(edges, starts, strict=False)])
     slot = shifted.new_zeros(count + 1).index_add_(0, shifted, torch.ones_like(shifted)).cumsum(0)[:count]
     firsts = device_constant(list(itertools.accumulate(map(len, edges), initial=0)), slot.device)
@@ -174,7 +174,7 @@ class Router:
         weights = [self.parts[i].weights for i in self.partial]
         self.cut_weights = None
         if any(map(len, weights)):
-            sizes = [len(self.parts[i].values) for i in self.partial]
+            sizes = [self.parts[i].values.numel() for i in self.partial]
             whole = [each if len(each) else each.new_empty(size) for each, size in zip(weights, sizes, strict=True)]
             self.cut_weights = torch.cat(whole)[order]
         place = torch.where(flat.usable, owner * width + flat.slot, self.ranks * width)
@@ -201,7 +201,7 @@ class Router:
         for place, i in enumerate(self.by_id):
             for rank in messages[i]:
                 ids = pieces[place * self.ranks + (rank if is_split(self.group, self.group.features[i]) else 0)]
-                messages[i][rank] = FeatureParts(ids, no_offsets, no_weights, len(ids))
+                messages[i][rank] = FeatureParts(ids, no_offsets, no_weights, ids.numel())
         header = device_constant(write_header([each.sizes for each in own]), self.numbers.device)
         packed = torch.cat([header, self.numbers, *(each.offsets for each in own)])
         return ById(self.by_id, packed, torch.cat([each.weights for each in own]))
@@ -214,7 +214,9 @@ class Router:
             for rank in range(self.ranks):
                 at = rank * len(self.partial) + place
                 span = slice(starts[at], starts[at + 1])
-                weights = self.cut_weights[span] if self.cut_weights is not None and len(own.weights) else own.weights
+                weights = (
+                    self.cut_weights[span] if self.cut_weights is not None and own.weights.numel() else own.weights
+                )
                 messages[i][rank] = FeatureParts(
                     self.cut_values[span], self.cut_offsets[place][rank], weights, own.outputs
                 )
