@@ -87,18 +87,12 @@ def megabytes(messages: list[Message]) -> float:
 
 class BareCollectives:
     def __init__(self, messages: list[Message]) -> None:
-        self.calls = [
-            (
-                *(torch.zeros(sum(sizes), dtype=torch.uint8) for sizes in (each.received, each.sent)),
-                each.received,
-                each.sent,
-            )
-            for each in messages
-        ]
+        self.messages = messages
+        self.memory = torch.zeros(2, max(sum(each.sent + each.received) for each in messages), dtype=torch.uint8)
 
     def __call__(self, _number: int) -> None:
-        for arguments in self.calls:
-            dist.all_to_all_single(*arguments)
+        for sent, received in self.messages:
+            dist.all_to_all_single(self.memory[0, : sum(received)], self.memory[1, : sum(sent)], received, sent)
 
 
 def our_messages(run: Ours) -> list[Message]:

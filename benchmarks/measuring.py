@@ -19,7 +19,7 @@ def interleaved(
     warm_up: int = WARM_UP,
     average: Callable[[list[float]], float] = statistics.median,
 ) -> dict[Any, float]:
-    """Each contender's median time in ms, or another `average`. They take turns, each given the round's number, after a few unmeasured."""
+    """Each contender's time in ms. They take turns, each given the round's number, after a few unmeasured."""
     times: dict[Any, list[float]] = {name: [] for name in contenders}
     for number in range(warm_up + rounds):
         for name, run in contenders.items():

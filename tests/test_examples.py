@@ -266,6 +266,19 @@ def test_a_small_click_log_beats_the_base_rate_and_resumes_to_the_same_result(ru
     assert_same(pe.load(tmp_path / "part")["state"], pe.load(tmp_path / "whole")["state"])
 
 
+def test_keyed_clicks_store_each_value_once_and_resume_only_as_keyed(run, criteo, tmp_path, monkeypatch):
+    monkeypatch.setattr(pe, "jit", lambda step: step)  # the test above compiles it
+    monkeypatch.setattr(clicks, "FIRST_ROOM", 4)
+    whole = figures(run(clicks, criteo, "--keyed", "--save", tmp_path / "whole"))
+    assert whole["test log loss"] < whole["base-rate log loss"] - 0.01
+    saved = pe.load(tmp_path / "whole")
+    values = {line.split("\t")[14] for line in criteo.read_text().splitlines()[: saved["rows"]]}
+    assert len(saved["state"].embeddings.keys("c1")) == len(values) > 4
+    assert figures(run(clicks, criteo, "--keyed", "--resume", tmp_path / "whole")) == whole
+    with pytest.raises(SystemExit, match="was trained with --keyed"):
+        run(clicks, criteo, "--resume", tmp_path / "whole")
+
+
 @pytest.mark.exhaustive
 def test_clicks_on_a_gpu_give_the_result_of_the_cpu(run, criteo, gpu):
     assert figures(run(clicks, criteo, "--device", gpu)) == pytest.approx(figures(run(clicks, criteo)), abs=2e-3)

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .torch_private import is_transformed
+from .torch_private import has_storage
 
 PLACE = "pure_embed_place"  # an attribute of a storage, or of a tensor that stands for one
 
@@ -54,7 +54,7 @@ def _scratch_file(folder: Path, size: int) -> torch.UntypedStorage:
         with tempfile.TemporaryFile(dir=folder, prefix=".pure_embed.") as file:
             os.posix_fallocate(file.fileno(), 0, size)
             # Unlike Python's, torch's mapping holds no descriptor, of which a process has few.
-            return torch.UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", shared=True, nbytes=size)
+            return torch.UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", shared=True, nbytes=size)  # type: ignore[return-value]
     except OSError as error:
         raise OSError(
             error.errno,
@@ -65,7 +65,7 @@ def _scratch_file(folder: Path, size: int) -> torch.UntypedStorage:
 
 
 def place_of(tensor: Tensor) -> Place | None:
-    if type(tensor) is Tensor and not is_transformed(tensor):
+    if type(tensor) is Tensor and has_storage(tensor):
         place = Tensor.untyped_storage(tensor).__dict__.get(PLACE)
         if place is not None:
             return place

@@ -94,6 +94,11 @@ def _storage_references(tensor: Tensor) -> int:
 _UNHELD_STORAGE = _storage_references(torch.empty(1, device="cpu"))
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """Sparse tensors have none, nor have those that `torch.func` wraps."""
+    return torch._C._has_storage(tensor) and not is_transformed(tensor)
+
+
 def has_several_tensors(storage: torch.UntypedStorage) -> bool:
     # It is counted once for each tensor and once for its own Python object.
     return torch._C._storage_Use_Count(storage._cdata) != 2

@@ -25,7 +25,8 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """Compiles a pure function with `torch.compile(fullgraph=True)`.
 
     Unlike that, it copies no table on the first call or for an earlier state, does not recompile for each number of
-    ids, lets keyed tables grow, raises the errors that eager code would, and can be used any number of times in a process.
+    ids, lets keyed tables grow, raises the errors that eager code would, and can be used any number of times in a
+    process.
 
     Args:
         function: Any function of states, tensors and pytrees of them that has no side effects.

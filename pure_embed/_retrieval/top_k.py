@@ -36,9 +36,9 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     """The `k` rows of a table with the greatest inner product with each query: exactly, and in bounded memory.
 
-    Rows are taken as a lookup sees them, and the padding row is left out. A keyed table gives keys, of those that it has
-    stored. No derivative passes through it, and on a GPU it waits for the device. On a sharded state all ranks call it
-    together, each with its own queries.
+    Rows are taken as a lookup sees them, and the padding row is left out. A keyed table gives keys, of those that it
+    has stored. No derivative passes through it, and on a GPU it waits for the device. On a sharded state all ranks call
+    it together, each with its own queries.
 
     Args:
         emb: Any state, frozen and quantized ones too.

@@ -74,7 +74,7 @@ def _shard_name(number: int, table: str, rank: int, kind: Kind) -> str:
 
 def _keyed_items(states: list[Embeddings], keyed: list[dict[str, list[ShardCensus]]]) -> dict[str, Any]:
     """A keyed table is stored shard by shard, as its keys are in no order."""
-    items = {}
+    items: dict[str, Tensor] = {}
     for number, emb in enumerate(states):
         own = emb._spec.ranks.own if emb._spec.ranks else 0
         for table, views in keyed_views(emb).items():

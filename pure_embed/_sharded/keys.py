@@ -60,7 +60,7 @@ def censuses(emb: Embeddings) -> dict[str, list[ShardCensus]]:
 def with_keys_from(
     emb: Embeddings, spec: Spec, shards: Mapping[str, list[ShardCensus]], read: ShardReader, places: Places
 ) -> Embeddings:
-    """Like `blank_like`, with the keyed tables filled. It holds the keys of all shards, and the rows of one at a time."""
+    """Like `blank_like`, with the keyed tables filled. It reads one shard at a time."""
     chosen = {}
     for name, parts in shards.items():
         chosen[name] = [_own_rows(spec, name, read(name, part.rank, KEYS, part.stored)[:, 0]) for part in parts]

@@ -209,7 +209,8 @@ def _fitted(
             raise MemoryError(
                 f"The tables do not fit: even split, they need {byte_size(max(result.bytes_by_rank))} on one of "
                 f"the {ranks} ranks, which have {byte_size(memory)} each. Table {largest!r} takes "
-                f"{byte_size(max(sizes[largest]))} of that. Use more ranks, host_memory, smaller tables or fewer overrides."
+                f"{byte_size(max(sizes[largest]))} of that. Use more ranks, more host_memory, smaller tables or "
+                "fewer overrides."
             )
         count = max(2 * count, 1)
 

@@ -102,7 +102,7 @@ def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
     """This rank's share of each plain table and slot, with the name of its table, under its name in a checkpoint."""
     spec = emb._spec
     names = [[table.name for table in group.layout.tables] for group in spec.groups for _ in group.kinds]
-    found = {}
+    found: dict[str, tuple[str, Tensor]] = {}
     for tables, views in zip(names, buffer_parts(emb, occupancies(spec, emb._buffers, emb._counters)), strict=True):
         found |= {name: (table, view) for table, (name, view) in zip(tables, views.items(), strict=True)}
     return {name: (table, view) for name, (table, view) in found.items() if table not in spec.census_of}
@@ -135,14 +135,14 @@ def _gather(emb: Embeddings) -> Embeddings:
     if spec.ranks is None:
         return emb
     emb = pinned_state(emb)
-    ranks = spec.ranks.size
+    process_group, own_rank, ranks = spec.ranks
     own_keys = keyed_views(emb)
 
     def of_rank(table: str, rank: int, kind: Kind, count: int) -> Tensor:
         own = own_keys[table][kind].to(emb.device)
-        outgoing = [[own] if rank == spec.ranks.own else []] * ranks
+        outgoing = [[own] if rank == own_rank else []] * ranks
         sizes = [count * own.shape[1] * (sender == rank) for sender in range(ranks)]
-        return collectives.exchange(outgoing, sizes, own, spec.ranks.process_group).view(count, own.shape[1])
+        return collectives.exchange(outgoing, sizes, own, process_group).view(count, own.shape[1])
 
     whole = with_keys_from(
         emb,
@@ -155,7 +155,7 @@ def _gather(emb: Embeddings) -> Embeddings:
     for name, (table, out) in shards(whole).items():
         targets = [spec.share(table, out, rank) for rank in range(ranks)]
         arrived = collectives.exchange(
-            [[mine[name][1].to(emb.device)]] * ranks, [x.numel() for x in targets], out, spec.ranks.process_group
+            [[mine[name][1].to(emb.device)]] * ranks, [x.numel() for x in targets], out, process_group
         )
         for target, piece in zip(targets, arrived.split([x.numel() for x in targets]), strict=True):
             target.copy_(piece.view(target.shape))

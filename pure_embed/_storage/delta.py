@@ -12,7 +12,7 @@ from .._tables.state import Embeddings
 
 @dataclass(frozen=True, eq=False)
 class TableChange:
-    """Rows are named by their place in the table. So a dropped key is a row that another has taken, or one past the end."""
+    """Rows are named by their place. So a dropped key is a row that another has taken, or one past the end."""
 
     first_size: int  # the `rows` of its description
     size: int  # which for a keyed table is its room
@@ -49,7 +49,7 @@ class Delta:
     _nest: Any
 
     def __repr__(self) -> str:
-        return f"Delta from step {self.since:,} to step {self.step:,}, with {self.rows:,} rows"
+        return f"Delta from step {self.since:,} to step {self.step:,}, with {self.rows:,} row{'s' * (self.rows != 1)}"
 
 
 # A checkpoint holds these under their names and those of their fields, so neither may change.

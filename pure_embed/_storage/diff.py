@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,14 +43,16 @@ def diff(state: Any, since: Any) -> Delta:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> later = pe.update(emb, {"f": torch.tensor([3, 3])}, {"f": torch.ones(2, 4)})
         >>> pe.diff(later, since=emb)
-        Delta from step 0 to step 1, with 1 rows
+        Delta from step 0 to step 1, with 1 row
     """
     later = states_in(state, Embeddings)
     if not later:
         raise TypeError(f"diff takes a state with embeddings in it, not {described(state)}.")
     if isinstance(since, Tensor) and since.numel() == 1 and not since.is_floating_point():
         since = int(since)
-    starts = [int(since)] * len(later) if isinstance(since, numbers.Integral) else states_in(since, Embeddings)
+    starts: Sequence[Embeddings | int] = states_in(since, Embeddings)
+    if isinstance(since, numbers.Integral):
+        starts = [int(since)] * len(later)
     if len(starts) != len(later):
         raise TypeError(f"diff's since must be a step, or an earlier state like this one, not {described(since)}.")
     changes = [_state_change(emb, start) for emb, start in zip(later, starts, strict=True)]
@@ -106,7 +108,7 @@ class _ByStep:
                 raise ValueError(f"Table {name!r} {cause}, so diff's since must be the earlier state, and not a step.")
 
     def changes(self, name: str, now: Mapping[Kind, Tensor]) -> tuple[Tensor, Tensor, int]:
-        """The changed rows, the witnesses, and how many rows to sample. The witnesses are the last that changed before."""
+        """The changed rows, the witnesses, and how many rows to sample. Witnesses are the last to change before."""
         stamps = now[LAST_CHANGED][:, 0]
         (recent,) = (stamps >= max(self.since, 1)).nonzero(as_tuple=True)
         is_changed = stamps[recent] > self.since

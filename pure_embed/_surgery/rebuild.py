@@ -63,7 +63,7 @@ def resize(state: State, rows: Mapping[str, int]) -> State:
         emb._spec.index(name)
         tables[name] = dataclasses.replace(tables[name], rows=count)
     resized: Any = _rebuilt(emb, tables, emb.features, optimizers={})
-    return state.replace(embeddings=resized) if isinstance(state, TrainState) else resized  # type: ignore[return-value]
+    return state.replace(embeddings=resized) if isinstance(state, TrainState) else resized
 
 
 def rebuild(

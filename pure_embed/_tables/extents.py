@@ -30,7 +30,7 @@ def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict
             f"How many keys table {next(iter(spec.census_of))!r} has is not known under a compiler or vmap. "
             "Read its rows with `lookup` there, or make this call outside."
         )
-    found = {}
+    found: dict[str, Occupancy] = {}
     for group in spec.groups:
         held = group.layout.held
         if held.keying:

@@ -52,8 +52,8 @@ def fill_first(spec: Spec, name: str, views: Mapping[Kind, Tensor], seed: int, h
 
 def link_keys(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> None:
     """Makes the index of each of these tables, whose keys and census are in place."""
-    kernels = back_ends.key_kernels(emb.device) if is_plain_eager() else TorchKeys()
     for name in occupied:
+        kernels = back_ends.key_kernels(emb.device) if is_plain_eager() else TorchKeys()
         group = emb._spec.group_of(name)
         table = layout_now(group, occupied).tables[emb._spec.index(name).table]
         index = emb._buffers[group.buffers][-1].narrow(-2, table.first_row, table.rows)

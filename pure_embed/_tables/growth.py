@@ -66,7 +66,7 @@ def with_new_rooms(emb: Embeddings, spec: Spec, rooms: Mapping[str, int]) -> Emb
     after = before | {name: Occupancy(room, min(room, before[name].stored)) for name, room in rooms.items()}
     changed = [name for name in after if after[name] != before[name]]
     buffers = list(emb._buffers)
-    relinked = {}
+    relinked: dict[str, Occupancy] = {}
     for group in (spec.groups[number] for number in {spec.index(name).group for name in changed}):
         buffers[group.buffers] = _moved(spec, group, buffers[group.buffers], before, after, places_of(emb))
         relinked |= {table.name: after[table.name] for table in group.layout.tables}

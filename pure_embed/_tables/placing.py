@@ -47,7 +47,7 @@ def _place(name: str, where: Any, tables: Mapping[str, object], device: torch.de
 
 
 def places_of(emb: Embeddings) -> Places:
-    found = {}
+    found: dict[str, Place] = {}
     for group in emb._spec.groups:
         if place := place_of(emb._buffers[group.buffers.start]):
             found |= dict.fromkeys((table.name for table in group.layout.tables), place)

@@ -33,7 +33,10 @@ Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
 
 
 Kind: TypeAlias = tuple[str, ...]  # what a buffer holds, as the end of its tables' names in a checkpoint
-WEIGHTS, KEYS, LAST_USED, LAST_CHANGED = ("weights",), ("keys",), (USED.name,), (CHANGED.name,)
+WEIGHTS: Kind = ("weights",)
+KEYS: Kind = ("keys",)
+LAST_USED: Kind = (USED.name,)
+LAST_CHANGED: Kind = (CHANGED.name,)
 
 
 class Distribution(NamedTuple):

@@ -52,7 +52,8 @@ class Embeddings(Movable, Displayed, Picklable):
     def table(self, name: str) -> Tensor:
         """A table's weights, `[rows, dim]`. This is a view: while it lives, the next update copies the table's buffer.
 
-        For a keyed table, the rows of `keys`. For a sharded state, this rank's share. For a quantized table, a float32 copy.
+        For a keyed table, the rows of `keys`. For a sharded state, this rank's share. For a quantized table, a float32
+        copy.
         """
         bits = _bits_of(self._key, name)
         return dequantize(self.stored(name), bits) if bits else self.stored(name)

@@ -14,10 +14,12 @@ from . import _click_log, _command_line, _dlrm
 from ._click_log import Log, Rows
 
 TABLE_ROWS, MIN_ROWS, SAVE_EVERY, AUC_BINS = 100_000, 100, 1000, 1 << 16
+FIRST_ROOM = 4096  # of a keyed table, which grows from there
 
 
-def new_model(log: Log, first: Rows, device: torch.device, mesh: Any) -> pe.TrainState:
-    tables = dict.fromkeys(log.categories, pe.Table(TABLE_ROWS, _dlrm.DIM, init_scale=0.02))
+def new_model(log: Log, first: Rows, device: torch.device, mesh: Any, keyed: bool = False) -> pe.TrainState:
+    table = pe.Table(FIRST_ROOM if keyed else TABLE_ROWS, _dlrm.DIM, init_scale=0.02, keyed=keyed)
+    tables = dict.fromkeys(log.categories, table)
     setting = tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad(0.02)
     if mesh is None:
         emb = pe.init(*setting, device=device)
@@ -30,8 +32,12 @@ def new_model(log: Log, first: Rows, device: torch.device, mesh: Any) -> pe.Trai
     return pe.TrainState(emb, pe.dense.init(params, pe.adam(0.002)).to(device))
 
 
-def as_batch(log: Log, rows: Rows, device: torch.device) -> pe.Batch:
-    ids = pe.Columns(log.categories, (rows.hashes % TABLE_ROWS).to(device))
+def is_keyed(state: pe.TrainState) -> bool:
+    return any(table.keyed for table in state.embeddings.tables.values())
+
+
+def as_batch(log: Log, rows: Rows, device: torch.device, keyed: bool) -> pe.Batch:
+    ids = pe.Columns(log.categories, (rows.hashes if keyed else rows.hashes % TABLE_ROWS).to(device))
     return pe.Batch(ids, (rows.numbers.to(device), rows.clicks.to(device)))
 
 
@@ -47,9 +53,11 @@ def train(log: Log, stop: int, digest: str, options: argparse.Namespace, mesh: A
             first.numbers.shape[1],
         ):
             raise ValueError(f"{options.resume} was trained on a log with other columns.")
+        if is_keyed(state) != options.keyed:
+            raise ValueError(f"{options.resume} was trained {'without' if options.keyed else 'with'} --keyed.")
         run = saved if saved["digest"] == digest else run  # on another log, training starts at its first row
     else:
-        state = new_model(log, first, options.device, mesh)
+        state = new_model(log, first, options.device, mesh, options.keyed)
     # A short log needs small batches, to get enough steps out of one pass.
     size = 2 ** min(max(int(math.log2(stop / 500)), 4), 11)
     step = pe.jit(pe.make_step(_dlrm.loss_fn, joined=True))
@@ -57,9 +65,8 @@ def train(log: Log, stop: int, digest: str, options: argparse.Namespace, mesh: A
     save = pe.distributed.save if ranks > 1 or (options.save and options.save.is_dir()) else pe.save
     with _command_line.Progress(initial=run["rows"], total=stop, unit="rows", desc="training", disable=rank > 0) as bar:
         for number, rows in enumerate(log.batches(run["rows"], stop, size), 1):
-            state, _ = step(
-                state, as_batch(log, Rows(*(column.tensor_split(ranks)[rank] for column in rows)), options.device)
-            )
+            own = Rows(*(column.tensor_split(ranks)[rank] for column in rows))
+            state, _ = step(state, as_batch(log, own, options.device, options.keyed))
             run |= {"rows": run["rows"] + len(rows.clicks), "clicks": run["clicks"] + float(rows.clicks.sum())}
             bar.update(len(rows.clicks))
             if options.save and number % SAVE_EVERY == 0:
@@ -80,7 +87,7 @@ def test(log: Log, start: int, stop: int, state: pe.TrainState, base_rate: float
     counts, loss = torch.zeros(2 * AUC_BINS, dtype=torch.int64), 0.0
     assert state.dense is not None
     for rows in log.batches(start, stop, 8192):
-        batch = as_batch(log, rows, state.embeddings.device)
+        batch = as_batch(log, rows, state.embeddings.device, is_keyed(state))
         pooled = pe.lookup(state.embeddings, batch.ids, joined=True)
         logits = _dlrm.logits(state.dense.params, pooled, batch.inputs[0]).cpu()
         loss += float(F.binary_cross_entropy_with_logits(logits, rows.clicks, reduction="sum"))
@@ -107,6 +114,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.add_argument(
             flag, metavar="NAME", action="append", default=[], help=f"a column of {what}; may be repeated"
         )
+    parser.add_argument("--keyed", action="store_true", help="give each value a row of its own, in tables that grow")
     options = parser.parse_args(arguments)
     with _command_line.one_line_errors(), _command_line.ranks(options) as mesh:
         log = chosen_log(options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Operands:
     hyper: Tensor  # [tables, hyper_count]
     ids: Tensor  # packed as `header` describes, or the matrix if the group says so
     weights: Tensor = _NO_WEIGHTS  # the per-id weights of the features that have them, end to end
-    # Only with translated ids.
+    _: KW_ONLY  # the rest are only for translated ids
     guests: Sequence[Tensor] = ()  # a buffer of them for each that a lookup reads
     reading: Operands | None = None  # the lookup that finds an update's maxima, as new keys have no rows yet
 

@@ -193,7 +193,9 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Any:
                 pointer(own.log_rows, int64)[logged] = first_number + row
                 logged += 1
             # The compiler drops this, with its load, unless the rule reads the noise.
-            row_id = pointer(own.index, int64)[_INDEX_WIDTH * (first_number + row)] if own.index else first_id + row
+            row_id = first_id + row
+            if own.key_index:
+                row_id = pointer(own.key_index, int64)[_INDEX_WIDTH * (first_number + row)]
             ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, row_key(key, row_id))
             ops.stamp(buffers, first_row + row, step)
 

@@ -46,7 +46,7 @@ class CpuFind:
         ids = recycled((length,), torch.int64, CPU)
         keys = recycled((length,), torch.int64, CPU) if keep_keys else None
         notes = scratch(3 * 8 * length)
-        block.index = call.buffers[-1].data_ptr()
+        block.key_index = call.buffers[-1].data_ptr()
         block.out = ids.data_ptr()
         block.copy = 0 if keys is None else keys.data_ptr()
         block.unseen = notes.data_ptr()
@@ -78,7 +78,7 @@ class CpuKeys:
         own = FirstArguments(
             claimed=0,
             threads=thread_count(len(new.rows)),
-            count=len(new.rows),
+            entries=len(new.rows),
             rows=new.rows.data_ptr(),
             keys=new.keys.data_ptr(),
             tables=new.tables.data_ptr(),
@@ -92,9 +92,9 @@ class CpuKeys:
 
     def link(self, index: Tensor, spans: Tensor, new: NewRows) -> None:
         own = LinkArguments(
-            index=index.data_ptr(),
+            key_index=index.data_ptr(),
             spans=spans.data_ptr(),
-            count=len(new.rows),
+            entries=len(new.rows),
             rows=new.rows.data_ptr(),
             keys=new.keys.data_ptr(),
             tables=new.tables.data_ptr(),
@@ -103,5 +103,5 @@ class CpuKeys:
         kernel(link_keys)(address, threads=1)
 
     def relink(self, index: Tensor, stored: int) -> None:
-        _block, address = words(RelinkArguments(index=index.data_ptr(), room=len(index), stored=stored))
+        _block, address = words(RelinkArguments(key_index=index.data_ptr(), room=len(index), stored=stored))
         kernel(relink_keys)(address, threads=1)

@@ -27,7 +27,7 @@ _LINKS_AHEAD = 16
 
 
 class FindArguments(NamedTuple):
-    index: int
+    key_index: int
     only_compares: int  # then it writes nothing, and fails unless `out` and `copy` are from these ids
     out: int
     copy: int  # of the keys by position, or 0
@@ -150,7 +150,7 @@ def find_keys() -> Any:
     def translate(call: Call, own: FindArguments, number: int, low: int, high: int) -> None:
         """Some positions of a feature's values."""
         feature = packed.feature_of(call, 0, number, 0)
-        index = own.index + _LINE_BYTES * feature.first_row
+        index = own.key_index + _LINE_BYTES * feature.first_row
         used = packed.bag_range(feature, feature.bags - 1)[1] if feature.bags else feature.start
         stop = min(high, used, feature.end)
         for start in range(low, stop, _CHUNK):
@@ -193,9 +193,9 @@ def find_keys() -> Any:
 
 
 class LinkArguments(NamedTuple):
-    index: int
+    key_index: int
     spans: int
-    count: int
+    entries: int
     rows: int
     keys: int
     tables: int
@@ -215,17 +215,17 @@ def link_keys() -> Any:
         own = unpack(address, LinkArguments)
         rows, keys, tables = pointer(own.rows, int64), pointer(own.keys, int64), pointer(own.tables, int64)
         spans = pointer(own.spans, int64)
-        for at in range(own.count):
+        for at in range(own.entries):
             if rows[at] >= 0:
                 first_row, room = spans[2 * tables[at]], spans[2 * tables[at] + 1]
-                pointer(own.index + _LINE_BYTES * rows[at], int64)[0] = keys[at]
-                _push(own.index + _LINE_BYTES * first_row, room, rows[at] - first_row)
+                pointer(own.key_index + _LINE_BYTES * rows[at], int64)[0] = keys[at]
+                _push(own.key_index + _LINE_BYTES * first_row, room, rows[at] - first_row)
 
     return body
 
 
 class RelinkArguments(NamedTuple):
-    index: int  # of one table
+    key_index: int  # of one table
     room: int
     stored: int
 
@@ -235,12 +235,12 @@ def relink_keys() -> Any:
     def body(address: int) -> None:
         own = unpack(address, RelinkArguments)
         for row in range(own.room):
-            line = pointer(own.index + _LINE_BYTES * row, int64)
+            line = pointer(own.key_index + _LINE_BYTES * row, int64)
             line[1] = line[2] = 0
         for row in range(own.stored):
-            later = pointer(own.index + _LINE_BYTES * min(row + _LINKS_AHEAD, own.stored - 1), int64)[0]
-            prefetch(_head_of(own.index, own.room, later))
-            _push(own.index, own.room, row)
+            later = pointer(own.key_index + _LINE_BYTES * min(row + _LINKS_AHEAD, own.stored - 1), int64)[0]
+            prefetch(_head_of(own.key_index, own.room, later))
+            _push(own.key_index, own.room, row)
 
     return body
 
@@ -250,7 +250,7 @@ class FirstArguments(NamedTuple):
 
     claimed: int
     threads: int
-    count: int
+    entries: int
     rows: int
     keys: int
     tables: int
@@ -271,7 +271,7 @@ def write_first_values(form: RowFormat) -> Any:
         rows, keys, tables = pointer(own.rows, int64), pointer(own.keys, int64), pointer(own.tables, int64)
         seed = pointer(own.seed, int64)[0]
         while True:
-            low, high = claim(address, own.threads, own.count, _LEAST_ROWS)
+            low, high = claim(address, own.threads, own.entries, _LEAST_ROWS)
             if low >= high:
                 break
             for at in range(low, high):

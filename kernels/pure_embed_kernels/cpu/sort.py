@@ -60,7 +60,7 @@ class UpdateArguments(NamedTuple):
     where_stride: int
     tables: int  # their descriptors
     total_rows: int
-    index: int  # of a keyed group, as a row's noise depends on its key. Or 0
+    key_index: int  # of a keyed group, as a row's noise depends on its key. Or 0
 
 
 @inline

@@ -114,8 +114,8 @@ class CpuUpdate:
             if log.logged_rows is not None:
                 block.logged_rows = log.logged_rows.data_ptr()
         if self.call.group.is_translated:
-            *buffers, index = buffers
-            block.index = index.data_ptr()
+            *buffers, key_index = buffers
+            block.key_index = key_index.data_ptr()
         self._run(self.rule, buffers)
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What the host knows of keyed tables' sizes. A description has only their first rooms, so growing needs no compiler."""
+"""What the host knows of keyed tables' sizes. A description has only their first rooms, so growing keeps it."""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,9 @@ from .. import noise
 from ..call.keying import Origin
 from ..call.rows import INIT_SCALE, INITIAL_ACCUMULATOR, RowFormat, is_accumulator
 from ..rules.builtin import RENORM_EPS, limit_norm
+from ..rules.program import Program
+from ..rules.tracer import Extent, lift, source, to_program
+from .primitives import run_body, run_prelude
 from .quantized import stored_as
 
 
@@ -19,14 +25,23 @@ def first_weights(key: Tensor | int, ids: Tensor, scale: Tensor, columns: range,
     return ((noise.row_noise(key, ids, columns, real) - 0.5) * width).to(dtype)
 
 
+@functools.lru_cache(maxsize=256)
+def _limiting(max_norm: float) -> Program:
+    """As a lookup does it, to the bit."""
+    row: Any = source("buffer", Extent.ELEMENT)
+    return to_program([lift(limit_norm(row, max_norm, RENORM_EPS))])
+
+
 def first_rows(form: RowFormat, origin: Origin | None, key: Tensor | int, hyper: Tensor, ids: Tensor) -> list[Tensor]:
     """For the weights and each slot, as they are stored. `key` and `hyper` may have a first axis for the ids."""
     scale = hyper[..., INIT_SCALE]
     if origin is not None or form.bits:
         dtype, max_norm = origin or (torch.float32, None)
         weights = first_weights(key, ids, scale, range(form.dim), dtype).to(torch.promote_types(dtype, torch.float32))
-        if max_norm is not None:  # as a tensor, or torch would multiply it by a reciprocal
-            weights = limit_norm(weights, weights.new_full((), max_norm), RENORM_EPS)
+        if max_norm is not None:
+            program = _limiting(max_norm)
+            constants = run_prelude(program, hyper.new_zeros(1, 0), ids.new_zeros(()))
+            (weights,) = run_body(program, [each.to(weights.dtype) for each in constants], [weights], {})
         return [stored_as(weights, form)]
     rows = [first_weights(key, ids, scale, range(form.dim), form.stored_dtype)]
     for slot, line in zip(form.learned[1:], form.lines[1:], strict=False):

@@ -31,7 +31,7 @@ def width_on(call: Operands, rank: int) -> int:
 
 def at_the_sender(calls: Sequence[Operands], deliveries: Sequence[Delivered]) -> Shapes:
     """Of the answers to this rank's ids, and of their gradients."""
-    shapes = {}
+    shapes: Shapes = {}
     for number, (call, delivered) in enumerate(zip(calls, deliveries, strict=True)):
         widths = [width_on(call, rank) for rank in range(ranks_of(calls).size)]
         for feature, messages in enumerate(delivered.routes.messages):
@@ -41,7 +41,7 @@ def at_the_sender(calls: Sequence[Operands], deliveries: Sequence[Delivered]) ->
 
 def at_the_shard(calls: Sequence[Operands], deliveries: Sequence[Delivered]) -> Shapes:
     """Of this rank's answers to all ranks' ids, and of their gradients."""
-    shapes = {}
+    shapes: Shapes = {}
     for number, (call, delivered) in enumerate(zip(calls, deliveries, strict=True)):
         width = width_on(call, ranks_of(calls).own)
         pairs = zip(delivered.sources, delivered.outputs, strict=True)
