@@ -19,10 +19,11 @@ import pure_embed as pe
 from pure_embed_kernels.cpu import backend
 
 from .measuring import WARM_UP, interleaved, show
-from .workloads import LARGE, SHAPES, Joined, Workload
+from .workloads import LARGE, SHAPES, Joined, Shape, Workload
 
 _MS_SYNC, _MADV_PAGEOUT = 4, 21
-_COLD_STEPS = 3
+_COLD_STEPS = 2
+SPARSE = Shape(1, 10_000_000, (64,), 1024, 2, 0)  # like a table too large for memory, a batch touches few of its pages
 
 
 def drop_pages(emb: pe.Embeddings) -> None:
@@ -35,14 +36,14 @@ def drop_pages(emb: pe.Embeddings) -> None:
 
 def cold_step(run: Joined, number: int, asks: bool) -> float:
     drop_pages(run.state)
-    with contextlib.nullcontext() if asks else mock.patch.object(backend, "fetch_pages"):
+    with contextlib.nullcontext() if asks else mock.patch.object(backend, "fetch_pages", lambda _: None):
         start = time.perf_counter()
         run(number)
         return 1e3 * (time.perf_counter() - start)
 
 
 def measure(name: str, folder: str) -> list[Any]:
-    work = Workload(SHAPES[name])
+    work = Workload(SHAPES.get(name, SPARSE))
     resident, placed = Joined(work), Joined(work, folder=folder)
     times = interleaved({"resident": resident, "folder": placed}, work.shape.rounds)
     assert torch.equal(resident.pooled, placed.pooled)
@@ -54,6 +55,6 @@ def measure(name: str, folder: str) -> list[Any]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         columns = ["shape", "resident", "folder", "ratio", "dropped, asking ahead", "dropped, not asking"]
-        show("A step on tables in a folder, ms", columns, (measure(name, folder) for name in LARGE))
+        show("A step on tables in a folder, ms", columns, (measure(name, folder) for name in (*LARGE, "sparse")))
         print(flush=True)
         subprocess.run([sys.executable, Path(__file__).with_name("under_a_cap.py"), folder], check=True)

@@ -12,7 +12,7 @@ import torch
 
 import pure_embed as pe
 
-CAP = 3 << 29  # torch and its compiler take two thirds of it
+CAP = 1 << 30  # torch and its compiler take more than half of it
 DIM = 256
 ROWS = 4 * CAP // (4 * DIM)
 STEPS = 40

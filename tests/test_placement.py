@@ -15,6 +15,7 @@ import pure_embed as pe
 from conftest import needs_gpu
 from helpers import ROOT, address, assert_same, copied, descend, optimizer, run_python, tree_map
 from pure_embed._history import records
+from pure_embed_kernels import places
 from pure_embed_kernels.cpu import pages
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tables in folders need Linux")
@@ -226,14 +227,15 @@ def test_missing_pages_are_asked_for_ahead_and_present_ones_are_not(tmp_path, mo
     emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.sgd(), place=dict.fromkeys(tables, tmp_path))
     matrix = torch.tensor([[7, 2], [50, 2], [8, 2]])
     ids = pe.Columns(["b", "a"], matrix) if as_columns else {"b": matrix[:, 0], "a": matrix[:, 1]}
-    system = mock.Mock(mincore=pages._system().mincore)
-    monkeypatch.setattr(pages, "_system", lambda: system)
+    system = mock.Mock(mincore=places.system().mincore)
+    for module in (pages, places):
+        monkeypatch.setattr(module, "system", lambda: system)
     pe.lookup(emb, ids)
     system.madvise.assert_not_called()
     system.mincore = lambda *_: 0
     pe.lookup(emb, ids)
     asked = [((call.args[0] - address(emb)) // 4096, call.args[1] // 4096) for call in system.madvise.call_args_list]
-    assert asked == [(2, 1), (107, 2), (150, 1)]
+    assert [page for start, count in asked for page in range(start, start + count)] == [2, 107, 108, 150]
 
 
 @pytest.mark.exhaustive

@@ -5,13 +5,17 @@ Such a table is *placed*. That is a fact of its memory, so it is kept on the sto
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
+import mmap
 import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +23,16 @@ from torch import Tensor
 from .torch_private import has_storage
 
 PLACE = "pure_embed_place"  # an attribute of a storage, or of a tensor that stands for one
+_LONGEST_REQUEST = 128 << 10  # the system may cut a longer one short
+_STRETCH_BYTES = 8 << 20
+
+
+@functools.cache
+def system() -> Any:
+    library = ctypes.CDLL(None)
+    library.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    library.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
+    return library
 
 
 @dataclass(frozen=True)
@@ -30,7 +44,7 @@ class Place:
     def __str__(self) -> str:
         return "the host's memory" if self.folder is None else f"the folder {self.folder}"
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype, *, written_in_order: bool = False) -> Tensor:
         """In a folder it is zeros, and otherwise unfilled."""
         if not math.prod(shape):
             tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
@@ -40,6 +54,10 @@ class Place:
             weakref.finalize(tensor.untyped_storage(), torch.cuda.synchronize, self.device).atexit = False
         else:
             storage = _scratch_file(self.folder, math.prod(shape) * dtype.itemsize)
+            if not written_in_order:
+                # Reading ahead would have the system cache the file in large pieces, and write all of one back for
+                # each changed row. That made steps up to 30 times slower.
+                system().madvise(storage.data_ptr(), storage.nbytes(), mmap.MADV_RANDOM)
             tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))  # type: ignore[call-overload]
         setattr(tensor.untyped_storage(), PLACE, self)
         return tensor
@@ -82,8 +100,39 @@ def wait_for_kernels(tensors: Iterable[Tensor]) -> None:
         torch.cuda.synchronize(device)
 
 
+def ask_for_pages(start: int, end: int) -> None:
+    """Has the system start reading the pages between two addresses."""
+    for address in range(start & -mmap.PAGESIZE, end, _LONGEST_REQUEST):
+        system().madvise(address, min(_LONGEST_REQUEST, end - address), mmap.MADV_WILLNEED)
+
+
+def _is_in_a_folder(tensor: Tensor) -> bool:
+    place = place_of(tensor)
+    return place is not None and place.folder is not None and tensor.numel() > 0
+
+
+def read_ahead(view: Tensor) -> Tensor:
+    """`view`, which is about to be read whole. In a folder its missing pages would otherwise come one by one."""
+    if _is_in_a_folder(view):
+        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        ask_for_pages(view.data_ptr(), view.data_ptr() + (last + 1) * view.itemsize)
+    return view
+
+
+def copy_rows(target: Tensor, source: Tensor) -> None:
+    """`target.copy_(source)`, from a folder a stretch at a time."""
+    if not _is_in_a_folder(source):
+        target.copy_(source)
+        return
+    rows = max(_STRETCH_BYTES // source[0].nbytes, 1)
+    for to, stretch in zip(target.split(rows), source.split(rows), strict=True):
+        to.copy_(read_ahead(stretch))
+
+
 def rows_at(buffer: Tensor, rows: Tensor) -> Tensor:
     """`buffer[rows]`, on the device of `rows`. Moving those from a GPU waits for its kernels."""
+    if _is_in_a_folder(buffer) and len(rows) and rows.max() - rows.min() < 2 * len(rows):
+        read_ahead(buffer[rows.min() : rows.max() + 1])
     return buffer.index_select(-2, rows.to(buffer.device)).to(rows.device)
 
 

@@ -31,7 +31,7 @@ class Overlay:
         self.oldest = order[counts.cumsum(0) - counts]  # for each of those, its place among all the entries' rows
 
     def rows(self, numbers: Tensor) -> Tensor:
-        values = self.later[numbers]
+        values = rows_at(self.later, numbers)
         if not len(self.written):
             return values
         places = torch.searchsorted(self.written, numbers).clamp(max=len(self.written) - 1)

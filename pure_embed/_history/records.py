@@ -117,7 +117,7 @@ class Ledger:
         size += -size % _PAGE
         if self.spare is None or len(self.spare) < size:
             # Many logs share a file, as a process can map only some 65,000.
-            self.spare = self.place.allocate([max(size, _SPILLED_FROM)], torch.uint8)
+            self.spare = self.place.allocate([max(size, _SPILLED_FROM)], torch.uint8, written_in_order=True)
         block, self.spare = self.spare[:size], self.spare[size:]
         return block
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED
-from pure_embed_kernels.places import rows_at
+from pure_embed_kernels.places import read_ahead, rows_at
 
 from .._base.errors import described
 from .._base.modes import without_gradients
@@ -109,7 +109,7 @@ class _ByStep:
 
     def changes(self, name: str, now: Mapping[Kind, Tensor]) -> tuple[Tensor, Tensor, int]:
         """The changed rows, the witnesses, and how many rows to sample. Witnesses are the last to change before."""
-        stamps = now[LAST_CHANGED][:, 0]
+        stamps = read_ahead(now[LAST_CHANGED][:, 0])
         (recent,) = (stamps >= max(self.since, 1)).nonzero(as_tuple=True)
         is_changed = stamps[recent] > self.since
         witnesses = recent[~is_changed][:MOST_WITNESSES]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.memory import allocate
-from pure_embed_kernels.places import place_of
+from pure_embed_kernels.places import copy_rows, place_of
 from pure_embed_kernels.reference.stretches import row_source
 from pure_embed_kernels.torch_private import pytree
 
@@ -58,7 +58,8 @@ def freeze(x: T) -> T:
     for region in regions(plain):
         block, done = _allocate_beside(region.tensors[0], [region.end - region.start], torch.uint8), 0
         for piece in region.pieces():
-            block[done : (done := done + len(piece))] = piece
+            copy_rows(block.narrow(0, done, len(piece)), piece)
+            done += len(piece)
         for tensor in region.tensors:
             offset = tensor.data_ptr() - region.start
             copies[id(tensor)] = view_of(block, offset, tensor.dtype, tensor.shape, tensor.stride())

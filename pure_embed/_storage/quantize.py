@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 
 from pure_embed_kernels.call.keying import Origin
+from pure_embed_kernels.places import copy_rows
 from pure_embed_kernels.reference.stretches import row_source
 
 from .._base.modes import without_gradients
@@ -75,7 +76,7 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
             ids = sources[name][KEYS][rows, 0] if name in occupied else range(rows.start, rows.stop)
             views[WEIGHTS][rows] = converted(read(rows), small, name, ids)
         if name in occupied:
-            views[KEYS].copy_(sources[name][KEYS])
+            copy_rows(views[KEYS], sources[name][KEYS])
     link_keys(result, occupied)
     return result
 

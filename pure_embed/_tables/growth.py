@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.keying import MAX_ROOM, ROOM, STORED, Shortage, TableFull
 from pure_embed_kernels.memory import device_constant
+from pure_embed_kernels.places import copy_rows
 from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, is_under_vmap, pytree
 
 from .._base.modes import making_leaves
@@ -95,7 +96,7 @@ def _moved(
     for source, target in zip(map(held_still, old), new, strict=True):
         for was, now in places:
             count = after[now.name].stored
-            target.narrow(0, now.first_row, count).copy_(source.narrow(0, was.first_row, count))
+            copy_rows(target.narrow(0, now.first_row, count), source.narrow(0, was.first_row, count))
     return list(new)
 
 

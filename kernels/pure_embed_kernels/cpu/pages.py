@@ -6,11 +6,9 @@ A kernel that finds a page missing waits for that one read. Asked for all of the
 from __future__ import annotations
 
 import ctypes
-import functools
 import mmap
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -18,18 +16,11 @@ from torch import Tensor
 from ..call.header import HEADER_WIDTH, VALUES, header_length
 from ..call.layout import Group, kept_with_group
 from ..call.operands import Operands
-from ..places import place_of
+from ..places import ask_for_pages, place_of, system
 
 # Asking costs a system call for each page, so it is left out if so many ids' pages are all in memory.
 _SAMPLE = 24
-
-
-@functools.cache
-def _system() -> Any:
-    library = ctypes.CDLL(None)
-    library.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    library.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
-    return library
+_BRIDGED = 16 << 10  # a request of its own costs about as much as reading a gap of so many bytes
 
 
 def fetch_pages(call: Operands) -> None:
@@ -76,7 +67,7 @@ def _spaced(start: int, stop: int, most: int | None) -> np.ndarray:
 
 def _are_in_memory(buffer: Tensor, rows: np.ndarray) -> bool:
     addresses = buffer.data_ptr() + rows * (buffer.shape[-1] * buffer.itemsize)
-    ask, answer = _system().mincore, ctypes.create_string_buffer(1)
+    ask, answer = system().mincore, ctypes.create_string_buffer(1)
     for page in (addresses & -mmap.PAGESIZE).tolist():
         if ask(page, 1, answer) == 0 and not answer.raw[0] & 1:
             return False
@@ -84,12 +75,11 @@ def _are_in_memory(buffer: Tensor, rows: np.ndarray) -> bool:
 
 
 def _ask_for(buffers: Sequence[Tensor], rows: np.ndarray) -> None:
-    advise = _system().madvise
     rows = np.unique(rows)
     for buffer in buffers:
         size = buffer.shape[-1] * buffer.itemsize
         starts = (buffer.data_ptr() + rows * size) & -mmap.PAGESIZE
         ends = buffer.data_ptr() + (rows + 1) * size
-        begins_run = np.r_[True, starts[1:] > ends[:-1]]  # neighbouring pages are asked for together
+        begins_run = np.r_[True, starts[1:] > ends[:-1] + _BRIDGED]
         for start, end in zip(starts[begins_run].tolist(), ends[np.roll(begins_run, -1)].tolist(), strict=True):
-            advise(start, end - start, mmap.MADV_WILLNEED)
+            ask_for_pages(start, end)

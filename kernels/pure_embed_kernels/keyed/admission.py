@@ -19,6 +19,7 @@ from ..call.layout import Group, kept_with_group
 from ..call.operands import Operands
 from ..call.rows import CHANGED, FROZEN, USED
 from ..memory import SharedConstant, device_constant
+from ..places import read_ahead
 from ..reference.index import lines_to_link
 from .eviction import SHARE_EVICTED, Eviction, plan_eviction
 from .ordering import by_table_and_key
@@ -161,8 +162,8 @@ def _eviction(call: Operands, ids: Tensor, number: int, stored: int, needed: int
     used = call.buffers[group.rows.buffers.index(USED) - len(group.lines)]
     eviction = plan_eviction(
         table,
-        used=used[table.first_row : table.first_row + stored, 0],
-        keys=call.buffers[-1][table.first_row : table.first_row + stored, 0],
+        used=read_ahead(used[table.first_row : table.first_row + stored, 0]),
+        keys=read_ahead(call.buffers[-1][table.first_row : table.first_row + stored, 0]),
         spared=own[(own >= 0) & (own < stored)],
         least=needed - table.rows,
         most=table.rows // SHARE_EVICTED,

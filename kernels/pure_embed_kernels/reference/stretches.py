@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..call.counters import STEP
 from ..call.rows import RowFormat
-from ..places import rows_at, wait_for_kernels
+from ..places import read_ahead, rows_at, wait_for_kernels
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
 
@@ -37,4 +37,4 @@ def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counte
 
 
 def _lines(buffer: Tensor, chosen: slice | Tensor, device: torch.device) -> Tensor:
-    return (buffer[chosen] if isinstance(chosen, slice) else rows_at(buffer, chosen)).to(device)
+    return (read_ahead(buffer[chosen]) if isinstance(chosen, slice) else rows_at(buffer, chosen)).to(device)

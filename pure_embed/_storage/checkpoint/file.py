@@ -23,6 +23,8 @@ import safetensors
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.places import read_ahead
+
 from ..._base.aliasing import view_of
 
 _NEWEST_FORMAT = 2
@@ -116,7 +118,7 @@ def require_regular(path: Path, action: str) -> None:
 
 def _bytes_of(chunk: Tensor) -> bytes | memoryview:
     """A copy: handing NumPy a leaf's own memory would stop updates from taking it, for good."""
-    copy = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(chunk)
+    copy = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(read_ahead(chunk))
     return copy.view(-1).view(torch.uint8).numpy().data
 
 
