@@ -354,14 +354,15 @@ def on_the_other_rank(**options):
 
 def ids_travel_once_and_repeats_not_at_all():
     cases = [(torch.arange(60).view(6, 10), None, [480, 0, 96]), (torch.arange(60) % 3, None, [24, 0, 48])]
+    cases.append(((torch.arange(6000) % 3 * 400).view(6, 1000), None, [24, 0, 48]))
     cases.append((torch.arange(100, 160).view(6, 10), torch.bfloat16, [480, 0, 48]))
     for ids, dtype, want in cases:
         emb = on_the_other_rank(exchange_dtype=dtype)
         with traffic() as counts:
             later = descend(emb, {"f": ids})
         assert counts.sent == (want if rank != 1 else [0, want[2] * (ranks - 1), 0])
-        exact = descend(on_the_other_rank(), {"f": ids})
-        assert_close(*(pe.distributed.gather(each).table("t") for each in (later, exact)), 3e-2 if dtype else 0)
+        single = descend(pe.distributed.gather(emb), {"f": torch.cat([ids] * ranks)})
+        assert_close(pe.distributed.gather(later).table("t"), single.table("t"), 3e-2 if dtype else 1e-4)
 
 
 def ids_that_change_after_the_lookup_travel_again():

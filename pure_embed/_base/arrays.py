@@ -28,6 +28,6 @@ def as_tensor(value: Any, what: str) -> Any:
             "Number other values first, as pandas.factorize does."
         )
     if array.dtype.kind == "u" and array.size and array.max() >= 2**63:
-        raise ValueError(f"{what} hold {array.max()}, which does not fit an int64.")
+        raise ValueError(f"{what} hold {array.max()}, which does not fit an int64. For keys, pass .view('int64').")
     dtype = np.int64 if array.dtype.kind in "iu" else array.dtype.newbyteorder("=")
     return torch.from_numpy(np.array(array, dtype=dtype, order="C"))

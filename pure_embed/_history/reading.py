@@ -30,7 +30,15 @@ class Overlay:
         self.written, counts = in_order.unique_consecutive(return_counts=True)
         self.oldest = order[counts.cumsum(0) - counts]  # for each of those, its place among all the entries' rows
 
+    def written_in(self, start: int, stop: int) -> Tensor:
+        low, high = torch.searchsorted(self.written, self.written.new_tensor([start, stop])).tolist()
+        return self.written[low:high]
+
     def rows(self, numbers: Tensor) -> Tensor:
+        """On the device of `numbers`."""
+        return self._rows(numbers.to(self.later.device)).to(numbers.device)
+
+    def _rows(self, numbers: Tensor) -> Tensor:
         values = rows_at(self.later, numbers)
         if not len(self.written):
             return values

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -64,6 +64,11 @@ def require_trainable(mode: Mode) -> Method:
     if isinstance(mode, Serving):
         raise ValueError("This state is frozen, and has no optimizer. To train it, pass its weights to `init`.")
     return mode
+
+
+def same_mode(first: Mode, second: Mode) -> bool:
+    """Whichever tables each shares a buffer with."""
+    return replace(first, part=0) == replace(second, part=0)
 
 
 def title_of(mode: Mode) -> str:

@@ -144,13 +144,8 @@ def _gather(emb: Embeddings) -> Embeddings:
         sizes = [count * own.shape[1] * (sender == rank) for sender in range(ranks)]
         return collectives.exchange(outgoing, sizes, own, process_group).view(count, own.shape[1])
 
-    whole = with_keys_from(
-        emb,
-        intern(spec.tables, spec.features, kept_apart(spec.tables, spec.modes, {})),
-        censuses(emb),
-        of_rank,
-        places={},
-    )
+    modes = kept_apart(spec.tables, spec.modes, places={})
+    whole = with_keys_from(emb, intern(spec.tables, spec.features, modes), censuses(emb), of_rank, places={})
     mine = shards(emb)
     for name, (table, out) in shards(whole).items():
         targets = [spec.share(table, out, rank) for rank in range(ranks)]

@@ -23,7 +23,7 @@ from .._base.modes import without_gradients
 from .._dense.state import Dense
 from .._history import step as history
 from .._history.rewind import pinned
-from .._optim.method import Serving
+from .._optim.method import Serving, same_mode
 from .._tables.blank import blank, copy_counters, copy_hyper, hyper_row
 from .._tables.extents import Occupancy, layout_now, occupancies, table_views
 from .._tables.filling import converted
@@ -31,7 +31,6 @@ from .._tables.growth import with_new_rooms
 from .._tables.spec import KEYS, WEIGHTS, Kind, Spec, intern
 from .._tables.state import Embeddings, require_one
 from .delta import Delta, StateChange, TableChange
-from .diff import same_mode
 from .freeze import freeze
 from .nests import map_nest, states_in
 from .witnesses import AS_STORED, KEYS_ALONE, digest, rows_to_compare
@@ -115,9 +114,10 @@ def _check_description(spec: Spec, source: Spec, name: str, change: TableChange)
     theirs = dataclasses.replace(source.tables[name], rows=mine.rows if mine.keyed else change.size)
     if spec.is_frozen and _form_of(spec, source, name) != AS_STORED:
         theirs = dataclasses.replace(theirs, dtype=mine.dtype, max_norm=None)
-    if mine != theirs or not (spec.is_frozen or same_mode(spec, source, name)) or not change.used <= change.size:
+    has_its_optimizer = spec.is_frozen or same_mode(spec.modes[name], source.modes[name])
+    if mine != theirs or not has_its_optimizer:
         raise ValueError(f"The delta is from another model: table {name!r} has another description or optimizer there.")
-    if mine.keyed and not change.first_size <= change.size <= MAX_ROOM:
+    if mine.keyed and not (0 <= change.used <= change.size and change.first_size <= change.size <= MAX_ROOM):
         raise ValueError(f"The delta is damaged: table {name!r} cannot have a room of {change.size}.")
     if spec.is_frozen and source.modes[name].read:
         raise ValueError(
@@ -212,11 +212,11 @@ class _TableWrite(NamedTuple):
 def _table_write(emb: Embeddings, change: StateChange, table: TableLayout, before: Occupancy | None) -> _TableWrite:
     spec, source, name = emb._spec, change.outline._spec, table.name
     own = change.tables[name]
-    rows = own.rows.to(emb.device)
+    rows = own.rows.to(emb.device, torch.int64)
     if len(rows) and (rows[0] < 0 or rows[-1] >= own.used or (rows.diff() <= 0).any()):
         raise ValueError(f"The delta is damaged: it names rows that table {name!r} does not have.")
     lines = dict(own.lines)
-    keys = lines[KEYS][:, 0].to(emb.device) if before else None
+    keys = lines[KEYS][:, 0].to(emb.device, torch.int64) if before else None
     if _form_of(spec, source, name) != AS_STORED:
         form = source.group_of(name).layout.rows.for_lookup
         read = row_source(form, [lines[WEIGHTS]], hyper_row(change.outline, name), change.outline._counters)

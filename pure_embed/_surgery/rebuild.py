@@ -20,7 +20,7 @@ from pure_embed_kernels.torch_private import is_plain_eager
 from .._base.errors import described
 from .._base.modes import without_gradients
 from .._history.rewind import pinned
-from .._optim.method import Method, Mode, Optimizer, require_trainable
+from .._optim.method import Method, Mode, Optimizer, require_trainable, same_mode
 from .._tables.blank import blank, copy_counters, hyper_row
 from .._tables.config import Feature, Table, init_scale_of
 from .._tables.extents import Occupancy, occupancies, table_views
@@ -150,9 +150,7 @@ def _model_for(emb: Embeddings, name: str) -> str:
     first, *others = spec.tables
     for other in others:
         values = (hyper_row(emb, each)[FROZEN + 1 : INIT_SCALE] for each in (first, other))
-        if dataclasses.replace(spec.modes[other], part=spec.modes[first].part) != spec.modes[first] or not torch.equal(
-            *values
-        ):
+        if not same_mode(spec.modes[first], spec.modes[other]) or not torch.equal(*values):
             raise ValueError(f"The new table {name!r} needs an optimizer, as the other tables do not all have one.")
     return first
 

@@ -108,19 +108,19 @@ def new_buffers(
 
     Tables that cannot fit are refused here, before the system kills the process for touching them.
     """
-    layouts = [layout_now(group, occupied) for group in groups or spec.groups]
-    where = [places.get(layout.tables[0].name) for layout in layouts]
-    in_memory = [layout for layout, place in zip(layouts, where, strict=True) if not (place and place.folder)]
-    on_host = [layout for layout, place in zip(layouts, where, strict=True) if place and not place.folder]
-    on_host = in_memory if device.type == "cpu" else on_host
+    layouts = {layout_now(each, occupied): places.get(each.layout.tables[0].name) for each in groups or spec.groups}
+    on_device = [layout for layout, place in layouts.items() if place is None]
+    pinned = [layout for layout, place in layouts.items() if place is not None and place.folder is None]
+    on_host = on_device if device.type == "cpu" else pinned
     if _bytes_of(on_host, members) > free_host_memory():
         raise _too_large(on_host, members, CPU)
-    try:
-        return tuple(
-            x for layout, place in zip(layouts, where, strict=True) for x in _buffers_of(layout, device, members, place)
-        )
-    except RuntimeError as error:
-        raise _too_large(in_memory or layouts, members, device) from error
+    buffers: list[Tensor] = []
+    for layout, place in layouts.items():
+        try:
+            buffers += _buffers_of(layout, device, members, place)
+        except RuntimeError as error:
+            raise _too_large([layout] if place else on_device, members, CPU if place else device) from error
+    return tuple(buffers)
 
 
 def _bytes_of(layouts: Sequence[Group], members: tuple[int, ...]) -> int:

@@ -52,7 +52,7 @@ def fill_first(spec: Spec, name: str, views: Mapping[Kind, Tensor], seed: int, h
 
 def link_keys(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> None:
     """Makes the index of each of these tables, whose keys and census are in place."""
-    for name in occupied:
+    for name in (name for name, occupancy in occupied.items() if occupancy.stored):
         kernels = back_ends.key_kernels(emb.device) if is_plain_eager() else TorchKeys()
         group = emb._spec.group_of(name)
         table = layout_now(group, occupied).tables[emb._spec.index(name).table]

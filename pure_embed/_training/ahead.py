@@ -11,7 +11,6 @@ from torch import Tensor
 from pure_embed_kernels.sharded.delivery import Delivery
 from pure_embed_kernels.torch_private import pytree
 
-from .._tables.ids import Columns, Packed, is_keyed_jagged
 from .._tables.prefetch import started
 from .._tables.state import Embeddings
 from .batch import Batch
@@ -23,7 +22,7 @@ _END = object()
 def sending_ahead(
     items: Iterable[Any], state: Any, batch_of: Callable[[Any], Any] = lambda item: item
 ) -> Iterator[Any]:
-    """`items`. It stops looking ahead once a step has not used what was sent, which all ranks see alike."""
+    """`items`. It stops looking ahead if its first step does not use what was sent, which all ranks see alike."""
     sharded = [part for part in parts_of(state) if isinstance(part, Embeddings) and part._spec.ranks]
     if len(sharded) != 1:
         return iter(items)
@@ -34,6 +33,7 @@ def sending_ahead(
 
 def _one_ahead(items: Iterator[Any], send: Callable[[Any], Delivery | None], must_copy: bool) -> Iterator[Any]:
     waiting = next(items, _END)
+    has_helped = False
     sent: Delivery | None = None
     while waiting is not _END:
         # A loader may write the next batch over this one.
@@ -45,7 +45,8 @@ def _one_ahead(items: Iterator[Any], send: Callable[[Any], Delivery | None], mus
             raise
         following = None if waiting is _END else send(waiting)
         yield current
-        if following is None or (sent is not None and not sent.was_used):
+        has_helped = has_helped or (sent is not None and sent.was_used)
+        if following is None or (sent is not None and not has_helped):
             break
         sent = following
     if waiting is not _END:
@@ -54,8 +55,7 @@ def _one_ahead(items: Iterator[Any], send: Callable[[Any], Delivery | None], mus
 
 
 def _send(emb: Embeddings, batch: Any) -> Delivery | None:
-    ids = batch.ids if isinstance(batch, Batch) else batch
-    names = ids.names if isinstance(ids, Columns) else ids if isinstance(ids, dict) else None
-    if names is None and not (isinstance(ids, Packed) or is_keyed_jagged(ids)):
+    try:
+        return started(emb, batch.ids if isinstance(batch, Batch) else batch)
+    except (TypeError, ValueError):  # perhaps not ids at all; if they are, their step will say what is wrong
         return None
-    return started(emb, ids) if emb._spec.features.keys() >= set(names or ()) else None

@@ -30,6 +30,7 @@ from ..memory import device_constant, joined_flat, recycled
 from .exchange import Exchange, Expected
 from .faults import extremes, read_together, skipped_ids
 from .notices import FEATURE_WORDS, TICKETS, Purpose, exchange_notices, signature_of
+from .repeats import Samples
 from .routing import Router, Routes, destinations, is_split
 
 _tickets = itertools.count(1)
@@ -184,12 +185,15 @@ def _route(calls: Sequence[Operands], chosen: Sequence[int], updating: bool) -> 
     parts = {
         i: split_by_header(header, calls[i].ids, calls[i].weights) for i, header in zip(chosen, headers, strict=True)
     }
-    try:
-        for i, facts in zip(chosen, read_together([extremes(parts[i]) for i in chosen]), strict=True):
-            sizes[:, starts[i] : starts[i + 1], HEADER_WIDTH:] = skipped_ids(calls[i], parts[i], facts)
-    except (IndexError, ValueError) as error:
-        return _Routed({}, sizes, error)
-    routers = [Router(calls[i].group, parts[i], updating) for i in chosen]
+    samples = {i: Samples(parts[i]) for i in chosen}
+    facts = iter(read_together([each for i in chosen for each in (extremes(parts[i]), samples[i].counts)]))
+    routers = []
+    for i in chosen:
+        try:
+            sizes[:, starts[i] : starts[i + 1], HEADER_WIDTH:] = skipped_ids(calls[i], parts[i], next(facts))
+        except (IndexError, ValueError) as error:
+            return _Routed({}, sizes, error)
+        routers.append(Router(calls[i].group, parts[i], samples[i].estimates(next(facts)), updating))
     routes = dict(
         zip(chosen, map(Router.finish, routers, read_together([each.counts for each in routers])), strict=True)
     )

@@ -21,6 +21,7 @@ from ..call.layout import FeatureLayout, Group, Pooling, kept_with_group
 from ..call.sharding import Spread
 from ..keyed.ordering import ascending, by_table_and_key
 from ..memory import device_constant
+from .repeats import saves_bytes
 
 
 class ById(NamedTuple):
@@ -59,17 +60,19 @@ def destinations(group: Group, updating: bool) -> list[tuple[int, ...]]:
     return [everyone if owner is None else (owner,) for owner in owners]
 
 
-def _travels_by_id(group: Group, feature: FeatureLayout, own: FeatureParts, ranks: Sequence[int]) -> bool:
-    """Where there is no other way, or the sizes alone show that no more rows come back so."""
+def _travels_by_id(
+    group: Group, feature: FeatureLayout, own: FeatureParts, ranks: Sequence[int], distinct: float
+) -> bool:
+    """Where there is no other way, or it saves bytes."""
     assert group.sharding is not None
     if is_split(group, feature) and feature.pooling in (Pooling.MAX, Pooling.NONE):
         return True
     if feature.pooling is Pooling.MAX or ranks == (group.sharding.ranks.own,):
         return False
-    most = own.values.numel()
-    if not (group.keying or group.counts_repeats):
-        most = min(most, group.tables[feature.table].rows)
-    return most <= own.outputs * (len(ranks) if is_split(group, feature) else 1)
+    ids = own.values.numel()
+    answers = own.outputs * (len(ranks) if is_split(group, feature) else 1)
+    row_bytes = group.rows.dim * (group.sharding.exchange_dtype or group.rows.compute_dtype).itemsize
+    return saves_bytes(ids if group.counts_repeats else distinct, ids, answers, row_bytes)
 
 
 class _Flat(NamedTuple):
@@ -131,13 +134,14 @@ def _slots(parts: Sequence[FeatureParts], count: int) -> tuple[Tensor, Tensor]:
 class Router:
     """Making it starts the work on the device. `finish` takes `counts` once they have been read from there."""
 
-    def __init__(self, group: Group, parts: Sequence[FeatureParts], updating: bool) -> None:
+    def __init__(self, group: Group, parts: Sequence[FeatureParts], distinct: Sequence[float], updating: bool) -> None:
+        """`distinct` estimates each feature's number of distinct ids."""
         assert group.sharding is not None
         self.group = group
         self.parts = parts
         self.ranks = group.sharding.ranks.size
         self.destinations = destinations(group, updating)
-        ways = zip(group.features, parts, self.destinations, strict=True)
+        ways = zip(group.features, parts, self.destinations, distinct, strict=True)
         self.by_id = [i for i, way in enumerate(ways) if _travels_by_id(group, *way)]
         in_parts = {i for i, feature in enumerate(group.features) if is_split(group, feature)}
         self.partial = sorted(in_parts.difference(self.by_id))
