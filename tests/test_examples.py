@@ -9,7 +9,7 @@ import torch
 
 import pure_embed as pe
 from helpers import ROOT, assert_close, assert_same, run_python
-from pure_embed.examples import _click_log, _delimited, _ratings_data, clicks, ratings
+from pure_embed.examples import _click_log, _command_line, _delimited, _ratings_data, clicks, ratings
 
 
 def figures(text):
@@ -266,13 +266,21 @@ def test_a_small_click_log_beats_the_base_rate_and_resumes_to_the_same_result(ru
     assert_same(pe.load(tmp_path / "part")["state"], pe.load(tmp_path / "whole")["state"])
 
 
+def test_the_hidden_bar_of_a_later_rank_takes_updates(capsys):
+    with _command_line.Progress(total=2, disable=True) as bar:
+        bar.update(1)
+    assert capsys.readouterr().err == ""
+
+
 def test_keyed_clicks_store_each_value_once_and_resume_only_as_keyed(run, criteo, tmp_path, monkeypatch):
     monkeypatch.setattr(pe, "jit", lambda step: step)  # the test above compiles it
     monkeypatch.setattr(clicks, "FIRST_ROOM", 4)
     whole = figures(run(clicks, criteo, "--keyed", "--save", tmp_path / "whole"))
     assert whole["test log loss"] < whole["base-rate log loss"] - 0.01
     saved = pe.load(tmp_path / "whole")
-    values = {line.split("\t")[14] for line in criteo.read_text().splitlines()[: saved["rows"]]}
+    values = {
+        line.split("\t")[14] for line in gzip.decompress(criteo.read_bytes()).decode().splitlines()[: saved["rows"]]
+    }
     assert len(saved["state"].embeddings.keys("c1")) == len(values) > 4
     assert figures(run(clicks, criteo, "--keyed", "--resume", tmp_path / "whole")) == whole
     with pytest.raises(SystemExit, match="was trained with --keyed"):

@@ -197,7 +197,7 @@ class KeyedPrograms(RuleBasedStateMachine):
         self.live[name := object()] = state, model
         return name
 
-    @initialize(target=states, when_full=st.sampled_from(["grow", "evict"]))
+    @rule(target=states, when_full=st.sampled_from(["grow", "evict"]))
     def start(self, when_full):
         return self.keep(keyed(4, pe.adagrad(1.0, eps=0), when_full=when_full, track=True), KeyModel(4, when_full))
 

@@ -64,7 +64,7 @@ class Progress(tqdm):
         super().__init__(postfix="compiling the first step, which can take a minute", **options)
 
     def update(self, n: float = 1) -> None:
-        if self.postfix:
+        if not self.disable and self.postfix:
             self.set_postfix_str("", refresh=False)
         super().update(n)
 
