@@ -63,6 +63,9 @@ class Plan(Displayed):
     bytes_by_table: Mapping[str, tuple[int, ...]]  # on each rank's device, optimizer slots included
     place: Mapping[str, str] = field(default_factory=dict)  # the tables in the host's memory, as `pe.init` takes them
 
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        vars(self).update({"place": {}, **fields})  # version 0.1 pickled none
+
     @property
     def bytes_by_rank(self) -> list[int]:
         return [sum(column) for column in zip(*self.bytes_by_table.values(), strict=True)]
