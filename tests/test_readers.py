@@ -152,9 +152,9 @@ CALLS = {
 def test_ctrl_c_leaves_states_and_torchs_modes_as_they_were(call, context, stride, tmp_path):
     want = [fresh()]
     want.append(STEP(copied(want[0]), pe.Batch(IDS))[0])
-    with context():
-        for _ in range(2):
-            CALLS[call](copied(want[0]), tmp_path)  # so that nothing is left to compile
+    for state in [copied(want[0]) for _ in range(2)]:  # made outside the context, as those below are
+        with context():
+            CALLS[call](state, tmp_path)  # so that nothing is left to compile
     for line in itertools.count(1, stride):
         old = copied(want[0])
         states = [old, pe.TrainState(descend(old.embeddings, IDS), want[1].dense)]
