@@ -28,7 +28,7 @@ from .._base.modes import without_gradients
 from .._storage import checkpoint as files
 from .._storage.checkpoint.parts import name_of
 from .._storage.nests import map_nest
-from .._tables.blank import blank_like
+from .._tables.blank import without_rows
 from .._tables.placing import Places, checked_places, kept_apart, places_of
 from .._tables.spec import Kind, intern
 from .._tables.state import Embeddings
@@ -154,9 +154,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         if any(place.folder for place in places_of(part).values()):
             raise ValueError("torch's format would bring a table in a folder into memory. Save it with pe.save.")
         states.append(pinned_state(part))
-        spec = part._spec
-        empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
-        return blank_like(part, intern(empty, spec.features, spec.modes))
+        return without_rows(part)
 
     rest, ranks = map_nest(outline, state), _ranks_of(states)
     if not states:

@@ -15,9 +15,9 @@ from .._base.errors import described
 from .._base.modes import without_gradients
 from .._history.rewind import pinned
 from .._optim.method import same_mode
-from .._tables.blank import blank_like
+from .._tables.blank import without_rows
 from .._tables.extents import occupancies, table_views
-from .._tables.spec import WEIGHTS, Spec, intern
+from .._tables.spec import WEIGHTS, Spec
 from .._tables.state import Embeddings, require_one
 from .changes import SinceState, SinceStep, picked
 from .delta import Delta, StateChange, TableChange
@@ -89,8 +89,7 @@ def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
             sampled=sampled,
             digests=digests(spec, name, finder.as_it_was(name, now, compared)),
         )
-    empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
-    return StateChange(start, blank_like(emb, intern(empty, spec.features, spec.modes)), tables)
+    return StateChange(start, without_rows(emb), tables)
 
 
 def _require_same_run(emb: Embeddings, since: Embeddings) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ from pure_embed_kernels.places import Place
 
 from .extents import Occupancy, layout_now
 from .placing import Places
-from .spec import Spec, TableGroup
+from .spec import Spec, TableGroup, intern
 from .state import Embeddings
 
 _AS_DESCRIBED: Mapping[str, Occupancy] = MappingProxyType({})  # keyed tables are empty, and have their first rooms
@@ -51,6 +52,13 @@ def blank_like(
     for name in spec.tables:
         copy_hyper(emb, result, name)
     return result
+
+
+def without_rows(emb: Embeddings) -> Embeddings:
+    """All of `emb` but its tables' rows. It is not sharded."""
+    spec = emb._spec
+    empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
+    return blank_like(emb, intern(empty, spec.features, spec.modes))
 
 
 def copy_counters(source: Embeddings, target: Embeddings) -> None:

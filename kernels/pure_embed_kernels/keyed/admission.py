@@ -22,7 +22,7 @@ from ..memory import SharedConstant, device_constant
 from ..places import read_ahead
 from ..reference.index import lines_to_link
 from .eviction import SHARE_EVICTED, Eviction, plan_eviction
-from .ordering import by_table_and_key
+from .ordering import by_table_and_key, first_of_repeats
 from .rooms import census_places
 
 _ADMISSION = noise.salt("admission")
@@ -45,7 +45,7 @@ def sorted_arrivals(call: Operands, unseen: Unseen, where: Tensor | None, admits
     count = len(call.group.tables)
     order = by_table_and_key(unseen.tables, unseen.keys, count)
     keys, tables, positions = (column.index_select(0, order) for column in unseen)
-    is_first = pad((keys[1:] != keys[:-1]) | (tables[1:] != tables[:-1]), (1, 0), value=True)
+    is_first = first_of_repeats(tables, keys)
     is_open = call.hyper[:, FROZEN] == 0
     is_wanted = pad(is_open if where is None else is_open & where, (0, 1)).index_select(0, tables)
     refused = None

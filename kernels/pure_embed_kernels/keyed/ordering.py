@@ -20,6 +20,12 @@ def by_table_and_key(tables: Tensor, keys: Tensor, table_count: int) -> Tensor:
     return torch.from_numpy(order.numpy()[numbers.argsort(kind="stable")])
 
 
+def first_of_repeats(tables: Tensor, keys: Tensor) -> Tensor:
+    """For pairs in which equal ones lie together, whether each differs from the one before."""
+    differs = (keys[1:] != keys[:-1]) | (tables[1:] != tables[:-1])
+    return torch.nn.functional.pad(differs, (1, 0), value=True)[: len(keys)]
+
+
 def kth_least(values: Tensor, k: int) -> int:
     """Counted from 1."""
     return int(np.partition(_array(values), k - 1)[k - 1] if values.is_cpu else values.kthvalue(k).values)

@@ -164,7 +164,8 @@ def _kind_of(calls: Sequence[Operands]) -> object:
 def _with_these_ids(calls: Sequence[Operands]) -> list[Delivery]:
     given = [tensor for call in calls for tensor in (call.ids, call.weights)]
     shapes = [tensor.shape for tensor in given]
-    alike = [each for each in _remembered if each.kind == _kind_of(calls) and [x.shape for x in each.given] == shapes]
+    kind = _kind_of(calls)
+    alike = [each for each in _remembered if each.kind == kind and [x.shape for x in each.given] == shapes]
     if not alike or given[0].is_cpu:
         return [each for each in alike if all(map(torch.equal, each.given, given))]
     differences = [torch.stack([(a != b).any() for a, b in zip(each.given, given, strict=True)]) for each in alike]

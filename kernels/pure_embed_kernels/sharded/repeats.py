@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..call.header import FeatureParts
-from ..keyed.ordering import by_table_and_key
+from ..keyed.ordering import by_table_and_key, first_of_repeats
 from ..memory import device_constant
 
 _SAMPLE = 256
@@ -40,7 +39,7 @@ def _distinct_and_single(samples: list[Tensor], sizes: list[int]) -> Tensor:
     values = torch.cat(samples)
     owner = torch.repeat_interleave(device_constant(sizes, values.device), output_size=sum(sizes))
     values = values[by_table_and_key(owner, values, len(sizes))]
-    is_first = pad((values[1:] != values[:-1]) | (owner[1:] != owner[:-1]), (1, 0), value=True)
+    is_first = first_of_repeats(owner, values)
     flags = torch.stack([is_first, is_first & is_first.roll(-1)], -1).long()
     return flags.new_zeros(len(sizes), 2).index_add_(0, owner, flags).flatten()
 

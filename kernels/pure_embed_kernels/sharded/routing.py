@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..call.header import FeatureParts, write_header
 from ..call.keying import PADDING, SECOND_FACTOR
 from ..call.layout import FeatureLayout, Group, Pooling, kept_with_group
 from ..call.sharding import Spread
-from ..keyed.ordering import ascending, by_table_and_key
+from ..keyed.ordering import ascending, by_table_and_key, first_of_repeats
 from ..memory import device_constant
 from .repeats import saves_bytes
 
@@ -159,7 +158,7 @@ class Router:
         else:
             order = ascending((segment << 32) + flat.values * flat.usable)
         segment, local = segment[order], (flat.values - flat.first_id)[order]
-        is_first = pad((local[1:] != local[:-1]) | (segment[1:] != segment[:-1]), (1, 0), value=True)[: len(order)]
+        is_first = first_of_repeats(segment, local)
         is_first = (is_first | self.group.counts_repeats).long()
         number = is_first.cumsum(0) - 1
         self.distinct = torch.empty_like(local).index_copy_(0, number, local)
