@@ -130,10 +130,10 @@ def public_surface():
     return signatures() | signatures(data, "examples.data.")
 
 
-def exported_server():
+def exported(server):
     any_size = {0: torch.export.Dim.DYNAMIC}
     sample = torch.tensor([1, 2, 3, 4, 5]), torch.tensor([0, 2, 2, 5])
-    program = torch.export.export(Server(), sample, dynamic_shapes=[any_size, any_size])
+    program = torch.export.export(server, sample, dynamic_shapes=[any_size, any_size])
     for node in program.graph.nodes:  # these name the files that were traced
         node.meta.pop("stack_trace", None)
         node.meta.pop("from_node", None)
@@ -146,7 +146,7 @@ def write():
     pe.save({"state": state, **other_values(state)}, "checkpoint.safetensors")
     torch.save({"state": state, **other_values(state), **only_pickled()}, "pickled.pt")
     pe.distributed.save({"state": state}, "sharded")
-    torch.export.save(exported_server(), "server.pt2")
+    torch.export.save(exported(Server()), "server.pt2")
     safetensors.torch.save_file(numbers(trained(state, 3)), "three_steps_later.safetensors")
     safetensors.torch.save_file({"answer": Server()(*REQUEST).clone()}, "served.safetensors")
     lines = [f"{json.dumps(name)}: {json.dumps(each)}" for name, each in public_surface().items()]

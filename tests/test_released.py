@@ -1,4 +1,4 @@
-"""What the release 449bf03 stored still opens and trains on to its numbers, and programs written for it still run."""
+"""What each release stored still opens and trains on to its numbers, and programs written for it still run."""
 
 import json
 import re
@@ -10,27 +10,37 @@ import torch
 
 import pure_embed as pe
 import released
+import released_keyed
 from helpers import ROOT, assert_same
 
-FOLDER = ROOT / "tests" / "fixtures" / "449bf03"
+FIXTURES = ROOT / "tests" / "fixtures"
+KEYED = FIXTURES / "5d6a099" / "keyed"
 OPEN = {
-    "checkpoint": lambda: pe.load(FOLDER / "checkpoint.safetensors"),
-    "torch.save": lambda: torch.load(FOLDER / "pickled.pt", weights_only=False),
-    "sharded folder": lambda: pe.distributed.load(FOLDER / "sharded"),
+    "checkpoint": lambda folder: pe.load(folder / "checkpoint.safetensors"),
+    "torch.save": lambda folder: torch.load(folder / "pickled.pt", weights_only=False),
+    "sharded folder": lambda folder: pe.distributed.load(folder / "sharded"),
 }
-SIGNATURES = json.loads((FOLDER / "signatures.json").read_text())
+OPEN_DELTAS = {
+    "checkpoint": lambda: pe.load(KEYED / "deltas.safetensors"),
+    "torch.save": lambda: OPEN["torch.save"](KEYED),
+}
+
+
+@pytest.fixture(params=["449bf03", "5d6a099"])
+def folder(request):
+    return FIXTURES / request.param
 
 
 @pytest.mark.parametrize("kind", OPEN)
-def test_a_stored_state_trains_on_to_the_numbers_of_the_release(kind):
-    got = released.numbers(released.trained(OPEN[kind]()["state"], 3))
-    want = safetensors.torch.load_file(FOLDER / "three_steps_later.safetensors")
+def test_a_stored_state_trains_on_to_the_numbers_of_the_release(folder, kind):
+    got = released.numbers(released.trained(OPEN[kind](folder)["state"], 3))
+    want = safetensors.torch.load_file(folder / "three_steps_later.safetensors")
     torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "torch.save"])
-def test_other_stored_values_keep_their_classes_and_work(kind):
-    stored = OPEN[kind]()
+def test_other_stored_values_keep_their_classes_and_work(folder, kind):
+    stored = OPEN[kind](folder)
     emb, today = stored["state"].embeddings, released.other_values(stored["state"])
     assert {name: type(stored[name]) for name in today} == {name: type(value) for name, value in today.items()}
     assert stored["feature"] == today["feature"]
@@ -44,27 +54,57 @@ def test_other_stored_values_keep_their_classes_and_work(kind):
     assert_same(pe.lookup(stored["quantized"], request), pe.lookup(today["quantized"], request))
 
 
-def test_pickled_descriptions_equal_todays():
-    stored, today = OPEN["torch.save"](), released.only_pickled()
+def test_pickled_descriptions_equal_todays(folder):
+    stored, today = OPEN["torch.save"](folder), released.only_pickled()
     assert {name: stored[name] for name in today} == today
 
 
-def test_an_exported_quantized_program_gives_the_answer_of_the_release():
-    program = torch.export.load(FOLDER / "server.pt2").module()
-    want = safetensors.torch.load_file(FOLDER / "served.safetensors")["answer"]
+def test_an_exported_quantized_program_gives_the_answer_of_the_release(folder):
+    program = torch.export.load(folder / "server.pt2").module()
+    want = safetensors.torch.load_file(folder / "served.safetensors")["answer"]
     torch.testing.assert_close(program(*released.REQUEST), want)
 
 
-def test_every_released_name_takes_the_arguments_that_it_took():
+def test_every_released_name_takes_the_arguments_that_it_took(folder):
+    signatures = json.loads((folder / "signatures.json").read_text())
     today = released.public_surface()
-    assert SIGNATURES.keys() - today.keys() == set()
-    for name, old in SIGNATURES.items():
+    assert signatures.keys() - today.keys() == set()
+    for name, old in signatures.items():
         by_position = [each for each in old if each[1].startswith("POSITIONAL")]
         assert today[name][: len(by_position)] == by_position, name
         # The optimizers' `**common` stood for two keywords, which they now list.
         assert [each for each in old if each not in today[name] and each[0] != "common"] == [], name
         assert "common" not in str(old) or {"schedule", "max_gradient"} <= {each[0] for each in today[name]}, name
         assert [each for each in today[name] if each not in old and each[2] is None] == [], name
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "torch.save"])
+def test_a_stored_keyed_state_grows_and_evicts_on_to_the_numbers_of_the_release(kind):
+    got = released_keyed.with_counts(released_keyed.trained(OPEN[kind](KEYED)["state"], 3).embeddings)
+    want = safetensors.torch.load_file(KEYED / "three_steps_later.safetensors")
+    assert min(want["user evicted"], want["item refused"], want["item room"] - 2) > 0
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("since", ["since a step", "since a state"])
+@pytest.mark.parametrize("kind", OPEN_DELTAS)
+def test_a_stored_delta_gives_the_later_state_of_the_release_and_its_quantized_copy(kind, since):
+    stored, delta = OPEN[kind](KEYED), OPEN_DELTAS[kind]()[since]
+    later = pe.patch(stored["state"], delta).embeddings
+    assert_same(released_keyed.with_counts(later), safetensors.torch.load_file(KEYED / "three_steps_later.safetensors"))
+    served = pe.patch(stored["quantized"], delta)
+    assert_same(released_keyed.with_counts(served), released_keyed.with_counts(pe.quantize(later, 8)))
+
+
+def test_a_keyed_folder_from_two_ranks_opens_whole():
+    got = released_keyed.with_counts(OPEN["sharded folder"](KEYED)["state"].embeddings)
+    assert_same(got, safetensors.torch.load_file(KEYED / "sharded.safetensors"))
+
+
+def test_an_exported_keyed_program_gives_the_answer_of_the_release():
+    program = torch.export.load(KEYED / "server.pt2").module()
+    want = safetensors.torch.load_file(KEYED / "served.safetensors")["answer"]
+    torch.testing.assert_close(program(*released_keyed.REQUEST), want)
 
 
 def contents(path):
@@ -75,7 +115,7 @@ def contents(path):
 
 
 def test_no_fixture_holds_a_path_of_the_machine_that_wrote_it():
-    files = [path for path in FOLDER.parent.rglob("*") if path.is_file()]
+    files = [path for path in FIXTURES.rglob("*") if path.is_file()]
     telling = re.compile(rb"/(tmp|home|root|work|usr|opt)/|site-packages|\.py\b")
     assert len(files) > 10
     assert [path.name for path in files if telling.search(contents(path))] == []
