@@ -10,7 +10,7 @@ import warnings
 import torch
 
 SECTIONS = (
-    *("step", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
+    *("step", "host_work", "eager", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
     *(
         "serving",
         "search",

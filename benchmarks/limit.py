@@ -50,7 +50,7 @@ class Limit:
 
     def _touch(self, rows: torch.Tensor, write: bool) -> None:
         _block, address = words([0, self.table.data_ptr(), rows.data_ptr(), len(rows), 0])
-        kernel(touch, self.dim, write)(address, thread_count(len(rows)))
+        kernel(touch, self.dim, write).launcher(thread_count(len(rows)))(address)
 
     def read(self, number: int) -> None:
         self._touch(self.rows[number], False)

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 
 import pure_embed as pe
-from pure_embed_kernels.cpu import backend
+from pure_embed_kernels.cpu import pages
 
 from .measuring import WARM_UP, interleaved, show
 from .workloads import LARGE, SHAPES, Joined, Shape, Workload
@@ -36,7 +36,7 @@ def drop_pages(emb: pe.Embeddings) -> None:
 
 def cold_step(run: Joined, number: int, asks: bool) -> float:
     drop_pages(run.state)
-    with contextlib.nullcontext() if asks else mock.patch.object(backend, "fetch_pages", lambda _: None):
+    with contextlib.nullcontext() if asks else mock.patch.object(pages, "place_of", lambda _: None):
         start = time.perf_counter()
         run(number)
         return 1e3 * (time.perf_counter() - start)

@@ -26,7 +26,7 @@ def on_threads(count: int, run: Ours) -> Callable[[int], None]:
 
 def working_mib(run: Ours) -> float:
     """What a few steps need on top of the tables and the batch."""
-    memory._pool.clear()
+    memory._leased.clear()
     ctypes.CDLL(None).malloc_trim(0)
     start = reset_peak()
     for number in range(3):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from unittest import mock
 
 import pure_embed as pe
-from pure_embed_kernels.cpu.launch import Kernel
+from pure_embed_kernels.call.encoding import parse
+from pure_embed_kernels.cpu.launch import Kernel, Launch
 
 from .limit import Limit
 from .measuring import interleaved, show
@@ -27,13 +28,18 @@ class Measured(NamedTuple):
 
 def profile(ours: Joined, others: Mapping[str, Callable[[int], None]], rounds: int) -> Times:
     """The median ms of a step in each kernel, and then outside them all."""
-    launch = Kernel.__call__
+    launcher = Kernel.launcher
     steps: list[Times] = []
 
-    def timed_launch(kernel: Kernel, arguments: int, threads: int) -> None:
-        start = time.perf_counter()
-        launch(kernel, arguments, threads)
-        steps[-1][kernel.build.__name__] += time.perf_counter() - start
+    def timed_launcher(kernel: Kernel, threads: int) -> Launch:
+        launch = launcher(kernel, threads)
+
+        def timed(arguments: object) -> None:
+            start = time.perf_counter()
+            launch(arguments)
+            steps[-1][kernel.build.__name__] += time.perf_counter() - start
+
+        return timed
 
     def timed_step(number: int) -> None:
         steps.append(dict.fromkeys(KERNELS, 0.0))
@@ -41,8 +47,10 @@ def profile(ours: Joined, others: Mapping[str, Callable[[int], None]], rounds: i
         ours(number)
         steps[-1]["python"] = time.perf_counter() - start - sum(steps[-1].values())
 
-    with mock.patch.object(Kernel, "__call__", timed_launch):
+    parse.cache_clear()  # so that the graph's calls are bound again, to these launchers
+    with mock.patch.object(Kernel, "launcher", timed_launcher):
         interleaved({"ours": timed_step, **others}, rounds)
+    parse.cache_clear()
     return {part: 1e3 * statistics.median(step[part] for step in steps) for part in steps[0]}
 
 

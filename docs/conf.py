@@ -9,7 +9,7 @@ project = "pure_embed"
 version = pure_embed.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
-include_patterns = ["README.md", "docs/*"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*"]
 myst_heading_anchors = 3
 default_role = "literal"
 autodoc_member_order = "bysource"
@@ -22,7 +22,7 @@ def _add_contents(_app: Any, name: str, source: list[str]) -> None:
     """Sphinx needs its own list of the pages, in the order of the README's table."""
     if name == root_doc:
         pages = dict.fromkeys(re.findall(r"^\| \[.*?\]\((docs/[\w-]+)\.md\)", source[0], re.MULTILINE))
-        source[0] += "\n".join(["", "```{toctree}", ":hidden:", *pages, "docs/reference", "```"])
+        source[0] += "\n".join(["", "```{toctree}", ":hidden:", *pages, "docs/reference", "CHANGELOG", "```"])
 
 
 def setup(app: Any) -> None:

@@ -77,7 +77,7 @@ def run(name, label, dim, dtype, poolings, length, **options):
     global case
     case = name
     features = {str(pooling): pe.Feature("t", pooling=pooling) for pooling in poolings}
-    emb = pe.init({"t": pe.Table(100, dim, dtype=dtype, **options)}, features, optimizer(label))
+    emb = pe.init({"t": pe.Table(10_000, dim, dtype=dtype, **options)}, features, optimizer(label))
     ids = {each: random_bags(100, 256, 2 * length, weighted=each == "mean") for each in features}
     grads = pe.lookup(emb, ids)
     if options:
@@ -97,6 +97,8 @@ emb = pe.init({"t": pe.Table(100, 24)}, {"f": pe.Feature("t"), "g": pe.Feature("
 ids = pe.Columns(["f", "g"], torch.zeros(64, 2, dtype=torch.int64))
 pe.update(emb, ids, pe.lookup(emb, ids, joined=True))
 run("everything", "rowwise-global", 5, torch.float64, POOLINGS, 4, max_norm=1.0)
+run("keyed", "adam", 32, torch.float32, ["sum"], 4, keyed=True)
+run("keyed", "rowwise", 128, torch.bfloat16, ["sum"], 4, keyed=True, when_full="evict")
 for bits in (8, 4):
     case = "quantized"
     frozen = pe.quantize(pe.init({"t": pe.Table(0, 64)}, {"f": pe.Feature("t")}, pe.sgd()), bits)

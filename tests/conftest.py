@@ -1,5 +1,6 @@
 import contextlib
 import os
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,9 @@ if not torch.cuda.is_available():
 
         interpreter.speed_up()
 
+from pure_embed._tables.spec import SPECS
 from pure_embed_kernels import back_ends
+from pure_embed_kernels.call.layout import Layout
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -38,24 +41,53 @@ def pytest_itemcollected(item):
             item.add_marker("exhaustive")
 
 
-def _use(back_end, monkeypatch):
-    if back_end == "triton":
-        pytest.importorskip("triton")
-        monkeypatch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
-    if back_end == "reference":
-        monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
-    return torch.device("cuda", 0) if back_end == "cuda" else torch.device("cpu")
+def _forget_decisions():
+    """Calls keep the kernels that they were bound to, and the back end of a device never changes outside tests."""
+    for layout in _layouts:
+        layout.lookups, layout.updates = [], []
+    for spec in list(SPECS._by_key.values()):
+        spec.last_calls.clear()
+
+
+_layouts = weakref.WeakSet()
+_make_layout = Layout.__init__
+Layout.__init__ = lambda self, groups: _layouts.add(self) or _make_layout(self, groups)
+
+
+@contextlib.contextmanager
+def using(back_end):
+    """Has CPU tensors run on this back end."""
+    with pytest.MonkeyPatch.context() as patch:
+        if back_end == "triton":
+            pytest.importorskip("triton")
+            patch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
+        if back_end == "reference":
+            patch.delitem(back_ends.BACK_ENDS, "cpu")
+        _forget_decisions()
+        try:
+            yield torch.device("cuda", 0) if back_end == "cuda" else torch.device("cpu")
+        finally:
+            _forget_decisions()
+
+
+@pytest.fixture
+def switch_to():
+    """Changes the back end for the rest of a test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda back_end: stack.enter_context(using(back_end))
 
 
 @pytest.fixture(params=["reference", *KERNELS])
-def device(request, monkeypatch):
+def device(request):
     """Runs a test on each back end. Without a GPU, Triton's interpreter runs the CUDA kernels on CPU tensors."""
-    return _use(request.param, monkeypatch)
+    with using(request.param) as device:
+        yield device
 
 
 @pytest.fixture(params=KERNELS)
-def kernel_device(request, monkeypatch):
-    return _use(request.param, monkeypatch)
+def kernel_device(request):
+    with using(request.param) as device:
+        yield device
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])
@@ -64,8 +96,9 @@ def real_device(request):
 
 
 @pytest.fixture(params=KERNELS[1:])
-def triton_device(request, monkeypatch):
-    return _use(request.param, monkeypatch)
+def triton_device(request):
+    with using(request.param) as device:
+        yield device
 
 
 @pytest.fixture(params=[pytest.param("cuda:0", marks=needs_gpu)])
@@ -76,6 +109,13 @@ def gpu(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory, request):
+    """One for all the workers of a run."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if hasattr(request.config, "workerinput") else base
 
 
 @pytest.fixture

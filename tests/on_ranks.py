@@ -6,10 +6,10 @@ A rank writes one line for each scenario, which holds the traceback if it failed
 import contextlib
 import dataclasses
 import datetime
-import functools
 import itertools
 import json
 import os
+import re
 import sys
 import time
 import traceback
@@ -21,10 +21,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+import composition
 import pure_embed as pe
 from helpers import (
     OPTIMIZERS,
     POOLINGS,
+    ROOT,
     address,
     assert_close,
     assert_same,
@@ -37,6 +39,7 @@ from helpers import (
     random_bags,
     tree_map,
 )
+from pure_embed._tables import filling
 from pure_embed_kernels import back_ends, collectives
 
 PLACEMENTS = {"replicated": "replicated", "whole": 1, "rows": "rows", "columns": "columns"}
@@ -257,25 +260,64 @@ def a_fault_on_one_rank_raises_on_all():
     assert_same(pe.distributed.gather(emb), single)
 
 
-def what_needs_whole_tables_says_so():
-    emb, ids = every_placement(pe.sgd())[1], {"rows sum": torch.tensor([0])}
-    calls = [
+def a_model_is_changed_and_served_where_it_lies():
+    """With uneven and empty shares, `max_norm`, decay that is due, and several stretches for each table."""
+    tables = dict.fromkeys(PLACEMENTS, pe.Table(23, 8, max_norm=0.4)) | {"rows of one": pe.Table(1, 8)}
+    pair = trained(trained(both(tables, {name: pe.Feature(name) for name in tables}, optimizer("rowwise-global"))))
+    narrower = {name: dataclasses.replace(table, dim=ranks + 1) for name, table in tables.items()}
+    changes = [
         pe.freeze,
-        lambda e: pe.quantize(e, 8),
-        lambda e: pe.save(e, folder / "x"),
-        lambda e: pe.restrict(e, [ids]),
+        lambda emb: pe.quantize(emb, 4),
+        lambda emb: pe.resize(emb, dict.fromkeys(tables, 40)),
+        lambda emb: pe.resize(pe.quantize(emb, 8), dict.fromkeys(tables, 2)),
+        lambda emb: pe.rebuild(emb, tables=narrower | {"new": pe.Table(5, 3)}, optimizer=pe.adam()),
+        lambda emb: pe.with_rows(emb, "columns", torch.tensor([22, 0]), torch.arange(16.0).view(2, 8)),
     ]
-    calls += [lambda e: pe.with_weights(e, {"rows": torch.ones(11, 5)}), lambda e: pe.convert.to_torch(e, "rows sum")]
-    calls += [lambda e: torch.func.vmap(pe.lookup, (0, None))(pe.stack([e, e]), ids)]
-    calls += [
-        lambda e: torch.func.grad(lambda lr: descend(pe.with_hyper(e, lr=lr), ids).table("rows").sum())(torch.ones(()))
-    ]
-    for call in calls:
-        with pytest.raises(ValueError, match=r"sharded.*pe\.distributed\.gather"):
-            call(emb)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(filling._CHUNK, "cpu", 24)
+        for change in changes:
+            single, sharded = map(change, pair)
+            whole = pe.distributed.gather(sharded)
+            assert_same(*({name: (e.table(name), e.slots(name)) for name in e.tables} for e in (whole, single)), 1e-5)
+
+
+def no_rank_holds_more_than_its_own_share_and_a_stretch():
+    tables = {"rows": pe.Table(40_000, 32, track=True), "columns": pe.Table(40_000, 32, track=True)}
+    _, emb = both(tables, {name: pe.Feature(name) for name in tables}, pe.sgd())
+    later, share = descend(emb, dict.fromkeys(tables, torch.arange(50))), emb.table("rows").nbytes
+    with torch.profiler.profile(profile_memory=True) as profile:
+        server = pe.patch(pe.quantize(emb, 8), pe.diff(later, since=0))
+        pe.distributed.save([server, pe.freeze(later), pe.resize(later, {"rows": 39_000})], folder / "served")
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert share / 4 < largest <= share + 64
+
+
+def a_bad_row_or_delta_on_one_rank_raises_on_all():
+    _, emb = every_placement(pe.sgd())
+    broken = pe.with_rows(emb, "rows", torch.tensor([10]), torch.full((1, 5), torch.nan))
+    with pytest.raises(ValueError, match="On rank 1: Row 10 of table 'rows' has a NaN"):
+        pe.quantize(broken, 8)
+    delta = pe.diff(descend(emb, {"rows sum": torch.tensor([0])}), since=emb)
+    pe.save(delta, folder / f"delta {rank}")
+    dist.barrier()
+    with pytest.raises(ValueError, match="On rank 1: The delta is for rank 0 of 2, but this state is for rank 1 of 2"):
+        pe.patch(emb, pe.load(folder / "delta 0"))
+    with pytest.raises(ValueError, match="but this state is for whole tables"):
+        pe.patch(pe.distributed.gather(emb), delta)
 
 
 KEYED = {name: placement for name, placement in PLACEMENTS.items() if name != "columns"}
+
+
+def the_example_in_the_manual():
+    page = (ROOT / "docs" / "distributed.md").read_text()
+    example = {}
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), example)
+    with contextlib.chdir(folder):
+        state, server = example["on_each_rank"](mesh)
+        assert_same(pe.distributed.load("checkpoint"), pe.distributed.gather(state))
+    assert_same(server, pe.quantize(state.embeddings, 8))
+    assert state.step == 20
 
 
 def keyed_pair(room=2, **options):
@@ -299,6 +341,9 @@ def assert_same_keys(sharded, single):
 
 def keyed_tables_grow_and_are_saved():
     single, sharded = keyed_pair(admit=0.8)
+    assert_same_keys(
+        *both(single.tables, single.features, pe.sgd(), weights=dict.fromkeys(KEYED, torch.eye(2, 5)))[::-1]
+    )
     first = sharded
     for _ in range(3):
         single, sharded = keyed_step(single, sharded)
@@ -391,32 +436,6 @@ def more_tables_need_no_more_collectives_or_waits():
     assert found == [(3, 2, 5)] * 2
 
 
-def fit_and_scan_send_the_next_ids_ahead():
-    step, memory = pe.make_step(lambda _, rows, __: rows["f"].square().mean()), torch.empty(6, 10, dtype=torch.int64)
-    all_ids = torch.randint(1000, (4, 6, 10))
-    loops = {
-        "list": lambda state: pe.fit(step, state, [pe.Batch({"f": ids}) for ids in all_ids], progress=False).state,
-        "reusing": lambda state: (
-            pe.fit(step, state, (pe.Batch({"f": memory.copy_(x)}) for x in all_ids), progress=False).state
-        ),
-        "scan": lambda state: pe.scan(step, state, pe.Batch({"f": all_ids}))[0],
-    }
-    for name, loop in loops.items():
-        all_ids.random_(1000)
-        with traffic() as counts:
-            later = loop(pe.TrainState(on_the_other_rank()))
-        # Two batches' ids, and then each step's rows and gradients after the next one's ids.
-        assert rank == 1 or counts.sent == [480, 480, 0, 96, 480, 0, 96, 480, 0, 96, 0, 96], (name, counts.sent)
-        want = functools.reduce(
-            lambda state, ids: step(state, pe.Batch({"f": ids}))[0], all_ids, pe.TrainState(on_the_other_rank())
-        )
-        assert_same(later, want, 1e-6)
-    all_ids[2, 0, 0] = 1000 if rank else 0
-    with pytest.raises(IndexError, match="On rank 1: Feature 'f' has id 1000") as caught:
-        loops["list"](pe.TrainState(on_the_other_rank()))
-    assert caught.value.fit.state.step == 2
-
-
 def trained(pair):
     single, sharded = pair
     whole, mine, _ = batches(single, sizes_of_steps()[0])
@@ -503,8 +522,14 @@ SCENARIOS = {
         each.__name__: each
         for each in (
             *(a_bag_across_two_shards, unpooled_jagged_ids, a_compiled_step_with_clipping_and_skipping),
-            *(ranks_get_their_own_keys, a_fault_on_one_rank_raises_on_all, what_needs_whole_tables_says_so),
             *(
+                ranks_get_their_own_keys,
+                a_fault_on_one_rank_raises_on_all,
+                a_bad_row_or_delta_on_one_rank_raises_on_all,
+            ),
+            *(a_model_is_changed_and_served_where_it_lies, no_rank_holds_more_than_its_own_share_and_a_stretch),
+            *(
+                the_example_in_the_manual,
                 a_scan_of_joined_columns,
                 a_rank_without_samples_still_serves_its_rows,
                 searching_and_sampling,
@@ -513,12 +538,15 @@ SCENARIOS = {
                 ids_travel_once_and_repeats_not_at_all,
                 ids_that_change_after_the_lookup_travel_again,
                 more_tables_need_no_more_collectives_or_waits,
-                fit_and_scan_send_the_next_ids_ahead,
                 saving,
                 loading_under_other_plans,
             ),
         )
     },
+}
+COMPOSITIONS = {
+    composition.title(*cell): lambda cell=cell: composition.assert_composes(*cell, folder, mesh)
+    for cell in itertools.product(composition.OPERATIONS, composition.KINDS)
 }
 
 
@@ -532,7 +560,7 @@ def main():
     for name in sys.argv[4:]:
         torch.manual_seed(0)
         try:
-            (SCENARIOS.get(name) or globals()[name])()
+            (SCENARIOS.get(name) or COMPOSITIONS.get(name) or globals()[name])()
         except BaseException:
             print(json.dumps([name, traceback.format_exc()]), flush=True)
             break  # the ranks are out of step now

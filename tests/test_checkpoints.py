@@ -208,7 +208,7 @@ def with_header(data, change):
     return len(header).to_bytes(8, "little") + header + data[8 + length :]
 
 
-FAULTS = {
+FIRST_COUNT = {
     "empty": (lambda data: b"", "is truncated"),
     "cut in the header": (lambda data: data[:50], "is truncated"),
     "cut in the data": (lambda data: data[:-1], r"is truncated: it has [\d,]+ of its"),
@@ -234,11 +234,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", FIRST_COUNT)
 def test_a_bad_file_gets_an_error_that_says_which(path, fault):
     pe.save(rich_state(), path)
-    path.write_bytes(FAULTS[fault][0](path.read_bytes()))
-    with pytest.raises(ValueError, match=FAULTS[fault][1]):
+    path.write_bytes(FIRST_COUNT[fault][0](path.read_bytes()))
+    with pytest.raises(ValueError, match=FIRST_COUNT[fault][1]):
         pe.load(path)
 
 

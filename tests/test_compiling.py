@@ -89,6 +89,14 @@ def test_varying_numbers_of_ids_settle(real_device):
     assert graphs() - before <= 3
 
 
+@pytest.mark.parametrize("weights", [0, 2, 4])
+def test_a_graph_for_any_number_of_ids_still_counts_their_weights(weights):
+    emb, step = fresh(), pe.jit(descend)
+    step(emb, {"f": jagged([1, 2], [0, 2], [1.0, 2.0])})
+    with pytest.raises(ValueError, match=f"'f' has 3 ids, but weights of shape .{weights}"):
+        step(emb, {"f": pe.Jagged(torch.arange(3), torch.tensor([0, 3]), torch.ones(weights))})
+
+
 def test_varying_batch_sizes_settle():
     emb, step, before = fresh(features="abc"), pe.jit(descend), graphs()
     for size in (5, 7, 1, 0, 9, 2, 30, 1, 4):
@@ -274,7 +282,9 @@ def ignoring_guards(find):
 
 @pytest.mark.parametrize("broken", [lambda _: None, ignoring_guards], ids=["raises", "finds the wrong graph"])
 def test_a_torch_whose_insides_differ_gets_plain_compile(probing_again, monkeypatch, broken):
-    monkeypatch.setattr(Graphs, "_find", broken(Graphs._find))
+    with monkeypatch.context() as patch:
+        patch.setattr(Graphs, "find", broken(Graphs.find))
+        can_enter_directly()
     emb, step, ids = fresh(), pe.jit(descend), {"f": torch.tensor([1, 2])}
     start, later = address(emb), step(step(emb, ids), ids)
     assert (can_enter_directly(), address(later)) == (False, start)

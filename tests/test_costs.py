@@ -8,7 +8,6 @@ import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.func import vmap
 
@@ -19,7 +18,6 @@ from pure_embed._dense.spec import DENSE_SPECS
 from pure_embed._history import rewind
 from pure_embed._tables.plan import CallPlan
 from pure_embed._tables.spec import SPECS
-from pure_embed._training import any_size
 from pure_embed_kernels.torch_private import pytree
 
 LOOKUP = pe.jit(pe.lookup)
@@ -148,7 +146,7 @@ def test_work_grows_no_faster_than_the_number_of_tables(action, tmp_path):
 
 def in_batch_softmax(_, rows, __):
     logits = rows["f"] @ rows["g"].T
-    return F.cross_entropy(logits, torch.arange(logits.shape[0]))
+    return (logits.logsumexp(-1) - (rows["f"] * rows["g"]).sum(-1)).mean()
 
 
 def test_a_compiled_sweep_settles_over_sizes_of_batch_and_population():
@@ -161,21 +159,3 @@ def test_a_compiled_sweep_settles_over_sizes_of_batch_and_population():
         want = step(copied(stacked), batch)
         assert_same(tree_map(torch.clone, compiled(stacked, batch)), want, 1e-5)
     assert counters["stats"]["unique_graphs"] - before <= 3
-
-
-SCORES, CLASSES = torch.randn(3, 4, 2), torch.tensor([[0, 3], [1, 1], [2, 0]])
-
-
-@pytest.mark.parametrize(
-    ("function", "arguments", "options"),
-    [
-        (F.cross_entropy, (SCORES, CLASSES), {}),
-        (F.cross_entropy, (SCORES[..., 0], CLASSES[:, 0]), {"ignore_index": 1, "label_smoothing": 0.25}),
-        (F.nll_loss, (SCORES, CLASSES), {"ignore_index": 0, "reduction": "none"}),
-        (F.nll_loss, (SCORES, CLASSES), {"reduction": "sum"}),
-        (torch.gather, (SCORES[..., 0], -1, CLASSES[:2]), {}),
-        (torch.diagonal, (SCORES[0],), {}),
-    ],
-)
-def test_the_forms_that_keep_sizes_open_equal_torchs(function, arguments, options):
-    assert_same(any_size._BY_INDEXING[function.__name__](*arguments, **options), function(*arguments, **options), 1e-6)

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import functools
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,13 +25,12 @@ from helpers import (
     run_python,
     tree_map,
 )
-from pure_embed._history import records
+from pure_embed._history.store import find_store
 from pure_embed._tables.plan import plan_for_entries
-from pure_embed_kernels import back_ends
+from pure_embed_kernels import back_ends, streams
 from pure_embed_kernels.call.operands import Operands
 
 triton = pytest.importorskip("triton")
-KERNELS = {"uniforms_kernel", "pool_kernel", "keys_kernel", "scales_kernel", "runs_kernel", "apply_kernel"}
 
 
 @functools.cache
@@ -43,7 +44,8 @@ def compiled_for(architecture):
 @exhaustive_when(lambda case: case.architecture == 80)
 def test_kernels_compile_with_no_spills_no_atomic_sums_and_no_flushing_to_zero(architecture):
     facts = compiled_for(architecture)
-    assert {each["kernel"] for each in facts} == KERNELS
+    sources = "".join(path.read_text() for path in (ROOT / "kernels").rglob("cuda/*.py"))
+    assert {each["kernel"] for each in facts} == set(re.findall(r"@device_kernel\(.*\)\ndef (\w+)", sources))
     assert [each for each in facts if each["spilled"] or each["float_atomics"] or each["flushes"]] == []
 
 
@@ -60,7 +62,7 @@ def launches_of_a_step(tables, device, monkeypatch):
 
     names, launched = [f"t{i}" for i in range(tables)], []
     emb = pe.init(dict.fromkeys(names, pe.Table(30, 8)), {n: pe.Feature(n) for n in names}, pe.adam(), device=device)
-    monkeypatch.setattr(Launcher, "__call__", lambda launcher, _, **__: launched.append(launcher.kernel.function))
+    monkeypatch.setattr(Launcher, "__call__", lambda launcher, *_: launched.append(launcher.kernel))
     descend(emb, {name: random_bags(30, 200, device=device) for name in names})
     return [function.fn.__name__ for function in launched]
 
@@ -75,12 +77,12 @@ def test_launches_do_not_grow_with_the_tables(triton_device, monkeypatch, tables
 def test_keys_are_as_narrow_as_the_rows_allow(triton_device, rows, dtype):
     emb = one_table([1], device=triton_device)
     packed = pe.pack(emb, {"f": torch.tensor([rows - 1, 5], device=triton_device)})
-    (group,) = plan_for_entries(emb._key, ("f",)).invocation(updating=True).layout.groups
+    (group,) = plan_for_entries(emb._spec, ("f",)).invocation(updating=True).layout.groups
     tall = dataclasses.replace(group, tables=(group.tables[0]._replace(rows=rows),))
     call = Operands(tall, (), (), emb._counters, *emb._hyper, *packed._ids, *packed._weights)
     grads = [torch.ones(2, 1, device=triton_device)]
     prepare = back_ends.cuda_kernels(tall, triton_device).bind_update(call, grads)
-    keys = prepare(call, grads, None, emb._counters.clone()).arguments["keys_ptr"]
+    keys = prepare(grads, None, emb._counters.clone(), *call.tensors).arguments["keys_ptr"]
     assert (keys.dtype, keys[:3].tolist()) == (dtype, [5, rows - 1, rows])
 
 
@@ -133,7 +135,7 @@ def test_logs_that_outlive_their_step_shrink_to_their_rows_so_that_nothing_is_co
         want.append(descend(copied(want[-1]), ids))
         pe.check(states[-1])  # waits for the device, which has then said how many rows it logged
     assert address(states[-1]) == place
-    assert records.ledger_of(states[-1]._buffers[0].untyped_storage()).live_bytes() < 3 * 8192
+    assert find_store(states[-1]._buffers[0]).live_bytes() < 3 * 8192
     assert_same(states, want)
 
 
@@ -156,7 +158,7 @@ def test_an_interrupt_before_the_last_launch_leaves_the_state_whole(triton_devic
         raise KeyboardInterrupt
 
     emb, ids = one_table([1, 2], device=triton_device), {"f": torch.tensor([1], device=triton_device)}
-    monkeypatch.setattr(CudaUpdate, "apply", interrupt)
+    monkeypatch.setattr(CudaUpdate, "write", interrupt)
     with pytest.raises(KeyboardInterrupt):
         descend(emb, ids)
     assert emb.table("t").tolist() == [[1], [2]]
@@ -216,15 +218,13 @@ def test_the_test_above_would_notice_a_wait(gpu, wait):
 
 def test_each_stream_gets_its_own_constants(gpu, monkeypatch):
     """One that another stream is still sending would be read too early."""
-    from pure_embed_kernels import memory
-
-    sent, send = collections.Counter(), memory.send
+    sent, send = collections.Counter(), streams.send
     emb = pe.init(
         {"its own": pe.Table(7, 3)}, {f"f{i}": pe.Feature("its own") for i in range(37)}, pe.sgd(), device=gpu
     )
     ids = {name: torch.tensor([1, 2], device=gpu) for name in emb.features}
     grads = {name: torch.ones(2, 3, device=gpu) for name in emb.features}
-    monkeypatch.setattr(memory, "send", lambda *given: sent.update([torch.cuda.current_stream()]) or send(*given))
+    monkeypatch.setattr(streams, "send", lambda *given: sent.update([torch.cuda.current_stream()]) or send(*given))
     for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 2:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
@@ -239,7 +239,8 @@ def test_capture_in_a_cuda_graph_is_refused(gpu, monkeypatch, call):
     grads = pe.lookup(emb, ids)
     call(copied(emb), ids, grads)
     with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        patch.setattr(streams, "is_capturing", lambda: True)
+        patch.setattr("pure_embed_kernels.cuda.ids.is_capturing", lambda: True)
         with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
             call(emb, ids, grads)
     assert emb.table("t").tolist() == [[1], [2]]
@@ -262,6 +263,50 @@ def test_the_work_of_a_compiled_step_stays_lean(gpu, tables, dim, bags, length, 
     assert counts.waits == []
     assert counts.bytes_read + counts.bytes_written <= most_bytes * least
     assert [each.name for each in counts.launches if each.registers > 64 or each.stack_bytes] == []
+
+
+@pytest.mark.parametrize("options", [{}, {"when_full": "evict"}, {"admit": 0.5}], ids=str)
+def test_a_keyed_step_with_new_keys_takes_16_launches_and_operations_and_no_wait(gpu, options):
+    gpu_sim = pytest.importorskip("gpu_sim")
+    tables = {name: pe.Table(10_000, 32, keyed=True, **options) for name in "ab"}
+    emb, step = (
+        pe.init(tables, {name: pe.Feature(name) for name in "ab"}, pe.rowwise_adagrad(), device=gpu),
+        pe.jit(descend_joined),
+    )
+    batches = [pe.Columns(["a", "b"], torch.randint(2**40, (256, 2)).to(gpu)) for _ in range(3)]
+    emb = step(step(emb, batches[0]), batches[1])
+    with gpu_sim.counted() as counts:
+        step(emb, batches[2])
+    assert len(counts.timeline) <= 16
+    assert counts.waits == []
+
+
+def descend_joined(emb, ids):
+    return pe.update(emb, ids, pe.lookup(emb, ids, joined=True) - 0.5)
+
+
+def test_a_launch_passes_on_what_tritons_own_wrapper_would():
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    from pure_embed_kernels.cuda.launch import innermost_launch
+
+    calls = []
+    wrapper = object.__new__(CudaLauncher)
+    vars(wrapper).update(
+        dict.fromkeys(
+            ("global_scratch_size", "profile_scratch_size", "global_scratch_align", "profile_scratch_align"), 0
+        ),
+        launch_cooperative_grid="grid",
+        launch_pdl="pdl",
+        arg_annotations="annotations",
+        kernel_signature="signature",
+        launch=lambda *arguments: calls.append(arguments),
+    )
+    start, fixed = innermost_launch(SimpleNamespace(run=wrapper, function="function", packed_metadata="metadata"), 5)
+    start(3, *fixed, "x", ("y", "z"))
+    wrapper(3, 1, 1, 5, "function", "metadata", None, None, None, "x", ("y", "z"))
+    assert start is not wrapper
+    assert calls[0] == calls[1]
 
 
 @pytest.mark.parametrize("dim", [4, 128, 1000])

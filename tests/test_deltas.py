@@ -132,13 +132,20 @@ WRONG_BASES = {
 
 @pytest.mark.parametrize("how", ["trainer", "frozen", "8 bits"])
 @pytest.mark.parametrize("case", WRONG_BASES)
-def test_a_delta_is_refused_by_any_state_but_its_own(case, how):
+def test_a_delta_is_refused_at_another_step_or_where_sampled_rows_differ(case, how):
     make, message = WRONG_BASES[case]
     base = (SERVE | {"8 bits": lambda emb: pe.quantize(emb, 8)})[how](make())
     before = copied(base)
     with pytest.raises(ValueError, match=message):
         pe.patch(base, pe.diff(run([1], [2], [3])[-1], 2))
     assert_same(base, before)
+
+
+@pytest.mark.xfail(strict=True, reason="a delta knows its earlier state only by a sample of rows")
+def test_a_branch_that_differs_only_outside_the_sample_is_refused():
+    ours, theirs = (descend(one_table(torch.ones(100_000)), {"f": torch.tensor([row])}) for row in (1, 2))
+    with pytest.raises(ValueError, match="another branch"):
+        pe.patch(theirs, pe.diff(descend(ours, {"f": torch.tensor([3])}), ours))
 
 
 def test_without_track_a_branch_is_known_by_a_sample_of_its_rows():

@@ -23,7 +23,7 @@ class Wrapper(torch.Tensor):
 
 @torch.compiler.disable
 def wrapped(tensor):
-    result = torch_private.hollow_like(Wrapper, tensor)
+    result = torch_private.hollow_maker(tensor)(Wrapper)
     result.plain = tensor
     return result
 

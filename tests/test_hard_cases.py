@@ -7,7 +7,7 @@ from torch.func import grad, vmap
 import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import MODES, assert_close, column, descend, jagged, leaves, one_table, ones_like
-from pure_embed_kernels import fused
+from pure_embed_kernels import sites
 
 T = [2.0, 3.0, 7.0, 20.0]
 
@@ -150,7 +150,7 @@ def test_a_new_rate_between_lookup_and_backward(device):
 
 def test_vmap_over_tables_is_one_kernel_call(kernel_device, monkeypatch):
     calls = []
-    monkeypatch.setattr(fused, "lookup", lambda *args, real=fused.lookup: calls.append(1) or real(*args))
+    monkeypatch.setattr(sites, "lookup", lambda *args, real=sites.lookup: calls.append(1) or real(*args))
     stacked = pe.stack([one_table([scale * x for x in T], device=kernel_device) for scale in (1, 10)])
     pooled = vmap(pe.lookup, in_dims=(0, None))(stacked, {"f": torch.tensor([[1, 2]], device=kernel_device)})
     assert_close(pooled["f"], [[[10]], [[100]]])

@@ -27,7 +27,6 @@ from helpers import (
 )
 from pure_embed._tables import init as _init
 from pure_embed._tables.blank import free_host_memory
-from pure_embed_kernels import back_ends
 from pure_embed_kernels.cpu import launch
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -149,9 +148,9 @@ def test_a_thread_pool_stands_in_for_openmp(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [3, 4000, 70_000])
-def test_a_large_batch_matches_the_reference(monkeypatch, rows):
+def test_a_large_batch_matches_the_reference(switch_to, rows):
     got = large_step(2, rows)
-    monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
+    switch_to("reference")
     assert_same(got, large_step(2, rows), 1e-4)
 
 
@@ -177,11 +176,11 @@ def many_plain_tables(threads, member_rates):
 
 
 @pytest.mark.parametrize("member_rates", [None, [0.1, 0.3, 0.5]])
-def test_many_plain_tables_match_the_reference_on_any_threads(monkeypatch, member_rates):
+def test_many_plain_tables_match_the_reference_on_any_threads(switch_to, member_rates):
     got = many_plain_tables(1, member_rates)
     for threads in (2, 7):
         assert_same(many_plain_tables(threads, member_rates), got)
-    monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
+    switch_to("reference")
     assert_same(got, many_plain_tables(1, member_rates), 1e-4)
 
 
@@ -235,5 +234,5 @@ for _ in range(2):
 
 def test_only_kernels_in_use_are_compiled_and_each_once():
     run = run_python("-c", FIRST_USES)
-    first = ["LOOKUP", "copy_parts", "pool", "UPDATE", "sort_ids", "apply_rule"]
+    first = ["LOOKUP", "pool", "UPDATE", "sort_ids", "apply_rule"]
     assert run.stdout.split() == [*first, "LOOKUP", "UPDATE"], run

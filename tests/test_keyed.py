@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -261,6 +262,48 @@ def test_a_scan_grows_or_evicts_and_leaves_its_first_state_valid(real_device, st
     assert_same(first, start)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("options", [{}, {"admit": 0.5}, {"padding_id": 5}], ids=str)
+@exhaustive_when(lambda case: case.wrap is pe.jit and (case.options or case.device != "numba"))
+def test_coalescing_keys_changes_no_step(device, options, wrap):
+    """-1 is a key here, and a spare place must not store it in the table that has no such id."""
+    tables = dict.fromkeys("tu", pe.Table(16, 4, keyed=True, **options))
+    emb = pe.init(tables, {"f": pe.Feature("t"), "g": pe.Feature("u")}, pe.adam(0.1), device=device)
+    ids = pe.Columns(["f", "g"], torch.tensor([[-1, 5], [2**62, 5], [-1, 9], [5, -(2**63)]], device=device))
+
+    def coalesced(emb, ids):
+        return pe.sparse.update(emb, pe.sparse.coalesce(emb, pe.sparse.gradient(emb, ids, pe.lookup(emb, ids))))
+
+    assert_same(wrap(coalesced)(wrap(coalesced)(copied(emb), ids), ids), descend(descend(emb, ids), ids), 1e-6)
+
+
+def test_the_rows_of_a_gradient_are_listed_by_key(device):
+    emb, ids = keyed(4, device=device), {"f": torch.tensor([2**62, -7, 2**62], device=device)}
+    keys, sums = pe.sparse.rows(emb, pe.sparse.gradient(emb, ids, {"f": torch.ones(3, 4, device=device)}))["t"]
+    assert dict(zip(keys.tolist(), sums[:, 0].tolist(), strict=True)) == {2**62: 2, -7: 1, -1: 0}
+
+
+def test_a_tied_keyed_table_gets_the_gradient_of_its_stored_rows():
+    emb = pe.with_rows(keyed(4), "t", torch.tensor([-1, 2**40]), torch.ones(2, 4))
+    step = pe.make_step(lambda _, __, ___, tables: tables["t"].sum(), tied=["t"])
+    want = pe.update(copied(emb), {"f": emb.keys("t")}, {"f": torch.ones(2, 4)})
+    assert_same(step(pe.TrainState(emb), pe.Batch({}))[0].embeddings, want)
+
+
+@pytest.mark.parametrize(("stored", "is_mapped"), [(0, False), (5000, True)])
+def test_mapped_keyed_tables_share_the_files_pages_and_train_on(tmp_path, stored, is_mapped):
+    tables = dict.fromkeys("tu", pe.Table(6000, 5, keyed=True, when_full="evict"))
+    emb = pe.init(tables, {"f": pe.Feature("t"), "g": pe.Feature("u")}, pe.adam(0.1))
+    emb = descend(emb, {"f": torch.arange(stored) << 33, "g": -torch.arange(stored)})
+    pe.save(emb, path := tmp_path / "file")
+    before, mapped, ids = path.read_bytes(), pe.load(path, mmap=True), dict.fromkeys("fg", torch.arange(-9, 2000))
+    maps = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
+    spans = [range(*(int(end, 16) for end in each.split("-"))) for each in maps]
+    assert any(mapped._buffers[0].data_ptr() in span for span in spans) == is_mapped
+    assert_same(*([by_key(descend(each, ids), name) for name in "tu"] for each in (mapped, emb)))
+    assert path.read_bytes() == before
+
+
 def test_a_step_with_room_copies_nothing(kernel_device):
     emb = keyed(64, device=kernel_device, when_full="evict")
     place = address(emb)
@@ -424,7 +467,7 @@ BAD = {
     "unseen": (lambda: pe.lookup(keyed(1), {}, unseen="mean"), ValueError, "unseen must be"),
     "keys of a plain table": (lambda: twins(pe.sgd())[0].keys("t"), ValueError, "'t' has no keys"),
     "offsets": (lambda: descend(keyed(1), {"f": jagged([1], [0, 2])}), ValueError, "'f' has bad offsets"),
-    "tied": (lambda: pe.sparse.gradient(keyed(1), {}, {}, tables={"t": torch.ones(1, 4)}), ValueError, "'t' is keyed"),
+    "tied": (lambda: pe.sparse.gradient(keyed(1), {}, {}, tables={"t": torch.ones(1, 4)}), ValueError, r"\[0, 4\]"),
     "lerp": (lambda: pe.lerp(keyed(1), keyed(1), 0.5), ValueError, "'t' is keyed"),
     "to_torch": (lambda: pe.convert.to_torch(keyed(1), "f"), ValueError, "'t' is keyed"),
     "table under vmap": (lambda: vmap(lambda e: e.table("t"))(pe.stack([keyed(1)])), ValueError, "not known under"),

@@ -9,9 +9,9 @@ import pytest
 
 from helpers import ROOT
 
-KERNELS = "torch_private sources library places memory noise collectives"
+KERNELS = "torch_private sources library streams places memory noise collectives"
 KERNELS += " rules call reference cpu cuda back_ends keyed sharded"
-OPERATORS = "binding fused dense search ops differentiable"
+OPERATORS = "sites dense search ops differentiable"
 PRIVATE = "_base _random _history _optim _tables _dense _retrieval _training _compile _surgery _storage _sharded"
 PUBLIC = "random retrieval schedules dense sparse convert distributed _old_names"
 # Each may import those before it.

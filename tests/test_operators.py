@@ -1,7 +1,6 @@
 """The `torch.library` operators, and the memory safety of the kernels behind them."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -11,10 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import POOLINGS, assert_same, descend, keyed, leaves, optimizer, random_bags, random_like, tree_map
-from pure_embed._history import step as history
+from pure_embed._history import access
 from pure_embed._optim.tracing import programs
-from pure_embed_kernels import dense, fused, memory
+from pure_embed_kernels import dense, memory, sites
 from pure_embed_kernels.call import undo
+from pure_embed_kernels.cpu import update as cpu_update
+
+FAR = 2.0**30
 
 
 class Recorder(TorchDispatchMode):
@@ -104,6 +106,12 @@ def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch,
     def scratch(size, device=memory.CPU):
         return with_guards([size], torch.uint8, device)
 
+    class GuardedHistory(undo.History):
+        allocate = staticmethod(scratch)
+
+        def add(self, log):
+            pass
+
     emb, ids = state_and_ids(kernel_device, label, dtype, dim)
     ids["sum"] = torch.tensor([[0, 8], [-1, 9]], device=kernel_device)
     grads = random_like(pe.lookup(emb, ids))
@@ -111,15 +119,15 @@ def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch,
     emb.table("t")
 
     def update(layout, buffers, operands, counters, grads, where):
-        step = fused.prepare_step(layout, buffers, operands, counters, grads, where)
+        layout.updates = []
+        step = sites.prepare_step(layout, buffers, operands, counters, grads, where)
         buffers = [with_guards(each.shape, each.dtype, each.device).copy_(each) for each in buffers]
         (writer,) = step.updates
-        writer.apply(buffers, undo.UndoLog(writer.lines, writer.capacity, counters.device, writer.late_count))
+        writer.write(buffers, GuardedHistory())
         return [*buffers, step.counters]
 
-    monkeypatch.setattr(undo, "scratch", scratch)
-    monkeypatch.setattr(sys.modules.get("pure_embed_kernels.cpu.update", undo), "scratch", scratch)
-    monkeypatch.setattr(history, "update", update)
+    monkeypatch.setattr(cpu_update, "scratch_allocator", lambda size: lambda: scratch(size))
+    monkeypatch.setattr(access, "update", update)
     assert_same(pe.update(tree_map(torch.clone, emb), ids, grads), want)
     assert len(guarded) >= 3
     assert all((guards == 77).all() for guards in guarded)
@@ -127,18 +135,36 @@ def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch,
 
 @pytest.mark.parametrize("value", [-(2**63), -1, 0, 7, 40, 2**31, 2**62])
 def test_packed_ids_that_were_tampered_with_raise_or_stay_in_bounds(real_device, value):
-    emb, ids = state_and_ids(real_device)
+    small, ids = state_and_ids(real_device)
+    tables = {"before": pe.Table(64, 5), "t": small.tables["t"], "after": pe.Table(64, 5)}
+    weights = dict.fromkeys(("before", "after"), torch.full((64, 5), FAR))
+    emb = pe.init(tables, small.features, pe.sgd(0.1), weights=weights, device=real_device)
     packed, before = pe.pack(emb, ids), tree_map(torch.clone, emb)
     grads = random_like(pe.lookup(emb, packed))
-    for position in range(len(leaves(packed)[0])):
-        changed = tree_map(torch.clone, packed)
-        leaves(changed)[0][position] = value
-        for call in (pe.lookup, lambda *arguments: pe.update(*arguments, grads)):
-            try:
-                call(emb, changed)
-            except (ValueError, IndexError) as error:
-                assert "pack" in str(error) or "Feature" in str(error)
+    positions = range(len(leaves(packed)[0]))
+    outcomes = [outcome_of_a_step(emb, with_number(packed, position, value), grads) for position in positions]
+    assert "refused" in outcomes
+    assert set(outcomes) <= {"refused", "only its own rows"}
     assert_same(emb, before)
+
+
+def with_number(packed, position, value):
+    changed = tree_map(torch.clone, packed)
+    leaves(changed)[0][position] = value
+    return changed
+
+
+def outcome_of_a_step(emb, ids, grads):
+    """The table lies between two others, whose rows would show in a lookup and change in an update."""
+    try:
+        rows = torch.cat(list(pe.lookup(emb, ids).values()))
+        later = pe.update(emb, ids, grads)
+        pe.check(later)
+    except (ValueError, IndexError) as error:
+        return "refused" if "pack" in str(error) or "Feature" in str(error) else str(error)
+    neighbours = torch.cat([later.table("before"), later.table("after")])
+    has_strayed = (rows > 1e4).any() or (neighbours != FAR).any()
+    return "strayed" if has_strayed else "only its own rows"
 
 
 @pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x.to(torch.int8), lambda x: x.unsqueeze(-1)])

@@ -1,8 +1,7 @@
-"""Tables in a folder or in the host's memory give a resident table's bits, and are never copied."""
+"""Tables in a folder or in the host's memory give a resident table's bits, and copies of them stay there."""
 
 import copy
 import errno
-import gc
 import os
 import sys
 from pathlib import Path
@@ -10,11 +9,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.func import vmap
 
 import pure_embed as pe
 from conftest import needs_gpu
 from helpers import ROOT, address, assert_same, copied, descend, optimizer, run_python, tree_map
-from pure_embed._history import records
+from pure_embed._history import store
+from pure_embed._tables.placing import places_of
 from pure_embed_kernels import places
 from pure_embed_kernels.cpu import pages
 
@@ -58,17 +59,15 @@ def trained(options, steps=3):
 
 
 def is_placed(emb):
-    with pytest.raises(RuntimeError, match="never copied"):
-        copy.deepcopy(emb)
-    return True
+    return set(places_of(emb)) == TABLES.keys() - {"resident"}
 
 
 @pytest.mark.parametrize("spilled_from", [0, 1 << 25], ids=["spilling", "in memory"])
-def test_every_state_equals_a_resident_one_and_the_table_stays_where_it_is(options, spilled_from, monkeypatch):
-    monkeypatch.setattr(records, "_SPILLED_FROM", spilled_from)
+def test_every_state_equals_a_resident_one_and_stays_in_its_place(options, spilled_from, monkeypatch):
+    monkeypatch.setattr(store, "_SPILLED_FROM", spilled_from)
     placed, resident = twins(options)
-    where, history = address(placed), []
-    for _ in range(40):  # past the history at which a resident table is copied
+    history = []
+    for _ in range(40):  # past the history at which a table is copied
         ids = some_ids(placed)
         history.append((placed, contents(resident)))
         assert_same(pe.lookup(placed, ids), pe.lookup(resident, ids))
@@ -76,7 +75,18 @@ def test_every_state_equals_a_resident_one_and_the_table_stays_where_it_is(optio
     for state, want in history[::13] * 3:
         assert_same(contents(state), want)
     assert_same(contents(placed), contents(resident))
-    assert address(placed) == where
+    assert all(is_placed(state) for state, _ in history)
+
+
+def test_holding_an_old_state_costs_one_copy_and_then_nothing(tmp_path):
+    first = state = pe.init({"t": pe.Table(20_000, 16)}, {"f": pe.Feature("t")}, pe.sgd(), place={"t": tmp_path})
+    want, files = first.table("t").clone(), []
+    for _ in range(200):
+        state = descend(state, {"f": torch.randint(20_000, (200,))})
+        files.append(len(mapped_files(tmp_path)))
+    assert (files[0], files[-1], sorted(files)) == (1, 2, files)
+    assert store.find_store(state._buffers[0]).live_bytes() == 0
+    assert torch.equal(first.table("t"), want)
 
 
 def step(emb, ids):
@@ -140,31 +150,33 @@ def test_deltas_go_from_one_placed_state_to_another(options, by_step):
 
 
 @pytest.mark.parametrize("update", [descend, pe.jit(descend, donate=True)], ids=["eager", "donating"])
-def test_a_live_view_is_named_and_nothing_is_lost(options, update):
+def test_a_live_view_causes_the_usual_warning_and_a_copy_in_the_same_place(options, update, monkeypatch):
     placed, resident = trained(options)
     view, ids = placed.slots("evicting"), some_ids(placed)
-    with pytest.raises(RuntimeError, match=r"'evicting' lies in .* never copied.*a view of it.*Release that"):
-        update(placed, ids)
-    del view
-    assert_same(contents(update(placed, ids)), contents(descend(resident, ids)))
+    want = tree_map(torch.clone, view)
+    monkeypatch.setattr("pure_embed._base.errors._LARGE_BYTES", 0)
+    with pytest.warns(pe.PerformanceWarning, match=r"copied the buffer of 'evicting', because a view of it"):
+        later = update(placed, ids)
+    assert is_placed(later)
+    assert_same((contents(later), view), (contents(descend(resident, ids)), want))
 
 
 COPYING = {
-    "stack": lambda emb, _: pe.stack([emb]),
+    "a member of a stack": lambda emb, _: pe.take(pe.take(pe.stack([emb, emb]), [1, 0]), 1),
     "with_weights": lambda emb, _: pe.with_weights(emb, {"plain": torch.ones(60, 8)}),
-    "another device": lambda emb, _: emb.to("meta"),
-    "a derivative": lambda emb, ids: descend(pe.with_hyper(emb, lr=torch.ones((), requires_grad=True)), ids),
-    "two states at once": lambda emb, ids: (descend(emb, ids).table("plain"), emb.table("plain")),
-    "an old state's leaves": lambda emb, ids: (descend(emb, ids), copied(emb)),
+    "deepcopy": lambda emb, _: copy.deepcopy(emb),
+    "two states at once": lambda emb, ids: (descend(emb, ids).table("plain"), emb.table("plain"), emb)[-1],
+    "an old state's leaves": lambda emb, ids: (descend(emb, ids), emb._buffers[0] + 1, emb)[-1],
+    "a step of a sweep": lambda emb, ids: pe.take(vmap(descend, (0, None))(pe.sweep(emb, lr=[1, 2]).state, ids), 1),
 }
 
 
 @pytest.mark.parametrize("case", COPYING)
-def test_what_would_need_a_copy_raises(options, case):
-    placed, resident = trained(options)
-    with pytest.raises(RuntimeError, match="never copied, and this would have to"):
-        COPYING[case](placed, some_ids(placed))
-    gc.collect()
+def test_a_copy_lies_where_the_table_did(options, case):
+    states = trained(options)
+    ids = some_ids(states[0])
+    placed, resident = (COPYING[case](pe.resize(emb, {"growing": 64}), ids) for emb in states)
+    assert is_placed(placed)
     assert_same(contents(placed), contents(resident))
 
 
@@ -199,7 +211,7 @@ def mapped_files(folder):
 
 
 def test_scratch_files_have_no_names_and_go_with_their_states(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "_SPILLED_FROM", 0)
+    monkeypatch.setattr(store, "_SPILLED_FROM", 0)
     first, _ = twins({"place": {"plain": tmp_path}})
     tables = len(mapped_files(tmp_path))
     later = descend(descend(first, some_ids(first)), some_ids(first))
@@ -209,7 +221,7 @@ def test_scratch_files_have_no_names_and_go_with_their_states(tmp_path, monkeypa
 
 
 def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "_SPILLED_FROM", 0)
+    monkeypatch.setattr(store, "_SPILLED_FROM", 0)
     placed, resident = trained({"place": {"plain": tmp_path}})
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     for call in (lambda: twins({"place": {"plain": tmp_path}}), lambda: descend(placed, some_ids(placed))):

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.func import grad, jvp, vmap
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from pure_embed_kernels import torch_private
 
@@ -25,9 +26,25 @@ from pure_embed_kernels import torch_private
 def test_use_counts_show_what_holds_a_tensor(hold):
     tensor = torch.ones(3)
     held = hold(tensor)
-    assert torch_private.is_seen_elsewhere(tensor)
+    assert torch_private.are_seen_elsewhere([tensor])
+    assert torch_private.users_of([tensor]) != torch_private.users_when_free([tensor])
     del held
-    assert not torch_private.is_seen_elsewhere(tensor)
+    assert not torch_private.are_seen_elsewhere([tensor])
+
+
+@pytest.mark.parametrize(
+    ("use", "is_free"),
+    [
+        (torch.Tensor.sum, True),
+        (torch.Tensor.untyped_storage, False),
+        (lambda x: x.numpy().sum(), False),
+        (lambda x: x.share_memory_().sum(), False),
+    ],
+)
+def test_memory_is_free_only_if_nothing_else_can_reach_it(use, is_free):
+    tensor = torch.ones(3)
+    _result = use(tensor)
+    assert (torch_private.users_of([tensor]) == torch_private.users_when_free([tensor])) == is_free
 
 
 def test_a_storage_that_python_holds_is_noticed():
@@ -52,9 +69,9 @@ def test_swap_exchanges_class_attributes_and_memory_despite_weak_references():
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
     a, log = torch.ones(3), []
-    b, reference = torch_private.hollow_like(Hollow, a), weakref.ref(a)
+    b, reference = torch_private.hollow_maker(a)(Hollow), weakref.ref(a)
     b.note = "b's"
-    torch_private.swap(a, b, (log.append, "done"))
+    torch_private.swap([a], [b], (log.append, "done"))
     assert (type(a), a.note, a.shape, b.tolist(), log) == (Hollow, "b's", (3,), [1, 1, 1], ["done"])
     assert reference() is a
     assert torch_private.can_hand_over()
@@ -81,17 +98,45 @@ def test_the_version_counts_writes_through_views_but_not_through_data():
         (TwoTensor(torch.zeros(3), torch.zeros(3)), torch.zeros(2, 3), False),
     ],
 )
-def test_a_likeness_allows_only_other_values_and_the_lengths_left_open(first, second, want):
+def test_a_tensor_guard_allows_only_other_values_and_the_lengths_left_open(first, second, want):
     twice = torch.ones(2, 3)
-    likeness = torch_private.Likeness([torch.ones(3), twice, twice], of_any_length={0})
-    assert likeness.matches([first, second, second]) == want
-    assert not likeness.matches([first, second, torch.ones(7)])
-    assert not likeness.matches([first, second])
+    check = torch_private.TensorGuard([torch.ones(3), twice, twice], of_any_length={0}).check
+    assert check(first, second, second) == want
+    assert not check(first, second, torch.ones(7))
+    assert not check(first, second)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda check, x: check(x.requires_grad_()),
+        lambda check, x: vmap(lambda _: torch.tensor(check(x)))(x).any(),
+        lambda check, x: grad(lambda y: y.sum() * check(x))(x).any(),
+        lambda check, x: under(FlopCounterMode(display=False), check, x),
+        lambda check, x: under(torch.inference_mode(), check, x),
+    ],
+    ids=["requires grad", "vmap", "grad", "dispatch mode", "inference mode"],
+)
+def test_a_tensor_guard_fails_where_a_call_must_take_another_path(run):
+    tensor = torch.ones(3)
+    check = torch_private.TensorGuard([tensor]).check
+    assert check(tensor)
+    assert not run(check, tensor)
+
+
+def under(context, function, *arguments):
+    with context:
+        return function(*arguments)
+
+
+def test_a_tensor_guard_raises_for_another_number_of_tensors():
+    with pytest.raises(TypeError):
+        torch_private.TensorGuard([ONES]).check(ONES, torch.ones(2))
 
 
 def test_without_the_compilers_guard_nothing_is_alike(monkeypatch):
     monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
-    assert not torch_private.Likeness([ONES]).matches([ONES])
+    assert not torch_private.TensorGuard([ONES]).check(ONES)
 
 
 def test_written_arguments_are_found_by_position_and_by_name():

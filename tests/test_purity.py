@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import gc
 import io
 import itertools
@@ -154,7 +155,7 @@ def test_donating_keeps_no_log_and_the_old_state_says_so(kernel_device):
     want, start = descend(copied(emb), ids), address(emb)
     new = pe.jit(descend, donate=True)(emb, ids)
     assert_same(new, want)
-    assert (address(new), emb._buffers[0].undo) == (start, None)
+    assert (address(new), emb._buffers[0].record) == (start, None)
     for touch in (
         lambda: emb.table("t"),
         lambda: pe.lookup(emb, ids),
@@ -188,7 +189,7 @@ def test_the_logs_behind_a_held_state_are_bounded():
     for _ in range(300):
         state = descend(state, {"f": torch.randint(20_000, (200,))})
         places.add(address(state))
-    logs = sum(each.undo.record.logs[0].size for each in snapshot.path_to_root(first._buffers[0]).snapshots)
+    logs = sum(each.record.logs[0].size for each in snapshot.path_to_root(first._buffers[0]).snapshots)
     assert len(places) == 2
     assert 0.2 * before.nbytes < logs < 0.3 * before.nbytes
     assert_close(first.table("t"), before, 0)
@@ -196,7 +197,7 @@ def test_the_logs_behind_a_held_state_are_bounded():
 
 def test_a_dropped_state_is_freed_without_the_collector():
     old, new, _ = old_and_new()
-    undo = weakref.ref(old._buffers[0].undo.record)
+    undo = weakref.ref(old._buffers[0].record)
     gc.disable()
     try:
         del old
@@ -263,11 +264,16 @@ def test_a_table_may_be_its_own_gradient():
     assert_close(pe.update(emb, {"f": torch.tensor([2, 1, 0])}, {"f": leaves(emb)[0]}).table("t"), column([-2, 0, 2]))
 
 
-def test_a_view_made_between_the_count_and_the_swap_is_safe(monkeypatch):
-    emb, views, swap = fresh(), [], torch_private.swap
+@pytest.mark.parametrize("steps", [0, 2], ids=["the first step", "a usual one"])
+def test_a_view_made_between_the_count_and_the_swap_is_safe(monkeypatch, steps):
+    emb, views, swap = (
+        functools.reduce(descend, [{"f": torch.arange(1000)}] * steps, fresh()),
+        [],
+        torch_private.move_memory,
+    )
     before = emb.table("t").clone()
     monkeypatch.setattr(
-        torch_private, "swap", lambda a, *rest: (views.append(a[:]) if not views else None, swap(a, *rest))
+        snapshot, "move_memory", lambda a, *rest: (views.append(a[0][:]) if not views else None, swap(a, *rest))
     )
     descend(emb, {"f": torch.arange(1000)})
     assert_close(views[0], before, 0)

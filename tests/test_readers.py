@@ -18,7 +18,7 @@ import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import assert_close, assert_same, copied, descend, leaves, one_table
 from interrupting import in_another_thread, interrupted_at, modes
-from pure_embed._history import handover
+from pure_embed_kernels.cpu.update import CpuUpdate
 
 EVERY_ROW = {"f": torch.arange(1000)}
 
@@ -107,15 +107,15 @@ OTHERS = {
 
 @pytest.mark.parametrize("work", OTHERS)
 def test_serving_and_other_models_do_not_wait_for_a_trainer(work, monkeypatch):
-    emb, write, during = fresh().embeddings, handover.write, []
+    emb, write, during = fresh().embeddings, CpuUpdate.write, []
     frozen, want = pe.freeze(emb), OTHERS[work](pe.freeze(emb), fresh().embeddings)
 
     def write_after_the_others(*arguments):
-        monkeypatch.setattr(handover, "write", write)
+        monkeypatch.setattr(CpuUpdate, "write", write)
         during.append(in_another_thread(lambda: OTHERS[work](frozen, fresh().embeddings)))
         return write(*arguments)
 
-    monkeypatch.setattr(handover, "write", write_after_the_others)
+    monkeypatch.setattr(CpuUpdate, "write", write_after_the_others)
     descend(emb, EVERY_ROW)
     assert_same(during, [want])
 

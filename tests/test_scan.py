@@ -1,6 +1,7 @@
 """`scan`. The oracle is a Python loop over the eager step."""
 
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -11,7 +12,8 @@ from torch.func import grad, vmap
 import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import address, assert_close, assert_same, copied, descend, optimizer, random_bags
-from pure_embed._compile import graphs, stacking
+from pure_embed._compile import graphs
+from pure_embed_kernels.cpu.update import CpuUpdate
 
 STEPS = 12
 
@@ -118,16 +120,16 @@ def test_a_state_that_the_step_closes_over_keeps_its_values():
     assert_same(start, model())
 
 
-@pytest.mark.parametrize("at", [0, 1, 2, 7])
+@pytest.mark.parametrize("at", [0, 1, 2, 5, 14])
 def test_ctrl_c_leaves_the_start_valid(monkeypatch, at):
-    start, add = model(), stacking.Outputs.add
+    start, write, steps = model(), CpuUpdate.write, itertools.count()
 
-    def interrupting(outputs, *arguments):
-        if outputs.done == at:
+    def interrupting(*arguments):
+        if next(steps) == at:
             raise KeyboardInterrupt
-        add(outputs, *arguments)
+        write(*arguments)
 
-    monkeypatch.setattr(stacking.Outputs, "add", interrupting)
+    monkeypatch.setattr(CpuUpdate, "write", interrupting)
     with pytest.raises(KeyboardInterrupt):
         pe.scan(step, start, stacked_ids())
     ids = pe.unstack(stacked_ids())[0]

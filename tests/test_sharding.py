@@ -1,9 +1,6 @@
 """Sharded states, in real processes over gloo on loopback, and the planner."""
 
-import json
 import re
-import uuid
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,61 +9,56 @@ from hypothesis import strategies as st
 
 import pure_embed as pe
 from helpers import OPTIMIZERS, ROOT, assert_same, descend, one_table, optimizer, run_python
+from launching import outcomes_on_ranks
 from on_ranks import SCENARIOS
 
 
-def failures(folder, ranks, scenarios, survivors=None, interpret="1"):
-    """What did not pass on the first `survivors` ranks."""
-    environment = {
-        "STORE": str(folder / f"store-{uuid.uuid4()}"),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "TRITON_INTERPRET": interpret,
-    }
-
-    def start(rank):
-        return run_python(ROOT / "tests" / "on_ranks.py", folder, rank, ranks, *scenarios, timeout=900, **environment)
-
-    with ThreadPoolExecutor(ranks) as pool:
-        runs = list(pool.map(start, range(ranks)))[:survivors]
-    found = [dict(map(json.loads, run.stdout.splitlines())) for run in runs]
-    faults = [
-        f"rank {rank}, {name}: {text}"
-        for rank, each in enumerate(found)
-        for name, text in each.items()
-        if text != "passed"
-    ]
+def failures(folder, ranks, scenarios, **options):
     return "\n".join(
-        faults
-        or [
-            run.stderr or "stopped early"
-            for run, each in zip(runs, found, strict=True)
-            if list(each) != list(scenarios)
-        ]
+        text for text in outcomes_on_ranks(folder, ranks, scenarios, **options).values() if text != "passed"
     )
 
 
 # Every rank compiles for itself, and each rule is a kernel for each width of shard.
 ON_THREE = ["a_bag_across_two_shards", "every pooling, plain, rowwise", "saving", "loading_under_other_plans"]
-ON_THREE += ["keyed_tables_grow_and_are_saved"]
+ON_THREE += ["keyed_tables_grow_and_are_saved", "a_model_is_changed_and_served_where_it_lies"]
 ON_TWO = [name for name in SCENARIOS if name not in OPTIMIZERS and not re.search("max_norm|float64|frozen|noise", name)]
 
 
+RUNS = {"some": (ON_THREE, ON_TWO), "all": (list(SCENARIOS), list(SCENARIOS))}
+MARKS = {"some": (), "all": pytest.mark.exhaustive}
+
+
+def outcomes_of(run, shared_folder):
+    """By the number of ranks. Three go first, so that two also load what three have saved."""
+    folder = shared_folder / f"{run} scenarios"
+    folder.mkdir(exist_ok=True)
+    # Fills the disk cache, or every rank would compile the same kernels at once.
+    for label in OPTIMIZERS.keys() & {"rowwise", *RUNS[run][0]}:
+        descend(one_table(torch.ones(1, 5), optimizer(label)), {"f": torch.tensor([0])})
+    return {ranks: outcomes_on_ranks(folder, ranks, names) for ranks, names in zip((3, 2), RUNS[run], strict=True)}
+
+
 @pytest.mark.parametrize(
-    ("on_three", "on_two"),
+    ("run", "ranks", "scenario"),
     [
-        pytest.param(ON_THREE, ON_TWO, id="some"),
-        pytest.param(SCENARIOS, SCENARIOS, id="all", marks=pytest.mark.exhaustive),
+        pytest.param(run, ranks, scenario, marks=MARKS[run])
+        for run, lists in RUNS.items()
+        for ranks, scenarios in zip((3, 2), lists, strict=True)
+        for scenario in scenarios
     ],
 )
-def test_two_and_three_ranks_equal_one_process_and_load_each_others_checkpoints(tmp_path, on_three, on_two):
-    # Fills the disk cache, or every rank would compile the same kernels at once.
-    for label in OPTIMIZERS.keys() & {"rowwise", *on_three}:
-        descend(one_table(torch.ones(1, 5), optimizer(label)), {"f": torch.tensor([0])})
-    for ranks, scenarios in ((3, on_three), (2, on_two)):
-        assert failures(tmp_path, ranks, list(scenarios)) == ""
-        alone = pe.distributed.load(tmp_path / f"of {ranks}")
-        assert_same(alone["state"], pe.load(tmp_path / f"whole {ranks} 0")["state"], 1e-6)
-        assert len(list((tmp_path / f"of {ranks}").iterdir())) == 2
+def test_ranks_equal_one_process(shared_folder, run, ranks, scenario):
+    assert outcomes_of(run, shared_folder)[ranks][scenario] == "passed"
+
+
+@pytest.mark.parametrize("ranks", [3, 2])
+def test_one_process_loads_what_ranks_have_saved(shared_folder, ranks):
+    outcomes_of("some", shared_folder)
+    folder = shared_folder / "some scenarios"
+    alone = pe.distributed.load(folder / f"of {ranks}")
+    assert_same(alone["state"], pe.load(folder / f"whole {ranks} 0")["state"], 1e-6)
+    assert len(list((folder / f"of {ranks}").iterdir())) == 2
 
 
 def test_two_ranks_on_a_gpu_equal_one_process_and_save(gpu, tmp_path):

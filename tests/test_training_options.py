@@ -10,7 +10,6 @@ import oracle
 import pure_embed as pe
 from helpers import address, assert_close, assert_same, descend, one_table, optimizer, random_bags, random_like
 from pure_embed import schedules
-from pure_embed_kernels import back_ends
 
 SCHEDULES = {
     "constant": (schedules.constant(), [1] * 6),
@@ -68,7 +67,7 @@ def test_tables_freeze_and_thaw(device):
 def test_a_frozen_table_is_not_sorted_or_logged():
     emb = one_table(torch.rand(99, 5), frozen=True)
     descend(emb, {"f": torch.arange(99)})
-    assert emb._buffers[0].undo.record.logs[0].capacity == 0
+    assert emb._buffers[0].record.logs[0].capacity == 0
 
 
 def test_global_decay_equals_decaying_every_row_every_step(device):
@@ -165,9 +164,9 @@ def test_small_updates_add_up_where_rounding_to_nearest_stalls(device, dtype):
 
 
 @HALVES
-def test_rounding_noise_is_the_same_on_every_back_end(kernel_device, dtype, monkeypatch):
+def test_rounding_noise_is_the_same_on_every_back_end(kernel_device, dtype, switch_to):
     got = nudged(dtype, kernel_device, 1.0, 2.0**-12, 3, 8)
-    monkeypatch.delitem(back_ends.BACK_ENDS, "cpu")
+    switch_to("reference")
     assert_close(got, nudged(dtype, "cpu", 1.0, 2.0**-12, 3, 8), 0)
 
 

@@ -55,9 +55,9 @@ def update(
     new_counters = counters
     for number, (call, located, own) in enumerate(_by_group(text, buffers, operands, counters)):
         if call.group.keying:
-            stored, rows, index, with_census = traced.for_updating(text, number, call, located, where)
+            stored, rows, index, with_key_counts = traced.for_updating(text, number, call, located, where)
             results += [*step.update(stored, rows, grads[own], where), index]
-            new_counters = new_counters + (with_census - counters)
+            new_counters = new_counters + (with_key_counts - counters)
         else:
             results += step.update(call, located, grads[own], where)
         new_counters = step.count_faults(call.group, new_counters, located.faults)

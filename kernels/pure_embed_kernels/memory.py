@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
-import itertools
+import functools
 import math
 import mmap
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from .places import place_of, refusal_to_copy
-from .torch_private import can_hand_over, current_stream_id, flattened, has_several_tensors, outside_inference_mode
+from .places import copy_rows, place_of
+from .torch_private import can_hand_over, empty_on_cpu, flattened, outside_inference_mode, tensors_on
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 # malloc reuses smaller blocks itself. Larger ones it maps afresh, and their page faults cost as much as the step.
-_POOLED_FROM = 128 << 10
-_POOL_ENTRIES = 48
+_POOLED_FROM = 1 << 20
+_POOLED_NUMBERS = _POOLED_FROM // 8
+_LEASES_REMEMBERED = 48
 _ELEMENTS_PER_CALL = 1024  # a call into torch costs about as much as the page faults of so many
 _SPARE_SHARE = 8  # a new block is larger by this part, as the next batch may have a few more ids
 
@@ -37,14 +37,34 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return tensor
 
 
+def allocate_beside(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns new memory where `tensor` lies: in its place if it has one, or else on its device."""
+    place = place_of(tensor)
+    return allocate(shape, dtype, tensor.device) if place is None else place.allocate(shape, dtype)
+
+
 def duplicate(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-    """A contiguous copy, broadcast to `shape`, that works in and out of inference mode."""
-    if place := place_of(tensor):
-        raise refusal_to_copy(
-            "A table", place, "only pe.update outside any transform, and pe.jit, write to it in place"
-        )
+    """Returns a contiguous copy beside `tensor`, broadcast to `shape`. It works in and out of inference mode."""
     with outside_inference_mode():
-        return allocate(tensor.shape if shape is None else shape, tensor.dtype, tensor.device).copy_(tensor.detach())
+        source = tensor.detach()
+        copy = allocate_beside(source, source.shape if shape is None else shape, source.dtype)
+        copy_rows(copy, source)
+        return copy.data  # on which no write has been counted
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Returns a function that does what `recycled` does with these arguments, and has already chosen how."""
+    if device != CPU or math.prod(shape) * dtype.itemsize >= _POOLED_FROM:
+        return functools.partial(recycled if device == CPU else torch.empty, shape, dtype=dtype, device=device)
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return functools.partial(empty_on_cpu, shape, strides, dtype)
+
+
+def matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """`recycled` on the CPU, for a size that changes from call to call."""
+    if rows * width * dtype.itemsize < _POOLED_FROM:
+        return empty_on_cpu((rows, width), (width, 1), dtype)
+    return recycled((rows, width), dtype, CPU)
 
 
 def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, exact: bool = False) -> Tensor:
@@ -59,94 +79,74 @@ def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, e
 
 
 def scratch(size: int, device: torch.device = CPU) -> Tensor:
-    """At least `size` bytes, `recycled`."""
+    """Returns at least `size` bytes, `recycled`."""
+    if size < _POOLED_FROM and device is CPU:
+        return empty_on_cpu((size,), (1,), torch.uint8)
     if size < _POOLED_FROM or device != CPU or not can_hand_over():
         return torch.empty(size, dtype=torch.uint8, device=device)
     return _lease(size, size // _SPARE_SHARE, None, torch.uint8)
 
 
-@dataclass(slots=True)
+def scratch_allocator(size: int) -> Callable[[], Tensor]:
+    """`allocator` for `scratch` on the CPU."""
+    return allocator((size,), torch.uint8, CPU) if size < _POOLED_FROM else functools.partial(scratch, size)
+
+
 class _Pooled:
-    room: int
-    storage: torch.UntypedStorage
-    form: tuple[tuple[int, ...] | None, torch.dtype] | None = None  # of the last result
-    twin: Tensor | None = None  # a tensor of that form on the storage, as copying one is the quickest way to another
+    """A block of memory, with a tensor on it whose shape and dtype are those of its last lease."""
+
+    __slots__ = ("dtype", "shape", "size", "storage", "tensor")
+
+    def __init__(self, size: int) -> None:
+        with outside_inference_mode():
+            self.tensor = allocate([size], torch.uint8, CPU)
+        self.storage = self.tensor.untyped_storage()
+        self.size = size
+        self.shape: tuple[int, ...] | None = None  # for scratch memory, which is all of the block
+        self.dtype = torch.uint8
+
+    def reshape(self, shape: tuple[int, ...] | None, dtype: torch.dtype) -> None:
+        with outside_inference_mode():
+            tensor = torch.empty(0, dtype=dtype, device=CPU)
+            tensor.set_(self.storage, 0, shape or (self.size,))  # type: ignore[call-overload]  # the stubs demand strides
+        # `torch.save` stores a tensor's whole storage, so the spare bytes must not be those of an earlier result.
+        ctypes.memset(tensor.data_ptr() + tensor.nbytes, 0, self.size - tensor.nbytes)
+        self.tensor, self.shape, self.dtype = tensor, shape, dtype
 
 
-_pool: dict[int, _Pooled] = {}  # by ticket, the least recently used first
-_tickets = itertools.count()
+_leased: collections.deque[_Pooled] = collections.deque(maxlen=_LEASES_REMEMBERED)  # the latest first
 
 
 def _lease(size: int, spare: int, shape: tuple[int, ...] | None, dtype: torch.dtype) -> Tensor:
-    block = _take_free_block(size, size + 4 * spare)
-    if block is None:
-        block = _Pooled(size + spare, allocate([size + spare], torch.uint8, CPU).untyped_storage())
-    if block.twin is None or block.form != (shape, dtype):
-        with outside_inference_mode():
-            block.twin = torch.empty(0, dtype=dtype, device=CPU)
-            block.twin.set_(block.storage, 0, shape or (block.room,))  # type: ignore[call-overload]  # the stubs demand strides
-        block.form = shape, dtype
-    result = block.twin.data
-    ticket = next(_tickets)
-    _pool[ticket] = block
-    _pool.pop(ticket - _POOL_ENTRIES, None)
+    largest = size + 4 * spare
+    for block in tuple(_leased):
+        if size <= block.size <= largest:
+            # The result is made before the users are counted, so two threads cannot both find the block free.
+            result = block.tensor.data
+            storage = block.storage
+            # A user may have resized the memory, or passed it to a process.
+            if tensors_on(storage) == 2 and storage.nbytes() == block.size and not storage.is_shared():
+                break
+    else:
+        block = _Pooled(size + spare)
+        result = block.tensor.data
+    if block.shape != shape or block.dtype != dtype:
+        block.reshape(shape, dtype)
+        result = block.tensor.data
+    _leased.appendleft(block)
     return result
 
 
-def _take_free_block(least: int, most: int) -> _Pooled | None:
-    for ticket, block in reversed(list(_pool.items())):
-        if not least <= block.room <= most or has_several_tensors(block.storage):
-            continue
-        # Of two threads, only one pops the entry. A user may have resized the memory, or passed it to a process.
-        if _pool.pop(ticket, None) and block.storage.nbytes() == block.room and not block.storage.is_shared():
-            return block
-    return None
+def concatenated(tensors: list[Tensor]) -> Tensor:
+    """`torch.cat` of flat tensors, `recycled`. The first has the dtype of the result."""
+    count = sum(map(Tensor.numel, tensors))
+    if count < _POOLED_NUMBERS:
+        return torch.cat(tensors)
+    return torch.cat(tensors, out=recycled((count,), tensors[0].dtype, tensors[0].device))
 
 
 def joined_flat(tensors: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
-    """The `count` elements of `tensors`, end to end."""
+    """Returns the `count` elements of `tensors`, end to end."""
     if count * dtype.itemsize < _POOLED_FROM or len(tensors) * _ELEMENTS_PER_CALL > count:
         return flattened(tensors)
     return torch.cat([x.reshape(-1) for x in tensors], out=recycled((count,), dtype, tensors[0].device))
-
-
-def refuse_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "pure_embed cannot be captured in a CUDA graph: a replay would repeat this step's counters, and write over "
-            "the log that keeps older states valid. Capture the rest of the model, and call lookup and update outside."
-        )
-
-
-def device_constant(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Numbers from the host as a tensor on `device`, without waiting for the device."""
-    refuse_capture(device)
-    with outside_inference_mode():
-        return send(torch.tensor(values, dtype=dtype, device=CPU), device)
-
-
-def stream_of(device: torch.device) -> int:
-    """Tells apart the queues of work on a device."""
-    return current_stream_id(device.index) if device.type == "cuda" else 0
-
-
-class SharedConstant:
-    """Integers that many calls use.
-
-    Each stream gets a copy of its own, or one could read them before another's copy had arrived.
-    """
-
-    def __init__(self, values: Sequence[object]) -> None:
-        self.values = values
-        self.copies: dict[tuple[torch.device, int], Tensor] = {}
-
-    def on(self, device: torch.device) -> Tensor:
-        key = device, stream_of(device)
-        if key not in self.copies:
-            self.copies[key] = device_constant(self.values, device)
-        return self.copies[key]
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    # Only copies from the host may be left running: CUDA stages pageable memory before it returns.
-    return tensor.to(device, non_blocking=tensor.is_cpu and device.type == "cuda")

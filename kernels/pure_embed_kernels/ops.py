@@ -8,16 +8,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import back_ends, collectives, fused
+from . import collectives, sites
 from .call import checks
-from .call.backend import keep_nothing
 from .call.counters import FAULTS_WIDTH
 from .call.encoding import parse
 from .call.members import Members, member_shape
 from .call.operands import split
 from .library import define
-from .memory import SharedConstant, duplicate, joined_flat
+from .memory import concatenated, duplicate
 from .reference import locate as decoding
+from .streams import device_constant, stream_of
 
 _CALL = "str layout, Tensor[] buffers, Tensor[] operands, Tensor counters"
 _STEP = f"{_CALL}, Tensor[] grads, Tensor? where"
@@ -44,7 +44,7 @@ def _checked_members(
 def _lookup(
     text: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, bags: list[int]
 ) -> list[Tensor]:
-    return fused.lookup(parse(text), buffers, operands, counters, bags)
+    return sites.lookup(parse(text), buffers, operands, counters, list(bags))
 
 
 def _fake_lookup(
@@ -53,7 +53,7 @@ def _fake_lookup(
     layout = parse(text)
     members = _checked_members(text, buffers, operands, counters)
     return [
-        counters.new_empty(fused.lookup_shape(layout, index, members, bags), dtype=group.rows.compute_dtype)
+        counters.new_empty(sites.lookup_shape(layout, index, members, bags), dtype=group.rows.compute_dtype)
         for index, group in enumerate(layout.groups[: len(bags)])  # joined activations are one tensor for all groups
     ]
 
@@ -74,12 +74,10 @@ def _update(
 ) -> list[Tensor]:
     """The new buffers, and last the new counters."""
     layout = parse(text)
-    step = fused.prepare_step(layout, buffers, operands, counters, grads, where)
+    step = sites.prepare_step(layout, buffers, operands, counters, grads, where)
     copies = [duplicate(buffer, (*step.members, *buffer.shape[-2:])) for buffer in buffers]
     for prepared, spans in zip(step.updates, layout.spans, strict=True):
-        if prepared.edit is not None:
-            prepared.edit(copies[spans.buffers], keep_nothing)
-        prepared.apply(copies[spans.buffers], None)
+        prepared.write(copies[spans.buffers], None)
     return [*copies, step.counters]
 
 
@@ -104,7 +102,7 @@ scheduled_update = define("scheduled_update", f"{_STEP}, int[] access", _update,
 def _row_sums(
     text: str, buffers: list[Tensor], operands: list[Tensor], counters: Tensor, grads: list[Tensor], squares: bool
 ) -> list[Tensor]:
-    return fused.row_sums(parse(text), buffers, operands, counters, grads, squares)
+    return sites.row_sums(parse(text), buffers, operands, counters, grads, squares)
 
 
 def _fake_row_sums(
@@ -143,19 +141,20 @@ locate = define("locate", "str layout, int group, Tensor ids", _locate, _fake_lo
 
 
 @functools.lru_cache(maxsize=256)
-def _header(numbers: tuple[int, ...]) -> SharedConstant:
-    return SharedConstant(numbers)
+def _header(device: torch.device, _stream: int, *numbers: int) -> Tensor:
+    """Each stream gets a copy of its own, or one could read it before another's copy had arrived."""
+    return device_constant(numbers, device)
 
 
-def join(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
-    """Flat tensors end to end. Packed ids start with the numbers of a header, which make them int64."""
-    pieces = [_header(tuple(header)).on(parts[0].device), *parts] if header else list(parts)
-    if parts[0].dim() > 1:
-        members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
-        return [torch.cat([piece.expand(*members, -1) for piece in pieces], -1)]
+def join(header: Sequence[int], parts: list[Tensor]) -> list[Tensor]:
+    """Puts flat tensors end to end. Packed ids start with the numbers of a header, which make them int64."""
+    first = parts[0]
     if header:
-        return [back_ends.joiner(pieces)(pieces)]
-    return [joined_flat(pieces, sum(map(Tensor.numel, pieces)), pieces[0].dtype)]
+        parts = [_header(first.device, first.is_cpu or stream_of(first.device), *header), *parts]
+    if first.dim() == 1:
+        return [concatenated(parts)]
+    members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return [torch.cat([part.expand(*members, -1) for part in parts], -1)]
 
 
 def _fake_join(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:

@@ -23,15 +23,19 @@ from torch import Tensor
 from .torch_private import has_storage
 
 PLACE = "pure_embed_place"  # an attribute of a storage, or of a tensor that stands for one
+folders_used: set[Path] = set()  # in this process. While there are none, no call need look for missing pages
 _LONGEST_REQUEST = 128 << 10  # the system may cut a longer one short
 _STRETCH_BYTES = 8 << 20
+_MAP_FIXED = 0x10  # on Linux and macOS. Python does not name it
 
 
 @functools.cache
 def system() -> Any:
-    library = ctypes.CDLL(None)
+    library = ctypes.CDLL(None, use_errno=True)
     library.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     library.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
+    library.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+    library.mmap.restype = ctypes.c_void_p
     return library
 
 
@@ -53,6 +57,7 @@ class Place:
             # torch would hand the memory out again at once, while a kernel may still be writing to it.
             weakref.finalize(tensor.untyped_storage(), torch.cuda.synchronize, self.device).atexit = False
         else:
+            folders_used.add(self.folder)
             storage = _scratch_file(self.folder, math.prod(shape) * dtype.itemsize)
             if not written_in_order:
                 # Reading ahead would have the system cache the file in large pieces, and write all of one back for
@@ -82,16 +87,22 @@ def _scratch_file(folder: Path, size: int) -> torch.UntypedStorage:
         ) from error
 
 
+def map_over(pages: Tensor, descriptor: int, offset: int) -> None:
+    """Replaces some whole pages of a map by a private map of a file."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if (
+        len(pages)
+        and system().mmap(pages.data_ptr(), len(pages), access, flags, descriptor, offset) != pages.data_ptr()
+    ):
+        raise OSError(ctypes.get_errno(), f"The file cannot be mapped: {os.strerror(ctypes.get_errno())}")
+
+
 def place_of(tensor: Tensor) -> Place | None:
     if type(tensor) is Tensor and has_storage(tensor):
         place = Tensor.untyped_storage(tensor).__dict__.get(PLACE)
         if place is not None:
             return place
     return tensor.__dict__.get(PLACE)
-
-
-def refusal_to_copy(what: str, place: Place, reason: str) -> RuntimeError:
-    return RuntimeError(f"{what} lies in {place}, so it is never copied, and this would have to: {reason}.")
 
 
 def wait_for_kernels(tensors: Iterable[Tensor]) -> None:
@@ -106,14 +117,14 @@ def ask_for_pages(start: int, end: int) -> None:
         system().madvise(address, min(_LONGEST_REQUEST, end - address), mmap.MADV_WILLNEED)
 
 
-def _is_in_a_folder(tensor: Tensor) -> bool:
+def is_in_a_folder(tensor: Tensor) -> bool:
     place = place_of(tensor)
     return place is not None and place.folder is not None and tensor.numel() > 0
 
 
 def read_ahead(view: Tensor) -> Tensor:
     """`view`, which is about to be read whole. In a folder its missing pages would otherwise come one by one."""
-    if _is_in_a_folder(view):
+    if is_in_a_folder(view):
         last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
         ask_for_pages(view.data_ptr(), view.data_ptr() + (last + 1) * view.itemsize)
     return view
@@ -121,8 +132,13 @@ def read_ahead(view: Tensor) -> Tensor:
 
 def copy_rows(target: Tensor, source: Tensor) -> None:
     """`target.copy_(source)`, from a folder a stretch at a time."""
-    if not _is_in_a_folder(source):
+    wait_for_kernels([source])
+    if not is_in_a_folder(source):
         target.copy_(source)
+        return
+    if target.dim() > 2:
+        for member, its_source in zip(target, source.expand(target.shape), strict=True):
+            copy_rows(member, its_source)
         return
     rows = max(_STRETCH_BYTES // source[0].nbytes, 1)
     for to, stretch in zip(target.split(rows), source.split(rows), strict=True):
@@ -131,7 +147,7 @@ def copy_rows(target: Tensor, source: Tensor) -> None:
 
 def rows_at(buffer: Tensor, rows: Tensor) -> Tensor:
     """`buffer[rows]`, on the device of `rows`. Moving those from a GPU waits for its kernels."""
-    if _is_in_a_folder(buffer) and len(rows) and rows.max() - rows.min() < 2 * len(rows):
+    if is_in_a_folder(buffer) and len(rows) and rows.max() - rows.min() < 2 * len(rows):
         read_ahead(buffer[rows.min() : rows.max() + 1])
     return buffer.index_select(-2, rows.to(buffer.device)).to(rows.device)
 

@@ -8,14 +8,14 @@ import itertools
 import torch
 from torch import Tensor
 
+from .call.capacity import read_fill, require_fit, with_capacities
 from .call.encoding import parse
 from .call.layout import Group, TableLayout
 from .call.members import member_shape, of_member
 from .call.sharding import Spread
-from .keyed.ordering import ascending
-from .keyed.rooms import read_outlook, sized
 from .library import define
 from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows
+from .reference.ordering import ascending
 from .reference.stretches import RowSource, row_source
 from .sharded.search import Search, search_on_all_ranks
 
@@ -51,12 +51,16 @@ def _find(
     group: Group, buffers: list[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, excluded: Pairs, k: int
 ) -> Ranked:
     (feature,) = group.features
-    held = sized(group.held, buffers[0], counters) if group.keying else group.held
+    held = group.held
+    if group.keying:
+        fill = read_fill(held, counters)
+        held = with_capacities(held, fill.capacities)
+        require_fit(held, buffers[0])
     table = held.tables[feature.table]
     own = [buffer.narrow(0, table.first_row, table.rows) for buffer in buffers]
     read = row_source(group.rows, own[: len(group.rows.buffers)], hyper[feature.table], counters)
     if group.keying:
-        stored = read_outlook(held, counters).most_stored[feature.table]
+        stored = fill.most_stored[feature.table]
         search = _by_key(read, own[-1][:stored, 0], k, feature.padding_id)
     else:
         search = _by_number(read, table, k, feature.padding_id)

@@ -8,12 +8,12 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from itertools import starmap
+from itertools import chain, repeat, starmap
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch._guards
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
@@ -21,12 +21,19 @@ __all__ = ["pytree"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
+S = TypeVar("S", bound=Tensor)
 _functorch: Any = torch._C._functorch
 _Key: Any = torch._C.DispatchKey
 _KEYS_OF_MODES = (
     *(_Key.Python, _Key.PythonTLSSnapshot, _Key.PreDispatch),
     *(_Key.FuncTorchDynamicLayerFrontMode, _Key.FuncTorchDynamicLayerBackMode),
 )
+_storage_uses: Any = getattr(torch._C, "_storage_Use_Count", None)
+_tensor_uses: Any = Tensor._use_count  # type: ignore[attr-defined]
+_innermost_transform = _functorch.peek_interpreter_stack
+_dispatch_mode_depth = torch._C._len_torch_dispatch_stack
+_storage_of = Tensor.untyped_storage
+_handle_of = operator.attrgetter("_cdata")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -34,74 +41,101 @@ def can_hand_over() -> bool:
     return hasattr(torch._C, "_swap_tensor_impl") and hasattr(torch._C, "_storage_Use_Count")
 
 
-def current_stream_id(device_index: int) -> int:
-    """`torch.cuda.current_stream` without its checks and its object, which take several microseconds."""
-    return torch._C._cuda_getCurrentStream(device_index)[0]
+# `torch.cuda`'s functions without their Python, for use once CUDA has started. A torch without CUDA lacks them.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], tuple[int, ...]] = getattr(torch._C, "_cuda_getCurrentStream", lambda _: (0,))
+is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 
 
-class Likeness:
+def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# Inductor's own allocation passes the dispatcher by, and so takes a third of the time.
+empty_on_cpu: Callable[..., Tensor] = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
+
+
+class TensorGuard:
     """Tells in one call whether tensors have the classes, dtypes, devices, sizes and strides of some earlier ones.
 
-    It is one of the compiler's guards. On a torch without that, nothing matches.
+    `check` also fails if one has begun to require grad, or under other transforms or dispatch modes. It takes as many
+    tensors as there were, and those that were one object must be so again. It is one of the compiler's guards, and on
+    a torch without that nothing passes.
     """
 
-    __slots__ = ("check", "count", "distinct", "repeats")
-
     def __init__(self, tensors: Sequence[Tensor], of_any_length: Collection[int] = ()) -> None:
-        # The guard fails for a tensor that it is given twice, so it is given each once.
+        # torch's guard fails for a tensor that it is given twice, so it is given each once.
         first_places: dict[int, int] = {}
-        for place, tensor in enumerate(tensors):
-            first_places.setdefault(id(tensor), place)
-        self.count = len(tensors)
-        self.distinct = list(first_places.values())
-        sources = [first_places[id(tensor)] for tensor in tensors]
-        self.repeats = [(place, source) for place, source in enumerate(sources) if place != source]
-        chosen = [tensors[place] for place in self.distinct]
-        sizes = [[None] if place in of_any_length else list(tensors[place].shape) for place in self.distinct]
+        self.sources = [first_places.setdefault(id(tensor), place) for place, tensor in enumerate(tensors)]
+        distinct = list(first_places.values())
+        chosen = [tensors[place] for place in distinct]
+        sizes = [[None] if place in of_any_length else list(tensors[place].shape) for place in distinct]
         strides = [list(tensor.stride()) for tensor in chosen]
+        self.check: Callable[..., bool]
         try:
             guards: Any = torch._C._dynamo.guards.TensorGuards
             self.check = guards(*chosen, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         except (AttributeError, TypeError):
-            self.count = -1
+            self.check = lambda *_: False
+        if len(distinct) < len(tensors):
+            self.check = functools.partial(_check_with_repeats, self.check, distinct, self.sources)
 
-    def matches(self, tensors: Sequence[object]) -> bool:
-        if len(tensors) != self.count:
-            return False
-        if not self.repeats:
-            return self.check(*tensors)
-        for place, source in self.repeats:
-            if tensors[place] is not tensors[source]:
-                return False
-        return self.check(*map(tensors.__getitem__, self.distinct))
+    def is_repeated(self, place: int) -> bool:
+        return self.sources.count(self.sources[place]) > 1
 
 
-def is_seen_elsewhere(tensor: Tensor) -> bool:
-    """Whether a view, a NumPy array, an autograd graph or a running operator refers to the tensor or its memory."""
-    uses: int = tensor._use_count()  # type: ignore[attr-defined]
-    return uses != 1 or has_several_tensors(tensor.untyped_storage())
+def _check_with_repeats(check: Callable[..., bool], distinct: list[int], sources: list[int], *tensors: Tensor) -> bool:
+    has_same_repeats = len(tensors) == len(sources) and all(
+        map(operator.is_, tensors, map(tensors.__getitem__, sources))
+    )
+    return has_same_repeats and check(*map(tensors.__getitem__, distinct))
+
+
+def are_seen_elsewhere(tensors: Sequence[Tensor]) -> bool:
+    """Whether a view, a NumPy array, an autograd graph or a running operator refers to a tensor or its memory."""
+    # A storage is counted once for each tensor and once for its own Python object.
+    storage_uses = map(_storage_uses, map(_handle_of, map(_storage_of, tensors)))
+    return sum(map(_tensor_uses, tensors)) + sum(storage_uses) != 3 * len(tensors)
+
+
+def users_of(tensors: Sequence[Tensor]) -> tuple[object, ...]:
+    """Returns all that tells whether something else, in this process or another, can see the tensors' memory."""
+    storages = list(map(_storage_of, tensors))
+    return (
+        *map(type, tensors),
+        *map(_tensor_uses, tensors),
+        *map(_storage_uses, map(_handle_of, storages)),
+        *map(sys.getrefcount, storages),
+        *map(UntypedStorage.nbytes, storages),
+        *map(UntypedStorage.resizable, storages),  # memory that NumPy has seen, or that is mapped, is not
+        *map(UntypedStorage.is_shared, storages),
+    )
+
+
+def users_when_free(tensors: Sequence[Tensor]) -> tuple[object, ...]:
+    """Returns what `users_of` gives for tensors like these that each have all of some memory to themselves."""
+    free = users_of([torch.empty(1, device="cpu")])
+    kind, uses, storage_uses, references, *_ = ([fact] * len(tensors) for fact in free)
+    sizes = [tensor.nbytes for tensor in tensors]
+    is_shared = [not tensor.is_cpu for tensor in tensors]  # as a GPU's memory always counts as that
+    return *kind, *uses, *storage_uses, *references, *sizes, *[True] * len(tensors), *is_shared
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return _storage_uses(storage._cdata) - 1
 
 
 def is_storage_held(tensor: Tensor) -> bool:
     """Whether Python code holds the tensor's storage object, as `torch.save` does until it has written it."""
-    return _storage_references(tensor) > _UNHELD_STORAGE
+    return sys.getrefcount(tensor.untyped_storage()) > _UNHELD_STORAGE
 
 
-def _storage_references(tensor: Tensor) -> int:
-    return sys.getrefcount(tensor.untyped_storage())
-
-
-_UNHELD_STORAGE = _storage_references(torch.empty(1, device="cpu"))
+_UNHELD_STORAGE = (lambda tensor: sys.getrefcount(tensor.untyped_storage()))(torch.empty(1, device="cpu"))
 
 
 def has_storage(tensor: Tensor) -> bool:
     """Sparse tensors have none, nor have those that `torch.func` wraps."""
     return torch._C._has_storage(tensor) and not is_transformed(tensor)
-
-
-def has_several_tensors(storage: torch.UntypedStorage) -> bool:
-    # It is counted once for each tensor and once for its own Python object.
-    return torch._C._storage_Use_Count(storage._cdata) != 2
 
 
 def lack_memory(tensors: Sequence[Tensor]) -> bool:
@@ -118,24 +152,31 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def hollow_like(kind: type[Tensor], like: Tensor) -> Any:
-    """A tensor of class `kind` with a shape, dtype and device, but no memory."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+def hollow_maker(like: Tensor) -> Callable[[type[S]], S]:
+    """Returns what makes a tensor of some class with this one's shape, dtype and device, but with no memory."""
+    return functools.partial(Tensor._make_wrapper_subclass, size=like.shape, dtype=like.dtype, device=like.device)
 
 
-def swap(a: Tensor, b: Tensor, *calls: tuple[Any, ...]) -> None:
-    """Exchanges all that two tensor objects are, then makes `calls`, each a built-in function and its arguments.
+def swap(these: Sequence[Tensor], those: Sequence[Tensor], *calls: tuple[Any, ...]) -> None:
+    """Exchanges all that pairs of tensor objects are, then makes `calls`, each a built-in function and its arguments.
 
     It all runs in C, so neither Ctrl-C nor another thread can come between. `torch.utils.swap_tensors` would refuse,
     as the compiler keeps weak references to its inputs.
     """
-    steps = (
-        (torch._C._swap_tensor_impl, a, b),
-        *((setattr, a, "__class__", type(b)), (setattr, b, "__class__", type(a))),
-        *((setattr, a, "__dict__", b.__dict__), (setattr, b, "__dict__", a.__dict__)),
-        *calls,
-    )
-    deque(starmap(operator.call, steps), 0)
+    both, others = (*these, *those), (*those, *these)
+    classes = map(setattr, both, repeat("__class__"), list(map(type, others)))
+    attributes = map(setattr, both, repeat("__dict__"), list(map(vars, others)))
+    deque(chain(map(torch._C._swap_tensor_impl, these, those), classes, attributes, starmap(operator.call, calls)), 0)
+
+
+_CLASS, _ATTRIBUTES, _PLAIN = repeat("__class__"), repeat("__dict__"), repeat(Tensor)
+
+
+def move_memory(plain: Sequence[Tensor], hollows: Sequence[Tensor], attributes: Sequence[dict[str, object]]) -> None:
+    """A quicker `swap`, after which the tensors that were plain have these attributes."""
+    memory = map(torch._C._swap_tensor_impl, plain, hollows)
+    classes = map(setattr, plain, _CLASS, map(type, hollows)), map(setattr, hollows, _CLASS, _PLAIN)
+    deque(chain(memory, *classes, map(setattr, plain, _ATTRIBUTES, attributes)), 0)
 
 
 def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -145,7 +186,16 @@ def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any
 
 def is_plain_eager() -> bool:
     """Whether operations run at once, outside every `torch.func` transform and tracer."""
-    return _functorch.peek_interpreter_stack() is None and not torch._C._len_torch_dispatch_stack()
+    return _innermost_transform() is None and not _dispatch_mode_depth()
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_plain_and_untracked(*tensors: object) -> bool:
+    """A quick test that is true only if `is_plain_eager` is, and `is_tracked` is not."""
+    return forward_ad._current_level < 0 and not any_requires_grad(*tensors) and is_plain_eager()
 
 
 def is_inside_compiler() -> bool:
@@ -157,8 +207,8 @@ def collate_with(kind: type, collate: Callable[..., Any]) -> None:
     torch.utils.data._utils.collate.default_collate_fn_map[kind] = collate
 
 
-def function_mode_depth() -> int:
-    return torch._C._len_torch_function_stack()
+function_mode_depth = torch._C._len_torch_function_stack
+any_requires_grad = torch._C._any_requires_grad
 
 
 def leave_function_modes(depth: int) -> None:
@@ -172,6 +222,18 @@ def flattened(tensors: list[Tensor]) -> Tensor:
 
 
 assume = torch._check  # tells a tracer something about a size, and checks it at run time
+
+
+def can_be_equal(first: int, second: int) -> bool:
+    """Compares two sizes. If a tracer cannot tell, this is true, and its graph gets a guard for it."""
+    if type(first) is int and type(second) is int:
+        return first == second
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    if guard_or_false(first != second):
+        return False
+    assume(first == second)
+    return True
 
 
 def functional_collectives() -> Any:
@@ -201,7 +263,7 @@ def is_tracked(tensors: Iterable[Tensor]) -> bool:
     """Whether a derivative may be taken through any of `tensors`, in either mode and at any level of `torch.func`."""
     if forward_ad._current_level >= 0:
         return True
-    if _functorch.peek_interpreter_stack() is None:
+    if _innermost_transform() is None:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if any(level.key() == _functorch.TransformType.Jvp for level in _functorch.get_interpreter_stack()):
         return True

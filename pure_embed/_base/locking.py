@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from typing import Any, TypeAlias, TypeVar
 
 R = TypeVar("R")
 Lock: TypeAlias = Any  # a `threading.RLock`, which is a function and not a class
 
+_is_owned = type(threading.RLock())._is_owned  # type: ignore[attr-defined]
+# It is empty unless some thread holds a lock or waits for one.
+holders: dict[int, None] = {}
 
-def under(locks: Sequence[Lock], work: Callable[..., R], *arguments: object) -> R:
-    wanted = [lock for lock in locks if not lock._is_owned()]
+
+def under(locks: Iterable[Lock], work: Callable[..., R], *arguments: object) -> R:
+    """Returns `work(*arguments)`. The locks are distinct, and in an order that all threads use."""
+    wanted = list(filterfalse(_is_owned, locks))
+    holder = id(wanted)
     try:
+        holders[holder] = None
         for lock in wanted:
             lock.acquire()
         result = work(*arguments)
-        _release(wanted)
+        for lock in wanted:
+            lock.release()
+        del holders[holder]
         return result
     except BaseException:  # not `finally`, as this must also run if Ctrl-C comes while releasing
-        _release(wanted)
-        raise
-
-
-def _release(locks: Sequence[Lock]) -> None:
-    for lock in locks:
-        if lock._is_owned():
+        for lock in filter(_is_owned, wanted):
             lock.release()
+        holders.pop(holder, None)
+        raise

@@ -56,9 +56,13 @@ def tidied_if_interrupted(function: Callable[P, R]) -> Callable[P, R]:
         try:
             return function(*args, **kwargs)
         except KeyboardInterrupt as interrupt:
-            traceback.clear_frames(interrupt.__traceback__)
-            torch.set_grad_enabled(had_gradients)
-            leave_function_modes(depth)
+            restore_modes(interrupt, had_gradients, depth)
             raise
 
     return call
+
+
+def restore_modes(interrupt: KeyboardInterrupt, had_gradients: bool, function_modes: int) -> None:
+    traceback.clear_frames(interrupt.__traceback__)
+    torch.set_grad_enabled(had_gradients)
+    leave_function_modes(function_modes)

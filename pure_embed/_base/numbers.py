@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.memory import send
+from pure_embed_kernels.streams import send
 
 from .errors import described
 

@@ -10,7 +10,7 @@ import optree
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.places import place_of, refusal_to_copy
+from pure_embed_kernels.places import place_of, wait_for_kernels
 from pure_embed_kernels.torch_private import pytree
 
 from .interning import Registry
@@ -23,7 +23,7 @@ class Movable:
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> Self:
         """This value with its tensors on `device`. Those that are there already are shared, not copied.
 
-        A placed table stays where it is.
+        A placed table stays where it is, unless it moves to another device. Then it lies in that device's memory.
         """
         target = torch.device(device)  # refuses a dtype, which would ruin ids and counters
         return pytree.tree_map_only(Tensor, lambda leaf: _moved(leaf, target, non_blocking), self)
@@ -37,9 +37,10 @@ def _moved(leaf: Tensor, target: torch.device, non_blocking: bool) -> Tensor:
     place = None if torch.compiler.is_compiling() else place_of(leaf)
     if place is None:
         return leaf.to(target, non_blocking=non_blocking)
-    if target.type != place.device.type or target.index not in (None, place.device.index):
-        raise refusal_to_copy("A table", place, f"to use it on {target}, save the state and load it there")
-    return leaf
+    if target.type == place.device.type and target.index in (None, place.device.index):
+        return leaf
+    wait_for_kernels([leaf])
+    return leaf.to(target, copy=True)
 
 
 class _Absent:

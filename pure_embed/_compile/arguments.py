@@ -1,57 +1,60 @@
-"""Finds the states among the arguments of a compiled function."""
+"""Makes the arguments of a compiled function fit for its graphs, and compiles one if none fits."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._base.arrays import is_data_frame
 from .._dense.state import Dense
-from .._history.claims import Claim
 from .._history.rewind import make_plain
 from .._history.snapshot import Snapshot, settle
-from .._optim.method import Method
 from .._optim.tracing import has_changed
-from .._tables.ids import Columns, Jagged, Packed
+from .._tables.ids import Columns, Jagged, KeyedJagged, Packed, is_keyed_jagged, with_tensors
+from .._tables.keyed_jagged import by_key, for_features
+from .._tables.packing import bags_of
 from .._tables.state import Embeddings
 from .._training.batch import Batch
-from .._training.state import TrainState
+from .graphs import Graphs
 
-_WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed}
+_WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed, type(None)}
 
 
 class FoundStates:
     """The states among some arguments, and the snapshots outside them."""
 
-    __slots__ = ("changeable_rules", "loose", "states")
-
     def __init__(self, arguments: object) -> None:
         self.states: list[Embeddings] = []
+        self.dense: list[Dense] = []
         self.loose: list[Tensor] = []
-        self.changeable_rules: list[Method] = []
         self._visit(arguments)
+        parts: list[Embeddings | Dense] = [*self.states, *self.dense]
+        self.changeable_rules = [rule for part in parts for rule in part._spec.changeable_rules]
 
     def _visit(self, tree: Any) -> None:
         kind = type(tree)
         if kind is Embeddings:
             self.states.append(tree)
-            self.changeable_rules += tree._spec.changeable_rules
         elif kind is Dense:
-            self.changeable_rules += tree._spec.changeable_rules
+            self.dense.append(tree)
         elif kind is Snapshot:
             self.loose.append(tree)
         elif isinstance(tree, tuple | list):
-            for child in tree:
-                if child is not None and type(child) not in _WITHOUT_STATES:
+            if not _WITHOUT_STATES.issuperset(map(type, tree)):
+                for child in tree:
                     self._visit(child)
         elif isinstance(tree, dict):
-            if not _WITHOUT_STATES.issuperset(map(type, tree.values())):
-                self._visit(tuple(tree.values()))
-        elif kind is TrainState:
-            self._visit(tuple(vars(tree).values()))
-        elif dataclasses.is_dataclass(kind):
+            self._visit(tuple(tree.values()))
+        elif dataclasses.is_dataclass(kind) and kind not in _WITHOUT_STATES:
             self._visit([getattr(tree, field.name, None) for field in dataclasses.fields(kind)])
+
+    def leaves(self) -> set[int]:
+        """Returns the `id` of each of the states' buffers."""
+        return {id(buffer) for state in self.states for buffer in state._buffers}
 
     def has_snapshots(self) -> bool:
         return bool(self.loose) or any(Snapshot in map(type, state._buffers) for state in self.states)
@@ -60,10 +63,114 @@ class FoundStates:
         """Then no graph may run. Eager code refuses to update such a state, and still reads it."""
         return any(map(has_changed, self.changeable_rules))
 
-    def claim(self, claim: Claim) -> None:
-        """Has `claim` name the states' buffers, and then makes every leaf plain."""
-        claim.leaves = {id(buffer) for state in self.states for buffer in state._buffers}
+    def make_plain(self) -> None:
+        """Brings old states back. The caller is among the running calls, so no other thread takes them afterwards."""
+        leaves = self.leaves()
         for state in self.states:
-            make_plain(state._buffers, keep=claim.leaves)
+            make_plain(state._buffers, keep=leaves)
         for leaf in self.loose:
             settle(leaf)
+
+
+def _map_ids(change: Callable[[Any], Any], tree: Any, states: Sequence[Embeddings]) -> Any:
+    """Returns `tree` with `change` applied to each `KeyedJaggedTensor`, and each dict or frame that names features."""
+    kind = type(tree)
+    if kind is Tensor:
+        return tree
+    if kind is tuple or kind is list:
+        return _unless_same(tree, kind(_map_ids(change, child, states) for child in tree))
+    if kind is Batch:
+        ids = _map_ids(change, tree.ids, states)
+        return tree if ids is tree.ids else Batch(ids, tree.inputs)
+    is_named = kind is dict or is_data_frame(tree)
+    if is_keyed_jagged(tree) or (is_named and any(set(tree) <= state._spec.features.keys() for state in states)):
+        return change(tree)
+    if kind is dict:
+        values = list(tree.values())
+        changed = _map_ids(change, values, states)
+        return tree if changed is values else dict(zip(tree, changed, strict=True))
+    return tree
+
+
+def _unless_same(old: Sequence[object], new: Sequence[object]) -> Sequence[object]:
+    return old if all(mine is theirs for mine, theirs in zip(old, new, strict=True)) else new
+
+
+def with_tensor_ids(tree: Any, states: Sequence[Embeddings]) -> Any:
+    """Turns the ids that a graph cannot take, those of NumPy, pandas and TorchRec and nested ones, into plain ones."""
+    return _map_ids(
+        lambda ids: _as_dict(ids, states) if is_keyed_jagged(ids) else _without_nested(with_tensors(ids)), tree, states
+    )
+
+
+def _without_nested(ids: dict[str, Any]) -> dict[str, Any]:
+    nested = {name: each for name, each in ids.items() if isinstance(each, Tensor) and each.layout == torch.jagged}
+    return (
+        ids | {name: Jagged(*bags_of(each, ignore_weights=True)[:2]) for name, each in nested.items()}
+        if nested
+        else ids
+    )
+
+
+def _as_dict(ids: KeyedJagged, states: Sequence[Embeddings]) -> dict[str, Jagged]:
+    """Which features read the keys is for the state to say."""
+    if len({state._key for state in states}) == 1:
+        return for_features(states[0], ids)
+    if ids.inverse_indices_or_none() is not None:
+        raise ValueError(
+            "This KeyedJaggedTensor has inverse indices, which a compiled function can apply only if one kind of "
+            "state is among its arguments. Pass pe.pack(emb, ids) in its place."
+        )
+    return by_key(ids)
+
+
+def _is_well_formed(bags: object) -> bool:
+    """Any other keeps its sizes, so that the error can show them."""
+    if type(bags) is not Jagged or not isinstance(bags.values, Tensor):
+        return False
+    return bags.weights is None or getattr(bags.weights, "shape", None) == bags.values.shape
+
+
+def _with_open_lengths(tree: Any, states: Sequence[Embeddings]) -> Any:
+    """Hides from the compiler how many ids each pooled `Jagged` has.
+
+    It treats the sizes 0 and 1 apart, so every choice of features with so few ids would be a graph of its own.
+    """
+    pooled = {name for state in states for name, feature in state._spec.features.items() if feature.pooling}
+
+    def hidden(tensor: Any) -> Any:
+        if type(tensor) is not Tensor or tensor.dim() != 1 or tensor.requires_grad:
+            return tensor
+        alias = tensor.detach()  # the mark is an attribute, which the caller's tensor must not get
+        torch._dynamo.decorators.mark_unbacked(alias, 0)
+        return alias
+
+    def change(ids: dict[str, Any]) -> dict[str, Any]:
+        chosen = {name: bags for name, bags in ids.items() if name in pooled and _is_well_formed(bags)}
+        opened = {
+            name: Jagged(hidden(bags.values), bags.offsets, hidden(bags.weights)) for name, bags in chosen.items()
+        }
+        return ids | opened if opened else ids
+
+    return _map_ids(change, tree, states)
+
+
+def compile_and_run(graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any], states: Sequence[Embeddings]) -> Any:
+    """Runs a function for which no graph was found, and raises the error that eager code would."""
+    given = args, kwargs
+    opened = _with_open_lengths(given, states) if graphs.hides_lengths else given
+    try:
+        return graphs.compile_and_run(*opened)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        failure = error
+    if opened is given:
+        # The compiler buries or rewords errors. As the function is pure, running it shows whether it was at fault.
+        graphs.function(*args, **kwargs)
+        raise failure
+    del failure
+    graphs.hides_lengths = False  # the function may branch on one
+    try:
+        return compile_and_run(graphs, args, kwargs, states)
+    except Exception:
+        graphs.hides_lengths = True
+        raise

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
+import operator
+import sys
 import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 
-from .startup import cacheable_functions, collecting_only_new_objects, import_compiler
+from pure_embed_kernels.back_ends import BACK_ENDS
+from pure_embed_kernels.sources import KERNELS, source_digest
+from pure_embed_kernels.torch_private import any_requires_grad
+
+from .._base.marks import OPAQUE_NAMES
 
 Graph: TypeAlias = Callable[..., Any]  # takes the function's arguments, and checks no guard
 
@@ -18,6 +26,15 @@ Graph: TypeAlias = Callable[..., Any]  # takes the function's arguments, and che
 _RECOMPILE_LIMIT = 128
 # How guards name this library's private modules. So a private folder must start with an underscore.
 _OWN_MODULES = ("G['__import_pure_embed_dot__", "G['__import_pure_embed_kernels_dot_")
+_TORCH_MODULES = ("G['__import_torch_dot_", "__import__('torch')")
+# What torch puts round Inductor's code if the graph needs nothing but to run without gradients.
+_PLAIN_WRAPPERS = {"_fn", "forward", "SerializableCompiledFunction", "runtime_wrapper", "CompiledFxGraph"}
+_NAMES_IN_A_PLAIN_WRAPPER = frozenset(
+    ("torch", "is_grad_enabled", "_C", "_set_grad_enabled", "isinstance", "tuple", "list", "len", "AssertionError")
+) | {"_mark_dynamic_", "_replay_aliases_"}
+_UTILITIES = "__import_torch_dot__dynamo_dot_utils"
+_STREAM_NOTES = "__import_torch_dot__dynamo_dot_graph_bytecode_inputs"
+_READERS_OF_STREAM_NOTES = frozenset(("get_external_object_by_index", "streams", "higher_order"))
 _numbers = itertools.count()
 
 
@@ -28,52 +45,107 @@ class Graphs:
         self.function = function
         self.backend = backend
         self.entry = _with_own_code(function)
-
-    @functools.cached_property
-    def compiled(self) -> Callable[..., Any]:
-        options = _options() if self.backend == "inductor" else None
-        return torch.compile(self.entry, fullgraph=True, backend=self.backend, options=options)
+        self.code = self.entry.__code__
+        self.compiled: Callable[..., Any] | None = None
+        self.frames: Any = None  # torch's module, once a graph exists and if this torch lets it be entered directly
+        self.hides_lengths = True  # of jagged ids, until the function has needed to know one
+        self.by_code: dict[int, Graph] = {}
 
     def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """torch's own way in, which compiles if no graph fits."""
-        if "compiled" in vars(self):
-            return self._run(args, kwargs)
-        import_compiler()
-        return collecting_only_new_objects(lambda: self._run(args, kwargs))
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        compiled = self.compiled
+        """Takes torch's own way in, which compiles if no graph fits."""
+        if self.compiled is None:
+            options = _options() if self.backend == "inductor" else None
+            self.compiled = torch.compile(self.entry, fullgraph=True, backend=self.backend, options=options)
         with torch._dynamo.config.patch(_tracer_settings()):
-            return compiled(*args, **kwargs)
+            result = self.compiled(*args, **kwargs)
+        self.by_code.clear()  # of any graph that has died
+        if self.function is _probed or can_enter_directly():
+            self.frames = torch._dynamo.eval_frame
+        return result
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph | None:
-        """A graph whose guards pass, if there is one and this torch lets it be entered directly."""
-        if "compiled" not in vars(self) or not can_enter_directly():
-            return None
-        return self._find(args, kwargs)
-
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph | None:
-        frames: Any = torch._dynamo.eval_frame
-        if frames._stance.stance != "default":
+        """Returns a graph whose guards pass, if there is one."""
+        if self.frames is None or self.frames._stance.stance != "default":
             return None
         variables = {"args": args, "kwargs": kwargs, "function": self.function}
-        for cached in frames._debug_get_cache_entry_list(self.entry.__code__):
+        for cached in _graphs_of_code(self.code):
             code = cached.code  # None once an object that the guards name has died
             if code is not None and cached.guard_manager.root.check(variables):
-                return types.FunctionType(code, self.entry.__globals__, None, None, self.entry.__closure__)
+                return self.by_code.get(id(code)) or self._as_function(code)
         return None
+
+    def _as_function(self, code: types.CodeType) -> Graph:
+        scope = self.entry.__globals__
+        named = {name: scope[name] for name in ("__builtins__", *code.co_names) if name in scope}
+        for name in [name for name in named if name.startswith("__compiled_fn")]:
+            named |= _unwrapped(name, named)
+        graph = self.by_code[id(code)] = types.FunctionType(code, named, None, None, self.entry.__closure__)
+        return graph
+
+
+_graphs_of_code: Any = getattr(torch._C._dynamo.eval_frame, "_debug_get_cache_entry_list", None)
+
+
+def _unwrapped(name: str, scope: dict[str, Any]) -> dict[str, Any]:
+    """Returns globals that pass torch's wrappers by where they would do nothing. They are a third of a small step."""
+    compiled = scope[name]
+    layers: list[Any] = [compiled]
+    while hasattr(layers[-1], "__wrapped__"):
+        layers.append(layers[-1].__wrapped__)
+    names = [each.__code__.co_name if inspect.isfunction(each) else type(each).__name__ for each in layers]
+    if not {"forward", "runtime_wrapper"} <= set(names) <= _PLAIN_WRAPPERS:
+        return {}
+    parameters = inspect.getclosurevars(layers[names.index("forward")]).nonlocals.get("params_buffers_flat")
+    wrapper = inspect.getclosurevars(layers[names.index("runtime_wrapper")]).nonlocals.get("_codegen_runtime_wrapper")
+    inductor_code = getattr(layers[-1], "current_callable", None)
+    if parameters != [] or wrapper is None or inductor_code is None:
+        return {}
+    if not _NAMES_IN_A_PLAIN_WRAPPER.issuperset(wrapper.__code__.co_names):
+        return {}
+    replay_aliases = wrapper.__globals__.get("_replay_aliases_")
+    pick = None if replay_aliases is None else _as_choice(replay_aliases)
+    if replay_aliases is not None and pick is None:
+        return {}
+
+    def run(*inputs: object) -> object:
+        if any_requires_grad(*inputs):  # then the wrappers must turn grad mode off
+            return compiled(*inputs)
+        results = inductor_code([*inputs])
+        return results if pick is None else pick((*results, *reversed(inputs)))
+
+    return {name: run} | _without_stream_notes(scope, inductor_code)
+
+
+def _as_choice(replay_aliases: Callable[..., list[int]]) -> Callable[[Sequence[object]], object] | None:
+    """torch replaces results that alias inputs. If it only chooses among the two, this returns that choice."""
+    try:
+        places = replay_aliases(range(-1, -sys.maxsize, -1), range(sys.maxsize))
+    except AttributeError:  # it has begun to make a view
+        return None
+    return operator.itemgetter(*places) if len(places) > 1 else None
+
+
+def _without_stream_notes(scope: dict[str, Any], inductor_code: Any) -> dict[str, Any]:
+    """On a GPU, torch notes the current stream before each call, which only a graph that switches streams reads."""
+    code = getattr(inductor_code, "__func__", inductor_code)
+    if _STREAM_NOTES not in scope or not inspect.isfunction(code):
+        return {}
+    if not _READERS_OF_STREAM_NOTES.isdisjoint((*code.__code__.co_names, *code.__globals__)):
+        return {}
+    utilities = types.SimpleNamespace(**vars(scope[_UTILITIES]) | {"get_current_stream": id})
+    return {_UTILITIES: utilities, _STREAM_NOTES: types.SimpleNamespace(store_user_object_weakrefs=lambda *_: None)}
 
 
 @functools.cache
 def can_enter_directly() -> bool:
-    """Tries `Graphs._find`, which uses the insides of torch's compiler, on a function whose answers are known."""
+    """Tries `Graphs.find`, which uses the insides of torch's compiler, on a function whose answers are known."""
     try:
         with torch.compiler.set_stance("default"):
             probe = Graphs(_probed, backend=lambda graph, _: graph.forward)
             one = torch.ones(1, device="cpu")
             probe.compile_and_run((one,), {"sign": "+"})
-            graph = probe._find((one,), {"sign": "+"})
-            if graph is None or probe._find((one,), {"sign": "-"}) or probe._find((one.double(),), {"sign": "+"}):
+            graph = probe.find((one,), {"sign": "+"})
+            if graph is None or probe.find((one,), {"sign": "-"}) or probe.find((one.double(),), {"sign": "+"}):
                 return False
             return graph(one, sign="+") == (2, True)
     except Exception:  # any failure means that those insides have changed
@@ -93,19 +165,36 @@ def _tracer_settings() -> dict[str, object]:
 def _options() -> dict[str, Any]:
     from torch._inductor import config, list_options
 
+    # torch's disk cache would stop at our functions in a graph. Beyond their arguments they depend on our source
+    # alone: a spec's key covers its description, and none calls a user's function.
+    revision = f"{source_digest(Path(__file__).parent.parent, KERNELS)} {sorted(BACK_ENDS)}"
     wanted = {
         # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.
         "size_asserts": False,
         "alignment_asserts": False,
-        "unsafe_marked_cacheable_functions": config.unsafe_marked_cacheable_functions | cacheable_functions(),
+        "unsafe_marked_cacheable_functions": config.unsafe_marked_cacheable_functions
+        | dict.fromkeys(OPAQUE_NAMES, revision),
     }
     known = {name: value for name, value in wanted.items() if name in list_options()}
-    return {**known, "guard_filter_fn": _outside_this_library}
+    return {**known, "guard_filter_fn": _worth_checking}
 
 
-def _outside_this_library(guards: Sequence[Any]) -> list[bool]:
-    """Half of a small step's guards would check that our own functions have not been replaced."""
-    return [not getattr(guard, "name", "").startswith(_OWN_MODULES) for guard in guards]
+def _worth_checking(guards: Sequence[Any]) -> list[bool]:
+    """Leaves out the guards that cannot fail, which would be most of those of a small step."""
+    needs_autograd = any(
+        isinstance(value := getattr(guard, "value", None), torch.Tensor) and value.requires_grad for guard in guards
+    )
+
+    def is_needless(name: str, kind: str) -> bool:
+        if name.startswith(_OWN_MODULES):  # that our own functions have not been replaced
+            return True
+        if kind == "DUPLICATE_INPUT":  # that two of torch's own globals are one object
+            return any(module in name for module in _TORCH_MODULES)
+        if kind == "AUTOGRAD_SAVED_TENSORS_HOOKS":
+            return not needs_autograd
+        return kind == "FUNCTORCH_STACK_MATCH"  # a graph is entered only outside every transform
+
+    return [not is_needless(getattr(guard, "name", ""), getattr(guard, "guard_type", "")) for guard in guards]
 
 
 def _with_own_code(function: Callable[..., Any]) -> types.FunctionType:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.call.keying import TableFull
-from pure_embed_kernels.torch_private import is_plain_eager
+from pure_embed_kernels.torch_private import function_mode_depth, is_plain_eager
 
-from .._base.modes import making_leaves, tidied_if_interrupted
-from .._history.claims import Claim
-from .._tables.growth import with_room_for
-from .arguments import FoundStates
-from .compiled import Compiled
+from .._base.locking import holders
+from .._base.modes import restore_modes, without_gradients
+from .._history.calls import CompiledCall, running
+from .._tables.growth import grown_for
+from .arguments import FoundStates, compile_and_run, with_tensor_ids
+from .graphs import Graphs
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,31 +45,65 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {function!r}.")
-    compiled = Compiled(function)
+    graphs = Graphs(function)
+    # It stays true until the function is given a state with a row rule that must be traced again for each call.
+    trusts_guards = True
 
-    @tidied_if_interrupted
-    @making_leaves
-    def run_compiled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        found = FoundStates((*args, *kwargs.values()))
-        if found.changeable_rules and found.has_stale_rule():
-            return function(*args, **kwargs)
-        claim = Claim(donate)
-        try:
-            found.claim(claim)
-            return compiled.run(compiled.ready(args, kwargs, found.states), args, kwargs)
-        except TableFull as full:
-            if donate and claim.updates:  # an earlier update of this call has written over its state
-                raise
-            roomier = with_room_for(full, (args, kwargs))
-        finally:
-            claim.release()
-        return run_compiled(*roomier)
+    def run_checked(call: JitCall) -> Any:
+        """The way for all but the usual call. It ends in the same graphs."""
+        nonlocal trusts_guards
+        found = FoundStates((call.args, call.kwargs))
+        if found.changeable_rules:
+            trusts_guards = False
+        if found.has_stale_rule():
+            return function(*call.args, **call.kwargs)
+        found.make_plain()
+        args, kwargs = with_tensor_ids((call.args, call.kwargs), found.states)
+        graph = graphs.find(args, kwargs)
+        return compile_and_run(graphs, args, kwargs, found.states) if graph is None else graph(*args, **kwargs)
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not is_plain_eager():
+        if is_dynamo_compiling() or not is_plain_eager():
             return function(*args, **kwargs)
-        return run_compiled(args, kwargs)
+        if torch.is_inference_mode_enabled():
+            return without_gradients(run)(*args, **kwargs)
+        call = DonatingCall(args, kwargs) if donate else JitCall(args, kwargs)
+        modes = torch.is_grad_enabled(), function_mode_depth()
+        try:
+            running[call] = None
+            # Another thread that holds a lock may be about to take one of the leaves.
+            graph = graphs.find(args, kwargs) if trusts_guards and not holders else None
+            result = run_checked(call) if graph is None else graph(*args, **kwargs)
+            del running[call]
+            return result
+        except BaseException as error:  # not `finally`, as this must also run if Ctrl-C comes on the line above
+            running.pop(call, None)
+            if isinstance(error, KeyboardInterrupt):
+                restore_modes(error, *modes)
+            # A donating call that has made an update has written over its state.
+            if not isinstance(error, TableFull) or (donate and call.updates):
+                raise
+            args, kwargs = grown_for(error, (args, kwargs))
+        return run(*args, **kwargs)
 
     run._donates = donate  # type: ignore[attr-defined]
     return run
+
+
+class JitCall(CompiledCall):
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.thread = self.ordinary_in = get_ident()
+        self.args = args
+        self.kwargs = kwargs
+
+    def leaves(self) -> set[int]:
+        return FoundStates((self.args, self.kwargs)).leaves()
+
+
+class DonatingCall(JitCall):
+    donates = True
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(args, kwargs)
+        self.ordinary_in = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,19 +16,20 @@ from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree
 
 from .._base.errors import described
 from .._base.modes import making_leaves, tidied_if_interrupted
-from .._history.loop import LoopClaim
-from .._tables.growth import with_room_for
-from .._training.ahead import sending_ahead
-from .arguments import FoundStates
-from .compiled import Compiled
-from .graphs import Graph
+from .._history.calls import running
+from .._history.loop import Loop
+from .._tables.growth import grown_for
+from .arguments import FoundStates, compile_and_run, with_tensor_ids
+from .graphs import Graph, Graphs
 from .stacking import Outputs, Slices, stack_outputs
 
 State = TypeVar("State")
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
 # A step is an argument of its graphs, so they do not keep it alive.
-_graphs_by_step: weakref.WeakKeyDictionary[object, Compiled] = weakref.WeakKeyDictionary()
+_graphs_by_step: weakref.WeakKeyDictionary[object, Graphs] = weakref.WeakKeyDictionary()
+# Those that were seen to drop the leaves that they update, and to return a state like the one that they took.
+_steady_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 
 def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches: Any) -> tuple[State, Any]:
@@ -58,20 +60,28 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
     slices = Slices(batches)
     if torch.compiler.is_compiling() or not is_plain_eager():
         return _unrolled(step, state, slices)
-    return _looped(step, state, batches, slices)
+    return _looped(step, state, slices)
 
 
 @tidied_if_interrupted
 @making_leaves
-def _looped(step: Step, state: Any, batches: Any, slices: Slices) -> tuple[Any, Any]:
-    tensors = (leaf for leaf in pytree.tree_leaves((state, batches)) if isinstance(leaf, Tensor))
-    if is_tracked(tensors) or FoundStates((state,)).has_stale_rule():
+def _looped(step: Step, state: Any, slices: Slices) -> tuple[Any, Any]:
+    loop = Loop()
+    found = FoundStates((state, slices.first_piece()))
+    run = _Scan(step, state, slices, loop, found)
+    tensors = (leaf for leaf in (*run.leaves, *slices.leaves()) if isinstance(leaf, Tensor))
+    if is_tracked(tensors) or found.has_stale_rule():
         return _unrolled(step, state, slices)
-    claim = LoopClaim()
     try:
-        return _Loop(step, slices, claim).run(state)
-    finally:
-        claim.release()
+        running[loop] = None
+        result = run.all_steps()
+        del running[loop]
+        loop.watch()
+        return result
+    except BaseException:  # not `finally`, as this must also run if Ctrl-C comes on the line above
+        running.pop(loop, None)
+        loop.watch()  # which drops its buffers, as a traceback may keep it alive
+        raise
 
 
 def _unrolled(step: Step, state: Any, slices: Slices) -> tuple[Any, Any]:
@@ -89,100 +99,129 @@ def _checked(result: object) -> tuple[Any, Any]:
     return result
 
 
-def _one_step(step: Step, state: Any, batch: Any, structure: pytree.TreeSpec | None) -> tuple[Any, Any, list[Any]]:
-    """What is compiled. In a graph, taking pytrees apart and putting them together costs nothing."""
-    if structure is not None:
-        batch = pytree.tree_unflatten(batch, structure)
-    state, output = _checked(step(state, batch))
-    return state, output, pytree.tree_leaves(output)
+def _one_step(
+    step: Step, leaves: list[Any], structure: pytree.TreeSpec, batch: Any, batch_structure: pytree.TreeSpec | None
+) -> tuple[list[Any], Any, Any, list[Any]]:
+    """Returns the next state's leaves, that state itself if its structure is another, the output and its leaves.
+
+    This is what is compiled. In a graph, taking pytrees apart and putting them together costs nothing.
+    """
+    if batch_structure is not None:
+        batch = pytree.tree_unflatten(batch, batch_structure)
+    state, output = _checked(step(pytree.tree_unflatten(leaves, structure), batch))
+    later_leaves, later_structure = pytree.tree_flatten(state)
+    return later_leaves, None if later_structure == structure else [state], output, pytree.tree_leaves(output)
 
 
-def _graphs_of(step: Step) -> Compiled:
+def _graphs_of(step: Step) -> Graphs:
     owner = step.__func__ if isinstance(step, types.MethodType) else step  # each use of a method makes a new one
     try:
-        return _graphs_by_step.setdefault(owner, Compiled(_one_step))
+        return _graphs_by_step.setdefault(owner, Graphs(_one_step))
     except TypeError:  # it has no hash, or takes no weak reference
-        return _graphs_by_step.setdefault(type(step), Compiled(_one_step))
+        return _graphs_by_step.setdefault(type(step), Graphs(_one_step))
 
 
-def _look_of(state: object) -> tuple[pytree.TreeSpec, list[object]] | None:
-    """All that guards can tell of a state, unless it holds more than tensors."""
-    leaves, structure = pytree.tree_flatten(state)
+def _look_of(leaves: Sequence[object]) -> list[object] | None:
+    """Returns all that guards can tell of a state's leaves, unless they are more than tensors."""
     if not all(type(leaf) is Tensor or leaf is None for leaf in leaves):
         return None
     first_places: dict[int, int] = {}
     looks: list[object] = []
     for place, leaf in enumerate(leaves):
         tied_to = first_places.setdefault(id(leaf), place)
-        looks.append(leaf if leaf is None else (leaf.shape, leaf.stride(), leaf.dtype, leaf.device, tied_to))
-    return structure, looks
+        looks.append(
+            (leaf.shape, leaf.stride(), leaf.dtype, leaf.device, tied_to) if isinstance(leaf, Tensor) else None
+        )
+    return looks
 
 
-class _Loop:
-    def __init__(self, step: Step, slices: Slices, claim: LoopClaim) -> None:
+class _Scan:
+    def __init__(self, step: Step, state: Any, slices: Slices, loop: Loop, found: FoundStates) -> None:
         self.step = step
         self.slices = slices
-        self.claim = claim
-        self.compiled = _graphs_of(step)
+        self.loop = loop
+        self.graphs = _graphs_of(step)
         self.outputs = Outputs(slices.count)
-        self.trusted: types.CodeType | None = None  # of the last step's graph, if that may now write in place
+        # The state is kept flat, as putting it together after each step would be a tenth of the Python.
+        self.leaves, self.structure = pytree.tree_flatten(state)
+        self.found: FoundStates | None = found  # for the first step
+        self.steady: Graph | None = None  # the graph of the last step, if that wrote in place
 
-    def run(self, state: Any) -> tuple[Any, Any]:
-        pieces = sending_ahead(self.slices.pieces(), state, self.slices.batch_of)
+    def state(self) -> Any:
+        return pytree.tree_unflatten(self.leaves, self.structure)
+
+    def all_steps(self) -> tuple[Any, Any]:
+        pieces = iter(self.slices.pieces())
         for piece in pieces:
-            state, graph = self._growing_step(state, piece)
-            # Slices all look alike, and so do a trusted graph's states. Its guards would pass again and again.
-            if graph is not None and self.trusted is not None and self.slices.structure is not None:
-                state = self._unguarded_steps(graph, state, pieces)
-        return state, self.outputs.stacked()
+            self._growing_step(piece)
+            # Slices all look alike, and so do a steady graph's states. Its guards would pass again and again.
+            if self.steady is not None and self.slices.structure is not None:
+                self._unguarded_steps(self.steady, pieces)
+        return self.state(), self.outputs.stacked()
 
-    def _growing_step(self, state: Any, piece: Any) -> tuple[Any, Graph | None]:
+    def _growing_step(self, piece: Any) -> None:
         while True:
             try:
-                return self._guarded_step(state, piece)
+                return self._guarded_step(piece)
             except TableFull as full:
-                state = with_room_for(full, state)
-                self.trusted = None
+                self._grow(full)
 
-    def _guarded_step(self, state: Any, piece: Any) -> tuple[Any, Graph | None]:
-        """The next state, and the graph unless it has only just been compiled."""
-        found = FoundStates((state, piece))
-        if self.trusted is None:
-            self._watch(found)
-        arguments = self.step, state, piece, self.slices.structure
-        call = self.compiled.ready(arguments, {}, found.states, packs=self.slices.structure is None)
-        graph = call.graph
-        if graph is not None and graph.__code__ is self.trusted and not found.has_snapshots():
-            self.claim.in_place = True
-            return self._finish(self.compiled.run(call, arguments, {})), graph
+    def _grow(self, full: TableFull) -> None:
+        self.leaves = pytree.tree_leaves(grown_for(full, self.state()))
+        self.steady = None
 
-        self._watch(found)
-        look = _look_of(state)
-        self.claim.updates = 0
-        result = self.compiled.run(call, arguments, {})
-        is_linear = self.claim.dropped_what_it_updated(pytree.tree_leaves(result))
-        later = self._finish(result)
+    def _arguments(self, piece: Any) -> tuple[Any, ...]:
+        return self.step, self.leaves, self.structure, piece, self.slices.structure
+
+    def _guarded_step(self, piece: Any) -> None:
+        if self.steady is not None and self.graphs.find(self._arguments(piece), {}) is self.steady:
+            self._finish(*self.steady(*self._arguments(piece)))
+            return
+        found = self.found or FoundStates((self.state(), piece))
+        self.found = None
+        piece = with_tensor_ids(piece, found.states)
+        if self.steady is None or self.graphs.find(self._arguments(piece), {}) is not self.steady:
+            self.steady = None
+            self.loop.watch()
+            self.loop.read = found.leaves()
+            found.make_plain()
+        graph = self.graphs.find(self._arguments(piece), {})
+        if graph is None or graph not in _steady_graphs:
+            self._watched_step(graph, piece, found)
+            return
+        self.loop.in_place = True
+        self.steady = graph
+        self._finish(*graph(*self._arguments(piece)))
+
+    def _watched_step(self, graph: Graph | None, piece: Any, found: FoundStates) -> None:
+        """Hands the buffers over as any step does, and notes whether the graph could have written in place."""
+        look, structure, arguments = _look_of(self.leaves), self.structure, self._arguments(piece)
+        self.loop.updates = 0
+        result = compile_and_run(self.graphs, arguments, {}, found.states) if graph is None else graph(*arguments)
+        is_linear = self.loop.dropped_what_it_updated(pytree.tree_leaves(result))
+        self._finish(*result)
         # A step that finds a table full is run again, so nothing may have been written in place by then.
-        can_repeat = self.claim.updates <= 1 or not any(each._spec.growing for each in found.states)
-        is_steady = is_linear and can_repeat and look is not None and look == _look_of(later)
-        self.trusted = graph.__code__ if graph is not None and is_steady else None
-        return later, graph
+        can_repeat = self.loop.updates <= 1 or not any(each._spec.growing for each in found.states)
+        is_alike = self.structure is structure and look is not None and look == _look_of(self.leaves)
+        if graph is not None and is_linear and can_repeat and is_alike:
+            _steady_graphs.add(graph)
 
-    def _watch(self, found: FoundStates) -> None:
-        self.claim.watch()
-        found.claim(self.claim)
+    def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: Any, output_leaves: list[Any]) -> None:
+        self.leaves = leaves
+        if unlike is not None:
+            self.structure = pytree.tree_structure(*unlike)
+        self.outputs.add(output, output_leaves)
 
-    def _unguarded_steps(self, graph: Graph, state: Any, pieces: Iterator[Any]) -> Any:
-        self.claim.in_place = True
+    def _unguarded_steps(self, graph: Graph, pieces: Iterator[Any]) -> None:
+        step, leaves, structure, _, batch_structure = self._arguments(None)
+        add = self.outputs.add_alike if self.outputs.are_tensors else functools.partial(self.outputs.add, None)
         for piece in pieces:
             try:
-                state = self._finish(graph(self.step, state, piece, self.slices.structure))
+                leaves, _, _, output_leaves = graph(step, leaves, structure, piece, batch_structure)
             except TableFull as full:
-                self.trusted = None
-                return self._growing_step(with_room_for(full, state), piece)[0]
-        return state
-
-    def _finish(self, result: tuple[Any, Any, Sequence[Any]]) -> Any:
-        state, output, leaves = result
-        self.outputs.add(output, leaves)
-        return state
+                self.leaves = leaves
+                self._grow(full)
+                self._growing_step(piece)
+                return
+            add(output_leaves)
+        self.leaves = leaves

@@ -28,6 +28,13 @@ class Slices:
         if not self.count:
             raise ValueError("scan needs at least one batch, or it cannot know what the outputs look like.")
 
+    def leaves(self) -> list[Any]:
+        return pytree.tree_leaves(self.items) if self.structure is None else self.items
+
+    def first_piece(self) -> Any:
+        """Slices are new tensors, so only an item of a list can hold a state."""
+        return self.items[0] if self.structure is None else None
+
     def pieces(self) -> Sequence[Any]:
         """For each step, the list's item or else the leaves of its batch."""
         if self.structure is None:
@@ -78,12 +85,19 @@ class Outputs:
         self.structure: pytree.TreeSpec | None = None
         self.stacks: list[Tensor | None] = []
         self.places: list[Sequence[Tensor] | None] = []
+        self.are_tensors = False
+        self.shapes: list[torch.Size] = []
+        self.by_step: list[tuple[Tensor, ...]] = []
 
     def add(self, output: object, leaves: Sequence[Any]) -> None:
         if self.structure is None:
             self.structure = pytree.tree_structure(output)
             self.stacks = [None if leaf is None else self._new_stack(_as_tensor(leaf)) for leaf in leaves]
             self.places = [None if stack is None else stack.unbind() for stack in self.stacks]
+            self.are_tensors = bool(leaves) and all(type(leaf) is Tensor for leaf in leaves)
+            if self.are_tensors:
+                self.shapes = [leaf.shape for leaf in leaves]
+                self.by_step = list(zip(*self.places, strict=True))
         if len(leaves) != len(self.places):
             raise ValueError(
                 f"Step {self.done} of a scan gave {len(leaves)} outputs, and the first {len(self.places)}."
@@ -91,6 +105,13 @@ class Outputs:
         for leaf, places in zip(leaves, self.places, strict=True):
             if places is not None:
                 self._store(leaf if type(leaf) is Tensor else _as_tensor(leaf), places[self.done])
+        self.done += 1
+
+    def add_alike(self, leaves: list[Tensor]) -> None:
+        """A quicker `add`, for the graph of an earlier step, if `are_tensors`. A size may still depend on values."""
+        if list(map(Tensor.size, leaves)) != self.shapes:
+            return self.add(None, leaves)
+        torch._foreach_copy_(self.by_step[self.done], leaves)
         self.done += 1
 
     def _new_stack(self, like: Tensor) -> Tensor:

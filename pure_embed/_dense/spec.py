@@ -217,7 +217,7 @@ def intern_dense(
     traced = tuple(mode if isinstance(mode, TensorMethod) else with_trace(mode) for mode in modes)
     return DENSE_SPECS.intern(
         identity=(structure, leaves, traced, chosen),
-        data=(structure, leaves, list(map(_as_data, traced)), chosen),
+        data=(structure, leaves, list(map(_as_data, traced)), chosen, len(changeable(traced))),
         make=lambda: DenseSpec(structure, leaves, traced, chosen),
     )
 

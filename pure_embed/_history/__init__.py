@@ -1,7 +1,7 @@
 """Persistent arrays: the newest state owns a buffer, and older states are undo logs against it."""
 
 from .._base.marks import before_tracing
-from .direct import compiler_left_garbage
+from . import direct
 
 
 @before_tracing
@@ -10,4 +10,4 @@ def _teach_the_compiler() -> None:
     from . import lowering
 
     lowering.register()
-    compiler_left_garbage.set()
+    direct.compiler_left_garbage = True

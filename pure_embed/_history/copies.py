@@ -6,11 +6,10 @@ import copy
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from pure_embed_kernels.memory import duplicate
-from pure_embed_kernels.places import place_of, refusal_to_copy, wait_for_kernels
+from pure_embed_kernels.places import place_of, wait_for_kernels
 from pure_embed_kernels.torch_private import pytree
 
 from .rewind import pinned
@@ -27,10 +26,8 @@ def _pin(leaf: Tensor) -> Tensor:
     return leaf if leaf.requires_grad else held_still(leaf)  # no update takes a leaf that requires grad
 
 
-def require_resident(tree: object, action: str) -> None:
-    for leaf in () if torch.compiler.is_compiling() else pytree.tree_leaves(tree):
-        if isinstance(leaf, Tensor) and (place := place_of(leaf)):
-            raise refusal_to_copy("A table", place, f"{action} makes whole new tables in memory")
+def _deep_copy(leaf: Tensor, memo: dict[int, Any]) -> Tensor:
+    return copy.deepcopy(leaf, memo) if place_of(leaf) is None else duplicate(leaf)
 
 
 class Picklable:
@@ -53,6 +50,5 @@ class Picklable:
         return pytree.tree_map(lambda leaf: leaf, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        require_resident(self, "copy.deepcopy")
         # The memo keeps each pin alive, and so the memory unchanged, until all of the copying is done.
-        return pytree.tree_map_only(Tensor, lambda leaf: copy.deepcopy(_pin(leaf), memo), self)
+        return pytree.tree_map_only(Tensor, lambda leaf: _deep_copy(_pin(leaf), memo), self)

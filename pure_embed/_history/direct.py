@@ -6,27 +6,26 @@ These pass the dispatcher by, whose own references would hide whether a buffer i
 from __future__ import annotations
 
 import gc
-import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import collectives, fused, ops
+from pure_embed_kernels import collectives, ops, sites
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.reference.gather import gather_rows
 from pure_embed_kernels.reference.index import find_for_members
 
-from . import step
-from .locks import holding
-from .rewind import bring_back, pinned
+from . import access
+from .rewind import bring_back, pin, pinned
 from .snapshot import Snapshot, path_to_root
+from .store import holding
 
 F = TypeVar("F", bound=Callable[..., list[Tensor]])
 
 # The compiler leaves its inputs in garbage cycles. Such a state would count as held, and its records would pile up.
-compiler_left_garbage = threading.Event()
+compiler_left_garbage = False
 
 
 def _named_in_torch_ops(function: F) -> F:
@@ -52,27 +51,20 @@ def _visit(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> list
 
 @_named_in_torch_ops
 def direct_lookup(
-    text: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
+    text: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: list[int]
 ) -> list[Tensor]:
     if Snapshot not in map(type, buffers):
-        return fused.lookup(parse(text), pinned(buffers), operands, counters, bags)
-    return _visiting(lambda pins: fused.lookup(parse(text), pins, operands, counters, bags), buffers)
+        return sites.lookup(parse(text), list(map(pin, buffers)), operands, counters, bags)
+    return _visiting(lambda pins: sites.lookup(parse(text), pins, operands, counters, bags), buffers)
 
 
 @_named_in_torch_ops
-def direct_update(
-    text: str,
-    buffers: Sequence[Tensor],
-    operands: Sequence[Tensor],
-    counters: Tensor,
-    grads: Sequence[Tensor],
-    where: Tensor | None,
-    access: Sequence[int],
-) -> list[Tensor]:
-    if compiler_left_garbage.is_set():
-        compiler_left_garbage.clear()
+def direct_update(text: str, *arguments: Any) -> list[Tensor]:
+    global compiler_left_garbage
+    if compiler_left_garbage:
+        compiler_left_garbage = False
         gc.collect()
-    return step.update(parse(text), buffers, operands, counters, grads, where, access)
+    return access.update(parse(text), *arguments)
 
 
 @_named_in_torch_ops
@@ -84,7 +76,7 @@ def direct_row_sums(
     grads: Sequence[Tensor],
     squares: bool,
 ) -> list[Tensor]:
-    return _visiting(lambda pins: fused.row_sums(parse(text), pins, operands, counters, grads, squares), buffers)
+    return _visiting(lambda pins: sites.row_sums(parse(text), pins, operands, counters, grads, squares), buffers)
 
 
 @_named_in_torch_ops
@@ -97,11 +89,4 @@ def direct_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
     return _visiting(lambda pins: find_for_members(pins[0], spans, keys), [index])
 
 
-@_named_in_torch_ops
-def direct_pack(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
-    return ops.join(header, parts)
-
-
-@_named_in_torch_ops
-def direct_sum(tensors: Sequence[Tensor], process_group: str) -> list[Tensor]:
-    return collectives.sum_over_ranks(tensors, process_group)
+vars(torch.ops.pure_embed).update(direct_pack=ops.join, direct_sum=collectives.sum_over_ranks)

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.backend import Edit, Writer, keep_nothing
+from pure_embed_kernels.call.checks import has_plain_form
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.members import Members
 from pure_embed_kernels.memory import duplicate
-from pure_embed_kernels.places import place_of, refusal_to_copy
+from pure_embed_kernels.places import place_of
+from pure_embed_kernels.torch_private import are_seen_elsewhere, can_hand_over, hollow_maker, is_storage_held
 
 from .._base.errors import listed, warn_if_large
-from .claims import SEEN, Claims, obstacle_to_writing
-from .records import Ledger, Record, ledger_of, set_ledger
+from .calls import is_read_by_another_thread
 from .snapshot import take_memory
+from .store import Record, Store, find_store, set_store
+
+_SEEN = "a view of it, a NumPy array or an autograd graph is still alive, such as a result of `table()`"
 
 
 class Access(enum.IntEnum):
@@ -29,112 +34,82 @@ class Access(enum.IntEnum):
 
 
 class Request(NamedTuple):
-    """An update's wish to write to one group's leaves."""
+    """An update's wish to write to one group's leaves, whose locks it holds."""
 
     group: Group
     leaves: Sequence[Tensor]
     access: Sequence[int]  # for each leaf, an `Access`
-    members: Members
-    claims: Claims
+    members: Members = ()
+    donated: Collection[int] = ()  # the `id` of each leaf that the caller has given up
 
 
-class Taken(NamedTuple):
-    buffers: list[Tensor]  # which only the caller can see
-    record: Record | None  # that old rows must go to, unless no state needs them
+def take_over(request: Request) -> tuple[list[Tensor], Record | None]:
+    """Returns buffers that only the caller can see, and the record for their old rows, unless no state needs those."""
+    group, leaves = request.group, request.leaves
+    reasons = [_reason_to_copy(request, leaf, access) for leaf, access in zip(leaves, request.access, strict=True)]
+    takeable = [leaf for leaf, reason in zip(leaves, reasons, strict=True) if reason is None]
+    store = find_store(takeable[0]) if takeable else None
+    if store is None or store.is_over_budget(leaves):
+        copies = [_copy(group, leaf, _shape(request, leaf), why) for leaf, why in zip(leaves, reasons, strict=True)]
+        later = Store(place_of(copies[0])) if store is None else store.successor()
+        for buffer in copies:
+            set_store(buffer, later)
+        return copies, None
 
-
-def write(request: Request, writer: Writer) -> list[Tensor]:
-    """The buffers after `writer`'s change. The leaves read as they did, at every moment."""
-    buffers, record = take_over(request)
-    if writer.edit is not None:
-        make_edit(writer.edit, buffers, record)
-    writer.apply(buffers, None if record is None else record.new_log(writer, buffers))
-    return buffers
-
-
-def make_edit(edit: Edit, buffers: Sequence[Tensor], record: Record | None) -> None:
-    edit(buffers, keep_nothing if record is None else record.keeper(buffers))
-
-
-def take_over(request: Request) -> Taken:
-    reasons = []
-    ledgers: list[Ledger] = []  # one, unless the leaves come from several states
-    for leaf, access in zip(request.leaves, request.access, strict=True):
-        reason = _reason_to_copy(request, leaf, access)
-        reasons.append(reason)
-        if reason is None:
-            _add_ledger_of(leaf, ledgers)
-    has_dependants = any(map(Ledger.live_bytes, ledgers))
-    if has_dependants and is_over_budget(ledgers, request.leaves):
-        return Taken(_fresh_start(request, reasons, ledgers[0]), None)
-
-    claim = request.claims.own
-    donor = claim if claim is not None and claim.donated else None
+    has_dependants = bool(store.sizes)
     record = None
     buffers = []
-    for index, leaf in enumerate(request.leaves):
-        if reasons[index] is not None:
-            buffers.append(_copy(request, leaf, reasons[index]))
-            continue
-        donated = donor is not None and request.access[index] == Access.LAST_USE and id(leaf) in donor.leaves
-        # Even a donated leaf must stay whole for the older snapshots that depend on it.
-        needs_record = has_dependants or not donated
-        if needs_record and record is None:
-            record = Record(ledgers)
-        newer = take_memory(leaf, record if needs_record else None, index, donated)
-        buffers.append(_copy(request, leaf, SEEN) if newer is None else newer)
-    return Taken(buffers, record)
+    for index, (leaf, reason) in enumerate(zip(leaves, reasons, strict=True)):
+        if reason is None and find_store(leaf) is not store:
+            reason = "the leaves of this state come from several states"
+        taken = None
+        if reason is None:
+            donated = request.access[index] == Access.LAST_USE and id(leaf) in request.donated
+            # Even a donated leaf must stay whole for the older snapshots that depend on it.
+            needs_record = has_dependants or not donated
+            if needs_record and record is None:
+                record = Record(store)
+            taken = take_memory([leaf], [hollow_maker(leaf)], store, record if needs_record else None, index, donated)
+        buffers += taken or [_copy(group, leaf, _shape(request, leaf), reason or _SEEN)]
+    return buffers, record
 
 
-def is_over_budget(ledgers: Sequence[Ledger], leaves: Sequence[Tensor]) -> bool:
-    table_bytes = sum(leaf.nbytes for leaf in leaves)
-    return any(ledger.is_over_budget(table_bytes) for ledger in ledgers)
-
-
-def _fresh_start(request: Request, reasons: Sequence[str | None], ledger: Ledger) -> list[Tensor]:
-    """Copies on which no older state depends."""
-    buffers = [_copy(request, leaf, reason) for leaf, reason in zip(request.leaves, reasons, strict=True)]
-    later = ledger.successor()
-    for buffer in buffers:
-        set_ledger(buffer.untyped_storage(), later)
-    return buffers
+def _shape(request: Request, leaf: Tensor) -> tuple[int, ...]:
+    return *request.members, *leaf.shape[-2:]
 
 
 def _reason_to_copy(request: Request, leaf: Tensor, access: int) -> str | None:
     if access == Access.COPY:
         return "the compiled function also uses it outside `lookup` and `update`"
-    if request.members and leaf.shape[:-2] != request.members:
+    if leaf.shape != _shape(request, leaf):
         return "a vmap's members share it"
-    return obstacle_to_writing(leaf, request.claims)
+    return obstacle_to_writing(leaf)
 
 
-def _add_ledger_of(leaf: Tensor, ledgers: list[Ledger]) -> None:
-    """Memory that has no ledger gets one."""
+def obstacle_to_writing(leaf: Tensor) -> str | None:
+    """Returns why the leaf's memory may not be written to, if so."""
+    if not can_hand_over():
+        return f"torch {torch.__version__} lacks a function that the hand-over needs"
+    if not has_plain_form(leaf):
+        return "it is a view of another tensor, requires grad, is a tensor subclass, or was made in inference mode"
+    if is_read_by_another_thread(leaf):
+        return "another thread is using it"
+    if is_storage_held(leaf):
+        return "its storage is in use, as it is during `torch.save`"
+    if are_seen_elsewhere([leaf]):
+        return _SEEN
     storage = leaf.untyped_storage()
-    ledger = ledger_of(storage)
-    if ledger is None:
-        ledger = ledgers[0] if ledgers else Ledger(place_of(leaf))
-        set_ledger(storage, ledger)
-    if ledger not in ledgers:
-        ledgers.append(ledger)
+    if storage.nbytes() != leaf.nbytes:
+        return "it is a view of another tensor"
+    place = place_of(leaf)  # whose memory looks shared, but is the library's own
+    is_own = place is not None and place.process == os.getpid()
+    if not is_own and (not storage.resizable() or (leaf.is_cpu and storage.is_shared())):
+        return "its memory has been shared with NumPy, a file or another process"
+    return None
 
 
-def require_no_refusal(request: Request) -> None:
-    """Raises now what `take_over` would raise part of the way through."""
-    for leaf, access in zip(request.leaves, request.access, strict=True):
-        if place_of(leaf) and (reason := _reason_to_copy(request, leaf, access)):
-            _refuse_if_placed(request, leaf, reason)
-
-
-def _refuse_if_placed(request: Request, leaf: Tensor, reason: str) -> None:
-    if place := place_of(leaf):
-        tables = listed(table.name for table in request.group.tables)
-        raise refusal_to_copy(f"The buffer of {tables}", place, f"{reason}. Release that, or clone what you keep")
-
-
-def _copy(request: Request, leaf: Tensor, reason: str | None) -> Tensor:
+def _copy(group: Group, leaf: Tensor, shape: Sequence[int], reason: str | None) -> Tensor:
     if reason is not None:
-        _refuse_if_placed(request, leaf, reason)
-        tables = listed(table.name for table in request.group.tables)
+        tables = listed(table.name for table in group.tables)
         warn_if_large(leaf, f"An update copied the buffer of {tables}, because {reason}.")
-    return duplicate(leaf, (*request.members, *leaf.shape[-2:]))
+    return duplicate(leaf, shape)

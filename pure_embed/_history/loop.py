@@ -4,116 +4,158 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.backend import Writer
-from pure_embed_kernels.call.undo import UndoLog
+from pure_embed_kernels.call.layout import Layout
+from pure_embed_kernels.call.rows import RowFormat
+from pure_embed_kernels.call.undo import History, Log, UndoLog
+from pure_embed_kernels.sites import UpdateSite
 
 from . import handover
-from .claims import Claim
+from .calls import CompiledCall
 from .handover import Access, Request
+from .store import Record, find_store, locks_of
 
 # A log is left once a step's rows might not fit in it, so with room for this many steps at most a quarter is wasted.
 _STEPS_IN_A_LOG = 4
 
 
-class LoopClaim(Claim):
-    """A claim that lasts for all the steps of a loop.
+class Loop(CompiledCall):
+    """A call that lasts for all the steps of a `scan`.
 
     While `in_place` is false, steps hand buffers over as usual and are watched. Once a graph is known to drop the
-    leaves that it updates, the loop sets `in_place` for it, and its updates write to the same tensors every time.
+    leaves that it updates, the `scan` sets `in_place` for it, and its updates write to the same tensors every time.
     """
 
-    __slots__ = ("always_last_use", "in_place", "journals", "updated")
-
     def __init__(self) -> None:
-        super().__init__()
+        self.thread = threading.get_ident()
+        self.read: set[int] = set()
         self.in_place = False
-        self.journals: dict[int, _Journal] = {}  # by the `id` of a group's first buffer
+        self.owned: dict[int, OwnedBuffers] = {}  # by the `id` of a group's first buffer
+        self.published: set[int] = set()  # its entries of `owned_by_loops`
         self.updated: list[Tensor] = []
         self.always_last_use = True
 
+    def leaves(self) -> Collection[int]:
+        return self.read
+
     def watch(self) -> None:
-        """Before a step that may not write in place."""
+        """Comes before a step that may not write in place."""
         self.in_place = False
-        self.journals.clear()
+        self.owned.clear()
+        self._withdraw()
+        self.updated.clear()
         self.always_last_use = True
 
-    def release(self) -> None:
-        super().release()
-        self.watch()
-        self.updated.clear()
+    def _withdraw(self) -> None:
+        for entry in self.published:
+            owned_by_loops.pop(entry, None)
+        self.published.clear()
 
     def dropped_what_it_updated(self, results: Iterable[object]) -> bool:
         """After a watched step: whether nothing in its results, or later in its graph, reads a leaf that it updated."""
         updated = set(map(id, self.updated))
-        verdict = self.always_last_use and updated.isdisjoint(map(id, results))
         self.updated.clear()
-        return verdict
+        return self.always_last_use and updated.isdisjoint(map(id, results))
 
-    def write(self, request: Request, writer: Writer) -> Sequence[Tensor]:
-        if self.in_place:
-            journal = self.journals.get(id(request.leaves[0]))
-            if journal is None or not journal.can_continue(request.leaves):
-                journal = self._open_journal(request)
-            journal.write(writer)
-            return journal.buffers
-        self.updated += request.leaves
-        self.always_last_use &= all(access == Access.LAST_USE for access in request.access)
-        buffers = handover.write(request, writer)
-        self.leaves.update(map(id, buffers))
-        return buffers
+    def note_update(self, layout: Layout, buffers: list[Tensor]) -> None:
+        """Lets the next update of these buffers pass the hand-over by."""
+        if self.in_place and buffers:
+            groups = [self.owned[id(buffers[span.start])] for span in layout.buffer_spans]
+            self.published.add(id(buffers[0]))
+            owned_by_loops[id(buffers[0])] = OwnedUpdate(buffers, groups)
 
-    def _open_journal(self, request: Request) -> _Journal:
-        self.journals.pop(id(request.leaves[0]), None)
-        journal = _Journal(handover.take_over(request))
-        self.journals[id(journal.buffers[0])] = journal
-        self.leaves.update(map(id, journal.buffers))
-        return journal
+    def take_over(self, request: Request) -> tuple[list[Tensor], History | None]:
+        if not self.in_place:
+            self.updated += request.leaves
+            self.always_last_use &= all(access == Access.LAST_USE for access in request.access)
+            buffers, record = handover.take_over(request)
+            self.read.update(map(id, buffers))
+            return buffers, record
+        owned = self.owned.pop(id(request.leaves[0]), None)
+        if owned is None or not owned.can_continue(request.leaves):
+            del owned  # whose record would count as held
+            self._withdraw()
+            owned = OwnedBuffers(*handover.take_over(request), when_too_large=self._withdraw)
+        self.owned[id(owned.buffers[0])] = owned
+        self.read.update(map(id, owned.buffers))
+        return owned.buffers, owned.history
 
 
-class _Journal:
-    """One record for all the steps that write in place to a group's buffers.
+class OwnedBuffers:
+    """One group's buffers, to which the steps of a loop write in place."""
 
-    A writer that `logs_rows_once` saves a row only the first time, so the record never outgrows the table.
-    """
-
-    def __init__(self, taken: handover.Taken) -> None:
-        self.buffers, self.record = taken
-        self.log: UndoLog | None = None  # the one that such a writer is filling
-        self.logged_rows: Tensor | None = None
-        self.is_bounded = True  # until another kind of writer has logged
+    def __init__(self, buffers: list[Tensor], record: Record | None, when_too_large: Callable[[], None]) -> None:
+        self.buffers = buffers
+        self.history = None if record is None else LoopHistory(record, buffers, when_too_large)
+        if record is None and (store := find_store(buffers[0])):
+            store.earlier = None  # this copy was for one state, so it is no sign of a loop that keeps several
 
     def can_continue(self, leaves: Sequence[Tensor]) -> bool:
         if not all(map(operator.is_, leaves, self.buffers)):
             return False
-        return self.record is None or self.is_bounded or not handover.is_over_budget(self.record.ledgers, leaves)
+        return self.history is None or self.history.is_bounded or not self.history.is_over_budget()
 
-    def write(self, writer: Writer) -> None:
-        if writer.edit is not None:
-            handover.make_edit(writer.edit, self.buffers, self.record)
-            self.log = None  # logs are undone from the last to the first, so one from before the edit gets no more
-            self.is_bounded = False
-        writer.apply(self.buffers, self._log_for(writer))
 
-    def _log_for(self, writer: Writer) -> UndoLog | None:
-        if self.record is None:
+class OwnedUpdate:
+    """The groups of one of a loop's updates. The locks keep a reader of the first state from a half-written table."""
+
+    def __init__(self, buffers: list[Tensor], groups: Sequence[OwnedBuffers]) -> None:
+        self.identities = list(map(id, buffers))
+        self.targets = [(group.buffers, group.history) for group in groups]
+        self.locks = list(locks_of(group.history.record.store for group in groups if group.history))
+
+    def update(self, site: UpdateSite, tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> list[Tensor] | None:
+        """Returns None, and has done nothing, if the buffers are other ones."""
+        if list(map(id, buffers)) != self.identities:
             return None
-        if not writer.logs_rows_once:
-            self.is_bounded = False
-            return self.record.new_log(writer, self.buffers)
-        if self.log is None or self.log.filled.value + writer.capacity > self.log.capacity:
-            if self.logged_rows is None:
-                self.logged_rows = self._unmarked_rows()
-            log = self.record.new_log(writer, self.buffers, steps=_STEPS_IN_A_LOG if writer.edit is None else 1)
-            log.logged_rows = self.logged_rows
-            self.log = log
-        return self.log
+        changes, new_counters = site.prepare(tensors)
+        for change, target in zip(changes, self.targets):  # noqa: B905
+            change.write(*target)
+        return [*buffers, new_counters]
 
-    def _unmarked_rows(self) -> Tensor:
-        # NumPy's zeros are pages that cost nothing until they are touched, so this does not cost O(table).
-        return torch.from_numpy(np.zeros(math.prod(self.buffers[0].shape[:-1]), np.uint8))
+
+# By the `id` of an update's first buffer, which only its loop can see.
+owned_by_loops: dict[int, OwnedUpdate] = {}
+
+
+class LoopHistory(History):
+    """One record for many steps. The CPU kernel logs a row only the first time, so it never outgrows the table."""
+
+    def __init__(self, record: Record, buffers: Sequence[Tensor], when_too_large: Callable[[], None]) -> None:
+        self.record = record
+        self.buffers = buffers
+        self.when_too_large = when_too_large
+        self.log: UndoLog | None = None  # the one that the kernel is filling
+        self.logged_rows: Tensor | None = None
+        self.is_bounded = True  # until something else has logged
+
+    def is_over_budget(self) -> bool:
+        return self.record.store.is_over_budget(self.buffers)
+
+    def allocate(self, size: int, device: torch.device) -> Tensor:
+        return self.record.allocate(size, device)
+
+    def add(self, log: Log) -> None:
+        self.record.add(log)
+        self.log = None  # logs are undone from the last to the first, so one from before this gets no more
+        self.is_bounded = False
+        if self.is_over_budget():
+            self.when_too_large()
+
+    def log_for(self, rows: RowFormat, entries: int, device: torch.device) -> UndoLog:
+        log = self.log
+        if log is not None and log.filled.value + entries <= log.capacity:
+            return log
+        if self.logged_rows is None:
+            # NumPy's zeros are pages that cost nothing until they are touched, so this does not cost O(table).
+            self.logged_rows = torch.from_numpy(np.zeros(math.prod(self.buffers[0].shape[:-1]), np.uint8))
+        log = self.record.log_for(rows, entries * (_STEPS_IN_A_LOG if self.is_bounded else 1), device)
+        log.logged_rows = self.logged_rows.data_ptr()
+        self.log = log
+        return log

@@ -7,7 +7,7 @@ result meet nothing but our operators, which know of snapshots, and the graph's 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import getitem
 from typing import Any, cast
 
@@ -16,14 +16,13 @@ from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from pure_embed_kernels import back_ends, ops
+from pure_embed_kernels import ops
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.library import Operator
 from pure_embed_kernels.reference.gather import gather
 from pure_embed_kernels.reference.index import find
 from pure_embed_kernels.torch_private import pytree
 
-from . import direct
 from .handover import Access
 
 # For each of our operators, which argument holds the buffers.
@@ -104,10 +103,8 @@ def _communicates(operator: Operator, first_argument: object) -> bool:
     return operator is ops.sum_over_ranks or (isinstance(first_argument, str) and parse(first_argument).is_sharded)
 
 
-def _emit(operator: Operator, function: Callable[..., Any], *arguments: Any, after: Sequence[Node] = ()) -> list[Any]:
-    """Schedules a call of `function`, which does what `operator` does."""
-    if operator in (ops.lookup, ops.scheduled_update) and arguments[3].get_device().type == "cpu":
-        back_ends.compile_meanwhile(parse(arguments[0]).groups, updating=operator is ops.scheduled_update)
+def _emit(operator: Operator, direct_name: str, *arguments: Any, after: Sequence[Node] = ()) -> list[Any]:
+    """Schedules a call of a function of `direct.py`, which does what `operator` does."""
     outputs: Any = ir.FallbackKernel.create(operator, *arguments)  # type: ignore[arg-type]
     if not outputs:
         return []
@@ -115,7 +112,7 @@ def _emit(operator: Operator, function: Callable[..., Any], *arguments: Any, aft
     earlier = [node.meta["pure_embed_kernel"] for node in after]
     V.graph.current_node.meta["pure_embed_kernel"] = kernel.get_name()
     if not V.graph.cpp_wrapper:
-        kernel.python_kernel_name = f"torch.ops.pure_embed.{function.__name__}"
+        kernel.python_kernel_name = f"torch.ops.pure_embed.{direct_name}"
     if _communicates(operator, arguments[0]):
         # Ranks may have compiled different graphs, so only the program's order is one that they all share.
         collective = vars(V.graph).setdefault("pure_embed_collectives", [])
@@ -132,7 +129,7 @@ def _lower_update(*arguments: Any) -> list[Any]:
     # Nothing else tells the scheduler that the earlier readers of a buffer come first.
     users = dict.fromkeys(user for buffer in buffers for user in buffer.users)
     readers = [user for user in users if user < update and user.target in _BUFFERS]
-    outputs = _emit(ops.scheduled_update, direct.direct_update, *arguments, access, after=readers)
+    outputs = _emit(ops.scheduled_update, "direct_update", *arguments, access, after=readers)
     V.graph.never_reuse_buffers.update(output.get_name() for output in outputs)
     return outputs
 
@@ -140,12 +137,12 @@ def _lower_update(*arguments: Any) -> list[Any]:
 @functools.cache
 def register() -> None:
     register_lowering(ops.update, type_promotion_kind=None)(_lower_update)
-    for operator, function in (
-        (ops.lookup, direct.direct_lookup),
-        (ops.row_sums, direct.direct_row_sums),
-        (gather, direct.direct_gather),
-        (find, direct.direct_find),
-        (ops.pack, direct.direct_pack),
-        (ops.sum_over_ranks, direct.direct_sum),
+    for operator, direct_name in (
+        (ops.lookup, "direct_lookup"),
+        (ops.row_sums, "direct_row_sums"),
+        (gather, "direct_gather"),
+        (find, "direct_find"),
+        (ops.pack, "direct_pack"),
+        (ops.sum_over_ranks, "direct_sum"),
     ):
-        register_lowering(operator, type_promotion_kind=None)(functools.partial(_emit, operator, function))
+        register_lowering(operator, type_promotion_kind=None)(functools.partial(_emit, operator, direct_name))

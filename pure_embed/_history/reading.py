@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pure_embed_kernels.places import rows_at, wait_for_kernels
 
-from .locks import holding
 from .snapshot import Snapshot, path_to_root
+from .store import holding
 
 
 class Overlay:
@@ -20,10 +20,7 @@ class Overlay:
     def __init__(self, earlier: Sequence[Snapshot], later: Tensor) -> None:
         self.later = later.data  # which pins it
         wait_for_kernels([later])
-        records = [(each.undo.record, each.undo.buffer) for each in earlier if each.undo]
-        self.entries = [
-            entry for record, buffer in records for entry in reversed(record.entries(buffer))
-        ]  # oldest first
+        self.entries = [entry for each in earlier for entry in reversed(each.entries())]  # the oldest first
         numbers = [rows.to(later.device) for rows, _ in self.entries]
         self.starts = list(itertools.accumulate(map(len, numbers), initial=0))
         in_order, order = torch.cat([later.new_empty(0, dtype=torch.int64), *numbers]).sort(stable=True)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
 from pure_embed_kernels import torch_private
-from pure_embed_kernels.places import place_of, wait_for_kernels
+from pure_embed_kernels.call.undo import KeptRows
+from pure_embed_kernels.places import wait_for_kernels
 
-from .claims import live_claims, obstacle_to_writing
-from .locks import holding
-from .records import Record, SavedRows, Undo
+from .handover import obstacle_to_writing
 from .snapshot import DONATED, Snapshot, path_to_root, put_rows, settle, take_memory
+from .store import Record, holding
 
 # The Python that replays one record takes about as long as copying so many bytes.
 _REPLAY_BYTES = 512 << 10
 _FREE_REPLAYS = 32  # however small the buffer is, so that browsing a short history copies nothing
+pin = operator.attrgetter("data")
 
 
 def bring_back(leaf: Tensor, keep: Collection[int] = ()) -> None:
@@ -33,7 +35,7 @@ def _bring_back(leaf: Tensor, keep: Collection[int]) -> None:
         raise RuntimeError(DONATED)
     snapshots, root = path_to_root(leaf)
     wait_for_kernels([leaf])
-    if (place_of(leaf) or not _has_paid_for_a_copy(snapshots)) and _may_rewind(snapshots, root, keep):
+    if not _has_paid_for_a_copy(snapshots) and _may_rewind(snapshots, root, keep):
         for older in reversed(snapshots):
             if not _step_back(older):
                 break
@@ -42,7 +44,7 @@ def _bring_back(leaf: Tensor, keep: Collection[int]) -> None:
 
 def _has_paid_for_a_copy(snapshots: Sequence[Snapshot]) -> bool:
     """Two states that are used in turn replay the same records again and again. One copy parts them for good."""
-    replayed = sum(snapshot.undo.record.replayed_bytes for snapshot in snapshots if snapshot.undo is not None)
+    replayed = sum(snapshot.record.replayed_bytes for snapshot in snapshots if snapshot.record is not None)
     return bool(snapshots) and replayed > max(snapshots[0].nbytes, _FREE_REPLAYS * _REPLAY_BYTES)
 
 
@@ -53,25 +55,26 @@ def _may_rewind(snapshots: Sequence[Snapshot], root: Tensor, keep: Collection[in
         return False
     if isinstance(root, Snapshot) and not root.donated:
         settle(root)
-    return obstacle_to_writing(root, live_claims()) is None
+    return obstacle_to_writing(root) is None
 
 
 def _step_back(older: Snapshot) -> bool:
     """Moves to `older` the memory of the leaf that it is a log against. Both read as they did throughout."""
-    assert older.undo is not None
-    newer, record, buffer = older.undo
-    entries = record.entries(buffer)
-    redo = Record(record.ledgers)
-    redo.replayed_bytes = record.replayed_bytes + _REPLAY_BYTES + sum(values.nbytes for _, values in entries)
+    newer = older.newer
+    assert newer is not None and older.record is not None
+    entries = older.entries()
+    redo = Record(older.store)
+    redo.replayed_bytes = older.record.replayed_bytes + _REPLAY_BYTES + sum(values.nbytes for _, values in entries)
     for numbers, _ in entries:
-        redo.add(SavedRows(numbers.clone(), redo.copy_of_rows(newer, numbers)))
-    holder = take_memory(newer, redo, buffer=0)
-    if holder is None:
+        redo.add(KeptRows(numbers.clone(), {0: redo.copy_of_rows(newer, numbers)}))
+    taken = take_memory([newer], [torch_private.hollow_maker(newer)], older.store, redo)
+    if taken is None:
         return False
+    (holder,) = taken
     for numbers, values in entries:
         # Through an alias with its own count of writes, as these must not look like a user's.
         put_rows(holder.data, numbers, values)
-    torch_private.swap(older, holder, (setattr, newer, "undo", Undo(older, redo, buffer=0)))
+    torch_private.swap([older], taken, (setattr, newer, "newer", older))
     return True
 
 
@@ -80,7 +83,7 @@ def pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
     if Snapshot in map(type, leaves):
         return holding(leaves, _brought_back_and_pinned, leaves)
     # This needs no lock: an update looks for aliases again after its swap, and a snapshot gives a copy.
-    return [leaf.data for leaf in leaves]
+    return list(map(pin, leaves))
 
 
 def _brought_back_and_pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
@@ -92,7 +95,7 @@ def _brought_back_and_pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
 
 
 def make_plain(leaves: Sequence[Tensor], keep: Collection[int]) -> None:
-    """For leaves that a claim names. Once this returns, no other thread is taking them, or will."""
+    """Takes leaves that a running call names. Once this returns, no other thread is taking them, or will."""
     holding(leaves, bring_all_back, leaves, keep)
 
 

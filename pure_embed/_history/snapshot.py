@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +12,10 @@ from torch import Tensor
 
 from pure_embed_kernels import torch_private
 from pure_embed_kernels.memory import duplicate
-from pure_embed_kernels.places import PLACE, place_of, refusal_to_copy
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.places import PLACE, place_of
+from pure_embed_kernels.torch_private import are_seen_elsewhere, hollow_maker, move_memory, pytree
 
-from .._base.locking import Lock
-from .locks import holding, lock_of, set_lock
-from .records import Record, Undo, set_ledger
+from .store import Record, Store, holding, set_store
 
 DONATED = (
     "This state was donated to a step made with pe.jit(..., donate=True), which wrote over its tables. "
@@ -25,22 +25,20 @@ _OVERWRITTEN = (
     "This state is stored as its difference from another one, and a tensor of that state has since been modified "
     "in place. States are immutable: use pe.with_weights, or clone a tensor before writing to it."
 )
-_IN_USE = (
-    "its memory serves one state at a time. Release any view of another state's table, use the states in separate "
-    "calls, and read this one with `lookup` or `table`, and not leaf by leaf"
-)
 _READ_ONLY = "The tensors of an earlier state cannot be modified in place. Clone this one first."
 
 
 class Snapshot(Tensor):
     """Reads as the tensor that it was. The first operation on it rebuilds that from the logs."""
 
-    undo: Undo | None = None  # None once it is rebuilt, or if it was donated and no other snapshot needs it
+    newer: Tensor | None = None  # the leaf that it is a log against. None once it is rebuilt
+    record: Record | None = None  # of the rows that differ. None too if it was donated and no snapshot needs it
+    buffer = 0  # which of the record's it is
     version = 0  # the count of in-place writes that its memory had
     whole: Tensor | None = None  # once rebuilt
     alias: Tensor | None = None  # of `whole`: as the memory is seen twice, no compiled update takes it from here
     donated = False
-    lineage_lock: Lock
+    store: Store
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
@@ -61,13 +59,18 @@ class Snapshot(Tensor):
             return alias
         return holding([self], _alias_of_rebuilt, self)
 
+    def entries(self) -> list[tuple[Tensor, Tensor]]:
+        """Returns the rows in which it differs from `newer`, in the order in which they must be put back."""
+        return [] if self.record is None else self.record.entries(self.buffer)
+
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["rebuilt"], None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Tensor:
-        snapshot = torch_private.hollow_like(Snapshot, inner["rebuilt"])
-        snapshot.whole = snapshot.alias = inner["rebuilt"]
+        like = inner["rebuilt"]
+        snapshot = hollow_maker(like)(Snapshot)
+        snapshot.whole = snapshot.alias = like
         return snapshot
 
     def _stable_hash_for_caching(self) -> str:
@@ -80,30 +83,41 @@ class Snapshot(Tensor):
         return f"<donated tensor of shape {list(self.shape)}>" if self.donated else repr(self.rebuilt)
 
 
+_SNAPSHOTS = itertools.repeat(Snapshot)
+
+
 def is_snapshot(tensor: object) -> bool:
     return isinstance(tensor, Snapshot)
 
 
-def take_memory(leaf: Tensor, record: Record | None, buffer: int, donated: bool = False) -> Tensor | None:
-    """Turns `leaf` into a snapshot, and returns the tensor that now has its memory.
+def take_memory(
+    leaves: Sequence[Tensor],
+    hollow_makers: Iterable[Callable[[type[Snapshot]], Snapshot]],
+    store: Store,
+    record: Record | None,
+    first_buffer: int = 0,
+    donated: bool = False,
+) -> list[Tensor] | None:
+    """Turns `leaves` into snapshots, and returns the tensors that now have their memory.
 
-    If another thread has just made a view of it, it stays as it is, and the result is None.
+    If another thread has just made a view of one, they all stay as they are, and the result is None.
     """
-    newer = torch_private.hollow_like(Snapshot, leaf)
-    # These attributes pass to `leaf` in the swap.
-    newer.version = torch_private.version(leaf)
-    newer.donated = donated
-    newer.lineage_lock = lock_of(leaf)
-    if record is not None and record.ledgers[0].place is not None:
-        setattr(newer, PLACE, place_of(leaf))
-    if record is not None:
-        newer.undo = Undo(newer, record, buffer)
-    torch_private.swap(leaf, newer)
-    if torch_private.is_seen_elsewhere(newer):
-        torch_private.swap(leaf, newer)
-        newer.undo = None  # which is a cycle now
-        return None
-    return newer
+    taken: list[Tensor] = list(map(operator.call, hollow_makers, _SNAPSHOTS))
+    attributes: list[dict[str, object]] = []
+    for buffer, leaf, newer in zip(itertools.count(first_buffer), leaves, taken):
+        attributes.append(
+            {"store": store, "record": record, "buffer": buffer, "newer": newer, "version": leaf._version}
+        )
+    if donated or store.place is not None:
+        for leaf, own in zip(leaves, attributes, strict=True):
+            own.update({"donated": donated, "newer": record and own["newer"], PLACE: place_of(leaf)})
+    move_memory(leaves, taken, attributes)
+    if not are_seen_elsewhere(taken):
+        return taken
+    torch_private.swap(leaves, taken)
+    for own in attributes:
+        own.clear()  # which hold a cycle now
+    return None
 
 
 class Chain(NamedTuple):
@@ -114,12 +128,12 @@ class Chain(NamedTuple):
 def path_to_root(leaf: Tensor) -> Chain:
     snapshots = []
     while isinstance(leaf, Snapshot) and leaf.whole is None:
-        if leaf.undo is None:
+        if leaf.newer is None:
             raise RuntimeError(DONATED)
-        if leaf.version != _version_of(leaf.undo.newer):
+        if leaf.version != _version_of(leaf.newer):
             raise RuntimeError(_OVERWRITTEN)
         snapshots.append(leaf)
-        leaf = leaf.undo.newer
+        leaf = leaf.newer
     return Chain(snapshots, leaf)
 
 
@@ -148,25 +162,20 @@ def _alias_of_rebuilt(leaf: Tensor) -> Tensor:
     if leaf.alias is None:
         leaf.whole = _rebuild(leaf)
         leaf.alias = leaf.whole.detach()
-        leaf.undo = None
+        leaf.newer = leaf.record = None
     return leaf.alias
 
 
 def _rebuild(snapshot: Snapshot) -> Tensor:
     """A copy that can stand in for the memory that `snapshot` had, for the older snapshots that depend on it."""
-    if place := place_of(snapshot):
-        raise refusal_to_copy("A table of this earlier state", place, _IN_USE)
     snapshots, root = path_to_root(snapshot)
     whole = duplicate(root.whole if isinstance(root, Snapshot) and root.whole is not None else root)
     for each in reversed(snapshots):
-        assert each.undo is not None
-        for numbers, values in each.undo.record.entries(each.undo.buffer):
+        for numbers, values in each.entries():
             put_rows(whole, numbers, values)
     whole = whole.data  # with no write counted
     torch.autograd.graph.increment_version([whole] * snapshot.version)
-    set_lock(whole.untyped_storage(), lock_of(snapshot))
-    if snapshot.undo is not None:
-        set_ledger(whole.untyped_storage(), snapshot.undo.record.ledgers[0])
+    set_store(whole, snapshot.store)
     return whole
 
 
@@ -178,7 +187,7 @@ def settle(leaf: Tensor) -> None:
 @torch_private.in_plain_torch
 def _settle(leaf: Tensor) -> None:
     if isinstance(leaf, Snapshot):
-        torch_private.swap(leaf, leaf.rebuilt.detach().requires_grad_(leaf.requires_grad))
+        torch_private.swap([leaf], [leaf.rebuilt.detach().requires_grad_(leaf.requires_grad)])
 
 
 def _settling(name: str) -> Callable[..., Any]:

@@ -83,7 +83,7 @@ def _top_k(
     k: int,
 ) -> list[Tensor]:
     spec = SPECS[key]
-    invocation = _invocation(key, table)
+    invocation = _invocation(spec, table)
     rows = invocation.layout.groups[0].rows
     k = _checked_k(k, queries, table, rows.dim, counters.device)
     _check_excluded(excluded, queries)

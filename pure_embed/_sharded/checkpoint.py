@@ -23,16 +23,17 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from pure_embed_kernels import collectives
+from pure_embed_kernels.places import is_in_a_folder
 
 from .._base.modes import without_gradients
 from .._storage import checkpoint as files
 from .._storage.checkpoint.parts import name_of
-from .._storage.nests import map_nest
-from .._tables.blank import without_rows
-from .._tables.placing import Places, checked_places, kept_apart, places_of
-from .._tables.spec import Kind, intern
+from .._storage.nests import map_nest, restacked, unstacked
+from .._tables.blank import free_host_memory, without_rows
+from .._tables.placing import Places, checked_places, kept_apart
+from .._tables.spec import Distribution, Kind, Spec, intern
 from .._tables.state import Embeddings
-from .keys import ShardCensus, ShardReader, censuses, keyed_views, with_keys_from
+from .keys import ShardKeyCounts, ShardReader, key_counts_of_shards, keyed_views, with_keys_from
 from .planner import Plan, plan_for
 from .states import MESHES, distribution_of, pinned_state, shards
 
@@ -51,7 +52,8 @@ def _items(states: list[Embeddings]) -> dict[str, Any]:
             if not size.rows or (isinstance(placement, int) and not len(view)):
                 continue
             if spec.ranks and (placement == "rows" or (placement == "columns" and view.dim() == 2)):
-                whole = torch.empty((size.rows, size.dim)[: view.dim()], device="meta")
+                shape = (size.rows, size.dim) if placement == "columns" else (size.rows, *view.shape[1:])
+                whole = torch.empty(shape, device="meta")
                 axis = Shard(int(placement == "columns"))
                 view = _distributed(view, MESHES[spec.ranks.process_group], axis, whole)
             items[f"{number}/{name}"] = view
@@ -72,7 +74,7 @@ def _shard_name(number: int, table: str, rank: int, kind: Kind) -> str:
     return f"{number}/{name_of('tables', table, 'shards', rank, *kind)}"
 
 
-def _keyed_items(states: list[Embeddings], keyed: list[dict[str, list[ShardCensus]]]) -> dict[str, Any]:
+def _keyed_items(states: list[Embeddings], keyed: list[dict[str, list[ShardKeyCounts]]]) -> dict[str, Any]:
     """A keyed table is stored shard by shard, as its keys are in no order."""
     items: dict[str, Tensor] = {}
     for number, emb in enumerate(states):
@@ -126,6 +128,16 @@ def _reporting(path: Path, action: str) -> Iterator[None]:
         ) from error
 
 
+def _require_memory(emb: Embeddings) -> None:
+    """torch's format has each shard in memory while it writes or reads that, which one in a folder may not fit."""
+    for table, view in shards(emb).values():
+        if is_in_a_folder(view) and view.nbytes > free_host_memory():
+            raise MemoryError(
+                f"This rank's part of table {table!r} lies in a folder, and is larger than the free memory that "
+                "torch's format would bring it into. Split it over more ranks, or save a whole state with pe.save."
+            )
+
+
 def save(state: Any, path: str | os.PathLike[str]) -> None:
     """Writes a checkpoint to a folder that all ranks can reach, atomically. All ranks call it together.
 
@@ -149,14 +161,11 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     def outline(part: Any) -> Any:
         if not isinstance(part, Embeddings):
             return part
-        if part.step.dim() or part._spec.is_frozen:
-            raise ValueError("A frozen state or a stack of states is not sharded. Save it with pe.save.")
-        if any(place.folder for place in places_of(part).values()):
-            raise ValueError("torch's format would bring a table in a folder into memory. Save it with pe.save.")
+        _require_memory(part)
         states.append(pinned_state(part))
         return without_rows(part)
 
-    rest, ranks = map_nest(outline, state), _ranks_of(states)
+    rest, ranks = map_nest(outline, unstacked(state)), _ranks_of(states)
     if not states:
         raise TypeError("pe.distributed.save takes a state with embeddings in it.")
     where = states[0]._spec.ranks
@@ -166,7 +175,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         return int(collectives.all_reduce(mine, "sum", where.process_group)) if where else number
 
     tables = f"tables-{from_rank_0(secrets.randbits(60)):015x}"
-    keyed = list(map(censuses, states))
+    keyed = list(map(key_counts_of_shards, states))
     is_first = not (where and where.own)
     try:
         with _reporting(folder, "Saving"), _on_device_of(states):
@@ -264,10 +273,10 @@ def load(
         places: Places = {}
         if mesh is not None:
             chosen = plan or plan_for(tables, spec.features, spec.modes, mesh.size(), math.inf, {}, {})
-            where = distribution_of(tables, chosen, mesh, device, exchange_dtype)
+            where = _with_quantized_rows_whole(spec, distribution_of(tables, chosen, mesh, device, exchange_dtype))
             places = checked_places(chosen.place, tables, device)
-        listed = index["keys"][len(states)] if spec.census_of else {}
-        keyed = {name: [ShardCensus(*each) for each in parts] for name, parts in listed.items()}
+        listed = index["keys"][len(states)] if spec.key_counts_at else {}
+        keyed = {name: [ShardKeyCounts(*each) for each in parts] for name, parts in listed.items()}
         read = _shard_reader(folder / index["tables"], len(states), part)
         with _reporting(folder, "Loading"):
             states.append(
@@ -284,4 +293,13 @@ def load(
     state = map_nest(full_size, index["state"])
     with _reporting(folder, "Loading"), _on_device_of(states):
         dcp.load(_items(states), checkpoint_id=folder / index["tables"], **_ranks_of(states))
-    return state
+    return restacked(state)
+
+
+def _with_quantized_rows_whole(spec: Spec, where: Distribution) -> Distribution:
+    """A quantized row has one scale, so it cannot be split by columns."""
+    placements = [
+        "rows" if placement == "columns" and spec.group_of(name).layout.rows.bits else placement
+        for name, placement in zip(spec.tables, where.placements, strict=True)
+    ]
+    return where._replace(placements=tuple(placements))

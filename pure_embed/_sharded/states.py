@@ -20,12 +20,14 @@ from .._optim.method import Optimizer
 from .._storage.checkpoint.parts import buffer_parts
 from .._storage.nests import map_nest
 from .._tables.config import Feature, Table
-from .._tables.extents import occupancies
+from .._tables.extents import occupancies, table_views
 from .._tables.init import build
 from .._tables.placing import kept_apart
+from .._tables.shards import moved_rows
 from .._tables.spec import Distribution, Kind, intern
 from .._tables.state import Embeddings
-from .keys import censuses, keyed_views, with_keys_from
+from .._training.stacks import for_each_member
+from .keys import key_counts_of_shards, keyed_views, with_keys_from
 from .planner import Plan, check_placement
 
 T = TypeVar("T")
@@ -105,7 +107,7 @@ def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
     found: dict[str, tuple[str, Tensor]] = {}
     for tables, views in zip(names, buffer_parts(emb, occupancies(spec, emb._buffers, emb._counters)), strict=True):
         found |= {name: (table, view) for table, (name, view) in zip(tables, views.items(), strict=True)}
-    return {name: (table, view) for name, (table, view) in found.items() if table not in spec.census_of}
+    return {name: (table, view) for name, (table, view) in found.items() if table not in spec.key_counts_at}
 
 
 def pinned_state(emb: Embeddings) -> Embeddings:
@@ -119,21 +121,24 @@ def gather(state: T) -> T:
         state: Any nest that holds states. Those that are whole already stay as they are.
 
     Returns:
-        The same nest, which can then be frozen, quantized or given to `pe.save`.
+        The same nest, which can then be differentiated, exported or given to `pe.save`.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> pe.distributed.gather(emb).table("t").shape
         torch.Size([9, 4])
     """
-    return map_nest(lambda each: _gather(each) if isinstance(each, Embeddings) else each, state)
+    return map_nest(lambda each: _gathered(each) if isinstance(each, Embeddings) else each, state)
+
+
+def _gathered(emb: Embeddings) -> Embeddings:
+    return emb if emb._spec.ranks is None else for_each_member(_gather, emb)
 
 
 @making_leaves
 def _gather(emb: Embeddings) -> Embeddings:
     spec = emb._spec
-    if spec.ranks is None:
-        return emb
+    assert spec.ranks is not None
     emb = pinned_state(emb)
     process_group, own_rank, ranks = spec.ranks
     own_keys = keyed_views(emb)
@@ -145,13 +150,15 @@ def _gather(emb: Embeddings) -> Embeddings:
         return collectives.exchange(outgoing, sizes, own, process_group).view(count, own.shape[1])
 
     modes = kept_apart(spec.tables, spec.modes, places={})
-    whole = with_keys_from(emb, intern(spec.tables, spec.features, modes), censuses(emb), of_rank, places={})
-    mine = shards(emb)
-    for name, (table, out) in shards(whole).items():
-        targets = [spec.share(table, out, rank) for rank in range(ranks)]
-        arrived = collectives.exchange(
-            [[mine[name][1].to(emb.device)]] * ranks, [x.numel() for x in targets], out, process_group
-        )
-        for target, piece in zip(targets, arrived.split([x.numel() for x in targets]), strict=True):
-            target.copy_(piece.view(target.shape))
+    whole = with_keys_from(
+        emb, intern(spec.tables, spec.features, modes), key_counts_of_shards(emb), of_rank, places={}
+    )
+    sources, targets = (
+        table_views(each._spec, each._buffers, occupancies(each._spec, each._buffers, each._counters))
+        for each in (emb, whole)
+    )
+    for name in (name for name in spec.tables if name not in own_keys):
+        for rows, lines in moved_rows(spec, whole._spec, name, sources[name], emb.device):
+            for kind, values in lines.items():
+                targets[name][kind][rows] = values
     return whole

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +13,10 @@ from .._history.reading import Overlay, overlay
 from .._history.rewind import pinned
 from .._tables.extents import layout_now, occupancies
 from .._tables.filling import stretches
+from .._tables.shards import Lines
 from .._tables.spec import KEYS, LAST_CHANGED, WEIGHTS, Kind, Spec
 from .._tables.state import Embeddings
 from .witnesses import MOST_WITNESSES
-
-Lines: TypeAlias = Mapping[Kind, Tensor]  # some rows of each of a table's buffers
 
 
 class ChangedRows(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._tables.spec import Placement
 from .._tables.state import Embeddings
 
 
@@ -15,7 +16,7 @@ class TableChange:
     """Rows are named by their place. So a dropped key is a row that another has taken, or one past the end."""
 
     first_size: int  # the `rows` of its description
-    size: int  # which for a keyed table is its room
+    size: int  # which for a keyed table is its capacity
     used: int  # the rows in use
     rows: Tensor  # those that changed, ascending
     lines: dict[tuple[str, ...], Tensor]  # their new contents, by kind of buffer
@@ -31,6 +32,23 @@ class StateChange:
     since: int
     outline: Embeddings  # the later state, with tables of no rows
     tables: dict[str, TableChange]
+
+
+@dataclass(frozen=True, eq=False)
+class ShardChange(StateChange):
+    """One rank's part. Its rows are numbered as that rank holds them, and have the columns that it holds."""
+
+    rank: int
+    ranks: int
+    placements: dict[str, Placement]
+
+
+@dataclass(frozen=True, eq=False)
+class Unstacked:
+    """Stands for a stack of `Embeddings` in a nest whose members are treated one by one."""
+
+    members: list[Any]
+    marks: Tensor  # see `with_marks`
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,4 +71,5 @@ class Delta:
 
 
 # A checkpoint holds these under their names and those of their fields, so neither may change.
-OWN_RECORDS: dict[str, type] = {kind.__name__: kind for kind in (Delta, StateChange, TableChange)}
+FORMAT_OF_RECORD: dict[type, int] = {Delta: 2, StateChange: 2, TableChange: 2, ShardChange: 3, Unstacked: 3}
+OWN_RECORDS: dict[str, type] = {kind.__name__: kind for kind in FORMAT_OF_RECORD}

@@ -17,11 +17,12 @@ from .._history.rewind import pinned
 from .._optim.method import same_mode
 from .._tables.blank import without_rows
 from .._tables.extents import occupancies, table_views
+from .._tables.shards import from_all_ranks, ranks_of
 from .._tables.spec import WEIGHTS, Spec
-from .._tables.state import Embeddings, require_one
+from .._tables.state import Embeddings
 from .changes import SinceState, SinceStep, picked
-from .delta import Delta, StateChange, TableChange
-from .nests import map_nest, states_in
+from .delta import Delta, ShardChange, StateChange, TableChange
+from .nests import map_nest, states_in, unstacked
 from .witnesses import digests, rows_to_compare
 
 
@@ -30,7 +31,8 @@ def diff(state: Any, since: Any) -> Delta:
     """What has changed in `state`: rows, stored and dropped keys, and whole, all that lies outside the tables.
 
     Args:
-        state: An `Embeddings`, a `TrainState`, or any nest that `save` takes. It is no stack, and not sharded.
+        state: An `Embeddings`, a `TrainState`, or any nest that `save` takes. All ranks of a sharded
+            state call this together, and each gets the delta of its own shards.
         since: A step, if every table has `track=True`. That reads 8 bytes for each row. Or the earlier state, which
             costs the rows touched since, or the whole tables if an update has copied them in between.
 
@@ -43,12 +45,13 @@ def diff(state: Any, since: Any) -> Delta:
         >>> pe.diff(later, since=emb)
         Delta from step 0 to step 1, with 1 row
     """
+    state = unstacked(state)
     later = states_in(state, Embeddings)
     if not later:
         raise TypeError(f"diff takes a state with embeddings in it, not {described(state)}.")
     if isinstance(since, Tensor) and since.numel() == 1 and not since.is_floating_point():
         since = int(since)
-    starts: Sequence[Embeddings | int] = states_in(since, Embeddings)
+    starts: Sequence[Embeddings | int] = states_in(unstacked(since), Embeddings)
     if isinstance(since, numbers.Integral):
         starts = [int(since)] * len(later)
     if len(starts) != len(later):
@@ -65,8 +68,6 @@ def diff(state: Any, since: Any) -> Delta:
 
 def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
     spec = emb._spec
-    spec.require_whole("given to diff")
-    require_one(emb)
     if isinstance(since, Embeddings):
         _require_same_run(emb, since)
     start = since if isinstance(since, int) else int(since.step)
@@ -78,10 +79,12 @@ def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
     tables = {}
     for name, now in views.items():
         rows, witnesses, sampled = finder.changes(name, now)
+        if spec.placement(name) == "columns":  # a patch may have to put whole rows together
+            rows = from_all_ranks(rows, ranks_of(spec)).unique()
         compared = rows_to_compare(sampled, spec.tables[name].dim, rows, witnesses)
         tables[name] = TableChange(
             first_size=spec.tables[name].rows,
-            size=occupied[name].room if name in occupied else spec.tables[name].rows,
+            size=occupied[name].capacity if name in occupied else spec.tables[name].rows,
             used=len(now[WEIGHTS]),
             rows=rows,
             lines=picked(now, rows),
@@ -89,11 +92,13 @@ def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
             sampled=sampled,
             digests=digests(spec, name, finder.as_it_was(name, now, compared)),
         )
-    return StateChange(start, without_rows(emb), tables)
+    if spec.ranks is None:
+        return StateChange(start, without_rows(emb), tables)
+    placements = {name: spec.placement(name) for name in tables}
+    return ShardChange(start, without_rows(emb), tables, spec.ranks.own, spec.ranks.size, placements)
 
 
 def _require_same_run(emb: Embeddings, since: Embeddings) -> None:
-    require_one(since)
     for name in emb._spec.tables.keys() | since._spec.tables.keys():
         if not _are_alike(emb._spec, since._spec, name) or emb.device != since.device:
             raise ValueError(f"The two states differ in the description, optimizer or device of table {name!r}.")
@@ -102,10 +107,11 @@ def _require_same_run(emb: Embeddings, since: Embeddings) -> None:
 
 
 def _are_alike(first: Spec, second: Spec, name: str) -> bool:
-    """But for a keyed table's room."""
+    """But for a keyed table's capacity."""
     if name not in first.tables or name not in second.tables:
         return False
     mine, theirs = first.tables[name], second.tables[name]
     if mine.keyed:
         theirs = dataclasses.replace(theirs, rows=mine.rows)
-    return mine == theirs and same_mode(first.modes[name], second.modes[name])
+    is_placed_alike = first.ranks == second.ranks and first.placement(name) == second.placement(name)
+    return mine == theirs and is_placed_alike and same_mode(first.modes[name], second.modes[name])

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
-from pure_embed_kernels.memory import allocate
-from pure_embed_kernels.places import copy_rows, place_of
+from pure_embed_kernels.memory import allocate_beside
+from pure_embed_kernels.places import copy_rows
 from pure_embed_kernels.reference.stretches import row_source
 from pure_embed_kernels.torch_private import pytree
 
@@ -26,7 +25,7 @@ from .._optim.method import Mode, Serving
 from .._tables.extents import layout_now, occupancies
 from .._tables.filling import stretches
 from .._tables.scheduling import scheduled
-from .._tables.spec import intern, without_max_norm
+from .._tables.spec import without_max_norm
 from .._tables.state import Embeddings
 from .nests import map_nest
 
@@ -38,7 +37,7 @@ def freeze(x: T) -> T:
     """A detached copy of a state, or of any nest of tuples, lists, dicts and dataclasses, without optimizer state.
 
     Tensors that share memory in `x` share it in the copy, and none shares any with `x`. A frozen state serves
-    `lookup`, `table` and `params` as before, and refuses updates. The copy of a placed table has the same place.
+    `lookup`, `table` and `params` as before, and refuses updates. A placed or sharded table is copied where it lies.
 
     Args:
         x: It stays as it is, and trains on at full speed.
@@ -56,7 +55,7 @@ def freeze(x: T) -> T:
     plain = [tensor for tensor in pytree.tree_leaves(sources) if _is_strided(tensor)]
     copies = {}
     for region in regions(plain):
-        block, done = _allocate_beside(region.tensors[0], [region.end - region.start], torch.uint8), 0
+        block, done = allocate_beside(region.tensors[0], [region.end - region.start], torch.uint8), 0
         for piece in region.pieces():
             copy_rows(block.narrow(0, done, len(piece)), piece)
             done += len(piece)
@@ -65,11 +64,6 @@ def freeze(x: T) -> T:
             copies[id(tensor)] = view_of(block, offset, tensor.dtype, tensor.shape, tensor.stride())
     frozen = pytree.tree_map(lambda tensor: copies[id(tensor)] if id(tensor) in copies else tensor.clone(), sources)
     return map_nest(lambda each: frozen[id(each)], x)
-
-
-def _allocate_beside(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    place = place_of(tensor)
-    return place.allocate(shape, dtype) if place else allocate(shape, dtype, tensor.device)
 
 
 def _is_strided(tensor: Tensor) -> bool:
@@ -97,10 +91,9 @@ def _frozen_dense(source: Dense) -> Dense:
 def freeze_tables(source: Embeddings) -> Embeddings:
     """A frozen state that borrows the memory of `source`."""
     spec = source._spec
-    spec.require_whole("frozen or converted")
     # Tables stay in the groups that they had, or views of them could not be kept.
     modes = {name: _serving(spec.modes[name], part=at.group) for name, at in spec.indices.items()}
-    frozen = intern(spec.tables, spec.features, modes)
+    frozen = spec.like(spec.tables, modes)
     buffers = []
     for number, group in enumerate(spec.groups):
         own = source._buffers[group.buffers]
@@ -122,7 +115,7 @@ def _caught_up(emb: Embeddings, number: int) -> Tensor:
     layout = layout_now(group, occupancies(spec, emb._buffers, emb._counters))
     form = without_max_norm(spec, layout.tables[0].name)
     buffers = pinned(emb._buffers[group.buffers][: len(form.buffers)])
-    result = _allocate_beside(buffers[0], buffers[0].shape, buffers[0].dtype)
+    result = allocate_beside(buffers[0], buffers[0].shape, buffers[0].dtype)
     for member in itertools.product(*map(range, emb.step.shape)):
         single = Embeddings(spec, (), tuple(each[member] for each in emb._hyper), emb._counters[member])
         for table, hyper in zip(layout.tables, scheduled(single, updating=False)._hyper[number], strict=True):

@@ -13,7 +13,7 @@ from .._dense.ties import sources_of
 from .._optim.method import Optimizer
 from .._tables.config import Feature, Table
 from .._tables.init import init
-from .._tables.state import Embeddings, require_embeddings
+from .._tables.state import Embeddings, require_embeddings, require_one
 from .freeze import freeze_tables
 
 EmbeddingModule: TypeAlias = nn.Embedding | nn.EmbeddingBag
@@ -169,6 +169,8 @@ def to_torch(emb: Embeddings, feature: str) -> nn.Embedding | nn.EmbeddingBag:
         EmbeddingBag(9, 4, mode='sum')
     """
     require_embeddings(emb)
+    require_one(emb)
+    emb._spec.require_whole("converted to a module")
     chosen = emb._spec.feature(feature)
     table = emb._spec.tables[chosen.table]
     if table.keyed:

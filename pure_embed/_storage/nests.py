@@ -10,14 +10,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.counters import SWEEP_MARK
+
 from .._dense.state import Dense
 from .._tables.state import Embeddings
+from .._training.stacks import stack, unstack, with_marks
 from .._training.state import TrainState
-from .delta import StateChange
+from .delta import StateChange, Unstacked
 
 T = TypeVar("T")
 
 MAX_DEPTH = 100
+_LEAVES = Tensor, Embeddings, Dense, StateChange
 
 
 def is_record(value: Any) -> bool:
@@ -42,27 +46,55 @@ def check_depth(path: str, depth: int) -> None:
 
 
 def states_in(nest: Any, kind: type[T]) -> list[T]:
+    return outermost_in(nest, (kind,))
+
+
+def outermost_in(nest: Any, kinds: tuple[type, ...]) -> list[Any]:
     found: list[Any] = []
-    map_nest(found.append, nest)
-    return [part for part in found if isinstance(part, kind)]
+    map_nest(found.append, nest, leaves=(*_LEAVES, *kinds))
+    return [part for part in found if isinstance(part, kinds)]
 
 
-def map_nest(function: Callable[[Any], Any], nest: Any, path: str = "x", depth: int = 0) -> Any:
-    """`nest` with `function` applied to each tensor and state in it."""
-    check_depth(path, depth)
-    if isinstance(nest, Tensor | Embeddings | Dense | StateChange):
-        return function(nest)
-    if isinstance(nest, torch.nn.Module):
-        raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")
-    if is_record(nest):
-        fields = {name: map_nest(function, x, f"{path}.{name}", depth + 1) for name, x in fields_of(nest).items()}
-        return new_record(type(nest), fields)
-    if isinstance(nest, dict | list):
-        result = copy.copy(nest)
-        for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
-            result[key] = map_nest(function, child, f"{path}[{key!r}]", depth + 1)
-        return result
-    if isinstance(nest, tuple) and not isinstance(nest, torch.Size):
-        children = [map_nest(function, child, f"{path}[{i}]", depth + 1) for i, child in enumerate(nest)]
-        return type(nest)(*children) if hasattr(nest, "_fields") else type(nest)(children)
-    return nest
+def map_nest(function: Callable[[Any], Any], nest: Any, leaves: tuple[type, ...] = _LEAVES) -> Any:
+    """Returns `nest` with `function` applied to each tensor and state in it."""
+
+    def mapped(part: Any, path: str, depth: int) -> Any:
+        check_depth(path, depth)
+        if isinstance(part, leaves):
+            return function(part)
+        if isinstance(part, torch.nn.Module):
+            raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")
+        if is_record(part):
+            fields = {name: mapped(x, f"{path}.{name}", depth + 1) for name, x in fields_of(part).items()}
+            return new_record(type(part), fields)
+        if isinstance(part, dict | list):
+            result = copy.copy(part)
+            for key, child in part.items() if isinstance(part, dict) else enumerate(part):
+                result[key] = mapped(child, f"{path}[{key!r}]", depth + 1)
+            return result
+        if isinstance(part, tuple) and not isinstance(part, torch.Size):
+            children = [mapped(child, f"{path}[{i}]", depth + 1) for i, child in enumerate(part)]
+            return type(part)(*children) if hasattr(part, "_fields") else type(part)(children)
+        return part
+
+    return mapped(nest, "x", 0)
+
+
+def unstacked(nest: Any) -> Any:
+    """Returns `nest` with copies of the members of each stack of embeddings in its place."""
+
+    def apart(part: Any) -> Any:
+        if not isinstance(part, Embeddings) or part._counters.dim() == 1:
+            return part
+        return Unstacked(list(map(apart, unstack(part))), part._counters[..., SWEEP_MARK].clone())
+
+    return map_nest(apart, nest)
+
+
+def restacked(nest: Any) -> Any:
+    """The inverse of `unstacked`."""
+
+    def together(part: Any) -> Any:
+        return with_marks(stack(map(together, part.members)), part.marks) if isinstance(part, Unstacked) else part
+
+    return map_nest(together, nest, leaves=(*_LEAVES, Unstacked))

@@ -3,36 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import back_ends
-from pure_embed_kernels.call.backend import Keeper, NewRows
 from pure_embed_kernels.call.counters import SEED
-from pure_embed_kernels.call.keying import MAX_ROOM
+from pure_embed_kernels.call.keying import LINE_WORDS, MAX_CAPACITY
 from pure_embed_kernels.call.layout import TableLayout
+from pure_embed_kernels.call.sharding import share_of
+from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.places import rows_at, set_rows
-from pure_embed_kernels.reference.index import lines_to_link
+from pure_embed_kernels.reference.index import head_words, link
 from pure_embed_kernels.reference.stretches import row_source
 
 from .._base.errors import described, listed
 from .._base.modes import without_gradients
 from .._dense.state import Dense
-from .._history import step as history
+from .._history import access
 from .._history.rewind import pinned
 from .._optim.method import Serving, same_mode
 from .._tables.blank import blank, copy_counters, copy_hyper, hyper_row
 from .._tables.extents import Occupancy, layout_now, occupancies, table_views
 from .._tables.filling import converted
-from .._tables.growth import with_new_rooms
-from .._tables.spec import KEYS, WEIGHTS, Kind, Spec, intern
-from .._tables.state import Embeddings, require_one
-from .delta import Delta, StateChange, TableChange
+from .._tables.growth import with_capacities_of
+from .._tables.shards import Block, failing_together, positions_in, ranks_of, redistributed
+from .._tables.spec import KEYS, WEIGHTS, Kind, Spec
+from .._tables.state import Embeddings
+from .delta import Delta, ShardChange, StateChange, TableChange, Unstacked
 from .freeze import freeze
-from .nests import map_nest, states_in
+from .nests import map_nest, outermost_in, restacked, states_in, unstacked
 from .witnesses import AS_STORED, KEYS_ALONE, digest, rows_to_compare
 
 State = TypeVar("State")
@@ -47,7 +49,7 @@ def patch(state: State, delta: Delta) -> State:
     Args:
         state: The state that the delta starts from, or a frozen or quantized copy of it. It may also be the embeddings
             alone, where the delta is of a nest that holds one such.
-        delta: From `diff`, or from `load`.
+        delta: From `diff`, or from `load`. All ranks of a sharded state call this together, each with its own.
 
     Returns:
         The later state, frozen or quantized as `state` is.
@@ -64,32 +66,71 @@ def patch(state: State, delta: Delta) -> State:
         raise TypeError(f"patch takes a state and then a Delta from pe.diff, not {described(delta)}.")
     later = delta._nest
     changes = states_in(later, StateChange)
-    if isinstance(state, Embeddings) and len(changes) == 1:
-        later = changes[0]
+    outermost = outermost_in(later, (StateChange, Unstacked))
+    if isinstance(state, Embeddings) and len(outermost) == 1:
+        later = outermost[0]
+    state = unstacked(state)
     tables, dense = states_in(state, Embeddings), states_in(state, Dense)
     if len(tables) != len(changes) or len(dense) != len(states_in(later, Dense)):
         raise ValueError(
             f"The delta is of {len(changes)} embeddings and {len(states_in(later, Dense))} dense states, "
             f"but this state has {len(tables)} and {len(dense)}."
         )
-    for emb, change in zip(tables, changes, strict=True):
-        _check(emb, change)
-    each_embeddings, each_dense = iter(tables), iter(dense)
+    changes = [_checked(emb, change) for emb, change in zip(tables, changes, strict=True)]
+    each_embeddings, each_change, each_dense = iter(tables), iter(changes), iter(dense)
 
     def patched(part: Any) -> Any:
         if isinstance(part, StateChange):
-            return _patched(next(each_embeddings), part)
+            return _patched(next(each_embeddings), next(each_change))
         if isinstance(part, Dense) and all(isinstance(mode, Serving) for mode in next(each_dense)._spec.modes):
             part = freeze(part)
         return part.to(tables[0].device)
 
-    return map_nest(patched, later)
+    return restacked(map_nest(patched, later))
+
+
+def _checked(emb: Embeddings, change: StateChange) -> StateChange:
+    """Returns the change as it applies to the rows that this rank holds."""
+    with failing_together(emb._spec, emb.device):
+        _check_ranks(emb._spec, change)
+        _check(emb, change)
+    moved = {name: _with_whole_rows(emb, change, name) for name in _split_otherwise(emb._spec, change)}
+    return dataclasses.replace(change, tables=change.tables | moved)
+
+
+def _split_otherwise(spec: Spec, change: StateChange) -> list[str]:
+    if not isinstance(change, ShardChange):
+        return []
+    return [name for name in spec.tables if change.placements.get(name, spec.placement(name)) != spec.placement(name)]
+
+
+def _check_ranks(spec: Spec, change: StateChange) -> None:
+    theirs = f"rank {change.rank} of {change.ranks}" if isinstance(change, ShardChange) else "whole tables"
+    mine = f"rank {spec.ranks.own} of {spec.ranks.size}" if spec.ranks else "whole tables"
+    if mine != theirs:
+        raise ValueError(f"The delta is for {theirs}, but this state is for {mine}.")
+    for name in _split_otherwise(spec, change):
+        assert isinstance(change, ShardChange)
+        if not spec.is_frozen or (change.placements[name], spec.placement(name)) != ("columns", "rows"):
+            raise ValueError(
+                f"The delta is from another plan: table {name!r} is placed {change.placements[name]!r} there."
+            )
+
+
+def _with_whole_rows(emb: Embeddings, change: StateChange, name: str) -> TableChange:
+    """`quantize` has split by rows a table that the delta has split by columns."""
+    spec, table, ranks = emb._spec, change.tables[name], ranks_of(emb._spec)
+    rows, dim = table.rows.to(emb.device), spec.tables[name].dim
+    held = [Block(range(len(rows)), share_of(dim, rank, ranks.size)) for rank in range(ranks.size)]
+    wanted = [Block(positions_in(rows, spec.span(name, rank)[0]), range(dim)) for rank in range(ranks.size)]
+    weights = redistributed(table.lines[WEIGHTS], held, wanted, ranks, emb.device)
+    own, chosen = spec.span(name)[0], wanted[ranks.own].rows
+    numbers = rows[chosen.start : chosen.stop] - own.start
+    return dataclasses.replace(table, used=len(own), rows=numbers, lines={WEIGHTS: weights})
 
 
 def _check(emb: Embeddings, change: StateChange) -> None:
     spec, source = emb._spec, change.outline._spec
-    spec.require_whole("patched")
-    require_one(emb)
     if odd := spec.tables.keys() ^ source.tables.keys():
         raise ValueError(f"The delta is from another model: only one of the two has table {listed(sorted(odd))}.")
     for name in spec.tables:
@@ -101,7 +142,10 @@ def _check(emb: Embeddings, change: StateChange) -> None:
         cause = "One before it is missing" if step < change.since else "It has been applied, or is out of order"
         raise ValueError(f"The delta goes from step {change.since} to {end}, but the state is at step {step}. {cause}.")
     views = table_views(spec, pinned(emb._buffers), occupancies(spec, emb._buffers, emb._counters))
+    unchecked = set(_split_otherwise(spec, change))
     for name, table in change.tables.items():
+        if name in unchecked:  # whose sample has only some columns of its rows
+            continue
         if not _starts_from(views[name], table, spec.tables[name].dim, _form_of(spec, source, name)):
             raise ValueError(
                 f"The delta is from another run, or another branch of this one: at step {step}, its table {name!r} "
@@ -117,8 +161,9 @@ def _check_description(spec: Spec, source: Spec, name: str, change: TableChange)
     has_its_optimizer = spec.is_frozen or same_mode(spec.modes[name], source.modes[name])
     if mine != theirs or not has_its_optimizer:
         raise ValueError(f"The delta is from another model: table {name!r} has another description or optimizer there.")
-    if mine.keyed and not (0 <= change.used <= change.size and change.first_size <= change.size <= MAX_ROOM):
-        raise ValueError(f"The delta is damaged: table {name!r} cannot have a room of {change.size}.")
+    least = 0 if spec.ranks else change.first_size
+    if mine.keyed and not (0 <= change.used <= change.size and least <= change.size <= MAX_CAPACITY):
+        raise ValueError(f"The delta is damaged: table {name!r} cannot have a capacity of {change.size}.")
     if spec.is_frozen and source.modes[name].read:
         raise ValueError(
             f"Table {name!r} has global decay, which changes every row of a frozen copy in every step. "
@@ -150,22 +195,22 @@ def _patched(emb: Embeddings, change: StateChange) -> Embeddings:
     sizes = {
         name: dataclasses.replace(table, rows=change.tables[name].first_size) for name, table in old.tables.items()
     }
-    spec = old if sizes == old.tables else intern(sizes, old.features, old.modes)
-    if spec.census_of:
-        emb = with_new_rooms(emb, spec, {name: change.tables[name].size for name in spec.census_of})
+    spec = old if sizes == old.tables else old.like(sizes, old.modes)
+    if spec.key_counts_at:
+        emb = with_capacities_of(emb, spec, {name: change.tables[name].size for name in spec.key_counts_at})
     before = occupancies(spec, emb._buffers, emb._counters)
     buffers = list(emb._buffers)
-    for group in spec.groups:
-        writes = [
-            _table_write(emb, change, table, before.get(table.name)) for table in layout_now(group, before).tables
-        ]
+    with failing_together(spec, emb.device):
+        tables = [layout_now(group, before).tables for group in spec.groups]
+        all_writes = [[_table_write(emb, change, each, before.get(each.name)) for each in own] for own in tables]
+    for group, writes in zip(spec.groups, all_writes, strict=True):
 
-        def edit(own: Sequence[Tensor], keep: Keeper, writes: list[_TableWrite] = writes) -> None:
+        def edit(own: Sequence[Tensor], history: History | None, writes: list[_TableWrite] = writes) -> None:
             for write in writes:
-                write.apply(own, keep)
+                write.apply(own, history)
 
-        buffers[group.buffers] = history.edited(group.layout, buffers[group.buffers], edit)
-    after = {name: Occupancy(each.room, change.tables[name].used) for name, each in before.items()}
+        buffers[group.buffers] = access.edited(group.layout, buffers[group.buffers], edit)
+    after = {name: Occupancy(each.capacity, change.tables[name].used) for name, each in before.items()}
     result = blank(spec, emb.device, buffers=tuple(buffers), occupied=after)
     copy_counters(change.outline, result)
     for name in spec.tables:
@@ -181,32 +226,35 @@ class _TableWrite(NamedTuple):
     stored_before: int
     stored: int
 
-    def apply(self, buffers: Sequence[Tensor], keep: Keeper) -> None:
+    def apply(self, buffers: Sequence[Tensor], history: History | None) -> None:
         first = self.table.first_row
         vacated = first + torch.arange(self.stored, max(self.stored, self.stored_before), device=self.rows.device)
-        keep(range(len(self.lines)), torch.cat([first + self.rows, vacated]))
+        if history is not None:
+            history.keep(buffers, range(len(self.lines)), torch.cat([first + self.rows, vacated]))
         for buffer, values in zip(buffers, self.lines, strict=False):
             set_rows(buffer, first + self.rows, values)
             buffer[first + self.stored : first + self.stored_before] = 0
         if self.keys is not None:
-            self._enter_keys(buffers[-1], self.keys, lambda rows: keep(range(len(self.lines), len(buffers)), rows))
+            self._enter_keys(buffers, self.keys, history)
 
-    def _enter_keys(self, index: Tensor, keys: Tensor, keep: Callable[[Tensor | range], None]) -> None:
-        first, room = self.table.first_row, self.table.rows
-        kernels = back_ends.key_kernels(index.device)
+    def _enter_keys(self, buffers: Sequence[Tensor], keys: Tensor, history: History | None) -> None:
+        first, capacity = self.table.first_row, self.table.rows
+        index, only_index = buffers[-1], range(len(buffers) - 1, len(buffers))
         is_new = self.rows >= self.stored_before
-        own = index[first : first + room]
+        own = index[first : first + capacity]
         if self.stored >= self.stored_before and (is_new | (own[self.rows, 0] == keys)).all():
-            spans = keys.new_tensor([[first, room]])
-            new = NewRows(first + self.rows[is_new], keys[is_new], torch.zeros_like(keys[is_new]))
-            keep(lines_to_link(spans, new))
-            kernels.link(index, spans, new)
+            rows, keys = first + self.rows[is_new], keys[is_new]
+            spans = keys.new_tensor([first, capacity]).expand(len(keys), 2)
+            if history is not None:
+                history.keep(buffers, only_index, torch.cat([rows, head_words(spans, keys) // LINE_WORDS]))
+            link(index, spans, rows, keys)
             return
         # Keys have been evicted, which happens to many at a time.
-        keep(range(first, first + room))
+        if history is not None:
+            history.keep(buffers, only_index, range(first, first + capacity))
         own[self.rows, 0] = keys
         own[self.stored :, 0] = 0
-        kernels.relink(own, self.stored)
+        back_ends.key_kernels(index.device).relink(own, self.stored)
 
 
 def _table_write(emb: Embeddings, change: StateChange, table: TableLayout, before: Occupancy | None) -> _TableWrite:

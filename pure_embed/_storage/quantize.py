@@ -16,11 +16,13 @@ from .._history.rewind import pinned
 from .._optim.method import Serving
 from .._tables.blank import blank_like, hyper_row
 from .._tables.extents import occupancies, table_views
-from .._tables.filling import converted, link_keys, stretches
+from .._tables.filling import converted, link_keys
 from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
-from .._tables.spec import KEYS, WEIGHTS, Spec, intern
+from .._tables.shards import failing_together, moved_rows
+from .._tables.spec import KEYS, WEIGHTS, Placement, Spec
 from .._tables.state import Embeddings, require_embeddings
+from .._training.stacks import for_each_member
 
 
 @without_gradients
@@ -30,7 +32,8 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
     What is stored is what a lookup of `emb` sees, so `max_norm` has been applied. A placed table keeps its place.
 
     Args:
-        emb: A state that is no stack.
+        emb: Any state. All ranks of a sharded one call this together, and a table that is split by columns comes
+            out split by rows, as the formats need whole rows.
         bits: 8, 4 or 2 for FBGEMM's fused row-wise formats, 16 for float16 or 32 for float32. Or a dict of those by
             table name, where the tables left out get 32. At 4 bits a width must be a multiple of 4, and at 2 of 8.
 
@@ -43,10 +46,12 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
         torch.Size([9, 12])
     """
     require_embeddings(emb)
+    small = _quantized_spec(emb, bits)
+    return for_each_member(lambda member: _quantized(member, small), emb)
+
+
+def _quantized_spec(emb: Embeddings, bits: int | Mapping[str, int]) -> Spec:
     spec = emb._spec
-    spec.require_whole("quantized")
-    if emb.step.dim():
-        raise ValueError("This state is a stack of states. Pick one member to quantize.")
     chosen = (
         dict.fromkeys(spec.tables, 32) | dict(bits) if isinstance(bits, Mapping) else dict.fromkeys(spec.tables, bits)
     )
@@ -60,23 +65,33 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
             raise ValueError(f"Table {name!r} has width {table.dim}, but {each} bits need a multiple of {16 // each}.")
         tables[name] = dataclasses.replace(table, dtype=torch.float16 if each == 16 else torch.float32, max_norm=None)
     tables = {name: tables[name] for name in spec.tables}
-    places = places_of(emb)
     modes = {name: _serving(spec, name, each) for name, each in chosen.items()}
-    small = intern(tables, spec.features, kept_apart(tables, modes, places))
+    by_rows: dict[str, Placement] = {name: "rows" for name in tables if spec.placement(name) == "columns"}
+    return spec.like(tables, kept_apart(tables, modes, places_of(emb)), placements=by_rows)
+
+
+def _quantized(emb: Embeddings, small: Spec) -> Embeddings:
+    spec = emb._spec
     occupied = occupancies(spec, emb._buffers, emb._counters)
-    result = blank_like(emb, small, occupied, places)
+    result = blank_like(emb, small, occupied, places_of(emb))
     current = scheduled(emb, updating=False)
     sources = table_views(spec, pinned(emb._buffers), occupied)
+    failures: list[ValueError] = []  # which must wait, as the other ranks still need this one's rows
     for name, views in table_views(small, result._buffers, occupied).items():
         form = spec.group_of(name).layout.rows.for_lookup
-        read = row_source(
-            form, list(sources[name].values())[: len(form.buffers)], hyper_row(current, name), emb._counters
-        )
-        for rows in stretches(0, len(views[WEIGHTS]), form.dim, emb.device):
-            ids = sources[name][KEYS][rows, 0] if name in occupied else range(rows.start, rows.stop)
-            views[WEIGHTS][rows] = converted(read(rows), small, name, ids)
+        read = dict(list(sources[name].items())[: len(form.buffers)])
+        for rows, lines in moved_rows(spec, small, name, read, emb.device):
+            ids = sources[name][KEYS][rows, 0] if name in occupied else small.span(name)[0][rows]
+            seen = row_source(form, list(lines.values()), hyper_row(current, name), emb._counters)(slice(None))
+            try:
+                views[WEIGHTS][rows] = converted(seen, small, name, ids)
+            except ValueError as failure:
+                failures = failures or [failure]
         if name in occupied:
             copy_rows(views[KEYS], sources[name][KEYS])
+    with failing_together(spec, emb.device):
+        if failures:
+            raise failures[0]
     link_keys(result, occupied)
     return result
 

@@ -47,7 +47,7 @@ def digests(spec: Spec, name: str, lines: Mapping[Kind, Tensor]) -> dict[int, in
     form = spec.group_of(name).layout.rows
     keys = {kind: values for kind, values in lines.items() if kind == KEYS}
     found = {AS_STORED: digest(lines), KEYS_ALONE: digest(keys)}
-    if form.read or form.bits:
+    if form.read or form.bits or spec.placement(name) == "columns":
         return found
     for bits, dtype in {32: torch.float32, 16: torch.float16, 8: torch.uint8, 4: torch.uint8, 2: torch.uint8}.items():
         if bits >= 8 or form.dim % (16 // bits) == 0:

@@ -10,27 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import back_ends
-from pure_embed_kernels.call.backend import Edit, Keeper
 from pure_embed_kernels.call.header import FeatureSizes, write_header
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Pooling
 from pure_embed_kernels.call.operands import Operands
 from pure_embed_kernels.call.rows import FROZEN
+from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.keyed.admission import Admission
 from pure_embed_kernels.places import set_rows
-from pure_embed_kernels.reference.index import TorchKeys, find_all
+from pure_embed_kernels.reference.index import TorchKeys
 
 from .._base.arrays import as_tensor
 from .._base.errors import described, unknown
 from .._base.modes import without_gradients
-from .._history import step as history
+from .._history import access
 from .._history.rewind import pinned
 from .._tables.extents import layout_now, occupancies
 from .._tables.filling import converted
 from .._tables.growth import growing
 from .._tables.id_checks import check_tensor
-from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind
-from .._tables.state import Embeddings, require_embeddings, require_one
+from .._tables.shards import Lines, failing_together, holds_keys, is_wide
+from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Spec
+from .._tables.state import Embeddings, require_embeddings
+from .._training.stacks import for_each_member
 from .rebuild import require_eager
 
 
@@ -42,7 +43,8 @@ def with_rows(
     A keyed table stores the keys that it lacks, whatever its `admit`, and grows or evicts as in an update.
 
     Args:
-        emb: Any state that is no stack and not sharded, frozen and quantized ones too.
+        emb: Any state. Each member of a stack gets these rows, in a copy. All ranks of a sharded state pass the same
+            rows, and each keeps its share.
         table: Its name.
         ids: `[n]` distinct ids. Arrays of NumPy and pandas will do, here and below.
         weights: `[n, dim]`. They are copied, and detached from autograd.
@@ -58,12 +60,29 @@ def with_rows(
         [[1.0, 2.0]]
     """
     require_embeddings(emb)
-    require_one(emb)
     require_eager("with_rows")
-    emb._spec.require_whole("given new rows")
     ids = _checked_ids(emb, table, ids)
-    lines = _lines(emb, table, ids, weights, {} if slots is None else slots)
-    return growing(functools.partial(_with_lines, name=table, ids=ids, lines=lines), emb)
+
+    def with_these(member: Embeddings) -> Embeddings:
+        own, lines = _own_share(member._spec, table, ids, _lines(member, table, ids, weights, slots))
+        with failing_together(member._spec, member.device):
+            return growing(functools.partial(_with_lines, name=table, ids=own, lines=lines), member)
+
+    return for_each_member(with_these, emb)
+
+
+def _own_share(spec: Spec, name: str, ids: Tensor, lines: Lines) -> tuple[Tensor, Lines]:
+    """Returns the rows or keys that this rank holds among `ids`, with its columns of their lines."""
+    if spec.ranks is None:
+        return ids, lines
+    if spec.tables[name].keyed:
+        is_own = holds_keys(spec, name, ids)
+        return ids[is_own], {kind: values[is_own] for kind, values in lines.items()}
+    rows, columns = spec.span(name)
+    is_own = (ids >= rows.start) & (ids < rows.stop)
+    own = {kind: values[is_own] for kind, values in lines.items() if kind in spec.group_of(name).kinds}
+    wide = {kind: values[:, columns.start : columns.stop] for kind, values in own.items() if is_wide(spec, name, kind)}
+    return ids[is_own] - rows.start, own | wide
 
 
 def _checked_ids(emb: Embeddings, name: str, given: Any) -> Tensor:
@@ -97,14 +116,17 @@ def _lines(emb: Embeddings, name: str, ids: Tensor, weights: Any, slots: Any) ->
     lines: dict[Kind, Tensor] = {WEIGHTS: converted(rows, spec, name, ids) if group.layout.rows.bits else rows}
     if group.mode.read:  # or the new rows would be given the decay that was due to the old ones
         lines["slots", "last_step"] = emb.step.expand(count, 1)
+    slots = {} if slots is None else slots
     if not isinstance(slots, Mapping):
         raise TypeError(f"slots must be a dict from names of slots to tensors, not {described(slots)}.")
-    is_wide = dict(group.mode.slots)
+    is_wide_slot = dict(group.mode.slots)
     for slot, given in slots.items():
-        if slot not in is_wide:
-            raise unknown("slot", slot, is_wide, f" in table {name!r}")
-        values = _checked_values(given, f"The slot {slot!r}", (count, dim) if is_wide[slot] else (count,), emb.device)
-        lines["slots", slot] = values if is_wide[slot] else values.unsqueeze(-1)
+        if slot not in is_wide_slot:
+            raise unknown("slot", slot, is_wide_slot, f" in table {name!r}")
+        values = _checked_values(
+            given, f"The slot {slot!r}", (count, dim) if is_wide_slot[slot] else (count,), emb.device
+        )
+        lines["slots", slot] = values if is_wide_slot[slot] else values.unsqueeze(-1)
     # The state at this step may have been shipped already, so the change counts as one of the next.
     return lines | dict.fromkeys((LAST_USED, LAST_CHANGED), (emb.step + 1).expand(count, 1))
 
@@ -114,23 +136,26 @@ def _with_lines(emb: Embeddings, name: str, ids: Tensor, lines: Mapping[Kind, Te
     spec, group = emb._spec, emb._spec.group_of(name)
     layout = layout_now(group, occupancies(spec, emb._buffers, emb._counters))
     counters = emb._counters.clone()
-    rows, admit = _admitted(emb, name, layout, ids, counters) if layout.keying else (ids, None)
+    rows, admission = _admitted(emb, name, layout, ids, counters) if layout.keying else (ids, None)
     rows = rows + layout.tables[spec.index(name).table].first_row
 
-    def edit(buffers: Sequence[Tensor], keep: Keeper) -> None:
-        if admit is not None:
-            admit(buffers, keep)
-        keep(range(len(layout.rows.buffers)), rows)
+    def edit(buffers: Sequence[Tensor], history: History | None) -> None:
+        if admission is not None:
+            admission.write(buffers, history)
+        if history is not None:
+            history.keep(buffers, range(len(layout.rows.buffers)), rows)
         for kind, buffer in zip(group.kinds, buffers, strict=True):
             if kind in lines:
                 set_rows(buffer, rows, lines[kind])
 
     buffers = list(emb._buffers)
-    buffers[group.buffers] = history.edited(layout, buffers[group.buffers], edit)
+    buffers[group.buffers] = access.edited(layout, buffers[group.buffers], edit)
     return Embeddings(spec, tuple(buffers), emb._hyper, counters)
 
 
-def _admitted(emb: Embeddings, name: str, layout: Group, keys: Tensor, counters: Tensor) -> tuple[Tensor, Edit | None]:
+def _admitted(
+    emb: Embeddings, name: str, layout: Group, keys: Tensor, counters: Tensor
+) -> tuple[Tensor, Admission | None]:
     """The rows that these keys will have, and what stores the new ones. Those are counted in `counters`."""
     assert layout.keying is not None
     at = emb._spec.index(name)
@@ -144,10 +169,7 @@ def _admitted(emb: Embeddings, name: str, layout: Group, keys: Tensor, counters:
     hyper[:, FROZEN] = 0
     buffers = pinned(emb._buffers[emb._spec.groups[at.group].buffers])
     call = Operands(group, (), buffers, emb._counters.contiguous(), hyper, torch.cat([keys.new_tensor(header), keys]))
-    ids, unseen, _ = find_all(call)
-    if unseen is None:
-        return ids[len(header) :], None
-    admission = Admission(call, ids, unseen, where=None, new_counters=counters, is_roomy=False)
-    call.buffers = ()  # a pin would keep the hand-over from taking the memory
-    kernels = TorchKeys() if layout.keying.origin else back_ends.key_kernels(emb.device)
-    return ids[len(header) :], functools.partial(admission.write, kernels=kernels)
+    kernels = TorchKeys(call, bags=len(keys))
+    found = kernels.find(call.counters, hyper, call.ids, call.weights, buffers[-1])
+    admission = Admission(kernels, found, None, counters, call.counters, hyper, buffers) if found.count else None
+    return found.ids[len(header) :], admission

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.memory import device_constant
+from pure_embed_kernels.streams import device_constant
 
 from .._base.errors import described, listed
 from .._base.marks import static
@@ -63,25 +63,24 @@ def joined_shape(plan: CallPlan, ids: Packed) -> tuple[int, ...]:
     return *shapes[0], plan.joined_width
 
 
-def checked_joined(emb: Embeddings, ids: Packed, grad: Tensor) -> Tensor:
-    plan = plan_of(emb._key, ids._form)
-    dtype = torch.float64 if torch.float64 in plan.compute_dtypes else torch.float32
-    return _checked(grad, None, joined_shape(plan, ids), dtype, emb._counters.device)
+def _checked_joined(plan: CallPlan, ids: Packed, grad: Tensor, device: torch.device) -> Tensor:
+    return _checked(grad, None, joined_shape(plan, ids), plan.joined_dtype, device)
 
 
 def by_entry(emb: Embeddings, ids: Packed, grads: EntryGrads) -> Sequence[Tensor]:
     if not isinstance(grads, Tensor):
         return grads
-    return checked_joined(emb, ids, grads).split_with_sizes(plan_of(emb._key, ids._form).dims, -1)
+    plan = plan_of(emb._spec, ids._form)
+    return _checked_joined(plan, ids, grads, emb.device).split_with_sizes(plan.dims, -1)
 
 
-def for_operator(emb: Embeddings, ids: Packed, grads: EntryGrads, joined: bool, clip: bool = True) -> list[Tensor]:
+def for_operator(
+    emb: Embeddings, plan: CallPlan, ids: Packed, grads: EntryGrads, joined: bool, clip: bool = True
+) -> list[Tensor]:
     """Matrices, clipped to `max_gradient`: the joined one, or else one for each feature in the order of the parts."""
-    plan = plan_of(emb._key, ids._form)
-    require_trainable(plan.spec.groups[0].mode)
     if joined:
         assert isinstance(grads, Tensor)
-        grad = checked_joined(emb, ids, grads)
+        grad = _checked_joined(plan, ids, grads, emb._counters.device)
         if clip and plan.clips_gradients:
             bound = _joined_bounds(emb, plan).to(grad.dtype)
             grad = torch.clamp(grad, -bound, bound)

@@ -12,19 +12,20 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.counters import FAULTS, FAULTS_WIDTH
+from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
 from pure_embed_kernels.call.keying import EVICTED, REFUSED
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
-from pure_embed_kernels.memory import CPU, allocate, device_constant
+from pure_embed_kernels.memory import CPU, allocate
 from pure_embed_kernels.places import Place
+from pure_embed_kernels.streams import device_constant
 
 from .extents import Occupancy, layout_now
 from .placing import Places
 from .spec import Spec, TableGroup, intern
 from .state import Embeddings
 
-_AS_DESCRIBED: Mapping[str, Occupancy] = MappingProxyType({})  # keyed tables are empty, and have their first rooms
+_AS_DESCRIBED: Mapping[str, Occupancy] = MappingProxyType({})  # keyed tables are empty, and have their first capacities
 _RESIDENT: Places = MappingProxyType({})
 
 
@@ -55,7 +56,7 @@ def blank_like(
 
 
 def without_rows(emb: Embeddings) -> Embeddings:
-    """All of `emb` but its tables' rows. It is not sharded."""
+    """Returns all of `emb` but its tables' rows, in a state that is not sharded."""
     spec = emb._spec
     empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
     return blank_like(emb, intern(empty, spec.features, spec.modes))
@@ -64,11 +65,11 @@ def without_rows(emb: Embeddings) -> Embeddings:
 def copy_counters(source: Embeddings, target: Embeddings) -> None:
     """Those that both have, except how full each keyed table is."""
     old, new = source._spec, target._spec
-    pairs = [(at, at) for at in range(FAULTS)]
+    pairs = [(at, at) for at in range(FIRST_COUNT)]
     for name in new.counter_of.keys() & old.counter_of.keys():
         pairs += [(old.counter_of[name] + at, new.counter_of[name] + at) for at in range(FAULTS_WIDTH)]
-    for name in new.census_of.keys() & old.census_of.keys():
-        pairs += [(old.census_of[name] + at, new.census_of[name] + at) for at in (EVICTED, REFUSED)]
+    for name in new.key_counts_at.keys() & old.key_counts_at.keys():
+        pairs += [(old.key_counts_at[name] + at, new.key_counts_at[name] + at) for at in (EVICTED, REFUSED)]
     theirs, ours = device_constant(pairs, target.device).unbind(-1)
     target._counters[..., ours] = source._counters.to(target.device)[..., theirs]
 
@@ -97,9 +98,9 @@ def new_counters(
     occupied: Mapping[str, Occupancy] = _AS_DESCRIBED,
 ) -> Tensor:
     numbers = [0, seed]
-    for name in spec.census_of:
-        room, stored = occupied.get(name) or (len(spec.span(name)[0]), 0)
-        numbers += [room, stored, 0, 0]
+    for name in spec.key_counts_at:
+        capacity, stored = occupied.get(name) or (len(spec.span(name)[0]), 0)
+        numbers += [capacity, stored, 0, 0]
     no_faults = (0, torch.iinfo(torch.int64).min, 0) * len(spec.counter_of)
     return device_constant([*numbers, *no_faults], device).repeat(*members, 1)
 
@@ -147,7 +148,7 @@ def _too_large(layouts: Sequence[Group], members: tuple[int, ...], device: torch
 
 def _buffers_of(layout: Group, device: torch.device, members: tuple[int, ...], place: Place | None) -> list[Tensor]:
     if place is not None and place.folder is not None:
-        return [place.allocate((layout.total_rows, line.width), line.dtype) for line in layout.lines]
+        return [place.allocate((*members, layout.total_rows, line.width), line.dtype) for line in layout.lines]
     buffers = []
     for number, line in enumerate(layout.lines):
         shape = (*members, layout.total_rows, line.width)

@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from pure_embed_kernels.call.keying import MAX_ROOM
+from pure_embed_kernels.call.keying import MAX_CAPACITY
 from pure_embed_kernels.call.layout import MAX_ROWS, Pooling
 
 from .._base.numbers import whole_number
@@ -25,7 +25,7 @@ class Table:
     """A table of `rows` vectors of width `dim`.
 
     Args:
-        rows: The number of ids, which run from 0. For a keyed table, its *room*: the number of keys that it can store.
+        rows: The number of ids, which run from 0. For a keyed table, its capacity: how many keys it can store.
         dim: The width of a row.
         dtype: float32, float64, float16 or bfloat16. The last two compute, and keep their slots, in float32.
         padding_id: An id that counts for nothing. It may lie outside the table, as -1 does.
@@ -37,8 +37,8 @@ class Table:
         stochastic_rounding: Round float16 and bfloat16 weights at random, without bias, and not to nearest.
         bad_ids: What an id out of range does: "raise", or "skip" and be counted in `Embeddings.skipped_ids`.
         keyed: Any int64 is an id, then called a *key*, and has a row of its own. Only updated rows are stored.
-        when_full: What a keyed table does when it has no room for an update's keys: "grow" to twice the room, "evict"
-            the keys that were updated longest ago, or "raise".
+        when_full: What a keyed table does when it has no room for an update's keys: "grow" to twice the capacity,
+            "evict" the keys that were updated longest ago, or "raise".
         admit: The chance that an update stores a new key. If it does not, it drops that key's gradient.
         track: Keep the step of each row's last change, so that `diff` can start from a step. It takes 8 bytes a row.
 
@@ -65,7 +65,7 @@ class Table:
     track: bool = False
 
     def __post_init__(self) -> None:
-        limits = {"rows": (0, MAX_ROOM if self.keyed else MAX_ROWS), "dim": (1, MAX_DIM)}
+        limits = {"rows": (0, MAX_CAPACITY if self.keyed else MAX_ROWS), "dim": (1, MAX_DIM)}
         if self.padding_id is not None:
             limits["padding_id"] = (-(2**63), 2**63 - 1)
         for name, (low, high) in limits.items():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import STEP
-from pure_embed_kernels.call.keying import CENSUS_WIDTH
+from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH
 from pure_embed_kernels.call.rows import INIT_SCALE
 
 from .._base.sheets import ROWS_SHOWN, Sheet, is_readable, printable, state_title, value_range, with_rest
@@ -37,7 +37,7 @@ def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor], counters: Te
     frozen, *values = hyper[index.group][..., index.table, :INIT_SCALE].unbind(-1)
     return (
         printable(name),
-        _describe_keys(counters[..., spec.census_of[name] :]) if table.keyed else f"{table.rows:,}",
+        _describe_keys(counters[..., spec.key_counts_at[name] :]) if table.keyed else f"{table.rows:,}",
         str(table.dim),
         f"{bits}-bit" if bits else str(table.dtype).removeprefix("torch."),
         ", ".join(features),
@@ -46,8 +46,10 @@ def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor], counters: Te
     )
 
 
-def _describe_keys(census: Tensor) -> str:
+def _describe_keys(key_counts: Tensor) -> str:
     """For a stack, the most of any member."""
-    room, stored, evicted, refused = census[..., :CENSUS_WIDTH].reshape(-1, CENSUS_WIDTH).amax(0).tolist()
+    capacity, stored, evicted, refused = (
+        key_counts[..., :KEY_COUNTS_WIDTH].reshape(-1, KEY_COUNTS_WIDTH).amax(0).tolist()
+    )
     losses = [f", {count:,} {what}" for what, count in (("evicted", evicted), ("refused", refused)) if count]
-    return f"{stored:,} keys of {room:,}" + "".join(losses)
+    return f"{stored:,} keys of {capacity:,}" + "".join(losses)

@@ -31,7 +31,7 @@ def is_portable(key: str) -> bool:
 def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:
     spec = emb._spec
     result = {}
-    for feature, given in zip(plan_for_entries(emb._key, tuple(ids)).features, ids.values(), strict=True):
+    for feature, given in zip(plan_for_entries(emb._spec, tuple(ids)).features, ids.values(), strict=True):
         bags = bags_of(given, spec.features[feature.name].ignore_weights)
         check_bags(feature, bags, emb.device)
         table = spec.features[feature.name].table

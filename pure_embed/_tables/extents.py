@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.capacity import read_fill, require_fit, with_capacities
 from pure_embed_kernels.call.layout import Group
-from pure_embed_kernels.keyed.rooms import read_outlook, require_fit, with_rooms
 from pure_embed_kernels.places import wait_for_kernels
 from pure_embed_kernels.torch_private import is_under_vmap
 
@@ -19,34 +19,36 @@ from .spec import KEYS, Kind, Spec, TableGroup
 class Occupancy(NamedTuple):
     """Of a keyed table, in this process."""
 
-    room: int
+    capacity: int
     stored: int  # for a stack, the most in any member
 
 
 def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict[str, Occupancy]:
     """It waits for the device, if there are keyed tables."""
-    if spec.census_of and (torch.compiler.is_compiling() or is_under_vmap()):
+    if spec.key_counts_at and (torch.compiler.is_compiling() or is_under_vmap()):
         raise ValueError(
-            f"How many keys table {next(iter(spec.census_of))!r} has is not known under a compiler or vmap. "
+            f"How many keys table {next(iter(spec.key_counts_at))!r} has is not known under a compiler or vmap. "
             "Read its rows with `lookup` there, or make this call outside."
         )
     found: dict[str, Occupancy] = {}
     for group in spec.groups:
         held = group.layout.held
         if held.keying:
-            rooms, stored = read_outlook(held, counters)
-            require_fit(with_rooms(held, rooms), buffers[group.buffers.start])
-            found |= {table.name: Occupancy(*each) for table, *each in zip(held.tables, rooms, stored, strict=True)}
+            capacities, stored = read_fill(held, counters)
+            require_fit(with_capacities(held, capacities), buffers[group.buffers.start])
+            found |= {
+                table.name: Occupancy(*each) for table, *each in zip(held.tables, capacities, stored, strict=True)
+            }
     return found
 
 
 def layout_now(group: TableGroup, occupied: Mapping[str, Occupancy]) -> Group:
-    """What this process holds. A keyed table that `occupied` leaves out has its first room."""
+    """What this process holds. A keyed table that `occupied` leaves out has its first capacity."""
     held = group.layout.held
     if not held.keying:
         return held
-    return with_rooms(
-        held, tuple(occupied[each.name].room if each.name in occupied else each.rows for each in held.tables)
+    return with_capacities(
+        held, tuple(occupied[each.name].capacity if each.name in occupied else each.rows for each in held.tables)
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +14,16 @@ from pure_embed_kernels.call.header import header_length
 from .._base.errors import described
 from .._base.marks import static
 from .._base.tree import node
+from .._optim.method import require_trainable
 from .activations import EntryGrads, by_entry, for_operator, in_order, tensors_of
-from .ids import FeatureIds, Ids, Packed
+from .ids import FeatureIds, Ids, Jagged, Packed
 from .pack import pack, pack_entries
 from .packing import unpack
 from .paths import opaque_call
-from .plan import TableRows, entries_of, plan_for_entries, plan_of, require_numbered
+from .plan import NO_ROW, TableRows, entries_of, plan_for_entries, plan_of
 from .scheduling import scheduled
 from .spec import SPECS
-from .state import Embeddings, require_embeddings
+from .state import Embeddings, is_keyed, require_embeddings
 from .update import row_sums, update_packed
 
 
@@ -110,24 +111,30 @@ def unchecked_gradient(
     result = Gradient((ids,), (in_order(ids, grads),))
     if not tables:
         return result
-    every_row = [torch.arange(_rows_of_tied(emb._key, name), device=emb.device) for name in tables]
+    every_row = [_all_ids(emb, name) for name in tables]
     packed = pack_entries(emb, _form_of_tables(emb._key, tuple(tables)), every_row)
     return result + Gradient((packed,), (tuple(tables.values()),))
 
 
+def _all_ids(emb: Embeddings, table: str) -> Tensor:
+    count = _rows_of_tied(emb._key, table)
+    return emb.keys(table) if is_keyed(emb._key, table) else torch.arange(count, device=emb.device)
+
+
 @opaque_call
 def _check(emb: Embeddings, ids: Packed, grads: EntryGrads) -> None:
-    for_operator(emb, ids, grads, joined=isinstance(grads, Tensor), clip=False)
+    require_trainable(emb._spec.groups[0].mode)
+    for_operator(emb, plan_of(emb._spec, ids._form), ids, grads, joined=isinstance(grads, Tensor), clip=False)
 
 
 @static
 def _form_of_tables(key: str, tables: tuple[str, ...]) -> str:
-    return plan_for_entries(key, tuple(map(TableRows, tables))).form
+    return plan_for_entries(SPECS[key], tuple(map(TableRows, tables))).form
 
 
 @static
 def _form_of_all(key: str, forms: tuple[str, ...]) -> str:
-    return plan_for_entries(key, tuple(entry for form in forms for entry in entries_of(form))).form
+    return plan_for_entries(SPECS[key], tuple(entry for form in forms for entry in entries_of(form))).form
 
 
 @static
@@ -250,6 +257,7 @@ def rows(emb: Embeddings, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
     """For each table, `[n]` distinct row ids and their `[n, dim]` summed gradients.
 
     So that no size depends on the ids' values, n is their number, and the spare places have id -1 and zeros.
+    The ids of a keyed table are its keys, whether they are stored or not.
 
     Args:
         emb: The state that was looked up.
@@ -265,36 +273,42 @@ def rows(emb: Embeddings, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
         >>> sums[ids == 3].tolist()
         [[2.0, 2.0, 2.0, 2.0]]
     """
-    return _rows_and_faults(emb, grad)[0]
+    found, _ = _rows_and_faults(emb, grad)
+    return {name: (torch.where(each.is_used, each.ids, NO_ROW), each.sums) for name, each in found.items()}
 
 
-def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, tuple[Tensor, Tensor]], Tensor]:
+class _TableSums(NamedTuple):
+    ids: Tensor
+    sums: Tensor
+    is_used: Tensor  # as every number is a key, no id can stand for a spare place
+
+
+def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, _TableSums], Tensor]:
     packed, grads = _one_call(emb, grad)
-    *sums, counters = row_sums(scheduled(emb, updating=False), packed, grads, False)
+    if not packed._weights:  # it is a matrix, whose keys cannot be read by position
+        packed = pack_entries(emb, _form_of_all(emb._key, (packed._form,)), unpack(emb._key, packed))
+    *results, counters = row_sums(scheduled(emb, updating=False), packed, grads, False)
     found = {}
     for part, (start, tables) in enumerate(_tables_of(emb._key, packed._form)):
         for name, entries in tables:
-            count = sum([_id_count(packed, i) for i in entries])
-            found[name] = (sums[2 * part].narrow(0, start, count), sums[2 * part + 1].narrow(0, start, count))
+            count = sum([packed._counts[i][0] for i in entries])
+            rows, sums = results[2 * part].narrow(0, start, count), results[2 * part + 1].narrow(0, start, count)
+            ids = packed._ids[part].gather(0, rows.clamp(min=0)) if is_keyed(emb._key, name) else rows
+            found[name] = _TableSums(ids, sums, rows >= 0)
             start = start + count
     field = torch.arange(counters.shape[-1], device=counters.device) - _first_fault(emb._key)
     is_worst = field % FAULTS_WIDTH == WORST_ID
     return found, torch.where(field < 0, 0, torch.where(is_worst, counters, counters - emb._counters))
 
 
-def _id_count(ids: Packed, entry: int) -> int:
-    return ids._counts[entry][0] if ids._weights else ids._ids[0][:, entry].numel()  # a matrix has no weights
-
-
 @static
 def _tables_of(key: str, form: str) -> tuple[tuple[int, tuple[tuple[str, tuple[int, ...]], ...]], ...]:
     """For each part of a call, where its ids start, and its tables' names with their entries."""
     result = []
-    for part in plan_of(key, form).parts:
+    for part in plan_of(SPECS[key], form).parts:
         tables: dict[str, tuple[int, ...]] = {}
         for entry, feature in zip(part.entries, part.features, strict=True):
             name = part.group.layout.tables[feature.table].name
-            require_numbered(SPECS[key], name)
             tables[name] = (*tables.get(name, ()), entry)
         result.append((header_length(len(part.entries)), tuple(tables.items())))
     return tuple(result)
@@ -317,5 +331,13 @@ def coalesce(emb: Embeddings, grad: Gradient) -> Gradient:
         4.0
     """
     found, faults = _rows_and_faults(emb, grad)
-    packed = pack_entries(emb, _form_of_tables(emb._key, tuple(found)), [ids for ids, _ in found.values()])
-    return Gradient((packed,), (tuple([sums for _, sums in found.values()]),), (*grad._faults, faults))
+    parts = [_used_first(each) if is_keyed(emb._key, name) else (each.ids, each.sums) for name, each in found.items()]
+    packed = pack_entries(emb, _form_of_tables(emb._key, tuple(found)), [ids for ids, _ in parts])
+    return Gradient((packed,), (tuple([sums for _, sums in parts]),), (*grad._faults, faults))
+
+
+def _used_first(table: _TableSums) -> tuple[FeatureIds, Tensor]:
+    """Returns one bag of the keys, with the spare places past its end."""
+    order = torch.where(table.is_used, 0, 1).argsort(stable=True)
+    count = table.is_used.sum()
+    return Jagged(table.ids[order], torch.stack([count * 0, count])), table.sums[order]

@@ -1,4 +1,4 @@
-"""Gives keyed tables more room. The spec stays, so compiled code still fits."""
+"""Gives keyed tables more capacity. The spec stays, so compiled code still fits."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.keying import MAX_ROOM, ROOM, STORED, Shortage, TableFull
-from pure_embed_kernels.memory import device_constant
+from pure_embed_kernels.call.keying import CAPACITY, MAX_CAPACITY, STORED, Shortage, TableFull
 from pure_embed_kernels.places import copy_rows
+from pure_embed_kernels.streams import device_constant
 from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, is_under_vmap, pytree
 
 from .._base.modes import making_leaves
-from .._history.copies import held_still, require_resident
+from .._history.copies import held_still
 from .blank import new_buffers
 from .extents import Occupancy, layout_now, occupancies
 from .filling import link_keys
@@ -26,15 +26,15 @@ R = TypeVar("R")
 
 
 def growing(change: Callable[[Embeddings], R], emb: Embeddings) -> R:
-    """`change(emb)`, with as much more room as that needs."""
+    """`change(emb)`, with as much more capacity as that needs."""
     while True:
         try:
             return change(emb)
         except TableFull as full:
-            emb = with_room_for(full, emb)
+            emb = grown_for(full, emb)
 
 
-def with_room_for(full: TableFull, tree: Any) -> Any:
+def grown_for(full: TableFull, tree: Any) -> Any:
     """`tree` after growing the states in it that may have been the full one. If there is none, it raises `full`."""
     leaves, structure = pytree.tree_flatten(tree, is_leaf=lambda node: isinstance(node, Embeddings))
     chosen = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Embeddings) and _may_grow(leaf, full.shortages)}
@@ -48,23 +48,27 @@ def _may_grow(emb: Embeddings, shortages: Mapping[str, Shortage]) -> bool:
     if emb._counters.dim() > 1 or is_under_vmap() or not emb._spec.growing.issuperset(shortages):
         return False
     occupied = occupancies(emb._spec, emb._buffers, emb._counters)
-    return all(occupied[name].room == room and needed <= MAX_ROOM for name, (room, needed) in shortages.items())
+    return all(
+        occupied[name].capacity == capacity and needed <= MAX_CAPACITY for name, (capacity, needed) in shortages.items()
+    )
 
 
 def _grown(emb: Embeddings, shortages: Mapping[str, Shortage]) -> Embeddings:
-    rooms = {}
-    for name, (room, needed) in shortages.items():
-        while room < needed:
-            room = min(max(2 * room, 1), MAX_ROOM)
-        rooms[name] = room
-    return with_new_rooms(emb, emb._spec, rooms)
+    capacities = {}
+    for name, (capacity, needed) in shortages.items():
+        while capacity < needed:
+            capacity = min(max(2 * capacity, 1), MAX_CAPACITY)
+        capacities[name] = capacity
+    return with_capacities_of(emb, emb._spec, capacities)
 
 
 @making_leaves
-def with_new_rooms(emb: Embeddings, spec: Spec, rooms: Mapping[str, int]) -> Embeddings:
-    """`spec` differs from that of `emb` at most in first rooms. Keys past a table's new room are left out."""
+def with_capacities_of(emb: Embeddings, spec: Spec, capacities: Mapping[str, int]) -> Embeddings:
+    """`spec` differs from that of `emb` at most in first capacities. Keys past a table's new capacity are left out."""
     before = occupancies(emb._spec, emb._buffers, emb._counters)
-    after = before | {name: Occupancy(room, min(room, before[name].stored)) for name, room in rooms.items()}
+    after = before | {
+        name: Occupancy(capacity, min(capacity, before[name].stored)) for name, capacity in capacities.items()
+    }
     changed = [name for name in after if after[name] != before[name]]
     buffers = list(emb._buffers)
     relinked: dict[str, Occupancy] = {}
@@ -73,8 +77,8 @@ def with_new_rooms(emb: Embeddings, spec: Spec, rooms: Mapping[str, int]) -> Emb
         relinked |= {table.name: after[table.name] for table in group.layout.tables}
     change = [0] * emb._counters.shape[-1]
     for name in changed:
-        change[spec.census_of[name] + ROOM] = after[name].room - before[name].room
-        change[spec.census_of[name] + STORED] = after[name].stored - before[name].stored
+        change[spec.key_counts_at[name] + CAPACITY] = after[name].capacity - before[name].capacity
+        change[spec.key_counts_at[name] + STORED] = after[name].stored - before[name].stored
     result = Embeddings(spec, tuple(buffers), emb._hyper, emb._counters + device_constant(change, emb.device))
     link_keys(result, relinked)
     return result
@@ -90,7 +94,6 @@ def _moved(
 ) -> list[Tensor]:
     places = list(zip(layout_now(group, before).tables, layout_now(group, after).tables, strict=True))
     if is_tracked(old) or not is_plain_eager():
-        require_resident(old, "growing under a transform")
         return [torch.cat([_padded(buffer, was.first_row, after[was.name]) for was, _ in places]) for buffer in old]
     new = new_buffers(spec, old[-1].device, occupied=after, places=where, groups=[group])
     for source, target in zip(map(held_still, old), new, strict=True):
@@ -102,4 +105,4 @@ def _moved(
 
 def _padded(buffer: Tensor, first_row: int, occupancy: Occupancy) -> Tensor:
     rows = buffer.narrow(0, first_row, occupancy.stored)
-    return torch.nn.functional.pad(rows, (0, 0, 0, occupancy.room - occupancy.stored))
+    return torch.nn.functional.pad(rows, (0, 0, 0, occupancy.capacity - occupancy.stored))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.header import MAX_IDS
 from pure_embed_kernels.call.layout import FeatureLayout, Pooling
+from pure_embed_kernels.torch_private import can_be_equal
 
 from .._base.errors import described, listed
 
@@ -48,7 +49,7 @@ def check_bags(feature: FeatureLayout, bags: Bags, device: torch.device) -> None
     if bags.weights is None:
         return
     weights = check_tensor(owner, "weights", bags.weights, device)
-    if weights.shape != values.shape:
+    if weights.dim() != 1 or not can_be_equal(weights.shape[0], values.shape[0]):
         raise ValueError(f"Feature {name!r} has {values.shape[0]} ids, but weights of shape {list(weights.shape)}.")
     if feature.pooling is Pooling.MAX:
         raise ValueError(f"Feature {name!r} has weights, which max pooling cannot use.")
@@ -75,9 +76,16 @@ def check_columns(names: Sequence[object], ids: object) -> None:
         )
 
 
-def check_count(feature: FeatureLayout, count: int, what: str) -> None:
+def check_matrix(names: Sequence[str], matrix: Tensor) -> None:
+    check_columns(names, matrix)
+    if names:
+        check_count(names[0], matrix.numel(), "ids")
+        check_count(names[0], matrix.shape[0] * len(names), "bags")
+
+
+def check_count(feature: str, count: int, what: str) -> None:
     if isinstance(count, int) and count > MAX_IDS:  # in a trace it may be a symbol, which is checked when it runs
         raise ValueError(
-            f"Feature {feature.name!r} and those on tables like its own have {count:,} {what}, "
+            f"Feature {feature!r} and those on tables like its own have {count:,} {what}, "
             f"but a call takes at most {MAX_IDS:,}."
         )

@@ -10,20 +10,22 @@ from torch import Tensor
 
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.rows import INITIAL_ACCUMULATOR, is_accumulator
-from pure_embed_kernels.memory import device_constant
-from pure_embed_kernels.torch_private import is_transformed
+from pure_embed_kernels.memory import duplicate
+from pure_embed_kernels.streams import device_constant
+from pure_embed_kernels.torch_private import is_plain_and_untracked, is_transformed
 
 from .._base.arrays import as_tensor
 from .._base.errors import described, unknown
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, whole_number
-from .._history.copies import require_resident
+from .._history.copies import held_still
 from .._optim.method import Optimizer
 from .blank import new_buffers, new_counters
 from .config import Feature, Table, init_scale_of
 from .extents import Occupancy, layout_now, occupancies, table_views
-from .filling import fill_first, link_keys
+from .filling import converted, fill_first, link_keys
 from .placing import Where, checked_places, kept_apart
+from .shards import holds_keys
 from .spec import KEYS, LAST_CHANGED, WEIGHTS, Distribution, Spec, TableGroup, intern
 from .state import Embeddings, require_embeddings
 
@@ -52,7 +54,7 @@ def init(
         weights: Tables to start from in place of random ones. They are copied, and detached from autograd. Arrays of
             NumPy and pandas will do. A keyed table stores them under the keys from 0 on.
         place: Where some tables and their slots are to lie, by name, if not in the device's memory: "host" for a GPU's
-            tables, or on the CPU a folder for scratch files. It changes no result. Such a table is never copied.
+            tables, or on the CPU a folder for scratch files. It changes no result. Their copies lie there too.
 
     Returns:
         An `Embeddings` at step 0.
@@ -83,10 +85,11 @@ def build(
     spec = intern(tables, features, modes, distribution)
     given = _checked_weights(spec, given, stored={})
     given_keys = {name: _keys_given(spec, name) for name in given if tables[name].keyed}
-    occupied = {name: Occupancy(len(spec.span(name)[0]), len(given_keys.get(name, ()))) for name in spec.census_of}
+    stored = {name: len(given_keys.get(name, ())) for name in spec.key_counts_at}
+    occupied = {name: Occupancy(max(len(spec.span(name)[0]), count), count) for name, count in stored.items()}
     counters = new_counters(spec, seed, torch.device(device), occupied=occupied)
     hyper = tuple(_hyper(group, tables, optimizers, counters.device) for group in spec.groups)
-    emb = Embeddings(spec, new_buffers(spec, counters.device, places=places), hyper, counters)
+    emb = Embeddings(spec, new_buffers(spec, counters.device, occupied=occupied, places=places), hyper, counters)
     for name, views in table_views(spec, emb._buffers, occupied).items():
         first = first_values_of(tables[name], optimizers[name])
         if name not in given:
@@ -97,7 +100,10 @@ def build(
         if name in given_keys:
             views[KEYS][:, 0] = given_keys[name]
         if not is_transformed(given[name]):
-            views[WEIGHTS].copy_(spec.share(name, given[name].detach()))
+            whole = given[name].detach()
+            views[WEIGHTS].copy_(
+                whole[given_keys[name]] if spec.ranks and name in given_keys else spec.share(name, whole)
+            )
     link_keys(emb, occupied)
     # Under torch.func, the weights are what is being differentiated or mapped over.
     return _with_weights(emb, {name: each for name, each in given.items() if is_transformed(each)}, occupied)
@@ -121,7 +127,9 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     require_embeddings(emb)
     _require_dict(weights)
     spec = emb._spec
-    occupied = occupancies(spec, emb._buffers, emb._counters) if any(name in spec.census_of for name in weights) else {}
+    occupied = (
+        occupancies(spec, emb._buffers, emb._counters) if any(name in spec.key_counts_at for name in weights) else {}
+    )
     stored = {name: each.stored for name, each in occupied.items()}
     return _with_weights(emb, _checked_weights(spec, weights, stored), occupied)
 
@@ -132,21 +140,31 @@ def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapp
         names, old = [table.name for table in group.layout.tables], buffers[group.buffers.start]
         if not any(name in weights for name in names):
             continue
-        spec.require_whole("given new weights")
-        require_resident(old, "with_weights, unlike with_rows,")
-        if group.layout.rows.bits:
-            raise ValueError(f"Table {names[0]!r} is quantized. Change the weights first, and then quantize.")
         layout = layout_now(group, occupied)
-        new = {name: weights[name].to(old.device, old.dtype) for name in names if name in weights}
+        new = {name: _as_stored(spec, name, weights[name], old) for name in names if name in weights}
         buffers[group.buffers.start] = _with_first_rows(layout, old, new)
         if LAST_CHANGED in group.kinds:
             at = group.buffers.start + group.kinds.index(LAST_CHANGED)
-            stamps = {name: (emb.step + 1).expand(len(rows), 1) for name, rows in new.items()}
+            step = emb.step[..., None, None] + 1
+            stamps = {name: step.expand(*emb.step.shape, len(rows), 1) for name, rows in new.items()}
             buffers[at] = _with_first_rows(layout, buffers[at], stamps)
     return Embeddings(emb._spec, tuple(buffers), emb._hyper, emb._counters)
 
 
+def _as_stored(spec: Spec, name: str, weights: Tensor, buffer: Tensor) -> Tensor:
+    """A keyed table is given the rows of this rank's keys, and any other is given whole."""
+    own = weights if spec.ranks is None or spec.tables[name].keyed else spec.share(name, weights)
+    if spec.group_of(name).layout.rows.bits:
+        own = converted(own, spec, name, range(spec.span(name)[0].start, len(weights)))
+    return own.to(buffer.device, buffer.dtype)
+
+
 def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -> Tensor:
+    if not torch.compiler.is_compiling() and is_plain_and_untracked(buffer, *new.values()):
+        result = duplicate(held_still(buffer))
+        for table in (table for table in layout.tables if table.name in new):
+            result.narrow(-2, table.first_row, new[table.name].shape[-2]).copy_(new[table.name])
+        return result
     pieces = []
     for table in layout.tables:
         replaced = new[table.name].shape[0] if table.name in new else 0
@@ -156,8 +174,9 @@ def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -
 
 
 def _keys_given(spec: Spec, name: str) -> Tensor:
-    spec.require_whole(f"started from weights for the keyed table {name!r}")
-    return torch.arange(spec.tables[name].rows, device="cpu")
+    """Returns those that this rank holds. The rows of the weights are for the keys from 0 on."""
+    keys = torch.arange(spec.tables[name].rows, device="cpu")
+    return keys[holds_keys(spec, name, keys)]
 
 
 def first_values_of(table: Table, optimizer: Optimizer) -> tuple[float, float]:

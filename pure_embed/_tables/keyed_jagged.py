@@ -17,12 +17,12 @@ from .id_checks import Bags, check_bags
 from .ids import Jagged, KeyedJagged, Packed, by_feature
 from .packing import checked_header, joined_weights, packing_device
 from .plan import plan_for_entries
-from .spec import Spec, kept_with_spec
+from .spec import SPECS, Spec, kept_with_spec
 from .state import Embeddings
 
 
 def can_pack_whole(emb: Embeddings, ids: KeyedJagged) -> bool:
-    return ids.inverse_indices_or_none() is None and _are_read_alike(emb._key, tuple(ids.keys())) and _is_regular(ids)
+    return ids.inverse_indices_or_none() is None and _are_read_alike(emb._spec, tuple(ids.keys())) and _is_regular(ids)
 
 
 @kept_with_spec
@@ -61,7 +61,7 @@ def _runs(entries: Sequence[int]) -> list[slice]:
 
 def pack_whole(emb: Embeddings, ids: KeyedJagged) -> Packed:
     """For ids that pass `can_pack_whole`."""
-    plan = plan_for_entries(emb._key, tuple(ids.keys()))
+    plan = plan_for_entries(emb._spec, tuple(ids.keys()))
     values, weights, starts, bags = ids.values(), ids.weights_or_none(), ids.offset_per_key(), ids.stride()
     if plan.ignore_weights[0]:
         weights = None
@@ -114,7 +114,7 @@ def for_features(emb: Embeddings, ids: KeyedJagged) -> dict[str, Jagged]:
 
 @static
 def _readers(key: str, keys: tuple[str, ...]) -> tuple[tuple[str, str, bool], ...]:
-    return _find_readers(key, keys)
+    return _find_readers(SPECS[key], keys)
 
 
 @kept_with_spec

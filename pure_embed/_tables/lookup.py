@@ -9,18 +9,18 @@ from typing import Literal, TypeAlias, overload
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import differentiable, fused, ops
+from pure_embed_kernels import differentiable, ops, sites
 from pure_embed_kernels.call.keying import Newcomers
 
 from .._base.marks import is_exporting
-from .._history.rewind import pinned
+from .._history.rewind import bring_all_back, pinned
+from .._history.snapshot import Snapshot
 from . import export
 from .activations import joined_shape
 from .ids import Ids, Packed
 from .pack import borrowed, named_ids, names_of
 from .packing import output_shapes
-from .paths import CallPath, OperatorCall, for_torch, opaque_call, operator_call
-from .plan import plan_of
+from .paths import CallPath, OperatorCall, decided, for_torch, opaque_call
 from .scheduling import scheduled
 from .state import Embeddings, require_embeddings
 
@@ -81,7 +81,8 @@ def lookup(
     packed = borrowed(emb, ids)
     emb = scheduled(emb, updating=False)
     if joined:
-        return _as(dtype, _joined_activations(emb, packed, unseen))
+        rows = _joined_activations(emb, packed, unseen)
+        return rows if dtype is None else rows.to(dtype)
     activations = _activations(emb, packed, unseen)
     if dtype is not None:
         activations = [rows.to(dtype) for rows in activations]
@@ -94,37 +95,48 @@ def _as(dtype: torch.dtype | None, rows: Tensor) -> Tensor:
 
 @opaque_call
 def _activations(emb: Embeddings, ids: Packed, unseen: UnseenRows) -> list[Tensor]:
-    call = operator_call(emb, ids, updating=False, joined=False, newcomers=_NEWCOMERS[unseen])
-    return _by_entry(call, emb._counters, output_shapes(plan_of(emb._key, ids._form), ids))
+    call = decided(_Lookup, (False, unseen), emb, ids)
+    return call.by_entry(call.run(emb, ids))
 
 
 @opaque_call
 def _joined_activations(emb: Embeddings, ids: Packed, unseen: UnseenRows) -> Tensor:
-    call = operator_call(emb, ids, updating=False, joined=True, newcomers=_NEWCOMERS[unseen])
-    plan = plan_of(emb._key, ids._form)
-    shape = joined_shape(plan, ids)
-    if not call.invocation.layout.joined_width:
-        return torch.cat(_by_entry(call, emb._counters, output_shapes(plan, ids)), -1)
-    (rows,) = _run(call, emb._counters, [math.prod(shape[:-1])])
-    return rows if len(shape) == 2 else rows.view(shape)
+    call = decided(_Lookup, (True, unseen), emb, ids)
+    outputs = call.run(emb, ids)
+    if not call.layout.joined_width:
+        return torch.cat(call.by_entry(outputs), -1)
+    return outputs[0] if len(call.joined_shape) == 2 else outputs[0].view(call.joined_shape)
 
 
-def _by_entry(call: OperatorCall, counters: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    parts = call.plan.parts
-    if not parts:
-        return []
-    sizes = [[math.prod(shapes[i]) for i in part.entries] for part in parts]
-    outputs = _run(call, counters, [sum(each) for each in sizes])
-    activations = {}
-    for part, output, its_sizes in zip(parts, outputs, sizes, strict=True):
-        pieces = output.split_with_sizes(its_sizes) if len(its_sizes) > 1 else [output]
-        for i, piece in zip(part.entries, pieces, strict=True):
-            activations[i] = piece if len(shapes[i]) == 1 else piece.view(*shapes[i], piece.shape[-1])
-    return [activations[i] for i in range(len(shapes))]
+class _Lookup(OperatorCall):
+    def __init__(self, options: tuple[bool, UnseenRows], emb: Embeddings, ids: Packed) -> None:
+        joined, unseen = options
+        super().__init__(emb, ids, (), updating=False, joined=joined, newcomers=_NEWCOMERS[unseen])
+        self.joined_shape = joined_shape(self.plan, ids) if joined else ()
+        if self.layout.joined_width:
+            self.bags = [math.prod(self.joined_shape[:-1])]
+            return
+        self.output_shapes = output_shapes(self.plan, ids)
+        self.sizes = [[math.prod(self.output_shapes[i]) for i in part.entries] for part in self.plan.parts]
+        self.bags = [sum(each) for each in self.sizes]
 
+    def run(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
+        """Returns the outputs of the operator."""
+        if not self.bags:
+            return []
+        buffers, operands = self.buffers(emb._buffers), self.operands(emb, ids)
+        if not self.runs_kernels:
+            operator = ops.lookup if self.path is CallPath.OPERATOR else differentiable.lookup
+            return operator(self.invocation.text, for_torch(buffers), operands, emb._counters, self.bags)
+        if Snapshot in map(type, buffers):
+            bring_all_back([buffer for part in self.plan.parts for buffer in emb._buffers[part.group.buffers]])
+        return sites.lookup(self.layout, pinned(buffers), operands, emb._counters, self.bags)
 
-def _run(call: OperatorCall, counters: Tensor, bags: list[int]) -> list[Tensor]:
-    if call.path is CallPath.KERNELS:
-        return fused.lookup(call.invocation.layout, pinned(call.buffers), call.operands, counters, bags)
-    operator = ops.lookup if call.path is CallPath.OPERATOR else differentiable.lookup
-    return operator(call.invocation.text, for_torch(call.buffers), call.operands, counters, bags)
+    def by_entry(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        shapes = self.output_shapes
+        activations = {}
+        for part, output, sizes in zip(self.plan.parts, outputs, self.sizes, strict=True):
+            pieces = output.split_with_sizes(sizes) if len(sizes) > 1 else [output]
+            for i, piece in zip(part.entries, pieces, strict=True):
+                activations[i] = piece if len(shapes[i]) == 1 else piece.view(*shapes[i], piece.shape[-1])
+        return list(map(activations.__getitem__, range(len(shapes))))

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import back_ends
 from pure_embed_kernels.call.header import header_length
-from pure_embed_kernels.memory import stream_of
-from pure_embed_kernels.torch_private import Likeness, is_plain_eager
+from pure_embed_kernels.memory import concatenated
+from pure_embed_kernels.streams import stream_of
+from pure_embed_kernels.torch_private import TensorGuard, is_plain_eager
 
 from .._base.errors import listed
 from .._base.marks import opaque, static
 from .._base.modes import making_leaves
-from .id_checks import check_columns, check_count
+from .id_checks import check_matrix
 from .ids import Columns, FeatureIds, Ids, Packed, by_feature, is_keyed_jagged, with_tensors
 from .keyed_jagged import can_pack_whole, for_features, pack_whole
 from .packing import pack_features
 from .plan import CallPlan, entries_of, plan_for_entries, plan_of
-from .prepacked import Prepacked
-from .spec import Spec, kept_with_spec
+from .spec import SPECS, Spec, kept_with_spec
 from .state import Embeddings
 
 _PACKERS_KEPT = 4  # for each set of features, as for training, evaluation and the last batch of each
@@ -46,20 +46,20 @@ def pack(emb: Embeddings, ids: Ids) -> Packed:
         >>> int(pe.update(emb, ids, pe.lookup(emb, ids)).step)
         1
     """
-    if isinstance(ids, Columns):
-        return _as_matrix(emb, ids, copy=True)
-    return borrowed(emb, ids)
+    if not isinstance(ids, Columns):
+        return borrowed(emb, ids)
+    form = _form_of_matrix(emb._key, ids.names)
+    _check_matrix(ids.names, ids.ids)
+    return Packed(form, (), (), (ids.ids.clone(),), ())
 
 
 def borrowed(emb: Embeddings, ids: Ids) -> Packed:
-    """`pack` for use at once: the result may share memory with `ids`."""
+    """`pack` for use at once. The result may share a matrix with `ids`, which the call that takes it checks."""
+    if isinstance(ids, Columns):
+        return Packed(_form_of_matrix(emb._spec.key, ids.names), (), (), (ids.ids,), ())
     if isinstance(ids, Packed):
         return ids
-    if isinstance(ids, Columns):
-        return _as_matrix(emb, ids, copy=False)
-    if isinstance(ids, Prepacked) and ids.key == emb._key:
-        return ids.packed
-    if _is_untraced() and is_keyed_jagged(ids) and can_pack_whole(emb, ids):
+    if is_keyed_jagged(ids) and not torch.compiler.is_compiling() and is_plain_eager() and can_pack_whole(emb, ids):
         return pack_whole(emb, ids)
     named = named_ids(emb, ids)
     return pack_entries(emb, _form_of_features(emb._key, tuple(named)), list(named.values()))
@@ -71,13 +71,9 @@ def named_ids(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
     return by_feature(ids if torch.compiler.is_dynamo_compiling() else with_tensors(ids))
 
 
-def _is_untraced() -> bool:
-    return not torch.compiler.is_compiling() and is_plain_eager()
-
-
 @static
 def _form_of_features(key: str, names: tuple[str, ...]) -> str:
-    return plan_for_entries(key, names).form
+    return plan_for_entries(SPECS[key], names).form
 
 
 @static
@@ -86,42 +82,30 @@ def names_of(form: str) -> tuple[str, ...]:
     return entries_of(form)  # type: ignore[return-value]
 
 
-def _as_matrix(emb: Embeddings, columns: Columns, copy: bool) -> Packed:
-    form = _form_of_matrix(emb._key, columns.names)
-    _check_matrix(emb._key, form, columns.ids)
-    return Packed(form, (), (), (columns.ids.clone() if copy else columns.ids,), ())
-
-
 @static
 def _form_of_matrix(key: str, names: Sequence[str]) -> str:
-    return _matrix_plan(key, names).form
+    return _kept_form_of_matrix(key, names)
 
 
-@kept_with_spec
-def _matrix_plan(spec: Spec, names: tuple[str, ...]) -> CallPlan:
+@functools.lru_cache(maxsize=256)
+def _kept_form_of_matrix(key: str, names: tuple[str, ...]) -> str:
     repeated = [name for name, count in collections.Counter(names).items() if count > 1]
     if repeated:
         raise ValueError(f"Columns name {listed(repeated)} more than once. Give each column a feature of its own.")
-    return plan_for_entries(spec.key, names, True)
+    return plan_for_entries(SPECS[key], names, True).form
 
 
-@opaque
-def _check_matrix(key: str, form: str, matrix: Tensor) -> None:
-    plan = plan_of(key, form)
-    check_columns(plan.entries, matrix)
-    if plan.entries:
-        check_count(plan.features[0], matrix.numel(), "ids")
-        check_count(plan.features[0], matrix.shape[0] * matrix.shape[1], "bags")
+_check_matrix = opaque(check_matrix)
 
 
 def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Packed:
     """`given` has the ids of each entry of `form`."""
-    if not _is_untraced() or set(map(type, given)) != {Tensor}:
+    if torch.compiler.is_compiling() or not is_plain_eager() or set(map(type, given)) != {Tensor}:
         return pack_features(emb._key, form, emb._counters, given)
     # Bags of a fixed length come in the same shapes step after step, and then only their values are new.
-    packers = _packers(emb._key, form, emb._counters.device, stream_of(emb._counters.device))
+    packers = _packers(emb._spec, form, emb._counters.device, stream_of(emb._counters.device))
     for packer in packers:
-        if packer.likeness.matches(given):
+        if packer.guard(*given):
             return packer.pack(given)  # type: ignore[arg-type]
     return _pack_and_remember(emb, form, given, packers)  # type: ignore[arg-type]
 
@@ -129,7 +113,7 @@ def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Pac
 @making_leaves
 def _pack_and_remember(emb: Embeddings, form: str, given: Sequence[Tensor], packers: list[_Packer]) -> Packed:
     first = pack_features(emb._key, form, emb._counters, given)
-    packers[:] = [_Packer(first, plan_of(emb._key, form), given), *packers[: _PACKERS_KEPT - 1]]
+    packers[:] = [_Packer(first, plan_of(emb._spec, form), given), *packers[: _PACKERS_KEPT - 1]]
     return first
 
 
@@ -142,15 +126,16 @@ class _Packer:
     """Packs tensors of the shapes, strides and dtypes that `first` was made from."""
 
     def __init__(self, first: Packed, plan: CallPlan, given: Sequence[Tensor]) -> None:
-        self.likeness = Likeness(given)
+        self.guard = TensorGuard(given).check
         self.static_fields = first._form, first._shapes, first._counts
         self.weights = first._weights
         self.parts = []
         for part, ids in zip(plan.parts, first._ids, strict=True):
             header = ids[: header_length(len(part.entries))].clone()
-            join = back_ends.joiner([header, *(given[i] for i in part.entries)])
-            self.parts.append((header, part.entries, join))
+            self.parts.append((header, part.entries))
+        self.is_flat = all(ids.dim() == 1 for ids in given)
 
     def pack(self, given: Sequence[Tensor]) -> Packed:
-        ids = [join([header, *map(given.__getitem__, order)]) for header, order, join in self.parts]
+        flat = given if self.is_flat else list(map(Tensor.flatten, given))
+        ids = [concatenated([header, *map(flat.__getitem__, order)]) for header, order in self.parts]
         return Packed(*self.static_fields, tuple(ids), self.weights)

@@ -25,6 +25,7 @@ from .._base.marks import is_exporting, opaque, static
 from .id_checks import Bags, check_bags, check_count
 from .ids import FeatureIds, Jagged, Packed
 from .plan import CallPlan, Part, plan_of
+from .spec import SPECS
 
 # The compiler treats the sizes 0 and 1 apart, so packed weights get this many more.
 SPARE_WEIGHTS = 2
@@ -66,12 +67,12 @@ def pack_features(key: str, form: str, counters: Tensor, given: Sequence[Feature
 
 @static
 def _ignore_weights(key: str, form: str) -> tuple[bool, ...]:
-    return plan_of(key, form).ignore_weights
+    return plan_of(SPECS[key], form).ignore_weights
 
 
 @static
 def _unpooled(key: str, form: str) -> tuple[bool, ...]:
-    return tuple(feature.pooling is Pooling.NONE for feature in plan_of(key, form).features)
+    return tuple(feature.pooling is Pooling.NONE for feature in plan_of(SPECS[key], form).features)
 
 
 def packing_device(counters: Tensor, values: Sequence[object]) -> torch.device:
@@ -83,7 +84,7 @@ def packing_device(counters: Tensor, values: Sequence[object]) -> torch.device:
 
 @opaque
 def _packed_tensors(key: str, form: str, counters: Tensor, fields: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
-    plan = plan_of(key, form)
+    plan = plan_of(SPECS[key], form)
     all_bags = [Bags(*each) for each in fields]
     device = packing_device(counters, [bags.values for bags in all_bags])
     for feature, bags in zip(plan.features, all_bags, strict=True):
@@ -117,8 +118,8 @@ def _packed_ids(part: Part, own: Sequence[Bags]) -> Tensor:
 def checked_header(part: Part, sizes: Sequence[FeatureSizes]) -> list[int]:
     header = write_header(sizes)
     ends = header[-HEADER_WIDTH:]
-    check_count(part.features[0], ends[OFFSETS], "ids and offsets")
-    check_count(part.features[0], ends[OUTPUTS], "bags")
+    check_count(part.features[0].name, ends[OFFSETS], "ids and offsets")
+    check_count(part.features[0].name, ends[OUTPUTS], "bags")
     return header
 
 
@@ -147,7 +148,7 @@ def unpack(key: str, packed: Packed) -> list[FeatureIds]:
 @opaque
 def _unpacked_tensors(key: str, *fields: Any) -> list[list[Tensor]]:
     packed = Packed(*fields)
-    plan = plan_of(key, packed._form)
+    plan = plan_of(SPECS[key], packed._form)
     if plan.is_matrix:
         return [[column] for column in packed._ids[0].unbind(1)]
     shapes = output_shapes(plan, packed)

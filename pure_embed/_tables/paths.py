@@ -1,29 +1,42 @@
-"""Chooses the path of a call, and gathers the arguments of its operator."""
+"""Checks a call and chooses its path, once for each kind of call, and gathers the arguments of its operator."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels import back_ends, torch_private
+from pure_embed_kernels.back_ends import has_kernels
 from pure_embed_kernels.call.keying import Newcomers
+from pure_embed_kernels.torch_private import (
+    TensorGuard,
+    is_in_forward_mode,
+    is_inside_compiler,
+    is_plain_and_untracked,
+    is_plain_eager,
+    is_tracked,
+)
 
 from .._base.marks import opaque
 from .._history.rewind import bring_all_back
 from .._history.snapshot import Snapshot
+from .id_checks import check_matrix
 from .ids import Packed
+from .pack import names_of
 from .packing import pack_features
 from .plan import CallPlan, Invocation, plan_for_entries, plan_of
 from .spec import SPECS
 from .state import Embeddings, require_one
 
+_chained = itertools.chain.from_iterable
+_CALLS_KEPT = 256  # for one spec
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -55,77 +68,110 @@ class CallPath(enum.Enum):
     REFERENCE = "in plain torch, which is differentiable and runs on any device"
 
 
-class OperatorCall(NamedTuple):
-    path: CallPath
-    plan: CallPlan
-    invocation: Invocation
-    buffers: list[Tensor]
-    operands: list[Tensor]
+class OperatorCall:
+    """All that follows from the plan of a call and from what its tensors are like. It keeps none of them.
 
-
-def operator_call(
-    emb: Embeddings, ids: Packed, *, updating: bool, joined: bool, newcomers: Newcomers, grads: Sequence[object] = ()
-) -> OperatorCall:
-    """The reference path and sharded tables take neither a matrix of ids nor joined activations.
-
-    So for them a matrix is packed here, and the caller must see from the layout whether it is to join by itself.
+    The reference path and sharded tables take neither a matrix of ids nor joined activations. So for them a matrix is
+    packed, and a subclass must see from the layout whether it is to join by itself.
     """
-    require_one(emb)
-    plan = plan_of(emb._key, ids._form)
-    invocation = plan.invocation(
-        updating=updating, joined=joined and len(plan.compute_dtypes) == 1, newcomers=newcomers
-    )
-    buffers = [emb._buffers[i] for i in invocation.buffers]
-    hyper = [_hyper_of(emb, part.group_index, updating) for part in plan.parts]
-    path = _path(plan, emb._counters, itertools.chain(buffers, hyper, ids._weights, grads))
-    if path is CallPath.KERNELS and not updating and Snapshot in map(type, buffers):
-        bring_all_back([buffer for part in plan.parts for buffer in emb._buffers[part.group.buffers]])
-    if path is CallPath.REFERENCE or plan.spec.ranks:
-        ids = without_matrix(emb, ids)
-        plan = plan_of(emb._key, ids._form)
-        invocation = plan.invocation(updating=updating, newcomers=newcomers)
-    return OperatorCall(path, plan, invocation, buffers, _operands(plan, hyper, ids, emb._counters.device))
+
+    guard: Callable[..., bool]  # which `decided` sets
+
+    def __init__(
+        self,
+        emb: Embeddings,
+        ids: Packed,
+        grads: Sequence[Tensor],
+        *,
+        updating: bool,
+        joined: bool,
+        newcomers: Newcomers,
+    ) -> None:
+        require_one(emb)
+        self.plan = plan = plan_of(emb._spec, ids._form)
+        self.shapes = ids._shapes
+        if plan.is_matrix:
+            check_matrix(names_of(ids._form), ids._ids[0])
+        _check_device(plan, ids, emb.device)
+        self.invocation: Invocation = plan.invocation(updating=updating, joined=joined, newcomers=newcomers)
+        self.buffers = _picker(self.invocation.buffers)
+        self.hyper = _picker(plan.group_indices)
+        # Hyperparameters that a lookup does not read are no reason for the reference path.
+        self.reads_hyper = [updating or part.group.layout.rows.read is not None for part in plan.parts]
+        read_hyper = itertools.compress(self.hyper(emb._hyper), self.reads_hyper)
+        inputs = *self.buffers(emb._buffers), *read_hyper, *ids._weights, *grads
+        self.path = _path(plan, emb.device, inputs)
+        self.runs_kernels = self.path is CallPath.KERNELS
+        self.takes_matrix = plan.is_matrix and self.path is not CallPath.REFERENCE and not plan.spec.ranks
+        if self.path is CallPath.REFERENCE or plan.spec.ranks:
+            packed_plan = plan_for_entries(emb._spec, plan.entries)
+            self.invocation = packed_plan.invocation(updating=updating, newcomers=newcomers)
+        self.adds_axis = plan.is_matrix and ids._ids[0].dim() == 2
+        self.layout = self.invocation.layout
+
+    def operands(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
+        """Returns them in the order that `GroupSpans` describes."""
+        hyper = self.hyper(emb._hyper)
+        if not self.runs_kernels:
+            hyper = [each if is_read else each.detach() for each, is_read in zip(hyper, self.reads_hyper, strict=True)]
+        if self.takes_matrix:
+            matrix = ids._ids[0].unsqueeze(-1) if self.adds_axis else ids._ids[0]
+            return list(_chained(zip(hyper, itertools.repeat(matrix))))
+        if self.plan.is_matrix:
+            ids = without_matrix(emb, ids)
+        return list(_chained(zip(hyper, ids._ids, ids._weights, strict=True)))
+
+
+C = TypeVar("C", bound=OperatorCall)
+
+
+def decided(kind: Callable[..., C], option: Hashable, emb: Embeddings, ids: Packed, *grads: Tensor) -> C:
+    """Returns `kind(option, emb, ids, *grads)`. Eager code reuses the last such call while tensors stay alike."""
+    tensors = *ids._ids, *ids._weights, *grads, *emb._buffers, *emb._hyper, emb._counters
+    last_calls = emb._spec.last_calls
+    key = kind, option, ids._form, len(tensors)
+    last = last_calls.get(key)
+    if last and last.guard(*tensors) and last.shapes == ids._shapes and not is_in_forward_mode():
+        return last
+    call = kind(option, emb, ids, *grads)
+    if call.runs_kernels and is_plain_and_untracked(*tensors) and set(map(type, tensors)) == {Tensor}:
+        of_any_length = () if call.plan.is_matrix else range(len(ids._ids) + len(ids._weights))
+        call.guard = TensorGuard(tensors, of_any_length).check
+        if len(last_calls) >= _CALLS_KEPT:
+            last_calls.clear()
+        last_calls[key] = call
+    return call
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    """`itemgetter` would give no sequence for one place."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def without_matrix(emb: Embeddings, ids: Packed) -> Packed:
-    plan = plan_of(emb._key, ids._form)
+    plan = plan_of(emb._spec, ids._form)
     if not plan.is_matrix:
         return ids
-    return pack_features(emb._key, plan_for_entries(emb._key, plan.entries).form, emb._counters, ids._ids[0].unbind(1))
+    return pack_features(emb._key, plan_for_entries(emb._spec, plan.entries).form, emb._counters, ids._ids[0].unbind(1))
 
 
-def _path(plan: CallPlan, counters: Tensor, inputs: Iterable[object]) -> CallPath:
-    tensors = (each for each in inputs if isinstance(each, Tensor))
-    if not back_ends.has_kernels(counters.device) or torch_private.is_tracked(tensors):
+def _path(plan: CallPlan, device: torch.device, inputs: Sequence[object]) -> CallPath:
+    if not has_kernels(device) or is_tracked(each for each in inputs if isinstance(each, Tensor)):
         plan.spec.require_whole("differentiated, or run on a device without kernels")
         return CallPath.REFERENCE
-    return CallPath.KERNELS if torch_private.is_plain_eager() else CallPath.OPERATOR
+    return CallPath.KERNELS if is_plain_eager() else CallPath.OPERATOR
 
 
-def _hyper_of(emb: Embeddings, group_index: int, updating: bool) -> Tensor:
-    hyper = emb._hyper[group_index]
-    if updating or emb._spec.groups[group_index].layout.rows.read:
-        return hyper
-    if hyper.requires_grad or not torch_private.is_plain_eager():
-        return hyper.detach()  # this lookup does not read it, so it is no reason for the reference path
-    return hyper
-
-
-def _operands(plan: CallPlan, hyper: Sequence[Tensor], ids: Packed, device: torch.device) -> list[Tensor]:
-    """In the order that `GroupSpans` describes."""
+def _check_device(plan: CallPlan, ids: Packed, device: torch.device) -> None:
     if plan.parts and ids._ids[0].device != device:
         name = plan.parts[0].features[0].name
         raise ValueError(f"The ids of feature {name!r} are on {ids._ids[0].device}, but the tables are on {device}.")
-    if not plan.is_matrix:
-        return list(itertools.chain.from_iterable(zip(hyper, ids._ids, ids._weights, strict=True)))
-    (matrix,) = ids._ids
-    if matrix.dim() == 2:
-        matrix = matrix.unsqueeze(-1)
-    return [operand for each in hyper for operand in (each, matrix)]
 
 
-def for_torch(buffers: list[Tensor]) -> list[Tensor]:
+def for_torch(buffers: Sequence[Tensor]) -> list[Tensor]:
     """Brings snapshots back before torch's own operations meet them, which would rebuild them by copying."""
-    if Snapshot in map(type, buffers) and not torch_private.is_inside_compiler():
+    if Snapshot in map(type, buffers) and not is_inside_compiler():
         bring_all_back(buffers, keep=set(map(id, buffers)))
-    return buffers
+    return list(buffers)

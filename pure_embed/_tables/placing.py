@@ -54,9 +54,9 @@ def places_of(emb: Embeddings) -> Places:
     return found
 
 
-def kept_apart(tables: Mapping[str, Table], modes: Mapping[str, Mode], places: Places) -> dict[str, Mode]:
+def kept_apart(tables: Mapping[str, Table], modes: Mapping[str, Mode], places: Mapping[str, object]) -> dict[str, Mode]:
     """`modes`, with a `part` for each place. Tables that are all in one place have the spec of resident ones."""
-    seen: dict[object, list[Place | None]] = {}
+    seen: dict[object, list[object]] = {}
     parted = {}
     for name, table in tables.items():
         mode = dataclasses.replace(modes[name], part=0)

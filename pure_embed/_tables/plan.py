@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+import torch
+
 from pure_embed_kernels.call.encoding import encode
 from pure_embed_kernels.call.keying import Newcomers
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Layout, Pooling
 from pure_embed_kernels.call.rows import RowFormat
 from pure_embed_kernels.sources import KERNELS, source_digest
 
+from .._optim.method import require_trainable
 from .spec import Spec, TableGroup, kept_with_spec
 
 NO_ROW = -1
@@ -80,7 +83,9 @@ class CallPlan:
         self.clips_gradients = any("max_gradient" in part.group.mode.hyper for part in self.parts)
         self.has_unpooled = any(feature.pooling is Pooling.NONE for feature in self.features)
         self.ignore_weights = tuple(isinstance(each, str) and spec.features[each].ignore_weights for each in entries)
-        self._invocations: dict[tuple[bool, bool, Newcomers], Invocation] = {}
+        self.group_indices = [part.group_index for part in self.parts]
+        self.joined_dtype = torch.float64 if torch.float64 in self.compute_dtypes else torch.float32
+        self.invocation = functools.cache(self._invocation)
 
     @functools.cached_property
     def form(self) -> str:
@@ -90,15 +95,13 @@ class CallPlan:
         arrangement = [(str(part.group.layout.rows.compute_dtype), part.entries) for part in self.parts]
         return json.dumps([entries, poolings, _MATRIX if self.is_matrix else arrangement])
 
-    def invocation(
+    def _invocation(
         self, *, updating: bool, joined: bool = False, newcomers: Newcomers = Newcomers.FIRST_VALUES
     ) -> Invocation:
-        kind = updating, joined, newcomers
-        if kind not in self._invocations:
-            self._invocations[kind] = self._new_invocation(*kind)
-        return self._invocations[kind]
-
-    def _new_invocation(self, updating: bool, joined: bool, newcomers: Newcomers) -> Invocation:
+        """Kernels join activations only if they all have one dtype, and the state is not sharded."""
+        joined = joined and len(self.compute_dtypes) == 1 and self.spec.ranks is None
+        if updating:
+            require_trainable(self.spec.groups[0].mode)
         columns = [0, *itertools.accumulate(self.dims)]
         groups: list[Group] = []
         buffers: list[int] = []
@@ -132,20 +135,12 @@ def _table_of(spec: Spec, entry: Entry) -> str:
     return entry.table if isinstance(entry, TableRows) else spec.feature(entry).table
 
 
-def require_numbered(spec: Spec, table: str) -> None:
-    if table in spec.census_of:
-        raise ValueError(
-            f"Table {table!r} is keyed, so it cannot be tied, and its gradient cannot be listed or coalesced: "
-            "those take a row for each number, and mark spare places with -1, which is a key like any other."
-        )
-
-
 def _describe(spec: Spec, entry: Entry) -> FeatureLayout:
     table = _table_of(spec, entry)
     index = spec.index(table).table
     if isinstance(entry, TableRows):
-        require_numbered(spec, table)
-        return FeatureLayout(table, index, Pooling.NONE, NO_ROW, spec.counter_of[None])
+        padding_id = None if spec.tables[table].keyed else NO_ROW  # which is a key like any other
+        return FeatureLayout(table, index, Pooling.NONE, padding_id, spec.counter_of[None])
     pooling = Pooling.named(spec.features[entry].pooling)
     return FeatureLayout(entry, index, pooling, spec.tables[table].padding_id, spec.counter_of[entry])
 
@@ -163,7 +158,7 @@ def entries_of(form: str) -> tuple[Entry, ...]:
 @kept_with_spec
 def plan_of(spec: Spec, form: str) -> CallPlan:
     """The plan for packed ids, which may come from another state or process."""
-    found = plan_for_entries(spec.key, entries_of(form), json.loads(form)[2] == _MATRIX)
+    found = plan_for_entries(spec, entries_of(form), json.loads(form)[2] == _MATRIX)
     if found.form != form:
         raise ValueError("These ids were packed for other tables or features. Pack them again for this state.")
     return found

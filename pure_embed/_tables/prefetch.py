@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from pure_embed_kernels.call.operands import Operands
-from pure_embed_kernels.sharded.delivery import Delivery, send_ahead
+from pure_embed_kernels.sharded.ids import send_ahead
 from pure_embed_kernels.torch_private import is_plain_eager
 
 from .._base.modes import without_gradients
@@ -19,8 +19,8 @@ from .state import Embeddings, require_embeddings
 def prefetch(emb: Embeddings, ids: Ids) -> None:
     """Starts sending ids to their shards, for a later lookup or update with equal ones. It changes no result.
 
-    All ranks call it together, before the step that is to run meanwhile. `fit` and `scan` do it by themselves. It
-    does nothing for a state that is not sharded, or under `jit`.
+    All ranks call it together, before the step that is to run meanwhile. It does nothing
+    for a state that is not sharded, or under `jit`.
 
     Args:
         emb: Any state of the run.
@@ -37,18 +37,18 @@ def prefetch(emb: Embeddings, ids: Ids) -> None:
     """
     require_embeddings(emb)
     if not torch.compiler.is_compiling() and is_plain_eager() and emb._spec.ranks:
-        started(emb, ids)
+        _send(emb, ids)
 
 
 @without_gradients
-def started(emb: Embeddings, ids: Ids) -> Delivery | None:
+def _send(emb: Embeddings, ids: Ids) -> None:
     """It reads none of the tables."""
     packed = without_matrix(emb, borrowed(emb, ids))
-    plan = plan_of(emb._key, packed._form)
+    plan = plan_of(emb._spec, packed._form)
     if any(each.device != emb.device for each in packed._ids):  # the step will move them, or say what is wrong
-        return None
+        return
     groups = plan.invocation(updating=False).layout.groups
     calls = []
     for group, part, its_ids, weights in zip(groups, plan.parts, packed._ids, packed._weights, strict=True):
         calls.append(Operands(group, (), (), emb._counters, emb._hyper[part.group_index], its_ids, weights))
-    return send_ahead(calls)
+    send_ahead(calls)

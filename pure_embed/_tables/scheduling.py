@@ -15,6 +15,8 @@ from .state import Embeddings
 
 def scheduled(emb: Embeddings, updating: bool) -> Embeddings:
     """`emb` with the learning rates of the coming update, for one call. A lookup needs few of them."""
+    if not emb._spec.has_schedules:
+        return emb
     groups = _scheduled_groups(emb._key, updating)
     if not groups or emb._counters.dim() != 1:
         return emb

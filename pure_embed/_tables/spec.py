@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.counters import FAULTS, FAULTS_WIDTH
-from pure_embed_kernels.call.keying import CENSUS_WIDTH, Keying
+from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
+from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH, Keying
 from pure_embed_kernels.call.layout import Group, TableLayout
 from pure_embed_kernels.call.rows import CHANGED, INIT_SCALE, USED, BufferFormat, RowFormat
 from pure_embed_kernels.call.sharding import Ranks, Sharding, Spread
@@ -84,9 +84,10 @@ class Spec(Interned):
         self._placements = dict(zip(tables, distribution.placements, strict=True)) if distribution else {}
 
         keyed = [name for name, table in tables.items() if table.keyed]
-        self.census_of = {name: FAULTS + CENSUS_WIDTH * i for i, name in enumerate(keyed)}
-        self.first_fault = FAULTS + CENSUS_WIDTH * len(keyed)
+        self.key_counts_at = {name: FIRST_COUNT + KEY_COUNTS_WIDTH * i for i, name in enumerate(keyed)}
+        self.first_fault = FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed)
         self.growing = {name for name in keyed if tables[name].when_full == "grow"}
+        self.can_grow = bool(self.growing)
 
         alike: dict[tuple[RowFormat, Mode, Spread, bool], list[str]] = {}
         for name, table in tables.items():
@@ -104,13 +105,30 @@ class Spec(Interned):
             name: self.first_fault + FAULTS_WIDTH * i for i, name in enumerate(owners)
         }
         self.schedules = {i: group.mode.schedule for i, group in enumerate(self.groups) if group.mode.schedule}
+        self.has_schedules = bool(self.schedules)
         self.changeable_rules = changeable(group.mode for group in self.groups)
         self.caches: dict[object, Callable[..., Any]] = {}  # see `kept_with_spec`
+        self.last_calls: dict[Hashable, Any] = {}  # see `paths.decided`
 
     def description(self) -> tuple[Any, ...]:
         """What `intern` takes to make this spec, in any process."""
         self.require_whole("pickled")
         return self.tables, self.features, {name: without_trace(mode) for name, mode in self.modes.items()}
+
+    def like(
+        self,
+        tables: Mapping[str, Table],
+        modes: Mapping[str, Mode],
+        features: Mapping[str, Feature] | None = None,
+        placements: Mapping[str, Placement] | None = None,
+    ) -> Spec:
+        """Returns the spec of another description on the same ranks. A table that is new is split by rows."""
+        features = self.features if features is None else features
+        if self.ranks is None:
+            return intern(tables, features, modes)
+        placed = {**self._placements, **(placements or {})}
+        chosen = tuple(placed.get(name, "rows") for name in tables)
+        return intern(tables, features, modes, Distribution(self.ranks, chosen, self._exchange_dtype))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return intern, self.description()
@@ -138,10 +156,10 @@ class Spec(Interned):
         self.groups.append(TableGroup(layout, mode, slice(start, start + len(layout.lines))))
 
     def _keying(self, names: list[str], mode: Mode) -> Keying | None:
-        if names[0] not in self.census_of:
+        if names[0] not in self.key_counts_at:
             return None
         return Keying(
-            census=tuple(self.census_of[name] for name in names),
+            counts_at=tuple(self.key_counts_at[name] for name in names),
             admit=tuple(self.tables[name].admit for name in names),
             trains=not isinstance(mode, Serving),
             origin=mode.origin if isinstance(mode, Serving) else None,
@@ -217,20 +235,18 @@ def intern(
     shared = (tuple(bare.items()), tuple(features.items()), [numbers[modes[name]] for name in tables], distribution)
     return SPECS.intern(
         identity=(shared, list(traced.values())),
-        data=(shared, list(map(as_data, traced.values()))),
+        data=(shared, list(map(as_data, traced.values())), len(changeable(traced.values()))),
         make=lambda: Spec(bare, dict(features), {name: traced[modes[name]] for name in tables}, distribution),
     )
 
 
 def kept_with_spec(function: Callable[..., T]) -> Callable[..., T]:
-    """Turns a function of a spec into one of its key, whose latest results are kept for as long as the spec lives."""
+    """Keeps the latest results of a function of a spec and hashable arguments, for as long as the spec lives."""
 
     @functools.wraps(function)
-    def cached(key: str, *arguments: Hashable) -> T:
-        spec = SPECS[key]
-        cache = spec.caches.get(function)
-        if cache is None:
-            cache = spec.caches[function] = functools.lru_cache(_RESULTS_KEPT)(functools.partial(function, spec))
-        return cache(*arguments)
+    def cached(spec: Spec, *arguments: Hashable) -> T:
+        if function not in spec.caches:
+            spec.caches[function] = functools.lru_cache(_RESULTS_KEPT)(functools.partial(function, spec))
+        return spec.caches[function](*arguments)
 
     return cached

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import BAD_IDS, STEP
-from pure_embed_kernels.call.keying import EVICTED, REFUSED, ROOM, STORED
+from pure_embed_kernels.call.keying import CAPACITY, EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.places import wait_for_kernels
 from pure_embed_kernels.reference.quantized import dequantize
@@ -27,7 +27,7 @@ from .display import describe_tables
 from .extents import layout_now, occupancies
 from .spec import SPECS, Spec, TableGroup, intern
 
-_CENSUS = ("room", ROOM), ("stored", STORED), ("evicted", EVICTED), ("refused", REFUSED)
+_KEY_COUNTS = ("room", CAPACITY), ("stored", STORED), ("evicted", EVICTED), ("refused", REFUSED)
 
 
 @node(static=("_spec",), registry=SPECS)
@@ -70,17 +70,17 @@ class Embeddings(Movable, Displayed, Picklable):
 
     def keys(self, name: str) -> Tensor:
         """A copy of the keys that a keyed table has stored, in the order of `table`. It waits for the device."""
-        _census_of(self._key, name)
+        _key_counts_at(self._key, name)
         return self._rows(name)[-1][..., 0].clone(memory_format=torch.contiguous_format)
 
     def key_counts(self, name: str) -> dict[str, Tensor]:
-        """A keyed table's `room`, and its keys `stored` now, `evicted` so far, and `refused` by `admit` so far."""
-        at = _census_of(self._key, name)
-        return {each: self._counters[..., at + column].clone() for each, column in _CENSUS}
+        """A keyed table's capacity as `room`, and its keys `stored` now, `evicted` so far, and `refused` so far."""
+        at = _key_counts_at(self._key, name)
+        return {each: self._counters[..., at + column].clone() for each, column in _KEY_COUNTS}
 
     def _rows(self, name: str) -> list[Tensor]:
         start, stop, first_row, rows = _where_is(self._key, name)
-        if _is_keyed(self._key, name):
+        if is_keyed(self._key, name):
             first_row, rows = self._where_keys_are(name)
         return _rows_of(self._buffers[start:stop], first_row, rows)
 
@@ -115,14 +115,14 @@ class Embeddings(Movable, Displayed, Picklable):
     def tables(self) -> dict[str, Table]:
         """The tables' descriptions, less what only sets starting values: `optimizer`, `frozen` and `init_scale`.
 
-        A keyed table's `rows` is the room that it has now, except in a sharded state and under a transform.
+        A keyed table's `rows` is the capacity that it has now, except in a sharded state and under a transform.
         """
         spec = self._spec
         if not spec.growing or spec.ranks or torch.compiler.is_compiling() or not is_plain_eager():
             return dict(spec.tables)
         occupied = occupancies(spec, self._buffers, self._counters)
         return spec.tables | {
-            name: dataclasses.replace(spec.tables[name], rows=each.room) for name, each in occupied.items()
+            name: dataclasses.replace(spec.tables[name], rows=each.capacity) for name, each in occupied.items()
         }
 
     @property
@@ -156,16 +156,16 @@ def _with_first_values(group: TableGroup, hyper: Any) -> Any:
 
 
 @static
-def _is_keyed(key: str, table: str) -> bool:
-    return table in SPECS[key].census_of
+def is_keyed(key: str, table: str) -> bool:
+    return table in SPECS[key].key_counts_at
 
 
 @static
-def _census_of(key: str, table: str) -> int:
+def _key_counts_at(key: str, table: str) -> int:
     SPECS[key].index(table)
-    if table not in SPECS[key].census_of:
+    if table not in SPECS[key].key_counts_at:
         raise ValueError(f"Table {table!r} has no keys: its ids are the numbers of its rows. See Table(keyed=True).")
-    return SPECS[key].census_of[table]
+    return SPECS[key].key_counts_at[table]
 
 
 @static

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import back_ends, differentiable, fused, ops
+from pure_embed_kernels import back_ends, differentiable, ops, sites
 from pure_embed_kernels.call.keying import Newcomers
-from pure_embed_kernels.places import place_of, refusal_to_copy
 
 from .._base.errors import listed, warn_if_large
 from .._base.marks import static
 from .._base.modes import making_leaves
 from .._base.numbers import as_condition
-from .._history import step as history
+from .._history import access
 from .._history.rewind import pinned
 from .._optim.tracing import require_unchanged
-from .activations import EntryGrads, for_operator, in_order, tensors_of
+from .activations import EntryGrads, for_operator, in_order
 from .growth import growing
 from .ids import Ids, Packed
 from .pack import borrowed
-from .paths import CallPath, OperatorCall, for_torch, opaque_call, operator_call
+from .paths import CallPath, OperatorCall, decided, for_torch, opaque_call
 from .plan import plan_of
 from .scheduling import scheduled
 from .spec import SPECS
@@ -56,18 +55,15 @@ def update(
 
 
 def update_packed(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> Embeddings:
-    if not _has_growing_tables(emb._key) or torch.compiler.is_compiling():
+    if not emb._spec.can_grow or torch.compiler.is_compiling():
         return _updated(emb, ids, grads, where)
-    return growing(lambda roomier: _updated(roomier, ids, grads, where), emb)
-
-
-@static
-def _has_growing_tables(key: str) -> bool:
-    return bool(SPECS[key].growing)
+    return growing(lambda grown: _updated(grown, ids, grads, where), emb)
 
 
 def _updated(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> Embeddings:
     *results, counters = _updated_leaves(scheduled(emb, updating=True), ids, grads, where)
+    if len(results) == len(emb._buffers):
+        return Embeddings(emb._spec, tuple(results), emb._hyper, counters)
     buffers = list(emb._buffers)
     for index, result in zip(_written_buffers(emb._key, ids._form), results, strict=True):
         buffers[index] = result
@@ -76,55 +72,69 @@ def _updated(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | No
 
 @static
 def _written_buffers(key: str, form: str) -> tuple[int, ...]:
-    return plan_of(key, form).invocation(updating=True).buffers
+    return plan_of(SPECS[key], form).invocation(updating=True).buffers
+
+
+class _Update(OperatorCall):
+    def __init__(self, options: tuple[bool, Newcomers], emb: Embeddings, ids: Packed, *grads: Tensor) -> None:
+        joined, newcomers = options
+        super().__init__(emb, ids, grads, updating=True, joined=joined, newcomers=newcomers)
+        self.are_ready = False  # whether gradients like these were seen to be what the operator takes
 
 
 def _call_with_gradients(
     emb: Embeddings, ids: Packed, grads: EntryGrads, newcomers: Newcomers
 ) -> tuple[OperatorCall, list[Tensor]]:
-    call = operator_call(
-        emb, ids, updating=True, joined=isinstance(grads, Tensor), newcomers=newcomers, grads=tensors_of(grads)
-    )
-    return call, for_operator(emb, ids, grads, joined=call.invocation.layout.joined_width > 0)
+    """Also returns the gradients as the operator takes them."""
+    joined, given = (True, [grads]) if isinstance(grads, Tensor) else (False, [*grads])
+    call = decided(_Update, (joined, newcomers), emb, ids, *given)
+    if call.are_ready:
+        return call, given
+    matrices = for_operator(emb, call.plan, ids, grads, joined=call.layout.joined_width > 0)
+    call.are_ready = list(map(id, matrices)) == list(map(id, given))
+    return call, matrices
 
 
 @opaque_call
 @making_leaves
 def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> list[Tensor]:
-    """The buffers that the call writes, and last the counters."""
-    require_unchanged(emb._spec.changeable_rules)
-    counters = emb._counters
+    """Returns the buffers that the call writes, and last the counters."""
+    if emb._spec.changeable_rules:
+        require_unchanged(emb._spec.changeable_rules)
     call, matrices = _call_with_gradients(emb, ids, grads, Newcomers.FIRST_VALUES)
-    where = as_condition(where, counters.device)
-    if call.path is CallPath.KERNELS:
-        return history.update(call.invocation.layout, call.buffers, call.operands, counters, matrices, where)
+    buffers, operands, counters = call.buffers(emb._buffers), call.operands(emb, ids), emb._counters
+    if where is not None:
+        where = as_condition(where, counters.device)
+    if call.runs_kernels:
+        return access.update(call.layout, buffers, operands, counters, matrices, where)
     # A graph's update is lowered to the hand-over. Every other one copies.
     if call.path is CallPath.REFERENCE or not torch.compiler.is_compiling():
-        _warn_of_copying(call, counters.device)
-    operator = ops.update if call.path is CallPath.OPERATOR else differentiable.update
-    return operator(call.invocation.text, for_torch(call.buffers), call.operands, counters, matrices, where)
+        _warn_of_copying(call, buffers, counters.device)
+    buffers = for_torch(buffers)
+    if call.path is CallPath.OPERATOR:
+        return ops.update(call.invocation.text, buffers, operands, counters, matrices, where)
+    buffers = [buffer.to(counters.device) for buffer in buffers]  # from the host's memory
+    return differentiable.update(call.invocation.text, buffers, operands, counters, matrices, where)
 
 
-def _warn_of_copying(call: OperatorCall, device: torch.device) -> None:
+def _warn_of_copying(call: OperatorCall, buffers: Sequence[Tensor], device: torch.device) -> None:
     if call.path is CallPath.OPERATOR:
         cause = "it is transformed but not under pe.jit"
     elif back_ends.has_kernels(device):
         cause = "a derivative is being taken through it (does a parameter require grad?)"
     else:
         cause = "its device has no kernels"
-    tables = listed(table.name for group in call.invocation.layout.groups for table in group.tables)
-    for buffer in call.buffers:
-        if place := place_of(buffer):
-            raise refusal_to_copy(f"A table among {tables}", place, f"an update makes new tables if {cause}")
+    tables = listed(table.name for group in call.layout.groups for table in group.tables)
+    for buffer in buffers:
         warn_if_large(buffer, f"An update of {tables} costs O(table), because {cause}.")
 
 
 @opaque_call
 def row_sums(emb: Embeddings, ids: Packed, grads: EntryGrads, squares: bool) -> list[Tensor]:
-    """The gradients that an update would give its rule. See `fused.row_sums`."""
+    """The gradients that an update would give its rule. See `sites.row_sums`."""
     call, matrices = _call_with_gradients(emb, ids, grads, Newcomers.NUMBERED)
-    if call.path is CallPath.KERNELS:
-        layout = call.invocation.layout
-        return fused.row_sums(layout, pinned(call.buffers), call.operands, emb._counters, matrices, squares)
+    buffers, operands = call.buffers(emb._buffers), call.operands(emb, ids)
+    if call.runs_kernels:
+        return sites.row_sums(call.layout, pinned(buffers), operands, emb._counters, matrices, squares)
     operator = ops.row_sums if call.path is CallPath.OPERATOR else differentiable.row_sums
-    return operator(call.invocation.text, for_torch(call.buffers), call.operands, emb._counters, matrices, squares)
+    return operator(call.invocation.text, for_torch(buffers), operands, emb._counters, matrices, squares)

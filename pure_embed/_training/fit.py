@@ -18,7 +18,6 @@ from pure_embed_kernels.torch_private import pytree
 from .._base.errors import described, unknown
 from .._base.numbers import whole_number
 from .._tables.check import check
-from .ahead import sending_ahead
 
 State = TypeVar("State")
 _COMPILING = "compiling the first step, which can take a minute"
@@ -178,7 +177,7 @@ class _Run:
         shield = _deferring_interrupts if donates else contextlib.nullcontext
         total = len(batches) if isinstance(batches, Sized) else None
         with tqdm(total=total, postfix=_COMPILING, disable=not progress) as bar:
-            for batch in sending_ahead(batches, self.state):
+            for batch in batches:
                 with shield():
                     later, result = step(self.state, batch)
                     self.outputs.append(_loss_and_aux(result))

@@ -8,12 +8,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.memory import allocate_beside
+from pure_embed_kernels.places import place_of, read_ahead
+from pure_embed_kernels.reference.quantized import dequantize, quantize
+from pure_embed_kernels.torch_private import is_plain_and_untracked
+
 from .._base.errors import described
 from .._base.marks import opaque
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, traceable
 from .._dense.state import Dense
-from .._history.copies import require_resident
+from .._history.copies import held_still
+from .._tables.filling import stretches
 from .._tables.spec import LAST_CHANGED, SPECS
 from .._tables.state import Embeddings
 from .state import TrainState
@@ -51,7 +57,7 @@ def _of_one_kind(a: Any, b: Any, weight: Any) -> Any:
         return b.replace(embeddings=_of_one_kind(a.embeddings, b.embeddings, weight), dense=dense)
     _require_alike(a._key == b._key and a.step.shape == b.step.shape and a.step.device == b.step.device)
     if isinstance(b, Dense):
-        params = _between(a._buffers[0], b._buffers[0], weight, b._step)
+        params = _between(a._buffers[0], b._buffers[0], weight, b._step, 0)
         return Dense(b._spec, (tuple(params), *b._buffers[1:]), b._hyper, b._step)
     buffers = _tables_between(b._key, a._buffers, b._buffers, weight, b.step)
     return Embeddings(b._spec, tuple(buffers), b._hyper, b._counters)
@@ -64,29 +70,41 @@ def _require_alike(holds: bool) -> None:
 
 @opaque
 def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: Any, step: Tensor) -> list[Tensor]:
-    require_resident((a, b), "lerp")
     buffers = list(b)
     for group in SPECS[key].groups:
         name, at = group.layout.tables[0].name, group.buffers.start
-        if group.layout.rows.bits:
-            raise ValueError(f"Table {name!r} is quantized. Average the states first, and then quantize.")
         if group.mode.read:
             raise ValueError(f"Table {name!r} has global decay, which its stored rows lag behind. Freeze both first.")
         if group.layout.keying:
             raise ValueError(f"Table {name!r} is keyed, and two states need not have the same keys. See pe.with_rows.")
         if LAST_CHANGED in group.kinds:
             buffers[group.buffers.stop - 1] = torch.zeros_like(b[group.buffers.stop - 1]) + step[..., None, None] + 1
-        (buffers[at],) = _between([a[at]], [b[at]], weight, step)
+        (buffers[at],) = _between([a[at]], [b[at]], weight, step, group.layout.rows.bits)
     return buffers
 
 
 @opaque
 @making_leaves
-def _between(a: Sequence[Tensor], b: Sequence[Tensor], weight: Any, step: Tensor) -> list[Tensor]:
+def _between(a: Sequence[Tensor], b: Sequence[Tensor], weight: Any, step: Tensor, bits: int) -> list[Tensor]:
     share = as_number(weight, "The weight of lerp", step.device, members=tuple(step.shape))[..., None, None]
-    results = []
-    for start, end in zip(a, b, strict=True):
-        wide = torch.promote_types(end.dtype, torch.float32)
-        is_real = end.is_floating_point()
-        results.append(torch.lerp(start.to(wide), end.to(wide), share.to(wide)).to(end.dtype) if is_real else end)
-    return results
+    pairs = zip(a, b, strict=True)
+    return [_blend(start, end, share, bits) if bits or end.is_floating_point() else end for start, end in pairs]
+
+
+def _blend(start: Tensor, end: Tensor, share: Tensor, bits: int) -> Tensor:
+    if not is_plain_and_untracked(start, end, share) or not (bits or place_of(end)):
+        return _blend_at_once(start, end, share, bits)
+    start, end = held_still(start), held_still(end)
+    result = allocate_beside(end, end.shape, end.dtype)
+    for rows in stretches(0, end.shape[-2], end.shape[-1], end.device):
+        result[..., rows, :] = _blend_at_once(
+            read_ahead(start[..., rows, :]), read_ahead(end[..., rows, :]), share, bits
+        )
+    return result
+
+
+def _blend_at_once(start: Tensor, end: Tensor, share: Tensor, bits: int) -> Tensor:
+    if bits:
+        return quantize(_blend_at_once(dequantize(start, bits), dequantize(end, bits), share, bits=0), bits)
+    wide = torch.promote_types(end.dtype, torch.float32)
+    return torch.lerp(start.to(share.device, wide), end.to(share.device, wide), share.to(wide)).to(end.dtype)

@@ -15,7 +15,7 @@ from .._base.errors import described
 from .._base.marks import opaque
 from .._dense.spec import DENSE_SPECS
 from .._dense.state import Dense, assembled
-from .any_size import LossMode
+from .._random.redirect import DrawingFrom
 
 Activations: TypeAlias = dict[str, Tensor] | Tensor
 
@@ -87,7 +87,7 @@ class Objective:
         keywords = {**self.keywords, "tables": tables} if tables else {**self.keywords}
         extra = self.extra
         results = []
-        with LossMode(self.key):
+        with DrawingFrom(self.key):
             for loss_fn in self.losses:
                 if extra is not None:
                     keywords["extra"] = extra

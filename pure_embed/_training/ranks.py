@@ -30,7 +30,7 @@ def is_sharded(key: str) -> bool:
 @opaque_call
 def _count_examples(emb: Embeddings, ids: Packed) -> Tensor:
     """The bags of the first feature that is pooled, if any is."""
-    plan = plan_of(emb._key, ids._form)
+    plan = plan_of(emb._spec, ids._form)
     first = next((i for i, feature in enumerate(plan.features) if feature.pooling is not Pooling.NONE), 0)
     return torch.full((), output_shapes(plan, ids)[first][0], dtype=torch.float32, device=emb.device)
 

@@ -9,14 +9,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.keying import ROOM, STORED
-from pure_embed_kernels.places import rows_at
+from pure_embed_kernels.call.keying import CAPACITY, STORED
 from pure_embed_kernels.reference.index import find_rows
 from pure_embed_kernels.reference.locate import raise_faults
 
 from .._base.errors import described
 from .._base.modes import making_leaves
 from .._history.rewind import pinned
+from .._optim.method import Mode
 from .._tables.extents import Occupancy, layout_now, occupancies
 from .._tables.filling import link_keys
 from .._tables.ids import FeatureIds, Ids, Jagged
@@ -24,9 +24,11 @@ from .._tables.pack import borrowed, names_of
 from .._tables.packing import unpack
 from .._tables.paths import without_matrix
 from .._tables.plan import plan_of
-from .._tables.spec import intern
-from .._tables.state import Embeddings, require_embeddings, require_one
+from .._tables.shards import rows_everywhere
+from .._tables.spec import KEYS, WEIGHTS, Spec, intern
+from .._tables.state import Embeddings, require_embeddings
 from .batch import Batch
+from .stacks import for_each_member
 from .state import TrainState
 
 State = TypeVar("State", Embeddings, TrainState)
@@ -51,7 +53,8 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
 
     Args:
         state: An `Embeddings` or a `TrainState`.
-        batches: A list of `Batch`, or of dicts of ids.
+        batches: A list of `Batch`, or of dicts of ids. All ranks of a sharded state pass the same ones, and each
+            gets the same state, which is not sharded.
 
     Returns:
         A `Restricted`: the small state, the batches for it, and for each table which rows it has.
@@ -67,13 +70,12 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
     if not isinstance(batches, list | tuple):
         raise TypeError(f"restrict takes a list of batches, not {described(batches)}.")
     spec = emb._spec
-    spec.require_whole("restricted")
     calls = [_checked(emb, batch.ids if isinstance(batch, Batch) else batch) for batch in batches]
     used: dict[str, list[Tensor]] = {name: [emb._counters.new_empty(0)] for name in spec.tables}
     for name, ids in (item for call in calls for item in call.items()):
         used[spec.features[name].table].append(_values(ids).flatten())
     rows = {name: torch.cat(used[name]).unique() for name in spec.tables}
-    for name in rows.keys() - spec.census_of.keys():
+    for name in rows.keys() - spec.key_counts_at.keys():
         rows[name] = rows[name][(rows[name] >= 0) & (rows[name] < spec.tables[name].rows)]
 
     def renumbered(name: str, ids: FeatureIds) -> FeatureIds:
@@ -85,8 +87,8 @@ def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
         new = new if table.padding_id is None else torch.where(values == table.padding_id, _PADDING, new)
         return dataclasses.replace(ids, values=new) if isinstance(ids, Jagged) else new
 
-    small = _with_rows(emb, rows)
-    rows |= {name: small.keys(name) for name in spec.census_of}
+    small = for_each_member(lambda member: _with_rows(member, rows), emb)
+    rows |= {name: small.keys(name) for name in spec.key_counts_at}
     all_ids = [{name: renumbered(name, ids) for name, ids in call.items()} for call in calls]
     result: Any = state.replace(embeddings=small) if isinstance(state, TrainState) else small
     return Restricted(
@@ -103,7 +105,7 @@ def _values(ids: FeatureIds) -> Tensor:
 def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
     """Bad ids are reported now, under their own numbers."""
     packed = without_matrix(emb, borrowed(emb, given))
-    layout = plan_of(emb._key, packed._form).invocation(updating=False).layout
+    layout = plan_of(emb._spec, packed._form).invocation(updating=False).layout
     for group, ids in zip(layout.groups, packed._ids, strict=True):
         raise_faults(group, ids.unsqueeze(0))
     return dict(zip(names_of(packed._form), unpack(emb._key, packed), strict=True))
@@ -117,29 +119,35 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
         name: dataclasses.replace(table, rows=sizes[name], padding_id=table.padding_id if table.keyed else _PADDING)
         for name, table in spec.tables.items()
     }
+    small_spec = intern(tables, spec.features, spec.modes if spec.ranks is None else _in_their_groups(spec))
     chosen = rows | _stored_among(emb, rows)
     buffers = []
+    occupied: dict[str, Occupancy] = {}
     for group in spec.groups:
         pieces = []
         for name in (table.name for table in group.layout.tables):
-            spare = (0, 0, 0, sizes[name] - len(chosen[name]))
-            pieces.append([torch.nn.functional.pad(rows_at(each, chosen[name]), spare) for each in emb._rows(name)])
-        buffers += [torch.cat(column, -2) for column in zip(*pieces, strict=True)]
+            lines = rows_everywhere(spec, name, dict(zip(group.kinds, emb._rows(name), strict=True)), chosen[name])
+            count = len(lines[WEIGHTS])
+            pieces.append([torch.nn.functional.pad(each, (0, 0, 0, sizes[name] - count)) for each in lines.values()])
+            occupied |= {name: Occupancy(sizes[name], count)} if KEYS in lines else {}
+        buffers += [torch.cat(column) for column in zip(*pieces, strict=True)]
     counters = emb._counters.clone()
-    occupied = {name: Occupancy(sizes[name], len(chosen[name])) for name in spec.census_of}
-    for name, (room, stored) in occupied.items():
-        counters[spec.census_of[name] + ROOM] = room
-        counters[spec.census_of[name] + STORED] = stored
-    small = Embeddings(intern(tables, spec.features, spec.modes), tuple(buffers), emb._hyper, counters)
+    for name, (capacity, stored) in occupied.items():
+        counters[spec.key_counts_at[name] + CAPACITY] = capacity
+        counters[spec.key_counts_at[name] + STORED] = stored
+    small = Embeddings(small_spec, tuple(buffers), emb._hyper, counters)
     link_keys(small, occupied)
     return small
+
+
+def _in_their_groups(spec: Spec) -> dict[str, Mode]:
+    """Tables of unlike placements share no buffers, and the small state keeps the hyperparameters as they lie."""
+    return {name: dataclasses.replace(spec.modes[name], part=at.group) for name, at in spec.indices.items()}
 
 
 def _stored_among(emb: Embeddings, keys: dict[str, Tensor]) -> dict[str, Tensor]:
     """For each keyed table, the rows of those of these keys that it has."""
     spec = emb._spec
-    if spec.census_of:
-        require_one(emb)
     occupied = occupancies(spec, emb._buffers, emb._counters)
     found = {}
     for name in occupied:

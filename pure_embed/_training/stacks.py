@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import SWEEP_MARK
-from pure_embed_kernels.memory import allocate, duplicate
+from pure_embed_kernels.memory import allocate_beside, duplicate
+from pure_embed_kernels.places import copy_rows, is_in_a_folder, place_of
 from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree
 
 from .._base.arrays import as_tensor
@@ -18,7 +19,7 @@ from .._base.errors import described
 from .._base.modes import making_leaves
 from .._base.numbers import whole_number
 from .._dense.state import Dense
-from .._history.copies import held_still, require_resident
+from .._history.copies import held_still
 from .._tables.blank import free_host_memory
 from .._tables.state import Embeddings
 
@@ -59,12 +60,21 @@ def stack(states: Iterable[State]) -> State:
             raise ValueError(f"State {number} differs from state 0 in its tables, features, parameters or optimizer.")
     device = next((leaf.device for leaf in flattened[0][0] if isinstance(leaf, Tensor)), torch.device("cpu"))
     columns = [_alike(column, device) for column in zip(*(leaves for leaves, _ in flattened), strict=True)]
-    require_resident(columns, "stack")
     if not all(_is_untraced(column) for column in columns):
         return pytree.tree_unflatten([torch.stack(column) for column in columns], structure)
-    _require_room([column[0] for column in columns], len(flattened))
-    stacked = [torch.stack(c, out=allocate((len(c), *c[0].shape), c[0].dtype, c[0].device)) for c in columns]
-    return pytree.tree_unflatten(stacked, structure)
+    _require_memory([column[0] for column in columns], len(flattened))
+    return pytree.tree_unflatten(list(map(_stacked, columns)), structure)
+
+
+def _stacked(column: list[Tensor]) -> Tensor:
+    """The result lies where the first leaf does."""
+    first = column[0]
+    result = allocate_beside(first, (len(column), *first.shape), first.dtype)
+    if place_of(first) is None:
+        return torch.stack(column, out=result)
+    for target, leaf in zip(result, column, strict=True):
+        copy_rows(target, held_still(leaf))
+    return result
 
 
 def _alike(column: Sequence[Any], device: torch.device) -> list[Tensor]:
@@ -83,8 +93,8 @@ def _alike(column: Sequence[Any], device: torch.device) -> list[Tensor]:
     return list(column)
 
 
-def _require_room(member: Sequence[Tensor], count: int) -> None:
-    needed = count * sum(leaf.nbytes for leaf in member if leaf.is_cpu)
+def _require_memory(member: Sequence[Tensor], count: int) -> None:
+    needed = count * sum(leaf.nbytes for leaf in member if leaf.is_cpu and not is_in_a_folder(leaf))
     if needed > free_host_memory():
         raise MemoryError(f"A stack of {count} of these states needs {needed / 2**30:,.1f} GiB of memory.")
 
@@ -149,6 +159,14 @@ def _copied(state: State, index: int | list[int], count: int) -> State:
     if isinstance(index, int):
         return pytree.tree_map(lambda leaf: duplicate(leaf[index]), held)
     return stack([pytree.tree_map(lambda leaf, at=at: leaf[at], held) for at in index])
+
+
+def for_each_member(change: Callable[[Embeddings], Embeddings], emb: Embeddings) -> Embeddings:
+    """Returns `change(emb)` or, for a stack, the stack of what `change` makes of each member."""
+    if emb._counters.dim() == 1:
+        return change(emb)
+    members = [for_each_member(change, member) for member in unstack(emb)]
+    return with_marks(stack(members), emb._counters[..., SWEEP_MARK])
 
 
 def with_marks(state: State, marks: Tensor | int) -> State:

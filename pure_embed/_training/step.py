@@ -118,12 +118,11 @@ def make_step(
         return _Gradients(sparse_grad, dense_grads, loss), aux, objective.next_extra(outcome)
 
     @tidied_if_interrupted
-    def step(state: TrainState, batch: Batch | Sequence[Batch]) -> tuple[TrainState, Any]:
+    def step(state: TrainState, batch: Batch | list[Batch]) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
-        # What `sample` is given may be any pytree, so there only a list stands for micro-batches.
-        is_many = isinstance(batch, list) or (sample is None and isinstance(batch, tuple))
-        batches: list[Any] = list(batch) if is_many else [batch]  # type: ignore[arg-type]
+        is_many = isinstance(batch, list)
+        batches: list[Any] = batch if isinstance(batch, list) else [batch]
         if not batches:
             raise ValueError("A step needs at least one batch.")
         extra = state.extra

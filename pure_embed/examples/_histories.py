@@ -183,15 +183,15 @@ def packed(histories: Histories, length: int, rng: np.random.Generator) -> Rows:
 
 def _first_slots(sizes: np.ndarray, length: int) -> np.ndarray:
     """Where each piece starts, counting through the rows. It goes into the fullest row that has room."""
-    rows_by_room: list[list[int]] = [[] for _ in range(length + 1)]
+    rows_by_capacity: list[list[int]] = [[] for _ in range(length + 1)]
     slots = []
     rows = 0
     for size in sizes.tolist():
-        room = next((room for room in range(size, length) if rows_by_room[room]), length)
-        row = rows if room == length else rows_by_room[room].pop()
-        rows += room == length
-        slots.append((row + 1) * length - room)
-        rows_by_room[room - size].append(row)
+        capacity = next((capacity for capacity in range(size, length) if rows_by_capacity[capacity]), length)
+        row = rows if capacity == length else rows_by_capacity[capacity].pop()
+        rows += capacity == length
+        slots.append((row + 1) * length - capacity)
+        rows_by_capacity[capacity - size].append(row)
     return np.array(slots)
 
 

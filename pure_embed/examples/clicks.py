@@ -14,11 +14,11 @@ from . import _click_log, _command_line, _dlrm
 from ._click_log import Log, Rows
 
 TABLE_ROWS, MIN_ROWS, SAVE_EVERY, AUC_BINS = 100_000, 100, 1000, 1 << 16
-FIRST_ROOM = 4096  # of a keyed table, which grows from there
+FIRST_CAPACITY = 4096  # of a keyed table, which grows from there
 
 
 def new_model(log: Log, first: Rows, device: torch.device, mesh: Any, keyed: bool = False) -> pe.TrainState:
-    table = pe.Table(FIRST_ROOM if keyed else TABLE_ROWS, _dlrm.DIM, init_scale=0.02, keyed=keyed)
+    table = pe.Table(FIRST_CAPACITY if keyed else TABLE_ROWS, _dlrm.DIM, init_scale=0.02, keyed=keyed)
     tables = dict.fromkeys(log.categories, table)
     setting = tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad(0.02)
     if mesh is None:

@@ -21,7 +21,7 @@ def check_operands(call: Operands) -> None:
     group, device = call.group, call.counters.device
     rows = group.held.total_rows
     if group.keying and call.buffers[0].dim() > 1:
-        rows = call.buffers[0].shape[-2]  # they may have grown, and are compared with the census when they are used
+        rows = call.buffers[0].shape[-2]  # they may have grown, and are compared with the key counts when they are used
     names = [*(form.name for form in group.rows.buffers), "keys"]
     for buffer, name, line in zip(call.buffers, names, group.held.lines, strict=False):
         # A GPU reaches the host's memory, if that is pinned. Its kernels see to that.
@@ -86,6 +86,12 @@ def check_memory(call: Operands) -> None:
         f"Table {call.group.tables[0].name!r} got a {type(hollow).__name__} among its leaves, ids or weights. "
         "Kernels need tensors with memory of their own, so pass plain ones."
     )
+
+
+def has_plain_form(buffer: Tensor) -> bool:
+    """Whether kernels may write to a tensor of this class and layout, provided that nothing else sees it."""
+    is_ordinary = type(buffer) is Tensor and not buffer.requires_grad and not buffer.is_inference()
+    return is_ordinary and buffer.is_contiguous() and not buffer.is_neg()
 
 
 def check_reachable(call: Operands) -> None:

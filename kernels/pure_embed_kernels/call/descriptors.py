@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from ..memory import SharedConstant
+from ..noise import salt
+from ..streams import SharedConstant
 from .header import FeatureSizes, write_header
+from .keying import Newcomers
 from .layout import FeatureLayout, Group, Pooling, kept_with_group
 
 # The columns of a feature's descriptor.
@@ -11,6 +13,10 @@ FIRST_ROW, ROWS, PADDED, PADDING_ID, POOLING, TABLE, SKIPS, COUNTER, MATRIX_COLU
 DESCRIPTOR_WIDTH = 10
 # The columns of a table's descriptor.
 SALT, FIRST_ID, TABLE_START, TABLE_WIDTH = range(4)
+# The columns of a keyed table's descriptor. A key is admitted if its 32-bit draw is below the threshold.
+INDEX_START, INDEX_ROWS, COUNTS_AT, THRESHOLD, KEY_SALT, KEYED_WIDTH = range(6)
+ADMISSION_SALT = salt("admission")  # keeps those draws apart from the table's others
+_DRAWS = 2**32
 # The values in the column POOLING.
 SUM, MEAN, SQRTN, MAX, UNPOOLED = (int(pooling) for pooling in Pooling)
 
@@ -44,9 +50,14 @@ def table_descriptors(group: Group) -> SharedConstant:
 
 
 @kept_with_group
-def table_spans(group: Group) -> SharedConstant:
-    """`[tables + 1, 2]`: each table's first row and number of rows, and last those of no table."""
-    return SharedConstant([*((table.first_row, table.rows) for table in group.tables), (0, 0)])
+def keyed_descriptors(group: Group) -> SharedConstant:
+    """`[tables + 1, KEYED_WIDTH]`. The last stands for no table."""
+    assert group.keying is not None
+    rows = []
+    for table, counts_at, chance in zip(group.tables, group.keying.counts_at, group.keying.admit, strict=True):
+        threshold = _DRAWS if group.keying.newcomers is Newcomers.NUMBERED else round(chance * _DRAWS)
+        rows.append((table.first_row, table.rows, counts_at, threshold, table.salt))
+    return SharedConstant([*rows, (0,) * KEYED_WIDTH])
 
 
 def matrix_header(group: Group, bags: int, length: int) -> list[int]:

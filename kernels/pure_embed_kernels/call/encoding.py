@@ -55,7 +55,7 @@ def _encode_sharding(sharding: Sharding) -> list[object]:
 
 def _encode_keying(keying: Keying) -> list[object]:
     origin = keying.origin and (_dtype_name(keying.origin.dtype), keying.origin.max_norm)
-    return [keying.census, keying.admit, keying.trains, origin, keying.newcomers.value]
+    return [keying.counts_at, keying.admit, keying.trains, origin, keying.newcomers.value]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,10 +88,10 @@ def _parse_group(data: dict[str, Any]) -> Group:
 
 
 def _parse_keying(
-    census: list[int], admit: list[float], trains: bool, origin: list[Any] | None, newcomers: str
+    key_counts: list[int], admit: list[float], trains: bool, origin: list[Any] | None, newcomers: str
 ) -> Keying:
     source = None if origin is None else Origin(getattr(torch, origin[0]), origin[1])
-    return Keying(tuple(census), tuple(admit), trains, source, Newcomers(newcomers))
+    return Keying(tuple(key_counts), tuple(admit), trains, source, Newcomers(newcomers))
 
 
 def _parse_sharding(

@@ -1,12 +1,12 @@
 """How a keyed table finds the row of a key.
 
-Its keys fill its first rows, and the rest of its *room* is zeros. Its *index* is one more buffer, a hash table with
+Its keys fill its first rows, and the rest of its capacity is zeros. Its *index* is one more buffer, a hash table with
 chains. Each line has a row's key, the link to the next row of that key's chain, and the heads of three chains. A link
 is a row's number plus one, and 0 ends a chain. Chains run from higher rows to lower ones, so the index follows from the
 keys alone, and even a damaged chain ends.
 
-Kernels read *translated* ids: a row's number, `PADDING`, or for a key that is not stored, a *guest*. A guest is a row
-of some buffers that last for one call. It counts in its bag like any row, and no update writes it.
+Kernels read *translated* ids: a row's number, `PADDING`, or for a key that is not stored, a *temporary row*. That
+lies in buffers that last for one call. It counts in its bag like any row, and no update writes it.
 """
 
 from __future__ import annotations
@@ -22,15 +22,15 @@ INDEX_LINE = Line(3, torch.int64)
 # The parts of a line, as int32. The key takes the first two.
 NEXT, FIRST_HEAD, LINE_WORDS = 2, 3, 6
 HEADS = LINE_WORDS - FIRST_HEAD
-MAX_ROOM = 2**31 - 1  # a link is an int32
+MAX_CAPACITY = 2**31 - 1  # a link is an int32
 # The multipliers of the hash, which are those of SplitMix64.
 FIRST_FACTOR, SECOND_FACTOR = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 
 PADDING = -1
-FIRST_GUEST = -2  # guest n is `FIRST_GUEST - n`
+FIRST_TEMPORARY = -2  # temporary row n is `FIRST_TEMPORARY - n`
 
-# A keyed table's *census*, among a state's counters.
-ROOM, STORED, EVICTED, REFUSED, CENSUS_WIDTH = range(5)
+# A keyed table's key counts, among a state's counters.
+CAPACITY, STORED, EVICTED, REFUSED, KEY_COUNTS_WIDTH = range(5)
 
 
 class Newcomers(enum.StrEnum):
@@ -51,7 +51,7 @@ class Origin(NamedTuple):
 class Keying(NamedTuple):
     """Of a group of keyed tables."""
 
-    census: tuple[int, ...]  # where each table's starts
+    counts_at: tuple[int, ...]  # where each table's key counts start among the counters
     admit: tuple[float, ...]  # for each table
     trains: bool  # whether an update may follow a lookup
     origin: Origin | None = None
@@ -59,7 +59,7 @@ class Keying(NamedTuple):
 
 
 class Shortage(NamedTuple):
-    room: int
+    capacity: int
     needed: int
 
 

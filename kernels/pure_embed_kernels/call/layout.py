@@ -10,8 +10,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from torch import Tensor
+
 from .keying import INDEX_LINE, Keying
-from .rows import Line, RowFormat
+from .rows import BufferFormat, Line, RowFormat
 from .sharding import RowPart, Sharding
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,7 +71,7 @@ class Group:
     part: RowPart | None = None
     matrix_features: int = 0  # not 0 if the call's ids are one matrix, `[bags, matrix_features, length]`
     joined_width: int = 0  # not 0 if the call's activations are one matrix, `[bags, joined_width]`
-    keying: Keying | None = None  # then a table's `rows` is its first room, and the last buffer is the index
+    keying: Keying | None = None  # then a table's `rows` is its first capacity, and the last buffer is the index
     counts_repeats: bool = False  # whether an update asks how often it names a row, also if this is a lookup
     is_translated: bool = False  # whether the ids are those of a keyed group, translated
     kept: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # see `kept_with_group`
@@ -82,6 +84,10 @@ class Group:
     def lines(self) -> tuple[Line, ...]:
         """One for each buffer."""
         return (*self.rows.lines, INDEX_LINE) if self.keying else self.rows.lines
+
+    def stamps_among(self, buffers: Sequence[Tensor], stamp: BufferFormat) -> Tensor:
+        """Returns one of the stamps. `buffers` need only end as the group's do."""
+        return buffers[self.rows.buffers.index(stamp) - len(self.lines)]
 
     @functools.cached_property
     def has_max(self) -> bool:
@@ -128,10 +134,10 @@ def kept_with_group(function: F) -> F:
     """Caches a function of a group and of hashable arguments, for as long as the group lives."""
 
     @functools.wraps(function)
-    def cached(group: Group, *arguments: Hashable) -> Any:
-        key = function, arguments
+    def cached(group: Group, *arguments: Hashable, **named: Hashable) -> Any:
+        key = function, arguments, *named.values()
         if key not in group.kept:
-            group.kept[key] = function(group, *arguments)
+            group.kept[key] = function(group, *arguments, **named)
         return group.kept[key]
 
     return cached  # type: ignore[return-value]
@@ -153,7 +159,7 @@ class Layout:
         self.groups = groups
         self.joined_width = groups[0].joined_width if groups else 0
         self.is_sharded = any(group.sharding for group in groups)
-        self.lookups: list[Any] = []  # the latest bindings, which `binding.py` keeps here
+        self.lookups: list[Any] = []  # the latest sites, which `sites.py` keeps here
         self.updates: list[Any] = []
         self.spans: list[GroupSpans] = []
         buffers = operands = grads = slice(0, 0)
@@ -162,6 +168,9 @@ class Layout:
             operands = _following(operands, 2 if group.matrix_features else 3)
             grads = slice(0, 1) if self.joined_width else _following(grads, len(group.features))
             self.spans.append(GroupSpans(group, buffers, operands, grads))
+        self.buffer_spans = [each.buffers for each in self.spans]
+        # For each buffer, the first one of its group.
+        self.leaders = [span.start for span in self.buffer_spans for _ in range(span.start, span.stop)]
 
 
 def _following(span: slice, count: int) -> slice:

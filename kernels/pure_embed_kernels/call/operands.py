@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from .layout import Group, Layout
 from .members import Members, by_member
 
-_NO_WEIGHTS = torch.empty(0, device="cpu")
+NO_WEIGHTS = torch.empty(0, device="cpu")
 
 
 @dataclass(slots=True)
@@ -25,19 +25,33 @@ class Operands:
     counters: Tensor
     hyper: Tensor  # [tables, hyper_count]
     ids: Tensor  # packed as `header` describes, or the matrix if the group says so
-    weights: Tensor = _NO_WEIGHTS  # the per-id weights of the features that have them, end to end
-    _: KW_ONLY  # the rest are only for translated ids
-    guests: Sequence[Tensor] = ()  # a buffer of them for each that a lookup reads
-    reading: Operands | None = None  # the lookup that finds an update's maxima, as new keys have no rows yet
+    weights: Tensor = NO_WEIGHTS  # the per-id weights of the features that have them, end to end
+    # For translated ids, the temporary rows of each buffer that a lookup reads.
+    temporary_rows: Sequence[Tensor] = ()
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """What bound kernels take in each call. The group and the members were fixed when they were bound."""
+        return self.counters, self.hyper, self.ids, self.weights, *self.buffers, *self.temporary_rows
+
+    @staticmethod
+    def of(
+        group: Group, members: Members, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
+    ) -> Operands:
+        """The inverse of `tensors`."""
+        count = len(group.held.lines)
+        weights = NO_WEIGHTS if group.matrix_features else weights
+        return Operands(group, members, buffers[:count], counters, hyper, ids, weights, temporary_rows=buffers[count:])
 
 
 def split(
     layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, members: Members = ()
 ) -> list[Operands]:
-    return [
-        Operands(spans.group, members, buffers[spans.buffers], counters, *operands[spans.operands])
-        for spans in layout.spans
-    ]
+    calls = []
+    for spans in layout.spans:
+        hyper, ids, weights, *_ = *operands[spans.operands], NO_WEIGHTS  # a matrix of ids has none
+        calls.append(Operands(spans.group, members, buffers[spans.buffers], counters, hyper, ids, weights))
+    return calls
 
 
 def laid_out(call: Operands) -> Operands:
@@ -56,13 +70,9 @@ def laid_out(call: Operands) -> Operands:
 
 def is_laid_out(call: Operands, ready: Operands) -> bool:
     """Whether `laid_out` gave `ready` without changing anything, and would for ids of any other length."""
-    is_same = all(map(operator.is_, _tensors_of(call), _tensors_of(ready)))
+    is_same = all(map(operator.is_, call.tensors, ready.tensors))
     # A tensor of one element counts as contiguous, whatever its stride.
     return is_same and (bool(call.group.matrix_features) or call.ids.stride(-1) == call.weights.stride(-1) == 1)
-
-
-def _tensors_of(call: Operands) -> tuple[Tensor, ...]:
-    return *call.buffers, call.counters, call.hyper, call.ids, call.weights
 
 
 def bags_in(group: Group, grads: Sequence[Tensor]) -> int:
@@ -76,7 +86,8 @@ def _readable_matrix(group: Group, matrix: Tensor, members: Members) -> Tensor:
     """Kernels take any strides between bags and between features, if the ids of a bag are neighbours."""
     if matrix.dtype != torch.int64:
         matrix = matrix.long()
-    if members:
+    is_shared = matrix.shape[:-3] == (1,)
+    if members and not is_shared:
         return _feature_by_feature(matrix, members)
     if matrix.shape[-1] == 1:
         return matrix

@@ -16,6 +16,10 @@ FROZEN = 0
 INIT_SCALE, INITIAL_ACCUMULATOR = -2, -1
 
 
+ROW_NUMBER_BYTES = 8
+LOG_ALIGNMENT = 64  # each part of a log starts on a cache line, as the CPU kernel streams whole lines
+
+
 class BufferFormat(NamedTuple):
     """A buffer is a matrix with one line for each row of a group's tables."""
 
@@ -74,6 +78,15 @@ class RowFormat:
             scale_and_bias = 8 if self.bits == 8 else 4
             return (Line(self.dim * self.bits // 8 + scale_and_bias, torch.uint8),)
         return tuple(Line(self.dim if buffer.wide else 1, buffer.dtype) for buffer in self.buffers)
+
+    @functools.cached_property
+    def log_entry_bytes(self) -> int:
+        return ROW_NUMBER_BYTES + sum(line.size for line in self.lines)
+
+    @functools.cached_property
+    def log_padding(self) -> int:
+        """The most bytes that aligning the parts of a log takes."""
+        return LOG_ALIGNMENT * len(self.lines)
 
     @functools.cached_property
     def for_lookup(self) -> RowFormat:

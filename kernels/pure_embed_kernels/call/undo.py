@@ -1,8 +1,7 @@
-"""The undo log that an update kernel fills."""
+"""The logs of old rows that keep older states valid, and what an update adds them to."""
 
 from __future__ import annotations
 
-import copy
 import ctypes
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -11,10 +10,8 @@ import torch
 from torch import Tensor
 
 from ..memory import scratch
-from .rows import Line
+from .rows import LOG_ALIGNMENT, ROW_NUMBER_BYTES, RowFormat
 
-_CACHE_LINE = 64  # every part of a log starts on one, as the CPU kernel streams whole lines
-_NUMBER_BYTES = 8
 # A log that awaits its count has room for a row an id. Until it is known how much of that is used, it counts as this
 # share of its size. So an eighth of the ids may be distinct without a copy, and the real size stays bounded too.
 _SHARE_WHILE_UNCOUNTED = 8
@@ -25,91 +22,153 @@ class LateCount(Protocol):
     """The number of entries that a device writes to a log."""
 
     def poll(self) -> int | None:
-        """Without waiting. None if the device has not said yet."""
+        """Returns None if the device has not said yet. It never waits."""
 
     def wait(self) -> int: ...
 
 
-class UndoLog:
-    """Up to `capacity` row numbers, and what each buffer held in those rows.
+class Log:
+    """The old values of some rows of a group's buffers. Rows are numbered across the members of a stack."""
 
-    Only the first `filled` entries count, less those of row -1. Rows are numbered across the members of a stacked
-    buffer. Everything lies in one block, and views are made only when asked for, as most logs are dropped unread.
+    size = 0  # in bytes
+    first_row = 0  # is added to the numbers in a log that was written for one member alone
+    late_count: LateCount | None = None
+    uncounted_bytes = 0  # what it really takes while it awaits that count
+
+    def entries(self, buffer: int) -> tuple[Tensor, Tensor] | None:
+        """Returns the rows of one buffer that changed and their old values, or None if the log has none of it."""
+        raise NotImplementedError
+
+
+class KeptRows(Log):
+    """A log that torch has filled. Its numbers may repeat."""
+
+    def __init__(self, numbers: Tensor | range, values: dict[int, Tensor]) -> None:
+        self.numbers = numbers
+        self.values = values  # by buffer
+        self.size = getattr(numbers, "nbytes", 0) + sum(each.nbytes for each in values.values())
+
+    def entries(self, buffer: int) -> tuple[Tensor, Tensor] | None:
+        if buffer not in self.values:
+            return None
+        values = self.values[buffer]
+        if isinstance(self.numbers, range):
+            return torch.arange(self.numbers.start, self.numbers.stop, device=values.device), values
+        return self.numbers, values
+
+
+class UndoLog(Log):
+    """The log that an update's kernel fills: up to `capacity` row numbers, and then each buffer's part.
+
+    Only the first `filled` entries count, less those of row -1. Everything lies in one block, and views are made only
+    when asked for, as most logs are dropped unread.
     """
 
-    __slots__ = ("block", "capacity", "filled", "late_count", "lines", "logged_rows", "starts")
+    # Unless 0, the address of a byte for each row. The CPU kernel then leaves out the marked rows, and marks the rest.
+    logged_rows = 0
 
     def __init__(
-        self,
-        lines: Sequence[Line],
-        capacity: int,
-        device: torch.device,
-        late_count: LateCount | None = None,
-        allocate: Callable[[int, torch.device], Tensor] | None = None,
+        self, rows: RowFormat, capacity: int, device: torch.device, allocate: Callable[[int, torch.device], Tensor]
     ) -> None:
-        self.late_count = late_count  # if set, it stands for `filled`
-        self.lines = lines
+        self.rows = rows
         self.capacity = capacity
         self.filled = ctypes.c_int64()  # in memory, for the CPU kernel to count up
-        # If set, a byte for each row: a writer that `logs_rows_once` leaves out the marked rows, and marks the rest.
-        self.logged_rows: Tensor | None = None
-        end = capacity * _NUMBER_BYTES
-        self.starts = []  # of each buffer's part, after the row numbers
-        for width, dtype in lines:
-            start = end + -end % _CACHE_LINE
-            self.starts.append(start)
-            end = start + capacity * width * dtype.itemsize
-        self.block = (allocate or scratch)(end, device)
+        self.block = allocate(capacity * rows.log_entry_bytes + rows.log_padding, device)
+        self.size = self.block.nbytes
 
-    @property
-    def size(self) -> int:
-        """In bytes."""
-        return self.block.nbytes if self.late_count is None else self.block.nbytes // _SHARE_WHILE_UNCOUNTED
+    def await_count(self, late_count: LateCount) -> None:
+        self.late_count = late_count
+        self.uncounted_bytes = self.size
+        self.size //= _SHARE_WHILE_UNCOUNTED
 
-    def counted(self) -> UndoLog | None:
-        """Once the device has said how much of this log it filled: the same entries, in no more room than they need."""
-        count = self.filled.value if self.late_count is None else self.late_count.poll()
-        if count is None:
-            return None
+    def trimmed(self, count: int) -> UndoLog:
+        """Returns the same entries in no more memory than they need, now that the device has counted them."""
         if count > _WORTH_TRIMMING * self.capacity:
-            log = copy.copy(self)
-            log.late_count = None
-            log.filled = ctypes.c_int64(count)
-            return log
-        log = UndoLog(self.lines, count, self.block.device)
-        log.blank_rows().copy_(self._numbers()[:count])
-        for buffer in range(len(self.lines)):
-            log.saved(buffer).copy_(self.saved(buffer)[:count])
+            self.filled.value = count
+            self.late_count = None
+            self.size = self.uncounted_bytes
+            return self
+        log = UndoLog(self.rows, count, self.block.device, scratch)
+        log.filled.value = count
+        log.first_row = self.first_row
+        log._numbers().copy_(self._numbers()[:count])
+        for buffer in range(len(self.rows.lines)):
+            log._saved(buffer).copy_(self._saved(buffer)[:count])
         return log
 
-    def move_to_host(self) -> None:
-        """Once it is counted. It waits for the device."""
-        self.block = self.block.cpu()
-
     def _numbers(self) -> Tensor:
-        return self.block[: self.capacity * _NUMBER_BYTES].view(torch.int64)
+        return self.block[: self.capacity * ROW_NUMBER_BYTES].view(torch.int64)
 
-    def blank_rows(self) -> Tensor:
-        """All the row numbers, set to -1, for a writer that does not count what it fills."""
-        rows = self._numbers().fill_(-1)
-        self.filled.value = self.capacity
-        return rows
-
-    def saved(self, buffer: int) -> Tensor:
-        """`[capacity, width]`."""
-        line = self.lines[buffer]
-        part = self.block.narrow(0, self.starts[buffer], self.capacity * line.size)
+    def _saved(self, buffer: int) -> Tensor:
+        line = self.rows.lines[buffer]
+        part = self.block.narrow(0, log_starts(self.rows, self.capacity)[buffer], self.capacity * line.size)
         return part.view(line.dtype).view(self.capacity, line.width)
 
-    def covers(self, buffer: int) -> bool:
-        return buffer < len(self.lines)
-
-    def entries(self, buffer: int) -> tuple[Tensor, Tensor]:
-        """The rows that changed, and their old values."""
-        count = self.filled.value if self.late_count is None else self.late_count.wait()
+    def entries(self, buffer: int) -> tuple[Tensor, Tensor] | None:
+        if buffer >= len(self.rows.lines):
+            return None
+        late_count = self.late_count
+        count = self.filled.value if late_count is None else late_count.wait()
         rows = self._numbers()[:count]
-        saved = self.saved(buffer)[:count]
+        saved = self._saved(buffer)[:count]
         if not len(rows) or rows.min() >= 0:
             return rows, saved
         used = rows >= 0
         return rows[used], saved[used]
+
+
+def log_starts(rows: RowFormat, capacity: int) -> list[int]:
+    """Returns the offset in bytes of each buffer's part of an `UndoLog`."""
+    starts = []
+    end = capacity * ROW_NUMBER_BYTES
+    for line in rows.lines:
+        end += -end % LOG_ALIGNMENT
+        starts.append(end)
+        end += capacity * line.size
+    return starts
+
+
+class History:
+    """Takes the logs of a change to a group's buffers. A log is added before its rows are written."""
+
+    def add(self, log: Log) -> None:
+        raise NotImplementedError
+
+    def allocate(self, size: int, device: torch.device) -> Tensor:
+        """Returns at least so many bytes for a log."""
+        raise NotImplementedError
+
+    def log_for(self, rows: RowFormat, entries: int, device: torch.device) -> UndoLog:
+        """Returns a log that has been added, and has room for so many more entries."""
+        log = UndoLog(rows, entries, device, self.allocate)
+        self.add(log)
+        return log
+
+    def keep(self, buffers: Sequence[Tensor], chosen: range, rows: Tensor | range) -> None:
+        """Logs what these rows of the chosen buffers hold now."""
+        self.add(KeptRows(rows, {index: self.copy_of_rows(buffers[index], rows) for index in chosen}))
+
+    def copy_of_rows(self, buffer: Tensor, rows: Tensor | range) -> Tensor:
+        width = buffer.shape[-1]
+        size = len(rows) * width * buffer.itemsize
+        if not size:
+            return buffer.new_empty(len(rows), width)
+        out = self.allocate(size, buffer.device)[:size].view(buffer.dtype).view(len(rows), width)
+        if isinstance(rows, range):
+            return out.copy_(buffer.view(-1, width)[rows.start : rows.stop])
+        return torch.index_select(buffer.view(-1, width), 0, rows.to(buffer.device), out=out)
+
+
+class MemberHistory(History):
+    """Takes the logs of a change to one member of a stack."""
+
+    def __init__(self, whole: History, first_row: int) -> None:
+        self.whole = whole
+        self.first_row = first_row
+
+    def add(self, log: Log) -> None:
+        log.first_row = self.first_row
+        self.whole.add(log)
+
+    def allocate(self, size: int, device: torch.device) -> Tensor:
+        return self.whole.allocate(size, device)

@@ -1,37 +1,47 @@
 """How kernels get their arguments and share out their work.
 
 A kernel takes the address of one block of int64: a `Status`, a `Call`, the arguments of its own kind, and then the
-`BufferPlaces` of each buffer. Python fills the block by name as a ctypes structure, and the kernel reads it by name
-as the named tuples that the structure was made from.
+address and the stride of each buffer. Python fills the block by name as a ctypes structure, and the kernel reads it by
+name as the named tuples that the structure was made from. All that follows from a call's sizes is filled in once.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
+import torch
 from numba import int64
+from torch import Tensor
 
+from ..call.checks import check_size, position_count
+from ..call.descriptors import feature_descriptors, matrix_header
+from ..call.members import Members, member_stride
+from ..call.operands import Operands, matrix_gap
+from ..memory import CPU
+from ..reference.locate import raise_faults
 from .intrinsics import atomic_add, pointer, unpack
-from .launch import inline
+from .launch import Launch, inline, thread_count
 
-Block: TypeAlias = Any  # an instance of a `block_type`, whose fields no type checker can know
+Block: TypeAlias = Any  # an instance of a `structure_of`, whose fields no type checker can know
 
 
 class Status(NamedTuple):
     """The words that threads change atomically."""
 
     claimed: int  # units of work
+    claimed_by_rule: int  # an update's rule has a count of its own, as it takes over the block of its sort
     failed: int
     distinct: int  # rows
     hot: int  # the most keys that one row has in whole blocks
     phases: int  # of the sort of a split table
 
 
-CLAIMED, FAILED, DISTINCT, HOT, PHASES = range(len(Status._fields))
+CLAIMED, CLAIMED_BY_RULE, FAILED, DISTINCT, HOT, PHASES = range(len(Status._fields))
 
 
 class Call(NamedTuple):
@@ -44,45 +54,48 @@ class Call(NamedTuple):
     descriptors: int
     bags: int  # output rows, over all features
     joined_bytes: int  # of a row of joined activations, or 0
-    hyper: int
     hyper_stride: int
     hyper_count: int
     header: int  # packed ids, or the header alone if there is a matrix
     header_stride: int
     length: int  # the number of positions
-    matrix: int  # 0 for packed ids
+    is_matrix: int
     matrix_stride: int
     matrix_feature_bytes: int  # from one feature to the next
     matrix_gap: int  # bytes from the end of a feature's bag to the start of its next one
-    weights: int
     weights_stride: int
     weights_length: int
-    counters: int
     counters_stride: int
-    guests: int  # the address of their buffers' addresses
-    guest_count: int  # 0 unless the ids are translated
+    temporary_count: int  # no temporary row has so high a number. It is 0 unless the ids are translated
+    # These change from call to call, and so may the first arguments of a kernel's own.
+    counters: int
+    hyper: int
+    ids: int
+    weights: int
 
 
-class BufferPlaces(NamedTuple):
-    address: int
-    stride: int
-    log: int  # where its part of the undo log starts
-
-
+# The parts of a block's `buffers`.
+ADDRESSES, STRIDES = slice(0, None, 2), slice(1, None, 2)
 _CALL_AT = 8 * len(Status._fields)
+_STATUS, _HEADER, _IS_MATRIX, _IDS = map(Call._fields.index, ("status", "header", "is_matrix", "ids"))
 _OWN_AT = _CALL_AT + 8 * len(Call._fields)
 
 
-def _words(names: Sequence[str]) -> list[tuple[str, type]]:
-    return [(name, ctypes.c_int64) for name in names]
-
-
 @functools.cache
-def block_type(own_fields: tuple[str, ...], buffers: int) -> type[ctypes.Structure]:
-    scalars = _words((*Status._fields, *Call._fields, *own_fields))
-    places: Any = type("BufferPlaces", (ctypes.Structure,), {"_fields_": _words(BufferPlaces._fields), "__slots__": ()})
+def structure_of(fields: tuple[str, ...], tensors: range, buffer_words: int, grads: int = 0) -> type[ctypes.Structure]:
+    """Returns the class of a block with these words, and then arrays named `buffers` and `each_grad`.
+
+    The words in `tensors` change from call to call. They are one array of that name, which one assignment fills.
+    """
+    named: list[tuple[str, Any]] = [(name, ctypes.c_int64) for name in fields]
+    named[tensors.start : tensors.stop] = [("tensors", ctypes.c_int64 * len(tensors))]
     # Without a `__dict__`, setting a misspelt field raises.
-    return type("Block", (ctypes.Structure,), {"_fields_": [*scalars, ("buffers", places * buffers)], "__slots__": ()})
+    arrays = ("buffers", ctypes.c_int64 * buffer_words), ("each_grad", ctypes.c_int64 * grads)
+    members = {"_fields_": [*named, *arrays], "__slots__": ()}
+    return type("Block", (ctypes.Structure,), members)
+
+
+address_of = Tensor.data_ptr
 
 
 def words(numbers: Sequence[int]) -> tuple[array[int], int]:
@@ -91,8 +104,87 @@ def words(numbers: Sequence[int]) -> tuple[array[int], int]:
     return block, block.buffer_info()[0]
 
 
+class Template:
+    """A block with all that follows from the sizes and strides of a call. Each call takes a copy.
+
+    The caller keeps the template, and the tensors whose addresses it puts in, for as long as it uses the copy.
+    """
+
+    launch: Launch  # which the kernel's own code sets
+
+    def __init__(
+        self, like: Operands, bags: int, own_fields: tuple[str, ...], own_tensors: int, grads: int = 0
+    ) -> None:
+        """The first `own_tensors` of the kernel's own fields are addresses that follow those of the `Call`."""
+        check_size(like)
+        group, members = like.group, like.members
+        self.is_packed = not group.matrix_features
+        self.shapes = like.ids.shape, like.weights.shape
+        fields = *Status._fields, *Call._fields, *own_fields
+        tensors = range(fields.index("counters"), fields.index("weights") + 1 + own_tensors)
+        self.block: Block = structure_of(
+            fields, tensors, 2 * (len(group.rows.buffers) + len(like.temporary_rows)), grads
+        )()
+        self.new_block = functools.partial(type(self.block).from_buffer_copy, self.block)
+        block = self.block
+        block.members = math.prod(members)
+        block.features = len(group.features)
+        self.descriptors = feature_descriptors(group).on(CPU)
+        block.descriptors = self.descriptors.data_ptr()
+        block.bags = bags
+        block.joined_bytes = group.joined_width * group.rows.compute_dtype.itemsize
+        block.hyper_count = group.hyper_count
+        block.hyper_stride = stride_in_bytes(like.hyper, members)
+        block.counters_stride = stride_in_bytes(like.counters, members)
+        block.length = position_count(group, like.ids.shape)
+        block.threads = thread_count(block.members * block.length)
+        block.temporary_count = block.members * block.length if group.is_translated else 0
+        if group.matrix_features:
+            self._describe_matrix(like)
+        else:
+            block.header_stride = stride_in_bytes(like.ids, members)
+            block.weights_stride = stride_in_bytes(like.weights, members)
+            block.weights_length = like.weights.shape[-1]
+
+    def fits(self, call: Operands) -> bool:
+        """Takes a call of the kind that this was made for."""
+        return not self.is_packed or self.shapes == (call.ids.shape, call.weights.shape)
+
+    def _describe_matrix(self, like: Operands) -> None:
+        bags, _, length = like.ids.shape[-3:]
+        self.header, self.block.header = words(matrix_header(like.group, bags, length))
+        self.block.is_matrix = True
+        self.block.matrix_stride = stride_in_bytes(like.ids, like.members)
+        self.block.matrix_feature_bytes = 8 * like.ids.stride(-2)
+        self.block.matrix_gap = 8 * matrix_gap(like.ids)
+
+
+def stride_in_bytes(tensor: Tensor, members: Members) -> int:
+    return member_stride(tensor, members) * tensor.itemsize
+
+
+def refuse(call: Operands) -> NoReturn:
+    """Kernels only say that something is wrong with the ids. The reference path finds out what."""
+    ids = _packed_matrix(call) if call.group.matrix_features else call.ids
+    raise_faults(call.group, ids.view(-1, ids.shape[-1]))
+    names = ", ".join(repr(feature.name) for feature in call.group.features)
+    raise ValueError(f"The packed ids of {names} do not fit this call: their leaves changed after `pack`.")
+
+
+def _packed_matrix(call: Operands) -> Tensor:
+    *members, bags, _, length = call.ids.shape
+    header = call.ids.new_tensor(matrix_header(call.group, bags, length)).expand(*members, -1)
+    values = [call.ids.select(-2, feature.matrix_column).flatten(-2) for feature in call.group.features]
+    return torch.cat([header, *values], -1)
+
+
 @inline
 def call_at(address: int) -> Call:
+    """Every thread completes the block in the same way, which spares Python that work."""
+    given = pointer(address + _CALL_AT, int64)
+    given[_STATUS] = address
+    if not given[_IS_MATRIX]:
+        given[_HEADER] = given[_IDS]
     return unpack(address + _CALL_AT, Call)
 
 
@@ -103,7 +195,7 @@ def own_at(address: int) -> int:
 
 @inline
 def buffers_after(call: Call, own: tuple[int, ...]) -> int:
-    """Where the first `BufferPlaces` lies."""
+    """Returns where the addresses of the buffers lie."""
     return own_at(call.status) + 8 * len(own)
 
 

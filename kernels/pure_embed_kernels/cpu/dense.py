@@ -85,4 +85,4 @@ def step(
         new=new_address,
     )
     _block, address = words(arguments)
-    kernel(step_leaves, rows)(address, arguments.threads)
+    kernel(step_leaves, rows).launcher(arguments.threads)(address)

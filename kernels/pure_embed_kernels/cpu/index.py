@@ -1,107 +1,394 @@
-"""Launches the kernels that work on a keyed group's index."""
+"""Sorts an update's unseen keys, gives them rows and first values, and enters them in the index."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from ctypes import byref
+from typing import Any, NamedTuple
 
 import torch
+from numba import float64, int64, uint8, uint32
 from torch import Tensor
 
-from ..call.backend import Found, NewRows, Unseen
-from ..call.counters import SEED
-from ..call.descriptors import table_descriptors
-from ..call.operands import Operands
-from ..call.rows import first_rule
-from ..memory import CPU, recycled, scratch
-from .arguments import Block, words
-from .blocks import Template, refuse
-from .keys import (
-    FindArguments,
-    FirstArguments,
-    LinkArguments,
-    RelinkArguments,
-    find_keys,
-    link_keys,
-    relink_keys,
-    write_first_values,
+from ..call.capacity import damaged
+from ..call.counters import SEED, STEP
+from ..call.descriptors import (
+    ADMISSION_SALT,
+    COUNTS_AT,
+    INDEX_ROWS,
+    INDEX_START,
+    KEY_SALT,
+    KEYED_WIDTH,
+    THRESHOLD,
+    keyed_descriptors,
 )
-from .launch import kernel, thread_count
+from ..call.index import (
+    HEAD_LINE,
+    KEY,
+    KEY_POSITION,
+    KEY_TABLE,
+    NEW_HEIGHT,
+    NEW_ROW,
+    OLD_HEAD_LINE,
+    OLD_ROW_LINE,
+    Found,
+    NewKeys,
+)
+from ..call.keying import INDEX_LINE, NEXT, REFUSED, STORED, Newcomers
+from ..call.operands import Operands
+from ..call.rows import FROZEN, RowFormat, first_rule
+from ..memory import CPU, matrix, scratch
+from .arguments import Block, address_of, claim, structure_of, words
+from .find import Finder, head_of
+from .intrinsics import Pointer, pointer, prefetch, unpack
+from .launch import Kernel, called_once, inline, kernel, thread_count
+from .noise import absorb, row_key, table_key
+from .row_ops import row_ops
+
+_LINE_BYTES = INDEX_LINE.size
+_LINE_WIDTH = INDEX_LINE.width
+_LEAST_ROWS = 256
+_LINKS_AHEAD = 16
+_NOT_ADMITTED = -1  # in place of a position
+# What `admit_keys` says of the tables.
+_FIT, _FULL, _DAMAGED = range(3)
 
 
-class CpuFind:
-    def __init__(self, like: Operands, bags: int) -> None:
-        self.kernel = kernel(find_keys)
-        self.bags = bags
-        self.template = Template(like, bags, FindArguments._fields)
+class KeyArguments(NamedTuple):
+    """The address of each buffer follows these."""
 
-    def _block(self, call: Operands) -> tuple[Template, Block]:
-        template = self.template
-        if not template.fits(call):
-            template = self.template = Template(call, self.bags, FindArguments._fields)
-        return template, template.filled(call)
+    claimed: int
+    verdict: int
+    new_count: int  # over all tables
+    unseen: int
+    counters: int
+    hyper: int
+    unseen_count: int
+    unseen_stride: int
+    threads: int
+    tables: int
+    descriptors: int
+    hyper_count: int
+    only_numbers: int
+    new_counters: int
+    where: int
+    work: int  # where each table's keys end, its number of new keys, and twice a key and a position for each entry
+    ids: int
+    new: int
+    key_index: int  # 0 for temporary rows
 
-    def __call__(self, call: Operands, *, keep_keys: bool = False) -> Found:
-        _template, block = self._block(call)
-        length = block.length
-        ids = recycled((length,), torch.int64, CPU)
-        keys = recycled((length,), torch.int64, CPU) if keep_keys else None
-        notes = scratch(3 * 8 * length)
-        block.key_index = call.buffers[-1].data_ptr()
-        block.out = ids.data_ptr()
-        block.copy = 0 if keys is None else keys.data_ptr()
-        block.unseen = notes.data_ptr()
-        self.kernel(block.status, block.threads)
-        if block.failed:
-            refuse(call)
-        if not block.distinct:
-            return Found(ids, None, keys)
-        columns = notes[: 3 * 8 * length].view(torch.int64).as_strided((3, block.distinct), (length, 1))
-        return Found(ids, Unseen(*columns.unbind()), keys)
 
-    def has_same_keys(self, call: Operands, earlier: Found) -> bool:
-        _template, block = self._block(call)
-        if earlier.keys is None or earlier.keys.numel() != block.length:
-            return False
-        block.only_compares = 1
-        block.out = earlier.ids.data_ptr()
-        block.copy = earlier.keys.data_ptr()
-        self.kernel(block.status, block.threads)
-        return not block.failed
+_VERDICT, _NEW_COUNT = map(KeyArguments._fields.index, ("verdict", "new_count"))
+
+
+@inline
+def _described(own: KeyArguments, table: int) -> Pointer:
+    return pointer(own.descriptors + 8 * KEYED_WIDTH * table, int64)
+
+
+@inline
+def _unseen(own: KeyArguments, part: int) -> Pointer:
+    return pointer(own.unseen + 8 * part * own.unseen_stride, int64)
+
+
+@inline
+def _new(own: KeyArguments, part: int) -> Pointer:
+    return pointer(own.new + 8 * part * own.new_count, int64)
+
+
+@inline
+def _working_memory(own: KeyArguments) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+    pairs = own.work + 16 * own.tables
+    ends, counts = pointer(own.work, int64), pointer(own.work + 8 * own.tables, int64)
+    return ends, counts, pointer(pairs, int64), pointer(pairs + 16 * own.unseen_count, int64)
+
+
+@inline
+def _merge(pairs: Pointer, merged: Pointer, low: int, middle: int, high: int) -> None:
+    left, right = low, middle
+    for at in range(low, high):
+        # Keys come at random, so a branch would often be mispredicted.
+        is_lower = pairs[2 * min(right, high - 1)] < pairs[2 * min(left, middle - 1)]
+        takes_right = (left >= middle) | ((right < high) & is_lower)
+        source = left + (right - left) * takes_right
+        merged[2 * at] = pairs[2 * source]
+        merged[2 * at + 1] = pairs[2 * source + 1]
+        right += takes_right
+        left += 1 - takes_right
+
+
+@inline
+def _sort_by_key(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
+    """A merge sort, which no pattern of keys slows down. Its passes go there and back."""
+    run = 1
+    while run < end - start:
+        for low in range(start, end, 2 * run):
+            _merge(pairs, spare, low, min(low + run, end), min(low + 2 * run, end))
+        for low in range(start, end, 4 * run):
+            _merge(spare, pairs, low, min(low + 2 * run, end), min(low + 4 * run, end))
+        run *= 4
+
+
+@inline
+def _group_by_table(own: KeyArguments) -> None:
+    ends, _, pairs, _ = _working_memory(own)
+    keys, tables, positions = _unseen(own, KEY), _unseen(own, KEY_TABLE), _unseen(own, KEY_POSITION)
+    for table in range(own.tables):
+        ends[table] = 0
+    for entry in range(own.unseen_count):
+        ends[tables[entry]] += 1
+    start = 0
+    for table in range(own.tables):
+        start, ends[table] = start + ends[table], start
+    for entry in range(own.unseen_count):
+        place = ends[tables[entry]]
+        pairs[2 * place] = keys[entry]
+        pairs[2 * place + 1] = positions[entry]
+        ends[tables[entry]] = place + 1
+
+
+@inline
+def _draw(own: KeyArguments, table: int, pairs: Pointer, start: int, end: int) -> int:
+    """Returns the number of distinct keys that are admitted, and marks the others."""
+    described, counters = _described(own, table), pointer(own.counters, int64)
+    is_wanted = pointer(own.hyper + 8 * own.hyper_count * table, float64)[FROZEN] == 0
+    if own.where:
+        is_wanted &= pointer(own.where, uint8)[0] != 0
+    draws = table_key(counters[SEED], counters[STEP] + 1, described[KEY_SALT] + ADMISSION_SALT)
+    admitted = 0
+    for at in range(start, end):
+        key = pairs[2 * at]
+        is_first = at == start or key != pairs[2 * at - 2]
+        is_lucky = absorb(absorb(draws, key >> 32), key) < described[THRESHOLD]
+        if is_wanted and is_lucky:
+            admitted += is_first
+            continue
+        pairs[2 * at + 1] = _NOT_ADMITTED
+        pointer(own.new_counters, int64)[described[COUNTS_AT] + REFUSED] += is_wanted and is_first
+    return admitted
+
+
+def admit_keys() -> Any:
+    @called_once
+    def body(address: int) -> None:
+        own = unpack(address, KeyArguments)
+        ends, counts, pairs, spare = _working_memory(own)
+        _group_by_table(own)
+        verdict, total, start = _FIT, 0, 0
+        for table in range(own.tables):
+            _sort_by_key(pairs, spare, start, ends[table])
+            counts[table] = _draw(own, table, pairs, start, ends[table])
+            total += counts[table]
+            start = ends[table]
+            described = _described(own, table)
+            stored = pointer(own.counters, int64)[described[COUNTS_AT] + STORED]
+            if not 0 <= stored <= described[INDEX_ROWS]:
+                verdict = _DAMAGED
+            elif stored + counts[table] > described[INDEX_ROWS] and not own.only_numbers:
+                verdict = max(verdict, _FULL)
+        pointer(address, int64)[_VERDICT] = verdict
+        pointer(address, int64)[_NEW_COUNT] = total
+
+    return body
+
+
+@inline
+def _list_new_key(own: KeyArguments, entry: int, key: int, table: int, row: int) -> None:
+    described = _described(own, table)
+    head = head_of(_LINE_BYTES * described[INDEX_START], described[INDEX_ROWS], key)
+    prefetch(own.key_index + head)
+    _new(own, KEY)[entry] = key
+    _new(own, KEY_TABLE)[entry] = table
+    _new(own, NEW_ROW)[entry] = described[INDEX_START] + row
+    _new(own, HEAD_LINE)[entry] = head // _LINE_BYTES
+
+
+@inline
+def _keep_old_lines(own: KeyArguments, entry: int) -> None:
+    index = pointer(own.key_index, int64)
+    for word in range(_LINE_WIDTH):
+        _new(own, OLD_ROW_LINE + word)[entry] = index[_LINE_WIDTH * _new(own, NEW_ROW)[entry] + word]
+        _new(own, OLD_HEAD_LINE + word)[entry] = index[_LINE_WIDTH * _new(own, HEAD_LINE)[entry] + word]
+
+
+def number_keys() -> Any:
+    @called_once
+    def body(address: int) -> None:
+        own = unpack(address, KeyArguments)
+        ends, counts, pairs, _ = _working_memory(own)
+        entries, start = 0, 0
+        for table in range(own.tables):
+            described = _described(own, table)
+            stored = pointer(own.new_counters + 8 * (described[COUNTS_AT] + STORED), int64)
+            row = (described[INDEX_ROWS] if own.only_numbers else stored[0]) - 1
+            for at in range(start, ends[table]):
+                key, position = pairs[2 * at], pairs[2 * at + 1]
+                if position == _NOT_ADMITTED:
+                    continue
+                is_first = at == start or key != pairs[2 * at - 2]
+                row += is_first
+                pointer(own.ids, int64)[position] = row
+                if is_first and not own.only_numbers:
+                    _list_new_key(own, entries, key, table, row)
+                    entries += 1
+            start = ends[table]
+            if not own.only_numbers:
+                stored[0] += counts[table]
+        for entry in range(entries):
+            _keep_old_lines(own, entry)
+
+    return body
+
+
+@inline
+def _push(index: int, capacity: int, row: int) -> None:
+    line = index + _LINE_BYTES * row
+    head = pointer(head_of(index, capacity, pointer(line, int64)[0]), uint32)
+    pointer(line, uint32)[NEXT] = head[0]
+    head[0] = row + 1
+
+
+@inline
+def _link(own: KeyArguments) -> None:
+    keys, tables, rows = _new(own, KEY), _new(own, KEY_TABLE), _new(own, NEW_ROW)
+    for entry in range(own.new_count):
+        prefetch(own.key_index + _LINE_BYTES * _new(own, HEAD_LINE)[min(entry + _LINKS_AHEAD, own.new_count - 1)])
+        described = _described(own, tables[entry])
+        pointer(own.key_index + _LINE_BYTES * rows[entry], int64)[0] = keys[entry]
+        first_row = described[INDEX_START]
+        _push(own.key_index + _LINE_BYTES * first_row, described[INDEX_ROWS], rows[entry] - first_row)
+
+
+def store_keys(form: RowFormat) -> Any:
+    """Writes first values, for which `form` is from `first_rule`. With an index, one thread also enters the keys."""
+    ops = row_ops(form)
+
+    @called_once
+    def body(address: int) -> None:
+        own = unpack(address, KeyArguments)
+        buffers = ops.listed_addresses(address + 8 * len(own))
+        count, keys, tables = own.unseen_count, _unseen(own, KEY), _unseen(own, KEY_TABLE)
+        if own.key_index:
+            count, keys, tables = own.new_count, _new(own, KEY), _new(own, KEY_TABLE)
+        seed = pointer(own.counters, int64)[SEED]
+        while True:
+            low, high = claim(address, own.threads, count, _LEAST_ROWS)
+            if low >= high:
+                break
+            if low == 0 and own.key_index:
+                _link(own)
+            for entry in range(low, high):
+                row = _new(own, NEW_ROW)[entry] if own.key_index else entry
+                key = table_key(seed, 0, _described(own, tables[entry])[KEY_SALT])
+                uniforms = ops.rule_uniforms(own.hyper + 8 * own.hyper_count * tables[entry], 0)
+                ops.apply_rule(buffers, row, uniforms, ops.new_sum(), 0, row_key(key, keys[entry]))
+
+    return body
+
+
+class RelinkArguments(NamedTuple):
+    key_index: int  # of one table
+    capacity: int
+    stored: int
+
+
+def relink_keys() -> Any:
+    @called_once
+    def body(address: int) -> None:
+        own = unpack(address, RelinkArguments)
+        for row in range(own.capacity):
+            line = pointer(own.key_index + _LINE_BYTES * row, int64)
+            line[1] = line[2] = 0
+        for row in range(own.stored):
+            later = pointer(own.key_index + _LINE_BYTES * min(row + _LINKS_AHEAD, own.stored - 1), int64)[0]
+            prefetch(head_of(own.key_index, own.capacity, later))
+            _push(own.key_index, own.capacity, row)
+
+    return body
 
 
 class CpuKeys:
-    def bind_find(self, like: Operands, bags: int) -> CpuFind:
-        return CpuFind(like, bags)
-
-    def write_first(self, call: Operands, buffers: Sequence[Tensor], new: NewRows) -> None:
-        group = call.group
-        own = FirstArguments(
-            claimed=0,
-            threads=thread_count(len(new.rows)),
-            entries=len(new.rows),
-            rows=new.rows.data_ptr(),
-            keys=new.keys.data_ptr(),
-            tables=new.tables.data_ptr(),
-            descriptors=table_descriptors(group).on(CPU).data_ptr(),
-            hyper=call.hyper.data_ptr(),
+    def __init__(self, like: Operands, bags: int) -> None:
+        group = like.group
+        assert group.keying is not None
+        self.group = group
+        self.find = Finder(like, bags).find
+        self.learned = group.rows.lines[: len(group.rows.learned)]
+        self.descriptors = keyed_descriptors(group).on(CPU)
+        changing = range(KeyArguments._fields.index("unseen"), KeyArguments._fields.index("threads"))
+        template = structure_of(KeyArguments._fields, changing, len(self.learned))(
+            threads=1,
+            tables=len(group.tables),
+            descriptors=self.descriptors.data_ptr(),
             hyper_count=group.hyper_count,
-            seed=call.counters.data_ptr() + 8 * SEED,
+            only_numbers=group.keying.newcomers is Newcomers.NUMBERED,
         )
-        _block, address = words((*own, *map(Tensor.data_ptr, buffers)))
-        kernel(write_first_values, first_rule(group.rows, group.hyper_count))(address, own.threads)
+        self.new_block = functools.partial(type(template).from_buffer_copy, template)
 
-    def link(self, index: Tensor, spans: Tensor, new: NewRows) -> None:
-        own = LinkArguments(
-            key_index=index.data_ptr(),
-            spans=spans.data_ptr(),
-            entries=len(new.rows),
-            rows=new.rows.data_ptr(),
-            keys=new.keys.data_ptr(),
-            tables=new.tables.data_ptr(),
-        )
-        _block, address = words(own)
-        kernel(link_keys)(address, threads=1)
+    @functools.cached_property
+    def store_kernel(self) -> Kernel:
+        return kernel(store_keys, first_rule(self.group.rows, self.group.hyper_count))
 
-    def relink(self, index: Tensor, stored: int) -> None:
-        _block, address = words(RelinkArguments(key_index=index.data_ptr(), room=len(index), stored=stored))
-        kernel(relink_keys)(address, threads=1)
+    def store(self, block: Block, count: int, buffers: Sequence[Tensor]) -> None:
+        block.buffers[:] = list(map(address_of, buffers))
+        if count < 2 * _LEAST_ROWS:
+            self.store_kernel.serial(byref(block))
+            return
+        block.threads = thread_count(count)
+        self.store_kernel.launcher(block.threads)(byref(block))
+
+    def first_values(self, found: Found, counters: Tensor, hyper: Tensor) -> list[Tensor]:
+        rows = [matrix(found.count, width, dtype) for width, dtype in self.learned]
+        block = self.new_block()
+        block.tensors[:] = *map(address_of, (found.unseen, counters, hyper)), found.count, found.ids.numel()
+        self.store(block, found.count, rows)
+        return rows
+
+    def admit(
+        self, found: Found, counters: Tensor, hyper: Tensor, where: Tensor | None, new_counters: Tensor
+    ) -> CpuAdmitted:
+        block = self.new_block()
+        block.tensors[:] = *map(address_of, (found.unseen, counters, hyper)), found.count, found.ids.numel()
+        work = scratch(16 * block.tables + 32 * found.count)
+        block.work = work.data_ptr()
+        block.new_counters = new_counters.data_ptr()
+        if where is not None:
+            block.where = where.data_ptr()
+        kernel(admit_keys).serial(byref(block))
+        if block.verdict == _DAMAGED:
+            raise damaged(self.group)
+        return CpuAdmitted(self, block, work, (hyper, counters))
+
+    @staticmethod
+    def relink(index: Tensor, stored: int) -> None:
+        _block, address = words(RelinkArguments(key_index=index.data_ptr(), capacity=len(index), stored=stored))
+        kernel(relink_keys).serial(address)
+
+
+class CpuAdmitted:
+    __slots__ = ("block", "held", "is_known_to_fit", "keys", "work")
+
+    def __init__(self, keys: CpuKeys, block: Block, work: Tensor, held: object) -> None:
+        self.keys = keys
+        self.block = block
+        self.work = work
+        self.held = held  # what else the block points to
+        self.is_known_to_fit = block.verdict == _FIT
+
+    def counts(self) -> list[int]:
+        tables = self.block.tables
+        return self.work[8 * tables : 16 * tables].view(torch.int64).tolist()
+
+    def number(self, index: Tensor, ids: Tensor, new_counters: Tensor) -> NewKeys:
+        block = self.block
+        new = matrix(NEW_HEIGHT, block.new_count, torch.int64)
+        block.new = new.data_ptr()
+        block.ids = ids.data_ptr()
+        block.key_index = index.data_ptr()
+        kernel(number_keys).serial(byref(block))
+        return NewKeys(new, self.keys.group.rows)
+
+    def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:
+        self.block.key_index = buffers[-1].data_ptr()
+        self.keys.store(self.block, self.block.new_count, buffers[: len(self.keys.learned)])

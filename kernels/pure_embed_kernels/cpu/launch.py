@@ -13,7 +13,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import torch
@@ -30,6 +30,7 @@ called_once = numba.njit(inline="always", **_OPTIONS)
 _IDS_PER_THREAD = 2048
 # All that a kernel's code depends on, beyond its key.
 _SOURCES = KERNELS / "cpu", KERNELS / "call", KERNELS / "rules" / "program.py", KERNELS / "noise.py"
+Launch: TypeAlias = Callable[[object], None]  # takes the address of the arguments, or a ctypes reference to them
 _forked = False
 
 
@@ -93,19 +94,20 @@ class Kernel:
 
     @functools.cached_property
     def serial(self) -> Any:
-        return ctypes.CFUNCTYPE(None, ctypes.c_int64)(self.address)
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
-    def __call__(self, arguments: int, threads: int) -> None:
-        """Returns, or is interrupted, only when all the work is done."""
+    def launcher(self, threads: int) -> Launch:
+        """Returns what runs the kernel. That returns, or is interrupted, only when all the work is done."""
         if threads == 1:
-            self.serial(arguments)
-        elif parallel := _openmp():
-            # torch's own team size, because libgomp ends and restarts threads whenever the size changes.
-            parallel(self.address, arguments, torch.get_num_threads(), 0)
-        else:
-            self._run_in_pool(arguments, threads)
+            return self.serial
+        parallel = _openmp()
+        if parallel is None:
+            return functools.partial(self._run_in_pool, threads)
+        # torch's own team size, because libgomp ends and restarts threads whenever the size changes.
+        address, team = self.address, torch.get_num_threads()
+        return lambda arguments: parallel(address, arguments, team, 0)
 
-    def _run_in_pool(self, arguments: int, threads: int) -> None:
+    def _run_in_pool(self, threads: int, arguments: object) -> None:
         running = []
         try:
             for _ in range(threads - 1):

@@ -4,20 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from ctypes import byref
 from typing import Any, NamedTuple, TypeAlias
 
 from numba import int64
+from torch import Tensor
 
 from ..call.counters import STEP
 from ..call.descriptors import MAX
 from ..call.header import OUTPUTS, VALUES
-from ..call.keying import FIRST_GUEST
+from ..call.keying import FIRST_TEMPORARY
+from ..call.operands import Operands
 from ..call.rows import RowFormat
+from ..places import folders_used, place_of
 from . import packed
-from .arguments import Call, buffers_after, call_at, claim, fail, own_at
+from .arguments import (
+    ADDRESSES,
+    STRIDES,
+    Call,
+    Template,
+    address_of,
+    buffers_after,
+    call_at,
+    claim,
+    fail,
+    own_at,
+    refuse,
+    stride_in_bytes,
+)
 from .intrinsics import Pointer, pointer, unpack
-from .launch import called_once, inline
+from .launch import Kernel, called_once, inline
 from .packed import FeatureView, bag_range, is_usable
+from .pages import fetch_pages
 from .row_ops import row_ops
 
 # float32 sums of more terms than this drift, so longer ones are carried into float64.
@@ -88,23 +106,25 @@ def _id_ahead(feature: FeatureView, bag: int, at: int, ahead: int, bags_ahead: i
     return pointer(feature.ids, int64)[min(at + ahead, feature.end - 1)]
 
 
-def _row_finder(ops: Any, has_guests: bool) -> Any:
+def _row_finder(ops: Any, has_temporary_rows: bool) -> Any:
+    temporary_rows_at = 8 * len(LookupArguments._fields) + 16 * ops.buffers  # in the block, they follow the buffers
+
     @inline
     def where_is(call: Call, feature: FeatureView, value: int, buffers: Addresses) -> tuple[bool, Addresses, int]:
         """Whether an id has a row, the buffers that have it, and its number there."""
-        if not has_guests:
+        if not has_temporary_rows:
             return is_usable(feature, value), buffers, feature.first_row + value
-        # Guests come at random, so a branch would often be mispredicted.
-        is_guest = packed.is_guest(call, value)
-        guests = ops.listed_addresses(call.guests)
-        row = FIRST_GUEST - value if is_guest else feature.first_row + value
-        return is_guest | is_usable(feature, value), guests if is_guest else buffers, row
+        # Temporary rows come at random, so a branch would often be mispredicted.
+        is_temporary = packed.is_temporary(call, value)
+        temporary_rows = ops.addresses(own_at(call.status) + temporary_rows_at, 0)
+        row = FIRST_TEMPORARY - value if is_temporary else feature.first_row + value
+        return is_temporary | is_usable(feature, value), temporary_rows if is_temporary else buffers, row
 
     return where_is
 
 
-def _peak_finder(ops: Any, has_guests: bool) -> Any:
-    where_is = _row_finder(ops, has_guests)
+def _peak_finder(ops: Any, has_temporary_rows: bool) -> Any:
+    where_is = _row_finder(ops, has_temporary_rows)
 
     @inline
     def find_peak(
@@ -129,11 +149,11 @@ def _peak_finder(ops: Any, has_guests: bool) -> Any:
     return find_peak
 
 
-def pool(rows: RowFormat, has_max: bool, has_guests: bool) -> Any:
+def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Any:
     ops = row_ops(rows)
     ahead = lookahead(rows, 16 << 10)
-    find_peak = _peak_finder(ops, has_guests)
-    where_is = _row_finder(ops, has_guests)
+    find_peak = _peak_finder(ops, has_temporary_rows)
+    where_is = _row_finder(ops, has_temporary_rows)
     real_bytes = rows.compute_dtype.itemsize
 
     @inline
@@ -216,11 +236,11 @@ def pool(rows: RowFormat, has_max: bool, has_guests: bool) -> Any:
     return _over_bags(ops, visit)
 
 
-def share_max_gradient(rows: RowFormat, has_guests: bool) -> Any:
+def share_max_gradient(rows: RowFormat, has_temporary_rows: bool) -> Any:
     """Gives each id of a max-pooled bag a gradient of its own, in the rows that follow the bags' gradients."""
     ops = row_ops(rows)
-    find_peak = _peak_finder(ops, has_guests)
-    where_is = _row_finder(ops, has_guests)
+    find_peak = _peak_finder(ops, has_temporary_rows)
+    where_is = _row_finder(ops, has_temporary_rows)
 
     @inline
     def visit(
@@ -241,3 +261,43 @@ def share_max_gradient(rows: RowFormat, has_guests: bool) -> Any:
                     ops.award(grads + (call.bags + at) * ops.row_bytes, remaining, peak, its_buffers, row, uniforms)
 
     return _over_bags(ops, visit)
+
+
+class OverBags:
+    """A kernel that visits every bag, bound to a kind of call. Its output has `out_rows` rows for each member."""
+
+    def __init__(self, bag_kernel: Kernel, like: Operands, bags: int, out_rows: int) -> None:
+        self.kernel = bag_kernel
+        self.group = like.group
+        self.members = like.members
+        self.bags = bags
+        self.out_stride = (
+            out_rows * (like.group.joined_width or like.group.rows.dim) * like.group.rows.compute_dtype.itemsize
+        )
+        self.template = self._template(like)
+
+    def _template(self, like: Operands) -> Template:
+        template = Template(like, self.bags, LookupArguments._fields, own_tensors=1)
+        template.block.out_stride = self.out_stride
+        template.block.buffers[STRIDES] = [
+            stride_in_bytes(each, like.members) for each in (*like.buffers, *like.temporary_rows)
+        ]
+        template.launch = self.kernel.launcher(template.block.threads)
+        return template
+
+    def __call__(
+        self, out: Tensor, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
+    ) -> None:
+        template = self.template
+        if (template.is_packed and template.shapes != (ids.shape, weights.shape)) or (
+            folders_used and place_of(buffers[0])
+        ):
+            call = Operands.of(self.group, self.members, counters, hyper, ids, weights, *buffers)
+            template = self.template = template if template.fits(call) else self._template(call)
+            fetch_pages(call)
+        block = template.new_block()
+        block.tensors[:] = list(map(address_of, (counters, hyper, ids, weights, out)))
+        block.buffers[ADDRESSES] = list(map(address_of, buffers))
+        template.launch(byref(block))
+        if block.failed:
+            refuse(Operands.of(self.group, self.members, counters, hyper, ids, weights))

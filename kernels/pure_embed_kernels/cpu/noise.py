@@ -9,16 +9,16 @@ _mix = inline(noise.mix)
 
 
 @inline
-def _absorb(key: int, word: int) -> int:
+def absorb(key: int, word: int) -> int:
     return _mix(((key + noise.GOLDEN) ^ word) & noise.MASK)
 
 
 @inline
 def table_key(seed: int, step: int, salt: int) -> int:
-    return _absorb(_absorb(_absorb(_absorb(0, seed >> 32), seed), step), salt)
+    return absorb(absorb(absorb(absorb(0, seed >> 32), seed), step), salt)
 
 
 @inline
 def row_key(key: int, row_id: int) -> int:
     """The two words that `row_noise` makes of an id, in one."""
-    return _absorb(key, row_id) | _mix((row_id >> 32) & noise.MASK) << 32
+    return absorb(key, row_id) | _mix((row_id >> 32) & noise.MASK) << 32

@@ -24,7 +24,7 @@ from ..call.descriptors import (
     UNPOOLED,
 )
 from ..call.header import HEADER_WIDTH, MAX_IDS, OFFSETS, OUTPUTS, VALUES, WEIGHTS
-from ..call.keying import FIRST_GUEST
+from ..call.keying import FIRST_TEMPORARY
 from .arguments import Call
 from .intrinsics import Pointer, pointer
 from .launch import inline
@@ -119,9 +119,9 @@ def feature_of(call: Call, member: int, index: int, weight_bytes: int) -> Featur
     if size(call, member, index, WEIGHTS):
         first_weight = header(call, member, index, WEIGHTS)
         weights = call.weights + member * call.weights_stride + (first_weight - start) * weight_bytes
-    if call.matrix:
+    if call.is_matrix:
         first_id = member * call.matrix_stride + described(call, index, MATRIX_COLUMN) * call.matrix_feature_bytes
-        ids = call.matrix + first_id - 8 * start
+        ids = call.ids + first_id - 8 * start
     return FeatureView(
         ids=ids,
         gap=call.matrix_gap,
@@ -193,8 +193,8 @@ def is_usable(feature: FeatureView, value: int) -> bool:
 
 
 @inline
-def is_guest(call: Call, value: int) -> bool:
-    return uint64(FIRST_GUEST - value) < uint64(call.guest_count)
+def is_temporary(call: Call, value: int) -> bool:
+    return uint64(FIRST_TEMPORARY - value) < uint64(call.temporary_count)
 
 
 @inline

@@ -25,13 +25,15 @@ _BRIDGED = 16 << 10  # a request of its own costs about as much as reading a gap
 
 def fetch_pages(call: Operands) -> None:
     place = place_of(call.buffers[0])
-    if place is None or place.folder is None or call.members:
+    if place is None or place.folder is None:
         return
     if place.process != os.getpid():
         raise RuntimeError(
             f"Table {call.group.tables[0].name!r} lies in {place}, where the process that this one was forked from "
             "may be changing it. Load a checkpoint in this process."
         )
+    if call.members:  # whose pages come one by one
+        return
     sample = _rows(call, _SAMPLE)
     cold = [buffer for buffer in call.buffers if not _are_in_memory(buffer, sample)]
     if cold:

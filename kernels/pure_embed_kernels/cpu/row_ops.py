@@ -14,9 +14,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from ..call.rows import Line, RowFormat
+from ..call.rows import LOG_ALIGNMENT, ROW_NUMBER_BYTES, Line, RowFormat
 from ..rules.program import Node, Program
-from .arguments import BufferPlaces
 from .intrinsics import I64, emit_prefetch, emit_stack
 from .vectors import F64, STORED, Span, Vectors, size_of
 
@@ -262,10 +261,12 @@ def row_ops(rows: RowFormat) -> Any:
     for name, signature in signatures.items():
         setattr(ops, name, _intrinsic(rows, getattr(RowCode, name), *signature))
     ops.clear_total = _intrinsic(rows, lambda code, at: code.fill(at, F64(0)), void, total)
-    ops.addresses = _addresses(len(rows.buffers), "address")
-    ops.log_addresses = _addresses(len(rows.buffers), "log")
+    ops.addresses = _member_addresses(len(rows.buffers))
+    ops.log_addresses = _log_addresses(rows.lines)
     ops.listed_addresses = _listed_addresses(len(rows.buffers))
-    ops.real, ops.row_bytes = real, rows.dim * rows.compute_dtype.itemsize
+    ops.buffers = len(rows.buffers)
+    ops.real = real
+    ops.row_bytes = rows.dim * rows.compute_dtype.itemsize
     return ops
 
 
@@ -284,9 +285,8 @@ def _listed_addresses(count: int) -> Any:
     return addresses
 
 
-def _addresses(count: int, field: str) -> Any:
-    """An intrinsic that gives one member's `field` from each of the `count` `BufferPlaces` at an address."""
-    width, at, stride_at = len(BufferPlaces._fields), *map(BufferPlaces._fields.index, (field, "stride"))
+def _member_addresses(count: int) -> Any:
+    """Returns an intrinsic that gives one member's addresses, from `count` pairs of an address and a stride."""
 
     @intrinsic
     def addresses(_: Any, address: Any, member: Any) -> Any:
@@ -295,10 +295,31 @@ def _addresses(count: int, field: str) -> Any:
         def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
             table = builder.inttoptr(args[0], I64.as_pointer())
             found = []
-            for start in range(0, count * width, width):
-                first = builder.load(builder.gep(table, [I64(start + at)]))
-                stride = builder.load(builder.gep(table, [I64(start + stride_at)]))
+            for buffer in range(count):
+                first = builder.load(builder.gep(table, [I64(2 * buffer)]))
+                stride = builder.load(builder.gep(table, [I64(2 * buffer + 1)]))
                 found.append(builder.add(first, builder.mul(stride, args[1])))
+            return context.make_tuple(builder, result, found)
+
+        return result(types.int64, types.int64), codegen
+
+    return addresses
+
+
+def _log_addresses(lines: Sequence[Line]) -> Any:
+    """Returns an intrinsic that gives the address of each buffer's part of a log, as `UndoLog.starts` lays it out."""
+
+    @intrinsic
+    def addresses(_: Any, log: Any, capacity: Any) -> Any:
+        result = types.UniTuple(types.int64, len(lines))
+
+        def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            end = builder.mul(args[1], I64(ROW_NUMBER_BYTES))
+            found = []
+            for line in lines:
+                start = builder.and_(builder.add(end, I64(LOG_ALIGNMENT - 1)), I64(-LOG_ALIGNMENT))
+                found.append(builder.add(args[0], start))
+                end = builder.add(start, builder.mul(args[1], I64(line.size)))
             return context.make_tuple(builder, result, found)
 
         return result(types.int64, types.int64), codegen

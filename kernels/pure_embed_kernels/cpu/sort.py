@@ -36,24 +36,26 @@ _LEAST_IDS = 1024
 class UpdateArguments(NamedTuple):
     """What the sort and the rule take beyond a `Call`."""
 
+    keys: int  # the start of the scratch memory, whose other parts are given as offsets from here
+    new_counters: int  # one set for each member
+    grads: int  # one tensor for all features, unless there are `grad_addresses`
+    rule_threads: int
     phase: int  # of the sort of split tables
     split_above: int  # ids of a table
     sorts: int  # 1 where members share their ids, or else one for each
     row_bytes: int  # of a gradient
-    grads: int  # one tensor for all features, or 0
     grads_stride: int
-    grad_addresses: int  # or else of each feature's gradient
+    grad_addresses: int  # where in the block those of each feature's gradient lie, or 0
     grad_sizes: int  # their numbers of elements
-    keys: int
-    spare: int
-    entries: int
+    spare_at: int
+    entries_at: int
     entries_stride: int
-    histograms: int
-    new_counters: int  # one set for each member
+    histograms_at: int
     new_counters_stride: int
     only_hot_blocks: int
-    block_sums: int  # 0 where a row's owner sums its blocks
+    block_sums_at: int  # 0 where a row's owner sums its blocks
     log_rows: int  # 0 for no log
+    log_capacity: int
     log_filled: int  # the address of the log's count of entries
     logged_rows: int  # see `UndoLog`, or 0
     where: int
@@ -67,7 +69,7 @@ class UpdateArguments(NamedTuple):
 def first_gradient(call: Call, own: UpdateArguments, sort: int, index: int, real_bytes: int) -> int:
     """The address of the gradient of a feature's first bag, for the first member."""
     if own.grad_addresses:
-        return pointer(own.grad_addresses, int64)[index]
+        return pointer(call.status + own.grad_addresses, int64)[index]
     if call.joined_bytes:
         return own.grads + packed.described(call, index, JOINED_COLUMN) * real_bytes
     return own.grads + packed.header(call, sort, index, OUTPUTS) * own.row_bytes
@@ -192,7 +194,7 @@ def _write_key(
         keys[at] = value << 32 | entry
         return True
     keys[at] = feature.rows << 32
-    if packed.is_guest(call, value):
+    if packed.is_temporary(call, value):
         return True
     if not packed.is_padding(feature, value):
         _count_bad_id(call, own, sort, feature, value)
@@ -217,7 +219,7 @@ def sort_ids(double: bool) -> Any:
     def write_entries(
         call: Call, own: UpdateArguments, sort: int, index: int, feature: FeatureView, bags: range, keys: Pointer
     ) -> None:
-        weights, entries = pointer(feature.weights, real), own.entries + sort * own.entries_stride
+        weights, entries = pointer(feature.weights, real), own.keys + own.entries_at + sort * own.entries_stride
         addresses, scales = pointer(entries, int64), pointer(entries, real)
         by_id = feature.weights != 0 or feature.pooling == MAX
         for bag in bags:
@@ -280,7 +282,7 @@ def sort_ids(double: bool) -> Any:
             atomic_max(call.status + 8 * PHASES, phases)
             # Split tables start at least `split_above` apart.
             slot = sort * (call.length // own.split_above + 1) + start // own.split_above
-            histograms = own.histograms + 4 * BUCKETS * pieces * slot
+            histograms = own.keys + own.histograms_at + 4 * BUCKETS * pieces * slot
         for phase in range(phases) if pieces == 1 else range(own.phase, min(own.phase + 1, phases)):
             done = max(phase - 1, 0) // 2
             here, there = (spare, final) if (passes - done) % 2 else (final, spare)
@@ -304,7 +306,7 @@ def sort_ids(double: bool) -> Any:
             fail(call)
             return
         # The spare keys of a table that this thread has finished are still in its cache, so they serve again.
-        distinct, warm, room = 0, 0, 0
+        distinct, warm, capacity = 0, 0, 0
         while True:
             low, high = claim(call.status, call.threads, own.sorts * call.length, _LEAST_IDS)
             if low >= high:
@@ -316,12 +318,17 @@ def sort_ids(double: bool) -> Any:
                     start = packed.header(call, sort, first, VALUES)
                     count = packed.header(call, sort, last, VALUES) - start
                     pieces = call.threads if count > own.split_above else 1
-                    for piece in range(pieces if count and (pieces > 1 or own.phase == 0) else 0):
-                        if low <= base + start + (count * piece // pieces if piece else 0) < high:
-                            if pieces == 1 and count > room:
-                                warm, room = own.spare + 8 * (base + start), count
-                            spare = warm - 8 * start if pieces == 1 else own.spare + 8 * base
-                            distinct += advance(call, own, sort, first, last, piece, pieces, spare)
+                    is_done = pieces == 1 and own.phase > 0  # a small table goes through all phases in the first launch
+                    if is_done or not count:
+                        continue
+                    for piece in range(pieces):
+                        # A piece belongs to the thread that has claimed its first position.
+                        if not low <= base + start + count * piece // pieces < high:
+                            continue
+                        if pieces == 1 and count > capacity:
+                            warm, capacity = own.keys + own.spare_at + 8 * (base + start), count
+                        spare = warm - 8 * start if pieces == 1 else own.keys + own.spare_at + 8 * base
+                        distinct += advance(call, own, sort, first, last, piece, pieces, spare)
         atomic_add(call.status + 8 * DISTINCT, distinct)
 
     return body

@@ -1,47 +1,309 @@
-"""Lays out an update's working memory, and launches its sort and its rule."""
+"""The fused backward pass and optimizer. Threads claim ranges of the keys that `sort.py` has sorted.
+
+The keys of a table are cut into blocks at fixed places. The blocks that one hot row fills are summed each on its own,
+and the row's owner adds those sums in order. So the result does not depend on which threads made the sums.
+"""
 
 from __future__ import annotations
 
-import ctypes
+import dataclasses
+import functools
 from collections.abc import Sequence
+from ctypes import addressof, byref
+from typing import Any, NamedTuple
 
+import torch
+from numba import int32, int64, uint8
 from torch import Tensor
 
-from ..call.backend import Edit
-from ..call.descriptors import table_descriptors
+from ..call.counters import SEED, STEP
+from ..call.descriptors import FIRST_ID, FIRST_ROW, ROWS, SALT, TABLE, TABLE_WIDTH, table_descriptors
+from ..call.header import OUTPUTS, VALUES
+from ..call.keying import INDEX_LINE
+from ..call.layout import Group, kept_with_group
 from ..call.members import by_member
-from ..call.operands import Operands
+from ..call.operands import Operands, bags_in, end_to_end, feature_columns
 from ..call.rows import RowFormat
-from ..call.undo import LateCount, UndoLog
-from ..memory import CPU, scratch
-from .apply import apply_rule
-from .blocks import Template, point_at_buffers, refuse, stride_in_bytes
-from .launch import Kernel, kernel, thread_count
-from .lookup import SUM_BLOCK
-from .sort import BUCKETS, ENTRY_BYTES, UpdateArguments
+from ..call.undo import History
+from ..memory import CPU, scratch_allocator
+from ..places import folders_used, place_of
+from . import packed
+from .arguments import (
+    ADDRESSES,
+    CLAIMED_BY_RULE,
+    STRIDES,
+    Block,
+    Call,
+    Template,
+    address_of,
+    buffers_after,
+    call_at,
+    claim,
+    own_at,
+    refuse,
+    stride_in_bytes,
+    words,
+)
+from .intrinsics import Pointer, atomic_add, fence, pointer, stack_words, unpack
+from .launch import Kernel, Launch, called_once, inline, kernel, thread_count
+from .lookup import SUM_BLOCK, OverBags, lookahead, pool, share_max_gradient
+from .noise import row_key, table_key
+from .pages import fetch_pages
+from .row_ops import row_ops
+from .sort import (
+    BUCKETS,
+    ENTRY_BYTES,
+    UpdateArguments,
+    blocks_in,
+    fills_block,
+    first_gradient,
+    gradient_step,
+    is_frozen,
+    needs_entries,
+    row_of,
+    sort_ids,
+    table_end,
+)
 
+_TASK_KEYS = 4096
+_LEAST_KEYS = 1024
+_GRADS_AHEAD = 12  # rows
+_START_WORDS = _TASK_KEYS // 2 + 1
+_INDEX_WIDTH = INDEX_LINE.width
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
 _HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by all threads, in a launch before
 
 
-class UpdateTemplate(Template):
-    """Also knows how an update's scratch memory is divided. Its parts are offsets in bytes, after the sorted keys."""
+class Gradients(NamedTuple):
+    """Where the gradients of one member's table are."""
 
-    def __init__(self, like: Operands, bags: int) -> None:
-        super().__init__(like, bags, UpdateArguments._fields)
+    entries: int  # 0 if keys hold the number of a row of the gradient
+    base: int
+    step: int  # bytes from one row of the gradient to the next
+    read_once: int  # whether bags are short, so that most reads would miss the cache
+    end: int  # of the table's keys
+
+
+@inline
+def _run_end(keys: Pointer, low: int, high: int, row: int) -> int:
+    """The first position in `[low, high)` of a row after `row`."""
+    while low < high:
+        middle = (low + high) // 2
+        if row_of(keys[middle]) <= row:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inline
+def _reserve_log(own: UpdateArguments, keys: Pointer, starts: Pointer, runs: int, first_number: int) -> int:
+    """The first of as many entries of the log as these runs need."""
+    if not own.log_filled:
+        return 0
+    needed = runs
+    if own.logged_rows:
+        for run in range(runs):
+            needed -= pointer(own.logged_rows, uint8)[first_number + row_of(keys[starts[run]])]
+    return atomic_add(own.log_filled, needed)
+
+
+@inline
+def _is_new_to_log(own: UpdateArguments, number: int) -> bool:
+    """Marks the row as logged. One thread owns each row, so that needs no atomic operation."""
+    if not own.logged_rows:
+        return True
+    was_logged = pointer(own.logged_rows, uint8)[number]
+    pointer(own.logged_rows, uint8)[number] = 1
+    return not was_logged
+
+
+def apply_rule(rows: RowFormat, by_position: bool) -> Any:
+    """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
+    ops, ahead = row_ops(rows), lookahead(rows, 8 << 10)
+    real_bytes = rows.compute_dtype.itemsize
+    scale_at, entry_reals = 8 // real_bytes, ENTRY_BYTES // real_bytes
+
+    @inline
+    def gradient_of(key: int, grads: Gradients) -> tuple[int, float]:
+        entry = key & 0xFFFFFFFF
+        if not grads.entries:
+            return grads.base + entry * grads.step, ops.real(1)
+        scale = pointer(grads.entries, ops.real)[entry_reals * entry + scale_at]
+        return grads.base + pointer(grads.entries, int64)[2 * entry], scale
+
+    @inline
+    def sum_grads(total: Pointer, keys: Pointer, low: int, high: int, grads: Gradients) -> None:
+        ops.fill(total, 0)
+        for at in range(low, high):
+            if grads.read_once:
+                ops.prefetch_from(gradient_of(keys[min(at + _GRADS_AHEAD, grads.end - 1)], grads)[0])
+            address, scale = gradient_of(keys[at], grads)
+            ops.add_from(total, address, scale)
+
+    @inline
+    def sum_long_run(
+        total: Pointer, keys: Pointer, start: int, low: int, high: int, grads: Gradients, sums: int
+    ) -> None:
+        partial, exact = ops.new_sum(), ops.new_total()
+        ops.clear_total(exact)
+        while low < high:
+            stop = min(high, low + SUM_BLOCK - (low - start) % SUM_BLOCK)
+            if sums and stop - low == SUM_BLOCK:
+                ops.fill(partial, 0)
+                ops.add_from(partial, sums + low // SUM_BLOCK * ops.row_bytes, 1)
+            else:
+                sum_grads(partial, keys, low, stop, grads)
+            ops.carry(exact, partial)
+            low = stop
+        ops.settle(total, exact)
+
+    @inline
+    def visit(call: Call, own: UpdateArguments, member: int, first: int, last: int, low: int, high: int) -> None:
+        """Handles the rows, or hot blocks, that begin in `[low, high)`, of the table of features `[first, last)`."""
+        sort, table_rows = 0 if own.sorts == 1 else member, packed.described(call, first, ROWS)
+        start, end = packed.header(call, sort, first, VALUES), packed.header(call, sort, last, VALUES)
+        keys = pointer(own.keys + 8 * sort * call.length, int64)
+        bags = packed.header(call, sort, last, OUTPUTS) - packed.header(call, sort, first, OUTPUTS)
+        entries, base = 0, first_gradient(call, own, sort, first, real_bytes)
+        if needs_entries(call, sort, first, last):
+            entries, base = own.keys + own.entries_at + sort * own.entries_stride, 0
+        grads = Gradients(
+            entries=entries,
+            base=base + member * own.grads_stride,
+            step=gradient_step(call, own),
+            read_once=int64(end - start < 4 * bags),
+            end=end,
+        )
+        sums = 0
+        if own.block_sums_at:
+            sums = own.keys + own.block_sums_at + member * (call.length // SUM_BLOCK) * ops.row_bytes
+        if own.only_hot_blocks:
+            for at in blocks_in(start, end, low, high):
+                if fills_block(keys, at, table_rows):
+                    block_sum = ops.new_sum()
+                    sum_grads(block_sum, keys, at, at + SUM_BLOCK, grads)
+                    ops.store_to(sums + at // SUM_BLOCK * ops.row_bytes, block_sum, 1)
+            return
+
+        starts, runs = pointer(stack_words(_START_WORDS), int32), 0
+        previous = row_of(keys[low - 1]) if low > start else -1
+        for at in range(low, high):
+            starts[runs] = at
+            runs += row_of(keys[at]) != previous
+            previous = row_of(keys[at])
+        if runs and previous == table_rows:
+            runs -= 1
+        else:
+            starts[runs] = _run_end(keys, high, end, previous)
+
+        table, first_row = packed.described(call, first, TABLE), packed.described(call, first, FIRST_ROW)
+        buffers = ops.addresses(buffers_after(call, own), member)
+        logs = ops.log_addresses(own.log_rows, own.log_capacity)
+        for run in range(min(ahead, runs)):
+            ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
+        step, seed = packed.counter_of(call, member, STEP) + 1, packed.counter_of(call, member, SEED)
+        uniforms = ops.rule_uniforms(packed.hyper_of(call, member, table), step)
+        descriptor = pointer(own.tables + 8 * table * TABLE_WIDTH, int64)
+        key = table_key(seed, step, descriptor[SALT])
+        first_id = descriptor[FIRST_ID]
+        first_number = member * own.total_rows + first_row
+        logged = _reserve_log(own, keys, starts, runs, first_number)
+        for run in range(runs):
+            ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
+            if not grads.read_once:
+                ops.prefetch_from(gradient_of(keys[starts[min(run + _GRADS_AHEAD // 2, runs - 1)]], grads)[0])
+            run_start, run_end, total = int64(starts[run]), int64(starts[run + 1]), ops.new_sum()
+            row = row_of(keys[run_start])
+            if run_end - run_start < SUM_BLOCK:
+                sum_grads(total, keys, run_start, run_end, grads)
+            else:
+                sum_long_run(total, keys, start, run_start, run_end, grads, sums)
+            if by_position:
+                pointer(own.log_rows, int64)[member * call.length + run_start] = row
+                ops.apply_rule(buffers, run_start, uniforms, total, run_end - run_start, 0)
+                continue
+            if own.log_rows and _is_new_to_log(own, first_number + row):
+                ops.save(logs, logged, buffers, first_row + row)
+                pointer(own.log_rows, int64)[logged] = first_number + row
+                logged += 1
+            # The compiler drops this, with its load, unless the rule reads the noise.
+            row_id = first_id + row
+            if own.key_index:
+                row_id = pointer(own.key_index, int64)[_INDEX_WIDTH * (first_number + row)]
+            ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, row_key(key, row_id))
+            ops.stamp(buffers, first_row + row, step)
+
+    @called_once
+    def visit_member(call: Call, own: UpdateArguments, member: int, low: int, high: int) -> None:
+        last = 0
+        while last < call.features:
+            first, last = last, table_end(call, last)
+            begin = max(low, packed.header(call, member, first, VALUES))
+            stop = min(high, packed.header(call, member, last, VALUES))
+            if begin < stop and not is_frozen(call, member, packed.described(call, first, TABLE)):
+                for at in range(begin, stop, _TASK_KEYS):
+                    visit(call, own, member, first, last, at, min(at + _TASK_KEYS, stop))
+
+    @called_once
+    def body(address: int) -> None:
+        call, own = call_at(address), unpack(own_at(address), UpdateArguments)
+        total = call.members * call.length
+        # A key of a new row costs ten times one of a repeated row, and those of hot blocks next to nothing.
+        claimants = 1 if own.rule_threads == 1 else own.rule_threads * (16 if own.block_sums_at else 2)
+        while True:
+            low, high = claim(call.status + 8 * CLAIMED_BY_RULE, claimants, total, _LEAST_KEYS)
+            if low >= high:
+                break
+            for member in range(low // call.length, (high - 1) // call.length + 1):
+                if not own.where or pointer(own.where + member * own.where_stride, uint8)[0]:
+                    visit_member(call, own, member, low - member * call.length, high - member * call.length)
+        fence()
+
+    return body
+
+
+class CpuBackend:
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.group = group
+
+    def bind_lookup(self, like: Operands, bags: int) -> OverBags:
+        group = self.group
+        out_rows = bags // len(group.features) if group.joined_width else bags
+        return OverBags(_pool_kernel(group, bool(like.temporary_rows)), like, bags, out_rows)
+
+    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> CpuUpdater:
+        return CpuUpdater(like, grads)
+
+
+@kept_with_group
+def _pool_kernel(group: Group, has_temporary_rows: bool) -> Kernel:
+    return kernel(pool, group.rows.for_lookup, group.has_max, has_temporary_rows)
+
+
+@kept_with_group
+def _rule_kernel(group: Group) -> Kernel:
+    return kernel(apply_rule, dataclasses.replace(group.rows, read=None), False)
+
+
+class UpdateTemplate(Template):
+    """It also divides an update's scratch memory. The block holds each part's offset in that."""
+
+    def __init__(self, like: Operands, bags: int, grads: int) -> None:
+        super().__init__(like, bags, UpdateArguments._fields, own_tensors=3, grads=grads)
         group = like.group
         block = self.block
         block.row_bytes = group.rows.dim * group.rows.compute_dtype.itemsize
         block.new_counters_stride = 8 * like.counters.shape[-1]
         block.tables = table_descriptors(group).on(CPU).data_ptr()
         block.total_rows = group.total_rows
-        block.guest_count = block.members * block.length if group.is_translated else 0  # which are only counted
+        block.grad_addresses = type(block).each_grad.offset if grads > 1 else 0
         if group.has_max:
             block.joined_bytes = 0  # such gradients are laid end to end first
 
         shares_ids = not like.members or max(len(like.ids), len(like.weights)) <= 1
         block.sorts = 1 if shares_ids else block.members
-        self.apply_threads = block.threads
+        block.rule_threads = block.threads
         self.sort_threads = thread_count(block.sorts * block.length)
         block.split_above = block.length
         histogram_bytes = 0
@@ -54,84 +316,153 @@ class UpdateTemplate(Template):
         has_entry_for_each_id = block.weights_length or group.has_max
         block.entries_stride = ENTRY_BYTES * (block.bags + (block.length if has_entry_for_each_id else 0))
         key_bytes = 8 * block.sorts * block.length
-        self.spare = key_bytes
-        self.entries = self.spare + key_bytes
-        self.histograms = self.entries + block.sorts * block.entries_stride
-        self.block_sums = self.histograms + histogram_bytes
-        self.scratch_bytes = self.block_sums + block.members * (block.length // SUM_BLOCK) * block.row_bytes
+        block.spare_at = key_bytes
+        block.entries_at = block.spare_at + key_bytes
+        block.histograms_at = block.entries_at + block.sorts * block.entries_stride
+        self.block_sums_at = block.histograms_at + histogram_bytes
+        size = self.block_sums_at + block.members * (block.length // SUM_BLOCK) * block.row_bytes
+        self.new_scratch = scratch_allocator(size)
+        self.copies = block.members // block.sorts
+        # The buffers that are written have a copy for each member, whatever those of `like` have.
+        block.buffers[STRIDES] = [group.total_rows * line.size for line in group.rows.lines]
+        block.threads = self.sort_threads
+        self.launch = kernel(sort_ids, group.rows.compute_dtype == torch.float64).launcher(self.sort_threads)
+        self.group = group
+
+    @functools.cached_property
+    def apply(self) -> Launch:
+        return _rule_kernel(self.group).launcher(self.block.rule_threads)
+
+
+class CpuUpdater:
+    """The sort and the rule, bound to a kind of call."""
+
+    def __init__(self, like: Operands, grads: Sequence[Tensor]) -> None:
+        self.group = like.group
+        self.members = like.members
+        self.bags = bags_in(like.group, grads)
+        self.joins_gradients = like.group.has_max or bool(
+            like.members and end_to_end(grads, like.members) is not grads[0]
+        )
+        self.has_several_grads = len(grads) > 1 and not self.joins_gradients
+        self.grad_sizes, self.grad_sizes_address = words(list(map(Tensor.numel, grads)))
+        self.grads_stride = stride_in_bytes(grads[0], like.members)
+        self.template = self._template(like)
+
+    def _template(self, like: Operands) -> UpdateTemplate:
+        template = UpdateTemplate(like, self.bags, len(self.grad_sizes) if self.has_several_grads else 0)
+        template.block.grads_stride = self.grads_stride
+        template.block.grad_sizes = self.grad_sizes_address
+        return template
+
+    def __call__(
+        self,
+        grads: Sequence[Tensor],
+        where: Tensor | None,
+        new_counters: Tensor,
+        counters: Tensor,
+        hyper: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *buffers: Tensor,
+        reading: Operands | None = None,
+    ) -> CpuUpdate:
+        template = self.template
+        if (template.is_packed and template.shapes != (ids.shape, weights.shape)) or (
+            folders_used and place_of(buffers[0])
+        ):
+            call = Operands.of(self.group, self.members, counters, hyper, ids, weights, *buffers)
+            template = self.template = template if template.fits(call) else self._template(call)
+            fetch_pages(call)
+        block = template.new_block()
+        if self.joins_gradients:
+            call = Operands.of(self.group, self.members, counters, hyper, ids, weights, *buffers)
+            grads = [self._joined_gradients(reading or call, grads, block.length)]
+            block.grads_stride = stride_in_bytes(grads[0], self.members)
+        tensors = counters, hyper, ids, weights, template.new_scratch(), new_counters, grads[0]
+        block.tensors[:] = list(map(address_of, tensors))
+        if self.has_several_grads:
+            block.each_grad[:] = list(map(address_of, grads))
+        if where is not None:
+            where = by_member(where, self.members)
+            block.where = where.data_ptr()
+            block.where_stride = stride_in_bytes(where, self.members)
+        template.launch(byref(block))
+        if block.phases:
+            _sort_split_tables(template, block)
+        if block.failed:
+            refuse(Operands.of(self.group, self.members, counters, hyper, ids, weights))
+        return CpuUpdate(template, block, (self, tensors, grads, where))
+
+    def _joined_gradients(self, call: Operands, grads: Sequence[Tensor], positions: int) -> Tensor:
+        """Returns the features' gradients end to end, and then each position's share of a max-pooled bag's."""
+        group = call.group
+        if not group.has_max:
+            return end_to_end(grads, call.members)
+        if group.joined_width:
+            grads = feature_columns(group, grads[0])
+        whole = end_to_end(grads, call.members, spare_rows=positions)
+        apart = dataclasses.replace(
+            call, group=_for_sharing(group), buffers=call.buffers[: len(group.rows.for_lookup.buffers)]
+        )
+        apart.temporary_rows = call.temporary_rows[: len(apart.buffers)]
+        share = kernel(share_max_gradient, apart.group.rows, bool(call.temporary_rows))
+        OverBags(share, apart, self.bags, out_rows=self.bags + positions)(whole, *apart.tensors)
+        return whole
+
+
+@kept_with_group
+def _for_sharing(group: Group) -> Group:
+    return dataclasses.replace(group, rows=group.rows.for_lookup, joined_width=0)
+
+
+def _sort_split_tables(template: UpdateTemplate, block: Block) -> None:
+    for phase in range(1, block.phases):
+        block.phase = phase
+        block.claimed = 0
+        template.launch(byref(block))
 
 
 class CpuUpdate:
-    """One group's update. It holds every tensor that its block points to, except the buffers."""
+    """One group's update, once it is sorted. `held` has all that its block points to, except the buffers."""
 
-    edit: Edit | None = None
-    logs_rows_once = True
-    late_count: LateCount | None = None
+    __slots__ = ("block", "held", "template")
 
-    def __init__(
-        self, template: UpdateTemplate, rule: Kernel, call: Operands, where: Tensor | None, new_counters: Tensor
-    ) -> None:
+    def __init__(self, template: UpdateTemplate, block: Block, held: object) -> None:
         self.template = template
-        self.rule = rule
-        self.call = call
-        self.lines = call.group.rows.lines
-        self.capacity = 0
-        self.block = block = template.filled(call)
-        memory = scratch(template.scratch_bytes)
-        self.held: list[object] = [memory, new_counters]
-        block.keys = start = memory.data_ptr()
-        block.spare = start + template.spare
-        block.entries = start + template.entries
-        block.histograms = start + template.histograms
-        block.new_counters = new_counters.data_ptr()
-        if where is not None:
-            self.where = by_member(where, call.members)
-            block.where = self.where.data_ptr()
-            block.where_stride = stride_in_bytes(self.where, call.members)
+        self.block = block
+        self.held = held
 
-    def sort(self, sort_kernel: Kernel) -> None:
-        """Raises for bad ids and offsets."""
-        block = self.block
-        block.threads = self.template.sort_threads
-        sort_kernel(block.status, block.threads)
-        for phase in range(1, block.phases):
-            block.phase = phase
-            block.claimed = 0
-            sort_kernel(block.status, block.threads)
-        if block.failed:
-            refuse(self.call)
-        block.threads = self.template.apply_threads
-        self.capacity = block.distinct * (block.members // block.sorts)
-
-    def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
-        block = self.block
-        if log is not None:
-            block.log_rows = address = log.block.data_ptr()
-            block.log_filled = ctypes.addressof(log.filled)
-            all_places = block.buffers
-            for index, start in enumerate(log.starts):
-                all_places[index].log = address + start
-            if log.logged_rows is not None:
-                block.logged_rows = log.logged_rows.data_ptr()
-        if self.call.group.is_translated:
-            *buffers, key_index = buffers
-            block.key_index = key_index.data_ptr()
-        self._run(self.rule, buffers)
+    def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
+        block, template = self.block, self.template
+        if history is not None:
+            log = history.log_for(template.group.rows, block.distinct * template.copies, CPU)
+            block.log_rows = log.block.data_ptr()
+            block.log_capacity = log.capacity
+            block.log_filled = addressof(log.filled)
+            block.logged_rows = log.logged_rows
+        if block.temporary_count:  # the ids are translated
+            *buffers, index = buffers
+            block.key_index = index.data_ptr()
+        block.buffers[ADDRESSES] = list(map(address_of, buffers))
+        if block.hot:
+            _sum_hot_blocks(template, block, template.apply)
+        template.apply(byref(block))
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
-        self.block.log_rows = rows.data_ptr()
-        self._run(kernel(apply_rule, summary, True), [sums])
+        block, template = self.block, self.template
+        block.log_rows = rows.data_ptr()
+        block.buffers[:2] = [sums.data_ptr(), sums.nbytes // max(block.members, 1)]
+        launch = kernel(apply_rule, summary, True).launcher(block.rule_threads)
+        _sum_hot_blocks(template, block, launch)
+        launch(byref(block))
 
-    def _run(self, rule: Kernel, buffers: Sequence[Tensor]) -> None:
-        block = self.block
-        point_at_buffers(block, buffers)
-        threads = block.threads
-        is_lopsided = threads > 1 and _HOT_SHARE * threads * block.hot > block.members * block.length
-        if is_lopsided:
-            block.block_sums = block.keys + self.template.block_sums
-            block.only_hot_blocks = 1
-            block.claimed = 0
-            rule(block.status, threads)
-            block.only_hot_blocks = 0
-        block.claimed = 0
-        rule(block.status, threads)
+
+def _sum_hot_blocks(template: UpdateTemplate, block: Block, launch: Launch) -> None:
+    if block.rule_threads == 1 or _HOT_SHARE * block.rule_threads * block.hot <= block.members * block.length:
+        return
+    block.block_sums_at = template.block_sums_at
+    block.only_hot_blocks = 1
+    launch(byref(block))
+    block.only_hot_blocks = 0
+    block.claimed_by_rule = 0

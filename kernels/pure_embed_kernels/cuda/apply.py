@@ -1,15 +1,17 @@
 """The last part of an update: for a tile of runs at a time, sums gradients, logs rows and applies the rule."""
 
+import torch
 import triton
 import triton.language as tl
 
 from ..call import descriptors
 from ..call.counters import SEED, STEP
 from ..call.keying import INDEX_LINE
-from ..call.rows import FROZEN
-from . import gradients, rule, stored
+from ..call.layout import Group, kept_with_group
+from ..call.rows import FROZEN, RowFormat
+from . import gradients, rule, stored, tiles
 from .gradients import KEYS_A_BLOCK, GradientSource
-from .launch import aligned_pointer_to, device_kernel, pointer_to
+from .launch import Launcher, aligned_pointer_to, device_kernel, pointer_to
 from .runs import KEY_BITS
 
 _STEP = tl.constexpr(STEP)
@@ -232,3 +234,34 @@ def apply_kernel(
                 stored.store_row(buffers[i], row, value, active, column, FORM.dim, WIDE[i])
             else:
                 tl.store(buffers[i] + row, step, mask=active)  # a stamp
+
+
+@kept_with_group
+def apply_launcher(
+    group: Group,
+    device: torch.device,
+    _stream: int,
+    *,
+    summary: RowFormat | None,
+    weighted: bool,
+    stacked: bool,
+    has_where: bool,
+    has_log: bool,  # which the kernel reads from the length of a tuple
+) -> Launcher:
+    rows = summary or group.rows
+    assert rows.rule is not None
+    return Launcher(
+        apply_kernel,
+        device,
+        tiles.warps_for(rows.dim),
+        RUNS=tiles.runs_in_a_tile(group.rows),
+        WIDE=rows.wide,
+        RULE=rule.constants(rows.rule.body, rows.dim, len(rows.buffers)),
+        UNIFORMS=len(rows.rule.prelude.outputs),
+        HYPER_COUNT=group.hyper_count,
+        STACKED=stacked,
+        HAS_WHERE=has_where,
+        TRANSLATED=group.is_translated and summary is None,
+        BY_POSITION=summary is not None,
+        **gradients.summing_constants(group, weighted),
+    )

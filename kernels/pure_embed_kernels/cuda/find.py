@@ -1,12 +1,22 @@
-"""The kernels that find keys in an index, and give new ones their first values."""
+"""Finds a call's keys in an index."""
 
+import dataclasses
+
+import torch
+import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..call import descriptors, keying, rows
-from ..call.counters import SEED
-from . import ids, rule, stored
-from .ids import FIRST_GUEST, VALUES, IdSource
-from .launch import device_kernel
+from ..call import index, keying
+from ..call.index import UNSEEN_HEIGHT, Found
+from ..call.layout import Group, kept_with_group
+from ..call.operands import Operands
+from ..streams import stream_of
+from . import ids
+from .ids import FIRST_TEMPORARY, VALUES, IdSource
+from .launch import Launcher, device_kernel
+from .sort_keys import KEYS_A_PROGRAM, KEYS_WARPS
+from .tiles import divided_up
 
 _FIRST_FACTOR = tl.constexpr(keying.FIRST_FACTOR)
 _SECOND_FACTOR = tl.constexpr(keying.SECOND_FACTOR)
@@ -15,11 +25,19 @@ _NEXT = tl.constexpr(keying.NEXT)
 _FIRST_HEAD = tl.constexpr(keying.FIRST_HEAD)
 _HEADS = tl.constexpr(keying.HEADS)
 _PADDING = tl.constexpr(keying.PADDING)
-_SEED = tl.constexpr(SEED)
-_SALT = tl.constexpr(descriptors.SALT)
-_TABLE_WIDTH = tl.constexpr(descriptors.TABLE_WIDTH)
-_INIT_SCALE = tl.constexpr(rows.INIT_SCALE)
-_INITIAL_ACCUMULATOR = tl.constexpr(rows.INITIAL_ACCUMULATOR)
+_KEY = tl.constexpr(index.KEY)
+_KEY_TABLE = tl.constexpr(index.KEY_TABLE)
+# A position without an unseen key is listed with this one, so that it sorts last.
+GREATEST_KEY = tl.constexpr(2**63 - 1)
+
+
+@triton.jit
+def head_word(first_row: tl.tensor, capacity: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """As in `reference.index.head_words`."""
+    mixed = key * _FIRST_FACTOR
+    mixed = (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * _SECOND_FACTOR
+    line = first_row + ((((mixed >> 33) & 0x7FFFFFFF) * capacity) >> 31)
+    return line * _LINE_WORDS + _FIRST_HEAD + ((((mixed >> 17) & 0xFFFF) * _HEADS) >> 16)
 
 
 @device_kernel()
@@ -36,7 +54,8 @@ def find_kernel(
     bags: tl.int32,
     tables: tl.int32,
     index_ptr: tl.tensor,
-    out_ptr: tl.tensor,  # `[4, length]`: the translated ids, and then the fields of `Unseen`
+    out_ptr: tl.tensor,  # the translated ids
+    unseen_ptr: tl.tensor,  # an entry's number is its position, so that part is left unwritten
     BLOCK: tl.constexpr,
     IS_MATRIX: tl.constexpr,
 ) -> None:
@@ -60,15 +79,11 @@ def find_kernel(
     key = ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
     exists &= ~ids.is_padding(feature, key)
 
-    # As in `reference.index.head_words`.
-    mixed = key * _FIRST_FACTOR
-    mixed = (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * _SECOND_FACTOR
-    line = feature.first_row + ((((mixed >> 33) & 0x7FFFFFFF) * feature.rows) >> 31)
-    head = (((mixed >> 17) & 0xFFFF) * _HEADS) >> 16
     words_ptr = index_ptr.to(tl.pointer_type(tl.int32))
-    link = tl.load(words_ptr + line * _LINE_WORDS + _FIRST_HEAD + head, mask=exists & (feature.rows > 0), other=0)
+    head = head_word(feature.first_row, feature.rows, key)
+    link = tl.load(words_ptr + head, mask=exists & (feature.rows > 0), other=0)
     goes_on = (link > 0) & (link <= feature.rows)
-    row = tl.where(exists, FIRST_GUEST - position, _PADDING).to(tl.int64)
+    row = tl.where(exists, FIRST_TEMPORARY - position, _PADDING).to(tl.int64)
     while tl.max(goes_on.to(tl.int32)) > 0:
         line = feature.first_row + link - 1
         is_found = goes_on & (tl.load(index_ptr + line * (_LINE_WORDS // 2), mask=goes_on, other=0) == key)
@@ -81,43 +96,34 @@ def find_kernel(
     other = tl.load(header_ptr + position, mask=inside & ~is_value, other=0)  # the header and the offsets
     part = length.to(tl.int64)
     tl.store(out_ptr + position, tl.where(is_value, row, other), mask=inside)
-    tl.store(out_ptr + part + position, key, mask=inside)
-    tl.store(out_ptr + 2 * part + position, tl.where(row <= FIRST_GUEST, feature.table, tables), mask=inside)
-    tl.store(out_ptr + 3 * part + position, position, mask=inside)
+    is_unseen = row <= FIRST_TEMPORARY
+    tl.store(unseen_ptr + _KEY * part + position, tl.where(is_unseen, key, GREATEST_KEY), mask=inside)
+    tl.store(unseen_ptr + _KEY_TABLE * part + position, tl.where(is_unseen, feature.table, tables), mask=inside)
 
 
-@device_kernel(aligned=("buffers",))
-def first_values_kernel(
-    rows_ptr: tl.tensor,
-    keys_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    count: tl.int32,
-    tables: tl.int32,
-    tables_ptr: tl.tensor,
-    hyper_ptr: tl.tensor,
-    counters_ptr: tl.tensor,
-    buffers: tl.tuple,
-    DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDE: tl.constexpr,
-    IS_ACCUMULATOR: tl.constexpr,
-    HYPER_COUNT: tl.constexpr,
-    REAL: tl.constexpr,
-) -> None:
-    entry = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    row = tl.load(rows_ptr + entry, mask=entry < count, other=-1)
-    table = tl.load(table_ptr + entry, mask=entry < count, other=0)
-    wanted = (row >= 0) & (table < tables)
-    column = tl.arange(0, BLOCK_DIM)[None, :]
-    key = tl.load(keys_ptr + entry, mask=wanted, other=0)
-    salt = tl.load(tables_ptr + table * _TABLE_WIDTH + _SALT, mask=wanted, other=0)
-    end_ptr = hyper_ptr + (table + 1) * HYPER_COUNT
-    width = stored.by_row(2 * tl.load(end_ptr + _INIT_SCALE, mask=wanted, other=0.0)).to(REAL)
-    accumulator = stored.by_row(tl.load(end_ptr + _INITIAL_ACCUMULATOR, mask=wanted, other=0.0)).to(REAL)
-    noise = rule.row_noise(tl.load(counters_ptr + _SEED), tl.zeros([], tl.int64), salt, key, column).to(REAL)
-    weights = stored.narrowed((noise * 2.0**-24 - 0.5) * width, buffers[0].dtype.element_ty)
-    stored.store_row(buffers[0], row, weights, wanted, column, DIM, True)
-    for i in tl.static_range(1, len(buffers)):
-        value = accumulator if IS_ACCUMULATOR[i] else tl.zeros_like(accumulator)
-        stored.store_row(buffers[i], row, value, wanted, column, DIM, WIDE[i])
+@kept_with_group
+def _find_launcher(group: Group, device: torch.device, _stream: int) -> Launcher:
+    return Launcher(find_kernel, device, KEYS_WARPS, BLOCK=KEYS_A_PROGRAM, IS_MATRIX=bool(group.matrix_features))
+
+
+class CudaFinder:
+    """`find_kernel`, bound to a kind of call."""
+
+    def __init__(self, like: Operands, bags: int) -> None:
+        device = like.ids.device
+        self.launch = _find_launcher(like.group, device, stream_of(device))
+        self.sized = ids.ForEachLength(dataclasses.replace(like, buffers=()), bags, _programs)
+
+    def find(self, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, index: Tensor) -> Found:
+        arguments, programs = self.sized(counters, hyper, ids, weights)
+        length = arguments["length"]
+        out = ids.new_empty(length)
+        unseen = ids.new_empty((UNSEEN_HEIGHT, length))
+        arguments.update(index_ptr=index, out_ptr=out, unseen_ptr=unseen)
+        self.launch(programs, arguments)
+        return Found(out, unseen, length)
+
+
+def _programs(like: Operands, source: ids.IdArguments) -> int:
+    source.fixed["tables"] = len(like.group.tables)
+    return divided_up(source.length, KEYS_A_PROGRAM)

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..call.layout import Group
+from . import tiles
+from .launch import Arguments
 from .stored import by_row
 
 KEYS_A_BLOCK = tl.constexpr(64)
@@ -37,6 +40,11 @@ class GradientForm(NamedTuple):
     weighted: bool
     divides: bool
     has_max: bool
+
+
+def summing_constants(group: Group, weighted: bool) -> Arguments:
+    form = GradientForm(group.rows.dim, tiles.activation_alignment(group), weighted, group.divides, group.has_max)
+    return {"BLOCK_DIM": tiles.block_dim(group.rows.dim), "LANES": tiles.gradient_lanes(group), "FORM": form}
 
 
 @triton.jit

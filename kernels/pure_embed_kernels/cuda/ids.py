@@ -1,11 +1,21 @@
 """How kernels read ids, packed or in a matrix. Users can change any leaf, so every index from one is clamped."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..call import descriptors, header, keying
+from ..call.checks import check_reachable, check_size, position_count
+from ..call.members import member_stride
+from ..call.operands import Operands, matrix_gap
+from ..streams import device_constant, refuse_capture
+from ..torch_private import is_capturing
+from .launch import Arguments
+
+Shape = TypeVar("Shape")
 
 # Triton reads a global only if it is a constexpr.
 VALUES = tl.constexpr(header.VALUES)
@@ -29,7 +39,7 @@ MEAN = tl.constexpr(descriptors.MEAN)
 SQRTN = tl.constexpr(descriptors.SQRTN)
 MAX = tl.constexpr(descriptors.MAX)
 UNPOOLED = tl.constexpr(descriptors.UNPOOLED)
-FIRST_GUEST = tl.constexpr(keying.FIRST_GUEST)
+FIRST_TEMPORARY = tl.constexpr(keying.FIRST_TEMPORARY)
 
 
 class IdSource(NamedTuple):
@@ -194,9 +204,9 @@ def is_usable(feature: DeviceFeature, value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_guest(value: tl.tensor) -> tl.tensor:
+def is_temporary(value: tl.tensor) -> tl.tensor:
     """For translated ids."""
-    return value <= FIRST_GUEST
+    return value <= FIRST_TEMPORARY
 
 
 @triton.jit
@@ -210,3 +220,68 @@ def read_weights(source: IdSource, feature: DeviceFeature, at: tl.tensor, usable
 def divisor(feature: DeviceFeature, count: tl.tensor) -> tl.tensor:
     size = tl.maximum(count, 1.0)
     return tl.where(feature.pooling == MEAN, size, tl.where(feature.pooling == SQRTN, tl.sqrt(size), 1.0))
+
+
+class IdArguments:
+    """The fields of `IdSource` and the member strides, for calls whose ids and weights have the lengths of `like`."""
+
+    def __init__(self, like: Operands, bags: int) -> None:
+        check_size(like)
+        group, members, device = like.group, like.members, like.ids.device
+        self.is_matrix = bool(group.matrix_features)
+        self.shapes = like.ids.shape, like.weights.shape
+        self.length = position_count(group, like.ids.shape)
+        self.is_weighted = not self.is_matrix and like.weights.shape[-1] > 0
+        self.fixed: Arguments = {
+            "header_stride": 0 if self.is_matrix else member_stride(like.ids, members),
+            "ids_stride": member_stride(like.ids, members),
+            "length": self.length,
+            "feature_stride": like.ids.stride(-2) if self.is_matrix else 0,
+            "gap": matrix_gap(like.ids) if self.is_matrix else 0,
+            "weights_stride": 0 if self.is_matrix else member_stride(like.weights, members),
+            "weights_length": 0 if self.is_matrix else like.weights.shape[-1],
+            "descriptors_ptr": descriptors.feature_descriptors(group).on(device),
+            "features": len(group.features),
+            "bags": bags,
+        }
+        if self.is_matrix:
+            rows, _, length = like.ids.shape[-3:]
+            self.fixed["header_ptr"] = device_constant(descriptors.matrix_header(group, rows, length), device)
+            self.fixed["weights_ptr"] = like.ids.new_empty(0, dtype=group.rows.compute_dtype)
+
+
+class ForEachLength(Generic[Shape]):
+    """Keeps what follows from the length of a call's ids, and works it out again when that changes."""
+
+    def __init__(self, like: Operands, bags: int, make: Callable[[Operands, IdArguments], Shape]) -> None:
+        self.group = like.group
+        self.members = like.members
+        self.device = like.ids.device
+        self.is_on_gpu = self.device.type == "cuda"  # and not under Triton's interpreter
+        self.reaches_host = any(buffer.device != self.device for buffer in like.buffers)
+        self.is_matrix = bool(like.group.matrix_features)
+        self.bags = bags
+        self.make = make
+        self.latest = self._made_for(like)
+
+    def _made_for(self, like: Operands) -> tuple[IdArguments, Shape]:
+        source = IdArguments(like, self.bags)
+        return source, self.make(like, source)
+
+    def __call__(
+        self, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
+    ) -> tuple[Arguments, Shape]:
+        if self.is_on_gpu and is_capturing():
+            refuse_capture(self.device)
+        source, shape = self.latest
+        if self.reaches_host:
+            check_reachable(Operands.of(self.group, self.members, counters, hyper, ids, weights, *buffers))
+        if self.is_matrix:
+            return dict(source.fixed, counters_ptr=counters, hyper_ptr=hyper, ids_ptr=ids), shape
+        if source.shapes != (ids.shape, weights.shape):
+            call = Operands.of(self.group, self.members, counters, hyper, ids, weights, *buffers)
+            source, shape = self.latest = self._made_for(call)
+        arguments = dict(
+            source.fixed, counters_ptr=counters, hyper_ptr=hyper, header_ptr=ids, ids_ptr=ids, weights_ptr=weights
+        )
+        return arguments, shape

@@ -1,11 +1,20 @@
 """Pooled lookup. A program takes some neighbouring bags, as a tile of bags by ids by columns."""
 
+import functools
+import math
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from . import ids, rule, stored
+from ..call.layout import Group, kept_with_group
+from ..call.members import member_stride
+from ..call.operands import Operands
+from ..streams import stream_of
+from . import ids, rule, stored, tiles
 from .ids import MAX, OUTPUTS, DeviceFeature, IdSource
-from .launch import device_kernel
+from .launch import Launcher, device_kernel
 
 # Each lane adds this many terms, and then carries them over: longer float32 sums drift.
 _CARRY_EVERY = tl.constexpr(256)
@@ -59,8 +68,8 @@ def _pooled(
     exists: tl.tensor,
     buffers: tl.tuple,
     first_rows: tl.tuple,
-    guests: tl.tuple,
-    guest_count: tl.tensor,
+    temporary_rows: tl.tuple,
+    temporary_count: tl.tensor,
     uniforms_ptr: tl.tensor,
     column: tl.tensor,
     DIM: tl.constexpr,
@@ -95,12 +104,14 @@ def _pooled(
             value = ids.read_ids(source, feature, bag, at, present, IS_MATRIX)
             usable = present & ids.is_usable(feature, value)
             rows = _rows_as_read(buffers, first_rows, uniforms_ptr, value, usable, column, DIM, WIDE, BITS, READ)
-            if len(guests) > 0:
-                guest = ids.FIRST_GUEST - value
-                is_guest = present & (guest >= 0) & (guest < guest_count)
-                theirs = _rows_as_read(guests, None, uniforms_ptr, guest, is_guest, column, DIM, WIDE, BITS, READ)
-                rows = tl.where(stored.by_row(is_guest), theirs, rows)
-                usable |= is_guest
+            if len(temporary_rows) > 0:
+                temporary_row = ids.FIRST_TEMPORARY - value
+                is_temporary = present & (temporary_row >= 0) & (temporary_row < temporary_count)
+                theirs = _rows_as_read(
+                    temporary_rows, None, uniforms_ptr, temporary_row, is_temporary, column, DIM, WIDE, BITS, READ
+                )
+                rows = tl.where(stored.by_row(is_temporary), theirs, rows)
+                usable |= is_temporary
             if HAS_MAX:
                 is_higher = (peak_at == source.length) | (rows > peak) | ((rows != rows) & (peak == peak))
                 wins = stored.by_row(usable) & is_higher
@@ -126,7 +137,7 @@ def _pooled(
     return total
 
 
-@device_kernel(aligned=("buffers", "guests", "out_ptr"))
+@device_kernel(aligned=("buffers", "temporary rows", "out_ptr"))
 def pool_kernel(
     header_ptr: tl.tensor,
     header_stride: tl.int64,
@@ -143,8 +154,8 @@ def pool_kernel(
     bags: tl.int32,
     bags_a_program: tl.int32,
     buffers: tl.tuple,
-    guests: tl.tuple,  # empty unless the ids are translated
-    guest_count: tl.int64,
+    temporary_rows: tl.tuple,  # empty unless the ids are translated
+    temporary_count: tl.int64,
     total_rows: tl.int64,
     uniforms_ptr: tl.tensor,
     tables: tl.int32,
@@ -202,8 +213,8 @@ def pool_kernel(
             exists=output < end,
             buffers=buffers,
             first_rows=first_rows,
-            guests=guests,
-            guest_count=guest_count,
+            temporary_rows=temporary_rows,
+            temporary_count=temporary_count,
             uniforms_ptr=uniforms_ptr + (member * tables + feature.table) * UNIFORMS,
             column=column,
             DIM=DIM,
@@ -225,3 +236,87 @@ def pool_kernel(
         tl.store(out_ptr + stored.by_row(place) + column, result, mask=stored.by_row(output < end) & (column < DIM))
         start = tl.maximum(start, end)
         number += 1
+
+
+@kept_with_group
+def _pool_launcher(
+    group: Group,
+    device: torch.device,
+    _stream: int,
+    *,
+    tile: tiles.BagTile,
+    stacked: tuple[bool, ...],
+    weighted: bool,
+    winners: bool,
+    has_temporary_rows: bool,  # which the kernel reads from the length of a tuple
+) -> Launcher:
+    rows = group.rows.for_lookup
+    return Launcher(
+        pool_kernel,
+        device,
+        tiles.warps_for(rows.dim),
+        DIM=rows.dim,
+        BLOCK_DIM=tiles.block_dim(rows.dim),
+        BAGS=tile.bags,
+        IDS=tile.ids,
+        WIDE=rows.wide,
+        STACKED=stacked,
+        BITS=rows.bits,
+        READ=rows.read and rule.constants(rows.read.body, rows.dim, len(rows.wide)),
+        UNIFORMS=len(rows.read.prelude.outputs) if rows.read else 0,
+        IS_MATRIX=bool(group.matrix_features),
+        JOINED_WIDTH=0 if winners else group.joined_width,
+        ALIGNMENT=tiles.activation_alignment(group),
+        WEIGHTED=weighted,
+        DIVIDES=group.divides,
+        HAS_MAX=group.has_max,
+        WINNERS=winners,
+    )
+
+
+class CudaLookup:
+    """`pool_kernel`, bound to a kind of call. With `winners`, it stores where each maximum is in place of the rows."""
+
+    def __init__(self, like: Operands, bags: int, winners: bool = False) -> None:
+        read = len(like.group.rows.for_lookup.buffers)
+        self.buffers = slice(read)
+        self.temporary_rows = slice(len(like.buffers), len(like.buffers) + read)
+        self.has_uniforms = like.group.rows.read is not None
+        self.sized = ids.ForEachLength(like, bags, functools.partial(_pooling, bags=bags, winners=winners))
+
+    def __call__(
+        self, out: Tensor, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
+    ) -> None:
+        arguments, (launch, programs) = self.sized(counters, hyper, ids, weights, *buffers)
+        arguments.update(buffers=buffers[self.buffers], temporary_rows=buffers[self.temporary_rows], out_ptr=out)
+        if self.has_uniforms:
+            call = Operands.of(self.sized.group, self.sized.members, counters, hyper, ids, weights)
+            arguments["uniforms_ptr"] = rule.uniforms_for_reading(call)
+        launch(programs, arguments, out, *buffers)
+
+
+def _pooling(like: Operands, source: ids.IdArguments, *, bags: int, winners: bool) -> tuple[Launcher, int]:
+    """Returns the launcher and its number of programs, and adds the arguments that stay to those of `source`."""
+    group, device = like.group, like.ids.device
+    tile = tiles.bag_tile(tiles.lookup_rows(group), source.length // max(bags, 1))
+    # A program takes features one after another, so where they have few bags it gets few.
+    bags_a_program = max(min(tile.bags, tiles.divided_up(bags, len(group.features))), 1)
+    source.fixed.update(
+        bags_a_program=bags_a_program,
+        temporary_count=source.length,
+        total_rows=group.total_rows,
+        uniforms_ptr=like.ids.new_empty(0, dtype=group.rows.compute_dtype),
+        tables=len(group.tables),
+    )
+    read = like.buffers[: len(group.rows.for_lookup.buffers)]
+    launcher = _pool_launcher(
+        group,
+        device,
+        stream_of(device),
+        tile=tile,
+        stacked=tuple(member_stride(buffer, like.members) > 0 for buffer in read),
+        weighted=source.is_weighted,
+        winners=winners,
+        has_temporary_rows=bool(like.temporary_rows),
+    )
+    return launcher, math.prod(like.members) * tiles.divided_up(bags, bags_a_program)

@@ -4,20 +4,28 @@ Values are tiles with the columns last, or scalars.
 """
 
 import functools
+import math
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
 from .. import noise
 from ..call.counters import STEP
-from ..rules.program import Code
+from ..call.layout import Group, kept_with_group
+from ..call.members import member_stride
+from ..call.operands import Operands
+from ..rules.program import Code, Program
+from ..streams import stream_of
 from . import stored
-from .launch import device_kernel
+from .launch import Arguments, Launcher, device_kernel
+from .tiles import divided_up
 
 _STEP = tl.constexpr(STEP)
 _FIRST, _SECOND = tl.constexpr(noise.FIRST_MULTIPLIER), tl.constexpr(noise.SECOND_MULTIPLIER)
 _GOLDEN = tl.constexpr(noise.GOLDEN)
+_UNIFORMS_A_PROGRAM = 32
 
 
 @functools.lru_cache(maxsize=256)
@@ -185,6 +193,36 @@ def uniforms_kernel(
     )
 
 
+def prelude_constants(group: Group, program: Program) -> Arguments:
+    return {"HYPER_COUNT": group.hyper_count, "PRELUDE": constants(program.prelude, 1, 0)}
+
+
+@kept_with_group
+def _uniforms_launcher(group: Group, device: torch.device, _stream: int) -> Launcher:
+    assert group.rows.read is not None
+    return Launcher(uniforms_kernel, device, 1, BLOCK=_UNIFORMS_A_PROGRAM, **prelude_constants(group, group.rows.read))
+
+
+def uniforms_for_reading(call: Operands) -> torch.Tensor:
+    group, device = call.group, call.ids.device
+    assert group.rows.read is not None
+    members = math.prod(call.members)
+    count = members * len(group.tables)
+    uniforms = call.ids.new_empty(count * len(group.rows.read.prelude.outputs), dtype=group.rows.compute_dtype)
+    arguments = {
+        "hyper_ptr": call.hyper,
+        "hyper_stride": member_stride(call.hyper, call.members),
+        "counters_ptr": call.counters,
+        "counters_stride": member_stride(call.counters, call.members),
+        "uniforms_ptr": uniforms,
+        "members": members,
+        "tables": len(group.tables),
+    }
+    programs = divided_up(count, _UNIFORMS_A_PROGRAM) if len(uniforms) else 0
+    _uniforms_launcher(group, device, stream_of(device))(programs, arguments)
+    return uniforms
+
+
 @triton.jit
 def mix(x: tl.tensor) -> Any:
     x = (x ^ (x >> 16)) * _FIRST
@@ -199,10 +237,14 @@ def absorb(key: tl.tensor, word: tl.tensor) -> Any:
 
 
 @triton.jit
+def table_key(seed: tl.tensor, step: tl.tensor, salt: tl.tensor) -> Any:
+    return absorb(absorb(absorb(absorb(tl.zeros([], tl.uint32), seed >> 32), seed), step), salt)
+
+
+@triton.jit
 def row_noise(seed: tl.tensor, step: tl.tensor, salt: tl.tensor, row_id: tl.tensor, column: tl.tensor) -> Any:
     """The numbers of `noise.row_noise`, as integers below 2**24."""
     zero = tl.zeros([], tl.uint32)
-    key = absorb(absorb(absorb(absorb(zero, seed >> 32), seed), step), salt)
-    low = stored.by_row(absorb(key, row_id))
+    low = stored.by_row(absorb(table_key(seed, step, salt), row_id))
     high = stored.by_row(mix((row_id >> 32).to(tl.uint32)))
     return mix((low ^ absorb(zero, column)) + high) >> 8

@@ -4,12 +4,14 @@ Programs take their places in the list by an atomic addition. So its order varie
 A run is two 64-bit words, as each load costs a wide row a sector: its table above its key, and its end above its start.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from . import gradients
+from ..call.layout import Group, kept_with_group
+from . import gradients, tiles
 from .gradients import KEYS_A_BLOCK, GradientSource
-from .launch import aligned_pointer_to, device_kernel, pointer_to
+from .launch import Launcher, aligned_pointer_to, device_kernel, pointer_to
 
 SORTED_A_PROGRAM = 128
 KEY_BITS = tl.constexpr(44)  # no device has the memory for more rows
@@ -132,3 +134,12 @@ def runs_kernel(
             block = copy * (places // KEYS_A_BLOCK) + low // KEYS_A_BLOCK
             tl.store(aligned_pointer_to(block_sums, real) + block * FORM.dim + column, total, mask=column < FORM.dim)
         low += KEYS_A_BLOCK
+
+
+@kept_with_group
+def runs_launcher(
+    group: Group, device: torch.device, _stream: int, *, key_dtype: torch.dtype, weighted: bool
+) -> Launcher:
+    """Launchers differ by `key_dtype`, which the kernel reads from its pointer."""
+    constants = gradients.summing_constants(group, weighted)
+    return Launcher(runs_kernel, device, tiles.warps_for(group.rows.dim), BLOCK=SORTED_A_PROGRAM, **constants)

@@ -17,17 +17,19 @@ _COUNT_BITS = 48
 _TAGS = 2**15 - 1
 
 
-class _Ring:
+class Ring:
     """It is never freed, as a kernel may write to it long after the host has dropped the log."""
 
-    def __init__(self, pinned: bool) -> None:
+    def __init__(self, device: torch.device) -> None:
+        pinned = device.index is not None  # Triton's interpreter runs on the CPU, which has no index
         self.memory = torch.zeros(_SLOTS, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        self.address = self.memory.data_ptr()
-        self.tickets = itertools.count()
+        self.new_numbers = functools.partial(torch.empty, 2, dtype=torch.int64, device=device)
+        addresses = range(self.memory.data_ptr(), self.memory.data_ptr() + self.memory.nbytes, 8)
+        self.tickets = zip(itertools.count(), itertools.cycle(addresses))
         self.latest = 0
 
 
-_ring = functools.cache(_Ring)
+ring_of = functools.cache(Ring)
 
 
 class Tally:
@@ -35,12 +37,12 @@ class Tally:
 
     __slots__ = ("address", "numbers", "ring", "tag", "ticket")
 
-    def __init__(self, device: torch.device) -> None:
-        self.numbers: Tensor = torch.empty(2, dtype=torch.int64, device=device)
-        self.ring = _ring(device.index is not None)  # Triton's interpreter runs on the CPU, which has no index
-        self.ticket = self.ring.latest = next(self.ring.tickets)
-        self.address = self.ring.address + 8 * (self.ticket % _SLOTS)
-        self.tag = (self.ticket // _SLOTS % _TAGS + 1) << _COUNT_BITS
+    def __init__(self, ring: Ring) -> None:
+        self.numbers: Tensor = ring.new_numbers()
+        self.ring = ring
+        ticket, self.address = next(ring.tickets)
+        self.ticket = ring.latest = ticket
+        self.tag = (ticket // _SLOTS % _TAGS + 1) << _COUNT_BITS
 
     def poll(self) -> int | None:
         word = ctypes.c_int64.from_address(self.address).value

@@ -5,26 +5,31 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..call.backend import Edit
 from ..call.descriptors import table_descriptors
+from ..call.layout import Group
 from ..call.members import by_member, member_stride
 from ..call.operands import Operands, bags_in, end_to_end
 from ..call.rows import RowFormat
-from ..call.undo import LateCount, UndoLog
-from ..memory import device_constant, refuse_capture, scratch
+from ..call.undo import History, UndoLog, log_starts
+from ..streams import device_constant, stream_of
 from . import tiles
-from .arguments import Arguments, IdArguments, working_memory
-from .keys import KEYS_A_PROGRAM
-from .launchers import Launchers
-from .pooling import CudaLookup
-from .runs import SORTED_A_PROGRAM
-from .tally import Tally
+from .apply import apply_launcher
+from .gradients import KEYS_A_BLOCK
+from .ids import ForEachLength, IdArguments
+from .launch import Arguments, Launcher
+from .lookup import CudaLookup
+from .runs import SORTED_A_PROGRAM, runs_launcher
+from .sort_keys import KEYS_A_PROGRAM, keys_launcher, scales_launcher
+from .tally import Tally, ring_of
 
+_ALIGNMENT = 16
 _MOST_PLACES = 2**31 - 2**20  # kernels count sorted keys in 32 bits, and look a tile ahead
 # Enough to fill an H100 eight times over. More would mostly find no run left, where ids repeat.
 _MOST_APPLY_PROGRAMS = 1 << 15
@@ -32,186 +37,255 @@ _MOST_APPLY_PROGRAMS = 1 << 15
 _GRADIENT_TABLES_KEPT = 8
 
 
+class CudaBackend:
+    def __init__(self, group: Group, device: torch.device) -> None:
+        """The launchers are kept with the group."""
+
+    def bind_lookup(self, like: Operands, bags: int) -> CudaLookup:
+        return CudaLookup(like, bags)
+
+    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> CudaUpdater:
+        return CudaUpdater(like, grads)
+
+
+class WorkingMemory(NamedTuple):
+    """The parts of one block, as sizes, offsets or addresses in bytes."""
+
+    # By position.
+    grad_at: int
+    table_at: int
+    bag_at: int
+    weight_at: int
+    # By bag.
+    bag_scale: int
+    # In sorted order.
+    sorted_grad: int
+    sorted_scale: int
+    # By run.
+    run_row: int
+    run_span: int
+    block_sums: int
+    uniforms: int
+
+
+def working_memory(like: Operands, length: int, bags: int, sorts: int) -> tuple[WorkingMemory, int]:
+    """The offsets of the parts, and the size of the whole."""
+    group = like.group
+    members = math.prod(like.members)
+    real = group.rows.compute_dtype.itemsize
+    places = sorts * length
+    runs = sorts * min(length, group.total_rows)
+    weighted = like.weights.numel() > 0
+    assert group.rows.rule is not None
+    sizes = WorkingMemory(
+        grad_at=8 * places,
+        table_at=4 * places,
+        bag_at=4 * places if group.divides or group.has_max else 0,
+        weight_at=real * places if weighted else 0,
+        bag_scale=real * sorts * bags if group.divides else 0,
+        sorted_grad=8 * places,
+        sorted_scale=real * places if weighted or group.divides else 0,
+        run_row=8 * runs,
+        run_span=8 * runs,
+        block_sums=real * group.rows.dim * (members * length // KEYS_A_BLOCK.value),
+        uniforms=real * members * len(group.tables) * len(group.rows.rule.prelude.outputs),
+    )
+    offsets = []
+    end = 0
+    for size in sizes:
+        offsets.append(end)
+        end += size + -size % _ALIGNMENT
+    return WorkingMemory(*offsets), end
+
+
 class _GradientPlaces:
     """Tells kernels where each feature's gradient lies, as an offset from one of them. So none is copied."""
 
     def __init__(self, like: Operands, grads: Sequence[Tensor], alignment: int) -> None:
         group = like.group
-        self.alignment = alignment
-        self.unit = alignment * group.rows.compute_dtype.itemsize
+        unit = alignment * group.rows.compute_dtype.itemsize
         self.step = (group.joined_width or group.rows.dim) // alignment
         if group.joined_width:
             self.rows = [grads[0].shape[-2]] * len(group.features)
-            self.adjoining = tuple(feature.joined_column // alignment for feature in group.features)
+            adjoining = tuple(feature.joined_column // alignment for feature in group.features)
         else:
             self.rows = [grad.shape[-2] for grad in grads]
-            self.adjoining = tuple(self.step * row for row in itertools.accumulate(self.rows[:-1], initial=0))
-        self.base = next((index for index, rows in enumerate(self.rows) if rows), 0)  # an empty one has no address
-        self.table = functools.lru_cache(_GRADIENT_TABLES_KEPT)(functools.partial(_table, self.rows, like.ids.device))
-        self.table_of_one_tensor = functools.cache(functools.partial(self.table, self.adjoining, 0, 1))
+            adjoining = tuple(self.step * row for row in itertools.accumulate(self.rows[:-1], initial=0))
+        self.base = next((index for index, rows in enumerate(self.rows) if rows), 0)
+        self.table = functools.lru_cache(_GRADIENT_TABLES_KEPT)(
+            functools.partial(_table, self.rows, unit, like.ids.device)
+        )
+        self.table_of_one_tensor = device_constant(list(zip(adjoining, self.rows, strict=True)), like.ids.device)
+        self.members = like.members
+        whole = end_to_end(grads, like.members) if like.members else grads[0]
+        self.is_one_tensor = len(grads) == 1 and whole is grads[0]
+        self.member_stride = member_stride(whole, like.members) // alignment
 
-    def located(self, call: Operands, grads: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The tensor that offsets count from, and each feature's offset and number of rows."""
-        if len(grads) > 1 and not call.members:
-            addresses = tuple(map(Tensor.data_ptr, grads))
-            table = self.table(addresses, addresses[self.base], self.unit)
+    def located(self, grads: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns the tensor that offsets count from, and each feature's offset and number of rows."""
+        if self.is_one_tensor:
+            return grads[0], self.table_of_one_tensor
+        if not self.members:
+            base = grads[self.base]
+            table = self.table(*map(base.data_ptr().__rsub__, map(Tensor.data_ptr, grads)))
             if table is not None:
-                return grads[self.base], table
-        whole = grads[0] if len(grads) == 1 and not call.members else end_to_end(grads, call.members)
-        table = self.table_of_one_tensor()
-        assert table is not None
-        return whole, table
+                return base, table
+        return end_to_end(grads, self.members), self.table_of_one_tensor
 
 
-def _table(rows: list[int], device: torch.device, starts: tuple[int, ...], base: int, unit: int) -> Tensor | None:
-    """None if some gradient is not a whole number of units from the base."""
-    distances = [start - base if count else 0 for start, count in zip(starts, rows, strict=True)]
-    if any(distance % unit for distance in distances):
+def _table(rows: list[int], unit: int, device: torch.device, *distances: int) -> Tensor | None:
+    """Returns None if some gradient is not a whole number of units from the base."""
+    distances = tuple(map(operator.mul, distances, map(bool, rows)))  # an empty gradient has no address
+    if math.gcd(unit, *distances) != unit:
         return None
-    return device_constant([(distance // unit, count) for distance, count in zip(distances, rows, strict=True)], device)
+    return device_constant(list(zip(map(unit.__rfloordiv__, distances), rows, strict=True)), device)
+
+
+class Launches:
+    """The launches of an update whose ids have a certain length."""
+
+    def __init__(self, like: Operands, source: IdArguments, *, bags: int, gradients: _GradientPlaces) -> None:
+        group, members, device = like.group, like.members, like.ids.device
+        shares_ids = not members or max(len(like.ids), len(like.weights)) <= 1
+        sorts = 1 if shares_ids else math.prod(members)
+        copies = math.prod(members) if shares_ids else 1
+        places = sorts * source.length
+        if max(places, sorts * bags) > _MOST_PLACES:
+            raise ValueError(
+                f"The members of this stack have {places:,} ids and offsets for table {group.tables[0].name!r} "
+                f"and those like it, but an update on CUDA takes at most {_MOST_PLACES:,}, and as many bags."
+            )
+        key_dtype = torch.int32 if sorts * group.total_rows < 2**31 else torch.int64
+        self.new_keys = functools.partial(torch.empty, places, dtype=key_dtype, device=device)
+        self.offsets, size = working_memory(like, source.length, bags, sorts)
+        self.new_memory = functools.partial(torch.empty, size, dtype=torch.uint8, device=device)
+        source.fixed.update(
+            sorts=sorts,
+            copies=copies,
+            tables=len(group.tables),
+            tables_ptr=table_descriptors(group).on(device),
+            total_rows=group.total_rows,
+            hyper_stride=member_stride(like.hyper, members),
+            counters_stride=member_stride(like.counters, members),
+            new_counters_stride=like.counters.shape[-1],
+            grad_step=gradients.step,
+            grads_stride=gradients.member_stride,
+            where_ptr=like.ids.new_empty(0),  # any pointer stands in for none
+            where_stride=0,
+            winners=0,
+            index=0,
+        )
+
+        on = group, device, stream_of(device)
+        weighted = source.is_weighted
+        keys = keys_launcher(*on, key_dtype=key_dtype, weighted=weighted)
+        self.before_sort = [(keys, sorts * tiles.divided_up(source.length, KEYS_A_PROGRAM))]
+        if group.divides and bags:
+            tile = tiles.bag_tile(KEYS_A_PROGRAM, source.length // bags)
+            self.before_sort.append((scales_launcher(*on, tile=tile), sorts * tiles.divided_up(bags, tile.bags)))
+        self.runs = runs_launcher(*on, key_dtype=key_dtype, weighted=weighted)
+        self.runs_programs = copies * tiles.divided_up(places, SORTED_A_PROGRAM)
+        self.apply = functools.cache(functools.partial(apply_launcher, *on, weighted=weighted, stacked=bool(members)))
+        most_runs = sorts * min(source.length, group.total_rows)
+        self.apply_programs = copies * min(
+            tiles.divided_up(most_runs, tiles.runs_in_a_tile(group.rows)), _MOST_APPLY_PROGRAMS
+        )
+        self.log_capacity = copies * most_runs
+        self.log_starts = log_starts(group.rows, self.log_capacity)
 
 
 class CudaUpdater:
-    """Bound to a kind of call."""
+    """The kernels of an update, bound to a kind of call."""
 
-    def __init__(self, launchers: Launchers, like: Operands, grads: Sequence[Tensor]) -> None:
-        group, members = like.group, like.members
-        self.launchers = launchers
-        self.bags = bags_in(group, grads)
-        self.ids = IdArguments(like, self.bags)
-        self.gradients = _GradientPlaces(like, grads, launchers.alignment)
-        self.find_winners = None
-        if group.has_max:
-            reading = like.reading or like
-            own = launchers if reading.group is group else Launchers(reading.group, launchers.device)
-            self.find_winners = CudaLookup(own, reading, self.bags, winners=True)
-        self.members = math.prod(members)
-        shares_ids = not members or max(len(like.ids), len(like.weights)) <= 1
-        self.sorts = 1 if shares_ids else self.members
-        self.copies = self.members if shares_ids else 1
-        self.key_dtype = torch.int32 if self.sorts * group.total_rows < 2**31 else torch.int64
-        self.runs_in_a_tile = tiles.runs_in_a_tile(group.rows)
-        self.memory_layout = (-1, -1), *working_memory(like, 0, self.bags, self.sorts)
-        self.fixed: Arguments = {
-            "sorts": self.sorts,
-            "copies": self.copies,
-            "tables": len(group.tables),
-            "tables_ptr": table_descriptors(group).on(launchers.device),
-            "total_rows": group.total_rows,
-            "hyper_stride": member_stride(like.hyper, members),
-            "counters_stride": member_stride(like.counters, members),
-            "new_counters_stride": like.counters.shape[-1],
-            "grad_step": self.gradients.step,
-            "index": 0,
-        }
+    def __init__(self, like: Operands, grads: Sequence[Tensor]) -> None:
+        self.group = like.group
+        self.members = like.members
+        self.device = like.ids.device
+        self.ring = ring_of(self.device)
+        self.bags = bags_in(like.group, grads)
+        self.gradients = _GradientPlaces(like, grads, tiles.activation_alignment(like.group))
+        self.sized = ForEachLength(
+            like, self.bags, functools.partial(Launches, bags=self.bags, gradients=self.gradients)
+        )
+        self.find_winners: dict[bool, CudaLookup] = {}  # by whether there are temporary rows
 
     def __call__(
-        self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor
+        self,
+        grads: Sequence[Tensor],
+        where: Tensor | None,
+        new_counters: Tensor,
+        *tensors: Tensor,
+        reading: Operands | None = None,
     ) -> CudaUpdate:
-        device = self.launchers.device
-        refuse_capture(device)
-        arguments = self.ids.of(call)
-        places = self.sorts * arguments["length"]
-        if max(places, self.sorts * self.bags) > _MOST_PLACES:
-            raise ValueError(
-                f"The members of this stack have {places:,} ids and offsets for table {call.group.tables[0].name!r} "
-                f"and those like it, but an update on CUDA takes at most {_MOST_PLACES:,}, and as many bags."
-            )
-        tally = Tally(device)
-        base, grad_table = self.gradients.located(call, grads)
-        memory = self._add_working_memory(call, arguments)
-        winners = self._winners(call)
+        arguments, launches = self.sized(*tensors)
+        tally = Tally(self.ring)
+        base, grad_table = self.gradients.located(grads)
+        memory = launches.new_memory()
         arguments.update(
-            self.fixed,
-            hyper_ptr=call.hyper,
-            counters_ptr=call.counters,
+            zip(WorkingMemory._fields, map(memory.data_ptr().__add__, launches.offsets), strict=True),
             new_counters_ptr=new_counters,
             grads_ptr=base,
-            grads_stride=member_stride(base, call.members) // self.launchers.alignment,
             grad_table_ptr=grad_table,
-            keys_ptr=torch.empty(places, dtype=self.key_dtype, device=device),
+            keys_ptr=launches.new_keys(),
             tally_ptr=tally.numbers,
-            winners=0 if winners is None else winners.data_ptr(),
+            notice=tally.address,
+            notice_tag=tally.tag,
         )
-        self._find_runs(call, arguments)
-        return CudaUpdate(self, call, arguments, where, tally, held=(memory, grads, winners))
-
-    def _add_working_memory(self, call: Operands, arguments: Arguments) -> Tensor:
-        lengths, offsets, size = self.memory_layout
-        if lengths != (arguments["length"], arguments["weights_length"]):
-            offsets, size = working_memory(call, arguments["length"], self.bags, self.sorts)
-            self.memory_layout = (arguments["length"], arguments["weights_length"]), offsets, size
-        memory = scratch(size, self.launchers.device)
-        arguments.update(zip(offsets._fields, map(memory.data_ptr().__add__, offsets), strict=True))
-        return memory
-
-    def _winners(self, call: Operands) -> Tensor | None:
-        if self.find_winners is None:
-            return None
-        winners = call.ids.new_empty((self.members, self.bags, call.group.rows.dim), dtype=torch.int32)
-        self.find_winners(call.reading or call, winners)
-        return winners
-
-    def _find_runs(self, call: Operands, arguments: Arguments) -> None:
-        launchers = self.launchers
-        length = arguments["length"]
-        weighted = arguments["weights_length"] > 0
-        keys = launchers.keys(key_dtype=self.key_dtype, weighted=weighted)
-        keys(self.sorts * tiles.divided_up(length, KEYS_A_PROGRAM), **arguments)
-        if call.group.divides and self.bags:
-            tile = tiles.bag_tile(KEYS_A_PROGRAM, length // self.bags)
-            launchers.scales(tile=tile)(self.sorts * tiles.divided_up(self.bags, tile.bags), **arguments)
+        if where is not None:
+            where = by_member(where, self.members)
+            arguments.update(where_ptr=where, where_stride=member_stride(where, self.members))
+        winners = None
+        if self.group.has_max:
+            winners = self._winners(reading or Operands.of(self.group, self.members, *tensors), arguments)
+        for launch, programs in launches.before_sort:
+            launch(programs, arguments)
         arguments["keys_ptr"], arguments["order_ptr"] = arguments["keys_ptr"].sort(stable=True)
-        runs = launchers.runs(key_dtype=self.key_dtype, weighted=weighted)
-        runs(self.copies * tiles.divided_up(self.sorts * length, SORTED_A_PROGRAM), **arguments)
+        launches.runs(launches.runs_programs, arguments, base)
+        return CudaUpdate(self, launches, arguments, tally, where is not None, held=(memory, grads, winners))
+
+    def _winners(self, reading: Operands, arguments: Arguments) -> Tensor:
+        has_temporary_rows = bool(reading.temporary_rows)
+        if has_temporary_rows not in self.find_winners:
+            self.find_winners[has_temporary_rows] = CudaLookup(reading, self.bags, winners=True)
+        winners = reading.ids.new_empty((math.prod(reading.members), self.bags, self.group.rows.dim), dtype=torch.int32)
+        self.find_winners[has_temporary_rows](winners, *reading.tensors)
+        arguments["winners"] = winners.data_ptr()
+        return winners
 
 
 class CudaUpdate:
-    """One group's update. `held` has the tensors that `arguments` names only by address."""
-
-    edit: Edit | None = None
-    logs_rows_once = False
+    """One group's update, once it is sorted. `held` has the tensors that `arguments` names only by address."""
 
     def __init__(
-        self, bound: CudaUpdater, call: Operands, arguments: Arguments, where: Tensor | None, tally: Tally, held: object
+        self, bound: CudaUpdater, launches: Launches, arguments: Arguments, tally: Tally, has_where: bool, held: object
     ) -> None:
         self.bound = bound
+        self.launches = launches
         self.arguments = arguments
+        self.tally = tally
+        self.has_where = has_where
         self.held = held
-        self.is_stacked = bool(call.members)
-        self.has_where = where is not None
-        self.lines = call.group.rows.lines
-        self.most_runs = bound.sorts * min(arguments["length"], call.group.total_rows)
-        self.capacity = bound.copies * self.most_runs
-        self.late_count: LateCount | None = tally
-        where = tally.numbers if where is None else by_member(where, call.members)  # any pointer stands in for none
-        arguments["where_ptr"] = where
-        arguments["where_stride"] = member_stride(where, call.members) if self.has_where else 0
-        arguments["notice"] = tally.address
-        arguments["notice_tag"] = tally.tag
 
-    def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
-        if self.bound.launchers.group.is_translated:
+    def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
+        bound, launches, arguments = self.bound, self.launches, self.arguments
+        if bound.group.is_translated:
             *buffers, index = buffers
-            self.arguments["index"] = index.data_ptr()
-        if log is None:
-            self._run(None, buffers, log_rows=0, logs=())
-            return
-        address = log.block.data_ptr()
-        self._run(None, buffers, log_rows=address, logs=tuple(map(address.__add__, log.starts)))
+            arguments["index"] = index.data_ptr()
+        address = 0
+        logs: tuple[int, ...] = ()
+        if history is not None:
+            # Only the device knows how many rows it will log.
+            log = UndoLog(bound.group.rows, launches.log_capacity, bound.device, history.allocate)
+            log.await_count(self.tally)
+            history.add(log)
+            address = log.block.data_ptr()
+            logs = tuple(map(address.__add__, launches.log_starts))
+        arguments.update(buffers=tuple(buffers), log_rows=address, logs=logs)
+        apply: Launcher = launches.apply(summary=None, has_where=self.has_where, has_log=history is not None)
+        apply(launches.apply_programs, arguments, arguments["grads_ptr"], *buffers)
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
         assert summary.rule is not None and not summary.rule.prelude.outputs  # the uniforms are the rule's
-        self._run(summary, [sums], log_rows=rows.data_ptr(), logs=())
-
-    def _run(self, summary: RowFormat | None, buffers: Sequence[Tensor], log_rows: int, logs: tuple[int, ...]) -> None:
-        bound = self.bound
-        apply = bound.launchers.apply(
-            summary=summary,
-            weighted=self.arguments["weights_length"] > 0,
-            stacked=self.is_stacked,
-            has_where=self.has_where,
-            has_log=bool(logs),
-        )
-        programs = min(tiles.divided_up(self.most_runs, bound.runs_in_a_tile), _MOST_APPLY_PROGRAMS)
-        apply(bound.copies * programs, **self.arguments, buffers=tuple(buffers), log_rows=log_rows, logs=logs)
+        self.arguments.update(buffers=(sums,), log_rows=rows.data_ptr(), logs=())
+        apply: Launcher = self.launches.apply(summary=summary, has_where=self.has_where, has_log=False)
+        apply(self.launches.apply_programs, self.arguments, self.arguments["grads_ptr"], sums)

@@ -1,65 +1,51 @@
-"""Lookup and update for a keyed group."""
+"""Lookup and update for a keyed group: its keys become rows, and then the kernels of a plain group run."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
-from collections.abc import Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..back_ends import device_backend, key_kernels
-from ..call.backend import (
-    Backend,
-    BoundLookup,
-    BoundUpdate,
-    Edit,
-    Finder,
-    Found,
-    Keeper,
-    NewRows,
-    PreparedUpdate,
-    Unseen,
-)
-from ..call.checks import position_count
-from ..call.descriptors import SALT, table_descriptors
-from ..call.keying import FIRST_GUEST, PADDING, Newcomers
+from ..call.backend import Backend, BoundLookup, BoundUpdate, PlainUpdate, PreparedUpdate, UpdateOfMembers
+from ..call.capacity import as_grown
+from ..call.header import HEADER_WIDTH, VALUES, header_length
+from ..call.index import Found
+from ..call.keying import PADDING, Newcomers
 from ..call.layout import Group, kept_with_group, with_sizes
 from ..call.members import by_member
-from ..call.operands import Operands, bags_in
-from ..memory import recycled
-from ..reference.index import first_rows_of
-from .admission import Admission, number_only
-from .recall import recall, remember
-from .rooms import Outlook, outlook_of, pass_on, read_outlook, sized
-
-Run = TypeVar("Run", BoundLookup, BoundUpdate)
+from ..call.operands import NO_WEIGHTS, Operands, bags_in
+from ..call.rows import RowFormat
+from ..call.undo import History
+from ..reference.index import TorchKeys
+from .admission import Admission
 
 
-def local_backend(group: Group, device: torch.device) -> Backend:
-    """For a group whose tables are whole in this process."""
+def local_backend(group: Group, device: torch.device) -> Backend | KeyedBackend:
+    """Returns the kernels of a group whose tables are whole in this process."""
     return KeyedBackend(group, device) if group.keying else device_backend(group, device)
 
 
 class KeyedBackend:
-    """It binds the device's kernels at the first call, as the tables' rooms are among the counters."""
+    """Each member of a stack has keys of its own, so the members run one after another."""
 
     def __init__(self, group: Group, device: torch.device) -> None:
-        self.device = device
+        self.group = group
 
-    def bind_lookup(self, like: Operands, bags: int) -> KeyedLookup:
-        return KeyedLookup(self.device, bags)
+    def bind_lookup(self, like: Operands, bags: int) -> BoundLookup:
+        run = KeyedLookup(like, bags)
+        return run.each_member if like.members else run
 
-    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> KeyedUpdater:
-        return KeyedUpdater(self.device, bags_in(like.group, grads))
+    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> BoundUpdate:
+        prepare = KeyedUpdater(like, bags_in(self.group, grads))
+        return prepare.each_member if like.members else prepare
 
 
 @kept_with_group
-def _translated_group(group: Group, spare_rows: int) -> Group:
-    """A plain group that takes packed ids. It skips what is no row, as keys cannot be bad."""
+def _plain_group(group: Group, spare_rows: int) -> Group:
+    """Returns the group that takes the translated ids. It skips what is no row, as keys cannot be bad."""
     plain = with_sizes(group, [table.rows + spare_rows for table in group.tables])
     return dataclasses.replace(
         plain,
@@ -71,175 +57,162 @@ def _translated_group(group: Group, spare_rows: int) -> Group:
     )
 
 
+class Translator:
+    """Turns the keys of a kind of call into rows, for tables of certain capacities."""
+
+    def __init__(self, like: Operands, bags: int) -> None:
+        group = like.group
+        assert group.keying is not None
+        self.group = group
+        self.device = like.counters.device
+        self.keys = key_kernels(self.device)(like, bags)
+        self.plain = _plain_group(group, 0)
+        self.no_weights = like.ids.new_empty(0, dtype=group.rows.compute_dtype) if group.matrix_features else None
+        self.temporary_rows: Callable[[Found, Tensor, Tensor], list[Tensor]] = self.keys.first_values
+        if group.keying.newcomers is Newcomers.ZEROS:
+            self.temporary_rows = self._zeros
+        elif group.keying.origin is not None:  # a kernel cannot quantize
+            self.temporary_rows = TorchKeys(like, bags).first_values
+        self.lookups: dict[int, BoundLookup] = {}  # by the number of buffers, which temporary rows add to
+        self.updates: dict[Group, PlainUpdate] = {}
+
+    def _zeros(self, found: Found, _counters: Tensor, _hyper: Tensor) -> list[Tensor]:
+        lines = self.plain.rows.lines[: len(self.plain.rows.learned)]
+        return [torch.zeros(found.count, width, dtype=dtype, device=self.device) for width, dtype in lines]
+
+
+class _Keyed:
+    def __init__(self, like: Operands, bags: int) -> None:
+        self.group = like.group
+        self.members = like.members
+        self.bags = bags
+        self.translators: dict[Group, Translator] = {}
+        # Until the tables have grown, their capacities need not be read.
+        self.first: Translator | None = None
+        if like.buffers[0].shape[-2] == like.group.total_rows and not like.members:
+            self.first = self.translator(*like.tensors)
+
+    def translator(self, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor) -> Translator:
+        group = as_grown(self.group, buffers[0], counters)
+        if group not in self.translators:
+            self.translators[group] = Translator(
+                Operands.of(group, (), counters, hyper, ids, weights, *buffers), self.bags
+            )
+        return self.translators[group]
+
+    def of_member(self, tensors: Sequence[Tensor], member: int) -> list[Tensor]:
+        return [tensor if tensor is NO_WEIGHTS else _of_member(tensor, member) for tensor in tensors]
+
+
 def _of_member(tensor: Tensor, member: int) -> Tensor:
-    """Of a tensor that is `by_member`."""
+    """Takes a tensor that is `by_member`."""
     return tensor[min(member, len(tensor) - 1)]
 
 
-class _Translator(Generic[Run]):
-    def __init__(self, device: torch.device, bags: int) -> None:
-        self.device = device
-        self.bags = bags
-        self.kernels = key_kernels(device)
-        self.finders: dict[Group, Finder] = {}
-        self.runs: dict[object, Run] = {}
-        self.no_weights = functools.cache(lambda *shape, dtype: torch.empty(shape, dtype=dtype, device=device))
-
-    def each_member(self, call: Operands) -> list[Operands]:
-        """With the tables' present sizes."""
-        group = sized(call.group, call.buffers[0], call.counters)
-        if not call.members:
-            return [call if group is call.group else dataclasses.replace(call, group=group)]
-        return [
-            Operands(
-                group=group,
-                members=(),
-                buffers=[_of_member(buffer, member) for buffer in call.buffers],
-                counters=_of_member(call.counters, member),
-                hyper=_of_member(call.hyper, member),
-                ids=_of_member(call.ids, member),
-                weights=call.weights if group.matrix_features else _of_member(call.weights, member),
-            )
-            for member in range(math.prod(call.members))
-        ]
-
-    def finder(self, member: Operands) -> Finder:
-        if member.group not in self.finders:
-            self.finders[member.group] = self.kernels.bind_find(member, self.bags)
-        return self.finders[member.group]
-
-    def translated(self, call: Operands, group: Group, ids: Sequence[Tensor], spare_rows: int = 0) -> Operands:
-        """`ids` has those of each member."""
-        weights = call.weights
-        if group.matrix_features:
-            weights = self.no_weights(*[1] * bool(call.members), 0, dtype=group.rows.compute_dtype)
-        joined = torch.stack(list(ids)) if call.members else ids[0]
-        plain = _translated_group(group, spare_rows)
-        return Operands(plain, call.members, call.buffers[:-1], call.counters, call.hyper, joined, weights)
-
-    def with_guests(self, call: Operands, members: Sequence[Operands], found: Sequence[Found]) -> Operands:
-        """For reading rows. The members' guests lie end to end."""
-        ids = []
-        guests = []
-        count = 0
-        for member, (its_ids, unseen, _) in zip(members, found, strict=True):
-            ids.append(torch.where(its_ids <= FIRST_GUEST, its_ids - count, its_ids) if count else its_ids)
-            if unseen is not None:
-                guests.append(self._guests(member, unseen))
-                count += len(unseen.keys)
-        reading = self.translated(call, members[0].group, ids)
-        reading.guests = guests[0] if len(guests) == 1 else [torch.cat(each) for each in zip(*guests, strict=True)]
-        return reading
-
-    def _guests(self, member: Operands, unseen: Unseen) -> list[Tensor]:
-        group, count = member.group, len(unseen.keys)
-        assert group.keying is not None
-        lines = group.rows.lines[: len(group.rows.learned)]
-        if group.keying.newcomers is Newcomers.ZEROS:
-            return [torch.zeros(count, width, dtype=dtype, device=self.device) for width, dtype in lines]
-        if group.keying.origin is not None:
-            salts = table_descriptors(group).on(self.device)[:, SALT]
-            return first_rows_of(member, unseen.keys, unseen.tables, salts)
-        guests = [recycled((count, width), dtype, self.device) for width, dtype in lines]
-        rows = torch.arange(count, device=self.device)
-        self.kernels.write_first(member, guests, NewRows(rows, unseen.keys, unseen.tables))
-        return guests
-
-
-class KeyedLookup(_Translator[BoundLookup]):
-    def __call__(self, call: Operands, out: Tensor) -> None:
-        members = self.each_member(call)
-        if not members:
-            return
-        assert call.group.keying is not None
-        may_be_updated = call.group.keying.trains and not call.members
-        found = [self.finder(member)(member, keep_keys=may_be_updated) for member in members]
-        reading = self.with_guests(call, members, found)
-        kind = reading.group, bool(reading.guests)
-        if kind not in self.runs:
-            self.runs[kind] = device_backend(reading.group, self.device).bind_lookup(reading, self.bags)
-        self.runs[kind](reading, out)
-        if found[0].keys is not None:
-            remember(members[0], found[0])
-
-
-class KeyedUpdater(_Translator[BoundUpdate]):
+class KeyedLookup(_Keyed):
     def __call__(
-        self, call: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor
+        self, out: Tensor, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
+    ) -> None:
+        translator = self.first or self.translator(counters, hyper, ids, weights, *buffers)
+        *rows, index = buffers
+        found = translator.keys.find(counters, hyper, ids, weights, index)
+        if found.count:
+            rows += translator.temporary_rows(found, counters, hyper)
+        if translator.no_weights is not None:
+            weights = translator.no_weights
+        run = translator.lookups.get(len(rows))
+        if run is None:
+            like = Operands.of(translator.plain, (), counters, hyper, found.ids, weights, *rows)
+            run = translator.lookups[len(rows)] = device_backend(like.group, out.device).bind_lookup(like, self.bags)
+        run(out, counters, hyper, found.ids, weights, *rows)
+
+    def each_member(self, out: Tensor, *tensors: Tensor) -> None:
+        for member, its_out in enumerate(out.flatten(0, -3)):
+            self(its_out, *self.of_member(tensors, member))
+
+
+class KeyedUpdater(_Keyed):
+    def __init__(self, like: Operands, bags: int) -> None:
+        super().__init__(like, bags)
+        assert like.group.keying is not None
+        self.has_max = like.group.has_max
+        self.only_numbers = like.group.keying.newcomers is Newcomers.NUMBERED
+
+    def __call__(
+        self,
+        grads: Sequence[Tensor],
+        where: Tensor | None,
+        new_counters: Tensor,
+        counters: Tensor,
+        hyper: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *buffers: Tensor,
     ) -> PreparedUpdate:
-        assert call.group.keying is not None
-        members = self.each_member(call)
-        found = [recall(member, self.finder(member)) or self.finder(member)(member) for member in members]
-        group = members[0].group
+        translator = self.first or self.translator(counters, hyper, ids, weights, *buffers)
+        *rows, index = buffers
+        found = translator.keys.find(counters, hyper, ids, weights, index)
+        if translator.no_weights is not None:
+            weights = translator.no_weights
+        plain = translator.plain
         reading = None
-        if group.has_max:
-            reading = self.with_guests(call, members, [each._replace(ids=each.ids.clone()) for each in found])
-        spare_rows = 0
-        edit = None
-        if call.group.keying.newcomers is Newcomers.NUMBERED:
-            spare_rows = 1 << len(found[0].ids).bit_length()  # so that few groups serve all lengths
-            for member, (ids, unseen, _) in zip(members, found, strict=True):
-                if unseen is not None:
-                    number_only(member, ids, unseen)
-        elif any(each.unseen for each in found):
-            edit = self._admit(call, members, found, where, new_counters)
+        if self.has_max:  # the maxima are those of the lookup, in which new keys had no rows yet
+            temporary_rows = translator.temporary_rows(found, counters, hyper) if found.count else ()
+            reading = Operands(plain, (), rows, counters, hyper, found.ids.clone(), weights, temporary_rows)
+        admission = None
+        if found.count:
+            admission = Admission(translator.keys, found, where, new_counters, counters, hyper, buffers)
+        if self.only_numbers:
+            # It is a power of two, so that few groups serve all lengths.
+            plain = _plain_group(translator.group, 1 << len(found.ids).bit_length())
+        prepare = translator.updates.get(plain)
+        if prepare is None:
+            like = Operands.of(plain, (), counters, hyper, found.ids, weights, *rows)
+            prepare = translator.updates[plain] = device_backend(plain, translator.device).bind_update(like, grads)
+        update = prepare(grads, where, new_counters, counters, hyper, found.ids, weights, *rows, reading=reading)
+        return KeyedUpdate(admission, update, plain, found.ids)
 
-        plain = self.translated(call, group, [each.ids for each in found], spare_rows)
-        plain.reading = reading
-        if plain.group not in self.runs:
-            self.runs[plain.group] = device_backend(plain.group, self.device).bind_update(plain, grads)
-        prepared = self.runs[plain.group](plain, grads, where, new_counters)
-        prepared.edit = edit
-        # A view of a buffer would keep the caller from taking it over.
-        plain.reading = None
-        for each in (plain, *members):
-            each.buffers = ()
-        return prepared
-
-    def _admit(
-        self, call: Operands, members: list[Operands], found: list[Found], where: Tensor | None, new_counters: Tensor
-    ) -> Edit:
-        group = members[0].group
-        outlook = None if call.counters.is_cpu else _outlook_after(call, group)
-        conditions = None if where is None else by_member(where, call.members).view(-1)
-        admissions = {}
-        for number, (member, (ids, unseen, _)) in enumerate(zip(members, found, strict=True)):
-            if unseen is not None:
-                its_where = None if conditions is None else _of_member(conditions, number)
-                its_counters = new_counters.view(len(members), -1)[number]
-                admissions[number] = Admission(member, ids, unseen, its_where, its_counters, outlook is not None)
-        if not call.counters.is_cpu:
-            pass_on(group, call.counters, new_counters, outlook or read_outlook(group, new_counters))
-
-        def edit(buffers: Sequence[Tensor], keep: Keeper) -> None:
-            for number, admission in admissions.items():
-                # Through `data`, as kernels do not count as writes either.
-                own = [buffer.data.view(len(members), *buffer.shape[-2:])[number] for buffer in buffers]
-                admission.write(own, _shifted(keep, number * group.total_rows), self.kernels)
-
-        return edit
+    def each_member(
+        self, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor, *tensors: Tensor
+    ) -> PreparedUpdate:
+        grads = [by_member(grad, self.members) for grad in grads]
+        conditions = None if where is None else by_member(where, self.members)
+        updates = []
+        for member, its_counters in enumerate(new_counters.flatten(0, -2)):
+            its_where = None if conditions is None else _of_member(conditions, member)
+            updates.append(
+                self(self.of_member(grads, member), its_where, its_counters, *self.of_member(tensors, member))
+            )
+        return UpdateOfMembers(updates)
 
 
-def _outlook_after(call: Operands, group: Group) -> Outlook | None:
-    """If every id were a new key. None if the tables might not hold so many."""
-    rooms, most_stored = outlook_of(group, call.counters)
-    ids = [position_count(group, call.ids.shape)] * len(rooms)
-    if group.matrix_features:
-        ids = [0] * len(rooms)
-        for feature in group.features:
-            ids[feature.table] += call.ids.shape[-3] * call.ids.shape[-1]
-    later = tuple(stored + count for stored, count in zip(most_stored, ids, strict=True))
-    fits = all(count <= table.rows for count, table in zip(later, group.tables, strict=True))
-    return Outlook(rooms, later) if fits else None
+class KeyedUpdate:
+    __slots__ = ("admission", "group", "ids", "update")
 
+    def __init__(self, admission: Admission | None, update: PreparedUpdate, group: Group, ids: Tensor) -> None:
+        self.admission = admission
+        self.update = update
+        self.group = group  # which is plain
+        self.ids = ids  # which are translated
 
-def _shifted(keep: Keeper, first_row: int) -> Keeper:
-    """For the rows of a later member."""
+    def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
+        if self.admission is not None:
+            self.admission.write(buffers, history)
+        self.update.write(buffers, history)
 
-    def shifted(buffers: range, rows: Tensor | range, *, are_zeros: bool = False) -> None:
-        if isinstance(rows, range):
-            keep(buffers, range(rows.start + first_row, rows.stop + first_row), are_zeros=are_zeros)
-        else:
-            keep(buffers, torch.where(rows >= 0, rows + first_row, -1), are_zeros=are_zeros)
+    def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
+        self.update.sum_rows(summary, rows, sums)
+        if summary.wide[0]:
+            rows.copy_(torch.where(rows >= 0, self._positions_of(rows), -1))
 
-    return shifted if first_row else keep
+    def _positions_of(self, rows: Tensor) -> Tensor:
+        """Returns for each row's number, which lies among its table's positions, a position that has that row."""
+        features = self.group.features
+        position = torch.arange(len(rows), device=rows.device)
+        starts = self.ids[VALUES : header_length(len(features)) : HEADER_WIDTH].contiguous()
+        feature = torch.searchsorted(starts, position, right=True)
+        # The header and the offsets belong to no table.
+        tables = torch.tensor([-1, *(each.table for each in features), -1], device=rows.device)[feature]
+        named = torch.where((tables >= 0) & (self.ids >= 0), (tables << 34) + self.ids, -1)
+        in_order, order = named.sort(stable=True)
+        return order[torch.searchsorted(in_order, (tables << 34) + rows).clamp(max=len(rows) - 1)]

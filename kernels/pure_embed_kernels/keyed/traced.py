@@ -10,16 +10,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..call.backend import NewRows, keep_nothing
+from ..call.capacity import as_grown
+from ..call.descriptors import COUNTS_AT
 from ..call.encoding import parse
-from ..call.keying import FIRST_GUEST, ROOM, Newcomers
+from ..call.index import HEAD_LINE
+from ..call.keying import CAPACITY, FIRST_TEMPORARY, Newcomers
 from ..call.members import member_shape, of_member
 from ..call.operands import Operands
 from ..library import define
-from ..reference.index import TorchKeys, find, find_all, first_rows_of
+from ..reference.index import TorchKeys, find, first_rows_of, link
 from ..reference.locate import Located
 from .admission import Admission
-from .rooms import sized
 
 _FIRST_VALUE = -1  # as a row's source. 0 stands for zeros, and n for the old row n - 1
 
@@ -34,8 +35,8 @@ def _salts(call: Operands) -> Tensor:
 
 def _spans(call: Operands) -> Tensor:
     assert call.group.keying is not None
-    rooms = torch.stack([call.counters[at + ROOM] for at in call.group.keying.census])
-    return torch.stack([rooms.cumsum(0) - rooms, rooms], -1)
+    capacities = torch.stack([call.counters[at + CAPACITY] for at in call.group.keying.counts_at])
+    return torch.stack([capacities.cumsum(0) - capacities, capacities], -1)
 
 
 def _with_rows(call: Operands, located: Located, rows: Tensor, buffers: Sequence[Tensor]) -> tuple[Operands, Located]:
@@ -43,9 +44,11 @@ def _with_rows(call: Operands, located: Located, rows: Tensor, buffers: Sequence
     assert call.group.keying is not None
     tables = _tables_at(call, located)
     zeros = call.group.keying.newcomers is Newcomers.ZEROS
-    guests = [] if zeros else first_rows_of(call, call.ids, tables, _salts(call))
-    row = torch.where((located.row == FIRST_GUEST) & (rows >= 0), _spans(call)[tables, 0] + rows, located.row)
-    return dataclasses.replace(call, buffers=buffers, guests=guests), located._replace(row=row)
+    temporary_rows = (
+        [] if zeros else first_rows_of(call.group, call.counters, call.hyper, call.ids, tables, _salts(call))
+    )
+    row = torch.where((located.row == FIRST_TEMPORARY) & (rows >= 0), _spans(call)[tables, 0] + rows, located.row)
+    return dataclasses.replace(call, buffers=buffers, temporary_rows=temporary_rows), located._replace(row=row)
 
 
 def for_reading(call: Operands, located: Located) -> tuple[Operands, Located]:
@@ -65,15 +68,14 @@ def for_updating(
     row = torch.arange(index.shape[0], device=index.device)
     tables = (row.unsqueeze(-1) >= _spans(call)[1:, 0]).sum(-1)
     buffers = []
-    for old, first in zip(call.buffers, first_rows_of(call, index[:, 0], tables, _salts(call)), strict=False):
+    for old, first in zip(
+        call.buffers,
+        first_rows_of(call.group, call.counters, call.hyper, index[:, 0], tables, _salts(call)),
+        strict=False,
+    ):
         moved = old.gather(0, (sources - 1).clamp(min=0).expand_as(old))
         buffers.append(torch.where(sources > 0, moved, torch.where(sources == _FIRST_VALUE, first, 0)))
     return *_with_rows(call, located, rows, [*buffers, *stamps]), index, counters
-
-
-class _NotingSources(TorchKeys):
-    def write_first(self, call: Operands, buffers: Sequence[Tensor], new: NewRows) -> None:
-        buffers[0][new.rows[new.rows >= 0]] = _FIRST_VALUE
 
 
 def _admit_keys(
@@ -82,21 +84,23 @@ def _admit_keys(
     """The translated ids, the counters, each row's source, and the `books`, which are the stamps and the index."""
     results = _fake_admit(text, group, books, hyper, counters, ids, where)
     members = tuple(results[0].shape[:-1])
-    kernels = _NotingSources()
     for member in itertools.product(*map(range, members)):
         own = functools.partial(of_member, members, member)
         rows, new_counters, sources, *new_books = (result[member] for result in results)
         for new, old in zip((new_counters, *new_books), (counters, *books), strict=True):
             new.copy_(own(old))
         sources[:, 0] = torch.arange(1, len(sources) + 1, device=sources.device)
-        described = sized(parse(text).groups[group], sources, own(counters).contiguous())
-        call = Operands(described, (), new_books, own(counters), own(hyper), own(ids))
-        found = find_all(call)
-        if found.unseen is not None:
-            admission = Admission(
-                call, found.ids, found.unseen, None if where is None else own(where), new_counters, is_roomy=False
-            )
-            admission.write([sources, *new_books], keep_nothing, kernels)
+        grown = as_grown(parse(text).groups[group], sources, own(counters).contiguous())
+        call = Operands(grown, (), new_books, own(counters), own(hyper), own(ids))
+        keys = TorchKeys(call, bags=0)
+        found = keys.find(call.counters, call.hyper, call.ids, call.weights, new_books[-1])
+        its_where = None if where is None else own(where)
+        admission = Admission(keys, found, its_where, new_counters, call.counters, call.hyper, new_books)
+        for eviction in admission.evictions:
+            eviction.write([sources, *new_books], None)
+        new_keys, tables, new_rows = admission.new.listed[:HEAD_LINE]
+        sources[new_rows] = _FIRST_VALUE
+        link(new_books[-1], keys.descriptors[tables, :COUNTS_AT], new_rows, new_keys)
         rows.copy_(found.ids)
     return results
 

@@ -10,32 +10,51 @@ import torch
 from torch import Tensor
 
 from .. import noise
-from ..call.backend import Finder, Found, NewRows, Unseen
-from ..call.counters import SEED
-from ..call.descriptors import SALT, TABLE, feature_descriptors, table_descriptors, table_spans
+from ..call.counters import SEED, STEP
+from ..call.descriptors import (
+    ADMISSION_SALT,
+    COUNTS_AT,
+    INDEX_ROWS,
+    INDEX_START,
+    KEY_SALT,
+    TABLE,
+    THRESHOLD,
+    feature_descriptors,
+    keyed_descriptors,
+)
 from ..call.header import HEADER_WIDTH
-from ..call.keying import FIRST_FACTOR, FIRST_GUEST, FIRST_HEAD, HEADS, LINE_WORDS, NEXT, PADDING, SECOND_FACTOR
+from ..call.index import HEAD_LINE, KEY, KEY_TABLE, NEW_HEIGHT, Found, NewKeys
+from ..call.keying import (
+    FIRST_FACTOR,
+    FIRST_HEAD,
+    FIRST_TEMPORARY,
+    HEADS,
+    LINE_WORDS,
+    NEXT,
+    PADDING,
+    REFUSED,
+    SECOND_FACTOR,
+    STORED,
+    Newcomers,
+)
+from ..call.layout import Group
 from ..call.members import of_member
 from ..call.operands import Operands
+from ..call.rows import FROZEN
 from ..library import define
 from ..places import set_rows
 from .first_values import first_rows
 from .locate import locate
+from .ordering import by_table_and_key, first_of_repeats
 
 
 def head_words(spans: Tensor, keys: Tensor) -> Tensor:
-    """Which int32 of the index is the head of each key's chain. `spans` has its table's first row and room."""
+    """Which int32 of the index is the head of each key's chain. `spans` has its table's first row and capacity."""
     mixed = keys * FIRST_FACTOR
     mixed = (mixed ^ ((mixed >> 32) & noise.MASK)) * SECOND_FACTOR
     line = ((mixed >> 33) & (2**31 - 1)) * spans[..., 1] >> 31
     head = ((mixed >> 17) & 0xFFFF) * HEADS >> 16
     return (spans[..., 0] + line) * LINE_WORDS + FIRST_HEAD + head
-
-
-def lines_to_link(spans: Tensor, new: NewRows) -> Tensor:
-    """The lines of the index that `link` writes to, among -1."""
-    heads = head_words(spans.index_select(0, new.tables), new.keys) // LINE_WORDS
-    return torch.cat([new.rows, torch.where(new.rows >= 0, heads, -1)])
 
 
 def _words(index: Tensor) -> Tensor:
@@ -78,76 +97,112 @@ def _fake_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
 find = define("find_keys", "Tensor index, Tensor spans, Tensor keys", find_for_members, _fake_find)
 
 
-def first_rows_of(call: Operands, keys: Tensor, tables: Tensor, salts: Tensor) -> list[Tensor]:
+def first_rows_of(
+    group: Group, counters: Tensor, hyper: Tensor, keys: Tensor, tables: Tensor, salts: Tensor
+) -> list[Tensor]:
     """For the weights and each slot of the call. Where there is no such table, they mean nothing."""
-    group = call.group
     assert group.keying is not None
     tables = tables.clamp(max=len(group.tables) - 1)
-    key = noise.table_key(call.counters[SEED], 0, salts[tables])
-    return first_rows(group.rows, group.keying.origin, key, call.hyper[tables], keys)
-
-
-def find_all(call: Operands) -> Found:
-    group = call.group
-    located = locate(group, call.ids.unsqueeze(0))
-    is_key = located.bag[0] >= 0
-    tables = torch.where(
-        is_key, feature_descriptors(group).on(is_key.device)[located.feature[0], TABLE], len(group.tables)
-    )
-    rows = find_rows(call.buffers[-1], table_spans(group).on(is_key.device)[tables], call.ids)
-    (positions,) = (is_key & (rows < 0)).nonzero(as_tuple=True)
-    rows[positions] = FIRST_GUEST - torch.arange(len(positions), device=rows.device)
-    first, last = call.ids[0], call.ids[len(group.features) * HEADER_WIDTH]
-    position = torch.arange(len(rows), device=rows.device)
-    ids = torch.where((position >= first) & (position < last), torch.where(is_key, rows, PADDING), call.ids)
-    return Found(ids, Unseen(call.ids[positions], tables[positions], positions) if len(positions) else None)
-
-
-class TorchFind:
-    """It takes packed ids."""
-
-    def __call__(self, call: Operands, *, keep_keys: bool = False) -> Found:
-        return find_all(call)
-
-    def has_same_keys(self, call: Operands, earlier: Found) -> bool:
-        return False  # finding out would wait for the device
+    key = noise.table_key(counters[SEED], 0, salts[tables])
+    return first_rows(group.rows, group.keying.origin, key, hyper[tables], keys)
 
 
 class TorchKeys:
-    """Its `link` does not wait for the device."""
+    """It takes packed ids, and waits for the device."""
 
-    def bind_find(self, like: Operands, bags: int) -> Finder:
-        return TorchFind()
+    def __init__(self, like: Operands, bags: int) -> None:
+        self.group = like.group
+        self.descriptors = keyed_descriptors(like.group).on(like.ids.device)
 
-    def write_first(self, call: Operands, buffers: Sequence[Tensor], new: NewRows) -> None:
-        wanted = new.rows >= 0
-        salts = table_descriptors(call.group).on(wanted.device)[:, SALT]
-        first = first_rows_of(call, new.keys[wanted], new.tables[wanted], salts)
-        for buffer, values in zip(buffers, first, strict=False):
-            set_rows(buffer, new.rows[wanted], values)
+    def find(self, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, index: Tensor) -> Found:
+        group = self.group
+        located = locate(group, ids.unsqueeze(0))
+        is_key = located.bag[0] >= 0
+        tables = feature_descriptors(group).on(ids.device)[located.feature[0], TABLE]
+        tables = torch.where(is_key, tables, len(group.tables))
+        rows = find_rows(index, self.descriptors[tables, :COUNTS_AT], ids)
+        (positions,) = (is_key & (rows < 0)).nonzero(as_tuple=True)
+        rows[positions] = FIRST_TEMPORARY - torch.arange(len(positions), device=ids.device)
+        first, last = ids[0], ids[len(group.features) * HEADER_WIDTH]
+        position = torch.arange(len(rows), device=ids.device)
+        translated = torch.where((position >= first) & (position < last), torch.where(is_key, rows, PADDING), ids)
+        return Found(translated, torch.stack([ids[positions], tables[positions], positions]), len(positions))
 
-    def link(self, index: Tensor, spans: Tensor, new: NewRows) -> None:
-        if not len(index) or not len(new.rows):
-            return
-        spans = spans[new.tables]
-        heads, order = torch.where(new.rows >= 0, head_words(spans, new.keys), -1).sort(stable=True)
-        rows = new.rows[order]
-        links = (rows - spans[order, 0] + 1).int()
-        exists = heads >= 0
-        follows = torch.nn.functional.pad(heads[1:] == heads[:-1], (1, 0))
-        words = _words(index)
-        _put(index.view(-1), rows * index.shape[1], new.keys[order], exists)
-        _put(words, rows * LINE_WORDS + NEXT, torch.where(follows, links.roll(1), words[heads.clamp(min=0)]), exists)
-        _put(words, heads, links, exists & ~follows.roll(-1))
+    def first_values(self, found: Found, counters: Tensor, hyper: Tensor) -> list[Tensor]:
+        keys, tables, _ = found.unseen[:, : found.count]
+        return first_rows_of(self.group, counters, hyper, keys, tables, self.descriptors[:, KEY_SALT])
 
-    def relink(self, index: Tensor, stored: int) -> None:
+    def admit(
+        self, found: Found, counters: Tensor, hyper: Tensor, where: Tensor | None, new_counters: Tensor
+    ) -> TorchAdmitted:
+        unseen = found.unseen[:, by_table_and_key(found.unseen[KEY_TABLE], found.unseen[KEY], len(self.group.tables))]
+        keys, tables, _ = unseen
+        is_first = first_of_repeats(tables, keys)
+        is_wanted = (hyper[tables, FROZEN] == 0) & (True if where is None else where)
+        described = self.descriptors[tables]
+        table_keys = noise.table_key(counters[SEED], counters[STEP] + 1, described[:, KEY_SALT] + ADMISSION_SALT)
+        is_lucky = noise.absorb(noise.absorb(table_keys, keys >> 32), keys) < described[:, THRESHOLD]
+        new_counters.index_add_(0, described[:, COUNTS_AT] + REFUSED, (is_first & is_wanted & ~is_lucky).long())
+        is_admitted = is_wanted & is_lucky
+        return TorchAdmitted(self, counters, hyper, unseen[:, is_admitted], is_first[is_admitted])
+
+    @staticmethod
+    def relink(index: Tensor, stored: int) -> None:
         index[:, 1:] = 0
         rows = torch.arange(stored, device=index.device)
-        spans = torch.tensor([[0, len(index)]], device=index.device)
-        self.link(index, spans, NewRows(rows, index[:stored, 0].clone(), torch.zeros_like(rows)))
+        span = torch.tensor([0, len(index)], device=index.device)
+        link(index, span.expand(stored, 2), rows, index[:stored, 0].clone())
 
 
-def _put(words: Tensor, places: Tensor, values: Tensor, wanted: Tensor) -> None:
-    """Choosing the wanted ones would wait for the device, so the others add zero, each to a place of its own."""
-    places = torch.where(wanted, places, torch.arange(len(places), device=places.device) % len(words))
-    words.index_add_(0, places, (values - words[places]) * wanted)
+class TorchAdmitted:
+    def __init__(self, keys: TorchKeys, counters: Tensor, hyper: Tensor, admitted: Tensor, is_first: Tensor) -> None:
+        """`admitted` lists keys as `Found` does, with repeats, in order of table and key."""
+        self.group = group = keys.group
+        assert group.keying is not None
+        self.counters = counters
+        self.hyper = hyper
+        self.descriptors = keys.descriptors
+        self.admitted = admitted
+        self.is_first = is_first
+        self.only_numbers = self.is_known_to_fit = group.keying.newcomers is Newcomers.NUMBERED
+        self.by_table = admitted[KEY_TABLE, is_first].bincount(minlength=len(group.tables))
+
+    def counts(self) -> list[int]:
+        return self.by_table.tolist()
+
+    def number(self, index: Tensor, ids: Tensor, new_counters: Tensor) -> NewKeys:
+        keys, tables, positions = self.admitted
+        described = self.descriptors[tables]
+        first = described[:, INDEX_ROWS] if self.only_numbers else new_counters[described[:, COUNTS_AT] + STORED]
+        of_earlier_tables = (self.by_table.cumsum(0) - self.by_table)[tables]
+        rows = first + self.is_first.cumsum(0) - 1 - of_earlier_tables
+        ids[positions] = rows
+        if self.only_numbers:
+            return NewKeys(keys.new_empty(NEW_HEIGHT, 0), self.group.rows)
+        new_counters.index_add_(0, self.descriptors[:-1, COUNTS_AT] + STORED, self.by_table)
+        rows = rows + described[:, INDEX_START]
+        heads = head_words(described[:, :COUNTS_AT], keys) // LINE_WORDS
+        listed = torch.cat([torch.stack([keys, tables, rows, heads]), index[rows].T, index[heads].T])[:, self.is_first]
+        return NewKeys(listed, self.group.rows)
+
+    def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:
+        keys, tables, rows = new.listed[:HEAD_LINE]
+        first = first_rows_of(self.group, self.counters, self.hyper, keys, tables, self.descriptors[:, KEY_SALT])
+        for buffer, values in zip(buffers, first, strict=False):
+            set_rows(buffer.data, rows, values)  # through `data`, as kernels do not count as writes either
+        link(buffers[-1].data, self.descriptors[tables, :COUNTS_AT], rows, keys)
+
+
+def link(index: Tensor, spans: Tensor, rows: Tensor, keys: Tensor) -> None:
+    """Enters keys whose `rows` ascend and follow all others of their tables. `spans` are as for `head_words`."""
+    if not len(rows):
+        return
+    heads, order = head_words(spans, keys).sort(stable=True)
+    rows = rows[order]
+    links = (rows - spans[order, 0] + 1).int()
+    follows = torch.nn.functional.pad(heads[1:] == heads[:-1], (1, 0))
+    is_highest = ~follows.roll(-1)
+    words = _words(index)
+    index[rows, 0] = keys[order]
+    words[rows * LINE_WORDS + NEXT] = torch.where(follows, links.roll(1), words[heads])
+    words[heads[is_highest]] = links[is_highest]

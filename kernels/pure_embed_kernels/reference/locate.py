@@ -10,14 +10,14 @@ from torch import Tensor
 from ..call.counters import BAD_IDS, BAD_OFFSETS
 from ..call.descriptors import FIRST_ROW, PADDED, PADDING_ID, POOLING, ROWS, UNPOOLED, feature_descriptors
 from ..call.header import HEADER_WIDTH, OFFSETS, OUTPUTS, VALUES, WEIGHTS, header_length, read_header, split_by_header
-from ..call.keying import FIRST_GUEST
+from ..call.keying import FIRST_TEMPORARY
 from ..call.layout import Group
 
 
 class Located(NamedTuple):
     """For each position of the packed ids. Where a position holds no usable id, its row and bag are -1."""
 
-    row: Tensor  # in the group's buffer. For a key it is `FIRST_GUEST`, until that is found
+    row: Tensor  # in the group's buffer. For a key it is `FIRST_TEMPORARY`, until that is found
     bag: Tensor  # the output row
     feature: Tensor
     weight: Tensor  # the position of its per-id weight, or -1
@@ -74,7 +74,7 @@ def locate(group: Group, ids: Tensor) -> Located:
         none.scatter_add(1, offset_owner, bad_offset.long()),
     ]
     return Located(
-        torch.where(usable, FIRST_GUEST if group.keying else described[..., FIRST_ROW] + ids, -1),
+        torch.where(usable, FIRST_TEMPORARY if group.keying else described[..., FIRST_ROW] + ids, -1),
         torch.where(usable, first_bag + bag, -1),
         feature,
         torch.where(usable & (weight_count > 0), first_weight + within, -1),

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import noise
 from ..call.counters import BAD_IDS, BAD_OFFSETS, SEED, STEP, WORST_ID
 from ..call.descriptors import FIRST_ROW, MAX, MEAN, POOLING, SQRTN, TABLE, describe
-from ..call.keying import FIRST_GUEST
+from ..call.keying import FIRST_TEMPORARY
 from ..call.layout import Group
 from ..call.operands import Operands
 from ..call.rows import FROZEN, summary
@@ -47,13 +47,17 @@ def _take(tensor: Tensor, index: Tensor) -> Tensor:
 
 
 def _stored(call: Operands, number: int, located: Located) -> Tensor:
-    """Each position's line of a buffer. Here each position has a guest of its own."""
+    """Each position's line of a buffer. Here each position has a temporary row of its own."""
     buffer = call.buffers[number]
     if is_tracked([buffer]):
         lines = _take(buffer, located.row)
     else:
         (lines,) = gather(buffer.detach() if buffer.requires_grad else buffer, located.row)
-    return torch.where((located.row == FIRST_GUEST).unsqueeze(-1), call.guests[number], lines) if call.guests else lines
+    return (
+        torch.where((located.row == FIRST_TEMPORARY).unsqueeze(-1), call.temporary_rows[number], lines)
+        if call.temporary_rows
+        else lines
+    )
 
 
 def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
@@ -170,8 +174,11 @@ def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares:
     inputs = {"grad": _sum_by(leader, spread, rows.shape[0]), "count": count.clamp(min=1)}
     rule = summary(group.rows, squares).rule
     assert rule is not None
-    ids = torch.where(count[:, 0] > 0, located.row - _described(group, FIRST_ROW, located), -1)
-    return [ids, *run_body(rule, [], [spread], inputs)]
+    if group.keying:
+        ids = torch.arange(rows.shape[0], device=rows.device)
+    else:
+        ids = located.row - _described(group, FIRST_ROW, located)
+    return [torch.where(count[:, 0] > 0, ids, -1), *run_body(rule, [], [spread], inputs)]
 
 
 def count_faults(group: Group, counters: Tensor, faults: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..back_ends import device_backend
-from ..call.counters import FAULTS
+from ..call.counters import FIRST_COUNT
 from ..call.keying import PADDING
 from ..call.layout import FeatureLayout, Group, Pooling, TableLayout
 from ..call.operands import Operands
@@ -22,7 +22,7 @@ from .routing import ById
 def _group(dim: int, dtype: torch.dtype, poolings: tuple[Pooling, ...], rows: int) -> Group:
     """Its rule stores a row's summed gradient."""
     form = summary(RowFormat(dim, (BufferFormat("weights", dtype, wide=True),)), squares=False)
-    features = tuple(FeatureLayout("answers", 0, pooling, PADDING, FAULTS) for pooling in poolings)
+    features = tuple(FeatureLayout("answers", 0, pooling, PADDING, FIRST_COUNT) for pooling in poolings)
     return Group(form, 1, (TableLayout("answers", 0, rows, skip_bad_ids=True, salt=0),), features)
 
 
@@ -37,7 +37,7 @@ def pooled(answers: Tensor, call: Operands, by_id: ById, outputs: Sequence[int])
     """For each feature of `by_id`, which has so many output rows."""
     own = _call_on(answers, call, by_id)
     out = recycled((sum(outputs), answers.shape[1]), answers.dtype, answers.device)
-    device_backend(own.group, out.device).bind_lookup(own, len(out))(own, out)
+    device_backend(own.group, out.device).bind_lookup(own, len(out))(out, *own.tensors)
     return out.split(list(outputs))
 
 
@@ -45,5 +45,5 @@ def summed(answers: Tensor, call: Operands, by_id: ById, grads: Sequence[Tensor]
     """Writes each answer's gradient over it. Only max pooling reads the answers first."""
     own = _call_on(answers, call, by_id)
     prepare = device_backend(own.group, answers.device).bind_update(own, grads)
-    prepare(own, grads, None, call.counters.clone()).apply([answers], None)
+    prepare(grads, None, call.counters.clone(), *own.tensors).write([answers], None)
     return answers

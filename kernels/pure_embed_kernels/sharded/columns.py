@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..call.backend import Edit, PreparedUpdate
+from ..call.backend import PreparedUpdate
 from ..call.descriptors import FIRST_ROW, feature_descriptors
 from ..call.header import HEADER_WIDTH, VALUES
 from ..call.operands import Operands
 from ..call.rows import RowFormat, summary
-from ..call.undo import LateCount, UndoLog
+from ..call.undo import History
 from ..keyed.backend import local_backend
-from ..places import rows_at, set_rows
+from ..places import set_rows
 from ..reference import step
 from ..reference.locate import Located, locate
 
@@ -30,10 +29,7 @@ def reads_whole_rows(local: Operands) -> bool:
 
 
 def prepare_locally(local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> PreparedUpdate:
-    prepare = local_backend(local.group, counters.device).bind_update(local, grads)
-    prepared = prepare(local, grads, where, counters)
-    local.buffers = ()  # holding a pin would keep the caller from taking the memory over
-    return prepared
+    return local_backend(local.group, counters.device).bind_update(local, grads)(grads, where, counters, *local.tensors)
 
 
 class AcrossColumns:
@@ -42,18 +38,13 @@ class AcrossColumns:
     The kernels sum the gradients. The rule then runs in torch on the touched rows, and adds its sums across the ranks.
     """
 
-    edit: Edit | None = None
-    logs_rows_once = False
-    late_count: LateCount | None = None
-
     def __init__(self, local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> None:
         group, length = local.group, local.ids.shape[-1]
-        self.lines = group.rows.lines
         if reads_whole_rows(local):
             ids, sums = step.row_sums(local, located(local), grads, squares=False)
         else:
             ids, sums = local.ids.new_full((length,), -1), local.weights.new_empty(length, group.rows.dim)
-            prepared = prepare_locally(dataclasses.replace(local), grads, None, counters)
+            prepared = prepare_locally(local, grads, None, counters)
             prepared.sum_rows(summary(group.rows, squares=False), ids, sums)
         positions = (ids >= 0).nonzero().squeeze(-1)
         starts = local.ids[VALUES : len(group.features) * HEADER_WIDTH : HEADER_WIDTH].contiguous()
@@ -62,19 +53,21 @@ class AcrossColumns:
             ids[positions] + feature_descriptors(group).on(ids.device)[feature, FIRST_ROW],
             sums[positions],
         )
+        self.is_wanted = where is None or bool(where)
+        # The rule reads only the row and the feature of what is located.
+        unused = torch.empty_like(self.rows)
+        touched = Located(row=self.rows, bag=unused, feature=feature, weight=unused, faults=unused)
         # The sums are divided by their counts already.
-        touched, once = Located(self.rows, self.rows, feature, self.rows, self.rows), torch.ones_like(self.grad[:, :1])
-        self.results = step.new_rows(local, touched, self.grad, once)
-        self.capacity = len(self.rows) if where is None or where else 0
+        self.results = step.new_rows(local, touched, self.grad, count=torch.ones_like(self.grad[:, :1]))
 
-    def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
-        if self.capacity and log:
-            for index, buffer in enumerate(buffers):
-                log.saved(index).copy_(rows_at(buffer, self.rows))
-            log.blank_rows().copy_(self.rows)
-        for buffer, result in zip(buffers, self.results, strict=True) if self.capacity else ():
+    def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
+        if not self.is_wanted:
+            return
+        if history is not None:
+            history.keep(buffers, range(len(buffers)), self.rows)
+        for buffer, result in zip(buffers, self.results, strict=True):
             # Through `data`, as kernels do not count as writes either.
-            set_rows(buffer.data, self.rows, result.expand(self.capacity, buffer.shape[1]))
+            set_rows(buffer.data, self.rows, result.expand(len(self.rows), buffer.shape[1]))
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
         sums[0] = self.grad.square().sum()

@@ -15,16 +15,16 @@ from ..memory import recycled
 from ..reference import step
 from . import answers
 from .columns import located, reads_whole_rows
-from .delivery import Delivered, deliver, local_call
+from .ids import RoutedIds, local_call, route_ids
 from .notices import Purpose
 from .routing import Routes
 from .rows import Address, at_the_sender, at_the_shard, carry
 
 
 def lookup(calls: Sequence[Operands], outputs: Sequence[Tensor]) -> None:
-    deliveries = deliver(calls, Purpose.LOOKUP)
-    arrived = fetch(calls, deliveries, updating=False)
-    for number, (call, (routes, *_), out) in enumerate(zip(calls, deliveries, outputs, strict=True)):
+    all_routed = route_ids(calls, Purpose.LOOKUP)
+    arrived = fetch(calls, all_routed, updating=False)
+    for number, (call, (routes, *_), out) in enumerate(zip(calls, all_routed, outputs, strict=True)):
         by_id: dict[int, Tensor] = {}
         if routes.by_id is not None:
             sizes = [routes.outputs[i] for i in routes.by_id.features]
@@ -34,14 +34,14 @@ def lookup(calls: Sequence[Operands], outputs: Sequence[Tensor]) -> None:
         torch.cat([by_id[i] if i in by_id else _bags(call, number, routes, i, arrived) for i in features], out=out)
 
 
-def fetch(calls: Sequence[Operands], deliveries: Sequence[Delivered], updating: bool) -> dict[Address, Tensor]:
+def fetch(calls: Sequence[Operands], all_routed: Sequence[RoutedIds], updating: bool) -> dict[Address, Tensor]:
     """The answers to this rank's ids."""
     pieces: list[Tensor] = []
-    for call, delivered in zip(calls, deliveries, strict=True):
-        local = local_call(call, delivered, updating)
-        pieces += [] if local is None else _pool(local, sum(delivered.outputs)).split(delivered.outputs)
-    outgoing = dict(zip(at_the_shard(calls, deliveries), pieces, strict=True))
-    return carry(calls, outgoing, at_the_sender(calls, deliveries))
+    for call, routed in zip(calls, all_routed, strict=True):
+        local = local_call(call, routed, updating)
+        pieces += [] if local is None else _pool(local, sum(routed.outputs)).split(routed.outputs)
+    outgoing = dict(zip(at_the_shard(calls, all_routed), pieces, strict=True))
+    return carry(calls, outgoing, at_the_sender(calls, all_routed))
 
 
 def _pool(local: Operands, bags: int) -> Tensor:
@@ -49,7 +49,7 @@ def _pool(local: Operands, bags: int) -> Tensor:
         return step.lookup(local, located(local), bags)
     rows = local.group.rows
     out = recycled((bags, rows.dim), rows.compute_dtype, local.ids.device)
-    local_backend(local.group, out.device).bind_lookup(local, bags)(local, out)
+    local_backend(local.group, out.device).bind_lookup(local, bags)(out, *local.tensors)
     return out
 
 

@@ -17,10 +17,10 @@ from .. import collectives
 from ..call.header import HEADER_WIDTH
 from ..call.layout import Group, kept_with_group
 from ..call.sharding import Ranks
-from ..memory import send
+from ..streams import send
 from .faults import fault_code, raise_everywhere
 
-TICKETS = 3  # deliveries that a rank remembers: this step's, the next one's, and one for an evaluation
+TICKETS = 3  # transfers that a rank remembers: this step's, the next one's, and one for an evaluation
 FEATURE_WORDS = HEADER_WIDTH + 2  # the sizes, then the count of skipped ids and the worst
 # A fixed size lets ranks that name different features find that out. Messages of unequal size would abort gloo.
 _BLOCK = 512
@@ -33,23 +33,23 @@ class Purpose(enum.Enum):
 
 
 class Heading(NamedTuple):
-    """The start of a notice. The tickets of the deliveries that have the sender's ids follow, and then its sizes."""
+    """The start of a notice. The tickets of the transfers that have the sender's ids follow, and then its sizes."""
 
     signature: int
     fault: int
     where: int
-    ticket: int  # for this delivery. Rank 0's counts
+    ticket: int  # for this transfer. Rank 0's counts
 
 
 class Notices(NamedTuple):
     ticket: int
-    held: list[set[int]]  # by rank, the tickets of deliveries with its ids
+    held: list[set[int]]  # by rank, the tickets of transfers with its ids
     sizes: np.ndarray  # [ranks, features, FEATURE_WORDS]
 
 
 @kept_with_group
 def signature_of(group: Group) -> int:
-    """Of all that a delivery depends on, which is the same for a lookup and an update."""
+    """Of all that a transfer depends on, which is the same for a lookup and an update."""
     assert group.sharding is not None
     tables = group.tables, group.sharding[1:], bool(group.keying), group.counts_repeats
     return zlib.crc32(ascii((group.features, tables, group.rows.dim, group.rows.compute_dtype)).encode())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..call.header import FeatureParts
-from ..keyed.ordering import by_table_and_key, first_of_repeats
-from ..memory import device_constant
+from ..reference.ordering import by_table_and_key, first_of_repeats
+from ..streams import device_constant
 
 _SAMPLE = 256
 _ID_BYTES = 8

@@ -18,8 +18,8 @@ from ..call.header import FeatureParts, write_header
 from ..call.keying import PADDING, SECOND_FACTOR
 from ..call.layout import FeatureLayout, Group, Pooling, kept_with_group
 from ..call.sharding import Spread
-from ..keyed.ordering import ascending, by_table_and_key, first_of_repeats
-from ..memory import device_constant
+from ..reference.ordering import ascending, by_table_and_key, first_of_repeats
+from ..streams import device_constant
 from .repeats import saves_bytes
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..call.operands import Operands
-from .delivery import Delivered, ranks_of
 from .exchange import Exchange, Expected
+from .ids import RoutedIds, ranks_of
 
 
 class Address(NamedTuple):
@@ -29,22 +29,22 @@ def width_on(call: Operands, rank: int) -> int:
     return len(call.group.sharding.columns(call.group.rows.dim, rank))
 
 
-def at_the_sender(calls: Sequence[Operands], deliveries: Sequence[Delivered]) -> Shapes:
+def at_the_sender(calls: Sequence[Operands], all_routed: Sequence[RoutedIds]) -> Shapes:
     """Of the answers to this rank's ids, and of their gradients."""
     shapes: Shapes = {}
-    for number, (call, delivered) in enumerate(zip(calls, deliveries, strict=True)):
+    for number, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
         widths = [width_on(call, rank) for rank in range(ranks_of(calls).size)]
-        for feature, messages in enumerate(delivered.routes.messages):
+        for feature, messages in enumerate(routed.routes.messages):
             shapes |= {Address(number, feature, rank): (each.outputs, widths[rank]) for rank, each in messages.items()}
     return shapes
 
 
-def at_the_shard(calls: Sequence[Operands], deliveries: Sequence[Delivered]) -> Shapes:
+def at_the_shard(calls: Sequence[Operands], all_routed: Sequence[RoutedIds]) -> Shapes:
     """Of this rank's answers to all ranks' ids, and of their gradients."""
     shapes: Shapes = {}
-    for number, (call, delivered) in enumerate(zip(calls, deliveries, strict=True)):
+    for number, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
         width = width_on(call, ranks_of(calls).own)
-        pairs = zip(delivered.sources, delivered.outputs, strict=True)
+        pairs = zip(routed.sources, routed.outputs, strict=True)
         shapes |= {Address(number, *source): (outputs, width) for source, outputs in pairs}
     return shapes
 

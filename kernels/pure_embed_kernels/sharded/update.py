@@ -10,19 +10,20 @@ from torch import Tensor
 
 from .. import collectives
 from ..call.backend import PreparedUpdate
+from ..call.capacity import read_fill
 from ..call.counters import BAD_IDS, WORST_ID
 from ..call.keying import Shortage, TableFull
 from ..call.layout import Group, Pooling
 from ..call.operands import Operands
 from ..call.rows import RowFormat
 from ..call.sharding import Spread
-from ..call.undo import UndoLog
-from ..keyed.rooms import read_outlook
-from ..memory import device_constant, recycled
+from ..call.undo import History
+from ..memory import recycled
+from ..streams import device_constant
 from . import answers
 from .columns import AcrossColumns, prepare_locally
-from .delivery import Delivered, deliver, local_call, ranks_of
 from .faults import fault_code, raise_everywhere
+from .ids import RoutedIds, local_call, ranks_of, route_ids
 from .lookup import fetch, table_of_answers
 from .notices import Purpose
 from .routing import Routes, is_split
@@ -33,49 +34,47 @@ def prepare(
     calls: Sequence[Operands], grads: Sequence[Sequence[Tensor]], where: Tensor | None, new_counters: Tensor
 ) -> list[PreparedUpdate]:
     """Does all the communication, and writes nothing but `new_counters`."""
-    deliveries = deliver(calls, Purpose.UPDATE, where is None or bool(where))
-    peaks = _rows_for_maxima(calls, deliveries)
+    all_routed = route_ids(calls, Purpose.UPDATE, where is None or bool(where))
+    peaks = _rows_for_maxima(calls, all_routed)
     outgoing: dict[Address, Tensor] = {}
-    for number, (call, delivered) in enumerate(zip(calls, deliveries, strict=True)):
-        _count_skipped(call.group, delivered, new_counters)
-        outgoing |= _gradients_of_answers(call, number, delivered.routes, grads[number], peaks.get(number))
-    arrived = carry(calls, outgoing, at_the_shard(calls, deliveries))
+    for number, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
+        _count_skipped(call.group, routed, new_counters)
+        outgoing |= _gradients_of_answers(call, number, routed.routes, grads[number], peaks.get(number))
+    arrived = carry(calls, outgoing, at_the_shard(calls, all_routed))
 
     updates: list[PreparedUpdate] = []
     error = None
-    for number, (call, delivered) in enumerate(zip(calls, deliveries, strict=True)):
-        own = [arrived[Address(number, *source)] for source in delivered.sources]
+    for number, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
+        own = [arrived[Address(number, *source)] for source in routed.sources]
         try:
-            updates.append(
-                ShardedUpdate(call.group, local_call(call, delivered, updating=True), own, where, new_counters)
-            )
+            updates.append(ShardedUpdate(call.group, local_call(call, routed, updating=True), own, where, new_counters))
         except ValueError as failure:
             if not call.group.keying:
                 raise
             error = error or failure
     if any(call.group.keying for call in calls):
-        _agree_on_room(calls, error)
+        _agree_on_capacity(calls, error)
     return updates
 
 
-def _rows_for_maxima(calls: Sequence[Operands], deliveries: Sequence[Delivered]) -> dict[int, Tensor]:
+def _rows_for_maxima(calls: Sequence[Operands], all_routed: Sequence[RoutedIds]) -> dict[int, Tensor]:
     """By call. Which id won a maximum in a table that is split by rows shows only in the rows themselves."""
     chosen = [number for number, call in enumerate(calls) if _has_split_maxima(call.group)]
     if not chosen:
         return {}
-    arrived = fetch([calls[i] for i in chosen], [deliveries[i] for i in chosen], updating=True)
-    return {i: table_of_answers(calls[i], place, deliveries[i].routes, arrived) for place, i in enumerate(chosen)}
+    arrived = fetch([calls[i] for i in chosen], [all_routed[i] for i in chosen], updating=True)
+    return {i: table_of_answers(calls[i], place, all_routed[i].routes, arrived) for place, i in enumerate(chosen)}
 
 
 def _has_split_maxima(group: Group) -> bool:
     return any(feature.pooling is Pooling.MAX and is_split(group, feature) for feature in group.features)
 
 
-def _count_skipped(group: Group, delivered: Delivered, counters: Tensor) -> None:
-    if not delivered.skipped[:, 0].any():
+def _count_skipped(group: Group, routed: RoutedIds, counters: Tensor) -> None:
+    if not routed.skipped[:, 0].any():
         return
     starts = device_constant([feature.counter for feature in group.features], counters.device)
-    counts, worst = device_constant(delivered.skipped, counters.device).unbind(-1)
+    counts, worst = device_constant(routed.skipped, counters.device).unbind(-1)
     counters.index_add_(0, starts + BAD_IDS, counts)
     counters.scatter_reduce_(0, starts + WORST_ID, worst, "amax")
 
@@ -117,7 +116,7 @@ def _summed_by_id(
     return {address: sums[span] for address, span in spans.items()}
 
 
-def _agree_on_room(calls: Sequence[Operands], error: ValueError | None) -> None:
+def _agree_on_capacity(calls: Sequence[Operands], error: ValueError | None) -> None:
     """If a keyed table is full on one rank, all raise. Then each grows its own shards, and they try again."""
     ranks, device = ranks_of(calls), calls[0].counters.device
     keyed = [call for call in calls if call.group.keying]
@@ -130,15 +129,21 @@ def _agree_on_room(calls: Sequence[Operands], error: ValueError | None) -> None:
     if not any(told):
         return
     full = [name for name, flag in zip(names, told[ranks.size :], strict=True) if flag]
-    rooms = dict(
-        zip(names, (room for each in keyed for room in read_outlook(each.group.held, each.counters).rooms), strict=True)
+    capacities = dict(
+        zip(
+            names,
+            (capacity for each in keyed for capacity in read_fill(each.group.held, each.counters).capacities),
+            strict=True,
+        )
     )
     try:
         raise_everywhere(told[: ranks.size], error, ranks, device)
     except ValueError as shared:
         if not full:
             raise
-        raise TableFull(str(shared), {name: shortages.get(name, Shortage(rooms[name], 0)) for name in full}) from None
+        raise TableFull(
+            str(shared), {name: shortages.get(name, Shortage(capacities[name], 0)) for name in full}
+        ) from None
 
 
 class ShardedUpdate:
@@ -150,15 +155,10 @@ class ShardedUpdate:
         self.group = group
         self.length = local.ids.shape[-1] if local else 0
         self.local = _prepare(local, grads, where, new_counters) if local else None
-        self.edit = self.local.edit if self.local else None
-        self.lines = group.held.rows.lines
-        self.capacity = self.local.capacity if self.local else 0
-        self.late_count = self.local.late_count if self.local else None
-        self.logs_rows_once = self.local.logs_rows_once if self.local else True
 
-    def apply(self, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
+    def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
         if self.local:
-            self.local.apply(buffers, log)
+            self.local.write(buffers, history)
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
         """Puts this rank's share of the squared norm in the first position, for `add_up`."""
@@ -175,9 +175,9 @@ class ShardedUpdate:
 
 def add_up(all_sums: Sequence[Tensor], process_group: str) -> None:
     """Replaces each group's share of the squared norm by that of all ranks."""
-    shares = torch.cat([sums[0].double() for sums in all_sums])
+    shares = torch.stack([sums[..., 0, :].double() for sums in all_sums])
     for sums, total in zip(all_sums, collectives.all_reduce(shares, "sum", process_group), strict=True):
-        sums[0] = total
+        sums[..., 0, :] = total
 
 
 def _prepare(local: Operands, grads: Sequence[Tensor], where: Tensor | None, new_counters: Tensor) -> PreparedUpdate:

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import json
 import math
+import mmap
 import os
 import secrets
 import stat
@@ -23,11 +24,11 @@ import safetensors
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.places import read_ahead
+from pure_embed_kernels.places import map_over, read_ahead
 
 from ..._base.aliasing import view_of
 
-_NEWEST_FORMAT = 2
+_NEWEST_FORMAT = 3
 _CHECKSUMS = "pure_embed_checksums"
 _NAME_KEPT = 32  # characters of a name in that of its partial file, which must stay under 255 bytes
 _CHUNK_BYTES = 8 << 20
@@ -232,3 +233,15 @@ class Reader:
         if self.mapped is None:
             self.mapped = torch.from_numpy(np.memmap(self.file, np.uint8, "c"))
         return view_of(self.mapped, self.start + spans[0][0], like.dtype, like.shape, like.stride())
+
+    def map_with_zeros(self, name: str, like: Tensor) -> Tensor:
+        """Returns a tensor like `like`, which starts with the named one in a private map and goes on with zeros."""
+        first, end = (self.start + offset for offset in self.header[name]["data_offsets"])
+        skipped = first % mmap.PAGESIZE
+        memory = torch.frombuffer(mmap.mmap(-1, skipped + like.nbytes + 1, mmap.MAP_PRIVATE), dtype=torch.uint8)
+        # The last page also holds what follows in the file, so our part of it is read.
+        mapped = (skipped + end - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        map_over(memory[:mapped], self.file.fileno(), first - skipped)
+        self.file.seek(first - skipped + mapped)
+        self.file.readinto(memory[mapped : skipped + end - first].numpy())  # type: ignore[attr-defined]
+        return view_of(memory, skipped, like.dtype, like.shape, like.stride())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, SEED, STEP
-from pure_embed_kernels.call.keying import CENSUS_WIDTH
+from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH
 from pure_embed_kernels.call.rows import INIT_SCALE
 
 from ..._dense.state import Dense
@@ -47,8 +47,8 @@ def small_parts(emb: Embeddings) -> dict[str, Tensor]:
     for feature, start in spec.counter_of.items():
         name = "faults" if feature is None else name_of("features", feature, "faults")
         found[name] = emb._counters[..., start : start + FAULTS_WIDTH]
-    for table, start in spec.census_of.items():
-        found[name_of("tables", table, "census")] = emb._counters[..., start : start + CENSUS_WIDTH]
+    for table, start in spec.key_counts_at.items():
+        found[name_of("tables", table, "census")] = emb._counters[..., start : start + KEY_COUNTS_WIDTH]
     for group, hyper in zip(spec.groups, emb._hyper, strict=True):
         for layout, values in zip(group.layout.tables, hyper.unbind(-2), strict=True):
             for name, value in zip(("frozen", *group.mode.hyper), values[..., :INIT_SCALE].unbind(-1), strict=True):

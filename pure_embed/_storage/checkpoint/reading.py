@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.keying import MAX_ROOM, ROOM
+from pure_embed_kernels.call.keying import CAPACITY, MAX_CAPACITY
 from pure_embed_kernels.memory import allocate
 from pure_embed_kernels.torch_private import pytree
 
@@ -147,14 +147,12 @@ class _Builder:
             name: settings.method_from_json(each["optimizer"], self.things) for name, each in data["tables"].items()
         }
         features = {name: Feature(**each) for name, each in data["features"].items()}
-        spec, members = (
-            intern(tables, features, kept_apart(tables, methods, self.places)),
-            self.reader.form(prefix + "step")[1],
-        )
-        if members and self.places.keys() & tables.keys():
-            raise settings.CannotLoad("The tables of a stack cannot be placed. Save the members one by one.")
+        members = self.reader.form(prefix + "step")[1]
+        # A file lacks the spare rows between keyed tables, so each that is mapped gets buffers of its own.
+        alone = {name: name for name, table in tables.items() if table.keyed and self.mmap and not members}
+        spec = intern(tables, features, kept_apart(tables, methods, {**alone, **self.places}))
         # The file must really hold the tables before memory is set aside for them.
-        occupied = {name: self._occupancy(prefix, name) for name in spec.census_of}
+        occupied = {name: self._occupancy(prefix, name) for name in spec.key_counts_at}
         outline = blank(spec, _META, members, occupied=occupied)
         expected = parts.buffer_parts(outline, occupied)
         for name, view in (item for views in expected for item in views.items()):
@@ -165,12 +163,12 @@ class _Builder:
         for group in spec.groups:
             maps = None if members else self._mapped(group, names[group.buffers], outline._buffers[group.buffers])
             buffers += maps or new_buffers(spec, self.device, members, occupied, self.places, groups=[group])
-            mapped += [maps is not None] * len(group.kinds)
+            mapped += [maps is not None and kind != KEYS for kind in group.kinds]
         emb = blank(spec, self.device, members, tuple(buffers))
         self._fill(prefix, parts.small_parts(emb))
         self._fill_first_values(prefix, emb)
         if occupancies(spec, emb._buffers, emb._counters) != occupied:
-            raise ValueError("a keyed table's census does not count its keys")
+            raise ValueError("a keyed table's key counts do not fit its keys")
         for views, is_mapped in zip(parts.buffer_parts(emb, occupied), mapped, strict=True):
             if not is_mapped:
                 self._fill(prefix, views)
@@ -180,19 +178,23 @@ class _Builder:
 
     def _occupancy(self, prefix: str, table: str) -> Occupancy:
         name = prefix + parts.name_of("tables", table, "census")
-        census = self.reader.read_into(name, torch.empty(self.reader.form(name)[1], dtype=torch.int64, device="cpu"))
-        room, stored = (
-            int(census[..., ROOM].max()),
+        key_counts = self.reader.read_into(
+            name, torch.empty(self.reader.form(name)[1], dtype=torch.int64, device="cpu")
+        )
+        capacity, stored = (
+            int(key_counts[..., CAPACITY].max()),
             self.reader.form(prefix + parts.name_of("tables", table, *KEYS))[1][-1],
         )
-        if not stored <= room <= MAX_ROOM:
-            raise ValueError(f"table {table!r} has {stored} keys in a room of {room}")
-        return Occupancy(room, stored)
+        if not stored <= capacity <= MAX_CAPACITY:
+            raise ValueError(f"table {table!r} has {stored} keys in a capacity of {capacity}")
+        return Occupancy(capacity, stored)
 
     def _mapped(self, group: TableGroup, names: list[list[str]], like: Sequence[Tensor]) -> list[Tensor] | None:
-        """A keyed table is stored without its spare room, so it cannot be mapped."""
-        if not self.mmap or group.layout.keying or group.layout.tables[0].name in self.places:
+        if not self.mmap or group.layout.tables[0].name in self.places:
             return None
+        if group.layout.keying:  # whose index is made anew, in memory
+            rows = [self.reader.map_with_zeros(name, each) for (name,), each in zip(names[:-1], like, strict=False)]
+            return [*rows, torch.zeros_like(like[-1], device=self.device)]
         maps = [self.reader.map(*pair) for pair in zip(names, like, strict=True)]
         return None if any(each is None for each in maps) else maps  # type: ignore[return-value]
 

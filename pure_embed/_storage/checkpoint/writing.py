@@ -23,7 +23,7 @@ from ..._tables.config import Feature
 from ..._tables.extents import occupancies
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
-from ..delta import OWN_RECORDS
+from ..delta import FORMAT_OF_RECORD
 from ..nests import check_depth, fields_of, is_record
 from . import file, parts, settings
 
@@ -84,8 +84,8 @@ class _Writer:
         if type(value) in (dict, OrderedDict):
             keys = children(enumerate(value), "'s key {}")
             return {type(value).__name__: list(zip(keys, children(value.items(), "[{!r}]"), strict=True))}
-        if type(value) in OWN_RECORDS.values():
-            self.format = 2
+        if type(value) in FORMAT_OF_RECORD:
+            self.format = max(self.format, FORMAT_OF_RECORD[type(value)])
             fields = fields_of(value)
             return {type(value).__name__: dict(zip(fields, children(fields.items(), ".{}"), strict=True))}
         if is_record(value) or (isinstance(value, tuple) and hasattr(value, "_fields")):
@@ -121,7 +121,7 @@ class _Writer:
         spec = emb._spec
         spec.require_whole("saved by pe.save, but by pe.distributed.save")
         if any(map(settings.needs_format_2, spec.tables.values())):
-            self.format = 2
+            self.format = max(self.format, 2)
         optimizers = {name: settings.method_to_json(m, self.names, f"table {name!r}") for name, m in spec.modes.items()}
         return {
             "tables": {
@@ -134,7 +134,7 @@ class _Writer:
         description = {"table": feature.table, "pooling": feature.pooling}
         if not feature.ignore_weights:
             return description
-        self.format = 2
+        self.format = max(self.format, 2)
         return description | {"ignore_weights": True}
 
     def _dense(self, state: Dense, path: str, depth: int) -> dict[str, Any]:
@@ -148,7 +148,7 @@ class _Writer:
         has_ties = any(role.source != index for index, role in enumerate(spec.roles))
         if len(optimizers) == 1 and not has_ties and "kind" not in optimizers[0]:
             return description | {"optimizer": optimizers[0]}
-        self.format = 2
+        self.format = max(self.format, 2)
         return description | {"optimizers": optimizers, "roles": spec.roles}
 
     def place_tensors(self) -> list[dict[str, Any]]:

@@ -4,14 +4,17 @@ A key is a row of the group's buffers, counted across the members where each has
 nothing get the row past the last. Each position is written by one lane, whatever the offsets say.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 from ..call.counters import BAD_IDS, BAD_OFFSETS, WORST_ID
+from ..call.layout import Group, kept_with_group
 from ..call.rows import FROZEN
 from . import ids, rule
 from .ids import OFFSETS, OUTPUTS, VALUES, IdSource
-from .launch import device_kernel, pointer_to
+from .launch import Launcher, device_kernel, pointer_to
+from .tiles import BagTile
 
 _BAD_IDS = tl.constexpr(BAD_IDS)
 _WORST_ID = tl.constexpr(WORST_ID)
@@ -119,7 +122,7 @@ def keys_kernel(
 
     is_bad_id = exists & ~usable & ~ids.is_padding(feature, value)
     if TRANSLATED:
-        is_bad_id &= ~ids.is_guest(value)
+        is_bad_id &= ~ids.is_temporary(value)
     is_bad_offset = position < 0
     offset_counter = feature.counter
     if not IS_MATRIX:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
@@ -200,8 +203,40 @@ def scales_kernel(
         value = ids.read_ids(source, feature, bag, low + lane, lane < size, IS_MATRIX)
         counts = ids.is_usable(feature, value)
         if TRANSLATED:
-            counts |= ids.is_guest(value)
+            counts |= ids.is_temporary(value)
         count += ((lane < size) & counts).to(tl.int32)
         done += IDS
     scale = 1 / ids.divisor(feature, tl.sum(count, 1, keep_dims=True).to(real))
     tl.store(pointer_to(bag_scale, real) + sort * bags + output, scale, mask=output < bags)
+
+
+@kept_with_group
+def keys_launcher(
+    group: Group, device: torch.device, _stream: int, *, key_dtype: torch.dtype, weighted: bool
+) -> Launcher:
+    """Launchers differ by `key_dtype`, which the kernel reads from its pointer."""
+    assert group.rows.rule is not None
+    return Launcher(
+        keys_kernel,
+        device,
+        KEYS_WARPS,
+        BLOCK=KEYS_A_PROGRAM,
+        IS_MATRIX=bool(group.matrix_features),
+        WEIGHTED=weighted,
+        TRANSLATED=group.is_translated,
+        NOTES_BAGS=group.divides or group.has_max,
+        **rule.prelude_constants(group, group.rows.rule),
+    )
+
+
+@kept_with_group
+def scales_launcher(group: Group, device: torch.device, _stream: int, *, tile: BagTile) -> Launcher:
+    return Launcher(
+        scales_kernel,
+        device,
+        warps=1,
+        BAGS=tile.bags,
+        IDS=tile.ids,
+        IS_MATRIX=bool(group.matrix_features),
+        TRANSLATED=group.is_translated,
+    )

@@ -1,11 +1,12 @@
 """Sends a call's ids to their shards, for all its groups at once, and makes local calls of what arrives.
 
-The latest deliveries are remembered. So an update's ids, which its lookup has sent, do not travel again, and the next
+The latest transfers are remembered. So an update's ids, which its lookup has sent, do not travel again, and the next
 batch's can travel ahead.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -26,7 +27,8 @@ from ..call.header import (
 from ..call.layout import Group, Pooling, kept_with_group
 from ..call.operands import Operands
 from ..call.sharding import Ranks, RowPart, Spread
-from ..memory import device_constant, joined_flat, recycled
+from ..memory import joined_flat, recycled
+from ..streams import device_constant
 from .exchange import Exchange, Expected
 from .faults import extremes, read_together, skipped_ids
 from .notices import FEATURE_WORDS, TICKETS, Purpose, exchange_notices, signature_of
@@ -43,8 +45,8 @@ class Source(NamedTuple):
     rank: int
 
 
-class Delivered(NamedTuple):
-    """One group's part of a delivery."""
+class RoutedIds(NamedTuple):
+    """One group's ids, once they have reached their shards."""
 
     routes: Routes  # of this rank's own ids
     sources: list[Source]
@@ -88,12 +90,12 @@ def _local_group(group: Group, updating: bool) -> Group:
     return dataclasses.replace(group.held, tables=tables, features=tuple(features), part=part)
 
 
-def local_call(call: Operands, delivered: Delivered, updating: bool) -> Operands | None:
+def local_call(call: Operands, routed: RoutedIds, updating: bool) -> Operands | None:
     """None if this rank holds none of the tables."""
-    if not delivered.sources:
+    if not routed.sources:
         return None
     group = _local_group(call.group, updating)
-    return dataclasses.replace(call, group=group, ids=delivered.ids, weights=delivered.weights)
+    return dataclasses.replace(call, group=group, ids=routed.ids, weights=routed.weights)
 
 
 class Transfer:
@@ -121,7 +123,7 @@ class Transfer:
         self.exchange = Exchange(outgoing, expected, ranks, device)
 
     @functools.cached_property
-    def delivered(self) -> list[Delivered]:
+    def routed(self) -> list[RoutedIds]:
         arrived = list(map(iter, self.exchange.result()))
         del self.exchange
         found = []
@@ -138,11 +140,11 @@ class Transfer:
             counts, worst = self.told[number][..., -2], self.told[number][..., -1]
             skipped = np.stack([counts.sum(0), worst.max(0)], -1)
             outputs = [sizes.outputs for sizes in self.sizes[number]]
-            found.append(Delivered(self.routes[number], sources, outputs, ids, torch.cat(factors), skipped))
+            found.append(RoutedIds(self.routes[number], sources, outputs, ids, torch.cat(factors), skipped))
         return found
 
 
-class Delivery:
+class IdsInTransit:
     """The transfer of a call's ids to the tables that are not replicated. It is the same for any state."""
 
     def __init__(self, calls: Sequence[Operands], ticket: int, transfer: Transfer, places: list[int]) -> None:
@@ -151,17 +153,16 @@ class Delivery:
         self.ticket = ticket
         self.transfer = transfer
         self.places = places  # of these calls in the transfer
-        self.was_used = False
 
 
-_remembered: list[Delivery] = []  # the latest first
+_remembered: list[IdsInTransit] = []  # the latest first
 
 
 def _kind_of(calls: Sequence[Operands]) -> object:
     return ranks_of(calls), calls[0].ids.device, [signature_of(call.group) for call in calls]
 
 
-def _with_these_ids(calls: Sequence[Operands]) -> list[Delivery]:
+def _with_these_ids(calls: Sequence[Operands]) -> list[IdsInTransit]:
     given = [tensor for call in calls for tensor in (call.ids, call.weights)]
     shapes = [tensor.shape for tensor in given]
     kind = _kind_of(calls)
@@ -206,7 +207,7 @@ def _route(calls: Sequence[Operands], chosen: Sequence[int], updating: bool) -> 
 
 
 class _Outcome(NamedTuple):
-    delivery: Delivery | None  # unless all the tables are replicated
+    in_transit: IdsInTransit | None  # unless all the tables are replicated
     fresh: dict[int, tuple[Transfer, int]]  # for each call whose ids travel now, its transfer and its place there
 
 
@@ -231,15 +232,15 @@ def _send(calls: Sequence[Operands], purpose: Purpose, where: bool, may_reuse: b
     common = set.intersection(*notices.held)
     if not common and any(notices.held):  # only some ranks have the ids that they had before
         return _send(calls, purpose, where, may_reuse=False)
-    delivery = next((each for each in held if each.ticket == max(common)), None)
+    in_transit = next((each for each in held if each.ticket == max(common)), None)
     if not chosen:
-        return _Outcome(delivery, {})
+        return _Outcome(in_transit, {})
     is_chosen = np.repeat([i in chosen for i in range(len(calls))], [len(call.group.features) for call in calls])
     transfer = Transfer([calls[i] for i in chosen], list(routes.values()), notices.sizes[:, is_chosen], updating)
-    if lasting and delivery is None:
-        delivery = Delivery([calls[i] for i in lasting], notices.ticket, transfer, lasting)
-        _remembered[:] = [delivery, *_remembered[: TICKETS - 1]]
-    return _Outcome(delivery, {i: (transfer, place) for place, i in enumerate(chosen)})
+    if lasting and in_transit is None:
+        in_transit = IdsInTransit([calls[i] for i in lasting], notices.ticket, transfer, lasting)
+        _remembered[:] = [in_transit, *_remembered[: TICKETS - 1]]
+    return _Outcome(in_transit, {i: (transfer, place) for place, i in enumerate(chosen)})
 
 
 def _with_copied_ids(call: Operands) -> Operands:
@@ -247,20 +248,18 @@ def _with_copied_ids(call: Operands) -> Operands:
     return dataclasses.replace(call, buffers=(), ids=ids, weights=call.weights.detach().clone())
 
 
-def deliver(calls: Sequence[Operands], purpose: Purpose, where: bool = True) -> list[Delivered]:
+def route_ids(calls: Sequence[Operands], purpose: Purpose, where: bool = True) -> list[RoutedIds]:
     """For each call. All ranks call it together."""
-    delivery, sources = _send(calls, purpose, where)
-    if delivery is not None:
-        delivery.was_used = True
+    in_transit, sources = _send(calls, purpose, where)
+    if in_transit is not None:
         lasting = [i for i, call in enumerate(calls) if not _is_replicated(call.group)]
-        sources |= {i: (delivery.transfer, place) for i, place in zip(lasting, delivery.places, strict=True)}
-    return [transfer.delivered[place] for _, (transfer, place) in sorted(sources.items())]
+        sources |= {i: (in_transit.transfer, place) for i, place in zip(lasting, in_transit.places, strict=True)}
+    return [transfer.routed[place] for _, (transfer, place) in sorted(sources.items())]
 
 
-def send_ahead(calls: Sequence[Operands]) -> Delivery | None:
-    """Starts a delivery for a later call. A fault is left for that call to raise."""
+def send_ahead(calls: Sequence[Operands]) -> None:
+    """Sends the ids of a later call. A fault is left for that call to raise."""
     lasting = [call for call in calls if not _is_replicated(call.group)]
-    try:
-        return _send(lasting, Purpose.PREFETCH, where=True).delivery if lasting else None
-    except (IndexError, ValueError):
-        return None
+    if lasting:
+        with contextlib.suppress(IndexError, ValueError):
+            _send(lasting, Purpose.PREFETCH, where=True)

@@ -1,45 +1,50 @@
-"""The kernels that find keys in an index, enter new ones, and give those their first values."""
+"""Finds a call's keys in an index."""
 
 from __future__ import annotations
 
+from ctypes import byref
 from typing import Any, NamedTuple
 
+import torch
 from numba import int64, uint32, uint64
+from torch import Tensor
 
-from ..call.descriptors import SALT, TABLE_WIDTH
 from ..call.header import VALUES
-from ..call.keying import FIRST_FACTOR, FIRST_GUEST, FIRST_HEAD, HEADS, INDEX_LINE, NEXT, PADDING, SECOND_FACTOR
-from ..call.rows import RowFormat
+from ..call.index import KEY, KEY_POSITION, KEY_TABLE, UNSEEN_HEIGHT, Found
+from ..call.keying import FIRST_FACTOR, FIRST_HEAD, FIRST_TEMPORARY, HEADS, INDEX_LINE, NEXT, PADDING, SECOND_FACTOR
+from ..call.operands import Operands
+from ..memory import CPU, allocator
 from . import packed
-from .arguments import DISTINCT, Call, call_at, claim, fail, own_at
+from .arguments import DISTINCT, Block, Call, Template, address_of, call_at, claim, fail, own_at, refuse
 from .intrinsics import Pointer, atomic_add, pointer, prefetch, stack_words, unpack
-from .launch import called_once, inline
-from .noise import row_key, table_key
+from .launch import called_once, inline, kernel
 from .packed import FeatureView
-from .row_ops import row_ops
 
 _LINE_BYTES = INDEX_LINE.size
 # Each step along the chains is taken for so many keys before the next, so that their cache misses overlap.
 _CHUNK = 512
 _LEAST_IDS = 1024
-_LEAST_ROWS = 256
-_LINKS_AHEAD = 16
+_REMEMBERED_FROM = 4096  # ids; fewer are found again in less time than remembering them takes
+_LATEST_LOOKUP = "pure_embed_latest_lookup"
 
 
 class FindArguments(NamedTuple):
     key_index: int
-    only_compares: int  # then it writes nothing, and fails unless `out` and `copy` are from these ids
     out: int
+    unseen: int  # as `Found` has them. The status counts them as distinct
+    only_compares: int  # then it writes nothing, and fails unless `out` and `copy` are from these ids
     copy: int  # of the keys by position, or 0
-    unseen: int  # room for a key, a table and a position for each position. The status counts them as distinct
+
+
+_OUT = -2  # among a block's tensors
 
 
 @inline
-def _head_of(index: int, room: int, key: int) -> int:
+def head_of(index: int, capacity: int, key: int) -> int:
     """The address of the head of a key's chain, as in `reference.index.head_words`."""
     mixed = uint64(key * FIRST_FACTOR)
     mixed = uint64(int64(mixed ^ (mixed >> uint64(32))) * SECOND_FACTOR)
-    line = int64(mixed >> uint64(33)) * room >> 31
+    line = int64(mixed >> uint64(33)) * capacity >> 31
     head = (int64(mixed >> uint64(17)) & 0xFFFF) * HEADS >> 16
     return index + _LINE_BYTES * line + 4 * (FIRST_HEAD + head)
 
@@ -72,17 +77,17 @@ def _read_keys(feature: FeatureView, low: int, high: int, buffer: int) -> Pointe
 
 
 @inline
-def _find_rows(index: int, room: int, keys: Pointer, count: int, rows: Pointer) -> int:
+def _find_rows(index: int, capacity: int, keys: Pointer, count: int, rows: Pointer) -> int:
     """Sets `rows`, to -1 for keys that are not stored, and returns the number of those. No branch depends on a key."""
     heads = pointer(stack_words(_CHUNK), int64)
     waiting = pointer(stack_words(_CHUNK), int64)
     for at in range(count):
-        heads[at] = _head_of(index, room, keys[at])
+        heads[at] = head_of(index, capacity, keys[at])
     for at in range(count):
         prefetch(heads[at])
     for at in range(count):
         link = _link_at(heads[at])
-        rows[at] = row = link * (link <= room) - 1
+        rows[at] = row = link * (link <= capacity) - 1
         prefetch(index + _LINE_BYTES * row)
     others = 0
     for at in range(count):  # most keys are the first of their chains
@@ -125,10 +130,10 @@ def _note_unseen(
         if packed.is_padding(feature, keys[at]):
             rows[at] = PADDING
         elif rows[at] < 0:
-            rows[at] = FIRST_GUEST - entry
-            unseen[entry] = keys[at]
-            unseen[call.length + entry] = feature.table
-            unseen[2 * call.length + entry] = low + at
+            rows[at] = FIRST_TEMPORARY - entry
+            unseen[KEY * call.length + entry] = keys[at]
+            unseen[KEY_TABLE * call.length + entry] = feature.table
+            unseen[KEY_POSITION * call.length + entry] = low + at
             entry += 1
 
 
@@ -192,92 +197,81 @@ def find_keys() -> Any:
     return body
 
 
-class LinkArguments(NamedTuple):
-    key_index: int
-    spans: int
-    entries: int
-    rows: int
-    keys: int
-    tables: int
+class _Earlier(NamedTuple):
+    """A lookup, which the update after it may have the same keys as."""
+
+    counters: Tensor  # whatever changes a table's keys makes new ones, so they name the state of the index
+    readers: object
+    keys: Tensor  # by position
+    found: Found
 
 
-@inline
-def _push(index: int, room: int, row: int) -> None:
-    line = index + _LINE_BYTES * row
-    head = pointer(_head_of(index, room, pointer(line, int64)[0]), uint32)
-    pointer(line, uint32)[NEXT] = head[0]
-    head[0] = row + 1
+class FindTemplate(Template):
+    def __init__(self, like: Operands, bags: int) -> None:
+        super().__init__(like, bags, FindArguments._fields, own_tensors=3)
+        assert like.group.keying is not None
+        length = self.block.length
+        self.launch = kernel(find_keys).launcher(self.block.threads)
+        self.new_ids = allocator((length,), torch.int64, CPU)
+        self.new_unseen = allocator((UNSEEN_HEIGHT, length), torch.int64, CPU)
+        self.is_remembered = like.group.keying.trains and length >= _REMEMBERED_FROM
 
 
-def link_keys() -> Any:
-    @called_once
-    def body(address: int) -> None:
-        own = unpack(address, LinkArguments)
-        rows, keys, tables = pointer(own.rows, int64), pointer(own.keys, int64), pointer(own.tables, int64)
-        spans = pointer(own.spans, int64)
-        for at in range(own.entries):
-            if rows[at] >= 0:
-                first_row, room = spans[2 * tables[at]], spans[2 * tables[at] + 1]
-                pointer(own.key_index + _LINE_BYTES * rows[at], int64)[0] = keys[at]
-                _push(own.key_index + _LINE_BYTES * first_row, room, rows[at] - first_row)
+class Finder:
+    """`find_keys`, bound to a kind of call.
 
-    return body
+    Comparing many keys is ten times as fast as finding them again, so an update takes over what its lookup found.
+    """
 
+    def __init__(self, like: Operands, bags: int) -> None:
+        self.group = group = like.group
+        self.bags = bags
+        self.template = FindTemplate(like, bags)
+        # This is all of a description that the rows of its ids depend on.
+        self.readers = group.tables, [(each.table, each.pooling, each.padding_id) for each in group.features]
 
-class RelinkArguments(NamedTuple):
-    key_index: int  # of one table
-    room: int
-    stored: int
+    def find(self, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, index: Tensor) -> Found:
+        template = self.template
+        if template.is_packed and template.shapes != (ids.shape, weights.shape):
+            template = self.template = FindTemplate(
+                Operands.of(self.group, (), counters, hyper, ids, weights), self.bags
+            )
+        rows, unseen = template.new_ids(), template.new_unseen()
+        block = template.new_block()
+        block.tensors[:] = list(map(address_of, (counters, hyper, ids, weights, index, rows, unseen)))
+        if template.is_remembered:
+            found = self._find_or_recall(template, block, counters, index, rows, unseen)
+        else:
+            template.launch(byref(block))
+            found = Found(rows, unseen, block.distinct)
+        if block.failed:
+            refuse(Operands.of(self.group, (), counters, hyper, ids, weights))
+        return found
 
+    def _find_or_recall(
+        self, template: FindTemplate, block: Block, counters: Tensor, index: Tensor, rows: Tensor, unseen: Tensor
+    ) -> Found:
+        notes = index.untyped_storage().__dict__  # so that they go when the table does
+        earlier = notes.pop(_LATEST_LOOKUP, None)
+        is_update = self.group.rows.rule is not None
+        if is_update and earlier is not None and self._has_same_keys(template, block, counters, earlier):
+            # The update will put the new keys' rows into the ids, which the lookup may still be reading.
+            found = earlier.found
+            return Found(rows.copy_(found.ids), found.unseen, found.count) if found.count else found
+        keys = None if is_update else template.new_ids()
+        block.copy = 0 if keys is None else keys.data_ptr()
+        template.launch(byref(block))
+        found = Found(rows, unseen, block.distinct)
+        if keys is not None and not block.failed:
+            notes[_LATEST_LOOKUP] = _Earlier(counters, self.readers, keys, found)
+        return found
 
-def relink_keys() -> Any:
-    @called_once
-    def body(address: int) -> None:
-        own = unpack(address, RelinkArguments)
-        for row in range(own.room):
-            line = pointer(own.key_index + _LINE_BYTES * row, int64)
-            line[1] = line[2] = 0
-        for row in range(own.stored):
-            later = pointer(own.key_index + _LINE_BYTES * min(row + _LINKS_AHEAD, own.stored - 1), int64)[0]
-            prefetch(_head_of(own.key_index, own.room, later))
-            _push(own.key_index, own.room, row)
-
-    return body
-
-
-class FirstArguments(NamedTuple):
-    """The address of each buffer follows these."""
-
-    claimed: int
-    threads: int
-    entries: int
-    rows: int
-    keys: int
-    tables: int
-    descriptors: int  # of the tables
-    hyper: int
-    hyper_count: int
-    seed: int
-
-
-def write_first_values(form: RowFormat) -> Any:
-    """`form` is from `first_rule`."""
-    ops = row_ops(form)
-
-    @called_once
-    def body(address: int) -> None:
-        own = unpack(address, FirstArguments)
-        buffers = ops.listed_addresses(address + 8 * len(own))
-        rows, keys, tables = pointer(own.rows, int64), pointer(own.keys, int64), pointer(own.tables, int64)
-        seed = pointer(own.seed, int64)[0]
-        while True:
-            low, high = claim(address, own.threads, own.entries, _LEAST_ROWS)
-            if low >= high:
-                break
-            for at in range(low, high):
-                if rows[at] >= 0:
-                    key = table_key(seed, 0, pointer(own.descriptors, int64)[TABLE_WIDTH * tables[at] + SALT])
-                    uniforms = ops.rule_uniforms(own.hyper + 8 * own.hyper_count * tables[at], 0)
-                    ops.apply_rule(buffers, rows[at], uniforms, ops.new_sum(), 0, row_key(key, keys[at]))
-
-    return body
+    def _has_same_keys(self, template: FindTemplate, block: Block, counters: Tensor, earlier: _Earlier) -> bool:
+        if earlier.counters is not counters or earlier.readers != self.readers or len(earlier.keys) != block.length:
+            return False
+        comparing = type(block).from_buffer_copy(block)
+        comparing.only_compares = 1
+        comparing.tensors[_OUT] = earlier.found.ids.data_ptr()
+        comparing.copy = earlier.keys.data_ptr()
+        template.launch(byref(comparing))
+        return not comparing.failed

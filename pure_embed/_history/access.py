@@ -1,0 +1,131 @@
+"""Reads and changes leaves that have a history. Eager code and compiled graphs both come here."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Collection, Sequence
+from threading import get_ident
+
+from torch import Tensor
+
+from pure_embed_kernels import sites
+from pure_embed_kernels.call.layout import Group, Layout
+from pure_embed_kernels.call.undo import History
+from pure_embed_kernels.places import wait_for_kernels
+from pure_embed_kernels.torch_private import users_of
+
+from .._base.locking import under
+from . import handover
+from .calls import own_call, running
+from .handover import Access, Request
+from .loop import Loop, owned_by_loops
+from .rewind import bring_all_back, pinned
+from .snapshot import Snapshot, take_memory
+from .store import Record, Store, locks_of, stores_of_group, stores_of_plain
+
+_ordinary_in = operator.attrgetter("ordinary_in")
+
+
+def update(
+    layout: Layout,
+    buffers: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    counters: Tensor,
+    grads: Sequence[Tensor],
+    where: Tensor | None,
+    access: Sequence[int] = (),
+) -> list[Tensor]:
+    """Returns the new buffers and then the new counters, at the cost of the touched rows. A graph passes `access`."""
+    site, tensors = sites.find_update_site(layout, buffers, operands, counters, grads, where)
+    if owned_by_loops and site and (owned := owned_by_loops.get(id(buffers[0]))):
+        results = under(owned.locks, owned.update, site, tensors, buffers)
+    elif site and site.when_free and Access.COPY not in access and (stores := stores_of_plain(buffers)):
+        results = under(locks_of(stores), _usual_update, layout, site, tensors, buffers, stores)
+    else:
+        results = None
+    if results:
+        return results
+    all_stores = set().union(*(stores_of_group(buffers[span]) for span in layout.buffer_spans))
+    return under(locks_of(all_stores), _any_update, layout, buffers, operands, counters, grads, where, access)
+
+
+def _usual_update(
+    layout: Layout,
+    site: sites.UpdateSite,
+    tensors: Sequence[Tensor],
+    buffers: Sequence[Tensor],
+    stores: list[Store],
+) -> list[Tensor] | None:
+    """Takes all the buffers and logs their old rows. It returns None if that is not allowed, and has done nothing."""
+    if running and set(map(_ordinary_in, running)) != {get_ident()}:
+        return None
+    if users_of(buffers) != site.when_free or stores != list(map(stores.__getitem__, layout.leaders)):
+        return None
+    changes, new_counters = site.prepare(tensors)
+    results: list[Tensor] = []
+    for spans, hollow_makers, change in zip(layout.spans, site.hollow_makers, changes):  # noqa: B905
+        store, leaves = stores[len(results)], buffers[spans.buffers]
+        record = None if store.is_over_budget(leaves) else Record(store)
+        taken = record and take_memory(leaves, hollow_makers, store, record)
+        if not taken:
+            taken, record = handover.take_over(Request(spans.group, leaves, [Access.TAKE] * len(leaves), site.members))
+        change.write(taken, record)
+        results += taken
+    results.append(new_counters)
+    return results
+
+
+def _any_update(
+    layout: Layout,
+    buffers: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    counters: Tensor,
+    grads: Sequence[Tensor],
+    where: Tensor | None,
+    access: Sequence[int],
+) -> list[Tensor]:
+    has_snapshots = Snapshot in map(type, buffers)
+    step = sites.prepare_step(layout, pinned(buffers) if has_snapshots else buffers, operands, counters, grads, where)
+    call = own_call() if access else None
+    donated: Collection[int] = ()
+    if call is not None:
+        call.updates += 1
+        donated = call.leaves() if call.donates else ()
+    access = _without_tied(access or [Access.TAKE] * len(buffers), buffers, (*operands, *grads))
+    requests = [
+        Request(each.group, buffers[each.buffers], access[each.buffers], step.members, donated) for each in layout.spans
+    ]
+    take_over = call.take_over if isinstance(call, Loop) else handover.take_over
+    results: list[Tensor] = []
+    for request, change in zip(requests, step.updates, strict=True):
+        taken, history = take_over(request)
+        change.write(taken, history)
+        results += taken
+    if isinstance(call, Loop):
+        call.note_update(layout, results)
+    return [*results, step.counters]
+
+
+def _without_tied(access: Sequence[int], buffers: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence[int]:
+    """A leaf that the call also gets in another place, as a second buffer or a gradient, must be copied."""
+    uses = collections.Counter(map(id, (*buffers, *others)))
+    return [Access.COPY if uses[id(leaf)] > 1 else own for leaf, own in zip(buffers, access, strict=True)]
+
+
+def edited(
+    group: Group, leaves: Sequence[Tensor], edit: Callable[[list[Tensor], History | None], None]
+) -> list[Tensor]:
+    """Returns one group's buffers after `edit` has written to them in torch, at the cost of the rows it changes."""
+    return under(locks_of(stores_of_group(leaves)), _edited, group, leaves, edit)
+
+
+def _edited(
+    group: Group, leaves: Sequence[Tensor], edit: Callable[[list[Tensor], History | None], None]
+) -> list[Tensor]:
+    bring_all_back(leaves)
+    access = _without_tied([Access.TAKE] * len(leaves), leaves, others=())
+    buffers, record = handover.take_over(Request(group, leaves, access))
+    wait_for_kernels(buffers)
+    edit([buffer.data for buffer in buffers], record)  # `data` has its own count of writes
+    return buffers

@@ -1,0 +1,159 @@
+"""Reads rows from the ranks that hold them, a stretch at a time. A whole state is the case of one rank."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels import collectives
+from pure_embed_kernels.call.sharding import Ranks
+from pure_embed_kernels.places import read_ahead, rows_at
+from pure_embed_kernels.sharded.faults import fault_code, raise_everywhere
+from pure_embed_kernels.sharded.routing import owners_of_keys
+
+from .filling import stretches
+from .spec import WEIGHTS, Kind, Spec
+
+Lines: TypeAlias = Mapping[Kind, Tensor]  # the same rows of each of a table's buffers
+_ALONE = Ranks(process_group="", own=0, size=1)
+
+
+class Block(NamedTuple):
+    """A part of a matrix."""
+
+    rows: range
+    columns: range
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+    def within(self, other: Block) -> Block:
+        return Block(overlap(self.rows, other.rows), overlap(self.columns, other.columns))
+
+    def view(self, tensor: Tensor, whole: Block) -> Tensor:
+        """Returns this part of a tensor that holds `whole`."""
+        for axis, (own, outer) in enumerate(zip(self, whole, strict=True)):
+            tensor = tensor.narrow(axis, own.start - outer.start if own else 0, len(own))
+        return tensor
+
+
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def positions_in(ids: Tensor, rows: range) -> range:
+    """Returns where the ascending `ids` that are among `rows` lie."""
+    return range(*torch.searchsorted(ids, ids.new_tensor([rows.start, rows.stop])).tolist())
+
+
+def ranks_of(spec: Spec) -> Ranks:
+    return spec.ranks or _ALONE
+
+
+def redistributed(
+    lines: Tensor, held: Sequence[Block], wanted: Sequence[Block], ranks: Ranks, device: torch.device
+) -> Tensor:
+    """Each rank has its block of `held` in `lines`, and gets its block of `wanted`. The result may be a view."""
+    own_held, own_wanted = held[ranks.own], wanted[ranks.own]
+    if all(each.within(there).size == each.size for each, there in zip(wanted, held, strict=True)):
+        if not own_wanted.size:
+            return lines.new_empty(len(own_wanted.rows), len(own_wanted.columns), device=device)
+        return read_ahead(own_wanted.view(lines, own_held)).to(device)
+    result = lines.new_empty(len(own_wanted.rows), len(own_wanted.columns), device=device)
+    outgoing = [[read_ahead(each.within(own_held).view(lines, own_held)).to(device)] for each in wanted]
+    incoming = [own_wanted.within(each) for each in held]
+    sizes = [block.size for block in incoming]
+    arrived = collectives.exchange(outgoing, sizes, result, ranks.process_group)
+    for block, piece in zip(incoming, arrived.split(sizes), strict=True):
+        block.view(result, own_wanted).copy_(piece.view(len(block.rows), len(block.columns)))
+    return result
+
+
+def blocks_of(spec: Spec, name: str, kind: Kind, width: int, ranks: Ranks) -> list[Block]:
+    """Returns what each rank holds of one of a plain table's buffers, whose lines have this width here."""
+    spans = [spec.span(name, rank) for rank in range(ranks.size)]
+    return [Block(rows, columns if is_wide(spec, name, kind) else range(width)) for rows, columns in spans]
+
+
+def is_wide(spec: Spec, name: str, kind: Kind) -> bool:
+    """Whether a buffer has an element for each column. Only those are split by columns."""
+    group = spec.group_of(name)
+    return group.layout.rows.wide[group.kinds.index(kind)] and not group.layout.rows.bits
+
+
+def moved_rows(old: Spec, new: Spec, name: str, views: Lines, device: torch.device) -> Iterator[tuple[slice, Lines]]:
+    """Yields stretches of what this rank holds of a table under `new`, with what those rows were under `old`.
+
+    Rows and columns that `old` lacks are left out. A keyed table's rows stay on their rank. All ranks call it together.
+    """
+    table, ranks = old.tables[name], ranks_of(old)
+    if table.keyed:
+        for rows in stretches(0, len(views[WEIGHTS]), table.dim, device):
+            yield rows, {kind: read_ahead(view[rows]).to(device) for kind, view in views.items()}
+        return
+    held = {kind: blocks_of(old, name, kind, view.shape[1], ranks) for kind, view in views.items()}
+    shares = [Block(*new.span(name, rank)) for rank in range(ranks.size)]
+    shares = [share.within(Block(range(table.rows), range(table.dim))) for share in shares]
+    for rows in stretches(0, max(len(share.rows) for share in shares), table.dim, device):
+        lines = {}
+        for kind, view in views.items():
+            columns = None if is_wide(old, name, kind) else range(view.shape[1])
+            wanted = [Block(share.rows[rows], columns or share.columns) for share in shares]
+            lines[kind] = redistributed(view, held[kind], wanted, ranks, device)
+        yield slice(rows.start, rows.start + len(shares[ranks.own].rows[rows])), lines
+
+
+def rows_everywhere(spec: Spec, name: str, views: Lines, rows: Tensor) -> Lines:
+    """Returns whole rows on every rank: ascending ones of a plain table, or each rank's own of a keyed one."""
+    ranks = ranks_of(spec)
+    if spec.placement(name) == "replicated":
+        return {kind: rows_at(view, rows) for kind, view in views.items()}
+    if spec.tables[name].keyed:
+        return {kind: from_all_ranks(rows_at(view, rows), ranks) for kind, view in views.items()}
+    lines = {}
+    for kind, view in views.items():
+        blocks = blocks_of(spec, name, kind, view.shape[1], ranks)
+        held = [Block(positions_in(rows, block.rows), block.columns) for block in blocks]
+        own = rows[held[ranks.own].rows.start : held[ranks.own].rows.stop] - blocks[ranks.own].rows.start
+        whole = Block(range(len(rows)), range(max(block.columns.stop for block in blocks)))
+        lines[kind] = redistributed(rows_at(view, own), held, [whole] * ranks.size, ranks, rows.device)
+    return lines
+
+
+def holds_keys(spec: Spec, name: str, keys: Tensor) -> Tensor:
+    """Returns whether each of these keys of a keyed table belongs on this rank."""
+    ranks, placement = ranks_of(spec), spec.placement(name)
+    if placement == "rows":
+        return owners_of_keys(keys, ranks.size) == ranks.own
+    return torch.full_like(keys, placement in ("replicated", ranks.own), dtype=torch.bool)
+
+
+def from_all_ranks(lines: Tensor, ranks: Ranks) -> Tensor:
+    """Returns the rows of all ranks, end to end. Each may have any number."""
+    if ranks.size == 1:
+        return lines
+    count = lines.new_tensor([lines.numel()], dtype=torch.int64)
+    sizes = collectives.exchange([[count]] * ranks.size, [1] * ranks.size, count, ranks.process_group).tolist()
+    return collectives.exchange([[lines]] * ranks.size, sizes, lines, ranks.process_group).view(-1, *lines.shape[1:])
+
+
+@contextlib.contextmanager
+def failing_together(spec: Spec, device: torch.device) -> Iterator[None]:
+    """Bad input on one rank raises on all, which would otherwise wait for it. It must come after any collective."""
+    ranks = ranks_of(spec)
+    error = None
+    try:
+        yield
+    except (ValueError, IndexError) as failure:
+        if ranks.size == 1:
+            raise
+        error = failure
+    if ranks.size > 1:
+        codes = from_all_ranks(torch.tensor([fault_code(error)], device=device), ranks).tolist()
+        if any(codes):
+            raise_everywhere(codes, error, ranks, device)
