@@ -312,7 +312,8 @@ KEYED = {name: placement for name, placement in PLACEMENTS.items() if name != "c
 def the_example_in_the_manual():
     page = (ROOT / "docs" / "distributed.md").read_text()
     example = {}
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), example)
+    with contextlib.redirect_stdout(None):
+        exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), example)
     with contextlib.chdir(folder):
         state, server = example["on_each_rank"](mesh)
         assert_same(pe.distributed.load("checkpoint"), pe.distributed.gather(state))

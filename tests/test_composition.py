@@ -10,7 +10,10 @@ from launching import outcomes_on_ranks
 
 
 def is_exhaustive(operation, traits):
-    return operation in COMPILED and len(traits) > 1
+    """Compiling is slow, and so is starting ranks."""
+    if operation in COMPILED:
+        return traits not in ((), ("keyed",))
+    return "sharded" in traits and not {"keyed", "stacked", "quantized", "sharded"}.issuperset(traits)
 
 
 def cells(sharded):

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.func import grad, jvp, vmap
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from pure_embed_kernels import torch_private
@@ -145,6 +146,7 @@ def test_written_arguments_are_found_by_position_and_by_name():
 
 
 ONES = torch.ones(2)
+SCALE = torch.tensor(3.0, requires_grad=True)
 CONTEXTS = {
     "eager": (lambda f: f(ONES), (True, False, False)),
     "autograd": (lambda f: f(ONES.clone().requires_grad_()), (True, True, False)),
@@ -196,3 +198,32 @@ def test_the_compiler_is_noticed():
 )
 def test_tensors_without_memory_are_noticed(tensor, want):
     assert torch_private.lack_memory([ONES, tensor]) == want
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x * y * SCALE).sum(),
+        lambda x, y: x.square().sum(),
+        lambda x, y: SCALE * 2,
+        lambda x, y: torch.ones(()),
+    ],
+    ids=["both", "one unused", "only a closure", "a constant"],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_the_flat_gradient_is_that_of_torch_func(function, mode):
+    def with_aux(leaves):
+        return function(*leaves), [{"aux": leaves[0] * SCALE}]
+
+    leaves = [torch.rand(3), torch.rand(3)]
+    with mode():
+        got, want = torch_private.flat_grad(with_aux, leaves), grad(with_aux, has_aux=True)(leaves)
+    torch.testing.assert_close(got, want)
+    facts = [[(x.requires_grad, torch_private.is_transformed(x)) for x in tree_leaves(each)] for each in (got, want)]
+    assert facts[0] == facts[1]
+
+
+def test_a_function_under_the_flat_gradient_cannot_write_to_what_it_captured():
+    with pytest.raises(RuntimeError, match="would mutate a captured Tensor"):
+        torch_private.flat_grad(lambda leaves: (ONES.add_(leaves[0]).sum(), ()), [torch.ones(2)])
+    assert (torch_private.is_plain_eager(), ONES.tolist()) == (True, [1, 1])

@@ -34,6 +34,7 @@ _innermost_transform = _functorch.peek_interpreter_stack
 _dispatch_mode_depth = torch._C._len_torch_dispatch_stack
 _storage_of = Tensor.untyped_storage
 _handle_of = operator.attrgetter("_cdata")
+_NO_HOOKS = "A loss runs under torch.func.grad, which does not support hooks on saved tensors."
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -273,6 +274,44 @@ def is_tracked(tensors: Iterable[Tensor]) -> bool:
         if tensor.requires_grad:
             return True
     return False
+
+
+def flat_grad(function: Callable[[list[Tensor]], tuple[Tensor, R]], leaves: list[Tensor]) -> tuple[list[Tensor], R]:
+    """`torch.func.grad(function, has_aux=True)(leaves)` for plain eager code.
+
+    That function takes its pytrees apart eight times, which is half of a small eager step.
+    """
+    try:
+        level = _functorch._grad_increment_nesting()
+        with torch.enable_grad(), torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS):
+            wrapped = [_functorch._wrap_for_grad(leaf, level) for leaf in leaves]
+            deque(map(operator.call, _allowing_requires_grad(wrapped)), 0)
+            loss, aux = function(wrapped)
+            if loss.requires_grad and wrapped:
+                grads = torch.autograd.grad(loss, wrapped, create_graph=True, materialize_grads=True)
+            else:
+                grads = tuple(map(torch.zeros_like, wrapped))
+            results = [_unwrapped(grad, level) for grad in grads], _unwrapped(aux, level)
+        _functorch._grad_decrement_nesting()
+        return results
+    except BaseException:  # not `finally`, as this must also run if Ctrl-C comes on the line above
+        if (innermost := _innermost_transform()) and innermost.key() == _functorch.TransformType.Grad:
+            _functorch._grad_decrement_nesting()
+        raise
+
+
+def _allowing_requires_grad(tensors: list[Tensor]) -> list[Callable[[], object]]:
+    """Returns calls that all run in C, so that no Ctrl-C can leave the permission on."""
+    allow = _functorch.set_inplace_requires_grad_allowed
+    return [functools.partial(allow, True), *(each.requires_grad_ for each in tensors), functools.partial(allow, False)]
+
+
+def _unwrapped(tree: Any, level: int) -> Any:
+    if isinstance(tree, Tensor):
+        return _functorch._unwrap_for_grad(tree, level)
+    if type(tree) in (tuple, list):
+        return type(tree)([_unwrapped(child, level) for child in tree])
+    return pytree.tree_map_only(Tensor, lambda leaf: _functorch._unwrap_for_grad(leaf, level), tree)
 
 
 def outside_inference_mode() -> AbstractContextManager[None]:

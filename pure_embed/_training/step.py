@@ -23,6 +23,7 @@ from .._tables.pack import borrowed
 from .._tables.state import Embeddings
 from . import ranks
 from .batch import Batch
+from .differentiate import Variables, differentiated
 from .objective import Objective
 from .state import TrainState, step_key
 
@@ -107,9 +108,8 @@ def make_step(
             extra=extra,
             key=lambda: step_key(emb, number) + _FOR_TORCH,
         )
-        gradient = torch.func.grad(objective.evaluate, argnums=(0, 1, 2), has_aux=True)
-        grads, outcome = gradient(trained, lookup(emb, ids, joined=joined), {name: emb.table(name) for name in tied})
-        dense_grads, activation_grads, table_grads = grads
+        variables = Variables(trained, lookup(emb, ids, joined=joined), {name: emb.table(name) for name in tied})
+        (dense_grads, activation_grads, table_grads), outcome = differentiated(objective, variables)
         sparse_grad = sparse.unchecked_gradient(emb, ids, activation_grads, table_grads)
         loss = outcome.loss
         if ranks.is_sharded(emb._key):

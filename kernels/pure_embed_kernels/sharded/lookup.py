@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from ..call.layout import Group, kept_with_group
 from ..call.operands import Operands
 from ..call.sharding import Spread
 from ..keyed.backend import local_backend
@@ -47,10 +49,23 @@ def fetch(calls: Sequence[Operands], all_routed: Sequence[RoutedIds], updating: 
 def _pool(local: Operands, bags: int) -> Tensor:
     if reads_whole_rows(local):
         return step.lookup(local, located(local), bags)
+    local = _for_reading(local)
     rows = local.group.rows
     out = recycled((bags, rows.dim), rows.compute_dtype, local.ids.device)
     local_backend(local.group, out.device).bind_lookup(local, bags)(out, *local.tensors)
     return out
+
+
+def _for_reading(local: Operands) -> Operands:
+    """An update that has maxima looks its rows up too, and its call also has the buffers that only the rule reads."""
+    group = _with_rows_for_lookup(local.group)
+    index = local.buffers[-1:] if group.keying else ()
+    return dataclasses.replace(local, group=group, buffers=(*local.buffers[: len(group.rows.buffers)], *index))
+
+
+@kept_with_group
+def _with_rows_for_lookup(group: Group) -> Group:
+    return dataclasses.replace(group, rows=group.rows.for_lookup)
 
 
 def _answers_to(
