@@ -111,6 +111,21 @@ def with_turnover(name: str) -> list[Any]:
     return [name, *times.values(), times["keyed"] / times["plain"], evicted / distinct]
 
 
+def small_step() -> list[float]:
+    """On `tiny`, with three new keys in each feature's 256, and capacity for them all."""
+    work = Workload(SHAPES["tiny"])
+    work.flat //= 2
+    stored, growing = Keyed(work), Joined(work, keyed=True)
+    keys = work.flat.clone()
+    keys[:, :, :3] = work.shape.rows + torch.arange(3 * len(keys)).view(-1, 1, 3, 1)
+    for name, table in growing.state.tables.items():
+        ids = torch.arange(table.rows // 2)
+        growing.state = pe.with_rows(growing.state, name, ids, torch.zeros(len(ids), table.dim))
+    growing.columns = [pe.Columns(list(growing.state.tables), each) for each in keys.transpose(1, 2)]
+    times = interleaved({"plain": Joined(work), "stored": stored, "new": growing}, work.shape.rounds)
+    return [*times.values(), times["new"] / times["plain"]]
+
+
 def by_pattern() -> list[list[Any]]:
     work = Workload(SHAPES["uniform"])
     times = interleaved({name: Keyed(work, key_of) for name, key_of in PATTERNS.items()}, work.shape.rounds)
@@ -130,6 +145,7 @@ def main() -> None:
     show("A step on stored keys, mean ms", columns, map(beside_plain, LARGE))
     columns = ["shape", "plain", "keyed", "keyed / plain", "evicted / distinct keys"]
     show("A step in which a tenth of the distinct keys are new, mean ms", columns, map(with_turnover, LARGE))
+    show("A step on `tiny`, ms", ["plain", "stored keys", "1% new keys", "new / plain"], [small_step()])
     show("A step on `uniform`, by kind of key", ["keys", "ms", "/ scattered"], by_pattern())
     show("A step of 40,960 ids, ms", ["table", "1 million rows", "10 million", "ratio"], by_size())
     print(

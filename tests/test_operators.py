@@ -58,6 +58,7 @@ def recorded(device, stacked):
     calls = recorder.calls
     layout, buffers, operands = calls["pure_embed::update"][:3]
     calls["pure_embed::scheduled_update"] = (*calls["pure_embed::update"], [1, 1, 1])
+    calls["pure_embed::scheduled_pack"] = ([1, 2], [operands[1], operands[1].flatten()[:4].view(2, 2)])
     calls["pure_embed::locate"] = (layout, 0, operands[1])
     calls["pure_embed::gather"] = (buffers[0], torch.tensor([2, -1, 8], device=device))
     keys = keyed(4, device=device, when_full="evict")

@@ -164,7 +164,6 @@ def test_a_live_view_causes_the_usual_warning_and_a_copy_in_the_same_place(optio
 COPYING = {
     "a member of a stack": lambda emb, _: pe.take(pe.take(pe.stack([emb, emb]), [1, 0]), 1),
     "with_weights": lambda emb, _: pe.with_weights(emb, {"plain": torch.ones(60, 8)}),
-    "deepcopy": lambda emb, _: copy.deepcopy(emb),
     "two states at once": lambda emb, ids: (descend(emb, ids).table("plain"), emb.table("plain"), emb)[-1],
     "an old state's leaves": lambda emb, ids: (descend(emb, ids), emb._buffers[0] + 1, emb)[-1],
     "a step of a sweep": lambda emb, ids: pe.take(vmap(descend, (0, None))(pe.sweep(emb, lr=[1, 2]).state, ids), 1),

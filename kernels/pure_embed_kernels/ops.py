@@ -15,7 +15,7 @@ from .call.encoding import parse
 from .call.members import Members, member_shape
 from .call.operands import split
 from .library import define
-from .memory import concatenated, duplicate
+from .memory import concatenated, duplicate, joined_flat
 from .reference import locate as decoding
 from .streams import device_constant, stream_of
 
@@ -164,6 +164,21 @@ def _fake_join(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
 
 
 pack = define("pack", "SymInt[] header, Tensor[] parts", join, _fake_join)
+
+
+def join_flattened(header: Sequence[int], parts: list[Tensor]) -> list[Tensor]:
+    """`join` for one member's ids, of any shapes."""
+    device = parts[0].device
+    pieces = [_header(device, stream_of(device), *header), *parts]
+    return [joined_flat(pieces, sum(map(Tensor.numel, pieces)), torch.int64)]
+
+
+def _fake_join_flattened(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
+    return _fake_join(header, [part.flatten() for part in parts])
+
+
+# What the compiler makes of `pack`, so that its code need not make a flat view of each feature's ids.
+scheduled_pack = define("scheduled_pack", "SymInt[] header, Tensor[] parts", join_flattened, _fake_join_flattened)
 
 
 def _fake_sum(tensors: Sequence[Tensor], _process_group: str) -> list[Tensor]:

@@ -107,9 +107,14 @@ def _unwrapped(name: str, scope: dict[str, Any]) -> dict[str, Any]:
     if replay_aliases is not None and pick is None:
         return {}
 
+    is_untracked = False  # which the guards keep as it is
+
     def run(*inputs: object) -> object:
-        if any_requires_grad(*inputs):  # then the wrappers must turn grad mode off
-            return compiled(*inputs)
+        nonlocal is_untracked
+        if not is_untracked:
+            if any_requires_grad(*inputs):  # then the wrappers must turn grad mode off
+                return compiled(*inputs)
+            is_untracked = True
         results = inductor_code([*inputs])
         return results if pick is None else pick((*results, *reversed(inputs)))
 

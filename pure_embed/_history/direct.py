@@ -89,4 +89,6 @@ def direct_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
     return _visiting(lambda pins: find_for_members(pins[0], spans, keys), [index])
 
 
-vars(torch.ops.pure_embed).update(direct_pack=ops.join, direct_sum=collectives.sum_over_ranks)
+vars(torch.ops.pure_embed).update(
+    direct_pack=ops.join, direct_pack_flattened=ops.join_flattened, direct_sum=collectives.sum_over_ranks
+)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from operator import getitem
 from typing import Any, cast
 
+import torch
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
@@ -134,15 +135,34 @@ def _lower_update(*arguments: Any) -> list[Any]:
     return outputs
 
 
+def _lower_pack(header: list[Any], parts: list[Any]) -> list[Any]:
+    """A lookup and its update each pack the same ids, and Inductor would not notice that by itself."""
+    numbers, nodes = cast(tuple[list[object], list[Node]], V.graph.current_node.args)
+    is_one_member = bool(header) and all(node.meta["val"].dim() == 1 for node in nodes)
+    sources = list(map(_before_flattening, nodes)) if is_one_member else nodes
+    packed = vars(V.graph).setdefault("pure_embed_packed", {})
+    key = tuple(numbers), tuple(sources)
+    if key not in packed and sources == nodes:
+        packed[key] = _emit(ops.pack, "direct_pack", header, parts)
+    if key not in packed:
+        packed[key] = _emit(ops.scheduled_pack, "direct_pack_flattened", header, [V.graph.env[x] for x in sources])
+    return packed[key]
+
+
+def _before_flattening(node: Node) -> Node:
+    is_view = node.target in (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
+    return cast(Node, node.args[0]) if is_view else node
+
+
 @functools.cache
 def register() -> None:
     register_lowering(ops.update, type_promotion_kind=None)(_lower_update)
+    register_lowering(ops.pack, type_promotion_kind=None)(_lower_pack)
     for operator, direct_name in (
         (ops.lookup, "direct_lookup"),
         (ops.row_sums, "direct_row_sums"),
         (gather, "direct_gather"),
         (find, "direct_find"),
-        (ops.pack, "direct_pack"),
         (ops.sum_over_ranks, "direct_sum"),
     ):
         register_lowering(operator, type_promotion_kind=None)(functools.partial(_emit, operator, direct_name))
