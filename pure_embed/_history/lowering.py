@@ -145,13 +145,17 @@ def _lower_pack(header: list[Any], parts: list[Any]) -> list[Any]:
     if key not in packed and sources == nodes:
         packed[key] = _emit(ops.pack, "direct_pack", header, parts)
     if key not in packed:
-        packed[key] = _emit(ops.scheduled_pack, "direct_pack_flattened", header, [V.graph.env[x] for x in sources])
+        given = [V.graph.graph_inputs.get(source.name, part) for source, part in zip(sources, parts, strict=True)]
+        packed[key] = _emit(ops.scheduled_pack, "direct_pack_flattened", header, given)
     return packed[key]
 
 
 def _before_flattening(node: Node) -> Node:
-    is_view = node.target in (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
-    return cast(Node, node.args[0]) if is_view else node
+    """Returns the input of the graph that `node` is a view of, or else `node`."""
+    if node.target not in (torch.ops.aten.view.default, torch.ops.aten.reshape.default):
+        return node
+    source = cast(Node, node.args[0])
+    return source if source.op == "placeholder" and source.target == source.name else node
 
 
 @functools.cache
