@@ -16,7 +16,6 @@ from .._history.snapshot import Snapshot, settle
 from .._optim.tracing import has_changed
 from .._tables.ids import Columns, Jagged, KeyedJagged, Packed, is_keyed_jagged, with_tensors
 from .._tables.keyed_jagged import by_key, for_features
-from .._tables.packing import bags_of
 from .._tables.state import Embeddings
 from .._training.batch import Batch
 from .graphs import Graphs
@@ -104,12 +103,10 @@ def with_tensor_ids(tree: Any, states: Sequence[Embeddings]) -> Any:
 
 
 def _without_nested(ids: dict[str, Any]) -> dict[str, Any]:
-    nested = {name: each for name, each in ids.items() if isinstance(each, Tensor) and each.layout == torch.jagged}
-    return (
-        ids | {name: Jagged(*bags_of(each, ignore_weights=True)[:2]) for name, each in nested.items()}
-        if nested
-        else ids
-    )
+    nested: dict[str, Any] = {
+        name: each.contiguous() for name, each in ids.items() if getattr(each, "layout", None) == torch.jagged
+    }
+    return ids | {name: Jagged(each.values(), each.offsets()) for name, each in nested.items()} if nested else ids
 
 
 def _as_dict(ids: KeyedJagged, states: Sequence[Embeddings]) -> dict[str, Jagged]:
