@@ -206,7 +206,7 @@ BAD = {
     "no state": (lambda: pe.diff({}, 0), TypeError, "with embeddings in it"),
     "another model": (lambda: pe.diff(start(), start(rows=9)), ValueError, "differ in the description"),
     "another seed": (lambda: pe.diff(start(), start(seed=1)), ValueError, "other seeds"),
-    "a stack": (lambda: pe.diff(pe.stack([start()]), 0), ValueError, "stack of states"),
+    "a stack": (lambda: pe.patch(start(), pe.diff(pe.stack([start()] * 2), 0)), ValueError, "of 2 embeddings"),
     "no delta": (lambda: pe.patch(start(), start()), TypeError, "a Delta from pe.diff"),
     "other nest": (lambda: pe.patch([start()] * 2, pe.diff(start(), 0)), ValueError, "of 1 embeddings"),
     "global decay": (lambda: pe.patch(pe.freeze(decaying()), pe.diff(decaying(), 0)), ValueError, "global decay"),

@@ -274,7 +274,7 @@ def test_the_hidden_bar_of_a_later_rank_takes_updates(capsys):
 
 def test_keyed_clicks_store_each_value_once_and_resume_only_as_keyed(run, criteo, tmp_path, monkeypatch):
     monkeypatch.setattr(pe, "jit", lambda step: step)  # the test above compiles it
-    monkeypatch.setattr(clicks, "FIRST_ROOM", 4)
+    monkeypatch.setattr(clicks, "FIRST_CAPACITY", 4)
     whole = figures(run(clicks, criteo, "--keyed", "--save", tmp_path / "whole"))
     assert whole["test log loss"] < whole["base-rate log loss"] - 0.01
     saved = pe.load(tmp_path / "whole")

@@ -125,8 +125,9 @@ class Record(History):
         self.logs: list[Log] = []  # the oldest first
         if store.place is not None:
             self.allocate = store.allocate_in_place  # type: ignore[assignment]
-        self.reference = weakref.ref(self, store.sizes.pop)
-        store.sizes[self.reference] = _RECORD_BYTES
+        # It is one statement, so that no Ctrl-C leaves a callback with nothing to take out.
+        store.sizes[reference := weakref.ref(self, store.sizes.pop)] = _RECORD_BYTES
+        self.reference = reference
         store.total += _RECORD_BYTES
 
     def add(self, log: Log) -> None:
