@@ -3,7 +3,7 @@
 The examples in its docstrings follow `import torch` and `import pure_embed as pe`.
 """
 
-from . import _old_names, convert, dense, distributed, random, retrieval, schedules, sparse
+from . import _pickles, convert, dense, distributed, random, retrieval, schedules, sparse
 from ._base.errors import PerformanceWarning
 from ._compile.jit import jit
 from ._compile.scan import scan
@@ -117,4 +117,4 @@ __all__ = [
     "with_weights",
 ]
 
-_old_names.install()
+_pickles.install()

@@ -107,17 +107,35 @@ def train(emb):
     return TRAIN(pe.TrainState(emb), pe.Batch(BAGS))[0].embeddings
 
 
+def fitted(kind, emb):
+    step = kind.each(lambda state: TRAIN(state, pe.Batch(BAGS)))
+    return pe.fit(lambda state, _: step(state), pe.TrainState(emb), range(2), progress=False).state.embeddings
+
+
+def exported(kind, emb):
+    class Server(torch.nn.Module):
+        def forward(self, ids):
+            return kind.computed(lambda each: pe.lookup(each, ids), emb)
+
+    return torch.export.export(Server(), (BAGS,)).module()(BAGS)
+
+
 def summed_rows(kind, emb):
     def as_table(ids, sums):
         return (ids == torch.arange(ROWS)[:, None]).float() @ sums
 
-    rows = pe.sparse.rows(emb, kind.gradient(emb))
-    return {name: as_table(*pair) for name, pair in rows.items()}
+    def tables(each):
+        return {name: as_table(*pair) for name, pair in pe.sparse.rows(each, kind.gradient(each)).items()}
+
+    own = kind.computed(tables, emb)
+    for table in own.values() if "sharded" in kind.traits else ():
+        torch.distributed.all_reduce(table)
+    return own
 
 
 def derivative(kind, emb):
     def after_a_step(scale):
-        later = pe.update(emb, BAGS, {name: scale * rows for name, rows in pe.lookup(emb, BAGS).items()})
+        later = pe.update(emb, BAGS, {name: scale * rows / kind.ranks for name, rows in pe.lookup(emb, BAGS).items()})
         return pe.lookup(later, BAGS)["a"].square().sum()
 
     return grad(after_a_step)(torch.tensor(0.5))
@@ -173,14 +191,17 @@ OPERATIONS = {
     "make_step": changing(lambda kind, emb: kind.each(train)(emb)),
     "jit": lambda kind, emb: kind.last(pe.jit(kind.each(lambda each: pe.lookup(each, BAGS)))(emb)),
     "scan": changing(lambda kind, emb: pe.scan(lambda each, _: (kind.each(train)(each), None), emb, torch.ones(4))[0]),
+    "fit": changing(fitted),
     "sparse.norm": lambda kind, emb: kind.computed(lambda each: pe.sparse.norm(each, kind.gradient(each)), emb),
-    "sparse.rows": lambda kind, emb: kind.computed(lambda each: summed_rows(kind, each), emb),
+    "sparse.rows": summed_rows,
     "sparse.coalesce": changing(
         lambda kind, emb: kind.each(lambda e: pe.sparse.update(e, pe.sparse.coalesce(e, kind.gradient(e))))(emb)
     ),
     "torch.func.grad": lambda kind, emb: kind.computed(lambda each: derivative(kind, each), emb),
     "restrict": restricted,
-    "retrieval.top_k": lambda kind, emb: kind.computed(lambda e: pe.retrieval.top_k(e, "a", WEIGHTS["c"], 3), emb),
+    "retrieval.top_k": lambda kind, emb: kind.computed(
+        lambda e: [pe.retrieval.top_k(e, name, WEIGHTS["c"], 3) for name in NAMES], emb
+    ),
     "with_hyper": changing(lambda kind, emb: kind.each(kind.step)(pe.with_hyper(emb, lr=0.3))),
     "with_weights": changing(with_weights),
     "with_rows": changing(lambda kind, emb: pe.with_rows(emb, "a", torch.tensor([9, 1]), WEIGHTS["c"][:2])),
@@ -196,20 +217,20 @@ OPERATIONS = {
     "patch": changing(patched),
     "copy.deepcopy": changing(lambda kind, emb: copy.deepcopy(emb)),
     "pickle": lambda kind, emb: kind.contents(pickle.loads(pickle.dumps(emb))),
+    "torch.export": exported,
     "convert.to_torch": lambda kind, emb: pe.convert.to_torch(emb, "a").weight,
 }
-COMPILED = ("jit", "scan")
+COMPILED = ("jit", "scan", "torch.export")
 
-TRAINING = ("update", "make_step", "scan", "sparse.norm", "sparse.rows", "sparse.coalesce", "torch.func.grad")
+TRAINING = ("update", "make_step", "fit", "scan", "sparse.norm", "sparse.rows", "sparse.coalesce", "torch.func.grad")
 REFUSALS = {
     **{(each, trait): "frozen" for each in (*TRAINING, "with_hyper", "rebuild") for trait in ("frozen", "quantized")},
     ("lerp", "keyed"): "need not have the same keys",
     ("convert.to_torch", "keyed"): "which no torch module is",
     ("convert.to_torch", "stacked"): "stack of states",
-    **{(each, "sharded"): "lie on several ranks" for each in ("sparse.rows", "sparse.coalesce")},
     **{
         (each, "sharded"): "A sharded state cannot"
-        for each in ("torch.func.grad", "load(mmap=True)", "pickle", "convert.to_torch")
+        for each in ("load(mmap=True)", "pickle", "convert.to_torch", "torch.export")
     },
 }
 

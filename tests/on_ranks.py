@@ -103,6 +103,66 @@ def follow(single, sharded, spill=0, tolerance=1e-5):
     assert_same(pe.distributed.gather(first), start)
 
 
+def summed_over_ranks(tensor):
+    dist.all_reduce(total := tensor.detach().clone())
+    return total
+
+
+def derivatives_and_rows(single, sharded, spill=0):
+    """Ranks have batches of unlike sizes, and some have none."""
+    for sizes in sizes_of_steps()[:2]:
+        whole, mine, _ = batches(single, sizes, spill)
+
+        def after_two_steps(lr, emb, ids):
+            later = descend(descend(pe.with_hyper(emb, lr=lr), ids), ids)
+            return sum(rows.sin().sum() for rows in pe.lookup(later, ids).values()), later
+
+        lr = torch.tensor(0.1, dtype=torch.float64)
+        want, trained = torch.func.grad(after_two_steps, has_aux=True)(lr, single, whole)
+        got, later = torch.func.grad(after_two_steps, has_aux=True)(lr, sharded, mine)
+        assert_close(summed_over_ranks(got), want, 1e-4)
+        assert_same(*(pe.lookup(emb, whole) for emb in (later, trained)), 1e-5)
+        assert_same(*([emb.skipped_ids(name) for name in whole] for emb in (later, trained)))
+        _, slope = torch.func.jvp(lambda lr, ids=mine: after_two_steps(lr, sharded, ids)[0], (lr,), (lr / lr,))
+        assert_close(summed_over_ranks(slope), want, 1e-4)
+
+        grad = pe.sparse.gradient(sharded, mine, pe.lookup(sharded, mine))
+        joined = pe.sparse.gradient(single, whole, pe.lookup(single, whole))
+        for name, (ids, _) in pe.sparse.rows(sharded, grad).items():
+            listed = [each[:, None] == torch.arange(11) for each in (ids, pe.sparse.rows(single, joined)[name][0])]
+            assert_same(summed_over_ranks(listed[0].sum(0)), listed[1].sum(0))
+        coalesced = pe.sparse.update(sharded, pe.sparse.coalesce(sharded, grad))
+        assert_same(*(pe.lookup(emb, whole) for emb in (coalesced, pe.sparse.update(single, joined))), 1e-5)
+
+
+def a_derivative_of_keyed_tables_that_grow():
+    single, sharded = keyed_pair(admit=0.8)
+    keys = torch.randint(-9, 9, (2 * ranks, 3)) << 58
+
+    def after_a_step(lr, emb, own):
+        ids = dict.fromkeys(emb.features, own)
+        return sum(rows.sin().sum() for rows in pe.lookup(descend(pe.with_hyper(emb, lr=lr), ids), ids).values())
+
+    slope = torch.func.grad(after_a_step)
+    got = slope(torch.tensor(0.1), sharded, keys[2 * rank : 2 * rank + 2])
+    assert_close(summed_over_ranks(got), slope(torch.tensor(0.1), single, keys), 1e-4)
+
+
+def a_derivative_of_a_clipped_training_step():
+    dense, step = pe.dense.init(torch.ones(5), pe.sgd(0.1)), pe.make_step(loss_fn, clip_norm=0.5)
+    single, sharded = (pe.TrainState(emb, dense) for emb in every_placement(optimizer("rowwise"), ["mean"]))
+    (whole, mine, share), target = batches(single.embeddings, [3, 2, 4][:ranks]), torch.randn(sum([3, 2, 4][:ranks]))
+
+    def second_loss(lr, state, batch):
+        return step(step(pe.with_hyper(state, lr=lr, dense_lr=lr), batch)[0], batch)[1]
+
+    slope, lr = torch.func.grad(second_loss), torch.tensor(0.1)
+    got = slope(lr, sharded, pe.Batch(mine, target[share]))
+    assert_close(summed_over_ranks(got) / ranks, slope(lr, single, pe.Batch(whole, target)), 1e-4)
+    with pytest.raises(IndexError, match="On rank 1: Feature 'rows mean' has id 11"):
+        slope(lr, sharded, pe.Batch({"rows mean": torch.tensor([11 * (rank == 1)])}, target[:1]))
+
+
 def a_bag_across_two_shards():
     weights = {"t": torch.tensor([[2.0], [3], [7], [20]])}
     _, emb = both(
@@ -222,11 +282,11 @@ def searching_and_sampling():
     single, sharded = every_placement(pe.sgd(), padding_id=8)
     torch.manual_seed(rank)
     queries, seen = torch.randn(3 * rank, 5), random_bags(11, 3 * rank)
-    for table in ("replicated", "whole", "rows", "rows of one"):
+    for table in ("replicated", "whole", "rows", "rows of one", "columns"):
         got, want = (pe.retrieval.top_k(emb, table, queries, 4, exclude=seen) for emb in (sharded, single))
         assert_same(got, want, 1e-6)
-    with pytest.raises(ValueError, match="'columns' is split by columns"):
-        pe.retrieval.top_k(sharded, "columns", queries, 4)
+    with pytest.raises(ValueError, match="On rank 1: exclude has bad offsets"):
+        pe.retrieval.top_k(sharded, "rows", torch.ones(1, 5), 4, exclude=jagged([0], [0, 1 + rank % 2]))
 
     def loss_fn(w, rows, _, extra):
         return pe.with_extra(torch.nn.functional.dropout(rows["rows sum"] @ w).sum(), extra + rank)
@@ -265,16 +325,21 @@ def a_model_is_changed_and_served_where_it_lies():
     tables = dict.fromkeys(PLACEMENTS, pe.Table(23, 8, max_norm=0.4)) | {"rows of one": pe.Table(1, 8)}
     pair = trained(trained(both(tables, {name: pe.Feature(name) for name in tables}, optimizer("rowwise-global"))))
     narrower = {name: dataclasses.replace(table, dim=ranks + 1) for name, table in tables.items()}
+    keyed = {name: dataclasses.replace(table, keyed=True) for name, table in tables.items()}
     changes = [
         pe.freeze,
         lambda emb: pe.quantize(emb, 4),
         lambda emb: pe.resize(emb, dict.fromkeys(tables, 40)),
         lambda emb: pe.resize(pe.quantize(emb, 8), dict.fromkeys(tables, 2)),
         lambda emb: pe.rebuild(emb, tables=narrower | {"new": pe.Table(5, 3)}, optimizer=pe.adam()),
+        lambda emb: pe.rebuild(pe.rebuild(emb, tables=keyed), tables=tables),
         lambda emb: pe.with_rows(emb, "columns", torch.tensor([22, 0]), torch.arange(16.0).view(2, 8)),
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(filling._CHUNK, "cpu", 24)
+        every_id = {name: torch.arange(table.rows) for name, table in tables.items()}
+        assert_same(*(pe.lookup(pe.rebuild(emb, tables=keyed), every_id) for emb in pair), 1e-5)
+        assert_same(*(pe.retrieval.top_k(emb, "columns", torch.eye(8)[rank:], 23) for emb in pair), 1e-5)
         for change in changes:
             single, sharded = map(change, pair)
             whole = pe.distributed.gather(sharded)
@@ -470,14 +535,12 @@ def loading_under_other_plans():
 
 def dying_while_saving():
     """The last rank is killed after the others have begun to write the second checkpoint."""
-    from torch.distributed.checkpoint import FileSystemWriter
-
     single, sharded = trained(every_placement(optimizer("adam")))
     pe.distributed.save(sharded, folder / "run")
     pe.save(single, folder / f"last {rank}")
     dist.barrier()
     if rank == ranks - 1:
-        FileSystemWriter.write_data = lambda *_: os._exit(9)
+        os.fsync = lambda *_: os._exit(9)
     with pytest.raises((RuntimeError, OSError)):
         pe.distributed.save(trained((single, sharded))[1], folder / "run")
     with pytest.raises(RuntimeError):
@@ -517,6 +580,12 @@ SCENARIOS = {
         for name, options in TABLE_OPTIONS.items()
         for label in (("sgd", "rowwise-global") if "max_norm" in options else ("rowwise",))
     },
+    **{
+        f"derivatives and rows, {name}": lambda o=options: derivatives_and_rows(
+            *every_placement(optimizer("rowwise"), POOLINGS, **o), spill="bad_ids" in o
+        )
+        for name, options in TABLE_OPTIONS.items()
+    },
     # Any other noise would move some weight by a whole spacing, 2**-8 of it.
     "rounding noise": lambda: follow(*every_placement(pe.sgd(2.0**-9), [None], dtype=torch.bfloat16)),
     **{
@@ -531,6 +600,8 @@ SCENARIOS = {
             *(a_model_is_changed_and_served_where_it_lies, no_rank_holds_more_than_its_own_share_and_a_stretch),
             *(
                 the_example_in_the_manual,
+                a_derivative_of_keyed_tables_that_grow,
+                a_derivative_of_a_clipped_training_step,
                 a_scan_of_joined_columns,
                 a_rank_without_samples_still_serves_its_rows,
                 searching_and_sampling,

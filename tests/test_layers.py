@@ -11,9 +11,9 @@ from helpers import ROOT
 
 KERNELS = "torch_private sources library streams places memory noise collectives"
 KERNELS += " rules call reference cpu cuda back_ends keyed sharded"
-OPERATORS = "sites dense search ops differentiable"
+OPERATORS = "differentiable sites dense search ops"
 PRIVATE = "_base _random _history _optim _tables _dense _retrieval _training _compile _surgery _storage _sharded"
-PUBLIC = "random retrieval schedules dense sparse convert distributed _old_names"
+PUBLIC = "random retrieval schedules dense sparse convert distributed _pickles"
 # Each may import those before it.
 LAYERS = [
     "pure_embed_kernels",

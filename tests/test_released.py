@@ -1,6 +1,8 @@
 """What each release stored still opens and trains on to its numbers, and programs written for it still run."""
 
+import io
 import json
+import pickle
 import re
 import zipfile
 
@@ -105,6 +107,22 @@ def test_an_exported_keyed_program_gives_the_answer_of_the_release():
     program = torch.export.load(KEYED / "server.pt2").module()
     want = safetensors.torch.load_file(KEYED / "served.safetensors")["answer"]
     torch.testing.assert_close(program(*released_keyed.REQUEST), want)
+
+
+@pytest.mark.parametrize("stored", ["449bf03", "5d6a099", "5d6a099/keyed"])
+def test_a_pickle_names_no_module_of_the_library_but_one(stored):
+    modules = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    values = OPEN["torch.save"](FIXTURES / stored)
+    again = Noting(io.BytesIO(pickle.dumps(values))).load()
+    assert {module for module in modules if module.startswith("pure_embed")} == {"pure_embed._pickles"}
+    assert list(map(type, again.values())) == list(map(type, values.values()))
+    assert_same(again["state"], values["state"])
 
 
 def contents(path):

@@ -205,3 +205,12 @@ def test_a_scan_keeps_no_state_alive():
 def test_bad_arguments_are_refused(function, batches, error, message):
     with pytest.raises(error, match=message):
         pe.scan(function, torch.zeros(()), batches)
+
+
+def test_a_state_whose_size_follows_the_batch_is_never_stepped_by_a_graph_for_other_sizes():
+    def step(last, batch):
+        return batch + 1, last.sum() if len(last) > 4 else -last.sum()
+
+    for start, size in [(5, 6), (7, 7), (7, 7), (8, 3)]:
+        _, got = pe.scan(step, torch.ones(start), torch.ones(4, size))
+        assert got.tolist() == [start] + [2 * size if size > 4 else -2 * size] * 3

@@ -1,6 +1,9 @@
 """Sharded states, in real processes over gloo on loopback, and the planner."""
 
+import os
+import pickle
 import re
+import shutil
 
 import pytest
 import torch
@@ -101,9 +104,46 @@ def test_one_process_writes_and_reads_a_sharded_checkpoint(tmp_path):
     emb = descend(one_table(torch.rand(5, 5), pe.adam()), {"f": torch.tensor([1])})
     pe.distributed.save(emb, tmp_path)
     assert_same(pe.distributed.load(tmp_path), emb)
-    next(tmp_path.glob("tables-*/*.distcp")).write_bytes(b"")
-    with pytest.raises(OSError, match=r"Loading the tables of .* failed on rank 0"):
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [(lambda old: old[:-9], "is truncated"), (lambda old: old[:-9] + b"\1" * 9, "does not match its checksum")],
+)
+def test_a_damaged_shard_is_refused(tmp_path, damage, message):
+    pe.distributed.save(one_table(torch.rand(5, 5)), tmp_path)
+    (path,) = tmp_path.glob("tables-*/*")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=f"rank-0.safetensors.* {message}"):
         pe.distributed.load(tmp_path)
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_shard_is_saved_and_loaded_a_piece_at_a_time(tmp_path, keyed):
+    tables, weights = {"t": pe.Table(100_000, 64, keyed=keyed)}, {"t": torch.rand(100_000, 64)}
+    emb = pe.init(tables, {"f": pe.Feature("t")}, pe.rowwise_adagrad(), weights=weights, place={"t": tmp_path})
+    with torch.profiler.profile(profile_memory=True) as profile:
+        pe.distributed.save(emb, tmp_path / "run")
+        loaded = pe.distributed.load(tmp_path / "run")
+    sizes = sorted(event.self_cpu_memory_usage for event in profile.events())
+    assert sizes[-2:] == [8 << 20, weights["t"].nbytes]
+    assert_same(loaded, emb)
+
+
+class Telling:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_loading_format_1_runs_no_pickle(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "sharded_format_1", tmp_path / "run")
+    next(folder.glob("tables-*/.metadata")).write_bytes(pickle.dumps(Telling(tmp_path / "ran")))
+    with pytest.raises(ValueError, match=r"\.metadata is damaged"):
+        pe.distributed.load(folder)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_sharded_format_1_still_loads():

@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .memory import joined_flat
-from .torch_private import functional_collectives, process_group_named
+from .torch_private import functional_collectives, in_plain_torch, process_group_named
+
+Counts: TypeAlias = Sequence[int]  # one for each rank
 
 
-def all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: str) -> Tensor:
+class Ranks(NamedTuple):
+    process_group: str  # its name
+    own: int
+    size: int
+
+
+class Work(Protocol):
+    def wait(self) -> object: ...
+
+
+ALONE = Ranks(process_group="", own=0, size=1)
+
+
+def all_to_all(outgoing: Tensor, sent: Counts, received: Counts, group: str) -> Tensor:
     """`sent[r]` elements of a flat tensor go to rank r, and `received[r]` come from it."""
     run = functional_collectives()
     return run.wait_tensor(run.all_to_all_single(outgoing, list(received), list(sent), group))
 
 
-def start_all_to_all(arrived: Tensor, outgoing: Tensor, sent: list[int], received: list[int], group: str) -> Any:
+def start_all_to_all(arrived: Tensor, outgoing: Tensor, sent: list[int], received: list[int], group: str) -> Work:
     """Like `all_to_all`, into `arrived` once `wait` has been called on the result."""
     return torch.distributed.all_to_all_single(
         arrived, outgoing, received, sent, process_group_named(group), async_op=True
     )
 
 
-def exchange(outgoing: Sequence[Sequence[Tensor]], received: Sequence[int], like: Tensor, group: str) -> Tensor:
+def exchange(outgoing: Sequence[Sequence[Tensor]], received: Counts, like: Tensor, group: str) -> Tensor:
     """Sends each rank its list of tensors, and returns the `received` elements of all ranks, end to end."""
     sent = [sum(piece.numel() for piece in pieces) for pieces in outgoing]
     flat = joined_flat([like.new_empty(0), *(piece for pieces in outgoing for piece in pieces)], sum(sent), like.dtype)
@@ -47,3 +63,56 @@ def sum_over_ranks(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
         pieces = total.split([tensor.numel() for tensor in chosen.values()])
         sums |= {i: piece.view(tensor.shape).clone() for (i, tensor), piece in zip(chosen.items(), pieces, strict=True)}
     return [sums[i] for i in range(len(tensors))]
+
+
+class _RowExchange(torch.autograd.Function):
+    """It is linear, and its transpose is the exchange in the other direction."""
+
+    @staticmethod
+    def forward(rows: Tensor, sent: Counts, received: Counts, group: str) -> Tensor:
+        width = math.prod(rows.shape[1:])
+        flat = all_to_all(rows.contiguous().view(-1), [n * width for n in sent], [n * width for n in received], group)
+        return flat.view(sum(received), *rows.shape[1:])
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[object, ...], output: Tensor) -> None:
+        _, context.sent, context.received, context.group = inputs
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        return exchange_rows(grads[0], context.received, context.sent, context.group), None, None, None
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Tensor) -> Tensor:
+        return exchange_rows(tangents[0], context.sent, context.received, context.group)
+
+    @staticmethod
+    def vmap(_info: object, axes: Sequence[int], *inputs: Any) -> tuple[Tensor, int]:
+        rows, *others = inputs
+        return exchange_rows(rows.movedim(axes[0], 1), *others), 1
+
+
+def exchange_rows(rows: Tensor, sent: Counts, received: Counts, group: str) -> Tensor:
+    """`all_to_all` along the first axis. Derivatives and vmap pass through it."""
+    return _RowExchange.apply(rows, sent, received, group)
+
+
+def from_each_rank(tensor: Tensor, ranks: Ranks) -> Tensor:
+    """Returns all ranks' tensors, which have one shape, along a new first axis."""
+    if ranks.size == 1:
+        return tensor.unsqueeze(0)
+    ones = [1] * ranks.size
+    return exchange_rows(tensor.expand(ranks.size, *tensor.shape), ones, ones, ranks.process_group)
+
+
+@in_plain_torch
+def number_of_each_rank(number: int, ranks: Ranks, device: torch.device) -> list[int]:
+    return from_each_rank(torch.tensor(number, device=device), ranks).tolist()
+
+
+def from_all_ranks(rows: Tensor, ranks: Ranks, counts: Counts | None = None) -> Tensor:
+    """Returns the rows of all ranks, end to end. Each may have any number, and `counts` saves asking for those."""
+    if ranks.size == 1:
+        return rows
+    counts = counts or number_of_each_rank(len(rows), ranks, rows.device)
+    return exchange_rows(torch.cat([rows] * ranks.size), [len(rows)] * ranks.size, counts, ranks.process_group)

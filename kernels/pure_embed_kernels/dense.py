@@ -6,14 +6,13 @@ Inductor's own loop would first copy the gradients end to end, and then fault in
 from __future__ import annotations
 
 import functools
-import itertools
 import json
 
 import torch
 from torch import Tensor
 
 from .call.checks import in_memory
-from .call.members import of_member
+from .call.members import Members, each_member
 from .call.rows import BufferFormat, RowFormat
 from .library import define
 from .memory import duplicate, recycled
@@ -43,7 +42,7 @@ def _step(
     from .cpu import dense
 
     if uniforms.dim() > 2:
-        return _step_each_member(rule, buffers, grads, uniforms, where)
+        return each_member(_step, _members(buffers, grads, uniforms, where), rule, buffers, grads, uniforms, where)
     rows = _rows(rule, buffers[0].dtype, len(buffers))
     _check(rows, buffers, grads, uniforms)
     if where is not None and not where:
@@ -55,24 +54,9 @@ def _step(
     return new
 
 
-def _members(buffers: list[Tensor], grads: list[Tensor], uniforms: Tensor, where: Tensor | None) -> torch.Size:
+def _members(buffers: list[Tensor], grads: list[Tensor], uniforms: Tensor, where: Tensor | None) -> Members:
     tensors = (*buffers, *grads, uniforms, *([] if where is None else [where]))
     return torch.broadcast_shapes(*(tensor.shape[: uniforms.dim() - 2] for tensor in tensors))
-
-
-def _step_each_member(
-    rule: str, buffers: list[Tensor], grads: list[Tensor], uniforms: Tensor, where: Tensor | None
-) -> list[Tensor]:
-    members = _members(buffers, grads, uniforms, where)
-    results = _fake_step(rule, buffers, grads, uniforms, where)
-
-    for member in itertools.product(*map(range, members)):
-        part = functools.partial(of_member, members, member)
-        own_where = None if where is None else part(where)
-        own = _step(rule, list(map(part, buffers)), list(map(part, grads)), part(uniforms), own_where)
-        for result, values in zip(results, own, strict=True):
-            result[member] = values
-    return results
 
 
 def _fake_step(

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from . import collectives, sites
 from .call import checks
-from .call.counters import FAULTS_WIDTH
 from .call.encoding import parse
 from .call.members import Members, member_shape
 from .call.operands import split
 from .library import define
 from .memory import concatenated, duplicate, joined_flat
-from .reference import locate as decoding
 from .streams import device_constant, stream_of
 
 _CALL = "str layout, Tensor[] buffers, Tensor[] operands, Tensor counters"
@@ -119,25 +117,6 @@ def _fake_row_sums(
 
 
 row_sums = define("row_sums", f"{_CALL}, Tensor[] grads, bool squares", _row_sums, _fake_row_sums)
-
-
-def _locate(text: str, group: int, ids: Tensor) -> list[Tensor]:
-    """The fields of `Located`. On the CPU, where looking costs no wait, bad ids raise."""
-    described = parse(text).groups[group]
-    flat = ids.reshape(-1, ids.shape[-1])
-    located = decoding.locate(described, flat)
-    if ids.is_cpu and located.has_faults():
-        decoding.raise_faults(described, flat)
-    return [field.view(*ids.shape[:-1], *field.shape[1:]).clone() for field in located]
-
-
-def _fake_locate(text: str, group: int, ids: Tensor) -> list[Tensor]:
-    by_position = [ids.new_empty(ids.shape) for _ in decoding.Located._fields[:-1]]
-    features = len(parse(text).groups[group].features)
-    return [*by_position, ids.new_empty((*ids.shape[:-1], features, FAULTS_WIDTH))]
-
-
-locate = define("locate", "str layout, int group, Tensor ids", _locate, _fake_locate)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
-import itertools
 
 import torch
 from torch import Tensor
 
 from .call.capacity import read_fill, require_fit, with_capacities
 from .call.encoding import parse
+from .call.keying import INDEX
 from .call.layout import Group, TableLayout
-from .call.members import member_shape, of_member
+from .call.members import each_member, member_shape
 from .call.sharding import Spread
 from .library import define
 from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows
 from .reference.ordering import ascending
 from .reference.stretches import RowSource, row_source
-from .sharded.search import Search, search_on_all_ranks
+from .sharded.faults import failing_together
+from .sharded.search import Search, search_on_all_ranks, share_of_whole_rows
 
 
 def find_top(
@@ -26,15 +27,7 @@ def find_top(
     """The scores and the ids. `excluded` is empty, or has the values and offsets of a bag for each query."""
     (group,) = parse(text).groups
     members = member_shape(counters, buffers, [hyper, queries, *excluded])
-    if not members:
-        return list(_find(group, buffers, hyper, counters, queries, _pairs(excluded, queries), k))
-    scores, ids = _fake_find_top(text, buffers, hyper, counters, queries, excluded, k)
-    for member in itertools.product(*map(range, members)):
-        own = functools.partial(of_member, members, member)
-        scores[member], ids[member] = find_top(
-            text, list(map(own, buffers)), own(hyper), own(counters), own(queries), list(map(own, excluded)), k
-        )
-    return [scores, ids]
+    return each_member(_find, members, group, buffers, hyper, counters, queries, excluded, k)
 
 
 def _pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:
@@ -48,7 +41,13 @@ def _pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:
 
 
 def _find(
-    group: Group, buffers: list[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, excluded: Pairs, k: int
+    group: Group,
+    buffers: list[Tensor],
+    hyper: Tensor,
+    counters: Tensor,
+    queries: Tensor,
+    excluded: list[Tensor],
+    k: int,
 ) -> Ranked:
     (feature,) = group.features
     held = group.held
@@ -58,15 +57,22 @@ def _find(
         require_fit(held, buffers[0])
     table = held.tables[feature.table]
     own = [buffer.narrow(0, table.first_row, table.rows) for buffer in buffers]
-    read = row_source(group.rows, own[: len(group.rows.buffers)], hyper[feature.table], counters)
+    source = functools.partial(row_source, group.rows, hyper=hyper[feature.table], counters=counters)
+    read = source(own[: len(group.rows.buffers)])
+    sharding = group.sharding
+    if sharding and sharding.spread is Spread.COLUMNS:
+        table, read = share_of_whole_rows(group, table, own, source, counters.device)
+
     if group.keying:
         stored = fill.most_stored[feature.table]
-        search = _by_key(read, own[-1][:stored, 0], k, feature.padding_id)
+        search = _by_key(read, own[INDEX][:stored, 0], k, feature.padding_id)
     else:
         search = _by_number(read, table, k, feature.padding_id)
-    if group.sharding is None or group.sharding.spread is not Spread.ROWS:
-        return search(queries, excluded)
-    return search_on_all_ranks(search, group.sharding.ranks, queries, k, excluded)
+    if sharding is None or sharding.spread is Spread.REPLICATED:
+        return search(queries, _pairs(excluded, queries))
+    with failing_together(sharding.ranks, counters.device):
+        pairs = _pairs(excluded, queries)
+    return search_on_all_ranks(search, sharding.ranks, queries, k, pairs)
 
 
 def _by_number(read: RowSource, table: TableLayout, k: int, padding_id: int | None) -> Search:

@@ -15,12 +15,13 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from . import differentiable
 from .back_ends import setting_reader
 from .call import checks
 from .call.backend import BoundLookup, BoundUpdate, PreparedUpdate, UpdateOfMembers
 from .call.counters import step_counter
 from .call.layout import Group, GroupSpans, Layout
-from .call.members import Members, member_shape, of_member
+from .call.members import Members, each_member, member_shape, of_member
 from .call.operands import Operands, is_laid_out, laid_out, split
 from .call.rows import summary
 from .keyed.backend import local_backend
@@ -236,6 +237,11 @@ def row_sums(
     squared norm of that). The others hold -1 and zeros. As -1 is a key too, a keyed table has in place of each id a
     position that holds the key.
     """
+    if layout.is_sharded and not squares:
+        members = member_shape(counters, buffers, operands, grads)
+        _check_sharded(layout, buffers, operands, counters, members)
+        return each_member(differentiable.row_sums, members, layout, buffers, operands, counters, grads, squares)
+
     step = prepare_step(layout, buffers, operands, counters, grads, None)
     results = []
     for call, update in zip(split(layout, buffers, operands, counters), step.updates, strict=True):
@@ -250,12 +256,18 @@ def row_sums(
     return [*results, step.counters]
 
 
+def _check_sharded(
+    layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, members: Members
+) -> None:
+    for call in split(layout, buffers, operands, counters, members):
+        _check(call)
+
+
 def _sharded_calls(
     layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, members: Members
 ) -> Iterator[tuple[tuple[int, ...], list[Operands]]]:
     """Yields each member with its calls. They have no site, as what arrives from other ranks varies in size."""
-    for call in split(layout, buffers, operands, counters, members):
-        _check(call)
+    _check_sharded(layout, buffers, operands, counters, members)
     for member in itertools.product(*map(range, members)):
         own = functools.partial(_of_member, members, member)
         yield member, list(map(laid_out, split(layout, own(buffers), own(operands), own([counters])[0])))

@@ -237,6 +237,16 @@ def can_be_equal(first: int, second: int) -> bool:
     return True
 
 
+def surely_same_shape(first: object, second: object) -> bool:
+    """Whether two leaves have one shape for all the inputs of a graph that is being traced. It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return True
+    sizes = zip(first.shape, second.shape, strict=False)
+    return first.dim() == second.dim() and all(statically_known_true(mine == theirs) for mine, theirs in sizes)
+
+
 def functional_collectives() -> Any:
     """The operators behind `torch.distributed._functional_collectives`, whose results are plain tensors."""
     return torch.ops._c10d_functional
@@ -258,6 +268,13 @@ def is_under_vmap() -> bool:
 
 def is_transformed(tensor: Tensor) -> bool:
     return _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether the members of some vmap differ in it."""
+    while is_transformed(tensor) and not _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return is_transformed(tensor)
 
 
 def is_tracked(tensors: Iterable[Tensor]) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.keying import TableFull
-from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree
+from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree, surely_same_shape
 
 from .._base.errors import described
 from .._base.modes import making_leaves, tidied_if_interrupted
@@ -102,7 +102,7 @@ def _checked(result: object) -> tuple[Any, Any]:
 def _one_step(
     step: Step, leaves: list[Any], structure: pytree.TreeSpec, batch: Any, batch_structure: pytree.TreeSpec | None
 ) -> tuple[list[Any], Any, Any, list[Any]]:
-    """Returns the next state's leaves, that state itself if its structure is another, the output and its leaves.
+    """Returns the next state's leaves, that state itself if it may be unlike this one, the output and its leaves.
 
     This is what is compiled. In a graph, taking pytrees apart and putting them together costs nothing.
     """
@@ -110,7 +110,8 @@ def _one_step(
         batch = pytree.tree_unflatten(batch, batch_structure)
     state, output = _checked(step(pytree.tree_unflatten(leaves, structure), batch))
     later_leaves, later_structure = pytree.tree_flatten(state)
-    return later_leaves, None if later_structure == structure else [state], output, pytree.tree_leaves(output)
+    is_alike = later_structure == structure and all(map(surely_same_shape, leaves, later_leaves))
+    return later_leaves, None if is_alike else [state], output, pytree.tree_leaves(output)
 
 
 def _graphs_of(step: Step) -> Graphs:

@@ -187,7 +187,9 @@ def settle(leaf: Tensor) -> None:
 @torch_private.in_plain_torch
 def _settle(leaf: Tensor) -> None:
     if isinstance(leaf, Snapshot):
-        torch_private.swap([leaf], [leaf.rebuilt.detach().requires_grad_(leaf.requires_grad)])
+        plain = leaf.rebuilt.detach()
+        plain.requires_grad = leaf.requires_grad  # `requires_grad_` is refused under `torch.func`
+        torch_private.swap([leaf], [plain])
 
 
 def _settling(name: str) -> Callable[..., Any]:

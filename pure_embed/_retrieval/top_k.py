@@ -97,8 +97,6 @@ def _top_k(
 
 @kept_with_spec
 def _invocation(spec: Spec, table: str) -> Invocation:
-    if spec.placement(table) == "columns":
-        raise ValueError(f"Table {table!r} is split by columns, so no rank has its rows. Place it another way.")
     group = spec.group_of(table)
     rows = group.layout.rows.for_lookup
     feature = FeatureLayout(table, spec.index(table).table, Pooling.NONE, spec.tables[table].padding_id, counter=0)

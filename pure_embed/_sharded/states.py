@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from pure_embed_kernels import collectives
-from pure_embed_kernels.call.sharding import Ranks
+from pure_embed_kernels.collectives import Ranks, from_all_ranks
 
 from .._base.errors import described, listed
 from .._base.modes import making_leaves
-from .._history.copies import held_still
 from .._optim.method import Optimizer
-from .._storage.checkpoint.parts import buffer_parts
 from .._storage.nests import map_nest
 from .._tables.config import Feature, Table
-from .._tables.extents import occupancies, table_views
+from .._tables.filling import stretches
 from .._tables.init import build
 from .._tables.placing import kept_apart
 from .._tables.shards import moved_rows
-from .._tables.spec import Distribution, Kind, intern
+from .._tables.spec import KEYS, Distribution, Kind, intern
 from .._tables.state import Embeddings
 from .._training.stacks import for_each_member
-from .keys import key_counts_of_shards, keyed_views, with_keys_from
+from .keys import ShardKeyCounts, key_counts_of_shards, with_keys_from
 from .planner import Plan, check_placement
 
 T = TypeVar("T")
-MESHES: dict[str, DeviceMesh] = {}  # by the name of their process group, which is all that a state holds
+
+
+def ranks_of_mesh(mesh: DeviceMesh) -> Ranks:
+    if getattr(mesh, "ndim", None) != 1:
+        raise TypeError(f"mesh must be a DeviceMesh of one dimension, not {mesh!r}.")
+    return Ranks(mesh.get_group().group_name, mesh.get_local_rank(), mesh.size())
 
 
 def distribution_of(
@@ -45,8 +46,7 @@ def distribution_of(
         raise ValueError(f"exchange_dtype must be torch.bfloat16, torch.float16 or None, not {exchange_dtype!r}.")
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be what pe.distributed.plan made, not {described(plan)}.")
-    if getattr(mesh, "ndim", None) != 1:
-        raise TypeError(f"mesh must be a DeviceMesh of one dimension, not {mesh!r}.")
+    ranks = ranks_of_mesh(mesh)
     if mesh.size() != plan.ranks:
         raise ValueError(f"The plan is for {plan.ranks} ranks, but the mesh has {mesh.size()}.")
     if torch.device(device).type != mesh.device_type:
@@ -55,10 +55,7 @@ def distribution_of(
         raise ValueError(f"The plan is for other tables: {listed(sorted(odd))} must be in both or in neither.")
     for name, table in tables.items():
         check_placement(name, table, plan.placements[name], plan.ranks)
-    MESHES[group := mesh.get_group().group_name] = mesh
-    return Distribution(
-        Ranks(group, mesh.get_local_rank(), plan.ranks), tuple(plan.placements[name] for name in tables), exchange_dtype
-    )
+    return Distribution(ranks, tuple(plan.placements[name] for name in tables), exchange_dtype)
 
 
 def init(
@@ -100,20 +97,6 @@ def init(
     return build(tables, features, optimizer, seed, device, weights, plan.place, distribution)
 
 
-def shards(emb: Embeddings) -> dict[str, tuple[str, Tensor]]:
-    """This rank's share of each plain table and slot, with the name of its table, under its name in a checkpoint."""
-    spec = emb._spec
-    names = [[table.name for table in group.layout.tables] for group in spec.groups for _ in group.kinds]
-    found: dict[str, tuple[str, Tensor]] = {}
-    for tables, views in zip(names, buffer_parts(emb, occupancies(spec, emb._buffers, emb._counters)), strict=True):
-        found |= {name: (table, view) for table, (name, view) in zip(tables, views.items(), strict=True)}
-    return {name: (table, view) for name, (table, view) in found.items() if table not in spec.key_counts_at}
-
-
-def pinned_state(emb: Embeddings) -> Embeddings:
-    return dataclasses.replace(emb, _buffers=tuple(map(held_still, emb._buffers)))
-
-
 def gather(state: T) -> T:
     """`state` with every table whole, on every rank. All ranks call it together.
 
@@ -121,7 +104,7 @@ def gather(state: T) -> T:
         state: Any nest that holds states. Those that are whole already stay as they are.
 
     Returns:
-        The same nest, which can then be differentiated, exported or given to `pe.save`.
+        The same nest, which can then be exported or given to `pe.save`.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -137,28 +120,17 @@ def _gathered(emb: Embeddings) -> Embeddings:
 
 @making_leaves
 def _gather(emb: Embeddings) -> Embeddings:
-    spec = emb._spec
-    assert spec.ranks is not None
-    emb = pinned_state(emb)
-    process_group, own_rank, ranks = spec.ranks
-    own_keys = keyed_views(emb)
+    spec, sources = emb._spec, emb._views()
 
-    def of_rank(table: str, rank: int, kind: Kind, count: int) -> Tensor:
-        own = own_keys[table][kind].to(emb.device)
-        outgoing = [[own] if rank == own_rank else []] * ranks
-        sizes = [count * own.shape[1] * (sender == rank) for sender in range(ranks)]
-        return collectives.exchange(outgoing, sizes, own, process_group).view(count, own.shape[1])
+    def of_shard(name: str, shard: ShardKeyCounts, kind: Kind) -> Iterator[Tensor]:
+        own = sources[name][kind] if shard.rank == spec.all_ranks.own else sources[name][kind][:0]
+        for rows in stretches(0, shard.stored, spec.tables[name].dim, emb.device):
+            yield from_all_ranks(own[rows].to(emb.device), spec.all_ranks)
 
-    modes = kept_apart(spec.tables, spec.modes, places={})
-    whole = with_keys_from(
-        emb, intern(spec.tables, spec.features, modes), key_counts_of_shards(emb), of_rank, places={}
-    )
-    sources, targets = (
-        table_views(each._spec, each._buffers, occupancies(each._spec, each._buffers, each._counters))
-        for each in (emb, whole)
-    )
-    for name in (name for name in spec.tables if name not in own_keys):
-        for rows, lines in moved_rows(spec, whole._spec, name, sources[name], emb.device):
+    whole_spec = intern(spec.tables, spec.features, kept_apart(spec.tables, spec.modes, places={}))
+    whole = with_keys_from(emb, whole_spec, key_counts_of_shards(emb), of_shard, places={})
+    for name, targets in whole._views().items():
+        for rows, lines in () if KEYS in targets else moved_rows(spec, whole_spec, name, sources[name], emb.device):
             for kind, values in lines.items():
-                targets[name][kind][rows] = values
+                targets[kind][rows] = values
     return whole

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.places import read_ahead, rows_at
+from pure_embed_kernels.places import read_ahead
 
 from .._history.reading import Overlay, overlay
 from .._history.rewind import pinned
-from .._tables.extents import layout_now, occupancies
+from .._tables.extents import layout_now
 from .._tables.filling import stretches
-from .._tables.shards import Lines
-from .._tables.spec import KEYS, LAST_CHANGED, WEIGHTS, Kind, Spec
+from .._tables.shards import picked
+from .._tables.spec import KEYS, LAST_CHANGED, WEIGHTS, Kind, Lines, Spec
 from .._tables.state import Embeddings
 from .witnesses import MOST_WITNESSES
 
@@ -23,10 +23,6 @@ class ChangedRows(NamedTuple):
     rows: Tensor  # ascending
     witnesses: Tensor
     sampled: int  # the first rows, which a sample may be taken from
-
-
-def picked(views: Lines, rows: Tensor) -> dict[Kind, Tensor]:
-    return {kind: rows_at(view, rows) for kind, view in views.items()}
 
 
 class SinceStep:
@@ -50,7 +46,7 @@ class SinceStep:
         return ChangedRows(recent[is_changed], witnesses.clone(), len(stamps))
 
     def as_it_was(self, name: str, now: Lines, rows: Tensor) -> Lines:
-        """Of rows that have not changed."""
+        """Takes rows that have not changed, as a step tells nothing of the others."""
         return picked(now, rows)
 
 
@@ -67,9 +63,9 @@ class SinceState:
         self.emb = emb
         self.has_same_buffers = emb._spec is since._spec
         self.tables: dict[str, _EarlierTable] = {}
-        occupied = occupancies(since._spec, since._buffers, since._counters)
+        occupied = since._occupancies()
         for group in since._spec.groups:
-            overlays = dict(zip(group.kinds, map(overlay, since._buffers[group.buffers]), strict=True))
+            overlays = {kind: overlay(leaf) for kind, leaf in group.named(since._buffers).items()}
             for table in layout_now(group, occupied).tables:
                 used = occupied[table.name].stored if table.name in occupied else table.rows
                 self.tables[table.name] = _EarlierTable(overlays, table.first_row, used)

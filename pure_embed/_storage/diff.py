@@ -10,19 +10,18 @@ from typing import Any
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED
+from pure_embed_kernels.collectives import from_all_ranks
 
 from .._base.errors import described
 from .._base.modes import without_gradients
-from .._history.rewind import pinned
 from .._optim.method import same_mode
 from .._tables.blank import without_rows
-from .._tables.extents import occupancies, table_views
-from .._tables.shards import from_all_ranks, ranks_of
+from .._tables.shards import picked
 from .._tables.spec import WEIGHTS, Spec
 from .._tables.state import Embeddings
-from .changes import SinceState, SinceStep, picked
+from .changes import SinceState, SinceStep
 from .delta import Delta, ShardChange, StateChange, TableChange
-from .nests import map_nest, states_in, unstacked
+from .nests import map_nest, parts_in, unstacked
 from .witnesses import digests, rows_to_compare
 
 
@@ -46,12 +45,12 @@ def diff(state: Any, since: Any) -> Delta:
         Delta from step 0 to step 1, with 1 row
     """
     state = unstacked(state)
-    later = states_in(state, Embeddings)
+    later = parts_in(state, Embeddings)
     if not later:
         raise TypeError(f"diff takes a state with embeddings in it, not {described(state)}.")
     if isinstance(since, Tensor) and since.numel() == 1 and not since.is_floating_point():
         since = int(since)
-    starts: Sequence[Embeddings | int] = states_in(unstacked(since), Embeddings)
+    starts: Sequence[Embeddings | int] = parts_in(unstacked(since), Embeddings)
     if isinstance(since, numbers.Integral):
         starts = [int(since)] * len(later)
     if len(starts) != len(later):
@@ -73,14 +72,14 @@ def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
     start = since if isinstance(since, int) else int(since.step)
     if not 0 <= start <= emb.step:
         raise ValueError(f"This state is at step {int(emb.step)}, so a delta cannot start at step {start}.")
-    occupied = occupancies(spec, emb._buffers, emb._counters)
-    views = table_views(spec, pinned(emb._buffers), occupied)
+    occupied = emb._occupancies()
+    views = emb._views()
     finder = SinceStep(spec, since) if isinstance(since, int) else SinceState(emb, since)
     tables = {}
     for name, now in views.items():
         rows, witnesses, sampled = finder.changes(name, now)
         if spec.placement(name) == "columns":  # a patch may have to put whole rows together
-            rows = from_all_ranks(rows, ranks_of(spec)).unique()
+            rows = from_all_ranks(rows, spec.all_ranks).unique()
         compared = rows_to_compare(sampled, spec.tables[name].dim, rows, witnesses)
         tables[name] = TableChange(
             first_size=spec.tables[name].rows,
@@ -107,7 +106,7 @@ def _require_same_run(emb: Embeddings, since: Embeddings) -> None:
 
 
 def _are_alike(first: Spec, second: Spec, name: str) -> bool:
-    """But for a keyed table's capacity."""
+    """Whether two states describe and place a table alike. A keyed one may have another capacity."""
     if name not in first.tables or name not in second.tables:
         return False
     mine, theirs = first.tables[name], second.tables[name]

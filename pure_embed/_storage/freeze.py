@@ -22,12 +22,12 @@ from .._dense.state import Dense
 from .._history.copies import held_still
 from .._history.rewind import pinned
 from .._optim.method import Mode, Serving
-from .._tables.extents import layout_now, occupancies
+from .._tables.extents import layout_now
 from .._tables.filling import stretches
 from .._tables.scheduling import scheduled
-from .._tables.spec import without_max_norm
+from .._tables.spec import KEYS, WEIGHTS, without_max_norm
 from .._tables.state import Embeddings
-from .nests import map_nest
+from .nests import map_nest, parts_in
 
 T = TypeVar("T")
 
@@ -50,8 +50,8 @@ def freeze(x: T) -> T:
         >>> pe.freeze({"model": emb})["model"].table("t").shape
         torch.Size([9, 4])
     """
-    sources: dict[int, Any] = {}
-    map_nest(lambda each: sources.update({} if id(each) in sources else {id(each): _stripped(each)}), x)
+    distinct: dict[int, Any] = {id(part): part for part in parts_in(x, Tensor, Embeddings, Dense)}
+    sources = {identity: _stripped(part) for identity, part in distinct.items()}
     plain = [tensor for tensor in pytree.tree_leaves(sources) if _is_strided(tensor)]
     copies = {}
     for region in regions(plain):
@@ -71,7 +71,7 @@ def _is_strided(tensor: Tensor) -> bool:
     return plain and type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _stripped(source: Tensor | Embeddings | Dense) -> Any:
+def _stripped(source: Tensor | Embeddings | Dense) -> Tensor | Embeddings | Dense:
     """What is kept of `source`, still in its memory."""
     if isinstance(source, Tensor):
         return held_still(source) if source.layout == torch.strided and not source.is_nested else source.detach()
@@ -96,9 +96,9 @@ def freeze_tables(source: Embeddings) -> Embeddings:
     frozen = spec.like(spec.tables, modes)
     buffers = []
     for number, group in enumerate(spec.groups):
-        own = source._buffers[group.buffers]
-        buffers.append(_caught_up(source, number) if group.mode.read else held_still(own[0]))
-        buffers += [held_still(own[-1])] if group.layout.keying else []
+        own = group.named(source._buffers)
+        buffers.append(_caught_up(source, number) if group.mode.read else held_still(own[WEIGHTS]))
+        buffers += [held_still(own[KEYS])] if KEYS in own else []
     hyper = tuple(
         torch.cat([torch.ones_like(each[..., : FROZEN + 1]), each[..., INIT_SCALE:]], -1) for each in source._hyper
     )
@@ -112,7 +112,7 @@ def _serving(mode: Mode, part: int) -> Serving:
 def _caught_up(emb: Embeddings, number: int) -> Tensor:
     """A group's weights with the decay that is due applied."""
     spec, group = emb._spec, emb._spec.groups[number]
-    layout = layout_now(group, occupancies(spec, emb._buffers, emb._counters))
+    layout = layout_now(group, emb._occupancies())
     form = without_max_norm(spec, layout.tables[0].name)
     buffers = pinned(emb._buffers[group.buffers][: len(form.buffers)])
     result = allocate_beside(buffers[0], buffers[0].shape, buffers[0].dtype)

@@ -14,7 +14,7 @@ from pure_embed_kernels.call.counters import SWEEP_MARK
 
 from .._dense.state import Dense
 from .._tables.state import Embeddings
-from .._training.stacks import stack, unstack, with_marks
+from .._training.stacks import member_views, stack, with_marks
 from .._training.state import TrainState
 from .delta import StateChange, Unstacked
 
@@ -24,7 +24,7 @@ MAX_DEPTH = 100
 _LEAVES = Tensor, Embeddings, Dense, StateChange
 
 
-def is_record(value: Any) -> bool:
+def is_record(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type | Embeddings | Dense)
 
 
@@ -32,9 +32,9 @@ def fields_of(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
-def new_record(kind: type, fields: dict[str, Any]) -> Any:
+def new_record(kind: type, fields: dict[str, object]) -> object:
     """Without running its `__init__`, which may compute, check or lack some of the fields."""
-    record: Any = kind.__new__(kind) if issubclass(kind, TrainState) else object.__new__(kind)
+    record = kind.__new__(kind) if issubclass(kind, TrainState) else object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(record, name, value)
     return record
@@ -45,17 +45,14 @@ def check_depth(path: str, depth: int) -> None:
         raise ValueError(f"{path[:80]}... is nested more than {MAX_DEPTH} deep. Does it contain itself?")
 
 
-def states_in(nest: Any, kind: type[T]) -> list[T]:
-    return outermost_in(nest, (kind,))
-
-
-def outermost_in(nest: Any, kinds: tuple[type, ...]) -> list[Any]:
-    found: list[Any] = []
+def parts_in(nest: object, *kinds: type[T]) -> list[T]:
+    """Returns the outermost parts of these classes, in order."""
+    found: list[object] = []
     map_nest(found.append, nest, leaves=(*_LEAVES, *kinds))
     return [part for part in found if isinstance(part, kinds)]
 
 
-def map_nest(function: Callable[[Any], Any], nest: Any, leaves: tuple[type, ...] = _LEAVES) -> Any:
+def map_nest(function: Callable[[Any], object], nest: T, leaves: tuple[type, ...] = _LEAVES) -> T:
     """Returns `nest` with `function` applied to each tensor and state in it."""
 
     def mapped(part: Any, path: str, depth: int) -> Any:
@@ -80,21 +77,21 @@ def map_nest(function: Callable[[Any], Any], nest: Any, leaves: tuple[type, ...]
     return mapped(nest, "x", 0)
 
 
-def unstacked(nest: Any) -> Any:
-    """Returns `nest` with copies of the members of each stack of embeddings in its place."""
+def unstacked(nest: T, members_of: Callable[[Embeddings], list[Embeddings]] = member_views) -> T:
+    """Returns `nest` with the members of each stack of embeddings in its place."""
 
-    def apart(part: Any) -> Any:
+    def apart(part: object) -> object:
         if not isinstance(part, Embeddings) or part._counters.dim() == 1:
             return part
-        return Unstacked(list(map(apart, unstack(part))), part._counters[..., SWEEP_MARK].clone())
+        return Unstacked(list(map(apart, members_of(part))), part._counters[..., SWEEP_MARK].clone())
 
     return map_nest(apart, nest)
 
 
-def restacked(nest: Any) -> Any:
+def restacked(nest: T) -> T:
     """The inverse of `unstacked`."""
 
-    def together(part: Any) -> Any:
+    def together(part: object) -> object:
         return with_marks(stack(map(together, part.members)), part.marks) if isinstance(part, Unstacked) else part
 
     return map_nest(together, nest, leaves=(*_LEAVES, Unstacked))

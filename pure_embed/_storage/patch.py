@@ -11,30 +11,31 @@ from torch import Tensor
 
 from pure_embed_kernels import back_ends
 from pure_embed_kernels.call.counters import SEED
-from pure_embed_kernels.call.keying import LINE_WORDS, MAX_CAPACITY
+from pure_embed_kernels.call.keying import INDEX, LINE_WORDS, MAX_CAPACITY
 from pure_embed_kernels.call.layout import TableLayout
 from pure_embed_kernels.call.sharding import share_of
 from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.places import rows_at, set_rows
 from pure_embed_kernels.reference.index import head_words, link
 from pure_embed_kernels.reference.stretches import row_source
+from pure_embed_kernels.sharded.faults import failing_together
 
 from .._base.errors import described, listed
 from .._base.modes import without_gradients
 from .._dense.state import Dense
 from .._history import access
-from .._history.rewind import pinned
 from .._optim.method import Serving, same_mode
 from .._tables.blank import blank, copy_counters, copy_hyper, hyper_row
-from .._tables.extents import Occupancy, layout_now, occupancies, table_views
+from .._tables.extents import Occupancy, layout_now
 from .._tables.filling import converted
 from .._tables.growth import with_capacities_of
-from .._tables.shards import Block, failing_together, positions_in, ranks_of, redistributed
+from .._tables.shards import Block, positions_in, redistributed
 from .._tables.spec import KEYS, WEIGHTS, Kind, Spec
 from .._tables.state import Embeddings
+from .._training.stacks import unstack
 from .delta import Delta, ShardChange, StateChange, TableChange, Unstacked
 from .freeze import freeze
-from .nests import map_nest, outermost_in, restacked, states_in, unstacked
+from .nests import map_nest, parts_in, restacked, unstacked
 from .witnesses import AS_STORED, KEYS_ALONE, digest, rows_to_compare
 
 State = TypeVar("State")
@@ -65,15 +66,15 @@ def patch(state: State, delta: Delta) -> State:
     if not isinstance(delta, Delta):
         raise TypeError(f"patch takes a state and then a Delta from pe.diff, not {described(delta)}.")
     later = delta._nest
-    changes = states_in(later, StateChange)
-    outermost = outermost_in(later, (StateChange, Unstacked))
+    changes = parts_in(later, StateChange)
+    outermost = parts_in(later, StateChange, Unstacked)
     if isinstance(state, Embeddings) and len(outermost) == 1:
         later = outermost[0]
-    state = unstacked(state)
-    tables, dense = states_in(state, Embeddings), states_in(state, Dense)
-    if len(tables) != len(changes) or len(dense) != len(states_in(later, Dense)):
+    state = unstacked(state, members_of=unstack)
+    tables, dense = parts_in(state, Embeddings), parts_in(state, Dense)
+    if len(tables) != len(changes) or len(dense) != len(parts_in(later, Dense)):
         raise ValueError(
-            f"The delta is of {len(changes)} embeddings and {len(states_in(later, Dense))} dense states, "
+            f"The delta is of {len(changes)} embeddings and {len(parts_in(later, Dense))} dense states, "
             f"but this state has {len(tables)} and {len(dense)}."
         )
     changes = [_checked(emb, change) for emb, change in zip(tables, changes, strict=True)]
@@ -91,7 +92,7 @@ def patch(state: State, delta: Delta) -> State:
 
 def _checked(emb: Embeddings, change: StateChange) -> StateChange:
     """Returns the change as it applies to the rows that this rank holds."""
-    with failing_together(emb._spec, emb.device):
+    with failing_together(emb._spec.all_ranks, emb.device):
         _check_ranks(emb._spec, change)
         _check(emb, change)
     moved = {name: _with_whole_rows(emb, change, name) for name in _split_otherwise(emb._spec, change)}
@@ -119,7 +120,7 @@ def _check_ranks(spec: Spec, change: StateChange) -> None:
 
 def _with_whole_rows(emb: Embeddings, change: StateChange, name: str) -> TableChange:
     """`quantize` has split by rows a table that the delta has split by columns."""
-    spec, table, ranks = emb._spec, change.tables[name], ranks_of(emb._spec)
+    spec, table, ranks = emb._spec, change.tables[name], emb._spec.all_ranks
     rows, dim = table.rows.to(emb.device), spec.tables[name].dim
     held = [Block(range(len(rows)), share_of(dim, rank, ranks.size)) for rank in range(ranks.size)]
     wanted = [Block(positions_in(rows, spec.span(name, rank)[0]), range(dim)) for rank in range(ranks.size)]
@@ -141,7 +142,7 @@ def _check(emb: Embeddings, change: StateChange) -> None:
     if step != change.since:
         cause = "One before it is missing" if step < change.since else "It has been applied, or is out of order"
         raise ValueError(f"The delta goes from step {change.since} to {end}, but the state is at step {step}. {cause}.")
-    views = table_views(spec, pinned(emb._buffers), occupancies(spec, emb._buffers, emb._counters))
+    views = emb._views()
     unchecked = set(_split_otherwise(spec, change))
     for name, table in change.tables.items():
         if name in unchecked:  # whose sample has only some columns of its rows
@@ -198,9 +199,9 @@ def _patched(emb: Embeddings, change: StateChange) -> Embeddings:
     spec = old if sizes == old.tables else old.like(sizes, old.modes)
     if spec.key_counts_at:
         emb = with_capacities_of(emb, spec, {name: change.tables[name].size for name in spec.key_counts_at})
-    before = occupancies(spec, emb._buffers, emb._counters)
+    before = emb._occupancies()
     buffers = list(emb._buffers)
-    with failing_together(spec, emb.device):
+    with failing_together(spec.all_ranks, emb.device):
         tables = [layout_now(group, before).tables for group in spec.groups]
         all_writes = [[_table_write(emb, change, each, before.get(each.name)) for each in own] for own in tables]
     for group, writes in zip(spec.groups, all_writes, strict=True):
@@ -239,7 +240,7 @@ class _TableWrite(NamedTuple):
 
     def _enter_keys(self, buffers: Sequence[Tensor], keys: Tensor, history: History | None) -> None:
         first, capacity = self.table.first_row, self.table.rows
-        index, only_index = buffers[-1], range(len(buffers) - 1, len(buffers))
+        index, only_index = buffers[INDEX], range(len(buffers) - 1, len(buffers))
         is_new = self.rows >= self.stored_before
         own = index[first : first + capacity]
         if self.stored >= self.stored_before and (is_new | (own[self.rows, 0] == keys)).all():

@@ -10,16 +10,16 @@ import torch
 from pure_embed_kernels.call.keying import Origin
 from pure_embed_kernels.places import copy_rows
 from pure_embed_kernels.reference.stretches import row_source
+from pure_embed_kernels.sharded.faults import failing_together
 
 from .._base.modes import without_gradients
-from .._history.rewind import pinned
 from .._optim.method import Serving
 from .._tables.blank import blank_like, hyper_row
-from .._tables.extents import occupancies, table_views
+from .._tables.extents import table_views
 from .._tables.filling import converted, link_keys
 from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
-from .._tables.shards import failing_together, moved_rows
+from .._tables.shards import moved_rows
 from .._tables.spec import KEYS, WEIGHTS, Placement, Spec
 from .._tables.state import Embeddings, require_embeddings
 from .._training.stacks import for_each_member
@@ -72,10 +72,10 @@ def _quantized_spec(emb: Embeddings, bits: int | Mapping[str, int]) -> Spec:
 
 def _quantized(emb: Embeddings, small: Spec) -> Embeddings:
     spec = emb._spec
-    occupied = occupancies(spec, emb._buffers, emb._counters)
+    occupied = emb._occupancies()
     result = blank_like(emb, small, occupied, places_of(emb))
     current = scheduled(emb, updating=False)
-    sources = table_views(spec, pinned(emb._buffers), occupied)
+    sources = emb._views()
     failures: list[ValueError] = []  # which must wait, as the other ranks still need this one's rows
     for name, views in table_views(small, result._buffers, occupied).items():
         form = spec.group_of(name).layout.rows.for_lookup
@@ -89,7 +89,7 @@ def _quantized(emb: Embeddings, small: Spec) -> Embeddings:
                 failures = failures or [failure]
         if name in occupied:
             copy_rows(views[KEYS], sources[name][KEYS])
-    with failing_together(spec, emb.device):
+    with failing_together(spec.all_ranks, emb.device):
         if failures:
             raise failures[0]
     link_keys(result, occupied)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,24 +13,25 @@ from pure_embed_kernels.call.counters import SEED
 from pure_embed_kernels.call.keying import EVICTED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.call.sharding import share_of
-from pure_embed_kernels.places import rows_at, set_rows
+from pure_embed_kernels.collectives import number_of_each_rank
+from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.ordering import ascending
 from pure_embed_kernels.reference.stretches import row_source
+from pure_embed_kernels.sharded.faults import failing_together
 from pure_embed_kernels.torch_private import is_plain_eager
 
 from .._base.errors import described
 from .._base.modes import without_gradients
-from .._history.rewind import pinned
 from .._optim.method import Method, Mode, Optimizer, require_trainable, same_mode
 from .._tables.blank import blank, copy_counters, hyper_row
 from .._tables.config import Feature, Table, init_scale_of
-from .._tables.extents import Occupancy, occupancies, table_views
+from .._tables.extents import Occupancy
 from .._tables.filling import fill_first, link_keys, stretches
 from .._tables.init import check_description, hyper_of_table
 from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
-from .._tables.shards import Lines, failing_together, moved_rows, overlap, ranks_of
-from .._tables.spec import KEYS, LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Placement, Spec, without_max_norm
+from .._tables.shards import held_ids, moved_rows, overlap, picked, rows_everywhere
+from .._tables.spec import KEYS, LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Lines, Placement, Spec, without_max_norm
 from .._tables.state import Embeddings, require_embeddings
 from .._training.stacks import for_each_member
 from .._training.state import TrainState
@@ -127,18 +128,22 @@ def _rebuilt(
     }
     places = places_of(emb)
     spec = old.like(tables, kept_apart(tables, modes, places), features, _placements(old, tables))
-    before = occupancies(old, emb._buffers, emb._counters)
-    sources = table_views(old, pinned(emb._buffers), before)
+    before, sources = emb._occupancies(), emb._views()
     capacities = {name: _capacity(old, spec, name, before.get(name)) for name in spec.key_counts_at}
-    with failing_together(old, emb.device):
-        kept = {name: _kept_rows(old, spec, name, sources[name], capacities) for name in tables if name in sources}
-    occupied = {name: Occupancy(capacity, len(kept.get(name, ()))) for name, capacity in capacities.items()}
+    with failing_together(old.all_ranks, emb.device):
+        moves = {name: _move(emb, spec, name, sources[name], capacities) for name in tables if name in sources}
+    stored = {name: move.filled for name, move in moves.items()}
+    occupied = {
+        name: Occupancy(max(capacity, stored.get(name, 0)), stored.get(name, 0))
+        for name, capacity in capacities.items()
+    }
+
     result = blank(spec, emb.device, occupied=occupied, places=places)
     copy_counters(emb, result)
-    for name, views in table_views(spec, result._buffers, occupied).items():
+    for name, views in result._views().items():
         hyper_row(result, name).copy_(_hyper(emb, name, tables[name], optimizers.get(name)))
-        if name in sources:
-            _move_table(emb, result, name, sources[name], views, kept[name])
+        if name in moves:
+            _fill_table(emb, result, name, views, moves[name])
         else:
             fill_first(spec, name, views, int(emb._counters[SEED]), hyper_row(result, name))
     link_keys(result, occupied)
@@ -146,15 +151,12 @@ def _rebuilt(
 
 
 def _placements(old: Spec, tables: Mapping[str, Table]) -> dict[str, Placement]:
-    """Returns those that must change, as a table has become too narrow for each rank to have a column."""
-    changed: dict[str, Placement] = {}
-    for name in tables.keys() & old.tables.keys():
-        placement, ranks = old.placement(name), ranks_of(old).size
-        if placement in ("rows", "columns") and tables[name].keyed != old.tables[name].keyed:
-            raise ValueError(f"Table {name!r} is split across ranks, so it cannot become keyed or stop being so.")
-        if placement == "columns" and not share_of(tables[name].dim, ranks - 1, ranks):
-            changed[name] = "rows"
-    return changed
+    """Returns those that must change, as a table has become keyed, or too narrow for each rank to have a column."""
+    ranks = old.all_ranks.size
+    by_columns = {name: table for name, table in tables.items() if old.placement(name) == "columns"}
+    return {
+        name: "rows" for name, table in by_columns.items() if table.keyed or not share_of(table.dim, ranks - 1, ranks)
+    }
 
 
 def _capacity(old: Spec, new: Spec, name: str, before: Occupancy | None) -> int:
@@ -201,39 +203,92 @@ def _hyper(emb: Embeddings, name: str, table: Table, optimizer: Optimizer | None
     return values
 
 
-def _kept_rows(before: Spec, after: Spec, name: str, old: Lines, capacities: Mapping[str, int]) -> Tensor | range:
-    """Returns those of the old table that this rank is to hold, ascending."""
-    table, count = after.tables[name], len(old[WEIGHTS])
-    if KEYS not in old and not table.keyed:
-        return overlap(after.span(name)[0], range(before.tables[name].rows))
-    keys = old[KEYS][:, 0] if KEYS in old else torch.arange(count, device=old[WEIGHTS].device)
-    if not table.keyed and count and not 0 <= keys.min() <= keys.max() < table.rows:
-        outside = int(keys.min() if keys.min() < 0 else keys.max())
-        raise ValueError(f"Table {name!r} has the key {outside}, which is no row of a plain table of {table.rows:,}.")
-    if not table.keyed or count <= capacities[name]:
-        return range(count)
+class _Move(NamedTuple):
+    """How a table's old rows reach this rank's part of the new one."""
+
+    pieces: Iterator[tuple[Tensor, Lines]]  # new rows, with their old lines. All ranks run it together
+    filled: int  # so many of the first rows get an old one
+    keys: Tensor | None = None  # of those, if the new table is keyed
+    evicted: int = 0
+
+
+def _move(emb: Embeddings, spec: Spec, name: str, old: Lines, capacities: Mapping[str, int]) -> _Move:
+    """It raises if the rows do not fit, and communicates only once the pieces are asked for."""
+    before, after = emb._spec.tables[name], spec.tables[name]
+    if before.keyed and after.keyed:
+        kept = _newest_rows(name, after, old, capacities[name])
+        chosen = ((rows, picked(old, kept[rows])) for rows in _row_numbers(len(kept), after.dim, emb.device))
+        return _Move(chosen, len(kept), old[KEYS][kept, 0], evicted=len(old[KEYS]) - len(kept))
+    if before.keyed:
+        outside = old[KEYS][(old[KEYS] < 0) | (old[KEYS] >= after.rows)]
+        if len(outside):
+            raise ValueError(
+                f"Table {name!r} has the key {int(outside[0])}, which is no row of a plain table of {after.rows:,}."
+            )
+        return _Move(_by_key(emb, spec, name, old), filled=0)
+    if after.keyed:
+        if before.rows > after.rows:
+            raise _too_many_keys(name, before.rows, after.rows)
+        keys = held_ids(spec, name, before.rows, emb.device)
+        return _Move(_by_id(emb, spec, name, old, keys), len(keys), keys)
+    spans = moved_rows(emb._spec, spec, name, old, emb.device)
+    pieces = ((torch.arange(span.start, span.stop, device=emb.device), lines) for span, lines in spans)
+    return _Move(pieces, len(overlap(spec.span(name)[0], range(before.rows))))
+
+
+def _row_numbers(count: int, dim: int, device: torch.device) -> Iterator[Tensor]:
+    return (torch.arange(span.start, span.stop, device=device) for span in stretches(0, count, dim, device))
+
+
+def _too_many_keys(name: str, count: int, capacity: int) -> ValueError:
+    return ValueError(f"Table {name!r} has {count:,} keys, which do not fit a capacity of {capacity:,}.")
+
+
+def _newest_rows(name: str, table: Table, old: Lines, capacity: int) -> Tensor:
+    """Returns those of a keyed table that fit the capacity, ascending."""
+    keys = old[KEYS][:, 0]
+    if len(keys) <= capacity:
+        return torch.arange(len(keys), device=keys.device)
     if table.when_full != "evict" or LAST_USED not in old:
-        raise ValueError(f"Table {name!r} has {count:,} keys, which do not fit a capacity of {capacities[name]:,}.")
+        raise _too_many_keys(name, len(keys), capacity)
     by_key = ascending(keys)
     oldest_first = by_key[old[LAST_USED][by_key, 0].argsort(stable=True)]
-    return oldest_first[count - capacities[name] :].sort().values
+    return oldest_first[len(keys) - capacity :].sort().values
 
 
-def _move_table(emb: Embeddings, result: Embeddings, name: str, old: Lines, new: Lines, kept: Tensor | range) -> None:
-    spec = result._spec
-    kinds = _kinds_kept(emb._spec, spec, name)
-    if KEYS in new:
-        rows = torch.arange(len(kept), device=emb.device) if isinstance(kept, range) else kept
-        new[KEYS][:, 0] = old[KEYS][rows, 0] if KEYS in old else rows
+def _by_key(emb: Embeddings, spec: Spec, name: str, old: Lines) -> Iterator[tuple[Tensor, Lines]]:
+    """A keyed table becomes plain, so each key is the id of its row."""
+    stored = len(old[KEYS])
+    most_stored = max(number_of_each_rank(stored, spec.all_ranks, emb.device))
+    for rows in _row_numbers(most_stored, emb._spec.tables[name].dim, emb.device):
+        lines = rows_everywhere(emb._spec, name, old, rows[rows < stored])
+        own = picked(lines, spec.holds(name, lines[KEYS][:, 0]).nonzero()[:, 0])
+        yield own[KEYS][:, 0] - spec.span(name)[0].start, own
+
+
+def _by_id(emb: Embeddings, spec: Spec, name: str, old: Lines, keys: Tensor) -> Iterator[tuple[Tensor, Lines]]:
+    """A plain table becomes keyed, so each id is the key of its row."""
+    table = emb._spec.tables[name]
+    for ids in _row_numbers(table.rows, table.dim, emb.device):
+        own = spec.holds(name, ids).nonzero()[:, 0]
+        yield torch.searchsorted(keys, ids[own]), picked(rows_everywhere(emb._spec, name, old, ids), own)
+
+
+def _fill_table(emb: Embeddings, result: Embeddings, name: str, new: Lines, move: _Move) -> None:
+    old, spec = emb._spec, result._spec
+    if move.keys is not None:
+        new[KEYS][:, 0] = move.keys
+    kinds = _kinds_kept(old, spec, name)
     learned = list(new)[: len(spec.group_of(name).layout.rows.learned)]
-    is_covered = set(learned) <= set(kinds) and emb._spec.tables[name].dim >= spec.tables[name].dim
-    start = len(kept) if is_covered and (KEYS in new or KEYS not in old) else 0
-    fill_first(spec, name, new, int(emb._counters[SEED]), hyper_row(result, name), start)
+    fills_whole_rows = set(learned) <= set(kinds) and old.tables[name].dim >= spec.tables[name].dim
+    fill_first(
+        spec, name, new, int(emb._counters[SEED]), hyper_row(result, name), move.filled if fills_whole_rows else 0
+    )
 
-    form = without_max_norm(emb._spec, name)
-    forgets_decay = emb._spec.modes[name].read and not _keeps_rule(emb._spec.modes[name], spec.modes[name])
+    form = without_max_norm(old, name)
+    forgets_decay = old.modes[name].read and not _keeps_rule(old.modes[name], spec.modes[name])
     hyper = hyper_row(scheduled(emb, updating=False), name)
-    for targets, lines in _rows_to_move(emb, spec, name, old, kept):
+    for targets, lines in move.pieces:
         if forgets_decay:
             read = row_source(form, list(lines.values())[: len(form.buffers)], hyper, emb._counters)
             lines = {**lines, WEIGHTS: read(slice(None))}
@@ -241,26 +296,12 @@ def _move_table(emb: Embeddings, result: Embeddings, name: str, old: Lines, new:
             width = min(lines[kind].shape[1], new[kind].shape[1])
             set_rows(new[kind][:, :width], targets, lines[kind][:, :width])
 
-    has_moved = not isinstance(kept, range)
-    if LAST_CHANGED in new and (has_moved or LAST_CHANGED not in old):
-        new[LAST_CHANGED][:] = emb.step + has_moved
-    if has_moved:
-        result._counters[spec.key_counts_at[name] + EVICTED] += len(old[WEIGHTS]) - len(kept)
-
-
-def _rows_to_move(
-    emb: Embeddings, spec: Spec, name: str, old: Lines, kept: Tensor | range
-) -> Iterator[tuple[Tensor, Lines]]:
-    """Yields rows of the new table, with the lines of the old one that go there."""
-    device, is_keyed = emb.device, spec.tables[name].keyed
-    if KEYS not in old and not is_keyed:
-        for span, lines in moved_rows(emb._spec, spec, name, old, device):
-            yield torch.arange(span.start, span.stop, device=device), lines
-        return
-    for span in stretches(0, len(kept), spec.tables[name].dim, device):
-        places = torch.arange(span.start, span.stop, device=device)
-        lines = {kind: rows_at(view, places if isinstance(kept, range) else kept[span]) for kind, view in old.items()}
-        yield places if is_keyed else lines[KEYS][:, 0], lines
+    if LAST_CHANGED in new and LAST_CHANGED not in kinds:
+        new[LAST_CHANGED][:] = emb.step
+    if move.evicted:
+        result._counters[spec.key_counts_at[name] + EVICTED] += move.evicted
+    if move.evicted and LAST_CHANGED in new:  # the rows have new places, by which the next delta names them
+        new[LAST_CHANGED][:] = emb.step + 1
 
 
 def _keeps_rule(old: Mode, new: Mode) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.header import FeatureSizes, write_header
+from pure_embed_kernels.call.keying import INDEX
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Pooling
 from pure_embed_kernels.call.operands import Operands
 from pure_embed_kernels.call.rows import FROZEN
@@ -18,18 +19,19 @@ from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.keyed.admission import Admission
 from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.index import TorchKeys
+from pure_embed_kernels.sharded.faults import failing_together
 
 from .._base.arrays import as_tensor
 from .._base.errors import described, unknown
 from .._base.modes import without_gradients
 from .._history import access
 from .._history.rewind import pinned
-from .._tables.extents import layout_now, occupancies
+from .._tables.extents import layout_now
 from .._tables.filling import converted
 from .._tables.growth import growing
 from .._tables.id_checks import check_tensor
-from .._tables.shards import Lines, failing_together, holds_keys, is_wide
-from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Spec
+from .._tables.shards import is_wide
+from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Lines, Spec
 from .._tables.state import Embeddings, require_embeddings
 from .._training.stacks import for_each_member
 from .rebuild import require_eager
@@ -65,7 +67,7 @@ def with_rows(
 
     def with_these(member: Embeddings) -> Embeddings:
         own, lines = _own_share(member._spec, table, ids, _lines(member, table, ids, weights, slots))
-        with failing_together(member._spec, member.device):
+        with failing_together(member._spec.all_ranks, member.device):
             return growing(functools.partial(_with_lines, name=table, ids=own, lines=lines), member)
 
     return for_each_member(with_these, emb)
@@ -73,16 +75,11 @@ def with_rows(
 
 def _own_share(spec: Spec, name: str, ids: Tensor, lines: Lines) -> tuple[Tensor, Lines]:
     """Returns the rows or keys that this rank holds among `ids`, with its columns of their lines."""
-    if spec.ranks is None:
-        return ids, lines
-    if spec.tables[name].keyed:
-        is_own = holds_keys(spec, name, ids)
-        return ids[is_own], {kind: values[is_own] for kind, values in lines.items()}
     rows, columns = spec.span(name)
-    is_own = (ids >= rows.start) & (ids < rows.stop)
+    is_own = spec.holds(name, ids)
     own = {kind: values[is_own] for kind, values in lines.items() if kind in spec.group_of(name).kinds}
     wide = {kind: values[:, columns.start : columns.stop] for kind, values in own.items() if is_wide(spec, name, kind)}
-    return ids[is_own] - rows.start, own | wide
+    return ids[is_own] - (0 if spec.tables[name].keyed else rows.start), own | wide
 
 
 def _checked_ids(emb: Embeddings, name: str, given: Any) -> Tensor:
@@ -134,7 +131,7 @@ def _lines(emb: Embeddings, name: str, ids: Tensor, weights: Any, slots: Any) ->
 @without_gradients
 def _with_lines(emb: Embeddings, name: str, ids: Tensor, lines: Mapping[Kind, Tensor]) -> Embeddings:
     spec, group = emb._spec, emb._spec.group_of(name)
-    layout = layout_now(group, occupancies(spec, emb._buffers, emb._counters))
+    layout = layout_now(group, emb._occupancies())
     counters = emb._counters.clone()
     rows, admission = _admitted(emb, name, layout, ids, counters) if layout.keying else (ids, None)
     rows = rows + layout.tables[spec.index(name).table].first_row
@@ -170,6 +167,6 @@ def _admitted(
     buffers = pinned(emb._buffers[emb._spec.groups[at.group].buffers])
     call = Operands(group, (), buffers, emb._counters.contiguous(), hyper, torch.cat([keys.new_tensor(header), keys]))
     kernels = TorchKeys(call, bags=len(keys))
-    found = kernels.find(call.counters, hyper, call.ids, call.weights, buffers[-1])
+    found = kernels.find(call.counters, hyper, call.ids, call.weights, buffers[INDEX])
     admission = Admission(kernels, found, None, counters, call.counters, hyper, buffers) if found.count else None
     return found.ids[len(header) :], admission

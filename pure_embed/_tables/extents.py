@@ -13,7 +13,7 @@ from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.places import wait_for_kernels
 from pure_embed_kernels.torch_private import is_under_vmap
 
-from .spec import KEYS, Kind, Spec, TableGroup
+from .spec import KEYS, WEIGHTS, Kind, Spec, TableGroup
 
 
 class Occupancy(NamedTuple):
@@ -35,7 +35,7 @@ def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict
         held = group.layout.held
         if held.keying:
             capacities, stored = read_fill(held, counters)
-            require_fit(with_capacities(held, capacities), buffers[group.buffers.start])
+            require_fit(with_capacities(held, capacities), group.named(buffers)[WEIGHTS])
             found |= {
                 table.name: Occupancy(*each) for table, *each in zip(held.tables, capacities, stored, strict=True)
             }
@@ -60,7 +60,7 @@ def table_views(
     views: dict[str, dict[Kind, Tensor]] = {name: {} for name in spec.tables}
     for group in spec.groups:
         tables = layout_now(group, occupied).tables
-        for kind, buffer in zip(group.kinds, buffers[group.buffers], strict=True):
+        for kind, buffer in group.named(buffers).items():
             pieces = (buffer[..., :1] if kind == KEYS else buffer).split([table.rows for table in tables], -2)
             for table, piece in zip(tables, pieces, strict=True):
                 count = occupied[table.name].stored if table.name in occupied else None

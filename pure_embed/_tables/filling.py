@@ -52,13 +52,15 @@ def fill_first(spec: Spec, name: str, views: Mapping[Kind, Tensor], seed: int, h
 
 def link_keys(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> None:
     """Makes the index of each of these tables, whose keys and key counts are in place."""
-    for name in (name for name, occupancy in occupied.items() if occupancy.stored):
-        kernels = back_ends.key_kernels(emb.device) if is_plain_eager() else TorchKeys
-        group = emb._spec.group_of(name)
-        table = layout_now(group, occupied).tables[emb._spec.index(name).table]
-        index = emb._buffers[group.buffers][-1].narrow(-2, table.first_row, table.rows)
-        for member in itertools.product(*map(range, index.shape[:-2])):
-            kernels.relink(index[member], int(emb._counters[member][emb._spec.key_counts_at[name] + STORED]))
+    for group in emb._spec.groups:
+        for table in layout_now(group, occupied).tables:
+            if table.name not in occupied or not occupied[table.name].stored:
+                continue
+            kernels = back_ends.key_kernels(emb.device) if is_plain_eager() else TorchKeys
+            index = emb._buffers[group.position(KEYS)].narrow(-2, table.first_row, table.rows)
+            stored = emb._counters[..., emb._spec.key_counts_at[table.name] + STORED]
+            for member in itertools.product(*map(range, stored.shape)):
+                kernels.relink(index[member], int(stored[member]))
 
 
 def converted(rows: Tensor, spec: Spec, name: str, ids: Sequence[int] | Tensor) -> Tensor:

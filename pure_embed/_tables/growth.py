@@ -16,7 +16,7 @@ from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, is_unde
 from .._base.modes import making_leaves
 from .._history.copies import held_still
 from .blank import new_buffers
-from .extents import Occupancy, layout_now, occupancies
+from .extents import Occupancy, layout_now
 from .filling import link_keys
 from .placing import Places, places_of
 from .spec import Spec, TableGroup
@@ -47,7 +47,7 @@ def grown_for(full: TableFull, tree: Any) -> Any:
 def _may_grow(emb: Embeddings, shortages: Mapping[str, Shortage]) -> bool:
     if emb._counters.dim() > 1 or is_under_vmap() or not emb._spec.growing.issuperset(shortages):
         return False
-    occupied = occupancies(emb._spec, emb._buffers, emb._counters)
+    occupied = emb._occupancies()
     return all(
         occupied[name].capacity == capacity and needed <= MAX_CAPACITY for name, (capacity, needed) in shortages.items()
     )
@@ -65,7 +65,7 @@ def _grown(emb: Embeddings, shortages: Mapping[str, Shortage]) -> Embeddings:
 @making_leaves
 def with_capacities_of(emb: Embeddings, spec: Spec, capacities: Mapping[str, int]) -> Embeddings:
     """`spec` differs from that of `emb` at most in first capacities. Keys past a table's new capacity are left out."""
-    before = occupancies(emb._spec, emb._buffers, emb._counters)
+    before = emb._occupancies()
     after = before | {
         name: Occupancy(capacity, min(capacity, before[name].stored)) for name, capacity in capacities.items()
     }

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.layout import Group
-from pure_embed_kernels.call.rows import INITIAL_ACCUMULATOR, is_accumulator
-from pure_embed_kernels.memory import duplicate
+from pure_embed_kernels.call.rows import FIRST_VALUES, INITIAL_ACCUMULATOR, is_accumulator
+from pure_embed_kernels.memory import CPU, duplicate
 from pure_embed_kernels.streams import device_constant
 from pure_embed_kernels.torch_private import is_plain_and_untracked, is_transformed
 
@@ -22,10 +22,10 @@ from .._history.copies import held_still
 from .._optim.method import Optimizer
 from .blank import new_buffers, new_counters
 from .config import Feature, Table, init_scale_of
-from .extents import Occupancy, layout_now, occupancies, table_views
+from .extents import Occupancy, layout_now, table_views
 from .filling import converted, fill_first, link_keys
 from .placing import Where, checked_places, kept_apart
-from .shards import holds_keys
+from .shards import held_ids
 from .spec import KEYS, LAST_CHANGED, WEIGHTS, Distribution, Spec, TableGroup, intern
 from .state import Embeddings, require_embeddings
 
@@ -84,7 +84,7 @@ def build(
     modes = kept_apart(tables, {name: each._method for name, each in optimizers.items()}, places)
     spec = intern(tables, features, modes, distribution)
     given = _checked_weights(spec, given, stored={})
-    given_keys = {name: _keys_given(spec, name) for name in given if tables[name].keyed}
+    given_keys = {name: held_ids(spec, name, tables[name].rows, CPU) for name in given if tables[name].keyed}
     stored = {name: len(given_keys.get(name, ())) for name in spec.key_counts_at}
     occupied = {name: Occupancy(max(len(spec.span(name)[0]), count), count) for name, count in stored.items()}
     counters = new_counters(spec, seed, torch.device(device), occupied=occupied)
@@ -127,9 +127,7 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     require_embeddings(emb)
     _require_dict(weights)
     spec = emb._spec
-    occupied = (
-        occupancies(spec, emb._buffers, emb._counters) if any(name in spec.key_counts_at for name in weights) else {}
-    )
+    occupied = emb._occupancies() if any(name in spec.key_counts_at for name in weights) else {}
     stored = {name: each.stored for name, each in occupied.items()}
     return _with_weights(emb, _checked_weights(spec, weights, stored), occupied)
 
@@ -137,14 +135,14 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
 def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapping[str, Occupancy]) -> Embeddings:
     spec, buffers = emb._spec, list(emb._buffers)
     for group in spec.groups:
-        names, old = [table.name for table in group.layout.tables], buffers[group.buffers.start]
+        names, old = [table.name for table in group.layout.tables], buffers[group.position(WEIGHTS)]
         if not any(name in weights for name in names):
             continue
         layout = layout_now(group, occupied)
         new = {name: _as_stored(spec, name, weights[name], old) for name in names if name in weights}
-        buffers[group.buffers.start] = _with_first_rows(layout, old, new)
+        buffers[group.position(WEIGHTS)] = _with_first_rows(layout, old, new)
         if LAST_CHANGED in group.kinds:
-            at = group.buffers.start + group.kinds.index(LAST_CHANGED)
+            at = group.position(LAST_CHANGED)
             step = emb.step[..., None, None] + 1
             stamps = {name: step.expand(*emb.step.shape, len(rows), 1) for name, rows in new.items()}
             buffers[at] = _with_first_rows(layout, buffers[at], stamps)
@@ -171,12 +169,6 @@ def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -
         pieces += [new[table.name]] if table.name in new else []
         pieces.append(buffer.narrow(-2, table.first_row + replaced, table.rows - replaced))
     return torch.cat(pieces).contiguous()
-
-
-def _keys_given(spec: Spec, name: str) -> Tensor:
-    """Returns those that this rank holds. The rows of the weights are for the keys from 0 on."""
-    keys = torch.arange(spec.tables[name].rows, device="cpu")
-    return keys[holds_keys(spec, name, keys)]
 
 
 def first_values_of(table: Table, optimizer: Optimizer) -> tuple[float, float]:
@@ -230,6 +222,6 @@ def _hyper(
 
 
 def hyper_of_table(name: str, table: Table, optimizer: Optimizer, device: torch.device) -> Tensor:
-    names = ("frozen", *optimizer._method.hyper, "init_scale", "initial_accumulator")
+    names = ("frozen", *optimizer._method.hyper, *FIRST_VALUES)
     given = zip(names, (bool(table.frozen), *optimizer._values, *first_values_of(table, optimizer)), strict=True)
     return torch.stack([as_number(value, f"The {each} of table {name!r}", device) for each, value in given])

@@ -126,8 +126,9 @@ class _Lookup(OperatorCall):
             return []
         buffers, operands = self.buffers(emb._buffers), self.operands(emb, ids)
         if not self.runs_kernels:
-            operator = ops.lookup if self.path is CallPath.OPERATOR else differentiable.lookup
-            return operator(self.invocation.text, for_torch(buffers), operands, emb._counters, self.bags)
+            if self.path is CallPath.OPERATOR:
+                return ops.lookup(self.invocation.text, for_torch(buffers), operands, emb._counters, self.bags)
+            return differentiable.lookup(self.layout, for_torch(buffers), operands, emb._counters, self.bags)
         if Snapshot in map(type, buffers):
             bring_all_back([buffer for part in self.plan.parts for buffer in emb._buffers[part.group.buffers]])
         return sites.lookup(self.layout, pinned(buffers), operands, emb._counters, self.bags)

@@ -159,7 +159,11 @@ def without_matrix(emb: Embeddings, ids: Packed) -> Packed:
 
 def _path(plan: CallPlan, device: torch.device, inputs: Sequence[object]) -> CallPath:
     if not has_kernels(device) or is_tracked(each for each in inputs if isinstance(each, Tensor)):
-        plan.spec.require_whole("differentiated, or run on a device without kernels")
+        if plan.spec.ranks and torch.compiler.is_compiling():
+            raise ValueError(
+                "A derivative of a sharded state cannot be compiled, as its sizes depend on the other ranks' ids. "
+                "Take it outside pe.jit, or use pe.restrict first."
+            )
         return CallPath.REFERENCE
     return CallPath.KERNELS if is_plain_eager() else CallPath.OPERATOR
 

@@ -15,6 +15,7 @@ from pure_embed_kernels.places import Place, place_of
 from .._base.errors import described, unknown
 from .._optim.method import Mode
 from .config import Table
+from .spec import WEIGHTS
 from .state import Embeddings
 
 Where: TypeAlias = Mapping[str, str | os.PathLike[str]]  # as users give it
@@ -49,7 +50,7 @@ def _place(name: str, where: Any, tables: Mapping[str, object], device: torch.de
 def places_of(emb: Embeddings) -> Places:
     found: dict[str, Place] = {}
     for group in emb._spec.groups:
-        if place := place_of(emb._buffers[group.buffers.start]):
+        if place := place_of(group.named(emb._buffers)[WEIGHTS]):
             found |= dict.fromkeys((table.name for table in group.layout.tables), place)
     return found
 

@@ -19,7 +19,7 @@ from pure_embed_kernels.call.rows import RowFormat
 from pure_embed_kernels.sources import KERNELS, source_digest
 
 from .._optim.method import require_trainable
-from .spec import Spec, TableGroup, kept_with_spec
+from .spec import KEYS, Spec, TableGroup, kept_with_spec
 
 NO_ROW = -1
 _PACKAGE = Path(__file__).parent.parent
@@ -127,7 +127,7 @@ class CallPlan:
 
 def buffers_for(group: TableGroup, rows: RowFormat) -> tuple[int, ...]:
     """Which of a state's a call takes that uses these of the group's rows."""
-    index = [group.buffers.stop - 1] if group.layout.keying else []
+    index = [group.position(KEYS)] if group.layout.keying else []
     return *range(group.buffers.start, group.buffers.start + len(rows.buffers)), *index
 
 

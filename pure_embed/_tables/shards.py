@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import collectives
-from pure_embed_kernels.call.sharding import Ranks
+from pure_embed_kernels.collectives import Ranks, from_all_ranks
 from pure_embed_kernels.places import read_ahead, rows_at
-from pure_embed_kernels.sharded.faults import fault_code, raise_everywhere
-from pure_embed_kernels.sharded.routing import owners_of_keys
 
 from .filling import stretches
-from .spec import WEIGHTS, Kind, Spec
-
-Lines: TypeAlias = Mapping[Kind, Tensor]  # the same rows of each of a table's buffers
-_ALONE = Ranks(process_group="", own=0, size=1)
+from .spec import WEIGHTS, Kind, Lines, Spec
 
 
 class Block(NamedTuple):
@@ -51,10 +45,6 @@ def positions_in(ids: Tensor, rows: range) -> range:
     return range(*torch.searchsorted(ids, ids.new_tensor([rows.start, rows.stop])).tolist())
 
 
-def ranks_of(spec: Spec) -> Ranks:
-    return spec.ranks or _ALONE
-
-
 def redistributed(
     lines: Tensor, held: Sequence[Block], wanted: Sequence[Block], ranks: Ranks, device: torch.device
 ) -> Tensor:
@@ -74,9 +64,9 @@ def redistributed(
     return result
 
 
-def blocks_of(spec: Spec, name: str, kind: Kind, width: int, ranks: Ranks) -> list[Block]:
+def blocks_of(spec: Spec, name: str, kind: Kind, width: int) -> list[Block]:
     """Returns what each rank holds of one of a plain table's buffers, whose lines have this width here."""
-    spans = [spec.span(name, rank) for rank in range(ranks.size)]
+    spans = [spec.span(name, rank) for rank in range(spec.all_ranks.size)]
     return [Block(rows, columns if is_wide(spec, name, kind) else range(width)) for rows, columns in spans]
 
 
@@ -91,12 +81,12 @@ def moved_rows(old: Spec, new: Spec, name: str, views: Lines, device: torch.devi
 
     Rows and columns that `old` lacks are left out. A keyed table's rows stay on their rank. All ranks call it together.
     """
-    table, ranks = old.tables[name], ranks_of(old)
+    table, ranks = old.tables[name], old.all_ranks
     if table.keyed:
         for rows in stretches(0, len(views[WEIGHTS]), table.dim, device):
             yield rows, {kind: read_ahead(view[rows]).to(device) for kind, view in views.items()}
         return
-    held = {kind: blocks_of(old, name, kind, view.shape[1], ranks) for kind, view in views.items()}
+    held = {kind: blocks_of(old, name, kind, view.shape[1]) for kind, view in views.items()}
     shares = [Block(*new.span(name, rank)) for rank in range(ranks.size)]
     shares = [share.within(Block(range(table.rows), range(table.dim))) for share in shares]
     for rows in stretches(0, max(len(share.rows) for share in shares), table.dim, device):
@@ -108,16 +98,20 @@ def moved_rows(old: Spec, new: Spec, name: str, views: Lines, device: torch.devi
         yield slice(rows.start, rows.start + len(shares[ranks.own].rows[rows])), lines
 
 
+def picked(views: Lines, rows: Tensor) -> dict[Kind, Tensor]:
+    return {kind: rows_at(view, rows) for kind, view in views.items()}
+
+
 def rows_everywhere(spec: Spec, name: str, views: Lines, rows: Tensor) -> Lines:
     """Returns whole rows on every rank: ascending ones of a plain table, or each rank's own of a keyed one."""
-    ranks = ranks_of(spec)
+    ranks = spec.all_ranks
     if spec.placement(name) == "replicated":
-        return {kind: rows_at(view, rows) for kind, view in views.items()}
+        return picked(views, rows)
     if spec.tables[name].keyed:
         return {kind: from_all_ranks(rows_at(view, rows), ranks) for kind, view in views.items()}
     lines = {}
     for kind, view in views.items():
-        blocks = blocks_of(spec, name, kind, view.shape[1], ranks)
+        blocks = blocks_of(spec, name, kind, view.shape[1])
         held = [Block(positions_in(rows, block.rows), block.columns) for block in blocks]
         own = rows[held[ranks.own].rows.start : held[ranks.own].rows.stop] - blocks[ranks.own].rows.start
         whole = Block(range(len(rows)), range(max(block.columns.stop for block in blocks)))
@@ -125,35 +119,10 @@ def rows_everywhere(spec: Spec, name: str, views: Lines, rows: Tensor) -> Lines:
     return lines
 
 
-def holds_keys(spec: Spec, name: str, keys: Tensor) -> Tensor:
-    """Returns whether each of these keys of a keyed table belongs on this rank."""
-    ranks, placement = ranks_of(spec), spec.placement(name)
-    if placement == "rows":
-        return owners_of_keys(keys, ranks.size) == ranks.own
-    return torch.full_like(keys, placement in ("replicated", ranks.own), dtype=torch.bool)
-
-
-def from_all_ranks(lines: Tensor, ranks: Ranks) -> Tensor:
-    """Returns the rows of all ranks, end to end. Each may have any number."""
-    if ranks.size == 1:
-        return lines
-    count = lines.new_tensor([lines.numel()], dtype=torch.int64)
-    sizes = collectives.exchange([[count]] * ranks.size, [1] * ranks.size, count, ranks.process_group).tolist()
-    return collectives.exchange([[lines]] * ranks.size, sizes, lines, ranks.process_group).view(-1, *lines.shape[1:])
-
-
-@contextlib.contextmanager
-def failing_together(spec: Spec, device: torch.device) -> Iterator[None]:
-    """Bad input on one rank raises on all, which would otherwise wait for it. It must come after any collective."""
-    ranks = ranks_of(spec)
-    error = None
-    try:
-        yield
-    except (ValueError, IndexError) as failure:
-        if ranks.size == 1:
-            raise
-        error = failure
-    if ranks.size > 1:
-        codes = from_all_ranks(torch.tensor([fault_code(error)], device=device), ranks).tolist()
-        if any(codes):
-            raise_everywhere(codes, error, ranks, device)
+def held_ids(spec: Spec, name: str, count: int, device: torch.device) -> Tensor:
+    """Returns those of the first `count` ids or keys of a table that belong on this rank."""
+    found = [torch.empty(0, dtype=torch.int64, device=device)]
+    for span in stretches(0, count, 1, device):
+        ids = torch.arange(span.start, span.stop, device=device)
+        found.append(ids[spec.holds(name, ids)])
+    return torch.cat(found)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -16,8 +16,9 @@ from torch import Tensor
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
 from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH, Keying
 from pure_embed_kernels.call.layout import Group, TableLayout
-from pure_embed_kernels.call.rows import CHANGED, INIT_SCALE, USED, BufferFormat, RowFormat
-from pure_embed_kernels.call.sharding import Ranks, Sharding, Spread
+from pure_embed_kernels.call.rows import CHANGED, FIRST_VALUES, USED, BufferFormat, RowFormat
+from pure_embed_kernels.call.sharding import Sharding, Spread
+from pure_embed_kernels.collectives import ALONE, Ranks
 from pure_embed_kernels.noise import salt
 
 from .._base.errors import unknown
@@ -37,6 +38,7 @@ WEIGHTS: Kind = ("weights",)
 KEYS: Kind = ("keys",)
 LAST_USED: Kind = (USED.name,)
 LAST_CHANGED: Kind = (CHANGED.name,)
+Lines: TypeAlias = Mapping[Kind, Tensor]  # the same rows of each of a table's buffers
 
 
 class Distribution(NamedTuple):
@@ -62,6 +64,14 @@ class TableGroup(NamedTuple):
         stamps = [(stamp.name,) for stamp in rows.buffers[len(rows.learned) :]]
         return [WEIGHTS, *slots, *stamps, *([KEYS] if self.layout.keying else [])]
 
+    def named(self, buffers: Sequence[T]) -> dict[Kind, T]:
+        """Returns this group's among the buffers of a state."""
+        return dict(zip(self.kinds, buffers[self.buffers], strict=True))
+
+    def position(self, kind: Kind) -> int:
+        """Returns where one of its buffers lies among those of a state."""
+        return self.buffers.start + self.kinds.index(kind)
+
 
 class TableIndex(NamedTuple):
     group: int
@@ -80,6 +90,7 @@ class Spec(Interned):
         self.features = features
         self.modes = modes
         self.ranks = distribution.ranks if distribution else None
+        self.all_ranks = self.ranks or ALONE  # for code in which a whole state is the case of one rank
         self._exchange_dtype = distribution.exchange_dtype if distribution else None
         self._placements = dict(zip(tables, distribution.placements, strict=True)) if distribution else {}
 
@@ -143,7 +154,7 @@ class Spec(Interned):
             first_row += table.rows
         owners = tuple(where if isinstance(where, int) else None for where in map(self.placement, names))
         sharding = Sharding(self.ranks, spread, owners, self._exchange_dtype) if self.ranks else None
-        hyper_count = 1 + len(mode.hyper) - INIT_SCALE
+        hyper_count = len(("frozen", *mode.hyper, *FIRST_VALUES))
         layout = Group(
             rows,
             hyper_count,
@@ -194,6 +205,10 @@ class Spec(Interned):
         rank = sharding.ranks.own if rank is None else rank
         return sharding.rows(self.index(table).table, size.rows, rank), sharding.columns(size.dim, rank)
 
+    def holds(self, table: str, ids: Tensor) -> Tensor:
+        """Returns for each id or key whether its row belongs on this rank."""
+        return self.group_of(table).layout.holds(self.index(table).table, ids)
+
     def share(self, table: str, whole: Tensor, rank: int | None = None) -> Tensor:
         """The view of a whole table, or of one of its slots, that a rank holds."""
         return whole[tuple(slice(each.start, each.stop) for each in self.span(table, rank)[: whole.dim()])]
@@ -210,7 +225,8 @@ def row_format(table: Table, mode: Mode) -> RowFormat:
     weights = BufferFormat("weights", torch.uint8 if bits else table.dtype, wide=True)
     slot_dtype = torch.promote_types(table.dtype, torch.float32)
     slots = (BufferFormat(slot.name, slot_dtype, slot.wide) for slot in mode.slots)
-    stamps = [USED] * (table.when_full == "evict") + [CHANGED] * table.track if rule else []
+    is_wanted = {USED: table.when_full == "evict", CHANGED: table.track}
+    stamps = [stamp for stamp in is_wanted if rule and is_wanted[stamp]]
     return RowFormat(table.dim, (weights, *slots, *stamps), bits, read, rule)
 
 

@@ -21,11 +21,11 @@ from .._base.marks import opaque, static
 from .._base.sheets import Displayed, Sheet
 from .._base.tree import Movable, node
 from .._history.copies import Picklable
-from .._history.rewind import bring_all_back
+from .._history.rewind import bring_all_back, pinned
 from .config import Feature, Table
 from .display import describe_tables
-from .extents import layout_now, occupancies
-from .spec import SPECS, Spec, TableGroup, intern
+from .extents import Occupancy, layout_now, occupancies, table_views
+from .spec import SPECS, Kind, Spec, TableGroup, intern
 
 _KEY_COUNTS = ("room", CAPACITY), ("stored", STORED), ("evicted", EVICTED), ("refused", REFUSED)
 
@@ -78,6 +78,13 @@ class Embeddings(Movable, Displayed, Picklable):
         at = _key_counts_at(self._key, name)
         return {each: self._counters[..., at + column].clone() for each, column in _KEY_COUNTS}
 
+    def _occupancies(self) -> dict[str, Occupancy]:
+        return occupancies(self._spec, self._buffers, self._counters)
+
+    def _views(self) -> dict[str, dict[Kind, Tensor]]:
+        """Returns the rows that this process has of each table. No update takes their memory while they live."""
+        return table_views(self._spec, pinned(self._buffers), self._occupancies())
+
     def _rows(self, name: str) -> list[Tensor]:
         start, stop, first_row, rows = _where_is(self._key, name)
         if is_keyed(self._key, name):
@@ -86,7 +93,7 @@ class Embeddings(Movable, Displayed, Picklable):
 
     def _where_keys_are(self, name: str) -> tuple[int, int]:
         spec = self._spec
-        occupied = occupancies(spec, self._buffers, self._counters)
+        occupied = self._occupancies()
         if (self.key_counts(name)["stored"] != occupied[name].stored).any():
             raise ValueError(f"The members of this stack have unlike numbers of keys in {name!r}. `pe.take` one first.")
         return layout_now(spec.group_of(name), occupied).tables[spec.index(name).table].first_row, occupied[name].stored
@@ -120,7 +127,7 @@ class Embeddings(Movable, Displayed, Picklable):
         spec = self._spec
         if not spec.growing or spec.ranks or torch.compiler.is_compiling() or not is_plain_eager():
             return dict(spec.tables)
-        occupied = occupancies(spec, self._buffers, self._counters)
+        occupied = self._occupancies()
         return spec.tables | {
             name: dataclasses.replace(spec.tables[name], rows=each.capacity) for name, each in occupied.items()
         }

@@ -114,7 +114,7 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
     if call.path is CallPath.OPERATOR:
         return ops.update(call.invocation.text, buffers, operands, counters, matrices, where)
     buffers = [buffer.to(counters.device) for buffer in buffers]  # from the host's memory
-    return differentiable.update(call.invocation.text, buffers, operands, counters, matrices, where)
+    return differentiable.update(call.layout, buffers, operands, counters, matrices, where)
 
 
 def _warn_of_copying(call: OperatorCall, buffers: Sequence[Tensor], device: torch.device) -> None:
@@ -136,5 +136,6 @@ def row_sums(emb: Embeddings, ids: Packed, grads: EntryGrads, squares: bool) -> 
     buffers, operands = call.buffers(emb._buffers), call.operands(emb, ids)
     if call.runs_kernels:
         return sites.row_sums(call.layout, pinned(buffers), operands, emb._counters, matrices, squares)
-    operator = ops.row_sums if call.path is CallPath.OPERATOR else differentiable.row_sums
-    return operator(call.invocation.text, for_torch(buffers), operands, emb._counters, matrices, squares)
+    if call.path is CallPath.OPERATOR:
+        return ops.row_sums(call.invocation.text, for_torch(buffers), operands, emb._counters, matrices, squares)
+    return differentiable.row_sums(call.layout, for_torch(buffers), operands, emb._counters, matrices, squares)

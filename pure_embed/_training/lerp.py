@@ -20,7 +20,7 @@ from .._base.numbers import as_number, traceable
 from .._dense.state import Dense
 from .._history.copies import held_still
 from .._tables.filling import stretches
-from .._tables.spec import LAST_CHANGED, SPECS
+from .._tables.spec import LAST_CHANGED, SPECS, WEIGHTS
 from .._tables.state import Embeddings
 from .state import TrainState
 
@@ -72,13 +72,15 @@ def _require_alike(holds: bool) -> None:
 def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: Any, step: Tensor) -> list[Tensor]:
     buffers = list(b)
     for group in SPECS[key].groups:
-        name, at = group.layout.tables[0].name, group.buffers.start
+        name, at = group.layout.tables[0].name, group.position(WEIGHTS)
         if group.mode.read:
             raise ValueError(f"Table {name!r} has global decay, which its stored rows lag behind. Freeze both first.")
         if group.layout.keying:
             raise ValueError(f"Table {name!r} is keyed, and two states need not have the same keys. See pe.with_rows.")
         if LAST_CHANGED in group.kinds:
-            buffers[group.buffers.stop - 1] = torch.zeros_like(b[group.buffers.stop - 1]) + step[..., None, None] + 1
+            buffers[group.position(LAST_CHANGED)] = (
+                torch.zeros_like(group.named(b)[LAST_CHANGED]) + step[..., None, None] + 1
+            )
         (buffers[at],) = _between([a[at]], [b[at]], weight, step, group.layout.rows.bits)
     return buffers
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pure_embed_kernels import ops
 from pure_embed_kernels.call.layout import Pooling
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.collectives import from_each_rank
+from pure_embed_kernels.torch_private import is_tracked, pytree
 
 from .._base.marks import opaque, static
 from .._tables.gradient import Gradient
@@ -39,6 +40,8 @@ def _count_examples(emb: Embeddings, ids: Packed) -> Tensor:
 def _sum(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     ranks = SPECS[key].ranks
     assert ranks is not None
+    if is_tracked(tensors):
+        return [from_each_rank(tensor, ranks).sum(0) for tensor in tensors]
     return ops.sum_over_ranks(tensors, ranks.process_group)
 
 

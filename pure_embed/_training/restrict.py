@@ -17,7 +17,7 @@ from .._base.errors import described
 from .._base.modes import making_leaves
 from .._history.rewind import pinned
 from .._optim.method import Mode
-from .._tables.extents import Occupancy, layout_now, occupancies
+from .._tables.extents import Occupancy, layout_now
 from .._tables.filling import link_keys
 from .._tables.ids import FeatureIds, Ids, Jagged
 from .._tables.pack import borrowed, names_of
@@ -148,12 +148,12 @@ def _in_their_groups(spec: Spec) -> dict[str, Mode]:
 def _stored_among(emb: Embeddings, keys: dict[str, Tensor]) -> dict[str, Tensor]:
     """For each keyed table, the rows of those of these keys that it has."""
     spec = emb._spec
-    occupied = occupancies(spec, emb._buffers, emb._counters)
+    occupied = emb._occupancies()
     found = {}
     for name in occupied:
         group = spec.group_of(name)
         table = layout_now(group, occupied).tables[spec.index(name).table]
-        (index,) = pinned(emb._buffers[group.buffers][-1:])
+        (index,) = pinned([group.named(emb._buffers)[KEYS]])
         rows = find_rows(index, keys[name].new_tensor([table.first_row, table.rows]), keys[name])
         found[name] = rows[rows >= 0]
     return found

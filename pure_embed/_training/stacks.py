@@ -155,10 +155,17 @@ def _copied(state: State, index: int | list[int], count: int) -> State:
     for each in [index] if isinstance(index, int) else index:
         if not -count <= each < count:
             raise IndexError(f"There is no member {each} in a stack of {count}.")
-    held = pytree.tree_map(held_still, state)
     if isinstance(index, int):
-        return pytree.tree_map(lambda leaf: duplicate(leaf[index]), held)
-    return stack([pytree.tree_map(lambda leaf, at=at: leaf[at], held) for at in index])
+        return pytree.tree_map(duplicate, _member_view(state, index))
+    return stack([_member_view(state, each) for each in index])
+
+
+def _member_view(stack: State, index: int) -> State:
+    return pytree.tree_map(lambda leaf: held_still(leaf)[index], stack)
+
+
+def member_views(stack: State) -> list[State]:
+    return [_member_view(stack, index) for index in range(member_count(stack))]
 
 
 def for_each_member(change: Callable[[Embeddings], Embeddings], emb: Embeddings) -> Embeddings:

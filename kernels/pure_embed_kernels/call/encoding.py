@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from ..rules.program import Program
+from ..sources import KERNELS, source_digest
 from .keying import Keying, Newcomers, Origin
-from .layout import FeatureLayout, Group, Layout, Pooling, TableLayout
+from .layout import FeatureLayout, Group, Layout, Pooling, TableLayout, kept_with_group
 from .rows import BufferFormat, RowFormat
 from .sharding import Ranks, Sharding, Spread
 
@@ -23,6 +24,12 @@ def encode(layout: Layout, revision: str) -> str:
     """`revision` is not read back. It only keeps apart the cache keys of graphs that other code compiled."""
     groups = [_encode_group(group) for group in layout.groups]
     return json.dumps({"revision": revision, "groups": groups}, separators=(",", ":"))
+
+
+@kept_with_group
+def text_of(group: Group) -> str:
+    """Returns the layout of this group alone."""
+    return encode(Layout((group,)), revision=source_digest(KERNELS))
 
 
 def _encode_group(group: Group) -> dict[str, Any]:

@@ -15,9 +15,11 @@ import enum
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .rows import Line
 
+INDEX = -1  # its place among the buffers of a group
 INDEX_LINE = Line(3, torch.int64)
 # The parts of a line, as int32. The key takes the first two.
 NEXT, FIRST_HEAD, LINE_WORDS = 2, 3, 6
@@ -31,6 +33,11 @@ FIRST_TEMPORARY = -2  # temporary row n is `FIRST_TEMPORARY - n`
 
 # A keyed table's key counts, among a state's counters.
 CAPACITY, STORED, EVICTED, REFUSED, KEY_COUNTS_WIDTH = range(5)
+
+
+def owners_of_keys(keys: Tensor, ranks: int) -> Tensor:
+    """Returns the rank of each key of a split table. It comes from a hash, as real keys have patterns."""
+    return (((keys * SECOND_FACTOR) >> 40) & 0xFFFFFF) * ranks >> 24
 
 
 class Newcomers(enum.StrEnum):

@@ -10,9 +10,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from .keying import INDEX_LINE, Keying
+from .keying import INDEX_LINE, Keying, owners_of_keys
 from .rows import BufferFormat, Line, RowFormat
 from .sharding import RowPart, Sharding
 
@@ -120,6 +121,16 @@ class Group:
             first_row += len(own)
         rows = dataclasses.replace(self.rows, dim=len(self.sharding.columns(self.rows.dim, rank)))
         return Group(rows, self.hyper_count, tuple(tables), keying=self.keying)
+
+    def holds(self, table: int, ids: Tensor) -> Tensor:
+        """Returns for each id or key of a table whether its row belongs in this process."""
+        held, sharding = self.held.tables[table], self.sharding
+        if not self.keying:
+            return (ids >= held.first_id) & (ids < held.first_id + held.rows)
+        if sharding and sharding.is_split_by_rows(table):
+            return owners_of_keys(ids, sharding.ranks.size) == sharding.ranks.own
+        is_here = sharding is None or sharding.owners[table] in (None, sharding.ranks.own)
+        return torch.full_like(ids, is_here, dtype=torch.bool)
 
 
 def with_sizes(group: Group, sizes: Sequence[int]) -> Group:

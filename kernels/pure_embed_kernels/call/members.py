@@ -6,12 +6,15 @@ members share the tensor.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from torch import Tensor
+
+from ..torch_private import pytree
 
 Members: TypeAlias = tuple[int, ...]  # the sizes of the member axes
 
@@ -54,3 +57,16 @@ def member_stride(tensor: Tensor, members: Members) -> int:
 def of_member(members: Members, member: tuple[int, ...], tensor: Tensor) -> Tensor:
     """A view of one member's part."""
     return tensor.expand((*members, *tensor.shape[len(members) :]))[member]
+
+
+def each_member(single: Callable[..., Sequence[Tensor]], members: Members, *arguments: object) -> list[Tensor]:
+    """Returns the results of `single` on each member's part of `arguments`, with the member axes."""
+    if not members:
+        return list(single(*arguments))
+    results: list[Tensor] = []
+    for member in itertools.product(*map(range, members)):
+        own = single(*pytree.tree_map_only(Tensor, functools.partial(of_member, members, member), arguments))
+        results = results or [value.new_empty((*members, *value.shape)) for value in own]
+        for result, value in zip(results, own, strict=True):
+            result[member] = value
+    return results

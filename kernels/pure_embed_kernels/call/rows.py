@@ -13,7 +13,8 @@ from ..rules.tracer import Extent, Value, lift, source, to_program
 
 # A table's hyperparameters start with one that is non-zero if it is frozen, and end with what its new rows get.
 FROZEN = 0
-INIT_SCALE, INITIAL_ACCUMULATOR = -2, -1
+FIRST_VALUES = "init_scale", "initial_accumulator"
+INIT_SCALE, INITIAL_ACCUMULATOR = range(-len(FIRST_VALUES), 0)
 
 
 ROW_NUMBER_BYTES = 8

@@ -7,11 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-
-class Ranks(NamedTuple):
-    process_group: str  # its name
-    own: int
-    size: int
+from ..collectives import Ranks
 
 
 class Spread(enum.Enum):
@@ -47,6 +43,6 @@ class Sharding(NamedTuple):
 class RowPart(NamedTuple):
     """Says that a local call's rows are some columns of wider ones, whose others are on other ranks."""
 
-    process_group: str
+    ranks: Ranks
     first_column: int
     dim: int

@@ -35,7 +35,7 @@ from ..call.index import (
     Found,
     NewKeys,
 )
-from ..call.keying import INDEX_LINE, NEXT, REFUSED, STORED, Newcomers
+from ..call.keying import INDEX, INDEX_LINE, NEXT, REFUSED, STORED, Newcomers
 from ..call.operands import Operands
 from ..call.rows import FROZEN, RowFormat, first_rule
 from ..memory import CPU, matrix, scratch
@@ -390,5 +390,5 @@ class CpuAdmitted:
         return NewKeys(new, self.keys.group.rows)
 
     def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:
-        self.block.key_index = buffers[-1].data_ptr()
+        self.block.key_index = buffers[INDEX].data_ptr()
         self.keys.store(self.block, self.block.new_count, buffers[: len(self.keys.learned)])

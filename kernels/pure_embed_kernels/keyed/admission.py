@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..call.index import Found, KeyKernels
+from ..call.keying import INDEX
 from ..call.operands import Operands
 from ..call.undo import History
 from .eviction import Eviction, make_space
@@ -32,7 +33,7 @@ class Admission:
         if not admitted.is_known_to_fit:
             call = Operands(keys.group, (), buffers, counters, hyper, found.ids)
             self.evictions = make_space(keys, call, admitted.counts(), new_counters)
-        self.new = admitted.number(buffers[-1], found.ids, new_counters)
+        self.new = admitted.number(buffers[INDEX], found.ids, new_counters)
 
     def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
         for eviction in self.evictions:

@@ -12,7 +12,7 @@ from ..call.capacity import read_fill
 from ..call.counters import STEP
 from ..call.header import HEADER_WIDTH, VALUES, read_header
 from ..call.index import KeyKernels
-from ..call.keying import EVICTED, STORED, Shortage, TableFull
+from ..call.keying import EVICTED, INDEX, STORED, Shortage, TableFull
 from ..call.layout import Group, TableLayout
 from ..call.operands import Operands
 from ..call.rows import CHANGED, USED
@@ -62,13 +62,13 @@ class Eviction(NamedTuple):
             buffer[left:stored] = 0
         if CHANGED in self.group.rows.buffers:
             self.group.stamps_among(own, CHANGED)[holes] = self.step
-        self.keys.relink(own[-1], left)
+        self.keys.relink(own[INDEX], left)
 
 
 def make_space(keys: KeyKernels, call: Operands, arriving: list[int], new_counters: Tensor) -> list[Eviction]:
     """Returns the evictions of the tables that are full, or raises if those do not evict.
 
-    It renumbers the ids of `call`, which are translated,, and counts them in `new_counters`.
+    It renumbers the ids of `call`, which are translated, and counts the evicted keys in `new_counters`.
     """
     group = call.group
     assert group.keying is not None
@@ -94,7 +94,7 @@ def _moves_for(call: Operands, number: int, stored: int, needed: int) -> Moves:
     in_use = slice(table.first_row, table.first_row + stored)
     moves = _oldest_out(
         used=read_ahead(group.stamps_among(call.buffers, USED)[in_use, 0]),
-        keys=read_ahead(call.buffers[-1][in_use, 0]),
+        keys=read_ahead(call.buffers[INDEX][in_use, 0]),
         spared=own[(own >= 0) & (own < stored)],
         least=needed - table.rows,
         most=table.rows // _SHARE_EVICTED,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from ..call.capacity import as_grown
 from ..call.descriptors import COUNTS_AT
-from ..call.encoding import parse
+from ..call.encoding import parse, text_of
 from ..call.index import HEAD_LINE
-from ..call.keying import CAPACITY, FIRST_TEMPORARY, Newcomers
-from ..call.members import member_shape, of_member
-from ..call.operands import Operands
+from ..call.keying import CAPACITY, FIRST_TEMPORARY, INDEX, Newcomers
+from ..call.layout import Group
+from ..call.members import each_member, member_shape
+from ..call.operands import NO_WEIGHTS, Operands
 from ..library import define
 from ..reference.index import TorchKeys, find, first_rows_of, link
 from ..reference.locate import Located
@@ -52,18 +52,16 @@ def _with_rows(call: Operands, located: Located, rows: Tensor, buffers: Sequence
 
 
 def for_reading(call: Operands, located: Located) -> tuple[Operands, Located]:
-    (rows,) = find(call.buffers[-1], _spans(call)[_tables_at(call, located)], call.ids)
+    (rows,) = find(call.buffers[INDEX], _spans(call)[_tables_at(call, located)], call.ids)
     return _with_rows(call, located, rows, call.buffers[:-1])
 
 
-def for_updating(
-    text: str, number: int, call: Operands, located: Located, where: Tensor | None
-) -> tuple[Operands, Located, Tensor, Tensor]:
+def for_updating(call: Operands, located: Located, where: Tensor | None) -> tuple[Operands, Located, Tensor, Tensor]:
     """With the new keys stored. Also the index and the counters that go with that."""
     learned = len(call.group.rows.learned)
     books = list(call.buffers[learned:])
     rows, counters, sources, *stamps, index = _admit(
-        text, number, books, call.hyper.detach(), call.counters, call.ids, where
+        text_of(call.group), 0, books, call.hyper.detach(), call.counters, call.ids, where
     )
     row = torch.arange(index.shape[0], device=index.device)
     tables = (row.unsqueeze(-1) >= _spans(call)[1:, 0]).sum(-1)
@@ -82,27 +80,29 @@ def _admit_keys(
     text: str, group: int, books: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
 ) -> list[Tensor]:
     """The translated ids, the counters, each row's source, and the `books`, which are the stamps and the index."""
-    results = _fake_admit(text, group, books, hyper, counters, ids, where)
-    members = tuple(results[0].shape[:-1])
-    for member in itertools.product(*map(range, members)):
-        own = functools.partial(of_member, members, member)
-        rows, new_counters, sources, *new_books = (result[member] for result in results)
-        for new, old in zip((new_counters, *new_books), (counters, *books), strict=True):
-            new.copy_(own(old))
-        sources[:, 0] = torch.arange(1, len(sources) + 1, device=sources.device)
-        grown = as_grown(parse(text).groups[group], sources, own(counters).contiguous())
-        call = Operands(grown, (), new_books, own(counters), own(hyper), own(ids))
-        keys = TorchKeys(call, bags=0)
-        found = keys.find(call.counters, call.hyper, call.ids, call.weights, new_books[-1])
-        its_where = None if where is None else own(where)
-        admission = Admission(keys, found, its_where, new_counters, call.counters, call.hyper, new_books)
-        for eviction in admission.evictions:
-            eviction.write([sources, *new_books], None)
-        new_keys, tables, new_rows = admission.new.listed[:HEAD_LINE]
-        sources[new_rows] = _FIRST_VALUE
-        link(new_books[-1], keys.descriptors[tables, :COUNTS_AT], new_rows, new_keys)
-        rows.copy_(found.ids)
-    return results
+    members = member_shape(counters, books, [hyper, ids], [] if where is None else [where])
+    return each_member(
+        functools.partial(_admit_for_one, parse(text).groups[group]), members, books, hyper, counters, ids, where
+    )
+
+
+def _admit_for_one(
+    group: Group, books: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
+) -> list[Tensor]:
+    new_counters, *new_books = (each.clone(memory_format=torch.contiguous_format) for each in (counters, *books))
+    index = new_books[INDEX]
+    sources = torch.arange(1, len(index) + 1, device=index.device).unsqueeze(-1)
+    keys = TorchKeys(
+        Operands(as_grown(group, index, counters.contiguous()), (), new_books, counters, hyper, ids), bags=0
+    )
+    found = keys.find(counters, hyper, ids, NO_WEIGHTS, index)
+    admission = Admission(keys, found, where, new_counters, counters, hyper, new_books)
+    for eviction in admission.evictions:
+        eviction.write([sources, *new_books], None)
+    new_keys, tables, new_rows = admission.new.listed[:HEAD_LINE]
+    sources[new_rows] = _FIRST_VALUE
+    link(index, keys.descriptors[tables, :COUNTS_AT], new_rows, new_keys)
+    return [found.ids, new_counters, sources, *new_books]
 
 
 def _fake_admit(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -29,6 +27,7 @@ from ..call.keying import (
     FIRST_HEAD,
     FIRST_TEMPORARY,
     HEADS,
+    INDEX,
     LINE_WORDS,
     NEXT,
     PADDING,
@@ -38,7 +37,7 @@ from ..call.keying import (
     Newcomers,
 )
 from ..call.layout import Group
-from ..call.members import of_member
+from ..call.members import each_member
 from ..call.operands import Operands
 from ..call.rows import FROZEN
 from ..library import define
@@ -82,11 +81,8 @@ def find_rows(index: Tensor, spans: Tensor, keys: Tensor) -> Tensor:
 
 
 def find_for_members(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
-    (rows,) = _fake_find(index, spans, keys)
-    members = tuple(rows.shape[:-1])
-    for member in itertools.product(*map(range, members)):
-        rows[member] = find_rows(*map(functools.partial(of_member, members, member), (index, spans, keys)))
-    return [rows]
+    members = torch.broadcast_shapes(index.shape[:-2], spans.shape[:-2], keys.shape[:-1])
+    return each_member(lambda *own: [find_rows(*own)], members, index, spans, keys)
 
 
 def _fake_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
@@ -190,7 +186,7 @@ class TorchAdmitted:
         first = first_rows_of(self.group, self.counters, self.hyper, keys, tables, self.descriptors[:, KEY_SALT])
         for buffer, values in zip(buffers, first, strict=False):
             set_rows(buffer.data, rows, values)  # through `data`, as kernels do not count as writes either
-        link(buffers[-1].data, self.descriptors[tables, :COUNTS_AT], rows, keys)
+        link(buffers[INDEX].data, self.descriptors[tables, :COUNTS_AT], rows, keys)
 
 
 def link(index: Tensor, spans: Tensor, rows: Tensor, keys: Tensor) -> None:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..call.counters import BAD_IDS, BAD_OFFSETS
+from ..call.counters import BAD_IDS, BAD_OFFSETS, FAULTS_WIDTH
 from ..call.descriptors import FIRST_ROW, PADDED, PADDING_ID, POOLING, ROWS, UNPOOLED, feature_descriptors
+from ..call.encoding import parse, text_of
 from ..call.header import HEADER_WIDTH, OFFSETS, OUTPUTS, VALUES, WEIGHTS, header_length, read_header, split_by_header
 from ..call.keying import FIRST_TEMPORARY
 from ..call.layout import Group
+from ..library import define
 
 
 class Located(NamedTuple):
@@ -115,3 +117,27 @@ def _offsets_fault(offsets: list[int], count: int) -> str:
         if offset > count:
             return f"offsets[{at}] is {offset}, past the end of its {count} ids"
     return "their packed form changed after `pack`"
+
+
+def _locate(text: str, group: int, ids: Tensor) -> list[Tensor]:
+    """The fields of `Located`. On the CPU, where looking costs no wait, bad ids raise."""
+    described = parse(text).groups[group]
+    flat = ids.reshape(-1, ids.shape[-1])
+    located = locate(described, flat)
+    if ids.is_cpu and located.has_faults():
+        raise_faults(described, flat)
+    return [field.view(*ids.shape[:-1], *field.shape[1:]).clone() for field in located]
+
+
+def _fake_locate(text: str, group: int, ids: Tensor) -> list[Tensor]:
+    by_position = [ids.new_empty(ids.shape) for _ in Located._fields[:-1]]
+    features = len(parse(text).groups[group].features)
+    return [*by_position, ids.new_empty((*ids.shape[:-1], features, FAULTS_WIDTH))]
+
+
+_locate_operator = define("locate", "str layout, int group, Tensor ids", _locate, _fake_locate)
+
+
+def locate_one(group: Group, ids: Tensor) -> Located:
+    """`locate` for one member, as an operator, so that it runs under any transform."""
+    return Located(*_locate_operator(text_of(group), 0, ids))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from .. import collectives
 from ..call.sharding import RowPart
-from ..rules.program import Node, Program, evaluate
+from ..collectives import Ranks
+from ..rules.program import REDUCTIONS, Node, Program, evaluate
+from ..torch_private import is_plain_and_untracked
 
 
 def _sqrt(x: Tensor) -> Tensor:
@@ -72,8 +75,12 @@ def run_body(
 
     if part is None:
         return evaluate(program.body, read, PRIMITIVES)
-    across_ranks = {
-        "sum": lambda x: collectives.all_reduce(PRIMITIVES["sum"](x), "sum", part.process_group),
-        "amax": lambda x: collectives.all_reduce(PRIMITIVES["amax"](x), "max", part.process_group),
-    }
+    across_ranks = {op: functools.partial(_reduce_across, part.ranks, op) for op in REDUCTIONS}
     return evaluate(program.body, read, PRIMITIVES | across_ranks)
+
+
+def _reduce_across(ranks: Ranks, op: str, columns: Tensor) -> Tensor:
+    own = PRIMITIVES[op](columns)
+    if is_plain_and_untracked(own):
+        return collectives.all_reduce(own, "sum" if op == "sum" else "max", ranks.process_group)
+    return PRIMITIVES[op](collectives.from_each_rank(own, ranks).squeeze(-1).movedim(0, -1))

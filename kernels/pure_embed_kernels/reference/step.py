@@ -41,8 +41,8 @@ def _at(tensor: Tensor, index: Tensor) -> Tensor:
 
 def _take(tensor: Tensor, index: Tensor) -> Tensor:
     """`tensor[index]`, with zeros for index -1."""
-    if not tensor.shape[0]:
-        return tensor.new_zeros(index.shape[0], *tensor.shape[1:])
+    if not tensor.shape[0]:  # it stays in the graph, so that a rank without rows takes part in a backward pass
+        tensor = torch.cat([tensor, tensor.new_zeros(1, *tensor.shape[1:])])
     return torch.where((index >= 0).view(-1, *[1] * (tensor.dim() - 1)), _at(tensor, index.clamp(min=0)), 0)
 
 
@@ -181,9 +181,11 @@ def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares:
     return [torch.where(count[:, 0] > 0, ids, -1), *run_body(rule, [], [spread], inputs)]
 
 
-def count_faults(group: Group, counters: Tensor, faults: Tensor) -> Tensor:
-    """`counters` with the `[features, FAULTS_WIDTH]` faults of one call counted."""
+def count_faults(group: Group, counters: Tensor, all_faults: Sequence[Tensor]) -> Tensor:
+    """Returns `counters` with the `[features, FAULTS_WIDTH]` faults of each rank's call counted."""
     starts = torch.tensor([feature.counter for feature in group.features], device=counters.device)
-    for column in (BAD_IDS, BAD_OFFSETS):
-        counters = counters.scatter_add(0, starts + column, faults[:, column])
-    return counters.scatter_reduce(0, starts + WORST_ID, faults[:, WORST_ID], "amax")
+    for faults in all_faults:
+        for column in (BAD_IDS, BAD_OFFSETS):
+            counters = counters.scatter_add(0, starts + column, faults[:, column])
+        counters = counters.scatter_reduce(0, starts + WORST_ID, faults[:, WORST_ID], "amax")
+    return counters

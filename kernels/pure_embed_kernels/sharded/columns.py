@@ -16,11 +16,7 @@ from ..call.undo import History
 from ..keyed.backend import local_backend
 from ..places import set_rows
 from ..reference import step
-from ..reference.locate import Located, locate
-
-
-def located(call: Operands) -> Located:
-    return Located(*(field[0] for field in locate(call.group, call.ids.unsqueeze(0))))
+from ..reference.locate import Located, locate_one
 
 
 def reads_whole_rows(local: Operands) -> bool:
@@ -41,7 +37,7 @@ class AcrossColumns:
     def __init__(self, local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> None:
         group, length = local.group, local.ids.shape[-1]
         if reads_whole_rows(local):
-            ids, sums = step.row_sums(local, located(local), grads, squares=False)
+            ids, sums = step.row_sums(local, locate_one(local.group, local.ids), grads, squares=False)
         else:
             ids, sums = local.ids.new_full((length,), -1), local.weights.new_empty(length, group.rows.dim)
             prepared = prepare_locally(local, grads, None, counters)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..call.sharding import Ranks
+from ..collectives import Ranks
 from ..memory import joined_flat, recycled
 
 _ALIGNMENT = 8

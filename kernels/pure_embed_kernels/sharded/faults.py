@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -13,11 +14,12 @@ from ..call.counters import BAD_OFFSETS
 from ..call.header import FeatureParts
 from ..call.layout import Group
 from ..call.operands import Operands
-from ..call.sharding import Ranks
+from ..collectives import Ranks
 from ..reference.locate import locate, raise_faults
+from ..torch_private import in_plain_torch
 
 _MESSAGE_BYTES = 2048
-_ERRORS = (IndexError, ValueError)
+_ERRORS = (IndexError, ValueError, OSError, MemoryError)
 _FACTS = 5
 NONE_SKIPPED = (0, torch.iinfo(torch.int64).min)
 
@@ -44,7 +46,9 @@ def _look_sound(group: Group, parts: Sequence[FeatureParts], facts: Sequence[int
     for number, (feature, own) in enumerate(zip(group.features, parts, strict=True)):
         low, high, first, last, shortest = facts[number * _FACTS : (number + 1) * _FACTS]
         rows = group.tables[feature.table].rows
-        if not group.keying and (low < -(feature.padding_id == -1) or high >= rows + (feature.padding_id == rows)):
+        lowest_allowed = -1 if feature.padding_id == -1 else 0
+        highest_allowed = rows if feature.padding_id == rows else rows - 1
+        if not group.keying and (low < lowest_allowed or high > highest_allowed):
             return False
         if first or shortest < 0 or last > own.values.numel():
             return False
@@ -64,6 +68,7 @@ def fault_code(error: Exception | None) -> int:
     return next((code for code, kind in enumerate(_ERRORS, 1) if isinstance(error, kind)), 0)
 
 
+@in_plain_torch
 def raise_everywhere(codes: Sequence[int], error: Exception | None, ranks: Ranks, device: torch.device) -> NoReturn:
     """The error of the first rank that has one. `codes` has each rank's `fault_code`."""
     rank = next(rank for rank, code in enumerate(codes) if code)
@@ -71,3 +76,17 @@ def raise_everywhere(codes: Sequence[int], error: Exception | None, ranks: Ranks
     words = torch.tensor(list(text.ljust(_MESSAGE_BYTES, b"\0")), device=device)
     message = bytes(collectives.all_reduce(words, "sum", ranks.process_group).tolist()).rstrip(b"\0")
     raise _ERRORS[codes[rank] - 1](f"On rank {rank}: {message.decode(errors='replace')}")
+
+
+@contextlib.contextmanager
+def failing_together(ranks: Ranks, device: torch.device) -> Iterator[None]:
+    """An error on one rank raises on all, which would otherwise wait for it. It must come after any collective."""
+    error = None
+    try:
+        yield
+    except _ERRORS as failure:
+        if ranks.size == 1:
+            raise
+        error = failure
+    if ranks.size > 1 and any(codes := collectives.number_of_each_rank(fault_code(error), ranks, device)):
+        raise_everywhere(codes, error, ranks, device)

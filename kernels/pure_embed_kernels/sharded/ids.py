@@ -24,9 +24,10 @@ from ..call.header import (
     split_by_header,
     write_header,
 )
-from ..call.layout import Group, Pooling, kept_with_group
+from ..call.layout import FeatureLayout, Group, Pooling, kept_with_group
 from ..call.operands import Operands
-from ..call.sharding import Ranks, RowPart, Spread
+from ..call.sharding import RowPart, Spread
+from ..collectives import Ranks
 from ..memory import joined_flat, recycled
 from ..streams import device_constant
 from .exchange import Exchange, Expected
@@ -77,17 +78,22 @@ def _sources(group: Group, updating: bool) -> list[Source]:
 
 @kept_with_group
 def _local_group(group: Group, updating: bool) -> Group:
-    sharding = group.sharding
-    assert sharding is not None
     features = []
     for feature in (group.features[source.feature] for source in _sources(group, updating)):
         features.append(feature._replace(pooling=Pooling.SUM, padding_id=None) if is_split(group, feature) else feature)
+    return on_the_shard(group, tuple(features))
+
+
+@kept_with_group
+def on_the_shard(group: Group, features: tuple[FeatureLayout, ...]) -> Group:
+    """Returns the group of a local call. It skips bad ids, as the senders have checked them."""
+    sharding = group.sharding
+    assert sharding is not None
     part = None
     if sharding.spread is Spread.COLUMNS:
-        first_column = sharding.columns(group.rows.dim, sharding.ranks.own).start
-        part = RowPart(sharding.ranks.process_group, first_column, group.rows.dim)
-    tables = tuple(table._replace(skip_bad_ids=True) for table in group.held.tables)  # the senders have checked the ids
-    return dataclasses.replace(group.held, tables=tables, features=tuple(features), part=part)
+        part = RowPart(sharding.ranks, sharding.columns(group.rows.dim, sharding.ranks.own).start, group.rows.dim)
+    tables = tuple(table._replace(skip_bad_ids=True) for table in group.held.tables)
+    return dataclasses.replace(group.held, tables=tables, features=features, part=part)
 
 
 def local_call(call: Operands, routed: RoutedIds, updating: bool) -> Operands | None:

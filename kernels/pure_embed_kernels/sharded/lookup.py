@@ -15,8 +15,9 @@ from ..call.sharding import Spread
 from ..keyed.backend import local_backend
 from ..memory import recycled
 from ..reference import step
+from ..reference.locate import locate_one
 from . import answers
-from .columns import located, reads_whole_rows
+from .columns import reads_whole_rows
 from .ids import RoutedIds, local_call, route_ids
 from .notices import Purpose
 from .routing import Routes
@@ -48,7 +49,7 @@ def fetch(calls: Sequence[Operands], all_routed: Sequence[RoutedIds], updating: 
 
 def _pool(local: Operands, bags: int) -> Tensor:
     if reads_whole_rows(local):
-        return step.lookup(local, located(local), bags)
+        return step.lookup(local, locate_one(local.group, local.ids), bags)
     local = _for_reading(local)
     rows = local.group.rows
     out = recycled((bags, rows.dim), rows.compute_dtype, local.ids.device)

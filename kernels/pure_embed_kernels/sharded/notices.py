@@ -16,7 +16,7 @@ import torch
 from .. import collectives
 from ..call.header import HEADER_WIDTH
 from ..call.layout import Group, kept_with_group
-from ..call.sharding import Ranks
+from ..collectives import Ranks
 from ..streams import send
 from .faults import fault_code, raise_everywhere
 
@@ -30,6 +30,7 @@ class Purpose(enum.Enum):
     LOOKUP = "a lookup"
     UPDATE = "an update"
     PREFETCH = "a prefetch"
+    IN_TORCH = "a derivative or a list of rows"
 
 
 class Heading(NamedTuple):

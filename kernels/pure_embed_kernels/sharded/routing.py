@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..call.header import FeatureParts, write_header
-from ..call.keying import PADDING, SECOND_FACTOR
+from ..call.keying import PADDING, owners_of_keys
 from ..call.layout import FeatureLayout, Group, Pooling, kept_with_group
 from ..call.sharding import Spread
 from ..reference.ordering import ascending, by_table_and_key, first_of_repeats
@@ -41,11 +41,6 @@ class Routes(NamedTuple):
 def is_split(group: Group, feature: FeatureLayout) -> bool:
     assert group.sharding is not None
     return group.sharding.is_split_by_rows(feature.table)
-
-
-def owners_of_keys(keys: Tensor, ranks: int) -> Tensor:
-    """By a hash, as real keys have patterns."""
-    return (((keys * SECOND_FACTOR) >> 40) & 0xFFFFFF) * ranks >> 24
 
 
 @kept_with_group

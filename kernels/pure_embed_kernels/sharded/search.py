@@ -2,37 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from .. import collectives
-from ..call.sharding import Ranks
+from ..call.layout import Group, TableLayout
+from ..call.sharding import share_of
+from ..collectives import Ranks
+from ..places import read_ahead
 from ..reference.best_rows import Pairs, Ranked, merged, nothing_found
+from ..reference.stretches import RowSource
 
 Search: TypeAlias = Callable[[Tensor, Pairs], Ranked]  # from queries and the ids that they must not get
 
 
 def search_on_all_ranks(search: Search, ranks: Ranks, queries: Tensor, k: int, excluded: Pairs) -> Ranked:
     """`search` knows this rank's rows."""
-    group, dim = ranks.process_group, queries.shape[1]
+    query_counts = collectives.number_of_each_rank(len(queries), ranks, queries.device)
+    all_queries = collectives.from_all_ranks(queries, ranks, query_counts)
+    numbered = torch.stack([excluded.queries + sum(query_counts[: ranks.own]), excluded.rows], -1)
+    all_excluded = Pairs(*collectives.from_all_ranks(numbered, ranks).T.contiguous())
 
-    def from_all(own: Tensor, sizes: list[int]) -> Tensor:
-        return collectives.exchange([[own]] * ranks.size, sizes, own, group)
-
-    sizes = from_all(excluded.rows.new_tensor([len(queries), len(excluded.rows)]), [2] * ranks.size)
-    query_counts, excluded_counts = sizes.view(-1, 2).T.tolist()
-    all_queries = from_all(queries, [count * dim for count in query_counts]).view(-1, dim)
-    all_excluded = Pairs(
-        from_all(excluded.queries + sum(query_counts[: ranks.own]), excluded_counts),
-        from_all(excluded.rows, excluded_counts),
-    )
     sent, received = [count * k for count in query_counts], [len(queries) * k] * ranks.size
     scores, ids = (
-        collectives.all_to_all(each.flatten(), sent, received, group) for each in search(all_queries, all_excluded)
+        collectives.all_to_all(each.flatten(), sent, received, ranks.process_group)
+        for each in search(all_queries, all_excluded)
     )
     owners = torch.arange(len(queries), device=queries.device).repeat_interleave(k).repeat(ranks.size)
     by_id = ids.argsort()  # for ties, as ranks hold keys in no order
     return merged(nothing_found(queries, k), owners[by_id], ids[by_id], scores[by_id])
+
+
+def share_of_whole_rows(
+    group: Group,
+    table: TableLayout,
+    buffers: Sequence[Tensor],
+    source: Callable[[Sequence[Tensor]], RowSource],
+    device: torch.device,
+) -> tuple[TableLayout, RowSource]:
+    """Returns this rank's share of the rows of a table that is split by columns, and what reads stretches of that.
+
+    All ranks read together, so their shares must be equally long. The last ones end in NaN, which is never found.
+    """
+    assert group.sharding is not None
+    ranks, dim = group.sharding.ranks, group.rows.dim
+    length = len(share_of(table.rows, 0, ranks.size))
+    widths = [len(share_of(dim, rank, ranks.size)) for rank in range(ranks.size)]
+
+    def whole(buffer: Tensor, wide: bool, rows: slice) -> Tensor:
+        by_rank = [read_ahead(buffer[rank * length :][rows]).to(device) for rank in range(ranks.size)]
+        own = by_rank[ranks.own]
+        if not wide:
+            return own
+        sizes = [len(own) * width for width in widths]
+        return (
+            collectives.exchange([[each.T] for each in by_rank], sizes, own, ranks.process_group).view(dim, len(own)).T
+        )
+
+    def read(rows: slice | Tensor) -> Tensor:
+        assert isinstance(rows, slice)
+        found = source([whole(buffer, wide, rows) for buffer, wide in zip(buffers, group.rows.wide, strict=True)])(
+            slice(None)
+        )
+        return torch.nn.functional.pad(found, (0, 0, 0, rows.stop - rows.start - len(found)), value=torch.nan)
+
+    return table._replace(rows=length, first_id=ranks.own * length), read

@@ -53,7 +53,7 @@ def prepare(
                 raise
             error = error or failure
     if any(call.group.keying for call in calls):
-        _agree_on_capacity(calls, error)
+        agree_on_capacity(calls, error)
     return updates
 
 
@@ -116,7 +116,7 @@ def _summed_by_id(
     return {address: sums[span] for address, span in spans.items()}
 
 
-def _agree_on_capacity(calls: Sequence[Operands], error: ValueError | None) -> None:
+def agree_on_capacity(calls: Sequence[Operands], error: ValueError | None) -> None:
     """If a keyed table is full on one rank, all raise. Then each grows its own shards, and they try again."""
     ranks, device = ranks_of(calls), calls[0].counters.device
     keyed = [call for call in calls if call.group.keying]
@@ -164,8 +164,6 @@ class ShardedUpdate:
         """Puts this rank's share of the squared norm in the first position, for `add_up`."""
         sharding = self.group.sharding
         assert sharding is not None
-        if summary.wide[0]:
-            raise ValueError("The rows of a sharded gradient lie on several ranks, and cannot be listed or coalesced.")
         if self.local and (sharding.spread is not Spread.REPLICATED or sharding.ranks.own == 0):
             squares = sums.new_zeros(self.length, 1)
             own = dataclasses.replace(summary, dim=self.group.held.rows.dim)

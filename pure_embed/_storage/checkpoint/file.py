@@ -7,6 +7,7 @@ GPU, and maps a file to copy from it, so the bytes themselves move here, a chunk
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import json
 import math
@@ -133,9 +134,33 @@ def _replace(target: Path, fill: Callable[[BinaryIO], None]) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, target)
+        _sync_folder(target.parent)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def make_folder(folder: Path) -> None:
+    """Makes it and its parents so that they survive a power cut."""
+    missing = [each for each in (folder, *folder.parents) if not each.is_dir()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        _sync_folder(each.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """A new name is on the disk only once its folder is. Some systems cannot open or sync a folder."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _alignment(entry: Entry) -> int:

@@ -22,7 +22,7 @@ from ..._dense.spec import DenseMode, Leaf, Role, intern_dense
 from ..._dense.state import Dense
 from ..._tables.blank import blank, new_buffers
 from ..._tables.config import Feature, init_scale_of
-from ..._tables.extents import Occupancy, occupancies
+from ..._tables.extents import Occupancy
 from ..._tables.filling import link_keys
 from ..._tables.placing import Places, Where, checked_places, kept_apart
 from ..._tables.spec import KEYS, TableGroup, intern
@@ -167,7 +167,7 @@ class _Builder:
         emb = blank(spec, self.device, members, tuple(buffers))
         self._fill(prefix, parts.small_parts(emb))
         self._fill_first_values(prefix, emb)
-        if occupancies(spec, emb._buffers, emb._counters) != occupied:
+        if emb._occupancies() != occupied:
             raise ValueError("a keyed table's key counts do not fit its keys")
         for views, is_mapped in zip(parts.buffer_parts(emb, occupied), mapped, strict=True):
             if not is_mapped:

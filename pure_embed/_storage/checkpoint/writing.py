@@ -20,7 +20,6 @@ from ..._base.modes import without_gradients
 from ..._dense.state import Dense
 from ..._history.copies import held_still
 from ..._tables.config import Feature
-from ..._tables.extents import occupancies
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
 from ..delta import FORMAT_OF_RECORD
@@ -105,7 +104,7 @@ class _Writer:
         state = pytree.tree_map(held_still, value)
         if isinstance(state, Embeddings):
             description, found = self._embeddings(state), parts.small_parts(state) | parts.first_value_parts(state)
-            occupied = occupancies(state._spec, state._buffers, state._counters)
+            occupied = state._occupancies()
             found |= {name: view for views in parts.buffer_parts(state, occupied) for name, view in views.items()}
         else:
             description, found = self._dense(state, path, depth), parts.dense_parts(state)

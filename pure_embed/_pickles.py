@@ -1,0 +1,136 @@
+"""The names under which pickles, such as those of `torch.save`, hold this library's classes and functions.
+
+A pickle names only this module, and a key of `_STORED`. So anything else may move or be renamed. Releases up to 0.2
+named each class by its module, and those names lead to what has taken their place.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import pickle
+import sys
+import types
+from typing import Any, cast
+
+from pure_embed_kernels.call.keying import Origin
+from pure_embed_kernels.rules import builtin
+
+from ._base.errors import PerformanceWarning
+from ._dense import state as dense_state
+from ._dense.spec import DenseSpec, Leaf, Role, intern_dense
+from ._optim.method import Method, Optimizer, Rule, Serving, Slot
+from ._optim.rules import BUILT_IN_RULES
+from ._optim.schedule import BuiltInSchedule
+from ._optim.whole import TensorMethod, TensorOptimizer, TensorSlot
+from ._sharded.planner import Plan
+from ._storage.delta import Delta, ShardChange, StateChange, TableChange, Unstacked
+from ._tables import state as table_state
+from ._tables.config import Feature, Table
+from ._tables.gradient import Gradient
+from ._tables.ids import Columns, Jagged, Packed
+from ._tables.spec import Spec, intern
+from ._training.batch import Batch
+from ._training.fit import Fit
+from ._training.restrict import Restricted
+from ._training.state import TrainState
+from ._training.sweep import Sweep
+
+_RULES = {rule.__name__: rule for rule in (*BUILT_IN_RULES.values(), builtin.globally_decayed)}
+_STORED: dict[str, Any] = {
+    **_RULES,
+    "Batch": Batch,
+    "BuiltInSchedule": BuiltInSchedule,
+    "Columns": Columns,
+    "Delta": Delta,
+    "DenseSpec": intern_dense,
+    "Dense": dense_state._unpickle,
+    "Embeddings": table_state._unpickle,
+    "Feature": Feature,
+    "Fit": Fit,
+    "Gradient": Gradient,
+    "Jagged": Jagged,
+    "Leaf": Leaf,
+    "Method": Method,
+    "Optimizer": Optimizer,
+    "Origin": Origin,
+    "Packed": Packed,
+    "Plan": Plan,
+    "Restricted": Restricted,
+    "Role": Role,
+    "Serving": Serving,
+    "ShardChange": ShardChange,
+    "Slot": Slot,
+    "Spec": intern,
+    "StateChange": StateChange,
+    "Sweep": Sweep,
+    "Table": Table,
+    "TableChange": TableChange,
+    "TensorMethod": TensorMethod,
+    "TensorOptimizer": TensorOptimizer,
+    "TensorSlot": TensorSlot,
+    "TrainState": TrainState,
+    "Unstacked": Unstacked,
+}
+_NAMES = {id(thing): name for name, thing in _STORED.items()}
+
+
+def restore(name: str, *arguments: object) -> object:
+    """Makes an instance, whose fields the pickle sets afterwards, or calls a function."""
+    maker = _STORED[name]
+    return maker.__new__(maker, *arguments) if isinstance(maker, type) else maker(*arguments)
+
+
+def restore_method(fields: dict[str, Any]) -> Method:
+    return Method(
+        **fields | {name: _STORED[fields[name]] for name in ("rule", "read") if isinstance(fields[name], str)}
+    )
+
+
+def _reduce(value: object) -> tuple[Any, ...]:
+    make, arguments, *rest = cast(tuple[Any, ...], value.__reduce_ex__(pickle.DEFAULT_PROTOCOL))
+    if id(make) not in _NAMES:  # it is Python's own function, which takes the class first
+        make, *arguments = arguments
+    return restore, (_NAMES[id(make)], *arguments), *rest
+
+
+def _reduce_method(method: Method) -> tuple[Any, ...]:
+    """Pickle has no hook for functions, so the built-in rules are replaced by their names here."""
+    built_in = {name: _NAMES[id(rule)] for name in ("rule", "read") if id(rule := getattr(method, name)) in _NAMES}
+    return restore_method, (vars(method) | built_in,)
+
+
+class _OldMethod:
+    """A `Method` was a named tuple, and one with no rule stood for `Serving`."""
+
+    def __new__(cls, name: str, rule: Rule | None, options: Any, *rest: Any) -> Any:
+        if rule is None:
+            return Serving(**dict(options), part=rest[-1])
+        return Method(name, rule, options, *rest)
+
+
+_MODULES: dict[str, dict[str, object]] = {
+    "pure_embed._config": {"Feature": Feature, "Table": Table},
+    "pure_embed._dense": {"Dense": dense_state.Dense, "_unpickle": dense_state._unpickle},
+    "pure_embed._dense_spec": {"Leaf": Leaf},
+    "pure_embed._embeddings": {"Embeddings": table_state.Embeddings, "_unpickle": table_state._unpickle},
+    "pure_embed._fit": {"Fit": Fit},
+    "pure_embed._ids": {"Jagged": Jagged, "Packed": Packed},
+    "pure_embed._messages": {"PerformanceWarning": PerformanceWarning},
+    "pure_embed._method": {"Method": _OldMethod, "Optimizer": Optimizer, "Slot": Slot},
+    "pure_embed._restrict": {"Restricted": Restricted},
+    "pure_embed._sparse": {"Gradient": Gradient},
+    "pure_embed._sweep": {"Sweep": Sweep},
+    "pure_embed._train": {"Batch": Batch, "TrainState": TrainState},
+    "pure_embed.schedules": {"_BuiltIn": BuiltInSchedule},
+    "pure_embed_kernels.reference.rules": dict(_RULES),
+}
+
+
+def install() -> None:
+    classes = [each for each in _STORED.values() if isinstance(each, type)]
+    for kind in (*classes, table_state.Embeddings, dense_state.Dense, Spec, DenseSpec):
+        copyreg.pickle(kind, _reduce_method if kind is Method else _reduce)
+    # Importing a module looks in `sys.modules` first, so one that is put there needs no file.
+    for name, contents in _MODULES.items():
+        module = sys.modules.setdefault(name, types.ModuleType(name))
+        vars(module).update(contents)
