@@ -18,7 +18,7 @@ def define(name: str, parameters: str, real: Operator, fake: Operator) -> Operat
     _library.impl(name, real, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.pure_embed, name).default
 
-    def batched(_info: object, axes: Sequence[Any], *arguments: object) -> tuple[list[Tensor], list[int]]:
+    def batched(_info: object, axes: Sequence[object], *arguments: object) -> tuple[list[Tensor], list[int]]:
         outputs = operator(*map(_with_member_axis, arguments, axes))
         return outputs, [0] * len(outputs)
 

@@ -10,13 +10,12 @@ from torch import Tensor
 from .call.capacity import read_fill, require_fit, with_capacities
 from .call.encoding import parse
 from .call.keying import INDEX
-from .call.layout import Group, TableLayout
+from .call.layout import Group, Spread, TableLayout
 from .call.members import each_member, member_shape
-from .call.sharding import Spread
 from .library import define
 from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows
 from .reference.ordering import ascending
-from .reference.stretches import RowSource, row_source
+from .reference.reading import RowSource, row_source
 from .sharded.faults import failing_together
 from .sharded.search import Search, search_on_all_ranks, share_of_whole_rows
 

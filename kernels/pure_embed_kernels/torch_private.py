@@ -203,7 +203,7 @@ def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
-def collate_with(kind: type, collate: Callable[..., Any]) -> None:
+def collate_with(kind: type, collate: Callable[..., object]) -> None:
     """Has a `DataLoader` join examples of this class with `collate`. torch's docs describe this table."""
     torch.utils.data._utils.collate.default_collate_fn_map[kind] = collate
 

@@ -17,7 +17,7 @@ def is_data_frame(value: object) -> TypeGuard[Any]:
     return is_array(value) and hasattr(type(value), "columns")
 
 
-def as_tensor(value: Any, what: str) -> Any:
+def as_tensor(value: object, what: str) -> Any:
     """A copy of an array, in which all integers are int64. Anything else is returned as it is."""
     if not is_array(value):
         return value

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
@@ -23,20 +22,20 @@ def warn_if_large(buffer: Tensor, message: str) -> None:
         warnings.warn(message, PerformanceWarning, stacklevel=1)
 
 
-def listed(names: Iterable[Any]) -> str:
+def listed(names: Iterable[object]) -> str:
     shown = [repr(name) for name in names]
     more = f" and {len(shown) - _NAMES_SHOWN} more" if len(shown) > _NAMES_SHOWN else ""
     return ", ".join(shown[:_NAMES_SHOWN]) + more
 
 
-def unknown(kind: str, name: Any, known: Iterable[str], where: str = "") -> ValueError:
+def unknown(kind: str, name: object, known: Iterable[str], where: str = "") -> ValueError:
     names = list(known)
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"The choices are: {listed(names) or 'none'}."
     return ValueError(f"There is no {kind} {name!r}{where}. {hint}")
 
 
-def described(value: Any) -> str:
+def described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)}"
     return f"a {type(value).__name__}"

@@ -64,7 +64,7 @@ def opaque(function: F) -> F:
     return call  # type: ignore[return-value]
 
 
-def _name_for_graphs(function: Callable[..., Any]) -> None:
+def _name_for_graphs(function: Callable[..., object]) -> None:
     """A graph can be cached only if each function in it can be imported, and the wrapper has taken this one's name."""
     function.__name__ = function.__qualname__ = f"{function.__name__}_in_graph"
     setattr(sys.modules[function.__module__], function.__name__, function)

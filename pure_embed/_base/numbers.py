@@ -14,7 +14,7 @@ from pure_embed_kernels.streams import send
 from .errors import described
 
 
-def whole_number(what: str, value: Any, low: int, high: int) -> int:
+def whole_number(what: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an integer, not {value!r}.")
     if not low <= int(value) <= high:
@@ -22,7 +22,7 @@ def whole_number(what: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
-def is_complex(value: Any) -> bool:
+def is_complex(value: object) -> bool:
     return value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex | np.complexfloating)
 
 
@@ -46,7 +46,7 @@ def as_number(
     return torch.ones((), dtype=dtype, device=device) * value
 
 
-def traceable(value: Any) -> Any:
+def traceable(value: object) -> Any:
     """A float becomes a tensor while tracing: passed on as it is, its value would be fixed in the graph."""
     if torch.compiler.is_dynamo_compiling() and isinstance(value, float):
         return torch.ones((), dtype=torch.float64, device="cpu") * value

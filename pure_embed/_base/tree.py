@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 import optree
 import torch
@@ -14,6 +14,8 @@ from pure_embed_kernels.places import place_of, wait_for_kernels
 from pure_embed_kernels.torch_private import pytree
 
 from .interning import Registry
+
+PyTree: TypeAlias = Any  # any nest of containers that torch can flatten
 
 NAMESPACE = "pure_embed"
 T = TypeVar("T")
@@ -98,7 +100,7 @@ def _register_by_presence(
 ) -> None:
     """Which fields are None goes into the structure. Exported programs hold this form."""
 
-    def flatten(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten(tree: object) -> tuple[list[Any], tuple[Any, ...]]:
         children = _fields(tree, names)
         present = tuple([child is not None for child in children])
         return [child for child in children if child is not None], (tuple(_fields(tree, static)), present)
@@ -126,7 +128,7 @@ def _register_by_presence(
 def _register_with_axes(cls: Any, names: tuple[str, ...], stored_as: str) -> None:
     """Every field is a child, so that None among axes can stand for a field that a real instance has."""
 
-    def flatten(tree: Any) -> tuple[list[Any], None]:
+    def flatten(tree: object) -> tuple[list[Any], None]:
         children = _fields(tree, names)
         if _holds_axes(children[0]):
             return children, None
@@ -143,7 +145,7 @@ def _register_with_axes(cls: Any, names: tuple[str, ...], stored_as: str) -> Non
     )
 
 
-def _holds_axes(first_field: Any) -> bool:
+def _holds_axes(first_field: object) -> bool:
     """A real instance has tensors there. vmap checks each axis, and None, in `in_dims`."""
     if type(first_field) is dict and first_field:
         first_field = next(iter(first_field.values()))

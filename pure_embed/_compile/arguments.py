@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.arrays import is_data_frame
+from .._base.tree import PyTree
 from .._dense.state import Dense
 from .._history.rewind import make_plain
 from .._history.snapshot import Snapshot, settle
@@ -34,7 +35,7 @@ class FoundStates:
         parts: list[Embeddings | Dense] = [*self.states, *self.dense]
         self.changeable_rules = [rule for part in parts for rule in part._spec.changeable_rules]
 
-    def _visit(self, tree: Any) -> None:
+    def _visit(self, tree: PyTree) -> None:
         kind = type(tree)
         if kind is Embeddings:
             self.states.append(tree)
@@ -71,7 +72,7 @@ class FoundStates:
             settle(leaf)
 
 
-def _map_ids(change: Callable[[Any], Any], tree: Any, states: Sequence[Embeddings]) -> Any:
+def _map_ids(change: Callable[[Any], Any], tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
     """Returns `tree` with `change` applied to each `KeyedJaggedTensor`, and each dict or frame that names features."""
     kind = type(tree)
     if kind is Tensor:
@@ -95,7 +96,7 @@ def _unless_same(old: Sequence[object], new: Sequence[object]) -> Sequence[objec
     return old if all(mine is theirs for mine, theirs in zip(old, new, strict=True)) else new
 
 
-def with_tensor_ids(tree: Any, states: Sequence[Embeddings]) -> Any:
+def with_tensor_ids(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
     """Turns the ids that a graph cannot take, those of NumPy, pandas and TorchRec and nested ones, into plain ones."""
     return _map_ids(
         lambda ids: _as_dict(ids, states) if is_keyed_jagged(ids) else _without_nested(with_tensors(ids)), tree, states
@@ -128,14 +129,14 @@ def _is_well_formed(bags: object) -> bool:
     return bags.weights is None or getattr(bags.weights, "shape", None) == bags.values.shape
 
 
-def _with_open_lengths(tree: Any, states: Sequence[Embeddings]) -> Any:
+def _with_open_lengths(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
     """Hides from the compiler how many ids each pooled `Jagged` has.
 
     It treats the sizes 0 and 1 apart, so every choice of features with so few ids would be a graph of its own.
     """
     pooled = {name for state in states for name, feature in state._spec.features.items() if feature.pooling}
 
-    def hidden(tensor: Any) -> Any:
+    def hidden(tensor: object) -> PyTree:
         if type(tensor) is not Tensor or tensor.dim() != 1 or tensor.requires_grad:
             return tensor
         alias = tensor.detach()  # the mark is an attribute, which the caller's tensor must not get
@@ -152,7 +153,9 @@ def _with_open_lengths(tree: Any, states: Sequence[Embeddings]) -> Any:
     return _map_ids(change, tree, states)
 
 
-def compile_and_run(graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any], states: Sequence[Embeddings]) -> Any:
+def compile_and_run(
+    graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any], states: Sequence[Embeddings]
+) -> PyTree:
     """Runs a function for which no graph was found, and raises the error that eager code would."""
     given = args, kwargs
     opened = _with_open_lengths(given, states) if graphs.hides_lengths else given

@@ -41,7 +41,7 @@ _numbers = itertools.count()
 class Graphs:
     """`torch.compile(function, fullgraph=True)`, without the set-up for compiling that torch makes on every call."""
 
-    def __init__(self, function: Callable[..., Any], backend: Any = "inductor") -> None:
+    def __init__(self, function: Callable[..., object], backend: str | Callable[..., object] = "inductor") -> None:
         self.function = function
         self.backend = backend
         self.entry = _with_own_code(function)
@@ -130,7 +130,7 @@ def _as_choice(replay_aliases: Callable[..., list[int]]) -> Callable[[Sequence[o
     return operator.itemgetter(*places) if len(places) > 1 else None
 
 
-def _without_stream_notes(scope: dict[str, Any], inductor_code: Any) -> dict[str, Any]:
+def _without_stream_notes(scope: dict[str, Any], inductor_code: object) -> dict[str, Any]:
     """On a GPU, torch notes the current stream before each call, which only a graph that switches streams reads."""
     code = getattr(inductor_code, "__func__", inductor_code)
     if _STREAM_NOTES not in scope or not inspect.isfunction(code):
@@ -184,7 +184,7 @@ def _options() -> dict[str, Any]:
     return {**known, "guard_filter_fn": _worth_checking}
 
 
-def _worth_checking(guards: Sequence[Any]) -> list[bool]:
+def _worth_checking(guards: Sequence[object]) -> list[bool]:
     """Leaves out the guards that cannot fail, which would be most of those of a small step."""
     needs_autograd = any(
         isinstance(value := getattr(guard, "value", None), torch.Tensor) and value.requires_grad for guard in guards
@@ -202,10 +202,10 @@ def _worth_checking(guards: Sequence[Any]) -> list[bool]:
     return [not is_needless(getattr(guard, "name", ""), getattr(guard, "guard_type", "")) for guard in guards]
 
 
-def _with_own_code(function: Callable[..., Any]) -> types.FunctionType:
+def _with_own_code(function: Callable[..., object]) -> types.FunctionType:
     """torch keeps graphs, counts recompiles and learns which sizes vary by code object, which closures share."""
 
-    def entry(*args: Any, **kwargs: Any) -> Any:
+    def entry(*args: object, **kwargs: object) -> Any:
         return function(*args, **kwargs)
 
     name = f"jit_{next(_numbers)}"

@@ -16,6 +16,7 @@ from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, pytree,
 
 from .._base.errors import described
 from .._base.modes import making_leaves, tidied_if_interrupted
+from .._base.tree import PyTree
 from .._history.calls import running
 from .._history.loop import Loop
 from .._tables.growth import grown_for
@@ -24,7 +25,7 @@ from .graphs import Graph, Graphs
 from .stacking import Outputs, Slices, stack_outputs
 
 State = TypeVar("State")
-Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
+Step: TypeAlias = Callable[[Any, Any], tuple[PyTree, PyTree]]
 
 # A step is an argument of its graphs, so they do not keep it alive.
 _graphs_by_step: weakref.WeakKeyDictionary[object, Graphs] = weakref.WeakKeyDictionary()
@@ -32,7 +33,7 @@ _graphs_by_step: weakref.WeakKeyDictionary[object, Graphs] = weakref.WeakKeyDict
 _steady_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 
-def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches: Any) -> tuple[State, Any]:
+def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches: PyTree) -> tuple[State, Any]:
     """Runs `state, output = step(state, batch)` over `batches`, compiled, and returns the last state and the outputs.
 
     It is quicker than a loop over `jit(step)`, because it keeps no history of the states between the first and the
@@ -40,7 +41,7 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
 
     Args:
         step: A pure function. It is compiled once, however many batches there are.
-        state: Any pytree.
+        state: PyTree pytree.
         batches: A list of batches. Or any other pytree whose tensors have a first axis in common, of which each step
             gets one slice.
 
@@ -65,7 +66,7 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
 
 @tidied_if_interrupted
 @making_leaves
-def _looped(step: Step, state: Any, slices: Slices) -> tuple[Any, Any]:
+def _looped(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
     loop = Loop()
     found = FoundStates((state, slices.first_piece()))
     run = _Scan(step, state, slices, loop, found)
@@ -84,7 +85,7 @@ def _looped(step: Step, state: Any, slices: Slices) -> tuple[Any, Any]:
         raise
 
 
-def _unrolled(step: Step, state: Any, slices: Slices) -> tuple[Any, Any]:
+def _unrolled(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
     """For a trace or a transform, which must see every step."""
     outputs = []
     for batch in slices.batches():
@@ -93,14 +94,14 @@ def _unrolled(step: Step, state: Any, slices: Slices) -> tuple[Any, Any]:
     return state, stack_outputs(outputs)
 
 
-def _checked(result: object) -> tuple[Any, Any]:
+def _checked(result: object) -> tuple[PyTree, PyTree]:
     if not isinstance(result, tuple) or len(result) != 2:
         raise TypeError(f"The step of a scan must return (state, output), not {described(result)}.")
     return result
 
 
 def _one_step(
-    step: Step, leaves: list[Any], structure: pytree.TreeSpec, batch: Any, batch_structure: pytree.TreeSpec | None
+    step: Step, leaves: list[Any], structure: pytree.TreeSpec, batch: PyTree, batch_structure: pytree.TreeSpec | None
 ) -> tuple[list[Any], Any, Any, list[Any]]:
     """Returns the next state's leaves, that state itself if it may be unlike this one, the output and its leaves.
 
@@ -137,7 +138,7 @@ def _look_of(leaves: Sequence[object]) -> list[object] | None:
 
 
 class _Scan:
-    def __init__(self, step: Step, state: Any, slices: Slices, loop: Loop, found: FoundStates) -> None:
+    def __init__(self, step: Step, state: PyTree, slices: Slices, loop: Loop, found: FoundStates) -> None:
         self.step = step
         self.slices = slices
         self.loop = loop
@@ -148,10 +149,10 @@ class _Scan:
         self.found: FoundStates | None = found  # for the first step
         self.steady: Graph | None = None  # the graph of the last step, if that wrote in place
 
-    def state(self) -> Any:
+    def state(self) -> PyTree:
         return pytree.tree_unflatten(self.leaves, self.structure)
 
-    def all_steps(self) -> tuple[Any, Any]:
+    def all_steps(self) -> tuple[PyTree, PyTree]:
         pieces = iter(self.slices.pieces())
         for piece in pieces:
             self._growing_step(piece)
@@ -160,7 +161,7 @@ class _Scan:
                 self._unguarded_steps(self.steady, pieces)
         return self.state(), self.outputs.stacked()
 
-    def _growing_step(self, piece: Any) -> None:
+    def _growing_step(self, piece: PyTree) -> None:
         while True:
             try:
                 return self._guarded_step(piece)
@@ -171,10 +172,10 @@ class _Scan:
         self.leaves = pytree.tree_leaves(grown_for(full, self.state()))
         self.steady = None
 
-    def _arguments(self, piece: Any) -> tuple[Any, ...]:
+    def _arguments(self, piece: PyTree) -> tuple[Any, ...]:
         return self.step, self.leaves, self.structure, piece, self.slices.structure
 
-    def _guarded_step(self, piece: Any) -> None:
+    def _guarded_step(self, piece: PyTree) -> None:
         if self.steady is not None and self.graphs.find(self._arguments(piece), {}) is self.steady:
             self._finish(*self.steady(*self._arguments(piece)))
             return
@@ -194,7 +195,7 @@ class _Scan:
         self.steady = graph
         self._finish(*graph(*self._arguments(piece)))
 
-    def _watched_step(self, graph: Graph | None, piece: Any, found: FoundStates) -> None:
+    def _watched_step(self, graph: Graph | None, piece: PyTree, found: FoundStates) -> None:
         """Hands the buffers over as any step does, and notes whether the graph could have written in place."""
         look, structure, arguments = _look_of(self.leaves), self.structure, self._arguments(piece)
         self.loop.updates = 0
@@ -207,7 +208,7 @@ class _Scan:
         if graph is not None and is_linear and can_repeat and is_alike:
             _steady_graphs.add(graph)
 
-    def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: Any, output_leaves: list[Any]) -> None:
+    def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: PyTree, output_leaves: list[Any]) -> None:
         self.leaves = leaves
         if unlike is not None:
             self.structure = pytree.tree_structure(*unlike)

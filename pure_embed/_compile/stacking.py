@@ -12,12 +12,13 @@ from pure_embed_kernels.memory import allocate
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
+from .._base.tree import PyTree
 
 
 class Slices:
     """The batches of a scan: the items of a list, or the slices of a pytree along its first axis."""
 
-    def __init__(self, batches: Any) -> None:
+    def __init__(self, batches: PyTree) -> None:
         self.structure: pytree.TreeSpec | None = None
         if isinstance(batches, list):
             self.items = batches
@@ -31,7 +32,7 @@ class Slices:
     def leaves(self) -> list[Any]:
         return pytree.tree_leaves(self.items) if self.structure is None else self.items
 
-    def first_piece(self) -> Any:
+    def first_piece(self) -> PyTree:
         """Slices are new tensors, so only an item of a list can hold a state."""
         return self.items[0] if self.structure is None else None
 
@@ -42,7 +43,7 @@ class Slices:
         columns = [[None] * self.count if leaf is None else leaf.unbind() for leaf in self.items]
         return list(zip(*columns, strict=True))
 
-    def batch_of(self, piece: Any) -> Any:
+    def batch_of(self, piece: PyTree) -> PyTree:
         return piece if self.structure is None else pytree.tree_unflatten(piece, self.structure)
 
     def batches(self) -> list[Any]:
@@ -67,10 +68,10 @@ def _common_length(leaves: Sequence[object]) -> int:
     return lengths[0] if lengths else 0
 
 
-def stack_outputs(outputs: Sequence[Any]) -> Any:
+def stack_outputs(outputs: Sequence[object]) -> PyTree:
     """With torch's own operations, for a trace or a transform."""
 
-    def stack(*column: Any) -> Tensor | None:
+    def stack(*column: object) -> Tensor | None:
         return None if column[0] is None else torch.stack([torch.as_tensor(each) for each in column])
 
     return pytree.tree_map(stack, *outputs)
@@ -125,7 +126,7 @@ class Outputs:
             )
         place.copy_(leaf)
 
-    def stacked(self) -> Any:
+    def stacked(self) -> PyTree:
         assert self.structure is not None
         return pytree.tree_unflatten(self.stacks, self.structure)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from .spec import DENSE_SPECS, DenseSpec, is_integer
 from .state import Dense, have_hyper, like_params
 
 
-def with_dense_hyper(state: Dense, values: Mapping[str, Any]) -> Dense:
+def with_dense_hyper(state: Dense, values: Mapping[str, object]) -> Dense:
     hyper = list(state._hyper)
     for name, value in values.items():
         column = _column(state._key, name)
@@ -43,7 +42,7 @@ def _column(key: str, name: str) -> int:
 
 @opaque
 @making_leaves
-def _hyper_leaf(key: str, name: str, values: Sequence[Any], old: Tensor, step: Tensor) -> Tensor:
+def _hyper_leaf(key: str, name: str, values: Sequence[object], old: Tensor, step: Tensor) -> Tensor:
     spec = DENSE_SPECS[key]
     used = have_hyper(key, name)
     by_leaf = values if len(values) > 1 else list(values) * len(spec.leaves)
@@ -59,7 +58,7 @@ def _hyper_leaf(key: str, name: str, values: Sequence[Any], old: Tensor, step: T
     return torch.stack(torch.broadcast_tensors(*numbers), -1).expand(*step.shape, length).contiguous()
 
 
-def _check_value(spec: DenseSpec, index: int, name: str, by_leaf: Sequence[Any]) -> None:
+def _check_value(spec: DenseSpec, index: int, name: str, by_leaf: Sequence[object]) -> None:
     leaf, value, source = spec.leaves[index], by_leaf[index], spec.roles[index].source
     is_real = value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, float | np.floating)
     if (is_complex(value) and not leaf.dtype.is_complex) or (is_real and is_integer(leaf.dtype)):

@@ -13,6 +13,7 @@ from pure_embed_kernels.torch_private import is_transformed, pytree
 
 from .._base.errors import described
 from .._base.modes import making_leaves
+from .._base.tree import PyTree
 from .._optim.method import Optimizer
 from .._optim.whole import TensorMethod, TensorOptimizer, TensorSlot
 from .hyper import with_dense_hyper
@@ -24,7 +25,7 @@ Choice: TypeAlias = Optimizer | TensorOptimizer | None
 
 
 @making_leaves
-def init(params: Any, optimizer: Optimizer | TensorOptimizer | Callable[[str], Choice]) -> Dense:
+def init(params: PyTree, optimizer: Optimizer | TensorOptimizer | Callable[[str], Choice]) -> Dense:
     """A state from any pytree of tensors, which are detached and copied.
 
     An `nn.Parameter` that does not require grad stays frozen. Leaves that are one tensor, or the same view of one
@@ -70,7 +71,7 @@ def init(params: Any, optimizer: Optimizer | TensorOptimizer | Callable[[str], C
     return with_dense_hyper(blank, {name: _by_leaf(blank, name, choices) for name in spec.hyper})
 
 
-def _common_device(leaves: Sequence[Any], names: Sequence[str]) -> torch.device:
+def _common_device(leaves: Sequence[object], names: Sequence[str]) -> torch.device:
     device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), torch.device("cpu"))
     for name, leaf in zip(names, leaves, strict=True):
         if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
@@ -81,7 +82,7 @@ def _common_device(leaves: Sequence[Any], names: Sequence[str]) -> torch.device:
     return device
 
 
-def _choice(optimizer: Any, path: pytree.KeyPath, leaf: Tensor, name: str) -> Choice:
+def _choice(optimizer: object, path: pytree.KeyPath, leaf: Tensor, name: str) -> Choice:
     if isinstance(leaf, torch.nn.Parameter) and not leaf.requires_grad:
         return None
     choice = optimizer(".".join(map(_word, path))) if callable(optimizer) else optimizer

@@ -14,6 +14,7 @@ from pure_embed_kernels.rules.program import Program
 from pure_embed_kernels.torch_private import is_tracked, pytree
 
 from .._base.interning import Interned, Registry
+from .._base.tree import PyTree
 from .._optim.method import Method, Mode, Serving, Slot, as_data, schedule_as_data, title_of
 from .._optim.tracing import changeable, programs, with_trace, without_trace
 from .._optim.whole import TensorMethod, TensorSlot
@@ -125,7 +126,7 @@ class DenseSpec(Interned):
         """Whether `freeze` made it."""
         return all(isinstance(mode, Serving) and mode != NOT_TRAINED for mode in self.modes)
 
-    def skeleton(self) -> Any:
+    def skeleton(self) -> PyTree:
         """The pytree of the parameters, with each leaf's number in its place."""
         return pytree.tree_unflatten(range(len(self.leaves)), self.structure)
 
@@ -206,7 +207,7 @@ DENSE_SPECS: Registry[DenseSpec] = Registry()
 
 
 def intern_dense(
-    skeleton: Any, leaves: tuple[Leaf, ...], modes: tuple[DenseMode, ...], roles: tuple[Role, ...] | None = None
+    skeleton: PyTree, leaves: tuple[Leaf, ...], modes: tuple[DenseMode, ...], roles: tuple[Role, ...] | None = None
 ) -> DenseSpec:
     """The one spec for this description. `skeleton` is any pytree of the parameters' structure.
 

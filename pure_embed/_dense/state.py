@@ -15,7 +15,7 @@ from pure_embed_kernels.torch_private import pytree
 from .._base.errors import described
 from .._base.marks import opaque, static
 from .._base.sheets import ROWS_SHOWN, Displayed, Sheet, is_readable, printable, state_title, value_range, with_rest
-from .._base.tree import Movable, node
+from .._base.tree import Movable, PyTree, node
 from .._history.copies import Picklable
 from .._optim.method import title_of
 from .._optim.whole import TensorMethod
@@ -42,7 +42,7 @@ class Dense(Movable, Displayed, Picklable):
         return self._spec.key
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """The pytree of parameters. Tied ones are one tensor."""
         return assembled(self, *trained_and_fixed(self))
 
@@ -117,7 +117,7 @@ def _trained_and_fixed(key: str, buffers: Sequence[Tensor]) -> tuple[list[Tensor
     return [views.pop(index) for index in spec.trained], list(views.values())
 
 
-def assembled(state: Dense, trained: Sequence[Tensor], fixed: Sequence[Tensor]) -> Any:
+def assembled(state: Dense, trained: Sequence[Tensor], fixed: Sequence[Tensor]) -> PyTree:
     """The pytree of the parameters, from the lists of `trained_and_fixed`."""
     both = [*trained, *fixed]
     return pytree.tree_unflatten([both[place] for place in _places(state._key)], state._spec.structure)
@@ -144,7 +144,7 @@ def have_hyper(key: str, name: str) -> tuple[bool, ...]:
     return tuple(name in spec.modes[role.mode].hyper for role in spec.roles)
 
 
-def like_params(state: Dense, tree: Any, what: str) -> list[Any]:
+def like_params(state: Dense, tree: PyTree, what: str) -> list[Any]:
     """The leaves of `tree`, in the order of the parameters."""
     try:
         return state._spec.structure.flatten_up_to(tree)

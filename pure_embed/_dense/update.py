@@ -12,6 +12,7 @@ from .._base.errors import described, listed
 from .._base.marks import opaque, static
 from .._base.modes import making_leaves
 from .._base.numbers import as_condition
+from .._base.tree import PyTree
 from .._optim.method import Serving, is_users, require_trainable, schedule_factor
 from .._optim.tracing import require_unchanged
 from .._optim.whole import TensorMethod
@@ -22,7 +23,7 @@ from .state import Dense, like_params, require_dense
 Buffers: TypeAlias = Sequence[Sequence[Tensor]]
 
 
-def update(state: Dense, grads: Any, *, where: Tensor | None = None) -> Dense:
+def update(state: Dense, grads: PyTree, *, where: Tensor | None = None) -> Dense:
     """The state after one optimizer step. `state` stays as it is.
 
     Args:
@@ -76,7 +77,7 @@ def _summed_over_ties(key: str, grads: Sequence[Any], step: Tensor) -> list[Tens
     return list(sums.values())  # type: ignore[arg-type]
 
 
-def _check_gradient(leaf: Leaf, grad: Any, device: torch.device) -> None:
+def _check_gradient(leaf: Leaf, grad: object, device: torch.device) -> None:
     if not isinstance(grad, Tensor) or grad.shape != leaf.shape:
         raise ValueError(f"The gradient of {leaf.path} must have shape {list(leaf.shape)}, but is {described(grad)}.")
     if not torch.can_cast(grad.dtype, leaf.dtype):
@@ -162,7 +163,7 @@ def _update(
     grads: Sequence[Tensor],
     factors: Sequence[Tensor],
     proposals: Sequence[Sequence[Any]],
-    where: Any,
+    where: object,
 ) -> tuple[list[list[Tensor]], Tensor]:
     spec = DENSE_SPECS[key]
     require_unchanged(spec.changeable_rules)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from pure_embed_kernels import collectives, ops, sites
 from pure_embed_kernels.call.encoding import parse
-from pure_embed_kernels.reference.gather import gather_rows
 from pure_embed_kernels.reference.index import find_for_members
+from pure_embed_kernels.reference.reading import gather_rows
 
 from . import access
 from .rewind import bring_back, pin, pinned

@@ -20,8 +20,8 @@ from torch.fx import Node
 from pure_embed_kernels import ops
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.library import Operator
-from pure_embed_kernels.reference.gather import gather
 from pure_embed_kernels.reference.index import find
+from pure_embed_kernels.reference.reading import gather
 from pure_embed_kernels.torch_private import pytree
 
 from .handover import Access
@@ -104,7 +104,7 @@ def _communicates(operator: Operator, first_argument: object) -> bool:
     return operator is ops.sum_over_ranks or (isinstance(first_argument, str) and parse(first_argument).is_sharded)
 
 
-def _emit(operator: Operator, direct_name: str, *arguments: Any, after: Sequence[Node] = ()) -> list[Any]:
+def _emit(operator: Operator, direct_name: str, *arguments: object, after: Sequence[Node] = ()) -> list[Any]:
     """Schedules a call of a function of `direct.py`, which does what `operator` does."""
     outputs: Any = ir.FallbackKernel.create(operator, *arguments)  # type: ignore[arg-type]
     if not outputs:
@@ -123,7 +123,7 @@ def _emit(operator: Operator, direct_name: str, *arguments: Any, after: Sequence
     return [ir.TensorBox.create(output) for output in outputs]
 
 
-def _lower_update(*arguments: Any) -> list[Any]:
+def _lower_update(*arguments: object) -> list[Any]:
     update = V.graph.current_node
     buffers = _buffers_of(update)
     access = [int(_access(update, index)) for index in range(len(buffers))]

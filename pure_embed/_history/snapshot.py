@@ -67,7 +67,7 @@ class Snapshot(Tensor):
         return ["rebuilt"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Tensor:
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
         like = inner["rebuilt"]
         snapshot = hollow_maker(like)(Snapshot)
         snapshot.whole = snapshot.alias = like
@@ -76,7 +76,7 @@ class Snapshot(Tensor):
     def _stable_hash_for_caching(self) -> str:
         return repr((self.shape, self.dtype, self.device, self.requires_grad))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         raise RuntimeError(DONATED if self.donated else _READ_ONLY)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -193,7 +193,7 @@ def _settle(leaf: Tensor) -> None:
 
 
 def _settling(name: str) -> Callable[..., Any]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Tensor, *args: object, **kwargs: object) -> Any:
         # The compiler calls some of these while it describes an input, which must not change class then.
         if type(self) is Snapshot and not torch_private.is_inside_compiler():
             settle(self)

@@ -34,7 +34,7 @@ def _optimizer(
     own_rule: Rule | None = None,
     read: Callable[..., Tensor] | None = None,
     start: float = 0.0,
-    **options: Any,
+    **options: object,
 ) -> Optimizer:
     if callable(hyper["lr"]):
         raise TypeError(
@@ -63,13 +63,13 @@ def _check_ranges(optimizer: str, hyper: Mapping[str, Hyper]) -> None:
                 raise ValueError(f"The {name} of {optimizer}() must be under 1, not {value}.")
 
 
-def _choice(name: str, value: Any, *choices: Any) -> Any:
+def _choice(name: str, value: object, *choices: object) -> Any:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
     return value
 
 
-def split_betas(betas: Any) -> dict[str, Hyper]:
+def split_betas(betas: object) -> dict[str, Hyper]:
     if not isinstance(betas, Sequence) or len(betas) != 2:
         raise ValueError(f"betas must be a pair, such as (0.9, 0.999), not {betas!r}.")
     return {"beta1": betas[0], "beta2": betas[1]}

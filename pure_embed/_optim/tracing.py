@@ -30,7 +30,7 @@ class Programs(NamedTuple):
 
 
 class _Inputs(dict[str, Any]):
-    def __init__(self, kind: str, values: Mapping[str, Any]) -> None:
+    def __init__(self, kind: str, values: Mapping[str, object]) -> None:
         super().__init__(values)
         self.kind = kind
 

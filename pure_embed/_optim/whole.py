@@ -46,7 +46,7 @@ class TensorOptimizer:
 
 
 def optimizer(
-    init: Callable[[Tensor], Named], update: TensorRule, *, schedule: Schedule | None = None, **hyper: Any
+    init: Callable[[Tensor], Named], update: TensorRule, *, schedule: Schedule | None = None, **hyper: object
 ) -> TensorOptimizer:
     """An optimizer for `dense.init` whose rule is any torch code on one whole parameter, such as Muon.
 

@@ -138,7 +138,7 @@ def _seen_through(function: Any) -> types.FunctionType:
 _multi_head_attention = _seen_through(F.multi_head_attention_forward)
 
 
-def _multi_head(mode: DrawingFrom, *args: Any, **kwargs: Any) -> Any:
+def _multi_head(mode: DrawingFrom, *args: object, **kwargs: object) -> Any:
     with mode:
         return _multi_head_attention(*args, **kwargs)
 
@@ -166,7 +166,7 @@ def _factory(is_normal: bool) -> Callable[..., Tensor]:
 
 
 def _like(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def replacement(mode: DrawingFrom, input: Tensor, *args: Any, **options: Any) -> Tensor:
+    def replacement(mode: DrawingFrom, input: Tensor, *args: object, **options: object) -> Tensor:
         like = {"dtype": options.get("dtype") or input.dtype, "device": options.get("device") or input.device}
         return factory(mode, *args, **{**options, **like, "size": input.shape})
 

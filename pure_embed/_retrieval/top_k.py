@@ -19,8 +19,7 @@ from .._base.marks import opaque
 from .._base.modes import without_gradients
 from .._base.numbers import whole_number
 from .._history.rewind import bring_all_back, pinned
-from .._tables.id_checks import check_tensor
-from .._tables.ids import Jagged
+from .._tables.ids import Jagged, check_tensor
 from .._tables.paths import for_torch
 from .._tables.plan import Invocation, buffers_for
 from .._tables.scheduling import scheduled
@@ -104,7 +103,7 @@ def _invocation(spec: Spec, table: str) -> Invocation:
     return Invocation(layout, buffers_for(group, rows))
 
 
-def _checked_k(k: object, queries: Any, table: str, dim: int, device: torch.device) -> int:
+def _checked_k(k: object, queries: object, table: str, dim: int, device: torch.device) -> int:
     if not isinstance(queries, Tensor) or not queries.is_floating_point():
         raise TypeError(f"The queries must be a floating-point tensor, not {described(queries)}.")
     if queries.dim() != 2 or queries.shape[1] != dim:
@@ -117,7 +116,7 @@ def _checked_k(k: object, queries: Any, table: str, dim: int, device: torch.devi
     return count
 
 
-def _check_excluded(excluded: Sequence[Any], queries: Tensor) -> None:
+def _check_excluded(excluded: Sequence[object], queries: Tensor) -> None:
     if not excluded:
         return
     values, offsets = (

@@ -109,7 +109,7 @@ def load(
     mesh: DeviceMesh | None = None,
     plan: Plan | None = None,
     device: torch.device | str = "cpu",
-    provide: Mapping[str, Any] | None = None,
+    provide: Mapping[str, object] | None = None,
     exchange_dtype: torch.dtype | None = None,
 ) -> Any:
     """What `save` wrote, on any number of ranks.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.keying import EVICTED, KEY_COUNTS_WIDTH, REFUSED
-from pure_embed_kernels.call.sharding import share_of
+from pure_embed_kernels.call.layout import share_of
 from pure_embed_kernels.collectives import from_each_rank
 from pure_embed_kernels.places import rows_at
 

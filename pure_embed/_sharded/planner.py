@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from pure_embed_kernels.call.keying import INDEX_LINE
+from pure_embed_kernels.call.layout import share_of
 from pure_embed_kernels.call.rows import Line, RowFormat
-from pure_embed_kernels.call.sharding import share_of
 
 from .._base.errors import unknown
 from .._base.numbers import whole_number

@@ -12,7 +12,7 @@ from torch import Tensor
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.memory import allocate_beside
 from pure_embed_kernels.places import copy_rows
-from pure_embed_kernels.reference.stretches import row_source
+from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.aliasing import regions, view_of

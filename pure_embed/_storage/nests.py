@@ -55,7 +55,7 @@ def parts_in(nest: object, *kinds: type[T]) -> list[T]:
 def map_nest(function: Callable[[Any], object], nest: T, leaves: tuple[type, ...] = _LEAVES) -> T:
     """Returns `nest` with `function` applied to each tensor and state in it."""
 
-    def mapped(part: Any, path: str, depth: int) -> Any:
+    def mapped(part: object, path: str, depth: int) -> Any:
         check_depth(path, depth)
         if isinstance(part, leaves):
             return function(part)

@@ -12,12 +12,11 @@ from torch import Tensor
 from pure_embed_kernels import back_ends
 from pure_embed_kernels.call.counters import SEED
 from pure_embed_kernels.call.keying import INDEX, LINE_WORDS, MAX_CAPACITY
-from pure_embed_kernels.call.layout import TableLayout
-from pure_embed_kernels.call.sharding import share_of
+from pure_embed_kernels.call.layout import TableLayout, share_of
 from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.places import rows_at, set_rows
 from pure_embed_kernels.reference.index import head_words, link
-from pure_embed_kernels.reference.stretches import row_source
+from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.sharded.faults import failing_together
 
 from .._base.errors import described, listed

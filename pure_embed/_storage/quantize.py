@@ -9,7 +9,7 @@ import torch
 
 from pure_embed_kernels.call.keying import Origin
 from pure_embed_kernels.places import copy_rows
-from pure_embed_kernels.reference.stretches import row_source
+from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.sharded.faults import failing_together
 
 from .._base.modes import without_gradients

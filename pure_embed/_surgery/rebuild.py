@@ -11,12 +11,12 @@ from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED
 from pure_embed_kernels.call.keying import EVICTED
+from pure_embed_kernels.call.layout import share_of
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
-from pure_embed_kernels.call.sharding import share_of
 from pure_embed_kernels.collectives import number_of_each_rank
 from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.ordering import ascending
-from pure_embed_kernels.reference.stretches import row_source
+from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.sharded.faults import failing_together
 from pure_embed_kernels.torch_private import is_plain_eager
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +28,7 @@ from .._history.rewind import pinned
 from .._tables.extents import layout_now
 from .._tables.filling import converted
 from .._tables.growth import growing
-from .._tables.id_checks import check_tensor
+from .._tables.ids import check_tensor
 from .._tables.shards import is_wide
 from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Lines, Spec
 from .._tables.state import Embeddings, require_embeddings
@@ -82,7 +81,7 @@ def _own_share(spec: Spec, name: str, ids: Tensor, lines: Lines) -> tuple[Tensor
     return ids[is_own] - (0 if spec.tables[name].keyed else rows.start), own | wide
 
 
-def _checked_ids(emb: Embeddings, name: str, given: Any) -> Tensor:
+def _checked_ids(emb: Embeddings, name: str, given: object) -> Tensor:
     emb._spec.index(name)
     table = emb._spec.tables[name]
     ids = check_tensor(f"table {name!r}", "ids", as_tensor(given, "The ids"), device=None).to(emb.device, torch.int64)
@@ -99,14 +98,14 @@ def _checked_ids(emb: Embeddings, name: str, given: Any) -> Tensor:
     return ids
 
 
-def _checked_values(given: Any, what: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+def _checked_values(given: object, what: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
     values = as_tensor(given, what)
     if not isinstance(values, Tensor) or values.is_complex() or values.shape != shape:
         raise ValueError(f"{what} must be real numbers of shape {list(shape)}, not {described(values)}.")
     return values.detach().to(device, copy=True)
 
 
-def _lines(emb: Embeddings, name: str, ids: Tensor, weights: Any, slots: Any) -> dict[Kind, Tensor]:
+def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: object) -> dict[Kind, Tensor]:
     spec, group = emb._spec, emb._spec.group_of(name)
     count, dim = len(ids), spec.tables[name].dim
     rows = _checked_values(weights, f"The weights of table {name!r}", (count, dim), emb.device)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pure_embed_kernels.call.counters import FAULTS_WIDTH
 from pure_embed_kernels.reference.locate import bad_id_error
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
+from .._base.tree import PyTree
 from .state import Embeddings
 
 
-def check(state: Any) -> None:
+def check(state: PyTree) -> None:
     """Raises if an update on the way to `state` met a bad id or offset. It waits for the device.
 
     On the CPU the call with the bad input raises at once. On CUDA that would stall every step, so the input is

@@ -13,8 +13,7 @@ from pure_embed_kernels.torch_private import assert_in_graph
 
 from .._base.marks import static
 from .config import Table
-from .id_checks import Bags, check_bags
-from .ids import FeatureIds
+from .ids import Bags, FeatureIds, check_bags
 from .packing import bags_of
 from .plan import plan_for_entries
 from .spec import SPECS

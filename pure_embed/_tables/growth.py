@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from pure_embed_kernels.streams import device_constant
 from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, is_under_vmap, pytree
 
 from .._base.modes import making_leaves
+from .._base.tree import PyTree
 from .._history.copies import held_still
 from .blank import new_buffers
 from .extents import Occupancy, layout_now
@@ -34,7 +35,7 @@ def growing(change: Callable[[Embeddings], R], emb: Embeddings) -> R:
             emb = grown_for(full, emb)
 
 
-def grown_for(full: TableFull, tree: Any) -> Any:
+def grown_for(full: TableFull, tree: PyTree) -> PyTree:
     """`tree` after growing the states in it that may have been the full one. If there is none, it raises `full`."""
     leaves, structure = pytree.tree_flatten(tree, is_leaf=lambda node: isinstance(node, Embeddings))
     chosen = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Embeddings) and _may_grow(leaf, full.shortages)}

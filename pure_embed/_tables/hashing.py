@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import numbers
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from .._base.arrays import is_array
 from .._base.errors import described
 
 
-def hash_keys(values: Any) -> Tensor:
+def hash_keys(values: object) -> Tensor:
     """An int64 key for each value, which is the same in every process and every release.
 
     It is the 8-byte BLAKE2b digest of the value's text in UTF-8, read as a little-endian signed number. An integer's

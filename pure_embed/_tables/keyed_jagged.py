@@ -13,8 +13,7 @@ from pure_embed_kernels.call.layout import Pooling
 
 from .._base.errors import unknown
 from .._base.marks import static
-from .id_checks import Bags, check_bags
-from .ids import Jagged, KeyedJagged, Packed, by_feature
+from .ids import Bags, Jagged, KeyedJagged, Packed, by_feature, check_bags
 from .packing import checked_header, joined_weights, packing_device
 from .plan import plan_for_entries
 from .spec import SPECS, Spec, kept_with_spec

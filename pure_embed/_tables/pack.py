@@ -17,8 +17,7 @@ from pure_embed_kernels.torch_private import TensorGuard, is_plain_eager
 from .._base.errors import listed
 from .._base.marks import opaque, static
 from .._base.modes import making_leaves
-from .id_checks import check_matrix
-from .ids import Columns, FeatureIds, Ids, Packed, by_feature, is_keyed_jagged, with_tensors
+from .ids import Columns, FeatureIds, Ids, Packed, by_feature, check_matrix, is_keyed_jagged, with_tensors
 from .keyed_jagged import can_pack_whole, for_features, pack_whole
 from .packing import pack_features
 from .plan import CallPlan, entries_of, plan_for_entries, plan_of

@@ -22,8 +22,7 @@ from pure_embed_kernels.call.layout import Pooling
 from pure_embed_kernels.torch_private import assume, is_plain_eager
 
 from .._base.marks import is_exporting, opaque, static
-from .id_checks import Bags, check_bags, check_count
-from .ids import FeatureIds, Jagged, Packed
+from .ids import Bags, FeatureIds, Jagged, Packed, check_bags, check_count
 from .plan import CallPlan, Part, plan_of
 from .spec import SPECS
 

@@ -27,8 +27,7 @@ from pure_embed_kernels.torch_private import (
 from .._base.marks import opaque
 from .._history.rewind import bring_all_back
 from .._history.snapshot import Snapshot
-from .id_checks import check_matrix
-from .ids import Packed
+from .ids import Packed, check_matrix
 from .pack import names_of
 from .packing import pack_features
 from .plan import CallPlan, Invocation, plan_for_entries, plan_of

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -23,7 +23,7 @@ Places: TypeAlias = Mapping[str, Place]  # of the tables that are placed
 HOST = "host"
 
 
-def checked_places(place: Any, tables: Mapping[str, object], device: torch.device | str) -> Places:
+def checked_places(place: object, tables: Mapping[str, object], device: torch.device | str) -> Places:
     if place is None:
         return {}
     if not isinstance(place, Mapping):
@@ -33,7 +33,7 @@ def checked_places(place: Any, tables: Mapping[str, object], device: torch.devic
     return {name: each for name, each in found.items() if each is not None}
 
 
-def _place(name: str, where: Any, tables: Mapping[str, object], device: torch.device) -> Place | None:
+def _place(name: str, where: object, tables: Mapping[str, object], device: torch.device) -> Place | None:
     if name not in tables:
         raise unknown("table", name, tables, " to place")
     if not isinstance(where, str | os.PathLike):

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
 from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH, Keying
-from pure_embed_kernels.call.layout import Group, TableLayout
+from pure_embed_kernels.call.layout import Group, Sharding, Spread, TableLayout
 from pure_embed_kernels.call.rows import CHANGED, FIRST_VALUES, USED, BufferFormat, RowFormat
-from pure_embed_kernels.call.sharding import Sharding, Spread
 from pure_embed_kernels.collectives import ALONE, Ranks
 from pure_embed_kernels.noise import salt
 

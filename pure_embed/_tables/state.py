@@ -154,7 +154,7 @@ def _unpickle(description: tuple[Any, ...], buffers: Any, hyper: Any, counters: 
     return Embeddings(spec, buffers, tuple(map(_with_first_values, spec.groups, hyper)), counters)
 
 
-def _with_first_values(group: TableGroup, hyper: Any) -> Any:
+def _with_first_values(group: TableGroup, hyper: object) -> Any:
     """Version 0.1 did not keep what new rows start from."""
     if not isinstance(hyper, Tensor) or hyper.shape[-1:] != (group.layout.hyper_count + INIT_SCALE,):
         return hyper

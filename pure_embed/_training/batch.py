@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from pure_embed_kernels.torch_private import collate_with
 
 from .._base.errors import described, listed
-from .._base.tree import Movable, node
+from .._base.tree import Movable, PyTree, node
 from .._tables.ids import Columns, FeatureIds, Ids, Jagged, with_tensors
 
 
@@ -36,7 +36,7 @@ class Batch(Movable):
     """
 
     ids: Ids
-    inputs: Any = None
+    inputs: PyTree = None
 
     def __post_init__(self) -> None:
         if not is_dynamo_compiling():

@@ -17,6 +17,7 @@ from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described, unknown
 from .._base.numbers import whole_number
+from .._base.tree import PyTree
 from .._tables.check import check
 
 State = TypeVar("State")
@@ -48,13 +49,13 @@ class Fit(_Three[State]):
 
     metrics: Mapping[str, Tensor] = {}
     best: State | None = None
-    aux: Any = None
+    aux: PyTree = None
 
 
 def fit(
     step: Callable[[State, Any], tuple[State, Any]],
     state: State,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     *,
     progress: bool = True,
     evaluate: Callable[[State], Any] | None = None,
@@ -70,7 +71,7 @@ def fit(
     Args:
         step: Its second result is the loss, `(loss, aux)`, or a dict with the key "loss".
         state: To start from.
-        batches: Any iterable.
+        batches: PyTree iterable.
         progress: Show a progress bar with the latest loss (for a stack, the lowest).
         evaluate: `evaluate(state)` gives a number or a dict of them; for a stack, tensors with one for each member.
         every: Evaluate after so many steps, as well as after the last.
@@ -130,11 +131,11 @@ class _Judge:
         self.sign = -1 if maximize else 1
         self.copies = copies  # the best state, which the next step would destroy
         self.rows: list[dict[str, Tensor]] = []
-        self.best: Any = None
+        self.best: PyTree = None
         self.lowest = math.inf
         self.since_best = 0
 
-    def judge(self, state: Any, steps: int) -> None:
+    def judge(self, state: PyTree, steps: int) -> None:
         if self.evaluate is None or (self.rows and self.rows[-1][_STEP] == steps):
             return
         row = self._as_row(self.evaluate(state))
@@ -149,7 +150,7 @@ class _Judge:
             return
         self.best, self.lowest, self.since_best = copy.deepcopy(state) if self.copies else state, value, 0
 
-    def _as_row(self, result: Any) -> dict[str, Tensor]:
+    def _as_row(self, result: object) -> dict[str, Tensor]:
         named = result if isinstance(result, Mapping) else {"metric": result}
         if not named or _STEP in named or (self.rows and {*named, _STEP} != self.rows[0].keys()):
             raise ValueError(f"evaluate must give the same names every time, at least one and none called {_STEP!r}.")
@@ -162,7 +163,7 @@ class _Judge:
 
 
 class _Run:
-    def __init__(self, state: Any, judge: _Judge) -> None:
+    def __init__(self, state: PyTree, judge: _Judge) -> None:
         self.state = state
         self.done = 0
         self.outputs: list[tuple[Tensor, Any]] = []  # the loss and the aux. Only the first `done` count
@@ -203,7 +204,7 @@ class _Run:
         return result
 
 
-def _loss_and_aux(result: Any) -> tuple[Tensor, Any]:
+def _loss_and_aux(result: object) -> tuple[Tensor, Any]:
     if isinstance(result, Tensor):
         return result.detach(), None
     loss, aux = None, None

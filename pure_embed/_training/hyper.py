@@ -14,6 +14,7 @@ from .._base.errors import described, unknown
 from .._base.marks import opaque, static
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, traceable
+from .._base.tree import PyTree
 from .._dense.hyper import with_dense_hyper
 from .._dense.state import Dense
 from .._optim.factories import split_betas
@@ -25,7 +26,7 @@ State = TypeVar("State", bound=Embeddings | Dense | TrainState)
 _OF_DENSE, _OF_EXTRA = "dense_", "extra_"
 
 
-def with_hyper(state: State, **values: Any) -> State:
+def with_hyper(state: State, **values: object) -> State:
     """A new state with other hyperparameters, which shares all else with `state`. It never causes a recompile.
 
     Args:
@@ -48,7 +49,7 @@ def with_hyper(state: State, **values: Any) -> State:
     return _with_values(state, values)
 
 
-def _with_values(state: Any, values: dict[str, Any]) -> Any:
+def _with_values(state: PyTree, values: dict[str, Any]) -> Any:
     if isinstance(state, TrainState):
         return _of_train_state(state, values)
     if not isinstance(state, (Dense, Embeddings)):
@@ -70,7 +71,7 @@ def _with_values(state: Any, values: dict[str, Any]) -> Any:
     return Embeddings(state._spec, state._buffers, tuple(hyper), state._counters)
 
 
-def _of_train_state(state: TrainState, values: Mapping[str, Any]) -> TrainState:
+def _of_train_state(state: TrainState, values: Mapping[str, object]) -> TrainState:
     of_tables = {}
     of_dense = {}
     extra = state.extra
@@ -94,7 +95,7 @@ def _is_of_a_table(key: str, name: str) -> bool:
     return any(name in group.mode.hyper for group in SPECS[key].groups)
 
 
-def _with_entry(extra: Any, name: str, value: Any, step: Tensor) -> Any:
+def _with_entry(extra: PyTree, name: str, value: object, step: Tensor) -> Any:
     if name == "extra":
         return _like(extra, value, name, step)
     entry = name[len(_OF_EXTRA) :]
@@ -103,7 +104,7 @@ def _with_entry(extra: Any, name: str, value: Any, step: Tensor) -> Any:
     return {**extra, entry: _like(extra[entry], value, name, step)}
 
 
-def _like(old: Any, value: Any, name: str, step: Tensor) -> Any:
+def _like(old: PyTree, value: object, name: str, step: Tensor) -> Any:
     """A number takes the form of the one that it replaces, so that compiled code and stacks still fit."""
     if isinstance(old, Tensor) and old.shape == step.shape and pytree.tree_is_leaf(value):
         if isinstance(value, float) and not old.is_floating_point() and value % 1:
@@ -116,7 +117,7 @@ def _like(old: Any, value: Any, name: str, step: Tensor) -> Any:
 @opaque
 @making_leaves
 def _set(
-    key: str, old: Sequence[Tensor], targets: Sequence[tuple[str, str | None]], values: Sequence[Any]
+    key: str, old: Sequence[Tensor], targets: Sequence[tuple[str, str | None]], values: Sequence[object]
 ) -> list[Tensor]:
     spec, hyper = SPECS[key], list(old)
     for (name, table), value in zip(targets, values, strict=True):

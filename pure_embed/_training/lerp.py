@@ -69,7 +69,7 @@ def _require_alike(holds: bool) -> None:
 
 
 @opaque
-def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: Any, step: Tensor) -> list[Tensor]:
+def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor) -> list[Tensor]:
     buffers = list(b)
     for group in SPECS[key].groups:
         name, at = group.layout.tables[0].name, group.position(WEIGHTS)
@@ -87,7 +87,7 @@ def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: 
 
 @opaque
 @making_leaves
-def _between(a: Sequence[Tensor], b: Sequence[Tensor], weight: Any, step: Tensor, bits: int) -> list[Tensor]:
+def _between(a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor, bits: int) -> list[Tensor]:
     share = as_number(weight, "The weight of lerp", step.device, members=tuple(step.shape))[..., None, None]
     pairs = zip(a, b, strict=True)
     return [_blend(start, end, share, bits) if bits or end.is_floating_point() else end for start, end in pairs]

@@ -1,18 +1,21 @@
-"""The user's losses as one function, in the form that `torch.func.grad` takes."""
+"""The user's losses as one function, and its gradients by the dense parameters, the activations and tied tables."""
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.torch_private import flat_grad, is_plain_eager, pytree
 
 from .._base.errors import described
 from .._base.marks import opaque
+from .._base.tree import PyTree
 from .._dense.spec import DENSE_SPECS
 from .._dense.state import Dense, assembled
 from .._random.redirect import DrawingFrom
@@ -23,10 +26,10 @@ Activations: TypeAlias = dict[str, Tensor] | Tensor
 @dataclass(frozen=True)
 class WithExtra:
     result: Any
-    extra: Any
+    extra: PyTree
 
 
-def with_extra(result: Any, extra: Any) -> WithExtra:
+def with_extra(result: object, extra: PyTree) -> WithExtra:
     """What a loss returns in order to change the state's `extra`.
 
     Args:
@@ -49,7 +52,7 @@ def with_extra(result: Any, extra: Any) -> WithExtra:
 
 class Outcome(NamedTuple):
     loss: Tensor
-    aux: Any
+    aux: PyTree
     extra: list[Tensor]  # the leaves of the next one that are new
 
 
@@ -66,7 +69,7 @@ class Objective:
         keywords: Mapping[str, object],
         dense: Dense | None,
         fixed: Sequence[Tensor],
-        extra: Any,
+        extra: PyTree,
         key: Callable[[], Tensor],
     ) -> None:
         self.losses = losses
@@ -102,7 +105,7 @@ class Objective:
         aux = [result[1] if self.has_aux else () for result in results]
         return loss if self.scale is None else loss * self.scale, Outcome(loss, aux, self._new_leaves(extra))
 
-    def _new_leaves(self, extra: Any) -> list[Tensor]:
+    def _new_leaves(self, extra: PyTree) -> list[Tensor]:
         """Only tensors can leave `torch.func.grad`."""
         if self.extra is None:
             return []
@@ -110,7 +113,7 @@ class Objective:
         self.changed = [new is not old for new, old in pairs]
         return [_as_leaf(new, old) for new, old in pairs if new is not old]
 
-    def next_extra(self, outcome: Outcome) -> Any:
+    def next_extra(self, outcome: Outcome) -> PyTree:
         if not outcome.extra:
             return self.extra
         leaves, structure = pytree.tree_flatten(self.extra)
@@ -119,7 +122,7 @@ class Objective:
         return pytree.tree_unflatten(merged, structure)
 
 
-def _like(old: Any, new: Any) -> Any:
+def _like(old: PyTree, new: PyTree) -> PyTree:
     if old is None:
         raise ValueError(
             "The loss returned a next extra, but the state has none. Start with TrainState(..., extra=...)."
@@ -172,3 +175,34 @@ def _depends_on_any(loss: Tensor, leaves: Sequence[Tensor]) -> bool:
         nodes += [earlier for earlier, _ in node.next_functions if earlier not in seen]
         seen.update(earlier for earlier, _ in node.next_functions)
     return id(loss) in wanted
+
+
+class Variables(NamedTuple):
+    """What an objective is differentiated by, or the gradients of that."""
+
+    trained: list[Tensor]
+    activations: Activations
+    tables: dict[str, Tensor]
+
+
+def differentiated(objective: Objective, variables: Variables) -> tuple[Variables, Outcome]:
+    if torch.compiler.is_compiling() or not is_plain_eager() or torch.is_inference_mode_enabled():
+        grads, outcome = torch.func.grad(objective.evaluate, argnums=(0, 1, 2), has_aux=True)(*variables)
+        return Variables(*grads), outcome
+    trained, activations, tables = variables
+    flat = [*trained, *([activations] if isinstance(activations, Tensor) else activations.values()), *tables.values()]
+
+    def evaluate(leaves: list[Tensor]) -> tuple[Tensor, tuple[Any, ...]]:
+        loss, outcome = objective.evaluate(*_unflattened(variables, leaves))
+        return loss, tuple(outcome)
+
+    flat_grads, fields = flat_grad(evaluate, flat)
+    return _unflattened(variables, flat_grads), Outcome(*fields)
+
+
+def _unflattened(variables: Variables, leaves: list[Tensor]) -> Variables:
+    rest = iter(leaves)
+    trained = list(itertools.islice(rest, len(variables.trained)))
+    names = variables.activations
+    activations = next(rest) if isinstance(names, Tensor) else dict(zip(names, rest, strict=False))
+    return Variables(trained, activations, dict(zip(variables.tables, rest, strict=True)))

@@ -14,6 +14,7 @@ from pure_embed_kernels.collectives import from_each_rank
 from pure_embed_kernels.torch_private import is_tracked, pytree
 
 from .._base.marks import opaque, static
+from .._base.tree import PyTree
 from .._tables.gradient import Gradient
 from .._tables.ids import Packed
 from .._tables.packing import output_shapes
@@ -46,7 +47,7 @@ def _sum(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def over_all_ranks(
-    emb: Embeddings, ids: Packed, sparse: Gradient, dense: Any, loss: Tensor
+    emb: Embeddings, ids: Packed, sparse: Gradient, dense: PyTree, loss: Tensor
 ) -> tuple[Gradient, Any, Tensor]:
     """The gradients and the loss of all ranks' batches together, where each rank's loss is a mean over its own."""
     examples = _count_examples(emb, ids)

@@ -21,7 +21,7 @@ class Results(NamedTuple):
     steps: Tensor | None
 
 
-def results_of(given: Any, members: int) -> Results:
+def results_of(given: object, members: int) -> Results:
     if isinstance(given, Fit):
         given = given.metrics or {"loss": given.losses}
     named = dict(given) if isinstance(given, Mapping) else {"result": given}
@@ -58,7 +58,7 @@ def _text(value: object) -> str:
     return str(value).replace("$", r"\$")
 
 
-def _label(point: Mapping[str, Any], names: Sequence[str]) -> str:
+def _label(point: Mapping[str, object], names: Sequence[str]) -> str:
     return _text(", ".join(f"{name}={point[name]}" for name in names))
 
 

@@ -44,7 +44,7 @@ class Restricted(NamedTuple, Generic[State]):
 
 
 @making_leaves
-def restrict(state: State, batches: Sequence[Any]) -> Restricted[State]:
+def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
     """The part of `state` that `batches` touch, and the batches renumbered for it.
 
     Stepping those gives the same losses, and so the same derivatives, at a cost that does not depend on the size of

@@ -18,6 +18,7 @@ from .._base.arrays import as_tensor
 from .._base.errors import described
 from .._base.modes import making_leaves
 from .._base.numbers import whole_number
+from .._base.tree import PyTree
 from .._dense.state import Dense
 from .._history.copies import held_still
 from .._tables.blank import free_host_memory
@@ -99,7 +100,7 @@ def _require_memory(member: Sequence[Tensor], count: int) -> None:
         raise MemoryError(f"A stack of {count} of these states needs {needed / 2**30:,.1f} GiB of memory.")
 
 
-def member_count(state: Any) -> int:
+def member_count(state: PyTree) -> int:
     sizes = [leaf.shape[0] if isinstance(leaf, Tensor) and leaf.dim() else None for leaf in pytree.tree_leaves(state)]
     is_ragged = not sizes or any(size is None or size != sizes[0] for size in sizes)
     if is_ragged or any(part.step.dim() == 0 for part in parts_of(state)):

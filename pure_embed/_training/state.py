@@ -12,7 +12,7 @@ from pure_embed_kernels.call.counters import SEED, STEP
 
 from .._base.marks import static
 from .._base.sheets import Displayed, Sheet, describe_leaves
-from .._base.tree import Movable, node, register_subclass
+from .._base.tree import Movable, PyTree, node, register_subclass
 from .._dense.state import Dense
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings
@@ -27,7 +27,7 @@ class TrainState(Movable, Displayed):
     Args:
         embeddings: From `pe.init`.
         dense: From `pe.dense.init`, if the model has parameters on top of the embeddings.
-        extra: Any pytree, such as a temperature or running statistics. The loss gets it as `extra=`.
+        extra: PyTree pytree, such as a temperature or running statistics. The loss gets it as `extra=`.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd())
@@ -38,9 +38,9 @@ class TrainState(Movable, Displayed):
 
     embeddings: Embeddings
     dense: Dense | None = None
-    extra: Any = None
+    extra: PyTree = None
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         register_subclass(cls)
 

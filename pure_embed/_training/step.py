@@ -13,6 +13,7 @@ from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
 from .._base.modes import tidied_if_interrupted
+from .._base.tree import PyTree
 from .._dense.state import trained_and_fixed
 from .._dense.update import update_trained
 from .._random.redirect import DrawingFrom
@@ -23,8 +24,7 @@ from .._tables.pack import borrowed
 from .._tables.state import Embeddings
 from . import ranks
 from .batch import Batch
-from .differentiate import Variables, differentiated
-from .objective import Objective
+from .objective import Objective, Variables, differentiated
 from .state import TrainState, step_key
 
 # A step's key has 32 bits. These give it others, far from the `key + 1` and `key + 2` that a loss may use.
@@ -88,7 +88,7 @@ def make_step(
     tied = (tied,) if isinstance(tied, str) else tuple(tied)
     has_several_losses = isinstance(loss_fn, Sequence)
 
-    def differentiate(state: TrainState, given: Any, number: int, extra: Any) -> tuple[_Gradients, Any, Any]:
+    def differentiate(state: TrainState, given: object, number: int, extra: PyTree) -> tuple[_Gradients, Any, Any]:
         """The gradients, the aux and the next extra."""
         emb = state.embeddings
         batch = given if sample is None else _sampled(sample, step_key(emb, number), given)
@@ -150,12 +150,12 @@ def make_step(
     return step
 
 
-def _sampled(sample: Callable[[Tensor, Any], Batch], key: Tensor, batch: Any) -> Batch:
+def _sampled(sample: Callable[[Tensor, Any], Batch], key: Tensor, batch: PyTree) -> Batch:
     with DrawingFrom(lambda: key + _FOR_TORCH_IN_SAMPLE):
         return sample(key + _FOR_SAMPLE, batch)
 
 
-def _kept_unless(where: Tensor | None, new: Any, old: Any) -> Any:
+def _kept_unless(where: Tensor | None, new: PyTree, old: PyTree) -> Any:
     if where is None or old is None:
         return new
     return pytree.tree_map(

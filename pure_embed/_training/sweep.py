@@ -48,7 +48,7 @@ class Sweep(Generic[State]):
     points: list[dict[str, Any]]
     shape: tuple[int, ...]
 
-    def pick(self, state: State, index: int | Tensor | None = None, /, **point: Any) -> State:
+    def pick(self, state: State, index: int | Tensor | None = None, /, **point: object) -> State:
         """A copy of one member of a later state of this sweep.
 
         Args:
@@ -83,7 +83,7 @@ class Sweep(Generic[State]):
             return numbers
         return (now == then[numbers[0]])[:, telling].all(1).nonzero().flatten().tolist()
 
-    def frame(self, results: Any) -> Any:
+    def frame(self, results: object) -> Any:
         """The grid and its results as a pandas table.
 
         Args:
@@ -95,7 +95,7 @@ class Sweep(Generic[State]):
         """
         return reports.frame(self.points, self._columns(results))
 
-    def plot(self, results: Any, *, axes: Any = None) -> Any:
+    def plot(self, results: object, *, axes: object = None) -> Any:
         """Draws results with Matplotlib: a curve for each member if they have steps, or else the grid as a heat map.
 
         Args:
@@ -107,7 +107,7 @@ class Sweep(Generic[State]):
         """
         return reports.plot(self.points, self.shape, self._columns(results), axes)
 
-    def _columns(self, results: Any) -> reports.Results:
+    def _columns(self, results: object) -> reports.Results:
         return reports.results_of(results, len(self.points))
 
     def __repr__(self) -> str:
@@ -131,7 +131,7 @@ def _traits(state: object) -> Tensor:
 
 
 @making_leaves
-def sweep(start: State | Callable[..., State], /, **grid: Iterable[Any]) -> Sweep[State]:
+def sweep(start: State | Callable[..., State], /, **grid: Iterable[object]) -> Sweep[State]:
     """A stack with a member for every combination of the values in `grid`.
 
     Args:

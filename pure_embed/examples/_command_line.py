@@ -60,7 +60,7 @@ def one_line_errors() -> Iterator[None]:
 class Progress(tqdm):
     """A bar that says why it stands still until its first update."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         super().__init__(postfix="compiling the first step, which can take a minute", **options)
 
     def update(self, n: float = 1) -> None:

@@ -15,9 +15,8 @@ import torch
 from ..rules.program import Program
 from ..sources import KERNELS, source_digest
 from .keying import Keying, Newcomers, Origin
-from .layout import FeatureLayout, Group, Layout, Pooling, TableLayout, kept_with_group
+from .layout import FeatureLayout, Group, Layout, Pooling, Ranks, Sharding, Spread, TableLayout, kept_with_group
 from .rows import BufferFormat, RowFormat
-from .sharding import Ranks, Sharding, Spread
 
 
 def encode(layout: Layout, revision: str) -> str:
@@ -109,7 +108,7 @@ def _parse_sharding(
     )
 
 
-def _upgraded(rows: list[Any], hyper_count: int, tables: Any, features: Any, sharding: Any) -> dict[str, Any]:
+def _upgraded(rows: list[Any], hyper_count: int, tables: object, features: object, sharding: object) -> dict[str, Any]:
     """A group as 449bf03 wrote it, whose buffers had no names and whose dtype could be "8-bit"."""
     dim, dtype, wide, read, rule = rows
     bits = int(dtype.removesuffix("-bit")) if dtype.endswith("-bit") else 0

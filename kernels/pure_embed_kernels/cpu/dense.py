@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import int64
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..call.rows import RowFormat
 from .arguments import claim, words
 from .intrinsics import pointer, unpack
-from .launch import called_once, kernel, thread_count
+from .launch import Body, called_once, kernel, thread_count
 from .row_ops import row_ops
 
 _VECTOR = 16  # elements
@@ -33,7 +33,7 @@ class DenseArguments(NamedTuple):
     new: int
 
 
-def step_leaves(rows: RowFormat) -> Any:
+def step_leaves(rows: RowFormat) -> Body:
     single = row_ops(rows)
     vector = row_ops(dataclasses.replace(rows, dim=_VECTOR))
     real_bytes = rows.compute_dtype.itemsize

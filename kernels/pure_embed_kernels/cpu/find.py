@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ctypes import byref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from numba import int64, uint32, uint64
@@ -17,7 +17,7 @@ from ..memory import CPU, allocator
 from . import packed
 from .arguments import DISTINCT, Block, Call, Template, address_of, call_at, claim, fail, own_at, refuse
 from .intrinsics import Pointer, atomic_add, pointer, prefetch, stack_words, unpack
-from .launch import called_once, inline, kernel
+from .launch import Body, called_once, inline, kernel
 from .packed import FeatureView
 
 _LINE_BYTES = INDEX_LINE.size
@@ -150,7 +150,7 @@ def _copy_or_compare(call: Call, own: FindArguments, given: Pointer, copy: Point
         fail(call)
 
 
-def find_keys() -> Any:
+def find_keys() -> Body:
     @called_once
     def translate(call: Call, own: FindArguments, number: int, low: int, high: int) -> None:
         """Some positions of a feature's values."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from ctypes import byref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from numba import float64, int64, uint8, uint32
@@ -42,7 +42,7 @@ from ..memory import CPU, matrix, scratch
 from .arguments import Block, address_of, claim, structure_of, words
 from .find import Finder, head_of
 from .intrinsics import Pointer, pointer, prefetch, unpack
-from .launch import Kernel, called_once, inline, kernel, thread_count
+from .launch import Body, Kernel, called_once, inline, kernel, thread_count
 from .noise import absorb, row_key, table_key
 from .row_ops import row_ops
 
@@ -169,7 +169,7 @@ def _draw(own: KeyArguments, table: int, pairs: Pointer, start: int, end: int) -
     return admitted
 
 
-def admit_keys() -> Any:
+def admit_keys() -> Body:
     @called_once
     def body(address: int) -> None:
         own = unpack(address, KeyArguments)
@@ -212,7 +212,7 @@ def _keep_old_lines(own: KeyArguments, entry: int) -> None:
         _new(own, OLD_HEAD_LINE + word)[entry] = index[_LINE_WIDTH * _new(own, HEAD_LINE)[entry] + word]
 
 
-def number_keys() -> Any:
+def number_keys() -> Body:
     @called_once
     def body(address: int) -> None:
         own = unpack(address, KeyArguments)
@@ -260,7 +260,7 @@ def _link(own: KeyArguments) -> None:
         _push(own.key_index + _LINE_BYTES * first_row, described[INDEX_ROWS], rows[entry] - first_row)
 
 
-def store_keys(form: RowFormat) -> Any:
+def store_keys(form: RowFormat) -> Body:
     """Writes first values, for which `form` is from `first_rule`. With an index, one thread also enters the keys."""
     ops = row_ops(form)
 
@@ -293,7 +293,7 @@ class RelinkArguments(NamedTuple):
     stored: int
 
 
-def relink_keys() -> Any:
+def relink_keys() -> Body:
     @called_once
     def body(address: int) -> None:
         own = unpack(address, RelinkArguments)

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 Pointer: TypeAlias = Any  # a Numba pointer, which kernels index
+Intrinsic: TypeAlias = Callable[..., Any]  # which kernels call like a function
+Typed: TypeAlias = tuple[Signature, Callable[..., ir.Value]]  # what defines one: its types, and what emits its code
+
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
-def call(builder: Any, name: str, returns: Any, *args: Any, **options: Any) -> Any:
+def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *args: ir.Value, **options: object) -> ir.Value:
     kind = ir.FunctionType(returns, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Into the second-level cache, which keeps more misses in flight: up to 1.6 times faster than into the first."""
     pointer = builder.inttoptr(address, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
-def emit_stack(builder: Any, kind: Any, count: int = 1) -> Any:
+def emit_stack(builder: ir.IRBuilder, kind: ir.Type, count: int = 1) -> ir.Value:
     """Aligned for the widest vector: LLVM has cleared a less aligned block with aligned stores, which crash."""
     block = cgutils.alloca_once(builder, kind, size=count)
     block.align = 64
@@ -31,8 +37,8 @@ def emit_stack(builder: Any, kind: Any, count: int = 1) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+def prefetch(_: object, address: types.Type) -> Typed:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
         emit_prefetch(builder, args[0])
         return context.get_dummy_value()
 
@@ -40,31 +46,31 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def pointer(_: Any, address: Any, dtype: Any) -> Any:
+def pointer(_: object, address: types.Type, dtype: types.Type) -> Typed:
     """`address` as something to index."""
     result = types.CPointer(dtype.instance_type)
 
-    def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, dtype), codegen
 
 
 @intrinsic
-def unpack(_: Any, address: Any, fields: Any) -> Any:
+def unpack(_: object, address: types.Type, fields: types.Type) -> Typed:
     """The int64 numbers at `address`, as the named tuple `fields`."""
     result = types.NamedUniTuple(types.int64, len(fields.instance_class._fields), fields.instance_class)
 
-    def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
         return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
 
     return result(types.int64, fields), codegen
 
 
-def _atomic(operation: str) -> Any:
+def _atomic(operation: str) -> Intrinsic:
     @intrinsic
-    def apply(_: Any, address: Any, value: Any) -> Any:
-        def codegen(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def apply(_: object, address: types.Type, value: types.Type) -> Typed:
+        def codegen(_: object, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
             return builder.atomic_rmw(operation, builder.inttoptr(args[0], I64.as_pointer()), args[1], "monotonic")
 
         return types.int64(types.int64, types.int64), codegen
@@ -76,22 +82,24 @@ atomic_add, atomic_max = _atomic("add"), _atomic("max")
 
 
 @intrinsic
-def stack_words(_: Any, count: Any) -> Any:
+def stack_words(_: object, count: types.Type) -> Typed | None:
     """The address of `count` (a constant) 64-bit words on the stack."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
-    def codegen(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def codegen(_: object, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return builder.ptrtoint(emit_stack(builder, I64, count.literal_value), I64)
 
     return types.int64(count), codegen
 
 
 @intrinsic
-def fence(_: Any) -> Any:
+def fence(_: object) -> Typed:
     """Makes streaming stores visible to other threads."""
 
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         builder.fence("seq_cst")
         return context.get_dummy_value()
 

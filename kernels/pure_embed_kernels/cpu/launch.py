@@ -30,6 +30,7 @@ called_once = numba.njit(inline="always", **_OPTIONS)
 _IDS_PER_THREAD = 2048
 # All that a kernel's code depends on, beyond its key.
 _SOURCES = KERNELS / "cpu", KERNELS / "call", KERNELS / "rules" / "program.py", KERNELS / "noise.py"
+Body: TypeAlias = Callable[[int], None]  # of a kernel, before it is compiled
 Launch: TypeAlias = Callable[[object], None]  # takes the address of the arguments, or a ctypes reference to them
 _forked = False
 
@@ -69,7 +70,7 @@ def _workers() -> ThreadPoolExecutor:
 class Kernel:
     """`build(*key)` as machine code, compiled on first use."""
 
-    def __init__(self, build: Callable[..., Any], *key: Any) -> None:
+    def __init__(self, build: Callable[..., Body], *key: object) -> None:
         self.build, self.key = build, key
 
     @functools.cached_property
@@ -93,7 +94,7 @@ class Kernel:
         return self.compiled.address
 
     @functools.cached_property
-    def serial(self) -> Any:
+    def serial(self) -> Launch:
         return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def launcher(self, threads: int) -> Launch:

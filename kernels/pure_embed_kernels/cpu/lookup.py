@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from ctypes import byref
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from numba import int64
 from torch import Tensor
@@ -32,11 +32,11 @@ from .arguments import (
     refuse,
     stride_in_bytes,
 )
-from .intrinsics import Pointer, pointer, unpack
-from .launch import Kernel, called_once, inline
+from .intrinsics import Intrinsic, Pointer, pointer, unpack
+from .launch import Body, Kernel, called_once, inline
 from .packed import FeatureView, bag_range, is_usable
 from .pages import fetch_pages
-from .row_ops import row_ops
+from .row_ops import RowOps, row_ops
 
 # float32 sums of more terms than this drift, so longer ones are carried into float64.
 SUM_BLOCK = 1024
@@ -61,7 +61,7 @@ def _work_before(call: Call, member: int, feature: int) -> int:
     return packed.header(call, member, feature, VALUES) + packed.header(call, member, feature, OUTPUTS)
 
 
-def _over_bags(ops: Any, visit: Callable[..., None]) -> Any:
+def _over_bags(ops: RowOps, visit: Callable[..., None]) -> Body:
     """A kernel that calls `visit` on each feature's share of each claim."""
     weight_bytes = ops.real.bitwidth // 8
 
@@ -106,7 +106,7 @@ def _id_ahead(feature: FeatureView, bag: int, at: int, ahead: int, bags_ahead: i
     return pointer(feature.ids, int64)[min(at + ahead, feature.end - 1)]
 
 
-def _row_finder(ops: Any, has_temporary_rows: bool) -> Any:
+def _row_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
     temporary_rows_at = 8 * len(LookupArguments._fields) + 16 * ops.buffers  # in the block, they follow the buffers
 
     @inline
@@ -123,7 +123,7 @@ def _row_finder(ops: Any, has_temporary_rows: bool) -> Any:
     return where_is
 
 
-def _peak_finder(ops: Any, has_temporary_rows: bool) -> Any:
+def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
     where_is = _row_finder(ops, has_temporary_rows)
 
     @inline
@@ -149,7 +149,7 @@ def _peak_finder(ops: Any, has_temporary_rows: bool) -> Any:
     return find_peak
 
 
-def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Any:
+def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
     ops = row_ops(rows)
     ahead = lookahead(rows, 16 << 10)
     find_peak = _peak_finder(ops, has_temporary_rows)
@@ -236,7 +236,7 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Any:
     return _over_bags(ops, visit)
 
 
-def share_max_gradient(rows: RowFormat, has_temporary_rows: bool) -> Any:
+def share_max_gradient(rows: RowFormat, has_temporary_rows: bool) -> Body:
     """Gives each id of a max-pooled bag a gradient of its own, in the rows that follow the bags' gradients."""
     ops = row_ops(rows)
     find_peak = _peak_finder(ops, has_temporary_rows)

@@ -6,18 +6,21 @@ A sum is a row on the stack, which LLVM moves to registers. `buffers` is a tuple
 from __future__ import annotations
 
 import types as python_types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
 from numba.extending import intrinsic
 
 from ..call.rows import LOG_ALIGNMENT, ROW_NUMBER_BYTES, Line, RowFormat
 from ..rules.program import Node, Program
-from .intrinsics import I64, emit_prefetch, emit_stack
+from .intrinsics import I64, Intrinsic, Typed, emit_prefetch, emit_stack
 from .vectors import F64, STORED, Span, Vectors, size_of
+
+RowOps: TypeAlias = Any  # a module of the intrinsics that `row_ops` lists, as Numba can close over no other namespace
 
 _CACHE_LINE = 64
 _PREFETCHED_BYTES = 1024  # of a row; past this the hardware has caught on
@@ -27,36 +30,44 @@ _COLUMN: Span = (I64(0), 1)
 class RowCode(Vectors):
     """Each method listed in `row_ops` is the body of one intrinsic."""
 
-    def __init__(self, builder: Any, rows: RowFormat) -> None:
+    def __init__(self, builder: ir.IRBuilder, rows: RowFormat) -> None:
         super().__init__(builder, rows.dim, STORED[rows.compute_dtype])
         self.rows = rows
 
-    def _row(self, address: Any, row: Any, line: Line) -> Any:
+    def _row(self, address: ir.Value, row: ir.Value, line: Line) -> ir.Value:
         """A pointer to a row of a buffer."""
         start = self.builder.inttoptr(address, STORED[line.dtype].as_pointer())
         return self.builder.gep(start, [self.builder.mul(row, I64(line.width))])
 
-    def _activation(self, address: Any) -> Any:
+    def _activation(self, address: ir.Value) -> ir.Value:
         return self.builder.inttoptr(address, self.kind.as_pointer())
 
-    def _rows(self, buffers: Any, row: Any) -> list[Any]:
+    def _rows(self, buffers: ir.Value, row: ir.Value) -> list[ir.Value]:
         return [self._row(self.builder.extract_value(buffers, i), row, line) for i, line in enumerate(self.rows.lines)]
 
-    def _stack(self, kind: Any, count: int) -> Any:
+    def _stack(self, kind: ir.Type, count: int) -> ir.Value:
         block = emit_stack(self.builder, ir.VectorType(kind, max(count, 1)))
         return self.builder.bitcast(block, kind.as_pointer())
 
-    def _reader(self, stored: Sequence[Any], uniforms: Any, others: Any = None) -> Callable[[Node, Span], Any]:
-        def read(node: Node, span: Span) -> Any:
+    def _reader(
+        self,
+        stored: Sequence[ir.Value],
+        uniforms: ir.Value,
+        others: Mapping[str, Callable[[Span], ir.Value]] | None = None,
+    ) -> Callable[[Node, Span], ir.Value]:
+        def read(node: Node, span: Span) -> ir.Value:
             if node.op == "uniform":
                 return self.load(uniforms, (I64(int(node.value)), 1))
             if node.op == "buffer":
                 return self.load(stored[int(node.value)], span if node.wide else _COLUMN)
+            assert others is not None
             return others[node.op](span)
 
         return read
 
-    def _visit(self, buffers: Any, row: Any, uniforms: Any, visit: Callable[[Any, Span], None]) -> None:
+    def _visit(
+        self, buffers: ir.Value, row: ir.Value, uniforms: ir.Value, visit: Callable[[ir.Value, Span], None]
+    ) -> None:
         """Calls `visit` with each span of a row as a lookup sees it."""
         stored = self._rows(buffers, row)
         if self.rows.bits:
@@ -72,62 +83,72 @@ class RowCode(Vectors):
             read = self._reader(stored, uniforms)
             self.run(self.rows.read.body, read, lambda outputs, span: visit(outputs[0][1], span))
 
-    def _scale_and_bias(self, row: Any) -> list[Any]:
+    def _scale_and_bias(self, row: ir.Value) -> list[ir.Value]:
         builder, kind = self.builder, STORED[torch.float32 if self.rows.bits == 8 else torch.float16]
         header = builder.bitcast(builder.gep(row, [I64(self.dim * self.rows.bits // 8)]), kind.as_pointer())
         return [
             self.convert(self.lane(builder.load(builder.gep(header, [I64(i)]), align=1)), self.kind) for i in (0, 1)
         ]
 
-    def _uniforms(self, program: Program | None, hyper: Any, step: Any) -> Any:
+    def _uniforms(self, program: Program | None, hyper: ir.Value, step: ir.Value) -> ir.Value:
         uniforms = self._stack(self.kind, len(program.prelude.outputs) if program else 0)
         if program:
             exact, numbers = Vectors(self.builder, 1, F64), self.builder.inttoptr(hyper, F64.as_pointer())
 
-            def read(node: Node, _: Span) -> Any:
+            def read(node: Node, _: Span) -> ir.Value:
                 if node.op == "step":
                     return self.lane(self.builder.sitofp(step, F64))
                 return exact.load(numbers, (I64(int(node.value)), 1))
 
-            def write(outputs: Sequence[tuple[int, Any]], _: Span) -> None:
+            def write(outputs: Sequence[tuple[int, ir.Value]], _: Span) -> None:
                 for i, value in outputs:
                     self.store(uniforms, (I64(i), 1), value)
 
             exact.run(program.prelude, read, write)
         return uniforms
 
-    def read_uniforms(self, hyper: Any, step: Any) -> Any:
+    def read_uniforms(self, hyper: ir.Value, step: ir.Value) -> ir.Value:
         return self._uniforms(self.rows.read, hyper, step)
 
-    def rule_uniforms(self, hyper: Any, step: Any) -> Any:
+    def rule_uniforms(self, hyper: ir.Value, step: ir.Value) -> ir.Value:
         return self._uniforms(self.rows.rule, hyper, step)
 
-    def new_sum(self) -> Any:
+    def new_sum(self) -> ir.Value:
         return self._stack(self.kind, self.dim)
 
-    def new_total(self) -> Any:
+    def new_total(self) -> ir.Value:
         return self._stack(F64, self.dim)
 
-    def fill(self, row: Any, value: Any) -> None:
+    def fill(self, row: ir.Value, value: ir.Value) -> None:
         self.each_span(lambda span: self.store(row, span, self.lane(value)))
 
-    def _add(self, total: Any, value: Any, scale: Any, span: Span) -> None:
+    def _add(self, total: ir.Value, value: ir.Value, scale: ir.Value, span: Span) -> None:
         self.store(total, span, self.apply("fmuladd", value, self.lane(scale), self.load(total, span)))
 
-    def add_stored(self, total: Any, buffers: Any, row: Any, uniforms: Any, scale: Any) -> None:
+    def add_stored(
+        self, total: ir.Value, buffers: ir.Value, row: ir.Value, uniforms: ir.Value, scale: ir.Value
+    ) -> None:
         self._visit(buffers, row, uniforms, lambda value, span: self._add(total, value, scale, span))
 
-    def max_stored(self, peak: Any, buffers: Any, row: Any, uniforms: Any) -> None:
-        def visit(value: Any, span: Span) -> None:
+    def max_stored(self, peak: ir.Value, buffers: ir.Value, row: ir.Value, uniforms: ir.Value) -> None:
+        def visit(value: ir.Value, span: Span) -> None:
             self.store(peak, span, self.apply("maximum", self.load(peak, span), value))
 
         self._visit(buffers, row, uniforms, visit)
 
-    def award(self, address: Any, remaining: Any, peak: Any, buffers: Any, row: Any, uniforms: Any) -> None:
+    def award(
+        self,
+        address: ir.Value,
+        remaining: ir.Value,
+        peak: ir.Value,
+        buffers: ir.Value,
+        row: ir.Value,
+        uniforms: ir.Value,
+    ) -> None:
         """Moves to `address` the elements of `remaining` in whose column the row is the peak."""
         share = self._activation(address)
 
-        def visit(value: Any, span: Span) -> None:
+        def visit(value: ir.Value, span: Span) -> None:
             wins = self.apply("add", self.apply("eq", value, self.load(peak, span)), self.apply("ne", value, value))
             left, zero = self.load(remaining, span), self.number(0)
             self.store(share, span, self.apply("where", wins, left, zero))
@@ -135,11 +156,11 @@ class RowCode(Vectors):
 
         self._visit(buffers, row, uniforms, visit)
 
-    def add_from(self, total: Any, address: Any, scale: Any) -> None:
+    def add_from(self, total: ir.Value, address: ir.Value, scale: ir.Value) -> None:
         row = self._activation(address)
         self.each_span(lambda span: self._add(total, self.load(row, span), scale, span))
 
-    def store_to(self, address: Any, total: Any, divisor: Any) -> None:
+    def store_to(self, address: ir.Value, total: ir.Value, divisor: ir.Value) -> None:
         row, scale = self._activation(address), self.lane(divisor)
         with self.builder.if_else(self.builder.fcmp_ordered("==", divisor, self.kind(1))) as (whole, divided):
             with whole:
@@ -147,7 +168,7 @@ class RowCode(Vectors):
             with divided:
                 self.each_span(lambda span: self.store(row, span, self.apply("div", self.load(total, span), scale)))
 
-    def carry(self, total: Any, partial: Any) -> None:
+    def carry(self, total: ir.Value, partial: ir.Value) -> None:
         """Adds a sum to a float64 total, and clears it."""
         exact = Vectors(self.builder, self.dim, F64)
 
@@ -157,21 +178,21 @@ class RowCode(Vectors):
 
         self.each_span(add)
 
-    def settle(self, partial: Any, total: Any) -> None:
+    def settle(self, partial: ir.Value, total: ir.Value) -> None:
         self.each_span(lambda span: self.store(partial, span, self.load(total, span)))
 
-    def prefetch(self, buffers: Any, row: Any) -> None:
+    def prefetch(self, buffers: ir.Value, row: ir.Value) -> None:
         for stored, line in zip(self._rows(buffers, row), self.rows.lines, strict=True):
             size = min(line.size, _PREFETCHED_BYTES)
             straddles = size % _CACHE_LINE and _CACHE_LINE % size
             for offset in [*range(0, size, _CACHE_LINE), *([size - 1] if straddles else [])]:
                 emit_prefetch(self.builder, self.builder.add(self.builder.ptrtoint(stored, I64), I64(offset)))
 
-    def prefetch_from(self, address: Any) -> None:
+    def prefetch_from(self, address: ir.Value) -> None:
         for offset in range(0, min(self.dim * size_of(self.kind), _PREFETCHED_BYTES), _CACHE_LINE):
             emit_prefetch(self.builder, self.builder.add(address, I64(offset)))
 
-    def save(self, logs: Any, entry: Any, buffers: Any, row: Any) -> None:
+    def save(self, logs: ir.Value, entry: ir.Value, buffers: ir.Value, row: ir.Value) -> None:
         for to, stored, wide in zip(self._rows(logs, entry), self._rows(buffers, row), self.rows.wide, strict=True):
             # Logs are seldom read, so whole cache lines are streamed.
             streaming = wide and self.dim * size_of(to.type.pointee) % _CACHE_LINE == 0
@@ -180,7 +201,9 @@ class RowCode(Vectors):
             else:
                 self.copy(to, stored, _COLUMN, False)
 
-    def apply_rule(self, buffers: Any, row: Any, uniforms: Any, grad: Any, count: Any, row_key: Any) -> None:
+    def apply_rule(
+        self, buffers: ir.Value, row: ir.Value, uniforms: ir.Value, grad: ir.Value, count: ir.Value, row_key: ir.Value
+    ) -> None:
         assert self.rows.rule is not None
         stored = self._rows(buffers, row)
         others = {
@@ -189,28 +212,28 @@ class RowCode(Vectors):
             "noise": lambda span: self.noise(row_key, span),
         }
 
-        def write(outputs: Sequence[tuple[int, Any]], span: Span) -> None:
+        def write(outputs: Sequence[tuple[int, ir.Value]], span: Span) -> None:
             for i, value in outputs:
                 self.store(stored[i], span if self.rows.wide[i] else _COLUMN, value)
 
         self.run(self.rows.rule.body, self._reader(stored, uniforms, others), write)
 
-    def stamp(self, buffers: Any, row: Any, step: Any) -> None:
+    def stamp(self, buffers: ir.Value, row: ir.Value, step: ir.Value) -> None:
         for stamp in self._rows(buffers, row)[len(self.rows.learned) :]:
             self.builder.store(step, stamp)
 
-    def step_elements(self, old: Any, new: Any, at: Any, uniforms: Any, grad: Any) -> None:
+    def step_elements(self, old: ir.Value, new: ir.Value, at: ir.Value, uniforms: ir.Value, grad: ir.Value) -> None:
         """The rule on `dim` elements of flat buffers from element `at` on, as if they were a row."""
         assert self.rows.rule is not None
 
-        def elements(address: Any) -> Any:
+        def elements(address: ir.Value) -> ir.Value:
             return self.builder.gep(self._activation(address), [at])
 
         buffers = range(len(self.rows.buffers))
         before = [elements(self.builder.extract_value(old, i)) for i in buffers]
         after = [elements(self.builder.extract_value(new, i)) for i in buffers]
 
-        def write(outputs: Sequence[tuple[int, Any]], span: Span) -> None:
+        def write(outputs: Sequence[tuple[int, ir.Value]], span: Span) -> None:
             for i, value in outputs:
                 self.store(after[i], span, value)
 
@@ -218,10 +241,12 @@ class RowCode(Vectors):
         self.run(self.rows.rule.body, self._reader(before, uniforms, others), write)
 
 
-def _intrinsic(rows: RowFormat, method: Callable[..., Any], returns: Any, *parameters: Any) -> Any:
+def _intrinsic(
+    rows: RowFormat, method: Callable[..., ir.Value | None], returns: types.Type, *parameters: types.Type
+) -> Intrinsic:
     @intrinsic
-    def operation(_: Any, *args: Any) -> Any:
-        def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+    def operation(_: object, *args: types.Type) -> Typed:
+        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, values: Sequence[ir.Value]) -> ir.Value:
             given = cgutils.unpack_tuple(builder, values[0])
             cast = [context.cast(builder, *each) for each in zip(given, args, parameters, strict=True)]
             result = method(RowCode(builder, rows), *cast)
@@ -232,7 +257,7 @@ def _intrinsic(rows: RowFormat, method: Callable[..., Any], returns: Any, *param
     return operation
 
 
-def row_ops(rows: RowFormat) -> Any:
+def row_ops(rows: RowFormat) -> RowOps:
     """A namespace of intrinsics that kernels can close over."""
     real = types.float64 if rows.compute_dtype == torch.float64 else types.float32
     word, void = types.int64, types.void
@@ -257,7 +282,7 @@ def row_ops(rows: RowFormat) -> Any:
         "stamp": (void, buffers, word, word),
         "step_elements": (void, buffers, buffers, word, row, word),
     }
-    ops: Any = python_types.ModuleType("row_ops")
+    ops: RowOps = python_types.ModuleType("row_ops")
     for name, signature in signatures.items():
         setattr(ops, name, _intrinsic(rows, getattr(RowCode, name), *signature))
     ops.clear_total = _intrinsic(rows, lambda code, at: code.fill(at, F64(0)), void, total)
@@ -270,14 +295,14 @@ def row_ops(rows: RowFormat) -> Any:
     return ops
 
 
-def _listed_addresses(count: int) -> Any:
+def _listed_addresses(count: int) -> Intrinsic:
     """An intrinsic that gives the `count` words at an address."""
 
     @intrinsic
-    def addresses(_: Any, address: Any) -> Any:
+    def addresses(_: object, address: types.Type) -> Typed:
         result = types.UniTuple(types.int64, count)
 
-        def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
             return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
 
         return result(types.int64), codegen
@@ -285,14 +310,14 @@ def _listed_addresses(count: int) -> Any:
     return addresses
 
 
-def _member_addresses(count: int) -> Any:
+def _member_addresses(count: int) -> Intrinsic:
     """Returns an intrinsic that gives one member's addresses, from `count` pairs of an address and a stride."""
 
     @intrinsic
-    def addresses(_: Any, address: Any, member: Any) -> Any:
+    def addresses(_: object, address: types.Type, member: types.Type) -> Typed:
         result = types.UniTuple(types.int64, count)
 
-        def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
             table = builder.inttoptr(args[0], I64.as_pointer())
             found = []
             for buffer in range(count):
@@ -306,14 +331,14 @@ def _member_addresses(count: int) -> Any:
     return addresses
 
 
-def _log_addresses(lines: Sequence[Line]) -> Any:
+def _log_addresses(lines: Sequence[Line]) -> Intrinsic:
     """Returns an intrinsic that gives the address of each buffer's part of a log, as `UndoLog.starts` lays it out."""
 
     @intrinsic
-    def addresses(_: Any, log: Any, capacity: Any) -> Any:
+    def addresses(_: object, log: types.Type, capacity: types.Type) -> Typed:
         result = types.UniTuple(types.int64, len(lines))
 
-        def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
             end = builder.mul(args[1], I64(ROW_NUMBER_BYTES))
             found = []
             for line in lines:

@@ -11,7 +11,7 @@ pieces, and then each phase is a launch.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import float32, float64, int32, int64
 
@@ -22,7 +22,7 @@ from ..call.rows import FROZEN
 from . import packed
 from .arguments import DISTINCT, HOT, PHASES, Call, call_at, claim, fail, own_at
 from .intrinsics import Pointer, atomic_add, atomic_max, pointer, prefetch, stack_words, unpack
-from .launch import called_once, inline
+from .launch import Body, called_once, inline
 from .lookup import SUM_BLOCK
 from .packed import FeatureView
 
@@ -211,7 +211,7 @@ def _is_sound(call: Call, own: UpdateArguments, dim: int) -> bool:
     return fits
 
 
-def sort_ids(double: bool) -> Any:
+def sort_ids(double: bool) -> Body:
     real = float64 if double else float32
     weight_bytes = 8 if double else 4
 

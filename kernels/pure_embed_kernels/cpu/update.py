@@ -10,7 +10,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from ctypes import addressof, byref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from numba import int32, int64, uint8
@@ -45,7 +45,7 @@ from .arguments import (
     words,
 )
 from .intrinsics import Pointer, atomic_add, fence, pointer, stack_words, unpack
-from .launch import Kernel, Launch, called_once, inline, kernel, thread_count
+from .launch import Body, Kernel, Launch, called_once, inline, kernel, thread_count
 from .lookup import SUM_BLOCK, OverBags, lookahead, pool, share_max_gradient
 from .noise import row_key, table_key
 from .pages import fetch_pages
@@ -118,7 +118,7 @@ def _is_new_to_log(own: UpdateArguments, number: int) -> bool:
     return not was_logged
 
 
-def apply_rule(rows: RowFormat, by_position: bool) -> Any:
+def apply_rule(rows: RowFormat, by_position: bool) -> Body:
     """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
     ops, ahead = row_ops(rows), lookahead(rows, 8 << 10)
     real_bytes = rows.compute_dtype.itemsize

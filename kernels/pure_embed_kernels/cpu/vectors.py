@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from llvmlite import ir
@@ -26,10 +25,10 @@ SIZES = {"double": 8, "float": 4, "half": 2, "i16": 2, "i8": 1, "i64": 8}
 _WHOLE_ROW_BYTES = 512
 _SPAN = 32
 
-Span = tuple[Any, int]  # the first column, and how many
+Span = tuple[ir.Value, int]  # the first column, and how many
 
 
-def size_of(kind: Any) -> int:
+def size_of(kind: ir.Type) -> int:
     return SIZES[str(kind)]
 
 
@@ -39,25 +38,25 @@ def _converts_halves() -> bool:
     return not system.startswith(("x86", "i686")) or "+f16c" in features.split(",")
 
 
-def _element(value: Any) -> Any:
+def _element(value: ir.Value) -> ir.Type:
     return value.type.element if isinstance(value.type, ir.VectorType) else value.type
 
 
-def _like(value: Any, element: Any) -> Any:
+def _like(value: ir.Value, element: ir.Type) -> ir.Type:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
-def _suffix(kind: Any) -> str:
+def _suffix(kind: ir.Type) -> str:
     return f"v{kind.count}{_suffix(kind.element)}" if isinstance(kind, ir.VectorType) else f"f{8 * size_of(kind)}"
 
 
 class Vectors:
     """Arithmetic in `kind` on rows of `dim` elements. A scalar is a vector of one lane."""
 
-    def __init__(self, builder: Any, dim: int, kind: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder, dim: int, kind: ir.Type) -> None:
         self.builder, self.dim, self.kind = builder, dim, kind
 
-    def each_span(self, emit: Callable[[Span], Any]) -> None:
+    def each_span(self, emit: Callable[[Span], object]) -> None:
         if self.dim * size_of(self.kind) <= _WHOLE_ROW_BYTES:
             emit((I64(0), self.dim))
             return
@@ -66,19 +65,19 @@ class Vectors:
         if self.dim % _SPAN:
             emit((I64(self.dim - self.dim % _SPAN), self.dim % _SPAN))
 
-    def _at(self, pointer: Any, span: Span) -> Any:
+    def _at(self, pointer: ir.Value, span: Span) -> ir.Value:
         kind = ir.VectorType(pointer.type.pointee, span[1])
         return self.builder.bitcast(self.builder.gep(pointer, [span[0]]), kind.as_pointer())
 
-    def load(self, pointer: Any, span: Span) -> Any:
+    def load(self, pointer: ir.Value, span: Span) -> ir.Value:
         loaded = self.builder.load(self._at(pointer, span), align=size_of(pointer.type.pointee))
         return self.convert(loaded, self.kind)
 
-    def store(self, pointer: Any, span: Span, value: Any) -> None:
+    def store(self, pointer: ir.Value, span: Span, value: ir.Value) -> None:
         kind = pointer.type.pointee
         self.builder.store(self.convert(self.widen(value, span[1]), kind), self._at(pointer, span), align=size_of(kind))
 
-    def copy(self, to: Any, origin: Any, span: Span, streaming: bool) -> None:
+    def copy(self, to: ir.Value, origin: ir.Value, span: Span, streaming: bool) -> None:
         """Copies bit for bit. A streaming copy passes the cache by, and needs `to` aligned to a cache line."""
         size = size_of(to.type.pointee)
         bits = self.builder.load(self._at(origin, span), align=size)
@@ -86,7 +85,7 @@ class Vectors:
         if streaming:
             store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
 
-    def convert(self, value: Any, kind: Any) -> Any:
+    def convert(self, value: ir.Value, kind: ir.Type) -> ir.Value:
         builder, have = self.builder, _element(value)
         if have == kind:
             return value
@@ -107,7 +106,7 @@ class Vectors:
         resize = builder.fpext if size_of(kind) > size_of(have) else builder.fptrunc
         return resize(value, _like(value, kind))
 
-    def codes(self, row: Any, span: Span, bits: int) -> Any:
+    def codes(self, row: ir.Value, span: Span, bits: int) -> ir.Value:
         """A span of a quantized row's codes, as numbers."""
         builder, (first, count) = self.builder, span
         # Whole words spread over the lanes and shift in two instructions.
@@ -123,21 +122,21 @@ class Vectors:
             words = builder.and_(shifted, self._words(shifted, 2**bits - 1))
         return builder.sitofp(words, _like(words, self.kind))
 
-    def _words(self, like: Any, number: int) -> Any:
+    def _words(self, like: ir.Value, number: int) -> ir.Value:
         return ir.Constant(like.type, [I32(number)] * like.type.count)
 
-    def lane(self, scalar: Any) -> Any:
+    def lane(self, scalar: ir.Value) -> ir.Value:
         return self.builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
 
-    def number(self, value: float) -> Any:
+    def number(self, value: float) -> ir.Value:
         return self.convert(self.lane(F64(float(value))), self.kind)
 
-    def widen(self, value: Any, lanes: int) -> Any:
+    def widen(self, value: ir.Value, lanes: int) -> ir.Value:
         if value.type.count == lanes:
             return value
         return self.builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(I32, lanes), None))
 
-    def apply(self, op: str, *operands: Any) -> Any:
+    def apply(self, op: str, *operands: ir.Value) -> ir.Value:
         builder, lanes = self.builder, max(operand.type.count for operand in operands)
         args = [self.widen(operand, lanes) for operand in operands]
         kind, a = args[0].type, args[0]
@@ -156,13 +155,13 @@ class Vectors:
             return builder.bitcast(builder.and_(bits, self._words(bits, 0x7F800000)), kind)
         return call(builder, f"llvm.{'fabs' if op == 'abs' else op}.{_suffix(kind)}", kind, *args)
 
-    def reduce(self, op: str, value: Any) -> Any:
+    def reduce(self, op: str, value: ir.Value) -> ir.Value:
         """Folds the lanes in halves: a fixed order, so that results repeat."""
         combine, lanes = "add" if op == "sum" else "maximum", value.type.count
         if lanes == 1:
             return value
 
-        def part(start: int, count: int) -> Any:
+        def part(start: int, count: int) -> ir.Value:
             chosen = ir.Constant(ir.VectorType(I32, count), [I32(start + i) for i in range(count)])
             return self.builder.shuffle_vector(value, value, chosen)
 
@@ -171,7 +170,7 @@ class Vectors:
             return self.reduce(op, self.apply(combine, part(0, half), part(half, half)))
         return self.apply(combine, self.reduce(op, part(0, half)), self.reduce(op, part(half, lanes - half)))
 
-    def noise(self, row_key: Any, span: Span) -> Any:
+    def noise(self, row_key: ir.Value, span: Span) -> ir.Value:
         """The numbers of `noise.row_noise`, from what `row_key` made of the row's id."""
         builder, lanes = self.builder, span[1]
         columns = ir.Constant(ir.VectorType(I32, lanes), [I32(i) for i in range(lanes)])
@@ -183,35 +182,38 @@ class Vectors:
         top = builder.sitofp(builder.lshr(bits, self._words(bits, 8)), _like(bits, self.kind))
         return self.apply("mul", top, self.number(2.0**-24))
 
-    def mix(self, x: Any) -> Any:
+    def mix(self, x: ir.Value) -> ir.Value:
         builder = self.builder
         for shift, multiplier in ((16, noise.FIRST_MULTIPLIER), (15, noise.SECOND_MULTIPLIER), (15, 1)):
             x = builder.mul(builder.xor(x, builder.lshr(x, self._words(x, shift))), self._words(x, multiplier))
         return x
 
     def run(
-        self, code: Code, read: Callable[[Node, Span], Any], write: Callable[[Sequence[tuple[int, Any]], Span], None]
+        self,
+        code: Code,
+        read: Callable[[Node, Span], ir.Value],
+        write: Callable[[Sequence[tuple[int, ir.Value]], Span], None],
     ) -> None:
         """Emits `code`. `write` gets numbered outputs span by span, after every read of that span."""
         whole: Span = (I64(0), 1)
-        scalars: dict[int, Any] = {}
+        scalars: dict[int, ir.Value] = {}
 
-        def values_in(span: Span) -> Callable[[int], Any]:
+        def values_in(span: Span) -> Callable[[int], ir.Value]:
             known = dict(scalars)
 
-            def emit(node: Node) -> Any:
+            def emit(node: Node) -> ir.Value:
                 if node.op in ("constant", "width"):
                     return self.number(node.value if node.op == "constant" else self.dim)
                 return self.apply(node.op, *(known[arg] for arg in node.args)) if node.args else read(node, span)
 
-            def value(number: int) -> Any:
+            def value(number: int) -> ir.Value:
                 for needed in code.needed_for(number, known):
                     known[needed] = emit(code.nodes[needed])
                 return known[number]
 
             return value
 
-        def reduction(node: Node) -> Any:
+        def reduction(node: Node) -> ir.Value:
             total = cgutils.alloca_once(self.builder, ir.VectorType(self.kind, 1))
             self.builder.store(self.number(-0.0 if node.op == "sum" else float("-inf")), total)
 

@@ -5,7 +5,6 @@ Values are tiles with the columns last, or scalars.
 
 import functools
 import math
-from typing import Any
 
 import torch
 import triton
@@ -29,14 +28,14 @@ _UNIFORMS_A_PROGRAM = 32
 
 
 @functools.lru_cache(maxsize=256)
-def constants(code: Code, dim: int, buffers: int) -> tuple[Any, ...]:
+def constants(code: Code, dim: int, buffers: int) -> tuple[object, ...]:
     """`code` flat, as Triton takes no nested constants: the counts of nodes and outputs, the nodes, the outputs.
 
     A node is an operation and three numbers, and `input` indexes `run`'s inputs.
     """
     inputs = {"step": 0, "grad": buffers, "count": buffers + 1, "noise": buffers + 2}
 
-    def flat(op: str, args: tuple[int, ...], value: float, _: bool) -> tuple[Any, ...]:
+    def flat(op: str, args: tuple[int, ...], value: float, _: bool) -> tuple[object, ...]:
         if op in ("constant", "width"):
             return ("constant", float(dim if op == "width" else value), 0, 0)
         if op in ("hyper", "uniform"):
@@ -49,14 +48,14 @@ def constants(code: Code, dim: int, buffers: int) -> tuple[Any, ...]:
 
 
 @triton.jit
-def peak_along(x: tl.tensor, AXIS: tl.constexpr) -> Any:
+def peak_along(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """The maximum, or NaN if there is one: `tl.max` passes over them."""
     has_nan = tl.max((x != x).to(tl.int32), AXIS, keep_dims=True) > 0
     return tl.where(has_nan, float("nan"), tl.max(tl.where(x != x, -float("inf"), x), AXIS, keep_dims=True))
 
 
 @triton.jit
-def _power(base: tl.tensor, exponent: tl.tensor) -> Any:
+def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     size = tl.where(exponent == 0, 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
     odd = exponent - 2 * tl.floor(exponent / 2) == 1
     signed = tl.where(exponent == tl.floor(exponent), tl.where(odd, -size, size), float("nan"))
@@ -64,7 +63,7 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> Any:
 
 
 @triton.jit
-def _apply(OP: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor, in_row: tl.tensor) -> Any:
+def _apply(OP: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor, in_row: tl.tensor) -> tl.tensor:
     if OP == "add":
         result = a + b
     elif OP == "sub":
@@ -112,7 +111,7 @@ def _apply(OP: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor, in_row: t
 
 
 @triton.jit
-def run(CODE: tl.constexpr, inputs: tl.tuple, numbers_ptr: tl.tensor, in_row: tl.tensor) -> Any:
+def run(CODE: tl.constexpr, inputs: tl.tuple, numbers_ptr: tl.tensor, in_row: tl.tensor) -> tl.tuple:
     """The outputs of `CODE`. `numbers_ptr` points each row of the tile at its table's numbers."""
     values: tl.tuple = ()
     for i in tl.static_range(tl.constexpr(CODE[0])):
@@ -224,25 +223,25 @@ def uniforms_for_reading(call: Operands) -> torch.Tensor:
 
 
 @triton.jit
-def mix(x: tl.tensor) -> Any:
+def mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * _FIRST
     x = (x ^ (x >> 15)) * _SECOND
     return x ^ (x >> 15)
 
 
 @triton.jit
-def absorb(key: tl.tensor, word: tl.tensor) -> Any:
+def absorb(key: tl.tensor, word: tl.tensor) -> tl.tensor:
     """`noise.absorb`, on a uint32 key."""
     return mix((key + _GOLDEN) ^ word.to(tl.uint32))
 
 
 @triton.jit
-def table_key(seed: tl.tensor, step: tl.tensor, salt: tl.tensor) -> Any:
+def table_key(seed: tl.tensor, step: tl.tensor, salt: tl.tensor) -> tl.tensor:
     return absorb(absorb(absorb(absorb(tl.zeros([], tl.uint32), seed >> 32), seed), step), salt)
 
 
 @triton.jit
-def row_noise(seed: tl.tensor, step: tl.tensor, salt: tl.tensor, row_id: tl.tensor, column: tl.tensor) -> Any:
+def row_noise(seed: tl.tensor, step: tl.tensor, salt: tl.tensor, row_id: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The numbers of `noise.row_noise`, as integers below 2**24."""
     zero = tl.zeros([], tl.uint32)
     low = stored.by_row(absorb(table_key(seed, step, salt), row_id))

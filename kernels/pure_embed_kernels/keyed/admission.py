@@ -1,16 +1,30 @@
-"""Gives rows to an update's new keys, for one member: in the order of the keys, after those that are stored."""
+"""Gives rows to an update's new keys, for one member: in the order of the keys, after those that are stored.
+
+A full table first drops its least recently updated keys. Choosing those reads all of its stamps, so it drops many.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..call.capacity import read_fill
+from ..call.counters import STEP
+from ..call.header import HEADER_WIDTH, VALUES, read_header
 from ..call.index import Found, KeyKernels
-from ..call.keying import INDEX
+from ..call.keying import EVICTED, INDEX, STORED, Shortage, TableFull
+from ..call.layout import Group, TableLayout
 from ..call.operands import Operands
+from ..call.rows import CHANGED, USED
 from ..call.undo import History
-from .eviction import Eviction, make_space
+from ..places import read_ahead, rows_at, set_rows
+from ..reference.ordering import kth_least
+
+_SHARE_EVICTED = 16  # this part of the capacity goes at a time, or more if one batch needs it
+_NEVER = torch.iinfo(torch.int64).max
 
 
 class Admission:
@@ -41,3 +55,118 @@ class Admission:
         if history is not None:
             history.add(self.new)
         self.admitted.store(buffers, self.new)
+
+
+class Moves(NamedTuple):
+    """The last keys move into the holes, so that the keys fill the first rows again. Rows are those of one table."""
+
+    stored: int
+    left: int
+    holes: Tensor
+    movers: Tensor
+
+    def renumber(self, ids: Tensor) -> None:
+        """Changes translated ids to the rows that they are moving to."""
+        places = ids.new_zeros(self.stored - self.left).index_copy_(0, self.movers - self.left, self.holes)
+        (moving,) = ((ids >= self.left) & (ids < self.stored)).nonzero(as_tuple=True)
+        ids[moving] = places[ids[moving] - self.left]
+
+
+class Eviction(NamedTuple):
+    group: Group
+    table: TableLayout
+    moves: Moves
+    step: Tensor
+    keys: KeyKernels
+
+    def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
+        buffers = [buffer.data for buffer in buffers]  # as kernels do not count as writes either
+        stored, left, holes, movers = self.moves
+        first = self.table.first_row
+        end = first + self.table.rows
+        if history is not None:
+            index = len(buffers) - 1
+            history.keep(buffers, range(index), first + holes)
+            history.keep(buffers, range(index), range(first + left, first + stored))
+            history.keep(buffers, range(index, index + 1), range(first, end))
+        own = [buffer[first:end] for buffer in buffers]
+        for buffer in own:
+            set_rows(buffer, holes, rows_at(buffer, movers))
+            buffer[left:stored] = 0
+        if CHANGED in self.group.rows.buffers:
+            self.group.stamps_among(own, CHANGED)[holes] = self.step
+        self.keys.relink(own[INDEX], left)
+
+
+def make_space(keys: KeyKernels, call: Operands, arriving: list[int], new_counters: Tensor) -> list[Eviction]:
+    """Returns the evictions of the tables that are full, or raises if those do not evict.
+
+    It renumbers the ids of `call`, which are translated, and counts the evicted keys in `new_counters`.
+    """
+    group = call.group
+    assert group.keying is not None
+    stored = read_fill(group, call.counters).most_stored
+    needed = {number: stored[number] + count for number, count in enumerate(arriving)}
+    full = {number: count for number, count in needed.items() if count > group.tables[number].rows}
+    if full and USED not in group.rows.buffers:
+        raise _table_full(group, full)
+    evictions = []
+    for number, count in full.items():
+        moves = _moves_for(call, number, stored[number], count)
+        evictions.append(Eviction(group, group.tables[number], moves, call.counters[STEP] + 1, keys))
+        new_counters[group.keying.counts_at[number] + STORED] = moves.left
+        new_counters[group.keying.counts_at[number] + EVICTED] += moves.stored - moves.left
+    return evictions
+
+
+def _moves_for(call: Operands, number: int, stored: int, needed: int) -> Moves:
+    group, table = call.group, call.group.tables[number]
+    features = [place for place, feature in enumerate(group.features) if feature.table == number]
+    starts = read_header(call.ids, len(group.features))[VALUES::HEADER_WIDTH]
+    own = call.ids[starts[features[0]] : starts[features[-1] + 1]]
+    in_use = slice(table.first_row, table.first_row + stored)
+    moves = _oldest_out(
+        used=read_ahead(group.stamps_among(call.buffers, USED)[in_use, 0]),
+        keys=read_ahead(call.buffers[INDEX][in_use, 0]),
+        spared=own[(own >= 0) & (own < stored)],
+        least=needed - table.rows,
+        most=table.rows // _SHARE_EVICTED,
+    )
+    if moves is None:
+        raise ValueError(
+            f"Table {table.name!r} has room for {table.rows:,} keys, and this one update has more than that. "
+            "Give it more with pe.resize, or use smaller batches."
+        )
+    moves.renumber(own)
+    return moves
+
+
+def _table_full(group: Group, needed: dict[int, int]) -> TableFull:
+    number, count = next(iter(needed.items()))
+    table = group.tables[number]
+    return TableFull(
+        f"Table {table.name!r} is full: it has room for {table.rows:,} keys, and this update needs {count:,}. "
+        "Give it more with pe.resize, or let it evict. With when_full='grow' it grows by itself, but not under plain "
+        "torch.compile or vmap, and under pe.jit only in a state that is an argument.",
+        {group.tables[number].name: Shortage(group.tables[number].rows, count) for number, count in needed.items()},
+    )
+
+
+def _oldest_out(used: Tensor, keys: Tensor, spared: Tensor, least: int, most: int) -> Moves | None:
+    """Drops up to `most` of the stored `keys`, but none in the rows `spared`. It returns None if `least` cannot go."""
+    stamps = used.clamp(max=_NEVER - 1).index_fill_(0, spared, _NEVER)
+    count = max(least, most)
+    if count + len(spared) > len(keys):
+        count = min(count, int((stamps != _NEVER).sum()))
+    if count < least:
+        return None
+    last = kth_least(stamps, count)
+    (rows,) = (stamps <= last).nonzero(as_tuple=True)
+    goes = stamps[rows] < last
+    tied = keys[rows[~goes]]
+    goes[~goes] = tied <= kth_least(tied, count - int(goes.sum()))
+    rows, left = rows[goes], len(keys) - count
+    holes = rows[rows < left]
+    stays = rows.new_ones(count, dtype=torch.bool).index_fill_(0, rows[len(holes) :] - left, False)
+    movers = left + stays.nonzero()[:, 0]
+    return Moves(len(keys), left, holes[: len(movers)], movers)  # there are more only if keys repeat

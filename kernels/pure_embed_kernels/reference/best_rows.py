@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .stretches import RowSource
+from .reading import RowSource
 
 NO_ID = -1
 _BLOCK = 16  # rows

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..call.sharding import RowPart
+from ..call.layout import RowPart
 from ..collectives import Ranks
 from ..rules.program import REDUCTIONS, Node, Program, evaluate
 from ..torch_private import is_plain_and_untracked

@@ -16,10 +16,10 @@ from ..call.operands import Operands
 from ..call.rows import FROZEN, summary
 from ..rules.program import Program
 from ..torch_private import is_tracked
-from .gather import gather
 from .locate import Located
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
+from .reading import gather
 
 
 def _per_position(values: Sequence[int], located: Located) -> Tensor:

@@ -55,7 +55,7 @@ def source(op: str, extent: Extent, value: float = 0) -> Value:
     return Value(op, (), value, extent)
 
 
-def lift(operand: Any) -> Value:
+def lift(operand: object) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, int | float):
@@ -66,7 +66,7 @@ def lift(operand: Any) -> Value:
     )
 
 
-def primitive(op: str, *operands: Any) -> Any:
+def primitive(op: str, *operands: object) -> Any:
     args = tuple(lift(operand) for operand in operands)
     extent = max(Extent.TABLE, *(arg.extent for arg in args))
     depth = 1 + max(arg.depth for arg in args)
@@ -117,7 +117,7 @@ def _power_of_a_uniform(base: Any, exponent: Any) -> Any:
     return primitive("where", is_zero, of_zero, primitive("where", base < 0, sign, 1) * size)
 
 
-def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+def _clamp(x: object, min: object = None, max: object = None) -> Any:
     x = x if min is None else primitive("maximum", x, min)
     return x if max is None else primitive("minimum", x, max)
 
@@ -247,7 +247,7 @@ def replay(program: Program, *, row: Value, grad: Value) -> list[Value]:
 _EXTENTS = {"constant": Extent.CONSTANT, "hyper": Extent.TABLE, "step": Extent.TABLE}
 
 
-def round_stochastically(x: Any, dtype: torch.dtype) -> Value:
+def round_stochastically(x: object, dtype: torch.dtype) -> Value:
     """The neighbour of `x` in `dtype` above or below, with the chances that make its mean `x`."""
     info = torch.finfo(dtype)
     # A GPU may flush subnormal float32 numbers, so the spacing stays clear of them.

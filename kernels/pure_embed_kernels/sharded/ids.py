@@ -24,17 +24,15 @@ from ..call.header import (
     split_by_header,
     write_header,
 )
-from ..call.layout import FeatureLayout, Group, Pooling, kept_with_group
+from ..call.layout import FeatureLayout, Group, Pooling, RowPart, Spread, kept_with_group
 from ..call.operands import Operands
-from ..call.sharding import RowPart, Spread
 from ..collectives import Ranks
 from ..memory import joined_flat, recycled
 from ..streams import device_constant
 from .exchange import Exchange, Expected
 from .faults import extremes, read_together, skipped_ids
 from .notices import FEATURE_WORDS, TICKETS, Purpose, exchange_notices, signature_of
-from .repeats import Samples
-from .routing import Router, Routes, destinations, is_split
+from .routing import Router, Routes, Samples, destinations, is_split
 
 _tickets = itertools.count(1)
 

@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..call.layout import Group, kept_with_group
+from ..call.layout import Group, Spread, kept_with_group
 from ..call.operands import Operands
-from ..call.sharding import Spread
 from ..keyed.backend import local_backend
 from ..memory import recycled
 from ..reference import step

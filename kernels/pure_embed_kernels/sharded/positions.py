@@ -13,9 +13,8 @@ from torch import Tensor
 
 from .. import collectives
 from ..call.header import FeatureSizes, write_header
-from ..call.layout import Group, Pooling
+from ..call.layout import Group, Pooling, Spread
 from ..call.operands import Operands
-from ..call.sharding import Spread
 from ..reference.locate import Located, locate_one
 from ..torch_private import in_plain_torch, is_batched, is_under_vmap
 from .ids import on_the_shard

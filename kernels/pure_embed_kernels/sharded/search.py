@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..call.layout import Group, TableLayout
-from ..call.sharding import share_of
+from ..call.layout import Group, TableLayout, share_of
 from ..collectives import Ranks
 from ..places import read_ahead
 from ..reference.best_rows import Pairs, Ranked, merged, nothing_found
-from ..reference.stretches import RowSource
+from ..reference.reading import RowSource
 
 Search: TypeAlias = Callable[[Tensor, Pairs], Ranked]  # from queries and the ids that they must not get
 

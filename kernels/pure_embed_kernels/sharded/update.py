@@ -13,10 +13,9 @@ from ..call.backend import PreparedUpdate
 from ..call.capacity import read_fill
 from ..call.counters import BAD_IDS, WORST_ID
 from ..call.keying import Shortage, TableFull
-from ..call.layout import Group, Pooling
+from ..call.layout import Group, Pooling, Spread
 from ..call.operands import Operands
 from ..call.rows import RowFormat
-from ..call.sharding import Spread
 from ..call.undo import History
 from ..memory import recycled
 from ..streams import device_constant

@@ -18,7 +18,7 @@ import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 import safetensors
@@ -28,6 +28,9 @@ from torch import Tensor
 from pure_embed_kernels.places import map_over, read_ahead
 
 from ..._base.aliasing import view_of
+
+Json: TypeAlias = Any  # what `json.loads` gives
+JsonObject: TypeAlias = dict[str, Json]
 
 _NEWEST_FORMAT = 3
 _CHECKSUMS = "pure_embed_checksums"
@@ -62,7 +65,7 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
-def write(path: Path, entries: dict[str, Entry], description: Any, version: int) -> None:
+def write(path: Path, entries: dict[str, Entry], description: Json, version: int) -> None:
     """Writes beside `path` and renames, so that `path` is at every moment the old file or the whole new one."""
     # The widest elements first, which keeps every tensor aligned with no gaps. Else the order stays.
     ordered = sorted(entries.items(), key=lambda item: -_alignment(item[1]))
@@ -91,7 +94,7 @@ def write(path: Path, entries: dict[str, Entry], description: Any, version: int)
         ) from error
 
 
-def _header(metadata: dict[str, str], index: dict[str, Any], checksums: list[int]) -> bytes:
+def _header(metadata: dict[str, str], index: JsonObject, checksums: list[int]) -> bytes:
     """Its length does not depend on the checksums."""
     listed = " ".join(f"{each:08x}" for each in (_header_checksum(metadata, index), *checksums))
     text = json.dumps({"__metadata__": metadata | {_CHECKSUMS: listed}, **index}, separators=(",", ":")).encode()
@@ -99,7 +102,7 @@ def _header(metadata: dict[str, str], index: dict[str, Any], checksums: list[int
     return len(text).to_bytes(8, "little") + text
 
 
-def _header_checksum(metadata: dict[str, str], index: dict[str, Any]) -> int:
+def _header_checksum(metadata: dict[str, str], index: JsonObject) -> int:
     return zlib.crc32(json.dumps([metadata, index], separators=(",", ":"), sort_keys=True).encode())
 
 
@@ -185,7 +188,7 @@ class Reader:
             if size >= needed:
                 safetensors.safe_open(path, "numpy")
             version = int(metadata.get("pure_embed_format", 0))
-            self.description: Any = json.loads(metadata["pure_embed"]) if 1 <= version <= _NEWEST_FORMAT else None
+            self.description: Json = json.loads(metadata["pure_embed"]) if 1 <= version <= _NEWEST_FORMAT else None
         except (
             ValueError,
             LookupError,

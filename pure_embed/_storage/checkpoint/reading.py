@@ -31,7 +31,7 @@ from ..._training.state import TrainState
 from ..delta import OWN_RECORDS
 from ..nests import new_record
 from . import parts, settings
-from .file import Reader, require_regular
+from .file import Json, JsonObject, Reader, require_regular
 
 _META = torch.device("meta")
 
@@ -42,7 +42,7 @@ def load(
     *,
     device: torch.device | str = "cpu",
     mmap: bool = False,
-    provide: Mapping[str, Any] | None = None,
+    provide: Mapping[str, object] | None = None,
     place: Where | None = None,
 ) -> Any:
     """What `save` wrote.
@@ -89,7 +89,7 @@ def _table_names(reader: Reader) -> dict[str, None]:
 
 class _Builder:
     def __init__(
-        self, reader: Reader, device: torch.device, mmap: bool, things: Mapping[str, Any], places: Places
+        self, reader: Reader, device: torch.device, mmap: bool, things: Mapping[str, object], places: Places
     ) -> None:
         self.places = places
         self.reader, self.device, self.mmap, self.things = reader, device, mmap, things
@@ -108,7 +108,7 @@ class _Builder:
             )
         return self.build(description["tree"])
 
-    def build(self, node: Any) -> Any:
+    def build(self, node: Json) -> Any:
         if not isinstance(node, dict):
             return node
         ((kind, content),) = node.items()
@@ -141,7 +141,7 @@ class _Builder:
     def _fill(self, prefix: str, views: Mapping[str, Tensor]) -> None:
         self.stored |= {prefix + name: self.reader.read_into(prefix + name, view) for name, view in views.items()}
 
-    def _embeddings(self, data: Mapping[str, Any], prefix: str) -> Embeddings:
+    def _embeddings(self, data: JsonObject, prefix: str) -> Embeddings:
         tables = {name: settings.table_from_json(each) for name, each in data["tables"].items()}
         methods = {
             name: settings.method_from_json(each["optimizer"], self.things) for name, each in data["tables"].items()
@@ -205,7 +205,7 @@ class _Builder:
             else:
                 view.copy_(view.new_tensor([init_scale_of(table), 0]))
 
-    def _dense(self, data: Mapping[str, Any], prefix: str) -> Dense:
+    def _dense(self, data: JsonObject, prefix: str) -> Dense:
         skeleton = self.build(data["structure"])
         optimizers = data["optimizers"] if "optimizers" in data else [data["optimizer"]]
         modes = tuple(settings.dense_mode_from_json(each, self.things) for each in optimizers)

@@ -18,6 +18,7 @@ from ..._optim.rules import BUILT_IN_RULES
 from ..._optim.schedule import BuiltInSchedule
 from ..._optim.whole import TensorMethod, TensorSlot
 from ..._tables.config import Table
+from .file import Json, JsonObject
 
 _TABLE_FIELDS = ("rows", "dim", "padding_id", "max_norm", "scale_grad_by_freq", "stochastic_rounding", "bad_ids")
 _FORMAT_2_FIELDS = ("keyed", "when_full", "admit", "track")
@@ -37,7 +38,7 @@ def dtype_named(name: str) -> torch.dtype:
     return vars(torch)[name]
 
 
-def table_to_json(table: Table) -> dict[str, Any]:
+def table_to_json(table: Table) -> JsonObject:
     names = _TABLE_FIELDS + _FORMAT_2_FIELDS * needs_format_2(table)
     return {"dtype": dtype_name(table.dtype), **{name: getattr(table, name) for name in names}}
 
@@ -46,7 +47,7 @@ def needs_format_2(table: Table) -> bool:
     return table.keyed or table.track
 
 
-def table_from_json(data: Mapping[str, Any]) -> Table:
+def table_from_json(data: JsonObject) -> Table:
     names = _TABLE_FIELDS + _FORMAT_2_FIELDS * ("keyed" in data)
     return Table(dtype=dtype_named(data["dtype"]), **{name: data[name] for name in names})
 
@@ -55,10 +56,10 @@ class Names:
     """Names the user's functions and classes, which a checkpoint cannot hold."""
 
     def __init__(self) -> None:
-        self.wanted: dict[str, dict[str, Any]] = {}
+        self.wanted: dict[str, JsonObject] = {}
         self.things: dict[str, Any] = {}
 
-    def of(self, thing: Any, role: str) -> str:
+    def of(self, thing: object, role: str) -> str:
         name = stem = getattr(thing, "__name__", type(thing).__name__)
         while self.things.setdefault(name, thing) != thing:
             name = f"{stem} {len(self.things)}"
@@ -67,7 +68,7 @@ class Names:
         return name
 
 
-def provided(wanted: Mapping[str, Any], given: Mapping[str, Any], path: Any) -> dict[str, Any]:
+def provided(wanted: JsonObject, given: Mapping[str, object], path: object) -> dict[str, Any]:
     """What `Names` named. A class may also come from a module that is loaded already; none is imported."""
     found = {name: given.get(name) or _loaded_class(each["class"]) for name, each in wanted.items()}
     if missing := [name for name, thing in found.items() if not callable(thing)]:
@@ -84,7 +85,7 @@ def _loaded_class(home: list[str] | None) -> type | None:
     return found if is_data else None
 
 
-def method_to_json(method: Mode, names: Names, owner: str) -> dict[str, Any]:
+def method_to_json(method: Mode, names: Names, owner: str) -> JsonObject:
     if isinstance(method, Serving):
         origin = method.origin and {"dtype": dtype_name(method.origin.dtype), "max_norm": method.origin.max_norm}
         return {"name": "frozen", "bits": method.bits} | ({"origin": origin} if origin else {})
@@ -100,7 +101,7 @@ def method_to_json(method: Mode, names: Names, owner: str) -> dict[str, Any]:
     }
 
 
-def method_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> Mode:
+def method_from_json(data: JsonObject, things: Mapping[str, Any]) -> Mode:
     if "bits" in data:
         if data["bits"] not in (0, 2, 4, 8):
             raise ValueError(f"no table has {data['bits']!r} bits")
@@ -123,13 +124,13 @@ def _schedule_to_json(schedule: Schedule | None, names: Names, owner: str) -> ob
     return None if schedule is None else names.of(schedule, f"the schedule of {owner}")
 
 
-def _schedule_from_json(data: Any, things: Mapping[str, Any]) -> Schedule | None:
+def _schedule_from_json(data: Json, things: Mapping[str, Any]) -> Schedule | None:
     if isinstance(data, dict):
         return BuiltInSchedule(**data)
     return None if data is None else things[data]
 
 
-def dense_mode_to_json(mode: DenseMode, names: Names) -> dict[str, Any]:
+def dense_mode_to_json(mode: DenseMode, names: Names) -> JsonObject:
     """Those that format 1 cannot hold have a `kind`."""
     owner = "the dense parameters"
     if mode == NOT_TRAINED:
@@ -146,7 +147,7 @@ def dense_mode_to_json(mode: DenseMode, names: Names) -> dict[str, Any]:
     }
 
 
-def dense_mode_from_json(data: Mapping[str, Any], things: Mapping[str, Any]) -> DenseMode:
+def dense_mode_from_json(data: JsonObject, things: Mapping[str, Any]) -> DenseMode:
     if "kind" not in data:
         return method_from_json(data, things)
     if data["kind"] == "not trained":

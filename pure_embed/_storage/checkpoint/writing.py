@@ -25,10 +25,11 @@ from ..._training.state import TrainState
 from ..delta import FORMAT_OF_RECORD
 from ..nests import check_depth, fields_of, is_record
 from . import file, parts, settings
+from .file import Json, JsonObject
 
 
 @without_gradients
-def save(state: Any, path: str | os.PathLike[str]) -> None:
+def save(state: object, path: str | os.PathLike[str]) -> None:
     """Writes a checkpoint, atomically: whatever happens, `path` is the earlier file or the whole new one.
 
     Args:
@@ -62,10 +63,10 @@ class _Writer:
         self.format = 1  # the oldest that can hold all so far
         self.seen: dict[int, Any] = {}
 
-    def describe(self, value: Any, path: str, depth: int) -> Any:
+    def describe(self, value: Any, path: str, depth: int) -> Json:
         check_depth(path, depth)
 
-        def children(items: Any, form: str) -> list[Any]:
+        def children(items: Any, form: str) -> list[Json]:
             return [self.describe(child, path + form.format(key), depth + 1) for key, child in items]
 
         if isinstance(value, Tensor | Embeddings | Dense):
@@ -95,7 +96,7 @@ class _Writer:
             return {"record": [kind, dict(zip(fields, children(fields.items(), ".{}"), strict=True))]}
         raise TypeError(f"{path} is {described(value)}, which a checkpoint cannot hold.")
 
-    def _add(self, value: Tensor | Embeddings | Dense, path: str, depth: int) -> Any:
+    def _add(self, value: Tensor | Embeddings | Dense, path: str, depth: int) -> Json:
         if isinstance(value, Tensor):
             if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
                 raise TypeError(f"{path} is not a plain dense tensor, which is all that a checkpoint can hold.")
@@ -116,7 +117,7 @@ class _Writer:
         self.states.append(description)
         return {"state": len(self.states) - 1}
 
-    def _embeddings(self, emb: Embeddings) -> dict[str, Any]:
+    def _embeddings(self, emb: Embeddings) -> JsonObject:
         spec = emb._spec
         spec.require_whole("saved by pe.save, but by pe.distributed.save")
         if any(map(settings.needs_format_2, spec.tables.values())):
@@ -129,16 +130,16 @@ class _Writer:
             "features": {name: self._feature(each) for name, each in spec.features.items()},
         }
 
-    def _feature(self, feature: Feature) -> dict[str, Any]:
+    def _feature(self, feature: Feature) -> JsonObject:
         description = {"table": feature.table, "pooling": feature.pooling}
         if not feature.ignore_weights:
             return description
         self.format = max(self.format, 2)
         return description | {"ignore_weights": True}
 
-    def _dense(self, state: Dense, path: str, depth: int) -> dict[str, Any]:
+    def _dense(self, state: Dense, path: str, depth: int) -> JsonObject:
         spec = state._spec
-        description: dict[str, Any] = {
+        description: JsonObject = {
             "structure": self.describe(spec.skeleton(), f"{path}.params", depth + 1),
             "leaves": [{"shape": leaf.shape, "dtype": settings.dtype_name(leaf.dtype)} for leaf in spec.leaves],
             "complex": [name for name, value in zip(spec.hyper, state._hyper, strict=True) if value.is_complex()],
@@ -150,7 +151,7 @@ class _Writer:
         self.format = max(self.format, 2)
         return description | {"optimizers": optimizers, "roles": spec.roles}
 
-    def place_tensors(self) -> list[dict[str, Any]]:
+    def place_tensors(self) -> list[JsonObject]:
         """Each tensor as a view: of a part of a state, or of bytes stored for it and those that it overlaps."""
         owners = sorted(
             (str(x.device), *extent(x), name) for name, x in self.owners.items() if x.numel() and x.is_contiguous()

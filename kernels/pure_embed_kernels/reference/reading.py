@@ -1,4 +1,4 @@
-"""Reads stretches of one table as a lookup sees them, at a cost that does not depend on the other tables."""
+"""Reads some rows of a buffer, or stretches of one table as a lookup sees them, at the cost of those rows."""
 
 from __future__ import annotations
 
@@ -10,11 +10,32 @@ from torch import Tensor
 
 from ..call.counters import STEP
 from ..call.rows import RowFormat
+from ..library import define
 from ..places import read_ahead, rows_at, wait_for_kernels
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
 
 RowSource: TypeAlias = Callable[[slice | Tensor], Tensor]  # from a stretch of rows, or their numbers, to those rows
+
+
+def gather_rows(buffer: Tensor, index: Tensor) -> list[Tensor]:
+    """`buffer[index]`, with zeros for index -1. As an operator of ours, it makes no compiled update copy the buffer."""
+    members = torch.broadcast_shapes(buffer.shape[:-2], index.shape[:-1])
+    rows, width = buffer.shape[-2:]
+    if not rows:
+        return [buffer.new_zeros((*members, index.shape[-1], width), device=index.device)]
+    device = index.device
+    index = index.to(buffer.device).expand(*members, -1).unsqueeze(-1)  # a buffer may be in the host's memory
+    found = buffer.expand(*members, -1, -1).gather(-2, index.clamp(0, rows - 1).expand(*index.shape[:-1], width))
+    return [found.masked_fill_(index < 0, 0).to(device)]
+
+
+def _fake_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
+    members = torch.broadcast_shapes(buffer.shape[:-2], index.shape[:-1])
+    return [buffer.new_empty((*members, index.shape[-1], buffer.shape[-1]), device=index.device)]
+
+
+gather = define("gather", "Tensor buffer, Tensor index", gather_rows, _fake_gather)
 
 
 def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor) -> RowSource:
