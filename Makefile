@@ -1,4 +1,5 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
 BIN := .venv/bin
 # Compiling all of torch to bytecode would take as long as the rest of the install, so Python keeps what it imports.
 INSTALL := $(BIN)/pip install -q --no-compile
@@ -68,13 +69,17 @@ else
 		tests/test_cuda.py tests/test_operators.py -k "$(QUICK_ON_THE_SIMULATOR)"
 endif
 
-.venv/runs: pyproject.toml
+.venv/torch-$(TORCH):
 	$(PYTHON) -m venv .venv
-	$(INSTALL) torch==2.13.0 -e .
+	rm -f .venv/torch-*
+	touch $@
+
+.venv/runs: pyproject.toml .venv/torch-$(TORCH)
+	$(INSTALL) torch==$(TORCH) -e .
 	touch $@
 
 .venv/develops: .venv/runs
-	$(INSTALL) -e ".[dev]"
+	$(INSTALL) torch==$(TORCH) $(if $(filter 2.13.0,$(TORCH)),"triton==3.7.1; sys_platform == 'linux'") -e ".[dev]"
 	@# Only oracles: where they have no wheel, the tests that need them skip.
 	-$(INSTALL) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@

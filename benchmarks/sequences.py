@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pure_embed as pe
-from pure_embed.examples import _histories, sequences
+from pure_embed.examples import _event_log, _histories, sequences
 from pure_embed.examples._histories import PADDING, Histories, Rows
 from pure_embed.examples._sasrec import Places
 from pure_embed.examples.sequences import Settings
@@ -89,14 +89,14 @@ def epoch_seconds(data: Histories, settings: Settings) -> dict[str, float]:
 
 def main() -> None:
     path = Path(os.environ.get("HISTORIES", _LATEST_SMALL))
-    data = _histories.read(path) if path.exists() else _histories.synthetic()
+    data = _histories.from_events(_event_log.read(path), path) if path.exists() else _histories.synthetic()
     settings = Settings.suiting(data)
     test = data.tested().without_last(1)
     epochs = epoch_seconds(data, settings)
 
     def ours() -> Callable[[Histories], Tensor]:
         options = argparse.Namespace(device=torch.device("cpu"), save=None, resume=None)
-        return sequences.by_model(*sequences.train(data, settings, options), settings.length)
+        return sequences.by_model(*sequences.train(data, settings, options), settings)
 
     def row(name: str, epoch: float, train: Callable[[], Callable[[Histories], Tensor]]) -> list[object]:
         start = time.perf_counter()

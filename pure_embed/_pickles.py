@@ -23,7 +23,7 @@ from ._optim.rules import BUILT_IN_RULES
 from ._optim.schedule import BuiltInSchedule
 from ._optim.whole import TensorMethod, TensorOptimizer, TensorSlot
 from ._sharded.planner import Plan
-from ._storage.delta import Delta, ShardChange, StateChange, TableChange, Unstacked
+from ._storage.delta import CheckedChange, Delta, ShardChange, StateChange, TableChange, Unstacked
 from ._tables import state as table_state
 from ._tables.config import Feature, Table
 from ._tables.gradient import Gradient
@@ -40,6 +40,7 @@ _STORED: dict[str, Any] = {
     **_RULES,
     "Batch": Batch,
     "BuiltInSchedule": BuiltInSchedule,
+    "CheckedChange": CheckedChange,
     "Columns": Columns,
     "Delta": Delta,
     "DenseSpec": intern_dense,
@@ -127,6 +128,7 @@ _MODULES: dict[str, dict[str, object]] = {
 
 
 def install() -> None:
+    PerformanceWarning.__module__ = "pure_embed"  # a class is pickled by its module, and this one is public
     classes = [each for each in _STORED.values() if isinstance(each, type)]
     for kind in (*classes, table_state.Embeddings, dense_state.Dense, Spec, DenseSpec):
         copyreg.pickle(kind, _reduce_method if kind is Method else _reduce)

@@ -17,7 +17,7 @@ if not torch.cuda.is_available():
         interpreter.speed_up()
 
 from pure_embed._tables.spec import SPECS
-from pure_embed_kernels import back_ends
+from pure_embed_kernels import back_ends, reports
 from pure_embed_kernels.call.layout import Layout
 
 settings.register_profile(
@@ -109,6 +109,12 @@ def gpu(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_report_is_left():
+    yield
+    reports.raise_reported(wait=True)
 
 
 @pytest.fixture(scope="session")

@@ -320,6 +320,53 @@ def a_fault_on_one_rank_raises_on_all():
     assert_same(pe.distributed.gather(emb), single)
 
 
+def ranks_that_differ_are_refused():
+    setting = {"rows": pe.Table(11, 5)}, {"f": pe.Feature("rows")}
+    plan, ids = pe.distributed.plan(*setting, pe.sgd(), ranks=ranks), {"f": torch.tensor([0])}
+    with pytest.raises(ValueError, match="their seed"):
+        pe.distributed.init(*setting, pe.sgd(), plan=plan, mesh=mesh, seed=rank)
+    with pytest.raises(ValueError, match="their hyperparameters"):
+        pe.distributed.init(*setting, pe.sgd(0.1 + rank), plan=plan, mesh=mesh)
+    _, emb = both(*setting, pe.sgd())
+    with pytest.raises(ValueError, match="differ in their step, seed or hyperparameters"):
+        pe.lookup(pe.with_hyper(emb, lr=0.1 + rank), ids)
+    unlike = pe.TrainState(emb, pe.dense.init(torch.full((5,), float(rank)), pe.sgd()))
+    with pytest.raises(ValueError, match=r"Call torch\.manual_seed"):
+        pe.make_step(loss_fn)(unlike, pe.Batch(ids, torch.ones(1)))
+    later = descend(emb, ids)
+    with pytest.raises(ValueError, match="their step"):
+        pe.distributed.save(later if rank else emb, folder / "unlike")
+
+
+def ranks_choose_one_best_state_and_train_on_each_batch_as_it_came():
+    _, emb = both({"rows": pe.Table(11, 5)}, {"f": pe.Feature("rows")}, pe.sgd())
+    step, label = pe.make_step(lambda _, rows, label: 0 * rows["f"].sum() + label), torch.zeros(())
+    result = pe.fit(
+        step,
+        pe.TrainState(emb),
+        (pe.Batch({"f": torch.tensor([0])}, label.fill_(number)) for number in range(6)),
+        evaluate=lambda state: (int(state.embeddings.step) - (1 + 4 * (rank == 1))) ** 2,
+        every=1,
+        progress=False,
+    )
+    assert (result.losses.tolist(), result.best.embeddings.step) == ([*range(6)], round(1 + 4 / ranks))
+
+
+def nothing_guesses_the_number_of_examples():
+    _, emb = both({"rows": pe.Table(11, 5)}, dict.fromkeys(("negative", "user"), pe.Feature("rows")), pe.sgd())
+    batch = pe.Batch(
+        {"negative": torch.arange(8), "user": torch.arange(3 if rank else 1)}, torch.tensor(4.0 * bool(rank))
+    )
+
+    def loss_of(**options):
+        return pe.make_step(lambda _, rows, x: 0 * rows["user"].sum() + x, **options)(pe.TrainState(emb), batch)[1]
+
+    with pytest.raises(ValueError, match=r"Pass make_step\(\.\.\., examples=\)"):
+        loss_of()
+    for examples in ("user", lambda batch: len(batch.ids["user"])):
+        assert_close(loss_of(examples=examples), 12 * (ranks - 1) / (3 * ranks - 2))
+
+
 def a_model_is_changed_and_served_where_it_lies():
     """With uneven and empty shares, `max_norm`, decay that is due, and several stretches for each table."""
     tables = dict.fromkeys(PLACEMENTS, pe.Table(23, 8, max_norm=0.4)) | {"rows of one": pe.Table(1, 8)}
@@ -594,6 +641,9 @@ SCENARIOS = {
             *(a_bag_across_two_shards, unpooled_jagged_ids, a_compiled_step_with_clipping_and_skipping),
             *(
                 ranks_get_their_own_keys,
+                ranks_that_differ_are_refused,
+                ranks_choose_one_best_state_and_train_on_each_batch_as_it_came,
+                nothing_guesses_the_number_of_examples,
                 a_fault_on_one_rank_raises_on_all,
                 a_bad_row_or_delta_on_one_rank_raises_on_all,
             ),

@@ -125,7 +125,8 @@ def cowclip_adagrad(lr, eps=1e-8, weight_decay=0, decay="decoupled", half_life=-
     def rule(w, g, s, t):
         l2 = weight_decay * (decay == "l2")
         _, c, a = _counted(w, g, s, t, lr, eps, l2, half_life)
-        b = a * min(1, c * max(norm_coefficient * norm(w), lower_bound) / max(norm(g + l2 * w), 1e-300))
+        limit = c * max(norm_coefficient * norm(w), lower_bound) if norm_coefficient or lower_bound else np.inf
+        b = a * min(1, limit / max(norm(g + l2 * w), 1e-300))
         return (1 - weight_decay * (b if decay == "l2" else lr)) * w - b * g
 
     return rule
@@ -155,7 +156,7 @@ def counter_adagrad(
                 "count": lr / (np.sqrt(u * c) + eps),
             }[rate]
         if decay != "adagradw":
-            return (1 - half_life / c * weight_decay * (a if decay == "l2" else lr)) * w - b * g
+            return (1 - abs(half_life) / c * weight_decay * (a if decay == "l2" else lr)) * w - b * g
         b = {-1: a * np.sqrt(c), -2: min(lr * c, u) * a / lr}.get(half_life, b)
         z = (1 - lr * weight_decay) ** (min(gap, t - adjustment_step) - 1)
         return (1 - lr * weight_decay) * z * w - b * z * g

@@ -40,7 +40,7 @@ CASES = {
     "rowwise": (pe.rowwise_adagrad(0.1), {"optimizer": Kind.EXACT_ROWWISE_ADAGRAD}),
     "l2": (pe.rowwise_adagrad(0.1, weight_decay=0.1, decay="l2"), rowwise(Decay.L2)),
     "decoupled": (pe.rowwise_adagrad(0.1, weight_decay=0.1), rowwise(Decay.DECOUPLE)),
-    "counter": (pe.counter_adagrad(0.1, weight_decay=0.1), counter("DECOUPLE")),
+    "counter": (pe.counter_adagrad(0.1, weight_decay=0.1, half_life=3), counter("DECOUPLE", counter_halflife=3)),
     "counter l2": (
         pe.counter_adagrad(0.1, weight_decay=0.1, decay="l2", half_life=2, rate="tail_up", adjustment_step=2),
         counter("L2", "TAIL_ID_LR_INCREASE", counter_halflife=2, adjustment_iter=2),

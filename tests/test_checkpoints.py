@@ -1,8 +1,10 @@
 """Saving and loading."""
 
 import dataclasses
+import io
 import json
 import signal
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -92,7 +94,7 @@ def test_format_1_still_loads_whole():
     assert_same(loaded["state"], trained(rich_state(), 2), 1e-6)
     assert loaded["notes"] == {"epoch": 3, 4: (None, "x", 1.5, 2j)}
     assert loaded["row"].data_ptr() == loaded["state"].embeddings.table("item")[1].data_ptr()
-    assert_same(loaded["small"], pe.quantize(one_table([[0, 1, 2, 3]]), 4))
+    assert_same(loaded["small"].stored("t"), pe.quantize(one_table([[0, 1, 2, 3]]), 4).stored("t"))
 
 
 def test_numpy_numbers_as_settings(path):
@@ -270,3 +272,38 @@ def test_the_earlier_checkpoint_survives_a_full_disk(path):
     pe.save("earlier", path)
     assert "any earlier checkpoint is intact" in run_python("-B", "-c", LIMITED, path, "SIG_IGN").stderr
     assert (pe.load(path), list(path.parent.iterdir())) == ("earlier", [path])
+
+
+def stored_by_torch(value):
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def stored_by_us(value, path):
+    pe.save(value, path)
+    return path.read_bytes()
+
+
+SECRET = np.float32(1234.5678)
+
+
+def test_a_result_holds_no_rows_of_an_earlier_one():
+    pe.lookup(one_table(torch.full((700, 64), float(SECRET))), {"f": torch.arange(700)})
+    rows = pe.lookup(one_table(torch.zeros(550, 64)), {"f": torch.arange(550)})
+    assert SECRET.tobytes() not in stored_by_torch(rows)
+
+
+@pytest.mark.parametrize("columns", [[0], [0, 2]])
+def test_the_gaps_of_a_strided_tensor_are_not_stored(path, columns):
+    whole = torch.full((9, 4), float(SECRET)).index_fill(1, torch.tensor(columns), 1)
+    views = [whole[:, column] for column in columns]
+    assert SECRET.tobytes() not in stored_by_us(views, path) + stored_by_torch(pe.freeze(views))
+    assert_same(pe.load(path), views)
+
+
+def test_a_mapped_checkpoint_reserves_no_swap(path):
+    pe.save(one_table(torch.ones(9000, 4)), path)
+    emb = pe.load(path, mmap=True)
+    maps = Path("/proc/self/smaps").read_text().split(str(path))[1:]
+    assert {"nr" in text.split("VmFlags:")[1].splitlines()[0].split() for text in maps} == {True}
+    assert emb.table("t").all()

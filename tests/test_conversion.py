@@ -31,7 +31,7 @@ def test_tied_modules_share_a_table():
     first, second = nn.Embedding(5, 3), nn.EmbeddingBag(5, 3, mode="sum")
     second.weight = first.weight
     emb = pe.convert.from_torch(nn.ModuleDict({"a": first, "b": second}), pe.sgd())
-    assert emb.features == {"a": pe.Feature("a", pooling=None), "b": pe.Feature("a")}
+    assert emb.features == {"a": pe.Feature("a", pooling=None), "b": pe.Feature("a", include_last_offset=False)}
 
 
 @pytest.mark.parametrize(
@@ -86,3 +86,11 @@ def test_batches_pass_through_a_data_loader_with_workers(prepare):
     emb, all_ids = one_table(torch.rand(9, 5)), [{"f": random_bags(9, 3, weighted=True)} for _ in range(4)]
     loader = DataLoader(all_ids, None, num_workers=2, collate_fn=lambda ids: pe.Batch(prepare(emb, ids)))
     assert_same([pe.lookup(emb, batch.ids) for batch in loader], [pe.lookup(emb, ids) for ids in all_ids])
+
+
+@pytest.mark.parametrize("include_last_offset", [False, True])
+def test_a_bag_comes_back_with_its_own_convention_for_offsets(tmp_path, include_last_offset):
+    bag = nn.EmbeddingBag(5, 3, include_last_offset=include_last_offset)
+    pe.save(pe.convert.from_torch({"f": bag}, pe.sgd()), tmp_path / "file")
+    given = torch.tensor([1, 2, 3]), torch.tensor([0, 2, 3])
+    assert_close(pe.convert.to_torch(pe.load(tmp_path / "file"), "f")(*given), bag(*given))

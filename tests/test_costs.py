@@ -144,6 +144,23 @@ def test_work_grows_no_faster_than_the_number_of_tables(action, tmp_path):
     assert work[0] < work[1] < 10.5 * work[0]
 
 
+KEYED = {
+    "keys": lambda emb, _: [emb.keys(name) for name in emb.tables],
+    "a sharded load": lambda _, path: pe.distributed.load(path),
+}
+
+
+@pytest.mark.parametrize("action", KEYED)
+def test_nor_does_it_with_keyed_tables(action, tmp_path):
+    work = []
+    for count in (10, 100):
+        tables = {f"t{i}": pe.Table(4, 4, keyed=True) for i in range(count)}
+        emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.sgd())
+        pe.distributed.save(emb, tmp_path / "folder")
+        work.append(lines_run(lambda emb=emb: KEYED[action](emb, tmp_path / "folder")))
+    assert work[0] < work[1] < 10.5 * work[0]
+
+
 def in_batch_softmax(_, rows, __):
     logits = rows["f"] @ rows["g"].T
     return (logits.logsumexp(-1) - (rows["f"] * rows["g"]).sum(-1)).mean()

@@ -98,11 +98,51 @@ def test_runs_of_any_size_and_place_are_summed_whole(triton_device, sizes):
     assert not start.table("t").any()
 
 
-def test_bad_ids_are_skipped_until_check_raises(triton_device):
-    later = descend(one_table([1, 2], device=triton_device), {"f": torch.tensor([1, 9, -3], device=triton_device)})
+def test_bad_ids_are_skipped_until_check_raises_once(triton_device):
+    ids, grads = torch.tensor([1, 9, 9], device=triton_device), torch.full((3, 1), 2.0, device=triton_device)
+    later = pe.update(one_table([1, 2], device=triton_device), {"f": ids}, {"f": grads})
     assert_close(later.table("t"), [[1], [0]])
-    with pytest.raises(IndexError, match=r"Feature 'f' has id 9.*2 ids are out of range"):
+    with pytest.raises(IndexError, match=r"Feature 'f' has id 9.*in an earlier call"):
         pe.check(pe.TrainState(later))
+    pe.check(later)
+    assert later.skipped_ids("f") == 2
+
+
+SUMMED = pe.make_step(lambda _, rows, __: rows["f"].sum())
+LATER_CALLS = {
+    "lookup": lambda emb, ids, _: pe.lookup(emb, ids),
+    "update": lambda emb, ids, _: pe.update(emb, ids, {"f": torch.ones(1, 1, device=emb.device)}),
+    "fit": lambda emb, ids, _: pe.fit(SUMMED, pe.TrainState(emb), [pe.Batch(ids)], progress=False),
+    "top_k": lambda emb, _, __: pe.retrieval.top_k(emb, "t", torch.ones(1, 1, device=emb.device), 1),
+    "save": lambda emb, _, folder: pe.save(emb, folder / "file"),
+}
+BAD_INPUT = {
+    "id": (lambda device: {"f": torch.tensor([0, 99], device=device)}, IndexError),
+    "column": (lambda device: pe.Columns(["f"], torch.tensor([[99]], device=device)), IndexError),
+    "offsets": (lambda device: {"f": jagged([0, 1], [0, 2, 1], device=device)}, ValueError),
+}
+
+
+@pytest.mark.parametrize("call", LATER_CALLS)
+@pytest.mark.parametrize("bad", BAD_INPUT)
+def test_bad_input_to_a_lookup_raises_unasked_in_a_later_call_and_only_there(triton_device, bad, call, tmp_path):
+    (make_ids, kind), emb = BAD_INPUT[bad], one_table([1, 2], device=triton_device)
+    good = {"f": torch.tensor([1], device=triton_device)}
+    pe.lookup(emb, make_ids(triton_device))
+    emb.step.item()  # which waits for the device
+    with pytest.raises(kind, match=r"Feature 'f' ha.*in an earlier call"):
+        LATER_CALLS[call](emb, good, tmp_path)
+    LATER_CALLS[call](emb, good, tmp_path)
+    assert_close(emb.table("t"), [[1], [2]])
+
+
+def test_a_report_loses_no_donated_state(gpu):
+    step = pe.jit(lambda emb, ids: descend(descend(emb, ids), ids), donate=True)
+    later = step(one_table([1, 2], pe.sgd(0.5), gpu), {"f": torch.tensor([1, 99], device=gpu)})
+    torch.cuda.synchronize()
+    with pytest.raises(IndexError, match="has id 99"):
+        step(later, {"f": torch.tensor([0, 0], device=gpu)})
+    assert_close(later.table("t"), [[1], [0.5]])
 
 
 def test_where_bad_offsets_make_bags_overlap_each_id_counts_at_most_once(triton_device):
@@ -114,11 +154,11 @@ def test_where_bad_offsets_make_bags_overlap_each_id_counts_at_most_once(triton_
         pe.check(later)
 
 
-def test_coalescing_keeps_bad_ids_for_check(triton_device):
-    emb, ids = one_table([1, 2], device=triton_device), {"f": torch.tensor([1, 9], device=triton_device)}
+def test_coalescing_keeps_the_count_of_skipped_ids(triton_device):
+    emb = one_table([1, 2], device=triton_device, bad_ids="skip")
+    ids = {"f": torch.tensor([1, 9], device=triton_device)}
     later = pe.sparse.update(emb, pe.sparse.coalesce(emb, pe.sparse.gradient(emb, ids, pe.lookup(emb, ids))))
-    with pytest.raises(IndexError, match="Feature 'f' has id 9"):
-        pe.check(later)
+    assert later.skipped_ids("f") == 1
 
 
 def few_rows_many_times(device):

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import address, assert_same, copied, descend, keyed, one_table, optimizer
+from pure_embed._tables import checksums
 
 KINDS = {
     "plain": {},
@@ -132,7 +134,7 @@ WRONG_BASES = {
 
 @pytest.mark.parametrize("how", ["trainer", "frozen", "8 bits"])
 @pytest.mark.parametrize("case", WRONG_BASES)
-def test_a_delta_is_refused_at_another_step_or_where_sampled_rows_differ(case, how):
+def test_a_delta_is_refused_at_another_step_or_where_rows_differ(case, how):
     make, message = WRONG_BASES[case]
     base = (SERVE | {"8 bits": lambda emb: pe.quantize(emb, 8)})[how](make())
     before = copied(base)
@@ -141,17 +143,55 @@ def test_a_delta_is_refused_at_another_step_or_where_sampled_rows_differ(case, h
     assert_same(base, before)
 
 
-@pytest.mark.xfail(strict=True, reason="a delta knows its earlier state only by a sample of rows")
-def test_a_branch_that_differs_only_outside_the_sample_is_refused():
-    ours, theirs = (descend(one_table(torch.ones(100_000)), {"f": torch.tensor([row])}) for row in (1, 2))
-    with pytest.raises(ValueError, match="another branch"):
-        pe.patch(theirs, pe.diff(descend(ours, {"f": torch.tensor([3])}), ours))
+COPIES = {"trainer": copied, "frozen": pe.freeze, "quantized": lambda emb: pe.quantize(emb, 8)}
 
 
-def test_without_track_a_branch_is_known_by_a_sample_of_its_rows():
-    ours, theirs = (descend(one_table(torch.ones(1000)), {"f": torch.tensor([row])}) for row in (1, 2))
+@pytest.mark.parametrize("how", COPIES)
+@pytest.mark.parametrize("since", ["step", "state"])
+@settings(max_examples=5)
+@given(row=st.integers(10, 19_999))
+def test_a_delta_of_a_run_that_replayed_a_batch_otherwise_is_refused(how, since, row):
+    def after(*rows):
+        return descend(one_table(torch.ones(20_000, 4), pe.sgd(1e-6), track=since == "step"), {"f": torch.tensor(rows)})
+
+    server, restarted = COPIES[how](after(7, row)), after(7)
+    delta = pe.diff(descend(restarted, {"f": torch.tensor([3])}), 1 if since == "step" else restarted)
     with pytest.raises(ValueError, match="another branch"):
-        pe.patch(theirs, pe.diff(descend(ours, {"f": torch.tensor([3])}), ours))
+        pe.patch(server, delta)
+
+
+BETWEEN_DELTAS = {
+    "another pooling": lambda emb: pe.rebuild(emb, features={"f": pe.Feature("t", pooling="mean")}),
+    "rows dropped and added again": lambda emb: pe.resize(pe.resize(emb, {"t": 2}), {"t": 9}),
+    "a row set": lambda emb: pe.with_rows(emb, "t", torch.tensor([5]), torch.ones(1, 4)),
+}
+
+
+@pytest.mark.parametrize("how", COPIES)
+@pytest.mark.parametrize("change", BETWEEN_DELTAS)
+def test_a_change_between_two_deltas_reaches_the_server(change, how):
+    emb = descend(one_table(torch.rand(9, 4), pe.sgd(0.1), track=True), {"f": torch.arange(9)})
+    server, later = COPIES[how](emb), descend(BETWEEN_DELTAS[change](emb), {"f": torch.tensor([0])})
+    assert_same(pe.patch(server, pe.diff(later, 1)), COPIES[how](later))
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_delta_is_refused_if_one_that_only_set_rows_was_missed(how):
+    emb = one_table(torch.rand(9, 4), pe.sgd(0.1))
+    server, edited = COPIES[how](emb), BETWEEN_DELTAS["a row set"](emb)
+    with pytest.raises(ValueError, match="another branch"):
+        pe.patch(server, pe.diff(descend(edited, {"f": torch.tensor([0])}), edited))
+
+
+def test_after_the_first_a_delta_and_its_patch_read_no_other_row():
+    emb = one_table(torch.rand(1000, 4), pe.sgd(0.1))
+    server, counts = pe.quantize(emb, 8), []
+    for row in range(3):
+        before, emb = emb, descend(emb, {"f": torch.tensor([row])})
+        with mock.patch.object(checksums, "row_checksums", wraps=checksums.row_checksums) as summing:
+            server = pe.patch(server, pe.diff(emb, before))
+        counts.append(sum(len(call.args[0]) for call in summing.call_args_list))
+    assert counts[0] >= 1000 > 10 > max(counts[1:])
 
 
 @pytest.mark.parametrize("mmap", [False, True])

@@ -108,6 +108,18 @@ def test_ratings_as_people_save_them(tmp_path, form):
     assert_same(tuple(_ratings_data.read(tmp_path / "file")), (number % 4, number % 7, 1 + number % 9 / 2))
 
 
+@pytest.mark.parametrize(
+    ("top", "flags"),
+    [([], "432"), ([[*"abcd"]], "432"), ([[*"abcd"]], "dcb"), ([["A title"], [*"abcd"]], "d3B")],
+    ids=["numbers", "numbers under a header", "names", "both"],
+)
+def test_flags_name_any_column_of_ratings(tmp_path, top, flags):
+    (tmp_path / "file").write_text(text([*top, *(row[::-1] for row in RATINGS)]))
+    got = _ratings_data.read(tmp_path / "file", **dict(zip(("user", "item", "rating"), flags, strict=True)))
+    number = torch.arange(40)
+    assert_same(tuple(got), (number % 4, number % 7, 1 + number % 9 / 2))
+
+
 CLICKS = [
     [str(10**19 + i), str(i % 2), ["", "-1.5", "3"][i % 3], f"0{i % 5}", ["", "a9f"][i % 4 == 0]] for i in range(40)
 ]
@@ -129,6 +141,14 @@ def test_click_logs_as_people_save_them(tmp_path, monkeypatch, form):
         assert torch.equal(column == column.unsqueeze(-1), group == group.unsqueeze(-1))
 
 
+@pytest.mark.parametrize("top", [[], [[*"abcde"]]], ids=["no header", "a header"])
+def test_flags_number_the_columns_of_a_click_log(tmp_path, top):
+    (tmp_path / "file").write_text(text([*top, *CLICKS]))
+    rows = next(_click_log.read(tmp_path / "file", "2", as_numbers=["4"], as_categories=["3"]).chunks())
+    assert_close(rows.clicks, torch.arange(40) % 2)
+    assert_close(rows.numbers[:, 0], (torch.arange(40) % 5).log1p() / 2)
+
+
 @pytest.mark.parametrize(
     ("rows", "want"),
     [
@@ -142,8 +162,8 @@ def test_click_logs_as_people_save_them(tmp_path, monkeypatch, form):
 )
 def test_ratings_say_which_column_is_what(tmp_path, rows, want):
     (tmp_path / "file").write_text(text(rows))
-    _ratings_data.read(tmp_path / "file", (said := []).append)
-    assert said == ["columns, " + want.replace("|", "\n ")]
+    _ratings_data.read(tmp_path / "file", say=(said := []).append)
+    assert said == ["columns, " + want.replace("|", "\n "), "  'NA', in 10 lines, is taken as the name of one user"]
 
 
 @pytest.mark.parametrize(
@@ -183,14 +203,16 @@ BAD_FILES = {
     "unclear header": (
         ratings,
         text([["rating", "a", "b", "c"], *RATINGS]).encode(),
-        "line 1: no name in the header means user",
+        "line 1: nothing says which column is the user or the item",
     ),
     "no rating": (
         ratings,
         text([["user_id", "item_id", "time", "label"], *RATINGS]).encode(),
         "line 1: no name in the header means rating",
     ),
-    "only a header": (ratings, text([HEADER]).encode(), "line 1: no line up to here"),
+    "only a header": (ratings, text([HEADER]).encode(), "line 1: no rows"),
+    "a date as the item": (ratings, text([["a", "2024-01-31", "3", "4"]] * 30).encode(), "line 1: column 2 has times"),
+    "a time as the rating": (ratings, text([["a", "b", "978300760"]] * 30).encode(), "line 1: column 3 has times"),
     "too few": (ratings, text(RATINGS[:5]).encode(), "5 ratings are too few"),
     "UTF-16": (ratings, text(RATINGS).encode("utf-16"), "not UTF-8"),
     "no label": (clicks, text([["a", "b", "c", "d", "e"], *CLICKS]).encode(), "line 2: no header names a label"),

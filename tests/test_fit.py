@@ -99,3 +99,21 @@ def test_a_step_that_raises_does_not_lose_the_last_whole_state():
         pe.fit(STEP, pe.TrainState(one_table([5])), [BATCH, BATCH, pe.Batch({"f": torch.tensor([9])})], progress=False)
     assert (error.value.fit.state.embeddings.table("t"), error.value.fit.losses.tolist()) == (3, [5, 4])
     assert "had finished 2 steps" in error.value.__notes__[0]
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, pe.jit], ids=["eager", "jit"])
+def test_a_loader_may_fill_one_array_again_and_again(wrap):
+    labels = torch.zeros(1)
+    batches = (pe.Batch(BATCH.ids, labels.fill_(label)) for label in range(3))
+    step = wrap(pe.make_step(lambda _, rows, labels: (rows["f"].sum(), labels), has_aux=True))
+    assert pe.fit(step, pe.TrainState(one_table([1])), batches, progress=False).aux.tolist() == [[0], [1], [2]]
+
+
+def test_all_of_a_fit_is_saved(tmp_path):
+    step = pe.make_step(lambda _, rows, __: (rows["f"].sum(), rows["f"]), has_aux=True)
+    start = pe.TrainState(one_table([1]))
+    fit = pe.fit(step, start, [BATCH] * 4, evaluate=lambda state: abs(int(state.embeddings.step) - 2), every=1)
+    pe.save(fit, tmp_path / "file")
+    loaded = pe.load(tmp_path / "file")
+    assert_same((*loaded[:2], loaded.metrics, loaded.best, loaded.aux), (*fit[:2], fit.metrics, fit.best, fit.aux))
+    assert loaded.best.embeddings.step == 2

@@ -511,3 +511,19 @@ def test_an_update_does_not_trust_what_a_lookup_found_before_a_change(change):
     emb, _ = CHANGED_SINCE_THE_LOOKUP[change](emb, ids)
     want = pe.update(copied(emb), {"f": ids}, rows)
     assert_same(pe.update(emb, {"f": ids}, rows), want)
+
+
+@pytest.mark.parametrize("names", [["ada"], np.array(["ada"]), pd.Series(["ada"])], ids=["list", "array", "series"])
+def test_strings_as_ids_get_a_hint(names):
+    with pytest.raises(TypeError, match="hash_keys"):
+        pe.lookup(keyed(4), {"f": names})
+
+
+def test_a_column_of_lists_is_hashed_into_bags():
+    bags = pe.hash_keys(pd.Series([["a", "b"], [], np.array(["a"])]))
+    assert (bags.values.tolist(), bags.offsets.tolist()) == (pe.hash_keys([*"aba"]).tolist(), [0, 2, 2, 3])
+
+
+def test_with_rows_refuses_too_many_ids_before_it_reads_them():
+    with pytest.raises(ValueError, match="Split them"):
+        pe.with_rows(keyed(4), "t", torch.zeros(1, dtype=torch.int64).expand(2**31), torch.ones(1, 4).expand(2**31, 4))

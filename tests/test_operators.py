@@ -67,6 +67,9 @@ def recorded(device, stacked):
         torch.func.vmap(learn)(torch.tensor([0.1, 0.2])) if stacked else learn(torch.tensor(0.1))
     calls |= {name: recorder.calls[name] for name in ("pure_embed::admit_keys", "pure_embed::find_keys")}
     calls["pure_embed::sum_over_ranks"] = ([buffers[0], operands[1]], dist.group.WORLD.group_name)
+    step = torch.zeros((), dtype=torch.int64, device=device)
+    calls["pure_embed::first_checksum"] = ([buffers[0]], [operands[0]], step)
+    calls["pure_embed::require"] = (buffers[0], torch.ones(1, dtype=torch.bool, device=device), ["It must hold."])
     return calls
 
 

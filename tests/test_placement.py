@@ -1,9 +1,13 @@
 """Tables in a folder or in the host's memory give a resident table's bits, and copies of them stay there."""
 
+import contextlib
 import copy
 import errno
+import multiprocessing
 import os
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -13,7 +17,7 @@ from torch.func import vmap
 
 import pure_embed as pe
 from conftest import needs_gpu
-from helpers import ROOT, address, assert_same, copied, descend, optimizer, run_python, tree_map
+from helpers import ROOT, address, assert_same, by_key, copied, descend, optimizer, run_python, tree_map
 from pure_embed._history import store
 from pure_embed._tables.placing import places_of
 from pure_embed_kernels import places
@@ -110,6 +114,7 @@ def test_a_checkpoint_does_not_hold_the_place(options, tmp_path):
     pe.save(placed, tmp_path / "placed")
     assert_same(pe.load(tmp_path / "placed", device=options["device"]), resident)
     pe.save(resident, tmp_path / "resident")
+    assert (tmp_path / "placed").read_bytes() == (tmp_path / "resident").read_bytes()
     loaded, ids = pe.load(tmp_path / "resident", **options), some_ids(placed)
     assert is_placed(loaded)
     assert_same(contents(descend(loaded, ids)), contents(descend(resident, ids)))
@@ -230,6 +235,116 @@ def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, monkeypatch):
         ):
             call()
     assert_same(contents(placed), contents(resident))
+
+
+def one_placed(folder, rows=1000):
+    return pe.init({"t": pe.Table(rows, 16)}, {"f": pe.Feature("t")}, pe.sgd(1.0), place={"t": folder})
+
+
+ROW = {"f": torch.tensor([0])}
+IN_A_CHILD = {
+    "a lookup": lambda old, _: pe.lookup(old, ROW),
+    "a view": lambda old, _: old.table("t"),
+    "with_rows": lambda _, new: pe.with_rows(new, "t", ROW["f"], torch.ones(1, 16)),
+    "an update": lambda _, new: descend(new, ROW),
+    "a patch": lambda old, new: pe.patch(old, pe.diff(new, old)),
+}
+
+
+@pytest.mark.parametrize("call", IN_A_CHILD)
+def test_a_forked_child_is_refused_and_changes_nothing_for_its_parent(tmp_path, call):
+    old = one_placed(tmp_path)
+    want = old.table("t").clone()
+    new = descend(old, ROW)
+
+    def in_the_child():
+        with pytest.raises(RuntimeError, match="forked from"):
+            IN_A_CHILD[call](old, new)
+
+    child = multiprocessing.get_context("fork").Process(target=in_the_child)
+    child.start()
+    child.join(60)
+    assert (child.exitcode, pe.lookup(new, ROW)["f"].any()) == (0, False)
+    assert torch.equal(old.table("t"), want)
+
+
+def test_donating_a_later_state_leaves_an_earlier_one_readable(options):
+    first, _ = trained(options)
+    want, ids = contents(first), some_ids(first)
+    pe.jit(descend, donate=True)(descend(first, ids), ids)
+    assert_same(contents(first), want)
+
+
+def test_fit_holds_no_state_that_it_does_not_need(tmp_path):
+    files = []
+
+    def batches():
+        for _ in range(100):
+            files.append(len(mapped_files(tmp_path)))
+            yield pe.Batch({"f": torch.randint(1000, (200,))})
+
+    step = pe.make_step(lambda _, rows, __: rows["f"].sum())
+    pe.fit(step, pe.TrainState(one_placed(tmp_path)), batches(), progress=False)
+    assert set(files) == {1}
+
+
+@pytest.mark.parametrize("allowed", range(4))
+def test_a_disk_that_fills_during_an_eviction_loses_nothing(tmp_path, monkeypatch, allowed):
+    monkeypatch.setattr(store, "_SPILLED_FROM", 0)
+    placed = pe.init({"t": TABLES["evicting"]}, {"f": pe.Feature("t")}, optimizer("rowwise"), place={"t": tmp_path})
+    placed = descend(placed, {"f": torch.arange(16)})
+    want, outcomes = by_key(placed), [None] * allowed + [OSError(errno.ENOSPC, "No space")] * 99
+    with mock.patch("os.posix_fallocate", side_effect=outcomes):
+        with contextlib.suppress(OSError):
+            descend(placed, {"f": torch.arange(20, 28)})
+        pe.save(placed, tmp_path / "file")
+    assert_same(by_key(pe.load(tmp_path / "file")), want)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, pe.jit], ids=["eager", "jit"])
+def test_a_traceback_keeps_no_view_of_the_state_that_fit_hands_back(tmp_path, wrap):
+    step = wrap(pe.make_step(lambda _, rows, __: rows["f"].sum()))
+    batches = [pe.Batch({"f": torch.tensor([row])}) for row in (1, 2, 5000)]
+    with pytest.raises(IndexError) as caught:
+        pe.fit(step, pe.TrainState(one_placed(tmp_path)), batches, progress=False)
+    state = caught.value.fit.state
+    where = address(state.embeddings)
+    assert address(step(state, batches[0])[0].embeddings) == where
+
+
+def test_a_patch_waits_for_lookups_and_copies_nothing(tmp_path):
+    emb, done = one_placed(tmp_path), threading.Event()
+    served = [pe.quantize(emb, 8)]
+    where = address(served[0])
+
+    def serve():
+        while not done.is_set():
+            pe.lookup(served[0], {"f": torch.arange(1000)})
+
+    with ThreadPoolExecutor(2) as pool:
+        threads = [pool.submit(serve) for _ in range(2)]
+        try:
+            for row in range(20):
+                before, emb = emb, descend(emb, {"f": torch.tensor([row])})
+                served[0] = pe.patch(served[0], pe.diff(emb, before))
+        finally:
+            done.set()
+    assert [thread.result() for thread in threads] == [None, None]
+    assert torch.equal(served[0].stored("t"), pe.quantize(emb, 8).stored("t"))
+    assert address(served[0]) == where
+
+
+def test_a_large_host_table_is_registered_and_released(gpu, monkeypatch):
+    monkeypatch.setattr(places, "_REGISTERED_FROM", 0)
+    placed, resident = trained({"device": gpu, "place": {"plain": "host"}})
+    assert placed.table("plain").is_pinned()
+    assert_same(contents(placed), contents(resident))
+
+
+def test_a_folder_needs_linux(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(ValueError, match="needs Linux"):
+        one_placed(tmp_path)
 
 
 @pytest.mark.parametrize("as_columns", [False, True])

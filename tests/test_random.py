@@ -2,11 +2,15 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.func import functional_call, vmap
+from torch.utils.checkpoint import checkpoint
 
 import pure_embed as pe
 from helpers import assert_close, assert_same, one_table
@@ -167,18 +171,97 @@ def test_negatives_are_drawn_alike_in_a_scan_of_a_sweep_and_after_a_checkpoint(t
     assert_same(pe.take(swept, 1), step(pe.load(tmp_path / "file"), batch)[0], 1e-6)
 
 
-IMPURE = {
+LSTM = nn.LSTM(1, 9, 2, dropout=0.5)
+NOT_REDIRECTED = {
     "poisson": lambda x: torch.poisson(x.detach()),
-    "gumbel_softmax": F.gumbel_softmax,
+    "gumbel_softmax": lambda x: F.gumbel_softmax(x, dim=0),
     "alpha_dropout": nn.AlphaDropout(),
-    "lstm": lambda x: nn.LSTM(1, 1, 2, dropout=0.5)(x)[0],
+    "lstm": lambda x: LSTM(x)[0],
+    "a scripted module": lambda x: torch.jit.script(nn.Dropout())(x),
+    "an exported module": lambda x: torch.export.export(nn.Dropout(), (x.detach(),)).module()(x),
 }
 
 
-@pytest.mark.parametrize("name", IMPURE)
-def test_what_still_reaches_the_global_generator_warns(name):
-    with pytest.warns(UserWarning, match=f"{name} draws from torch's global generator"), random.using(KEY):
-        IMPURE[name](torch.ones(2, 1))
+@pytest.mark.parametrize("name", NOT_REDIRECTED)
+def test_any_other_draw_follows_the_key_too(name):
+    draw, before = drawn_by_torch(lambda: NOT_REDIRECTED[name](torch.ones(50, 1))), torch.get_rng_state()
+    assert (torch.equal(draw(KEY), draw(KEY)), torch.equal(draw(KEY), draw(KEY + 1))) == (True, False)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_step_through_the_dropout_of_an_lstm_is_pure_and_is_refused_when_compiled():
+    lstm = nn.LSTM(1, 9, 2, dropout=0.5).requires_grad_(False)
+    step = pe.make_step(lambda _, rows, __: lstm(rows["f"])[0].sum())
+    state, batch = pe.TrainState(one_table(torch.rand(9))), pe.Batch({"f": torch.arange(9)})
+    assert_same(step(state, batch), step(state, batch))
+    with pytest.raises(Exception, match="global generator"):
+        pe.jit(drawn_by_torch(lambda: torch.poisson(ONES)))(KEY)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_dropout_has_the_gradient_of_its_own_mask(reentrant):
+    x = torch.ones(99, requires_grad=True)
+    with random.using(KEY):
+        dropped = checkpoint(F.dropout, x, use_reentrant=reentrant)
+    dropped.sum().backward()
+    assert torch.equal(x.grad, dropped.detach())
+
+
+@pytest.mark.parametrize(("randomness", "masks"), [("different", 4), ("same", 1)])
+def test_dropout_under_vmap_is_as_in_torch(randomness, masks):
+    with random.using(KEY):
+        assert len(vmap(F.dropout, randomness=randomness)(torch.ones(4, 99)).unique(dim=0)) == masks
+
+
+def test_a_skipped_step_does_not_draw_the_same_negatives_again():
+    def sample(key, _):
+        return pe.Batch({"f": random.randint(key, (5,), 0, 100)})
+
+    step = pe.make_step(lambda _, rows, __: rows["f"].sum(), sample=sample, skip_nonfinite=True)
+    start = pe.TrainState(one_table([math.nan, *range(99)]))
+    assert 180 <= pe.fit(step, start, range(200), progress=False).state.embeddings.step < 200
+
+
+@pytest.mark.parametrize(
+    ("logits", "drawn"),
+    [
+        ([0, math.nan, -math.inf], [0]),
+        ([0, math.inf, -math.inf], [1]),
+        ([math.inf, 0, math.inf], [0, 2]),
+        ([-math.inf, math.nan], [-1]),
+        ([1e30, -1e30], [0]),
+    ],
+)
+def test_a_category_without_a_chance_is_never_drawn(logits, drawn):
+    assert random.categorical(KEY, torch.tensor(logits), shape=999).unique().tolist() == drawn
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: random.uniform(KEY, (), torch.zeros(9), 1.0),
+        lambda: random.randint(KEY, (), 0, torch.full((9,), 2**40)),
+        lambda: random.bernoulli(KEY, torch.full((9, 1), 0.5), 99),
+    ],
+)
+def test_each_element_of_a_parameter_gets_a_draw_of_its_own(draw):
+    assert len(draw().unique(dim=0)) == 9
+
+
+INT64 = st.integers(-(2**63), 2**63 - 1) | st.sampled_from([-(2**63), -1, 0, 2**62, 2**63 - 1])
+
+
+@settings(max_examples=40)
+@given(ends=st.lists(INT64, min_size=2, max_size=2, unique=True).map(sorted))
+def test_integers_are_spread_evenly_between_any_ends(ends):
+    low, high = ends
+    shares = [(number - low) / (high - low) for number in random.randint(KEY, 2000, low, high).tolist()]
+    assert 0 <= min(shares) <= max(shares) < 1
+    assert sum(shares) / 2000 == pytest.approx(0.5 - 0.5 / (high - low), abs=0.04)
+
+
+def test_a_numpy_integer_is_a_seed():
+    assert torch.equal(random.key(np.int64(3)), random.key(3))
 
 
 @pytest.mark.filterwarnings("error")
@@ -189,7 +272,7 @@ def test_a_generator_of_ones_own_and_modules_in_eval_mode_are_left_alone():
     assert_same((own, same), (torch.rand(3, generator=torch.Generator().manual_seed(5)), LOGITS))
 
 
-def test_every_public_operator_that_torch_marks_as_random_is_redirected_or_warns():
+def test_every_public_operator_that_torch_marks_as_random_is_watched():
     names = {
         name for name in (*dir(torch), *dir(torch.Tensor)) if not name.startswith("_") and hasattr(torch.ops.aten, name)
     }
@@ -199,7 +282,7 @@ def test_every_public_operator_that_torch_marks_as_random_is_redirected_or_warns
         for name, packet in packets.items()
         if any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in packet.overloads())
     }
-    assert {name for name in marked if not redirect._is_random(name)} == {
+    assert {name for name in marked if name not in redirect._WATCHED} == {
         "miopen_rnn",
         "random",
     }  # a detail, and a module

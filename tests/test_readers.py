@@ -231,3 +231,11 @@ def test_ids_that_a_compiled_function_keeps_are_read_afresh():
     pe.jit(lambda emb, ids: (kept.append(ids), pe.lookup(emb, ids))[1])(emb, {"f": torch.tensor([1, 2, 3])})
     kept[0]["f"].add_(3)
     assert_close(pe.lookup(emb, kept[0])["f"], [[4], [5], [6]])
+
+
+def test_ids_that_a_compiled_function_writes_to_are_read_as_written():
+    def clipped(emb, ids):
+        ids["f"][ids["f"] > 2] = 0
+        return pe.lookup(emb, ids)["f"]
+
+    assert_close(pe.jit(clipped)(one_table([2, 3, 7, 20]), {"f": torch.tensor([1, 2, 3])}), [[3], [7], [2]])

@@ -147,13 +147,58 @@ def test_with_no_negative_left_the_loss_and_its_gradient_are_zero(negatives):
     assert (loss.item(), torch.autograd.grad(loss, queries)[0].tolist()) == (0, [[0, 0, 0]])
 
 
-IDS = st.lists(st.integers(-1, 6), min_size=3, max_size=3)
+@settings(max_examples=30)
+@given(
+    dtype=st.sampled_from([torch.float16, torch.bfloat16, torch.float32]),
+    counted=st.lists(st.booleans(), min_size=4, max_size=4).filter(any),
+    drawn=st.lists(st.booleans(), min_size=3, max_size=3),
+    junk=st.sampled_from([0, math.inf, math.nan]),
+)
+def test_padding_changes_neither_the_loss_nor_its_gradient(dtype, counted, drawn, junk):
+    counted, drawn = torch.tensor(counted), torch.tensor(drawn)
+    rows = [torch.randn(count, 2).to(dtype) for count in (4, 4, 3)]
+    own_log_q, other_log_q = (torch.rand(len(real)).log().masked_fill(~real, -math.inf) for real in (counted, drawn))
+    rows[0][~counted] = junk
+    loss = sampled_softmax(
+        *(each.requires_grad_() for each in rows), positive_log_q=own_log_q, negative_log_q=other_log_q, weights=counted
+    )
+    queries, positives, negatives = (
+        each.double()[real] for each, real in zip(rows, (counted, counted, drawn), strict=True)
+    )
+    own = (queries * positives).sum(-1, keepdim=True) - own_log_q[counted, None]
+    want = -torch.cat([own, queries @ negatives.T - other_log_q[drawn]], -1).log_softmax(-1)[:, 0].mean()
+    assert_close(loss, want)
+    assert_same(torch.autograd.grad(loss, rows), torch.autograd.grad(want, rows), 0.01)
+
+
+def test_a_large_loss_in_float16_does_not_overflow():
+    queries = torch.zeros(16_384, 2, dtype=torch.float16)
+    assert_close(sampled_softmax(queries, queries, queries[:256]), math.log(257))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"weights": torch.ones(4, 1)},
+        {"positive_log_q": torch.ones(4, 1)},
+        {"negative_log_q": torch.ones(4, 1)},
+        {"positive_ids": torch.ones(4), "negative_ids": torch.arange(3)},
+        {"negative_ids": torch.arange(1), "positive_ids": torch.arange(4)},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_no_argument_of_the_loss_broadcasts_by_accident(option):
+    with pytest.raises((TypeError, ValueError), match=f"The {next(iter(option))} must"):
+        sampled_softmax(torch.ones(4, 2), torch.ones(4, 2), torch.ones(3, 2), **option)
+
+
+IDS = st.lists(st.sampled_from([-(2**63), -7, -2, -1, 0, 1, 2, 2**63 - 1]), min_size=3, max_size=3)
 
 
 @given(st.lists(st.tuples(IDS, IDS), min_size=1, max_size=5))
 def test_the_measures_follow_their_definitions(queries):
     found, gains = [], []
-    for ranked, wanted in ((ranked, set(wanted) - {-1}) for ranked, wanted in queries if max(wanted) >= 0):
+    for ranked, wanted in ((ranked, set(wanted) - {-1}) for ranked, wanted in queries if set(wanted) != {-1}):
         places = [ranked.index(item) for item in wanted if item in ranked]
         found.append(bool(places))
         gains.append(sum(1 / math.log2(p + 2) for p in places) / sum(1 / math.log2(p + 2) for p in range(len(wanted))))

@@ -195,7 +195,6 @@ def test_a_scan_keeps_no_state_alive():
     ("function", "batches", "error", "message"),
     [
         (None, torch.ones(2), TypeError, "takes a function"),
-        (lambda total, x: (total, x), [], ValueError, "at least one batch"),
         (lambda total, x: (total, x), (torch.ones(2), torch.ones(3)), ValueError, "have 2 and 3"),
         (lambda total, x: (total, x), iter([]), TypeError, "a list of batches"),
         (lambda total, x: total + x, torch.ones(2), TypeError, r"must return \(state, output\)"),
@@ -214,3 +213,27 @@ def test_a_state_whose_size_follows_the_batch_is_never_stepped_by_a_graph_for_ot
     for start, size in [(5, 6), (7, 7), (7, 7), (8, 3)]:
         _, got = pe.scan(step, torch.ones(start), torch.ones(4, size))
         assert got.tolist() == [start] + [2 * size if size > 4 else -2 * size] * 3
+
+
+def test_a_tuple_of_batches_is_a_step_for_each():
+    batches = (pe.Batch({"f": torch.arange(5)}),) * 2
+    _, sizes = pe.scan(lambda total, batch: (total, batch.ids["f"].sum()), torch.zeros(()), batches)
+    assert sizes.tolist() == [10, 10]
+
+
+@pytest.mark.parametrize("batches", [[], torch.ones(0, 3)], ids=["a list", "a tensor"])
+def test_no_steps_give_the_state_back(batches):
+    assert pe.scan(lambda total, x: (total + 1, x), torch.tensor(5), batches) == (5, None)
+
+
+class Counting:
+    calls = 0
+
+    def step(self, total, x):
+        self.calls += 1
+        return total + x * self.calls, total
+
+
+def test_a_step_that_counts_its_calls_runs_as_it_does_eagerly():
+    counting = Counting()
+    assert (pe.scan(counting.step, torch.zeros(()), torch.ones(6))[0], counting.calls) == (21, 6)

@@ -29,6 +29,22 @@ def test_global_decay_over_many_missed_steps(device, decay, missed):
     assert_close(pe.quantize(later, 32).table("t"), [[want]], 1e-7)
 
 
+@pytest.mark.parametrize("start", [2**24 - 2, 2**26 + 1, 2**31 + 5])
+def test_global_decay_is_the_same_late_in_a_run(device, start):
+    emb = one_table([1], pe.rowwise_adagrad(0.5, weight_decay=1, decay="global"), device)
+    later = at_step(touched(at_step(emb, start)), 3)
+    assert_close(pe.lookup(later, {"f": ROW.to(device)})["f"], [[0.5**4]])
+
+
+@pytest.mark.parametrize(
+    ("chosen", "grad", "want"),
+    [(pe.cowclip_adagrad(0.1), 1, 1.9), (pe.counter_adagrad(0.1, weight_decay=0.5), 0, 1.9)],
+    ids=["cowclip moves", "counter shrinks"],
+)
+def test_defaults_do_what_their_names_say(chosen, grad, want):
+    assert_close(touched(one_table([2], chosen), grad).table("t"), [[want]])
+
+
 def test_adagradw_decay_over_many_missed_steps(device):
     first = touched(one_table([1], pe.counter_adagrad(0.01, weight_decay=1e-6, decay="adagradw"), device))
     assert_close(touched(at_step(first, 5000)).table("t"), [[(1 - 1e-8) ** 5002]], 1e-7)

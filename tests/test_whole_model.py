@@ -312,3 +312,26 @@ def test_a_data_loader_joins_examples(kind, inputs):
     (batch,) = DataLoader(list(map(pe.Batch, examples, inputs)), batch_size=2)
     assert_same(batch.ids, want)
     assert [leaf.shape for leaf in leaves(batch.inputs)] == [(2, 3)] * len(leaves(inputs[0]))
+
+
+OWN_WEIGHTS = {
+    "its own embedding": lambda module, rows: module(BATCH.ids["f"]).sum(),
+    "a tied head": lambda module, rows: (rows["f"] @ module.weight.T).sum(),
+}
+
+
+@pytest.mark.parametrize("wrap", ["eager", "jit"])
+@pytest.mark.parametrize("use", OWN_WEIGHTS)
+def test_a_loss_that_reads_the_modules_own_table_is_refused(use, wrap):
+    module = nn.Embedding(5, 3)
+    step = MODES[wrap](pe.make_step(lambda _, rows, __: OWN_WEIGHTS[use](module, rows)))
+    with pytest.raises(ValueError, match="has the shape of table 'f'"):
+        step(pe.TrainState(pe.convert.from_torch({"f": module}, pe.sgd())), BATCH)
+
+
+@pytest.mark.parametrize(
+    "labels", [np.array([2.0]), pd.Series([2.0]), {"y": np.array([2])}], ids=["array", "series", "dict"]
+)
+def test_labels_may_be_arrays(labels):
+    step = pe.make_step(lambda _, rows, labels: (rows["f"] * leaves(labels)[0]).sum())
+    assert step(pe.TrainState(one_table([3])), pe.Batch(BATCH.ids, labels))[1] == 6

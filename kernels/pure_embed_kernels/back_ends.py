@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import operator
 from collections.abc import Callable
 
@@ -22,7 +23,15 @@ def cpu_kernels(group: Group, device: torch.device) -> Backend:
     return CpuBackend(group, device)
 
 
+def _require_triton() -> None:
+    if torch.version.hip:
+        raise RuntimeError("pure_embed's GPU kernels need an NVIDIA GPU, and this torch is built for ROCm.")
+    if importlib.util.find_spec("triton") is None:
+        raise RuntimeError("Tables on a GPU need Triton, which torch's CUDA wheels for Linux bring: pip install triton")
+
+
 def cuda_kernels(group: Group, device: torch.device) -> Backend:
+    _require_triton()
     from .cuda.update import CudaBackend
 
     return CudaBackend(group, device)
@@ -54,6 +63,7 @@ def key_kernels(device: torch.device) -> type[KeyKernels]:
 
         return CpuKeys
     if kernels is cuda_kernels:
+        _require_triton()
         from .cuda.index import CudaKeys
 
         return CudaKeys

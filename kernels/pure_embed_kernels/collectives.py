@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from .memory import joined_flat
-from .torch_private import functional_collectives, in_plain_torch, process_group_named
+from .torch_private import functional_collectives, in_plain_torch, process_group_named, pytree
+
+_CHECKED_AT_ONCE = 1 << 20  # elements
 
 Counts: TypeAlias = Sequence[int]  # one for each rank
 
@@ -116,3 +119,18 @@ def from_all_ranks(rows: Tensor, ranks: Ranks, counts: Counts | None = None) -> 
         return rows
     counts = counts or number_of_each_rank(len(rows), ranks, rows.device)
     return exchange_rows(torch.cat([rows] * ranks.size), [len(rows)] * ranks.size, counts, ranks.process_group)
+
+
+def checksum(facts: object) -> int:
+    """Returns 32 bits by which ranks can compare a pytree of tensors, and of values that have one text everywhere."""
+    result = 0
+    for leaf in pytree.tree_leaves(facts):
+        if not isinstance(leaf, Tensor):
+            result = zlib.crc32(ascii(leaf).encode(), result)
+            continue
+        for part in leaf.detach().reshape(-1).split(_CHECKED_AT_ONCE):
+            result = zlib.crc32(
+                torch.empty(len(part), dtype=part.dtype, device="cpu").copy_(part).view(torch.uint8).numpy().data,
+                result,
+            )
+    return result

@@ -165,3 +165,30 @@ def _fake_sum(tensors: Sequence[Tensor], _process_group: str) -> list[Tensor]:
 
 
 sum_over_ranks = define("sum_over_ranks", "Tensor[] tensors, str group", collectives.sum_over_ranks, _fake_sum)
+
+
+def _first_checksum(tensors: list[Tensor], always: list[Tensor], step: Tensor) -> list[Tensor]:
+    """Returns 24 bits, which float32 holds, of a checksum of `always` and, at step 0, of `tensors`."""
+    facts = always, step, () if step.any() else tensors
+    return [torch.full_like(step, collectives.checksum(facts) >> 8, dtype=torch.float32)]
+
+
+first_checksum = define(
+    "first_checksum",
+    "Tensor[] tensors, Tensor[] always, Tensor step",
+    _first_checksum,
+    lambda _, __, step: [step.new_empty(step.shape, dtype=torch.float32)],
+)
+
+
+def _require(value: Tensor, conditions: Tensor, messages: list[str]) -> list[Tensor]:
+    """Returns `value`, so that whatever uses that comes after the check. It raises for the first false condition."""
+    for holds, message in zip(conditions.reshape(-1, len(messages)).all(0).tolist(), messages, strict=True):
+        if not holds:
+            raise ValueError(message)
+    return [value.clone()]
+
+
+require = define(
+    "require", "Tensor value, Tensor conditions, str[] messages", _require, lambda value, *_: [torch.empty_like(value)]
+)

@@ -10,6 +10,7 @@ import functools
 import math
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
@@ -26,6 +27,10 @@ PLACE = "pure_embed_place"  # an attribute of a storage, or of a tensor that sta
 folders_used: set[Path] = set()  # in this process. While there are none, no call need look for missing pages
 _LONGEST_REQUEST = 128 << 10  # the system may cut a longer one short
 _STRETCH_BYTES = 8 << 20
+_REGISTERED_FROM = 256 << 20  # bytes
+_PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister
+# Linux refuses a private map that is larger than its memory, unless it need not reserve swap for it.
+PRIVATE_MAP = getattr(mmap, "MAP_PRIVATE", 0) | (0x4000 if sys.platform == "linux" else 0)
 _MAP_FIXED = 0x10  # on Linux and macOS. Python does not name it
 
 
@@ -48,24 +53,53 @@ class Place:
     def __str__(self) -> str:
         return "the host's memory" if self.folder is None else f"the folder {self.folder}"
 
+    def require_own(self, what: str = "A table") -> None:
+        """A forked process maps the same files, so it would see its parent's later steps, and write into them."""
+        if self.process != os.getpid():
+            raise RuntimeError(
+                f"{what} lies in {self}, where the process that this one was forked from may be changing it. "
+                "Load a checkpoint in this process."
+            )
+
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, *, written_in_order: bool = False) -> Tensor:
         """In a folder it is zeros, and otherwise unfilled."""
         if not math.prod(shape):
             tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
         elif self.folder is None:
-            tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=True)
-            # torch would hand the memory out again at once, while a kernel may still be writing to it.
-            weakref.finalize(tensor.untyped_storage(), torch.cuda.synchronize, self.device).atexit = False
+            tensor = _pinned(shape, dtype, self.device)
         else:
+            self.require_own()
             folders_used.add(self.folder)
             storage = _scratch_file(self.folder, math.prod(shape) * dtype.itemsize)
             if not written_in_order:
                 # Reading ahead would have the system cache the file in large pieces, and write all of one back for
-                # each changed row. That made steps up to 30 times slower.
+                # each changed row, which can take 30 times as long as the step.
                 system().madvise(storage.data_ptr(), storage.nbytes(), mmap.MADV_RANDOM)
             tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))  # type: ignore[call-overload]
         setattr(tensor.untyped_storage(), PLACE, self)
         return tensor
+
+
+def _pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """torch rounds its pinned memory up to a power of two and keeps it, so a large table registers its own."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _REGISTERED_FROM:
+        tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=True)
+        # torch would hand the memory out again at once, while a kernel may still be writing to it.
+        weakref.finalize(tensor.untyped_storage(), torch.cuda.synchronize, device).atexit = False
+        return tensor
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    tensor = torch.frombuffer(memory, dtype=dtype).view(tuple(shape))
+    runtime = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), size, _PORTABLE_AND_MAPPED)))
+
+    def release(address: int, _still_mapped: mmap.mmap) -> None:
+        torch.cuda.synchronize(device)  # a kernel may still be writing to it
+        runtime.cudaHostUnregister(address)
+
+    weakref.finalize(tensor.untyped_storage(), release, tensor.data_ptr(), memory).atexit = False
+    return tensor.data
 
 
 def _scratch_file(folder: Path, size: int) -> torch.UntypedStorage:
@@ -89,7 +123,7 @@ def _scratch_file(folder: Path, size: int) -> torch.UntypedStorage:
 
 def map_over(pages: Tensor, descriptor: int, offset: int) -> None:
     """Replaces some whole pages of a map by a private map of a file."""
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, PRIVATE_MAP | _MAP_FIXED
     if (
         len(pages)
         and system().mmap(pages.data_ptr(), len(pages), access, flags, descriptor, offset) != pages.data_ptr()
@@ -105,10 +139,13 @@ def place_of(tensor: Tensor) -> Place | None:
     return tensor.__dict__.get(PLACE)
 
 
-def wait_for_kernels(tensors: Iterable[Tensor]) -> None:
-    """Before the host touches memory that it shares with a GPU."""
-    for device in {place.device for place in map(place_of, tensors) if place and place.folder is None}:
-        torch.cuda.synchronize(device)
+def before_host_access(tensors: Iterable[Tensor]) -> None:
+    """Comes before the host touches tables, which may share their memory with a GPU or with a parent process."""
+    for place in {id(place): place for place in map(place_of, tensors) if place}.values():
+        if place.folder is None:
+            torch.cuda.synchronize(place.device)
+        else:
+            place.require_own()
 
 
 def ask_for_pages(start: int, end: int) -> None:
@@ -132,7 +169,7 @@ def read_ahead(view: Tensor) -> Tensor:
 
 def copy_rows(target: Tensor, source: Tensor) -> None:
     """`target.copy_(source)`, from a folder a stretch at a time."""
-    wait_for_kernels([source])
+    before_host_access([source])
     if not is_in_a_folder(source):
         target.copy_(source)
         return

@@ -16,6 +16,7 @@ from .library import define
 from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows
 from .reference.ordering import ascending
 from .reference.reading import RowSource, row_source
+from .reports import raise_reported
 from .sharded.faults import failing_together
 from .sharded.search import Search, search_on_all_ranks, share_of_whole_rows
 
@@ -26,7 +27,9 @@ def find_top(
     """The scores and the ids. `excluded` is empty, or has the values and offsets of a bag for each query."""
     (group,) = parse(text).groups
     members = member_shape(counters, buffers, [hyper, queries, *excluded])
-    return each_member(_find, members, group, buffers, hyper, counters, queries, excluded, k)
+    found = each_member(_find, members, group, buffers, hyper, counters, queries, excluded, k)
+    raise_reported(wait=False)  # the search has waited for the device
+    return found
 
 
 def _pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:

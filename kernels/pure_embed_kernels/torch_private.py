@@ -266,8 +266,41 @@ def is_under_vmap() -> bool:
     return any(level.key() == _functorch.TransformType.Vmap for level in levels)
 
 
+transform_level: Callable[[], int | None] = _functorch.maybe_current_level
+
+
+def member_numbers(above: int | None, device: torch.device) -> list[Tensor]:
+    """Returns each member's number in each vmap that has asked for different random numbers.
+
+    As in torch, it raises for a vmap that has not said what it wants, if its level is over `above`.
+    """
+    numbers = []
+    for level in _functorch.get_interpreter_stack() or ():
+        vmap = _functorch.CVmapInterpreterPtr(level) if level.key() == _functorch.TransformType.Vmap else None
+        if vmap and vmap.randomness() == _functorch.RandomnessType.Different:
+            numbers.append(_functorch._add_batch_dim(torch.arange(vmap.batchSize(), device=device), 0, level.level()))
+        elif vmap and vmap.randomness() == _functorch.RandomnessType.Error and level.level() > (above or 0):
+            raise RuntimeError(
+                "A random function was called under vmap. Pass that vmap randomness='different' or 'same'."
+            )
+    return numbers
+
+
 def is_transformed(tensor: Tensor) -> bool:
     return _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def vmap_allows_draws() -> bool:
+    vmaps = (
+        level for level in _functorch.get_interpreter_stack() or () if level.key() == _functorch.TransformType.Vmap
+    )
+    return all(_functorch.CVmapInterpreterPtr(level).randomness() != _functorch.RandomnessType.Error for level in vmaps)
+
+
+def without_transforms(tensor: Tensor) -> Tensor:
+    while is_transformed(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -17,7 +17,15 @@ class Region(NamedTuple):
     tensors: list[Tensor]
 
     def pieces(self) -> Iterable[Tensor]:
-        """The region's bytes in order, as views."""
+        """The region's bytes in order: as views, or with zeros for those between a tensor's elements."""
+        if any(map(has_gaps, self.tensors)):
+            block = torch.zeros(self.end - self.start, dtype=torch.uint8, device=self.tensors[0].device)
+            for tensor in map(_without_repeats, self.tensors):
+                view_of(block, tensor.data_ptr() - self.start, tensor.dtype, tensor.shape, tensor.stride()).copy_(
+                    tensor
+                )
+            yield block
+            return
         done = self.start
         for tensor in self.tensors:
             start, end = extent(tensor)
@@ -32,6 +40,23 @@ def extent(tensor: Tensor) -> tuple[int, int]:
     """The address of the first byte, and of the one after the last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())] if tensor.dim() else tensor
+
+
+def has_gaps(tensor: Tensor) -> bool:
+    """Whether its extent has bytes of other tensors, as that of a table's column does."""
+    start, end = extent(tensor)
+    return _without_repeats(tensor).nbytes < end - start
+
+
+def compacted(tensors: Sequence[Tensor], others: Iterable[Tensor] = ()) -> dict[int, Tensor]:
+    """By `id`, a contiguous copy of each tensor that has gaps, and shares its extent with no other one."""
+    alone = [region.tensors[0] for region in regions([*tensors, *others]) if len(region.tensors) == 1]
+    wanted = set(map(id, tensors))
+    return {id(tensor): tensor.contiguous() for tensor in alone if id(tensor) in wanted and has_gaps(tensor)}
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

@@ -25,9 +25,14 @@ def as_tensor(value: object, what: str) -> Any:
     if array.dtype.kind not in "iufb" or np.ma.is_masked(value):
         raise TypeError(
             f"{what} must be numbers with none missing, not an array of {array.dtype}. "
-            "Number other values first, as pandas.factorize does."
+            "Make keys of strings with pe.hash_keys, for a keyed table, or number them with pandas.factorize."
         )
     if array.dtype.kind == "u" and array.size and array.max() >= 2**63:
         raise ValueError(f"{what} hold {array.max()}, which does not fit an int64. For keys, pass .view('int64').")
     dtype = np.int64 if array.dtype.kind in "iu" else array.dtype.newbyteorder("=")
     return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
+
+
+def holds_numbers(value: object) -> bool:
+    """Whether it is an array of which `as_tensor` makes a tensor that means the same."""
+    return is_array(value) and not is_data_frame(value) and np.asarray(value).dtype.kind in "iufb"

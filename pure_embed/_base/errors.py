@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -39,3 +41,18 @@ def described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)}"
     return f"a {type(value).__name__}"
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Drops the variables of the library's finished frames in a traceback. The user's stay, for a debugger.
+
+    A notebook keeps its last traceback, and a view of a table in one would make the next step copy that table.
+    """
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith(("pure_embed._", "pure_embed_kernels.")):
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+        error = error.__context__

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from itertools import filterfalse
 from typing import Any, TypeAlias, TypeVar
 
+from .errors import release_frames
+
 R = TypeVar("R")
 Lock: TypeAlias = Any  # a `threading.RLock`, which is a function and not a class
 
@@ -28,8 +30,9 @@ def under(locks: Iterable[Lock], work: Callable[..., R], *arguments: object) -> 
             lock.release()
         del holders[holder]
         return result
-    except BaseException:  # not `finally`, as this must also run if Ctrl-C comes while releasing
+    except BaseException as error:  # not `finally`, as this must also run if Ctrl-C comes while releasing
         for lock in filter(_is_owned, wanted):
             lock.release()
         holders.pop(holder, None)
+        release_frames(error)
         raise

@@ -12,6 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.torch_private import function_mode_depth, leave_function_modes, outside_inference_mode
 
+from .errors import release_frames
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -23,7 +25,11 @@ def without_gradients(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         with outside_inference_mode():
             torch.set_grad_enabled(False)
-            return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except BaseException as error:
+                release_frames(error)
+                raise
 
     return call
 
@@ -57,6 +63,9 @@ def tidied_if_interrupted(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
         except KeyboardInterrupt as interrupt:
             restore_modes(interrupt, had_gradients, depth)
+            raise
+        except Exception as error:
+            release_frames(error)
             raise
 
     return call

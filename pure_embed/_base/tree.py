@@ -10,7 +10,7 @@ import optree
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.places import place_of, wait_for_kernels
+from pure_embed_kernels.places import before_host_access, place_of
 from pure_embed_kernels.torch_private import pytree
 
 from .interning import Registry
@@ -41,7 +41,7 @@ def _moved(leaf: Tensor, target: torch.device, non_blocking: bool) -> Tensor:
         return leaf.to(target, non_blocking=non_blocking)
     if target.type == place.device.type and target.index in (None, place.device.index):
         return leaf
-    wait_for_kernels([leaf])
+    before_host_access([leaf])
     return leaf.to(target, copy=True)
 
 

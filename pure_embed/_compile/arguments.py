@@ -12,6 +12,7 @@ from torch import Tensor
 from .._base.arrays import is_data_frame
 from .._base.tree import PyTree
 from .._dense.state import Dense
+from .._history.calls import RunningCall
 from .._history.rewind import make_plain
 from .._history.snapshot import Snapshot, settle
 from .._optim.tracing import has_changed
@@ -63,11 +64,11 @@ class FoundStates:
         """Then no graph may run. Eager code refuses to update such a state, and still reads it."""
         return any(map(has_changed, self.changeable_rules))
 
-    def make_plain(self) -> None:
+    def make_plain(self, call: RunningCall) -> None:
         """Brings old states back. The caller is among the running calls, so no other thread takes them afterwards."""
         leaves = self.leaves()
         for state in self.states:
-            make_plain(state._buffers, keep=leaves)
+            make_plain(state._buffers, keep=leaves, call=call)
         for leaf in self.loose:
             settle(leaf)
 
@@ -166,6 +167,7 @@ def compile_and_run(
     if opened is given:
         # The compiler buries or rewords errors. As the function is pure, running it shows whether it was at fault.
         graphs.function(*args, **kwargs)
+        _explain_missing_compiler(failure)
         raise failure
     del failure
     graphs.hides_lengths = False  # the function may branch on one
@@ -174,3 +176,12 @@ def compile_and_run(
     except Exception:
         graphs.hides_lengths = True
         raise
+
+
+def _explain_missing_compiler(failure: Exception) -> None:
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    if isinstance(getattr(failure, "inner_exception", None), InvalidCxxCompiler):
+        raise RuntimeError(
+            "pe.jit and pe.scan need a C++ compiler. Install g++ or clang++, or set CXX. Steps also run without them."
+        ) from None

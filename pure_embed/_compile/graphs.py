@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import itertools
@@ -155,6 +156,30 @@ def can_enter_directly() -> bool:
             return graph(one, sign="+") == (2, True)
     except Exception:  # any failure means that those insides have changed
         return False
+
+
+@functools.lru_cache(maxsize=256)
+def _changes_objects(code: types.CodeType) -> bool:
+    stores = (
+        "STORE_ATTR",
+        "STORE_SUBSCR",
+        "STORE_SLICE",
+        "STORE_GLOBAL",
+        "STORE_DEREF",
+        "DELETE_ATTR",
+        "DELETE_SUBSCR",
+    )
+    calls = ("clear", "update", "extend")
+    return any(
+        each.opname in stores or each.argval in calls
+        for each in dis.get_instructions(code)
+        if isinstance(each.argval, str | None)
+    )
+
+
+def has_side_effects(graph: Graph) -> bool:
+    """Whether the tracer's code sets an attribute, an item or a variable, which a guard may then be watching."""
+    return _changes_objects(graph.__code__)
 
 
 def _probed(x: torch.Tensor, sign: str) -> tuple[torch.Tensor, bool]:

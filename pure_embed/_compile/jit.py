@@ -10,12 +10,14 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from pure_embed_kernels import reports
 from pure_embed_kernels.call.keying import TableFull
 from pure_embed_kernels.torch_private import function_mode_depth, is_plain_eager
 
+from .._base.errors import release_frames
 from .._base.locking import holders
 from .._base.modes import restore_modes, without_gradients
-from .._history.calls import CompiledCall, running
+from .._history.calls import RunningCall, running
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
 from .graphs import Graphs
@@ -57,7 +59,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
             trusts_guards = False
         if found.has_stale_rule():
             return function(*call.args, **call.kwargs)
-        found.make_plain()
+        found.make_plain(call)
         args, kwargs = with_tensor_ids((call.args, call.kwargs), found.states)
         graph = graphs.find(args, kwargs)
         return compile_and_run(graphs, args, kwargs, found.states) if graph is None else graph(*args, **kwargs)
@@ -81,17 +83,33 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
             running.pop(call, None)
             if isinstance(error, KeyboardInterrupt):
                 restore_modes(error, *modes)
+            release_frames(error)
             # A donating call that has made an update has written over its state.
             if not isinstance(error, TableFull) or (donate and call.updates):
                 raise
             args, kwargs = grown_for(error, (args, kwargs))
         return run(*args, **kwargs)
 
-    run._donates = donate  # type: ignore[attr-defined]
-    return run
+    if not donate:
+        return run
+
+    @functools.wraps(function, updated=())
+    def run_donating(*args: Any, **kwargs: Any) -> Any:
+        """A GPU's report of an earlier fault must come before this call writes over its state."""
+        if is_dynamo_compiling() or get_ident() in reports.postponing:
+            return run(*args, **kwargs)
+        reports.raise_reported(wait=False)
+        try:
+            reports.postponing.add(get_ident())
+            return run(*args, **kwargs)
+        finally:
+            reports.postponing.discard(get_ident())
+
+    run_donating._donates = True  # type: ignore[attr-defined]
+    return run_donating
 
 
-class JitCall(CompiledCall):
+class JitCall(RunningCall):
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.thread = self.ordinary_in = get_ident()
         self.args = args

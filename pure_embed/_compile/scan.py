@@ -21,7 +21,7 @@ from .._history.calls import running
 from .._history.loop import Loop
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
-from .graphs import Graph, Graphs
+from .graphs import Graph, Graphs, has_side_effects
 from .stacking import Outputs, Slices, stack_outputs
 
 State = TypeVar("State")
@@ -41,12 +41,13 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
 
     Args:
         step: A pure function. It is compiled once, however many batches there are.
-        state: PyTree pytree.
-        batches: A list of batches. Or any other pytree whose tensors have a first axis in common, of which each step
-            gets one slice.
+        state: Any pytree.
+        batches: A list of batches, or a tuple of `Batch`. Or any other pytree whose tensors have a first axis in
+            common, of which each step gets one slice.
 
     Returns:
-        The last state, and a pytree like one step's output in which each tensor has a new first axis.
+        The last state, and a pytree like one step's output in which each tensor has a new first axis. With no
+        batches, the outputs are None.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -59,6 +60,8 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
     if not callable(step):
         raise TypeError(f"scan takes a function as its step, not {step!r}.")
     slices = Slices(batches)
+    if not slices.count:
+        return state, None
     if torch.compiler.is_compiling() or not is_plain_eager():
         return _unrolled(step, state, slices)
     return _looped(step, state, slices)
@@ -157,7 +160,7 @@ class _Scan:
         for piece in pieces:
             self._growing_step(piece)
             # Slices all look alike, and so do a steady graph's states. Its guards would pass again and again.
-            if self.steady is not None and self.slices.structure is not None:
+            if self.steady is not None and self.slices.structure is not None and not has_side_effects(self.steady):
                 self._unguarded_steps(self.steady, pieces)
         return self.state(), self.outputs.stacked()
 
@@ -186,7 +189,7 @@ class _Scan:
             self.steady = None
             self.loop.watch()
             self.loop.read = found.leaves()
-            found.make_plain()
+            found.make_plain(self.loop)
         graph = self.graphs.find(self._arguments(piece), {})
         if graph is None or graph not in _steady_graphs:
             self._watched_step(graph, piece, found)
@@ -197,14 +200,15 @@ class _Scan:
 
     def _watched_step(self, graph: Graph | None, piece: PyTree, found: FoundStates) -> None:
         """Hands the buffers over as any step does, and notes whether the graph could have written in place."""
-        look, structure, arguments = _look_of(self.leaves), self.structure, self._arguments(piece)
+        look, arguments = _look_of(self.leaves), self._arguments(piece)
         self.loop.updates = 0
         result = compile_and_run(self.graphs, arguments, {}, found.states) if graph is None else graph(*arguments)
         is_linear = self.loop.dropped_what_it_updated(pytree.tree_leaves(result))
         self._finish(*result)
         # A step that finds a table full is run again, so nothing may have been written in place by then.
         can_repeat = self.loop.updates <= 1 or not any(each._spec.growing for each in found.states)
-        is_alike = self.structure is structure and look is not None and look == _look_of(self.leaves)
+        _, unlike, _, _ = result
+        is_alike = unlike is None and look is not None and look == _look_of(self.leaves)
         if graph is not None and is_linear and can_repeat and is_alike:
             _steady_graphs.add(graph)
 

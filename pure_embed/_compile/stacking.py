@@ -13,21 +13,20 @@ from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
 from .._base.tree import PyTree
+from .._training.batch import Batch
 
 
 class Slices:
-    """The batches of a scan: the items of a list, or the slices of a pytree along its first axis."""
+    """The batches of a scan: the items of a list or of a tuple of `Batch`, or the slices of a pytree."""
 
     def __init__(self, batches: PyTree) -> None:
         self.structure: pytree.TreeSpec | None = None
-        if isinstance(batches, list):
-            self.items = batches
+        if isinstance(batches, list) or (type(batches) is tuple and all(type(each) is Batch for each in batches)):
+            self.items = list(batches)
             self.count = len(batches)
         else:
             self.items, self.structure = pytree.tree_flatten(batches)
             self.count = _common_length(self.items)
-        if not self.count:
-            raise ValueError("scan needs at least one batch, or it cannot know what the outputs look like.")
 
     def leaves(self) -> list[Any]:
         return pytree.tree_leaves(self.items) if self.structure is None else self.items
@@ -65,7 +64,9 @@ def _common_length(leaves: Sequence[object]) -> int:
                 f"The tensors of scan's batches must have a first axis in common, but have {lengths[0]} and {length}. "
                 "Pass batches of unlike sizes as a list."
             )
-    return lengths[0] if lengths else 0
+    if not lengths:
+        raise TypeError("scan takes a list of batches, or a pytree of tensors with a first axis, but got no tensor.")
+    return lengths[0]
 
 
 def stack_outputs(outputs: Sequence[object]) -> PyTree:

@@ -12,12 +12,12 @@ from torch import Tensor
 from pure_embed_kernels import sites
 from pure_embed_kernels.call.layout import Group, Layout
 from pure_embed_kernels.call.undo import History
-from pure_embed_kernels.places import wait_for_kernels
+from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.torch_private import users_of
 
 from .._base.locking import under
 from . import handover
-from .calls import own_call, running
+from .calls import own_call, running, wait_for_readers
 from .handover import Access, Request
 from .loop import Loop, owned_by_loops
 from .rewind import bring_all_back, pinned
@@ -117,15 +117,21 @@ def edited(
     group: Group, leaves: Sequence[Tensor], edit: Callable[[list[Tensor], History | None], None]
 ) -> list[Tensor]:
     """Returns one group's buffers after `edit` has written to them in torch, at the cost of the rows it changes."""
+    before_host_access(leaves)
     return under(locks_of(stores_of_group(leaves)), _edited, group, leaves, edit)
 
 
 def _edited(
     group: Group, leaves: Sequence[Tensor], edit: Callable[[list[Tensor], History | None], None]
 ) -> list[Tensor]:
+    is_frozen = group.rows.rule is None
+    for store in stores_of_group(leaves):
+        store.is_served = is_frozen
     bring_all_back(leaves)
+    if is_frozen:
+        wait_for_readers(leaves)
     access = _without_tied([Access.TAKE] * len(leaves), leaves, others=())
     buffers, record = handover.take_over(Request(group, leaves, access))
-    wait_for_kernels(buffers)
+    before_host_access(buffers)
     edit([buffer.data for buffer in buffers], record)  # `data` has its own count of writes
     return buffers

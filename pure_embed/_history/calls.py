@@ -1,4 +1,4 @@
-"""The compiled functions that are running. Their kernels would crash on a leaf that turned into a snapshot.
+"""The compiled functions, and the lookups of frozen states, that are running. No thread may take a leaf that they read.
 
 A call first enters itself here, and then looks whether any thread holds a lock. An update first takes its lock, and
 then looks here. So of two that meet, at least one sees the other.
@@ -8,26 +8,31 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
+# In seconds. A reader that takes longer may itself be waiting for the writer, which then copies instead.
+_LONGEST_WAIT, _BETWEEN_LOOKS = 5.0, 1e-4
 
-class CompiledCall:
+
+class RunningCall:
     donates = False  # whether its updates may write over the states that it was given
     updates = 0  # so far
     thread: int
     ordinary_in: int | None = None  # its thread, if each of its updates leaves snapshots with a record of their own
+    waits_for: Collection[int] = ()  # the `id` of each leaf whose lock it is waiting for, and so does not read yet
 
     def leaves(self) -> Collection[int]:
         """Returns the `id` of each buffer that the call may read."""
         raise NotImplementedError
 
 
-running: dict[CompiledCall, None] = {}  # in the order in which they began
+running: dict[RunningCall, None] = {}  # in the order in which they began
 
 
-def own_call() -> CompiledCall | None:
+def own_call() -> RunningCall | None:
     """Returns the innermost call of this thread."""
     thread = threading.get_ident()
     for call in reversed(list(running)):
@@ -38,7 +43,15 @@ def own_call() -> CompiledCall | None:
 
 def is_read_by_another_thread(leaf: Tensor) -> bool:
     thread = threading.get_ident()
-    return any(call.thread != thread and id(leaf) in call.leaves() for call in list(running))
+    others = (call for call in list(running) if call.thread != thread and id(leaf) not in call.waits_for)
+    return any(id(leaf) in call.leaves() for call in others)
+
+
+def wait_for_readers(leaves: Sequence[Tensor]) -> None:
+    """Takes a frozen state's leaves, whose lock it holds, so that no new reader can start."""
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while any(map(is_read_by_another_thread, leaves)) and time.monotonic() < deadline:
+        time.sleep(_BETWEEN_LOOKS)
 
 
 def _forget_other_threads() -> None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from pure_embed_kernels.memory import duplicate
-from pure_embed_kernels.places import place_of, wait_for_kernels
+from pure_embed_kernels.places import before_host_access, place_of
 from pure_embed_kernels.torch_private import pytree
 
 from .rewind import pinned
@@ -18,7 +18,7 @@ from .rewind import pinned
 def held_still(tensor: Tensor) -> Tensor:
     """A plain, detached alias, whose memory no update takes while it lives."""
     pins = pinned([tensor])
-    wait_for_kernels(pins)
+    before_host_access(pins)
     return pins[0].as_subclass(Tensor)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import os
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -102,8 +101,7 @@ def obstacle_to_writing(leaf: Tensor) -> str | None:
     if storage.nbytes() != leaf.nbytes:
         return "it is a view of another tensor"
     place = place_of(leaf)  # whose memory looks shared, but is the library's own
-    is_own = place is not None and place.process == os.getpid()
-    if not is_own and (not storage.resizable() or (leaf.is_cpu and storage.is_shared())):
+    if place is None and (not storage.resizable() or (leaf.is_cpu and storage.is_shared())):
         return "its memory has been shared with NumPy, a file or another process"
     return None
 

@@ -17,7 +17,7 @@ from pure_embed_kernels.call.undo import History, Log, UndoLog
 from pure_embed_kernels.sites import UpdateSite
 
 from . import handover
-from .calls import CompiledCall
+from .calls import RunningCall
 from .handover import Access, Request
 from .store import Record, find_store, locks_of
 
@@ -25,7 +25,7 @@ from .store import Record, find_store, locks_of
 _STEPS_IN_A_LOG = 4
 
 
-class Loop(CompiledCall):
+class Loop(RunningCall):
     """A call that lasts for all the steps of a `scan`.
 
     While `in_place` is false, steps hand buffers over as usual and are watched. Once a graph is known to drop the

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.places import rows_at, wait_for_kernels
+from pure_embed_kernels.places import before_host_access, rows_at
 
 from .snapshot import Snapshot, path_to_root
 from .store import holding
@@ -19,7 +19,7 @@ class Overlay:
 
     def __init__(self, earlier: Sequence[Snapshot], later: Tensor) -> None:
         self.later = later.data  # which pins it
-        wait_for_kernels([later])
+        before_host_access([later])
         self.entries = [entry for each in earlier for entry in reversed(each.entries())]  # the oldest first
         numbers = [rows.to(later.device) for rows, _ in self.entries]
         self.starts = list(itertools.accumulate(map(len, numbers), initial=0))

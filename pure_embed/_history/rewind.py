@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
 from torch import Tensor
 
 from pure_embed_kernels import torch_private
 from pure_embed_kernels.call.undo import KeptRows
-from pure_embed_kernels.places import wait_for_kernels
+from pure_embed_kernels.places import before_host_access
 
+from .._base.errors import release_frames
+from .._base.locking import holders
+from .calls import RunningCall, running, wait_for_readers
 from .handover import obstacle_to_writing
 from .snapshot import DONATED, Snapshot, path_to_root, put_rows, settle, take_memory
-from .store import Record, holding
+from .store import RedoRecord, find_store, holding, notes_on_rows
 
 # The Python that replays one record takes about as long as copying so many bytes.
 _REPLAY_BYTES = 512 << 10
 _FREE_REPLAYS = 32  # however small the buffer is, so that browsing a short history copies nothing
+R = TypeVar("R")
+
 pin = operator.attrgetter("data")
 
 
@@ -34,7 +41,7 @@ def _bring_back(leaf: Tensor, keep: Collection[int]) -> None:
     if leaf.donated:
         raise RuntimeError(DONATED)
     snapshots, root = path_to_root(leaf)
-    wait_for_kernels([leaf])
+    before_host_access([leaf])
     if not _has_paid_for_a_copy(snapshots) and _may_rewind(snapshots, root, keep):
         for older in reversed(snapshots):
             if not _step_back(older):
@@ -55,6 +62,8 @@ def _may_rewind(snapshots: Sequence[Snapshot], root: Tensor, keep: Collection[in
         return False
     if isinstance(root, Snapshot) and not root.donated:
         settle(root)
+    if snapshots[0].store.is_served:
+        wait_for_readers([root])
     return obstacle_to_writing(root) is None
 
 
@@ -63,7 +72,7 @@ def _step_back(older: Snapshot) -> bool:
     newer = older.newer
     assert newer is not None and older.record is not None
     entries = older.entries()
-    redo = Record(older.store)
+    redo = RedoRecord(older.store)
     redo.replayed_bytes = older.record.replayed_bytes + _REPLAY_BYTES + sum(values.nbytes for _, values in entries)
     for numbers, _ in entries:
         redo.add(KeptRows(numbers.clone(), {0: redo.copy_of_rows(newer, numbers)}))
@@ -71,6 +80,7 @@ def _step_back(older: Snapshot) -> bool:
     if taken is None:
         return False
     (holder,) = taken
+    notes_on_rows(holder).clear()
     for numbers, values in entries:
         # Through an alias with its own count of writes, as these must not look like a user's.
         put_rows(holder.data, numbers, values)
@@ -94,9 +104,40 @@ def _brought_back_and_pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
     return pins
 
 
-def make_plain(leaves: Sequence[Tensor], keep: Collection[int]) -> None:
+def make_plain(leaves: Sequence[Tensor], keep: Collection[int], call: RunningCall) -> None:
     """Takes leaves that a running call names. Once this returns, no other thread is taking them, or will."""
-    holding(leaves, bring_all_back, leaves, keep)
+    call.waits_for = {id(leaf) for leaf in leaves if find_store(leaf)}
+    holding(leaves, _start_reading, leaves, keep, call)
+
+
+def _start_reading(leaves: Sequence[Tensor], keep: Collection[int], call: RunningCall) -> None:
+    call.waits_for = ()
+    bring_all_back(leaves, keep)
+
+
+class _Reader(RunningCall):
+    def __init__(self, leaves: Sequence[Tensor]) -> None:
+        self.thread = threading.get_ident()
+        self.read = set(map(id, leaves))
+
+    def leaves(self) -> Collection[int]:
+        return self.read
+
+
+def as_a_reader(leaves: Sequence[Tensor], read: Callable[[], R]) -> R:
+    """Returns `read()`. A thread that changes these leaves of a frozen state waits for that, and need not copy them."""
+    call = _Reader(leaves)
+    try:
+        running[call] = None
+        if holders or Snapshot in map(type, leaves):
+            make_plain(leaves, keep=(), call=call)
+        result = read()
+        del running[call]
+        return result
+    except BaseException as error:  # not `finally`, as this must also run if Ctrl-C comes on the line above
+        release_frames(error)
+        running.pop(call, None)
+        raise
 
 
 def bring_all_back(leaves: Sequence[Tensor], keep: Collection[int] = ()) -> None:

@@ -130,14 +130,14 @@ def path_to_root(leaf: Tensor) -> Chain:
     while isinstance(leaf, Snapshot) and leaf.whole is None:
         if leaf.newer is None:
             raise RuntimeError(DONATED)
-        if leaf.version != _version_of(leaf.newer):
+        if leaf.version != writes_to(leaf.newer):
             raise RuntimeError(_OVERWRITTEN)
         snapshots.append(leaf)
         leaf = leaf.newer
     return Chain(snapshots, leaf)
 
 
-def _version_of(leaf: Tensor) -> int:
+def writes_to(leaf: Tensor) -> int:
     """The count of writes goes with the memory, and kernels do not raise it. So only a user's write changes it."""
     if not isinstance(leaf, Snapshot):
         return torch_private.version(leaf)
@@ -150,8 +150,9 @@ def as_rows(buffer: Tensor) -> Tensor:
 
 
 def put_rows(buffer: Tensor, numbers: Tensor, values: Tensor) -> None:
-    # torch copies element by element, so the widest are the quickest.
-    wide = torch.complex128 if buffer.shape[-1] * buffer.itemsize % 16 == 0 else buffer.dtype
+    # torch copies element by element, so the widest are the quickest. It may change the bits of a NaN.
+    row_bytes = buffer.shape[-1] * buffer.itemsize
+    wide = next(each for each in (torch.int64, torch.int32, torch.int16, torch.uint8) if row_bytes % each.itemsize == 0)
     as_rows(buffer).view(wide).index_copy_(0, numbers.to(buffer.device), values.to(buffer.device).view(wide))
 
 

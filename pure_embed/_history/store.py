@@ -11,8 +11,8 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -54,6 +54,7 @@ class Store:
         self.uncounted: list[tuple[weakref.ref[Record], int]] = []  # logs that await a device's count
         self.uncounted_bytes = 0  # which they really take. It is a reason to look at them again
         self.share = _FIRST_SHARE
+        self.is_served = False  # whether it is a frozen state's, which only lookups read, and those soon end
         self.has_lost_records = False
         self.earlier: Store | None = None  # of the memory that this is a copy of
         _all_stores[id(self)] = weakref.ref(self, functools.partial(_all_stores.pop, id(self)))
@@ -148,6 +149,20 @@ class Record(History):
         return found
 
 
+class RedoRecord(Record):
+    """It takes the place of a record of its size. So a full disk need not keep an old state from being read."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.allocate = self._wherever_there_is_space  # type: ignore[assignment]
+
+    def _wherever_there_is_space(self, size: int, device: torch.device) -> Tensor:
+        try:
+            return self.store.allocate_in_place(size, device)
+        except OSError:
+            return scratch(size, device)
+
+
 def _is_counted(record: Record | None, index: int) -> bool:
     """Trims a log that has outlived its step, once its device has said how much of it is used."""
     if record is None:
@@ -187,6 +202,11 @@ def stores_of_plain(leaves: Sequence[Tensor]) -> list[Store] | None:
 def set_store(leaf: Tensor, store: Store) -> None:
     """Takes a plain leaf, which keeps any store that it has."""
     Tensor.untyped_storage(leaf).__dict__.setdefault(_STORE_OF_STORAGE, store)
+
+
+def notes_on_rows(tensor: Tensor) -> dict[Hashable, Any]:
+    """Returns a dict that stays with a plain tensor's memory from step to step, and is cleared if that moves back."""
+    return tensor.untyped_storage().__dict__.setdefault("pure_embed_notes", {})
 
 
 def stores_of_group(leaves: Sequence[Tensor]) -> set[Store]:

@@ -235,8 +235,8 @@ def counter_adagrad(
     """FBGEMM's row-wise Adagrad whose decay and rate depend on how often a row is updated.
 
     Here w is a row, g the sum of its gradients in this step. Each row has h ← h + mean(g²), a plain rate a = lr/(√h +
-    eps), and a count c of its updates in which old ones fade. An update is w ← (1 - (H/c)·lr·λ)w - a·g, so rare rows
-    decay more. Only the rows that a batch names change.
+    eps), and a count c of its updates in which old ones fade. An update is w ← (1 - (|H|/c)·lr·λ)w - a·g, so rare
+    rows decay more. Only the rows that a batch names change.
 
     Args:
         lr: The learning rate.
@@ -304,7 +304,7 @@ def cowclip_adagrad(
         decay: "decoupled" or "l2", as in `rowwise_adagrad`.
         half_life: H, in steps: an update counts half after so many. With 0, c is always 1. Below 0, it never fades.
         norm_coefficient: The limit, as a share of the row's norm.
-        lower_bound: The least limit. If both are 0, no row moves.
+        lower_bound: The least limit. If both are 0, there is no limit.
         schedule: A function of the number of updates so far, which multiplies `lr`. See `pe.schedules`.
         max_gradient: Each element of the incoming gradients is first clamped to ± this.
 

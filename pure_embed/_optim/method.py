@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -50,6 +50,8 @@ class Serving:
     rowwise: bool = False  # whether dense parameters lie in buffers by the length of their last axis
     part: int = 0
     origin: Origin | None = None  # of a keyed table that `quantize` made
+    # Whether `quantize` kept checksums of the table's source. Exported programs name a spec by the text of the others.
+    has_source: bool = field(default=False, repr=False)
 
     hyper: ClassVar[tuple[str, ...]] = ()
     slots: ClassVar[tuple[Slot, ...]] = ()

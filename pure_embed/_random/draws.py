@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +15,23 @@ from pure_embed_kernels import noise
 from .._base.errors import described
 from .keys import Key, Shape, Stream, as_shape, for_draws
 
+_WIDEST_BY_REMAINDER = 2**48  # of 63 bits. The chances of two numbers then differ by under one part in 30,000
+_TRIES = 32
+
 
 def _real(dtype: torch.dtype | None) -> torch.dtype:
     if dtype is not None and not dtype.is_floating_point:
         raise TypeError(f"Real numbers are drawn in a floating-point dtype, not in {dtype}.")
     return dtype or torch.get_default_dtype()
+
+
+def _shape_with(shape: Shape, *parameters: object) -> tuple[int, ...]:
+    """A tensor of parameters may be larger than `shape`, and each of its elements still gets a draw of its own."""
+    shapes = [each.shape for each in parameters if isinstance(each, Tensor)]
+    try:
+        return tuple(torch.broadcast_shapes(as_shape(shape), *shapes))
+    except RuntimeError:
+        raise ValueError(f"Parameters of the shapes {list(map(list, shapes))} do not fit the shape {shape}.") from None
 
 
 def uniform(
@@ -38,13 +52,17 @@ def uniform(
         dtype: By default torch's.
 
     Returns:
-        A tensor of `shape`.
+        A tensor of `shape`, broadcast with the ends.
 
     Example:
         >>> bool((pe.random.uniform(pe.random.key(0), (2, 3), low=5, high=6) >= 5).all())
         True
     """
-    return low + (high - low) * for_draws(key).unit(as_shape(shape), _real(dtype))
+    unit = for_draws(key).unit(_shape_with(shape, low, high), _real(dtype))
+    if unit.itemsize < 4:  # the distance between the ends may overflow
+        return (low + (high - low) * unit.float()).to(unit.dtype)
+    drawn = low + (high - low) * unit
+    return drawn if dtype is None else drawn.to(dtype)
 
 
 def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype | None = None) -> Tensor:
@@ -88,16 +106,41 @@ def randint(key: Key, shape: Shape, low: int | Tensor, high: int | Tensor) -> Te
         >>> pe.random.randint(pe.random.key(0), (100,), 3, 6).unique().tolist()
         [3, 4, 5]
     """
-    return integers(for_draws(key), as_shape(shape), low, high)
+    return integers(for_draws(key), _shape_with(shape, low, high), low, high)
 
 
 def integers(stream: Stream, shape: Sequence[int], low: int | Tensor, high: int | Tensor) -> Tensor:
-    span = high - low
-    if isinstance(span, float) or (isinstance(span, Tensor) and span.is_floating_point()):
+    low, high = _as_end(low), _as_end(high)
+    if isinstance(low, Tensor) or isinstance(high, Tensor):
+        span = torch.as_tensor(high - low)
+        # A distance of 2**63 or more has wrapped round, and the lower half of that range is drawn from.
+        span = torch.where(torch.as_tensor(high > low), torch.where(span > 0, span, 2**63 - 1), 1)
+        return low + stream.wide_bits(shape) % span
+    if not -(2**63) <= low < high <= 2**63:
+        raise ValueError(f"randint needs low < high, both within 64 bits, not {low} and {high}.")
+    if high - low <= _WIDEST_BY_REMAINDER:
+        return low + stream.wide_bits(shape) % (high - low)
+    return _by_rejection(stream, shape, low, high)
+
+
+def _as_end(end: object) -> int | Tensor:
+    if isinstance(end, Tensor) and not (end.is_floating_point() or end.is_complex()):
+        return end.long()
+    if isinstance(end, np.integer):
+        return int(end)
+    if not isinstance(end, int | torch.SymInt):
         raise TypeError("The low and high of randint must be integers.")
-    if not isinstance(span, Tensor) and not 0 < span < 2**63:
-        raise ValueError(f"randint needs low < high, less than 2**63 apart, not {low} and {high}.")
-    return low + stream.wide_bits(shape) % (span.clamp(min=1) if isinstance(span, Tensor) else span)
+    return cast(int, end)
+
+
+def _by_rejection(stream: Stream, shape: Sequence[int], low: int, high: int) -> Tensor:
+    """Each try draws from the next power of two, so it falls in the range with a chance of over a half."""
+    halves = stream.bits((2, _TRIES, *shape))
+    tries = (halves[0] << 32) + halves[1]
+    bits = (high - low - 1).bit_length()
+    tries = tries if bits == 64 else low + (tries & (2**bits - 1))
+    fits = (tries >= low) & (tries <= high - 1)
+    return tries.gather(0, fits.long().argmax(0, keepdim=True)).squeeze(0).clamp(low, high - 1)
 
 
 def bernoulli(key: Key, p: float | Tensor = 0.5, shape: Shape | None = None) -> Tensor:
@@ -117,7 +160,7 @@ def bernoulli(key: Key, p: float | Tensor = 0.5, shape: Shape | None = None) -> 
     """
     if shape is None:
         shape = p.shape if isinstance(p, Tensor) else ()
-    return coins(for_draws(key), p, as_shape(shape))
+    return coins(for_draws(key), p, _shape_with(shape, p))
 
 
 def coins(stream: Stream, p: float | Tensor, shape: Sequence[int]) -> Tensor:
@@ -133,7 +176,8 @@ def categorical(key: Key, logits: Tensor, axis: int = -1, shape: Shape | None = 
 
     Args:
         key: Decides the numbers.
-        logits: Logarithms of chances, up to a constant. A category at -inf is never drawn.
+        logits: Logarithms of chances, up to a constant. A category at -inf or NaN is never drawn, and where there
+            is no other, the result is -1. If any are at inf, they share all the chance.
         axis: That of the categories.
         shape: Of the result. It must end with the other axes of `logits`, which are its default.
 
@@ -147,7 +191,10 @@ def categorical(key: Key, logits: Tensor, axis: int = -1, shape: Shape | None = 
     """
     if not isinstance(logits, Tensor) or not logits.dim() or not logits.shape[axis]:
         raise ValueError(f"categorical needs a tensor with an axis of categories, not {described(logits)}.")
-    chances = logits.detach().movedim(axis, -1).double().softmax(-1)
+    logits = logits.detach().movedim(axis, -1).double()
+    logits = torch.where(logits.isnan(), -math.inf, logits)
+    is_certain = logits == math.inf
+    chances = torch.where(is_certain.any(-1, keepdim=True), is_certain.double(), logits.softmax(-1).nan_to_num(0))
     each = chances.shape[:-1]
     whole = each if shape is None else as_shape(shape)
     if len(whole) < len(each) or tuple(whole[len(whole) - len(each) :]) != tuple(each):
@@ -160,7 +207,9 @@ def choices(stream: Stream, weights: Tensor, draws: int) -> Tensor:
     """`[..., draws]` indices along the last axis, with replacement."""
     ends = weights.double().cumsum(-1)
     points = stream.unit((*ends.shape[:-1], draws), torch.float64).to(ends.device) * ends[..., -1:]
-    return torch.searchsorted(ends.contiguous(), points, right=True).clamp(max=ends.shape[-1] - 1)
+    # Rounding may put a point at the very end, which belongs to the last category that has a chance.
+    last = torch.where(weights > 0, torch.arange(ends.shape[-1], device=ends.device), -1).amax(-1, keepdim=True)
+    return torch.searchsorted(ends.contiguous(), points, right=True).minimum(last)
 
 
 def permutation(key: Key, x: int | Tensor, axis: int = 0) -> Tensor:
@@ -206,6 +255,10 @@ def dropout(x: Tensor, p: float | Tensor, key: Tensor | int) -> Tensor:
     """
     if not isinstance(p, Tensor) and not 0 <= p <= 1:
         raise ValueError(f"The chance p of dropout must be from 0 to 1, not {p}.")
+    if isinstance(p, Tensor) and torch.broadcast_shapes(p.shape, x.shape) != x.shape:
+        raise ValueError(f"The chance p of dropout has shape {list(p.shape)}, which does not fit {list(x.shape)}.")
+    if isinstance(key, np.integer):
+        key = int(key)
     if not (key.dim() == 0 and key.dtype == torch.int64 if isinstance(key, Tensor) else isinstance(key, int)):
         raise TypeError(f"The key of dropout must be an integer or an int64 tensor of no axes, not {described(key)}.")
     width = x.shape[-1] if x.dim() else 1

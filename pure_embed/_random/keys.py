@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,6 +59,8 @@ def _stored(vector: Tensor) -> Tensor:
 
 
 def _as_tensor(value: object, what: str) -> Tensor:
+    if isinstance(value, np.integer):
+        value = int(value)
     if isinstance(value, int) and not isinstance(value, bool):
         if not -(2**63) <= value < 2**63:
             raise ValueError(f"{what} must fit in 64 bits, not be {value}.")
@@ -80,7 +83,12 @@ def for_draws(key: Key) -> Stream:
 
 
 def as_shape(shape: Shape) -> tuple[int, ...]:
-    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not all(isinstance(size, int | np.integer | torch.SymInt) and not isinstance(size, bool) for size in sizes):
+        raise TypeError(f"A shape must be an integer or a sequence of integers, not {shape!r}.")
+    if any(isinstance(size, int | np.integer) and size < 0 for size in sizes):
+        raise ValueError(f"A shape cannot have a negative size, as {shape!r} has.")
+    return sizes
 
 
 def key(seed: Key, *, device: torch.device | str | None = None) -> Tensor:

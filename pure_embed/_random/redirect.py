@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import traceback
 import types
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,16 +16,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from .._base.marks import static
+from pure_embed_kernels.torch_private import member_numbers, transform_level
+
+from .._base.marks import opaque, static
 from . import draws
 from .keys import Key, Stream, for_draws
+from .seeding import seeded
 
 
 def using(key: Key) -> AbstractContextManager[object]:
     """A context in which torch's dropout, attention dropout and `rand*` draw from `key`, and so are pure.
 
     `make_step` puts the loss in one. Each draw gets numbers of its own, by its place in the order of the draws. A call
-    with a `generator` is left alone, and any other random function of torch warns that it is not pure.
+    with a `generator` is left alone. Any other draw, such as the dropout in `nn.LSTM`, a scripted module or a
+    checkpointed function, gets torch's global generator seeded from `key`. That is refused in a compiled function.
 
     Args:
         key: From `pe.random.key`, or a state's `key`.
@@ -39,40 +44,73 @@ def using(key: Key) -> AbstractContextManager[object]:
         >>> torch.equal(noisy(1), noisy(1))
         True
     """
-    return DrawingFrom(lambda: key)
+    return DrawingFrom(lambda: key) if is_dynamo_compiling() else _using_eagerly(key)
+
+
+@contextlib.contextmanager
+def _using_eagerly(key: Key) -> Iterator[object]:
+    with seeded(key), DrawingFrom(lambda: key) as mode:
+        yield mode
 
 
 class DrawingFrom(TorchFunctionMode):
     """The key is asked for at the first draw, as most losses make none."""
 
+    stream: Stream | None = None
+    count = 0
+
     def __init__(self, key: Callable[[], Key]) -> None:
-        super().__init__()
         self.key = key
-        self.stream: Stream | None = None
-        self.count = 0
+        self.level = _transform_level()
 
     def next(self, device: torch.device | str | None) -> Stream:
         if self.stream is None:
             self.stream = for_draws(self.key())
         self.count += 1
-        first, second = self.stream.child(self.count)
+        first, second = _for_each_member(*self.stream.child(self.count), self.level)
         place = torch.empty(0, device=device).device
         return Stream(first.to(place), second.to(place))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if is_dynamo_compiling() and func is Tensor.unflatten:  # the tracer cannot follow its call of `super`
-            return torch.unflatten(*args, **kwargs)
-        if not _is_random(name) or kwargs.get("generator") is not None:
+        if getattr(func, "__name__", "") not in _WATCHED:
+            return func(*args, **kwargs)
+        return self._draw(func, args, kwargs)
+
+    def _draw(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
+        name = func.__name__.partition(".")[0]  # an exported program calls operators such as "dropout.default"
+        if name == "unflatten":  # the tracer cannot follow the method's call of `super`
+            function: Callable[..., object] = (
+                torch.unflatten if is_dynamo_compiling() and func is Tensor.unflatten else func
+            )
+            return function(*args, **kwargs)
+        if kwargs.get("generator") is not None or (not is_dynamo_compiling() and _is_in_a_checkpoint()):
             return func(*args, **kwargs)
         given = {each: value for each, value in kwargs.items() if each != "generator"}
         if name in _REPLACEMENTS and "out" not in given:
             result = _REPLACEMENTS[name](self, *args, **given)
             return func(*args, **kwargs) if result is None else result
-        if _draws_anything(name, args, kwargs):
-            _warn_of_global_generator(name)
+        if is_dynamo_compiling() and _draws_anything(name, args, kwargs):
+            _refuse_global_generator(name)
         return func(*args, **kwargs)
+
+
+@static
+def _transform_level() -> int | None:
+    return transform_level()
+
+
+@opaque
+def _for_each_member(first: Tensor, second: Tensor, level: int | None) -> list[Tensor]:
+    stream = Stream(first, second)
+    for number in member_numbers(level, first.device):
+        stream = stream.child(number)
+    return list(stream)
+
+
+def _is_in_a_checkpoint() -> bool:
+    """Such a function runs again in the backward pass, where only the global generator repeats its draws."""
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None))
 
 
 # Each replacement has the arguments of torch's function, and returns None where that draws nothing.
@@ -257,9 +295,22 @@ _ALWAYS = (
 )
 
 
-@static
-def _is_random(name: str) -> bool:
-    return name in _REPLACEMENTS or name in _RECURRENT or name in _WHILE_TRAINING or name in _ALWAYS
+_NAMES = (*_REPLACEMENTS, *_RECURRENT, *_WHILE_TRAINING, *_ALWAYS)
+_OVERLOADS = (
+    "default",
+    "input",
+    "data",
+    "low",
+    "low_dtype",
+    "p",
+    "float",
+    "Tensor",
+    "Tensor_Tensor",
+    "Tensor_float",
+    "float_Tensor",
+    "float_float",
+)
+_WATCHED = frozenset(("unflatten", *_NAMES, *(f"{name}.{overload}" for name in _NAMES for overload in _OVERLOADS)))
 
 
 def _draws_anything(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -273,10 +324,8 @@ def _draws_anything(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> b
 
 
 @static
-def _warn_of_global_generator(name: str) -> None:
-    # From this one line, so that Python shows each message once.
-    warnings.warn(
-        f"{name} draws from torch's global generator, so this step is not pure: the same state and batch will give "
-        "other results. Draw with pe.random from the key that make_step(..., with_key=True) passes.",
-        stacklevel=1,
+def _refuse_global_generator(name: str) -> None:
+    raise ValueError(
+        f"{name} draws from torch's global generator, which a compiled function cannot seed from its key. Run the step "
+        "eagerly, or draw with pe.random from the key that make_step(..., with_key=True) passes."
     )

@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .._base.errors import described
+
+
+class _Kind(NamedTuple):
+    name: str
+    has: Callable[[torch.dtype], bool]
+
+
+_INTEGERS = _Kind("integers", lambda dtype: not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool))
+_FLOATS = _Kind("floating-point numbers", lambda dtype: dtype.is_floating_point)
+_REAL = _Kind("real numbers", lambda dtype: not dtype.is_complex)
 
 
 def sampled_softmax(
@@ -30,12 +46,14 @@ def sampled_softmax(
         negatives: `[n, dim]` for all queries, or `[..., n, dim]` for each its own.
         positive_ids: `[...]`. Given with `negative_ids`, a negative that is a query's own target is left out for it.
         negative_ids: `[n]` or `[..., n]`.
-        positive_log_q: Subtracted from each positive's logit, for when the positives are a sample too.
-        negative_log_q: Subtracted from each negative's logit. One number, `[n]` or `[..., n]`.
+        positive_log_q: Subtracted from each positive's logit, for when the positives are a sample too. One
+            number or `[...]`.
+        negative_log_q: Subtracted from each negative's logit. One number, `[n]` or `[..., n]`. A negative at
+            -inf cannot have been drawn, and is left out as padding.
         weights: `[...]`, for a weighted mean. Give padding a weight of 0.
 
     Returns:
-        One number, which is 0 if nothing has any weight.
+        One number of at least float32, which is 0 if nothing has any weight.
 
     Example:
         >>> items = torch.eye(3)  # with every item as a negative, it is the whole softmax
@@ -44,46 +62,67 @@ def sampled_softmax(
         >>> round(float(loss.exp()), 4)
         3.0
     """
-    _check_shapes(queries, positives, negatives, positive_ids, negative_ids, weights)
-    own = (queries * positives).sum(-1) - positive_log_q
-    others = queries @ negatives.T if negatives.dim() == 2 else (negatives * queries.unsqueeze(-2)).sum(-1)
-    others = others - (negative_log_q.to(others.dtype) if isinstance(negative_log_q, Tensor) else negative_log_q)
+    _check_rows(queries, positives, negatives)
+    each = tuple(queries.shape[:-1])
+    by_negative = [(negatives.shape[-2],), (*each, negatives.shape[-2])]
+    if (positive_ids is None) != (negative_ids is None):
+        raise ValueError("To leave out accidental hits, pass both positive_ids and negative_ids.")
+    if positive_ids is not None:
+        _check("positive_ids", positive_ids, _INTEGERS, [each])
+        _check("negative_ids", negative_ids, _INTEGERS, [tuple(negatives.shape[:-1])])
+
+    # Sums over many queries or negatives would overflow in half precision.
+    dtype = functools.reduce(torch.promote_types, (queries.dtype, positives.dtype, negatives.dtype), torch.float32)
+    shares = (
+        queries.new_ones(each, dtype=dtype) if weights is None else _check("weights", weights, _REAL, [each]).to(dtype)
+    )
+    own_log_q = _as_log_q("positive_log_q", positive_log_q, [each], like=shares)
+    other_log_q = _as_log_q("negative_log_q", negative_log_q, by_negative, like=shares)
+
+    # Whatever is left out is replaced before any product, as 0 times its infinity would be NaN in the gradient.
+    counts = (shares != 0) & (own_log_q != -math.inf)
+    could_be_drawn = other_log_q != -math.inf
+    queries, positives = (torch.where(counts.unsqueeze(-1), rows, 0).to(dtype) for rows in (queries, positives))
+    own = (queries * positives).sum(-1) - torch.where(counts, own_log_q, 0)
+    is_compared = counts.unsqueeze(-1) & could_be_drawn
+    if negatives.dim() == 2:
+        others = queries @ negatives.to(dtype).T
+    else:
+        others = (torch.where(is_compared.unsqueeze(-1), negatives, 0) * queries.unsqueeze(-2)).sum(-1)
     if positive_ids is not None and negative_ids is not None:
-        others = torch.where(negative_ids == positive_ids.unsqueeze(-1), -math.inf, others)
+        is_compared = is_compared & (negative_ids != positive_ids.unsqueeze(-1))
+    others = torch.where(is_compared, others - other_log_q, -math.inf)
+
     # The positive is among the logits, so their peak is finite even where every negative has been left out.
     peak = torch.maximum(own, others.amax(-1)).detach() if others.shape[-1] else own.detach()
     losses = ((own - peak).exp() + (others - peak.unsqueeze(-1)).exp().sum(-1)).log() + (peak - own)
-    shares = torch.ones_like(losses) if weights is None else weights.to(losses.dtype)
     total = shares.sum()
-    return torch.where(shares == 0, 0, losses * shares).sum() / torch.where(total == 0, 1, total)
+    return (losses * shares).sum() / torch.where(total == 0, 1, total)
 
 
-def _check_shapes(
-    queries: Tensor,
-    positives: Tensor,
-    negatives: Tensor,
-    positive_ids: Tensor | None,
-    negative_ids: Tensor | None,
-    weights: Tensor | None,
-) -> None:
-    each = queries.shape[:-1]
-    is_shared = negatives.dim() == 2
-    if (
-        negatives.dim() < 2
-        or negatives.shape[-1] != queries.shape[-1]
-        or not (is_shared or negatives.shape[:-2] == each)
-    ):
+def _check(name: str, tensor: object, kind: _Kind, shapes: Sequence[tuple[int, ...]]) -> Tensor:
+    if not isinstance(tensor, Tensor) or not kind.has(tensor.dtype):
+        raise TypeError(f"The {name} must be a tensor of {kind.name}, not {described(tensor)}.")
+    if not any(tuple(tensor.shape) == shape for shape in shapes):
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"The {name} must have shape {wanted}, not {list(tensor.shape)}.")
+    return tensor
+
+
+def _as_log_q(name: str, value: Tensor | float, shapes: Sequence[tuple[int, ...]], like: Tensor) -> Tensor:
+    if isinstance(value, numbers.Real):
+        return like.new_ones(()) * value
+    return _check(name, value, _REAL, [(), *shapes]).to(like.dtype)
+
+
+def _check_rows(queries: Tensor, positives: Tensor, negatives: Tensor) -> None:
+    for name, rows in (("queries", queries), ("negatives", negatives)):
+        if not isinstance(rows, Tensor) or not rows.is_floating_point() or not rows.dim():
+            raise TypeError(f"The {name} must be a floating-point tensor of rows, not {described(rows)}.")
+    _check("positives", positives, _FLOATS, [tuple(queries.shape)])
+    has_axes = negatives.dim() == 2 or (negatives.dim() > 2 and negatives.shape[:-2] == queries.shape[:-1])
+    if not has_axes or negatives.shape[-1] != queries.shape[-1]:
         raise ValueError(
             f"Queries of shape {list(queries.shape)} need negatives of [n, dim] or [..., n, dim], "
             f"not {list(negatives.shape)}."
         )
-    if (positive_ids is None) != (negative_ids is None):
-        raise ValueError("To leave out accidental hits, pass both positive_ids and negative_ids.")
-    for name, tensor, shape in (
-        ("positives", positives, queries.shape),
-        ("positive_ids", positive_ids, each),
-        ("negative_ids", negative_ids, negatives.shape[:-1]),
-        ("weights", weights, each),
-    ):
-        if tensor is not None and tensor.shape != shape:
-            raise ValueError(f"The {name} must have shape {list(shape)}, not {list(tensor.shape)}.")

@@ -1,4 +1,4 @@
-"""How good rankings are. A negative id stands for nothing, among the ranked and among the targets."""
+"""How good rankings are."""
 
 from __future__ import annotations
 
@@ -19,26 +19,31 @@ class _Judged(NamedTuple):
         return values.sum() / (self.targets > 0).sum().clamp(min=1)
 
 
-def _judged(ranked: Tensor, targets: Tensor) -> _Judged:
+def _judged(ranked: Tensor, targets: Tensor, padding_id: int | None) -> _Judged:
     for name, ids in (("ranked ids", ranked), ("targets", targets)):
-        if not isinstance(ids, Tensor) or ids.is_floating_point():
+        if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
             raise TypeError(f"The {name} must be a tensor of integers, not {described(ids)}.")
     if ranked.dim() != 2 or targets.dim() not in (1, 2) or targets.shape[0] != ranked.shape[0]:
         raise ValueError(
             f"Ranked ids of [n, k] need targets of [n] or [n, m], not {list(ranked.shape)} and {list(targets.shape)}."
         )
-    wanted = (targets.unsqueeze(-1) if targets.dim() == 1 else targets).sort(-1).values
-    counts = (wanted >= 0) & (wanted.diff(prepend=wanted[:, :1] - 1) != 0)
-    matches = (ranked.unsqueeze(-1) == wanted.unsqueeze(-2)) & counts.unsqueeze(-2)
+    if ranked.device != targets.device:
+        raise ValueError(f"The ranked ids are on {ranked.device}, but the targets are on {targets.device}.")
+    wanted = (targets.unsqueeze(-1) if targets.dim() == 1 else targets).long().sort(-1).values
+    counts = (wanted != wanted.roll(1, -1)) | (torch.arange(wanted.shape[1], device=wanted.device) == 0)
+    if padding_id is not None:
+        counts = counts & (wanted != padding_id)
+    matches = (ranked.long().unsqueeze(-1) == wanted.unsqueeze(-2)) & counts.unsqueeze(-2)
     return _Judged((matches & (matches.cumsum(-2) == 1)).any(-1), counts.sum(-1))
 
 
-def hit_rate(ranked: Tensor, targets: Tensor) -> Tensor:
+def hit_rate(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Tensor:
     """HR@k: the share of the queries that have one of their targets among their k ids.
 
     Args:
         ranked: `[n, k]` ids, as `top_k` gives them.
-        targets: `[n]` ids, or `[n, m]` with -1 for padding. A query without a target is left out.
+        targets: `[n]` or `[n, m]` ids or keys. A query without a target is left out.
+        padding_id: Among the targets, it stands for none. Any other negative number is a key.
 
     Returns:
         One number from 0 to 1.
@@ -47,16 +52,17 @@ def hit_rate(ranked: Tensor, targets: Tensor) -> Tensor:
         >>> pe.retrieval.hit_rate(torch.tensor([[4, 7], [1, 2]]), torch.tensor([7, 9]))
         tensor(0.5000)
     """
-    judged = _judged(ranked, targets)
+    judged = _judged(ranked, targets, padding_id)
     return judged.mean(judged.hits.any(-1))
 
 
-def ndcg(ranked: Tensor, targets: Tensor) -> Tensor:
+def ndcg(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Tensor:
     """NDCG@k: a target in place p, from 1, gains 1/log₂(p + 1). Each query's gain is divided by the most it could be.
 
     Args:
         ranked: `[n, k]` ids with the best first, as `top_k` gives them.
-        targets: `[n]` ids, or `[n, m]` with -1 for padding. A query without a target is left out.
+        targets: `[n]` or `[n, m]` ids or keys. A query without a target is left out.
+        padding_id: Among the targets, it stands for none. Any other negative number is a key.
 
     Returns:
         The mean over the queries, from 0 to 1.
@@ -65,7 +71,7 @@ def ndcg(ranked: Tensor, targets: Tensor) -> Tensor:
         >>> pe.retrieval.ndcg(torch.tensor([[4, 5, 7]]), torch.tensor([7]))
         tensor(0.5000)
     """
-    judged = _judged(ranked, targets)
+    judged = _judged(ranked, targets, padding_id)
     places = torch.arange(ranked.shape[1], device=ranked.device)
     gains = 1 / (places + 2).log2()
     most = (gains * (places < judged.targets.unsqueeze(-1))).sum(-1)

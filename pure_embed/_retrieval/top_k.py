@@ -18,7 +18,7 @@ from .._base.errors import described
 from .._base.marks import opaque
 from .._base.modes import without_gradients
 from .._base.numbers import whole_number
-from .._history.rewind import bring_all_back, pinned
+from .._history.rewind import as_a_reader, pinned
 from .._tables.ids import Jagged, check_tensor
 from .._tables.paths import for_torch
 from .._tables.plan import Invocation, buffers_for
@@ -89,8 +89,10 @@ def _top_k(
     buffers = [all_buffers[index] for index in invocation.buffers]
     others = all_hyper[spec.index(table).group].detach(), counters, queries.detach().to(rows.compute_dtype)
     if is_plain_eager():
-        bring_all_back(all_buffers[spec.group_of(table).buffers])
-        return search.find_top(invocation.text, pinned(buffers), *others, list(excluded), k)
+        leaves = all_buffers[spec.group_of(table).buffers]
+        return as_a_reader(
+            leaves, lambda: search.find_top(invocation.text, pinned(buffers), *others, list(excluded), k)
+        )
     return search.top_k(invocation.text, [each.detach() for each in for_torch(buffers)], *others, list(excluded), k)
 
 

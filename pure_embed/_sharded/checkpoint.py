@@ -35,7 +35,7 @@ from .._tables.state import Embeddings
 from .keys import ShardKeyCounts, key_counts_of_shards, with_keys_from
 from .pieces import Pieces, buffer_name, fill_from, in_order, list_pieces, list_pieces_of_format_1, write_pieces
 from .planner import Plan, plan_for
-from .states import distribution_of, ranks_of_mesh
+from .states import distribution_of, ranks_of_mesh, require_one_model
 
 _INDEX = "state.safetensors"
 _TABLES = re.compile(r"tables-[0-9a-f]{15}")
@@ -66,6 +66,8 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
     if len({emb._spec.ranks for emb in states}) > 1:
         raise ValueError("The embeddings of one sharded checkpoint must all be on the same mesh.")
     ranks, device = states[0]._spec.all_ranks, states[0].device
+    for emb in states:
+        require_one_model(emb)
 
     tables = f"tables-{number_of_each_rank(secrets.randbits(60), ranks, device)[0]:015x}"
     index = {

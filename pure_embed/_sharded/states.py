@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from pure_embed_kernels.call.counters import SEED
 from pure_embed_kernels.collectives import Ranks, from_all_ranks
+from pure_embed_kernels.sharded.faults import failing_together
 
 from .._base.errors import described, listed
 from .._base.modes import making_leaves
-from .._optim.method import Optimizer
+from .._optim.method import Optimizer, as_data
 from .._storage.nests import map_nest
 from .._tables.config import Feature, Table
 from .._tables.filling import stretches
 from .._tables.init import build
 from .._tables.placing import kept_apart
-from .._tables.shards import moved_rows
+from .._tables.shards import moved_rows, require_equal
 from .._tables.spec import KEYS, Distribution, Kind, intern
 from .._tables.state import Embeddings
 from .._training.stacks import for_each_member
@@ -94,7 +96,33 @@ def init(
         >>> torch.distributed.destroy_process_group()
     """
     distribution = distribution_of(tables, plan, mesh, device, exchange_dtype)
-    return build(tables, features, optimizer, seed, device, weights, plan.place, distribution)
+    with failing_together(distribution.ranks, torch.device(device)):
+        emb = build(tables, features, optimizer, seed, device, weights, plan.place, distribution)
+    require_one_model(emb)
+    copies = {
+        name: emb.table(name)
+        for name in tables
+        if name in (weights or {}) and emb._spec.placement(name) == "replicated"
+    }
+    require_equal(distribution.ranks, emb.device, {"the weights of their replicated tables": copies})
+    return emb
+
+
+def require_one_model(emb: Embeddings) -> None:
+    spec = emb._spec
+    description = (
+        spec.tables,
+        spec.features,
+        list(map(as_data, spec.modes.values())),
+        list(map(spec.placement, spec.tables)),
+    )
+    facts = {
+        "their tables, features, optimizers or plan": ascii(description),
+        "their seed": emb._counters[..., SEED],
+        "their step": emb.step,
+        "their hyperparameters": emb._hyper,
+    }
+    require_equal(spec.all_ranks, emb.device, facts)
 
 
 def gather(state: T) -> T:
@@ -120,6 +148,7 @@ def _gathered(emb: Embeddings) -> Embeddings:
 
 @making_leaves
 def _gather(emb: Embeddings) -> Embeddings:
+    require_one_model(emb)
     spec, sources = emb._spec, emb._views()
 
     def of_shard(name: str, shard: ShardKeyCounts, kind: Kind) -> Iterator[Tensor]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._tables.checksums import Checksums
 from .._tables.spec import Placement
 from .._tables.state import Embeddings
 
 
 @dataclass(frozen=True, eq=False)
-class TableChange:
+class NewRows:
     """Rows are named by their place. So a dropped key is a row that another has taken, or one past the end."""
 
     first_size: int  # the `rows` of its description
@@ -20,7 +22,21 @@ class TableChange:
     used: int  # the rows in use
     rows: Tensor  # those that changed, ascending
     lines: dict[tuple[str, ...], Tensor]  # their new contents, by kind of buffer
-    witnesses: Tensor  # see `witnesses.py`
+
+
+@dataclass(frozen=True, eq=False)
+class CheckedChange(NewRows):
+    """With the checksums of the whole table, over all ranks."""
+
+    before: Checksums | None  # None if the delta is since a step, as the old rows are gone then
+    after: Checksums
+
+
+@dataclass(frozen=True, eq=False)
+class TableChange(NewRows):
+    """As version 0.2 stored it, with the digests of `witnesses.py`."""
+
+    witnesses: Tensor
     sampled: int
     digests: dict[int, int]
 
@@ -31,7 +47,7 @@ class StateChange:
 
     since: int
     outline: Embeddings  # the later state, with tables of no rows
-    tables: dict[str, TableChange]
+    tables: dict[str, NewRows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,5 +87,19 @@ class Delta:
 
 
 # A checkpoint holds these under their names and those of their fields, so neither may change.
-FORMAT_OF_RECORD: dict[type, int] = {Delta: 2, StateChange: 2, TableChange: 2, ShardChange: 3, Unstacked: 3}
+FORMAT_OF_RECORD: dict[type, int] = {
+    Delta: 2,
+    StateChange: 2,
+    TableChange: 2,
+    CheckedChange: 3,
+    ShardChange: 3,
+    Unstacked: 3,
+}
 OWN_RECORDS: dict[str, type] = {kind.__name__: kind for kind in FORMAT_OF_RECORD}
+
+
+def overwritten(changed: Tensor, used_before: int, used: int) -> Tensor:
+    """Returns the earlier rows that a change replaces or leaves unused."""
+    return torch.cat(
+        [changed[changed < used_before], torch.arange(used, max(used, used_before), device=changed.device)]
+    )

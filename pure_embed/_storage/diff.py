@@ -20,14 +20,23 @@ from .._history.reading import Overlay, overlay
 from .._history.rewind import pinned
 from .._optim.method import same_mode
 from .._tables.blank import without_rows
+from .._tables.checksums import (
+    Checksums,
+    as_integers,
+    checksums_of,
+    known_checksums,
+    over_all_ranks,
+    remember,
+    replaced,
+    total_of,
+)
 from .._tables.extents import layout_now
 from .._tables.filling import stretches
 from .._tables.shards import picked
 from .._tables.spec import KEYS, LAST_CHANGED, WEIGHTS, Kind, Lines, Spec
 from .._tables.state import Embeddings
-from .delta import Delta, ShardChange, StateChange, TableChange
+from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, overwritten
 from .nests import map_nest, parts_in, unstacked
-from .witnesses import MOST_WITNESSES, digests, rows_to_compare
 
 
 @without_gradients
@@ -38,7 +47,8 @@ def diff(state: object, since: object) -> Delta:
         state: An `Embeddings`, a `TrainState`, or any nest that `save` takes. All ranks of a sharded
             state call this together, and each gets the delta of its own shards.
         since: A step, if every table has `track=True`. That reads 8 bytes for each row. Or the earlier state, which
-            costs the rows touched since, or the whole tables if an update has copied them in between.
+            costs the rows touched since, or the whole tables if an update has copied them in between. The first
+            delta of a run also reads the whole tables, for their checksums.
 
     Returns:
         A `Delta` for `patch`.
@@ -80,22 +90,29 @@ def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
     occupied = emb._occupancies()
     views = emb._views()
     finder = SinceStep(spec, since) if isinstance(since, int) else SinceState(emb, since)
-    tables = {}
+    rows, before, after = {}, {}, {}
     for name, now in views.items():
-        rows, witnesses, sampled = finder.changes(name, now)
+        rows[name] = finder.changed_rows(name, now)
         if spec.placement(name) == "columns":  # a patch may have to put whole rows together
-            rows = from_all_ranks(rows, spec.all_ranks).unique()
-        compared = rows_to_compare(sampled, spec.tables[name].dim, rows, witnesses)
-        tables[name] = TableChange(
+            rows[name] = from_all_ranks(rows[name], spec.all_ranks).unique()
+        if isinstance(finder, SinceState):
+            before[name], after[name] = finder.checksums(name, now, rows[name])
+        else:
+            after[name] = checksums_of(emb, name, now)
+    before, after = (over_all_ranks(spec, each, emb.device) for each in (before, after))
+
+    tables: dict[str, NewRows] = {
+        name: CheckedChange(
             first_size=spec.tables[name].rows,
             size=occupied[name].capacity if name in occupied else spec.tables[name].rows,
             used=len(now[WEIGHTS]),
-            rows=rows,
-            lines=picked(now, rows),
-            witnesses=witnesses,
-            sampled=sampled,
-            digests=digests(spec, name, finder.as_it_was(name, now, compared)),
+            rows=rows[name],
+            lines=picked(now, rows[name]),
+            before=before.get(name),
+            after=after[name],
         )
+        for name, now in views.items()
+    }
     if spec.ranks is None:
         return StateChange(start, without_rows(emb), tables)
     placements = {name: spec.placement(name) for name in tables}
@@ -121,15 +138,7 @@ def _are_alike(first: Spec, second: Spec, name: str) -> bool:
     return mine == theirs and is_placed_alike and same_mode(first.modes[name], second.modes[name])
 
 
-class ChangedRows(NamedTuple):
-    rows: Tensor  # ascending
-    witnesses: Tensor
-    sampled: int  # the first rows, which a sample may be taken from
-
-
 class SinceStep:
-    """Its witnesses are the last rows to change before."""
-
     def __init__(self, spec: Spec, since: int) -> None:
         self.since = since
         for name in spec.tables:
@@ -137,19 +146,8 @@ class SinceStep:
                 cause = "is frozen" if spec.is_frozen else "does not have track=True"
                 raise ValueError(f"Table {name!r} {cause}, so diff's since must be the earlier state, and not a step.")
 
-    def changes(self, name: str, now: Lines) -> ChangedRows:
-        stamps = read_ahead(now[LAST_CHANGED][:, 0])
-        (recent,) = (stamps >= max(self.since, 1)).nonzero(as_tuple=True)
-        is_changed = stamps[recent] > self.since
-        witnesses = recent[~is_changed][:MOST_WITNESSES]
-        if self.since and not len(witnesses):
-            latest, rows = stamps.index_fill(0, recent, 0).topk(min(MOST_WITNESSES, len(stamps)))
-            witnesses = rows[latest > 0]
-        return ChangedRows(recent[is_changed], witnesses.clone(), len(stamps))
-
-    def as_it_was(self, name: str, now: Lines, rows: Tensor) -> Lines:
-        """Takes rows that have not changed, as a step tells nothing of the others."""
-        return picked(now, rows)
+    def changed_rows(self, name: str, now: Lines) -> Tensor:
+        return (read_ahead(now[LAST_CHANGED][:, 0]) > self.since).nonzero()[:, 0]
 
 
 class _EarlierTable(NamedTuple):
@@ -159,10 +157,9 @@ class _EarlierTable(NamedTuple):
 
 
 class SinceState:
-    """Its witnesses are the first of the changed rows."""
-
     def __init__(self, emb: Embeddings, since: Embeddings) -> None:
         self.emb = emb
+        self.since = since
         self.has_same_buffers = emb._spec is since._spec
         self.tables: dict[str, _EarlierTable] = {}
         occupied = since._occupancies()
@@ -172,7 +169,7 @@ class SinceState:
                 used = occupied[table.name].stored if table.name in occupied else table.rows
                 self.tables[table.name] = _EarlierTable(overlays, table.first_row, used)
 
-    def changes(self, name: str, now: Lines) -> ChangedRows:
+    def changed_rows(self, name: str, now: Lines) -> Tensor:
         used, device = self.tables[name].used, self.emb.device
         common = min(used, len(now[WEIGHTS]))
         suspects = self._written(name, common)
@@ -180,12 +177,23 @@ class SinceState:
         found = [torch.empty(0, dtype=torch.int64, device=device)]
         for span in stretches(0, count, self.emb._spec.tables[name].dim, device):
             rows = torch.arange(span.start, span.stop, device=device) if suspects is None else suspects[span]
-            old, new = self.as_it_was(name, now, rows), picked(now, rows)
-            differs = [(_bits(old[kind]) != _bits(new[kind])).any(-1) for kind in now]
+            old, new = self._as_it_was(name, rows), picked(now, rows)
+            differs = [(as_integers(old[kind]) != as_integers(new[kind])).any(-1) for kind in now]
             found.append(rows[torch.stack(differs).any(0)])
-        changed = torch.cat(found)
-        added = torch.arange(common, len(now[WEIGHTS]), device=device)
-        return ChangedRows(torch.cat([changed, added]), changed[:MOST_WITNESSES].clone(), used)
+        return torch.cat([*found, torch.arange(common, len(now[WEIGHTS]), device=device)])
+
+    def checksums(self, name: str, now: Lines, changed: Tensor) -> tuple[Checksums, Checksums]:
+        """Returns those of the earlier table and of the later one. Either follows from the other."""
+        spec = self.emb._spec
+        lost = overwritten(changed, self.tables[name].used, len(now[WEIGHTS]))
+        old, new = (
+            total_of(spec, name, self._as_it_was(name, lost), lost),
+            total_of(spec, name, picked(now, changed), changed),
+        )
+        if before := known_checksums(self.since, name):
+            remember(self.emb, name, replaced(before, old, new))
+        after = checksums_of(self.emb, name, now)
+        return replaced(after, new, old), after
 
     def _written(self, name: str, common: int) -> Tensor | None:
         """The only rows that can differ, if the earlier table is a log against the later one."""
@@ -198,13 +206,7 @@ class SinceState:
         written = [each.written_in(first_row, first_row + common).to(self.emb.device) for each in overlays.values()]
         return torch.cat(written).unique() - first_row
 
-    def as_it_was(self, name: str, now: Lines, rows: Tensor) -> Lines:
+    def _as_it_was(self, name: str, rows: Tensor) -> Lines:
         overlays, first_row, _ = self.tables[name]
         lines = {kind: each.rows(first_row + rows) for kind, each in overlays.items()}
         return {kind: values[:, :1] if kind == KEYS else values for kind, values in lines.items()}
-
-
-def _bits(lines: Tensor) -> Tensor:
-    """So that NaN equals itself, and 0 differs from -0."""
-    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    return lines.view(integers[lines.itemsize])

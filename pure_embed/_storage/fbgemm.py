@@ -105,9 +105,13 @@ def _rowwise_optimizer_of(tbe: Any, lr: float, options: dict[str, Any]) -> Optim
     if mode in ("COUNTER", "COWCLIP"):
         options |= {"decay": _COUNTER_DECAYS[args.weight_decay_mode], "half_life": args.counter_halflife}
     if mode == "COWCLIP":
+        if not args.weight_norm_coefficient and not args.lower_bound:
+            raise ValueError("This TBE clips every gradient to 0. Give it a weight_norm_coefficient or a lower_bound.")
         options |= {"norm_coefficient": args.weight_norm_coefficient, "lower_bound": args.lower_bound}
         return optimizers.cowclip_adagrad(lr, **options)
     if mode == "COUNTER":
+        if options["weight_decay"] and args.counter_halflife < 0 and options["decay"] != "adagradw":
+            raise ValueError("This TBE's weight decay makes rows grow. Give it a positive counter_halflife.")
         most, tail = float(tbe.max_counter), args.tail_id_threshold
         options |= {"max_count": most, "tail_threshold": int(tail * most) if args.is_tail_id_thresh_ratio else tail}
         options |= {"adjustment_step": args.adjustment_iter, "adjustment_bound": args.adjustment_ub}

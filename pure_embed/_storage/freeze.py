@@ -15,7 +15,7 @@ from pure_embed_kernels.places import copy_rows
 from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.torch_private import pytree
 
-from .._base.aliasing import regions, view_of
+from .._base.aliasing import compacted, regions, view_of
 from .._base.modes import without_gradients
 from .._dense.spec import intern_dense, is_rowwise
 from .._dense.state import Dense
@@ -25,7 +25,7 @@ from .._optim.method import Mode, Serving
 from .._tables.extents import layout_now
 from .._tables.filling import stretches
 from .._tables.scheduling import scheduled
-from .._tables.spec import KEYS, WEIGHTS, without_max_norm
+from .._tables.spec import KEYS, SOURCE_CHECKSUM, WEIGHTS, without_max_norm
 from .._tables.state import Embeddings
 from .nests import map_nest, parts_in
 
@@ -53,8 +53,8 @@ def freeze(x: T) -> T:
     distinct: dict[int, Any] = {id(part): part for part in parts_in(x, Tensor, Embeddings, Dense)}
     sources = {identity: _stripped(part) for identity, part in distinct.items()}
     plain = [tensor for tensor in pytree.tree_leaves(sources) if _is_strided(tensor)]
-    copies = {}
-    for region in regions(plain):
+    copies = compacted(plain)
+    for region in regions(tensor for tensor in plain if id(tensor) not in copies):
         block, done = allocate_beside(region.tensors[0], [region.end - region.start], torch.uint8), 0
         for piece in region.pieces():
             copy_rows(block.narrow(0, done, len(piece)), piece)
@@ -98,7 +98,7 @@ def freeze_tables(source: Embeddings) -> Embeddings:
     for number, group in enumerate(spec.groups):
         own = group.named(source._buffers)
         buffers.append(_caught_up(source, number) if group.mode.read else held_still(own[WEIGHTS]))
-        buffers += [held_still(own[KEYS])] if KEYS in own else []
+        buffers += [held_still(own[kind]) for kind in (SOURCE_CHECKSUM, KEYS) if kind in own]
     hyper = tuple(
         torch.cat([torch.ones_like(each[..., : FROZEN + 1]), each[..., INIT_SCALE:]], -1) for each in source._hyper
     )

@@ -120,7 +120,12 @@ def _converted(
     for name, use in uses.items():
         module = modules[use.table]
         pooling: Any = module.mode if isinstance(module, nn.EmbeddingBag) else None
-        features[name] = Feature(owners[use.table], pooling=pooling, ignore_weights=use.ignore_weights)
+        features[name] = Feature(
+            owners[use.table],
+            pooling=pooling,
+            ignore_weights=use.ignore_weights,
+            include_last_offset=getattr(module, "include_last_offset", True),
+        )
     tables = {name: described_tables[name] for name in owners.values()}
     given = {name: modules[name].weight for name in tables}
     return init(tables, features, optimizer, seed=seed, device=weights[-1].device, weights=given)
@@ -154,7 +159,7 @@ def _table_of(module: object, owner: str) -> Table:
 def to_torch(emb: Embeddings, feature: str) -> nn.Embedding | nn.EmbeddingBag:
     """A module with a copy of a feature's table: `Embedding` for no pooling, or else `EmbeddingBag`.
 
-    The bag takes B + 1 offsets, as `Jagged` does.
+    The bag takes B + 1 offsets, as `Jagged` does, unless the feature was converted from a bag that takes B.
 
     Args:
         emb: Any state whose tables are whole.
@@ -184,7 +189,9 @@ def to_torch(emb: Embeddings, feature: str) -> nn.Embedding | nn.EmbeddingBag:
     options: dict[str, Any] = {"padding_idx": table.padding_id, "max_norm": table.max_norm}
     options |= {"scale_grad_by_freq": table.scale_grad_by_freq, "freeze": bool(emb.frozen(chosen.table))}
     if chosen.pooling is not None:
-        return nn.EmbeddingBag.from_pretrained(weights, mode=chosen.pooling, include_last_offset=True, **options)
+        return nn.EmbeddingBag.from_pretrained(
+            weights, mode=chosen.pooling, include_last_offset=chosen.include_last_offset, **options
+        )
     if table.padding_id is not None:
         weights[table.padding_id] = 0
     return nn.Embedding.from_pretrained(weights, **options)

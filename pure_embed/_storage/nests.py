@@ -35,9 +35,18 @@ def fields_of(record: Any) -> dict[str, Any]:
 def new_record(kind: type, fields: dict[str, object]) -> object:
     """Without running its `__init__`, which may compute, check or lack some of the fields."""
     record = kind.__new__(kind) if issubclass(kind, TrainState) else object.__new__(kind)
-    for name, value in fields.items():
-        object.__setattr__(record, name, value)
-    return record
+    return with_attributes(record, fields)
+
+
+def attributes_of(items: tuple[object, ...]) -> dict[str, object]:
+    """Returns what a subclass of a named tuple, such as `Fit`, holds beside its items."""
+    return dict(getattr(items, "__dict__", {}))
+
+
+def with_attributes(new: T, attributes: dict[str, object]) -> T:
+    for name, value in attributes.items():
+        object.__setattr__(new, name, value)
+    return new
 
 
 def check_depth(path: str, depth: int) -> None:
@@ -71,7 +80,8 @@ def map_nest(function: Callable[[Any], object], nest: T, leaves: tuple[type, ...
             return result
         if isinstance(part, tuple) and not isinstance(part, torch.Size):
             children = [mapped(child, f"{path}[{i}]", depth + 1) for i, child in enumerate(part)]
-            return type(part)(*children) if hasattr(part, "_fields") else type(part)(children)
+            others = {name: mapped(x, f"{path}.{name}", depth + 1) for name, x in attributes_of(part).items()}
+            return with_attributes(type(part)(*children) if hasattr(part, "_fields") else type(part)(children), others)
         return part
 
     return mapped(nest, "x", 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from pure_embed_kernels.call.counters import SEED
 from pure_embed_kernels.call.keying import INDEX, LINE_WORDS, MAX_CAPACITY
 from pure_embed_kernels.call.layout import TableLayout, share_of
 from pure_embed_kernels.call.undo import History
-from pure_embed_kernels.places import rows_at, set_rows
+from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.index import head_words, link
 from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.sharded.faults import failing_together
@@ -25,17 +25,27 @@ from .._dense.state import Dense
 from .._history import access
 from .._optim.method import Serving, same_mode
 from .._tables.blank import blank, copy_counters, copy_hyper, hyper_row
+from .._tables.checksums import (
+    Checksums,
+    checksums_of,
+    of_held_rows,
+    over_all_ranks,
+    remember,
+    replaced,
+    total_of,
+    wrapped,
+)
 from .._tables.extents import Occupancy, layout_now
 from .._tables.filling import converted
 from .._tables.growth import with_capacities_of
-from .._tables.shards import Block, positions_in, redistributed
-from .._tables.spec import KEYS, WEIGHTS, Kind, Spec
+from .._tables.shards import Block, picked, positions_in, redistributed
+from .._tables.spec import KEYS, SOURCE_CHECKSUM, WEIGHTS, Lines, Spec
 from .._tables.state import Embeddings
 from .._training.stacks import unstack
-from .delta import Delta, ShardChange, StateChange, TableChange, Unstacked
+from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, TableChange, Unstacked, overwritten
 from .freeze import freeze
 from .nests import map_nest, parts_in, restacked, unstacked
-from .witnesses import AS_STORED, KEYS_ALONE, digest, rows_to_compare
+from .witnesses import AS_STORED, has_its_sample
 
 State = TypeVar("State")
 
@@ -44,7 +54,7 @@ State = TypeVar("State")
 def patch(state: State, delta: Delta) -> State:
     """The later state of a delta, from the earlier one, at the cost of the delta. `state` stays as it is.
 
-    It raises for a delta that starts at another step, or whose tables, seed or sample of rows are not those of `state`.
+    It raises for a delta that starts at another step, or whose tables, seed or rows are not those of `state`.
 
     Args:
         state: The state that the delta starts from, or a frozen or quantized copy of it. It may also be the embeddings
@@ -95,7 +105,9 @@ def _checked(emb: Embeddings, change: StateChange) -> StateChange:
         _check_ranks(emb._spec, change)
         _check(emb, change)
     moved = {name: _with_whole_rows(emb, change, name) for name in _split_otherwise(emb._spec, change)}
-    return dataclasses.replace(change, tables=change.tables | moved)
+    change = dataclasses.replace(change, tables=change.tables | moved)
+    _check_rows(emb, change)
+    return change
 
 
 def _split_otherwise(spec: Spec, change: StateChange) -> list[str]:
@@ -117,7 +129,7 @@ def _check_ranks(spec: Spec, change: StateChange) -> None:
             )
 
 
-def _with_whole_rows(emb: Embeddings, change: StateChange, name: str) -> TableChange:
+def _with_whole_rows(emb: Embeddings, change: StateChange, name: str) -> NewRows:
     """`quantize` has split by rows a table that the delta has split by columns."""
     spec, table, ranks = emb._spec, change.tables[name], emb._spec.all_ranks
     rows, dim = table.rows.to(emb.device), spec.tables[name].dim
@@ -141,19 +153,71 @@ def _check(emb: Embeddings, change: StateChange) -> None:
     if step != change.since:
         cause = "One before it is missing" if step < change.since else "It has been applied, or is out of order"
         raise ValueError(f"The delta goes from step {change.since} to {end}, but the state is at step {step}. {cause}.")
-    views = emb._views()
-    unchecked = set(_split_otherwise(spec, change))
-    for name, table in change.tables.items():
-        if name in unchecked:  # whose sample has only some columns of its rows
-            continue
-        if not _starts_from(views[name], table, spec.tables[name].dim, _form_of(spec, source, name)):
-            raise ValueError(
-                f"The delta is from another run, or another branch of this one: at step {step}, its table {name!r} "
-                "had other rows than this state has."
-            )
 
 
-def _check_description(spec: Spec, source: Spec, name: str, change: TableChange) -> None:
+def _check_rows(emb: Embeddings, change: StateChange) -> None:
+    """Raises unless the state has the rows that the delta starts from."""
+    spec, source, views = emb._spec, change.outline._spec, emb._views()
+    own = {}
+    with failing_together(spec.all_ranks, emb.device):
+        for name, table in change.tables.items():
+            form = _form_of(spec, source, name)
+            _check_row_numbers(emb, name, table, len(views[name][WEIGHTS]))
+            if isinstance(table, CheckedChange):
+                own[name] = _checksums_to_compare(emb, name, views[name], table, is_converted=form != AS_STORED)
+            elif not has_its_sample(views[name], cast(TableChange, table), spec.tables[name].dim, form):
+                raise _other_rows(emb, name)
+
+    totals = over_all_ranks(spec, own, emb.device)
+    with failing_together(spec.all_ranks, emb.device):
+        for name, checksums in totals.items():
+            table = cast(CheckedChange, change.tables[name])
+            if _form_of(spec, source, name) != AS_STORED:
+                checksums[WEIGHTS] = wrapped(checksums[WEIGHTS] + int(emb._counters[spec.source_offset_at[name]]))
+            if not checksums.items() <= (table.before or table.after).items():
+                raise _other_rows(emb, name)
+
+
+def _other_rows(emb: Embeddings, name: str) -> ValueError:
+    return ValueError(
+        f"The delta is from another run, or another branch of this one: at step {int(emb.step)}, its table {name!r} "
+        "had other rows than this state has. Start again from a copy of the state that the deltas are made from."
+    )
+
+
+def _check_row_numbers(emb: Embeddings, name: str, table: NewRows, used: int) -> None:
+    rows = table.rows
+    if len(rows) and (rows[0] < 0 or rows[-1] >= table.used or (rows.diff() <= 0).any()):
+        raise ValueError(f"The delta is damaged: it names rows that table {name!r} does not have.")
+    if int((rows >= used).sum()) != max(table.used - used, 0):
+        raise _other_rows(emb, name)
+
+
+def _checksums_to_compare(
+    emb: Embeddings, name: str, views: Lines, table: CheckedChange, is_converted: bool
+) -> Checksums:
+    """Returns this rank's part of the earlier checksums if the delta has those, or else of the later ones."""
+    spec = emb._spec
+    if is_converted and name not in spec.source_offset_at:
+        raise ValueError(
+            f"Table {name!r} was quantized by an earlier release, which kept nothing to check this delta by. "
+            "Quantize the trainer's state again, and patch that copy."
+        )
+    kinds = [kind for kind in views if kind in table.lines and not (is_converted and kind == SOURCE_CHECKSUM)]
+    now = checksums_of(emb, name, views)
+    if table.before is not None:
+        return {kind: now[kind] for kind in kinds}
+
+    rows = table.rows.to(emb.device)
+    lost = overwritten(rows, len(views[WEIGHTS]), table.used)
+    old_lines = picked(views, lost)
+    old = total_of(spec, name, old_lines, lost)
+    if is_converted:
+        old[WEIGHTS] = int(old_lines[SOURCE_CHECKSUM].sum())
+    return replaced(now, old, total_of(spec, name, {kind: table.lines[kind] for kind in kinds}, rows))
+
+
+def _check_description(spec: Spec, source: Spec, name: str, change: NewRows) -> None:
     mine = spec.tables[name]
     theirs = dataclasses.replace(source.tables[name], rows=mine.rows if mine.keyed else change.size)
     if spec.is_frozen and _form_of(spec, source, name) != AS_STORED:
@@ -180,22 +244,14 @@ def _form_of(spec: Spec, source: Spec, name: str) -> int:
     return mine.bits or 8 * mine.stored_dtype.itemsize
 
 
-def _starts_from(views: Mapping[Kind, Tensor], change: TableChange, dim: int, form: int) -> bool:
-    used = len(views[WEIGHTS])
-    rows = rows_to_compare(change.sampled, dim, change.rows, change.witnesses)
-    if (rows >= used).any() or int((change.rows >= used).sum()) != max(change.used - used, 0):
-        return False
-    kinds = {KEYS, WEIGHTS} if form in change.digests else {KEYS}
-    lines = {kind: rows_at(views[kind], rows) for kind in kinds & views.keys()}
-    return digest(lines) == change.digests.get(form, change.digests[KEYS_ALONE])
-
-
 def _patched(emb: Embeddings, change: StateChange) -> Embeddings:
     old = emb._spec
     sizes = {
         name: dataclasses.replace(table, rows=change.tables[name].first_size) for name, table in old.tables.items()
     }
-    spec = old if sizes == old.tables else old.like(sizes, old.modes)
+    features = change.outline._spec.features
+    spec = old if (sizes, features) == (old.tables, old.features) else old.like(sizes, old.modes, features)
+    kept = _checksums_without(emb, change)
     if spec.key_counts_at:
         emb = with_capacities_of(emb, spec, {name: change.tables[name].size for name in spec.key_counts_at})
     before = emb._occupancies()
@@ -215,7 +271,39 @@ def _patched(emb: Embeddings, change: StateChange) -> Embeddings:
     copy_counters(change.outline, result)
     for name in spec.tables:
         copy_hyper(change.outline, result, name)
+    _note_checksums(result, change, kept)
     return result
+
+
+def _checksums_without(emb: Embeddings, change: StateChange) -> dict[str, Checksums]:
+    """Returns for each table those of the rows that the change leaves as they are."""
+    found = {}
+    for name, views in emb._views().items():
+        lost = overwritten(change.tables[name].rows.to(emb.device), len(views[WEIGHTS]), change.tables[name].used)
+        old = total_of(emb._spec, name, picked(views, lost), lost)
+        found[name] = replaced(checksums_of(emb, name, views), old, new=dict.fromkeys(views, 0))
+    return found
+
+
+def _note_checksums(result: Embeddings, change: StateChange, kept: Mapping[str, Checksums]) -> None:
+    """So the next patch need not read the tables, and a quantized copy knows its new source."""
+    spec = result._spec
+    weights = {}
+    for name, views in result._views().items():
+        rows = change.tables[name].rows.to(result.device)
+        checksums = replaced(kept[name], dict.fromkeys(views, 0), total_of(spec, name, picked(views, rows), rows))
+        remember(result, name, checksums)
+        weights[name] = {WEIGHTS: checksums[WEIGHTS]}
+    for name, own in over_all_ranks(spec, weights, result.device).items():
+        table = change.tables[name]
+        if isinstance(table, CheckedChange) and _is_its_source(change.outline._spec, spec, name):
+            result._counters[spec.source_offset_at[name]] = wrapped(table.after[WEIGHTS] - own[WEIGHTS])
+
+
+def _is_its_source(source: Spec, spec: Spec, name: str) -> bool:
+    """Whether a table is a quantized copy of the delta's. A delta of such a copy brings that one's checksums along."""
+    is_alike = name in source.source_offset_at and _form_of(spec, source, name) == AS_STORED
+    return name in spec.source_offset_at and not is_alike
 
 
 class _TableWrite(NamedTuple):
@@ -261,9 +349,9 @@ def _table_write(emb: Embeddings, change: StateChange, table: TableLayout, befor
     spec, source, name = emb._spec, change.outline._spec, table.name
     own = change.tables[name]
     rows = own.rows.to(emb.device, torch.int64)
-    if len(rows) and (rows[0] < 0 or rows[-1] >= own.used or (rows.diff() <= 0).any()):
-        raise ValueError(f"The delta is damaged: it names rows that table {name!r} does not have.")
     lines = dict(own.lines)
+    if _is_its_source(source, spec, name):
+        lines[SOURCE_CHECKSUM] = of_held_rows(spec, name, WEIGHTS, lines[WEIGHTS], rows).unsqueeze(-1)
     keys = lines[KEYS][:, 0].to(emb.device, torch.int64) if before else None
     if _form_of(spec, source, name) != AS_STORED:
         form = source.group_of(name).layout.rows.for_lookup

@@ -15,12 +15,12 @@ from pure_embed_kernels.sharded.faults import failing_together
 from .._base.modes import without_gradients
 from .._optim.method import Serving
 from .._tables.blank import blank_like, hyper_row
-from .._tables.extents import table_views
+from .._tables.checksums import checksums_of, of_held_rows, over_all_ranks, wrapped
 from .._tables.filling import converted, link_keys
 from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
 from .._tables.shards import moved_rows
-from .._tables.spec import KEYS, WEIGHTS, Placement, Spec
+from .._tables.spec import KEYS, SOURCE_CHECKSUM, WEIGHTS, Placement, Spec
 from .._tables.state import Embeddings, require_embeddings
 from .._training.stacks import for_each_member
 
@@ -77,12 +77,19 @@ def _quantized(emb: Embeddings, small: Spec) -> Embeddings:
     current = scheduled(emb, updating=False)
     sources = emb._views()
     failures: list[ValueError] = []  # which must wait, as the other ranks still need this one's rows
-    for name, views in table_views(small, result._buffers, occupied).items():
+    targets = result._views()
+    source_checksums = dict.fromkeys(targets, 0)
+    for name, views in targets.items():
         form = spec.group_of(name).layout.rows.for_lookup
         read = dict(list(sources[name].items())[: len(form.buffers)])
         for rows, lines in moved_rows(spec, small, name, read, emb.device):
             ids = sources[name][KEYS][rows, 0] if name in occupied else small.span(name)[0][rows]
             seen = row_source(form, list(lines.values()), hyper_row(current, name), emb._counters)(slice(None))
+            numbers = torch.arange(rows.start, rows.stop, device=emb.device)
+            by_row = of_held_rows(small, name, WEIGHTS, lines[WEIGHTS], numbers)
+            source_checksums[name] += int(by_row.sum())
+            if SOURCE_CHECKSUM in views:
+                views[SOURCE_CHECKSUM][rows, 0] = by_row
             try:
                 views[WEIGHTS][rows] = converted(seen, small, name, ids)
             except ValueError as failure:
@@ -93,10 +100,15 @@ def _quantized(emb: Embeddings, small: Spec) -> Embeddings:
         if failures:
             raise failures[0]
     link_keys(result, occupied)
+
+    own = {name: checksums_of(result, name, views)[WEIGHTS] for name, views in targets.items()}
+    offsets = {name: {WEIGHTS: wrapped(source_checksums[name] - own[name])} for name in own}
+    for name, offset in over_all_ranks(small, offsets, emb.device).items():
+        result._counters[small.source_offset_at[name]] = offset[WEIGHTS]
     return result
 
 
 def _serving(spec: Spec, name: str, bits: int) -> Serving:
     table, keying = spec.tables[name], spec.group_of(name).layout.keying
     origin = keying.origin or Origin(table.dtype, table.max_norm) if keying else None
-    return Serving(bits=bits if bits <= 8 else 0, origin=origin)
+    return Serving(bits=bits if bits <= 8 else 0, origin=origin, has_source=True)

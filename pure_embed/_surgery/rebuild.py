@@ -31,7 +31,18 @@ from .._tables.init import check_description, hyper_of_table
 from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
 from .._tables.shards import held_ids, moved_rows, overlap, picked, rows_everywhere
-from .._tables.spec import KEYS, LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Lines, Placement, Spec, without_max_norm
+from .._tables.spec import (
+    KEYS,
+    LAST_CHANGED,
+    LAST_USED,
+    SOURCE_CHECKSUM,
+    WEIGHTS,
+    Kind,
+    Lines,
+    Placement,
+    Spec,
+    without_max_norm,
+)
 from .._tables.state import Embeddings, require_embeddings
 from .._training.stacks import for_each_member
 from .._training.state import TrainState
@@ -313,5 +324,7 @@ def _keeps_rule(old: Mode, new: Mode) -> bool:
 def _kinds_kept(old: Spec, new: Spec, name: str) -> list[Kind]:
     before, after = old.group_of(name), new.group_of(name)
     slots = set(before.mode.slots) & set(after.mode.slots) if _keeps_rule(before.mode, after.mode) else ()
-    stamps = [kind for kind in (LAST_USED, LAST_CHANGED) if kind in before.kinds and kind in after.kinds]
+    stamps = [
+        kind for kind in (LAST_USED, LAST_CHANGED, SOURCE_CHECKSUM) if kind in before.kinds and kind in after.kinds
+    ]
     return [WEIGHTS, *(("slots", slot.name) for slot in slots), *stamps]

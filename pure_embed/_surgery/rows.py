@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.header import FeatureSizes, write_header
+from pure_embed_kernels.call.header import MAX_IDS, FeatureSizes, header_length, write_header
 from pure_embed_kernels.call.keying import INDEX
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Pooling
 from pure_embed_kernels.call.operands import Operands
@@ -18,6 +18,7 @@ from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.keyed.admission import Admission
 from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.index import TorchKeys
+from pure_embed_kernels.rules.steps import stored_step
 from pure_embed_kernels.sharded.faults import failing_together
 
 from .._base.arrays import as_tensor
@@ -29,7 +30,7 @@ from .._tables.extents import layout_now
 from .._tables.filling import converted
 from .._tables.growth import growing
 from .._tables.ids import check_tensor
-from .._tables.shards import is_wide
+from .._tables.shards import is_wide, require_equal
 from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Lines, Spec
 from .._tables.state import Embeddings, require_embeddings
 from .._training.stacks import for_each_member
@@ -65,7 +66,9 @@ def with_rows(
     ids = _checked_ids(emb, table, ids)
 
     def with_these(member: Embeddings) -> Embeddings:
-        own, lines = _own_share(member._spec, table, ids, _lines(member, table, ids, weights, slots))
+        given = _lines(member, table, ids, weights, slots)
+        require_equal(member._spec.all_ranks, member.device, {f"the rows for table {table!r}": (ids, given)})
+        own, lines = _own_share(member._spec, table, ids, given)
         with failing_together(member._spec.all_ranks, member.device):
             return growing(functools.partial(_with_lines, name=table, ids=own, lines=lines), member)
 
@@ -84,7 +87,10 @@ def _own_share(spec: Spec, name: str, ids: Tensor, lines: Lines) -> tuple[Tensor
 def _checked_ids(emb: Embeddings, name: str, given: object) -> Tensor:
     emb._spec.index(name)
     table = emb._spec.tables[name]
-    ids = check_tensor(f"table {name!r}", "ids", as_tensor(given, "The ids"), device=None).to(emb.device, torch.int64)
+    ids = check_tensor(f"table {name!r}", "ids", as_tensor(given, "The ids"), device=None)
+    if ids.numel() > MAX_IDS - header_length(1):
+        raise ValueError(f"Table {name!r} got {ids.numel():,} ids, but one call takes under {MAX_IDS:,}. Split them.")
+    ids = ids.to(emb.device, torch.int64)
     if ids.dim() != 1:
         raise ValueError(f"The ids for table {name!r} have the shape {list(ids.shape)}, not [n].")
     distinct, counts = ids.unique(return_counts=True)
@@ -111,7 +117,7 @@ def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: obje
     rows = _checked_values(weights, f"The weights of table {name!r}", (count, dim), emb.device)
     lines: dict[Kind, Tensor] = {WEIGHTS: converted(rows, spec, name, ids) if group.layout.rows.bits else rows}
     if group.mode.read:  # or the new rows would be given the decay that was due to the old ones
-        lines["slots", "last_step"] = emb.step.expand(count, 1)
+        lines["slots", "last_step"] = stored_step(emb.step.double()).expand(count, 1)
     slots = {} if slots is None else slots
     if not isinstance(slots, Mapping):
         raise TypeError(f"slots must be a dict from names of slots to tensors, not {described(slots)}.")

@@ -70,6 +70,8 @@ def copy_counters(source: Embeddings, target: Embeddings) -> None:
         pairs += [(old.counter_of[name] + at, new.counter_of[name] + at) for at in range(FAULTS_WIDTH)]
     for name in new.key_counts_at.keys() & old.key_counts_at.keys():
         pairs += [(old.key_counts_at[name] + at, new.key_counts_at[name] + at) for at in (EVICTED, REFUSED)]
+    for name in new.source_offset_at.keys() & old.source_offset_at.keys():
+        pairs.append((old.source_offset_at[name], new.source_offset_at[name]))
     theirs, ours = device_constant(pairs, target.device).unbind(-1)
     target._counters[..., ours] = source._counters.to(target.device)[..., theirs]
 
@@ -97,10 +99,15 @@ def new_counters(
     members: tuple[int, ...] = (),
     occupied: Mapping[str, Occupancy] = _AS_DESCRIBED,
 ) -> Tensor:
+    if device.type == "mps":
+        raise ValueError(
+            "Tables cannot lie on 'mps', which has no float64 for their hyperparameters. Use the CPU or CUDA."
+        )
     numbers = [0, seed]
     for name in spec.key_counts_at:
         capacity, stored = occupied.get(name) or (len(spec.span(name)[0]), 0)
         numbers += [capacity, stored, 0, 0]
+    numbers += [0] * len(spec.source_offset_at)
     no_faults = (0, torch.iinfo(torch.int64).min, 0) * len(spec.counter_of)
     return device_constant([*numbers, *no_faults], device).repeat(*members, 1)
 

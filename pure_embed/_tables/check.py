@@ -1,9 +1,8 @@
-"""Raises for the faults that kernels counted, on a device where they cannot raise."""
+"""Waits for a GPU to report any bad input."""
 
 from __future__ import annotations
 
-from pure_embed_kernels.call.counters import FAULTS_WIDTH
-from pure_embed_kernels.reference.locate import bad_id_error
+from pure_embed_kernels.reports import raise_reported
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
@@ -12,10 +11,10 @@ from .state import Embeddings
 
 
 def check(state: PyTree) -> None:
-    """Raises if an update on the way to `state` met a bad id or offset. It waits for the device.
+    """Waits for the GPU, and raises if a lookup or an update there met a bad id or offset that has not been raised yet.
 
     On the CPU the call with the bad input raises at once. On CUDA that would stall every step, so the input is
-    skipped and counted.
+    skipped, and a later call raises. Call this after the last one.
 
     Args:
         state: An `Embeddings`, or a pytree that holds some.
@@ -30,15 +29,4 @@ def check(state: PyTree) -> None:
     leaves = pytree.tree_leaves(state, is_leaf=lambda node: isinstance(node, Embeddings))
     if not any(isinstance(leaf, Embeddings) for leaf in leaves):
         raise TypeError(f"check takes a state with embeddings in it, not {described(state)}.")
-    for emb in (leaf for leaf in leaves if isinstance(leaf, Embeddings)):
-        spec = emb._spec
-        for counters in emb._counters.reshape(-1, emb._counters.shape[-1]).tolist():
-            for name, feature in spec.features.items():
-                bad_ids, worst_id, bad_offsets = counters[spec.counter_of[name] :][:FAULTS_WIDTH]
-                if bad_offsets:
-                    raise ValueError(
-                        f"Feature {name!r} had bad offsets: they must start at 0, never decrease, and not pass the "
-                        "end of its ids."
-                    )
-                if bad_ids and spec.tables[feature.table].bad_ids == "raise":
-                    raise bad_id_error(name, feature.table, spec.tables[feature.table].rows, worst_id, bad_ids)
+    raise_reported(wait=True)

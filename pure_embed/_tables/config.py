@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 import torch
@@ -109,6 +109,8 @@ class Feature:
         pooling: How the rows of a bag combine: "sum", "mean", "sqrtn" (the sum over the root of their number) or
             "max". With None, each id gives a row of its own.
         ignore_weights: Leave out any per-id weights that its ids carry.
+        include_last_offset: What `convert.to_torch` gives its `EmbeddingBag`. `from_torch` takes it from the
+            module. A `Jagged` always has its last offset.
 
     Example:
         >>> pe.Feature("item", pooling="mean").table
@@ -119,6 +121,7 @@ class Feature:
     _: KW_ONLY
     pooling: Literal["sum", "mean", "sqrtn", "max"] | None = "sum"
     ignore_weights: bool = False
+    include_last_offset: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.table, str):
@@ -126,3 +129,4 @@ class Feature:
         if self.pooling not in POOLINGS:
             raise ValueError(f"A feature's pooling must be one of {POOLINGS}, not {self.pooling!r}.")
         object.__setattr__(self, "ignore_weights", bool(self.ignore_weights))
+        object.__setattr__(self, "include_last_offset", bool(self.include_last_offset))

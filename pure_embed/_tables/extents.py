@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.capacity import read_fill, require_fit, with_capacities
 from pure_embed_kernels.call.layout import Group
-from pure_embed_kernels.places import wait_for_kernels
+from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.torch_private import is_under_vmap
 
 from .spec import KEYS, WEIGHTS, Kind, Spec, TableGroup
@@ -23,13 +23,17 @@ class Occupancy(NamedTuple):
     stored: int  # for a stack, the most in any member
 
 
-def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict[str, Occupancy]:
-    """It waits for the device, if there are keyed tables."""
+def require_known_counts(spec: Spec) -> None:
     if spec.key_counts_at and (torch.compiler.is_compiling() or is_under_vmap()):
         raise ValueError(
             f"How many keys table {next(iter(spec.key_counts_at))!r} has is not known under a compiler or vmap. "
             "Read its rows with `lookup` there, or make this call outside."
         )
+
+
+def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict[str, Occupancy]:
+    """It waits for the device, if there are keyed tables."""
+    require_known_counts(spec)
     found: dict[str, Occupancy] = {}
     for group in spec.groups:
         held = group.layout.held
@@ -56,7 +60,7 @@ def table_views(
     spec: Spec, buffers: Sequence[Tensor], occupied: Mapping[str, Occupancy]
 ) -> dict[str, dict[Kind, Tensor]]:
     """For each table, the rows in use of each of its buffers: `[rows, width]`, after any axes of a stack."""
-    wait_for_kernels(buffers)
+    before_host_access(buffers)
     views: dict[str, dict[Kind, Tensor]] = {name: {} for name in spec.tables}
     for group in spec.groups:
         tables = layout_now(group, occupied).tables

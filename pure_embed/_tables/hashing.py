@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import numbers
 
 import numpy as np
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from .._base.arrays import is_array
 from .._base.errors import described
+from .ids import Jagged
 
 
-def hash_keys(values: object) -> Tensor:
+def hash_keys(values: object) -> Tensor | Jagged:
     """An int64 key for each value, which is the same in every process and every release.
 
     It is the 8-byte BLAKE2b digest of the value's text in UTF-8, read as a little-endian signed number. An integer's
@@ -21,10 +23,11 @@ def hash_keys(values: object) -> Tensor:
     is 3%. Integers that fit an int64 are keys as they are, and need not be hashed.
 
     Args:
-        values: Strings, bytes or integers: a list, an array, a tensor or a pandas `Series`, of any shape.
+        values: Strings, bytes or integers: a list, an array, a tensor or a pandas `Series`, of any shape. Or a
+            column of lists of those.
 
     Returns:
-        A tensor of that shape, on the CPU.
+        A tensor of that shape on the CPU, or for a column of lists a `Jagged` with a bag for each.
 
     Example:
         >>> keys = pe.hash_keys(["ada", "grace", "ada"])
@@ -34,6 +37,13 @@ def hash_keys(values: object) -> Tensor:
     if not (isinstance(values, list | tuple | range | Tensor) or is_array(values)):
         raise TypeError(f"hash_keys takes a list, an array or a Series, not {described(values)}.")
     objects = np.array(values.cpu().numpy() if isinstance(values, Tensor) else values, dtype=object)
+    if objects.ndim == 1 and len(objects) and all(isinstance(each, list | tuple | np.ndarray) for each in objects):
+        offsets = torch.tensor([0, *itertools.accumulate(map(len, objects))], device="cpu")
+        return Jagged(_hashed(np.fromiter(itertools.chain.from_iterable(objects), dtype=object)), offsets)
+    return _hashed(objects)
+
+
+def _hashed(objects: np.ndarray) -> Tensor:
     texts = [_text(value, place) for place, value in enumerate(objects.flat)]
     digests = {text: hashlib.blake2b(text, digest_size=8).digest() for text in set(texts)}
     keys = np.frombuffer(b"".join(map(digests.__getitem__, texts)), "<i8")

@@ -182,7 +182,9 @@ def check_tensor(owner: str, what: str, tensor: object, device: torch.device | N
     is_real = what == "weights"
     if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() if is_real else tensor.dtype in _INTEGERS):
         expected = "a floating-point" if is_real else "an int32 or int64"
-        raise TypeError(f"The {what} of {owner} must be {expected} tensor, not {described(tensor)}.")
+        has_text = isinstance(tensor, list | tuple) and any(isinstance(each, str | bytes) for each in tensor[:1])
+        hint = " For a keyed table, pe.hash_keys makes keys of strings." if has_text else ""
+        raise TypeError(f"The {what} of {owner} must be {expected} tensor, not {described(tensor)}.{hint}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"The {what} of {owner} must be a dense tensor. Pass uneven bags as pe.Jagged.")
     if device is not None and tensor.device != device:

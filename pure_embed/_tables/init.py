@@ -12,7 +12,7 @@ from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.rows import FIRST_VALUES, INITIAL_ACCUMULATOR, is_accumulator
 from pure_embed_kernels.memory import CPU, duplicate
 from pure_embed_kernels.streams import device_constant
-from pure_embed_kernels.torch_private import is_plain_and_untracked, is_transformed
+from pure_embed_kernels.torch_private import is_plain_and_untracked, is_plain_eager, is_transformed
 
 from .._base.arrays import as_tensor
 from .._base.errors import described, unknown
@@ -25,7 +25,7 @@ from .config import Feature, Table, init_scale_of
 from .extents import Occupancy, layout_now, table_views
 from .filling import converted, fill_first, link_keys
 from .placing import Where, checked_places, kept_apart
-from .shards import held_ids
+from .shards import held_ids, require_equal
 from .spec import KEYS, LAST_CHANGED, WEIGHTS, Distribution, Spec, TableGroup, intern
 from .state import Embeddings, require_embeddings
 
@@ -129,7 +129,11 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     spec = emb._spec
     occupied = emb._occupancies() if any(name in spec.key_counts_at for name in weights) else {}
     stored = {name: each.stored for name, each in occupied.items()}
-    return _with_weights(emb, _checked_weights(spec, weights, stored), occupied)
+    weights = _checked_weights(spec, weights, stored)
+    if spec.ranks and not torch.compiler.is_compiling() and is_plain_eager():
+        copies = [weights[name] for name in spec.tables if name in weights and spec.placement(name) == "replicated"]
+        require_equal(spec.ranks, emb.device, {"the weights of their replicated tables": copies})
+    return _with_weights(emb, weights, occupied)
 
 
 def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapping[str, Occupancy]) -> Embeddings:

@@ -12,8 +12,9 @@ from torch import Tensor
 from pure_embed_kernels import differentiable, ops, sites
 from pure_embed_kernels.call.keying import Newcomers
 
+from .._base.errors import release_frames
 from .._base.marks import is_exporting
-from .._history.rewind import bring_all_back, pinned
+from .._history.rewind import as_a_reader, bring_all_back, pinned
 from .._history.snapshot import Snapshot
 from . import export
 from .activations import joined_shape
@@ -112,6 +113,7 @@ class _Lookup(OperatorCall):
     def __init__(self, options: tuple[bool, UnseenRows], emb: Embeddings, ids: Packed) -> None:
         joined, unseen = options
         super().__init__(emb, ids, (), updating=False, joined=joined, newcomers=_NEWCOMERS[unseen])
+        self.run = self._serve if emb._spec.is_frozen and self.runs_kernels else self._run
         self.joined_shape = joined_shape(self.plan, ids) if joined else ()
         if self.layout.joined_width:
             self.bags = [math.prod(self.joined_shape[:-1])]
@@ -120,7 +122,11 @@ class _Lookup(OperatorCall):
         self.sizes = [[math.prod(self.output_shapes[i]) for i in part.entries] for part in self.plan.parts]
         self.bags = [sum(each) for each in self.sizes]
 
-    def run(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
+    def _serve(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
+        leaves = [leaf for part in self.plan.parts for leaf in emb._buffers[part.group.buffers]]
+        return as_a_reader(leaves, lambda: self._run(emb, ids))
+
+    def _run(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
         """Returns the outputs of the operator."""
         if not self.bags:
             return []
@@ -131,7 +137,11 @@ class _Lookup(OperatorCall):
             return differentiable.lookup(self.layout, for_torch(buffers), operands, emb._counters, self.bags)
         if Snapshot in map(type, buffers):
             bring_all_back([buffer for part in self.plan.parts for buffer in emb._buffers[part.group.buffers]])
-        return sites.lookup(self.layout, pinned(buffers), operands, emb._counters, self.bags)
+        try:
+            return sites.lookup(self.layout, pinned(buffers), operands, emb._counters, self.bags)
+        except BaseException as error:
+            release_frames(error)
+            raise
 
     def by_entry(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         shapes = self.output_shapes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -42,6 +43,8 @@ def _place(name: str, where: object, tables: Mapping[str, object], device: torch
         return Place(None, device) if device.type == "cuda" else None  # the CPU's tables are there anyway
     if device.type != "cpu":
         raise ValueError(f"Table {name!r} cannot lie in {os.fspath(where)!r}, which {device} cannot reach. Try 'host'.")
+    if sys.platform != "linux":
+        raise ValueError(f"Table {name!r} cannot lie in a folder on {sys.platform}: that needs Linux.")
     if not os.fspath(where) or not Path(where).is_dir():
         raise FileNotFoundError(f"Table {name!r} is to lie in {os.fspath(where)!r}, but there is no such folder.")
     return Place(Path(where).resolve(), device)

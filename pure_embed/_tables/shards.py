@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import collectives
-from pure_embed_kernels.collectives import Ranks, from_all_ranks
+from pure_embed_kernels.collectives import Ranks, checksum, from_all_ranks, from_each_rank
 from pure_embed_kernels.places import read_ahead, rows_at
 
 from .filling import stretches
-from .spec import WEIGHTS, Kind, Lines, Spec
+from .spec import KEYS, WEIGHTS, Kind, Lines, Spec
 
 
 class Block(NamedTuple):
@@ -73,7 +73,7 @@ def blocks_of(spec: Spec, name: str, kind: Kind, width: int) -> list[Block]:
 def is_wide(spec: Spec, name: str, kind: Kind) -> bool:
     """Whether a buffer has an element for each column. Only those are split by columns."""
     group = spec.group_of(name)
-    return group.layout.rows.wide[group.kinds.index(kind)] and not group.layout.rows.bits
+    return kind != KEYS and group.layout.rows.wide[group.kinds.index(kind)] and not group.layout.rows.bits
 
 
 def moved_rows(old: Spec, new: Spec, name: str, views: Lines, device: torch.device) -> Iterator[tuple[slice, Lines]]:
@@ -126,3 +126,13 @@ def held_ids(spec: Spec, name: str, count: int, device: torch.device) -> Tensor:
         ids = torch.arange(span.start, span.stop, device=device)
         found.append(ids[spec.holds(name, ids)])
     return torch.cat(found)
+
+
+def require_equal(ranks: Ranks, device: torch.device, facts: Mapping[str, object]) -> None:
+    """Raises on all ranks unless they have the same facts, which are tensors or have the same text everywhere."""
+    if ranks.size == 1:
+        return
+    codes = from_each_rank(torch.tensor(list(map(checksum, facts.values())), device=device), ranks)
+    for what, by_rank in zip(facts, codes.T.tolist(), strict=True):
+        if odd := [rank for rank, code in enumerate(by_rank) if code != by_rank[0]]:
+            raise ValueError(f"All ranks must have one model, but ranks 0 and {odd[0]} differ in {what}.")

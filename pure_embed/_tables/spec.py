@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
 from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH, Keying
 from pure_embed_kernels.call.layout import Group, Sharding, Spread, TableLayout
-from pure_embed_kernels.call.rows import CHANGED, FIRST_VALUES, USED, BufferFormat, RowFormat
+from pure_embed_kernels.call.rows import CHANGED, FIRST_VALUES, SOURCE, USED, BufferFormat, RowFormat
 from pure_embed_kernels.collectives import ALONE, Ranks
 from pure_embed_kernels.noise import salt
 
@@ -37,6 +38,7 @@ WEIGHTS: Kind = ("weights",)
 KEYS: Kind = ("keys",)
 LAST_USED: Kind = (USED.name,)
 LAST_CHANGED: Kind = (CHANGED.name,)
+SOURCE_CHECKSUM: Kind = (SOURCE.name,)
 Lines: TypeAlias = Mapping[Kind, Tensor]  # the same rows of each of a table's buffers
 
 
@@ -95,7 +97,10 @@ class Spec(Interned):
 
         keyed = [name for name, table in tables.items() if table.keyed]
         self.key_counts_at = {name: FIRST_COUNT + KEY_COUNTS_WIDTH * i for i, name in enumerate(keyed)}
-        self.first_fault = FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed)
+        # See `checksums.py` for this counter of a quantized table.
+        quantized = [name for name, mode in modes.items() if isinstance(mode, Serving) and mode.has_source]
+        self.source_offset_at = dict(zip(quantized, itertools.count(FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed))))
+        self.first_fault = FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed) + len(quantized)
         self.growing = {name for name in keyed if tables[name].when_full == "grow"}
         self.can_grow = bool(self.growing)
 
@@ -225,7 +230,9 @@ def row_format(table: Table, mode: Mode) -> RowFormat:
     slot_dtype = torch.promote_types(table.dtype, torch.float32)
     slots = (BufferFormat(slot.name, slot_dtype, slot.wide) for slot in mode.slots)
     is_wanted = {USED: table.when_full == "evict", CHANGED: table.track}
-    stamps = [stamp for stamp in is_wanted if rule and is_wanted[stamp]]
+    if isinstance(mode, Serving):
+        is_wanted = {SOURCE: table.track and mode.has_source}
+    stamps = [stamp for stamp in is_wanted if is_wanted[stamp]]
     return RowFormat(table.dim, (weights, *slots, *stamps), bits, read, rule)
 
 

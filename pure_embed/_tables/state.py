@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from pure_embed_kernels.call.counters import BAD_IDS, STEP
 from pure_embed_kernels.call.keying import CAPACITY, EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
-from pure_embed_kernels.places import wait_for_kernels
+from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.reference.quantized import dequantize
 from pure_embed_kernels.torch_private import is_plain_eager
 
@@ -24,7 +25,7 @@ from .._history.copies import Picklable
 from .._history.rewind import bring_all_back, pinned
 from .config import Feature, Table
 from .display import describe_tables
-from .extents import Occupancy, layout_now, occupancies, table_views
+from .extents import Occupancy, layout_now, occupancies, require_known_counts, table_views
 from .spec import SPECS, Kind, Spec, TableGroup, intern
 
 _KEY_COUNTS = ("room", CAPACITY), ("stored", STORED), ("evicted", EVICTED), ("refused", REFUSED)
@@ -92,11 +93,20 @@ class Embeddings(Movable, Displayed, Picklable):
         return _rows_of(self._buffers[start:stop], first_row, rows)
 
     def _where_keys_are(self, name: str) -> tuple[int, int]:
-        spec = self._spec
-        occupied = self._occupancies()
-        if (self.key_counts(name)["stored"] != occupied[name].stored).any():
+        require_known_counts(self._spec)
+        first_row, stored = self._keyed_extents[name]
+        if (self.key_counts(name)["stored"] != stored).any():
             raise ValueError(f"The members of this stack have unlike numbers of keys in {name!r}. `pe.take` one first.")
-        return layout_now(spec.group_of(name), occupied).tables[spec.index(name).table].first_row, occupied[name].stored
+        return first_row, stored
+
+    @functools.cached_property
+    def _keyed_extents(self) -> dict[str, tuple[int, int]]:
+        """Each keyed table's first row depends on all the others, so they are worked out together, and once."""
+        occupied = self._occupancies()
+        tables = (table for group in self._spec.groups for table in layout_now(group, occupied).tables)
+        return {
+            table.name: (table.first_row, occupied[table.name].stored) for table in tables if table.name in occupied
+        }
 
     def hyper(self, name: str) -> dict[str, Tensor]:
         """A table's hyperparameters by name. `lr` is the rate before any schedule."""
@@ -209,7 +219,7 @@ def _counter_of(key: str, feature: str) -> int:
 def _rows_of(buffers: Sequence[Tensor], first_row: int, rows: int) -> list[Tensor]:
     if is_plain_eager():
         bring_all_back(buffers)
-        wait_for_kernels(buffers)
+        before_host_access(buffers)
     return [buffer.narrow(-2, first_row, rows) for buffer in buffers]
 
 

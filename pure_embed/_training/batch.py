@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import default_collate
 
-from pure_embed_kernels.torch_private import collate_with
+from pure_embed_kernels.torch_private import collate_with, pytree
 
+from .._base.arrays import as_tensor, holds_numbers
 from .._base.errors import described, listed
 from .._base.tree import Movable, PyTree, node
 from .._tables.ids import Columns, FeatureIds, Ids, Jagged, with_tensors
@@ -26,7 +27,7 @@ class Batch(Movable):
 
     Args:
         ids: As for `lookup`.
-        inputs: The third argument of the loss.
+        inputs: The third argument of the loss. NumPy arrays and pandas `Series` of numbers in it become tensors.
 
     Example:
         >>> examples = [pe.Batch({"user": 3, "seen": [1, 2]}, 0.5), pe.Batch({"user": 4, "seen": [7]}, 1.0)]
@@ -41,6 +42,11 @@ class Batch(Movable):
     def __post_init__(self) -> None:
         if not is_dynamo_compiling():
             object.__setattr__(self, "ids", with_tensors(self.ids))
+            if type(self.inputs) is not Tensor and pytree.tree_any(holds_numbers, self.inputs):
+                inputs = pytree.tree_map_only(
+                    holds_numbers, lambda each: as_tensor(each, "A batch's inputs"), self.inputs
+                )
+                object.__setattr__(self, "inputs", inputs)
 
 
 def _collate(examples: Sequence[Batch], **_: object) -> Batch:

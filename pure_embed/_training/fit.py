@@ -15,10 +15,12 @@ from torch import Tensor
 
 from pure_embed_kernels.torch_private import pytree
 
-from .._base.errors import described, unknown
+from .._base.arrays import is_array
+from .._base.errors import described, release_frames, unknown
 from .._base.numbers import whole_number
 from .._base.tree import PyTree
 from .._tables.check import check
+from .ranks import mean_over_ranks
 
 State = TypeVar("State")
 _COMPILING = "compiling the first step, which can take a minute"
@@ -32,7 +34,7 @@ class _Three(NamedTuple, Generic[State]):
 
 
 class Fit(_Three[State]):
-    """What `fit` returns. It unpacks into its first three attributes, and `pe.save` stores only those.
+    """What `fit` returns. It unpacks into its first three attributes.
 
     Attributes:
         state: The last whole state.
@@ -71,9 +73,10 @@ def fit(
     Args:
         step: Its second result is the loss, `(loss, aux)`, or a dict with the key "loss".
         state: To start from.
-        batches: PyTree iterable.
+        batches: Any iterable.
         progress: Show a progress bar with the latest loss (for a stack, the lowest).
         evaluate: `evaluate(state)` gives a number or a dict of them; for a stack, tensors with one for each member.
+            For a sharded state, the ranks' results are averaged, so that all choose the same best state.
         every: Evaluate after so many steps, as well as after the last.
         patience: Stop after so many evaluations in a row that are no better than the best. For a stack, the best of its
             members counts.
@@ -96,13 +99,14 @@ def fit(
     _check_options(evaluate, every, patience)
     donates = getattr(step, "_donates", False)
     run = _Run(state, _Judge(evaluate, watch, maximize, copies=donates))
+    del state  # or its history would grow until a step had to copy the tables
     try:
         run.loop(step, batches, progress, every, patience, donates)
         check(run.state)
     except KeyboardInterrupt:
-        check(run.state)
         return run.result(interrupted=True)
     except Exception as error:
+        release_frames(error)
         error.fit = run.result(interrupted=False)  # type: ignore[attr-defined]
         error.add_note(
             f"pe.fit had finished {run.done} steps. Their state is this exception's .fit.state; "
@@ -138,7 +142,7 @@ class _Judge:
     def judge(self, state: PyTree, steps: int) -> None:
         if self.evaluate is None or (self.rows and self.rows[-1][_STEP] == steps):
             return
-        row = self._as_row(self.evaluate(state))
+        row = mean_over_ranks(state, self._as_row(self.evaluate(state)))
         watched = self.watch or next(iter(row))
         if watched not in row:
             raise unknown("metric", watched, row, " to watch")
@@ -186,7 +190,6 @@ class _Run:
                 if self.done == 1:
                     bar.set_postfix_str("")
                 if bar.update():  # a few times a second, as reading from a GPU waits for it
-                    check(self.state)
                     bar.set_postfix(loss=float(self.outputs[-1][0].nan_to_num(torch.inf).min()), refresh=False)
                 if every and self.done % every == 0:
                     self.judge.judge(self.state, self.done)
@@ -206,7 +209,7 @@ class _Run:
 
 def _loss_and_aux(result: object) -> tuple[Tensor, Any]:
     if isinstance(result, Tensor):
-        return result.detach(), None
+        return result.detach().clone(), None
     loss, aux = None, None
     if isinstance(result, tuple) and result:
         loss, aux = result[0], result[1] if len(result) == 2 else result[1:]
@@ -214,7 +217,14 @@ def _loss_and_aux(result: object) -> tuple[Tensor, Any]:
         loss, aux = result.get("loss"), {name: value for name, value in result.items() if name != "loss"}
     if not isinstance(loss, Tensor):
         raise TypeError(f"A step must give the loss, (loss, aux) or a dict with 'loss' in it, not {described(result)}.")
-    return loss.detach(), pytree.tree_map_only(Tensor, Tensor.detach, aux)
+    return loss.detach().clone(), pytree.tree_map(_copied, aux)
+
+
+def _copied(leaf: object) -> object:
+    """An output may be a batch's own memory, which a loader may fill again."""
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return copy.copy(leaf) if is_array(leaf) else leaf
 
 
 def _stacked(outputs: list[Any]) -> Any:

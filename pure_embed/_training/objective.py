@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import flat_grad, is_plain_eager, pytree
+from pure_embed_kernels.torch_private import flat_grad, is_plain_eager, pytree, without_transforms
 
 from .._base.errors import described
 from .._base.marks import opaque
@@ -19,6 +20,8 @@ from .._base.tree import PyTree
 from .._dense.spec import DENSE_SPECS
 from .._dense.state import Dense, assembled
 from .._random.redirect import DrawingFrom
+from .._random.seeding import SeededIfNeeded
+from .._tables.spec import SPECS
 
 Activations: TypeAlias = dict[str, Tensor] | Tensor
 
@@ -59,6 +62,8 @@ class Outcome(NamedTuple):
 class Objective:
     """For one batch."""
 
+    has_drawn = False
+
     def __init__(
         self,
         losses: Sequence[Callable[..., Any]],
@@ -83,6 +88,10 @@ class Objective:
         self.key = key
         self.changed: list[bool] = []  # for each leaf of `extra`, once the losses have run
 
+    def stream_key(self) -> Tensor:
+        self.has_drawn = True
+        return self.key()
+
     def evaluate(
         self, trained: list[Tensor], activations: Activations, tables: dict[str, Tensor]
     ) -> tuple[Tensor, Outcome]:
@@ -90,7 +99,7 @@ class Objective:
         keywords = {**self.keywords, "tables": tables} if tables else {**self.keywords}
         extra = self.extra
         results = []
-        with DrawingFrom(self.key):
+        with DrawingFrom(self.stream_key):
             for loss_fn in self.losses:
                 if extra is not None:
                     keywords["extra"] = extra
@@ -101,7 +110,7 @@ class Objective:
         values = [_checked_loss(result, self.has_aux) for result in results]
         loss = sum(values[1:], values[0])
         if self.dense is not None and trained:
-            _warn_if_unused(self.dense._key, loss, trained)
+            _check_use_of_params(self.dense._key, loss, trained)
         aux = [result[1] if self.has_aux else () for result in results]
         return loss if self.scale is None else loss * self.scale, Outcome(loss, aux, self._new_leaves(extra))
 
@@ -153,28 +162,33 @@ def _checked_loss(result: Any, has_aux: bool) -> Tensor:
 
 
 @opaque
-def _warn_if_unused(key: str, loss: Tensor, trained: Sequence[Tensor]) -> None:
-    if _depends_on_any(loss, trained):
+def _check_use_of_params(key: str, loss: Tensor, trained: Sequence[Tensor]) -> None:
+    # Parameters mostly lie near the end of the graph, so this is soon over.
+    if not set(map(id, trained)).isdisjoint(map(id, _leaves_behind(loss))):
         return
-    # From this one line, so that Python shows the message once.
-    warnings.warn(
+    message = (
         f"The loss does not depend on any dense parameter, such as {DENSE_SPECS[key].leaves[0].path}, so none will "
-        "train. Call a module as torch.func.functional_call(module, params, inputs), and not as module(inputs).",
-        stacklevel=1,
+        "train. Call a module as torch.func.functional_call(module, params, inputs), and not as module(inputs)."
     )
+    shapes = [leaf.shape for leaf in trained]
+    outside = _leaves_behind(without_transforms(loss))
+    if any(isinstance(leaf, torch.nn.Parameter) and leaf.shape in shapes for leaf in outside):
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=1)  # from this one line, so that Python shows it once
 
 
-def _depends_on_any(loss: Tensor, leaves: Sequence[Tensor]) -> bool:
-    """Goes back through the autograd graph. Parameters mostly lie near its end, so this is soon over."""
-    wanted = set(map(id, leaves))
+def _leaves_behind(loss: Tensor, not_behind: Sequence[Tensor] = ()) -> Iterator[Tensor]:
+    """Goes back through the autograd graph, the nearest first."""
+    if loss.is_leaf:
+        yield loss
     nodes: list[Any] = [loss.grad_fn]
-    seen = {None, *nodes}
+    seen = {None, *nodes, *(tensor.grad_fn for tensor in not_behind)}
+    left_out = set(map(id, not_behind))
     for node in filter(None, nodes):
-        if id(getattr(node, "variable", None)) in wanted:
-            return True
+        if hasattr(node, "variable") and id(node.variable) not in left_out:
+            yield node.variable
         nodes += [earlier for earlier, _ in node.next_functions if earlier not in seen]
         seen.update(earlier for earlier, _ in node.next_functions)
-    return id(loss) in wanted
 
 
 class Variables(NamedTuple):
@@ -185,10 +199,19 @@ class Variables(NamedTuple):
     tables: dict[str, Tensor]
 
 
-def differentiated(objective: Objective, variables: Variables) -> tuple[Variables, Outcome]:
-    if torch.compiler.is_compiling() or not is_plain_eager() or torch.is_inference_mode_enabled():
-        grads, outcome = torch.func.grad(objective.evaluate, argnums=(0, 1, 2), has_aux=True)(*variables)
-        return Variables(*grads), outcome
+def differentiated(objective: Objective, variables: Variables, seeded: SeededIfNeeded) -> tuple[Variables, Outcome]:
+    if torch.compiler.is_compiling():
+        return _by_torch_func(objective, variables)
+    run = _by_flat_grad if is_plain_eager() and not torch.is_inference_mode_enabled() else _by_torch_func
+    return seeded(functools.partial(run, objective, variables), objective.stream_key)
+
+
+def _by_torch_func(objective: Objective, variables: Variables) -> tuple[Variables, Outcome]:
+    grads, outcome = torch.func.grad(objective.evaluate, argnums=(0, 1, 2), has_aux=True)(*variables)
+    return Variables(*grads), outcome
+
+
+def _by_flat_grad(objective: Objective, variables: Variables) -> tuple[Variables, Outcome]:
     trained, activations, tables = variables
     flat = [*trained, *([activations] if isinstance(activations, Tensor) else activations.values()), *tables.values()]
 
@@ -206,3 +229,23 @@ def _unflattened(variables: Variables, leaves: list[Tensor]) -> Variables:
     names = variables.activations
     activations = next(rest) if isinstance(names, Tensor) else dict(zip(names, rest, strict=False))
     return Variables(trained, activations, dict(zip(variables.tables, rest, strict=True)))
+
+
+def refuse_stray_parameters(key: str, loss: Tensor, variables: Variables) -> None:
+    """Takes a loss that autograd follows beyond the step, as it does if the loss reads a module's own weights."""
+    activations = variables.activations
+    rows = [activations] if isinstance(activations, Tensor) else list(activations.values())
+    _refuse_stray_parameters(key, loss, [*variables.trained, *rows, *variables.tables.values()])
+
+
+@opaque
+def _refuse_stray_parameters(key: str, loss: Tensor, given: Sequence[Tensor]) -> None:
+    """A derivative by a parameter of another shape, or through the step's own variables, may well be meant."""
+    shapes = {tuple(leaf.shape) for leaf in _leaves_behind(loss, given) if isinstance(leaf, torch.nn.Parameter)}
+    for name, table in SPECS[key].tables.items():
+        if (table.rows, table.dim) in shapes:
+            raise ValueError(
+                f"The loss reads an nn.Parameter that has the shape of table {name!r}, such as the weight of a "
+                "module's own nn.Embedding or of a head that is tied to it. A step would train neither. Use the rows "
+                f"that the loss is given, and for a tied head pass make_step(..., tied=[{name!r}])."
+            )

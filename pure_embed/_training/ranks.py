@@ -3,38 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import ops
-from pure_embed_kernels.call.layout import Pooling
 from pure_embed_kernels.collectives import from_each_rank
-from pure_embed_kernels.torch_private import is_tracked, pytree
+from pure_embed_kernels.torch_private import is_tracked
 
+from .._base.errors import unknown
 from .._base.marks import opaque, static
-from .._base.tree import PyTree
 from .._tables.gradient import Gradient
-from .._tables.ids import Packed
-from .._tables.packing import output_shapes
-from .._tables.paths import opaque_call
-from .._tables.plan import plan_of
+from .._tables.ids import Jagged, Packed
+from .._tables.pack import names_of
+from .._tables.packing import unpack
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings
+from .stacks import parts_of
+from .state import TrainState
+
+_UNLIKE_DENSE = (
+    "All ranks must have one model, but their dense parameters, or the step or hyperparameters of those, differ. "
+    "Call torch.manual_seed with the same number on every rank before making the module."
+)
+_UNKNOWN_EXAMPLES = (
+    "The ranks' losses are weighted by their numbers of examples, but the features' numbers of bags disagree on those. "
+    "Pass make_step(..., examples=) the name of a feature that has one bag for each example."
+)
 
 
 @static
 def is_sharded(key: str) -> bool:
     return SPECS[key].ranks is not None
-
-
-@opaque_call
-def _count_examples(emb: Embeddings, ids: Packed) -> Tensor:
-    """The bags of the first feature that is pooled, if any is."""
-    plan = plan_of(emb._spec, ids._form)
-    first = next((i for i, feature in enumerate(plan.features) if feature.pooling is not Pooling.NONE), 0)
-    return torch.full((), output_shapes(plan, ids)[first][0], dtype=torch.float32, device=emb.device)
 
 
 @opaque
@@ -46,18 +46,74 @@ def _sum(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return ops.sum_over_ranks(tensors, ranks.process_group)
 
 
+def count_examples(emb: Embeddings, ids: Packed, feature: str | None) -> list[int]:
+    """Returns the number of bags of this feature, or else of each."""
+    names = names_of(ids._form)
+    if feature is not None and feature not in names:
+        raise unknown("feature", feature, names, " in this batch to count the examples by")
+    counts = [
+        each.offsets.shape[0] - 1 if isinstance(each, Jagged) else each.shape[0] for each in unpack(emb._key, ids)
+    ]
+    return counts if feature is None else [counts[names.index(feature)]]
+
+
 def over_all_ranks(
-    emb: Embeddings, ids: Packed, sparse: Gradient, dense: PyTree, loss: Tensor
-) -> tuple[Gradient, Any, Tensor]:
-    """The gradients and the loss of all ranks' batches together, where each rank's loss is a mean over its own."""
-    examples = _count_examples(emb, ids)
-    leaves, structure = pytree.tree_flatten((dense, loss))
+    state: TrainState, counts: Sequence[int | Tensor], sparse: Gradient, dense: list[Tensor], loss: Tensor
+) -> tuple[Gradient, list[Tensor], Tensor]:
+    """The gradients and the loss of all ranks' batches together, where each rank's loss is a mean over its own.
+
+    Each of `counts` may be the number of this rank's examples. They must all give the ranks the same shares.
+    """
+    key, device = state.embeddings._key, state.embeddings.device
+    own = torch.stack([torch.ones((), dtype=torch.float32, device=device) * count for count in counts]).detach()
+    examples = own[0]
     # The mean over no examples is NaN, and counts for nothing.
-    wide = [torch.where(examples > 0, x.to(torch.promote_types(x.dtype, torch.float32)) * examples, 0) for x in leaves]
-    total, *sums = _sum(emb._key, [examples, *wide])
-    total = total.clamp(min=1)
-    dense, mean = pytree.tree_unflatten([each / total for each in sums], structure)
+    wide = [
+        torch.where(examples > 0, x.to(torch.promote_types(x.dtype, torch.float32)) * examples, 0)
+        for x in (loss, *dense)
+    ]
+    told = torch.cat([_dense_checksum(state).unsqueeze(0), own])
+    by_rank, *sums = _sum(key, [_in_own_row(key, told), *wide])
+    total = _agreed_total(by_rank.detach())
+    mean, *dense = [each / total for each in sums]
     return sparse * (examples.double() / total), dense, mean.to(loss.dtype)
+
+
+def _dense_checksum(state: TrainState) -> Tensor:
+    """Equal parameters stay equal, so those are compared only before their first step."""
+    if state.dense is None:
+        return torch.zeros((), dtype=torch.float32, device=state.embeddings.device)
+    params, hyper = ([leaf.detach() for leaf in leaves] for leaves in (state.dense._buffers[0], state.dense._hyper))
+    return ops.first_checksum(params, hyper, state.dense._step)[0]
+
+
+@opaque
+def _in_own_row(key: str, numbers: Tensor) -> Tensor:
+    ranks = SPECS[key].all_ranks
+    return torch.nn.functional.pad(numbers.unsqueeze(0), (0, 0, ranks.own, ranks.size - ranks.own - 1))
+
+
+@opaque
+def _agreed_total(by_rank: Tensor) -> Tensor:
+    """Returns the number of all ranks' examples. Each rank's row has its checksum, and then its counts."""
+    checksums, counts = by_rank[:, 0], by_rank[:, 1:].double()
+    totals = counts.sum(0)
+    has_same_shares = (counts * totals[0] == counts[:, :1] * totals).all() & ((totals > 0) == (totals[0] > 0)).all()
+    conditions = torch.stack([(checksums == checksums[0]).all(), has_same_shares])
+    total = torch.where(totals[0] > 0, totals[0], 1).float()
+    return ops.require(total, conditions, [_UNLIKE_DENSE, _UNKNOWN_EXAMPLES])[0]
+
+
+def mean_over_ranks(state: object, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the same numbers on all ranks of a sharded state."""
+    emb = next((part for part in parts_of(state) if isinstance(part, Embeddings) and part._spec.ranks), None)
+    if emb is None:
+        return metrics
+    by_rank = {
+        name: from_each_rank(value.to(emb.device, torch.float64), emb._spec.all_ranks)
+        for name, value in metrics.items()
+    }
+    return {name: values.mean(0).cpu() for name, values in by_rank.items()}
 
 
 def everywhere(emb: Embeddings, holds: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from pure_embed_kernels import noise
-from pure_embed_kernels.call.counters import SEED, STEP
+from pure_embed_kernels.call.counters import SEED, SKIPPED_STEPS, STEP
 
 from .._base.marks import static
 from .._base.sheets import Displayed, Sheet, describe_leaves
@@ -17,6 +18,7 @@ from .._dense.state import Dense
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings
 
+_PAST_ALL_RANKS = 1 << 12
 _KEYS = noise.salt("the keys of a step")
 
 
@@ -27,7 +29,7 @@ class TrainState(Movable, Displayed):
     Args:
         embeddings: From `pe.init`.
         dense: From `pe.dense.init`, if the model has parameters on top of the embeddings.
-        extra: PyTree pytree, such as a temperature or running statistics. The loss gets it as `extra=`.
+        extra: Any pytree, such as a temperature or running statistics. The loss gets it as `extra=`.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd())
@@ -51,7 +53,7 @@ class TrainState(Movable, Displayed):
 
     @property
     def key(self) -> Tensor:
-        """The random key that the next step's loss gets. It is a function of the seed and the step."""
+        """The random key that the next step's loss gets. It follows from the seed, the step and any skips since."""
         return step_key(self.embeddings, micro_batch=0)
 
     def replace(self, **changes: Any) -> Self:
@@ -69,7 +71,16 @@ class TrainState(Movable, Displayed):
 
 def step_key(emb: Embeddings, micro_batch: int) -> Tensor:
     key = noise.step_key(emb._counters[..., SEED], emb._counters[..., STEP])
-    return noise.absorb(noise.absorb(key, _KEYS + _rank(emb._key)), micro_batch)
+    rank_and_try = _rank(emb._key) + emb._counters[..., SKIPPED_STEPS] * _PAST_ALL_RANKS
+    return noise.absorb(noise.absorb(key, _KEYS + rank_and_try), micro_batch)
+
+
+def with_skip_counted(emb: Embeddings, where: Tensor) -> Embeddings:
+    """A step that was skipped must not draw the same numbers again, or it might be skipped for ever."""
+    counters = emb._counters
+    skipped = torch.where(where, 0, counters[SKIPPED_STEPS] + 1)
+    is_its_place = torch.arange(len(counters), device=counters.device) == len(counters) + SKIPPED_STEPS
+    return Embeddings(emb._spec, emb._buffers, emb._hyper, torch.where(is_its_place, skipped, counters))
 
 
 @static

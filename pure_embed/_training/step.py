@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.torch_private import pytree
 
@@ -17,6 +18,7 @@ from .._base.tree import PyTree
 from .._dense.state import trained_and_fixed
 from .._dense.update import update_trained
 from .._random.redirect import DrawingFrom
+from .._random.seeding import SeededIfNeeded
 from .._tables import gradient as sparse
 from .._tables.gradient import Gradient
 from .._tables.lookup import lookup
@@ -24,8 +26,8 @@ from .._tables.pack import borrowed
 from .._tables.state import Embeddings
 from . import ranks
 from .batch import Batch
-from .objective import Objective, Variables, differentiated
-from .state import TrainState, step_key
+from .objective import Objective, Variables, differentiated, refuse_stray_parameters
+from .state import TrainState, step_key, with_skip_counted
 
 # A step's key has 32 bits. These give it others, far from the `key + 1` and `key + 2` that a loss may use.
 _FOR_TORCH, _FOR_SAMPLE, _FOR_TORCH_IN_SAMPLE = (number << 40 for number in (1, 2, 3))
@@ -42,6 +44,7 @@ def make_step(
     tied: Sequence[str] = (),
     joined: bool = False,
     sample: Callable[[Tensor, Any], Batch] | None = None,
+    examples: str | Callable[[Batch], int | Tensor] | None = None,
 ) -> Callable[[TrainState, Any], tuple[TrainState, Any]]:
     """The pure function `step(state, batch) -> (state, loss)`.
 
@@ -57,10 +60,13 @@ def make_step(
         with_key: Pass `key=` to `loss_fn`, for `pe.random`. It is a function of the seed and the step.
         clip_norm: Scale the gradient down to this 2-norm, measured over the tables and dense parameters together.
         loss_scale: Multiply the loss by this before differentiating and divide the gradient after, against underflow.
-        skip_nonfinite: Leave the state as it is if the loss or a gradient is infinite or NaN.
+        skip_nonfinite: Leave the state as it is if the loss or a gradient is infinite or NaN. Only its key changes,
+            if the step draws from that.
         tied: Names of tables that `loss_fn` also uses whole, and gets in a dict as `tables=`. That costs O(table).
         joined: Pass the activations as one tensor, as `lookup(..., joined=True)` gives them, and not as a dict.
         sample: `sample(key, batch)` gives the `Batch` to train on, such as one with negatives drawn from `key`.
+        examples: For a sharded state, what each rank's loss is a mean over: the name of a feature with one bag for each
+            example, or a function from the batch to their number. It is needed if the features disagree on that.
 
     Returns:
         The step. Compile it with `pe.jit`, or run it with `pe.scan`.
@@ -87,11 +93,12 @@ def make_step(
             raise ValueError(f"{name} must be positive and finite, or None, not {value!r}.")
     tied = (tied,) if isinstance(tied, str) else tuple(tied)
     has_several_losses = isinstance(loss_fn, Sequence)
+    seeded_loss, seeded_sample = SeededIfNeeded(), SeededIfNeeded()
 
     def differentiate(state: TrainState, given: object, number: int, extra: PyTree) -> tuple[_Gradients, Any, Any]:
         """The gradients, the aux and the next extra."""
         emb = state.embeddings
-        batch = given if sample is None else _sampled(sample, step_key(emb, number), given)
+        batch = given if sample is None else _sampled(sample, step_key(emb, number), given, seeded_sample)
         if not isinstance(batch, Batch):
             expected = "A step takes a pe.Batch or a list of them" if sample is None else "sample must give a pe.Batch"
             raise TypeError(f"{expected}, not {described(batch)}.")
@@ -109,13 +116,16 @@ def make_step(
             key=lambda: step_key(emb, number) + _FOR_TORCH,
         )
         variables = Variables(trained, lookup(emb, ids, joined=joined), {name: emb.table(name) for name in tied})
-        (dense_grads, activation_grads, table_grads), outcome = differentiated(objective, variables)
+        (dense_grads, activation_grads, table_grads), outcome = differentiated(objective, variables, seeded_loss)
+        if outcome.loss.requires_grad:
+            refuse_stray_parameters(emb._key, outcome.loss, variables)
         sparse_grad = sparse.unchecked_gradient(emb, ids, activation_grads, table_grads)
         loss = outcome.loss
         if ranks.is_sharded(emb._key):
-            sparse_grad, dense_grads, loss = ranks.over_all_ranks(emb, ids, sparse_grad, dense_grads, loss)
+            counts = [examples(batch)] if callable(examples) else ranks.count_examples(emb, ids, examples)
+            sparse_grad, dense_grads, loss = ranks.over_all_ranks(state, counts, sparse_grad, dense_grads, loss)
         aux = outcome.aux if has_several_losses else outcome.aux[0]
-        return _Gradients(sparse_grad, dense_grads, loss), aux, objective.next_extra(outcome)
+        return _Gradients(sparse_grad, dense_grads, loss, objective.has_drawn), aux, objective.next_extra(outcome)
 
     @tidied_if_interrupted
     def step(state: TrainState, batch: Batch | list[Batch]) -> tuple[TrainState, Any]:
@@ -141,6 +151,8 @@ def make_step(
             grads = grads.times(clip_norm / grads.norm(state.embeddings).clamp(min=clip_norm))
         where = grads.are_finite(state.embeddings) if skip_nonfinite else None
         embeddings = sparse.update(state.embeddings, grads.sparse, where=where)
+        if where is not None and (grads.is_random or with_key or sample is not None):
+            embeddings = with_skip_counted(embeddings, where)
         dense = None if state.dense is None else update_trained(state.dense, grads.dense, where)
         later = state.replace(embeddings=embeddings, dense=dense, extra=_kept_unless(where, extra, state.extra))
         if not has_aux:
@@ -150,9 +162,15 @@ def make_step(
     return step
 
 
-def _sampled(sample: Callable[[Tensor, Any], Batch], key: Tensor, batch: PyTree) -> Batch:
-    with DrawingFrom(lambda: key + _FOR_TORCH_IN_SAMPLE):
-        return sample(key + _FOR_SAMPLE, batch)
+def _sampled(sample: Callable[[Tensor, PyTree], Batch], key: Tensor, batch: PyTree, seeded: SeededIfNeeded) -> Batch:
+    def for_torch() -> Tensor:
+        return key + _FOR_TORCH_IN_SAMPLE
+
+    def run() -> Batch:
+        with DrawingFrom(for_torch):
+            return sample(key + _FOR_SAMPLE, batch)
+
+    return run() if is_dynamo_compiling() else seeded(run, for_torch)
 
 
 def _kept_unless(where: Tensor | None, new: PyTree, old: PyTree) -> Any:
@@ -169,15 +187,16 @@ class _Gradients(NamedTuple):
     sparse: Gradient
     dense: list[Tensor]
     loss: Tensor
+    is_random: bool  # whether that loss drew any numbers
 
     def plus(self, other: _Gradients) -> _Gradients:
         dense = pytree.tree_map(torch.add, self.dense, other.dense)
-        return _Gradients(self.sparse + other.sparse, dense, self.loss + other.loss)
+        return _Gradients(self.sparse + other.sparse, dense, self.loss + other.loss, self.is_random or other.is_random)
 
     def times(self, factor: float | Tensor) -> _Gradients:
         # In at least float32, or unscaling would bring back the underflow that the scale prevented.
         dense = pytree.tree_map(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)) * factor, self.dense)
-        return _Gradients(self.sparse * factor, dense, self.loss)
+        return _Gradients(self.sparse * factor, dense, self.loss, self.is_random)
 
     def norm(self, emb: Embeddings) -> Tensor:
         total = sparse.norm(emb, self.sparse).square()

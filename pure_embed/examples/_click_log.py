@@ -12,12 +12,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ._columns import explained
-from ._delimited import BadFile, Sample, chunks, sample, simplified
+from ._columns import Role, explained, line_after
+from ._delimited import BadFile, Sample, sample, simplified
 
 MAX_COLUMNS = 200
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
-_LABELS = ("click", "label", "clicked", "isclick", "target", "y")
+_LABEL = Role("label", ("click", "label", "clicked", "isclick", "target", "y"))
 _CLICKS = {"0": 0.0, "1": 1.0, "0.0": 0.0, "1.0": 1.0, "0,0": 0.0, "1,0": 1.0, "false": 0.0, "true": 1.0}
 
 
@@ -87,22 +87,25 @@ def read(
 ) -> Log:
     """`id` is left out. I1 to I13 and columns with decimals are numbers, the rest categories. `say` is told which."""
     found = sample(Path(path), columns=2)
-    first_line, names, target, header = _layout(found, label)
-    chosen = {simplified(name): True for name in as_numbers} | {simplified(name): False for name in as_categories}
+    header_line, first_line, names, target = _layout(found, _LABEL._replace(flag=label))
+    by_number = {str(at + 1): name for at, name in enumerate(names)}
+    flags = dict.fromkeys(as_numbers, True) | dict.fromkeys(as_categories, False)
+    chosen = {by_number.get(flag, simplified(flag)): is_number for flag, is_number in flags.items()}
     if absent := [name for name in chosen if name not in names or name == names[target]]:
         raise BadFile(f"{path}: no column but the label is called {absent[0]!r}, as --numbers or --categories says.")
     # By name, so that the order of the columns does not matter.
     inputs = [at for at, name in enumerate(names) if at != target and (name in chosen or name not in ("id", ""))]
     inputs.sort(key=lambda at: (len(names[at]), names[at]))
-    first_rows = next(chunks(found, first_line))
+    first_rows = next(found.chunks(first_line))
     counts = [at for at in inputs if chosen.get(names[at], _looks_like_numbers(found, names[at], first_rows[at]))]
     categories = {names[at]: at for at in inputs if at not in counts}
-    say(explained(found, header, {"label": [target], "numbers": counts, "categories": list(categories.values())}))
+    roles = {"label": [target], "numbers": counts, "categories": list(categories.values())}
+    say(explained(found, header_line, first_line, roles))
     if not 1 <= len(categories) <= MAX_COLUMNS:
         raise BadFile(f"{path}: it has {len(categories)} columns of categories, and there must be 1 to {MAX_COLUMNS}.")
 
     def stream() -> Iterator[Rows]:
-        for chunk in chunks(found, first_line):
+        for chunk in found.chunks(first_line):
             clicks = chunk[target].str.lower().map(_CLICKS)
             found.refuse(clicks.isna(), chunk[target], "the label is {}, not 0 or 1.")
             numbers = np.zeros((len(chunk), len(counts)))
@@ -128,27 +131,35 @@ def _looks_like_numbers(found: Sample, name: str, column: pd.Series) -> bool:
     return bool(values.notna().all() and (values % 1 != 0).any())
 
 
-def _layout(found: Sample, label: str | None) -> tuple[int, list[str], int, list[str] | None]:
-    """The first line of data, the columns' simplified names, which is the label, and the header."""
-    wanted = _LABELS if label is None else (simplified(label),)
+class _Layout(NamedTuple):
+    header_line: int | None
+    first_line: int
+    names: list[str]  # simplified
+    target: int
+
+
+def _layout(found: Sample, label: Role) -> _Layout:
     for number, fields in found.lines.items():
+        if sum(map(bool, fields)) < 2 or len(fields) < found.width - 1:
+            continue
+        target = label.place(found, number) if label.number or label.named_in(fields) else None
+        if target is None and label.flag is None and found.is_number(fields[0]):
+            return _Layout(None, number, _criteo_names(found, number), 0)
+        if target is None:
+            continue
+        if target < len(fields) and fields[target].lower() in _CLICKS:
+            return _Layout(None, number, [f"column{at + 1}" for at in range(found.width)], target)
         names = [simplified(field) for field in fields]
-        targets = [at for at, name in enumerate(names) if name in wanted]
-        if targets and sum(map(bool, names)) >= 2 and len(fields) >= found.width - 1:
-            if len(targets) > 1:
-                raise found.error(
-                    number, f"both {fields[targets[0]]!r} and {fields[targets[1]]!r} could be the label. Pass --label."
-                )
-            if twice := [name for name in names if name and names.count(name) > 1]:
-                raise found.error(number, f"two columns are called {twice[0]!r}.")
-            if number == max(found.lines):
-                raise found.error(number, "no rows follow the header.")
-            return min(later for later in found.lines if later > number), names[: found.width], targets[0], fields
-        if label is None and found.is_number(fields[0]) and sum(map(bool, fields)) >= 2:
-            if found.width != len(_CRITEO) and not (found.width == len(_CRITEO) + 1 and not fields[-1]):
-                raise found.error(
-                    number,
-                    f"no header names a label, and Criteo's format has 40 fields, not {found.width}. Pass --label.",
-                )
-            return number, _CRITEO, 0, None
-    raise found.error(min(found.lines), f"no header has a label column called {' or '.join(wanted)}. Pass --label.")
+        if twice := [name for name in names if name and names.count(name) > 1]:
+            raise found.error(number, f"two columns are called {twice[0]!r}.")
+        return _Layout(number, line_after(found, number), [*names, ""][: found.width], target)
+    wanted = label.flag or " or ".join(label.known_as)
+    raise found.error(min(found.lines), f"no header has a label column called {wanted}. Pass --label.")
+
+
+def _criteo_names(found: Sample, line: int) -> list[str]:
+    ends_in_a_separator = found.width == len(_CRITEO) + 1 and not found.lines[line][-1]
+    if found.width != len(_CRITEO) and not ends_in_a_separator:
+        problem = f"no header names a label, and Criteo's format has 40 fields, not {found.width}. Pass --label."
+        raise found.error(line, problem)
+    return _CRITEO

@@ -8,7 +8,7 @@ import datetime
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +40,11 @@ def _writable(name: str) -> Path:
     return Path(name)
 
 
-def parser(description: str | None, file_help: str) -> argparse.ArgumentParser:
+def parser(description: str | None, file_help: str, roles: Sequence[str]) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("file", nargs="?", metavar="FILE", help=file_help)
+    for role in roles:
+        result.add_argument(f"--{role}", metavar="COLUMN", help=f"the name or number of the {role} column")
     result.add_argument("--device", type=_device, default="cpu", help="such as cpu or cuda")
     result.add_argument("--save", type=_writable, metavar="PATH", help="write checkpoints here as training goes on")
     result.add_argument("--resume", type=Path, metavar="PATH", help="go on from this checkpoint")

@@ -12,13 +12,14 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import numpy as np
 import pandas as pd
 
 # In order of trust: a file with semicolons may have decimal commas, and any file may have spaces.
 _SEPARATORS = ("\t", "::", ";", ",", "|", r"\s+")
+_FILLERS = ' \t\r\n,;|"'  # all that a blank row has
 _SAMPLE_LINES = 200
 _MAX_BLANK_LINES = 100_000
 _MAX_LINE = 100_000
@@ -53,7 +54,45 @@ class Sample(NamedTuple):
     def refuse(self, bad: pd.Series, column: pd.Series, problem: str) -> None:
         """Raises for the first of the `bad` rows."""
         if bad.any():
-            raise self.error(bad.idxmax(), problem.format(repr(column[bad.idxmax()][:40])))
+            first = int(bad.argmax())
+            raise self.error(bad.index[first], problem.format(repr(column.iloc[first][:40])))
+
+    def table(self, first_line: int) -> pd.DataFrame:
+        """The sample's rows from `first_line` on, as text indexed by line number."""
+        rows = {number: (fields + [""] * self.width)[: self.width] for number, fields in self.lines.items()}
+        return pd.DataFrame.from_dict(rows, orient="index").loc[first_line:]
+
+    def uneven_lines(self, first_line: int) -> Iterator[tuple[int, list[str]]]:
+        """The number and the fields of each line from `first_line` on that holds anything."""
+        with _explaining(self.path), _opened(self.path) as file:
+            for number, line in enumerate(file, 1):
+                if number >= first_line and line.strip(_FILLERS):
+                    yield number, _fields(line, self.separator)
+
+    def chunks(self, first_line: int) -> Iterator[pd.DataFrame]:
+        """The rows from `first_line` on, as stripped text indexed by line number, without the blank ones."""
+        too_long = f"it has more than the {self.width} fields of the other lines, such as {{}}."
+        if len(self.lines[first_line]) > self.width + 1:
+            raise self.error(first_line, too_long.format(repr(self.lines[first_line][-1])))
+        with _explaining(self.path), warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning):
+            reader = pd.read_csv(
+                self.path,
+                sep=self.separator,
+                names=range(self.width + 1),
+                skiprows=first_line - 1,
+                dtype=str,
+                keep_default_na=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                encoding="utf-8-sig",
+                compression="gzip" if self.path.suffix.lower() == ".gz" else None,
+                chunksize=_CHUNK_ROWS,
+            )
+        with _explaining(self.path), reader:
+            for chunk in reader:
+                chunk = chunk.fillna("").apply(lambda column: column.str.strip()).set_axis(chunk.index + first_line)
+                self.refuse(chunk[self.width] != "", chunk[self.width], too_long)
+                yield chunk[(chunk != "").any(axis=1)]
 
 
 def simplified(name: str) -> str:
@@ -71,6 +110,12 @@ def _explaining(path: Path) -> Iterator[None]:
         raise BadFile(f"{path}: {' '.join(str(getattr(error, 'strerror', None) or error).split())}") from None
 
 
+def _opened(path: Path) -> TextIO:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig")
+    return path.open(encoding="utf-8-sig")
+
+
 def _fields(line: str, separator: str) -> list[str]:
     if separator == "::":
         return [field.strip() for field in line.split(separator)]
@@ -80,12 +125,9 @@ def _fields(line: str, separator: str) -> list[str]:
 
 def sample(path: Path, columns: int) -> Sample:
     """The start of a file whose table has at least `columns` columns."""
-    with (
-        _explaining(path),
-        (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file,
-    ):
+    with _explaining(path), _opened(path) as file:
         numbered = enumerate(itertools.islice(iter(lambda: file.readline(_MAX_LINE), ""), _MAX_BLANK_LINES), 1)
-        lines = dict(itertools.islice(((n, x) for n, x in numbered if x.strip(' \t\r\n,;|"')), _SAMPLE_LINES))
+        lines = dict(itertools.islice(((n, x) for n, x in numbered if x.strip(_FILLERS)), _SAMPLE_LINES))
         if not lines:
             raise BadFile(f"{path}: the file is empty.")
         for number, line in lines.items():
@@ -99,29 +141,3 @@ def sample(path: Path, columns: int) -> Sample:
             if width >= columns:
                 return Sample(path, separator, width, split)
     raise BadFile(f"{path}, line {min(lines)}: expected {columns} or more columns, split by commas, tabs or the like.")
-
-
-def chunks(found: Sample, first_line: int) -> Iterator[pd.DataFrame]:
-    """The rows from `first_line` on, as stripped text indexed by line number, without the blank ones."""
-    too_long = f"it has more than the {found.width} fields of the other lines, such as {{}}."
-    if len(found.lines[first_line]) > found.width + 1:
-        raise found.error(first_line, too_long.format(repr(found.lines[first_line][-1])))
-    with _explaining(found.path), warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning):
-        reader = pd.read_csv(
-            found.path,
-            sep=found.separator,
-            names=range(found.width + 1),
-            skiprows=first_line - 1,
-            dtype=str,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            encoding="utf-8-sig",
-            compression="gzip" if found.path.suffix.lower() == ".gz" else None,
-            chunksize=_CHUNK_ROWS,
-        )
-    with _explaining(found.path), reader:
-        for chunk in reader:
-            chunk = chunk.fillna("").apply(lambda column: column.str.strip()).set_axis(chunk.index + first_line)
-            found.refuse(chunk[found.width] != "", chunk[found.width], too_long)
-            yield chunk[(chunk != "").any(axis=1)]

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
-from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,18 +12,11 @@ from torch import Tensor
 
 import pure_embed as pe
 
-from ._columns import ITEM, USER, Columns, explained, named, titled
-from ._delimited import BadFile, Sample, chunks, sample
 from ._sasrec import Places
 
 PADDING = -1
 _MIN_USERS = 10
 _MIN_HISTORY = 4  # two to train on, one to stop by, and one to test on
-_NAMES = {"user": USER, "item": ITEM}
-_TIME = {
-    "time": ("time", "timestamp", "ts", "date", "datetime", "unixtime", "unixreviewtime", "eventtime", "createdat")
-}
-_YEAR_1973 = 1e8  # in seconds since 1970. A column of numbers past it looks like times
 
 
 class Histories(NamedTuple):
@@ -54,6 +44,13 @@ class Histories(NamedTuple):
 
     def some(self, users: Tensor | slice) -> Histories:
         return Histories(self.items, self.starts[users], self.ends[users])
+
+    def last_item_is_a_repeat(self) -> Tensor:
+        """For each user, whether they had their last item before."""
+        earlier = self._replace(ends=self.ends - 1).as_bags()
+        user = torch.repeat_interleave(earlier.offsets.diff())
+        repeats = user[earlier.values == self.items[self.ends - 1][user]]
+        return repeats.bincount(minlength=len(self.ends)) > 0
 
     def as_bags(self) -> pe.Jagged:
         lengths = self.ends - self.starts
@@ -83,70 +80,11 @@ def synthetic(users: int = 2000, items: int = 500) -> Histories:
     return _grouped(user, walks[user, time])
 
 
-def read(path: Path | str, say: Callable[[str], object] = lambda _: None) -> Histories:
-    """Events with equal times, or with none, keep the order of the file. `say` is told which column is what."""
-    found = sample(Path(path), columns=2)
-    first_line, columns, header = _layout(found)
-    say(explained(found, header, {role: [at] for role, at in zip(("user", "item", "time"), columns, strict=False)}))
-    frame = pd.concat(chunk[columns] for chunk in chunks(found, first_line))
-    for role, at in zip(_NAMES, columns, strict=False):
-        found.refuse(frame[at] == "", frame[at], f"the {role} is missing.")
-    if len(columns) > len(_NAMES):
-        frame = frame.iloc[np.argsort(_times(found, frame[columns[-1]]), kind="stable")]
-    else:
-        say("  with no column of times, the lines are taken to be in order of time")
-    histories = _grouped(frame[columns[0]].to_numpy(), frame[columns[1]].to_numpy())
+def from_events(events: pd.DataFrame, source: object) -> Histories:
+    histories = _grouped(events["user"].to_numpy(), events["item"].to_numpy())
     if len(histories.tested().ends) < _MIN_USERS:
-        raise BadFile(f"{path}: it takes {_MIN_USERS} users with {_MIN_HISTORY} items each to train and test on.")
+        raise ValueError(f"{source}: it takes {_MIN_USERS} users with {_MIN_HISTORY} items each to train and test on.")
     return histories
-
-
-def _times(found: Sample, column: pd.Series) -> np.ndarray:
-    if found.is_number(column.iloc[0]):
-        found.refuse(found.numbers(column).isna(), column, "the time {} is not a number like the first.")
-        # Nanoseconds have more digits than a float.
-        return pd.to_numeric(column.str.replace(",", ".", regex=False)).to_numpy()
-    with warnings.catch_warnings(action="ignore"):
-        times = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
-    found.refuse(times.isna(), column, "the time {} is neither a number nor a date like 2024-01-31 09:30.")
-    return times.dt.tz_localize(None).to_numpy()
-
-
-def _layout(found: Sample) -> Columns:
-    for names in (_NAMES | _TIME, _NAMES):
-        if (by_name := titled(found, names)) is not None:
-            return by_name
-    rows = [number for number, fields in found.lines.items() if len(fields) == found.width and all(fields[:2])]
-    if not rows:
-        raise found.error(min(found.lines), "no line has both a user and an item.")
-    if _is_a_header(found, rows):
-        raise found.error(rows[0], "this is neither an event nor a header that names the user and the item.")
-    lines = [found.lines[number] for number in rows]
-    spare = [at for at in range(2, found.width) if any(fields[at] for fields in lines)]
-    timelike = [at for at in spare if _looks_like_times(found, lines, at)]
-    if spare and len(timelike) != 1:
-        raise found.error(rows[0], "it is not clear which column has the time. Add a header: user, item, time.")
-    return Columns(rows[0], [0, 1, *timelike], None)
-
-
-def _is_a_header(found: Sample, rows: list[int]) -> bool:
-    """It names something, or has words where the other lines have digits."""
-    first, *others = (found.lines[number] for number in rows)
-    names = named(first, _NAMES | _TIME)
-    if any(not _has_digits(first[at]) for places in names.values() for at in places):
-        return True
-    return any(
-        not _has_digits(word) and all(_has_digits(x[at]) for x in others) for at, word in enumerate(first) if word
-    )
-
-
-def _has_digits(field: str) -> bool:
-    return any(map(str.isdigit, field))
-
-
-def _looks_like_times(found: Sample, lines: list[list[str]], at: int) -> bool:
-    column = pd.Series([fields[at] for fields in lines])
-    return bool((found.numbers(column) > _YEAR_1973).all() or column.str.match(r"\d{4}-\d\d-\d\d").all())
 
 
 class Rows(NamedTuple):

@@ -12,16 +12,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ._columns import ITEM, USER, Columns, explained, from_header, named, titled
-from ._delimited import BadFile, Sample, chunks, sample
+from . import _times
+from ._columns import ITEM, USER, Columns, Role, header_naming, line_after, placed, rows_of
+from ._delimited import BadFile, Sample, sample
 
 _MIN_RATINGS = 20
 _MAX_RATING = 1e15  # squares must fit in float32
-_NAMES = {
-    "user": USER,
-    "item": ITEM,
-    "rating": ("rating", "ratings", "score", "stars", "overall", "bookrating", "userrating"),
-}
+_RATING = Role("rating", ("rating", "ratings", "score", "stars", "overall", "bookrating", "userrating"))
 
 
 class Ratings(NamedTuple):
@@ -45,36 +42,58 @@ def synthetic() -> Ratings:
     return Ratings(torch.tensor(user), torch.tensor(item), torch.tensor(rating, dtype=torch.float32))
 
 
-def read(path: Path | str, say: Callable[[str], object] = lambda _: None) -> Ratings:
-    """User, item and rating columns: by name if the file has a header, or else the first three. `say` is told which."""
+def read(
+    path: Path | str,
+    *,
+    user: str | None = None,
+    item: str | None = None,
+    rating: str | None = None,
+    say: Callable[[str], object] = lambda _: None,
+) -> Ratings:
+    """The columns that are named here or in a header, or else the first three. `say` is told which."""
     found = sample(Path(path), columns=3)
-    first_line, columns, header = _layout(found)
-    say(explained(found, header, dict(zip(_NAMES, ([at] for at in columns), strict=True))))
-    frame = pd.concat(chunk[columns] for chunk in chunks(found, first_line))
-    user, item, text = (frame[column] for column in columns)
-    found.refuse(user == "", user, "the user is missing.")
-    found.refuse(item == "", item, "the item is missing.")
-    rating = found.numbers(text)
-    found.refuse(~(rating.abs() < _MAX_RATING), text, "the rating {} is not a number in plain digits, or too large.")
-    if len(rating) < _MIN_RATINGS:
-        raise BadFile(f"{path}: {len(rating)} ratings are too few to train and test on. It takes {_MIN_RATINGS}.")
-    codes = (torch.tensor(pd.factorize(column)[0]) for column in (user, item))
-    return Ratings(*codes, torch.tensor(rating.to_numpy(), dtype=torch.float32))  # type: ignore[call-arg]
+    columns = _layout(found, USER._replace(flag=user), ITEM._replace(flag=item), _RATING._replace(flag=rating))
+    frame = rows_of(found, columns, say)
+    values = found.numbers(frame["rating"])
+    problem = "the rating {} is not a number in plain digits, or too large."
+    found.refuse(~(values.abs() < _MAX_RATING), frame["rating"], problem)
+    if len(values) < _MIN_RATINGS:
+        raise BadFile(f"{path}: {len(values)} ratings are too few to train and test on. It takes {_MIN_RATINGS}.")
+    users, items = (torch.tensor(pd.factorize(frame[role])[0]) for role in ("user", "item"))
+    return Ratings(users, items, torch.tensor(values.to_numpy(), dtype=torch.float32))
 
 
-def _layout(found: Sample) -> Columns:
-    if (by_name := titled(found, _NAMES)) is not None:
-        return by_name
-    header = None
-    for number, fields in found.lines.items():
-        padded = fields + [""] * (found.width - len(fields))
+def _layout(found: Sample, user: Role, item: Role, rating: Role) -> Columns:
+    roles = user, item, rating
+    header_line = header_naming(found, roles)
+    if header_line is None:
+        header_line, first_line = _top_of_the_table(found, rating)
+    else:
+        first_line = line_after(found, header_line)
+    if header_line is not None and rating.place(found, header_line) is None:
+        raise found.error(header_line, "no name in the header means rating. Pass --rating.")
+    places = placed(found, header_line, roles, free=range(found.width))
+    table = found.table(first_line)
+    for role in roles:
+        column = table[places[role.name]]
+        is_time = _times.look_like_dates(column) or (role is rating and _times.look_like_timestamps(found, column))
+        if is_time and role.place(found, header_line) is None:
+            problem = f"column {places[role.name] + 1} has times, so it is not the {role.name}."
+            raise found.error(first_line, f"{problem} Pass --user, --item and --rating.")
+    return Columns(header_line, first_line, places)
+
+
+def _top_of_the_table(found: Sample, rating: Role) -> tuple[int | None, int]:
+    """The line of the header, if there is one, and the first line of ratings."""
+    header_line = None
+    at = 2 if rating.number is None else rating.place(found, None)
+    for number, fields in found.table(min(found.lines)).iterrows():
         # Titles and headers have no number where the rating belongs, and do not start with two numbers.
-        if not found.is_number(padded[2]) and not all(map(found.is_number, padded[:2])):
-            header = number if sum(map(bool, fields)) >= 3 and len(fields) <= found.width + 1 else None
-        elif header is None:
-            return Columns(number, [0, 1, 2], None)
-        elif not named(found.lines[header], _NAMES)["rating"]:
-            raise found.error(header, "no name in the header means rating. Name the columns user, item and rating.")
-        else:
-            return Columns(number, from_header(found, header, _NAMES), found.lines[header])
-    raise found.error(max(found.lines), "no line up to here has a user, an item and a number as its rating.")
+        if found.is_number(fields[at]) or all(map(found.is_number, fields[:2])):
+            return header_line, number
+        is_full = (fields != "").sum() >= 3 and len(found.lines[number]) <= found.width + 1
+        header_line = number if is_full else None
+    if header_line == min(found.lines):
+        raise found.error(header_line, "no rows follow the header.")
+    problem = "no line up to here has a user, an item and a number as its rating. Pass --user, --item and --rating."
+    raise found.error(max(found.lines), problem)

@@ -108,11 +108,11 @@ def chosen_log(options: argparse.Namespace) -> Log:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = _command_line.parser(__doc__, "Criteo's format or a CSV with a header, plain or .gz; else a synthetic log")
-    parser.add_argument("--label", metavar="NAME", help="the label's column, if it is not called click or label")
+    file_help = "Criteo's format or a CSV with a header, plain or .gz; else a synthetic log"
+    parser = _command_line.parser(__doc__, file_help, roles=("label",))
     for flag, what in (("--numbers", "numbers"), ("--categories", "categories")):
         parser.add_argument(
-            flag, metavar="NAME", action="append", default=[], help=f"a column of {what}; may be repeated"
+            flag, metavar="COLUMN", action="append", default=[], help=f"a column of {what}; may be repeated"
         )
     parser.add_argument("--keyed", action="store_true", help="give each value a row of its own, in tables that grow")
     options = parser.parse_args(arguments)

@@ -100,12 +100,17 @@ def train_and_test(data: Ratings, options: argparse.Namespace) -> tuple[float, f
     return float((rating[test] - mean).square().mean().sqrt()), rmse(run["state"], test)
 
 
+def chosen_ratings(options: argparse.Namespace) -> Ratings:
+    if options.file is None:
+        return synthetic()
+    return read(options.file, user=options.user, item=options.item, rating=options.rating, say=print)
+
+
 def main(arguments: list[str] | None = None) -> None:
-    options = _command_line.parser(__doc__, "user, item and rating columns; else synthetic ratings").parse_args(
-        arguments
-    )
+    file_help = "user, item and rating columns; else synthetic ratings"
+    options = _command_line.parser(__doc__, file_help, roles=("user", "item", "rating")).parse_args(arguments)
     with _command_line.one_line_errors():
-        data = synthetic() if options.file is None else read(options.file, say=print)
+        data = chosen_ratings(options)
         print(f"{len(data.rating):,} ratings from {options.file or 'a seeded synthetic source, as no FILE was given'}")
         baseline, score = train_and_test(data, options)
     print(f"global-mean RMSE {baseline:.4f}\ntest RMSE {score:.4f}")

@@ -16,7 +16,7 @@ from torch.func import functional_call
 import pure_embed as pe
 from pure_embed.retrieval import hit_rate, ndcg, sampled_softmax, top_k
 
-from . import _command_line, _histories
+from . import _command_line, _event_log, _histories
 from ._histories import PADDING, Histories, Rows
 from ._sasrec import DIM, Places, SASRec
 
@@ -30,16 +30,22 @@ class Settings(NamedTuple):
     length: int  # of a row, and so the most items of a history that the model sees
     dropout: float
     negatives: int  # in a step
+    items_repeat: bool  # so an item that the user has had may be the next one
 
     @staticmethod
     def suiting(data: Histories) -> Settings:
         long_history = float((data.ends - data.starts).double().quantile(0.9))
         is_sparse = len(data.items) < 50 * data.item_count
+        held_out = (data.tested(), data.tested().without_last(1))
         return Settings(
             length=min(max(2 ** math.ceil(math.log2(long_history)), 32), 128),
             dropout=0.4 if is_sparse else 0.2,
             negatives=min(max(data.item_count // 4, 256), 8192),
+            items_repeat=any(known.last_item_is_a_repeat().any() for known in held_out),
         )
+
+    def excluded(self, users: Histories, device: torch.device) -> pe.Jagged | None:
+        return None if self.items_repeat else users.as_bags().to(device)
 
 
 def new_model(data: Histories, settings: Settings) -> tuple[SASRec, pe.TrainState]:
@@ -90,29 +96,31 @@ def held_out(known: Histories) -> Iterator[tuple[Histories, Tensor]]:
 
 
 def measured(known: Histories, rank: Callable[[Histories], Tensor]) -> tuple[float, float]:
-    """HR and NDCG, of `rank`'s best unseen items for each user."""
+    """HR and NDCG, of `rank`'s best items for each user."""
     ranked, targets = map(torch.cat, zip(*((rank(users).cpu(), item) for users, item in held_out(known)), strict=True))
     return float(hit_rate(ranked, targets)), float(ndcg(ranked, targets))
 
 
-def by_model(module: SASRec, state: pe.TrainState, length: int) -> Callable[[Histories], Tensor]:
+def by_model(module: SASRec, state: pe.TrainState, settings: Settings) -> Callable[[Histories], Tensor]:
     emb, testing = state.embeddings, copy.deepcopy(module).eval()
     assert state.dense is not None
     params = state.dense.params
 
     def rank(users: Histories) -> Tensor:
-        items, places = _histories.latest(users, length)
+        items, places = _histories.latest(users, settings.length)
         vectors = pe.lookup(emb, {"had": items.to(emb.device)})["had"]
         queries = functional_call(testing, params, (vectors, Places(*(each.to(emb.device) for each in places))))
-        return top_k(emb, "item", queries[:, -1], K, exclude=users.as_bags().to(emb.device))[1]
+        return top_k(emb, "item", queries[:, -1], K, exclude=settings.excluded(users, emb.device))[1]
 
     return rank
 
 
-def by_popularity(training: Histories) -> Callable[[Histories], Tensor]:
+def by_popularity(training: Histories, settings: Settings) -> Callable[[Histories], Tensor]:
     counts = training.as_bags().values.bincount(minlength=training.item_count).unsqueeze(-1)
     emb = pe.init({"item": pe.Table(len(counts), 1)}, {"item": pe.Feature("item")}, pe.sgd(), weights={"item": counts})
-    return lambda users: top_k(emb, "item", torch.ones(len(users.ends), 1), K, exclude=users.as_bags())[1]
+    return lambda users: top_k(
+        emb, "item", torch.ones(len(users.ends), 1), K, exclude=settings.excluded(users, emb.device)
+    )[1]
 
 
 def train(data: Histories, settings: Settings, options: argparse.Namespace) -> tuple[SASRec, pe.TrainState]:
@@ -136,7 +144,7 @@ def train(data: Histories, settings: Settings, options: argparse.Namespace) -> t
                 step, run["state"], in_batches(training, settings.length, len(scores), options.device)
             )
             pe.check(run["state"])
-            scores.append(measured(validation, by_model(module, run["state"], settings.length))[1])
+            scores.append(measured(validation, by_model(module, run["state"], settings))[1])
             if np.argmax(scores) == len(scores) - 1:
                 run["best"] = run["state"]
             bar.update()
@@ -146,19 +154,27 @@ def train(data: Histories, settings: Settings, options: argparse.Namespace) -> t
     return module, run["best"]
 
 
+def chosen_histories(options: argparse.Namespace) -> Histories:
+    if options.file is None:
+        return _histories.synthetic()
+    events = _event_log.read(options.file, user=options.user, item=options.item, time=options.time, say=print)
+    return _histories.from_events(events, options.file)
+
+
 def main(arguments: list[str] | None = None) -> None:
     file_help = "user and item columns, with a time or in order of time; else synthetic histories"
-    options = _command_line.parser(__doc__, file_help).parse_args(arguments)
+    options = _command_line.parser(__doc__, file_help, roles=("user", "item", "time")).parse_args(arguments)
     with _command_line.one_line_errors():
-        data = _histories.synthetic() if options.file is None else _histories.read(options.file, say=print)
+        data = chosen_histories(options)
         source = options.file or "a seeded synthetic source, as no FILE was given"
         print(f"{len(data.items):,} events of {len(data.ends):,} users and {data.item_count:,} items from {source}")
         settings = Settings.suiting(data)
         print(f"the last {settings.length} items, dropout {settings.dropout}, {settings.negatives:,} negatives a step")
+        print("users have items again, so all are ranked" if settings.items_repeat else "unseen items are ranked")
         module, best = train(data, settings, options)
     test = data.tested().without_last(1)
-    popular = measured(test, by_popularity(data.without_last(2)))
-    hits, gain = measured(test, by_model(module, best, settings.length))
+    popular = measured(test, by_popularity(data.without_last(2), settings))
+    hits, gain = measured(test, by_model(module, best, settings))
     print(f"popularity HR@{K} {popular[0]:.4f}\npopularity NDCG@{K} {popular[1]:.4f}")
     print(f"test HR@{K} {hits:.4f}\ntest NDCG@{K} {gain:.4f}")
 

@@ -13,8 +13,9 @@ from .members import Members
 STEP, SEED, FIRST_COUNT = range(3)
 # Counted from the start of a feature's faults.
 BAD_IDS, WORST_ID, BAD_OFFSETS, FAULTS_WIDTH = range(4)
-# The last faults are those of ids that belong to no feature. Those have no offsets, so a sweep may use that count.
-SWEEP_MARK = -1
+# The last faults would be those of ids that belong to no feature. The library makes those ids, so none is ever bad, and
+# their counts serve other ends: the steps skipped since the last update, and what tells a sweep's members apart.
+SKIPPED_STEPS, SWEEP_MARK = -3, -1
 
 
 def step_counter(like: Tensor, where: Tensor | None, members: Members) -> Callable[[Tensor, Tensor | None], Tensor]:

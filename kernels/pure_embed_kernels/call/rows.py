@@ -32,6 +32,8 @@ class BufferFormat(NamedTuple):
 # A *stamp* is a buffer in which an update writes its step for each row that it touches.
 USED = BufferFormat("used", torch.int64, wide=False)  # for eviction
 CHANGED = BufferFormat("changed", torch.int64, wide=False)  # for deltas, so whatever else writes a row sets it too
+# What a quantized copy of a tracked table keeps in their place: the checksum of the row that each row was made from.
+SOURCE = BufferFormat("source", torch.int64, wide=False)
 
 
 class Line(NamedTuple):
@@ -70,15 +72,16 @@ class RowFormat:
     @functools.cached_property
     def learned(self) -> tuple[BufferFormat, ...]:
         """The buffers that are no stamps."""
-        return tuple(buffer for buffer in self.buffers if buffer not in (USED, CHANGED))
+        return tuple(buffer for buffer in self.buffers if buffer not in (USED, CHANGED, SOURCE))
 
     @functools.cached_property
     def lines(self) -> tuple[Line, ...]:
         """One for each buffer."""
+        lines = [Line(self.dim if buffer.wide else 1, buffer.dtype) for buffer in self.buffers]
         if self.bits:
             scale_and_bias = 8 if self.bits == 8 else 4
-            return (Line(self.dim * self.bits // 8 + scale_and_bias, torch.uint8),)
-        return tuple(Line(self.dim if buffer.wide else 1, buffer.dtype) for buffer in self.buffers)
+            lines[0] = Line(self.dim * self.bits // 8 + scale_and_bias, torch.uint8)
+        return tuple(lines)
 
     @functools.cached_property
     def log_entry_bytes(self) -> int:

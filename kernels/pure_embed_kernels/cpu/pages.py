@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,11 +26,7 @@ def fetch_pages(call: Operands) -> None:
     place = place_of(call.buffers[0])
     if place is None or place.folder is None:
         return
-    if place.process != os.getpid():
-        raise RuntimeError(
-            f"Table {call.group.tables[0].name!r} lies in {place}, where the process that this one was forked from "
-            "may be changing it. Load a checkpoint in this process."
-        )
+    place.require_own(f"Table {call.group.tables[0].name!r}")
     if call.members:  # whose pages come one by one
         return
     sample = _rows(call, _SAMPLE)

@@ -11,6 +11,7 @@ from ..call import descriptors, header, keying
 from ..call.checks import check_reachable, check_size, position_count
 from ..call.members import member_stride
 from ..call.operands import Operands, matrix_gap
+from ..reports import reports_of
 from ..streams import device_constant, refuse_capture
 from ..torch_private import is_capturing
 from .launch import Arguments
@@ -30,6 +31,7 @@ PADDED = tl.constexpr(descriptors.PADDED)
 PADDING_ID = tl.constexpr(descriptors.PADDING_ID)
 POOLING = tl.constexpr(descriptors.POOLING)
 TABLE = tl.constexpr(descriptors.TABLE)
+SKIPS = tl.constexpr(descriptors.SKIPS)
 COUNTER = tl.constexpr(descriptors.COUNTER)
 MATRIX_COLUMN = tl.constexpr(descriptors.MATRIX_COLUMN)
 JOINED_COLUMN = tl.constexpr(descriptors.JOINED_COLUMN)
@@ -57,6 +59,14 @@ class IdSource(NamedTuple):
     bags: tl.tensor  # output rows, over all features
 
 
+class Reporting(NamedTuple):
+    """See `reports.py`."""
+
+    word_ptr: tl.tensor
+    first_code: tl.tensor
+    bad_ids_ptr: tl.tensor
+
+
 class HeaderSpan(NamedTuple):
     first: tl.tensor
     count: tl.tensor
@@ -65,6 +75,8 @@ class HeaderSpan(NamedTuple):
 class DeviceFeature(NamedTuple):
     """One feature, or one for each lane. The compiler drops the loads of what goes unused."""
 
+    number: tl.tensor
+    skips: tl.tensor
     ids: HeaderSpan  # not `values`, which Triton's own tuples have
     offsets: HeaderSpan
     weights: HeaderSpan
@@ -100,6 +112,8 @@ def span_of(source: IdSource, number: tl.tensor, COLUMN: tl.constexpr, limit: tl
 def read_feature(source: IdSource, number: tl.tensor) -> DeviceFeature:
     descriptor_ptr = source.descriptors_ptr + number * DESCRIPTOR_WIDTH
     return DeviceFeature(
+        number=number,
+        skips=tl.load(descriptor_ptr + SKIPS) != 0,
         ids=span_of(source, number, VALUES, source.length),
         offsets=span_of(source, number, OFFSETS, source.length),
         weights=span_of(source, number, WEIGHTS, source.weights_length),
@@ -222,6 +236,31 @@ def divisor(feature: DeviceFeature, count: tl.tensor) -> tl.tensor:
     return tl.where(feature.pooling == MEAN, size, tl.where(feature.pooling == SQRTN, tl.sqrt(size), 1.0))
 
 
+@triton.jit
+def report_bad_ids(reporting: Reporting, feature: DeviceFeature, value: tl.tensor, is_bad: tl.tensor) -> None:
+    """Any one of them is enough for the message. The writes are atomic only so that they do not race."""
+    raises = is_bad & ~feature.skips
+    same = tl.zeros(value.shape, tl.int64)
+    tl.atomic_xchg(reporting.bad_ids_ptr + feature.number + same, value, mask=raises, sem="relaxed")
+    tl.atomic_xchg(
+        reporting.word_ptr + same, reporting.first_code + 2 * feature.number + same, mask=raises, sem="relaxed"
+    )
+
+
+@triton.jit
+def report_bad_offsets(source: IdSource, reporting: Reporting, position: tl.tensor) -> tl.tuple:
+    """Returns whether each position holds a bad offset, and where its feature's faults are counted."""
+    feature = read_feature(source, owner(source, OFFSETS, position))
+    index = position - feature.offsets.first
+    exists = (index >= 0) & (index < feature.offsets.count)
+    offset = tl.load(source.ids_ptr + position, mask=exists, other=0)
+    previous = tl.load(source.ids_ptr + position - 1, mask=exists & (index > 0), other=0)
+    is_bad = exists & (tl.where(index == 0, offset != 0, offset < previous) | (offset > feature.ids.count))
+    code = reporting.first_code + 2 * feature.number + 1
+    tl.atomic_xchg(reporting.word_ptr + tl.zeros_like(position), code, mask=is_bad, sem="relaxed")
+    return is_bad, feature.counter
+
+
 class IdArguments:
     """The fields of `IdSource` and the member strides, for calls whose ids and weights have the lengths of `like`."""
 
@@ -232,6 +271,8 @@ class IdArguments:
         self.shapes = like.ids.shape, like.weights.shape
         self.length = position_count(group, like.ids.shape)
         self.is_weighted = not self.is_matrix and like.weights.shape[-1] > 0
+        reports = reports_of(device)
+        codes = reports.codes_of(group)
         self.fixed: Arguments = {
             "header_stride": 0 if self.is_matrix else member_stride(like.ids, members),
             "ids_stride": member_stride(like.ids, members),
@@ -243,6 +284,9 @@ class IdArguments:
             "descriptors_ptr": descriptors.feature_descriptors(group).on(device),
             "features": len(group.features),
             "bags": bags,
+            "report": reports.address,
+            "first_code": codes.first,
+            "bad_ids_ptr": codes.bad_ids,
         }
         if self.is_matrix:
             rows, _, length = like.ids.shape[-3:]
@@ -260,6 +304,7 @@ class ForEachLength(Generic[Shape]):
         self.is_on_gpu = self.device.type == "cuda"  # and not under Triton's interpreter
         self.reaches_host = any(buffer.device != self.device for buffer in like.buffers)
         self.is_matrix = bool(like.group.matrix_features)
+        self.reports = reports_of(self.device)
         self.bags = bags
         self.make = make
         self.latest = self._made_for(like)
@@ -273,6 +318,8 @@ class ForEachLength(Generic[Shape]):
     ) -> tuple[Arguments, Shape]:
         if self.is_on_gpu and is_capturing():
             refuse_capture(self.device)
+        if self.reports.word.value:
+            self.reports.raise_any()
         source, shape = self.latest
         if self.reaches_host:
             check_reachable(Operands.of(self.group, self.members, counters, hyper, ids, weights, *buffers))

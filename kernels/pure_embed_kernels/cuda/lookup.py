@@ -14,10 +14,11 @@ from ..call.operands import Operands
 from ..streams import stream_of
 from . import ids, rule, stored, tiles
 from .ids import MAX, OUTPUTS, DeviceFeature, IdSource
-from .launch import Launcher, device_kernel
+from .launch import Launcher, device_kernel, pointer_to
 
 # Each lane adds this many terms, and then carries them over: longer float32 sums drift.
 _CARRY_EVERY = tl.constexpr(256)
+_OFFSETS_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit
@@ -63,6 +64,7 @@ def _rows_as_read(
 @triton.jit
 def _pooled(
     source: IdSource,
+    reporting: ids.Reporting,
     feature: DeviceFeature,
     bag: tl.tensor,
     exists: tl.tensor,
@@ -82,6 +84,7 @@ def _pooled(
     DIVIDES: tl.constexpr,
     HAS_MAX: tl.constexpr,
     WINNERS: tl.constexpr,
+    REPORTS_IDS: tl.constexpr,
 ) -> tl.tensor:
     real: tl.constexpr = uniforms_ptr.dtype.element_ty
     BAGS: tl.constexpr = bag.shape[0]
@@ -112,6 +115,8 @@ def _pooled(
                 )
                 rows = tl.where(stored.by_row(is_temporary), theirs, rows)
                 usable |= is_temporary
+            if REPORTS_IDS:
+                ids.report_bad_ids(reporting, feature, value, present & ~usable & ~ids.is_padding(feature, value))
             if HAS_MAX:
                 is_higher = (peak_at == source.length) | (rows > peak) | ((rows != rows) & (peak == peak))
                 wins = stored.by_row(usable) & is_higher
@@ -137,7 +142,7 @@ def _pooled(
     return total
 
 
-@device_kernel(aligned=("buffers", "temporary rows", "out_ptr"))
+@device_kernel(aligned=("buffers", "temporary_rows", "out_ptr"))
 def pool_kernel(
     header_ptr: tl.tensor,
     header_stride: tl.int64,
@@ -160,6 +165,9 @@ def pool_kernel(
     uniforms_ptr: tl.tensor,
     tables: tl.int32,
     out_ptr: tl.tensor,
+    report: tl.int64,
+    first_code: tl.int64,
+    bad_ids_ptr: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BAGS: tl.constexpr,
@@ -176,6 +184,7 @@ def pool_kernel(
     DIVIDES: tl.constexpr,
     HAS_MAX: tl.constexpr,
     WINNERS: tl.constexpr,  # in place of rows, store the position of each maximum, and -1 for other poolings
+    REPORTS_IDS: tl.constexpr,
 ) -> None:
     programs = tl.cdiv(bags, bags_a_program)
     member = (tl.program_id(0) // programs).to(tl.int64)
@@ -191,6 +200,15 @@ def pool_kernel(
         features=features,
         bags=bags,
     )
+    reporting = ids.Reporting(word_ptr=pointer_to(report, tl.int64), first_code=first_code, bad_ids_ptr=bad_ids_ptr)
+    if not IS_MATRIX:
+        first = (
+            ids.start_of(source, 0, ids.OFFSETS, length) + (tl.program_id(0) % programs).to(tl.int64) * _OFFSETS_AT_ONCE
+        )
+        while first < length:
+            ids.report_bad_offsets(source, reporting, first.to(tl.int32) + tl.arange(0, _OFFSETS_AT_ONCE))
+            first += programs.to(tl.int64) * _OFFSETS_AT_ONCE
+
     column = tl.arange(0, BLOCK_DIM)[None, None, :]
     bags_each = tl.cdiv(bags, features)
     start = tl.program_id(0) % programs * bags_a_program
@@ -208,6 +226,7 @@ def pool_kernel(
             first_rows = first_rows + (feature.first_row + member * total_rows * STACKED[i],)  # noqa: RUF005
         result = _pooled(
             source=source,
+            reporting=reporting,
             feature=feature,
             bag=bag,
             exists=output < end,
@@ -227,6 +246,7 @@ def pool_kernel(
             DIVIDES=DIVIDES,
             HAS_MAX=HAS_MAX,
             WINNERS=WINNERS,
+            REPORTS_IDS=REPORTS_IDS,
         )
         if JOINED_WIDTH:
             # The division changes nothing, but shows the compiler that wide stores are aligned.
@@ -271,6 +291,7 @@ def _pool_launcher(
         DIVIDES=group.divides,
         HAS_MAX=group.has_max,
         WINNERS=winners,
+        REPORTS_IDS=not all(table.skip_bad_ids for table in group.tables),
     )
 
 

@@ -5,7 +5,6 @@ nothing get the row past the last. Each position is written by one lane, whateve
 """
 
 import torch
-import triton
 import triton.language as tl
 
 from ..call.counters import BAD_IDS, BAD_OFFSETS, WORST_ID
@@ -23,18 +22,6 @@ _FROZEN = tl.constexpr(FROZEN)
 
 KEYS_A_PROGRAM = 128
 KEYS_WARPS = 4  # a position for each thread
-
-
-@triton.jit
-def _bad_offsets(source: IdSource, position: tl.tensor) -> tl.tuple:
-    """Whether each position holds a bad offset, and where its feature's faults are counted."""
-    feature = ids.read_feature(source, ids.owner(source, OFFSETS, position))
-    index = position - feature.offsets.first
-    exists = (index >= 0) & (index < feature.offsets.count)
-    offset = tl.load(source.ids_ptr + position, mask=exists, other=0)
-    previous = tl.load(source.ids_ptr + position - 1, mask=exists & (index > 0), other=0)
-    is_bad = tl.where(index == 0, offset != 0, offset < previous) | (offset > feature.ids.count)
-    return exists & is_bad, feature.counter
 
 
 @device_kernel()
@@ -71,6 +58,9 @@ def keys_kernel(
     bag_at: tl.int64,
     weight_at: tl.int64,
     uniforms: tl.int64,
+    report: tl.int64,
+    first_code: tl.int64,
+    bad_ids_ptr: tl.tensor,
     BLOCK: tl.constexpr,
     HYPER_COUNT: tl.constexpr,
     PRELUDE: tl.constexpr,
@@ -123,11 +113,13 @@ def keys_kernel(
     is_bad_id = exists & ~usable & ~ids.is_padding(feature, value)
     if TRANSLATED:
         is_bad_id &= ~ids.is_temporary(value)
+    reporting = ids.Reporting(word_ptr=pointer_to(report, tl.int64), first_code=first_code, bad_ids_ptr=bad_ids_ptr)
+    ids.report_bad_ids(reporting, feature, value, is_bad_id)
     is_bad_offset = position < 0
     offset_counter = feature.counter
     if not IS_MATRIX:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
         if first + BLOCK > ids.start_of(source, 0, OFFSETS, length):
-            is_bad_offset, offset_counter = _bad_offsets(source, position)
+            is_bad_offset, offset_counter = ids.report_bad_offsets(source, reporting, position)
     member = sort
     while member < sort + copies:
         faults_ptr = new_counters_ptr + member * new_counters_stride

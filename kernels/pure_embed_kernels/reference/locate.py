@@ -120,11 +120,11 @@ def _offsets_fault(offsets: list[int], count: int) -> str:
 
 
 def _locate(text: str, group: int, ids: Tensor) -> list[Tensor]:
-    """The fields of `Located`. On the CPU, where looking costs no wait, bad ids raise."""
+    """The fields of `Located`. Bad ids raise at once, as this path waits for the device anyway."""
     described = parse(text).groups[group]
     flat = ids.reshape(-1, ids.shape[-1])
     located = locate(described, flat)
-    if ids.is_cpu and located.has_faults():
+    if located.has_faults():
         raise_faults(described, flat)
     return [field.view(*ids.shape[:-1], *field.shape[1:]).clone() for field in located]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..call.counters import STEP
 from ..call.rows import RowFormat
 from ..library import define
-from ..places import read_ahead, rows_at, wait_for_kernels
+from ..places import before_host_access, read_ahead, rows_at
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
 
@@ -20,6 +20,7 @@ RowSource: TypeAlias = Callable[[slice | Tensor], Tensor]  # from a stretch of r
 
 def gather_rows(buffer: Tensor, index: Tensor) -> list[Tensor]:
     """`buffer[index]`, with zeros for index -1. As an operator of ours, it makes no compiled update copy the buffer."""
+    before_host_access([buffer])
     members = torch.broadcast_shapes(buffer.shape[:-2], index.shape[:-1])
     rows, width = buffer.shape[-2:]
     if not rows:
@@ -43,7 +44,7 @@ def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counte
 
     The rows may be a view. `max_norm` and any decay that is due have been applied to them, but padding has not.
     """
-    wait_for_kernels(buffers)
+    before_host_access(buffers)
     uniforms: list[Tensor] = []
     if form.read is not None:
         exact = run_prelude(form.read, hyper.unsqueeze(0), counters[STEP] + 1)

@@ -62,7 +62,7 @@ def _stored(call: Operands, number: int, located: Located) -> Tensor:
 
 def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
     """Sums of the `values` that share an index, leaving out index -1. In float64, so that long sums do not drift."""
-    exact = values.to(torch.float32 if values.is_mps else torch.float64)
+    exact = values.double()
     return (
         exact.new_zeros(size + 1, *values.shape[1:])
         .scatter_add(0, _across(index + 1, exact), exact)[1:]

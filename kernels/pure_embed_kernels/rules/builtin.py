@@ -10,6 +10,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from .steps import counted, steps_since, stored_step
+
 Named = Mapping[str, Tensor]
 Updated = tuple[Tensor, dict[str, Tensor]]
 
@@ -77,22 +79,22 @@ def rowwise_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: 
         w = limit_norm(w, hyper["max_norm"])
     if decay != "global":
         return w, {"accumulator": h}
-    last_step = torch.where(hyper["step"] >= hyper["start_step"], hyper["step"], slots["last_step"])
+    last_step = torch.where(hyper["step"] >= hyper["start_step"], stored_step(hyper["step"]), slots["last_step"])
     return w, {"accumulator": h, "last_step": last_step}
 
 
 def globally_decayed(w: Tensor, slots: Named, hyper: Named) -> Tensor:
     """The row after the decay of the steps that passed it by. Both the lookup and the rule start from this."""
-    missed = torch.where(slots["last_step"] == 0, 0, (hyper["step"] - slots["last_step"] - 1).clamp(min=0))
+    missed = torch.where(slots["last_step"] == 0, 0, (steps_since(slots["last_step"], hyper["step"]) - 1).clamp(min=0))
     return w * torch.maximum((1 - hyper["lr"] * hyper["weight_decay"]) ** missed, hyper["lower_bound"])
 
 
 def _count(slots: Named, hyper: Named) -> tuple[Tensor, Tensor]:
     """The steps since the row's last update, and its count of updates, fading with a positive half-life."""
-    gap = torch.where(slots["last_step"] == 0, 1, hyper["step"] - slots["last_step"])
+    gap = torch.where(slots["last_step"] == 0, 1, steps_since(slots["last_step"], hyper["step"]))
     half_life = hyper["half_life"]
     kept = torch.where(half_life > 0, 0.5 ** (gap / torch.where(half_life > 0, half_life, 1)), half_life < 0)
-    return gap, 1 + kept * slots["count"]
+    return gap, counted(kept * slots["count"], hyper["step"])
 
 
 def cowclip_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: str) -> Updated:
@@ -100,9 +102,14 @@ def cowclip_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: 
     h, rate = _rowwise_rate(w, g, slots, hyper, decay)
     size = _norm(g + hyper["weight_decay"] * w if decay == "l2" else g)
     limit = count * torch.maximum(hyper["norm_coefficient"] * _norm(w), hyper["lower_bound"])
-    rate = rate * torch.where(size > limit, _divide(limit, size), 1)
+    has_limit = (hyper["norm_coefficient"] != 0) | (hyper["lower_bound"] != 0)
+    rate = rate * torch.where(has_limit & (size > limit), _divide(limit, size), 1)
     share = hyper["weight_decay"] * (rate if decay == "l2" else hyper["lr"])
-    return _shrunk_and_moved(w, share, rate * g), {"accumulator": h, "last_step": hyper["step"], "count": count}
+    return _shrunk_and_moved(w, share, rate * g), {
+        "accumulator": h,
+        "last_step": stored_step(hyper["step"]),
+        "count": count,
+    }
 
 
 def counter_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: str, rate: str | None) -> Updated:
@@ -124,9 +131,9 @@ def counter_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: 
         adjusted = adjusted * missed
         share = 1 - missed + lr * shrink * missed
     else:
-        share = half_life / count * shrink * (plain if decay == "l2" else lr)
+        share = half_life.abs() / count * shrink * (plain if decay == "l2" else lr)
     w = _shrunk_and_moved(w, torch.where(since > 0, share, 0), torch.where(since > 0, adjusted, plain) * g)
-    return w, {"accumulator": h, "last_step": hyper["step"], "count": count}
+    return w, {"accumulator": h, "last_step": stored_step(hyper["step"]), "count": count}
 
 
 def adam(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, rowwise: bool, trust: bool) -> Updated:
@@ -136,7 +143,7 @@ def adam(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, rowwise: bool, tru
     second = _average(slots["second_moment"], _mean_square(g) if rowwise else g.square(), beta2)
     new = {"first_moment": first, "second_moment": second}
     if "count" in slots:
-        new["count"] = slots["count"] + 1
+        new["count"] = counted(slots["count"], hyper["step"])
     t = new.get("count", hyper["step"])
     root = (second * (1 / _one_minus_power(beta2, t))).sqrt()
     change = _divide(first * (1 / _one_minus_power(beta1, t)), root + hyper["eps"]) + hyper["weight_decay"] * w

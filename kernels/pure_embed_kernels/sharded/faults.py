@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
@@ -27,7 +28,7 @@ NONE_SKIPPED = (0, torch.iinfo(torch.int64).min)
 def read_together(tensors: Sequence[Tensor]) -> list[list[int]]:
     """The numbers of some flat tensors, with one wait for the device."""
     numbers = iter(torch.cat(list(tensors)).tolist() if any(map(len, tensors)) else ())
-    return [[next(numbers) for _ in range(tensor.numel())] for tensor in tensors]
+    return [list(itertools.islice(numbers, tensor.numel())) for tensor in tensors]
 
 
 def extremes(parts: Sequence[FeatureParts]) -> Tensor:

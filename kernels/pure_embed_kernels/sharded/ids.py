@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..call.counters import FIRST_COUNT
 from ..call.header import (
     HEADER_WIDTH,
     FeatureSizes,
@@ -180,14 +182,26 @@ def _with_these_ids(calls: Sequence[Operands]) -> list[IdsInTransit]:
 class _Routed(NamedTuple):
     routes: dict[int, Routes]  # by the number of the call
     sizes: np.ndarray  # for the notices
+    settings: int
     error: Exception | None
 
 
-def _route(calls: Sequence[Operands], chosen: Sequence[int], updating: bool) -> _Routed:
+def _settings(calls: Sequence[Operands]) -> Tensor:
+    """In float32, as a schedule's last bits may depend on the processor."""
+    hyper = torch.cat([call.hyper.flatten() for call in calls]).float().view(torch.int32)
+    return torch.cat([calls[0].counters[:FIRST_COUNT], hyper])
+
+
+def _route(calls: Sequence[Operands], chosen: Sequence[int], purpose: Purpose) -> _Routed:
     """It waits for the device three times, however many features there are."""
     starts = list(itertools.accumulate((len(call.group.features) for call in calls), initial=0))
     sizes = np.zeros((ranks_of(calls).size, starts[-1], FEATURE_WORDS), np.int64)
-    headers = read_together([calls[i].ids[: header_length(len(calls[i].group.features))] for i in chosen])
+    # A lookup waits for its headers anyway, so its notice can also show that the ranks have one model.
+    own_settings = _settings(calls) if purpose is Purpose.LOOKUP else calls[0].counters[:0]
+    numbers, *headers = read_together(
+        [own_settings, *(calls[i].ids[: header_length(len(calls[i].group.features))] for i in chosen)]
+    )
+    settings = zlib.crc32(np.array(numbers, np.int64).data)
     parts = {
         i: split_by_header(header, calls[i].ids, calls[i].weights) for i, header in zip(chosen, headers, strict=True)
     }
@@ -198,8 +212,8 @@ def _route(calls: Sequence[Operands], chosen: Sequence[int], updating: bool) -> 
         try:
             sizes[:, starts[i] : starts[i + 1], HEADER_WIDTH:] = skipped_ids(calls[i], parts[i], next(facts))
         except (IndexError, ValueError) as error:
-            return _Routed({}, sizes, error)
-        routers.append(Router(calls[i].group, parts[i], samples[i].estimates(next(facts)), updating))
+            return _Routed({}, sizes, settings, error)
+        routers.append(Router(calls[i].group, parts[i], samples[i].estimates(next(facts)), purpose is Purpose.UPDATE))
     routes = dict(
         zip(chosen, map(Router.finish, routers, read_together([each.counts for each in routers])), strict=True)
     )
@@ -207,7 +221,7 @@ def _route(calls: Sequence[Operands], chosen: Sequence[int], updating: bool) -> 
         for feature, messages in enumerate(routes[i].messages, starts[i]):
             for rank, message in messages.items():
                 sizes[rank, feature, :HEADER_WIDTH] = message.sizes
-    return _Routed(routes, sizes, None)
+    return _Routed(routes, sizes, settings, None)
 
 
 class _Outcome(NamedTuple):
@@ -222,7 +236,7 @@ def _send(calls: Sequence[Operands], purpose: Purpose, where: bool, may_reuse: b
     chosen = [i for i in range(len(calls)) if not (held and i in lasting)]
     # What is remembered must not change with the caller's tensors.
     calls = [_with_copied_ids(call) if i in chosen else call for i, call in enumerate(calls)]
-    routes, sizes, error = _route(calls, chosen, updating)
+    routes, sizes, settings, error = _route(calls, chosen, purpose)
     notices = exchange_notices(
         [call.group for call in calls],
         purpose,
@@ -232,6 +246,7 @@ def _send(calls: Sequence[Operands], purpose: Purpose, where: bool, may_reuse: b
         held=[each.ticket for each in held],
         sizes=sizes,
         device=calls[0].ids.device,
+        settings=settings,
     )
     common = set.intersection(*notices.held)
     if not common and any(notices.held):  # only some ranks have the ids that they had before

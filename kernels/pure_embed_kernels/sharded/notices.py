@@ -37,6 +37,7 @@ class Heading(NamedTuple):
     """The start of a notice. The tickets of the transfers that have the sender's ids follow, and then its sizes."""
 
     signature: int
+    settings: int  # a checksum of the step, the seed and the hyperparameters
     fault: int
     where: int
     ticket: int  # for this transfer. Rank 0's counts
@@ -66,6 +67,7 @@ def exchange_notices(
     held: Sequence[int],
     sizes: np.ndarray,
     device: torch.device,
+    settings: int = 0,
 ) -> Notices:
     """`sizes` has those for each rank. It raises on every rank if one has an `error`, or they disagree."""
     assert groups[0].sharding is not None
@@ -74,7 +76,10 @@ def exchange_notices(
     start = len(Heading._fields) + TICKETS
     end = start + sizes[0].size
     words = np.zeros((ranks.size, end + -end % _BLOCK), np.int64)
-    words[:, : len(Heading._fields) + len(held)] = *Heading(signature, fault_code(error), where, ticket), *held
+    words[:, : len(Heading._fields) + len(held)] = (
+        *Heading(signature, settings, fault_code(error), where, ticket),
+        *held,
+    )
     words[:, start:end] = sizes.reshape(ranks.size, -1)
     equal = [words.shape[1]] * ranks.size
     arrived = collectives.all_to_all(send(torch.from_numpy(words).view(-1), device), equal, equal, ranks.process_group)
@@ -101,6 +106,11 @@ def _agree(
         )
     if any(each.fault for each in headings):
         raise_everywhere([each.fault for each in headings], error, ranks, device)
+    if odd := [rank for rank, each in enumerate(headings) if each.settings != headings[0].settings]:
+        raise ValueError(
+            f"All ranks must have one model, but the states of ranks 0 and {odd[0]} differ in their step, seed or "
+            "hyperparameters."
+        )
     if len({each.where for each in headings}) > 1:
         conditions = [bool(each.where) for each in headings]
         raise ValueError(f"`where` must be the same on every rank, but by rank it is {conditions}.")

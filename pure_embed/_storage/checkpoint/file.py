@@ -20,12 +20,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
-import numpy as np
 import safetensors
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.places import map_over, read_ahead
+from pure_embed_kernels.places import PRIVATE_MAP, map_over, read_ahead
 
 from ..._base.aliasing import view_of
 
@@ -37,6 +36,7 @@ _CHECKSUMS = "pure_embed_checksums"
 _NAME_KEPT = 32  # characters of a name in that of its partial file, which must stay under 255 bytes
 _CHUNK_BYTES = 8 << 20
 _ALIGNMENT = 64
+_COPY_ON_WRITE = {"flags": PRIVATE_MAP} if os.name == "posix" else {"access": mmap.ACCESS_COPY}
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
@@ -138,9 +138,10 @@ def _replace(target: Path, fill: Callable[[BinaryIO], None]) -> None:
             os.fsync(file.fileno())
         os.replace(partial, target)
         _sync_folder(target.parent)
-    finally:
+    except BaseException:
         with contextlib.suppress(OSError):
-            partial.unlink()
+            partial.unlink(missing_ok=True)
+        raise
 
 
 def make_folder(folder: Path) -> None:
@@ -259,14 +260,14 @@ class Reader:
         if any(before[1] != after[0] for before, after in itertools.pairwise(spans)):
             return None
         if self.mapped is None:
-            self.mapped = torch.from_numpy(np.memmap(self.file, np.uint8, "c"))
+            self.mapped = torch.frombuffer(mmap.mmap(self.file.fileno(), 0, **_COPY_ON_WRITE), dtype=torch.uint8)
         return view_of(self.mapped, self.start + spans[0][0], like.dtype, like.shape, like.stride())
 
     def map_with_zeros(self, name: str, like: Tensor) -> Tensor:
         """Returns a tensor like `like`, which starts with the named one in a private map and goes on with zeros."""
         first, end = (self.start + offset for offset in self.header[name]["data_offsets"])
         skipped = first % mmap.PAGESIZE
-        memory = torch.frombuffer(mmap.mmap(-1, skipped + like.nbytes + 1, mmap.MAP_PRIVATE), dtype=torch.uint8)
+        memory = torch.frombuffer(mmap.mmap(-1, skipped + like.nbytes + 1, PRIVATE_MAP), dtype=torch.uint8)
         # The last page also holds what follows in the file, so our part of it is read.
         mapped = (skipped + end - first) // mmap.PAGESIZE * mmap.PAGESIZE
         map_over(memory[:mapped], self.file.fileno(), first - skipped)

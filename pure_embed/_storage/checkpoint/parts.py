@@ -15,6 +15,8 @@ from pure_embed_kernels.call.rows import INIT_SCALE
 from ..._dense.state import Dense
 from ..._tables.blank import hyper_row
 from ..._tables.extents import Occupancy, table_views
+from ..._tables.placing import kept_apart
+from ..._tables.spec import intern
 from ..._tables.state import Embeddings
 
 
@@ -34,6 +36,16 @@ def buffer_parts(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> list[dic
     return found
 
 
+def in_file_order(emb: Embeddings) -> dict[str, Tensor]:
+    """The tables that would share a buffer if none were placed lie end to end, so that they can be mapped as one."""
+    spec = emb._spec
+    views = {name: view for each in buffer_parts(emb, emb._occupancies()) for name, view in each.items()}
+    resident = intern(spec.tables, spec.features, kept_apart(spec.tables, spec.modes, places={}))
+    buffers = ((group, kind) for group in resident.groups for kind in group.kinds)
+    names = (name_of("tables", table.name, *kind) for group, kind in buffers for table in group.layout.tables)
+    return {name: views[name] for name in names}
+
+
 def first_value_parts(emb: Embeddings) -> dict[str, Tensor]:
     """Version 0.1 wrote none, and passes over them."""
     return {
@@ -49,6 +61,8 @@ def small_parts(emb: Embeddings) -> dict[str, Tensor]:
         found[name] = emb._counters[..., start : start + FAULTS_WIDTH]
     for table, start in spec.key_counts_at.items():
         found[name_of("tables", table, "census")] = emb._counters[..., start : start + KEY_COUNTS_WIDTH]
+    for table, at in spec.source_offset_at.items():
+        found[name_of("tables", table, "source_offset")] = emb._counters[..., at]
     for group, hyper in zip(spec.groups, emb._hyper, strict=True):
         for layout, values in zip(group.layout.tables, hyper.unbind(-2), strict=True):
             for name, value in zip(("frozen", *group.mode.hyper), values[..., :INIT_SCALE].unbind(-1), strict=True):

@@ -29,7 +29,7 @@ from ..._tables.spec import KEYS, TableGroup, intern
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
 from ..delta import OWN_RECORDS
-from ..nests import new_record
+from ..nests import new_record, with_attributes
 from . import parts, settings
 from .file import Json, JsonObject, Reader, require_regular
 
@@ -122,9 +122,11 @@ class _Builder:
         if kind == "record":
             cls: Any = TrainState if content[0] is None else self.things[content[0]]
             fields = {name: self.build(child) for name, child in content[1].items()}
-            return (
-                cls._make(fields[name] for name in cls._fields) if issubclass(cls, tuple) else new_record(cls, fields)
-            )
+            if not issubclass(cls, tuple):
+                return new_record(cls, fields)
+            named_tuple: Any = cls
+            items = named_tuple._make([fields.pop(name) for name in named_tuple._fields])
+            return with_attributes(items, fields)
         return (
             complex(*content) if kind == "complex" else {"list": list, "tuple": tuple}[kind](map(self.build, content))
         )

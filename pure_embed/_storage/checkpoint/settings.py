@@ -88,7 +88,8 @@ def _loaded_class(home: list[str] | None) -> type | None:
 def method_to_json(method: Mode, names: Names, owner: str) -> JsonObject:
     if isinstance(method, Serving):
         origin = method.origin and {"dtype": dtype_name(method.origin.dtype), "max_norm": method.origin.max_norm}
-        return {"name": "frozen", "bits": method.bits} | ({"origin": origin} if origin else {})
+        optional = {"origin": origin, "has_source": method.has_source}
+        return {"name": "frozen", "bits": method.bits} | {name: value for name, value in optional.items() if value}
     return {
         "name": method.name,
         "rule": None
@@ -106,7 +107,11 @@ def method_from_json(data: JsonObject, things: Mapping[str, Any]) -> Mode:
         if data["bits"] not in (0, 2, 4, 8):
             raise ValueError(f"no table has {data['bits']!r} bits")
         origin = data.get("origin")
-        return Serving(bits=data["bits"], origin=origin and Origin(dtype_named(origin["dtype"]), origin["max_norm"]))
+        return Serving(
+            bits=data["bits"],
+            origin=origin and Origin(dtype_named(origin["dtype"]), origin["max_norm"]),
+            has_source="has_source" in data,
+        )
     return Method(
         data["name"],
         BUILT_IN_RULES[data["name"]] if data["rule"] is None else things[data["rule"]],

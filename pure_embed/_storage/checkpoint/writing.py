@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.reports import raise_reported
 from pure_embed_kernels.torch_private import pytree
 
-from ..._base.aliasing import extent, regions
+from ..._base.aliasing import compacted, extent, regions
 from ..._base.errors import described
 from ..._base.modes import without_gradients
 from ..._dense.state import Dense
@@ -23,7 +24,7 @@ from ..._tables.config import Feature
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
 from ..delta import FORMAT_OF_RECORD
-from ..nests import check_depth, fields_of, is_record
+from ..nests import attributes_of, check_depth, fields_of, is_record
 from . import file, parts, settings
 from .file import Json, JsonObject
 
@@ -51,6 +52,7 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
     views = writer.place_tensors()
     description = {"tree": tree, "states": writer.states, "tensors": views, "code": writer.names.wanted}
     file.write(Path(path), writer.entries, description, writer.format)
+    raise_reported(wait=False)  # saving has waited for the device. The file is whole, whatever that has reported
 
 
 class _Writer:
@@ -89,7 +91,7 @@ class _Writer:
             fields = fields_of(value)
             return {type(value).__name__: dict(zip(fields, children(fields.items(), ".{}"), strict=True))}
         if is_record(value) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-            fields = fields_of(value) if is_record(value) else value._asdict()
+            fields = fields_of(value) if is_record(value) else value._asdict() | attributes_of(value)
             if type(value) is TrainState and value.extra is None:
                 del fields["extra"]
             kind = None if type(value) is TrainState else self.names.of(type(value), f"the class of {path}")
@@ -105,8 +107,7 @@ class _Writer:
         state = pytree.tree_map(held_still, value)
         if isinstance(state, Embeddings):
             description, found = self._embeddings(state), parts.small_parts(state) | parts.first_value_parts(state)
-            occupied = state._occupancies()
-            found |= {name: view for views in parts.buffer_parts(state, occupied) for name, view in views.items()}
+            found |= parts.in_file_order(state)
         else:
             description, found = self._dense(state, path, depth), parts.dense_parts(state)
         for name, tensor in found.items():
@@ -131,11 +132,14 @@ class _Writer:
         }
 
     def _feature(self, feature: Feature) -> JsonObject:
-        description = {"table": feature.table, "pooling": feature.pooling}
-        if not feature.ignore_weights:
-            return description
-        self.format = max(self.format, 2)
-        return description | {"ignore_weights": True}
+        description: JsonObject = {"table": feature.table, "pooling": feature.pooling}
+        if feature.ignore_weights:
+            self.format = max(self.format, 2)
+            description["ignore_weights"] = True
+        if not feature.include_last_offset:
+            self.format = max(self.format, 3)
+            description["include_last_offset"] = False
+        return description
 
     def _dense(self, state: Dense, path: str, depth: int) -> JsonObject:
         spec = state._spec
@@ -153,6 +157,8 @@ class _Writer:
 
     def place_tensors(self) -> list[JsonObject]:
         """Each tensor as a view: of a part of a state, or of bytes stored for it and those that it overlaps."""
+        copies = compacted(self.tensors, self.owners.values())
+        self.tensors = [copies.get(id(tensor), tensor) for tensor in self.tensors]
         owners = sorted(
             (str(x.device), *extent(x), name) for name, x in self.owners.items() if x.numel() and x.is_contiguous()
         )
