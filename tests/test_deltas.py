@@ -162,7 +162,6 @@ def test_a_delta_of_a_run_that_replayed_a_batch_otherwise_is_refused(how, since,
 
 BETWEEN_DELTAS = {
     "another pooling": lambda emb: pe.rebuild(emb, features={"f": pe.Feature("t", pooling="mean")}),
-    "rows dropped and added again": lambda emb: pe.resize(pe.resize(emb, {"t": 2}), {"t": 9}),
     "a row set": lambda emb: pe.with_rows(emb, "t", torch.tensor([5]), torch.ones(1, 4)),
 }
 
@@ -173,6 +172,13 @@ def test_a_change_between_two_deltas_reaches_the_server(change, how):
     emb = descend(one_table(torch.rand(9, 4), pe.sgd(0.1), track=True), {"f": torch.arange(9)})
     server, later = COPIES[how](emb), descend(BETWEEN_DELTAS[change](emb), {"f": torch.tensor([0])})
     assert_same(pe.patch(server, pe.diff(later, 1)), COPIES[how](later))
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_delta_is_refused_after_rows_were_dropped_and_added_again(how):
+    emb = descend(one_table(torch.rand(9, 4), pe.sgd(0.1), track=True), {"f": torch.arange(9)})
+    with pytest.raises(ValueError, match="had other rows"):
+        pe.patch(COPIES[how](emb), pe.diff(pe.resize(pe.resize(emb, {"t": 2}), {"t": 9}), 1))
 
 
 @pytest.mark.parametrize("how", COPIES)

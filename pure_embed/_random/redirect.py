@@ -78,7 +78,7 @@ class DrawingFrom(TorchFunctionMode):
         return self._draw(func, args, kwargs)
 
     def _draw(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
-        name = func.__name__.partition(".")[0]  # an exported program calls operators such as "dropout.default"
+        name = _WATCHED[func.__name__]
         if name == "unflatten":  # the tracer cannot follow the method's call of `super`
             function: Callable[..., object] = (
                 torch.unflatten if is_dynamo_compiling() and func is Tensor.unflatten else func
@@ -310,7 +310,10 @@ _OVERLOADS = (
     "float_Tensor",
     "float_float",
 )
-_WATCHED = frozenset(("unflatten", *_NAMES, *(f"{name}.{overload}" for name in _NAMES for overload in _OVERLOADS)))
+# An exported program calls operators by names such as "dropout.default".
+_WATCHED = {"unflatten": "unflatten"} | {
+    called: name for name in _NAMES for called in (name, *(f"{name}.{overload}" for overload in _OVERLOADS))
+}
 
 
 def _draws_anything(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

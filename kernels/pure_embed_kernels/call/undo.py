@@ -146,7 +146,10 @@ class History:
 
     def keep(self, buffers: Sequence[Tensor], chosen: range, rows: Tensor | range) -> None:
         """Logs what these rows of the chosen buffers hold now."""
-        self.add(KeptRows(rows, {index: self.copy_of_rows(buffers[index], rows) for index in chosen}))
+        copies = {}
+        for index in chosen:  # if the disk is full, a comprehension's frame would keep the buffers in the traceback
+            copies[index] = self.copy_of_rows(buffers[index], rows)
+        self.add(KeptRows(rows, copies))
 
     def copy_of_rows(self, buffer: Tensor, rows: Tensor | range) -> Tensor:
         width = buffer.shape[-1]

@@ -13,7 +13,7 @@ from .. import collectives
 from ..call.layout import RowPart
 from ..collectives import Ranks
 from ..rules.program import REDUCTIONS, Node, Program, evaluate
-from ..torch_private import is_plain_and_untracked
+from ..torch_private import is_tracked, is_transformed
 
 
 def _sqrt(x: Tensor) -> Tensor:
@@ -81,6 +81,7 @@ def run_body(
 
 def _reduce_across(ranks: Ranks, op: str, columns: Tensor) -> Tensor:
     own = PRIMITIVES[op](columns)
-    if is_plain_and_untracked(own):
+    # Ranks must choose alike, so the choice may not depend on a mode that only one is in, as in a graph's first run.
+    if not is_transformed(own) and not is_tracked([own]):
         return collectives.all_reduce(own, "sum" if op == "sum" else "max", ranks.process_group)
     return PRIMITIVES[op](collectives.from_each_rank(own, ranks).squeeze(-1).movedim(0, -1))
