@@ -334,7 +334,10 @@ def test_a_patch_waits_for_lookups_and_copies_nothing(tmp_path):
     assert address(served[0]) == where
 
 
-def test_a_large_host_table_is_registered_and_released(gpu, monkeypatch):
+@pytest.mark.skipif(
+    torch.cuda.is_available() and not hasattr(torch.cuda.cudart(), "cudaHostRegister"), reason="the simulator lacks it"
+)
+def test_a_large_host_table_registers_its_own_memory(gpu, monkeypatch):
     monkeypatch.setattr(places, "_REGISTERED_FROM", 0)
     placed, resident = trained({"device": gpu, "place": {"plain": "host"}})
     assert placed.table("plain").is_pinned()

@@ -149,7 +149,7 @@ def read_offset(source: IdSource, feature: DeviceFeature, index: tl.tensor, mask
 
 
 @triton.jit
-def _fixed_length(feature: DeviceFeature) -> tl.tensor:
+def fixed_length(feature: DeviceFeature) -> tl.tensor:
     return feature.ids.count // tl.maximum(feature.bags.count, 1)
 
 
@@ -159,8 +159,8 @@ def ids_of_bag(
 ) -> tl.tuple:
     """Which of its feature's values a bag has: the first, and their number."""
     exists &= (bag >= 0) & (bag < feature.bags.count)
-    low = bag * _fixed_length(feature)
-    high = low + _fixed_length(feature)
+    low = bag * fixed_length(feature)
+    high = low + fixed_length(feature)
     if not IS_MATRIX:
         jagged = exists & (feature.offsets.count > 0)
         # Without pooling each id is a bag, and those past the last offset are empty.
@@ -177,7 +177,7 @@ def bag_of_id(
     source: IdSource, feature: DeviceFeature, at: tl.tensor, exists: tl.tensor, IS_MATRIX: tl.constexpr
 ) -> tl.tuple:
     """The bag that has its feature's value number `at`, and whether one does. Even bad offsets give one answer."""
-    bag = at // tl.maximum(_fixed_length(feature), 1)
+    bag = at // tl.maximum(fixed_length(feature), 1)
     if not IS_MATRIX:
         jagged = exists & (feature.offsets.count > 0)
         unpooled = feature.pooling == UNPOOLED

@@ -18,7 +18,7 @@ from .launch import Launcher, device_kernel, pointer_to
 
 # Each lane adds this many terms, and then carries them over: longer float32 sums drift.
 _CARRY_EVERY = tl.constexpr(256)
-_OFFSETS_AT_ONCE = tl.constexpr(128)
+_CHECKED_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit
@@ -64,7 +64,6 @@ def _rows_as_read(
 @triton.jit
 def _pooled(
     source: IdSource,
-    reporting: ids.Reporting,
     feature: DeviceFeature,
     bag: tl.tensor,
     exists: tl.tensor,
@@ -84,7 +83,6 @@ def _pooled(
     DIVIDES: tl.constexpr,
     HAS_MAX: tl.constexpr,
     WINNERS: tl.constexpr,
-    REPORTS_IDS: tl.constexpr,
 ) -> tl.tensor:
     real: tl.constexpr = uniforms_ptr.dtype.element_ty
     BAGS: tl.constexpr = bag.shape[0]
@@ -115,8 +113,6 @@ def _pooled(
                 )
                 rows = tl.where(stored.by_row(is_temporary), theirs, rows)
                 usable |= is_temporary
-            if REPORTS_IDS:
-                ids.report_bad_ids(reporting, feature, value, present & ~usable & ~ids.is_padding(feature, value))
             if HAS_MAX:
                 is_higher = (peak_at == source.length) | (rows > peak) | ((rows != rows) & (peak == peak))
                 wins = stored.by_row(usable) & is_higher
@@ -140,6 +136,37 @@ def _pooled(
         else:
             total = tl.where((feature.pooling == MAX) & (used > 0), top, total)
     return total
+
+
+@triton.jit
+def _report_faults(
+    source: IdSource,
+    reporting: ids.Reporting,
+    program: tl.tensor,
+    programs: tl.tensor,
+    IS_MATRIX: tl.constexpr,
+    REPORTS_IDS: tl.constexpr,
+) -> None:
+    """The programs share the positions out. Checking ids while their rows are summed would take more registers."""
+    first_offset = ids.start_of(source, 0, ids.OFFSETS, source.length)
+    first = program.to(tl.int64) * _CHECKED_AT_ONCE + (0 if REPORTS_IDS else first_offset)
+    while first < source.length:
+        position = first.to(tl.int32) + tl.arange(0, _CHECKED_AT_ONCE)
+        if REPORTS_IDS:
+            feature = ids.read_feature(source, ids.owner(source, ids.VALUES, position))
+            at = position - feature.ids.first
+            exists = (at >= 0) & (at < feature.ids.count)
+            if not IS_MATRIX:
+                jagged = feature.offsets.count > 0
+                exists &= ~jagged | (at < ids.read_offset(source, feature, feature.offsets.count - 1, jagged))
+            bag = at // tl.maximum(ids.fixed_length(feature), 1)
+            value = ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
+            is_bad = exists & ~ids.is_usable(feature, value) & ~ids.is_padding(feature, value)
+            ids.report_bad_ids(reporting, feature, value, is_bad)
+        if not IS_MATRIX:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
+            if first + _CHECKED_AT_ONCE > first_offset:
+                ids.report_bad_offsets(source, reporting, position)
+        first += programs.to(tl.int64) * _CHECKED_AT_ONCE
 
 
 @device_kernel(aligned=("buffers", "temporary_rows", "out_ptr"))
@@ -201,13 +228,7 @@ def pool_kernel(
         bags=bags,
     )
     reporting = ids.Reporting(word_ptr=pointer_to(report, tl.int64), first_code=first_code, bad_ids_ptr=bad_ids_ptr)
-    if not IS_MATRIX:
-        first = (
-            ids.start_of(source, 0, ids.OFFSETS, length) + (tl.program_id(0) % programs).to(tl.int64) * _OFFSETS_AT_ONCE
-        )
-        while first < length:
-            ids.report_bad_offsets(source, reporting, first.to(tl.int32) + tl.arange(0, _OFFSETS_AT_ONCE))
-            first += programs.to(tl.int64) * _OFFSETS_AT_ONCE
+    _report_faults(source, reporting, tl.program_id(0) % programs, programs, IS_MATRIX, REPORTS_IDS)
 
     column = tl.arange(0, BLOCK_DIM)[None, None, :]
     bags_each = tl.cdiv(bags, features)
@@ -226,7 +247,6 @@ def pool_kernel(
             first_rows = first_rows + (feature.first_row + member * total_rows * STACKED[i],)  # noqa: RUF005
         result = _pooled(
             source=source,
-            reporting=reporting,
             feature=feature,
             bag=bag,
             exists=output < end,
@@ -246,7 +266,6 @@ def pool_kernel(
             DIVIDES=DIVIDES,
             HAS_MAX=HAS_MAX,
             WINNERS=WINNERS,
-            REPORTS_IDS=REPORTS_IDS,
         )
         if JOINED_WIDTH:
             # The division changes nothing, but shows the compiler that wide stores are aligned.
@@ -291,7 +310,7 @@ def _pool_launcher(
         DIVIDES=group.divides,
         HAS_MAX=group.has_max,
         WINNERS=winners,
-        REPORTS_IDS=not all(table.skip_bad_ids for table in group.tables),
+        REPORTS_IDS=not group.is_translated and not all(table.skip_bad_ids for table in group.tables),
     )
 
 
