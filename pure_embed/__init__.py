@@ -30,6 +30,7 @@ from ._storage.freeze import freeze
 from ._storage.patch import patch
 from ._storage.quantize import quantize
 from ._surgery.rebuild import rebuild, resize
+from ._surgery.removal import without_keys
 from ._surgery.rows import with_rows
 from ._tables.check import check
 from ._tables.config import Feature, Table
@@ -42,6 +43,7 @@ from ._tables.state import Embeddings
 from ._tables.update import update
 from ._training.batch import Batch
 from ._training.fit import Fit, fit
+from ._training.gradients import Gradients, apply_gradients, value_and_grad
 from ._training.hyper import with_hyper
 from ._training.lerp import lerp
 from ._training.objective import with_extra
@@ -59,6 +61,7 @@ __all__ = [
     "Embeddings",
     "Feature",
     "Fit",
+    "Gradients",
     "Jagged",
     "Optimizer",
     "Packed",
@@ -69,6 +72,7 @@ __all__ = [
     "TrainState",
     "adagrad",
     "adam",
+    "apply_gradients",
     "check",
     "convert",
     "counter_adagrad",
@@ -111,10 +115,12 @@ __all__ = [
     "take",
     "unstack",
     "update",
+    "value_and_grad",
     "with_extra",
     "with_hyper",
     "with_rows",
     "with_weights",
+    "without_keys",
 ]
 
 _pickles.install()

@@ -31,6 +31,7 @@ from ._tables.ids import Columns, Jagged, Packed
 from ._tables.spec import Spec, intern
 from ._training.batch import Batch
 from ._training.fit import Fit
+from ._training.gradients import Gradients
 from ._training.restrict import Restricted
 from ._training.state import TrainState
 from ._training.sweep import Sweep
@@ -49,6 +50,7 @@ _STORED: dict[str, Any] = {
     "Feature": Feature,
     "Fit": Fit,
     "Gradient": Gradient,
+    "Gradients": Gradients,
     "Jagged": Jagged,
     "Leaf": Leaf,
     "Method": Method,

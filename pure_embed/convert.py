@@ -1,6 +1,7 @@
-"""Tables from and to `torch.nn`, and from FBGEMM and TorchRec."""
+"""Modules and tables from and to `torch.nn`, and from FBGEMM and TorchRec."""
 
 from ._storage.fbgemm import from_fbgemm
 from ._storage.modules import from_torch, from_torchrec, to_torch
+from ._storage.split import merge, split
 
-__all__ = ["from_fbgemm", "from_torch", "from_torchrec", "to_torch"]
+__all__ = ["from_fbgemm", "from_torch", "from_torchrec", "merge", "split", "to_torch"]

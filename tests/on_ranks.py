@@ -320,6 +320,34 @@ def a_fault_on_one_rank_raises_on_all():
     assert_same(pe.distributed.gather(emb), single)
 
 
+def a_loss_looks_up_anywhere():
+    """With ids that follow from rows, weights that are computed, and unlike numbers of examples."""
+
+    def loss(state, x):
+        for name in state.embeddings.features:
+            scores, ids = (x @ state.dense.params).topk(2)
+            bags = pe.Jagged(ids.flatten(), 2 * torch.arange(x.shape[0] + 1), scores.softmax(-1).flatten())
+            x = x + pe.lookup(state, {name: bags})[name]
+        return x.square().mean()
+
+    def by_the_two_functions(state, x):
+        value, grads = pe.value_and_grad(loss)(state, x)
+        return pe.apply_gradients(state, grads), value
+
+    tables = dict.fromkeys(PLACEMENTS, pe.Table(11, 5)) | {"rows of keys": pe.Table(30, 5, keyed=True)}
+    pair = both(tables, {name: pe.Feature(name, pooling="mean") for name in tables}, optimizer("rowwise"))
+    dense, step = pe.dense.init(torch.randn(5, 11), pe.sgd(0.1)), pe.make_step(loss, takes_state=True)
+    single, sharded = (pe.TrainState(emb, dense) for emb in pair)
+    for run in (by_the_two_functions, pe.jit(step)):
+        parts = torch.randn(sum(range(2, ranks + 2)), 5).split([*range(2, ranks + 2)])
+        (single, want), (sharded, got) = step(single, torch.cat(parts)), run(sharded, parts[rank])
+        assert_close(got, want)
+    every_row = dict.fromkeys(tables, torch.arange(11))
+    assert_same(*((pe.lookup(state, every_row), state.dense) for state in (sharded, single)), 1e-5)
+    fewer = [pe.without_keys(state, "rows of keys", torch.arange(5)).embeddings for state in (sharded, single)]
+    assert_same(*(emb.contains("rows of keys", torch.arange(rank, 11)) for emb in fewer))
+
+
 def ranks_that_differ_are_refused():
     setting = {"rows": pe.Table(11, 5)}, {"f": pe.Feature("rows")}
     plan, ids = pe.distributed.plan(*setting, pe.sgd(), ranks=ranks), {"f": torch.tensor([0])}
@@ -642,6 +670,7 @@ SCENARIOS = {
             *(
                 ranks_get_their_own_keys,
                 ranks_that_differ_are_refused,
+                a_loss_looks_up_anywhere,
                 ranks_choose_one_best_state_and_train_on_each_batch_as_it_came,
                 nothing_guesses_the_number_of_examples,
                 a_fault_on_one_rank_raises_on_all,

@@ -527,3 +527,46 @@ def test_a_column_of_lists_is_hashed_into_bags():
 def test_with_rows_refuses_too_many_ids_before_it_reads_them():
     with pytest.raises(ValueError, match="Split them"):
         pe.with_rows(keyed(4), "t", torch.zeros(1, dtype=torch.int64).expand(2**31), torch.ones(1, 4).expand(2**31, 4))
+
+
+@settings(max_examples=25)
+@given(stored=st.sets(st.integers(-20, 20), max_size=16), gone=st.lists(st.integers(-20, 20)))
+@pytest.mark.parametrize("options", [{}, {"when_full": "evict", "track": True}], ids=str)
+def test_keys_that_are_taken_out_are_gone_and_the_others_stay(real_device, options, stored, gone):
+    tables = dict.fromkeys("at", pe.Table(16, 4, keyed=True, **options))
+    start = pe.init(tables, {name: pe.Feature(name) for name in tables}, optimizer("rowwise"), device=real_device)
+    every_key = torch.arange(-20, 21, device=real_device)
+    emb = descend(start, dict.fromkeys(tables, torch.tensor([*stored], dtype=torch.int64, device=real_device)))
+    before, want, place = copied(emb), {k: v for k, v in by_key(emb).items() if k not in gone}, address(emb)
+    later = pe.without_keys(emb, "t", np.array(gone, dtype=np.int64))
+    assert address(later) == place
+    assert_same((by_key(later), by_key(later, "a")), (want, by_key(before, "a")))
+    assert every_key[later.contains("t", every_key)].tolist() == [*want]
+    rebuilt = pe.resize(later, {})
+    assert_same(later, rebuilt)
+    assert_same(descend(later, {"t": every_key[:9]}), descend(rebuilt, {"t": every_key[:9]}))
+    assert_same(emb, before)
+
+
+@pytest.mark.parametrize("by_step", [True, False])
+def test_a_removed_key_leaves_a_server_and_no_trace_in_a_checkpoint(tmp_path, by_step):
+    secret = torch.tensor([0x1122334455667788])
+    emb = descend(keyed(8, optimizer("rowwise"), track=True), {"f": torch.cat([secret, secret + 2**40, -secret])})
+    traces = [secret.numpy().tobytes(), pe.lookup(emb, {"f": secret})["f"].numpy().tobytes()]
+    server, later = pe.quantize(emb, 8), pe.without_keys(emb, "t", secret)
+    delta = pe.diff(later, 1 if by_step else emb)
+    assert_same(pe.patch(server, delta), pe.quantize(later, 8))
+    pe.save([later, delta], tmp_path / "new")
+    torch.save(later, tmp_path / "pickle")
+    pe.save(emb, tmp_path / "old")
+    found = [[trace in (tmp_path / name).read_bytes() for trace in traces] for name in ("old", "new", "pickle")]
+    assert found == [[True, True], [False, False], [False, False]]
+
+
+def test_contains_works_under_vmap_and_compiled_in_a_loss():
+    def loss(state, keys):
+        return (pe.lookup(state, {"f": keys})["f"].sum(-1) * 0 + state.embeddings.contains("t", keys)).sum()
+
+    state = pe.TrainState(descend(keyed(8), {"f": torch.tensor([5, -1])}))
+    step = pe.jit(vmap(pe.make_step(loss, takes_state=True), (0, None)))
+    assert step(pe.stack([state, pe.TrainState(keyed(8))]), torch.tensor([5, 6, -1]))[1].tolist() == [2, 0]

@@ -211,19 +211,25 @@ def test_tensors_without_memory_are_noticed(tensor, want):
     ids=["both", "one unused", "only a closure", "a constant"],
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_the_flat_gradient_is_that_of_torch_func(function, mode):
+def test_a_gradient_at_a_new_level_is_that_of_torch_func(function, mode):
     def with_aux(leaves):
         return function(*leaves), [{"aux": leaves[0] * SCALE}]
 
+    def differentiate():
+        variables = torch_private.as_variables(leaves)
+        loss, aux = with_aux(variables)
+        loss = loss + 0 * sum(variables).sum()
+        return list(torch.autograd.grad(loss, variables, create_graph=True)), aux
+
     leaves = [torch.rand(3), torch.rand(3)]
     with mode():
-        got, want = torch_private.flat_grad(with_aux, leaves), grad(with_aux, has_aux=True)(leaves)
+        got, want = torch_private.at_new_grad_level(differentiate), grad(with_aux, has_aux=True)(leaves)
     torch.testing.assert_close(got, want)
     facts = [[(x.requires_grad, torch_private.is_transformed(x)) for x in tree_leaves(each)] for each in (got, want)]
     assert facts[0] == facts[1]
 
 
-def test_a_function_under_the_flat_gradient_cannot_write_to_what_it_captured():
+def test_a_function_at_a_new_level_cannot_write_to_what_it_captured():
     with pytest.raises(RuntimeError, match="would mutate a captured Tensor"):
-        torch_private.flat_grad(lambda leaves: (ONES.add_(leaves[0]).sum(), ()), [torch.ones(2)])
+        torch_private.at_new_grad_level(lambda: ONES.add_(*torch_private.as_variables([torch.ones(2)])))
     assert (torch_private.is_plain_eager(), ONES.tolist()) == (True, [1, 1])

@@ -11,7 +11,7 @@ from torch.func import vmap
 
 import pure_embed as pe
 from helpers import assert_close, assert_same, descend, jagged, one_table, random_bags
-from pure_embed.retrieval import hit_rate, ndcg, sampled_softmax, top_k
+from pure_embed.retrieval import hit_rate, mrr, ndcg, sampled_softmax, top_k
 from pure_embed_kernels.reference import best_rows
 
 
@@ -197,10 +197,14 @@ IDS = st.lists(st.sampled_from([-(2**63), -7, -2, -1, 0, 1, 2, 2**63 - 1]), min_
 
 @given(st.lists(st.tuples(IDS, IDS), min_size=1, max_size=5))
 def test_the_measures_follow_their_definitions(queries):
-    found, gains = [], []
+    found, gains, firsts = [], [], []
     for ranked, wanted in ((ranked, set(wanted) - {-1}) for ranked, wanted in queries if set(wanted) != {-1}):
         places = [ranked.index(item) for item in wanted if item in ranked]
         found.append(bool(places))
+        firsts.append(1 / (1 + min(places, default=math.inf)))
         gains.append(sum(1 / math.log2(p + 2) for p in places) / sum(1 / math.log2(p + 2) for p in range(len(wanted))))
     given = torch.tensor(queries).unbind(1)
-    assert_close(torch.stack([hit_rate(*given), ndcg(*given)]), [sum(x) / max(len(x), 1) for x in (found, gains)])
+    assert_close(
+        torch.stack([hit_rate(*given), ndcg(*given), mrr(*given)]),
+        [sum(x) / max(len(x), 1) for x in (found, gains, firsts)],
+    )

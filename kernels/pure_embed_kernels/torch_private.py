@@ -326,28 +326,34 @@ def is_tracked(tensors: Iterable[Tensor]) -> bool:
     return False
 
 
-def flat_grad(function: Callable[[list[Tensor]], tuple[Tensor, R]], leaves: list[Tensor]) -> tuple[list[Tensor], R]:
-    """`torch.func.grad(function, has_aux=True)(leaves)` for plain eager code.
+def at_new_grad_level(function: Callable[[], R]) -> R:
+    """Runs plain eager code as `torch.func.grad` runs its function, and returns all of its results.
 
-    That function takes its pytrees apart eight times, which is half of a small eager step.
+    That takes its pytrees apart eight times, which is half of a small eager step.
     """
     try:
         level = _functorch._grad_increment_nesting()
         with torch.enable_grad(), torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS):
-            wrapped = [_functorch._wrap_for_grad(leaf, level) for leaf in leaves]
-            deque(map(operator.call, _allowing_requires_grad(wrapped)), 0)
-            loss, aux = function(wrapped)
-            if loss.requires_grad and wrapped:
-                grads = torch.autograd.grad(loss, wrapped, create_graph=True, materialize_grads=True)
-            else:
-                grads = tuple(map(torch.zeros_like, wrapped))
-            results = [_unwrapped(grad, level) for grad in grads], _unwrapped(aux, level)
+            results = _unwrapped(function(), level)
         _functorch._grad_decrement_nesting()
         return results
     except BaseException:  # not `finally`, as this must also run if Ctrl-C comes on the line above
         if (innermost := _innermost_transform()) and innermost.key() == _functorch.TransformType.Grad:
             _functorch._grad_decrement_nesting()
         raise
+
+
+def as_constant(tensor: Tensor) -> Tensor:
+    """Returns what the innermost `grad` takes for a constant. Unlike `detach`, it leaves outer derivatives alone."""
+    return _functorch._unwrap_for_grad(tensor, _functorch.current_level())
+
+
+def as_variables(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Returns leaves that the innermost `grad` can differentiate by, as it does by its arguments."""
+    level = _functorch.current_level()
+    wrapped = [_functorch._wrap_for_grad(_functorch._unwrap_for_grad(each, level), level) for each in tensors]
+    deque(map(operator.call, _allowing_requires_grad(wrapped)), 0)
+    return wrapped
 
 
 def _allowing_requires_grad(tensors: list[Tensor]) -> list[Callable[[], object]]:

@@ -1,12 +1,23 @@
-"""Tensors from the arrays of NumPy and pandas. The latter is not imported: all of its arrays have `__array__`."""
+"""Tensors from the arrays and frames of NumPy, pandas, Arrow, polars and SciPy. Only NumPy is imported."""
 
 from __future__ import annotations
 
-from typing import Any, TypeGuard
+import itertools
+import math
+import warnings
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_IMMUTABLE = ("pyarrow", "polars")
+_READ_IN_PLACE = (np.int32, np.int64, np.float32, np.float64)
+_BAGS = list | tuple | np.ndarray | Tensor
+
+
+def library_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
 
 
 def is_array(value: object) -> bool:
@@ -17,11 +28,25 @@ def is_data_frame(value: object) -> TypeGuard[Any]:
     return is_array(value) and hasattr(type(value), "columns")
 
 
-def as_tensor(value: object, what: str) -> Any:
-    """A copy of an array, in which all integers are int64. Anything else is returned as it is."""
-    if not is_array(value):
-        return value
+def is_sparse_matrix(value: object) -> TypeGuard[Any]:
+    return hasattr(type(value), "tocsr")
+
+
+def column_names(frame: Any) -> list[Any]:
+    return list(frame.column_names if library_of(frame) == "pyarrow" else frame.columns)
+
+
+def _count_missing(value: Any) -> int:
+    """NumPy would get NaN for those of Arrow and polars."""
+    if library_of(value) not in _IMMUTABLE or is_data_frame(value):
+        return 0
+    return value.null_count() if callable(value.null_count) else value.null_count
+
+
+def _numbers(value: object, what: str) -> np.ndarray:
     array = np.asarray(value)
+    if missing := _count_missing(value):
+        raise TypeError(f"{what} must be numbers with none missing, but {missing:,} are. Fill them in, or drop them.")
     if array.dtype.kind not in "iufb" or np.ma.is_masked(value):
         raise TypeError(
             f"{what} must be numbers with none missing, not an array of {array.dtype}. "
@@ -29,10 +54,91 @@ def as_tensor(value: object, what: str) -> Any:
         )
     if array.dtype.kind == "u" and array.size and array.max() >= 2**63:
         raise ValueError(f"{what} hold {array.max()}, which does not fit an int64. For keys, pass .view('int64').")
+    return array
+
+
+def as_tensor(value: object, what: str) -> Any:
+    """A copy of an array, in which all integers are int64. Anything else is returned as it is."""
+    if not is_array(value):
+        return value
+    array = _numbers(value, what)
     dtype = np.int64 if array.dtype.kind in "iu" else array.dtype.newbyteorder("=")
     return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
+
+
+def as_tensor_to_read(value: object, what: str) -> Any:
+    """`as_tensor` for what is never written to. It also takes a list, and shares the memory of Arrow and polars."""
+    if type(value) is list:
+        return as_tensor(np.array(value, dtype=None if value else np.int64), what)
+    if library_of(value) not in _IMMUTABLE or not is_array(value):
+        return as_tensor(value, what)
+    return shared(_numbers(value, what), what)
+
+
+def shared(array: np.ndarray, what: str) -> Tensor:
+    """Returns a tensor in the array's own memory, if kernels can read that."""
+    if array.dtype not in _READ_IN_PLACE or not (array.flags.c_contiguous and array.flags.aligned):
+        return as_tensor(array, what)
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the array cannot be written to
+        return torch.from_numpy(array)
 
 
 def holds_numbers(value: object) -> bool:
     """Whether it is an array of which `as_tensor` makes a tensor that means the same."""
     return is_array(value) and not is_data_frame(value) and np.asarray(value).dtype.kind in "iufb"
+
+
+class Lists(NamedTuple):
+    """A column of lists. One that is missing counts as empty."""
+
+    elements: Any  # of all the lists, as a flat array of the column's library, or as a list
+    offsets: Tensor
+
+
+def as_lists(column: Any) -> Lists | None:
+    """Returns None for what is not a column of lists."""
+    library = library_of(column)
+    if library == "pandas" and hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        return as_lists(column.array.__arrow_array__())
+    if is_data_frame(column):
+        return None
+    if library == "pyarrow":
+        return _of_arrow(column)
+    if library == "polars":
+        return _of_polars(column)
+    is_of_objects = is_array(column) and getattr(column, "dtype", None) == np.dtype(object) and column.ndim == 1
+    return _of_python(list(column)) if is_of_objects or type(column) is list else None
+
+
+def _offsets(lengths: object) -> Tensor:
+    return torch.from_numpy(np.concatenate([[0], np.cumsum(np.asarray(lengths), dtype=np.int64)]))
+
+
+def _of_arrow(column: Any) -> Lists | None:
+    if "list" not in str(getattr(column, "type", "")).partition("<")[0]:
+        return None
+    if hasattr(column, "chunks"):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return Lists(column.flatten(), _offsets(column.value_lengths().fill_null(0)))
+
+
+def _of_polars(column: Any) -> Lists | None:
+    if not hasattr(getattr(column, "dtype", None), "inner"):
+        return None
+    lists = column.arr.to_list() if hasattr(column.dtype, "size") else column
+    lengths = lists.list.len().fill_null(0)
+    # polars would make a null of an empty list.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return Lists(lists.filter(lengths > 0).explode(), _offsets(lengths))
+
+
+def _of_python(rows: list[Any]) -> Lists | None:
+    is_missing = [row is None or (isinstance(row, float) and math.isnan(row)) for row in rows]
+    present = [row for row, missing in zip(rows, is_missing, strict=True) if not missing]
+    if not present or not all(isinstance(row, _BAGS) and getattr(row, "ndim", 1) == 1 for row in present):
+        return None
+    lengths = [0 if missing else len(row) for row, missing in zip(rows, is_missing, strict=True)]
+    elements = itertools.chain.from_iterable(row if isinstance(row, list | tuple) else row.tolist() for row in present)
+    return Lists(list(elements), _offsets(lengths))

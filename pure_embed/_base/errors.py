@@ -7,11 +7,13 @@ import difflib
 import traceback
 import warnings
 from collections.abc import Iterable
+from types import FrameType, TracebackType
 
 from torch import Tensor
 
 _LARGE_BYTES = 16 << 20
 _NAMES_SHOWN = 12
+_OWN_MODULES = ("pure_embed._", "pure_embed_kernels.")
 
 
 class PerformanceWarning(UserWarning):
@@ -52,7 +54,32 @@ def release_frames(error: BaseException | None) -> None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__name__", "").startswith(("pure_embed._", "pure_embed_kernels.")):
+            if frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
                 with contextlib.suppress(RuntimeError):  # it is still running
                     frame.clear()
         error = error.__context__
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(
+        (*_OWN_MODULES, "torch._functorch.", "torch.nn.utils.stateless")
+    )
+
+
+def tidy_traceback(error: BaseException) -> None:
+    """For an error that leaves a step. It drops the library's frames that only lead to the user's code."""
+    release_frames(error)
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    is_users = [
+        not each.tb_frame.f_globals.get("__name__", "").startswith((*_OWN_MODULES, "torch")) for each in entries
+    ]
+    last_of_user = max((place for place, holds in enumerate(is_users) if holds), default=0)
+    shortened = None
+    for place, each in reversed(list(enumerate(entries))):
+        if place >= last_of_user or not _is_plumbing(each.tb_frame):
+            shortened = TracebackType(shortened, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    error.__traceback__ = shortened

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.torch_private import function_mode_depth, leave_function_modes, outside_inference_mode
 
-from .errors import release_frames
+from .errors import release_frames, tidy_traceback
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,7 +65,7 @@ def tidied_if_interrupted(function: Callable[P, R]) -> Callable[P, R]:
             restore_modes(interrupt, had_gradients, depth)
             raise
         except Exception as error:
-            release_frames(error)
+            tidy_traceback(error)
             raise
 
     return call

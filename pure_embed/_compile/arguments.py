@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.arrays import is_data_frame
+from .._base.arrays import column_names, is_data_frame
 from .._base.tree import PyTree
 from .._dense.state import Dense
 from .._history.calls import RunningCall
@@ -83,8 +83,8 @@ def _map_ids(change: Callable[[Any], Any], tree: PyTree, states: Sequence[Embedd
     if kind is Batch:
         ids = _map_ids(change, tree.ids, states)
         return tree if ids is tree.ids else Batch(ids, tree.inputs)
-    is_named = kind is dict or is_data_frame(tree)
-    if is_keyed_jagged(tree) or (is_named and any(set(tree) <= state._spec.features.keys() for state in states)):
+    names = set(tree) if kind is dict else set(column_names(tree)) if is_data_frame(tree) else None
+    if is_keyed_jagged(tree) or (names is not None and any(names <= state._spec.features.keys() for state in states)):
         return change(tree)
     if kind is dict:
         values = list(tree.values())

@@ -195,6 +195,8 @@ def _tracer_settings() -> dict[str, object]:
 def _options() -> dict[str, Any]:
     from torch._inductor import config, list_options
 
+    from .joining import JoinLookups
+
     # torch's disk cache would stop at our functions in a graph. Beyond their arguments they depend on our source
     # alone: a spec's key covers its description, and none calls a user's function.
     revision = f"{source_digest(Path(__file__).parent.parent, KERNELS)} {sorted(BACK_ENDS)}"
@@ -205,7 +207,9 @@ def _options() -> dict[str, Any]:
         "unsafe_marked_cacheable_functions": config.unsafe_marked_cacheable_functions
         | dict.fromkeys(OPAQUE_NAMES, revision),
     }
-    known = {name: value for name, value in wanted.items() if name in list_options()}
+    known: dict[str, Any] = {name: value for name, value in wanted.items() if name in list_options()}
+    if config.post_grad_custom_post_pass is None:
+        known["post_grad_custom_post_pass"] = JoinLookups()
     return {**known, "guard_filter_fn": _worth_checking}
 
 

@@ -14,7 +14,7 @@ from pure_embed_kernels import reports
 from pure_embed_kernels.call.keying import TableFull
 from pure_embed_kernels.torch_private import function_mode_depth, is_plain_eager
 
-from .._base.errors import release_frames
+from .._base.errors import tidy_traceback
 from .._base.locking import holders
 from .._base.modes import restore_modes, without_gradients
 from .._history.calls import RunningCall, running
@@ -83,7 +83,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
             running.pop(call, None)
             if isinstance(error, KeyboardInterrupt):
                 restore_modes(error, *modes)
-            release_frames(error)
+            tidy_traceback(error)
             # A donating call that has made an update has written over its state.
             if not isinstance(error, TableFull) or (donate and call.updates):
                 raise

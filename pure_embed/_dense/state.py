@@ -5,6 +5,7 @@ Leaves of one optimizer and dtype lie end to end in a flat buffer, so a step is 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,6 +86,17 @@ class Dense(Movable, Displayed, Picklable):
         return [Sheet(title, ("parameter", "shape", "dtype", "optimizer"), with_rest(rows, len(spec.leaves)))]
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Differentiated(Dense):
+    """What a loss gets in place of a `Dense` while it is being differentiated."""
+
+    _variables: PyTree
+
+    @property
+    def params(self) -> PyTree:
+        return self._variables
+
+
 def _title(mode: DenseMode) -> str:
     return mode.name if isinstance(mode, TensorMethod) else title_of(mode)
 
@@ -121,6 +133,21 @@ def assembled(state: Dense, trained: Sequence[Tensor], fixed: Sequence[Tensor]) 
     """The pytree of the parameters, from the lists of `trained_and_fixed`."""
     both = [*trained, *fixed]
     return pytree.tree_unflatten([both[place] for place in _places(state._key)], state._spec.structure)
+
+
+def gradients_by_leaf(state: Dense, of_trained: Sequence[Tensor]) -> PyTree:
+    """Returns a pytree like the parameters. A frozen leaf, and one that is tied to an earlier one, has zeros."""
+    return pytree.tree_unflatten(_by_leaf(state._key, list(of_trained), state._step), state._spec.structure)
+
+
+@opaque
+def _by_leaf(key: str, of_trained: list[Tensor], step: Tensor) -> list[Tensor]:
+    spec = DENSE_SPECS[key]
+    given = dict(zip(spec.trained, of_trained, strict=True))
+    return [
+        given[index] if index in given else step.new_zeros((), dtype=leaf.dtype).expand(leaf.shape)
+        for index, leaf in enumerate(spec.leaves)
+    ]
 
 
 @static

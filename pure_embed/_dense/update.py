@@ -40,9 +40,14 @@ def update(state: Dense, grads: PyTree, *, where: Tensor | None = None) -> Dense
         [0.5, 0.0]
     """
     require_dense(state)
+    return update_trained(state, summed_over_ties(state, grads), where)
+
+
+def summed_over_ties(state: Dense, grads: PyTree) -> list[Tensor]:
+    """Takes a pytree like the parameters, and returns the gradients of those that train."""
     by_leaf = like_params(state, grads, "The gradients")
     _require_one_that_trains(state._key, state._step.dim())
-    return update_trained(state, _summed_over_ties(state._key, by_leaf, state._step), where)
+    return _summed_over_ties(state._key, by_leaf, state._step)
 
 
 @making_leaves

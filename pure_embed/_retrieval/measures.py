@@ -76,3 +76,23 @@ def ndcg(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Ten
     gains = 1 / (places + 2).log2()
     most = (gains * (places < judged.targets.unsqueeze(-1))).sum(-1)
     return judged.mean((gains * judged.hits).sum(-1) / most.clamp(min=1))
+
+
+def mrr(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Tensor:
+    """MRR@k: the mean of 1/p, where p is the place of a query's first target, from 1. A query with none found gives 0.
+
+    Args:
+        ranked: `[n, k]` ids with the best first, as `top_k` gives them.
+        targets: `[n]` or `[n, m]` ids or keys. A query without a target is left out.
+        padding_id: Among the targets, it stands for none. Any other negative number is a key.
+
+    Returns:
+        One number from 0 to 1.
+
+    Example:
+        >>> pe.retrieval.mrr(torch.tensor([[4, 5, 6, 7]]), torch.tensor([7]))
+        tensor(0.2500)
+    """
+    judged = _judged(ranked, targets, padding_id)
+    is_first = judged.hits & (judged.hits.cumsum(-1) == 1)
+    return judged.mean((is_first / torch.arange(1, ranked.shape[1] + 1, device=ranked.device)).sum(-1))

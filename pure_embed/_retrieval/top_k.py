@@ -19,19 +19,19 @@ from .._base.marks import opaque
 from .._base.modes import without_gradients
 from .._base.numbers import whole_number
 from .._history.rewind import as_a_reader, pinned
-from .._tables.ids import Jagged, check_tensor
+from .._tables.ids import Jagged, as_feature_ids, check_tensor
 from .._tables.paths import for_torch
 from .._tables.plan import Invocation, buffers_for
 from .._tables.scheduling import scheduled
 from .._tables.spec import SPECS, Spec, kept_with_spec
-from .._tables.state import Embeddings, require_embeddings, require_one
+from .._tables.state import HasTables, require_one, tables_of
 
 MAX_K = 100_000
 MAX_RESULTS = 2**30
 
 
 def top_k(
-    emb: Embeddings, table: str, queries: Tensor, k: int, *, exclude: Jagged | None = None
+    emb: HasTables, table: str, queries: Tensor, k: int, *, exclude: Jagged | None = None
 ) -> tuple[Tensor, Tensor]:
     """The `k` rows of a table with the greatest inner product with each query: exactly, and in bounded memory.
 
@@ -44,7 +44,8 @@ def top_k(
         table: Its name.
         queries: `[n, dim]`.
         k: How many rows to find for each query.
-        exclude: A bag for each query, of ids that it must not get, such as those that a user has seen.
+        exclude: A bag for each query, of ids that it must not get, such as those that a user has seen. A
+            column of lists or a sparse matrix will do.
 
     Returns:
         The scores and the ids, each `[n, k]`, with the best first and ties by the lower id. Where fewer than `k` rows
@@ -57,8 +58,10 @@ def top_k(
         >>> pe.retrieval.top_k(emb, "item", torch.ones(1, 1), 2, exclude=seen)
         (tensor([[3., 2.]]), tensor([[2, 3]]))
     """
-    require_embeddings(emb)
+    emb = tables_of(emb)
     require_one(emb)
+    if exclude is not None and not isinstance(exclude, Jagged | Tensor):
+        exclude = as_feature_ids(exclude, "The ids to exclude")
     if exclude is not None and not isinstance(exclude, Jagged):
         raise TypeError(f"exclude must be a pe.Jagged with a bag for each query, not {described(exclude)}.")
     excluded = [] if exclude is None else [exclude.values, exclude.offsets]

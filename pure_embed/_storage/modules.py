@@ -13,7 +13,7 @@ from .._dense.ties import sources_of
 from .._optim.method import Optimizer
 from .._tables.config import Feature, Table
 from .._tables.init import init
-from .._tables.state import Embeddings, require_embeddings, require_one
+from .._tables.state import Embeddings, HasTables, embeddings_of, require_one
 from .freeze import freeze_tables
 
 EmbeddingModule: TypeAlias = nn.Embedding | nn.EmbeddingBag
@@ -109,43 +109,51 @@ def _converted(
     modules: Mapping[str, Any], uses: Mapping[str, _Use], kind: str, optimizer: Optimizer, seed: int
 ) -> Embeddings:
     names = list(modules)
-    described_tables = {name: _table_of(module, f"{kind} {name!r}") for name, module in modules.items()}
+    described_tables = {name: _table_of_stock(module, f"{kind} {name!r}") for name, module in modules.items()}
     weights: list[Tensor] = [module.weight for module in modules.values()]
     sources = sources_of(weights, [f"{kind} {name!r}" for name in names])
     owners = {name: names[source] for name, source in zip(names, sources, strict=True)}
     for name, owner in owners.items():
         if described_tables[name] != described_tables[owner]:
             raise ValueError(f"{kind}s {owner!r} and {name!r} share their weights, but not their options.")
-    features = {}
-    for name, use in uses.items():
-        module = modules[use.table]
-        pooling: Any = module.mode if isinstance(module, nn.EmbeddingBag) else None
-        features[name] = Feature(
-            owners[use.table],
-            pooling=pooling,
-            ignore_weights=use.ignore_weights,
-            include_last_offset=getattr(module, "include_last_offset", True),
-        )
+    features = {
+        name: feature_of(modules[use.table], owners[use.table], use.ignore_weights) for name, use in uses.items()
+    }
     tables = {name: described_tables[name] for name in owners.values()}
     given = {name: modules[name].weight for name in tables}
     return init(tables, features, optimizer, seed=seed, device=weights[-1].device, weights=given)
 
 
-def _table_of(module: object, owner: str) -> Table:
+def feature_of(module: EmbeddingModule, table: str, ignore_weights: bool = False) -> Feature:
+    pooling: Any = module.mode if isinstance(module, nn.EmbeddingBag) else None
+    include_last_offset = getattr(module, "include_last_offset", True)
+    return Feature(table, pooling=pooling, ignore_weights=ignore_weights, include_last_offset=include_last_offset)
+
+
+def _table_of_stock(module: object, owner: str) -> Table:
     if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
         raise TypeError(f"{owner} needs an nn.Embedding or nn.EmbeddingBag, not {described(module)}.")
     require_stock_behaviour(module, "torch.nn.modules.sparse", owner)
-    weight, padding = module.weight, module.padding_idx
-    if isinstance(getattr(type(module), "weight", None), property) or weight.grad_fn is not None:
-        raise ValueError(f"{owner} computes its weights, as a parametrization does, which cannot be converted.")
+    table = table_of(module, owner)
+    if isinstance(module, nn.Embedding) and module.padding_idx is not None and module.weight[module.padding_idx].any():
+        raise ValueError(f"{owner} has a padding row that is not zero, but here padding always reads as zero.")
+    return table
+
+
+def require_plain_weight(weight: Tensor, owner: str) -> None:
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         raise ValueError(f"{owner} has hooks on its weights, which cannot be converted. Remove them first.")
     if weight.is_meta:
         raise ValueError(f"{owner} is on the meta device, so it has no weights to copy.")
+
+
+def table_of(module: EmbeddingModule, owner: str) -> Table:
+    weight, padding = module.weight, module.padding_idx
+    if isinstance(getattr(type(module), "weight", None), property) or weight.grad_fn is not None:
+        raise ValueError(f"{owner} computes its weights, as a parametrization does, which cannot be converted.")
+    require_plain_weight(weight, owner)
     if module.max_norm is not None and module.norm_type != 2:
         raise ValueError(f"{owner} has norm_type {module.norm_type}, but max_norm limits only the 2-norm.")
-    if isinstance(module, nn.Embedding) and padding is not None and weight[padding].any():
-        raise ValueError(f"{owner} has a padding row that is not zero, but here padding always reads as zero.")
     return Table(
         *weight.shape,
         dtype=weight.dtype,
@@ -156,7 +164,7 @@ def _table_of(module: object, owner: str) -> Table:
     )
 
 
-def to_torch(emb: Embeddings, feature: str) -> nn.Embedding | nn.EmbeddingBag:
+def to_torch(emb: HasTables, feature: str) -> nn.Embedding | nn.EmbeddingBag:
     """A module with a copy of a feature's table: `Embedding` for no pooling, or else `EmbeddingBag`.
 
     The bag takes B + 1 offsets, as `Jagged` does, unless the feature was converted from a bag that takes B.
@@ -173,7 +181,7 @@ def to_torch(emb: Embeddings, feature: str) -> nn.Embedding | nn.EmbeddingBag:
         >>> pe.convert.to_torch(emb, "f")
         EmbeddingBag(9, 4, mode='sum')
     """
-    require_embeddings(emb)
+    emb = embeddings_of(emb)
     require_one(emb)
     emb._spec.require_whole("converted to a module")
     chosen = emb._spec.feature(feature)

@@ -21,12 +21,13 @@ from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
 from .._tables.shards import moved_rows
 from .._tables.spec import KEYS, SOURCE_CHECKSUM, WEIGHTS, Placement, Spec
-from .._tables.state import Embeddings, require_embeddings
+from .._tables.state import Embeddings, HoldsEmbeddings, WithTables, embeddings_of, with_embeddings
 from .._training.stacks import for_each_member
+from .freeze import freeze
 
 
 @without_gradients
-def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
+def quantize(emb: WithTables, bits: int | Mapping[str, int]) -> WithTables:
     """A frozen state whose tables are stored in fewer bits, for `lookup` to read directly.
 
     What is stored is what a lookup of `emb` sees, so `max_norm` has been applied. A placed table keeps its place.
@@ -38,16 +39,18 @@ def quantize(emb: Embeddings, bits: int | Mapping[str, int]) -> Embeddings:
             table name, where the tables left out get 32. At 4 bits a width must be a multiple of 4, and at 2 of 8.
 
     Returns:
-        An `Embeddings` that refuses updates.
+        A state of the same kind that refuses updates. The rest of a `TrainState` is as `freeze` gives it.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> pe.quantize(emb, bits=8).stored("t").shape  # 4 codes, a scale and a bias
         torch.Size([9, 12])
     """
-    require_embeddings(emb)
-    small = _quantized_spec(emb, bits)
-    return for_each_member(lambda member: _quantized(member, small), emb)
+    tables = embeddings_of(emb)
+    small = _quantized_spec(tables, bits)
+    quantized = for_each_member(lambda member: _quantized(member, small), tables)
+    rest = freeze(emb.replace(embeddings=None)) if isinstance(emb, HoldsEmbeddings) else emb
+    return with_embeddings(rest, quantized)  # type: ignore[return-value]
 
 
 def _quantized_spec(emb: Embeddings, bits: int | Mapping[str, int]) -> Spec:

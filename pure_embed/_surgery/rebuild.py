@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,14 +43,11 @@ from .._tables.spec import (
     Spec,
     without_max_norm,
 )
-from .._tables.state import Embeddings, require_embeddings
+from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
 from .._training.stacks import for_each_member
-from .._training.state import TrainState
-
-State = TypeVar("State", bound=Embeddings | TrainState)
 
 
-def resize(state: State, rows: Mapping[str, int]) -> State:
+def resize(state: WithTables, rows: Mapping[str, int]) -> WithTables:
     """A state with more or fewer rows in some tables. It copies the tables.
 
     Weights, slots, hyperparameters and the step stay, and new rows are as `init` would have made them. A keyed table
@@ -69,25 +66,23 @@ def resize(state: State, rows: Mapping[str, int]) -> State:
         >>> pe.resize(emb, {"t": 12}).table("t").shape
         torch.Size([12, 4])
     """
-    emb: Any = state.embeddings if isinstance(state, TrainState) else state
-    require_embeddings(emb)
+    emb = embeddings_of(state)
     if not isinstance(rows, Mapping):
         raise TypeError(f"resize takes a dict from table names to numbers of rows, not {described(rows)}.")
     tables = emb.tables
     for name, count in rows.items():
         emb._spec.index(name)
         tables[name] = dataclasses.replace(tables[name], rows=count)
-    resized: Any = _each_rebuilt(emb, tables, emb.features, optimizers={})
-    return state.replace(embeddings=resized) if isinstance(state, TrainState) else resized
+    return with_embeddings(state, _each_rebuilt(emb, tables, emb.features, optimizers={}))
 
 
 def rebuild(
-    emb: Embeddings,
+    emb: WithTables,
     *,
     tables: Mapping[str, Table] | None = None,
     features: Mapping[str, Feature] | None = None,
     optimizer: Optimizer | None = None,
-) -> Embeddings:
+) -> WithTables:
     """The state for a changed description, with all of `emb` that still applies. It copies the tables.
 
     A table is known by its name. It keeps its first rows and columns, and the others are as `init` would have made
@@ -102,7 +97,7 @@ def rebuild(
             hyperparameters, and a new table gets the one that all the others have.
 
     Returns:
-        A new `Embeddings`.
+        A state of the same kind.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.adam(0.1))
@@ -110,15 +105,16 @@ def rebuild(
         >>> torch.equal(pe.rebuild(emb, tables=tables, features=features).table("t"), emb.table("t"))
         True
     """
-    require_embeddings(emb)
-    require_trainable(emb._spec.groups[0].mode)
-    tables = emb.tables if tables is None else tables
-    features = emb.features if features is None else features
+    old = embeddings_of(emb)
+    require_trainable(old._spec.groups[0].mode)
+    tables = old.tables if tables is None else tables
+    features = old.features if features is None else features
     check_description(tables, features)
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"rebuild's optimizer must be one such as pe.adam(lr=0.001), not {optimizer!r}.")
     named = {name: table.optimizer or optimizer for name, table in tables.items()}
-    return _each_rebuilt(emb, tables, features, {name: each for name, each in named.items() if each is not None})
+    optimizers = {name: each for name, each in named.items() if each is not None}
+    return with_embeddings(emb, _each_rebuilt(old, tables, features, optimizers))
 
 
 @without_gradients

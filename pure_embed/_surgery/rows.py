@@ -32,14 +32,14 @@ from .._tables.growth import growing
 from .._tables.ids import check_tensor
 from .._tables.shards import is_wide, require_equal
 from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Lines, Spec
-from .._tables.state import Embeddings, require_embeddings
+from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
 from .._training.stacks import for_each_member
 from .rebuild import require_eager
 
 
 def with_rows(
-    emb: Embeddings, table: str, ids: Tensor, weights: Tensor, *, slots: Mapping[str, Tensor] | None = None
-) -> Embeddings:
+    emb: WithTables, table: str, ids: Tensor, weights: Tensor, *, slots: Mapping[str, Tensor] | None = None
+) -> WithTables:
     """`emb` with other values in some rows, at the cost of those rows. `emb` stays as it is, and no step is counted.
 
     A keyed table stores the keys that it lacks, whatever its `admit`, and grows or evicts as in an update.
@@ -53,7 +53,7 @@ def with_rows(
         slots: For any of the optimizer's slots, by name, the values for these rows. The others stay as they are.
 
     Returns:
-        A new `Embeddings`.
+        A state of the same kind.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 2, keyed=True)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -61,9 +61,9 @@ def with_rows(
         >>> pe.lookup(emb, {"f": torch.tensor([10**15])})["f"].tolist()
         [[1.0, 2.0]]
     """
-    require_embeddings(emb)
+    old = embeddings_of(emb)
     require_eager("with_rows")
-    ids = _checked_ids(emb, table, ids)
+    ids = _checked_ids(old, table, ids)
 
     def with_these(member: Embeddings) -> Embeddings:
         given = _lines(member, table, ids, weights, slots)
@@ -72,7 +72,7 @@ def with_rows(
         with failing_together(member._spec.all_ranks, member.device):
             return growing(functools.partial(_with_lines, name=table, ids=own, lines=lines), member)
 
-    return for_each_member(with_these, emb)
+    return with_embeddings(emb, for_each_member(with_these, old))
 
 
 def _own_share(spec: Spec, name: str, ids: Tensor, lines: Lines) -> tuple[Tensor, Lines]:

@@ -17,13 +17,13 @@ from .._base.tree import node
 from .._optim.method import require_trainable
 from .activations import EntryGrads, by_entry, for_operator, in_order, tensors_of
 from .ids import FeatureIds, Ids, Jagged, Packed
-from .pack import pack, pack_entries
+from .pack import form_of_tables, pack, pack_entries
 from .packing import unpack
 from .paths import opaque_call
-from .plan import NO_ROW, TableRows, entries_of, plan_for_entries, plan_of
+from .plan import NO_ROW, entries_of, plan_for_entries, plan_of
 from .scheduling import scheduled
 from .spec import SPECS
-from .state import Embeddings, is_keyed, require_embeddings
+from .state import Embeddings, HasTables, WithTables, embeddings_of, is_keyed, tables_of, with_embeddings
 from .update import row_sums, update_packed
 
 
@@ -64,13 +64,17 @@ class Gradient:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Gradient:
-        """The compiler takes any operator with a tensor on one side for a torch function."""
-        number, grad = args if isinstance(args[1], Gradient) else args[::-1]
-        if function in (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__):
-            return grad.__mul__(number)
-        if function is Tensor.__rtruediv__ and grad is args[1]:
-            return grad.__truediv__(number)
-        return NotImplemented
+        return scaled_by_operator(cls, function, args)
+
+
+def scaled_by_operator(kind: type, function: object, args: Sequence[Any]) -> Any:
+    """For a gradient's `__torch_function__`: the compiler takes any operator with a tensor on one side for one."""
+    number, grad = args if isinstance(args[1], kind) else args[::-1]
+    if function in (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__):
+        return grad.__mul__(number)
+    if function is Tensor.__rtruediv__ and grad is args[1]:
+        return grad.__truediv__(number)
+    return NotImplemented
 
 
 def _times(grads: EntryGrads, factor: float | Tensor) -> EntryGrads:
@@ -78,7 +82,7 @@ def _times(grads: EntryGrads, factor: float | Tensor) -> EntryGrads:
 
 
 def gradient(
-    emb: Embeddings, ids: Ids, grads: Mapping[str, Tensor] | Tensor, *, tables: Mapping[str, Tensor] | None = None
+    emb: HasTables, ids: Ids, grads: Mapping[str, Tensor] | Tensor, *, tables: Mapping[str, Tensor] | None = None
 ) -> Gradient:
     """What `pe.update(emb, ids, grads)` would apply.
 
@@ -97,23 +101,20 @@ def gradient(
         >>> float(pe.sparse.norm(emb, grad + grad))
         8.0
     """
-    require_embeddings(emb)
-    result = unchecked_gradient(emb, pack(emb, ids), grads, tables or {})
+    emb = tables_of(emb)
+    packed = pack(emb, ids)
+    result = Gradient((packed,), (in_order(packed, grads),))
+    if tables:
+        result = result + of_whole_tables(emb, tables)
     for packed, its_grads in zip(result._ids, result._grads, strict=True):
         _check(emb, packed, its_grads)
     return result
 
 
-def unchecked_gradient(
-    emb: Embeddings, ids: Packed, grads: Mapping[str, Tensor] | Tensor, tables: Mapping[str, Tensor]
-) -> Gradient:
-    """For gradients that are about to be applied, which checks them."""
-    result = Gradient((ids,), (in_order(ids, grads),))
-    if not tables:
-        return result
+def of_whole_tables(emb: Embeddings, tables: Mapping[str, Tensor]) -> Gradient:
     every_row = [_all_ids(emb, name) for name in tables]
-    packed = pack_entries(emb, _form_of_tables(emb._key, tuple(tables)), every_row)
-    return result + Gradient((packed,), (tuple(tables.values()),))
+    packed = pack_entries(emb, form_of_tables(emb._key, tuple(tables)), every_row)
+    return Gradient((packed,), (tuple(tables.values()),))
 
 
 def _all_ids(emb: Embeddings, table: str) -> Tensor:
@@ -125,11 +126,6 @@ def _all_ids(emb: Embeddings, table: str) -> Tensor:
 def _check(emb: Embeddings, ids: Packed, grads: EntryGrads) -> None:
     require_trainable(emb._spec.groups[0].mode)
     for_operator(emb, plan_of(emb._spec, ids._form), ids, grads, joined=isinstance(grads, Tensor), clip=False)
-
-
-@static
-def _form_of_tables(key: str, tables: tuple[str, ...]) -> str:
-    return plan_for_entries(SPECS[key], tuple(map(TableRows, tables))).form
 
 
 @static
@@ -149,7 +145,6 @@ def _rows_of_tied(key: str, table: str) -> int:
 
 def _one_call(emb: Embeddings, grad: Gradient) -> tuple[Packed, EntryGrads]:
     """For all the parts of `grad`. A feature may come in it several times."""
-    require_embeddings(emb)
     if not isinstance(grad, Gradient):
         raise TypeError(f"Expected what pe.sparse.gradient made, not {described(grad)}.")
     if len(grad._ids) == 1:
@@ -166,7 +161,7 @@ def _one_call(emb: Embeddings, grad: Gradient) -> tuple[Packed, EntryGrads]:
 _split = opaque_call(by_entry)
 
 
-def update(emb: Embeddings, grad: Gradient, *, where: Tensor | None = None) -> Embeddings:
+def update(emb: WithTables, grad: Gradient, *, where: Tensor | None = None) -> WithTables:
     """The state after one fused optimizer step on `grad`. Each row is updated once, however many parts name it.
 
     Args:
@@ -175,7 +170,7 @@ def update(emb: Embeddings, grad: Gradient, *, where: Tensor | None = None) -> E
         where: One boolean. If it is false, the result equals `emb`, and no step is counted.
 
     Returns:
-        The next `Embeddings`.
+        The next state, of the same kind.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -183,11 +178,12 @@ def update(emb: Embeddings, grad: Gradient, *, where: Tensor | None = None) -> E
         >>> int(pe.sparse.update(emb, grad / 2).step)
         1
     """
-    new = update_packed(emb, *_one_call(emb, grad), where)
+    old = embeddings_of(emb)
+    new = update_packed(old, *_one_call(old, grad), where)
     counters = new._counters
     for faults in grad._faults:
-        counters = _with_faults(counters, faults, _first_fault(emb._key))
-    return Embeddings(new._spec, new._buffers, new._hyper, counters)
+        counters = _with_faults(counters, faults, _first_fault(old._key))
+    return with_embeddings(emb, Embeddings(new._spec, new._buffers, new._hyper, counters))
 
 
 @static
@@ -201,7 +197,7 @@ def _with_faults(counters: Tensor, faults: Tensor, first_fault: int) -> Tensor:
     return torch.where(is_worst, torch.maximum(counters, faults), counters + faults)
 
 
-def norm(emb: Embeddings, grad: Gradient) -> Tensor:
+def norm(emb: HasTables, grad: Gradient) -> Tensor:
     """The 2-norm of the gradient of the tables that are not frozen, in float64. A row's parts are summed first.
 
     Args:
@@ -217,6 +213,7 @@ def norm(emb: Embeddings, grad: Gradient) -> Tensor:
         >>> float(pe.sparse.norm(emb, grad))
         4.0
     """
+    emb = tables_of(emb)
     packed, grads = _one_call(emb, grad)
     squares = row_sums(scheduled(emb, updating=False), packed, grads, True)[1::2]
     total = torch.zeros((), dtype=torch.float64, device=emb.device)
@@ -253,7 +250,7 @@ def all_finite(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([tensor.isfinite().all() for tensor in tensors]).all() if tensors else torch.tensor(True)
 
 
-def rows(emb: Embeddings, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
+def rows(emb: HasTables, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
     """For each table, `[n]` distinct row ids and their `[n, dim]` summed gradients.
 
     So that no size depends on the ids' values, n is their number, and the spare places have id -1 and zeros.
@@ -273,7 +270,7 @@ def rows(emb: Embeddings, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
         >>> sums[ids == 3].tolist()
         [[2.0, 2.0, 2.0, 2.0]]
     """
-    found, _ = _rows_and_faults(emb, grad)
+    found, _ = _rows_and_faults(tables_of(emb), grad)
     return {name: (torch.where(each.is_used, each.ids, NO_ROW), each.sums) for name, each in found.items()}
 
 
@@ -289,7 +286,7 @@ def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, _TableS
         packed = pack_entries(emb, _form_of_all(emb._key, (packed._form,)), unpack(emb._key, packed))
     *results, counters = row_sums(scheduled(emb, updating=False), packed, grads, False)
     found = {}
-    for part, (start, tables) in enumerate(_tables_of(emb._key, packed._form)):
+    for part, (start, tables) in enumerate(_entries_by_table(emb._key, packed._form)):
         for name, entries in tables:
             count = sum([packed._counts[i][0] for i in entries])
             rows, sums = results[2 * part].narrow(0, start, count), results[2 * part + 1].narrow(0, start, count)
@@ -302,7 +299,7 @@ def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, _TableS
 
 
 @static
-def _tables_of(key: str, form: str) -> tuple[tuple[int, tuple[tuple[str, tuple[int, ...]], ...]], ...]:
+def _entries_by_table(key: str, form: str) -> tuple[tuple[int, tuple[tuple[str, tuple[int, ...]], ...]], ...]:
     """For each part of a call, where its ids start, and its tables' names with their entries."""
     result = []
     for part in plan_of(SPECS[key], form).parts:
@@ -314,7 +311,7 @@ def _tables_of(key: str, form: str) -> tuple[tuple[int, tuple[tuple[str, tuple[i
     return tuple(result)
 
 
-def coalesce(emb: Embeddings, grad: Gradient) -> Gradient:
+def coalesce(emb: HasTables, grad: Gradient) -> Gradient:
     """The same gradient with each row's parts summed: pooling, per-id weights and `max_gradient` are applied.
 
     Args:
@@ -330,9 +327,10 @@ def coalesce(emb: Embeddings, grad: Gradient) -> Gradient:
         >>> float(pe.sparse.norm(emb, pe.sparse.coalesce(emb, grad)))
         4.0
     """
+    emb = tables_of(emb)
     found, faults = _rows_and_faults(emb, grad)
     parts = [_used_first(each) if is_keyed(emb._key, name) else (each.ids, each.sums) for name, each in found.items()]
-    packed = pack_entries(emb, _form_of_tables(emb._key, tuple(found)), [ids for ids, _ in parts])
+    packed = pack_entries(emb, form_of_tables(emb._key, tuple(found)), [ids for ids, _ in parts])
     return Gradient((packed,), (tuple([sums for _, sums in parts]),), (*grad._faults, faults))
 
 

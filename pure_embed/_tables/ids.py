@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -13,8 +14,17 @@ from pure_embed_kernels.call.header import MAX_IDS
 from pure_embed_kernels.call.layout import FeatureLayout, Pooling
 from pure_embed_kernels.torch_private import can_be_equal
 
-from .._base.arrays import as_tensor, is_array, is_data_frame
-from .._base.errors import described, listed
+from .._base.arrays import (
+    as_lists,
+    as_tensor_to_read,
+    column_names,
+    is_array,
+    is_data_frame,
+    is_sparse_matrix,
+    shared,
+)
+from .._base.errors import described, listed, unknown
+from .._base.slicing import Selection, selected
 from .._base.tree import Movable, node
 
 _INTEGERS = (torch.int64, torch.int32)
@@ -24,10 +34,13 @@ _INTEGERS = (torch.int64, torch.int32)
 class Jagged(Movable):
     """Bags of any lengths: bag `b` is `values[offsets[b]:offsets[b + 1]]`.
 
+    It has a `len`, and `bags[10:20]` or `bags[indices]` gives some of its bags.
+
     Args:
-        values: `[n]` ids. Those past the last offset are padding, and are ignored.
+        values: `[n]` ids. Those past the last offset are padding, and are ignored. Or, without offsets, a column of
+            lists, or a SciPy sparse matrix, whose rows are the bags and whose entries are the weights.
         offsets: `[bags + 1]`, starting at 0.
-        weights: `[n]` factors, one for each id's row.
+        weights: `[n]` factors, one for each id's row. For a column of lists, another such column.
 
     Example:
         >>> weights = {"t": torch.tensor([[1.0], [10.0]])}
@@ -38,15 +51,68 @@ class Jagged(Movable):
     """
 
     values: Tensor
-    offsets: Tensor
+    offsets: Tensor = None  # type: ignore[assignment]
     weights: Tensor | None = None
 
+    __iter__ = None  # or Python would take it apart wherever it expects a sequence
+
     def __post_init__(self) -> None:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or (
+            type(self.values) is Tensor and type(self.offsets) is Tensor and self.weights is None
+        ):
             return
-        for name in ("values", "offsets", "weights"):
-            if type(given := getattr(self, name)) is not Tensor:
-                object.__setattr__(self, name, as_tensor(given, f"The {name} of a Jagged"))
+        fields = _from_rows(self.values, self.weights) if self.offsets is None else None
+        given = fields or (self.values, self.offsets, self.weights)
+        for name, each in zip(("values", "offsets", "weights"), given, strict=True):
+            object.__setattr__(self, name, as_tensor_to_read(each, f"The {name} of a Jagged"))
+
+    def __len__(self) -> int:
+        return self.offsets.shape[-1] - 1
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, selection: Selection) -> Jagged:
+        """One index gives a `Jagged` of one bag. It waits for the device, to learn the number of ids."""
+        if self.offsets.dim() != 1:
+            raise ValueError("This Jagged has an axis of members or steps. Take one of those with a tree_map first.")
+        chosen = selected(selection, len(self), self.offsets.device)
+        if isinstance(chosen, int):
+            chosen = slice(chosen, chosen + 1)
+        if isinstance(chosen, slice):
+            offsets = self.offsets[chosen.start : chosen.stop + 1]
+            places: slice | Tensor = slice(*offsets[[0, -1]].tolist())
+            offsets = offsets - offsets[0]
+        else:
+            starts, lengths = self.offsets[chosen], self.offsets[chosen + 1] - self.offsets[chosen]
+            offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+            shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
+            places = shifts + torch.arange(len(shifts), device=shifts.device)
+        return Jagged(self.values[places], offsets, None if self.weights is None else self.weights[places])
+
+
+def _from_rows(rows: object, weights: object) -> tuple[object, Tensor, object] | None:
+    """Returns the fields of a `Jagged`, if `rows` is a sparse matrix or a column of lists."""
+    if is_sparse_matrix(rows):
+        if weights is not None or rows.ndim != 2:
+            raise ValueError("A sparse matrix of ids must have two axes, and brings its own weights.")
+        matrix = rows.tocsr()
+        # Weights of 1 change nothing, and max pooling takes none.
+        entries = matrix.data if matrix.data.dtype.kind == "f" else matrix.data.astype(np.float32)
+        factors = None if (entries == 1).all() else shared(entries, "The entries of a sparse matrix")
+        return shared(matrix.indices, "Its columns"), shared(matrix.indptr, "Its offsets"), factors
+    lists = as_lists(rows)
+    if lists is None:
+        return None
+    if weights is None:
+        return lists.elements, lists.offsets, None
+    of_weights = as_lists(weights)
+    if of_weights is None or not torch.equal(of_weights.offsets, lists.offsets):
+        raise ValueError(
+            "The weights for a column of lists must be another such column, with lists of the same lengths."
+        )
+    factors = as_tensor_to_read(of_weights.elements, "The weights of a Jagged")
+    return lists.elements, lists.offsets, factors if factors.is_floating_point() else factors.float()
 
 
 @node(static=("names",))
@@ -57,7 +123,7 @@ class Columns(Movable):
 
     Args:
         names: The features, in the order of the second axis of `ids`.
-        ids: `[bags, features]`, or `[bags, features, length]` for bags of several ids. Of a `DataFrame`, the
+        ids: `[bags, features]`, or `[bags, features, length]` for bags of several ids. Of a data frame, the
             columns with these names are taken.
 
     Example:
@@ -76,8 +142,16 @@ class Columns(Movable):
         if type(self.names) is not tuple:
             object.__setattr__(self, "names", tuple(self.names))
         if not is_dynamo_compiling() and type(self.ids) is not Tensor:
-            given = self.ids[list(self.names)] if is_data_frame(self.ids) else self.ids
-            object.__setattr__(self, "ids", as_tensor(given, "The ids of Columns"))
+            object.__setattr__(self, "ids", _as_matrix(self.names, self.ids))
+
+
+def _as_matrix(names: Sequence[str], given: object) -> Any:
+    if not is_data_frame(given):
+        return as_tensor_to_read(given, "The ids of Columns")
+    if missing := [name for name in names if name not in column_names(given)]:
+        raise unknown("column", missing[0], map(str, column_names(given)), " in this frame")
+    columns = [as_tensor_to_read(given[name], f"The ids of feature {name!r}") for name in names]
+    return torch.stack(columns, 1) if columns else torch.empty(len(given), 0, dtype=torch.int64)
 
 
 @node(static=("_form", "_shapes", "_counts"))
@@ -117,16 +191,25 @@ def is_keyed_jagged(ids: object) -> TypeGuard[KeyedJagged]:
 
 
 def with_tensors(ids: object) -> Any:
-    """`ids` with tensors in place of the arrays of NumPy and pandas. A `DataFrame` has a feature in each column."""
+    """`ids` with tensors in place of arrays and lists. A data frame has a feature in each column."""
     if is_data_frame(ids):
-        if len(set(ids.columns)) < len(ids.columns):
+        names = column_names(ids)
+        if len(set(names)) < len(names):
             raise ValueError("Two columns of this DataFrame have one name. Give each a feature of its own.")
-        ids = {name: ids[name] for name in ids.columns}
+        ids = {name: ids[name] for name in names}
     if not isinstance(ids, Mapping) or ONLY_TENSORS.issuperset(map(type, ids.values())):
         return ids
-    if not any(map(is_array, ids.values())):
+    if not any(is_array(each) or is_sparse_matrix(each) or type(each) is list for each in ids.values()):
         return ids
-    return {name: as_tensor(each, f"The ids of feature {name!r}") for name, each in ids.items()}
+    return {name: as_feature_ids(each, f"The ids of feature {name!r}") for name, each in ids.items()}
+
+
+def as_feature_ids(given: object, what: str) -> Any:
+    fields = _from_rows(given, weights=None)
+    if fields is None:
+        return as_tensor_to_read(given, what)
+    values, offsets, weights = fields
+    return Jagged(as_tensor_to_read(values, what), offsets, cast(Tensor | None, weights))
 
 
 def by_feature(ids: Ids) -> Mapping[str, FeatureIds]:
@@ -182,9 +265,7 @@ def check_tensor(owner: str, what: str, tensor: object, device: torch.device | N
     is_real = what == "weights"
     if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() if is_real else tensor.dtype in _INTEGERS):
         expected = "a floating-point" if is_real else "an int32 or int64"
-        has_text = isinstance(tensor, list | tuple) and any(isinstance(each, str | bytes) for each in tensor[:1])
-        hint = " For a keyed table, pe.hash_keys makes keys of strings." if has_text else ""
-        raise TypeError(f"The {what} of {owner} must be {expected} tensor, not {described(tensor)}.{hint}")
+        raise TypeError(f"The {what} of {owner} must be {expected} tensor, not {described(tensor)}.")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"The {what} of {owner} must be a dense tensor. Pass uneven bags as pe.Jagged.")
     if device is not None and tensor.device != device:

@@ -27,7 +27,7 @@ from .filling import converted, fill_first, link_keys
 from .placing import Where, checked_places, kept_apart
 from .shards import held_ids, require_equal
 from .spec import KEYS, LAST_CHANGED, WEIGHTS, Distribution, Spec, TableGroup, intern
-from .state import Embeddings, require_embeddings
+from .state import Embeddings, WithTables, embeddings_of, with_embeddings
 
 MAX_NAMES = 100_000
 
@@ -109,7 +109,7 @@ def build(
     return _with_weights(emb, {name: each for name, each in given.items() if is_transformed(each)}, occupied)
 
 
-def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
+def with_weights(emb: WithTables, weights: Mapping[str, Tensor]) -> WithTables:
     """`emb` with copies of `weights` as those tables. Derivatives flow back to them. It costs O(table).
 
     Args:
@@ -117,14 +117,17 @@ def with_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
         weights: `[rows, dim]` for any of the tables, by name. For a keyed table, a row for each of its `keys`.
 
     Returns:
-        A new `Embeddings`.
+        A state of the same kind.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> float(pe.with_weights(emb, {"t": torch.ones(9, 4)}).table("t").sum())
         36.0
     """
-    require_embeddings(emb)
+    return with_embeddings(emb, _with_checked_weights(embeddings_of(emb), weights))
+
+
+def _with_checked_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Embeddings:
     _require_dict(weights)
     spec = emb._spec
     occupied = emb._occupancies() if any(name in spec.key_counts_at for name in weights) else {}

@@ -19,11 +19,11 @@ from .._history.snapshot import Snapshot
 from . import export
 from .activations import joined_shape
 from .ids import Ids, Packed
-from .pack import borrowed, named_ids, names_of
+from .pack import borrowed, form_of_tables, named_ids, names_of, pack_entries
 from .packing import output_shapes
 from .paths import CallPath, OperatorCall, decided, for_torch, opaque_call
 from .scheduling import scheduled
-from .state import Embeddings, require_embeddings
+from .state import Embeddings, HasTables, Taped, tables_of
 
 UnseenRows: TypeAlias = Literal["first", "zeros"]
 _NEWCOMERS = {"first": Newcomers.FIRST_VALUES, "zeros": Newcomers.ZEROS}
@@ -31,7 +31,7 @@ _NEWCOMERS = {"first": Newcomers.FIRST_VALUES, "zeros": Newcomers.ZEROS}
 
 @overload
 def lookup(
-    emb: Embeddings,
+    emb: HasTables,
     ids: Ids,
     *,
     dtype: torch.dtype | None = None,
@@ -40,19 +40,19 @@ def lookup(
 ) -> dict[str, Tensor]: ...
 @overload
 def lookup(
-    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: Literal[True]
+    emb: HasTables, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: Literal[True]
 ) -> Tensor: ...
 @overload
 def lookup(
-    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: bool
+    emb: HasTables, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: bool
 ) -> dict[str, Tensor] | Tensor: ...
 def lookup(
-    emb: Embeddings, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: bool = False
+    emb: HasTables, ids: Ids, *, dtype: torch.dtype | None = None, unseen: UnseenRows = "first", joined: bool = False
 ) -> dict[str, Tensor] | Tensor:
     """The pooled rows of each feature in `ids`. An empty bag gives zeros.
 
     Args:
-        emb: The state to read.
+        emb: The `Embeddings` or `TrainState` to read.
         ids: For any of the features, a `[bags]` or `[bags, length]` tensor or a `Jagged`. Or `Columns`, a TorchRec
             `KeyedJaggedTensor`, or what `pack` made of any of these.
         dtype: Of the result. By default float32, or float64 for such a table.
@@ -69,11 +69,15 @@ def lookup(
         >>> pe.lookup(emb, {"f": torch.tensor([[0, 1], [1, 1]])})["f"].tolist()
         [[11.0], [20.0]]
     """
-    require_embeddings(emb)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"A lookup's dtype must be a floating-point one, not {dtype!r}.")
     if unseen not in ("first", "zeros"):
         raise ValueError(f"A lookup's unseen must be 'first' or 'zeros', not {unseen!r}.")
+    if type(emb) is not Embeddings:
+        emb = tables_of(emb)
+        if isinstance(emb, Taped):
+            taped = emb._tape.lookup(ids, unseen, joined)
+            return _as(dtype, taped) if isinstance(taped, Tensor) else {k: _as(dtype, v) for k, v in taped.items()}
     if is_exporting() and not isinstance(ids, Packed) and export.is_portable(emb._key):
         named = export.lookup(emb, named_ids(emb, ids))
         if joined:
@@ -88,6 +92,12 @@ def lookup(
     if dtype is not None:
         activations = [rows.to(dtype) for rows in activations]
     return dict(zip(names_of(packed._form), activations, strict=True))
+
+
+def rows_of_table(emb: Embeddings, table: str, ids: Tensor, unseen: UnseenRows = "first") -> Tensor:
+    """Returns a row for each of some flat ids, also for the padding id. In a plain table, `NO_ROW` gives zeros."""
+    packed = pack_entries(emb, form_of_tables(emb._key, (table,)), [ids])
+    return _activations(scheduled(emb, updating=False), packed, unseen)[0]
 
 
 def _as(dtype: torch.dtype | None, rows: Tensor) -> Tensor:

@@ -20,14 +20,14 @@ from .._base.modes import making_leaves
 from .ids import Columns, FeatureIds, Ids, Packed, by_feature, check_matrix, is_keyed_jagged, with_tensors
 from .keyed_jagged import can_pack_whole, for_features, pack_whole
 from .packing import pack_features
-from .plan import CallPlan, entries_of, plan_for_entries, plan_of
+from .plan import CallPlan, TableRows, entries_of, plan_for_entries, plan_of
 from .spec import SPECS, Spec, kept_with_spec
-from .state import Embeddings
+from .state import Embeddings, HasTables, tables_of
 
 _PACKERS_KEPT = 4  # for each set of features, as for training, evaluation and the last batch of each
 
 
-def pack(emb: Embeddings, ids: Ids) -> Packed:
+def pack(emb: HasTables, ids: Ids) -> Packed:
     """The same ids in the form that kernels read, which is taken wherever ids are.
 
     It saves packing twice, for `lookup` and for `update`, and can be done ahead in a data loader.
@@ -45,6 +45,7 @@ def pack(emb: Embeddings, ids: Ids) -> Packed:
         >>> int(pe.update(emb, ids, pe.lookup(emb, ids)).step)
         1
     """
+    emb = tables_of(emb)
     if not isinstance(ids, Columns):
         return borrowed(emb, ids)
     form = _form_of_matrix(emb._key, ids.names)
@@ -61,7 +62,7 @@ def borrowed(emb: Embeddings, ids: Ids) -> Packed:
     if is_keyed_jagged(ids) and not torch.compiler.is_compiling() and is_plain_eager() and can_pack_whole(emb, ids):
         return pack_whole(emb, ids)
     named = named_ids(emb, ids)
-    return pack_entries(emb, _form_of_features(emb._key, tuple(named)), list(named.values()))
+    return pack_entries(emb, form_of_features(emb._key, tuple(named)), list(named.values()))
 
 
 def named_ids(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
@@ -71,8 +72,13 @@ def named_ids(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
 
 
 @static
-def _form_of_features(key: str, names: tuple[str, ...]) -> str:
+def form_of_features(key: str, names: tuple[str, ...]) -> str:
     return plan_for_entries(SPECS[key], names).form
+
+
+@static
+def form_of_tables(key: str, tables: tuple[str, ...]) -> str:
+    return plan_for_entries(SPECS[key], tuple(map(TableRows, tables))).form
 
 
 @static

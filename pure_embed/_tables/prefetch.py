@@ -13,10 +13,10 @@ from .ids import Ids
 from .pack import borrowed
 from .paths import without_matrix
 from .plan import plan_of
-from .state import Embeddings, require_embeddings
+from .state import Embeddings, HasTables, tables_of
 
 
-def prefetch(emb: Embeddings, ids: Ids) -> None:
+def prefetch(emb: HasTables, ids: Ids) -> None:
     """Starts sending ids to their shards, for a later lookup or update with equal ones. It changes no result.
 
     All ranks call it together, before the step that is to run meanwhile. It does nothing
@@ -35,7 +35,7 @@ def prefetch(emb: Embeddings, ids: Ids) -> None:
         >>> pe.distributed.prefetch(emb, later)
         >>> emb = pe.update(emb, now, pe.lookup(emb, now))
     """
-    require_embeddings(emb)
+    emb = tables_of(emb)
     if not torch.compiler.is_compiling() and is_plain_eager() and emb._spec.ranks:
         _send(emb, ids)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.reference.quantized import dequantize
 from pure_embed_kernels.torch_private import is_plain_eager
 
+from .._base.arrays import as_tensor
 from .._base.errors import described
 from .._base.marks import opaque, static
 from .._base.sheets import Displayed, Sheet
@@ -27,6 +28,7 @@ from .config import Feature, Table
 from .display import describe_tables
 from .extents import Occupancy, layout_now, occupancies, require_known_counts, table_views
 from .spec import SPECS, Kind, Spec, TableGroup, intern
+from .stored_keys import are_stored
 
 _KEY_COUNTS = ("room", CAPACITY), ("stored", STORED), ("evicted", EVICTED), ("refused", REFUSED)
 
@@ -45,6 +47,8 @@ class Embeddings(Movable, Displayed, Picklable):
     _buffers: tuple[Tensor, ...]  # for each group of tables, the weights, the slots, any stamps and any index
     _hyper: tuple[Tensor, ...]  # for each group, `[tables, hyper_count]`
     _counters: Tensor
+
+    _micro_batch = 0  # whose key `TrainState.key` gives
 
     @property
     def _key(self) -> str:
@@ -73,6 +77,12 @@ class Embeddings(Movable, Displayed, Picklable):
         """A copy of the keys that a keyed table has stored, in the order of `table`. It waits for the device."""
         _key_counts_at(self._key, name)
         return self._rows(name)[-1][..., 0].clone(memory_format=torch.contiguous_format)
+
+    def contains(self, name: str, keys: Tensor) -> Tensor:
+        """Whether a keyed table has stored each of `keys`. All ranks of a sharded state call this together."""
+        _key_counts_at(self._key, name)
+        require_one(self)
+        return are_stored(self._key, name, self._buffers, self._counters, as_tensor(keys, "The keys"))
 
     def key_counts(self, name: str) -> dict[str, Tensor]:
         """A keyed table's capacity as `room`, and its keys `stored` now, `evicted` so far, and `refused` so far."""
@@ -223,11 +233,62 @@ def _rows_of(buffers: Sequence[Tensor], first_row: int, rows: int) -> list[Tenso
     return [buffer.narrow(-2, first_row, rows) for buffer in buffers]
 
 
-def require_embeddings(emb: object) -> None:
+class RecordsLookups(Protocol):
+    """`tape.py` has the one class of this kind. It needs `lookup`, which needs this module."""
+
+    emb: Embeddings
+
+    def table(self, name: str) -> Tensor: ...
+    def lookup(self, ids: Any, unseen: Any, joined: bool) -> dict[str, Tensor] | Tensor: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Taped(Embeddings):
+    """What a loss gets in place of an `Embeddings` while it is being differentiated."""
+
+    _tape: RecordsLookups
+    _micro_batch: int = 0
+
+    def table(self, name: str) -> Tensor:
+        return self._tape.table(name)
+
+
+class HoldsEmbeddings:
+    """The base of `TrainState`, by which functions of tables know one."""
+
+    embeddings: Embeddings
+
+    def replace(self, **changes: Any) -> Self:
+        """A state with other values in these fields, which shares the rest."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+HasTables: TypeAlias = Embeddings | HoldsEmbeddings
+WithTables = TypeVar("WithTables", bound=HasTables)
+
+
+def tables_of(state: object) -> Embeddings:
+    """For a function that only reads them."""
+    emb = state.embeddings if isinstance(state, HoldsEmbeddings) else state
     if not isinstance(emb, Embeddings):
-        raise TypeError(
-            f"Expected the Embeddings that pe.init made (a TrainState's .embeddings), not {described(emb)}."
+        raise TypeError(f"Expected the Embeddings that pe.init made, or a TrainState, not {described(emb)}.")
+    return emb
+
+
+def embeddings_of(state: object) -> Embeddings:
+    """For a function that makes another state of them."""
+    emb = tables_of(state)
+    if type(emb) is Taped:
+        raise ValueError(
+            "A loss can only read the tables that it is differentiated by: a state made from them would get no "
+            "gradient. Make that state before the call, or differentiate the steps with torch.func.grad."
         )
+    return emb
+
+
+def with_embeddings(state: WithTables, emb: Embeddings) -> WithTables:
+    """Returns a state of the same kind."""
+    return state.replace(embeddings=emb) if isinstance(state, HoldsEmbeddings) else emb  # type: ignore[return-value]
 
 
 def require_one(emb: Embeddings) -> None:

@@ -25,12 +25,12 @@ from .paths import CallPath, OperatorCall, decided, for_torch, opaque_call
 from .plan import plan_of
 from .scheduling import scheduled
 from .spec import SPECS
-from .state import Embeddings, require_embeddings
+from .state import Embeddings, WithTables, embeddings_of, with_embeddings
 
 
 def update(
-    emb: Embeddings, ids: Ids, grads: Mapping[str, Tensor] | Tensor, *, where: Tensor | None = None
-) -> Embeddings:
+    emb: WithTables, ids: Ids, grads: Mapping[str, Tensor] | Tensor, *, where: Tensor | None = None
+) -> WithTables:
     """The state after one optimizer step on the rows that `ids` name. `emb` stays as it is.
 
     Args:
@@ -41,7 +41,7 @@ def update(
         where: One boolean. If it is false, the result equals `emb`, and no step is counted.
 
     Returns:
-        The next `Embeddings`.
+        The next state, of the same kind. Only its tables have changed.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(2, 1, init_scale=0)}, {"f": pe.Feature("t")}, pe.sgd(0.5))
@@ -49,9 +49,10 @@ def update(
         >>> later.table("t")[1].item(), int(later.step), int(emb.step)
         (-1.0, 1, 0)
     """
-    require_embeddings(emb)
+    if type(emb) is not Embeddings:
+        return with_embeddings(emb, update(embeddings_of(emb), ids, grads, where=where))
     packed = borrowed(emb, ids)
-    return update_packed(emb, packed, in_order(packed, grads), where)
+    return update_packed(emb, packed, in_order(packed, grads), where)  # type: ignore[return-value]
 
 
 def update_packed(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> Embeddings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -12,8 +13,9 @@ from torch.utils.data import default_collate
 
 from pure_embed_kernels.torch_private import collate_with, pytree
 
-from .._base.arrays import as_tensor, holds_numbers
+from .._base.arrays import as_tensor, holds_numbers, is_array
 from .._base.errors import described, listed
+from .._base.slicing import Selection, selected
 from .._base.tree import Movable, PyTree, node
 from .._tables.ids import Columns, FeatureIds, Ids, Jagged, with_tensors
 
@@ -23,7 +25,7 @@ class Batch(Movable):
     """The ids for `lookup`, and any pytree of other inputs for the loss.
 
     A dataset may give one for each example, which a `DataLoader` then joins. Lists of ids of unlike lengths become a
-    `Jagged`.
+    `Jagged`. Or one batch holds all the data, and `batch[10:20]` or `batch[indices]` gives some of its examples.
 
     Args:
         ids: As for `lookup`.
@@ -39,6 +41,8 @@ class Batch(Movable):
     ids: Ids
     inputs: PyTree = None
 
+    __iter__ = None  # or `fit` would take one batch for many
+
     def __post_init__(self) -> None:
         if not is_dynamo_compiling():
             object.__setattr__(self, "ids", with_tensors(self.ids))
@@ -47,6 +51,46 @@ class Batch(Movable):
                     holds_numbers, lambda each: as_tensor(each, "A batch's inputs"), self.inputs
                 )
                 object.__setattr__(self, "inputs", inputs)
+
+    def __len__(self) -> int:
+        parts = self._parts()
+        first = next(iter(parts), "")
+        for path, part in parts.items():
+            if len(part) != len(parts[first]):
+                raise ValueError(
+                    f"In this batch, {first} has {len(parts[first]):,} examples, but {path} has {len(part):,}."
+                )
+        return len(parts[first]) if parts else 0
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, selection: Selection) -> Batch:
+        """Python values among the inputs, and tensors of no axes, belong to all examples."""
+        chosen = selected(selection, len(self), torch.device("cpu"))
+        return pytree.tree_map(lambda part: _picked(part, chosen), self, is_leaf=_is_whole)
+
+    def _parts(self) -> dict[str, Any]:
+        if not isinstance(self.ids, Mapping | Columns):
+            raise TypeError(
+                f"A batch has a length and can be sliced if its ids are a dict or Columns, not {described(self.ids)}."
+            )
+        found = pytree.tree_leaves_with_path(self, is_leaf=_is_whole)
+        return {pytree.keystr(path).lstrip("."): part for path, part in found if _has_examples(part)}
+
+
+def _is_whole(part: object) -> bool:
+    return isinstance(part, Jagged)
+
+
+def _has_examples(part: object) -> bool:
+    return isinstance(part, Jagged) or is_array(part) or (isinstance(part, Tensor) and part.dim() > 0)
+
+
+def _picked(part: Any, chosen: int | slice | Tensor) -> object:
+    if is_array(part):  # of text, which is no tensor
+        return np.asarray(part)[chosen.numpy() if isinstance(chosen, Tensor) else chosen]
+    return part[chosen] if _has_examples(part) else part
 
 
 def _collate(examples: Sequence[Batch], **_: object) -> Batch:
@@ -76,7 +120,7 @@ def _collate_columns(examples: Sequence[Columns], **_: object) -> Columns:
 def _collate_feature(name: str, examples: Sequence[Any]) -> FeatureIds:
     if isinstance(examples[0], Jagged):
         return _collate_jagged(examples)
-    # An empty list would otherwise be of floats.
+    # An empty tuple would otherwise be of floats.
     bags = [torch.as_tensor(each, dtype=torch.int64 if _is_empty_list(each) else None) for each in examples]
     if all(bag.shape == bags[0].shape for bag in bags):
         return torch.stack(bags)

@@ -16,7 +16,7 @@ from torch import Tensor
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.arrays import is_array
-from .._base.errors import described, release_frames, unknown
+from .._base.errors import described, tidy_traceback, unknown
 from .._base.numbers import whole_number
 from .._base.tree import PyTree
 from .._tables.check import check
@@ -106,7 +106,7 @@ def fit(
     except KeyboardInterrupt:
         return run.result(interrupted=True)
     except Exception as error:
-        release_frames(error)
+        tidy_traceback(error)
         error.fit = run.result(interrupted=False)  # type: ignore[attr-defined]
         error.add_note(
             f"pe.fit had finished {run.done} steps. Their state is this exception's .fit.state; "

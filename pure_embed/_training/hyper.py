@@ -19,7 +19,7 @@ from .._dense.hyper import with_dense_hyper
 from .._dense.state import Dense
 from .._optim.factories import split_betas
 from .._tables.spec import SPECS
-from .._tables.state import Embeddings
+from .._tables.state import Embeddings, embeddings_of
 from .state import TrainState
 
 State = TypeVar("State", bound=Embeddings | Dense | TrainState)
@@ -61,6 +61,7 @@ def _with_values(state: PyTree, values: dict[str, Any]) -> Any:
         values.update(split_betas(values.pop("betas")))
     if isinstance(state, Dense):
         return with_dense_hyper(state, values)
+    state = embeddings_of(state)
     targets = []
     numbers = []
     for name, value in values.items():

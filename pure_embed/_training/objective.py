@@ -1,29 +1,37 @@
-"""The user's losses as one function, and its gradients by the dense parameters, the activations and tied tables."""
+"""Runs a loss, and takes its gradient by the dense parameters, the rows that it looks up and whole tables."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import flat_grad, is_plain_eager, pytree, without_transforms
+from pure_embed_kernels.torch_private import (
+    at_new_grad_level,
+    is_plain_eager,
+    pytree,
+    without_transforms,
+)
 
 from .._base.errors import described
 from .._base.marks import opaque
 from .._base.tree import PyTree
 from .._dense.spec import DENSE_SPECS
-from .._dense.state import Dense, assembled
+from .._dense.state import Differentiated, assembled, trained_and_fixed
 from .._random.redirect import DrawingFrom
 from .._random.seeding import SeededIfNeeded
+from .._tables.gradient import Gradient
 from .._tables.spec import SPECS
+from .._tables.tape import Tape, variables
+from .state import TrainState, step_key
 
-Activations: TypeAlias = dict[str, Tensor] | Tensor
+# A step's key has 32 bits. This gives it another, far from the `key + 1` and `key + 2` that a loss may use.
+_FOR_TORCH = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ def with_extra(result: object, extra: PyTree) -> WithExtra:
         extra: The next state's. It has the structure, shapes and dtypes of the one that the loss was given.
 
     Returns:
-        A value that only `make_step` reads.
+        A value that only `make_step` and `value_and_grad` read.
 
     Example:
         >>> def loss_fn(params, rows, inputs, extra):
@@ -53,82 +61,138 @@ def with_extra(result: object, extra: PyTree) -> WithExtra:
     return WithExtra(result, extra)
 
 
+class LossTape(Tape):
+    """Also has the rest of what a loss reads."""
+
+    def __init__(self, state: TrainState, micro_batch: int, extra: PyTree) -> None:
+        super().__init__(state.embeddings)
+        self.given = state
+        self.micro_batch = micro_batch
+        self.extra = extra  # the latest, which each loss and each call of a split module may replace
+        self.handed_extra = extra  # the one in the state that a loss has got
+        self.trained: list[Tensor] = []
+        self.params = None
+        if state.dense is not None:
+            trained, fixed = trained_and_fixed(state.dense)
+            self.trained = variables(trained)
+            self.params = assembled(state.dense, self.trained, fixed)
+
+    def train_state(self) -> TrainState:
+        """Returns the state as a loss gets it."""
+        self.handed_extra = self.extra
+        dense = self.given.dense
+        if dense is not None:
+            dense = Differentiated(dense._spec, dense._buffers, dense._hyper, dense._step, self.params)
+        return self.given.replace(embeddings=self.state(self.micro_batch), dense=dense, extra=self.extra)
+
+    def result_of(self, returned: object) -> object:
+        """Takes what one loss has returned."""
+        if not isinstance(returned, WithExtra):
+            return returned
+        self.extra = _like(self.given.extra, returned.extra)
+        return returned.result
+
+
+Losses: TypeAlias = Callable[[LossTape], list[Any]]  # gives what each loss has returned
+
+
 class Outcome(NamedTuple):
     loss: Tensor
-    aux: PyTree
-    extra: list[Tensor]  # the leaves of the next one that are new
+    aux: list[PyTree]  # for each loss
+    sparse: Gradient
+    dense: list[Tensor]  # for each parameter that trains
+    extra: PyTree
+    has_drawn: bool  # whether the loss drew any random numbers
 
 
 class Objective:
     """For one batch."""
 
     has_drawn = False
+    tape: LossTape
+    is_used: list[bool]  # for each variable of the tape
+    is_changed: list[bool]  # for each leaf of `extra`
 
     def __init__(
-        self,
-        losses: Sequence[Callable[..., Any]],
-        *,
-        has_aux: bool,
-        scale: float | None,
-        inputs: object,
-        keywords: Mapping[str, object],
-        dense: Dense | None,
-        fixed: Sequence[Tensor],
-        extra: PyTree,
-        key: Callable[[], Tensor],
+        self, losses: Losses, state: TrainState, *, micro_batch: int, extra: PyTree, has_aux: bool, scale: float | None
     ) -> None:
         self.losses = losses
+        self.state = state
+        self.micro_batch = micro_batch
+        self.extra = extra
         self.has_aux = has_aux
         self.scale = scale
-        self.inputs = inputs
-        self.keywords = keywords
-        self.dense = dense
-        self.fixed = fixed
-        self.extra = extra
-        self.key = key
-        self.changed: list[bool] = []  # for each leaf of `extra`, once the losses have run
 
-    def stream_key(self) -> Tensor:
+    def outcome(self, seeded: SeededIfNeeded) -> Outcome:
+        if torch.compiler.is_compiling():
+            results = _by_torch_func(self._differentiate)
+        else:
+            is_plain = is_plain_eager() and not torch.is_inference_mode_enabled()
+            run = at_new_grad_level if is_plain else _by_torch_func
+            results = seeded(functools.partial(run, self._differentiate), self._key)
+        loss, aux, dense, used, new_extra = results
+        if loss.requires_grad:
+            _refuse_stray_parameters(self.state.embeddings._key, loss, _tensors_in(self.state))
+        sparse = self.tape.gradient(_spread(used, self.is_used, [None] * len(self.is_used)))
+        del self.tape  # which may have views of the tables
+        return Outcome(loss, aux, sparse, dense, self._next_extra(new_extra), self.has_drawn)
+
+    def _key(self) -> Tensor:
         self.has_drawn = True
-        return self.key()
+        return step_key(self.state.embeddings, self.micro_batch) + _FOR_TORCH
 
-    def evaluate(
-        self, trained: list[Tensor], activations: Activations, tables: dict[str, Tensor]
-    ) -> tuple[Tensor, Outcome]:
-        params = None if self.dense is None else assembled(self.dense, trained, self.fixed)
-        keywords = {**self.keywords, "tables": tables} if tables else {**self.keywords}
-        extra = self.extra
-        results = []
-        with DrawingFrom(self.stream_key):
-            for loss_fn in self.losses:
-                if extra is not None:
-                    keywords["extra"] = extra
-                result = loss_fn(params, activations, self.inputs, **keywords)
-                if isinstance(result, WithExtra):
-                    result, extra = result.result, _like(self.extra, result.extra)
-                results.append(result)
+    def _differentiate(self) -> tuple[Any, ...]:
+        """Only tensors can leave `torch.func.grad`, so what else is found here stays in this object."""
+        self.tape = tape = LossTape(self.state, self.micro_batch, self.extra)
+        with DrawingFrom(self._key):
+            results = self.losses(tape)
         values = [_checked_loss(result, self.has_aux) for result in results]
         loss = sum(values[1:], values[0])
-        if self.dense is not None and trained:
-            _check_use_of_params(self.dense._key, loss, trained)
+        grads = _gradients(loss if self.scale is None else loss * self.scale, [*tape.trained, *tape.variables()])
+        of_dense, of_tables = grads[: len(tape.trained)], tape.completed(grads[len(tape.trained) :])
+        if self.state.dense is not None and of_dense and all([grad is None for grad in of_dense]):  # noqa: C419
+            _explain_unused_params(self.state.dense._key, loss, tape.trained)
+        dense = [
+            torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(of_dense, tape.trained, strict=True)
+        ]
+        self.is_used = [grad is not None for grad in of_tables]
         aux = [result[1] if self.has_aux else () for result in results]
-        return loss if self.scale is None else loss * self.scale, Outcome(loss, aux, self._new_leaves(extra))
+        return loss, aux, dense, [grad for grad in of_tables if grad is not None], self._new_leaves(tape.extra)
 
     def _new_leaves(self, extra: PyTree) -> list[Tensor]:
-        """Only tensors can leave `torch.func.grad`."""
-        if self.extra is None:
+        if extra is self.extra:
             return []
         pairs = list(zip(pytree.tree_leaves(extra), pytree.tree_leaves(self.extra), strict=True))
-        self.changed = [new is not old for new, old in pairs]
+        self.is_changed = [new is not old for new, old in pairs]
         return [_as_leaf(new, old) for new, old in pairs if new is not old]
 
-    def next_extra(self, outcome: Outcome) -> PyTree:
-        if not outcome.extra:
+    def _next_extra(self, new_leaves: list[Tensor]) -> PyTree:
+        if not new_leaves:
             return self.extra
         leaves, structure = pytree.tree_flatten(self.extra)
-        new = iter(outcome.extra)
-        merged = [next(new).detach() if changed else old for old, changed in zip(leaves, self.changed, strict=True)]
-        return pytree.tree_unflatten(merged, structure)
+        return pytree.tree_unflatten(_spread([new.detach() for new in new_leaves], self.is_changed, leaves), structure)
+
+
+def _tensors_in(state: TrainState) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(state) if isinstance(leaf, Tensor)]
+
+
+def _spread(chosen: list[Tensor], is_chosen: list[bool], others: list[Any]) -> list[Any]:
+    rest = iter(chosen)
+    return [next(rest) if is_one else other for is_one, other in zip(is_chosen, others, strict=True)]
+
+
+def _by_torch_func(differentiate: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """The variables are known only once the loss has run, so `grad` only provides the level at which they are made."""
+    return torch.func.grad(lambda nothing: (nothing, differentiate()), has_aux=True)(torch.zeros((), device="cpu"))[1]
+
+
+@opaque
+def _gradients(loss: Tensor, inputs: list[Tensor]) -> list[Tensor | None]:
+    """None stands for an input that the loss does not depend on."""
+    if not loss.requires_grad or not inputs:
+        return [None] * len(inputs)
+    return list(torch.autograd.grad(loss, inputs, create_graph=True, allow_unused=True))
 
 
 def _like(old: PyTree, new: PyTree) -> PyTree:
@@ -162,10 +226,7 @@ def _checked_loss(result: Any, has_aux: bool) -> Tensor:
 
 
 @opaque
-def _check_use_of_params(key: str, loss: Tensor, trained: Sequence[Tensor]) -> None:
-    # Parameters mostly lie near the end of the graph, so this is soon over.
-    if not set(map(id, trained)).isdisjoint(map(id, _leaves_behind(loss))):
-        return
+def _explain_unused_params(key: str, loss: Tensor, trained: Sequence[Tensor]) -> None:
     message = (
         f"The loss does not depend on any dense parameter, such as {DENSE_SPECS[key].leaves[0].path}, so none will "
         "train. Call a module as torch.func.functional_call(module, params, inputs), and not as module(inputs)."
@@ -191,61 +252,18 @@ def _leaves_behind(loss: Tensor, not_behind: Sequence[Tensor] = ()) -> Iterator[
         seen.update(earlier for earlier, _ in node.next_functions)
 
 
-class Variables(NamedTuple):
-    """What an objective is differentiated by, or the gradients of that."""
-
-    trained: list[Tensor]
-    activations: Activations
-    tables: dict[str, Tensor]
-
-
-def differentiated(objective: Objective, variables: Variables, seeded: SeededIfNeeded) -> tuple[Variables, Outcome]:
-    if torch.compiler.is_compiling():
-        return _by_torch_func(objective, variables)
-    run = _by_flat_grad if is_plain_eager() and not torch.is_inference_mode_enabled() else _by_torch_func
-    return seeded(functools.partial(run, objective, variables), objective.stream_key)
-
-
-def _by_torch_func(objective: Objective, variables: Variables) -> tuple[Variables, Outcome]:
-    grads, outcome = torch.func.grad(objective.evaluate, argnums=(0, 1, 2), has_aux=True)(*variables)
-    return Variables(*grads), outcome
-
-
-def _by_flat_grad(objective: Objective, variables: Variables) -> tuple[Variables, Outcome]:
-    trained, activations, tables = variables
-    flat = [*trained, *([activations] if isinstance(activations, Tensor) else activations.values()), *tables.values()]
-
-    def evaluate(leaves: list[Tensor]) -> tuple[Tensor, tuple[Any, ...]]:
-        loss, outcome = objective.evaluate(*_unflattened(variables, leaves))
-        return loss, tuple(outcome)
-
-    flat_grads, fields = flat_grad(evaluate, flat)
-    return _unflattened(variables, flat_grads), Outcome(*fields)
-
-
-def _unflattened(variables: Variables, leaves: list[Tensor]) -> Variables:
-    rest = iter(leaves)
-    trained = list(itertools.islice(rest, len(variables.trained)))
-    names = variables.activations
-    activations = next(rest) if isinstance(names, Tensor) else dict(zip(names, rest, strict=False))
-    return Variables(trained, activations, dict(zip(variables.tables, rest, strict=True)))
-
-
-def refuse_stray_parameters(key: str, loss: Tensor, variables: Variables) -> None:
-    """Takes a loss that autograd follows beyond the step, as it does if the loss reads a module's own weights."""
-    activations = variables.activations
-    rows = [activations] if isinstance(activations, Tensor) else list(activations.values())
-    _refuse_stray_parameters(key, loss, [*variables.trained, *rows, *variables.tables.values()])
-
-
 @opaque
 def _refuse_stray_parameters(key: str, loss: Tensor, given: Sequence[Tensor]) -> None:
-    """A derivative by a parameter of another shape, or through the step's own variables, may well be meant."""
+    """Takes a loss that autograd follows beyond the step, as it does if the loss reads a module's own weights.
+
+    A derivative by a parameter of another shape, or through the state itself, may well be meant.
+    """
     shapes = {tuple(leaf.shape) for leaf in _leaves_behind(loss, given) if isinstance(leaf, torch.nn.Parameter)}
     for name, table in SPECS[key].tables.items():
         if (table.rows, table.dim) in shapes:
             raise ValueError(
                 f"The loss reads an nn.Parameter that has the shape of table {name!r}, such as the weight of a "
                 "module's own nn.Embedding or of a head that is tied to it. A step would train neither. Use the rows "
-                f"that the loss is given, and for a tied head pass make_step(..., tied=[{name!r}])."
+                f"that the loss is given, and for a tied head pass make_step(..., tied=[{name!r}]). Or see "
+                "pe.convert.split."
             )

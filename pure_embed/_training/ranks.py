@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,12 @@ from pure_embed_kernels.torch_private import is_tracked
 from .._base.errors import unknown
 from .._base.marks import opaque, static
 from .._tables.gradient import Gradient
-from .._tables.ids import Jagged, Packed
-from .._tables.pack import names_of
+from .._tables.ids import Jagged
 from .._tables.packing import unpack
+from .._tables.plan import entries_of
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings
+from .objective import Outcome
 from .stacks import parts_of
 from .state import TrainState
 
@@ -46,37 +48,51 @@ def _sum(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return ops.sum_over_ranks(tensors, ranks.process_group)
 
 
-def count_examples(emb: Embeddings, ids: Packed, feature: str | None) -> list[int]:
-    """Returns the number of bags of this feature, or else of each."""
-    names = names_of(ids._form)
-    if feature is not None and feature not in names:
-        raise unknown("feature", feature, names, " in this batch to count the examples by")
-    counts = [
-        each.offsets.shape[0] - 1 if isinstance(each, Jagged) else each.shape[0] for each in unpack(emb._key, ids)
+def _count_examples(emb: Embeddings, grad: Gradient, feature: str | None) -> list[int]:
+    """Returns the number of bags in each lookup of this feature, or else of any."""
+    found = [
+        (entry, ids.offsets.shape[0] - 1 if isinstance(ids, Jagged) else ids.shape[0])
+        for packed in grad._ids
+        for entry, ids in zip(_features_of(packed._form), unpack(emb._key, packed), strict=True)
+        if entry is not None
     ]
-    return counts if feature is None else [counts[names.index(feature)]]
+    counts = [count for name, count in found if feature in (None, name)]
+    if not counts:
+        raise unknown("feature", feature, [name for name, _ in found], " in this batch to count the examples by")
+    return counts
 
 
-def over_all_ranks(
-    state: TrainState, counts: Sequence[int | Tensor], sparse: Gradient, dense: list[Tensor], loss: Tensor
-) -> tuple[Gradient, list[Tensor], Tensor]:
+@static
+def _features_of(form: str) -> tuple[str | None, ...]:
+    """None stands for a table that is used whole."""
+    return tuple(entry if isinstance(entry, str) else None for entry in entries_of(form))
+
+
+def over_all_ranks(state: TrainState, outcome: Outcome, examples_by: str | int | Tensor | None) -> Outcome:
     """The gradients and the loss of all ranks' batches together, where each rank's loss is a mean over its own.
 
-    Each of `counts` may be the number of this rank's examples. They must all give the ranks the same shares.
+    `examples_by` is this rank's number of examples, or a feature with a bag for each. Without it, all features must
+    give the ranks the same shares.
     """
+    loss = outcome.loss
+    is_a_name = examples_by is None or isinstance(examples_by, str)
+    counts: Sequence[Any] = (
+        _count_examples(state.embeddings, outcome.sparse, examples_by) if is_a_name else [examples_by]
+    )  # type: ignore[arg-type]
     key, device = state.embeddings._key, state.embeddings.device
     own = torch.stack([torch.ones((), dtype=torch.float32, device=device) * count for count in counts]).detach()
     examples = own[0]
     # The mean over no examples is NaN, and counts for nothing.
     wide = [
         torch.where(examples > 0, x.to(torch.promote_types(x.dtype, torch.float32)) * examples, 0)
-        for x in (loss, *dense)
+        for x in (loss, *outcome.dense)
     ]
     told = torch.cat([_dense_checksum(state).unsqueeze(0), own])
     by_rank, *sums = _sum(key, [_in_own_row(key, told), *wide])
     total = _agreed_total(by_rank.detach())
     mean, *dense = [each / total for each in sums]
-    return sparse * (examples.double() / total), dense, mean.to(loss.dtype)
+    sparse = outcome.sparse * (examples.double() / total)
+    return Outcome(mean.to(loss.dtype), outcome.aux, sparse, dense, outcome.extra, outcome.has_drawn)
 
 
 def _dense_checksum(state: TrainState) -> Tensor:

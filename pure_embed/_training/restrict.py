@@ -26,7 +26,7 @@ from .._tables.paths import without_matrix
 from .._tables.plan import plan_of
 from .._tables.shards import rows_everywhere
 from .._tables.spec import KEYS, WEIGHTS, Spec, intern
-from .._tables.state import Embeddings, require_embeddings
+from .._tables.state import Embeddings, embeddings_of
 from .batch import Batch
 from .stacks import for_each_member
 from .state import TrainState
@@ -65,8 +65,7 @@ def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
         >>> batches[0]["f"].flatten().tolist(), rows["t"].tolist()
         ([1, 0, 1], [2, 7])
     """
-    emb = state.embeddings if isinstance(state, TrainState) else state
-    require_embeddings(emb)
+    emb = embeddings_of(state)
     if not isinstance(batches, list | tuple):
         raise TypeError(f"restrict takes a list of batches, not {described(batches)}.")
     spec = emb._spec

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,14 +15,14 @@ from .._base.sheets import Displayed, Sheet, describe_leaves
 from .._base.tree import Movable, PyTree, node, register_subclass
 from .._dense.state import Dense
 from .._tables.spec import SPECS
-from .._tables.state import Embeddings
+from .._tables.state import Embeddings, HoldsEmbeddings
 
 _PAST_ALL_RANKS = 1 << 12
 _KEYS = noise.salt("the keys of a step")
 
 
 @node(takes_axes=True)
-class TrainState(Movable, Displayed):
+class TrainState(HoldsEmbeddings, Movable, Displayed):
     """All that training changes: an immutable pytree. A dataclass that derives from it keeps its fields through steps.
 
     Args:
@@ -54,11 +53,7 @@ class TrainState(Movable, Displayed):
     @property
     def key(self) -> Tensor:
         """The random key that the next step's loss gets. It follows from the seed, the step and any skips since."""
-        return step_key(self.embeddings, micro_batch=0)
-
-    def replace(self, **changes: Any) -> Self:
-        """A state with other values in these fields, which shares the rest."""
-        return dataclasses.replace(self, **changes)
+        return step_key(self.embeddings, self.embeddings._micro_batch)
 
     def _sheets(self) -> list[Sheet]:
         sheets = [Sheet(type(self).__name__)]

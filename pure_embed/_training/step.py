@@ -1,4 +1,4 @@
-"""A whole training step, made of `lookup`, `torch.func.grad` and the two updates."""
+"""A whole training step: a gradient as `value_and_grad` takes it, and then the update of `apply_gradients`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from pure_embed_kernels.torch_private import pytree
 from .._base.errors import described
 from .._base.modes import tidied_if_interrupted
 from .._base.tree import PyTree
-from .._dense.state import trained_and_fixed
-from .._dense.update import update_trained
 from .._random.redirect import DrawingFrom
 from .._random.seeding import SeededIfNeeded
 from .._tables import gradient as sparse
@@ -26,16 +24,18 @@ from .._tables.pack import borrowed
 from .._tables.state import Embeddings
 from . import ranks
 from .batch import Batch
-from .objective import Objective, Variables, differentiated, refuse_stray_parameters
-from .state import TrainState, step_key, with_skip_counted
+from .gradients import Examples, scaled, stepped
+from .objective import Losses, LossTape, Objective, Outcome
+from .state import TrainState, step_key
 
 # A step's key has 32 bits. These give it others, far from the `key + 1` and `key + 2` that a loss may use.
-_FOR_TORCH, _FOR_SAMPLE, _FOR_TORCH_IN_SAMPLE = (number << 40 for number in (1, 2, 3))
+_FOR_SAMPLE, _FOR_TORCH_IN_SAMPLE = 2 << 40, 3 << 40
 
 
 def make_step(
     loss_fn: Callable[..., Any] | Sequence[Callable[..., Any]],
     *,
+    takes_state: bool = False,
     has_aux: bool = False,
     with_key: bool = False,
     clip_norm: float | None = None,
@@ -43,8 +43,8 @@ def make_step(
     skip_nonfinite: bool = False,
     tied: Sequence[str] = (),
     joined: bool = False,
-    sample: Callable[[Tensor, Any], Batch] | None = None,
-    examples: str | Callable[[Batch], int | Tensor] | None = None,
+    sample: Callable[[Tensor, Any], Any] | None = None,
+    examples: Examples = None,
 ) -> Callable[[TrainState, Any], tuple[TrainState, Any]]:
     """The pure function `step(state, batch) -> (state, loss)`.
 
@@ -55,6 +55,8 @@ def make_step(
     Args:
         loss_fn: `loss_fn(params, activations, inputs)`, giving one number. The losses of a list of them are added.
             Where the state has an `extra`, it is passed as `extra=`, and `with_extra` returns the next one.
+        takes_state: The loss is `loss_fn(state, batch)`, and the batch is any pytree but a list. It looks rows up
+            itself, as under `value_and_grad`, and finds its `extra` in the state.
         has_aux: `loss_fn` returns `(loss, aux)`, and the step `(state, (loss, aux))`. Where there is a list of
             losses or of batches, `aux` is a list.
         with_key: Pass `key=` to `loss_fn`, for `pe.random`. It is a function of the seed and the step.
@@ -91,112 +93,97 @@ def make_step(
     for name, value in (("clip_norm", clip_norm), ("loss_scale", loss_scale)):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, or None, not {value!r}.")
+    if takes_state and joined:
+        raise ValueError("With takes_state the loss makes its own lookups, so pass joined=True to pe.lookup.")
     tied = (tied,) if isinstance(tied, str) else tuple(tied)
     has_several_losses = isinstance(loss_fn, Sequence)
     seeded_loss, seeded_sample = SeededIfNeeded(), SeededIfNeeded()
 
-    def differentiate(state: TrainState, given: object, number: int, extra: PyTree) -> tuple[_Gradients, Any, Any]:
-        """The gradients, the aux and the next extra."""
-        emb = state.embeddings
-        batch = given if sample is None else _sampled(sample, step_key(emb, number), given, seeded_sample)
+    def keywords_of(tape: LossTape) -> dict[str, object]:
+        keywords: dict[str, object] = {"key": step_key(tape.emb, tape.micro_batch)} if with_key else {}
+        return keywords | {"tables": {name: tape.table(name) for name in tied}} if tied else keywords
+
+    def of_the_state(batch: PyTree) -> Losses:
+        return lambda tape: [tape.result_of(each(tape.train_state(), batch, **keywords_of(tape))) for each in losses]
+
+    def of_rows(emb: Embeddings, batch: object) -> Losses:
         if not isinstance(batch, Batch):
             expected = "A step takes a pe.Batch or a list of them" if sample is None else "sample must give a pe.Batch"
-            raise TypeError(f"{expected}, not {described(batch)}.")
+            raise TypeError(f"{expected}, not {described(batch)}. With takes_state=True, a batch can be any pytree.")
         ids = borrowed(emb, batch.ids)
-        trained, fixed = ([], []) if state.dense is None else trained_and_fixed(state.dense)
-        objective = Objective(
-            losses,
-            has_aux=has_aux,
-            scale=loss_scale,
-            inputs=batch.inputs,
-            keywords={"key": step_key(emb, number)} if with_key else {},
-            dense=state.dense,
-            fixed=fixed,
-            extra=extra,
-            key=lambda: step_key(emb, number) + _FOR_TORCH,
-        )
-        variables = Variables(trained, lookup(emb, ids, joined=joined), {name: emb.table(name) for name in tied})
-        (dense_grads, activation_grads, table_grads), outcome = differentiated(objective, variables, seeded_loss)
-        if outcome.loss.requires_grad:
-            refuse_stray_parameters(emb._key, outcome.loss, variables)
-        sparse_grad = sparse.unchecked_gradient(emb, ids, activation_grads, table_grads)
-        loss = outcome.loss
-        if ranks.is_sharded(emb._key):
-            counts = [examples(batch)] if callable(examples) else ranks.count_examples(emb, ids, examples)
-            sparse_grad, dense_grads, loss = ranks.over_all_ranks(state, counts, sparse_grad, dense_grads, loss)
-        aux = outcome.aux if has_several_losses else outcome.aux[0]
-        return _Gradients(sparse_grad, dense_grads, loss, objective.has_drawn), aux, objective.next_extra(outcome)
+        found = lookup(emb, ids, joined=joined)
+
+        def run(tape: LossTape) -> list[Any]:
+            rows, keywords, results = tape.add(ids, found), keywords_of(tape), []
+            for each in losses:
+                if tape.extra is not None:
+                    keywords["extra"] = tape.extra
+                results.append(tape.result_of(each(tape.params, rows, batch.inputs, **keywords)))
+            return results
+
+        return run
+
+    def differentiate(state: TrainState, given: PyTree, number: int, extra: PyTree) -> Outcome:
+        emb = state.embeddings
+        batch = given if sample is None else _sampled(sample, step_key(emb, number), given, seeded_sample)
+        run = of_the_state(batch) if takes_state else of_rows(emb, batch)
+        objective = Objective(run, state, micro_batch=number, extra=extra, has_aux=has_aux, scale=loss_scale)
+        outcome = objective.outcome(seeded_loss)
+        if not ranks.is_sharded(emb._key):
+            return outcome
+        return ranks.over_all_ranks(state, outcome, examples(batch) if callable(examples) else examples)
 
     @tidied_if_interrupted
-    def step(state: TrainState, batch: Batch | list[Batch]) -> tuple[TrainState, Any]:
+    def step(state: TrainState, batch: PyTree) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
         is_many = isinstance(batch, list)
         batches: list[Any] = batch if isinstance(batch, list) else [batch]
         if not batches:
             raise ValueError("A step needs at least one batch.")
-        extra = state.extra
-        results = []
-        for number, each in enumerate(batches):
-            its_grads, its_aux, extra = differentiate(state, each, number, extra)
-            results.append((its_grads, its_aux))
-        grads = results[0][0]
-        for more, _ in results[1:]:
-            grads = grads.plus(more)
-        loss = grads.loss
+        outcomes = [differentiate(state, batches[0], 0, state.extra)]
+        grads, loss = _Gradients(outcomes[0].sparse, outcomes[0].dense), outcomes[0].loss
+        for number in range(1, len(batches)):
+            outcomes.append(differentiate(state, batches[number], number, outcomes[-1].extra))
+            grads, loss = grads.plus(outcomes[-1]), loss + outcomes[-1].loss
         if len(batches) > 1 or loss_scale is not None:
             grads = grads.times(1 / (len(batches) * (loss_scale or 1)))
             loss = loss / len(batches)
         if clip_norm is not None:
             grads = grads.times(clip_norm / grads.norm(state.embeddings).clamp(min=clip_norm))
-        where = grads.are_finite(state.embeddings) if skip_nonfinite else None
-        embeddings = sparse.update(state.embeddings, grads.sparse, where=where)
-        if where is not None and (grads.is_random or with_key or sample is not None):
-            embeddings = with_skip_counted(embeddings, where)
-        dense = None if state.dense is None else update_trained(state.dense, grads.dense, where)
-        later = state.replace(embeddings=embeddings, dense=dense, extra=_kept_unless(where, extra, state.extra))
+        where = grads.are_finite(state.embeddings, loss) if skip_nonfinite else None
+        is_random = takes_state or with_key or sample is not None or any([each.has_drawn for each in outcomes])  # noqa: C419
+        later = stepped(state, grads.sparse, grads.dense, outcomes[-1].extra, where=where, is_random=is_random)
         if not has_aux:
             return later, loss
-        return later, (loss, [each for _, each in results] if is_many else results[0][1])
+        aux = [each.aux if has_several_losses else each.aux[0] for each in outcomes]
+        return later, (loss, aux if is_many else aux[0])
 
     return step
 
 
-def _sampled(sample: Callable[[Tensor, PyTree], Batch], key: Tensor, batch: PyTree, seeded: SeededIfNeeded) -> Batch:
+def _sampled(sample: Callable[[Tensor, PyTree], PyTree], key: Tensor, batch: PyTree, seeded: SeededIfNeeded) -> PyTree:
     def for_torch() -> Tensor:
         return key + _FOR_TORCH_IN_SAMPLE
 
-    def run() -> Batch:
+    def run() -> PyTree:
         with DrawingFrom(for_torch):
             return sample(key + _FOR_SAMPLE, batch)
 
     return run() if is_dynamo_compiling() else seeded(run, for_torch)
 
 
-def _kept_unless(where: Tensor | None, new: PyTree, old: PyTree) -> Any:
-    if where is None or old is None:
-        return new
-    return pytree.tree_map(
-        lambda after, before: after if after is before else torch.where(where, after, before), new, old
-    )
-
-
 class _Gradients(NamedTuple):
-    """Of the tables and the dense parameters, with the loss that they belong to."""
+    """Unlike `Gradients`, it has only the dense parameters that train, so frozen ones cost nothing."""
 
     sparse: Gradient
     dense: list[Tensor]
-    loss: Tensor
-    is_random: bool  # whether that loss drew any numbers
 
-    def plus(self, other: _Gradients) -> _Gradients:
-        dense = pytree.tree_map(torch.add, self.dense, other.dense)
-        return _Gradients(self.sparse + other.sparse, dense, self.loss + other.loss, self.is_random or other.is_random)
+    def plus(self, other: Outcome) -> _Gradients:
+        return _Gradients(self.sparse + other.sparse, pytree.tree_map(torch.add, self.dense, other.dense))
 
     def times(self, factor: float | Tensor) -> _Gradients:
-        # In at least float32, or unscaling would bring back the underflow that the scale prevented.
-        dense = pytree.tree_map(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)) * factor, self.dense)
-        return _Gradients(self.sparse * factor, dense, self.loss, self.is_random)
+        return _Gradients(self.sparse * factor, scaled(self.dense, factor))
 
     def norm(self, emb: Embeddings) -> Tensor:
         total = sparse.norm(emb, self.sparse).square()
@@ -204,6 +191,6 @@ class _Gradients(NamedTuple):
             total = total + leaf.abs().double().square().sum()
         return sparse.safe_root(total)
 
-    def are_finite(self, emb: Embeddings) -> Tensor:
-        finite = sparse.is_finite(self.sparse) & sparse.all_finite([self.loss, *pytree.tree_leaves(self.dense)])
+    def are_finite(self, emb: Embeddings, loss: Tensor) -> Tensor:
+        finite = sparse.is_finite(self.sparse) & sparse.all_finite([loss, *pytree.tree_leaves(self.dense)])
         return ranks.everywhere(emb, finite) if ranks.is_sharded(emb._key) else finite

@@ -202,3 +202,24 @@ def link(index: Tensor, spans: Tensor, rows: Tensor, keys: Tensor) -> None:
     index[rows, 0] = keys[order]
     words[rows * LINE_WORDS + NEXT] = torch.where(follows, links.roll(1), words[heads])
     words[heads[is_highest]] = links[is_highest]
+
+
+def rows_of_chains(index: Tensor, first_row: int, heads: Tensor) -> Tensor:
+    """Returns the rows of all keys in the chains that start at these `head_words` of one table."""
+    words = _words(index)
+    found = [heads[:0]]
+    links = words[heads].long()
+    bounds = torch.full_like(links, len(index) - first_row)
+    while len(links):
+        rows = links[(links > 0) & (links <= bounds)] - 1
+        found.append(first_row + rows)
+        links, bounds = words[(first_row + rows) * LINE_WORDS + NEXT].long(), rows
+    return torch.cat(found)
+
+
+def empty_chains(index: Tensor, heads: Tensor, rows: Tensor) -> None:
+    """Takes the keys out of some chains. `rows` are all of theirs."""
+    words = _words(index)
+    words[heads] = 0
+    words[rows * LINE_WORDS + NEXT] = 0
+    index[rows, 0] = 0

@@ -1,0 +1,193 @@
+"""Takes a module apart into a state and a pure function, and puts a state back into a module."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._base.errors import described, listed
+from .._dense.init import Choice
+from .._dense.init import init as init_dense
+from .._dense.ties import sources_of
+from .._optim.method import Optimizer
+from .._optim.whole import TensorOptimizer
+from .._tables.config import Feature, Table
+from .._tables.init import init
+from .._tables.state import embeddings_of, require_one
+from .._training.state import TrainState
+from .applying import Apply, Paths
+from .freeze import freeze_tables
+from .modules import EmbeddingModule, feature_of, require_plain_weight, table_of
+
+Module = TypeVar("Module", bound=nn.Module)
+_ROOT = "embedding"  # the name of the table of a module that is itself an embedding
+
+
+class _Parts(NamedTuple):
+    tables: dict[str, Table]
+    features: dict[str, Feature]
+    weights: dict[str, Tensor]  # by table
+    dense: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    paths: Paths
+
+
+def split(
+    module: nn.Module,
+    optimizer: Optimizer,
+    dense_optimizer: Optimizer | TensorOptimizer | Callable[[str], Choice] | None = None,
+    *,
+    seed: int = 0,
+) -> tuple[TrainState, Apply]:
+    """A module as a state, and the pure function `apply(state, *args, **kwargs)` that runs its own `forward` on one.
+
+    Each `nn.Embedding` and `nn.EmbeddingBag` becomes a table and a feature, named by its path. The other parameters
+    are dense, and the buffers are `extra`. Tied and frozen weights stay so. The module is left as it was.
+
+    `apply` follows the module's `train()` and `eval()`. In a loss, the buffers that it changes become the next state's.
+    With `with_buffers=True` it returns `(output, extra)`.
+
+    Args:
+        module: With at least one embedding in it.
+        optimizer: For the tables.
+        dense_optimizer: For the other parameters, as `dense.init` takes it. By default `optimizer`.
+        seed: Of later randomness, such as dropout.
+
+    Returns:
+        `(state, apply)`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.EmbeddingBag(9, 4), torch.nn.Linear(4, 1))
+        >>> state, apply = pe.convert.split(model, pe.adagrad(0.1), pe.adam(0.01))
+        >>> step = pe.make_step(lambda state, ids: apply(state, ids).square().mean(), takes_state=True)
+        >>> state, loss = step(state, torch.tensor([[1, 2]]))
+        >>> list(state.embeddings.tables), list(state.dense.params)
+        (['0'], ['1.weight', '1.bias'])
+    """
+    parts = _parts_of(module, "split")
+    device = next(iter(parts.weights.values())).device
+    emb = init(parts.tables, parts.features, optimizer, seed=seed, device=device, weights=parts.weights)
+    dense = init_dense(parts.dense, dense_optimizer or optimizer) if parts.dense else None
+    extra = {name: buffer.detach().clone() for name, buffer in parts.buffers.items()}
+    return TrainState(emb, dense, extra or None), Apply(module, parts.paths, parts.tables, parts.features)
+
+
+def _parts_of(module: object, caller: str) -> _Parts:
+    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(f"{caller} takes an nn.Module that is not scripted, not {described(module)}.")
+    _require_no_hooks_on_gradients(module)
+    embeddings = {path: each for path, each in module.named_modules() if isinstance(each, EmbeddingModule)}
+    if not embeddings:
+        raise ValueError("This module has no nn.Embedding or nn.EmbeddingBag. For its parameters, see pe.dense.init.")
+    described_tables = {path: _table_at(path, each) for path, each in embeddings.items()}
+
+    # The embeddings come first, so that the source of a tied parameter is one of them.
+    named = {f"{path}.weight".lstrip("."): each.weight for path, each in embeddings.items()}
+    table_at = {weight: path or _ROOT for weight, path in zip(named, embeddings, strict=True)}
+    named |= dict(module.named_parameters(remove_duplicate=False))
+    names = list(named)
+    sources = [names[at] for at in sources_of(list(named.values()), [f"Parameter {name!r}" for name in names])]
+    in_tables = {name: table_at[source] for name, source in zip(names, sources, strict=True) if source in table_at}
+
+    tables: dict[str, Table] = {}
+    features = {}
+    for (path, each), weight in zip(embeddings.items(), table_at, strict=True):
+        owner = in_tables[weight]
+        if tables.setdefault(owner, described_tables[path]) != described_tables[path]:
+            raise ValueError(f"Modules {owner!r} and {path!r} share their weights, but not their options.")
+        features[path or _ROOT] = feature_of(each, owner)
+    for name, table in in_tables.items():
+        is_a_head = not isinstance(module.get_submodule(name.rpartition(".")[0]), EmbeddingModule)
+        if is_a_head and tables[table].max_norm is not None:
+            raise ValueError(f"{name!r} is tied to {table!r}, whose max_norm would then limit rows that no id names.")
+
+    first_names: dict[int, str] = {}
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    buffer_sources = {name: first_names.setdefault(id(buffer), name) for name, buffer in buffers.items()}
+    return _Parts(
+        tables=tables,
+        features=features,
+        weights={table: named[weight] for weight, table in table_at.items() if table in tables},
+        dense={name: each for name, each in named.items() if name not in in_tables},
+        buffers={name: buffers[name] for name in first_names.values()},
+        paths=Paths(in_tables, buffer_sources),
+    )
+
+
+def _require_no_hooks_on_gradients(module: nn.Module) -> None:
+    """Gradients are values here, so code that waits for `.backward()` would never run."""
+    for path, each in module.named_modules():
+        if each._backward_hooks or each._backward_pre_hooks:
+            raise ValueError(f"Module {path!r} has backward hooks, which cannot be carried over. Remove them first.")
+    for path, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"Parameter {path!r} is lazy, and has no values yet. Call the module once first.")
+        require_plain_weight(parameter, f"Parameter {path!r}")
+
+
+def _table_at(path: str, module: EmbeddingModule) -> Table:
+    if module.scale_grad_by_freq:
+        raise ValueError(f"Module {path!r} has scale_grad_by_freq, which torch offers only with dense gradients.")
+    if not isinstance(module.weight, nn.Parameter):
+        raise ValueError(f"Module {path!r} computes its weights, or has them as a buffer, so they cannot be a table.")
+    return table_of(module, f"Module {path!r}")
+
+
+def merge(module: Module, state: TrainState) -> Module:
+    """A copy of `module` with the values of a state that `split` made of it. Its options and ties are as they were.
+
+    Args:
+        module: It is left as it is.
+        state: Whole, and not a stack. A table may have been resized.
+
+    Returns:
+        A new module.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.EmbeddingBag(9, 4), torch.nn.Linear(4, 1))
+        >>> state, apply = pe.convert.split(model, pe.adagrad(0.1))
+        >>> torch.equal(pe.convert.merge(model, state)[0].weight, state.embeddings.table("0"))
+        True
+    """
+    parts, emb = _parts_of(module, "merge"), embeddings_of(state)
+    if not isinstance(state, TrainState):
+        raise TypeError(f"merge takes the TrainState that split made, not {described(state)}.")
+    require_one(emb)
+    emb._spec.require_whole("merged into a module")
+    params, extra = {} if state.dense is None else state.dense.params, state.extra or {}
+    _require_names("table", parts.tables, emb.tables)
+    _require_names("parameter", parts.dense, params)
+    _require_names("buffer", parts.buffers, extra)
+
+    frozen = freeze_tables(emb)
+    for name, table in emb.tables.items():
+        if table.keyed or table.dim != parts.tables[name].dim:
+            raise ValueError(f"Table {name!r} is keyed or has another width, so the module's embedding cannot hold it.")
+    values = {path: frozen.table(table) for path, table in parts.paths.tables.items()} | params
+    copies: dict[int, Tensor] = {}  # by the first weight that had this memory
+    replacements: dict[int, Any] = {id(old): _like(old, extra[name], name) for name, old in parts.buffers.items()}
+    for path, old in module.named_parameters():
+        is_table = path in parts.paths.tables
+        new = copies.setdefault(old.data_ptr() or id(old), _like(old, values[path], path, may_resize=is_table))
+        replacements[id(old)] = type(old)(new, requires_grad=old.requires_grad)
+    merged = copy.deepcopy(module, replacements)
+    for each in merged.modules():
+        if isinstance(each, EmbeddingModule):
+            each.num_embeddings = len(each.weight)
+    return merged
+
+
+def _require_names(kind: str, wanted: Mapping[str, object], given: object) -> None:
+    missing = [name for name in wanted if not isinstance(given, Mapping) or name not in given]
+    if missing:
+        raise ValueError(f"This state is not from this module: it has no {kind} {listed(missing)}.")
+
+
+def _like(old: Tensor, value: Tensor, path: str, may_resize: bool = False) -> Tensor:
+    if value.shape != old.shape and not may_resize:
+        raise ValueError(f"{path!r} has shape {list(old.shape)} in the module, but {list(value.shape)} in the state.")
+    return value.detach().to(old.device, old.dtype, copy=True)
