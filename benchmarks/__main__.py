@@ -15,6 +15,7 @@ SECTIONS = (
         "serving",
         "search",
         "dlrm",
+        "modules",
         "sequences",
         "checkpoints",
         "startup",

@@ -36,6 +36,27 @@ def squared_error(_params: None, rows: dict[str, Tensor], rating: Tensor) -> Ten
     return ((rows["t0"] * rows["t1"]).sum(-1) - rating).square().mean()
 
 
+class Factorization(torch.nn.Module):
+    def __init__(self, rows: int, dim: int) -> None:
+        super().__init__()
+        self.users, self.items = torch.nn.Embedding(rows, dim), torch.nn.Embedding(rows, dim)
+
+    def forward(self, user: Tensor, item: Tensor) -> Tensor:
+        return (self.users(user) * self.items(item)).sum(-1)
+
+
+def split_module(device: str, batch: pe.Batch) -> Case:
+    state, apply = pe.convert.split(
+        Factorization(SHAPES["tiny"].rows, SHAPES["tiny"].dims[0]).to(device), pe.rowwise_adagrad()
+    )
+
+    def loss_fn(state: pe.TrainState, batch: Any) -> Tensor:
+        return (apply(state, batch.ids["t0"], batch.ids["t1"]) - batch.inputs).square().mean()
+
+    step = pe.jit(pe.make_step(loss_fn, takes_state=True))
+    return Case(lambda *both: step(*both)[0], state, itertools.repeat(batch))
+
+
 def with_new_keys(ids: pe.Columns) -> Iterator[pe.Columns]:
     for first in itertools.count(1 << 40, _NEW_KEYS):
         keys = ids.ids.clone()
@@ -54,6 +75,7 @@ def cases(device: str) -> Iterator[tuple[str, Case]]:
     again = itertools.repeat
     yield "compiled, joined", Case(pe.jit(descend), work.state(), again(columns))
     yield "compiled `make_step`", Case(lambda *both: compiled(*both)[0], pe.TrainState(work.state()), again(batch))
+    yield "compiled, a split module", split_module(device, batch)
     yield "compiled, a stack of 8", Case(pe.jit(mapped), pe.stack([work.state()] * 8), again(columns))
     yield "compiled, stored keys", Case(pe.jit(descend), work.state(keyed=True), again(columns))
     yield "compiled, 1% new keys", Case(pe.jit(descend), work.state(keyed=True), with_new_keys(columns))

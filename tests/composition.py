@@ -107,6 +107,16 @@ def train(emb):
     return TRAIN(pe.TrainState(emb), pe.Batch(BAGS))[0].embeddings
 
 
+def with_computed_weights(emb):
+    def loss(emb):
+        first = pe.lookup(emb, BAGS)["a"]
+        ids = BAGS["b"].flatten()
+        second = pe.lookup(emb, {"b": pe.Jagged(ids, torch.arange(0, 7, 2), first[:, :2].flatten())})["b"]
+        return second.square().mean()
+
+    return pe.apply_gradients(emb, pe.value_and_grad(loss)(emb)[1])
+
+
 def fitted(kind, emb):
     step = kind.each(lambda state: TRAIN(state, pe.Batch(BAGS)))
     return pe.fit(lambda state, _: step(state), pe.TrainState(emb), range(2), progress=False).state.embeddings
@@ -189,6 +199,7 @@ OPERATIONS = {
     "lookup": lambda kind, emb: kind.computed(lambda each: pe.lookup(each, BAGS, joined=True), emb),
     "update": changing(lambda kind, emb: kind.each(kind.step)(emb)),
     "make_step": changing(lambda kind, emb: kind.each(train)(emb)),
+    "value_and_grad": changing(lambda kind, emb: kind.each(with_computed_weights)(emb)),
     "jit": lambda kind, emb: kind.last(pe.jit(kind.each(lambda each: pe.lookup(each, BAGS)))(emb)),
     "scan": changing(lambda kind, emb: pe.scan(lambda each, _: (kind.each(train)(each), None), emb, torch.ones(4))[0]),
     "fit": changing(fitted),
@@ -222,7 +233,17 @@ OPERATIONS = {
 }
 COMPILED = ("jit", "scan", "torch.export")
 
-TRAINING = ("update", "make_step", "fit", "scan", "sparse.norm", "sparse.rows", "sparse.coalesce", "torch.func.grad")
+TRAINING = (
+    "value_and_grad",
+    "update",
+    "make_step",
+    "fit",
+    "scan",
+    "sparse.norm",
+    "sparse.rows",
+    "sparse.coalesce",
+    "torch.func.grad",
+)
 REFUSALS = {
     **{(each, trait): "frozen" for each in (*TRAINING, "with_hyper", "rebuild") for trait in ("frozen", "quantized")},
     ("lerp", "keyed"): "need not have the same keys",

@@ -5,10 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pytest
-import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +13,8 @@ from torch.utils.data import DataLoader
 
 import pure_embed as pe
 from helpers import assert_close, assert_same, jagged, one_table, run_python
+
+pl, pa, sparse = map(pytest.importorskip, ("polars", "pyarrow", "scipy.sparse"))
 
 BAGS = [[1, 2], [], [3], None, [0, 3]]
 SUMS = [[110], [0], [1000], [0], [1001]]
@@ -74,7 +73,7 @@ def test_a_frame_has_a_feature_in_each_column(form, lookup):
     assert pe.Columns(["g"], frame).ids.tolist() == [[0], [1], [2], [3], [0]]
 
 
-@pytest.mark.parametrize("make", [scipy.sparse.csr_matrix, scipy.sparse.csr_array, scipy.sparse.coo_array])
+@pytest.mark.parametrize("make", [sparse.csr_matrix, sparse.csr_array, sparse.coo_array])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, bool])
 def test_the_rows_of_a_sparse_matrix_are_weighted_bags(make, dtype):
     dense = np.array([[0, 2, 0, 1], [0, 0, 0, 0], [3, 0, 0, 0]]).astype(dtype)
@@ -100,7 +99,7 @@ def test_ids_are_read_where_they_lie(make, dtype):
 
 
 def test_so_are_those_of_a_sparse_matrix():
-    matrix = scipy.sparse.csr_array(np.array([[0, 2.0]]))
+    matrix = sparse.csr_array(np.array([[0, 2.0]]))
     bags = pe.Jagged(matrix)
     assert (bags.values.data_ptr(), bags.weights.data_ptr()) == (matrix.indices.ctypes.data, matrix.data.ctypes.data)
 

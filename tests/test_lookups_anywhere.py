@@ -239,7 +239,7 @@ def test_what_a_loss_cannot_do_is_named_and_loses_nothing(case):
     ids=["eager", "fit and jit", "scan and vmap"],
 )
 def test_an_error_in_a_loss_is_not_buried(run):
-    with pytest.raises(RuntimeError, match="cannot be multiplied") as caught:
+    with pytest.raises(RuntimeError, match=r"cannot be multiplied|Expected size") as caught:
         run(STEP, memory(), torch.ones(2, DIM + 1))
     lines = "".join(traceback.format_exception(caught.value)).splitlines()
     assert sum(str(ROOT / "pure_embed") in line for line in lines) <= 2

@@ -114,11 +114,14 @@ def _join(graph: Graph, lookups: Sequence[_Lookup]) -> None:
 def _joined_call(tracer: GraphAppendingTracer, by_source: dict[_Source, list[_Lookup]]) -> list[Proxy]:
     """Adds its nodes, and returns each lookup's result."""
 
-    def call(target: Any, *arguments: object) -> Proxy:
-        return tracer.create_proxy("call_function", target, arguments, {})
+    def with_proxies(arguments: Any) -> Any:
+        return torch.fx.map_arg(arguments, lambda node: Proxy(node, tracer))
+
+    def call(target: Any, *arguments: object) -> Any:
+        return tracer.create_proxy("call_function", target, with_proxies(arguments), {})
 
     def sizes_of(lookup: _Lookup) -> FeatureSizes:
-        numbers: list[Any] = [Proxy(each, tracer) if isinstance(each, Node) else each for each in lookup.header]
+        numbers = with_proxies(lookup.header)
         return FeatureSizes(*map(operator.sub, numbers[HEADER_WIDTH:], numbers[:HEADER_WIDTH]))
 
     groups: list[Group] = []

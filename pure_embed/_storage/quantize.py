@@ -50,7 +50,7 @@ def quantize(emb: WithTables, bits: int | Mapping[str, int]) -> WithTables:
     small = _quantized_spec(tables, bits)
     quantized = for_each_member(lambda member: _quantized(member, small), tables)
     rest = freeze(emb.replace(embeddings=None)) if isinstance(emb, HoldsEmbeddings) else emb
-    return with_embeddings(rest, quantized)  # type: ignore[return-value]
+    return with_embeddings(rest, quantized)
 
 
 def _quantized_spec(emb: Embeddings, bits: int | Mapping[str, int]) -> Spec:

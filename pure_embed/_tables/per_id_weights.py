@@ -73,14 +73,14 @@ class _Weighting(torch.autograd.Function):
         ctx.save_for_forward(*inputs[2:])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, bag, factor = ctx.saved_tensors
         by_id = torch.nn.functional.pad(grad, (0, 0, 0, 1)).index_select(0, bag)
         products = (by_id * rows).sum(-1)
         return grad, torch.where(factor != 0, products * factor.to(products.dtype), 0), None, None, None
 
     @staticmethod
-    def jvp(ctx: Any, pooled: Tensor, *_: Tensor) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, pooled: Tensor, *_: Tensor) -> Tensor:
         return pooled.clone()
 
 

@@ -51,8 +51,8 @@ def update(
     """
     if type(emb) is not Embeddings:
         return with_embeddings(emb, update(embeddings_of(emb), ids, grads, where=where))
-    packed = borrowed(emb, ids)
-    return update_packed(emb, packed, in_order(packed, grads), where)  # type: ignore[return-value]
+    packed = borrowed(emb, ids)  # type: ignore[arg-type]
+    return update_packed(emb, packed, in_order(packed, grads), where)  # type: ignore[arg-type, return-value]
 
 
 def update_packed(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> Embeddings:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,10 +74,11 @@ def over_all_ranks(state: TrainState, outcome: Outcome, examples_by: str | int |
     give the ranks the same shares.
     """
     loss = outcome.loss
-    is_a_name = examples_by is None or isinstance(examples_by, str)
-    counts: Sequence[Any] = (
-        _count_examples(state.embeddings, outcome.sparse, examples_by) if is_a_name else [examples_by]
-    )  # type: ignore[arg-type]
+    counts: Sequence[int | Tensor]
+    if examples_by is None or isinstance(examples_by, str):
+        counts = _count_examples(state.embeddings, outcome.sparse, examples_by)
+    else:
+        counts = [examples_by]
     key, device = state.embeddings._key, state.embeddings.device
     own = torch.stack([torch.ones((), dtype=torch.float32, device=device) * count for count in counts]).detach()
     examples = own[0]
