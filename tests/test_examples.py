@@ -227,6 +227,12 @@ BAD_FILES = {
         (CLICK_FILES["semicolons and decimal commas"] + "1;0;3.000;a;b\n").encode(),
         "line 42: column 3 has '3.000'",
     ),
+    "an amount with a unit": (
+        clicks,
+        b"click,price,site\n1,2.50 kg,a\n0,3.25 kg,b\n",
+        "line 2: column 2 has '2.50 kg'",
+    ),
+    "a bad cell among amounts": (clicks, b"click,price,site\n1,2.5,a\n0,3,b\n0,n/a,b\n", "line 4: column 2 has 'n/a'"),
     "a bad number": (clicks, changed(CLICK_HEADER, CLICKS, 9, "1", "0", "x", "", ""), "line 11: column 3 has 'x'"),
 }
 

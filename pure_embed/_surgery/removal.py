@@ -12,7 +12,7 @@ from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.places import rows_at, set_rows
 from pure_embed_kernels.reference.index import empty_chains, find_rows, head_words, link, rows_of_chains
 
-from .._base.arrays import as_tensor
+from .._base.arrays import as_tensor_to_read
 from .._base.modes import without_gradients
 from .._history import access
 from .._history.rewind import pinned
@@ -48,7 +48,7 @@ def without_keys(emb: WithTables, table: str, keys: Tensor) -> WithTables:
     old = embeddings_of(emb)
     require_eager("without_keys")
     old.key_counts(table)  # which refuses a table that is not keyed
-    given = check_tensor(f"table {table!r}", "keys", as_tensor(keys, "The keys"), device=None)
+    given = check_tensor(f"table {table!r}", "keys", as_tensor_to_read(keys, "The keys"), device=None)
     distinct = given.to(old.device, torch.int64).unique()
     require_equal(old._spec.all_ranks, old.device, {f"the keys to take out of table {table!r}": distinct})
     return with_embeddings(emb, for_each_member(lambda member: _without(member, table, distinct), old))

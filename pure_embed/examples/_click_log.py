@@ -18,6 +18,7 @@ from ._delimited import BadFile, Sample, sample, simplified
 MAX_COLUMNS = 200
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 _LABEL = Role("label", ("click", "label", "clicked", "isclick", "target", "y"))
+_AMOUNT = r"\W{0,2}\d{1,3}(?:\W?\d{3})*[.,]\d\d?\D{0,5}"
 _CLICKS = {"0": 0.0, "1": 1.0, "0.0": 0.0, "1.0": 1.0, "0,0": 0.0, "1,0": 1.0, "false": 0.0, "true": 1.0}
 
 
@@ -114,7 +115,7 @@ def read(
                 found.refuse(
                     values.isna() & (chunk[at] != ""),
                     chunk[at],
-                    f"column {at + 1} has {{}}, not a number in plain digits.",
+                    f"column {at + 1} has {{}}, not a number in plain digits. If it is a category, pass --categories.",
                 )
                 numbers[:, column] = values.fillna(0)
             hashes = [pd.util.hash_array(chunk[at].to_numpy(object)) >> 1 for at in categories.values()]
@@ -127,8 +128,10 @@ def _looks_like_numbers(found: Sample, name: str, column: pd.Series) -> bool:
     """Whole numbers may as well be the codes of categories, but those with a fraction are not."""
     if name in _CRITEO[1:]:
         return name in _CRITEO[1:14]
-    values = found.numbers(column[column != ""])
-    return bool(values.notna().all() and (values % 1 != 0).any())
+    # A few bad cells, marks for thousands or units must not make categories of amounts. They get an error later.
+    filled = column[column != ""]
+    values = found.numbers(filled)
+    return bool((values.notna().mean() > 0.5 and (values % 1 > 0).any()) or filled.str.fullmatch(_AMOUNT).mean() > 0.5)
 
 
 class _Layout(NamedTuple):
