@@ -1,5 +1,6 @@
 """A loss that looks up where it likes. The oracle is autograd on whole tables."""
 
+import re
 import traceback
 
 import pytest
@@ -11,6 +12,7 @@ from torch.func import grad, vmap
 import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import MODES, ROOT, address, assert_close, assert_same, copied, jagged, one_table, optimizer, random_bags
+from pure_embed_kernels.call.encoding import parse
 
 ROWS, DIM, CHOSEN = 64, 8, 4
 
@@ -209,6 +211,35 @@ def test_lookups_that_do_not_depend_on_each_other_are_one_call_when_compiled():
     for size in (2, 5, 7):
         given = emb, torch.randint(8, (size, 2)), random_bags(9, size + 1)
         assert_same(compiled(*given), read(*given))
+
+
+SIDE_BY_SIDE = {
+    "stacked": lambda a, b, c: torch.stack([b, a], 1).flatten(1).cumsum(1) * c.sum(),
+    "concatenated": lambda a, b, c: torch.cat([c, b, a], -1).cumsum(1),
+}
+
+
+@pytest.mark.parametrize("how", SIDE_BY_SIDE)
+def test_rows_that_a_compiled_loss_puts_side_by_side_are_written_so(real_device, how):
+    tables = {"a": pe.Table(9, 4), "b": pe.Table(9, 4), "c": pe.Table(9, 2, keyed=True)}
+    features = {"a": pe.Feature("a", pooling="max"), "b": pe.Feature("b", pooling=None), "c": pe.Feature("c")}
+    state = pe.TrainState(pe.init(tables, features, pe.adam(0.1), device=real_device))
+
+    def loss(state, ids):
+        return SIDE_BY_SIDE[how](*(pe.lookup(state, {name: each})[name] for name, each in ids.items())).sin().sum()
+
+    def batch(size):
+        ids = {"a": random_bags(9, size), "b": torch.randint(9, (size,)), "c": torch.randint(9, (size, 2))}
+        return {name: each.to(real_device) for name, each in ids.items()}
+
+    step = pe.make_step(loss, takes_state=True)
+    compiled = pe.jit(step)
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        _, (code,) = run_and_get_code(compiled, copied(state), batch(3))
+    joined = [parse(text).joined_width for text in re.findall(r"direct_(?:lookup|update)\('(.*?)'", code)]
+    assert joined == {"stacked": [8, 0, 0], "concatenated": [10, 10]}[how]
+    for ids in map(batch, (3, 5)):
+        assert_same(compiled(copied(state), ids), step(copied(state), ids), 1e-5)
 
 
 BAD = {
