@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class Shipping:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.trainer = pe.init({"t": pe.Table(ROWS, DIM, track=True)}, {"f": pe.Feature("t")}, pe.rowwise_adagrad())
-        self.whole(0)
+        self.copy = copy.deepcopy(self.trainer)
 
     def train(self, _number: int) -> None:
         ids = torch.randperm(ROWS)[:CHANGED]
@@ -36,21 +37,23 @@ class Shipping:
 
     def delta(self, _number: int) -> None:
         pe.save(pe.diff(self.trainer, since=self.copy.step), self.folder / "delta")
-        self.copy: pe.Embeddings = pe.patch(self.copy, pe.load(self.folder / "delta"))
+        self.copy = pe.patch(self.copy, pe.load(self.folder / "delta"))
 
     def whole(self, _number: int) -> None:
         pe.save(self.trainer, self.folder / "whole")
         loaded = pe.load(self.folder / "whole")
-        assert torch.equal(loaded.table("t")[::97], getattr(self, "copy", loaded).table("t")[::97])
-        self.copy = loaded
+        assert torch.equal(loaded.table("t")[::97], self.copy.table("t")[::97])
 
 
 def main() -> None:
     show("A step with `track`, ms", ["shape", "without", "with", "ratio"], map(tracking, LARGE))
     with tempfile.TemporaryDirectory() as folder:
         run = Shipping(Path(folder))
-        times = interleaved({"train": run.train, "delta": run.delta, "whole": run.whole}, rounds=3, warm_up=1)
+        # The first delta also reads both tables, for their checksums.
+        times = interleaved({"train": run.train, "first delta": run.delta}, rounds=1, warm_up=0)
+        times |= interleaved({"train": run.train, "delta": run.delta, "whole": run.whole}, rounds=3, warm_up=1)
         sizes = {name: (run.folder / name).stat().st_size / 1e6 for name in ("whole", "delta")}
+        sizes["first delta"] = sizes["delta"]
     rows = [
         [name, size, times[name], 100 * size / sizes["whole"], times["whole"] / times[name]]
         for name, size in sizes.items()

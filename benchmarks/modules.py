@@ -97,12 +97,16 @@ def deep_fm() -> None:
         "torch, `sparse=True`": in_torch(theirs, loss_fn, of_torch, batches),
     }
     del state
-    with torch.sparse.check_sparse_tensor_invariants(False):
-        times = interleaved(trainers, rounds=150)
-    for trainer in trainers.values():
-        torch.testing.assert_close(trainer.losses[:8], trainers["split"].losses[:8], atol=1e-3, rtol=1e-3)
-    rows = ([name, time, time / times["split"]] for name, time in times.items())
-    show("A step of DeepFM", ["model", "ms", "over the split module's"], rows)
+    ours = trainers.pop("split")
+    start, rows = copy.deepcopy(ours.state), []
+    # In pairs, because torch's step leaves cold caches to whichever contender follows it.
+    for name, other in trainers.items():
+        ours.state, ours.losses = copy.deepcopy(start), []
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            times = interleaved({"split": ours, name: other}, rounds=150)
+        torch.testing.assert_close(ours.losses[:8], other.losses[:8], atol=1e-3, rtol=1e-3)
+        rows.append([name, times[name], times["split"], times[name] / times["split"]])
+    show("A step of DeepFM", ["beside", "ms", "the split module, ms", "its speed"], rows)
 
 
 class Memory(nn.Module):
@@ -155,11 +159,11 @@ def language_model() -> None:
     theirs = copy.deepcopy(module)
     tables = [theirs.tokens.weight, theirs.memory.values.weight]
     others = [each for each in theirs.parameters() if all(each is not table for table in tables)]
-    adam = torch.optim.Adam([{"params": tables, "lr": 0.03}, {"params": others}], 1e-3, fused=True)
+    adam = torch.optim.Adam([{"params": tables, "lr": 0.1}, {"params": others}], 1e-3, fused=True)
     trainers = {
         "torch, dense Adam": in_torch(theirs, loss_fn, [adam], batches),
-        "split, Adam": when_split(module, loss_fn, [pe.adam(0.03), pe.adam(1e-3)], batches),
-        "split, row-wise Adagrad": when_split(module, loss_fn, [pe.rowwise_adagrad(0.3), pe.adam(1e-3)], batches),
+        "split, Adam": when_split(module, loss_fn, [pe.adam(0.1), pe.adam(1e-3)], batches),
+        "split, row-wise Adagrad": when_split(module, loss_fn, [pe.rowwise_adagrad(1.0), pe.adam(1e-3)], batches),
     }
     times = interleaved(trainers, rounds=_STEPS_OF_TEXT - 4)
 
