@@ -28,8 +28,8 @@ class DeepFM(nn.Module):
         self.deep = nn.Sequential(
             nn.Linear(FIELDS * DIM, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 1)
         )
-        for field in self.fields:
-            nn.init.normal_(field.weight, std=0.01)
+        for weight in self.fields.parameters():
+            nn.init.normal_(weight, std=0.01)
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = torch.stack([field(ids[:, number]) for number, field in enumerate(self.fields)], 1)
@@ -73,7 +73,7 @@ def when_split(module: nn.Module, loss_fn: Callable[..., Tensor], optimizers: li
 def deep_fm() -> None:
     module = DeepFM()
     batches = [(torch.randint(ROWS, (BATCH, FIELDS)), (torch.rand(BATCH) < 0.25).float()) for _ in range(50)]
-    optimizers = [pe.adagrad(0.05, eps=1e-6), pe.adam(1e-3)]
+    optimizers: list[Any] = [pe.adagrad(0.05, eps=1e-6), pe.adam(1e-3)]
 
     def loss_fn(model: Callable[[Tensor], Tensor], batch: tuple[Tensor, Tensor]) -> Tensor:
         return F.binary_cross_entropy_with_logits(model(batch[0]), batch[1])
@@ -82,7 +82,7 @@ def deep_fm() -> None:
         logits = pairwise(joined.view(-1, FIELDS, DIM)) + functional_call(module.deep, params, joined).squeeze(-1)
         return F.binary_cross_entropy_with_logits(logits, clicks)
 
-    emb = pe.convert.from_torch({str(number): field for number, field in enumerate(module.fields)}, optimizers[0])
+    emb = pe.convert.split(module, *optimizers)[0].embeddings
     state = pe.TrainState(emb, pe.dense.init(dict(module.deep.named_parameters()), optimizers[1]))
     as_columns = [pe.Batch(pe.Columns(list(emb.features), ids), clicks) for ids, clicks in batches]
     del emb
@@ -159,7 +159,8 @@ def language_model() -> None:
     theirs = copy.deepcopy(module)
     tables = [theirs.tokens.weight, theirs.memory.values.weight]
     others = [each for each in theirs.parameters() if all(each is not table for table in tables)]
-    adam = torch.optim.Adam([{"params": tables, "lr": 0.1}, {"params": others}], 1e-3, fused=True)
+    groups: list[dict[str, Any]] = [{"params": tables, "lr": 0.1}, {"params": others}]
+    adam = torch.optim.Adam(groups, 1e-3, fused=True)
     trainers = {
         "torch, dense Adam": in_torch(theirs, loss_fn, [adam], batches),
         "split, Adam": when_split(module, loss_fn, [pe.adam(0.1), pe.adam(1e-3)], batches),

@@ -1,11 +1,13 @@
 """Bad input gets an error that names the cause, and the state stays usable."""
 
+import importlib.util
+
 import pytest
 import torch
 
 import pure_embed as pe
-from helpers import assert_same, descend, jagged, tree_map
-from pure_embed_kernels import torch_private
+from helpers import ROOT, assert_same, descend, jagged, run_python, tree_map
+from pure_embed_kernels import back_ends, torch_private
 
 IDS, GRAD = torch.tensor([0, 1]), torch.ones(2, 5)
 FEATURES = {"user": pe.Feature("t"), "top": pe.Feature("t", pooling="max")}
@@ -148,3 +150,26 @@ def test_a_bad_setting(case):
     call, kind, message = SETTINGS[case]
     with pytest.raises(kind, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "message"),
+    [(torch.version, "hip", "6.2", "built for ROCm"), (importlib.util, "find_spec", lambda _: None, "need Triton")],
+    ids=["ROCm", "no Triton"],
+)
+def test_what_a_gpu_lacks_is_named(monkeypatch, owner, name, value, message):
+    monkeypatch.setattr(owner, name, value)
+    with pytest.raises(RuntimeError, match=message):
+        back_ends.cuda_kernels(None, torch.device("cuda"))
+
+
+def test_mps_is_refused():
+    with pytest.raises(ValueError, match="cannot lie on 'mps'"):
+        pe.init({"t": pe.Table(1, 1)}, {"f": pe.Feature("t")}, pe.sgd(), device="mps")
+
+
+def test_with_no_compiler_the_first_example_runs_and_jit_says_what_it_needs(tmp_path):
+    example = (ROOT / "README.md").read_text().split("```python")[1].split("```")[0]
+    program = example + "print('done'); pe.jit(step)(state, batch)"
+    done = run_python("-c", program, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    assert (done.stdout.split(), "need a C++ compiler" in done.stderr.splitlines()[-1]) == (["done"], True)

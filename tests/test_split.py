@@ -11,7 +11,7 @@ from torch import nn
 from torch.func import vmap
 
 import pure_embed as pe
-from helpers import address, assert_close, assert_same, random_bags
+from helpers import address, assert_close, assert_same, copied, random_bags
 
 ROWS, DIM, BAGS = 9, 4, 5
 
@@ -212,3 +212,45 @@ def test_a_state_that_does_not_fit_is_refused():
         pe.convert.merge(Model({"tied head", "batch norm"}), state)
     with pytest.raises(ValueError, match="functional_call"):
         pe.make_step(lambda _, batch: module(*batch[:2]).sum(), takes_state=True)(state, some_batch())
+
+
+WRITES = {
+    "in place": (lambda module: module.words.weight.div_(2), "words.weight"),
+    "through data": (lambda module: module.bags[0].weight.data.__setitem__(1, 0), "bags.0.weight"),
+    "to a view of a dense one": (lambda module: module.head.bias.detach()[2:].clamp_(min=0), "head.bias"),
+    "by init": (lambda module: nn.init.normal_(module.layer.weight), "layer.weight"),
+    "by max_norm": (lambda module: F.embedding(torch.tensor([1]), module.words.weight, max_norm=0.1), "words.weight"),
+}
+
+
+@pytest.mark.parametrize("call", ["apply", "a step", "a compiled step"])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_forward_that_writes_to_a_parameter_is_refused_and_changes_no_state(write, call):
+    class Writing(Model):
+        def forward(self, *inputs):
+            with torch.no_grad():
+                WRITES[write][0](self)
+            return super().forward(*inputs)
+
+    state, apply = pe.convert.split(Writing(), pe.sgd())
+    calls = {"apply": lambda state, batch: apply(state, *batch[:2]), "a step": step_of(apply)}
+    before = copied(state)
+    with pytest.raises(ValueError, match=f"writes to its parameter '{WRITES[write][1]}'"):
+        calls.get(call, pe.jit(step_of(apply)))(state, some_batch())
+    assert_same(state, before)
+
+
+def test_a_compiled_apply_follows_the_modules_mode_and_a_frozen_one_exports():
+    module, (words, bags, _) = Model({"batch norm", "padding"}), some_batch()
+    state, apply = pe.convert.split(module, pe.sgd())
+    compiled, frozen = pe.jit(apply), pe.freeze(state)
+    for is_training in (True, False):
+        module.train(is_training)
+        assert_close(compiled(state, words, bags), copy.deepcopy(module)(words, bags))
+
+    class Server(nn.Module):
+        def forward(self, words, values, offsets):
+            return apply(frozen, words, pe.Jagged(values, offsets))
+
+    given = words, bags.values, bags.offsets
+    assert_close(torch.export.export(Server(), given).module()(*given), module(words, bags))

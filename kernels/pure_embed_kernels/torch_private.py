@@ -297,6 +297,11 @@ def vmap_allows_draws() -> bool:
     return all(_functorch.CVmapInterpreterPtr(level).randomness() != _functorch.RandomnessType.Error for level in vmaps)
 
 
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether they are views of one storage. It also answers for the tensors of a trace, which have no addresses."""
+    return torch._C._is_alias_of(first, second)
+
+
 def without_transforms(tensor: Tensor) -> Tensor:
     while is_transformed(tensor):
         tensor = _functorch.get_unwrapped(tensor)

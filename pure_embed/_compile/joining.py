@@ -116,7 +116,7 @@ class _NewNodes:
                     node.meta["val"] = cast(Any, node.target)(*torch.fx.map_arg(node.args, _value))
 
     def with_proxies(self, arguments: Any) -> Any:
-        return torch.fx.map_arg(arguments, lambda node: Proxy(node, self.tracer))
+        return torch.fx.map_arg(arguments, lambda node: cast(Any, Proxy(node, self.tracer)))
 
     def call(self, target: Any, *arguments: object) -> Any:
         return self.tracer.create_proxy("call_function", target, self.with_proxies(arguments), {})

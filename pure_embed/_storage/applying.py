@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
@@ -14,11 +15,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.torch_private import pytree, share_memory, without_transforms
 
 from .._base.errors import described
-from .._base.locking import under
-from .._base.marks import is_exporting, static
+from .._base.locking import Lock, under
+from .._base.marks import is_exporting, opaque, static
 from .._base.tree import PyTree
 from .._tables.config import Feature, Table
 from .._tables.ids import FeatureIds, Jagged
@@ -27,6 +28,9 @@ from .._tables.spec import SPECS
 from .._tables.state import Embeddings, Taped, is_keyed
 from .._training.objective import LossTape
 from .._training.state import TrainState
+
+# For the length of a call, a module holds the state's tensors.
+_locks: weakref.WeakKeyDictionary[nn.Module, Lock] = weakref.WeakKeyDictionary()
 
 
 class Paths(NamedTuple):
@@ -48,7 +52,9 @@ class _Reading(NamedTuple):
 class Apply:
     """`apply(state, *args, **kwargs)`, as `split` describes it."""
 
-    def __init__(self, module: nn.Module, paths: Paths, tables: Mapping[str, Table], features: Mapping[str, Feature]):
+    def __init__(
+        self, module: nn.Module, paths: Paths, tables: Mapping[str, Table], features: Mapping[str, Feature]
+    ) -> None:
         self.module = module
         self.paths = paths
         self.dtypes = {name: table.dtype for name, table in tables.items()}
@@ -58,7 +64,7 @@ class Apply:
             self.features.setdefault(
                 tuple(_Reading(feature.table, feature.pooling, table.padding_id, table.max_norm)), name
             )
-        self.lock = threading.RLock()  # for the call, the module holds the state's tensors
+        self.lock = _locks.setdefault(module, threading.RLock())
 
     def __call__(self, state: TrainState, /, *args: Any, with_buffers: bool = False, **kwargs: Any) -> Any:
         if not isinstance(state, TrainState):
@@ -86,6 +92,7 @@ class Apply:
         buffers = {name: extra[name].clone() for path, name in self.paths.buffers.items() if path == name}
         tensors = {} if state.dense is None else dict(state.dense.params)
         tensors.update({path: mode.weights[table] for path, table in self.paths.tables.items()})
+        mode.parameters = dict(tensors)
         tensors.update({path: buffers[name] for path, name in self.paths.buffers.items()})
         with mode:
             output = functional_call(self.module, tensors, args, kwargs, tie_weights=False)
@@ -110,6 +117,26 @@ def _require_whole(key: str, name: str) -> None:
         )
 
 
+@opaque
+def _refuse_write(target: Tensor, paths: list[str], parameters: list[Tensor]) -> None:
+    """The parameters are views of the state, and several lie in one block of memory."""
+    written = without_transforms(target)
+    starts = {
+        path: parameter.storage_offset()
+        for path, parameter in zip(paths, map(without_transforms, parameters), strict=True)
+        if share_memory(parameter, written) and parameter.storage_offset() <= written.storage_offset()
+    }
+    if starts:
+        raise ValueError(
+            f"The module writes to its parameter {max(starts, key=starts.__getitem__)!r} in forward, but a state "
+            "cannot change. Compute the new values without writing, or set them between steps, as pe.with_rows does."
+        )
+
+
+_WRITERS = frozenset(
+    [name for name in (*dir(Tensor), *dir(torch), *dir(nn.init)) if name.endswith("_") and not name.startswith("_")]
+    + [f"__{name}__" for name in ("set", "setitem", "iadd", "isub", "imul", "itruediv", "ipow", "imod", "ifloordiv")]
+) - {"requires_grad_", "detach_"}
 _OF_THE_DESCRIPTION = ("size", "dim", "numel", "is_floating_point", "__len__", "__hash__")
 _ATTRIBUTES = (Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim, Tensor.requires_grad, Tensor.is_cuda)
 
@@ -120,6 +147,7 @@ class _LookingUp(TorchFunctionMode):
     def __init__(self, emb: Embeddings, dtypes: dict[str, torch.dtype], features: dict[tuple[Any, ...], str]) -> None:
         self.emb = emb
         self.features = features
+        self.parameters: dict[str, Tensor] = {}  # by path
         self.weights: dict[str, Tensor] = {}
         self.tables: dict[Tensor, str] = {}
         self.stand_ins: dict[Tensor, str] = {}
@@ -141,11 +169,17 @@ class _LookingUp(TorchFunctionMode):
             rows = self._embedding_bag(*args, **kwargs)
         if rows is not None:
             return rows
+        if getattr(func, "__name__", "") in _WRITERS or "out" in kwargs:
+            self._refuse_write(kwargs.get("out", args[0] if args else kwargs.get("tensor")))
         if self.stand_ins and not _asks_for_the_description(func):
             args, kwargs = pytree.tree_map_only(Tensor, self._whole, (args, kwargs))
         if func is Tensor.unflatten and is_dynamo_compiling():  # the tracer cannot follow the method's call of `super`
             return torch.unflatten(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _refuse_write(self, target: object) -> None:
+        if isinstance(target, Tensor):
+            _refuse_write(target, list(self.parameters), list(self.parameters.values()))
 
     def _whole(self, tensor: Tensor) -> Tensor:
         if tensor not in self.stand_ins:
@@ -172,6 +206,7 @@ class _LookingUp(TorchFunctionMode):
     ) -> Tensor | None:
         feature = self._feature(weight, None, padding_idx, max_norm)
         if feature is None or scale_grad_by_freq:
+            self._refuse_write(None if max_norm is None else weight)
             return None
         ids = input if input.dim() in (1, 2) else input.reshape(-1)
         rows = lookup(self.emb, {feature: ids}, dtype=weight.dtype)[feature]
@@ -206,6 +241,7 @@ class _LookingUp(TorchFunctionMode):
     ) -> Tensor | None:
         feature = self._feature(weight, mode, padding_idx, max_norm)
         if feature is None or scale_grad_by_freq:
+            self._refuse_write(None if max_norm is None else weight)
             return None
         bags = _as_bags(feature, input, offsets, per_sample_weights, include_last_offset)
         return lookup(self.emb, {feature: bags}, dtype=weight.dtype)[feature]
