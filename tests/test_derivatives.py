@@ -1,5 +1,7 @@
 """Derivatives through `lookup` and `update`, checked by finite differences."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -190,3 +192,16 @@ def test_a_restricted_state_gives_the_same_losses_and_hypergradient(real_device)
 def test_restrict_reports_a_bad_id_under_its_own_number():
     with pytest.raises(IndexError, match="'f' has id 77"):
         pe.restrict(one_table([1, 2]), [{"f": torch.tensor([1, 77])}])
+
+
+@pytest.mark.parametrize(
+    "read", [lambda a, b: pe.lerp(a, b, 0.5), lambda a, b: pe.stack([a, b])], ids=["lerp", "stack"]
+)
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap], ids=["grad", "vmap"])
+def test_a_transform_takes_an_old_state_that_has_been_read_whole(read, transform):
+    def loss_after_a_step(emb, lr):
+        return pe.lookup(descend(pe.with_hyper(emb, lr=lr.sum()), ids), ids)["f"].sum()
+
+    ids, old, lr = {"f": torch.tensor([1])}, one_table([2, 3]), torch.tensor([0.5])
+    read(old, descend(old, ids))
+    assert_close(*(transform(functools.partial(loss_after_a_step, emb))(lr) for emb in (old, one_table([2, 3]))))

@@ -112,3 +112,11 @@ def test_a_cut_cache_file_is_not_loaded(tmp_path, size):
 def test_float16_on_a_generic_processor_raises_and_does_not_abort(tmp_path):
     run = run_python("-c", LOOK_UP, "float16", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")
     assert (run.returncode, "need the F16C instructions" in run.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("save", [pe.save, pe.distributed.save], ids=["a file", "a folder"])
+def test_all_that_a_save_has_made_or_renamed_is_synced(tmp_path, monkeypatch, save):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    save(one_table([1]), tmp_path / "saved")
+    assert {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))} <= synced
