@@ -320,7 +320,7 @@ def a_fault_on_one_rank_raises_on_all():
     assert_same(pe.distributed.gather(emb), single)
 
 
-def a_loss_looks_up_anywhere():
+def a_loss_looks_up_anywhere(wrap=lambda step: step):
     """With ids that follow from rows, weights that are computed, and unlike numbers of examples."""
 
     def loss(state, x):
@@ -338,7 +338,7 @@ def a_loss_looks_up_anywhere():
     pair = both(tables, {name: pe.Feature(name, pooling="mean") for name in tables}, optimizer("rowwise"))
     dense, step = pe.dense.init(torch.randn(5, 11), pe.sgd(0.1)), pe.make_step(loss, takes_state=True)
     single, sharded = (pe.TrainState(emb, dense) for emb in pair)
-    for run in (by_the_two_functions, pe.jit(step)):
+    for run in (by_the_two_functions, wrap(step)):
         parts = torch.randn(sum(range(2, ranks + 2)), 5).split([*range(2, ranks + 2)])
         (single, want), (sharded, got) = step(single, torch.cat(parts)), run(sharded, parts[rank])
         assert_close(got, want)
@@ -662,6 +662,7 @@ SCENARIOS = {
         for name, options in TABLE_OPTIONS.items()
     },
     # Any other noise would move some weight by a whole spacing, 2**-8 of it.
+    "a compiled loss looks up anywhere": lambda: a_loss_looks_up_anywhere(pe.jit),
     "rounding noise": lambda: follow(*every_placement(pe.sgd(2.0**-9), [None], dtype=torch.bfloat16)),
     **{
         each.__name__: each

@@ -64,7 +64,7 @@ def test_the_api_page_has_every_public_name_in_full():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-@exhaustive_when(lambda case: case.path.stem.startswith("5"))
+@exhaustive_when(lambda case: case.path.stem.startswith(("5", "8")))
 def test_a_notebook_runs_in_a_real_kernel_and_is_committed_with_its_plot(path):
     notebook = pytest.importorskip("nbformat").read(path, 4)
 

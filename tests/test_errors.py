@@ -49,7 +49,7 @@ CALLS = {
     "rate of no table": (lambda e: pe.with_hyper(e, lr={"x": 1}), ValueError, "no table 'x'"),
     "rate of two numbers": (lambda e: pe.with_hyper(e, lr=torch.ones(2)), TypeError, "lr must be one real number"),
     "rate as text": (lambda e: pe.with_hyper(e, lr="0.1"), TypeError, "lr must be one real number"),
-    "ids as a list": (lambda e: pe.lookup(e, {"user": [0, 1]}), TypeError, "ids of feature 'user' must be"),
+    "ids as a number": (lambda e: pe.lookup(e, {"user": 1}), TypeError, "ids of feature 'user' must be"),
     "ids with no name": (lambda e: pe.lookup(e, IDS), TypeError, "ids must be a dict"),
     "ids of three axes": (lambda e: pe.lookup(e, {"user": IDS.view(1, 1, 2)}), ValueError, "'user' has ids of shape"),
     "ids of no axes": (lambda e: pe.lookup(e, {"user": IDS[0]}), ValueError, "'user' has ids of shape"),
@@ -95,7 +95,7 @@ CALLS = {
         "'user' is on meta",
     ),
     "where of two": (lambda e: pe.update(e, {}, {}, where=IDS > 0), TypeError, "one boolean"),
-    "whole train state": (lambda e: pe.lookup(pe.TrainState(e), {}), TypeError, r"TrainState's \.embeddings"),
+    "no state": (lambda e: pe.lookup([e], {}), TypeError, "or a TrainState, not a list"),
     "stack with no vmap": (lambda e: pe.lookup(pe.stack([e, e]), {"user": IDS}), ValueError, "stack of states"),
     "loss of many numbers": (
         lambda e: pe.make_step(lambda _, rows, __: rows["user"])(pe.TrainState(e), pe.Batch({"user": IDS})),

@@ -563,6 +563,7 @@ def test_a_removed_key_leaves_a_server_and_no_trace_in_a_checkpoint(tmp_path, by
     assert found == [[True, True], [False, False], [False, False]]
 
 
+@pytest.mark.exhaustive
 def test_contains_works_under_vmap_and_compiled_in_a_loss():
     def loss(state, keys):
         return (pe.lookup(state, {"f": keys})["f"].sum(-1) * 0 + state.embeddings.contains("t", keys)).sum()

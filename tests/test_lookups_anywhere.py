@@ -74,9 +74,7 @@ TABLES = {"plain": {}, "keyed": {"keyed": True}, "half": {"dtype": torch.float16
 
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("loop", LOOPS)
-@exhaustive_when(
-    lambda case: case.loop in ("jit", "scan") and (case.loop, case.table) not in {("jit", "plain"), ("scan", "keyed")}
-)
+@exhaustive_when(lambda case: case.loop in ("jit", "scan") and (case.loop, case.table) != ("scan", "keyed"))
 def test_two_layers_on_one_table_train_as_under_dense_autograd_and_copy_nothing(real_device, loop, table):
     start, batches = memory(real_device, **TABLES[table]), torch.randn(3, 16, DIM)
     want, before, place = after_dense_steps(start, batches), values_of(start), address(start.embeddings)
@@ -220,6 +218,7 @@ SIDE_BY_SIDE = {
 
 
 @pytest.mark.parametrize("how", SIDE_BY_SIDE)
+@exhaustive_when(lambda case: case.how == "stacked")
 def test_rows_that_a_compiled_loss_puts_side_by_side_are_written_so(real_device, how):
     tables = {"a": pe.Table(9, 4), "b": pe.Table(9, 4), "c": pe.Table(9, 2, keyed=True)}
     features = {"a": pe.Feature("a", pooling="max"), "b": pe.Feature("b", pooling=None), "c": pe.Feature("c")}

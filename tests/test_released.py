@@ -72,6 +72,9 @@ def test_every_released_name_takes_the_arguments_that_it_took(folder):
     today = released.public_surface()
     assert signatures.keys() - today.keys() == set()
     for name, old in signatures.items():
+        # An argument that had to be given may have got a default since.
+        required = {each[0] for each in old if each[2] is None}
+        today[name] = [[*each[:2], None] if each[0] in required else each for each in today[name]]
         by_position = [each for each in old if each[1].startswith("POSITIONAL")]
         assert today[name][: len(by_position)] == by_position, name
         # The optimizers' `**common` stood for two keywords, which they now list.

@@ -211,7 +211,7 @@ def test_a_state_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match=r"no parameter 'norm\.weight'"):
         pe.convert.merge(Model({"tied head", "batch norm"}), state)
     with pytest.raises(ValueError, match="functional_call"):
-        pe.make_step(lambda _, batch: module(*batch[:2]).sum(), takes_state=True)(state, some_batch())
+        pe.make_step(lambda _, batch: module.layer(module.words(batch[0])).sum(), takes_state=True)(state, some_batch())
 
 
 WRITES = {
@@ -240,6 +240,7 @@ def test_a_forward_that_writes_to_a_parameter_is_refused_and_changes_no_state(wr
     assert_same(state, before)
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_apply_follows_the_modules_mode_and_a_frozen_one_exports():
     module, (words, bags, _) = Model({"batch norm", "padding"}), some_batch()
     state, apply = pe.convert.split(module, pe.sgd())

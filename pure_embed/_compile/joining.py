@@ -38,7 +38,7 @@ class _Source(NamedTuple):
     hyper: Node
 
 
-class _Lookup(NamedTuple):
+class _PlainLookup(NamedTuple):
     """It has one feature, and no per-id weights."""
 
     node: Node
@@ -58,7 +58,7 @@ class JoinLookups(CustomGraphPass):
             depths[node] = max(map(depths.__getitem__, node.all_input_nodes), default=0) + (node.target is ops.lookup)
         # Lookups cannot depend on each other if equally many lie before each.
         for depth in sorted(set(depths.values())):
-            by_state: dict[Hashable, list[_Lookup]] = collections.defaultdict(list)
+            by_state: dict[Hashable, list[_PlainLookup]] = collections.defaultdict(list)
             for node in graph.find_nodes(op="call_function", target=ops.lookup):
                 if depths.get(node) == depth and (lookup := _as_lookup(node)):
                     by_state[lookup.counters].append(lookup)
@@ -72,7 +72,7 @@ class JoinLookups(CustomGraphPass):
         return source_digest(Path(__file__))
 
 
-def _as_lookup(node: Node) -> _Lookup | None:
+def _as_lookup(node: Node) -> _PlainLookup | None:
     """Returns None for one that stays as it is. Those of sharded tables do, as all ranks must make the same calls."""
     text, buffers, operands, counters, _ = cast(tuple[str, list[Node], list[Node], Node, object], node.args)
     groups = parse(text).groups
@@ -87,7 +87,7 @@ def _as_lookup(node: Node) -> _Lookup | None:
         return None
     header, parts = cast(tuple[list[Node | int], list[Node]], pack.args)
     source = _Source(text_of(dataclasses.replace(group, features=())), tuple(buffers), hyper)
-    return _Lookup(node, next(iter(node.users)), source, group.features[0], header, parts, weights, counters)
+    return _PlainLookup(node, next(iter(node.users)), source, group.features[0], header, parts, weights, counters)
 
 
 def _value(node: Node) -> Any:
@@ -122,7 +122,7 @@ class _NewNodes:
         return self.tracer.create_proxy("call_function", target, self.with_proxies(arguments), {})
 
 
-def _join_all(graph: Graph, lookups: list[_Lookup]) -> None:
+def _join_all(graph: Graph, lookups: list[_PlainLookup]) -> None:
     by_rows = {lookup.rows: lookup for lookup in lookups}
     for user in dict.fromkeys(user for rows in list(by_rows) for user in rows.users):
         if _puts_side_by_side(user, by_rows):
@@ -131,7 +131,7 @@ def _join_all(graph: Graph, lookups: list[_Lookup]) -> None:
         _replace(graph, list(by_rows.values()), side_by_side=None)
 
 
-def _puts_side_by_side(node: Node, by_rows: dict[Node, _Lookup]) -> bool:
+def _puts_side_by_side(node: Node, by_rows: dict[Node, _PlainLookup]) -> bool:
     if node.target is not torch.ops.aten.cat.default or node.args[1:] not in ((1,), (-1,)):
         return False
     parts = cast(list[Node], node.args[0])
@@ -139,13 +139,13 @@ def _puts_side_by_side(node: Node, by_rows: dict[Node, _Lookup]) -> bool:
     return are_its_own and {_value(rows).dtype for rows in parts} == {_value(node).dtype}
 
 
-def _replace(graph: Graph, lookups: Sequence[_Lookup], side_by_side: Node | None) -> None:
+def _replace(graph: Graph, lookups: Sequence[_PlainLookup], side_by_side: Node | None) -> None:
     width = 0
     if side_by_side is not None:
         *columns, width = 0, *itertools.accumulate(_value(each.rows).shape[1] for each in lookups)
         features = (each.feature._replace(joined_column=at) for each, at in zip(lookups, columns, strict=True))
         lookups = [each._replace(feature=feature) for each, feature in zip(lookups, features, strict=True)]
-    by_source: dict[_Source, list[_Lookup]] = collections.defaultdict(list)
+    by_source: dict[_Source, list[_PlainLookup]] = collections.defaultdict(list)
     # An update orders its features in this way too, so the two can share their packed ids.
     for lookup in sorted(lookups, key=lambda each: (each.feature.table, each.feature.counter)):
         by_source[lookup.source].append(lookup)
@@ -160,10 +160,10 @@ def _replace(graph: Graph, lookups: Sequence[_Lookup], side_by_side: Node | None
     stable_topological_sort(graph)
 
 
-def _one_call(new: _NewNodes, by_source: dict[_Source, list[_Lookup]], joined_width: int) -> list[Proxy]:
+def _one_call(new: _NewNodes, by_source: dict[_Source, list[_PlainLookup]], joined_width: int) -> list[Proxy]:
     """Returns the joined rows, or else each lookup's."""
 
-    def sizes_of(lookup: _Lookup) -> FeatureSizes:
+    def sizes_of(lookup: _PlainLookup) -> FeatureSizes:
         numbers = new.with_proxies(lookup.header)
         return FeatureSizes(*map(operator.sub, numbers[HEADER_WIDTH:], numbers[:HEADER_WIDTH]))
 

@@ -18,7 +18,7 @@ from ._delimited import BadFile, Sample, sample, simplified
 MAX_COLUMNS = 200
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 _LABEL = Role("label", ("click", "label", "clicked", "isclick", "target", "y"))
-_AMOUNT = r"\W{0,2}\d{1,3}(?:\W?\d{3})*[.,]\d\d?\D{0,5}"
+_AMOUNT = r"\W{0,2}\d{1,3}(?:\W?\d{3})*[.,](?!0+\b)\d\d?\D{0,5}"
 _CLICKS = {"0": 0.0, "1": 1.0, "0.0": 0.0, "1.0": 1.0, "0,0": 0.0, "1,0": 1.0, "false": 0.0, "true": 1.0}
 
 
