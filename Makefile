@@ -36,6 +36,7 @@ bench: .venv/develops
 	@# Only contenders: where one has no wheel, the rest run without it.
 	-$(INSTALL) jax
 	-$(INSTALL) faiss-cpu
+	-$(INSTALL) optuna
 	$(BIN)/python -m benchmarks $(SECTIONS)
 
 docs: .venv/runs

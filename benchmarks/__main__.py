@@ -16,6 +16,7 @@ SECTIONS = (
         "search",
         "dlrm",
         "modules",
+        "tuning",
         "sequences",
         "checkpoints",
         "startup",

@@ -7,6 +7,7 @@ from . import _pickles, convert, dense, distributed, random, retrieval, schedule
 from ._base.errors import PerformanceWarning
 from ._compile.jit import jit
 from ._compile.scan import scan
+from ._compile.tune import Tuning, tune
 from ._optim.factories import (
     adagrad,
     adam,
@@ -70,6 +71,7 @@ __all__ = [
     "Sweep",
     "Table",
     "TrainState",
+    "Tuning",
     "adagrad",
     "adam",
     "apply_gradients",
@@ -113,6 +115,7 @@ __all__ = [
     "stack",
     "sweep",
     "take",
+    "tune",
     "unstack",
     "update",
     "value_and_grad",

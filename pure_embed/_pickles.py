@@ -16,6 +16,7 @@ from pure_embed_kernels.call.keying import Origin
 from pure_embed_kernels.rules import builtin
 
 from ._base.errors import PerformanceWarning
+from ._compile.tune import Evaluation, Tuning
 from ._dense import state as dense_state
 from ._dense.spec import DenseSpec, Leaf, Role, intern_dense
 from ._optim.method import Method, Optimizer, Rule, Serving, Slot
@@ -72,6 +73,8 @@ _STORED: dict[str, Any] = {
     "TensorOptimizer": TensorOptimizer,
     "TensorSlot": TensorSlot,
     "TrainState": TrainState,
+    "Tuning": Tuning,
+    "Evaluation": Evaluation,
     "Unstacked": Unstacked,
 }
 _NAMES = {id(thing): name for name, thing in _STORED.items()}

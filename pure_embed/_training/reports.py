@@ -66,7 +66,7 @@ def plot(points: Points, shape: Sequence[int], results: Results, axes: Any) -> A
     try:
         import matplotlib.pyplot as plt
     except ModuleNotFoundError:
-        raise ModuleNotFoundError("Sweep.plot needs Matplotlib: pip install matplotlib") from None
+        raise ModuleNotFoundError("A plot needs Matplotlib: pip install matplotlib") from None
 
     axes = axes or plt.subplots(layout="constrained")[1]
     name, values = next(iter(results.columns.items()))
@@ -76,6 +76,10 @@ def plot(points: Points, shape: Sequence[int], results: Results, axes: Any) -> A
         axes.set(xlabel="step", ylabel=_text(name))
         if len(points) <= _MOST_IN_A_LEGEND:
             axes.legend(lines, [_label(point, names) for point in points], fontsize="small")
+        return axes
+    if len(shape) != len(names):  # the points are no grid
+        axes.barh(range(len(points)), values.tolist(), tick_label=[_label(point, names) for point in points])
+        axes.set(xlabel=_text(name))
         return axes
     # The last name of the grid runs across, and all the others down.
     across = shape[-1]

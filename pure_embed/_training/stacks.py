@@ -28,7 +28,7 @@ State = TypeVar("State")
 MAX_MEMBERS = 65_536
 
 
-def _is_untraced(tensors: list[Tensor]) -> bool:
+def is_untraced(tensors: list[Tensor]) -> bool:
     return not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked(tensors)
 
 
@@ -61,9 +61,9 @@ def stack(states: Iterable[State]) -> State:
             raise ValueError(f"State {number} differs from state 0 in its tables, features, parameters or optimizer.")
     device = next((leaf.device for leaf in flattened[0][0] if isinstance(leaf, Tensor)), torch.device("cpu"))
     columns = [_alike(column, device) for column in zip(*(leaves for leaves, _ in flattened), strict=True)]
-    if not all(_is_untraced(column) for column in columns):
+    if not all(is_untraced(column) for column in columns):
         return pytree.tree_unflatten([torch.stack(column) for column in columns], structure)
-    _require_memory([column[0] for column in columns], len(flattened))
+    require_memory([column[0] for column in columns], len(flattened))
     return pytree.tree_unflatten(list(map(_stacked, columns)), structure)
 
 
@@ -94,7 +94,7 @@ def _alike(column: Sequence[Any], device: torch.device) -> list[Tensor]:
     return list(column)
 
 
-def _require_memory(member: Sequence[Tensor], count: int) -> None:
+def require_memory(member: Sequence[Tensor], count: int) -> None:
     needed = count * sum(leaf.nbytes for leaf in member if leaf.is_cpu and not is_in_a_folder(leaf))
     if needed > free_host_memory():
         raise MemoryError(f"A stack of {count} of these states needs {needed / 2**30:,.1f} GiB of memory.")
@@ -145,7 +145,7 @@ def take(stack: State, index: int | Tensor | Sequence[int]) -> State:
     chosen = index if isinstance(index, Tensor) else torch.as_tensor(as_tensor(index, "The members to take"))
     if chosen.dtype not in (torch.int64, torch.int32) or chosen.dim() > 1:
         raise TypeError(f"take needs an integer, or a flat list or tensor of them, not {described(chosen)}.")
-    if _is_untraced(pytree.tree_leaves(stack)):
+    if is_untraced(pytree.tree_leaves(stack)):
         taken = _copied(stack, chosen.tolist(), count)
     else:
         taken = pytree.tree_map(lambda leaf: leaf[chosen.reshape(-1)].view(*chosen.shape, *leaf.shape[1:]), stack)
@@ -157,16 +157,16 @@ def _copied(state: State, index: int | list[int], count: int) -> State:
         if not -count <= each < count:
             raise IndexError(f"There is no member {each} in a stack of {count}.")
     if isinstance(index, int):
-        return pytree.tree_map(duplicate, _member_view(state, index))
-    return stack([_member_view(state, each) for each in index])
+        return pytree.tree_map(duplicate, member_view(state, index))
+    return stack([member_view(state, each) for each in index])
 
 
-def _member_view(stack: State, index: int) -> State:
+def member_view(stack: State, index: int) -> State:
     return pytree.tree_map(lambda leaf: held_still(leaf)[index], stack)
 
 
 def member_views(stack: State) -> list[State]:
-    return [_member_view(stack, index) for index in range(member_count(stack))]
+    return [member_view(stack, index) for index in range(member_count(stack))]
 
 
 def for_each_member(change: Callable[[Embeddings], Embeddings], emb: Embeddings) -> Embeddings:

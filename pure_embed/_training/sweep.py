@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED, SWEEP_MARK
-from pure_embed_kernels.torch_private import is_plain_eager
+from pure_embed_kernels.torch_private import is_plain_eager, pytree
 
 from .._base.errors import listed
 from .._base.modes import making_leaves
 from .._base.numbers import whole_number
 from .._tables.state import Embeddings
 from . import reports
+from .fit import Fit
 from .hyper import with_hyper
-from .stacks import MAX_MEMBERS, member_count, parts_of, stack, take, with_marks
+from .stacks import MAX_MEMBERS, is_untraced, member_count, parts_of, require_memory, stack, take, with_marks
 
 State = TypeVar("State")
 
@@ -33,7 +34,8 @@ class Sweep(Generic[State]):
     Attributes:
         state: The stack, before any step.
         points: For each member, its value of each name.
-        shape: The number of values of each name, to reshape one result for each member into the grid.
+        shape: The number of values of each name, to reshape one result for each member into the grid. For given
+            points, their number.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd())
@@ -75,40 +77,67 @@ class Sweep(Generic[State]):
     def _places_of(self, state: State, numbers: list[int], point: dict[str, Any]) -> list[int]:
         if len(numbers) != 1:
             raise ValueError(f"{len(numbers)} members match {point}, not one. The grid has {listed(self.points[0])}.")
+        return self._is_member(state)[:, numbers[0]].nonzero().flatten().tolist()
+
+    def _is_member(self, state: State) -> Tensor:
+        """`[members of state, points]`: whether a member has the hyperparameters and seed that a point started with."""
         then, now = _traits(self.state), _traits(state)
         if then.shape[1] != now.shape[1]:
             raise ValueError("This state has other tables or optimizers than the sweep's.")
         telling = (then != then[0]).any(0)
         if not telling.any() and len(now) == len(then):  # a pytree with no embeddings has nothing to be marked
-            return numbers
-        return (now == then[numbers[0]])[:, telling].all(1).nonzero().flatten().tolist()
+            return torch.eye(len(now), dtype=torch.bool)
+        # One more column, as `unique` takes no empty rows.
+        _, kinds = torch.nn.functional.pad(torch.cat([now, then])[:, telling], (0, 1)).unique(
+            dim=0, return_inverse=True
+        )
+        return kinds[: len(now)].unsqueeze(-1) == kinds[len(now) :]
 
-    def frame(self, results: object) -> Any:
+    def _points_of(self, results: object, state: State | None) -> list[dict[str, Any]]:
+        """Returns those of the members of `state`, in its order."""
+        later = results.state if state is None and isinstance(results, Fit) else state
+        if later is None:
+            return self.points
+        if state is not None and len(self.points) > 1 and (_traits(self.state).diff(dim=0) == 0).all():
+            raise ValueError("Nothing in this state tells its members apart, as embeddings or hyperparameters would.")
+        is_member = self._is_member(later)
+        unknown = (is_member.sum(-1) != 1).nonzero()
+        if len(unknown):
+            raise ValueError(
+                f"Member {int(unknown[0])} of this state does not have the hyperparameters and seed of one point of "
+                "the sweep, so it has no label. They have been changed since, or it is from another sweep."
+            )
+        return [self.points[number] for number in is_member.nonzero()[:, 1].tolist()]
+
+    def frame(self, results: object, *, state: State | None = None) -> Any:
         """The grid and its results as a pandas table.
 
         Args:
             results: A tensor of `[members]` or `[steps, members]`, a dict of those, or a `Fit`: its metrics if it has
-                any, or else its losses. Members are in the sweep's order.
+                any, or else its losses.
+            state: The stack that the results are of, if `take` has reordered, dropped or repeated its members. By
+                default that of a `Fit`. Without one, members are in the sweep's order.
 
         Returns:
             A `DataFrame` with a row for each member or, with steps, for each member at each step.
         """
-        return reports.frame(self.points, self._columns(results))
+        points = self._points_of(results, state)
+        return reports.frame(points, reports.results_of(results, len(points)))
 
-    def plot(self, results: object, *, axes: object = None) -> Any:
-        """Draws results with Matplotlib: a curve for each member if they have steps, or else the grid as a heat map.
+    def plot(self, results: object, *, state: State | None = None, axes: object = None) -> Any:
+        """Draws results with Matplotlib: a curve for each member if they have steps, or else a heat map or bars.
 
         Args:
             results: As for `frame`. Of several, the first is drawn.
+            state: As for `frame`.
             axes: To draw on; by default new ones.
 
         Returns:
             The Matplotlib axes.
         """
-        return reports.plot(self.points, self.shape, self._columns(results), axes)
-
-    def _columns(self, results: object) -> reports.Results:
-        return reports.results_of(results, len(self.points))
+        points = self._points_of(results, state)
+        is_in_order = list(map(id, points)) == list(map(id, self.points))
+        return reports.plot(points, self.shape if is_in_order else (), reports.results_of(results, len(points)), axes)
 
     def __repr__(self) -> str:
         return f"Sweep of {len(self.points)} members over {listed(self.points[0])}"
@@ -131,12 +160,19 @@ def _traits(state: object) -> Tensor:
 
 
 @making_leaves
-def sweep(start: State | Callable[..., State], /, **grid: Iterable[object]) -> Sweep[State]:
-    """A stack with a member for every combination of the values in `grid`.
+def sweep(
+    start: State | Callable[..., State],
+    /,
+    *,
+    points: Iterable[Mapping[str, object]] | None = None,
+    **grid: Iterable[object],
+) -> Sweep[State]:
+    """A stack with a member for every combination of the values in `grid`, or for each of some points.
 
     Args:
         start: A state, to which `with_hyper` gives each combination. Or a function from one value of each name to a
             state, which can vary anything, the seed included.
+        points: In place of a grid, a dict of values for each member, as random search or Optuna makes them.
         grid: A list of values for each name, such as `lr=[0.1, 0.01]`, `dense_lr=[...]` or `extra_temperature=[...]`.
 
     Returns:
@@ -147,6 +183,29 @@ def sweep(start: State | Callable[..., State], /, **grid: Iterable[object]) -> S
         >>> pe.sweep(pe.TrainState(emb, extra={"margin": 1.0}), lr=[0.1, 0.5], extra_margin=[1, 2, 4]).state.extra
         {'margin': tensor([1., 2., 4., 1., 2., 4.])}
     """
+    if points is not None and grid:
+        raise TypeError(f"A sweep takes points or a grid, but got both points and {listed(grid)}.")
+    chosen, shape = _on_a_grid(grid) if points is None else _as_given(points)
+    make: Any = start if callable(start) else functools.partial(with_hyper, start)
+    first = make(**chosen[0])
+    if is_untraced(leaves := [leaf for leaf in pytree.tree_leaves(first) if isinstance(leaf, Tensor)]):
+        require_memory(leaves, len(chosen))  # before a function has made them all
+    state = stack([first, *(make(**point) for point in chosen[1:])])
+    return Sweep(_told_apart(state, len(chosen)), chosen, shape)
+
+
+def _as_given(points: Iterable[Mapping[str, object]]) -> tuple[list[dict[str, Any]], tuple[int, ...]]:
+    given = list(itertools.islice(points, MAX_MEMBERS + 1))
+    whole_number("The number of points in a sweep", len(given), 1, MAX_MEMBERS)
+    for number, point in enumerate(given):
+        if not isinstance(point, Mapping) or not point or point.keys() != given[0].keys():
+            raise ValueError(
+                f"The points of a sweep must be dicts with the same names, but point {number} is {point!r}."
+            )
+    return [dict(point) for point in given], (len(given),)
+
+
+def _on_a_grid(grid: Mapping[str, Iterable[object]]) -> tuple[list[dict[str, Any]], tuple[int, ...]]:
     axes = {}
     for name, values in grid.items():
         if isinstance(values, str) or not isinstance(values, Iterable):
@@ -154,10 +213,7 @@ def sweep(start: State | Callable[..., State], /, **grid: Iterable[object]) -> S
         axes[name] = values.tolist() if hasattr(values, "tolist") else list(itertools.islice(values, MAX_MEMBERS + 1))
     shape = tuple(len(values) for values in axes.values())
     whole_number("The number of points in a sweep", math.prod(shape) if axes else 0, 1, MAX_MEMBERS)
-    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    make: Any = start if callable(start) else functools.partial(with_hyper, start)
-    state = stack([make(**point) for point in points])
-    return Sweep(_told_apart(state, len(points)), points, shape)
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())], shape
 
 
 def _told_apart(state: State, count: int) -> State:
