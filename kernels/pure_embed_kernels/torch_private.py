@@ -299,7 +299,7 @@ def vmap_allows_draws() -> bool:
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether they are views of one storage. It also answers for the tensors of a trace, which have no addresses."""
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def without_transforms(tensor: Tensor) -> Tensor:

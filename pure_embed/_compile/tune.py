@@ -66,10 +66,10 @@ class Tuning(Generic[State]):
 
     def plot(self, *, axes: object = None) -> Any:
         """Draws a curve for each member until it was dropped, on `axes` or on new ones, and returns those."""
-        axes = reports.plot(self._points, (len(self._points),), self._results(), axes)
-        for line in axes.lines:  # type: ignore[attr-defined]
+        drawn = reports.plot(self._points, (len(self._points),), self._results(), axes)
+        for line in drawn.lines:
             line.set_marker(".")  # or a member that was evaluated once would not show
-        return axes
+        return drawn
 
     def _results(self) -> reports.Results:
         shape = len(self._evaluations), len(self._points)

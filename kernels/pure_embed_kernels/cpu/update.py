@@ -74,7 +74,7 @@ _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much
 _HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by all threads, in a launch before
 
 
-class GradientSource(NamedTuple):
+class TableGradients(NamedTuple):
     """Where the gradients of one member's table are."""
 
     entries: int  # 0 if keys hold the number of a row of the gradient
@@ -125,7 +125,7 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
     scale_at, entry_reals = 8 // real_bytes, ENTRY_BYTES // real_bytes
 
     @inline
-    def gradient_of(key: int, grads: GradientSource) -> tuple[int, float]:
+    def gradient_of(key: int, grads: TableGradients) -> tuple[int, float]:
         entry = key & 0xFFFFFFFF
         if not grads.entries:
             return grads.base + entry * grads.step, ops.real(1)
@@ -133,7 +133,7 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
         return grads.base + pointer(grads.entries, int64)[2 * entry], scale
 
     @inline
-    def sum_grads(total: Pointer, keys: Pointer, low: int, high: int, grads: GradientSource) -> None:
+    def sum_grads(total: Pointer, keys: Pointer, low: int, high: int, grads: TableGradients) -> None:
         ops.fill(total, 0)
         for at in range(low, high):
             if grads.read_once:
@@ -143,7 +143,7 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
 
     @inline
     def sum_long_run(
-        total: Pointer, keys: Pointer, start: int, low: int, high: int, grads: GradientSource, sums: int
+        total: Pointer, keys: Pointer, start: int, low: int, high: int, grads: TableGradients, sums: int
     ) -> None:
         partial, exact = ops.new_sum(), ops.new_total()
         ops.clear_total(exact)
@@ -168,7 +168,7 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
         entries, base = 0, first_gradient(call, own, sort, first, real_bytes)
         if needs_entries(call, sort, first, last):
             entries, base = own.keys + own.entries_at + sort * own.entries_stride, 0
-        grads = GradientSource(
+        grads = TableGradients(
             entries=entries,
             base=base + member * own.grads_stride,
             step=gradient_step(call, own),
