@@ -22,7 +22,7 @@ demo: .venv/runs
 	$(BIN)/python -m pure_embed.examples.ratings $(FILE)
 
 test: .venv/develops
-	$(PYTEST) -m "not exhaustive"
+	$(PYTEST) -m "not exhaustive" --durations=15
 
 test-all: .venv/develops
 	$(PYTEST)

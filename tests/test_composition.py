@@ -13,7 +13,7 @@ def is_exhaustive(operation, traits):
     """Compiling is slow, and so is starting ranks."""
     if operation in COMPILED:
         return traits not in ((), ("keyed",))
-    return "sharded" in traits and not {"keyed", "stacked", "quantized", "sharded"}.issuperset(traits)
+    return "sharded" in traits and not {"keyed", "sharded"}.issuperset(traits)
 
 
 def cells(sharded):

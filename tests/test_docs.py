@@ -25,7 +25,8 @@ def code_of(page):
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert" in code_of(page)
-    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    name = f"example_{PAGES.index(page)}"  # the compiler keeps each module that it has met, by its name
+    monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
     exec(compile(code_of(page), str(page), "exec"), vars(module))
 
 
@@ -64,7 +65,7 @@ def test_the_api_page_has_every_public_name_in_full():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-@exhaustive_when(lambda case: case.path.stem.startswith(("5", "8")))
+@exhaustive_when(lambda case: not case.path.stem.startswith(("1", "7")))
 def test_a_notebook_runs_in_a_real_kernel_and_is_committed_with_its_plot(path):
     notebook = pytest.importorskip("nbformat").read(path, 4)
 

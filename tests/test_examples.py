@@ -281,6 +281,7 @@ def interrupt_after_a_save(monkeypatch):
     monkeypatch.setattr(pe, "save", save)
 
 
+@pytest.mark.exhaustive
 def test_a_small_click_log_beats_the_base_rate_and_resumes_to_the_same_result(run, criteo, tmp_path, monkeypatch):
     whole = run(clicks, criteo, "--save", tmp_path / "whole")
     assert re.fullmatch(r"test log loss 0\.\d{4}", whole.splitlines()[-1])
@@ -301,7 +302,7 @@ def test_the_hidden_bar_of_a_later_rank_takes_updates(capsys):
 
 
 def test_keyed_clicks_store_each_value_once_and_resume_only_as_keyed(run, criteo, tmp_path, monkeypatch):
-    monkeypatch.setattr(pe, "jit", lambda step: step)  # the test above compiles it
+    monkeypatch.setattr(pe, "jit", lambda step: step)  # compiling takes a minute
     monkeypatch.setattr(clicks, "FIRST_CAPACITY", 4)
     whole = figures(run(clicks, criteo, "--keyed", "--save", tmp_path / "whole"))
     assert whole["test log loss"] < whole["base-rate log loss"] - 0.01

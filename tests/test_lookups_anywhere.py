@@ -110,6 +110,7 @@ def test_a_hypergradient_passes_through_computed_weights():
 
 @pytest.mark.parametrize("pooling", ["sum", "mean", "sqrtn", None])
 @pytest.mark.parametrize("options", [{"padding_id": 2}, {"bad_ids": "skip"}, {"keyed": True, "padding_id": 2}], ids=str)
+@exhaustive_when(lambda case: case.device == "triton" or "padding_id" not in case.options)
 def test_computed_weights_get_the_gradient_that_a_lookup_gives_them(device, pooling, options):
     emb = one_table(torch.randn(5, 3), device=device, pooling=pooling, max_norm=1.0, **options)
     bags = random_bags(5 if options == {"padding_id": 2} else 7, 9, weighted=True, device=device, spare=2)
@@ -192,6 +193,7 @@ def test_every_option_of_a_step_works_with_the_state():
     assert_same(got, pe.make_step([of_rows] * 2, **options)(state, [0, 1]), 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_lookups_that_do_not_depend_on_each_other_are_one_call_when_compiled():
     tables = {"a": pe.Table(9, 4), "b": pe.Table(9, 4), "c": pe.Table(9, 2, keyed=True)}
     emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.sgd())

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import errno
+import gc
 import multiprocessing
 import os
 import sys
@@ -17,7 +18,7 @@ from torch.func import vmap
 
 import pure_embed as pe
 from conftest import needs_gpu
-from helpers import ROOT, address, assert_same, by_key, copied, descend, one_table, optimizer, run_python, tree_map
+from helpers import ROOT, address, assert_same, by_key, copied, descend, optimizer, run_python, tree_map
 from pure_embed._history import store
 from pure_embed._tables.placing import places_of
 from pure_embed_kernels import places
@@ -284,8 +285,10 @@ def test_fit_holds_no_state_that_it_does_not_need(tmp_path):
             yield pe.Batch({"f": torch.randint(1000, (200,))})
 
     step = pe.make_step(lambda _, rows, __: rows["f"].sum())
-    step(pe.TrainState(one_table(torch.ones(1, 16))), pe.Batch(ROW))  # compiling a kernel leaves frames in cycles
-    pe.fit(step, pe.TrainState(one_placed(tmp_path)), batches(), progress=False)
+    for _ in range(2):  # the first run may compile kernels, which leaves frames and their states in cycles
+        gc.collect()
+        files.clear()
+        pe.fit(step, pe.TrainState(one_placed(tmp_path)), batches(), progress=False)
     assert set(files) == {1}
 
 

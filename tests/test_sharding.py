@@ -23,11 +23,9 @@ def failures(folder, ranks, scenarios, **options):
 
 
 # Every rank compiles for itself, and each rule is a kernel for each width of shard.
-ON_THREE = ["a_bag_across_two_shards", "every pooling, plain, rowwise", "saving", "loading_under_other_plans"]
-ON_THREE += ["keyed_tables_grow_and_are_saved", "a_model_is_changed_and_served_where_it_lies"]
-ON_TWO = [
-    name for name in SCENARIOS if name not in OPTIMIZERS and not re.search("max_norm|float64|frozen|noise|d loss", name)
-]
+ON_THREE = ["a_bag_across_two_shards", "saving", "loading_under_other_plans", "keyed_tables_grow_and_are_saved"]
+SLOW = "max_norm|float64|frozen|noise|compiled|a_scan|a_derivative_of|no_rank_holds"
+ON_TWO = [name for name in SCENARIOS if name not in OPTIMIZERS and not re.search(SLOW, name)]
 FOR_TWO = {"a_bad_row_or_delta_on_one_rank_raises_on_all", "the_example_in_the_manual"}
 FOR_TWO |= {"no_rank_holds_more_than_its_own_share_and_a_stretch"}
 RUNS = {"some": (ON_THREE, ON_TWO), "all": ([name for name in SCENARIOS if name not in FOR_TWO], list(SCENARIOS))}

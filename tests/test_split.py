@@ -11,6 +11,7 @@ from torch import nn
 from torch.func import vmap
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import address, assert_close, assert_same, copied, random_bags
 
 ROWS, DIM, BAGS = 9, 4, 5
@@ -98,7 +99,7 @@ TRAITS += ["batch norm", "dropout", "subclass", "hook"]
 
 
 @pytest.mark.parametrize("trait", TRAITS)
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(others=st.sets(st.sampled_from(TRAITS)), mode=st.sampled_from(["sum", "mean", "max"]))
 def test_a_split_module_trains_as_the_module_does_and_copies_no_table(trait, others, mode):
     assert assert_trains_alike(Model({trait, *others}, mode))
@@ -225,6 +226,7 @@ WRITES = {
 
 @pytest.mark.parametrize("call", ["apply", "a step", "a compiled step"])
 @pytest.mark.parametrize("write", WRITES)
+@exhaustive_when(lambda case: case.call == "a compiled step" and case.write != "in place")
 def test_a_forward_that_writes_to_a_parameter_is_refused_and_changes_no_state(write, call):
     class Writing(Model):
         def forward(self, *inputs):

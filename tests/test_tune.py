@@ -34,7 +34,11 @@ def tuned(batches=BATCHES, **options):
     return pe.tune(STEP, sweep, batches, **{"evaluate": evaluate, "every": 2, "progress": False} | options)
 
 
-@pytest.mark.parametrize("form", [list, iter, pe.stack], ids=["a list", "an iterator", "a first axis"])
+@pytest.mark.parametrize(
+    "form",
+    [list, iter, pytest.param(pe.stack, marks=pytest.mark.exhaustive)],
+    ids=["a list", "an iterator", "a first axis"],
+)
 def test_the_best_go_on_and_each_equals_its_run_alone(form):
     rates, want = RATES, []
     for steps in (2, 4, 6, 7):
