@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 from torch.func import vmap
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import (
     MODES,
     address,
@@ -61,6 +62,7 @@ def test_a_whole_step_equals_the_eager_one_and_copies_nothing(real_device, mode)
 
 
 @pytest.mark.parametrize("mode", COMPILED)
+@exhaustive_when(lambda case: case.mode == "compile")
 def test_a_new_rate_never_recompiles(real_device, mode):
     state, step = train_state(real_device), MODES[mode](pe.make_step(loss_fn))
     batch = pe.Batch({"f": torch.tensor([1, 2, 3], device=real_device)}, torch.ones(3, device=real_device))
@@ -188,6 +190,7 @@ def change_the_ids(emb, ids):
         change_the_ids,
     ],
 )
+@exhaustive_when(lambda case: case.mode == "compile")
 def test_any_use_of_states_in_one_graph(real_device, program, mode):
     emb, ids = fresh(real_device), torch.tensor([1, 2, 2], device=real_device)
     assert_same(MODES[mode](program)(emb, {"f": ids}), program(fresh(real_device), {"f": ids}), 1e-6)
@@ -205,6 +208,7 @@ def test_several_calls_in_one_graph_copy_nothing(program, mode):
 
 
 @pytest.mark.parametrize("mode", COMPILED)
+@exhaustive_when(lambda case: case.mode == "compile")
 def test_compiling_does_not_keep_the_first_state_alive(mode):
     stacked, step = pe.stack([fresh(), fresh()]), MODES[mode](vmap(descend, in_dims=(0, None)))
     first = weakref.ref(stacked._buffers[0])
@@ -236,6 +240,7 @@ def test_a_state_in_a_users_own_dataclass_is_brought_back():
 
 
 @pytest.mark.parametrize("mode", COMPILED)
+@exhaustive_when(lambda case: case.mode == "compile")
 def test_packed_ids_pass_through_a_compiled_vmap(mode):
     stacked = pe.stack([fresh(), pe.with_hyper(fresh(), lr=0.5)])
     step = MODES[mode](vmap(descend, in_dims=(0, None)))

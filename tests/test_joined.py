@@ -121,6 +121,7 @@ def test_joined_steps_run_under_vmap(device, ids_axis):
     assert_same(pe.unstack(later), [descend(emb, apart(ids)) for emb, ids in zip(solo, batches, strict=True)], 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_hypergradient_passes_through_joined_steps():
     emb, ids = model(dtype=torch.float64), columns(4, 2)
 
