@@ -66,6 +66,7 @@ class JoinLookups(CustomGraphPass):
                 _join_all(graph, lookups)
         for update in graph.find_nodes(op="call_function", target=ops.update):
             _join_gradients(update)
+        _share_empty_weights(graph)
         graph.eliminate_dead_code()
 
     def uuid(self) -> str:
@@ -236,3 +237,14 @@ def _first_column(grad: Node, whole: Node) -> int | None:
     if not all(type(each) is int for each in (*sizes, start)) or grad.args[4:] not in ((), (1,)):
         return None
     return range(sizes[0])[cast(int, start)] * math.prod(sizes[1:])
+
+
+def _share_empty_weights(graph: Graph) -> None:
+    """Each call without per-id weights has an empty tensor in their place, and each would be an allocation."""
+    firsts: dict[tuple[torch.dtype, torch.device], Node] = {}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.full.default):
+        is_an_operand = all(user.target in (ops.lookup, ops.update) for user in node.users)
+        if is_an_operand and node.args[0] == [0]:
+            first = firsts.setdefault((_value(node).dtype, _value(node).device), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
