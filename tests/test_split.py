@@ -139,7 +139,9 @@ SERVED = {
 }
 
 
-@pytest.mark.parametrize("traits", [{"subclass"}, {"tied head", "padding"}], ids=str)
+@pytest.mark.parametrize(
+    "traits", [{"subclass"}, {"tied head", "padding"}], ids=["a subclass", "a tied head and padding"]
+)
 @pytest.mark.parametrize("how", SERVED)
 def test_apply_and_merge_take_a_changed_state(how, traits):
     module, (words, bags, _) = Model(traits), some_batch()
