@@ -11,22 +11,8 @@ import torch
 
 SECTIONS = (
     *("step", "host_work", "eager", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
-    *(
-        "serving",
-        "search",
-        "dlrm",
-        "modules",
-        "tuning",
-        "sequences",
-        "checkpoints",
-        "startup",
-        "keyed",
-        "deltas",
-        "placement",
-        "distributed",
-        "gpu_counts",
-        "gpu",
-    ),
+    *("serving", "search", "dlrm", "modules", "tuning", "gradients", "sequences", "checkpoints", "startup", "keyed"),
+    *("deltas", "placement", "distributed", "gpu_counts", "gpu"),
 )
 
 

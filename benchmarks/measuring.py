@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 WARM_UP = 4
+RATINGS = Path(__file__).parent.parent.parent / "shared" / "data" / "ml-latest-small" / "ratings.csv"
 
 
 def interleaved(

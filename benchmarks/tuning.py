@@ -6,7 +6,6 @@ import copy
 import importlib.util
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,11 +14,10 @@ from torch import Tensor, nn
 import pure_embed as pe
 from pure_embed.examples.data import load_ratings
 
-from .measuring import show
+from .measuring import RATINGS, show
 
 R = TypeVar("R")
 FACTORS, BATCH, EVALUATIONS, EVERY, KEEP = 32, 1000, 16, 80, 0.25
-_FILE = Path(__file__).parent.parent.parent / "shared" / "data" / "ml-latest-small" / "ratings.csv"
 
 
 class Factorization(nn.Module):
@@ -86,7 +84,7 @@ def by_optuna(module: nn.Module, points: list[dict[str, float]], batches: Exampl
 
 def main() -> None:
     torch.manual_seed(0)
-    user, item, rating = load_ratings(_FILE if _FILE.exists() else None)
+    user, item, rating = load_ratings(RATINGS if RATINGS.exists() else None)
     held_out, training = torch.randperm(len(rating)).tensor_split([len(rating) // 5])
     data = Examples(user, item, rating - rating[training].mean())
     order = torch.cat(

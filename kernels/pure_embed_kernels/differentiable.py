@@ -14,7 +14,7 @@ from torch import Tensor
 from .call.counters import STEP
 from .call.header import header_length
 from .call.layout import Layout
-from .call.operands import Operands, split
+from .call.operands import Fetched, Operands, split
 from .call.rows import BufferFormat, RowFormat
 from .collectives import from_each_rank
 from .keyed import traced
@@ -43,9 +43,8 @@ def _with_fetched_rows(call: Operands, routed: RoutedPositions) -> tuple[Operand
     """Returns a call whose one buffer has a row for each position, as a lookup sees it."""
     rows = routed.to_senders(step.lookup(*_readable(routed.local), len(routed.held)))
     form = RowFormat(call.group.rows.dim, (BufferFormat("weights", rows.dtype, wide=True),))
-    plain = dataclasses.replace(call, group=dataclasses.replace(call.group, rows=form), buffers=[rows])
-    own_row = torch.arange(len(rows), device=rows.device)
-    return plain, routed.located._replace(row=torch.where(routed.located.bag >= 0, own_row, -1))
+    group = dataclasses.replace(call.group, rows=form)
+    return Fetched(group, (), [rows], call.counters, call.hyper, call.ids, call.weights), routed.located
 
 
 def _local_gradient(call: Operands, routed: RoutedPositions, grads: Sequence[Tensor]) -> Tensor:

@@ -34,6 +34,7 @@ _innermost_transform = _functorch.peek_interpreter_stack
 _dispatch_mode_depth = torch._C._len_torch_dispatch_stack
 _storage_of = Tensor.untyped_storage
 _handle_of = operator.attrgetter("_cdata")
+_disabled_hooks_message = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message
 _NO_HOOKS = "A loss runs under torch.func.grad, which does not support hooks on saved tensors."
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
@@ -284,6 +285,33 @@ def member_numbers(above: int | None, device: torch.device) -> list[Tensor]:
                 "A random function was called under vmap. Pass that vmap randomness='different' or 'same'."
             )
     return numbers
+
+
+def transforms_in_force() -> list[str]:
+    """Returns "Grad", "Jvp", "Vmap" or "Functionalize" for each level of `torch.func`, the outermost first."""
+    return [level.key().name for level in _functorch.get_interpreter_stack() or ()]
+
+
+def has_dispatch_mode() -> bool:
+    return _dispatch_mode_depth() > 0
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward pass that is running was asked to retain its graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def leaving_no_level(function: Callable[[], R]) -> R:
+    """For a traced graph, which enters and leaves the levels of `torch.func` with no `finally`."""
+    depth, hooks_message = _functorch.get_dynamic_layer_stack_depth(), _disabled_hooks_message()
+    try:
+        return function()
+    except BaseException:
+        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        _functorch.set_inplace_requires_grad_allowed(False)
+        if hooks_message is None:
+            torch._C._autograd._saved_tensors_hooks_enable()
+        raise
 
 
 def is_transformed(tensor: Tensor) -> bool:

@@ -55,7 +55,7 @@ class Graphs:
     def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Takes torch's own way in, which compiles if no graph fits."""
         if self.compiled is None:
-            options = _options() if self.backend == "inductor" else None
+            options = _options() if self.backend == "inductor" else {"guard_filter_fn": _worth_checking}
             self.compiled = torch.compile(self.entry, fullgraph=True, backend=self.backend, options=options)
         with torch._dynamo.config.patch(_tracer_settings()):
             result = self.compiled(*args, **kwargs)
@@ -63,6 +63,10 @@ class Graphs:
         if self.function is _probed or can_enter_directly():
             self.frames = torch._dynamo.eval_frame
         return result
+
+    def __call__(self, *args: object) -> Any:
+        graph = self.find(args, {})
+        return self.compile_and_run(args, {}) if graph is None else graph(*args)
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph | None:
         """Returns a graph whose guards pass, if there is one."""
@@ -192,6 +196,11 @@ def _tracer_settings() -> dict[str, object]:
     return {name: value for name, value in wanted.items() if hasattr(torch._dynamo.config, name)}
 
 
+def revision() -> str:
+    """Keeps apart in torch's disk cache the graphs that other versions of this library have compiled."""
+    return source_digest(Path(__file__).parent.parent, KERNELS)
+
+
 def _options() -> dict[str, Any]:
     from torch._inductor import config, list_options
 
@@ -199,13 +208,12 @@ def _options() -> dict[str, Any]:
 
     # torch's disk cache would stop at our functions in a graph. Beyond their arguments they depend on our source
     # alone: a spec's key covers its description, and none calls a user's function.
-    revision = f"{source_digest(Path(__file__).parent.parent, KERNELS)} {sorted(BACK_ENDS)}"
     wanted = {
         # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.
         "size_asserts": False,
         "alignment_asserts": False,
         "unsafe_marked_cacheable_functions": config.unsafe_marked_cacheable_functions
-        | dict.fromkeys(OPAQUE_NAMES, revision),
+        | dict.fromkeys(OPAQUE_NAMES, f"{revision()} {sorted(BACK_ENDS)}"),
     }
     known: dict[str, Any] = {name: value for name, value in wanted.items() if name in list_options()}
     if config.post_grad_custom_post_pass is None:

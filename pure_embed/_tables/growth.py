@@ -104,6 +104,17 @@ def _moved(
     return list(new)
 
 
+def rows_after_growth(before: Embeddings, after: Embeddings) -> list[Tensor]:
+    """Returns for each buffer where each of its earlier rows now lies."""
+    occupied_before, occupied_after = before._occupancies(), after._occupancies()
+    rows = []
+    for group in after._spec.groups:
+        tables = zip(layout_now(group, occupied_before).tables, layout_now(group, occupied_after).tables, strict=True)
+        pieces = [torch.arange(now.first_row, now.first_row + was.rows, device=after.device) for was, now in tables]
+        rows += [torch.cat(pieces)] * len(after._buffers[group.buffers])
+    return rows
+
+
 def _padded(buffer: Tensor, first_row: int, occupancy: Occupancy) -> Tensor:
     rows = buffer.narrow(0, first_row, occupancy.stored)
     return torch.nn.functional.pad(rows, (0, 0, 0, occupancy.capacity - occupancy.stored))

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias, overload
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import differentiable, ops, sites
+from pure_embed_kernels import ops, sites
 from pure_embed_kernels.call.keying import Newcomers
 
 from .._base.errors import release_frames
@@ -144,7 +144,7 @@ class _Lookup(OperatorCall):
         if not self.runs_kernels:
             if self.path is CallPath.OPERATOR:
                 return ops.lookup(self.invocation.text, for_torch(buffers), operands, emb._counters, self.bags)
-            return differentiable.lookup(self.layout, for_torch(buffers), operands, emb._counters, self.bags)
+            return self.reference.lookup(self.layout, for_torch(buffers), operands, emb._counters, self.bags)
         if Snapshot in map(type, buffers):
             bring_all_back([buffer for part in self.plan.parts for buffer in emb._buffers[part.group.buffers]])
         try:

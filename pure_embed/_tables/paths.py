@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from pure_embed_kernels import differentiable
 from pure_embed_kernels.back_ends import has_kernels
 from pure_embed_kernels.call.keying import Newcomers
 from pure_embed_kernels.torch_private import (
@@ -67,6 +68,12 @@ class CallPath(enum.Enum):
     REFERENCE = "in plain torch, which is differentiable and runs on any device"
 
 
+class StandIn:
+    """Takes the place of a buffer in the derivative of a `scan`. It is no tensor, so other uses of it fail."""
+
+    reference: Any  # which has the functions of `differentiable`, for stand-ins
+
+
 class OperatorCall:
     """All that follows from the plan of a call and from what its tensors are like. It keeps none of them.
 
@@ -99,7 +106,9 @@ class OperatorCall:
         self.reads_hyper = [updating or part.group.layout.rows.read is not None for part in plan.parts]
         read_hyper = itertools.compress(self.hyper(emb._hyper), self.reads_hyper)
         inputs = *self.buffers(emb._buffers), *read_hyper, *ids._weights, *grads
-        self.path = _path(plan, emb.device, inputs)
+        stand_in = next((each for each in inputs if isinstance(each, StandIn)), None)
+        self.path = CallPath.REFERENCE if stand_in else _path(plan, emb.device, inputs)
+        self.reference = stand_in.reference if stand_in else differentiable
         self.runs_kernels = self.path is CallPath.KERNELS
         self.takes_matrix = plan.is_matrix and self.path is not CallPath.REFERENCE and not plan.spec.ranks
         if self.path is CallPath.REFERENCE or plan.spec.ranks:

@@ -108,6 +108,8 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
         where = as_condition(where, counters.device)
     if call.runs_kernels:
         return access.update(call.layout, buffers, operands, counters, matrices, where)
+    if call.reference is not differentiable:
+        return call.reference.update(call.layout, buffers, operands, counters, matrices, where)
     # A graph's update is lowered to the hand-over. Every other one copies.
     if call.path is CallPath.REFERENCE or not torch.compiler.is_compiling():
         _warn_of_copying(call, buffers, counters.device)
@@ -139,4 +141,4 @@ def row_sums(emb: Embeddings, ids: Packed, grads: EntryGrads, squares: bool) -> 
         return sites.row_sums(call.layout, pinned(buffers), operands, emb._counters, matrices, squares)
     if call.path is CallPath.OPERATOR:
         return ops.row_sums(call.invocation.text, for_torch(buffers), operands, emb._counters, matrices, squares)
-    return differentiable.row_sums(call.layout, for_torch(buffers), operands, emb._counters, matrices, squares)
+    return call.reference.row_sums(call.layout, for_torch(buffers), operands, emb._counters, matrices, squares)

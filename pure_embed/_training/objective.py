@@ -170,7 +170,7 @@ class Objective:
         if not new_leaves:
             return self.extra
         leaves, structure = pytree.tree_flatten(self.extra)
-        return pytree.tree_unflatten(_spread([new.detach() for new in new_leaves], self.is_changed, leaves), structure)
+        return pytree.tree_unflatten(_spread(new_leaves, self.is_changed, leaves), structure)
 
 
 def _tensors_in(state: TrainState) -> list[Tensor]:

@@ -44,6 +44,12 @@ class Operands:
         return Operands(group, members, buffers[:count], counters, hyper, ids, weights, temporary_rows=buffers[count:])
 
 
+class Fetched(Operands):
+    """A call whose rows have been read already, so that its buffers have a line for each position of the ids."""
+
+    __slots__ = ()
+
+
 def split(
     layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, members: Members = ()
 ) -> list[Operands]:

@@ -39,21 +39,30 @@ def _spans(call: Operands) -> Tensor:
     return torch.stack([capacities.cumsum(0) - capacities, capacities], -1)
 
 
-def _with_rows(call: Operands, located: Located, rows: Tensor, buffers: Sequence[Tensor]) -> tuple[Operands, Located]:
+def _at_rows(call: Operands, located: Located, rows: Tensor) -> Located:
     """`rows` has each position's row in its table, or a negative number."""
-    assert call.group.keying is not None
-    tables = _tables_at(call, located)
-    zeros = call.group.keying.newcomers is Newcomers.ZEROS
-    temporary_rows = (
-        [] if zeros else first_rows_of(call.group, call.counters, call.hyper, call.ids, tables, _salts(call))
+    first_rows = _spans(call)[_tables_at(call, located), 0]
+    return located._replace(
+        row=torch.where((located.row == FIRST_TEMPORARY) & (rows >= 0), first_rows + rows, located.row)
     )
-    row = torch.where((located.row == FIRST_TEMPORARY) & (rows >= 0), _spans(call)[tables, 0] + rows, located.row)
-    return dataclasses.replace(call, buffers=buffers, temporary_rows=temporary_rows), located._replace(row=row)
+
+
+def with_found_rows(call: Operands, located: Located) -> Located:
+    """A key that is not stored keeps the row `FIRST_TEMPORARY`."""
+    (rows,) = find(call.buffers[INDEX], _spans(call)[_tables_at(call, located)], call.ids)
+    return _at_rows(call, located, rows)
+
+
+def with_temporary_rows(call: Operands, located: Located, buffers: Sequence[Tensor]) -> Operands:
+    assert call.group.keying is not None
+    if call.group.keying.newcomers is Newcomers.ZEROS:
+        return dataclasses.replace(call, buffers=buffers)
+    rows = first_rows_of(call.group, call.counters, call.hyper, call.ids, _tables_at(call, located), _salts(call))
+    return dataclasses.replace(call, buffers=buffers, temporary_rows=rows)
 
 
 def for_reading(call: Operands, located: Located) -> tuple[Operands, Located]:
-    (rows,) = find(call.buffers[INDEX], _spans(call)[_tables_at(call, located)], call.ids)
-    return _with_rows(call, located, rows, call.buffers[:-1])
+    return with_temporary_rows(call, located, call.buffers[:-1]), with_found_rows(call, located)
 
 
 def for_updating(call: Operands, located: Located, where: Tensor | None) -> tuple[Operands, Located, Tensor, Tensor]:
@@ -73,7 +82,7 @@ def for_updating(call: Operands, located: Located, where: Tensor | None) -> tupl
     ):
         moved = old.gather(0, (sources - 1).clamp(min=0).expand_as(old))
         buffers.append(torch.where(sources > 0, moved, torch.where(sources == _FIRST_VALUE, first, 0)))
-    return *_with_rows(call, located, rows, [*buffers, *stamps]), index, counters
+    return with_temporary_rows(call, located, [*buffers, *stamps]), _at_rows(call, located, rows), index, counters
 
 
 def _admit_keys(

@@ -31,9 +31,18 @@ class Located(NamedTuple):
 
 def locate(group: Group, ids: Tensor) -> Located:
     """Decode `[members, length]` packed ids."""
+    return _decode(group, ids, feature_descriptors(group).on(ids.device))
+
+
+def locate_in_graph(group: Group, ids: Tensor) -> Located:
+    """`locate` for one member, in operations that a compiler can fuse. It leaves bad ids for a kernel to report."""
+    descriptors = torch.tensor(feature_descriptors(group).values, device=ids.device)
+    return Located(*(field[0] for field in _decode(group, ids.unsqueeze(0), descriptors)))
+
+
+def _decode(group: Group, ids: Tensor, descriptors: Tensor) -> Located:
     features, length = len(group.features), ids.shape[-1]
     header = ids[:, : header_length(features)].unflatten(-1, (-1, HEADER_WIDTH))
-    descriptors = feature_descriptors(group).on(ids.device)
     position = torch.arange(length, device=ids.device).expand_as(ids).contiguous()
 
     def owner(column: int) -> tuple[Tensor, Tensor]:

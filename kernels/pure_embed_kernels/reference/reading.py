@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ..call.counters import STEP
 from ..call.rows import RowFormat
 from ..library import define
 from ..places import before_host_access, read_ahead, rows_at
+from ..torch_private import is_batched
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
 
@@ -26,6 +27,9 @@ def gather_rows(buffer: Tensor, index: Tensor) -> list[Tensor]:
     if not rows:
         return [buffer.new_zeros((*members, index.shape[-1], width), device=index.device)]
     device = index.device
+    if not members:
+        found = buffer.index_select(0, index.to(buffer.device).clamp(0, rows - 1)).to(device)
+        return [found.masked_fill_((index < 0).unsqueeze(-1), 0)]
     index = index.to(buffer.device).expand(*members, -1).unsqueeze(-1)  # a buffer may be in the host's memory
     found = buffer.expand(*members, -1, -1).gather(-2, index.clamp(0, rows - 1).expand(*index.shape[:-1], width))
     return [found.masked_fill_(index < 0, 0).to(device)]
@@ -37,6 +41,44 @@ def _fake_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
 
 
 gather = define("gather", "Tensor buffer, Tensor index", gather_rows, _fake_gather)
+
+
+def takes_sparse_gradients(buffer: Tensor) -> bool:
+    """A `scan` says so of its last tables, as a dense gradient of them would cost more than all its steps."""
+    return getattr(buffer.grad_fn, "takes_sparse_gradients", False)
+
+
+class _GatherWithSparseGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(buffer: Tensor, index: Tensor) -> Tensor:
+        return gather(buffer, index)[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        buffer, index = inputs
+        ctx.shape, ctx.device = buffer.shape, buffer.device
+        ctx.save_for_backward(index)
+        ctx.save_for_forward(index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        (index,) = ctx.saved_tensors
+        if not ctx.shape[0]:
+            return None, None
+        grad = torch.where((index >= 0).unsqueeze(-1), grad, 0).to(ctx.device)
+        rows = index.clamp(min=0).to(ctx.device)
+        if is_batched(grad):  # vmap has no sparse tensors
+            return grad.new_zeros(ctx.shape).index_add(0, rows, grad), None
+        return torch.ops.aten.embedding_sparse_backward(grad, rows, ctx.shape[0], -1, False), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return gather(tangent, *ctx.saved_tensors)[0]
+
+
+gather_with_sparse_gradient = _GatherWithSparseGradient.apply
 
 
 def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor) -> RowSource:

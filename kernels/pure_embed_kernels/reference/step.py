@@ -12,14 +12,14 @@ from ..call.counters import BAD_IDS, BAD_OFFSETS, SEED, STEP, WORST_ID
 from ..call.descriptors import FIRST_ROW, MAX, MEAN, POOLING, SQRTN, TABLE, describe
 from ..call.keying import FIRST_TEMPORARY
 from ..call.layout import Group
-from ..call.operands import Operands
+from ..call.operands import Fetched, Operands
 from ..call.rows import FROZEN, summary
 from ..rules.program import Program
 from ..torch_private import is_tracked
 from .locate import Located
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
-from .reading import gather
+from .reading import gather, gather_with_sparse_gradient, takes_sparse_gradients
 
 
 def _per_position(values: Sequence[int], located: Located) -> Tensor:
@@ -46,18 +46,20 @@ def _take(tensor: Tensor, index: Tensor) -> Tensor:
     return torch.where((index >= 0).view(-1, *[1] * (tensor.dim() - 1)), _at(tensor, index.clamp(min=0)), 0)
 
 
-def _stored(call: Operands, number: int, located: Located) -> Tensor:
+def stored(call: Operands, number: int, located: Located) -> Tensor:
     """Each position's line of a buffer. Here each position has a temporary row of its own."""
     buffer = call.buffers[number]
-    if is_tracked([buffer]):
-        lines = _take(buffer, located.row)
-    else:
+    if isinstance(call, Fetched):
+        return buffer
+    if not is_tracked([buffer]):
         (lines,) = gather(buffer.detach() if buffer.requires_grad else buffer, located.row)
-    return (
-        torch.where((located.row == FIRST_TEMPORARY).unsqueeze(-1), call.temporary_rows[number], lines)
-        if call.temporary_rows
-        else lines
-    )
+    elif takes_sparse_gradients(buffer):
+        lines = gather_with_sparse_gradient(buffer, located.row)
+    else:
+        lines = _take(buffer, located.row)
+    if not call.temporary_rows:
+        return lines
+    return torch.where((located.row == FIRST_TEMPORARY).unsqueeze(-1), call.temporary_rows[number], lines)
 
 
 def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
@@ -70,21 +72,28 @@ def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
     )
 
 
-def _run(program: Program, call: Operands, located: Located, step: Tensor, inputs: dict[str, Tensor]) -> list[Tensor]:
-    """`program` on the row at each position."""
+def _run(
+    program: Program, call: Operands, located: Located, inputs: dict[str, Tensor], is_used: Tensor | None = None
+) -> list[Tensor]:
+    """`program` on the row at each position. Where a result is not used, not even a slope of NaN goes back."""
+
+    def guarded(values: Tensor) -> Tensor:
+        return values if is_used is None else torch.where(is_used.unsqueeze(-1), values, values.detach())
+
     dtype, table = call.group.rows.compute_dtype, _described(call.group, TABLE, located)
-    uniforms = [_at(uniform.to(dtype), table).unsqueeze(-1) for uniform in run_prelude(program, call.hyper, step)]
-    lines = [_stored(call, number, located).to(dtype) for number in range(len(call.group.rows.learned))]
-    return run_body(program, uniforms, lines, inputs, call.group.part)
+    by_table = run_prelude(program, call.hyper, call.counters[STEP] + 1)
+    uniforms = [guarded(_at(uniform.to(dtype), table).unsqueeze(-1)) for uniform in by_table]
+    lines = [guarded(stored(call, number, located).to(dtype)) for number in range(len(call.group.rows.learned))]
+    return run_body(program, uniforms, lines, {name: guarded(each) for name, each in inputs.items()}, call.group.part)
 
 
 def _read(call: Operands, located: Located) -> Tensor:
     rows = call.group.rows
     if rows.bits:
-        return dequantize(_stored(call, 0, located), rows.bits)
+        return dequantize(stored(call, 0, located), rows.bits)
     if rows.read is None:
-        return _stored(call, 0, located).to(rows.compute_dtype)
-    return _run(rows.read, call, located, call.counters[STEP] + 1, {})[0]
+        return stored(call, 0, located).to(rows.compute_dtype)
+    return _run(rows.read, call, located, {})[0]
 
 
 def _scales(call: Operands, located: Located, bags: int) -> Tensor:
@@ -123,7 +132,9 @@ def position_grads(call: Operands, located: Located, grads: Sequence[Tensor]) ->
     return spread
 
 
-def new_rows(call: Operands, located: Located, grad: Tensor, count: Tensor) -> list[Tensor]:
+def new_rows(
+    call: Operands, located: Located, grad: Tensor, count: Tensor, is_used: Tensor | None = None
+) -> list[Tensor]:
     """What the rule makes of the row at each position, for each buffer."""
     group, step, inputs = call.group, call.counters[STEP] + 1, {"grad": grad, "count": count}
     assert group.rows.rule is not None
@@ -135,23 +146,40 @@ def new_rows(call: Operands, located: Located, grad: Tensor, count: Tensor) -> l
         columns = range(first, first + group.rows.dim)
         inputs["noise"] = noise.row_noise(key, call.ids if group.keying else ids, columns, grad.dtype)
     stamps = [step.view(1, 1)] * (len(group.rows.buffers) - len(group.rows.learned))
-    return _run(group.rows.rule, call, located, step, inputs) + stamps
+    return _run(group.rows.rule, call, located, inputs, is_used) + stamps
+
+
+def _trains(call: Operands, located: Located) -> Tensor:
+    return (call.hyper[:, FROZEN] == 0)[_described(call.group, TABLE, located)]
+
+
+def _leaders(identity: Tensor, is_active: Tensor) -> Tensor:
+    """Returns each position's *leader*, the first active one of the same identity, or -1 if it is not active."""
+    in_order, order = torch.where(is_active, identity, -1).sort(stable=True)
+    first = order[torch.searchsorted(in_order, identity).clamp(max=order.shape[0] - 1)]
+    return torch.where(is_active, first, -1)
+
+
+def leaders_of_update(call: Operands, located: Located, where: Tensor | None) -> Tensor:
+    return _leaders(located.row, (located.row >= 0) & _trains(call, located) & (True if where is None else where))
+
+
+def is_leader(leader: Tensor) -> Tensor:
+    return leader == torch.arange(leader.shape[0], device=leader.device)
+
+
+def updated_lines(call: Operands, located: Located, leader: Tensor, grads: Sequence[Tensor]) -> list[Tensor]:
+    """For each buffer, with a line for each position. A leader's is the new one of its row."""
+    spread, length = position_grads(call, located, grads), leader.shape[0]
+    count = _sum_by(leader, torch.ones_like(spread[:, :1]), length).clamp(min=1)
+    return new_rows(call, located, _sum_by(leader, spread, length), count, is_leader(leader))
 
 
 def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Tensor | None) -> list[Tensor]:
-    group, row = call.group, located.row.clamp(min=-1)
-    length, table = row.shape[0], _described(group, TABLE, located)
-    active = (row >= 0) & (call.hyper[:, FROZEN] == 0)[table] & (True if where is None else where)
-
-    # Every position computes its row's new value, and the row takes it from its first position.
-    position = torch.arange(length, device=row.device)
-    first = row.new_full((call.buffers[0].shape[0] + 1,), length).scatter_reduce(
-        0, (row + 1) * active, position, "amin"
-    )
-    leader = torch.where(active, first[row + 1], -1)
-    spread = position_grads(call, located, grads)
-    count = _take(_sum_by(leader, torch.ones_like(spread[:, :1]), length), leader).clamp(min=1)
-    results = new_rows(call, located, _take(_sum_by(leader, spread, length), leader), count)
+    leader = leaders_of_update(call, located, where)
+    results, length = updated_lines(call, located, leader, grads), leader.shape[0]
+    rows = torch.where(leader >= 0, located.row + 1, 0)
+    first = rows.new_full((call.buffers[0].shape[0] + 1,), length).scatter(0, rows, leader)
     touched, origin = (first[1:] < length).unsqueeze(-1), first[1:].clamp(max=length - 1)
     return [
         torch.where(touched, _at(new.expand(length, old.shape[-1]).to(old.dtype), origin), old)
@@ -162,20 +190,17 @@ def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Ten
 def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares: bool) -> list[Tensor]:
     group = call.group
     table = _described(group, TABLE, located)
-    active = (located.bag >= 0) & (call.hyper[:, FROZEN] == 0)[table]
     identity = located.row
     if group.keying:  # a key that is not stored has no row
         identity = table * table.shape[0] + torch.searchsorted(call.ids.sort().values, call.ids)
-    rows, order = torch.where(active, identity, -1).sort(stable=True)
-    first = order[torch.searchsorted(rows, identity).clamp(max=rows.shape[0] - 1)]
-    leader = torch.where(active, first, -1)
+    leader, length = _leaders(identity, (located.bag >= 0) & _trains(call, located)), identity.shape[0]
     spread = position_grads(call, located, grads)
-    count = _sum_by(leader, torch.ones_like(spread[:, :1]), rows.shape[0])
-    inputs = {"grad": _sum_by(leader, spread, rows.shape[0]), "count": count.clamp(min=1)}
+    count = _sum_by(leader, torch.ones_like(spread[:, :1]), length)
+    inputs = {"grad": _sum_by(leader, spread, length), "count": count.clamp(min=1)}
     rule = summary(group.rows, squares).rule
     assert rule is not None
     if group.keying:
-        ids = torch.arange(rows.shape[0], device=rows.device)
+        ids = torch.arange(length, device=leader.device)
     else:
         ids = located.row - _described(group, FIRST_ROW, located)
     return [torch.where(count[:, 0] > 0, ids, -1), *run_body(rule, [], [spread], inputs)]

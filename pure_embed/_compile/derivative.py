@@ -1,0 +1,224 @@
+"""`scan` under a derivative or a transform: in reverse mode it is one node of autograd's graph, and else it unrolls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.memory import duplicate
+from pure_embed_kernels.torch_private import (
+    backward_keeps_graph,
+    is_in_forward_mode,
+    is_tracked,
+    is_transformed,
+    pytree,
+    transforms_in_force,
+    without_transforms,
+)
+
+from .._base.errors import warn_if_large
+from .._base.modes import tidied_if_interrupted
+from .._base.tree import PyTree
+from .._history.copies import held_still
+from .._tables.blank import free_host_memory
+from .arguments import with_tensor_ids
+from .cotangents import Cotangent
+from .looping import Step, unrolled
+from .noting import NotingScan, embeddings_in
+from .reversal import Notes
+from .stacking import Slices
+from .step_graph import NotReversible, gradients, has_gradient
+
+
+def differentiated(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
+    try:
+        _require_first_derivative(state, slices)
+        return _Derivative(step, state, slices).results()
+    except NotReversible as error:
+        cause = str(error)
+    except torch._dynamo.exc.TorchDynamoException:
+        cause = "it cannot be compiled. A scan without a derivative says why"
+    _require_memory_to_unroll(state, slices, cause)
+    return unrolled(step, state, slices)
+
+
+def _require_first_derivative(state: PyTree, slices: Slices) -> None:
+    transforms = transforms_in_force()
+    if is_in_forward_mode() or "Jvp" in transforms:
+        raise NotReversible("the derivative is in forward mode")
+    if set(transforms) - {"Grad"}:
+        raise NotReversible("the scan is under vmap")
+    tensors = [leaf for leaf in (*pytree.tree_leaves(state), *slices.leaves()) if isinstance(leaf, Tensor)]
+    if len(transforms) > 1 or (transforms and any(without_transforms(each).requires_grad for each in tensors)):
+        raise NotReversible("two derivatives are being taken. Does an argument of torch.func.grad require grad?")
+    if any(emb._spec.ranks for emb in embeddings_in(state)):
+        raise NotReversible("the state is sharded")
+
+
+def _require_memory_to_unroll(state: PyTree, slices: Slices, cause: str) -> None:
+    """Only reverse mode keeps what each step made."""
+    if "Grad" not in transforms_in_force() and transforms_in_force():
+        return
+    buffers = [buffer for emb in embeddings_in(state) for buffer in emb._buffers if buffer.is_cpu]
+    needed = slices.count * sum(buffer.numel() * buffer.itemsize for buffer in buffers)
+    if needed > free_host_memory():
+        raise MemoryError(
+            f"The derivative of this scan would keep whole tables for each step, which is {needed / 2**30:,.1f} GiB. "
+            f"The step cannot be differentiated by its rows, because {cause}. Or cut the tables down with pe.restrict."
+        )
+
+
+class _Derivative:
+    """The *leaves* are the first state's and the batches'. The *results* are the last state's and the outputs'."""
+
+    notes: Notes
+    structure: pytree.TreeSpec  # of the results
+    last_leaves: int  # how many of those are the state's
+    unattached: list[Any]  # the results, until autograd has been told of them
+    made: list[int]  # the places of the results that the steps have made, and that have a gradient
+
+    def __init__(self, step: Step, state: PyTree, slices: Slices) -> None:
+        self.step = step
+        self.is_sliced = slices.structure is not None
+        batches = (
+            slices.batch_of(slices.items) if self.is_sliced else with_tensor_ids(slices.items, embeddings_in(state))
+        )
+        self.leaves, self.given = pytree.tree_flatten((state, batches))
+        self.state_leaves = len(pytree.tree_leaves(state))
+        self.tracked = [
+            place for place, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and is_tracked([leaf])
+        ]
+        self.is_under_torch_func = bool(transforms_in_force())
+
+    def results(self) -> tuple[PyTree, PyTree]:
+        attached = _Forward.apply(self, *[self.leaves[place] for place in self.tracked])
+        results, self.unattached = self.unattached, []
+        for place, result in zip(self.made, attached, strict=True):
+            results[place] = result
+        return pytree.tree_unflatten(results, self.structure)
+
+    def forward(self) -> tuple[Tensor, ...]:
+        plain = [
+            _of_state(leaf) if place < self.state_leaves else _of_batch(leaf) for place, leaf in enumerate(self.leaves)
+        ]
+        state, batches = pytree.tree_unflatten(plain, self.given)
+        slices = Slices(batches)
+        with torch.enable_grad():
+            scan = NotingScan(self.step, state, slices, self._tracked_by_batch(slices))
+            results, self.structure = pytree.tree_flatten(scan.run())
+        self.notes, self.last_leaves = scan.notes, len(scan.leaves)
+        given = dict(zip(map(id, plain), self.leaves, strict=True))
+        self.unattached = [given.get(id(result), result) for result in results]
+        self.made = [place for place, result in enumerate(results) if id(result) not in given and has_gradient(result)]
+        # Autograd marks what it is given for good, and the first state could never take that memory back.
+        return tuple(results[place].detach() for place in self.made)
+
+    def _tracked_by_batch(self, slices: Slices) -> list[list[bool]]:
+        tracked = set(self.tracked)
+        flags = (place in tracked for place in range(self.state_leaves, len(self.leaves)))
+        if self.is_sliced:
+            return [list(flags)] * slices.count
+        return [list(itertools.islice(flags, len(pytree.tree_leaves(batch)))) for batch in slices.items]
+
+    def backward(self, cotangents: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        """Takes one for each of `made`, and returns one for each of `tracked`."""
+        by_place = dict(zip(self.made, cotangents, strict=True))
+        of_results = [by_place.get(place) for place in range(self.structure.num_leaves)]
+        of_state, of_batches = self.notes.pull_back(of_results[: self.last_leaves], of_results[self.last_leaves :])
+        of_rest = zip(*of_batches, strict=True) if self.is_sliced else itertools.chain.from_iterable(of_batches)
+        of_leaves = [*of_state, *of_rest]
+        return tuple(_gradient(of_leaves[place], self.leaves[place]) for place in self.tracked)
+
+    def backward_by_unrolling(self, cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        """Its results can be differentiated again."""
+        leaves = [leaf.view_as(leaf) if place in self.tracked else leaf for place, leaf in enumerate(self.leaves)]
+        state, batches = pytree.tree_unflatten(leaves, self.given)
+        _require_memory_to_unroll(state, Slices(batches), "its backward pass was asked to create a graph")
+        results = pytree.tree_leaves(unrolled(self.step, state, Slices(batches)))
+        pairs = [
+            (results[place], each.to_dense())
+            for place, each in zip(self.made, cotangents, strict=True)
+            if each is not None
+        ]
+        return tuple(gradients(pairs, [leaves[place] for place in self.tracked], create_graph=True))
+
+
+def _of_state(leaf: object) -> object:
+    """A tensor that autograd or `torch.func` refers to must keep its memory, so the steps get a copy."""
+    if not isinstance(leaf, Tensor) or not (leaf.requires_grad or is_transformed(leaf)):
+        return leaf
+    if not leaf.requires_grad:
+        warn_if_large(leaf, "A scan copied a table, because it is an argument of the derivative. Close over the state.")
+    return duplicate(held_still(without_transforms(leaf)))
+
+
+def _of_batch(leaf: object) -> object:
+    return without_transforms(leaf).detach() if isinstance(leaf, Tensor) else leaf
+
+
+def _gradient(cotangent: Cotangent | tuple[Any, ...] | None, leaf: Tensor) -> Tensor:
+    """A tuple has the cotangent of each slice."""
+    zeros = torch.zeros((), dtype=leaf.dtype, device=leaf.device).expand(leaf.shape)
+    if isinstance(cotangent, tuple):
+        return torch.stack([zeros[0] if each is None else each for each in cotangent])
+    return zeros.clone() if cotangent is None else cotangent.to_dense().to(leaf.device, leaf.dtype)
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(derivative: _Derivative, *_tracked: Tensor) -> tuple[Tensor, ...]:
+        return derivative.forward()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        ctx.derivative = inputs[0]
+        ctx.takes_sparse_gradients = True
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        derivative = ctx.derivative
+        if derivative is None:
+            raise RuntimeError("This scan has been differentiated already. To do it again, pass retain_graph=True.")
+        # `torch.func` always asks for a graph, and a second derivative by it has been unrolled from the start.
+        if torch.is_grad_enabled() and not derivative.is_under_torch_func:
+            return None, *derivative.backward_by_unrolling(cotangents)
+        found = _Backward.apply(derivative, *cotangents)
+        if not backward_keeps_graph():
+            ctx.derivative = None
+        return None, *found
+
+
+class _Backward(torch.autograd.Function):
+    """As a function of its own, it gets plain tensors under `torch.func`."""
+
+    @staticmethod
+    def forward(derivative: _Derivative, *cotangents: Tensor | None) -> tuple[Tensor, ...]:
+        plain = [None if each is None else without_transforms(each).detach() for each in cotangents]
+        return tidied_if_interrupted(derivative.backward)(plain)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], derivative: _Derivative, *cotangents: Any) -> tuple[Any, int]:
+        def of_member(member: int) -> tuple[Tensor, ...]:
+            own = [
+                each if axis is None else each.select(axis, member)
+                for each, axis in zip(cotangents, axes[1:], strict=True)
+            ]
+            return _Backward.apply(derivative, *own)
+
+        return tuple(map(torch.stack, zip(*map(of_member, range(info.batch_size)), strict=True))), 0
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        raise ValueError(
+            "The function that torch.func.vjp made of a scan cannot be differentiated in turn. Take both derivatives "
+            "round the scan, on the state that pe.restrict gives."
+        )

@@ -1,0 +1,192 @@
+"""Runs the steps of a `scan`, in place once their graph is known to allow that."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from pure_embed_kernels.call.keying import TableFull
+from pure_embed_kernels.torch_private import pytree, surely_same_shape
+
+from .._base.errors import described
+from .._base.tree import PyTree
+from .._history.calls import running
+from .._history.loop import Loop
+from .._tables.growth import grown_for
+from .arguments import FoundStates, compile_and_run, with_tensor_ids
+from .graphs import Graph, Graphs, has_side_effects
+from .stacking import Outputs, Slices, stack_outputs
+
+Step: TypeAlias = Callable[[Any, Any], tuple[PyTree, PyTree]]
+
+# Those that were seen to drop the leaves that they update, and to return a state like the one that they took.
+_steady_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+
+
+def unrolled(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
+    """For a trace or a transform, which must see every step."""
+    outputs = []
+    for batch in slices.batches():
+        state, output = checked_result(step(state, batch))
+        outputs.append(output)
+    return state, stack_outputs(outputs)
+
+
+def checked_result(result: object) -> tuple[PyTree, PyTree]:
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"The step of a scan must return (state, output), not {described(result)}.")
+    return result
+
+
+def one_step(
+    step: Step, leaves: list[Any], structure: pytree.TreeSpec, batch: PyTree, batch_structure: pytree.TreeSpec | None
+) -> tuple[list[Any], Any, Any, list[Any]]:
+    """Returns the next state's leaves, that state itself if it may be unlike this one, the output and its leaves.
+
+    This is what is compiled. In a graph, taking pytrees apart and putting them together costs nothing.
+    """
+    if batch_structure is not None:
+        batch = pytree.tree_unflatten(batch, batch_structure)
+    state, output = checked_result(step(pytree.tree_unflatten(leaves, structure), batch))
+    later_leaves, later_structure = pytree.tree_flatten(state)
+    is_alike = later_structure == structure and all(map(surely_same_shape, leaves, later_leaves))
+    return later_leaves, None if is_alike else [state], output, pytree.tree_leaves(output)
+
+
+class GraphsByStep:
+    """A step is an argument of its graphs, so they do not keep it alive."""
+
+    def __init__(self, backend: str | Callable[..., object]) -> None:
+        self.backend = backend
+        self.known: weakref.WeakKeyDictionary[object, Graphs] = weakref.WeakKeyDictionary()
+
+    def __getitem__(self, step: Step) -> Graphs:
+        owner = step.__func__ if isinstance(step, types.MethodType) else step  # each use of a method makes a new one
+        try:
+            return self.known.setdefault(owner, Graphs(one_step, self.backend))
+        except TypeError:  # it has no hash, or takes no weak reference
+            return self.known.setdefault(type(step), Graphs(one_step, self.backend))
+
+
+def _look_of(leaves: Sequence[object]) -> list[object] | None:
+    """Returns all that guards can tell of a state's leaves, unless they are more than tensors."""
+    if not all(type(leaf) is Tensor or leaf is None for leaf in leaves):
+        return None
+    first_places: dict[int, int] = {}
+    looks: list[object] = []
+    for place, leaf in enumerate(leaves):
+        tied_to = first_places.setdefault(id(leaf), place)
+        looks.append(
+            (leaf.shape, leaf.stride(), leaf.dtype, leaf.device, tied_to) if isinstance(leaf, Tensor) else None
+        )
+    return looks
+
+
+class Scan:
+    def __init__(self, step: Step, state: PyTree, slices: Slices, graphs: Graphs) -> None:
+        self.step = step
+        self.slices = slices
+        self.loop = Loop()
+        self.graphs = graphs
+        self.outputs = Outputs(slices.count)
+        # The state is kept flat, as putting it together after each step would be a tenth of the Python.
+        self.leaves, self.structure = pytree.tree_flatten(state)
+        self.found: FoundStates | None = FoundStates((state, slices.first_piece()))  # for the first step
+        self.steady: Graph | None = None  # the graph of the last step, if that wrote in place
+
+    def state(self) -> PyTree:
+        return pytree.tree_unflatten(self.leaves, self.structure)
+
+    def run(self) -> tuple[PyTree, PyTree]:
+        loop = self.loop
+        try:
+            running[loop] = None
+            self._all_steps()
+            del running[loop]
+            loop.watch()
+        except BaseException:  # not `finally`, as this must also run if Ctrl-C comes on the line above
+            running.pop(loop, None)
+            loop.watch()  # which drops its buffers, as a traceback may keep it alive
+            raise
+        return self.state(), self.outputs.stacked()
+
+    def _all_steps(self) -> None:
+        pieces = iter(self.slices.pieces())
+        for piece in pieces:
+            self._growing_step(piece)
+            # Slices all look alike, and so do a steady graph's states. Its guards would pass again and again.
+            if self.steady is not None and self.slices.structure is not None and not has_side_effects(self.steady):
+                self._unguarded_steps(self.steady, pieces)
+
+    def _growing_step(self, piece: PyTree) -> None:
+        while True:
+            try:
+                return self._guarded_step(piece)
+            except TableFull as full:
+                self._grow(full)
+
+    def _grow(self, full: TableFull) -> None:
+        self.leaves = pytree.tree_leaves(grown_for(full, self.state()))
+        self.steady = None
+
+    def _arguments(self, piece: PyTree) -> tuple[Any, ...]:
+        return self.step, self.leaves, self.structure, piece, self.slices.structure
+
+    def _guarded_step(self, piece: PyTree) -> None:
+        if self.steady is not None and self.graphs.find(self._arguments(piece), {}) is self.steady:
+            self._finish(*self.steady(*self._arguments(piece)))
+            return
+        found = self.found or FoundStates((self.state(), piece))
+        self.found = None
+        piece = with_tensor_ids(piece, found.states)
+        if self.steady is None or self.graphs.find(self._arguments(piece), {}) is not self.steady:
+            self.steady = None
+            self.loop.watch()
+            self.loop.read = found.leaves()
+            found.make_plain(self.loop)
+        graph = self.graphs.find(self._arguments(piece), {})
+        if graph is None or graph not in _steady_graphs:
+            self._watched_step(graph, piece, found)
+            return
+        self.loop.in_place = True
+        self.steady = graph
+        self._finish(*graph(*self._arguments(piece)))
+
+    def _watched_step(self, graph: Graph | None, piece: PyTree, found: FoundStates) -> None:
+        """Hands the buffers over as any step does, and notes whether the graph could have written in place."""
+        look, arguments = _look_of(self.leaves), self._arguments(piece)
+        self.loop.updates = 0
+        result = compile_and_run(self.graphs, arguments, {}, found.states) if graph is None else graph(*arguments)
+        is_linear = self.loop.dropped_what_it_updated(pytree.tree_leaves(result))
+        self._finish(*result)
+        # A step that finds a table full is run again, so nothing may have been written in place by then.
+        can_repeat = self.loop.updates <= 1 or not any(each._spec.growing for each in found.states)
+        _, unlike, _, _ = result
+        is_alike = unlike is None and look is not None and look == _look_of(self.leaves)
+        if graph is not None and is_linear and can_repeat and is_alike:
+            _steady_graphs.add(graph)
+
+    def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: PyTree, output_leaves: list[Any]) -> None:
+        self.leaves = leaves
+        if unlike is not None:
+            self.structure = pytree.tree_structure(*unlike)
+        self.outputs.add(output, output_leaves)
+
+    def _unguarded_steps(self, graph: Graph, pieces: Iterator[Any]) -> None:
+        step, leaves, structure, _, batch_structure = self._arguments(None)
+        add = self.outputs.add_alike if self.outputs.are_tensors else functools.partial(self.outputs.add, None)
+        for piece in pieces:
+            try:
+                leaves, _, _, output_leaves = graph(step, leaves, structure, piece, batch_structure)
+            except TableFull as full:
+                self.leaves = leaves
+                self._grow(full)
+                self._growing_step(piece)
+                return
+            add(output_leaves)
+        self.leaves = leaves

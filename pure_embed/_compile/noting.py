@@ -1,0 +1,148 @@
+"""The forward pass of a differentiated `scan`: the usual loop, on graphs that note what each step did."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pure_embed_kernels.call.keying import TableFull
+from pure_embed_kernels.torch_private import is_transformed, pytree, without_transforms
+
+from .._base.errors import warn_if_large
+from .._base.tree import PyTree
+from .._tables.growth import rows_after_growth
+from .._tables.state import Embeddings
+from .looping import GraphsByStep, Scan, Step
+from .reversal import Notes, Run, Wiring
+from .stacking import Slices
+from .step_graph import NotReversible, StepGraph, has_gradient
+
+_running: contextvars.ContextVar[NotingScan] = contextvars.ContextVar("noting")
+
+
+def _backend(traced: Callable[..., Sequence[Any]], _examples: object, **_options: object) -> Callable[..., Any]:
+    """Takes the place of Inductor."""
+    graphs: list[StepGraph] = []  # which is made from the first real inputs
+
+    def call(*inputs: object) -> Sequence[Any]:
+        scan = _running.get()
+        plain = list(map(_constant, inputs))
+        buffers = {id(scan.leaves[place]) for place in scan.buffers()}
+        is_buffer = [id(each) in buffers for each in plain]
+        if not graphs:
+            graphs.append(StepGraph(traced, plain, [number for number, is_one in enumerate(is_buffer) if is_one]))
+        outputs, run = scan.notes.run(graphs[0], plain, is_buffer)
+        scan.last_call = _Call(graphs[0], plain, outputs, run)
+        return outputs
+
+    return call
+
+
+def _constant(value: object) -> object:
+    """The state and the batches have been detached, so only what the step closes over can still be tracked."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.requires_grad:
+        raise NotReversible("it closes over a tensor that requires grad. Put that in the state's extra")
+    return without_transforms(value) if is_transformed(value) else value
+
+
+_graphs = GraphsByStep(_backend)
+
+
+class _Call(NamedTuple):
+    graph: StepGraph
+    inputs: list[Any]
+    outputs: list[Any]
+    run: Run
+
+
+def embeddings_in(tree: PyTree) -> list[Embeddings]:
+    parts = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Embeddings))
+    return [part for part in parts if isinstance(part, Embeddings)]
+
+
+class NotingScan(Scan):
+    def __init__(self, step: Step, state: PyTree, slices: Slices, tracked_by_batch: Sequence[Sequence[bool]]) -> None:
+        """`tracked_by_batch` says which leaves of each batch need a cotangent."""
+        super().__init__(step, state, slices, _graphs[step])
+        self.graphs.hides_lengths = False  # that takes aliases, and inputs are told apart by identity
+        self.notes = Notes(self.leaves, slices.count)
+        self.tracked_by_batch = tracked_by_batch
+        self.last_call: _Call | None = None
+        self.batch_leaves: Sequence[Any] = ()
+        self.wirings: dict[Wiring, Wiring] = {}  # so that equal ones take memory once
+        self.known_buffers: tuple[pytree.TreeSpec | None, frozenset[int]] = None, frozenset()
+
+    def run(self) -> tuple[PyTree, PyTree]:
+        context = contextvars.copy_context()
+        context.run(_running.set, self)
+        return context.run(super().run)
+
+    def buffers(self) -> frozenset[int]:
+        """Returns their places among the leaves."""
+        structure, places = self.known_buffers
+        if structure is not self.structure:
+            numbered = pytree.tree_unflatten(range(len(self.leaves)), self.structure)
+            places = frozenset(place for emb in embeddings_in(numbered) for place in emb._buffers)
+            self.known_buffers = self.structure, places
+        return places
+
+    def _all_steps(self) -> None:
+        for piece in self.slices.pieces():
+            self.batch_leaves = pytree.tree_leaves(piece) if self.slices.structure is None else piece
+            self._growing_step(piece)
+
+    def _grow(self, full: TableFull) -> None:
+        before = embeddings_in(self.state())
+        super()._grow(full)
+        after = embeddings_in(self.state())
+        rows = [each for old, new in zip(before, after, strict=True) for each in rows_after_growth(old, new)]
+        self.notes.start_stretch(self.leaves, moved_rows=dict(zip(sorted(self.buffers()), rows, strict=True)))
+
+    def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: PyTree, output_leaves: list[Any]) -> None:
+        call, self.last_call = self.last_call, None
+        if call is None:
+            raise NotReversible("the compiler is switched off, or has found nothing in it to compile")
+        wiring, rest = self._wiring(call, leaves, output_leaves)
+        if wiring not in self.wirings and not call.graph.buffers:
+            self._warn_of_whole_tables(wiring)
+        super()._finish(leaves, unlike, output, output_leaves)
+        self.notes.add(self.wirings.setdefault(wiring, wiring), rest, call.run, leaves)
+
+    def _wiring(self, call: _Call, next_leaves: list[Any], output_leaves: list[Any]) -> tuple[Wiring, list[Any]]:
+        """Also returns the rest, which is all that is neither a leaf of the state nor an output of the graph."""
+        graph_outputs = range(len(self.leaves), len(self.leaves) + len(call.outputs))
+        rest = list(self.batch_leaves)
+        batch_leaves = range(graph_outputs.stop, graph_outputs.stop + len(rest))
+        places = dict(zip(map(id, rest), batch_leaves, strict=True))
+        places.update(zip(map(id, self.leaves), range(len(self.leaves)), strict=True))
+
+        def place_of(value: object) -> int:
+            if id(value) not in places:
+                places[id(value)] = graph_outputs.stop + len(rest)
+                rest.append(_constant(value))
+            return places[id(value)]
+
+        inputs = tuple(map(place_of, call.inputs))
+        is_tracked = self.tracked_by_batch[self.outputs.done]
+        is_wanted = tuple(
+            has_gradient(value)
+            if place < graph_outputs.start
+            else place in batch_leaves and is_tracked[place - batch_leaves.start]
+            for value, place in zip(call.inputs, inputs, strict=True)
+        )
+        places.update(zip(map(id, call.outputs), graph_outputs, strict=True))  # as a buffer may be both
+        results = tuple(map(place_of, next_leaves)), tuple(map(place_of, output_leaves))
+        return Wiring(call.graph, inputs, is_wanted, *results, graph_outputs, batch_leaves, self.buffers()), rest
+
+    def _warn_of_whole_tables(self, wiring: Wiring) -> None:
+        for place in wiring.buffers.intersection(wiring.inputs):
+            warn_if_large(
+                self.leaves[place],
+                "The derivative of this scan costs O(table) for each step, because the step uses a table whole, "
+                "evicts keys, or looks up under vmap.",
+            )

@@ -1,0 +1,396 @@
+"""The derivative of a `scan`. The oracles are finite differences in float64, and autograd through a plain loop."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+from torch.func import grad, hessian, jacrev, vjp, vmap
+
+import pure_embed as pe
+from conftest import exhaustive_when
+from helpers import OPTIMIZERS, address, assert_close, assert_same, copied, optimizer, random_bags, tree_map
+from interrupting import in_another_thread, interrupted_at, modes
+from pure_embed._compile import derivative, reversal
+
+ROWS, DIM, BAGS, STEPS = 12, 3, 5, 6
+F64 = torch.float64
+
+
+class Model(NamedTuple):
+    """Its batches are each `(ids, target, weights)`, with a weight for each example."""
+
+    start: pe.TrainState
+    step: Callable[..., Any]
+    batches: list[Any]
+
+
+def looped(step, state, batches):
+    losses = []
+    for batch in batches:
+        state, loss = step(state, batch)
+        losses.append(loss)
+    return state, torch.stack(losses)
+
+
+def score(model, loop, lr, weights):
+    """It reads the last tables and each step's loss."""
+    batches = [(ids, target, own) for (ids, target), own in zip(model.batches, weights, strict=True)]
+    state, losses = loop(model.step, pe.with_hyper(model.start, lr=lr), batches)
+    held_out = dict.fromkeys(state.embeddings.features, torch.arange(ROWS, device=lr.device))
+    return sum(rows.sin().sum() for rows in pe.lookup(state, held_out).values()) + losses.sum()
+
+
+def arguments(device="cpu", steps=STEPS):
+    weights = 0.5 + torch.rand(steps, BAGS, dtype=F64, generator=torch.Generator().manual_seed(1))
+    return torch.tensor(0.1, dtype=F64, device=device), weights.to(device)
+
+
+def gradient(model, loop, device="cpu"):
+    return grad(functools.partial(score, model, loop), argnums=(0, 1))(*arguments(device, len(model.batches)))
+
+
+def weighted_error(rows, target, weights):
+    return sum(((each.sum(-1) - target).square() * weights).sum() for each in rows.values()) / BAGS
+
+
+def lookup_loss(state, batch):
+    ids, target, weights = batch
+    return weighted_error(pe.lookup(state, ids), target, weights)
+
+
+def model_of(tables, step=None, *, features=None, ids=None, dense=None, extra=None, steps=STEPS, device="cpu"):
+    torch.manual_seed(0)
+    features = features or {name: pe.Feature(name) for name in tables}
+    draw = ids or (lambda: {name: torch.randint(ROWS, (BAGS, 2)) for name in features})
+    batches = tree_map(lambda leaf: leaf.to(device), [(draw(), torch.randn(BAGS, dtype=F64)) for _ in range(steps)])
+    start = pe.TrainState(pe.init(tables, features, pe.adagrad(initial_accumulator=0.5)), dense, extra)
+    return Model(start.to(device), step or pe.make_step(lookup_loss, takes_state=True), batches)
+
+
+def table(rows=ROWS, **options):
+    return pe.Table(rows, DIM, **{"dtype": F64} | options)
+
+
+def own_rule(rows, grad, slots, hyper):
+    """It is NaN for a gradient of zeros, which no row gets."""
+    average = 0.5 * slots["average"] + grad / grad.square().sum(dim=-1, keepdim=True).sqrt()
+    return rows - hyper["lr"] * average, {"average": average}
+
+
+def optimizers(part, **options):
+    return model_of({label: table(optimizer=optimizer(label)) for label in list(OPTIMIZERS)[part::3]}, **options)
+
+
+def own_rule_and_schedule(**options):
+    own = pe.row_optimizer(own_rule, 0.1, slots=["average"])
+    scheduled = pe.sgd(0.1, schedule=pe.schedules.cosine(STEPS), max_gradient=0.3)
+    return model_of({"a": table(optimizer=own), "b": table(optimizer=scheduled), "c": table(frozen=True)}, **options)
+
+
+def dense_clipping_and_dropout(**options):
+    def loss_fn(state, batch):
+        ids, target, weights = batch
+        rows = torch.nn.functional.dropout(pe.lookup(state, ids)["t"], 0.25) * state.dense.params
+        loss = weighted_error({"t": rows}, target, weights) + state.extra * rows.square().sum()
+        return pe.with_extra(loss, 0.9 * state.extra + 0.01 * loss)
+
+    step = pe.make_step(loss_fn, takes_state=True, clip_norm=0.5, skip_nonfinite=True)
+    dense = pe.dense.init(torch.ones(DIM, dtype=F64), pe.adam(0.05))
+    return model_of({"t": table()}, step, dense=dense, extra=torch.tensor(0.1, dtype=F64), **options)
+
+
+def kinds_of_pooling(**options):
+    """Each batch has another number of ids."""
+    features = {pooling: pe.Feature("t", pooling=pooling) for pooling in ("mean", "max")}
+
+    def ids():
+        return {name: random_bags(ROWS, BAGS, weighted=name == "mean") for name in features}
+
+    tables = {"t": table(padding_id=0, max_norm=0.6, scale_grad_by_freq=True)}
+    return model_of(tables, features=features, ids=ids, **options)
+
+
+def lookups_anywhere(**options):
+    def loss_fn(state, batch):
+        ids, target, weights = batch
+        first = pe.lookup(state, ids)["t"]
+        scores, chosen = (first @ torch.arange(DIM * ROWS, device=first.device).double().sin().view(DIM, ROWS)).topk(2)
+        bags = pe.Jagged(
+            chosen.flatten(), 2 * torch.arange(BAGS + 1, device=first.device), scores.softmax(-1).flatten()
+        )
+        return weighted_error(pe.lookup(state, {"t": bags}), target, weights)
+
+    return model_of({"t": table()}, pe.make_step(loss_fn, takes_state=True), **options)
+
+
+def several_updates(**options):
+    """It steps twice, tries a third step, and reads the first state last."""
+
+    def step(state, batch):
+        ids, target, weights = batch
+        later = state
+        for shift in range(3):
+            kept = later
+            _, grads = pe.value_and_grad(lookup_loss)(later, ({"t": (ids["t"] + shift) % ROWS}, target, weights))
+            later = pe.sparse.update(later, pe.sparse.coalesce(later, grads.embeddings))
+        return kept, lookup_loss(later, batch) - lookup_loss(state, batch)
+
+    return model_of({"t": table()}, step, **options)
+
+
+def growing_keys(**options):
+    tables = {"a": table(2, keyed=True), "b": table(16, keyed=True, admit=0.5, track=True), "c": table(4, keyed=True)}
+    return model_of(tables, **options)
+
+
+def evicting_keys(**options):
+    return model_of({"t": table(10, keyed=True, when_full="evict")}, **options)
+
+
+def tied_table(**options):
+    def loss_fn(state, batch):
+        return lookup_loss(state, batch) + state.embeddings.table("t").logsumexp(0).sum()
+
+    return model_of({"t": table()}, pe.make_step(loss_fn, takes_state=True), **options)
+
+
+def plain(**options):
+    return model_of({"t": table()}, **options)
+
+
+BY_ROWS = {
+    **{f"optimizers {part}": functools.partial(optimizers, part) for part in range(3)},
+    **{
+        make.__name__: make
+        for make in (
+            *(own_rule_and_schedule, dense_clipping_and_dropout, kinds_of_pooling),
+            *(lookups_anywhere, several_updates, growing_keys),
+        )
+    },
+}
+MODELS = BY_ROWS | {"evicting_keys": evicting_keys, "tied_table": tied_table}
+QUICK = ("dense_clipping_and_dropout", "growing_keys", "tied_table")
+
+
+@functools.cache
+def model_named(name, device="cpu"):
+    """A step is traced once for all the tests of a worker."""
+    return (MODELS | {"plain": plain})[name](device=device)
+
+
+@pytest.fixture
+def never_unrolled(monkeypatch):
+    monkeypatch.setattr(derivative, "_require_memory_to_unroll", lambda state, slices, cause: pytest.fail(cause))
+
+
+@pytest.fixture
+def stretches(monkeypatch):
+    """Has the way back replay, and collects each stretch that it does."""
+    replayed, replay = [], reversal.Notes._replayed
+    monkeypatch.setattr(reversal, "_FREE_BYTES", 0)
+    monkeypatch.setattr(reversal.Notes, "_replayed", lambda *args: replayed.append(args[1]) or replay(*args))
+    return replayed
+
+
+def slope_by_differences(model, direction):
+    def at(distance):
+        moved = [value + distance * change for value, change in zip(arguments(), direction, strict=True)]
+        return score(model, looped, *moved)
+
+    return (at(1e-6) - at(-1e-6)) / 2e-6
+
+
+@pytest.mark.parametrize("name", MODELS)
+@exhaustive_when(lambda case: case.name not in QUICK)
+def test_the_gradient_is_that_of_a_loop_and_of_finite_differences(name, never_unrolled, stretches):
+    model = model_named(name)
+    before = copied(model.start)
+    got = gradient(model, pe.scan)
+    assert_same(got, gradient(model, looped), 1e-9)
+    direction = [torch.randn_like(each) for each in got]
+    slope = sum((each * change).sum() for each, change in zip(got, direction, strict=True))
+    assert_close(slope, slope_by_differences(model, direction), 1e-6)
+    assert stretches
+    assert_same(model.start, before)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", BY_ROWS)
+def test_no_table_is_differentiated_whole(name, never_unrolled, monkeypatch):
+    monkeypatch.setattr("pure_embed._compile.noting.warn_if_large", lambda _, message: pytest.fail(message))
+    assert gradient(model_named(name), pe.scan)[0] != 0
+
+
+@pytest.mark.parametrize("name", ["dense_clipping_and_dropout", "lookups_anywhere", "growing_keys", "tied_table"])
+@pytest.mark.exhaustive
+def test_the_gradient_on_a_gpu_is_that_on_the_cpu(name, gpu, never_unrolled, stretches):
+    got = gradient(model_named(name, gpu), pe.scan, gpu)
+    assert_same(tree_map(torch.Tensor.cpu, got), gradient(model_named(name), looped), 1e-9)
+
+
+@pytest.mark.parametrize("name", ["plain", *MODELS])
+@pytest.mark.exhaustive
+def test_the_gradient_of_a_compiled_run(name, never_unrolled, stretches, monkeypatch):
+    monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
+    assert_same(gradient(model_named(name), pe.scan), gradient(model_named(name), looped), 1e-9)
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_run_on_a_gpu(gpu, never_unrolled, monkeypatch):
+    monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
+    got = gradient(model_named("plain", gpu), pe.scan, gpu)
+    assert_same(tree_map(torch.Tensor.cpu, got), gradient(model_named("plain"), looped), 1e-9)
+
+
+@pytest.mark.parametrize("name", ["dense_clipping_and_dropout", "growing_keys"])
+def test_gradients_reach_each_leaf_of_the_first_state_and_the_batches(name, never_unrolled):
+    model = model_named(name)
+    batches = [(*batch, weights) for batch, weights in zip(model.batches, arguments()[1], strict=True)]
+
+    def gradients(loop):
+        given = tree_map(lambda leaf: leaf.clone().requires_grad_(leaf.is_floating_point()), (model.start, batches))
+        state, losses = loop(model.step, *given)
+        whole_tables = sum(state.embeddings.table(each).square().sum() for each in state.embeddings.tables)
+        (whole_tables + losses.sum()).backward()
+        return tree_map(lambda leaf: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad, given)
+
+    assert_same(gradients(pe.scan), gradients(looped), 1e-9)
+
+
+def sliced_losses(loop, lr, weights):
+    model = model_named("plain")
+    batches = (*pe.stack(model.batches), weights)
+    state, losses = loop(model.step, pe.with_hyper(model.start, lr=lr), batches)
+    return torch.cat([losses, pe.lookup(state, {"t": torch.arange(2)})["t"].flatten()])
+
+
+def looped_slices(step, state, batches):
+    return looped(step, state, [tree_map(lambda leaf, n=number: leaf[n], batches) for number in range(STEPS)])
+
+
+def by_backward(function, lr, weights):
+    given = lr.clone().requires_grad_(), weights.clone().requires_grad_()
+    result = function(*given).sum()
+    result.backward(retain_graph=True)
+    result.backward()
+    return [each.grad for each in given]
+
+
+def by_vjp(function, *given):
+    results, pull_back = vjp(function, *given)
+    return results, pull_back(results), pull_back(torch.ones_like(results))
+
+
+def by_creating_a_graph(function, lr, weights):
+    lr = lr.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(function(lr, weights).square().sum(), lr, create_graph=True)
+    return torch.autograd.grad(slope, lr)
+
+
+def by_jacrev(function, *given):
+    return jacrev(function, argnums=(0, 1))(*given)
+
+
+def by_hessian(function, *given):
+    return hessian(lambda *each: function(*each).sum())(*given)
+
+
+def by_grad_of_grad(function, *given):
+    return grad(grad(lambda *each: function(*each).sum()))(*given)
+
+
+def by_vmap_of_grad(function, lr, weights):
+    return vmap(grad(lambda rate: function(rate, weights).sum()))(torch.stack([lr, 2 * lr]))
+
+
+@pytest.mark.parametrize("way", [by_backward, by_vjp, by_jacrev])
+def test_each_way_to_take_a_first_derivative(way, never_unrolled):
+    got, want = (way(functools.partial(sliced_losses, loop), *arguments()) for loop in (pe.scan, looped_slices))
+    assert_same(got, want, 1e-9)
+
+
+@pytest.mark.parametrize("way", [by_creating_a_graph, by_hessian, by_grad_of_grad, by_vmap_of_grad])
+def test_other_derivatives_are_unrolled(way):
+    got, want = (way(functools.partial(sliced_losses, loop), *arguments()) for loop in (pe.scan, looped_slices))
+    assert_same(got, want, 1e-9)
+
+
+def with_penalty(loop, penalty):
+    model = model_named("plain")
+    step = pe.make_step(lambda state, batch: penalty * lookup_loss(state, batch), takes_state=True)
+    return score(model._replace(step=step), loop, *arguments())
+
+
+def test_what_a_step_closes_over_gets_its_gradient():
+    penalty = torch.tensor(0.5, dtype=F64)
+    assert_close(grad(with_penalty, argnums=1)(pe.scan, penalty), grad(with_penalty, argnums=1)(looped, penalty), 1e-9)
+
+
+def noisy_step(emb, _):
+    ids = {"t": torch.arange(2)}
+    return pe.update(emb, ids, {"t": torch.rand(2, DIM, dtype=F64)}), None
+
+
+def counting_step(emb, _, count=torch.zeros(2, DIM, dtype=F64)):  # noqa: B008
+    return pe.update(emb, {"t": torch.arange(2)}, {"t": count.add_(1)}), None
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"), [(noisy_step, "draws from torch's own generator"), (counting_step, "modifies a tensor in place")]
+)
+def test_a_run_that_is_too_large_to_unroll_is_refused_with_the_cause(step, cause, monkeypatch):
+    monkeypatch.setattr(derivative, "free_host_memory", lambda: 100)
+    emb = model_named("plain").start.embeddings
+    with pytest.raises(MemoryError, match=cause):
+        grad(lambda lr: pe.scan(step, pe.with_hyper(emb, lr=lr), torch.ones(3))[0].table("t").sum())(arguments()[0])
+
+
+def test_a_batch_that_has_been_modified_is_refused():
+    lr, weights = arguments()
+    losses = sliced_losses(pe.scan, lr.requires_grad_(), weights)
+    weights.zero_()
+    with pytest.raises(RuntimeError, match="has been modified in place"):
+        losses.sum().backward()
+
+
+def test_gradients_copy_no_table(never_unrolled):
+    model = model_of({"t": table(20_000)}, model_named("plain").step)
+    at = address(model.start.embeddings)
+    for _ in range(3):
+        gradient(model, pe.scan)
+    pe.lookup(model.start, {"t": torch.arange(1)})
+    assert address(model.start.embeddings) == at
+
+
+@pytest.mark.exhaustive
+def test_a_table_in_half_precision_has_a_gradient_in_full(never_unrolled):
+    half = model_of({"t": table(dtype=torch.float16, stochastic_rounding=False)})
+    whole = half._replace(
+        start=pe.with_weights(model_named("plain").start, {"t": half.start.embeddings.table("t").double()})
+    )
+    assert_same(gradient(half, pe.scan), gradient(whole, looped), 1e-2)
+
+
+@pytest.mark.parametrize("stride", [997, 41])
+@exhaustive_when(lambda case: case.stride < 100)
+def test_all_states_outlive_ctrl_c_in_the_backward_pass(stride, stretches):
+    model, (lr, weights) = model_named("plain"), arguments()
+    batches = [(*batch, own) for batch, own in zip(model.batches, weights, strict=True)]
+    last, losses = pe.scan(model.step, pe.with_hyper(model.start, lr=lr.requires_grad_()), batches)
+    states, before = (model.start, last), modes()
+    kept = copied(states)
+
+    def slope():
+        return torch.autograd.grad(losses.sum(), lr, retain_graph=True)
+
+    want = slope()
+    for line in itertools.count(1, stride):
+        if interrupted_at(line, slope) is None:
+            break
+        assert modes() == before
+        assert_same(in_another_thread(lambda: copied(states)), kept)
+    assert line > 1000
+    assert_same(slope(), want)
