@@ -26,10 +26,9 @@ from .._base.tree import PyTree
 from .._history.copies import held_still
 from .._tables.blank import free_host_memory
 from .arguments import with_tensor_ids
-from .cotangents import Cotangent
 from .looping import Step, unrolled
 from .noting import NotingScan, embeddings_in
-from .reversal import Notes
+from .reversal import Cotangent, Notes
 from .stacking import Slices
 from .step_graph import NotReversible, gradients, has_gradient
 

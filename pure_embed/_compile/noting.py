@@ -16,7 +16,7 @@ from .._base.tree import PyTree
 from .._tables.growth import rows_after_growth
 from .._tables.state import Embeddings
 from .looping import GraphsByStep, Scan, Step
-from .reversal import Notes, Run, Wiring
+from .reversal import Advance, Notes, Wiring
 from .stacking import Slices
 from .step_graph import NotReversible, StepGraph, has_gradient
 
@@ -34,9 +34,8 @@ def _backend(traced: Callable[..., Sequence[Any]], _examples: object, **_options
         is_buffer = [id(each) in buffers for each in plain]
         if not graphs:
             graphs.append(StepGraph(traced, plain, [number for number, is_one in enumerate(is_buffer) if is_one]))
-        outputs, run = scan.notes.run(graphs[0], plain, is_buffer)
-        scan.last_call = _Call(graphs[0], plain, outputs, run)
-        return outputs
+        scan.last_call = _Call(graphs[0], plain, scan.notes.advance(graphs[0], plain, is_buffer))
+        return scan.last_call.advance.outputs
 
     return call
 
@@ -56,8 +55,7 @@ _graphs = GraphsByStep(_backend)
 class _Call(NamedTuple):
     graph: StepGraph
     inputs: list[Any]
-    outputs: list[Any]
-    run: Run
+    advance: Advance
 
 
 def embeddings_in(tree: PyTree) -> list[Embeddings]:
@@ -111,11 +109,11 @@ class NotingScan(Scan):
         if wiring not in self.wirings and not call.graph.buffers:
             self._warn_of_whole_tables(wiring)
         super()._finish(leaves, unlike, output, output_leaves)
-        self.notes.add(self.wirings.setdefault(wiring, wiring), rest, call.run, leaves)
+        self.notes.add(self.wirings.setdefault(wiring, wiring), rest, call.advance, leaves)
 
     def _wiring(self, call: _Call, next_leaves: list[Any], output_leaves: list[Any]) -> tuple[Wiring, list[Any]]:
         """Also returns the rest, which is all that is neither a leaf of the state nor an output of the graph."""
-        graph_outputs = range(len(self.leaves), len(self.leaves) + len(call.outputs))
+        graph_outputs = range(len(self.leaves), len(self.leaves) + len(call.advance.outputs))
         rest = list(self.batch_leaves)
         batch_leaves = range(graph_outputs.stop, graph_outputs.stop + len(rest))
         places = dict(zip(map(id, rest), batch_leaves, strict=True))
@@ -135,7 +133,7 @@ class NotingScan(Scan):
             else place in batch_leaves and is_tracked[place - batch_leaves.start]
             for value, place in zip(call.inputs, inputs, strict=True)
         )
-        places.update(zip(map(id, call.outputs), graph_outputs, strict=True))  # as a buffer may be both
+        places.update(zip(map(id, call.advance.outputs), graph_outputs, strict=True))  # as a buffer may be both
         results = tuple(map(place_of, next_leaves)), tuple(map(place_of, output_leaves))
         return Wiring(call.graph, inputs, is_wanted, *results, graph_outputs, batch_leaves, self.buffers()), rest
 

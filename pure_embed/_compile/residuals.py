@@ -22,6 +22,7 @@ from pure_embed_kernels.call.rows import USED
 from pure_embed_kernels.keyed import traced
 from pure_embed_kernels.reference import step
 from pure_embed_kernels.reference.locate import Located, locate_in_graph
+from pure_embed_kernels.sparse_rows import leaders
 from pure_embed_kernels.torch_private import is_batched, is_plain_eager, without_transforms
 
 from .._history import access
@@ -167,7 +168,7 @@ class Saving(_Run):
         for old, new, located in zip(calls, split(layout, tensors, operands, counters), before, strict=True):
             if new.group.keying:
                 located = traced.with_found_rows(new, located)
-            leader = step.leaders_of_update(new, located, where)
+            (leader,) = leaders(step.written_rows(new, located, where))
             _, rows = self._save(leader, torch.where(step.is_leader(leader), located.row, -1))
             results += [
                 _after(buffer, Write(rows, None), tensor)
@@ -249,8 +250,7 @@ class Restoring(_Run):
             leader, rows = next(self.indices)
             new = step.updated_lines(fetched, located, leader, grads[spans.grads])
             for buffer, lines, old in zip(call.buffers, new, fetched.buffers, strict=False):
-                written = torch.where((rows >= 0).unsqueeze(-1), lines.expand_as(old), 0)
-                results.append(_after(buffer, Write(rows, written), None))
+                results.append(_after(buffer, Write(rows, lines.expand_as(old)), None))
             results += [_after(buffer, Write(rows, None), None) for buffer in call.buffers[len(fetched.buffers) :]]
         return [*results, *next(self.indices)]
 

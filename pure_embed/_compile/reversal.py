@@ -7,19 +7,22 @@ starts the next *stretch*. The way back replays one stretch at a time, so memory
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels.memory import duplicate
+from pure_embed_kernels.sparse_rows import SparseRows
 from pure_embed_kernels.torch_private import version
 
 from .._history.copies import held_still
-from .cotangents import Cotangent, SparseRows, summed
 from .step_graph import GraphCotangent, Saved, StepGraph
+
+Cotangent: TypeAlias = Tensor | SparseRows
 
 _FREE_BYTES = 16 << 20  # of residuals, however small the state is
 # Compiling takes as long as thousands of steps without it, but a gradient is seldom taken only once.
@@ -56,6 +59,12 @@ class Run(NamedTuple):
     saved: Saved
 
 
+class Advance(NamedTuple):
+    outputs: list[Any]  # the graph's
+    run: Run | None
+    residual_bytes: int
+
+
 @dataclasses.dataclass(slots=True)
 class NotedStep:
     wiring: Wiring
@@ -70,15 +79,18 @@ class Stretch:
     moved_rows: dict[int, Tensor]  # if tables grew just before it: by leaf, where each earlier row went
     steps: list[NotedStep] = dataclasses.field(default_factory=list)
 
+    def drop_residuals(self) -> None:
+        """Those that it has are its first steps'."""
+        for noted in itertools.takewhile(lambda each: each.run, self.steps):
+            noted.run = None
+
 
 def _versions(values: Sequence[object]) -> list[int]:
     return [version(each) for each in values if isinstance(each, Tensor) and not each.is_inference()]
 
 
-def _bytes(tree: object) -> int:
-    if isinstance(tree, list | tuple):
-        return sum(map(_bytes, tree))
-    return tree.nbytes if isinstance(tree, Tensor) else 0
+def _bytes(leaves: Iterable[object]) -> int:
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
 
 def _copy(leaf: object) -> Any:
@@ -90,41 +102,49 @@ class Notes:
         self.steps = steps
         self.stretches = [Stretch(leaves, moved_rows={})]
         self.is_compiled = steps >= _COMPILED_FROM_STEPS
+        self.steps_left = steps
+        self.stretch_bytes = 0  # of the residuals since the last cut, whether they are kept or not
+        self.keeps_residuals = True  # of the next step
         self.has_dropped_residuals = False
-        self.held_bytes = 0
 
-    def run(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> tuple[list[Any], Run]:
-        """Also returns the graph's outputs."""
+    def advance(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> Advance:
+        if self.keeps_residuals:
+            return self._run(graph, inputs, is_buffer)
+        outputs, size = (graph.compiled_advance if self.is_compiled else graph.advance)(inputs)
+        return Advance(outputs, None, size)
+
+    def _run(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> Advance:
         # A step may write over its tables.
         kept = [
             None if place in graph.buffers else _copy(each) if is_buffer[place] else each
             for place, each in enumerate(inputs)
         ]
-        outputs, saved = (graph.compiled_run if self.is_compiled else graph.run)(inputs)
+        outputs, saved, size = (graph.compiled_run if self.is_compiled else graph.run)(inputs)
         forms = [Form(each.shape, each.dtype, each.device) if isinstance(each, Tensor) else None for each in outputs]
-        return outputs, Run(kept, {place: inputs[place].shape for place in graph.buffers}, forms, saved)
+        return Advance(outputs, Run(kept, {place: inputs[place].shape for place in graph.buffers}, forms, saved), size)
 
-    def add(self, wiring: Wiring, rest: list[Any], run: Run, next_leaves: list[Any]) -> None:
-        self.stretches[-1].steps.append(NotedStep(wiring, rest, _versions(rest), run))
-        of_state = [
-            each for each, place in zip(run.inputs, wiring.inputs, strict=True) if place < wiring.graph_outputs.start
-        ]
-        step_bytes = _bytes([of_state, run.saved])
-        self.held_bytes += step_bytes
+    def add(self, wiring: Wiring, rest: list[Any], advance: Advance, next_leaves: list[Any]) -> None:
+        self.stretches[-1].steps.append(NotedStep(wiring, rest, _versions(rest), advance.run))
+        whole = (each for number, each in enumerate(advance.outputs) if number not in wiring.graph.sources)
+        step_bytes = advance.residual_bytes + _bytes(whole)
+        self.stretch_bytes += step_bytes
+        self.steps_left -= 1
         # At this size, a stretch's residuals take as much memory as the copies that start all the stretches.
-        if self.held_bytes > _FREE_BYTES and self.held_bytes > math.sqrt(self.steps * step_bytes * _bytes(next_leaves)):
+        limit = max(_FREE_BYTES, math.sqrt(self.steps * step_bytes * _bytes(next_leaves)))
+        if self.stretch_bytes > limit and self.steps_left:
             self._drop_residuals()
             self.start_stretch(next_leaves, moved_rows={})
+            self.stretch_bytes, self.keeps_residuals = 0, True
+        # Only the last stretch's are of any use, as the others are replayed.
+        self.keeps_residuals &= self.stretch_bytes + (self.steps_left - 1) * step_bytes <= limit
 
     def start_stretch(self, leaves: list[Any], moved_rows: dict[int, Tensor]) -> None:
         self.stretches.append(Stretch(list(map(_copy, leaves)), moved_rows))
 
     def _drop_residuals(self) -> None:
-        for stretch in self.stretches:
-            for noted in stretch.steps if stretch.steps and stretch.steps[0].run else ():
-                noted.run = None
         self.has_dropped_residuals = True
-        self.held_bytes = 0
+        for stretch in self.stretches:
+            stretch.drop_residuals()
 
     def pull_back(
         self, of_leaves: Sequence[Cotangent | None], of_outputs: Sequence[Tensor | None]
@@ -153,8 +173,7 @@ class Notes:
             )
         runs = [noted.run for noted in stretch.steps if noted.run is not None]
         if self.has_dropped_residuals:  # then memory is short, and these must go as they are used
-            for noted in stretch.steps:
-                noted.run = None
+            stretch.drop_residuals()
         return runs if len(runs) == len(stretch.steps) else self._replayed(stretch)
 
     def _replayed(self, stretch: Stretch) -> list[Run]:
@@ -164,9 +183,10 @@ class Notes:
             wiring = noted.wiring
             values = [*leaves, *[None] * len(wiring.graph_outputs), *noted.rest]
             is_buffer = [place in wiring.buffers for place in wiring.inputs]
-            outputs, run = self.run(wiring.graph, [values[place] for place in wiring.inputs], is_buffer)
+            outputs, run, _ = self._run(wiring.graph, [values[place] for place in wiring.inputs], is_buffer)
             values[wiring.graph_outputs.start : wiring.graph_outputs.stop] = outputs
             leaves = [values[place] for place in wiring.next_leaves]
+            assert run is not None
             runs.append(run)
         return runs
 
@@ -179,7 +199,7 @@ class Notes:
         for place, cotangent in zip(
             (*wiring.next_leaves, *wiring.output_leaves), (*of_leaves, *of_output), strict=True
         ):
-            by_place[place] = summed(by_place[place], cotangent)
+            by_place[place] = _summed(by_place[place], cotangent)
 
         given: list[GraphCotangent] = []
         for number, (place, form) in enumerate(zip(wiring.graph_outputs, run.forms, strict=True)):
@@ -188,9 +208,9 @@ class Notes:
                 given.append(None)
             elif number in graph.sources:
                 written, source = run.saved.written[number], wiring.inputs[graph.sources[number]]
-                rows = SparseRows.of(cotangent, form.shape, form.dtype, written[0].device)
+                rows = _as_rows(cotangent, form.shape, form.dtype, written[0].device)
                 given.append([rows.take(each) for each in reversed(written)][::-1])
-                by_place[source] = summed(by_place[source], rows)
+                by_place[source] = _summed(by_place[source], rows)
             elif cotangent is not None:
                 given.append(cotangent.to_dense().to(form.device, form.dtype).contiguous())
             else:  # a leaf's is zeros, or the first steps back would each need a graph of their own
@@ -204,10 +224,10 @@ class Notes:
         found = pull_back(run.inputs, wiring.is_wanted, run.saved.residuals, given)
         for number, (place, cotangent) in enumerate(zip(wiring.inputs, found, strict=True)):
             if not isinstance(cotangent, list):
-                by_place[place] = summed(by_place[place], cotangent)
+                by_place[place] = _summed(by_place[place], cotangent)
                 continue
             for read, values in zip(run.saved.residuals.reads[number], cotangent, strict=True):
-                by_place[place] = rows = SparseRows.of(
+                by_place[place] = rows = _as_rows(
                     by_place[place], run.buffer_shapes[number], values.dtype, values.device
                 )
                 rows.add(read.rows, values)
@@ -217,6 +237,31 @@ class Notes:
 def _before_growth(cotangent: Cotangent | None, rows: Tensor | None) -> Cotangent | None:
     if cotangent is None or rows is None:
         return cotangent
-    return (
-        cotangent.keep(rows) if isinstance(cotangent, SparseRows) else cotangent.to_dense()[rows.to(cotangent.device)]
-    )
+    if isinstance(cotangent, Tensor):
+        return cotangent.to_dense()[rows.to(cotangent.device)]
+    cotangent.keep(rows)
+    return cotangent
+
+
+def _summed(first: Cotangent | None, second: Cotangent | None) -> Cotangent | None:
+    """None stands for zeros."""
+    if first is None or second is None:
+        return second if first is None else first
+    dense = first.to_dense()
+    return dense + second.to_dense().to(dense.device)
+
+
+def _as_rows(cotangent: Cotangent | None, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> SparseRows:
+    if isinstance(cotangent, SparseRows):
+        return cotangent
+    result = SparseRows(shape, dtype, device)
+    if cotangent is None:
+        return result
+    if cotangent.is_sparse:
+        cotangent = cotangent.coalesce()
+        rows, values = cotangent.indices()[0], cotangent.values()
+    else:
+        (rows,) = cotangent.any(-1).nonzero(as_tuple=True)
+        values = cotangent[rows]
+    result.add(rows.to(device), values.to(device, result.slots.dtype))
+    return result

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pure_embed_kernels.torch_private import leaving_no_level, version
+from pure_embed_kernels.torch_private import leaving_no_level, pytree, version
 
 from .graphs import Graphs
 from .residuals import BufferVersion, Read, Residuals, Restoring, Saving
@@ -68,6 +68,7 @@ class StepGraph:
         except (TypeError, AttributeError, ValueError, RuntimeError):  # a stand-in was taken for a tensor
             self.buffers = frozenset()
             self._try_on_fakes(inputs)
+        self.compiled_advance = _compiled(self.advance)
         self.compiled_run = _compiled(self.run)
         self.compiled_pull_back = _compiled(self.pull_back)
 
@@ -89,14 +90,22 @@ class StepGraph:
         with torch.enable_grad():
             return leaving_no_level(lambda: self.graph(*given))
 
-    def run(self, inputs: Sequence[object]) -> tuple[list[Any], Saved]:
+    def advance(self, inputs: Sequence[object]) -> tuple[list[Any], int]:
+        """`run` without the residuals, so that the compiler leaves out the work for them."""
+        outputs, _, size = self.run(inputs)
+        return outputs, size
+
+    def run(self, inputs: Sequence[object]) -> tuple[list[Any], Saved, int]:
+        """The last result is the bytes of what is saved."""
         saving = Saving(len(inputs))
         outputs = list(self._outputs(saving, inputs))
         written: list[list[Tensor]] = [[] for _ in outputs]
         for place in self.sources:
             written[place] = [write.rows for write in outputs[place].writes]
             outputs[place] = outputs[place].tensor
-        return outputs, Saved(saving.residuals, written)
+        saved = Saved(saving.residuals, written)
+        distinct = {id(tensor): tensor for tensor in pytree.tree_leaves(saved)}
+        return outputs, saved, sum(tensor.numel() * tensor.itemsize for tensor in distinct.values())
 
     def pull_back(
         self,

@@ -22,14 +22,14 @@ RowSource: TypeAlias = Callable[[slice | Tensor], Tensor]  # from a stretch of r
 def gather_rows(buffer: Tensor, index: Tensor) -> list[Tensor]:
     """`buffer[index]`, with zeros for index -1. As an operator of ours, it makes no compiled update copy the buffer."""
     before_host_access([buffer])
-    members = torch.broadcast_shapes(buffer.shape[:-2], index.shape[:-1])
     rows, width = buffer.shape[-2:]
+    if rows and index.is_cpu and buffer.is_cpu and (buffer.dim(), index.dim()) == (2, 1):  # it takes half the time
+        found = buffer.index_select(0, index.clamp(0, rows - 1))
+        return [found.index_fill_(0, (index < 0).nonzero().view(-1), 0)]
+    members = torch.broadcast_shapes(buffer.shape[:-2], index.shape[:-1])
     if not rows:
         return [buffer.new_zeros((*members, index.shape[-1], width), device=index.device)]
     device = index.device
-    if not members:
-        found = buffer.index_select(0, index.to(buffer.device).clamp(0, rows - 1)).to(device)
-        return [found.masked_fill_((index < 0).unsqueeze(-1), 0)]
     index = index.to(buffer.device).expand(*members, -1).unsqueeze(-1)  # a buffer may be in the host's memory
     found = buffer.expand(*members, -1, -1).gather(-2, index.clamp(0, rows - 1).expand(*index.shape[:-1], width))
     return [found.masked_fill_(index < 0, 0).to(device)]

@@ -153,15 +153,17 @@ def _trains(call: Operands, located: Located) -> Tensor:
     return (call.hyper[:, FROZEN] == 0)[_described(call.group, TABLE, located)]
 
 
-def _leaders(identity: Tensor, is_active: Tensor) -> Tensor:
-    """Returns each position's *leader*, the first active one of the same identity, or -1 if it is not active."""
-    in_order, order = torch.where(is_active, identity, -1).sort(stable=True)
-    first = order[torch.searchsorted(in_order, identity).clamp(max=order.shape[0] - 1)]
-    return torch.where(is_active, first, -1)
+def leaders_by_sorting(identities: Tensor) -> Tensor:
+    """Returns each position's *leader*, which is the first one with its identity, or -1 if that is negative."""
+    in_order, order = identities.sort(stable=True)
+    first = order[torch.searchsorted(in_order, identities.contiguous())]
+    return torch.where(identities >= 0, first, -1)
 
 
-def leaders_of_update(call: Operands, located: Located, where: Tensor | None) -> Tensor:
-    return _leaders(located.row, (located.row >= 0) & _trains(call, located) & (True if where is None else where))
+def written_rows(call: Operands, located: Located, where: Tensor | None) -> Tensor:
+    """Returns each position's row if an update writes that, and else -1."""
+    is_written = (located.row >= 0) & _trains(call, located) & (True if where is None else where)
+    return torch.where(is_written, located.row, -1)
 
 
 def is_leader(leader: Tensor) -> Tensor:
@@ -176,10 +178,10 @@ def updated_lines(call: Operands, located: Located, leader: Tensor, grads: Seque
 
 
 def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Tensor | None) -> list[Tensor]:
-    leader = leaders_of_update(call, located, where)
+    rows = written_rows(call, located, where)
+    leader = leaders_by_sorting(rows)
     results, length = updated_lines(call, located, leader, grads), leader.shape[0]
-    rows = torch.where(leader >= 0, located.row + 1, 0)
-    first = rows.new_full((call.buffers[0].shape[0] + 1,), length).scatter(0, rows, leader)
+    first = rows.new_full((call.buffers[0].shape[0] + 1,), length).scatter(0, rows + 1, leader)
     touched, origin = (first[1:] < length).unsqueeze(-1), first[1:].clamp(max=length - 1)
     return [
         torch.where(touched, _at(new.expand(length, old.shape[-1]).to(old.dtype), origin), old)
@@ -193,7 +195,8 @@ def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares:
     identity = located.row
     if group.keying:  # a key that is not stored has no row
         identity = table * table.shape[0] + torch.searchsorted(call.ids.sort().values, call.ids)
-    leader, length = _leaders(identity, (located.bag >= 0) & _trains(call, located)), identity.shape[0]
+    leader = leaders_by_sorting(torch.where((located.bag >= 0) & _trains(call, located), identity, -1))
+    length = leader.shape[0]
     spread = position_grads(call, located, grads)
     count = _sum_by(leader, torch.ones_like(spread[:, :1]), length)
     inputs = {"grad": _sum_by(leader, spread, length), "count": count.clamp(min=1)}
