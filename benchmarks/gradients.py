@@ -30,13 +30,15 @@ class Ratings(NamedTuple):
 
 
 def predicted(rows: dict[str, Tensor]) -> Tensor:
-    return (rows["user"] * rows["item"]).sum(-1)
+    """A row's first number is its bias."""
+    user, item = rows["user"], rows["item"]
+    return user[:, 0] + item[:, 0] + (user[:, 1:] * item[:, 1:]).sum(-1)
 
 
 def loss_fn(_: None, rows: dict[str, Tensor], inputs: tuple[Tensor, Tensor]) -> Tensor:
     rating, weight = inputs
     norms = (rows["user"].square() + rows["item"].square()).sum(-1)
-    return (weight * ((predicted(rows) - rating).square() + PENALTY * norms)).sum()
+    return 0.5 * (weight * ((predicted(rows) - rating).square() + PENALTY * norms)).sum()
 
 
 step = pe.make_step(loss_fn)
@@ -95,8 +97,11 @@ def gradient_by_jax(run: Run) -> Callable[[int], Any]:
         for ids in (run.data.ids, run.held_out)
     )
 
+    def guess(rows: Any) -> Any:
+        return rows[0, :, 0] + rows[1, :, 0] + (rows[0, :, 1:] * rows[1, :, 1:]).sum(-1)
+
     def loss(rows: Any, rating: Any, weight: Any) -> Any:
-        return (weight * (jnp.square(rows.prod(0).sum(-1) - rating) + PENALTY * jnp.square(rows).sum((0, 2)))).sum()
+        return 0.5 * (weight * (jnp.square(guess(rows) - rating) + PENALTY * jnp.square(rows).sum((0, 2)))).sum()
 
     def score(lr: Any, weights: Any, first: Any) -> Any:
         def one_step(state: tuple[Any, Any], batch: tuple[Any, Any, Any]) -> tuple[Any, None]:
@@ -114,7 +119,7 @@ def gradient_by_jax(run: Run) -> Callable[[int], Any]:
         batches = all_ids, jnp.array(run.data.rating.numpy()), weights
         stretches = jax.tree.map(lambda each: each.reshape(-1, _JAX_STRETCH, *each.shape[1:]), batches)
         (table, _), _ = jax.lax.scan(jax.checkpoint(stretch), (first, jnp.ones_like(first)), stretches)
-        return jnp.square(table[held_out].prod(0).sum(-1)).sum()
+        return jnp.square(guess(table[held_out])).sum()
 
     compiled = jax.jit(jax.grad(score, argnums=(0, 1)))
     arguments = [jnp.array(each.numpy()) for each in run.arguments]
@@ -156,9 +161,9 @@ def _in_a_new_process(rows: int, steps: int) -> list[object]:
         return pool.submit(_cost_of, rows, steps).result()
 
 
-def _agreement_with_retraining(accumulator: float) -> float:
+def _agreement_with_retraining(accumulator: float, seed: int) -> float:
     """Spearman's correlation of the changes that the gradient foretells with the true ones."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     user, item, rating = load_ratings(RATINGS)
     start = first_state(int(user.max()) + 1, int(item.max()) + 1, accumulator)
     held_out, training = torch.randperm(len(rating)).tensor_split([_HELD_OUT])
@@ -184,5 +189,5 @@ def main() -> None:
     costs = (_in_a_new_process(rows, steps) for rows in (10_000, 100_000) for steps in (400, 4000, 20_000))
     show("Longer runs", ["rows", "steps", "seconds", "MiB"], costs)
     if RATINGS.exists():
-        rows = ([accumulator, _agreement_with_retraining(accumulator)] for accumulator in (1.0, 0.0))
-        show("The gradient by example, against retraining", ["first accumulator", "correlation"], rows)
+        rows = ([first, *(_agreement_with_retraining(first, seed) for seed in range(3))] for first in (1.0, 0.0))
+        show("The gradient by example, against retraining", ["first accumulator", "split 1", "2", "3"], rows)

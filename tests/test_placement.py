@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import errno
-import gc
 import multiprocessing
 import os
 import sys
@@ -276,20 +275,27 @@ def test_donating_a_later_state_leaves_an_earlier_one_readable(options):
     assert_same(contents(first), want)
 
 
+FIT_AND_COUNT_FILES = """
+import gc, pathlib, sys, torch, pure_embed as pe
+def batches():
+    for _ in range(100):
+        files.add(pathlib.Path("/proc/self/maps").read_text().count(sys.argv[1]))
+        yield pe.Batch({"f": torch.randint(1000, (200,))})
+def start():
+    return pe.TrainState(pe.init({"t": pe.Table(1000, 16)}, {"f": pe.Feature("t")}, pe.sgd(), place={"t": sys.argv[1]}))
+step = pe.make_step(lambda _, rows, __: rows["f"].sum())
+for _ in range(2):  # the first run may compile kernels, which leaves frames and their states in cycles
+    gc.collect()
+    files = set()
+    pe.fit(step, start(), batches(), progress=False)
+print(files)
+"""
+
+
 def test_fit_holds_no_state_that_it_does_not_need(tmp_path):
-    files = []
-
-    def batches():
-        for _ in range(100):
-            files.append(len(mapped_files(tmp_path)))
-            yield pe.Batch({"f": torch.randint(1000, (200,))})
-
-    step = pe.make_step(lambda _, rows, __: rows["f"].sum())
-    for _ in range(2):  # the first run may compile kernels, which leaves frames and their states in cycles
-        gc.collect()
-        files.clear()
-        pe.fit(step, pe.TrainState(one_placed(tmp_path)), batches(), progress=False)
-    assert set(files) == {1}
+    """In a new process, as a caller keeps its arguments alive once anything has hooked the evaluation of frames."""
+    result = run_python("-c", FIT_AND_COUNT_FILES, tmp_path)
+    assert result.stdout == "{1}\n", result.stderr
 
 
 @pytest.mark.parametrize("allowed", range(4))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.func import grad, hessian, jacrev, vjp, vmap
 
 import pure_embed as pe
@@ -14,6 +16,7 @@ from conftest import exhaustive_when
 from helpers import OPTIMIZERS, address, assert_close, assert_same, copied, optimizer, random_bags, tree_map
 from interrupting import in_another_thread, interrupted_at, modes
 from pure_embed._compile import derivative, reversal
+from pure_embed_kernels.sparse_rows import SparseRows, leaders
 
 ROWS, DIM, BAGS, STEPS = 12, 3, 5, 6
 F64 = torch.float64
@@ -246,16 +249,17 @@ def test_a_compiled_run_on_a_gpu(gpu, never_unrolled, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["dense_clipping_and_dropout", "growing_keys"])
+@pytest.mark.exhaustive
 def test_gradients_reach_each_leaf_of_the_first_state_and_the_batches(name, never_unrolled):
     model = model_named(name)
     batches = [(*batch, weights) for batch, weights in zip(model.batches, arguments()[1], strict=True)]
 
     def gradients(loop):
-        given = tree_map(lambda leaf: leaf.clone().requires_grad_(leaf.is_floating_point()), (model.start, batches))
-        state, losses = loop(model.step, *given)
+        inputs = tree_map(lambda leaf: leaf.clone().requires_grad_(leaf.is_floating_point()), (model.start, batches))
+        state, losses = loop(model.step, *inputs)
         whole_tables = sum(state.embeddings.table(each).square().sum() for each in state.embeddings.tables)
         (whole_tables + losses.sum()).backward()
-        return tree_map(lambda leaf: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad, given)
+        return tree_map(lambda leaf: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad, inputs)
 
     assert_same(gradients(pe.scan), gradients(looped), 1e-9)
 
@@ -272,15 +276,15 @@ def looped_slices(step, state, batches):
 
 
 def by_backward(function, lr, weights):
-    given = lr.clone().requires_grad_(), weights.clone().requires_grad_()
-    result = function(*given).sum()
+    inputs = lr.clone().requires_grad_(), weights.clone().requires_grad_()
+    result = function(*inputs).sum()
     result.backward(retain_graph=True)
     result.backward()
-    return [each.grad for each in given]
+    return [each.grad for each in inputs]
 
 
-def by_vjp(function, *given):
-    results, pull_back = vjp(function, *given)
+def by_vjp(function, *inputs):
+    results, pull_back = vjp(function, *inputs)
     return results, pull_back(results), pull_back(torch.ones_like(results))
 
 
@@ -290,16 +294,16 @@ def by_creating_a_graph(function, lr, weights):
     return torch.autograd.grad(slope, lr)
 
 
-def by_jacrev(function, *given):
-    return jacrev(function, argnums=(0, 1))(*given)
+def by_jacrev(function, *inputs):
+    return jacrev(function, argnums=(0, 1))(*inputs)
 
 
-def by_hessian(function, *given):
-    return hessian(lambda *each: function(*each).sum())(*given)
+def by_hessian(function, *inputs):
+    return hessian(lambda *each: function(*each).sum())(*inputs)
 
 
-def by_grad_of_grad(function, *given):
-    return grad(grad(lambda *each: function(*each).sum()))(*given)
+def by_grad_of_grad(function, *inputs):
+    return grad(grad(lambda *each: function(*each).sum()))(*inputs)
 
 
 def by_vmap_of_grad(function, lr, weights):
@@ -374,6 +378,21 @@ def test_a_table_in_half_precision_has_a_gradient_in_full(never_unrolled):
     assert_same(gradient(half, pe.scan), gradient(whole, looped), 1e-2)
 
 
+@pytest.mark.exhaustive
+def test_tables_in_a_folder_and_a_split_module(never_unrolled, stretches, tmp_path):
+    module = torch.nn.Sequential(torch.nn.Embedding(ROWS, DIM), torch.nn.Linear(DIM, 1), torch.nn.Tanh()).double()
+    start, apply = pe.convert.split(module, pe.sgd(), pe.sgd(0.1))
+
+    def loss_fn(state, batch):
+        ids, target, weights = batch
+        return weighted_error({"t": apply(state, ids["t"][:, 0])}, target, weights)
+
+    model = Model(start, pe.make_step(loss_fn, takes_state=True), model_named("plain").batches)
+    pe.save(start, tmp_path / "start.safetensors")
+    placed = pe.load(tmp_path / "start.safetensors", place=dict.fromkeys(start.embeddings.tables, tmp_path))
+    assert_same(gradient(model._replace(start=placed), pe.scan), gradient(model, looped), 1e-9)
+
+
 @pytest.mark.parametrize("stride", [997, 41])
 @exhaustive_when(lambda case: case.stride < 100)
 def test_all_states_outlive_ctrl_c_in_the_backward_pass(stride, stretches):
@@ -394,3 +413,23 @@ def test_all_states_outlive_ctrl_c_in_the_backward_pass(stride, stretches):
         assert_same(in_another_thread(lambda: copied(states)), kept)
     assert line > 1000
     assert_same(slope(), want)
+
+
+@given(st.data())
+def test_sparse_rows_equal_a_matrix(data):
+    sparse, dense = SparseRows(torch.Size([ROWS, DIM]), F64, torch.device("cpu")), torch.zeros(ROWS + 1, DIM, dtype=F64)
+    some_rows = st.lists(st.integers(-1, ROWS - 1), max_size=30)
+    for added, taken in data.draw(st.lists(st.tuples(some_rows, some_rows), max_size=5)):
+        added, taken = torch.tensor(added, dtype=torch.int64), torch.tensor(taken, dtype=torch.int64).unique()
+        values = torch.randn(len(added), DIM, dtype=F64)
+        sparse.add(added, values)
+        dense.index_put_((added,), values, accumulate=True)[-1] = 0
+        assert_close(sparse.take(taken), dense[taken], 1e-12)
+        dense[taken] = 0
+    assert_close(sparse.to_dense(), dense[:-1], 1e-12)
+
+
+@given(st.lists(st.integers(-2, 5) | st.integers(0, 2**63 - 1), max_size=200))
+def test_a_leader_is_the_first_position_with_an_identity(identities):
+    (found,) = leaders(torch.tensor(identities, dtype=torch.int64))
+    assert found.tolist() == [identities.index(each) if each >= 0 else -1 for each in identities]

@@ -55,7 +55,7 @@ class Graphs:
     def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Takes torch's own way in, which compiles if no graph fits."""
         if self.compiled is None:
-            options = _options() if self.backend == "inductor" else {"guard_filter_fn": _worth_checking}
+            options: dict[str, Any] = _options() if self.backend == "inductor" else {"guard_filter_fn": _worth_checking}
             self.compiled = torch.compile(self.entry, fullgraph=True, backend=self.backend, options=options)
         with torch._dynamo.config.patch(_tracer_settings()):
             result = self.compiled(*args, **kwargs)

@@ -84,8 +84,8 @@ class NotingScan(Scan):
         """Returns their places among the leaves."""
         structure, places = self.known_buffers
         if structure is not self.structure:
-            numbered = pytree.tree_unflatten(range(len(self.leaves)), self.structure)
-            places = frozenset(place for emb in embeddings_in(numbered) for place in emb._buffers)
+            numbered: list[Any] = embeddings_in(pytree.tree_unflatten(range(len(self.leaves)), self.structure))
+            places = frozenset(place for emb in numbered for place in emb._buffers)
             self.known_buffers = self.structure, places
         return places
 

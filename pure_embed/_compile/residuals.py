@@ -108,6 +108,12 @@ def _on_tensors(call: Operands) -> Operands:
     return dataclasses.replace(call, buffers=_tensors(call.buffers))
 
 
+def _without_faults(fields: Sequence[Tensor]) -> Located:
+    """The kernels have reported those."""
+    row, bag, feature, weight = fields
+    return Located(row, bag, feature, weight, faults=row[:0])
+
+
 def _saved(tensor: Tensor) -> Tensor:
     if is_batched(tensor):
         raise ValueError("A residual cannot leave a vmap.")
@@ -131,7 +137,7 @@ class Saving(_Run):
         located = locate_in_graph(call.group, call.ids)
         if call.group.keying:
             located = traced.with_found_rows(_on_tensors(call), located)
-        return Located(*self._save(*located[:-1]), faults=located.row)
+        return _without_faults(self._save(located.row, located.bag, located.feature, located.weight))
 
     def _read(self, call: Operands, located: Located, number: int) -> Read:
         plain = _on_tensors(call)
@@ -208,8 +214,7 @@ class Restoring(_Run):
         self.reads: list[Iterator[Read]] = list(map(iter, residuals.reads))
 
     def _locate(self, call: Operands) -> Located:
-        fields = next(self.indices)
-        return Located(*fields, faults=fields[0])
+        return _without_faults(next(self.indices))
 
     def _read(self, call: Operands, located: Located, number: int) -> Read:
         return next(self.reads[call.buffers[number].source])  # type: ignore[attr-defined]

@@ -222,11 +222,11 @@ class Notes:
 
         pull_back = graph.compiled_pull_back if self.is_compiled else graph.pull_back
         found = pull_back(run.inputs, wiring.is_wanted, run.saved.residuals, given)
-        for number, (place, cotangent) in enumerate(zip(wiring.inputs, found, strict=True)):
-            if not isinstance(cotangent, list):
-                by_place[place] = _summed(by_place[place], cotangent)
+        for number, (place, of_input) in enumerate(zip(wiring.inputs, found, strict=True)):
+            if not isinstance(of_input, list):
+                by_place[place] = _summed(by_place[place], of_input)
                 continue
-            for read, values in zip(run.saved.residuals.reads[number], cotangent, strict=True):
+            for read, values in zip(run.saved.residuals.reads[number], of_input, strict=True):
                 by_place[place] = rows = _as_rows(
                     by_place[place], run.buffer_shapes[number], values.dtype, values.device
                 )

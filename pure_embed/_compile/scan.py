@@ -30,7 +30,8 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
     """Runs `state, output = step(state, batch)` over `batches`, compiled, and returns the last state and the outputs.
 
     It is quicker than a loop over `jit(step)`, because it keeps no history of the states between the first and the
-    last. The state passed in stays valid, also after an error or Ctrl-C.
+    last. The state passed in stays valid, also after an error or Ctrl-C. Its derivative in reverse mode, by anything in
+    the state or the batches, costs only the rows that the steps touch.
 
     Args:
         step: A pure function. It is compiled once, however many batches there are.

@@ -124,7 +124,7 @@ class StepGraph:
             for own, wanted in zip(residuals.reads, is_wanted, strict=True)
         ]
         outputs = self._outputs(Restoring(Residuals(residuals.indices, reads)), variables)
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for output, cotangent in zip(outputs, cotangents, strict=True):
             if isinstance(cotangent, list):
                 pairs += zip([write.lines for write in output.writes], cotangent, strict=True)

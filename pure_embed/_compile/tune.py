@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from pure_embed_kernels.reports import raise_reported
 from pure_embed_kernels.torch_private import pytree
