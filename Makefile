@@ -37,6 +37,7 @@ bench: .venv/develops
 	-$(INSTALL) jax
 	-$(INSTALL) faiss-cpu
 	-$(INSTALL) optuna
+	-$(INSTALL) implicit
 	$(BIN)/python -m benchmarks $(SECTIONS)
 
 docs: .venv/runs

@@ -11,7 +11,19 @@ import torch
 
 SECTIONS = (
     *("step", "host_work", "eager", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
-    *("serving", "search", "dlrm", "modules", "tuning", "gradients", "sequences", "checkpoints", "startup", "keyed"),
+    *(
+        "serving",
+        "search",
+        "dlrm",
+        "modules",
+        "tuning",
+        "gradients",
+        "bpr",
+        "sequences",
+        "checkpoints",
+        "startup",
+        "keyed",
+    ),
     *("deltas", "placement", "distributed", "gpu_counts", "gpu"),
 )
 

@@ -77,3 +77,24 @@ def test_a_notebook_runs_in_a_real_kernel_and_is_committed_with_its_plot(path):
     committed = plots()
     pytest.importorskip("nbclient").execute(notebook, timeout=600)
     assert plots() == committed > 0
+
+
+def anchors_of(page):
+    headings = re.findall(
+        r"^#+ (.*)", re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE), re.MULTILINE
+    )
+    return {"", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_of_a_page_leads_to_a_heading(page):
+    links = re.findall(r"\]\(([\w./-]*\.md)?#?([\w-]*)\)", page.read_text())
+    assert [
+        (name, anchor) for name, anchor in links if anchor not in anchors_of(page.parent / (name or page.name))
+    ] == []
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE)) == {
+        page.name for page in PAGES[1:]
+    }

@@ -1,4 +1,4 @@
-"""Checkpoints: a safetensors file whose metadata describes the nest in JSON. docs/checkpoints.md has the format."""
+"""Checkpoints: a safetensors file whose metadata describes the nest in JSON. docs/formats.md has the format."""
 
 from .reading import load
 from .writing import save
