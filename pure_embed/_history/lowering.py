@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
+from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
@@ -158,8 +159,25 @@ def _before_flattening(node: Node) -> Node:
     return source if source.op == "placeholder" and source.target == source.name else node
 
 
+def _keep_reads_after_scatters() -> None:
+    """Before torch 2.14, a CPU loop that was reshaped for a fusion could be moved ahead of a scatter that it reads.
+
+    The derivative of an update is full of scatters, and came out wrong.
+    """
+    recompute = SchedulerNode.recompute_size_and_body
+
+    @functools.wraps(recompute)
+    def with_renames(node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
+        recompute(node, *args, **kwargs)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
+    SchedulerNode.recompute_size_and_body = with_renames  # type: ignore[method-assign, assignment]
+
+
 @functools.cache
 def register() -> None:
+    if torch.__version__ < "2.14":
+        _keep_reads_after_scatters()
     register_lowering(ops.update, type_promotion_kind=None)(_lower_update)
     register_lowering(ops.pack, type_promotion_kind=None)(_lower_pack)
     for operator, direct_name in (
