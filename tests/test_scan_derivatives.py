@@ -198,6 +198,16 @@ def stretches(monkeypatch):
     return replayed
 
 
+@pytest.fixture
+def gpu(gpu, monkeypatch):
+    """The simulator has no sparse tensors, so there the last tables get a dense gradient."""
+    try:
+        torch.ones(1, device=gpu).to_sparse()
+    except NotImplementedError:
+        monkeypatch.setattr("pure_embed_kernels.reference.step.takes_sparse_gradients", lambda _: False)
+    return gpu
+
+
 def slope_by_differences(model, direction):
     def at(distance):
         moved = [value + distance * change for value, change in zip(arguments(), direction, strict=True)]
