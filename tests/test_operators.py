@@ -61,6 +61,7 @@ def recorded(device, stacked):
     calls["pure_embed::scheduled_pack"] = ([1, 2], [operands[1], operands[1].flatten()[:4].view(2, 2)])
     calls["pure_embed::locate"] = (layout, 0, operands[1])
     calls["pure_embed::gather"] = (buffers[0], torch.tensor([2, -1, 8], device=device))
+    calls["pure_embed::leaders"] = (torch.tensor([2, -1, 2], device=device).expand((2, 3) if stacked else (3,)),)
     keys = keyed(4, device=device, when_full="evict")
     with Recorder() as recorder:
         learn = torch.func.grad(lambda lr: pe.lookup(descend(pe.with_hyper(keys, lr=lr), one_key), one_key)["f"].sum())

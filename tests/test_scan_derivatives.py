@@ -344,6 +344,41 @@ def test_what_a_step_closes_over_gets_its_gradient():
     assert_close(grad(with_penalty, argnums=1)(pe.scan, penalty), grad(with_penalty, argnums=1)(looped, penalty), 1e-9)
 
 
+@pytest.mark.exhaustive
+def test_so_it_does_if_nothing_else_requires_grad():
+    got, want = (torch.tensor(0.5, dtype=F64, requires_grad=True) for _ in range(2))
+    with_penalty(pe.scan, got).backward()
+    with_penalty(looped, want).backward()
+    assert_close(got.grad, want.grad, 1e-9)
+
+
+def test_a_loss_may_scan_over_its_own_lookups():
+    def loss_fn(loop, state):
+        def recur(hidden, ids):
+            hidden = (hidden + pe.lookup(state, ids)["t"]).tanh()
+            return hidden, hidden.sum()
+
+        return loop(recur, torch.zeros(BAGS, DIM, dtype=F64), [ids for ids, _ in model_named("plain").batches])[1].sum()
+
+    got, want = (
+        pe.value_and_grad(functools.partial(loss_fn, loop))(model_named("plain").start) for loop in (pe.scan, looped)
+    )
+    assert_same(got, want)
+
+
+@pytest.mark.exhaustive
+def test_the_gradient_of_a_scan_over_a_stack(never_unrolled, stretches):
+    model = model_named("plain")
+    step, stack = vmap(model.step, in_dims=(0, None)), pe.stack([model.start] * 2)
+    batches = [(*batch, weights) for batch, weights in zip(model.batches, arguments()[1], strict=True)]
+
+    def last_losses(loop, rates):
+        return loop(step, pe.with_hyper(stack, lr=rates), batches)[1][-1].sum()
+
+    got, want = (grad(last_losses, argnums=1)(loop, torch.tensor([0.1, 0.3], dtype=F64)) for loop in (pe.scan, looped))
+    assert_close(got, want, 1e-9)
+
+
 def noisy_step(emb, _):
     ids = {"t": torch.arange(2)}
     return pe.update(emb, ids, {"t": torch.rand(2, DIM, dtype=F64)}), None

@@ -73,6 +73,8 @@ class SparseRows:
 
 
 def _leaders(identities: Tensor) -> list[Tensor]:
+    if identities.dim() > 1:
+        return [torch.stack([_leaders(member)[0] for member in identities])]
     if not identities.is_cpu:
         return [leaders_by_sorting(identities)]
     from .cpu import slots as kernels

@@ -213,6 +213,10 @@ function_mode_depth = torch._C._len_torch_function_stack
 any_requires_grad = torch._C._any_requires_grad
 
 
+def is_in_function_mode(kind: type) -> bool:
+    return any(isinstance(torch._C._get_function_stack_at(depth), kind) for depth in range(function_mode_depth()))
+
+
 def leave_function_modes(depth: int) -> None:
     while function_mode_depth() > depth:
         torch._C._pop_torch_function_stack()

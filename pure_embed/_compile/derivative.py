@@ -13,6 +13,7 @@ from pure_embed_kernels.memory import duplicate
 from pure_embed_kernels.torch_private import (
     backward_keeps_graph,
     is_in_forward_mode,
+    is_in_function_mode,
     is_tracked,
     is_transformed,
     pytree,
@@ -24,6 +25,7 @@ from .._base.errors import warn_if_large
 from .._base.modes import tidied_if_interrupted
 from .._base.tree import PyTree
 from .._history.copies import held_still
+from .._random.redirect import DrawingFrom
 from .._tables.blank import free_host_memory
 from .arguments import with_tensor_ids
 from .looping import Step, unrolled
@@ -51,16 +53,23 @@ def _require_first_derivative(state: PyTree, slices: Slices) -> None:
         raise NotReversible("the derivative is in forward mode")
     if set(transforms) - {"Grad"}:
         raise NotReversible("the scan is under vmap")
-    tensors = [leaf for leaf in (*pytree.tree_leaves(state), *slices.leaves()) if isinstance(leaf, Tensor)]
-    if len(transforms) > 1 or (transforms and any(without_transforms(each).requires_grad for each in tensors)):
+    if is_in_function_mode(DrawingFrom):
+        raise NotReversible("the scan is inside a loss or pe.random.using")
+    if len(transforms) > 1 or (transforms and _requires_grad(state, slices)):
         raise NotReversible("two derivatives are being taken. Does an argument of torch.func.grad require grad?")
     if any(emb._spec.ranks for emb in embeddings_in(state)):
         raise NotReversible("the state is sharded")
 
 
+def _requires_grad(state: PyTree, slices: Slices) -> bool:
+    """Whether plain autograd follows any of them, beneath all of `torch.func`."""
+    leaves = *pytree.tree_leaves(state), *slices.leaves()
+    return any(without_transforms(leaf).requires_grad for leaf in leaves if isinstance(leaf, Tensor))
+
+
 def _require_memory_to_unroll(state: PyTree, slices: Slices, cause: str) -> None:
     """Only reverse mode keeps what each step made."""
-    if "Grad" not in transforms_in_force() and transforms_in_force():
+    if "Grad" not in transforms_in_force() and not _requires_grad(state, slices):
         return
     buffers = [buffer for emb in embeddings_in(state) for buffer in emb._buffers if buffer.is_cpu]
     needed = slices.count * sum(buffer.numel() * buffer.itemsize for buffer in buffers)
