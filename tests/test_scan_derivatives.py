@@ -184,9 +184,14 @@ def model_named(name, device="cpu"):
     return (MODELS | {"plain": plain})[name](device=device)
 
 
+@pytest.fixture(autouse=True)
+def _plain_model_is_made_outside_any_transform():
+    model_named("plain")
+
+
 @pytest.fixture
 def never_unrolled(monkeypatch):
-    monkeypatch.setattr(derivative, "_require_memory_to_unroll", lambda state, slices, cause: pytest.fail(cause))
+    monkeypatch.setattr(derivative, "unrolled_if_it_fits", lambda step, state, slices, cause: pytest.fail(cause))
 
 
 @pytest.fixture

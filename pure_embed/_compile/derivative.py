@@ -32,7 +32,7 @@ from .looping import Step, unrolled
 from .noting import NotingScan, embeddings_in
 from .reversal import Cotangent, Notes
 from .stacking import Slices
-from .step_graph import NotReversible, gradients, has_gradient
+from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, gradients, has_gradient
 
 
 def differentiated(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
@@ -43,7 +43,13 @@ def differentiated(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, P
         cause = str(error)
     except torch._dynamo.exc.TorchDynamoException:
         cause = "it cannot be compiled. A scan without a derivative says why"
-    _require_memory_to_unroll(state, slices, cause)
+    return unrolled_if_it_fits(step, state, slices, cause)
+
+
+def unrolled_if_it_fits(step: Step, state: PyTree, slices: Slices, cause: str) -> tuple[PyTree, PyTree]:
+    """Only reverse mode keeps what each step made."""
+    if "Grad" in transforms_in_force() or _requires_grad(state, slices) or cause == CLOSES_OVER_A_VARIABLE:
+        _require_memory_to_unroll(state, slices, cause)
     return unrolled(step, state, slices)
 
 
@@ -68,9 +74,6 @@ def _requires_grad(state: PyTree, slices: Slices) -> bool:
 
 
 def _require_memory_to_unroll(state: PyTree, slices: Slices, cause: str) -> None:
-    """Only reverse mode keeps what each step made."""
-    if "Grad" not in transforms_in_force() and not _requires_grad(state, slices):
-        return
     buffers = [buffer for emb in embeddings_in(state) for buffer in emb._buffers if buffer.is_cpu]
     needed = slices.count * sum(buffer.numel() * buffer.itemsize for buffer in buffers)
     if needed > free_host_memory():

@@ -8,10 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.keying import TableFull
-from pure_embed_kernels.torch_private import pytree, surely_same_shape
+from pure_embed_kernels.torch_private import any_requires_grad, pytree, surely_same_shape
 
 from .._base.errors import described
 from .._base.tree import PyTree
@@ -21,6 +22,7 @@ from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
 from .graphs import Graph, Graphs, has_side_effects
 from .stacking import Outputs, Slices, stack_outputs
+from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible
 
 Step: TypeAlias = Callable[[Any, Any], tuple[PyTree, PyTree]]
 
@@ -97,6 +99,7 @@ class Scan:
         # The state is kept flat, as putting it together after each step would be a tenth of the Python.
         self.leaves, self.structure = pytree.tree_flatten(state)
         self.found: FoundStates | None = FoundStates((state, slices.first_piece()))  # for the first step
+        self.has_stale_rule = self.found.has_stale_rule()
         self.steady: Graph | None = None  # the graph of the last step, if that wrote in place
 
     def state(self) -> PyTree:
@@ -162,7 +165,10 @@ class Scan:
         look, arguments = _look_of(self.leaves), self._arguments(piece)
         self.loop.updates = 0
         result = compile_and_run(self.graphs, arguments, {}, found.states) if graph is None else graph(*arguments)
-        is_linear = self.loop.dropped_what_it_updated(pytree.tree_leaves(result))
+        result_leaves = pytree.tree_leaves(result)
+        if torch.is_grad_enabled() and any_requires_grad(*result_leaves):
+            raise NotReversible(CLOSES_OVER_A_VARIABLE)
+        is_linear = self.loop.dropped_what_it_updated(result_leaves)
         self._finish(*result)
         # A step that finds a table full is run again, so nothing may have been written in place by then.
         can_repeat = self.loop.updates <= 1 or not any(each._spec.growing for each in found.states)

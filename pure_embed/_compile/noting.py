@@ -18,7 +18,7 @@ from .._tables.state import Embeddings
 from .looping import GraphsByStep, Scan, Step
 from .reversal import Advance, Notes, Wiring
 from .stacking import Slices
-from .step_graph import NotReversible, StepGraph, has_gradient
+from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, StepGraph, has_gradient
 
 _running: contextvars.ContextVar[NotingScan] = contextvars.ContextVar("noting")
 
@@ -45,7 +45,7 @@ def _constant(value: object) -> object:
     if not isinstance(value, Tensor):
         return value
     if value.requires_grad:
-        raise NotReversible("it closes over a tensor that requires grad. Put that in the state's extra")
+        raise NotReversible(CLOSES_OVER_A_VARIABLE)
     return without_transforms(value) if is_transformed(value) else value
 
 

@@ -6,21 +6,20 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from pure_embed_kernels.torch_private import (
     has_dispatch_mode,
+    is_plain_and_untracked,
     is_tracked,
-    pytree,
     transforms_in_force,
 )
 
 from .._base.modes import making_leaves, tidied_if_interrupted
 from .._base.tree import PyTree
-from .arguments import FoundStates
-from .derivative import differentiated
+from .derivative import differentiated, unrolled_if_it_fits
 from .looping import GraphsByStep, Scan, Step, unrolled
 from .stacking import Slices
+from .step_graph import NotReversible
 
 State = TypeVar("State")
 _graphs = GraphsByStep("inductor")
@@ -64,9 +63,14 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
 @tidied_if_interrupted
 @making_leaves
 def _compiled(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
-    if FoundStates((state, slices.first_piece())).has_stale_rule():
+    scan = Scan(step, state, slices, _graphs[step])
+    if scan.has_stale_rule:
         return unrolled(step, state, slices)
-    tensors = (leaf for leaf in (*pytree.tree_leaves(state), *slices.leaves()) if isinstance(leaf, Tensor))
-    if transforms_in_force() or is_tracked(tensors):
+    leaves = *scan.leaves, *slices.leaves()
+    if not is_plain_and_untracked(*leaves) and (transforms_in_force() or is_tracked(filter(torch.is_tensor, leaves))):
         return differentiated(step, state, slices)
-    return Scan(step, state, slices, _graphs[step]).run()
+    try:
+        return scan.run()
+    except NotReversible as error:
+        cause = str(error)
+    return unrolled_if_it_fits(step, state, slices, cause)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pure_embed_kernels.torch_private import leaving_no_level, pytree, version
@@ -18,6 +17,9 @@ from .residuals import BufferVersion, Read, Residuals, Restoring, Saving
 
 # The cotangent of an input or an output. That of a buffer is a list, with a tensor for each read or write.
 GraphCotangent: TypeAlias = Tensor | list[Tensor] | None
+
+
+CLOSES_OVER_A_VARIABLE = "it closes over a tensor that requires grad. Put that in the state's extra"
 
 
 class NotReversible(Exception):
@@ -73,6 +75,8 @@ class StepGraph:
         self.compiled_pull_back = _compiled(self.pull_back)
 
     def _try_on_fakes(self, inputs: Sequence[object]) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv  # which takes a third of a second
+
         mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
         fakes = [mode.from_tensor(each) if isinstance(each, Tensor) else each for each in inputs]
         tensors = [each for each in fakes if isinstance(each, Tensor)]
