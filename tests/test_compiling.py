@@ -308,6 +308,11 @@ def test_a_graph_for_an_object_that_has_died_is_not_entered():
         gc.collect()
 
 
+def test_a_jitted_function_may_return_an_argument_detached():
+    both = pe.jit(lambda x: (x.detach(), x + 1))
+    assert [[each.item() for each in both(torch.tensor(float(n)))] for n in range(3)] == [[0, 1], [1, 2], [2, 3]]
+
+
 def test_jit_inside_jit():
     inner, ids = pe.jit(descend), {"f": torch.tensor([1, 2])}
     assert_same(pe.jit(lambda emb, ids: inner(inner(emb, ids), ids))(fresh(), ids), two_steps(fresh(), ids))

@@ -35,7 +35,7 @@ def looped(step, state, batches):
     for batch in batches:
         state, loss = step(state, batch)
         losses.append(loss)
-    return state, torch.stack(losses)
+    return state, tree_map(lambda *each: torch.stack(each), *losses)
 
 
 def score(model, loop, lr, weights):
@@ -382,6 +382,20 @@ def test_the_gradient_of_a_scan_over_a_stack(never_unrolled, stretches):
 
     got, want = (grad(last_losses, argnums=1)(loop, torch.tensor([0.1, 0.3], dtype=F64)) for loop in (pe.scan, looped))
     assert_close(got, want, 1e-9)
+
+
+@pytest.mark.exhaustive
+def test_a_detached_result_is_told_from_the_tensor_that_it_came_from(never_unrolled, monkeypatch):
+    def step(state, batch):
+        later = (state[0] * batch).sin()
+        return (later, state[1]), (later.detach(), state[1].detach(), state[1] * later)
+
+    def total(loop, first):
+        state, outputs = loop(step, (first, 2 * first), torch.arange(1.0, 4.0))
+        return sum(each.sum() for each in (*state, *outputs))
+
+    monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
+    assert_close(grad(total, argnums=1)(pe.scan, torch.tensor(0.5)), grad(total, argnums=1)(looped, torch.tensor(0.5)))
 
 
 def noisy_step(emb, _):

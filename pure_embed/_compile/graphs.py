@@ -130,7 +130,7 @@ def _as_choice(replay_aliases: Callable[..., list[int]]) -> Callable[[Sequence[o
     """torch replaces results that alias inputs. If it only chooses among the two, this returns that choice."""
     try:
         places = replay_aliases(range(-1, -sys.maxsize, -1), range(sys.maxsize))
-    except AttributeError:  # it has begun to make a view
+    except (AttributeError, TypeError):  # it has begun to make a view
         return None
     return operator.itemgetter(*places) if len(places) > 1 else None
 

@@ -34,10 +34,20 @@ def _backend(traced: Callable[..., Sequence[Any]], _examples: object, **_options
         is_buffer = [id(each) in buffers for each in plain]
         if not graphs:
             graphs.append(StepGraph(traced, plain, [number for number, is_one in enumerate(is_buffer) if is_one]))
-        scan.last_call = _Call(graphs[0], plain, scan.notes.advance(graphs[0], plain, is_buffer))
-        return scan.last_call.advance.outputs
+        advance = scan.notes.advance(graphs[0], plain, is_buffer)
+        _make_distinct(advance.outputs, taken=set(map(id, plain)) - buffers)
+        scan.last_call = _Call(graphs[0], plain, advance)
+        return advance.outputs
 
     return call
+
+
+def _make_distinct(outputs: list[Any], taken: set[int]) -> None:
+    """Tensors are told apart by identity, but Inductor gives one object for a tensor and its `detach`."""
+    for number, output in enumerate(outputs):
+        if isinstance(output, Tensor) and id(output) in taken:
+            outputs[number] = output.detach()
+        taken.add(id(output))
 
 
 def _constant(value: object) -> object:

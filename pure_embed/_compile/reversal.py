@@ -196,42 +196,43 @@ class Notes:
         """Returns the cotangent at each place."""
         wiring, graph = noted.wiring, noted.wiring.graph
         by_place: list[Cotangent | None] = [None] * (wiring.graph_outputs.stop + len(noted.rest))
-        for place, cotangent in zip(
-            (*wiring.next_leaves, *wiring.output_leaves), (*of_leaves, *of_output), strict=True
-        ):
+        results = *wiring.next_leaves, *wiring.output_leaves
+        for place, cotangent in zip(results, (*of_leaves, *of_output), strict=True):
             by_place[place] = _summed(by_place[place], cotangent)
-
-        given: list[GraphCotangent] = []
-        for number, (place, form) in enumerate(zip(wiring.graph_outputs, run.forms, strict=True)):
-            cotangent = by_place[place]
-            if form is None or not (form.dtype.is_floating_point or form.dtype.is_complex):
-                given.append(None)
-            elif number in graph.sources:
-                written, source = run.saved.written[number], wiring.inputs[graph.sources[number]]
-                rows = _as_rows(cotangent, form.shape, form.dtype, written[0].device)
-                given.append([rows.take(each) for each in reversed(written)][::-1])
-                by_place[source] = _summed(by_place[source], rows)
-            elif cotangent is not None:
-                given.append(cotangent.to_dense().to(form.device, form.dtype).contiguous())
-            else:  # a leaf's is zeros, or the first steps back would each need a graph of their own
-                given.append(
-                    torch.zeros(form.shape, dtype=form.dtype, device=form.device)
-                    if place in wiring.next_leaves
-                    else None
-                )
-
+        of_outputs = [_take_from_output(number, wiring, run, by_place) for number in range(len(run.forms))]
         pull_back = graph.compiled_pull_back if self.is_compiled else graph.pull_back
-        found = pull_back(run.inputs, wiring.is_wanted, run.saved.residuals, given)
-        for number, (place, of_input) in enumerate(zip(wiring.inputs, found, strict=True)):
-            if not isinstance(of_input, list):
-                by_place[place] = _summed(by_place[place], of_input)
-                continue
-            for read, values in zip(run.saved.residuals.reads[number], of_input, strict=True):
-                by_place[place] = rows = _as_rows(
-                    by_place[place], run.buffer_shapes[number], values.dtype, values.device
-                )
-                rows.add(read.rows, values)
+        for number, of_input in enumerate(pull_back(run.inputs, wiring.is_wanted, run.saved.residuals, of_outputs)):
+            place = wiring.inputs[number]
+            by_place[place] = _added_to_input(number, run, by_place[place], of_input)
         return by_place
+
+
+def _take_from_output(number: int, wiring: Wiring, run: Run, by_place: list[Cotangent | None]) -> GraphCotangent:
+    """A buffer gives up the rows that the step wrote. Its other rows pass to the input that it came from."""
+    place, form = wiring.graph_outputs[number], run.forms[number]
+    cotangent = by_place[place]
+    if form is None or not (form.dtype.is_floating_point or form.dtype.is_complex):
+        return None
+    if number in wiring.graph.sources:
+        written, source = run.saved.written[number], wiring.inputs[wiring.graph.sources[number]]
+        rows = _as_rows(cotangent, form.shape, form.dtype, written[0].device)
+        of_writes = [rows.take(each) for each in reversed(written)]
+        by_place[source] = _summed(by_place[source], rows)
+        return of_writes[::-1]
+    if cotangent is not None:
+        return cotangent.to_dense().to(form.device, form.dtype).contiguous()
+    if place in wiring.next_leaves:  # with None, the first steps back would each need a graph of their own
+        return torch.zeros(form.shape, dtype=form.dtype, device=form.device)
+    return None
+
+
+def _added_to_input(number: int, run: Run, so_far: Cotangent | None, more: GraphCotangent) -> Cotangent | None:
+    if not isinstance(more, list):
+        return _summed(so_far, more)
+    for read, values in zip(run.saved.residuals.reads[number], more, strict=True):
+        so_far = _as_rows(so_far, run.buffer_shapes[number], values.dtype, values.device)
+        so_far.add(read.rows, values)
+    return so_far
 
 
 def _before_growth(cotangent: Cotangent | None, rows: Tensor | None) -> Cotangent | None:
