@@ -126,10 +126,12 @@ def gradient_by_jax(run: Run) -> Callable[[int], Any]:
     return lambda _round: jax.block_until_ready(compiled(*arguments, first))
 
 
-def _times(rows: int) -> list[object]:
-    run = Run(rows)
-    forward, gradient = interleaved({"forward": run.forward, "gradient": run.gradient}, rounds=5, warm_up=2).values()
-    return [f"{rows:,}", forward, gradient, gradient / forward]
+def _times() -> list[list[object]]:
+    runs = {rows: Run(rows) for rows in (10_000, 100_000, 1_000_000, 10_000_000)}
+    ways = {(rows, way): getattr(run, way) for rows, run in runs.items() for way in ("forward", "gradient")}
+    times = interleaved(ways, rounds=9, warm_up=2)
+    pairs = {rows: (times[rows, "forward"], times[rows, "gradient"]) for rows in runs}
+    return [[f"{rows:,}", forward, gradient, gradient / forward] for rows, (forward, gradient) in pairs.items()]
 
 
 def _beside_others() -> list[list[object]]:
@@ -184,7 +186,7 @@ def _agreement_with_retraining(accumulator: float, seed: int) -> float:
 
 def main() -> None:
     title = f"The gradient of {STEPS} steps, ms"
-    show(title, ["rows", "`scan`", "its gradient", "ratio"], map(_times, (10_000, 100_000, 1_000_000, 10_000_000)))
+    show(title, ["rows", "`scan`", "its gradient", "ratio"], _times())
     show("Beside other ways, ms a step", ["way", "rows", "ours", "theirs", "ratio"], _beside_others())
     costs = (_in_a_new_process(rows, steps) for rows in (10_000, 100_000) for steps in (400, 4000, 20_000))
     show("Longer runs", ["rows", "steps", "seconds", "MiB"], costs)

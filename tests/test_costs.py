@@ -166,6 +166,7 @@ def in_batch_softmax(_, rows, __):
     return (logits.logsumexp(-1) - (rows["f"] * rows["g"]).sum(-1)).mean()
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_sweep_settles_over_sizes_of_batch_and_population():
     emb = pe.init({"t": pe.Table(50, 5)}, dict.fromkeys("fg", pe.Feature("t")), pe.rowwise_adagrad(0.1))
     step = vmap(pe.make_step(in_batch_softmax), in_dims=(0, None))

@@ -90,6 +90,7 @@ def flipped(data):
     return data[: len(data) // 2] + bytes([data[len(data) // 2] ^ 1]) + data[len(data) // 2 + 1 :]
 
 
+@pytest.mark.exhaustive
 def test_the_cache_of_kernels_is_hit_mends_itself_and_keeps_processors_apart(tmp_path):
     assert look_up(tmp_path) == ["compiled", "3.0"]
     (file,) = tmp_path.rglob("*.nbc")

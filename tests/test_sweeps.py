@@ -95,6 +95,7 @@ def test_a_sweep_under_plain_compile_copies_nothing():
     assert address(MODES["compile"](vmap(descend, in_dims=(0, None)))(stacked, some_ids(member()))) == place
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_sweep_copies_nothing_and_keeps_its_history(real_device):
     def loss_fn(w, rows, _, key):
         return sum((pe.dropout(each, 0.2, key) @ w).square().sum() for each in rows.values())
