@@ -36,7 +36,7 @@ def _backend(traced: Callable[..., Sequence[Any]], _examples: object, **_options
             graphs.append(StepGraph(traced, plain, [number for number, is_one in enumerate(is_buffer) if is_one]))
         advance = scan.notes.advance(graphs[0], plain, is_buffer)
         _make_distinct(advance.outputs, taken=set(map(id, plain)) - buffers)
-        scan.last_call = _Call(graphs[0], plain, advance)
+        scan.last_call = _GraphCall(graphs[0], plain, advance)
         return advance.outputs
 
     return call
@@ -62,7 +62,7 @@ def _constant(value: object) -> object:
 _graphs = GraphsByStep(_backend)
 
 
-class _Call(NamedTuple):
+class _GraphCall(NamedTuple):
     graph: StepGraph
     inputs: list[Any]
     advance: Advance
@@ -80,7 +80,7 @@ class NotingScan(Scan):
         self.graphs.hides_lengths = False  # that takes aliases, and inputs are told apart by identity
         self.notes = Notes(self.leaves, slices.count)
         self.tracked_by_batch = tracked_by_batch
-        self.last_call: _Call | None = None
+        self.last_call: _GraphCall | None = None
         self.batch_leaves: Sequence[Any] = ()
         self.wirings: dict[Wiring, Wiring] = {}  # so that equal ones take memory once
         self.known_buffers: tuple[pytree.TreeSpec | None, frozenset[int]] = None, frozenset()
@@ -121,7 +121,7 @@ class NotingScan(Scan):
         super()._finish(leaves, unlike, output, output_leaves)
         self.notes.add(self.wirings.setdefault(wiring, wiring), rest, call.advance, leaves)
 
-    def _wiring(self, call: _Call, next_leaves: list[Any], output_leaves: list[Any]) -> tuple[Wiring, list[Any]]:
+    def _wiring(self, call: _GraphCall, next_leaves: list[Any], output_leaves: list[Any]) -> tuple[Wiring, list[Any]]:
         """Also returns the rest, which is all that is neither a leaf of the state nor an output of the graph."""
         graph_outputs = range(len(self.leaves), len(self.leaves) + len(call.advance.outputs))
         rest = list(self.batch_leaves)

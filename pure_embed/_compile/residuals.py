@@ -49,13 +49,13 @@ class Residuals(NamedTuple):
 class BufferVersion(StandIn):
     """One of the step's inputs after some of its updates."""
 
-    reference: _Run
+    reference: _StepRun
     source: int  # the place of that input
     tensor: Any  # which only the first run has
     writes: tuple[Write, ...] = ()
 
 
-class _Run:
+class _StepRun:
     """Both runs make the same calls in the same order, so a lookup and its update share the same residuals in each."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ def _saved(tensor: Tensor) -> Tensor:
     return without_transforms(tensor)
 
 
-class Saving(_Run):
+class Saving(_StepRun):
     """The first run."""
 
     def __init__(self, inputs: int) -> None:
@@ -205,7 +205,7 @@ def _after(buffer: Any, write: Write, tensor: Tensor | None) -> BufferVersion:
     return dataclasses.replace(buffer, tensor=tensor, writes=(*buffer.writes, write))
 
 
-class Restoring(_Run):
+class Restoring(_StepRun):
     """The second run."""
 
     def __init__(self, residuals: Residuals) -> None:
