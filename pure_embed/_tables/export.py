@@ -23,6 +23,11 @@ _LENGTH_POWERS = {Pooling.SUM: 0, Pooling.MEAN: 1, Pooling.SQRTN: 0.5}
 
 
 @static
+def require_whole(key: str) -> None:
+    SPECS[key].require_whole("exported")
+
+
+@static
 def is_portable(key: str) -> bool:
     return SPECS[key].is_frozen and not any(each.layout.rows.bits or each.layout.keying for each in SPECS[key].groups)
 

@@ -78,11 +78,11 @@ def lookup(
         if isinstance(emb, Taped):
             taped = emb._tape.lookup(ids, unseen, joined)
             return _as(dtype, taped) if isinstance(taped, Tensor) else {k: _as(dtype, v) for k, v in taped.items()}
-    if is_exporting() and not isinstance(ids, Packed) and export.is_portable(emb._key):
-        named = export.lookup(emb, named_ids(emb, ids))
-        if joined:
-            return _as(dtype, torch.cat(list(named.values()), -1))
-        return {name: _as(dtype, rows) for name, rows in named.items()}
+    if is_exporting():
+        export.require_whole(emb._key)
+        if not isinstance(ids, Packed) and export.is_portable(emb._key):
+            named = {name: _as(dtype, rows) for name, rows in export.lookup(emb, named_ids(emb, ids)).items()}
+            return torch.cat(list(named.values()), -1) if joined else named
     packed = borrowed(emb, ids)
     emb = scheduled(emb, updating=False)
     if joined:
