@@ -235,7 +235,7 @@ def counter_adagrad(
     """FBGEMM's row-wise Adagrad whose decay and rate depend on how often a row is updated.
 
     Here w is a row, g the sum of its gradients in this step. Each row has h ← h + mean(g²), a plain rate a = lr/(√h +
-    eps), and a count c of its updates in which old ones fade. An update is w ← (1 - (|H|/c)·lr·λ)w - a·g, so rare
+    eps), and a count c of its updates in which old ones fade. An update is w ← (1 - (abs(H)/c)·lr·λ)w - a·g, so rare
     rows decay more. Only the rows that a batch names change.
 
     Args:
