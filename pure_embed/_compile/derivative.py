@@ -27,9 +27,10 @@ from .._base.tree import PyTree
 from .._history.copies import held_still
 from .._random.redirect import DrawingFrom
 from .._tables.blank import free_host_memory
+from .._tables.state import embeddings_in
 from .arguments import with_tensor_ids
 from .looping import Step, unrolled
-from .noting import NotingScan, embeddings_in
+from .noting import NotingScan
 from .reversal import Cotangent, Notes
 from .stacking import Slices
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, gradients, has_gradient

@@ -10,16 +10,15 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 
 from pure_embed_kernels.back_ends import BACK_ENDS
-from pure_embed_kernels.sources import KERNELS, source_digest
 from pure_embed_kernels.torch_private import any_requires_grad
 
 from .._base.marks import OPAQUE_NAMES
+from .._tables.plan import revision
 
 Graph: TypeAlias = Callable[..., Any]  # takes the function's arguments, and checks no guard
 
@@ -194,11 +193,6 @@ def _probed(x: torch.Tensor, sign: str) -> tuple[torch.Tensor, bool]:
 def _tracer_settings() -> dict[str, object]:
     wanted = {"recompile_limit": _RECOMPILE_LIMIT, "record_runtime_overhead": False}
     return {name: value for name, value in wanted.items() if hasattr(torch._dynamo.config, name)}
-
-
-def revision() -> str:
-    """Keeps apart in torch's disk cache the graphs that other versions of this library have compiled."""
-    return source_digest(Path(__file__).parent.parent, KERNELS)
 
 
 def _options() -> dict[str, Any]:

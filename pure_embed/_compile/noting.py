@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pure_embed_kernels.call.keying import TableFull
-from pure_embed_kernels.torch_private import is_transformed, pytree, without_transforms
+from pure_embed_kernels.torch_private import pytree, without_transforms
 
 from .._base.errors import warn_if_large
 from .._base.tree import PyTree
 from .._tables.growth import rows_after_growth
-from .._tables.state import Embeddings
+from .._tables.state import embeddings_in
 from .looping import GraphsByStep, Scan, Step
 from .reversal import Advance, Notes, Wiring
 from .stacking import Slices
@@ -56,7 +56,7 @@ def _constant(value: object) -> object:
         return value
     if value.requires_grad:
         raise NotReversible(CLOSES_OVER_A_VARIABLE)
-    return without_transforms(value) if is_transformed(value) else value
+    return without_transforms(value)
 
 
 _graphs = GraphsByStep(_backend)
@@ -66,11 +66,6 @@ class _GraphCall(NamedTuple):
     graph: StepGraph
     inputs: list[Any]
     advance: Advance
-
-
-def embeddings_in(tree: PyTree) -> list[Embeddings]:
-    parts = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Embeddings))
-    return [part for part in parts if isinstance(part, Embeddings)]
 
 
 class NotingScan(Scan):

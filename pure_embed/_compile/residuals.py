@@ -27,7 +27,7 @@ from pure_embed_kernels.torch_private import is_batched, is_plain_eager, without
 
 from .._history import access
 from .._tables.paths import StandIn
-from .graphs import revision
+from .._tables.plan import revision
 
 
 class Read(NamedTuple):
@@ -79,9 +79,12 @@ class _StepRun:
         ]
         return Fetched(group, (), lines, call.counters, call.hyper, call.ids, call.weights), located
 
+    def _fetch_learned(self, call: Operands) -> tuple[Fetched, Located]:
+        return self._fetch(call, buffers=len(call.group.rows.learned))
+
     def _fetch_for_sums(self, call: Operands) -> tuple[Fetched, Located]:
         """Only max pooling needs the rows in order to share a bag's gradient out."""
-        return self._fetch(call, len(call.group.rows.learned) if call.group.has_max else 0)
+        return self._fetch_learned(call) if call.group.has_max else self._fetch(call, buffers=0)
 
     def _sums(self, layout: Layout, calls: list[Operands], grads: Sequence[Tensor], squares: bool) -> list[Tensor]:
         return [
@@ -151,7 +154,7 @@ class Saving(_StepRun):
         self, layout: Layout, buffers: Sequence[Any], operands: list[Tensor], counters: Tensor, bags: list[int]
     ) -> list[Tensor]:
         for call in split(layout, buffers, operands, counters):
-            self._fetch(call, len(call.group.rows.learned))
+            self._fetch_learned(call)
         return ops.lookup(encode(layout, revision()), _tensors(buffers), operands, counters, bags)
 
     def update(
@@ -164,7 +167,7 @@ class Saving(_StepRun):
         where: Tensor | None,
     ) -> list[Any]:
         calls = split(layout, buffers, operands, counters)
-        before = [self._fetch(call, len(call.group.rows.learned))[1] for call in calls]
+        before = [self._fetch_learned(call)[1] for call in calls]
         arguments = _tensors(buffers), operands, counters, grads, where
         if is_plain_eager():
             *tensors, counters = access.update(layout, *arguments)
@@ -234,10 +237,7 @@ class Restoring(_StepRun):
         self, layout: Layout, buffers: Sequence[Any], operands: list[Tensor], counters: Tensor, bags: list[int]
     ) -> list[Tensor]:
         calls = split(layout, buffers, operands, counters)
-        return [
-            step.lookup(*self._fetch(call, len(call.group.rows.learned)), count)
-            for call, count in zip(calls, bags, strict=True)
-        ]
+        return [step.lookup(*self._fetch_learned(call), count) for call, count in zip(calls, bags, strict=True)]
 
     def update(
         self,
@@ -249,7 +249,7 @@ class Restoring(_StepRun):
         where: Tensor | None,
     ) -> list[Any]:
         calls = split(layout, buffers, operands, counters)
-        before = [self._fetch(call, len(call.group.rows.learned)) for call in calls]
+        before = [self._fetch_learned(call) for call in calls]
         results: list[Any] = []
         for call, (fetched, located), spans in zip(calls, before, layout.spans, strict=True):
             leader, rows = next(self.indices)

@@ -65,8 +65,6 @@ class StepGraph:
         self.sources: dict[int, int] = {}  # for each output that is a buffer, the input that it was
         try:
             self._try_on_fakes(inputs)
-        except NotReversible:
-            raise
         except (TypeError, AttributeError, ValueError, RuntimeError):  # a stand-in was taken for a tensor
             self.buffers = frozenset()
             self._try_on_fakes(inputs)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from pure_embed_kernels.reports import raise_reported
-from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
 from .._base.tree import PyTree
-from .state import Embeddings
+from .state import embeddings_in
 
 
 def check(state: PyTree) -> None:
@@ -26,7 +25,6 @@ def check(state: PyTree) -> None:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> pe.check(pe.TrainState(emb))
     """
-    leaves = pytree.tree_leaves(state, is_leaf=lambda node: isinstance(node, Embeddings))
-    if not any(isinstance(leaf, Embeddings) for leaf in leaves):
+    if not embeddings_in(state):
         raise TypeError(f"check takes a state with embeddings in it, not {described(state)}.")
     raise_reported(wait=True)

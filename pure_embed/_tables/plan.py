@@ -26,6 +26,11 @@ _PACKAGE = Path(__file__).parent.parent
 _MATRIX = "matrix"
 
 
+def revision() -> str:
+    """Keeps apart in torch's disk cache the graphs that other versions of this library have compiled."""
+    return source_digest(_PACKAGE, KERNELS)
+
+
 @dataclass(frozen=True)
 class TableRows:
     """Stands in a call where a feature would, for a gradient that is given row by row."""
@@ -56,7 +61,7 @@ class Invocation:
     @functools.cached_property
     def text(self) -> str:
         """The layout for a graph. Inductor's disk cache knows a graph by this, but not by our lowerings."""
-        return encode(self.layout, revision=source_digest(_PACKAGE, KERNELS))
+        return encode(self.layout, revision=revision())
 
 
 class CallPlan:

@@ -15,7 +15,7 @@ from pure_embed_kernels.call.keying import CAPACITY, EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.reference.quantized import dequantize
-from pure_embed_kernels.torch_private import is_plain_eager
+from pure_embed_kernels.torch_private import is_plain_eager, pytree
 
 from .._base.arrays import as_tensor_to_read
 from .._base.errors import described
@@ -284,6 +284,11 @@ def embeddings_of(state: object) -> Embeddings:
             "gradient. Make that state before the call, or differentiate the steps with torch.func.grad."
         )
     return emb
+
+
+def embeddings_in(tree: object) -> list[Embeddings]:
+    parts = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Embeddings))
+    return [part for part in parts if isinstance(part, Embeddings)]
 
 
 def with_embeddings(state: WithTables, emb: Embeddings) -> WithTables:
