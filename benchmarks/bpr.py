@@ -74,10 +74,12 @@ def ours(split: Split, batch: int, lr: float, penalty: float) -> Iterator[Epoch]
     tables = {"user": pe.Table(users, FACTORS, init_scale=0.01), "item": pe.Table(items, FACTORS, init_scale=0.01)}
     features = {name: pe.Feature("user" if name == "user" else "item") for name in _FEATURES}
     state = pe.TrainState(pe.init(tables, features, pe.rowwise_adagrad(lr, weight_decay=penalty, decay="l2")))
-    pairs, seconds = split.training.nonzero(), 0.0
+    pairs = split.training.nonzero().contiguous()
+    count = pairs_in_an_epoch(split, batch)
+    seconds = 0.0
     for _ in range(_OUR_EPOCHS):
         start = time.perf_counter()
-        chosen = pairs.index_select(0, torch.randperm(len(pairs))[: pairs_in_an_epoch(split, batch)])
+        chosen = pairs.index_select(0, torch.randperm(len(pairs))[:count])
         ids = torch.cat([chosen, torch.randint(items, (len(chosen), 1))], -1)
         state, _ = pe.scan(step, state, pe.Batch(pe.Columns(_FEATURES, ids.view(-1, batch, len(_FEATURES)))))
         seconds += time.perf_counter() - start

@@ -41,6 +41,7 @@ from .row_ops import RowOps, row_ops
 # float32 sums of more terms than this drift, so longer ones are carried into float64.
 SUM_BLOCK = 1024
 _LEAST_WORK = 1024  # ids and bags in a claim
+_OUTPUTS_AHEAD = 8  # bags of one id
 
 Addresses: TypeAlias = tuple[int, ...]  # of one member's buffers
 
@@ -50,9 +51,12 @@ class LookupArguments(NamedTuple):
     out_stride: int
 
 
-def lookahead(rows: RowFormat, size: int) -> int:
-    """Rows between a prefetch and its use, so that `size` bytes in flight cover the latency of memory."""
-    return max(4, min(64, size // rows.lines[0].size))
+def lookahead(row_bytes: int, size: int, least: int, most: int) -> int:
+    """Returns the rows between a prefetch and its use, so that about `size` bytes are on their way.
+
+    Too few leave the latency of memory uncovered. Too many leave the first-level cache before they are used.
+    """
+    return max(least, min(most, size // row_bytes))
 
 
 @inline
@@ -98,12 +102,15 @@ def _over_bags(ops: RowOps, visit: Callable[..., None]) -> Body:
 
 
 @inline
-def _id_ahead(feature: FeatureView, bag: int, at: int, ahead: int, bags_ahead: int) -> int:
-    """An id about `ahead` places after position `at` of `bag`. Across gaps, it is in the same place of a later bag."""
+def _ids_ahead(feature: FeatureView, bag: int, ahead: int, bags_ahead: int) -> tuple[Pointer, int]:
+    """Returns what gives, for a position of `bag`, an id about `ahead` places later, and the last position it takes.
+
+    Across gaps, that id is in the same place of a later bag.
+    """
     if feature.gap:
         later = min(bag + bags_ahead, feature.bags - 1)
-        return packed.ids_of(feature, later)[at + (later - bag) * feature.bag_length]
-    return pointer(feature.ids, int64)[min(at + ahead, feature.end - 1)]
+        return pointer(feature.ids + later * feature.gap + 8 * (later - bag) * feature.bag_length, int64), feature.end
+    return pointer(feature.ids + 8 * ahead, int64), feature.end - 1 - ahead
 
 
 def _row_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
@@ -132,10 +139,11 @@ def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
     ) -> None:
         low, high = bag_range(feature, bag)
         ids = packed.ids_of(feature, bag)
+        later_ids, last = _ids_ahead(feature, bag, 8, 1)
         length = 0
         ops.fill(peak, -math.inf)
         for at in range(low, high):
-            ops.prefetch(buffers, feature.first_row + _id_ahead(feature, bag, at, 8, 1))
+            ops.prefetch(buffers, feature.first_row + later_ids[min(at, last)])
             value = ids[at]
             exists, its_buffers, row = where_is(call, feature, value, buffers)
             if exists:
@@ -151,10 +159,33 @@ def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
 
 def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
     ops = row_ops(rows)
-    ahead = lookahead(rows, 16 << 10)
+    ahead = lookahead(rows.lines[0].size, size=6 << 10, least=16, most=64)
     find_peak = _peak_finder(ops, has_temporary_rows)
     where_is = _row_finder(ops, has_temporary_rows)
     real_bytes = rows.compute_dtype.itemsize
+
+    @inline
+    def add_row(
+        call: Call,
+        feature: FeatureView,
+        value: int,
+        weight: float,
+        buffers: Addresses,
+        uniforms: Pointer,
+        total: Pointer,
+    ) -> bool:
+        """Returns whether the id has a row."""
+        exists, its_buffers, row = where_is(call, feature, value, buffers)
+        if exists:
+            ops.add_stored(total, its_buffers, row, uniforms, weight)
+        elif not (feature.skips or packed.is_padding(feature, value)):
+            fail(call)
+        return exists
+
+    @inline
+    def prefetch_row(call: Call, feature: FeatureView, value: int, buffers: Addresses) -> None:
+        _, its_buffers, row = where_is(call, feature, value, buffers)
+        ops.prefetch(its_buffers, row)
 
     @inline
     def add_rows(
@@ -169,19 +200,34 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
     ) -> int:
         """Returns the number of rows added."""
         ids = packed.ids_of(feature, bag)
-        weights = pointer(feature.weights, ops.real)
+        later_ids, last = _ids_ahead(feature, bag, ahead, bags_ahead)
         length = 0
+        # LLVM leaves a test inside a loop, even one whose answer never changes.
+        if feature.weights:
+            weights = pointer(feature.weights, ops.real)
+            for at in positions:
+                prefetch_row(call, feature, later_ids[min(at, last)], buffers)
+                length += add_row(call, feature, ids[at], weights[at], buffers, uniforms, total)
+            return length
         for at in positions:
-            _, its_buffers, row = where_is(call, feature, _id_ahead(feature, bag, at, ahead, bags_ahead), buffers)
-            ops.prefetch(its_buffers, row)
-            value = ids[at]
-            exists, its_buffers, row = where_is(call, feature, value, buffers)
-            if exists:
-                ops.add_stored(total, its_buffers, row, uniforms, weights[at] if feature.weights else ops.real(1))
-                length += 1
-            elif not (feature.skips or packed.is_padding(feature, value)):
-                fail(call)
+            prefetch_row(call, feature, later_ids[min(at, last)], buffers)
+            length += add_row(call, feature, ids[at], ops.real(1), buffers, uniforms, total)
         return length
+
+    @inline
+    def copy_rows(
+        call: Call, feature: FeatureView, bags: range, buffers: Addresses, uniforms: Pointer, out: int, out_step: int
+    ) -> None:
+        """Pools bags of one id and no weight, which every kind of pooling but the maximum leaves as they are."""
+        ids, id_step = packed.single_ids(feature)
+        for bag in bags:
+            prefetch_row(call, feature, ids[id_step * min(bag + ahead, feature.bags - 1)], buffers)
+            # A feature's joined rows lie too far apart for the hardware to fetch them.
+            ops.prefetch_from(out + (bag + _OUTPUTS_AHEAD) * out_step)
+            row = ops.new_sum()
+            ops.fill(row, 0)
+            add_row(call, feature, ids[id_step * bag], ops.real(1), buffers, uniforms, row)
+            ops.store_to(out + bag * out_step, row, 1)
 
     @inline
     def prefetch_first_rows(feature: FeatureView, first: int, last: int, buffers: Addresses) -> None:
@@ -200,17 +246,13 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
         out += feature.joined_column * real_bytes if call.joined_bytes else feature.first_bag * ops.row_bytes
         bags_ahead = -(-ahead // max(feature.bag_length, 1))
         prefetch_first_rows(feature, first, last, buffers)
-        if packed.has_single_ids(feature) and feature.pooling != MAX:
-            for bag in range(first, last):
-                row = ops.new_sum()
-                ops.fill(row, 0)
-                position = feature.start + bag
-                add_rows(call, feature, bag, range(position, position + 1), bags_ahead, buffers, uniforms, row)
-                ops.store_to(out + bag * out_step, row, 1)
+        if packed.has_single_ids(feature) and feature.pooling != MAX and not feature.weights:
+            copy_rows(call, feature, range(first, last), buffers, uniforms, out, out_step)
             return
         for bag in range(first, last):
             low, high = bag_range(feature, bag)
             to = out + bag * out_step
+            ops.prefetch_from(to + out_step)
             if has_max and feature.pooling == MAX:
                 peak = ops.new_sum()
                 find_peak(call, feature, bag, buffers, uniforms, peak)

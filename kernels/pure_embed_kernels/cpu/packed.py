@@ -169,6 +169,12 @@ def has_single_ids(feature: FeatureView) -> bool:
 
 
 @inline
+def single_ids(feature: FeatureView) -> tuple[Pointer, int]:
+    """Returns the ids of a feature that `has_single_ids`, and the step in them from one bag's to the next."""
+    return pointer(feature.ids + 8 * feature.start, int64), 1 + feature.gap // 8
+
+
+@inline
 def offsets_fit(call: Call) -> bool:
     fits = True
     for member in range(call.members if call.header_stride else 1):

@@ -87,6 +87,11 @@ def row_of(key: int) -> int:
 
 
 @inline
+def entry_of(key: int) -> int:
+    return key & 0xFFFFFFFF
+
+
+@inline
 def table_end(call: Call, first: int) -> int:
     """The feature after the last one that shares a table with feature `first`."""
     end = first + 1

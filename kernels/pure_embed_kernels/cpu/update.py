@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..call.counters import SEED, STEP
 from ..call.descriptors import FIRST_ID, FIRST_ROW, ROWS, SALT, TABLE, TABLE_WIDTH, table_descriptors
-from ..call.header import OUTPUTS, VALUES
+from ..call.header import VALUES
 from ..call.keying import INDEX_LINE
 from ..call.layout import Group, kept_with_group
 from ..call.members import by_member
@@ -55,6 +55,7 @@ from .sort import (
     ENTRY_BYTES,
     UpdateArguments,
     blocks_in,
+    entry_of,
     fills_block,
     first_gradient,
     gradient_step,
@@ -67,7 +68,7 @@ from .sort import (
 
 _TASK_KEYS = 4096
 _LEAST_KEYS = 1024
-_GRADS_AHEAD = 12  # rows
+_MOST_GRADS_AHEAD = 32
 _START_WORDS = _TASK_KEYS // 2 + 1
 _INDEX_WIDTH = INDEX_LINE.width
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
@@ -80,7 +81,6 @@ class TableGradients(NamedTuple):
     entries: int  # 0 if keys hold the number of a row of the gradient
     base: int
     step: int  # bytes from one row of the gradient to the next
-    read_once: int  # whether bags are short, so that most reads would miss the cache
     end: int  # of the table's keys
 
 
@@ -120,26 +120,26 @@ def _is_new_to_log(own: UpdateArguments, number: int) -> bool:
 
 def apply_rule(rows: RowFormat, by_position: bool) -> Body:
     """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
-    ops, ahead = row_ops(rows), lookahead(rows, 8 << 10)
+    ops = row_ops(rows)
+    ahead = lookahead(rows.lines[0].size, size=2 << 10, least=8, most=16)
+    grads_ahead = lookahead(ops.row_bytes, size=3 << 10, least=8, most=_MOST_GRADS_AHEAD)
     real_bytes = rows.compute_dtype.itemsize
     scale_at, entry_reals = 8 // real_bytes, ENTRY_BYTES // real_bytes
 
     @inline
-    def gradient_of(key: int, grads: TableGradients) -> tuple[int, float]:
-        entry = key & 0xFFFFFFFF
-        if not grads.entries:
-            return grads.base + entry * grads.step, ops.real(1)
-        scale = pointer(grads.entries, ops.real)[entry_reals * entry + scale_at]
-        return grads.base + pointer(grads.entries, int64)[2 * entry], scale
-
-    @inline
     def sum_grads(total: Pointer, keys: Pointer, low: int, high: int, grads: TableGradients) -> None:
         ops.fill(total, 0)
+        if not grads.entries:
+            for at in range(low, high):
+                # The scratch memory goes on past the last key, and a prefetch of any address is harmless.
+                ops.prefetch_from(grads.base + entry_of(keys[at + grads_ahead]) * grads.step)
+                ops.add_from(total, grads.base + entry_of(keys[at]) * grads.step, 1)
+            return
+        addresses, scales = pointer(grads.entries, int64), pointer(grads.entries, ops.real)
         for at in range(low, high):
-            if grads.read_once:
-                ops.prefetch_from(gradient_of(keys[min(at + _GRADS_AHEAD, grads.end - 1)], grads)[0])
-            address, scale = gradient_of(keys[at], grads)
-            ops.add_from(total, address, scale)
+            ops.prefetch_from(grads.base + addresses[2 * entry_of(keys[min(at + grads_ahead, grads.end - 1)])])
+            entry = entry_of(keys[at])
+            ops.add_from(total, grads.base + addresses[2 * entry], scales[entry_reals * entry + scale_at])
 
     @inline
     def sum_long_run(
@@ -164,7 +164,6 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
         sort, table_rows = 0 if own.sorts == 1 else member, packed.described(call, first, ROWS)
         start, end = packed.header(call, sort, first, VALUES), packed.header(call, sort, last, VALUES)
         keys = pointer(own.keys + 8 * sort * call.length, int64)
-        bags = packed.header(call, sort, last, OUTPUTS) - packed.header(call, sort, first, OUTPUTS)
         entries, base = 0, first_gradient(call, own, sort, first, real_bytes)
         if needs_entries(call, sort, first, last):
             entries, base = own.keys + own.entries_at + sort * own.entries_stride, 0
@@ -172,7 +171,6 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
             entries=entries,
             base=base + member * own.grads_stride,
             step=gradient_step(call, own),
-            read_once=int64(end - start < 4 * bags),
             end=end,
         )
         sums = 0
@@ -211,8 +209,6 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
         logged = _reserve_log(own, keys, starts, runs, first_number)
         for run in range(runs):
             ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
-            if not grads.read_once:
-                ops.prefetch_from(gradient_of(keys[starts[min(run + _GRADS_AHEAD // 2, runs - 1)]], grads)[0])
             run_start, run_end, total = int64(starts[run]), int64(starts[run + 1]), ops.new_sum()
             row = row_of(keys[run_start])
             if run_end - run_start < SUM_BLOCK:
@@ -317,7 +313,7 @@ class UpdateTemplate(Template):
         block.entries_stride = ENTRY_BYTES * (block.bags + (block.length if has_entry_for_each_id else 0))
         key_bytes = 8 * block.sorts * block.length
         block.spare_at = key_bytes
-        block.entries_at = block.spare_at + key_bytes
+        block.entries_at = block.spare_at + max(key_bytes, 8 * _MOST_GRADS_AHEAD)
         block.histograms_at = block.entries_at + block.sorts * block.entries_stride
         self.block_sums_at = block.histograms_at + histogram_bytes
         size = self.block_sums_at + block.members * (block.length // SUM_BLOCK) * block.row_bytes
