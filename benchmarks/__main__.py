@@ -2,29 +2,17 @@
 
 import argparse
 import importlib
-import platform
 import subprocess
 import sys
 import warnings
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 SECTIONS = (
     *("step", "host_work", "eager", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
-    *(
-        "serving",
-        "search",
-        "dlrm",
-        "modules",
-        "tuning",
-        "gradients",
-        "bpr",
-        "sequences",
-        "checkpoints",
-        "startup",
-        "keyed",
-    ),
-    *("deltas", "placement", "distributed", "gpu_counts", "gpu"),
+    *("serving", "search", "dlrm", "modules", "tuning", "gradients", "bpr", "sequences", "checkpoints", "startup"),
+    *("keyed", "deltas", "placement", "distributed", "gpu_counts", "gpu"),
 )
 
 
@@ -40,7 +28,7 @@ def main() -> None:
         warnings.simplefilter("error", PerformanceWarning)  # a copied table would be a wrong figure
         importlib.import_module(f"benchmarks.{chosen[0]}").main()
         return
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()}", flush=True)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {get_host_cpu_name()}", flush=True)
     sys.exit(max(subprocess.run([sys.executable, "-m", "benchmarks", name]).returncode != 0 for name in chosen))
 
 

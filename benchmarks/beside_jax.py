@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from .measuring import interleaved, show
-from .plain_jax import Jax, is_installed
+from .plain_jax import Jax, at_once, in_loops, is_installed
 from .workloads import SHAPES, Joined, Shape, Workload
 
 _SCAN_ROUNDS = 3
-_MOST_TABLES_IN_A_LOOP = 50  # the loop is unrolled, so its time to compile grows with the tables
+_MOST_TABLES_APART = 50  # each adds to the time to compile
+_LONGEST_BAG_AT_ONCE = 2  # at 20, all at once takes several times as long as loops
 
 
 def measure(shape: Shape) -> list[float]:
     work = Workload(shape)
     ours = Joined(work)
-    forms = [Jax(work, ours.state, stacked=True)]
-    if shape.tables <= _MOST_TABLES_IN_A_LOOP:
-        forms.append(Jax(work, ours.state, stacked=False))
+    forms = [Jax(work, ours.state, in_loops, stacked=True)]
+    if shape.length <= _LONGEST_BAG_AT_ONCE:
+        forms.append(Jax(work, ours.state, at_once, stacked=True))
+    if shape.length <= _LONGEST_BAG_AT_ONCE and shape.tables <= _MOST_TABLES_APART:
+        forms.append(Jax(work, ours.state, at_once, stacked=False))
 
     step, *their_steps = interleaved(dict(enumerate([ours, *forms])), shape.rounds).values()
     for form in forms:

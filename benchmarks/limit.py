@@ -32,6 +32,9 @@ def touch(dim: int, write: bool) -> Any:
                     total += pointer(table, int32)[rows[at] * dim + column]
                     if write:
                         pointer(table, int32)[rows[at] * dim + column] += 1
+                if dim % _LINE:  # such a row may end in one more line
+                    prefetch(table + 4 * (rows[min(at + ahead, count - 1)] * dim + dim - 1))
+                    total += pointer(table, int32)[rows[at] * dim + dim - 1]
             start = atomic_add(address, _TASK)
         atomic_add(address + 32, total)
 
@@ -39,11 +42,14 @@ def touch(dim: int, write: bool) -> Any:
 
 
 class Limit:
-    """`read` reads the row of every id. `step` does that, then reads and writes each distinct row once."""
+    """`read` reads the row of every id. `step` does that, then reads and writes each distinct row once.
 
-    def __init__(self, work: Workload) -> None:
+    A row has the tables' mean width in float32, unless `row_bytes` is given.
+    """
+
+    def __init__(self, work: Workload, row_bytes: int | None = None) -> None:
         shape = work.shape
-        self.dim = sum(shape.widths().values()) // shape.tables
+        self.dim = sum(shape.widths().values()) // shape.tables if row_bytes is None else row_bytes // 4
         self.table = allocate((shape.tables * shape.rows, self.dim), torch.int32, CPU).fill_(1)
         self.rows = (work.flat + shape.rows * torch.arange(shape.tables).view(-1, 1, 1)).flatten(1)
         self.distinct = [rows.unique() for rows in self.rows]

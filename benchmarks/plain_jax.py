@@ -1,9 +1,10 @@
-"""The same step in plain JAX, in the quickest form that was found: the state is donated, so no old one stays valid."""
+"""The same step in plain JAX, in the quickest forms found. The state is donated, so no old one stays valid."""
 
 from __future__ import annotations
 
 import importlib.util
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import pure_embed as pe
 from .workloads import RATE, Workload
 
 _EPS = 1e-8
+_ROWS_AT_ONCE = 1024
 
 
 def is_installed() -> bool:
@@ -28,35 +30,88 @@ class Stack(NamedTuple):
     marks: Any  # for each row, one of the places where it was last used. Sorting, as `jnp.unique` does, is slower
 
 
-def _step_of_stack(stack: Stack, ids: Any, grad: Any) -> tuple[Stack, Any]:
+def _rows_in(stack: Stack, ids: Any) -> Any:
+    import jax.numpy as jnp
+
+    tables = len(ids)
+    return ids + len(stack.weights) // tables * jnp.arange(tables)[:, None, None]
+
+
+def _after(pooled: Any, grad: Any) -> Any:
+    """A real gradient depends on the pooled rows. Without that, XLA copies the table so as to read it later."""
+    return grad + 0 * pooled
+
+
+def _adagrad(stack: Stack, rows: Any, is_used: Any, sums: Any) -> Stack:
+    import jax.numpy as jnp
+
+    written = jnp.where(is_used, rows, len(stack.weights))
+    accumulator = stack.accumulator.at[written].add(jnp.square(sums).mean(-1), mode="drop")
+    change = -RATE / (jnp.sqrt(accumulator[rows]) + _EPS)[:, None] * sums
+    return Stack(stack.weights.at[written].add(change, mode="drop"), accumulator, stack.marks)
+
+
+def at_once(stack: Stack, ids: Any, grad: Any) -> tuple[Stack, Any]:
     """`ids` is `[tables, bags, length]`, and `grad` and the pooled rows are `[tables, bags, dim]`."""
     import jax
     import jax.numpy as jnp
 
-    tables, _, length = ids.shape
-    rows = (ids + len(stack.weights) // tables * jnp.arange(tables)[:, None, None]).reshape(-1)
-    pooled = stack.weights[rows].reshape(*ids.shape, -1).sum(2)
-    # A real gradient depends on the pooled rows. Without that, XLA copies the table so as to read it later.
-    pooled = jax.lax.optimization_barrier(pooled)
-    grad = grad + 0 * pooled
-
+    rows = _rows_in(stack, ids).reshape(-1)
+    pooled = jax.lax.optimization_barrier(stack.weights[rows].reshape(*ids.shape, -1).sum(2))
     places = jnp.arange(len(rows))
     marks = stack.marks.at[rows].set(places)
-    each_grad = jnp.repeat(grad.reshape(-1, grad.shape[-1]), length, axis=0)
+    each_grad = jnp.repeat(_after(pooled, grad).reshape(-1, grad.shape[-1]), ids.shape[-1], axis=0)
     sums = jnp.zeros_like(each_grad).at[marks[rows]].add(each_grad)
-    owned = jnp.where(marks[rows] == places, rows, len(marks))
-    accumulator = stack.accumulator.at[owned].add(jnp.square(sums).mean(-1), mode="drop")
-    change = -RATE / (jnp.sqrt(accumulator[rows]) + _EPS)[:, None] * sums
-    return Stack(stack.weights.at[owned].add(change, mode="drop"), accumulator, marks), pooled
+    return _adagrad(stack._replace(marks=marks), rows, marks[rows] == places, sums), pooled
+
+
+def in_loops(stack: Stack, ids: Any, grad: Any) -> tuple[Stack, Any]:
+    """Does what `at_once` does, a table at a time.
+
+    XLA maps its temporary arrays afresh in each step unless they are small, and long bags make them large.
+    """
+    import jax
+
+    return jax.lax.scan(lambda stack, table: _step_of_table(stack, *table), stack, (_rows_in(stack, ids), grad))
+
+
+def _step_of_table(stack: Stack, bags: Any, grad: Any) -> tuple[Stack, Any]:
+    import jax
+    import jax.numpy as jnp
+
+    pooled, _ = jax.lax.scan(lambda total, rows: (total + stack.weights[rows], None), jnp.zeros_like(grad), bags.T)
+    pooled = jax.lax.optimization_barrier(pooled)
+    grad = _after(pooled, grad)
+    rows = bags.reshape(-1)
+    places = jnp.arange(len(rows))
+    marks = stack.marks.at[rows].set(places)
+    zeros = jnp.zeros((len(rows), grad.shape[-1]))
+    sums, _ = jax.lax.scan(lambda sums, marked: (sums.at[marked].add(grad), None), zeros, marks[bags.T])
+
+    # Only the distinct rows are updated, so their places are gathered at the front.
+    is_marked = marks[rows] == places
+    distinct = is_marked.sum()
+    chunk = min(_ROWS_AT_ONCE, len(rows))
+    room = len(rows) + chunk
+    marked = jnp.zeros(room, int).at[jnp.where(is_marked, is_marked.cumsum() - 1, room)].set(places, mode="drop")
+
+    def update_chunk(number: Any, stack: Stack) -> Stack:
+        at = jax.lax.dynamic_slice(marked, [number * chunk], [chunk])
+        return _adagrad(stack, rows[at], number * chunk + jnp.arange(chunk) < distinct, sums[at])
+
+    return jax.lax.fori_loop(0, -(-distinct // chunk), update_chunk, stack._replace(marks=marks)), pooled
 
 
 class Jax:
-    """With `stacked`, the tables of one width share an array. Otherwise the step loops over the tables."""
+    """With `stacked`, the tables of one width share an array. Otherwise each has its own."""
 
-    def __init__(self, work: Workload, like: pe.Embeddings, stacked: bool) -> None:
+    def __init__(
+        self, work: Workload, like: pe.Embeddings, form: Callable[[Stack, Any, Any], tuple[Stack, Any]], stacked: bool
+    ) -> None:
         import jax
         import jax.numpy as jnp
 
+        self.form = form
         self.names = list(like.tables)
         self.widths = list(work.shape.widths().values())
         kinds = self.widths if stacked else range(len(self.names))
@@ -78,7 +133,7 @@ class Jax:
         later = []
         pooled: dict[int, Any] = {}
         for stack, group in zip(state, self.groups, strict=True):
-            stack, rows = _step_of_stack(stack, ids[np.array(group)], jnp.stack([grads[table] for table in group]))
+            stack, rows = self.form(stack, ids[np.array(group)], jnp.stack([grads[table] for table in group]))
             later.append(stack)
             pooled.update(zip(group, rows, strict=True))
         return later, jnp.concatenate([pooled[table] for table in range(len(grads))], axis=1)

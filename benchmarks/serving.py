@@ -13,6 +13,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 
 import pure_embed as pe
 
+from .limit import Limit
 from .measuring import interleaved, show
 from .workloads import SHAPES, Workload
 
@@ -45,12 +46,14 @@ def measure(name: str, work: Workload, emb: pe.Embeddings, bits: int) -> list[An
         contenders["torch"] = lambda i: [bag(tables[table], ids.view(-1), starts) for table, ids in work.ids[i].items()]
     for run in contenders.values():
         torch.testing.assert_close(torch.cat(run(0), 1), torch.cat(contenders["ours"](0), 1), atol=0.01, rtol=0.01)
-    ours, *theirs = interleaved(contenders, work.shape.rounds).values()
-    blank = [""] * (2 - len(theirs))
-    return [name, bits, ours, *theirs, *blank, *(each / ours for each in theirs), *blank]
+    limit = Limit(work, row_bytes=tables["t0"][0].nbytes)
+    times = interleaved({**contenders, "limit": limit.read}, work.shape.rounds)
+    ours = times["ours"]
+    over_torch = times["torch"] / ours if "torch" in times else ""
+    return [name, bits, ours, times["fbgemm"] / ours, times["limit"] / ours, over_torch]
 
 
 def main() -> None:
     works = ((name, Workload(SHAPES[name])) for name in ("skewed", "uniform", "criteo", "wide"))
     rows = (measure(name, work, emb, bits) for name, work in works for emb in [work.state()] for bits in KINDS)
-    show("A lookup for serving, ms", ["shape", "bits", "pure_embed", "FBGEMM", "torch", "vs FBGEMM", "vs torch"], rows)
+    show("A lookup for serving", ["shape", "bits", "ms", "vs FBGEMM", "share of the limit", "vs torch"], rows)

@@ -80,16 +80,23 @@ def measure(shape: Shape) -> Measured:
     return Measured(step_times, interleaved(lookups, shape.rounds), parts)
 
 
-def ratios(times: Times) -> list[float]:
-    return [times["fbgemm"] / times["joined"], times["fbgemm"] / times["by feature"], times["torch"] / times["joined"]]
+def ratios(times: Times) -> Times:
+    return {
+        "joined vs FBGEMM": times["fbgemm"] / times["joined"],
+        "its share of the limit": times["limit"] / times["joined"],
+        "by feature vs FBGEMM": times["fbgemm"] / times["by feature"],
+        "its share": times["limit"] / times["by feature"],
+        "joined vs torch": times["torch"] / times["joined"],
+    }
 
 
 def show_times(title: str, by_shape: Mapping[str, Times]) -> None:
     contenders = ("joined", "by feature", "fbgemm", "torch", "limit")
-    rows = [[name, *(times[each] for each in contenders), *ratios(times)] for name, times in by_shape.items()]
-    means = map(statistics.geometric_mean, zip(*(ratios(by_shape[name]) for name in LARGE), strict=True))
-    columns = ["shape", "joined", "by feature", "FBGEMM", "torch", "limit"]
-    columns += ["joined vs FBGEMM", "by feature vs FBGEMM", "joined vs torch"]
+    speeds = {name: ratios(times) for name, times in by_shape.items()}
+    rows = [[name, *(times[each] for each in contenders), *speeds[name].values()] for name, times in by_shape.items()]
+    kinds = list(speeds[LARGE[0]])
+    means = [statistics.geometric_mean(speeds[name][kind] for name in LARGE) for kind in kinds]
+    columns = ["shape", "joined", "by feature", "FBGEMM", "torch", "limit", *kinds]
     show(title, columns, [*rows, ["geometric mean of the first four", *[""] * len(contenders), *means]])
 
 

@@ -15,6 +15,7 @@ from helpers import ROOT
 from pure_embed.examples import data
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NO_PAGES_SEED = 271828
 
 
 def code_of(page):
@@ -27,7 +28,10 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     assert "assert" in code_of(page)
     name = f"example_{PAGES.index(page)}"  # the compiler keeps each module that it has met, by its name
     monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+    unseeded = torch.manual_seed(NO_PAGES_SEED).get_state()
     exec(compile(code_of(page), str(page), "exec"), vars(module))
+    # A reader's generator is in any state, so a page that draws from it must seed it.
+    assert torch.initial_seed() != NO_PAGES_SEED or torch.equal(torch.get_rng_state(), unseeded)
 
 
 def public_names(module=pe, prefix=""):
