@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.func import grad, hessian, jacrev, vjp, vmap
+from torch.nn.functional import scaled_dot_product_attention
 
 import pure_embed as pe
 from conftest import exhaustive_when
@@ -396,6 +397,17 @@ def test_a_detached_result_is_told_from_the_tensor_that_it_came_from(never_unrol
 
     monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
     assert_close(grad(total, argnums=1)(pe.scan, torch.tensor(0.5)), grad(total, argnums=1)(looped, torch.tensor(0.5)))
+
+
+def test_attention_without_dropout_is_not_taken_for_a_draw(never_unrolled):
+    def loss_fn(state, batch):
+        ids, target, weights = batch
+        rows = pe.lookup(state, ids)["t"][None, None]
+        context = rows.detach()
+        return weighted_error({"t": rows * scaled_dot_product_attention(context, context, context)}, target, weights)
+
+    model = model_of({"t": table()}, pe.make_step(loss_fn, takes_state=True))
+    torch.testing.assert_close(gradient(model, pe.scan), gradient(model, looped))
 
 
 def noisy_step(emb, _):
