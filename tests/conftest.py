@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import weakref
 from pathlib import Path
@@ -104,6 +105,13 @@ def triton_device(request):
 @pytest.fixture(params=[pytest.param("cuda:0", marks=needs_gpu)])
 def gpu(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """The compilers keep millions of objects, and each full collection would visit them all."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,7 @@ PAIRS = {
 
 @pytest.mark.parametrize("options", [{}, {"max_norm": 1.5}, {"scale_grad_by_freq": True}], ids=str)
 @pytest.mark.parametrize("pair", PAIRS)
-@exhaustive_when(lambda case: case.device != "reference" and case.pair == "sgd" and case.options)
+@exhaustive_when(lambda case: case.device != "reference" and case.options)
 def test_training_follows_nn_embedding(device, pair, options):
     module, (ours, theirs) = torch.nn.Embedding(12, 5, **options), PAIRS[pair]
     emb, optimizer = one_table(module.weight, ours, device, None, **options), theirs(module.parameters())

@@ -47,6 +47,7 @@ ROUNDS = st.lists(st.lists(st.lists(st.integers(0, 49), max_size=12), max_size=3
 
 @pytest.mark.parametrize("how", SERVE)
 @pytest.mark.parametrize("since", ["step", "state", "copy"])
+@exhaustive_when(lambda case: case.since == "state")
 @settings(max_examples=8)
 @given(rounds=ROUNDS)
 def test_a_patched_copy_equals_a_new_one(tmp_path, since, how, rounds):

@@ -33,6 +33,7 @@ def double(*shape):
 
 
 @pytest.mark.parametrize("label", OPTIMIZERS)
+@exhaustive_when(lambda case: case.label not in ("sgd", "rowwise", "adam", "counter"))
 def test_every_optimizer_by_table_weights_and_hyperparameters(label):
     emb = one_table(double(4, 2), optimizer(label), dtype=torch.float64)
     hyper = {name: value for name, value in emb.hyper("t").items() if name not in DISCRETE}

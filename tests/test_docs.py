@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import pure_embed as pe
-from conftest import exhaustive_when
 from helpers import ROOT
 from pure_embed.examples import data
 
@@ -69,7 +68,7 @@ def test_the_api_page_has_every_public_name_in_full():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-@exhaustive_when(lambda case: not case.path.stem.startswith("1_"))
+@pytest.mark.exhaustive
 def test_a_notebook_runs_in_a_real_kernel_and_is_committed_with_its_plot(path):
     notebook = pytest.importorskip("nbformat").read(path, 4)
 

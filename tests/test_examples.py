@@ -41,6 +41,7 @@ def test_real_ratings_on_a_gpu_give_the_result_of_the_cpu(run, shared_data, gpu)
     assert figures(run(ratings, path, "--device", gpu)) == pytest.approx(figures(run(ratings, path)), abs=2e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_wheel_installed_elsewhere_runs_the_main_job_and_needs_no_writable_cache(tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build")

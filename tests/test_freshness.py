@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import MODES, assert_close, one_table
 
 SCALE = 1.0
@@ -39,6 +40,7 @@ def set_scale(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@exhaustive_when(lambda case: case.mode == "compile")
 def test_a_schedule_reads_the_current_value_of_a_global(mode, set_scale):
     step, given = MODES[mode](both_updates), states(pe.sgd(1, schedule=scaled_schedule))
     for scale in (1.0, 0.25):

@@ -95,6 +95,7 @@ def test_a_million_copies_of_one_id_do_not_drift(real_device):
     assert_close(sums_of_copies(10**6, real_device), [[200_000], [100_000]], 1e-4)
 
 
+@exhaustive_when(lambda case: case.device == "triton")
 def test_as_many_copies_as_the_interpreter_can_bear_do_not_drift(device):
     assert_close(sums_of_copies(50_000, device), [[10_000], [5_000]], 2e-5)
 

@@ -53,9 +53,7 @@ def follow(emb, model, batches, tolerance, check_lookups=True):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("label", OPTIMIZERS)
-@exhaustive_when(
-    lambda case: case.device != "reference" and case.dtype != torch.float32 and case.label not in ("rowwise", "adam")
-)
+@exhaustive_when(lambda case: case.device != "reference" and case.dtype != torch.float32 and case.label != "rowwise")
 def test_optimizer_follows_the_oracle(device, label, dtype):
     emb = pe.init({"t": pe.Table(12, 5, dtype=dtype)}, {"f": pe.Feature("t")}, optimizer(label), device=device)
     model = oracle.Model(emb, optimizer(label, oracle))
@@ -95,6 +93,7 @@ def test_widths(device, dim):
 
 
 @pytest.mark.parametrize("pooling", ["mean", "max"])
+@exhaustive_when(lambda case: case.device == "triton" and case.pooling == "max")
 def test_hot_rows_and_long_bags(device, pooling):
     emb = one_table(torch.randn(50, 5), optimizer("sgd"), device, pooling)
     values = torch.where(torch.rand(4500) < 0.7, 7, torch.randint(50, (4500,)))
@@ -102,6 +101,7 @@ def test_hot_rows_and_long_bags(device, pooling):
     follow(emb, oracle.Model(emb, optimizer("sgd", oracle)), [{"f": ids}], 2e-5)
 
 
+@exhaustive_when(lambda case: case.device == "triton")
 @settings(max_examples=15)
 @given(data=st.data(), poolings=st.lists(st.sampled_from(POOLINGS), min_size=1, max_size=4))
 def test_any_small_batch(device, data, poolings):
@@ -232,6 +232,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.exhaustive
 def test_only_kernels_in_use_are_compiled_and_each_once():
     run = run_python("-c", FIRST_USES)
     first = ["LOOKUP", "pool", "UPDATE", "sort_ids", "apply_rule"]

@@ -79,7 +79,7 @@ def test_on_small_keys_every_optimizer_gives_the_bits_of_a_plain_table(device, l
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@exhaustive_when(lambda case: case.device != "reference" and case.dtype != torch.bfloat16)
+@exhaustive_when(lambda case: case.device != "reference" and (case.device, case.dtype) != ("numba", torch.bfloat16))
 def test_so_does_every_dtype_and_pooling_with_padding_and_max_norm(device, dtype):
     options = {"dtype": dtype, "padding_id": 3, "max_norm": 0.4, "scale_grad_by_freq": True}
     follow(*twins(optimizer("rowwise"), device, POOLINGS, **options), steps=2)
@@ -248,7 +248,7 @@ def twice(state, batch):
 
 @pytest.mark.parametrize("step", [pe.make_step(loss_fn), twice], ids=["one update", "two"])
 @pytest.mark.parametrize("when_full", ["grow", "evict"])
-@exhaustive_when(lambda case: case.step is twice and case.when_full == "evict")
+@exhaustive_when(lambda case: case.step is twice)
 def test_a_scan_grows_or_evicts_and_leaves_its_first_state_valid(real_device, step, when_full):
     features = {f"{table} sum": pe.Feature(table) for table in "tu"}
     tables = dict.fromkeys("tu", pe.Table(32, 5, keyed=True, when_full=when_full))
@@ -264,7 +264,7 @@ def test_a_scan_grows_or_evicts_and_leaves_its_first_state_valid(real_device, st
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("options", [{}, {"admit": 0.5}, {"padding_id": 5}], ids=str)
-@exhaustive_when(lambda case: case.wrap is pe.jit and (case.options or case.device != "numba"))
+@exhaustive_when(lambda case: case.wrap is pe.jit)
 def test_coalescing_keys_changes_no_step(device, options, wrap):
     """-1 is a key here, and a spare place must not store it in the table that has no such id."""
     tables = dict.fromkeys("tu", pe.Table(16, 4, keyed=True, **options))
@@ -313,6 +313,7 @@ def test_a_step_with_room_copies_nothing(kernel_device):
 
 
 @pytest.mark.parametrize("own_ids", [False, True])
+@exhaustive_when(lambda case: case.device == "triton" and not case.own_ids)
 def test_under_vmap_each_member_has_its_own_keys(device, own_ids):
     features = {name: pe.Feature("t", pooling=name) for name in ("mean", "max")}
     table = pe.Table(12, 5, keyed=True, when_full="evict", admit=0.8)

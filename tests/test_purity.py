@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import (
     MODES,
     address,
@@ -50,6 +51,7 @@ def old_and_new():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@exhaustive_when(lambda case: case.kernel_device == "triton" and case.mode != "eager")
 def test_the_loop_copies_nothing_and_old_states_step_alike(kernel_device, mode):
     step, batches = MODES[mode](descend), [some_ids(kernel_device) for _ in range(5)]
     states, models = [fresh(device=kernel_device)], [fresh(device=kernel_device)]

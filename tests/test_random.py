@@ -163,6 +163,7 @@ def with_negatives(key, batch):
     return pe.Batch({"f": torch.cat([batch.ids["f"], random.randint(key, (3,), 0, 9)])})
 
 
+@pytest.mark.exhaustive
 def test_negatives_are_drawn_alike_in_a_scan_of_a_sweep_and_after_a_checkpoint(tmp_path):
     step = pe.make_step(lambda _, rows, __: rows["f"].square().sum(), sample=with_negatives)
     start, batch = pe.TrainState(one_table(torch.rand(9, 5), pe.sgd(0.1))), pe.Batch({"f": torch.tensor([1, 2])})

@@ -100,6 +100,7 @@ def dropping_the_update(carry, ids):
 @pytest.mark.parametrize(
     "odd", [keeping_the_first, keeping_the_last, reading_after_the_update, taking_turns, dropping_the_update]
 )
+@exhaustive_when(lambda case: case.odd in (taking_turns, keeping_the_last))
 def test_a_step_that_keeps_an_earlier_state_gets_its_values(odd):
     start, ids = model(), stacked_ids()
     got = pe.scan(odd, (start, start), ids)

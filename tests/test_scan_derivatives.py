@@ -399,6 +399,7 @@ def test_a_detached_result_is_told_from_the_tensor_that_it_came_from(never_unrol
     assert_close(grad(total, argnums=1)(pe.scan, torch.tensor(0.5)), grad(total, argnums=1)(looped, torch.tensor(0.5)))
 
 
+@pytest.mark.exhaustive
 def test_attention_without_dropout_is_not_taken_for_a_draw(never_unrolled):
     def loss_fn(state, batch):
         ids, target, weights = batch

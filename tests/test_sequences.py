@@ -140,6 +140,7 @@ def run(capsys, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_the_model_beats_popularity_and_resumes_to_the_same_result(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "MAX_EPOCHS", 8)
     with torch.compiler.set_stance("force_eager"):  # compiling a transformer takes a minute

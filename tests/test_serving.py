@@ -124,7 +124,7 @@ def test_bytes_equal_fbgemms(real_device, bits):
 
 
 @pytest.mark.parametrize(("bits", "dim"), [(8, 5), (8, 200), (4, 12), (4, 64), (4, 172), (2, 8), (2, 32)])
-@exhaustive_when(lambda case: case.device != "reference" and case.dim in (200, 64, 8))
+@exhaustive_when(lambda case: case.device != "reference" and case.dim in (200, 64, 8, 172))
 def test_quantized_lookups_match_torchs_unpacking(device, bits, dim):
     kind, weights = {8: "byte", 4: "4bit", 2: "2bit"}[bits], torch.randn(9, dim)
     packed = getattr(torch.ops.quantized, f"embedding_bag_{kind}_prepack")(weights)
@@ -186,6 +186,7 @@ def exported_pooler(serve):
 
 
 @pytest.mark.parametrize("bits", [None, 16, 4])
+@exhaustive_when(lambda case: case.bits is not None)
 def test_export_takes_any_batch_size_and_number_of_ids(bits):
     module, program = exported_pooler(lambda emb: pe.quantize(emb, bits) if bits else pe.freeze(emb))
     assert not program.run_decompositions({}).graph_signature.user_inputs_to_mutate
@@ -247,6 +248,7 @@ torch.save(torch.export.load(sys.argv[1]).module()(torch.load(sys.argv[2])), sys
 """
 
 
+@pytest.mark.exhaustive
 def test_a_tied_lstm_trains_freezes_exports_and_serves(tmp_path):
     lstm, tables = torch.nn.LSTM(8, 8, batch_first=True), {"item": pe.Table(10, 8, max_norm=2)}
     emb = pe.init(tables, {"seen": pe.Feature("item", pooling=None)}, pe.adam(0.05))

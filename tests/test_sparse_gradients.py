@@ -6,6 +6,7 @@ import torch
 
 import oracle
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import POOLINGS, address, assert_close, assert_same, copied, one_table, optimizer, random_bags, random_like
 
 
@@ -97,6 +98,7 @@ def assert_stepped(result, want):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("clip_norm", [0.5, 1e6])
+@exhaustive_when(lambda case: case.wrap is pe.jit and case.clip_norm > 1)
 def test_micro_batches_two_losses_clipping_and_scaling_together(real_device, clip_norm, wrap):
     state, batches = start(real_device), [batch(real_device) for _ in range(2)]
 
@@ -131,6 +133,7 @@ def test_a_step_that_is_not_finite_is_skipped(real_device, wrap):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pe.jit], ids=["eager", "jit"])
+@exhaustive_when(lambda case: case.wrap is pe.jit)
 def test_a_tied_table_gets_both_gradients_in_one_update(real_device, wrap):
     def next_item(w, rows, _, tables):
         return ((rows["f"] * w) @ tables["t"].T).logsumexp(-1).sum()

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import address, assert_close, assert_same, by_key, copied, descend, keyed, one_table, optimizer
 
 FEATURES = {"f": pe.Feature("t"), "g": pe.Feature("u")}
@@ -26,6 +27,7 @@ def two(rows, dim=3, **options):
     "options", [{}, {"padding_id": 8, "track": True}, {"keyed": True}, {"dtype": torch.bfloat16}], ids=str
 )
 @pytest.mark.parametrize("label", ["adagrad", "rowwise-global"])
+@exhaustive_when(lambda case: case.label == "rowwise-global" or "dtype" in case.options)
 def test_a_resized_state_is_the_one_that_always_had_that_size(real_device, label, options, before, after):
     emb, want = (trained(two(rows, **options), optimizer(label), real_device) for rows in (before, after))
     start = copied(emb)

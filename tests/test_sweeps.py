@@ -74,7 +74,7 @@ def test_one_state_and_many_batches(device):
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit"])
-@exhaustive_when(lambda case: case.kernel_device == "triton" and case.mode == "jit")
+@exhaustive_when(lambda case: case.kernel_device == "triton")
 def test_nested_vmaps(kernel_device, mode):
     solo = members(device=kernel_device)
     batches = [some_ids(solo[0]) for _ in range(2)]

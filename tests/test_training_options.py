@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 
 import oracle
 import pure_embed as pe
+from conftest import exhaustive_when
 from helpers import address, assert_close, assert_same, descend, one_table, optimizer, random_bags, random_like
 from pure_embed import schedules
 
@@ -149,6 +150,7 @@ def nudged(dtype, device, start, change, steps=1, rows=64, **options):
 
 @HALVES
 @pytest.mark.parametrize(("start", "share"), [(1.0, 0.25), (-1.5, 0.9)])
+@exhaustive_when(lambda case: case.device != "reference" and case.dtype == torch.float16)
 def test_stochastic_rounding_is_unbiased(device, dtype, start, share):
     spacing = torch.finfo(dtype).eps
     moved = (nudged(dtype, device, start, share * spacing) - start) / spacing
@@ -157,6 +159,7 @@ def test_stochastic_rounding_is_unbiased(device, dtype, start, share):
 
 
 @HALVES
+@exhaustive_when(lambda case: case.device != "reference" and case.dtype == torch.float16)
 def test_small_updates_add_up_where_rounding_to_nearest_stalls(device, dtype):
     change = torch.finfo(dtype).eps / 8
     assert_close((nudged(dtype, device, 1.0, change, 12, 8) - 1).mean() / change, 12, 0.1)

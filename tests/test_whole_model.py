@@ -44,6 +44,7 @@ def test_a_skipped_step_leaves_extra_as_it_was():
     assert_same(pe.make_step(cooling, skip_nonfinite=True)(start, BATCH)[0], start)
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_of_extra_in_a_scan_and_through_a_checkpoint(tmp_path):
     step, sweep = pe.make_step(cooling), pe.sweep(warm(), extra_heat=[4, 1])
     pe.save(pe.scan(vmap(step, (0, None)), sweep.state, [BATCH] * 2)[0], tmp_path / "file")
@@ -146,6 +147,7 @@ def test_each_leaf_follows_its_own_optimizer_as_in_torch(tmp_path):
     assert_same(pe.freeze(copy.deepcopy(state)).params, state.params)
 
 
+@pytest.mark.exhaustive
 def test_those_optimizers_in_a_compiled_sweep_of_their_rate():
     def loss_fn(params, rows, _):
         return (
