@@ -220,7 +220,6 @@ SIDE_BY_SIDE = {
 
 
 @pytest.mark.parametrize("how", SIDE_BY_SIDE)
-@exhaustive_when(lambda case: case.how == "stacked")
 @pytest.mark.exhaustive
 def test_rows_that_a_compiled_loss_puts_side_by_side_are_written_so(real_device, how):
     tables = {"a": pe.Table(9, 4), "b": pe.Table(9, 4), "c": pe.Table(9, 2, keyed=True)}
