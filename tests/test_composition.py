@@ -1,12 +1,15 @@
 """Features compose: see `composition.py`. The manual shows the table of the few refusals."""
 
+import gc
 import re
 
 import pytest
 
+import pure_embed as pe
 from composition import COMPILED, KINDS, OPERATIONS, REFUSALS, TRAITS, assert_composes, title
 from helpers import ROOT
 from launching import outcomes_on_ranks
+from pure_embed._history.store import Record
 
 
 def is_exhaustive(operation, traits):
@@ -34,6 +37,28 @@ def test_an_operation_on_two_ranks_gives_the_plain_result(operation, traits, sha
     alike = [each for each in OPERATIONS if is_exhaustive(each, traits) == is_exhaustive(operation, traits)]
     outcomes = outcomes_on_ranks(shared_folder, 2, [title(each, traits) for each in alike])
     assert outcomes[title(operation, traits)] == "passed"
+
+
+def left_to_the_collector(run):
+    """Returns the classes of the objects that only Python's collector of cycles would free."""
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        run()
+        gc.collect()
+        return set(map(type, gc.garbage))
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
+@pytest.mark.parametrize("traits", [(), ("stacked",)], ids=["plain", "stacked"])
+@pytest.mark.parametrize("operation", [each for each in OPERATIONS if each not in COMPILED])
+def test_an_operation_leaves_no_state_or_record_in_a_cycle(operation, traits, tmp_path):
+    """Such a state would count as held, so its records would pile up until a table was copied."""
+    assert_composes(operation, traits, tmp_path)  # compiling a kernel leaves cycles of its own
+    left = left_to_the_collector(lambda: assert_composes(operation, traits, tmp_path))
+    assert not [kind for kind in left if issubclass(kind, pe.Embeddings | Record)]
 
 
 def test_the_manual_shows_these_refusals():

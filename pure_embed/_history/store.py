@@ -154,13 +154,15 @@ class RedoRecord(Record):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self.allocate = self._wherever_there_is_space  # type: ignore[assignment]
+        # A method of the record would make a cycle, and its rows would count as held until Python collected that.
+        self.allocate = functools.partial(_wherever_there_is_space, store)  # type: ignore[assignment]
 
-    def _wherever_there_is_space(self, size: int, device: torch.device) -> Tensor:
-        try:
-            return self.store.allocate_in_place(size, device)
-        except OSError:
-            return scratch(size, device)
+
+def _wherever_there_is_space(store: Store, size: int, device: torch.device) -> Tensor:
+    try:
+        return store.allocate_in_place(size, device)
+    except OSError:
+        return scratch(size, device)
 
 
 def _is_counted(record: Record | None, index: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -63,28 +64,29 @@ def parts_in(nest: object, *kinds: type[T]) -> list[T]:
 
 def map_nest(function: Callable[[Any], object], nest: T, leaves: tuple[type, ...] = _LEAVES) -> T:
     """Returns `nest` with `function` applied to each tensor and state in it."""
+    return _mapped(function, leaves, nest, path="x", depth=0)
 
-    def mapped(part: object, path: str, depth: int) -> Any:
-        check_depth(path, depth)
-        if isinstance(part, leaves):
-            return function(part)
-        if isinstance(part, torch.nn.Module):
-            raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")
-        if is_record(part):
-            fields = {name: mapped(x, f"{path}.{name}", depth + 1) for name, x in fields_of(part).items()}
-            return new_record(type(part), fields)
-        if isinstance(part, dict | list):
-            result = copy.copy(part)
-            for key, child in part.items() if isinstance(part, dict) else enumerate(part):
-                result[key] = mapped(child, f"{path}[{key!r}]", depth + 1)
-            return result
-        if isinstance(part, tuple) and not isinstance(part, torch.Size):
-            children = [mapped(child, f"{path}[{i}]", depth + 1) for i, child in enumerate(part)]
-            others = {name: mapped(x, f"{path}.{name}", depth + 1) for name, x in attributes_of(part).items()}
-            return with_attributes(type(part)(*children) if hasattr(part, "_fields") else type(part)(children), others)
-        return part
 
-    return mapped(nest, "x", 0)
+def _mapped(function: Callable[[Any], object], leaves: tuple[type, ...], part: object, path: str, depth: int) -> Any:
+    """An inner function that called itself would be a cycle, and would hold on to any state that `function` has."""
+    check_depth(path, depth)
+    mapped = functools.partial(_mapped, function, leaves, depth=depth + 1)
+    if isinstance(part, leaves):
+        return function(part)
+    if isinstance(part, torch.nn.Module):
+        raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")
+    if is_record(part):
+        return new_record(type(part), {name: mapped(x, f"{path}.{name}") for name, x in fields_of(part).items()})
+    if isinstance(part, dict | list):
+        result = copy.copy(part)
+        for key, child in part.items() if isinstance(part, dict) else enumerate(part):
+            result[key] = mapped(child, f"{path}[{key!r}]")
+        return result
+    if isinstance(part, tuple) and not isinstance(part, torch.Size):
+        children = [mapped(child, f"{path}[{i}]") for i, child in enumerate(part)]
+        others = {name: mapped(x, f"{path}.{name}") for name, x in attributes_of(part).items()}
+        return with_attributes(type(part)(*children) if hasattr(part, "_fields") else type(part)(children), others)
+    return part
 
 
 def unstacked(nest: T, members_of: Callable[[Embeddings], list[Embeddings]] = member_views) -> T:
@@ -93,7 +95,7 @@ def unstacked(nest: T, members_of: Callable[[Embeddings], list[Embeddings]] = me
     def apart(part: object) -> object:
         if not isinstance(part, Embeddings) or part._counters.dim() == 1:
             return part
-        return Unstacked(list(map(apart, members_of(part))), part._counters[..., SWEEP_MARK].clone())
+        return Unstacked(unstacked(members_of(part), members_of), part._counters[..., SWEEP_MARK].clone())
 
     return map_nest(apart, nest)
 
@@ -102,6 +104,6 @@ def restacked(nest: T) -> T:
     """The inverse of `unstacked`."""
 
     def together(part: object) -> object:
-        return with_marks(stack(map(together, part.members)), part.marks) if isinstance(part, Unstacked) else part
+        return with_marks(stack(restacked(part.members)), part.marks) if isinstance(part, Unstacked) else part
 
     return map_nest(together, nest, leaves=(*_LEAVES, Unstacked))
