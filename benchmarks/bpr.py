@@ -8,8 +8,8 @@ import itertools
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from .measuring import RATINGS, show
 
 FACTORS, K = 64, 10
 _FEATURES = "user", "liked", "other"
+_BATCHES = 4000, 500
 _OUR_EPOCHS, _THEIR_EPOCHS = 30, 300
 _OUR_GRID = list(itertools.product((0.02, 0.05, 0.1, 0.2), (0.0, 0.03)))  # rates and penalties
 _THEIR_GRID = list(itertools.product((0.003, 0.01, 0.03, 0.1), (0.001, 0.01, 0.03)))
@@ -38,6 +39,9 @@ class Epoch(NamedTuple):
     seconds: float  # of training so far
     validation: float
     test: float
+
+
+Run: TypeAlias = list[Epoch]
 
 
 def split_ratings() -> Split:
@@ -102,11 +106,17 @@ def theirs(split: Split, lr: float, penalty: float) -> Iterator[Epoch]:
         yield judged(sum(times), torch.tensor(model.user_factors), torch.tensor(model.item_factors), split)
 
 
-def _runs(train: Callable[..., Iterator[Epoch]], grid: Sequence[tuple[float, float]], *given: Any) -> list[list[Epoch]]:
-    return [list(train(*given, *setting)) for setting in grid]
+def _runs_in_turns(*sides: Iterable[Iterator[Epoch]]) -> list[list[Run]]:
+    """Returns each side's runs. The sides take turns, so that a slow minute of the machine slows them all."""
+    runs: list[list[Run]] = [[] for _ in sides]
+    for turn in itertools.zip_longest(*sides):
+        for finished, training in zip(runs, turn, strict=True):
+            if training is not None:
+                finished.append(list(training))
+    return runs
 
 
-def _million_pairs_a_second(runs: list[list[Epoch]], pairs: int) -> float:
+def _million_pairs_a_second(runs: list[Run], pairs: int) -> float:
     return pairs / statistics.median(run[-1].seconds for run in runs) / 1e6
 
 
@@ -116,13 +126,15 @@ def main() -> None:
         return
     warnings.filterwarnings("ignore", module="implicit")  # of the threads of BLAS, which its BPR does not use
     split = split_ratings()
-    their_runs = _runs(theirs, _THEIR_GRID, split)
+    compile_times = [next(ours(split, batch, *_OUR_GRID[0])).seconds for batch in _BATCHES]
+    their_runs, *our_runs = _runs_in_turns(
+        [theirs(split, *setting) for setting in _THEIR_GRID],
+        *([ours(split, batch, *setting) for setting in _OUR_GRID] for batch in _BATCHES),
+    )
     goal = max(itertools.chain(*their_runs), key=lambda epoch: epoch.validation)
     speed = _million_pairs_a_second(their_runs, _THEIR_EPOCHS * pairs_in_an_epoch(split, 1))
     rows: list[list[object]] = [["`implicit`", speed, 1.0, goal.seconds, goal.test, goal.test, ""]]
-    for batch in (4000, 500):
-        compiling = next(ours(split, batch, *_OUR_GRID[0])).seconds
-        runs = _runs(ours, _OUR_GRID, split, batch)
+    for batch, runs, compiling in zip(_BATCHES, our_runs, compile_times, strict=True):
         best = max(itertools.chain(*runs), key=lambda epoch: epoch.validation)
         first = min((epoch for epoch in itertools.chain(*runs) if epoch.validation >= goal.validation), default=None)
         reached = ["never", ""] if first is None else [first.seconds, first.test]
