@@ -314,6 +314,19 @@ def test_the_work_of_a_compiled_step_stays_lean(gpu, tables, dim, bags, length, 
     assert [each.name for each in counts.launches if each.registers > 64 or each.stack_bytes] == []
 
 
+def test_a_joined_lookup_of_narrow_rows_stays_within_64_registers(gpu):
+    gpu_sim = pytest.importorskip("gpu_sim")
+    names = [f"t{i}" for i in range(26)]
+    setting = dict.fromkeys(names, pe.Table(100, 16)), {name: pe.Feature(name) for name in names}
+    emb = pe.init(*setting, pe.sgd(), device=gpu)
+    ids = pe.Columns(names, torch.randint(100, (256, 26)).to(gpu))
+    with gpu_sim.counted() as counts:
+        pe.lookup(emb, ids, joined=True)
+    (launch,) = counts.launches
+    assert launch.registers <= 64
+    assert launch.stack_bytes == 0
+
+
 @pytest.mark.parametrize("options", [{}, {"when_full": "evict"}, {"admit": 0.5}], ids=str)
 def test_a_keyed_step_with_new_keys_takes_16_launches_and_operations_and_no_wait(gpu, options):
     gpu_sim = pytest.importorskip("gpu_sim")

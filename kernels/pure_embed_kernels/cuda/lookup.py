@@ -269,7 +269,10 @@ def pool_kernel(
         )
         if JOINED_WIDTH:
             # The division changes nothing, but shows the compiler that wide stores are aligned.
-            place = (member * bags_each + bag) * JOINED_WIDTH + feature.joined_column // ALIGNMENT * ALIGNMENT
+            first_column = feature.joined_column // ALIGNMENT * ALIGNMENT
+            first_place = (member * bags_each + start - first_bag) * JOINED_WIDTH + first_column
+            # One address and constant steps from it take fewer registers than an address for each bag.
+            place = first_place + tl.arange(0, BAGS)[:, None].to(tl.int64) * JOINED_WIDTH
         else:
             place = (member * bags + output) * DIM
         tl.store(out_ptr + stored.by_row(place) + column, result, mask=stored.by_row(output < end) & (column < DIM))
