@@ -120,6 +120,24 @@ def test_a_users_rule_computes_what_plain_torch_does(device):
     assert_close(later.slots("t")["m"], slots["m"])
 
 
+def with_switches(w, g, slots, hyper):
+    size = g.square().sum(-1, keepdim=True)
+    inner = torch.where(hyper["step"] > 1, (w * size.sqrt()).amax(-1, keepdim=True), slots["r"] + 2)
+    factor = torch.where(hyper["switch"] > 0, inner * size.sqrt(), slots["r"] - 1)
+    return w - factor * g * size.sqrt(), {"r": factor}
+
+
+@pytest.mark.parametrize("switch", [0.0, 1.0])
+def test_a_choice_that_is_the_same_for_a_whole_table_computes_what_plain_torch_does(switch, device):
+    weights, grad, slots = torch.rand(9, 5), torch.rand(9, 5), {"r": torch.zeros(9, 1)}
+    emb = one_table(weights, pe.row_optimizer(with_switches, row_slots=["r"], switch=switch), device)
+    for step in (1.0, 2.0):
+        emb = pe.update(emb, {"f": torch.arange(9, device=device)}, {"f": grad.to(device)})
+        hyper = {"switch": torch.tensor(switch), "step": torch.tensor(step)}
+        weights, slots = with_switches(weights, grad, slots, hyper)
+    assert_close(emb.table("t"), weights)
+
+
 @pytest.mark.parametrize(
     ("rule", "message"),
     [

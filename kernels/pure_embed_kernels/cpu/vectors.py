@@ -225,9 +225,22 @@ class Vectors:
             self.each_span(fold)
             return self.builder.load(total)
 
+        def branch(node: Node) -> ir.Value:
+            """LLVM would work out both sides of a `select`, even one that no row of the table takes."""
+            condition, if_true, if_false = node.args
+            chosen = cgutils.alloca_once(self.builder, ir.VectorType(self.kind, 1))
+            self.builder.store(values_in(whole)(if_false), chosen)
+            truth = self.builder.extract_element(scalars[condition], I32(0))
+            with self.builder.if_then(self.builder.fcmp_unordered("!=", truth, self.kind(0))):
+                self.builder.store(values_in(whole)(if_true), chosen)
+            return self.builder.load(chosen)
+
+        always_needed = code.always_needed()
         for number, node in enumerate(code.nodes):
-            if not node.wide:
-                scalars[number] = reduction(node) if node.op in REDUCTIONS else values_in(whole)(number)
+            if node.op in REDUCTIONS:
+                scalars[number] = reduction(node)
+            elif not node.wide and number in always_needed:
+                scalars[number] = branch(node) if code.is_branch(node) else values_in(whole)(number)
 
         def finish(span: Span) -> None:
             value = values_in(span)

@@ -35,6 +35,23 @@ class Code(NamedTuple):
                 needed.update(self.nodes[earlier].args)
         return sorted(each for each in needed if each not in known)
 
+    def is_branch(self, node: Node) -> bool:
+        """Whether `node` chooses one number for a row, and chooses the same way for all the rows of a table."""
+        return node.op == "where" and not node.wide and self.nodes[node.args[0]].op == "uniform"
+
+    def always_needed(self) -> set[int]:
+        """Returns the nodes that the outputs need even if the condition of every branch is false."""
+        needed = set(self.outputs)
+        for number, node in reversed(list(enumerate(self.nodes))):
+            if number not in needed:
+                continue
+            if self.is_branch(node):
+                condition, _, if_false = node.args
+                needed.update((condition, if_false))
+            else:
+                needed.update(node.args)
+        return needed
+
 
 class Program(NamedTuple):
     """`prelude` runs once for each table, in float64; its outputs are the `uniform` inputs of `body`."""

@@ -32,6 +32,10 @@ def stored_step(step: Tensor) -> Tensor:
 
 def steps_since(stored: Tensor, step: Tensor) -> Tensor:
     """Returns `step` less the one that is `stored`. It is exact up to 2**24."""
+    return torch.where(step > _EXACT, _late_steps_since(stored, step), step - stored.abs())
+
+
+def _late_steps_since(stored: Tensor, step: Tensor) -> Tensor:
     digits, late_era = -stored, stored * 0
     for power in _POWERS:
         is_over = digits >= _ERA * 2.0**power
@@ -39,7 +43,7 @@ def steps_since(stored: Tensor, step: Tensor) -> Tensor:
     early_era, early_place = _split(stored)
     era, place = _split(step)
     eras = era - torch.where(stored < 0, late_era, early_era)
-    eras = torch.where((eras < 0) & (step > _EXACT), eras + _ERAS, eras)
+    eras = torch.where(eras < 0, eras + _ERAS, eras)
     return eras * _ERA + (place - torch.where(stored < 0, digits - _ERA, early_place))
 
 
