@@ -155,7 +155,7 @@ class RedoRecord(Record):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         # A method of the record would make a cycle, and its rows would count as held until Python collected that.
-        self.allocate = functools.partial(_wherever_there_is_space, store)  # type: ignore[assignment]
+        self.allocate = functools.partial(_wherever_there_is_space, store)
 
 
 def _wherever_there_is_space(store: Store, size: int, device: torch.device) -> Tensor:
