@@ -1,5 +1,6 @@
 """`scan`. The oracle is a Python loop over the eager step."""
 
+import functools
 import gc
 import itertools
 import weakref
@@ -106,6 +107,45 @@ def test_a_step_that_keeps_an_earlier_state_gets_its_values(odd):
     got = pe.scan(odd, (start, start), ids)
     assert_same(got, looped(odd, (model(), model()), pe.unstack(ids)), 1e-5)
     assert_same(start, model())
+
+
+def choosing_in_python(condition, if_true, if_false):
+    return if_true() if condition else if_false()
+
+
+def forking_in_a_branch(choose, carry, batch):
+    ids, is_taken = batch
+
+    def fork():
+        shared = descend(carry[0], {"t": ids})
+        first, second = descend(shared, {"t": ids + 1}), descend(shared, {"t": ids + 2})
+        return (pe.lookup(first, {"t": ids})["t"] - pe.lookup(second, {"t": ids})["t"]).sum()
+
+    return carry, choose(is_taken, fork, lambda: torch.zeros(()))
+
+
+def growing_in_a_branch(choose, carry, batch):
+    ids, is_taken = batch
+    later = descend(carry[0], {"t": ids})
+    is_taken = is_taken & pe.lookup(later, {"t": ids})["t"].isfinite().all()  # so the branch runs after the update
+
+    def grow():
+        return pe.lookup(descend(carry[1], {"t": ids}), {"t": ids})["t"].sum()
+
+    return (later, carry[1]), choose(is_taken, grow, lambda: torch.zeros(()))
+
+
+@pytest.mark.parametrize("odd", [forking_in_a_branch, growing_in_a_branch])
+@exhaustive_when(lambda case: case.odd is growing_in_a_branch)
+def test_a_branch_that_only_late_steps_take_may_update(odd):
+    def start():
+        tables = pe.Table(9, 4), pe.Table(2, 4, keyed=True)
+        return tuple(pe.init({"t": each}, {"t": pe.Feature("t")}, pe.sgd(0.1)) for each in tables)
+
+    ids, is_taken = torch.arange(5).repeat(STEPS, 1), torch.arange(STEPS) > 4
+    got, got_outputs = pe.scan(functools.partial(odd, torch.cond), start(), (ids, is_taken))
+    want, want_outputs = looped(functools.partial(odd, choosing_in_python), start(), zip(ids, is_taken, strict=True))
+    assert_same((got[0], got_outputs), (want[0], want_outputs), 1e-5)
 
 
 def test_a_state_that_the_step_closes_over_keeps_its_values():

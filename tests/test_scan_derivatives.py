@@ -14,7 +14,18 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import pure_embed as pe
 from conftest import exhaustive_when
-from helpers import OPTIMIZERS, address, assert_close, assert_same, copied, optimizer, random_bags, tree_map
+from helpers import (
+    OPTIMIZERS,
+    address,
+    assert_close,
+    assert_same,
+    copied,
+    descend,
+    one_table,
+    optimizer,
+    random_bags,
+    tree_map,
+)
 from interrupting import in_another_thread, interrupted_at, modes
 from pure_embed._compile import derivative, reversal
 from pure_embed_kernels.sparse_rows import SparseRows, leaders
@@ -256,6 +267,22 @@ def test_the_gradient_of_a_compiled_run(name, never_unrolled, stretches, monkeyp
     """On several threads, torch 2.13 by itself compiles the tied table's wrongly."""
     monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
     assert_same(gradient(model_named(name), pe.scan), gradient(model_named(name), looped), 1e-9)
+
+
+def looking_ahead(emb, ids):
+    """It keeps its first update, and only tries the second."""
+    kept = descend(emb, ids)
+    return kept, pe.lookup(descend(kept, ids), ids)["f"]
+
+
+def test_a_long_run_after_a_short_one_leaves_the_states_that_its_step_keeps(never_unrolled, stretches, monkeypatch):
+    def run(loop):
+        start = pe.with_hyper(one_table([1.0, 2.0, 3.0]), lr=torch.tensor(0.1, requires_grad=True))
+        return loop(looking_ahead, start, [{"f": torch.tensor([0, 2])} for _ in range(STEPS)])[1]
+
+    run(pe.scan)
+    monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
+    assert_same(run(pe.scan), run(looped), 1e-6)
 
 
 @pytest.mark.exhaustive

@@ -168,7 +168,7 @@ class Scan:
         result_leaves = pytree.tree_leaves(result)
         if torch.is_grad_enabled() and any_requires_grad(*result_leaves):
             raise NotReversible(CLOSES_OVER_A_VARIABLE)
-        is_linear = self.loop.dropped_what_it_updated(result_leaves)
+        is_linear = self._was_seen_to_drop_what_it_updated(result_leaves)
         self._finish(*result)
         # A step that finds a table full is run again, so nothing may have been written in place by then.
         can_repeat = self.loop.updates <= 1 or not any(each._spec.growing for each in found.states)
@@ -176,6 +176,9 @@ class Scan:
         is_alike = unlike is None and look is not None and look == _look_of(self.leaves)
         if graph is not None and is_linear and can_repeat and is_alike:
             _steady_graphs.add(graph)
+
+    def _was_seen_to_drop_what_it_updated(self, results: list[Any]) -> bool:
+        return self.loop.dropped_what_it_updated(results)
 
     def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: PyTree, output_leaves: list[Any]) -> None:
         self.leaves = leaves

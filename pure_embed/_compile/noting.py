@@ -106,6 +106,14 @@ class NotingScan(Scan):
         rows = [each for old, new in zip(before, after, strict=True) for each in rows_after_growth(old, new)]
         self.notes.start_stretch(self.leaves, moved_rows=dict(zip(sorted(self.buffers()), rows, strict=True)))
 
+    def _was_seen_to_drop_what_it_updated(self, results: list[Any]) -> bool:
+        """The answer must hold for every way of running the graph, and only the compiled run with residuals shows that.
+
+        An uncompiled run tells the loop of no update, and one without residuals lacks those that nothing reads.
+        """
+        has_residuals = self.last_call is not None and self.last_call.advance.run is not None
+        return super()._was_seen_to_drop_what_it_updated(results) and self.notes.is_compiled and has_residuals
+
     def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: PyTree, output_leaves: list[Any]) -> None:
         call, self.last_call = self.last_call, None
         if call is None:

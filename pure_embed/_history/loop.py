@@ -65,7 +65,7 @@ class Loop(RunningCall):
 
     def note_update(self, layout: Layout, buffers: list[Tensor]) -> None:
         """Lets the next update of these buffers pass the hand-over by."""
-        if self.in_place and buffers:
+        if buffers and id(buffers[0]) in self.owned:
             groups = [self.owned[id(buffers[span.start])] for span in layout.buffer_spans]
             self.published.add(id(buffers[0]))
             owned_by_loops[id(buffers[0])] = OwnedUpdate(buffers, groups)
@@ -77,6 +77,8 @@ class Loop(RunningCall):
             buffers, record = handover.take_over(request)
             self.read.update(map(id, buffers))
             return buffers, record
+        if Access.COPY in request.access:  # it is in a branch that the watched step did not take
+            return handover.take_over(request)
         owned = self.owned.pop(id(request.leaves[0]), None)
         if owned is None or not owned.can_continue(request.leaves):
             del owned  # whose record would count as held

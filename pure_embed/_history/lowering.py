@@ -16,7 +16,7 @@ from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from pure_embed_kernels import ops
 from pure_embed_kernels.call.encoding import parse
@@ -89,6 +89,12 @@ def _is_whole_program() -> bool:
     return graph.is_inference and not graph.is_backward and not graph.cpp_wrapper and not hasattr(graph, "parent")
 
 
+def _updates_in_a_branch() -> bool:
+    """Such an update may find a table full, and then a `scan` runs the graph again from the same buffers."""
+    _, *subgraphs = (each for each in V.graph.module.modules() if isinstance(each, GraphModule))
+    return any(node.target is ops.update for each in subgraphs for node in each.graph.nodes)
+
+
 def _access(update: Node, index: int) -> Access:
     buffer = _buffers_of(update)[index]
     if not _is_whole_program():
@@ -98,7 +104,8 @@ def _access(update: Node, index: int) -> Access:
     for node in (*_family(buffer), *_results_for(update, index)):
         if not all(_is_used_only_as_a_buffer(node, user) for user in node.users):
             return Access.COPY
-    return Access.LAST_USE if all(user <= update for user in buffer.users) else Access.TAKE
+    is_read_later = any(user > update for user in buffer.users)
+    return Access.TAKE if is_read_later or _updates_in_a_branch() else Access.LAST_USE
 
 
 def _communicates(operator: Operator, first_argument: object) -> bool:
