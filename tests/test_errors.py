@@ -173,3 +173,10 @@ def test_with_no_compiler_the_first_example_runs_and_jit_says_what_it_needs(tmp_
     program = example + "print('done'); pe.jit(step)(state, batch)"
     done = run_python("-c", program, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
     assert (done.stdout.split(), "need a C++ compiler" in done.stderr.splitlines()[-1]) == (["done"], True)
+
+
+@pytest.mark.exhaustive
+def test_a_program_that_has_run_a_scan_ends_without_a_traceback():
+    example = (ROOT / "README.md").read_text().split("```python")[1].split("```")[0]
+    done = run_python("-c", example + "pe.scan(step, state, pe.stack([batch] * 4))")
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False)

@@ -161,8 +161,8 @@ def can_enter_directly() -> bool:
         return False
 
 
-@functools.lru_cache(maxsize=256)
-def _changes_objects(code: types.CodeType) -> bool:
+def has_side_effects(graph: Graph) -> bool:
+    """Whether the tracer's code sets an attribute, an item or a variable, which a guard may then be watching."""
     stores = (
         "STORE_ATTR",
         "STORE_SUBSCR",
@@ -175,14 +175,9 @@ def _changes_objects(code: types.CodeType) -> bool:
     calls = ("clear", "update", "extend")
     return any(
         each.opname in stores or each.argval in calls
-        for each in dis.get_instructions(code)
+        for each in dis.get_instructions(graph)
         if isinstance(each.argval, str | None)
     )
-
-
-def has_side_effects(graph: Graph) -> bool:
-    """Whether the tracer's code sets an attribute, an item or a variable, which a guard may then be watching."""
-    return _changes_objects(graph.__code__)
 
 
 def _probed(x: torch.Tensor, sign: str) -> tuple[torch.Tensor, bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import types
 import weakref
@@ -28,6 +29,7 @@ Step: TypeAlias = Callable[[Any, Any], tuple[PyTree, PyTree]]
 
 # Those that were seen to drop the leaves that they update, and to return a state like the one that they took.
 _steady_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+_steady_without_side_effects: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 
 def unrolled(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
@@ -66,6 +68,8 @@ class GraphsByStep:
     def __init__(self, backend: str | Callable[..., object]) -> None:
         self.backend = backend
         self.known: weakref.WeakKeyDictionary[object, Graphs] = weakref.WeakKeyDictionary()
+        # torch 2.14 prints a traceback for a graph that outlives its compiler's modules.
+        atexit.register(self.known.clear)
 
     def __getitem__(self, step: Step) -> Graphs:
         owner = step.__func__ if isinstance(step, types.MethodType) else step  # each use of a method makes a new one
@@ -123,7 +127,7 @@ class Scan:
         for piece in pieces:
             self._growing_step(piece)
             # Slices all look alike, and so do a steady graph's states. Its guards would pass again and again.
-            if self.steady is not None and self.slices.structure is not None and not has_side_effects(self.steady):
+            if self.steady and self.slices.structure is not None and self.steady in _steady_without_side_effects:
                 self._unguarded_steps(self.steady, pieces)
 
     def _growing_step(self, piece: PyTree) -> None:
@@ -174,8 +178,11 @@ class Scan:
         can_repeat = self.loop.updates <= 1 or not any(each._spec.growing for each in found.states)
         _, unlike, _, _ = result
         is_alike = unlike is None and look is not None and look == _look_of(self.leaves)
-        if graph is not None and is_linear and can_repeat and is_alike:
-            _steady_graphs.add(graph)
+        if graph is None or not (is_linear and can_repeat and is_alike):
+            return
+        if not has_side_effects(graph):
+            _steady_without_side_effects.add(graph)
+        _steady_graphs.add(graph)
 
     def _was_seen_to_drop_what_it_updated(self, results: list[Any]) -> bool:
         return self.loop.dropped_what_it_updated(results)
