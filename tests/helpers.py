@@ -1,6 +1,7 @@
 """States, batches and comparisons that many tests share."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -139,6 +140,10 @@ def assert_same(got, want, tolerance=0.0):
     assert optree.tree_structure(got, namespace="pure_embed") == optree.tree_structure(want, namespace="pure_embed")
     for mine, theirs in zip(leaves(got), leaves(want), strict=True):
         torch.testing.assert_close(mine.clone(), theirs.clone(), rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 def run_python(*arguments, timeout=600, **environment):

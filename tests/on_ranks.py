@@ -9,7 +9,6 @@ import datetime
 import itertools
 import json
 import os
-import re
 import sys
 import time
 import traceback
@@ -31,6 +30,7 @@ from helpers import (
     assert_close,
     assert_same,
     by_key,
+    code_of,
     copied,
     descend,
     jagged,
@@ -450,10 +450,9 @@ KEYED = {name: placement for name, placement in PLACEMENTS.items() if name != "c
 
 
 def the_example_in_the_manual():
-    page = (ROOT / "docs" / "distributed.md").read_text()
     example = {}
     with contextlib.redirect_stdout(None):
-        exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), example)
+        exec(code_of(ROOT / "docs" / "distributed.md"), example)
     with contextlib.chdir(folder):
         state, server = example["on_each_rank"](mesh)
         assert_same(pe.distributed.load("checkpoint"), pe.distributed.gather(state))

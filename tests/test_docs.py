@@ -10,15 +10,11 @@ import pytest
 import torch
 
 import pure_embed as pe
-from helpers import ROOT
+from helpers import ROOT, code_of
 from pure_embed.examples import data
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NO_PAGES_SEED = 271828
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pure_embed as pe
-from helpers import ROOT, assert_same, descend, jagged, run_python, tree_map
+from helpers import ROOT, assert_same, code_of, descend, jagged, run_python, tree_map
 from pure_embed_kernels import back_ends, torch_private
 
 IDS, GRAD = torch.tensor([0, 1]), torch.ones(2, 5)
@@ -169,7 +169,7 @@ def test_mps_is_refused():
 
 
 def test_with_no_compiler_the_first_example_runs_and_jit_says_what_it_needs(tmp_path):
-    example = (ROOT / "README.md").read_text().split("```python")[1].split("```")[0]
+    example = code_of(ROOT / "README.md")
     program = example + "print('done'); pe.jit(step)(state, batch)"
     done = run_python("-c", program, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
     assert (done.stdout.split(), "need a C++ compiler" in done.stderr.splitlines()[-1]) == (["done"], True)
@@ -177,6 +177,6 @@ def test_with_no_compiler_the_first_example_runs_and_jit_says_what_it_needs(tmp_
 
 @pytest.mark.exhaustive
 def test_a_program_that_has_run_a_scan_ends_without_a_traceback():
-    example = (ROOT / "README.md").read_text().split("```python")[1].split("```")[0]
+    example = code_of(ROOT / "README.md")
     done = run_python("-c", example + "pe.scan(step, state, pe.stack([batch] * 4))")
     assert (done.returncode, "Traceback" in done.stderr) == (0, False)
