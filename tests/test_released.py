@@ -13,24 +13,30 @@ import torch
 import pure_embed as pe
 import released
 import released_keyed
+import released_modules
 from helpers import ROOT, assert_same
 
 FIXTURES = ROOT / "tests" / "fixtures"
-KEYED = FIXTURES / "5d6a099" / "keyed"
+MODULES = FIXTURES / "1e73fff" / "modules"
 OPEN = {
     "checkpoint": lambda folder: pe.load(folder / "checkpoint.safetensors"),
     "torch.save": lambda folder: torch.load(folder / "pickled.pt", weights_only=False),
     "sharded folder": lambda folder: pe.distributed.load(folder / "sharded"),
 }
 OPEN_DELTAS = {
-    "checkpoint": lambda: pe.load(KEYED / "deltas.safetensors"),
-    "torch.save": lambda: OPEN["torch.save"](KEYED),
+    "checkpoint": lambda folder: pe.load(folder / "deltas.safetensors"),
+    "torch.save": OPEN["torch.save"],
 }
 
 
-@pytest.fixture(params=["449bf03", "5d6a099"])
+@pytest.fixture(params=["449bf03", "5d6a099", "1e73fff"])
 def folder(request):
     return FIXTURES / request.param
+
+
+@pytest.fixture(params=["5d6a099", "1e73fff"])
+def keyed(request):
+    return FIXTURES / request.param / "keyed"
 
 
 @pytest.mark.parametrize("kind", OPEN)
@@ -84,35 +90,61 @@ def test_every_released_name_takes_the_arguments_that_it_took(folder):
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "torch.save"])
-def test_a_stored_keyed_state_grows_and_evicts_on_to_the_numbers_of_the_release(kind):
-    got = released_keyed.with_counts(released_keyed.trained(OPEN[kind](KEYED)["state"], 3).embeddings)
-    want = safetensors.torch.load_file(KEYED / "three_steps_later.safetensors")
+def test_a_stored_keyed_state_grows_and_evicts_on_to_the_numbers_of_the_release(keyed, kind):
+    got = released_keyed.with_counts(released_keyed.trained(OPEN[kind](keyed)["state"], 3).embeddings)
+    want = safetensors.torch.load_file(keyed / "three_steps_later.safetensors")
     assert min(want["user evicted"], want["item refused"], want["item room"] - 2) > 0
     torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("since", ["since a step", "since a state"])
 @pytest.mark.parametrize("kind", OPEN_DELTAS)
-def test_a_stored_delta_gives_the_later_state_of_the_release_and_its_quantized_copy(kind, since):
-    stored, delta = OPEN[kind](KEYED), OPEN_DELTAS[kind]()[since]
+def test_a_stored_delta_gives_the_later_state_of_the_release_and_its_quantized_copy(keyed, kind, since):
+    stored, delta = OPEN[kind](keyed), OPEN_DELTAS[kind](keyed)[since]
     later = pe.patch(stored["state"], delta).embeddings
-    assert_same(released_keyed.with_counts(later), safetensors.torch.load_file(KEYED / "three_steps_later.safetensors"))
+    assert_same(released_keyed.with_counts(later), safetensors.torch.load_file(keyed / "three_steps_later.safetensors"))
     served = pe.patch(stored["quantized"], delta)
     assert_same(released_keyed.with_counts(served), released_keyed.with_counts(pe.quantize(later, 8)))
 
 
-def test_a_keyed_folder_from_two_ranks_opens_whole():
-    got = released_keyed.with_counts(OPEN["sharded folder"](KEYED)["state"].embeddings)
-    assert_same(got, safetensors.torch.load_file(KEYED / "sharded.safetensors"))
+def test_a_keyed_folder_from_two_ranks_opens_whole(keyed):
+    got = released_keyed.with_counts(OPEN["sharded folder"](keyed)["state"].embeddings)
+    assert_same(got, safetensors.torch.load_file(keyed / "sharded.safetensors"))
 
 
-def test_an_exported_keyed_program_gives_the_answer_of_the_release():
-    program = torch.export.load(KEYED / "server.pt2").module()
-    want = safetensors.torch.load_file(KEYED / "served.safetensors")["answer"]
+def test_an_exported_keyed_program_gives_the_answer_of_the_release(keyed):
+    program = torch.export.load(keyed / "server.pt2").module()
+    want = safetensors.torch.load_file(keyed / "served.safetensors")["answer"]
     torch.testing.assert_close(program(*released_keyed.REQUEST), want)
 
 
-@pytest.mark.parametrize("stored", ["449bf03", "5d6a099", "5d6a099/keyed"])
+@pytest.mark.parametrize("kind", OPEN)
+def test_a_stored_split_module_trains_on_to_the_numbers_of_the_release(kind):
+    _, apply = released_modules.split()
+    got = released_modules.numbers(released_modules.trained(OPEN[kind](MODULES)["state"], apply, 3))
+    want = safetensors.torch.load_file(MODULES / "three_steps_later.safetensors")
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", OPEN)
+def test_stored_bfloat16_dense_parameters_open_whole_and_train(kind):
+    state, (_, apply) = OPEN[kind](MODULES)["bfloat16"], released_modules.split(torch.bfloat16)
+    assert_same(released_modules.numbers(state), safetensors.torch.load_file(MODULES / "bfloat16.safetensors"))
+    later = released_modules.trained(state, apply, 1)
+    assert not torch.equal(later.dense.params["head.0.weight"], state.dense.params["head.0.weight"])
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "torch.save"])
+def test_a_stored_fit_batch_and_sweep_give_the_results_of_the_release(kind):
+    stored = OPEN[kind](MODULES)
+    assert [type(stored[name]) for name in ("fit", "batch", "sweep")] == [pe.Fit, pe.Batch, pe.Sweep]
+    assert stored["sweep"].points == [{"lr": rate} for rate in released_modules.RATES]
+    assert (int(stored["fit"].best.step), stored["fit"].interrupted, len(stored["batch"])) == (4, False, 3)
+    want = safetensors.torch.load_file(MODULES / "results.safetensors")
+    torch.testing.assert_close(released_modules.results(stored), want, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("stored", sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("*.pt")))
 def test_a_pickle_names_no_module_of_the_library_but_one(stored):
     modules = set()
 
