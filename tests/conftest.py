@@ -47,7 +47,7 @@ def _forget_decisions():
     for layout in _layouts:
         layout.lookups, layout.updates = [], []
     for spec in list(SPECS._by_key.values()):
-        spec.last_calls.clear()
+        spec.plans.clear()
 
 
 _layouts = weakref.WeakSet()

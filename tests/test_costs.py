@@ -96,13 +96,10 @@ def test_a_description_that_is_made_again_finds_its_graph():
 
 def test_what_is_kept_for_sets_of_features_is_bounded():
     emb = pe.init({"t": pe.Table(1, 1)}, dict.fromkeys("abcdefghijkl", pe.Feature("t")), pe.sgd())
-    subsets, kept = itertools.combinations(emb.features, 6), []
-    for _ in range(2):
-        for names in itertools.islice(subsets, 400):
-            pe.lookup(emb, dict.fromkeys(names, ONE))
-        gc.collect()
-        kept.append(sum(type(each) is CallPlan and each.spec is emb._spec for each in gc.get_objects()))
-    assert 0 < kept[1] == kept[0] < 400
+    for names in itertools.combinations(emb.features, 6):
+        pe.lookup(emb, dict.fromkeys(names, ONE))
+    gc.collect()
+    assert 0 < sum(type(each) is CallPlan and each.spec is emb._spec for each in gc.get_objects()) <= 256
 
 
 def lines_run(call):
@@ -124,6 +121,21 @@ def lines_run(call):
 def many(count):
     tables = {f"t{i}": pe.Table(3 + i % 7, 4, max_norm=1.0 if i % 2 else None) for i in range(count)}
     return pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.adam())
+
+
+def step_by_feature(emb):
+    rows = {name: pe.lookup(emb, {name: ONE})[name] for name in emb.features}
+    return pe.update(emb, dict.fromkeys(rows, ONE), rows)
+
+
+def test_a_warm_step_with_a_lookup_for_each_table_grows_in_step_with_their_number():
+    work = []
+    for count in (60, 600):
+        tables = {f"t{i}": pe.Table(3, 1) for i in range(count)}
+        emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.sgd())
+        emb = step_by_feature(step_by_feature(emb))
+        work.append(lines_run(lambda emb=emb: step_by_feature(emb)))
+    assert work[0] < work[1] < 10.5 * work[0]
 
 
 BY_TABLE = {

@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -38,19 +38,21 @@ def lookup(
     layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: list[int]
 ) -> list[Tensor]:
     """Returns for each group the `bags` output rows of one feature after another, or else the joined activations."""
-    tensors = *operands, *buffers, counters
+    if layout.is_sharded:
+        return _sharded_lookup(layout, buffers, operands, counters, bags)
+    return lookup_site(layout, buffers, operands, counters, bags).run(*operands, *buffers, counters)
+
+
+def lookup_site(
+    layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: list[int]
+) -> LookupSite:
+    """Returns the site of a call that is not sharded, and makes it if there is none."""
     for site in layout.lookups:
-        if site.guard(*tensors) and site.bags == bags and site.read_setting() == site.setting:
-            break
-    else:
-        if layout.is_sharded:
-            return _sharded_lookup(layout, buffers, operands, counters, bags)
-        site = LookupSite(layout, buffers, operands, counters, bags)
-        layout.lookups = [site, *layout.lookups[: _SITES_KEPT - 1]]
-    outputs = list(map(operator.call, site.allocators))
-    for run, output, pick in site.groups:
-        run(outputs[output], *pick(tensors))
-    return outputs
+        if site.bags == bags and site.guard(*operands, *buffers, counters) and site.read_setting() == site.setting:
+            return site
+    site = LookupSite(layout, buffers, operands, counters, bags)
+    layout.lookups = [site, *layout.lookups[: _SITES_KEPT - 1]]
+    return site
 
 
 Pick: TypeAlias = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
@@ -78,6 +80,10 @@ class _Site:
         self.read_setting = setting_reader(device)
         self.setting = self.read_setting()
 
+    def is_current(self) -> bool:
+        """Whether the threads, or the stream, are still those that the kernels were bound to."""
+        return self.read_setting() == self.setting
+
 
 class LookupSite(_Site):
     def __init__(
@@ -100,6 +106,13 @@ class LookupSite(_Site):
             for index, group in enumerate(layout.groups[: len(bags)])
         ]
         super().__init__(layout, (*operands, *buffers, counters), members, counters.device)
+
+    def run(self, *tensors: Tensor) -> list[Tensor]:
+        """Takes operands, buffers and counters that would pass the guard."""
+        outputs = list(map(operator.call, self.allocators))
+        for run, output, pick in self.groups:
+            run(outputs[output], *pick(tensors))
+        return outputs
 
 
 def lookup_shape(layout: Layout, group: int, members: Members, bags: Sequence[int]) -> tuple[int, ...]:
@@ -134,8 +147,10 @@ class UpdateSite(_Site):
             readable = checks.readable_gradients(call.group, given)
             ready = laid_out(call)
             prepare = local_backend(call.group, counters.device).bind_update(ready, readable)
-            if readable is not given or not is_laid_out(call, ready):
+            if not is_laid_out(call, ready):
                 prepare = functools.partial(_lay_out_and_prepare, prepare, call.group, members)
+            if readable is not given:
+                prepare = functools.partial(_copy_gradients_and_prepare, prepare, call.group)
             its_grads = slice(self.counters_at + 1 + spans.grads.start, self.counters_at + 1 + spans.grads.stop)
             self.groups.append((prepare, its_grads, _pick(spans, len(operands), len(buffers))))
         self.count_step = step_counter(counters, where, members)
@@ -168,7 +183,13 @@ def _lay_out_and_prepare(
     *tensors: Tensor,
 ) -> PreparedUpdate:
     ready = laid_out(Operands.of(group, members, *tensors))
-    return prepare(checks.readable_gradients(group, grads), where, new_counters, *ready.tensors)
+    return prepare(grads, where, new_counters, *ready.tensors)
+
+
+def _copy_gradients_and_prepare(
+    prepare: BoundUpdate, group: Group, grads: Sequence[Tensor], *others: Any
+) -> PreparedUpdate:
+    return prepare(checks.readable_gradients(group, grads), *others)
 
 
 def find_update_site(

@@ -35,9 +35,16 @@ def update(
     grads: Sequence[Tensor],
     where: Tensor | None,
     access: Sequence[int] = (),
+    site: sites.UpdateSite | None = None,
 ) -> list[Tensor]:
-    """Returns the new buffers and then the new counters, at the cost of the touched rows. A graph passes `access`."""
-    site, tensors = sites.find_update_site(layout, buffers, operands, counters, grads, where)
+    """Returns the new buffers and then the new counters, at the cost of the touched rows.
+
+    A graph passes `access`. Eager code passes the `site` of a call without `where`, if its own guard vouches for that.
+    """
+    if site is None:
+        site, tensors = sites.find_update_site(layout, buffers, operands, counters, grads, where)
+    else:
+        tensors = *operands, *buffers, counters, *grads
     if owned_by_loops and site and (owned := owned_by_loops.get(id(buffers[0]))):
         results = under(owned.locks, owned.update, site, tensors, buffers)
     elif site and site.when_free and Access.COPY not in access and (stores := stores_of_plain(buffers)):

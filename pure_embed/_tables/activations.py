@@ -84,7 +84,7 @@ def for_operator(
         if clip and plan.clips_gradients:
             bound = _joined_bounds(emb, plan).to(grad.dtype)
             grad = torch.clamp(grad, -bound, bound)
-        return [_as_matrix(grad)]
+        return [as_matrix(grad)]
 
     given = by_entry(emb, ids, grads)
     shapes = output_shapes(plan, ids)
@@ -98,11 +98,11 @@ def for_operator(
             # A gradient that is given row by row is a sum, whose terms were clipped.
             if bounds is not None and not isinstance(plan.entries[i], TableRows):
                 grad = torch.clamp(grad, -bounds[feature.table], bounds[feature.table])
-            ready.append(_as_matrix(grad))
+            ready.append(as_matrix(grad))
     return ready
 
 
-def _as_matrix(grad: Tensor) -> Tensor:
+def as_matrix(grad: Tensor) -> Tensor:
     return grad if grad.dim() == 2 else grad.flatten(0, -2)
 
 

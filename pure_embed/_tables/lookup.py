@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import ops, sites
+from pure_embed_kernels.call.header import header_length
 from pure_embed_kernels.call.keying import Newcomers
+from pure_embed_kernels.memory import concatenated
+from pure_embed_kernels.torch_private import TensorGuard, is_in_forward_mode
 
 from .._base.errors import release_frames
 from .._base.marks import is_exporting
-from .._history.rewind import as_a_reader, bring_all_back, pinned
+from .._history.rewind import as_a_reader, bring_all_back, pin, pinned
 from .._history.snapshot import Snapshot
 from . import export
 from .activations import joined_shape
@@ -22,6 +25,7 @@ from .ids import Ids, Packed
 from .pack import borrowed, form_of_tables, named_ids, names_of, pack_entries
 from .packing import output_shapes
 from .paths import CallPath, OperatorCall, decided, for_torch, opaque_call
+from .plan import plan_for_entries
 from .scheduling import scheduled
 from .state import Embeddings, HasTables, Taped, tables_of
 
@@ -83,6 +87,10 @@ def lookup(
         if not isinstance(ids, Packed) and export.is_portable(emb._key):
             named = {name: _as(dtype, rows) for name, rows in export.lookup(emb, named_ids(emb, ids)).items()}
             return torch.cat(list(named.values()), -1) if joined else named
+    if not torch.compiler.is_compiling() and not joined and type(ids) is dict and len(ids) == 1:
+        ((name, given),) = ids.items()
+        if type(given) is Tensor:
+            return {name: _as(dtype, _rows_of_feature(scheduled(emb, updating=False), name, given, unseen))}
     packed = borrowed(emb, ids)
     emb = scheduled(emb, updating=False)
     if joined:
@@ -104,6 +112,21 @@ def _as(dtype: torch.dtype | None, rows: Tensor) -> Tensor:
     return rows if dtype is None else rows.to(dtype)
 
 
+def _rows_of_feature(emb: Embeddings, name: str, ids: Tensor, unseen: UnseenRows) -> Tensor:
+    """A module makes such a lookup for each of its embeddings, so one guard covers both the packing and the call."""
+    plan = plan_for_entries(emb._spec, (name,))
+    purpose = _FeatureLookup, unseen
+    for kept in plan.kept.get(purpose, ()):
+        if kept.fits(emb, ids):
+            return kept.run(emb, ids)
+    packed = pack_entries(emb, plan.form, [ids])
+    call = decided(_Lookup, (False, unseen), emb, packed)
+    (rows,) = call.by_entry(call.run(emb, packed))
+    if call.site is not None and not emb._spec.is_frozen:
+        plan.keep(purpose, _FeatureLookup(call, call.site, emb, ids, packed))
+    return rows
+
+
 @opaque_call
 def _activations(emb: Embeddings, ids: Packed, unseen: UnseenRows) -> list[Tensor]:
     call = decided(_Lookup, (False, unseen), emb, ids)
@@ -123,7 +146,8 @@ class _Lookup(OperatorCall):
     def __init__(self, options: tuple[bool, UnseenRows], emb: Embeddings, ids: Packed) -> None:
         joined, unseen = options
         super().__init__(emb, ids, (), updating=False, joined=joined, newcomers=_NEWCOMERS[unseen])
-        self.run = self._serve if emb._spec.is_frozen and self.runs_kernels else self._run
+        self.is_served = emb._spec.is_frozen and self.runs_kernels
+        self.site: sites.LookupSite | None = None
         self.joined_shape = joined_shape(self.plan, ids) if joined else ()
         if self.layout.joined_width:
             self.bags = [math.prod(self.joined_shape[:-1])]
@@ -132,12 +156,14 @@ class _Lookup(OperatorCall):
         self.sizes = [[math.prod(self.output_shapes[i]) for i in part.entries] for part in self.plan.parts]
         self.bags = [sum(each) for each in self.sizes]
 
-    def _serve(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
+    def run(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
+        """Returns the outputs of the operator."""
+        if not self.is_served:
+            return self._run(emb, ids)
         leaves = [leaf for part in self.plan.parts for leaf in emb._buffers[part.group.buffers]]
         return as_a_reader(leaves, lambda: self._run(emb, ids))
 
     def _run(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
-        """Returns the outputs of the operator."""
         if not self.bags:
             return []
         buffers, operands = self.buffers(emb._buffers), self.operands(emb, ids)
@@ -148,10 +174,18 @@ class _Lookup(OperatorCall):
         if Snapshot in map(type, buffers):
             bring_all_back([buffer for part in self.plan.parts for buffer in emb._buffers[part.group.buffers]])
         try:
-            return sites.lookup(self.layout, pinned(buffers), operands, emb._counters, self.bags)
+            return self._run_kernels(pinned(buffers), operands, emb._counters)
         except BaseException as error:
             release_frames(error)
             raise
+
+    def _run_kernels(self, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor) -> list[Tensor]:
+        if not self.is_kept or self.layout.is_sharded:
+            return sites.lookup(self.layout, buffers, operands, counters, self.bags)
+        site = self.site
+        if site is None or not site.is_current():
+            site = self.site = sites.lookup_site(self.layout, buffers, operands, counters, self.bags)
+        return site.run(*operands, *buffers, counters)
 
     def by_entry(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         shapes = self.output_shapes
@@ -161,3 +195,33 @@ class _Lookup(OperatorCall):
             for i, piece in zip(part.entries, pieces, strict=True):
                 activations[i] = piece if len(shapes[i]) == 1 else piece.view(*shapes[i], piece.shape[-1])
         return list(map(activations.__getitem__, range(len(shapes))))
+
+
+class _FeatureLookup:
+    """Repeats a lookup of one feature, for ids and leaves like those that `call` has just had."""
+
+    def __init__(self, call: _Lookup, site: sites.LookupSite, emb: Embeddings, ids: Tensor, packed: Packed) -> None:
+        self.site = site
+        self.buffers = call.buffers
+        (self.group,) = call.plan.group_indices
+        self.guard = TensorGuard((ids, emb._hyper[self.group], emb._counters, *self.buffers(emb._buffers))).check
+        self.header = packed._ids[0][: header_length(1)].clone()
+        (self.no_weights,) = packed._weights
+        self.is_flat = ids.dim() == 1
+        self.shape = *call.output_shapes[0], *call.plan.dims
+
+    def fits(self, emb: Embeddings, ids: Tensor) -> bool:
+        is_alike = self.guard(ids, emb._hyper[self.group], emb._counters, *self.buffers(emb._buffers))
+        return is_alike and self.site.is_current() and not is_in_forward_mode()
+
+    def run(self, emb: Embeddings, ids: Tensor) -> Tensor:
+        packed = concatenated([self.header, ids if self.is_flat else ids.flatten()])
+        hyper = emb._hyper[self.group]
+        try:
+            (rows,) = self.site.run(
+                hyper, packed, self.no_weights, *map(pin, self.buffers(emb._buffers)), emb._counters
+            )
+        except BaseException as error:
+            release_frames(error)
+            raise
+        return rows if len(self.shape) == 2 else rows.view(self.shape)

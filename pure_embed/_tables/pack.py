@@ -16,15 +16,12 @@ from pure_embed_kernels.torch_private import TensorGuard, is_plain_eager
 
 from .._base.errors import listed
 from .._base.marks import opaque, static
-from .._base.modes import making_leaves
 from .ids import Columns, FeatureIds, Ids, Packed, by_feature, check_matrix, is_keyed_jagged, with_tensors
 from .keyed_jagged import can_pack_whole, for_features, pack_whole
 from .packing import pack_features
 from .plan import CallPlan, TableRows, entries_of, plan_for_entries, plan_of
-from .spec import SPECS, Spec, kept_with_spec
+from .spec import SPECS
 from .state import Embeddings, HasTables, tables_of
-
-_PACKERS_KEPT = 4  # for each set of features, as for training, evaluation and the last batch of each
 
 
 def pack(emb: HasTables, ids: Ids) -> Packed:
@@ -108,23 +105,15 @@ def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Pac
     if torch.compiler.is_compiling() or not is_plain_eager() or set(map(type, given)) != {Tensor}:
         return pack_features(emb._key, form, emb._counters, given)
     # Bags of a fixed length come in the same shapes step after step, and then only their values are new.
-    packers = _packers(emb._spec, form, emb._counters.device, stream_of(emb._counters.device))
-    for packer in packers:
+    plan = plan_of(emb._spec, form)
+    device = emb._counters.device
+    purpose = _Packer, device, stream_of(device)
+    for packer in plan.kept.get(purpose, ()):
         if packer.guard(*given):
-            return packer.pack(given)  # type: ignore[arg-type]
-    return _pack_and_remember(emb, form, given, packers)  # type: ignore[arg-type]
-
-
-@making_leaves
-def _pack_and_remember(emb: Embeddings, form: str, given: Sequence[Tensor], packers: list[_Packer]) -> Packed:
-    first = pack_features(emb._key, form, emb._counters, given)
-    packers[:] = [_Packer(first, plan_of(emb._spec, form), given), *packers[: _PACKERS_KEPT - 1]]
-    return first
-
-
-@kept_with_spec
-def _packers(spec: Spec, form: str, device: torch.device, stream: int) -> list[_Packer]:
-    return []
+            return packer.pack(given)
+    packed = pack_features(emb._key, form, emb._counters, given)
+    plan.keep(purpose, _Packer(packed, plan, given))  # type: ignore[arg-type]
+    return packed
 
 
 class _Packer:
@@ -141,6 +130,8 @@ class _Packer:
         self.is_flat = all(ids.dim() == 1 for ids in given)
 
     def pack(self, given: Sequence[Tensor]) -> Packed:
-        flat = given if self.is_flat else list(map(Tensor.flatten, given))
-        ids = [concatenated([header, *map(flat.__getitem__, order)]) for header, order in self.parts]
+        flat = given if self.is_flat else [ids.flatten() for ids in given]
+        ids = []
+        for header, order in self.parts:
+            ids.append(concatenated([header, *map(flat.__getitem__, order)]))
         return Packed(*self.static_fields, tuple(ids), self.weights)

@@ -18,9 +18,9 @@ from pure_embed_kernels.back_ends import has_kernels
 from pure_embed_kernels.call.keying import Newcomers
 from pure_embed_kernels.torch_private import (
     TensorGuard,
+    any_requires_grad,
     is_in_forward_mode,
     is_inside_compiler,
-    is_plain_and_untracked,
     is_plain_eager,
     is_tracked,
 )
@@ -29,14 +29,11 @@ from .._base.marks import opaque
 from .._history.rewind import bring_all_back
 from .._history.snapshot import Snapshot
 from .ids import Packed, check_matrix
-from .pack import names_of
 from .packing import pack_features
 from .plan import CallPlan, Invocation, plan_for_entries, plan_of
 from .spec import SPECS
 from .state import Embeddings, require_one
 
-_chained = itertools.chain.from_iterable
-_CALLS_KEPT = 256  # for one spec
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -82,6 +79,7 @@ class OperatorCall:
     """
 
     guard: Callable[..., bool]  # which `decided` sets
+    is_kept = False
 
     def __init__(
         self,
@@ -97,7 +95,7 @@ class OperatorCall:
         self.plan = plan = plan_of(emb._spec, ids._form)
         self.shapes = ids._shapes
         if plan.is_matrix:
-            check_matrix(names_of(ids._form), ids._ids[0])
+            check_matrix(plan.entries, ids._ids[0])  # type: ignore[arg-type]  # a matrix has only features
         _check_device(plan, ids, emb.device)
         self.invocation: Invocation = plan.invocation(updating=updating, joined=joined, newcomers=newcomers)
         self.buffers = _picker(self.invocation.buffers)
@@ -117,37 +115,50 @@ class OperatorCall:
         self.adds_axis = plan.is_matrix and ids._ids[0].dim() == 2
         self.layout = self.invocation.layout
 
+    def inputs(self, emb: Embeddings, ids: Packed, grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Returns every tensor that the call reads. The other groups' are left out, as there may be thousands."""
+        return *ids._ids, *ids._weights, *grads, *self.buffers(emb._buffers), *self.hyper(emb._hyper), emb._counters
+
     def operands(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
         """Returns them in the order that `GroupSpans` describes."""
         hyper = self.hyper(emb._hyper)
         if not self.runs_kernels:
             hyper = [each if is_read else each.detach() for each, is_read in zip(hyper, self.reads_hyper, strict=True)]
+        operands: list[Tensor] = []
         if self.takes_matrix:
             matrix = ids._ids[0].unsqueeze(-1) if self.adds_axis else ids._ids[0]
-            return list(_chained(zip(hyper, itertools.repeat(matrix))))
+            for its_hyper in hyper:
+                operands += its_hyper, matrix
+            return operands
         if self.plan.is_matrix:
             ids = without_matrix(emb, ids)
-        return list(_chained(zip(hyper, ids._ids, ids._weights, strict=True)))
+        for group, its_hyper in enumerate(hyper):
+            operands += its_hyper, ids._ids[group], ids._weights[group]
+        return operands
 
 
 C = TypeVar("C", bound=OperatorCall)
 
 
 def decided(kind: Callable[..., C], option: Hashable, emb: Embeddings, ids: Packed, *grads: Tensor) -> C:
-    """Returns `kind(option, emb, ids, *grads)`. Eager code reuses the last such call while tensors stay alike."""
-    tensors = *ids._ids, *ids._weights, *grads, *emb._buffers, *emb._hyper, emb._counters
-    last_calls = emb._spec.last_calls
-    key = kind, option, ids._form, len(tensors)
-    last = last_calls.get(key)
-    if last and last.guard(*tensors) and last.shapes == ids._shapes and not is_in_forward_mode():
-        return last
+    """Returns `kind(option, emb, ids, *grads)`, or an earlier such call whose tensors were like these.
+
+    Its guard is the only one that an eager call passes. The tensors that reach the kernels follow from the guarded
+    ones, so a call that is kept may keep its site too.
+    """
+    plan = plan_of(emb._spec, ids._form)
+    purpose = kind, option, len(grads)
+    if not is_in_forward_mode():
+        for kept in plan.kept.get(purpose, ()):
+            if kept.shapes == ids._shapes and kept.guard(*kept.inputs(emb, ids, grads)):
+                return kept
     call = kind(option, emb, ids, *grads)
-    if call.runs_kernels and is_plain_and_untracked(*tensors) and set(map(type, tensors)) == {Tensor}:
-        of_any_length = () if call.plan.is_matrix else range(len(ids._ids) + len(ids._weights))
-        call.guard = TensorGuard(tensors, of_any_length).check
-        if len(last_calls) >= _CALLS_KEPT:
-            last_calls.clear()
-        last_calls[key] = call
+    inputs = call.inputs(emb, ids, grads)
+    if call.runs_kernels and set(map(type, inputs)) == {Tensor} and not any_requires_grad(*inputs):
+        of_any_length = () if plan.is_matrix else range(len(ids._ids) + len(ids._weights))
+        call.guard = TensorGuard(inputs, of_any_length).check
+        call.is_kept = True
+        plan.keep(purpose, call)
     return call
 
 

@@ -6,9 +6,10 @@ import dataclasses
 import functools
 import itertools
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -19,11 +20,16 @@ from pure_embed_kernels.call.rows import RowFormat
 from pure_embed_kernels.sources import KERNELS, source_digest
 
 from .._optim.method import require_trainable
-from .spec import KEYS, Spec, TableGroup, kept_with_spec
+from .spec import KEYS, Spec, TableGroup
 
 NO_ROW = -1
 _PACKAGE = Path(__file__).parent.parent
 _MATRIX = "matrix"
+# A spec keeps this many plans of any size. It keeps more if they name each feature only a few times in all, as when a
+# model looks up each of thousands of tables in a call of its own.
+_PLANS_KEPT = 256
+_ENTRIES_FOR_EACH_FEATURE = 8
+_VARIANTS_KEPT = 8  # of one call: for training, for evaluation and for the last batch of each, with some to spare
 
 
 def revision() -> str:
@@ -91,6 +97,11 @@ class CallPlan:
         self.group_indices = [part.group_index for part in self.parts]
         self.joined_dtype = torch.float64 if torch.float64 in self.compute_dtypes else torch.float32
         self.invocation = functools.cache(self._invocation)
+        self.kept: dict[Hashable, list[Any]] = {}  # what eager calls have worked out for tensors like theirs
+
+    def keep(self, purpose: Hashable, variant: object) -> None:
+        """The list is replaced and not changed, as another thread may be going through it."""
+        self.kept[purpose] = [variant, *self.kept.get(purpose, ())][:_VARIANTS_KEPT]
 
     @functools.cached_property
     def form(self) -> str:
@@ -150,9 +161,19 @@ def _describe(spec: Spec, entry: Entry) -> FeatureLayout:
     return FeatureLayout(entry, index, pooling, spec.tables[table].padding_id, spec.counter_of[entry])
 
 
-@kept_with_spec
 def plan_for_entries(spec: Spec, entries: tuple[Entry, ...], is_matrix: bool = False) -> CallPlan:
-    return CallPlan(spec, entries, is_matrix)
+    """A spec keeps its plans by their entries and by their form. All else that calls keep belongs to a plan."""
+    plan = spec.plans.get((entries, is_matrix))
+    if plan is not None:
+        return plan
+    plan = CallPlan(spec, entries, is_matrix)
+    has_many_plans = len(spec.plans) >= 2 * _PLANS_KEPT
+    if has_many_plans and spec.planned_entries > _ENTRIES_FOR_EACH_FEATURE * len(spec.features):
+        spec.plans.clear()
+        spec.planned_entries = 0
+    spec.planned_entries += len(entries)
+    spec.plans[entries, is_matrix] = spec.plans[plan.form] = plan
+    return plan
 
 
 @functools.lru_cache(maxsize=256)
@@ -160,10 +181,9 @@ def entries_of(form: str) -> tuple[Entry, ...]:
     return tuple(TableRows(entry[0]) if isinstance(entry, list) else entry for entry in json.loads(form)[0])
 
 
-@kept_with_spec
 def plan_of(spec: Spec, form: str) -> CallPlan:
     """The plan for packed ids, which may come from another state or process."""
-    found = plan_for_entries(spec, entries_of(form), json.loads(form)[2] == _MATRIX)
-    if found.form != form:
+    plan = spec.plans.get(form) or plan_for_entries(spec, entries_of(form), json.loads(form)[2] == _MATRIX)
+    if plan.form != form:
         raise ValueError("These ids were packed for other tables or features. Pack them again for this state.")
-    return found
+    return plan

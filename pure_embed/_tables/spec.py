@@ -123,7 +123,8 @@ class Spec(Interned):
         self.has_schedules = bool(self.schedules)
         self.changeable_rules = changeable(group.mode for group in self.groups)
         self.caches: dict[object, Callable[..., Any]] = {}  # see `kept_with_spec`
-        self.last_calls: dict[Hashable, Any] = {}  # see `paths.decided`
+        self.plans: dict[Hashable, Any] = {}  # see `plan.plan_for_entries`
+        self.planned_entries = 0  # of all those plans
 
     def description(self) -> tuple[Any, ...]:
         """What `intern` takes to make this spec, in any process."""

@@ -17,7 +17,7 @@ from .._base.numbers import as_condition
 from .._history import access
 from .._history.rewind import pinned
 from .._optim.tracing import require_unchanged
-from .activations import EntryGrads, for_operator, in_order
+from .activations import EntryGrads, as_matrix, for_operator, in_order, tensors_of
 from .growth import growing
 from .ids import Ids, Packed
 from .pack import borrowed
@@ -80,20 +80,49 @@ class _Update(OperatorCall):
     def __init__(self, options: tuple[bool, Newcomers], emb: Embeddings, ids: Packed, *grads: Tensor) -> None:
         joined, newcomers = options
         super().__init__(emb, ids, grads, updating=True, joined=joined, newcomers=newcomers)
-        self.are_ready = False  # whether gradients like these were seen to be what the operator takes
+        self.site: sites.UpdateSite | None = None
+        # The places of the gradients in the operator's order, once they were seen to need no check and no conversion.
+        self.order: list[int] | None = None
+
+    def matrices(self, emb: Embeddings, ids: Packed, grads: EntryGrads) -> list[Tensor]:
+        """Returns the gradients as the operator takes them."""
+        given = tensors_of(grads)
+        if self.order is not None:
+            return [as_matrix(given[place]) for place in self.order]
+        is_joined = self.layout.joined_width > 0
+        matrices = for_operator(emb, self.plan, ids, grads, joined=is_joined)
+        is_split = isinstance(grads, Tensor) and not is_joined
+        if self.is_kept and not is_split and not self.plan.clips_gradients:
+            order = [0] if is_joined else [entry for part in self.plan.parts for entry in part.entries]
+            if all(_is_unconverted(given[place], matrix) for place, matrix in zip(order, matrices, strict=True)):
+                self.order = order
+        return matrices
+
+    def run_kernels(
+        self,
+        buffers: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        counters: Tensor,
+        grads: Sequence[Tensor],
+        where: Tensor | None,
+    ) -> list[Tensor]:
+        if where is not None or not self.is_kept:
+            return access.update(self.layout, buffers, operands, counters, grads, where)
+        site = self.site
+        if site is None or not site.is_current():
+            site = self.site = sites.find_update_site(self.layout, buffers, operands, counters, grads, None)[0]
+        return access.update(self.layout, buffers, operands, counters, grads, None, site=site)
+
+
+def _is_unconverted(grad: Tensor, matrix: Tensor) -> bool:
+    return grad.dtype == matrix.dtype and grad.layout == torch.strided and not grad.is_neg()
 
 
 def _call_with_gradients(
     emb: Embeddings, ids: Packed, grads: EntryGrads, newcomers: Newcomers
-) -> tuple[OperatorCall, list[Tensor]]:
-    """Also returns the gradients as the operator takes them."""
-    joined, given = (True, [grads]) if isinstance(grads, Tensor) else (False, [*grads])
-    call = decided(_Update, (joined, newcomers), emb, ids, *given)
-    if call.are_ready:
-        return call, given
-    matrices = for_operator(emb, call.plan, ids, grads, joined=call.layout.joined_width > 0)
-    call.are_ready = list(map(id, matrices)) == list(map(id, given))
-    return call, matrices
+) -> tuple[_Update, list[Tensor]]:
+    call = decided(_Update, (isinstance(grads, Tensor), newcomers), emb, ids, *tensors_of(grads))
+    return call, call.matrices(emb, ids, grads)
 
 
 @opaque_call
@@ -107,7 +136,7 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
     if where is not None:
         where = as_condition(where, counters.device)
     if call.runs_kernels:
-        return access.update(call.layout, buffers, operands, counters, matrices, where)
+        return call.run_kernels(buffers, operands, counters, matrices, where)
     if call.reference is not differentiable:
         return call.reference.update(call.layout, buffers, operands, counters, matrices, where)
     # A graph's update is lowered to the hand-over. Every other one copies.
