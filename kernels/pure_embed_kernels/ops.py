@@ -125,11 +125,16 @@ def _header(device: torch.device, _stream: int, *numbers: int) -> Tensor:
     return device_constant(numbers, device)
 
 
+def header_on(device: torch.device, numbers: Sequence[int]) -> Tensor:
+    """Returns a tensor that many calls share."""
+    return _header(device, stream_of(device), *numbers)
+
+
 def join(header: Sequence[int], parts: list[Tensor]) -> list[Tensor]:
     """Puts flat tensors end to end. Packed ids start with the numbers of a header, which make them int64."""
     first = parts[0]
     if header:
-        parts = [_header(first.device, first.is_cpu or stream_of(first.device), *header), *parts]
+        parts = [header_on(first.device, header), *parts]
     if first.dim() == 1:
         return [concatenated(parts)]
     members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))

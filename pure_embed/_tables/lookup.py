@@ -17,6 +17,7 @@ from pure_embed_kernels.torch_private import TensorGuard, is_in_forward_mode
 
 from .._base.errors import release_frames
 from .._base.marks import is_exporting
+from .._history import under_vmap
 from .._history.rewind import as_a_reader, bring_all_back, pin, pinned
 from .._history.snapshot import Snapshot
 from . import export
@@ -160,24 +161,37 @@ class _Lookup(OperatorCall):
         """Returns the outputs of the operator."""
         if not self.is_served:
             return self._run(emb, ids)
-        leaves = [leaf for part in self.plan.parts for leaf in emb._buffers[part.group.buffers]]
-        return as_a_reader(leaves, lambda: self._run(emb, ids))
+        return as_a_reader(self._leaves(emb), lambda: self._run(emb, ids))
+
+    def _leaves(self, emb: Embeddings) -> list[Tensor]:
+        """Returns all buffers of the call's groups, also the slots that it does not read."""
+        return [leaf for part in self.plan.parts for leaf in emb._buffers[part.group.buffers]]
 
     def _run(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
         if not self.bags:
             return []
         buffers, operands = self.buffers(emb._buffers), self.operands(emb, ids)
+        if self.path is CallPath.UNWRAPPED:
+            under_vmap.bring_stack_back(buffers, self._leaves(emb))
+            if outputs := under_vmap.lookup(self.layout, buffers, operands, emb._counters, self.bags):
+                return outputs
         if not self.runs_kernels:
-            if self.path is CallPath.OPERATOR:
-                return ops.lookup(self.invocation.text, for_torch(buffers), operands, emb._counters, self.bags)
-            return self.reference.lookup(self.layout, for_torch(buffers), operands, emb._counters, self.bags)
+            return self._run_in_torch(for_torch(buffers), operands, emb._counters)
         if Snapshot in map(type, buffers):
-            bring_all_back([buffer for part in self.plan.parts for buffer in emb._buffers[part.group.buffers]])
+            bring_all_back(self._leaves(emb))
         try:
             return self._run_kernels(pinned(buffers), operands, emb._counters)
         except BaseException as error:
             release_frames(error)
             raise
+
+    def _run_in_torch(self, buffers: list[Tensor], operands: list[Tensor], counters: Tensor) -> list[Tensor]:
+        for spans, is_read in zip(self.layout.spans, self.reads_hyper, strict=True):
+            if not is_read:
+                operands[spans.operands.start] = operands[spans.operands.start].detach()
+        if self.path is CallPath.REFERENCE:
+            return self.reference.lookup(self.layout, buffers, operands, counters, self.bags)
+        return ops.lookup(self.invocation.text, buffers, operands, counters, self.bags)
 
     def _run_kernels(self, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor) -> list[Tensor]:
         if not self.is_kept or self.layout.is_sharded:

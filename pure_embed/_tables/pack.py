@@ -9,16 +9,17 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.header import header_length
+from pure_embed_kernels import ops
 from pure_embed_kernels.memory import concatenated
 from pure_embed_kernels.streams import stream_of
+from pure_embed_kernels.torch_func_private import outside_transforms, vmap_and_grad_levels
 from pure_embed_kernels.torch_private import TensorGuard, is_plain_eager
 
 from .._base.errors import listed
 from .._base.marks import opaque, static
 from .ids import Columns, FeatureIds, Ids, Packed, by_feature, check_matrix, is_keyed_jagged, with_tensors
 from .keyed_jagged import can_pack_whole, for_features, pack_whole
-from .packing import pack_features
+from .packing import bags_of, header_of, joined_weights, pack_features
 from .plan import CallPlan, TableRows, entries_of, plan_for_entries, plan_of
 from .spec import SPECS
 from .state import Embeddings, HasTables, tables_of
@@ -102,7 +103,8 @@ _check_matrix = opaque(check_matrix)
 
 def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Packed:
     """`given` has the ids of each entry of `form`."""
-    if torch.compiler.is_compiling() or not is_plain_eager() or set(map(type, given)) != {Tensor}:
+    is_eager = not torch.compiler.is_compiling() and (is_plain_eager() or vmap_and_grad_levels() is not None)
+    if not is_eager or set(map(type, given)) != {Tensor}:
         return pack_features(emb._key, form, emb._counters, given)
     # Bags of a fixed length come in the same shapes step after step, and then only their values are new.
     plan = plan_of(emb._spec, form)
@@ -122,16 +124,21 @@ class _Packer:
     def __init__(self, first: Packed, plan: CallPlan, given: Sequence[Tensor]) -> None:
         self.guard = TensorGuard(given).check
         self.static_fields = first._form, first._shapes, first._counts
-        self.weights = first._weights
+        # A transform can write to no `out`.
+        self.join = concatenated if is_plain_eager() else torch.cat
         self.parts = []
-        for part, ids in zip(plan.parts, first._ids, strict=True):
-            header = ids[: header_length(len(part.entries))].clone()
-            self.parts.append((header, part.entries))
+        weights = []
+        with outside_transforms():  # or these would be wrapped for a level that soon ends
+            for part, ids in zip(plan.parts, first._ids, strict=True):
+                header = header_of(part, [bags_of(given[entry], ignore_weights=False) for entry in part.entries])
+                self.parts.append((ops.header_on(ids.device, header), part.entries))
+                weights.append(joined_weights(part, [], ids.device))
+        self.weights = tuple(weights)
         self.is_flat = all(ids.dim() == 1 for ids in given)
 
     def pack(self, given: Sequence[Tensor]) -> Packed:
         flat = given if self.is_flat else [ids.flatten() for ids in given]
         ids = []
         for header, order in self.parts:
-            ids.append(concatenated([header, *map(flat.__getitem__, order)]))
+            ids.append(self.join([header, *map(flat.__getitem__, order)]))
         return Packed(*self.static_fields, tuple(ids), self.weights)

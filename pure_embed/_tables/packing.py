@@ -19,6 +19,7 @@ from pure_embed_kernels.call.header import (
     write_header,
 )
 from pure_embed_kernels.call.layout import Pooling
+from pure_embed_kernels.torch_func_private import outside_transforms, vmap_and_grad_levels
 from pure_embed_kernels.torch_private import assume, is_plain_eager
 
 from .._base.marks import is_exporting, opaque, static
@@ -97,7 +98,7 @@ def _packed_tensors(key: str, form: str, counters: Tensor, fields: Sequence[Any]
     return ids, weights
 
 
-def _packed_ids(part: Part, own: Sequence[Bags]) -> Tensor:
+def header_of(part: Part, own: Sequence[Bags]) -> list[int]:
     sizes = [
         FeatureSizes(
             values=bags.values.numel(),
@@ -107,11 +108,21 @@ def _packed_ids(part: Part, own: Sequence[Bags]) -> Tensor:
         )
         for bags, feature in zip(own, part.features, strict=True)
     ]
-    header = checked_header(part, sizes)
+    return checked_header(part, sizes)
+
+
+def _packed_ids(part: Part, own: Sequence[Bags]) -> Tensor:
+    header = header_of(part, own)
     values = [bags.values if bags.values.dim() == 1 else bags.values.flatten() for bags in own]
     offsets = [bags.offsets for bags in own if bags.offsets is not None]
-    join = ops.join if is_plain_eager() else ops.pack
-    return join(header, values + offsets)[0]
+    if is_plain_eager():
+        return ops.join(header, values + offsets)[0]
+    if vmap_and_grad_levels() is None:
+        return ops.pack(header, values + offsets)[0]
+    # torch's own vmap rule is much quicker than the operator's, which is in Python.
+    with outside_transforms():
+        start = ops.header_on(values[0].device, header)
+    return torch.cat([start, *values, *offsets])
 
 
 def checked_header(part: Part, sizes: Sequence[FeatureSizes]) -> list[int]:

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from pure_embed_kernels import differentiable
 from pure_embed_kernels.back_ends import has_kernels
 from pure_embed_kernels.call.keying import Newcomers
+from pure_embed_kernels.torch_func_private import vmap_and_grad_levels
 from pure_embed_kernels.torch_private import (
     TensorGuard,
     any_requires_grad,
@@ -61,6 +62,7 @@ def opaque_call(function: F) -> F:
 
 class CallPath(enum.Enum):
     KERNELS = "at once, with the hand-over"
+    UNWRAPPED = "at once too, on the tensors beneath the wrappers of an eager vmap or grad"
     OPERATOR = "as a functional operator, for a trace or a transform to see"
     REFERENCE = "in plain torch, which is differentiable and runs on any device"
 
@@ -102,8 +104,7 @@ class OperatorCall:
         self.hyper = _picker(plan.group_indices)
         # Hyperparameters that a lookup does not read are no reason for the reference path.
         self.reads_hyper = [updating or part.group.layout.rows.read is not None for part in plan.parts]
-        read_hyper = itertools.compress(self.hyper(emb._hyper), self.reads_hyper)
-        inputs = *self.buffers(emb._buffers), *read_hyper, *ids._weights, *grads
+        inputs = self._differentiable(emb, ids, grads)
         stand_in = next((each for each in inputs if isinstance(each, StandIn)), None)
         self.path = CallPath.REFERENCE if stand_in else _path(plan, emb.device, inputs)
         self.reference = stand_in.reference if stand_in else differentiable
@@ -115,6 +116,14 @@ class OperatorCall:
         self.adds_axis = plan.is_matrix and ids._ids[0].dim() == 2
         self.layout = self.invocation.layout
 
+    def _differentiable(self, emb: Embeddings, ids: Packed, grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        read_hyper = itertools.compress(self.hyper(emb._hyper), self.reads_hyper)
+        return *self.buffers(emb._buffers), *read_hyper, *ids._weights, *grads
+
+    def has_same_path(self, emb: Embeddings, ids: Packed, grads: Sequence[Tensor]) -> bool:
+        """A guard sees neither which transforms are in force, nor whether an outer one is taking a derivative."""
+        return self.path is _path(self.plan, emb.device, self._differentiable(emb, ids, grads))
+
     def inputs(self, emb: Embeddings, ids: Packed, grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Returns every tensor that the call reads. The other groups' are left out, as there may be thousands."""
         return *ids._ids, *ids._weights, *grads, *self.buffers(emb._buffers), *self.hyper(emb._hyper), emb._counters
@@ -122,8 +131,6 @@ class OperatorCall:
     def operands(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
         """Returns them in the order that `GroupSpans` describes."""
         hyper = self.hyper(emb._hyper)
-        if not self.runs_kernels:
-            hyper = [each if is_read else each.detach() for each, is_read in zip(hyper, self.reads_hyper, strict=True)]
         operands: list[Tensor] = []
         if self.takes_matrix:
             matrix = ids._ids[0].unsqueeze(-1) if self.adds_axis else ids._ids[0]
@@ -150,11 +157,13 @@ def decided(kind: Callable[..., C], option: Hashable, emb: Embeddings, ids: Pack
     purpose = kind, option, len(grads)
     if not is_in_forward_mode():
         for kept in plan.kept.get(purpose, ()):
-            if kept.shapes == ids._shapes and kept.guard(*kept.inputs(emb, ids, grads)):
+            is_alike = kept.shapes == ids._shapes and kept.guard(*kept.inputs(emb, ids, grads))
+            if is_alike and (kept.runs_kernels or kept.has_same_path(emb, ids, grads)):
                 return kept
     call = kind(option, emb, ids, *grads)
     inputs = call.inputs(emb, ids, grads)
-    if call.runs_kernels and set(map(type, inputs)) == {Tensor} and not any_requires_grad(*inputs):
+    is_plain = call.runs_kernels and not any_requires_grad(*inputs)
+    if (is_plain or call.path is CallPath.UNWRAPPED) and set(map(type, inputs)) == {Tensor}:
         of_any_length = () if plan.is_matrix else range(len(ids._ids) + len(ids._weights))
         call.guard = TensorGuard(inputs, of_any_length).check
         call.is_kept = True
@@ -184,7 +193,9 @@ def _path(plan: CallPlan, device: torch.device, inputs: Sequence[object]) -> Cal
                 "Take it outside pe.jit, or use pe.restrict first."
             )
         return CallPath.REFERENCE
-    return CallPath.KERNELS if is_plain_eager() else CallPath.OPERATOR
+    if is_plain_eager():
+        return CallPath.KERNELS
+    return CallPath.OPERATOR if vmap_and_grad_levels() is None else CallPath.UNWRAPPED
 
 
 def _check_device(plan: CallPlan, ids: Packed, device: torch.device) -> None:

@@ -14,7 +14,7 @@ from .._base.errors import listed, warn_if_large
 from .._base.marks import static
 from .._base.modes import making_leaves
 from .._base.numbers import as_condition
-from .._history import access
+from .._history import access, under_vmap
 from .._history.rewind import pinned
 from .._optim.tracing import require_unchanged
 from .activations import EntryGrads, as_matrix, for_operator, in_order, tensors_of
@@ -137,21 +137,25 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
         where = as_condition(where, counters.device)
     if call.runs_kernels:
         return call.run_kernels(buffers, operands, counters, matrices, where)
+    if call.path is CallPath.UNWRAPPED and (
+        results := under_vmap.update(call.layout, buffers, operands, counters, matrices, where)
+    ):
+        return results
     if call.reference is not differentiable:
         return call.reference.update(call.layout, buffers, operands, counters, matrices, where)
     # A graph's update is lowered to the hand-over. Every other one copies.
     if call.path is CallPath.REFERENCE or not torch.compiler.is_compiling():
         _warn_of_copying(call, buffers, counters.device)
     buffers = for_torch(buffers)
-    if call.path is CallPath.OPERATOR:
+    if call.path is not CallPath.REFERENCE:
         return ops.update(call.invocation.text, buffers, operands, counters, matrices, where)
     buffers = [buffer.to(counters.device) for buffer in buffers]  # from the host's memory
     return differentiable.update(call.layout, buffers, operands, counters, matrices, where)
 
 
 def _warn_of_copying(call: OperatorCall, buffers: Sequence[Tensor], device: torch.device) -> None:
-    if call.path is CallPath.OPERATOR:
-        cause = "it is transformed but not under pe.jit"
+    if call.path is not CallPath.REFERENCE:
+        cause = "it is traced or functionalized, but not under pe.jit"
     elif back_ends.has_kernels(device):
         cause = "a derivative is being taken through it (does a parameter require grad?)"
     else:
@@ -168,6 +172,6 @@ def row_sums(emb: Embeddings, ids: Packed, grads: EntryGrads, squares: bool) -> 
     buffers, operands = call.buffers(emb._buffers), call.operands(emb, ids)
     if call.runs_kernels:
         return sites.row_sums(call.layout, pinned(buffers), operands, emb._counters, matrices, squares)
-    if call.path is CallPath.OPERATOR:
+    if call.path is not CallPath.REFERENCE:
         return ops.row_sums(call.invocation.text, for_torch(buffers), operands, emb._counters, matrices, squares)
     return call.reference.row_sums(call.layout, for_torch(buffers), operands, emb._counters, matrices, squares)
