@@ -1,6 +1,8 @@
 """A step under an eager vmap copies no table, and every old stack stays valid."""
 
 import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -236,3 +238,18 @@ def test_ctrl_c_at_any_line_leaves_the_mapped_state_whole(stride, is_old):
             torch.stack([after(1), after(2)][: 1 + is_old]),
         )
     assert len(interrupts) > 10
+
+
+def test_two_threads_branch_from_one_stack():
+    first, switch = stack(), sys.getswitchinterval()
+
+    def walk(_):
+        return all(torch.equal(step(step(first)).table("t"), after(2)) for _ in range(150))
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(walk, range(2))) == [True, True]
+    finally:
+        sys.setswitchinterval(switch)
+    assert_close(first.table("t"), after(0))

@@ -123,7 +123,7 @@ def test_kernels_write_nothing_outside_their_buffers(kernel_device, monkeypatch,
     want = pe.update(emb, ids, grads)
     emb.table("t")
 
-    def update(layout, buffers, operands, counters, grads, where):
+    def update(layout, buffers, operands, counters, grads, where, site=None):
         layout.updates = []
         step = sites.prepare_step(layout, buffers, operands, counters, grads, where)
         buffers = [with_guards(each.shape, each.dtype, each.device).copy_(each) for each in buffers]

@@ -14,7 +14,7 @@ from .torch_private import can_hand_over, empty_on_cpu, has_dispatch_mode
 R = TypeVar("R")
 _functorch: Any = torch._C._functorch
 _VMAP, _GRAD = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
-_TRANSFORMS = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode  # type: ignore[attr-defined]
+_TRANSFORMS = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
 
 Levels: TypeAlias = dict[int, bool]  # for each transform in force, the outermost first, whether it is a vmap
 
