@@ -4,11 +4,12 @@ from collections import defaultdict
 
 import pytest
 import torch
-from torch.func import functional_call
+from torch.func import functional_call, vmap
 
 import oracle
 import pure_embed as pe
-from helpers import OPTIMIZERS, assert_close, assert_same, copied, one_table, optimizer
+from conftest import exhaustive_when
+from helpers import OPTIMIZERS, assert_close, assert_same, copied, one_table, optimizer, tree_map
 
 SHAPES = [(), (3,), (2, 3), (4, 1, 2), (0, 2)]
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
@@ -166,3 +167,109 @@ def test_many_leaves_compiled_and_swept():
     sweep = pe.sweep(pe.dense.init(params, pe.sgd()), lr=[0.5, 2])
     later = pe.jit(torch.func.vmap(pe.dense.update))(sweep.state, pe.stack([grads, grads]))
     torch.testing.assert_close(sweep.pick(later, lr=2).params, [p - 2 * g for p, g in zip(params, grads, strict=True)])
+
+
+@pytest.mark.parametrize("label", ["momentum", "adam", "rowwise", "partial-lamb"])
+@pytest.mark.parametrize("grad_axis", [None, 0, 1])
+def test_each_member_of_an_eager_vmap_follows_the_oracle(label, grad_axis):
+    params, rates, goes_on = [torch.randn(5, 3), torch.randn(7, 3)], [0.1, 0.5, 0.25], [True, True, False]
+    grads = [torch.randn_like(param) for param in params]
+    given = grads if grad_axis is None else [torch.stack([grad] * 3, grad_axis) for grad in grads]
+    update = vmap(lambda state, grads, where: pe.dense.update(state, grads, where=where), (0, grad_axis, 0))
+    later = update(pe.sweep(pe.dense.init(params, optimizer(label)), lr=rates).state, given, torch.tensor(goes_on))
+    for member, rate in enumerate([0.1, 0.5, 0.0]):
+        rule, rows = optimizer(label, oracle, rate), zip(torch.cat(params), torch.cat(grads), strict=True)
+        want = [rule(row.double().numpy(), grad.double().numpy(), defaultdict(float), 1).tolist() for row, grad in rows]
+        assert_close(torch.cat(pe.take(later, member).params), want)
+
+
+GRADIENT_FORMS = {
+    "transposed": lambda grad: grad.T.contiguous().T,
+    "expanded": lambda grad: grad[:1, :1].expand(grad.shape),
+    "negated lazily": lambda grad: (grad * 1j).conj().imag,
+    "float64": torch.Tensor.double,
+    "bfloat16": torch.Tensor.bfloat16,
+    "integers": torch.Tensor.long,
+    "a parameter": lambda grad: torch.nn.Parameter(grad, requires_grad=False),
+}
+
+
+@pytest.mark.parametrize("form", GRADIENT_FORMS)
+def test_gradients_may_change_their_form_from_call_to_call(form):
+    state, plain = pe.dense.init([torch.zeros(6, 7), torch.zeros(6, 7)], pe.sgd(1)), 9 * torch.randn(6, 7)
+    other = GRADIENT_FORMS[form](plain)
+    for grads in [[plain, plain + 1], [other, plain], [other, other], [plain, plain]] * 2:
+        assert_same(pe.dense.update(state, grads).params, [-grad.float() for grad in grads])
+
+
+HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+def descend_in_float32(param, grad, slots, hyper):
+    return param.float() - hyper["lr"] * grad.float(), {}
+
+
+def with_derivatives(state, grads):
+    return tree_map(torch.detach, pe.dense.update(state, tree_map(lambda grad: grad.clone().requires_grad_(), grads)))
+
+
+def as_a_member(state, grads):
+    return pe.take(vmap(pe.dense.update, (0, None))(pe.stack([state, state]), grads), 1)
+
+
+UPDATES = {"eager": pe.dense.update, "tracked": with_derivatives, "vmap": as_a_member, "jit": pe.jit(pe.dense.update)}
+
+
+@HALVES
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pe.sgd(2**-14),
+        pe.adam(2**-14),
+        pe.partial_rowwise_adam(2**-14),
+        pe.dense.optimizer(lambda _: {}, descend_in_float32, lr=2**-14),
+    ],
+    ids=["sgd", "adam", "rowwise", "whole"],
+)
+def test_updates_below_the_last_place_add_up_without_bias(real_device, dtype, rule):
+    ones = torch.ones(512, 16, dtype=dtype, device=real_device)
+    state = pe.dense.init([ones, -ones], rule)
+    for _ in range(32):
+        state = pe.dense.update(state, [ones, ones])
+    moved = torch.stack(state.params).double().mean((1, 2)).cpu() - torch.tensor([1, -1])
+    assert moved.tolist() == pytest.approx([-(2**-9)] * 2, rel=0.08)
+
+
+@HALVES
+@pytest.mark.parametrize("how", UPDATES)
+@pytest.mark.parametrize("rows", [3, 2**14])
+@exhaustive_when(lambda case: case.how == "jit" and case.dtype == torch.float16)
+def test_rounding_picks_a_neighbour_alike_on_every_path_and_after_a_resume(real_device, dtype, how, rows, tmp_path):
+    params = [torch.rand(shape).add(1).to(dtype) for shape in [(5,), (rows, 37)]]
+    grads = [torch.randint(-999, 999, param.shape) * 2.0**-14 for param in params]
+    first = pe.dense.update(pe.dense.init(params, pe.sgd(1)), grads)
+    pe.save(first, tmp_path / "file")
+    on_device = [grad.to(real_device) for grad in grads]
+    got = UPDATES[how](pe.load(tmp_path / "file", device=real_device), on_device).to("cpu")
+    assert_same(got, pe.dense.update(first, grads))
+    exact = first.params[1].double() - grads[1]
+    assert ((got.params[1] - exact).abs() < torch.finfo(dtype).eps * 2 ** exact.log2().floor()).all()
+
+
+@HALVES
+@pytest.mark.parametrize("how", ["eager", "tracked"])
+def test_every_number_that_needs_no_rounding_stays(real_device, dtype, how):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).to(real_device)
+    keep = pe.row_optimizer(lambda rows, grad, slots, hyper: (rows - grad, {}), 1.0)
+    assert_same(UPDATES[how](pe.dense.init(every, keep), torch.zeros_like(every)).params, every)
+
+
+@HALVES
+def test_a_derivative_passes_straight_through_the_rounding(dtype):
+    state, grad = pe.dense.init(torch.ones(4, dtype=dtype), pe.sgd()), torch.tensor([1.0, 2, 3, 4])
+
+    def total(lr):
+        return pe.dense.update(pe.with_hyper(state, lr=lr), grad).params.float().sum()
+
+    lr = torch.tensor(1e-5)
+    assert (torch.func.grad(total)(lr), torch.func.jvp(total, (lr,), (torch.ones(()),))[1]) == (-10, -10)

@@ -52,10 +52,14 @@ def duplicate(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         return copy.data  # on which no write has been counted
 
 
-def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, exact: bool = False
+) -> Callable[[], Tensor]:
     """Returns a function that does what `recycled` does with these arguments, and has already chosen how."""
-    if device != CPU or math.prod(shape) * dtype.itemsize >= _POOLED_FROM:
-        return functools.partial(recycled if device == CPU else torch.empty, shape, dtype=dtype, device=device)
+    if device != CPU:
+        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    if math.prod(shape) * dtype.itemsize >= _POOLED_FROM:
+        return functools.partial(recycled, shape, dtype, device, exact)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return functools.partial(empty_on_cpu, shape, strides, dtype)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -11,13 +10,20 @@ from torch import Tensor
 from pure_embed_kernels import dense as kernels
 from pure_embed_kernels.reference.primitives import PRIMITIVES, run_body
 from pure_embed_kernels.rules.program import Node, evaluate
-from pure_embed_kernels.torch_private import is_tracked, is_transformed
+from pure_embed_kernels.torch_private import (
+    has_dispatch_mode,
+    is_plain_and_untracked,
+    is_tracked,
+    is_transformed,
+    transforms_in_force,
+)
 
 from .._optim.method import Method, title_of
+from .rounding import stored_as
 from .spec import Bucket, DenseSpec
 
 # Below this, results fit in the cache and in memory that malloc has kept, and Inductor's own loop is as quick.
-_KERNEL_FROM_BYTES = 1 << 20
+_IN_GRAPHS_FROM_BYTES = 1 << 20
 
 
 def step_bucket(
@@ -25,33 +31,39 @@ def step_bucket(
     bucket: Bucket,
     old: Sequence[Tensor],
     grads: Sequence[Tensor],
-    hyper: Mapping[str, Tensor],
+    hyper: Sequence[Tensor],
     step: Tensor,
     where: Tensor | None,
 ) -> Sequence[Tensor]:
-    """The bucket's new parameters and slots. `grads` has those of its own leaves."""
-    values = {name: value if bucket.dtype.is_complex else value.real for name, value in hyper.items()}
-    others = [*grads, *values.values(), step, *([] if where is None else [where])]
-    if _suits_the_kernel(bucket, old, others):
-        return _by_kernel(spec, bucket, old, grads, _uniforms(bucket, values, step), where)
+    """The bucket's new parameters and slots. `grads` has those of its own leaves, and `hyper` those of its rule."""
+    if any(map(Tensor.is_complex, hyper)) and not bucket.dtype.is_complex:
+        hyper = [value.real for value in hyper]
+    if bucket.kernel is not None and step.is_cpu:
+        new = _by_kernel(bucket.kernel, [*old, *hyper, step, *grads], where)
+        if new is not None:
+            return new
+    values = dict(zip(bucket.mode.hyper, hyper, strict=True))
     new = _by_torch(spec, bucket, old, spec.flatten(bucket, grads, bucket.compute_dtype), values, step)
     if where is None:
         return new
     return [torch.where(where, after, before) for after, before in zip(new, old, strict=True)]
 
 
-def _suits_the_kernel(bucket: Bucket, old: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    assert bucket.rule is not None and isinstance(bucket.mode, Method)
-    if bucket.rule.uses("width"):
-        return False
-    if bucket.rule.reduces or not all(slot.wide for slot in bucket.mode.slots):
-        return False
-    if "max_gradient" in bucket.mode.hyper or bucket.dtype not in (torch.float32, torch.float64):
-        return False
-    if not old[0].is_cpu or sum(bucket.rows) * bucket.dtype.itemsize < _KERNEL_FROM_BYTES:
-        return False
-    tensors = [*old, *others]
-    return not is_tracked(tensors) and not any(map(is_transformed, tensors))
+def _by_kernel(kernel: kernels.DenseKernel, tensors: list[Tensor], where: Tensor | None) -> list[Tensor] | None:
+    """Returns None where only torch's own operations will do."""
+    if is_plain_and_untracked(*tensors):
+        return kernel.run(tensors, where)
+    if is_tracked(tensors) or not _suits_the_operator(kernel, tensors if where is None else [*tensors, where]):
+        return None
+    return kernels.step(kernel.description, tensors, where)
+
+
+def _suits_the_operator(kernel: kernels.DenseKernel, tensors: Sequence[Tensor]) -> bool:
+    is_eager = not has_dispatch_mode() and set(transforms_in_force()) <= {"Vmap"}
+    if is_eager:
+        return kernels.PLAIN_TYPES.issuperset(map(type, tensors)) and kernel.can_run
+    size = sum(kernel.layout.rows) * kernel.rows.lines[0].size
+    return size >= _IN_GRAPHS_FROM_BYTES and not any(map(is_transformed, tensors)) and kernel.can_run
 
 
 def _uniforms(bucket: Bucket, hyper: Mapping[str, Tensor], step: Tensor) -> list[Tensor]:
@@ -64,22 +76,6 @@ def _uniforms(bucket: Bucket, hyper: Mapping[str, Tensor], step: Tensor) -> list
         return (step + 1).double() if source.op == "step" else torch.full_like(step, source.value, dtype=torch.float64)
 
     return list(evaluate(bucket.rule.prelude, read, PRIMITIVES))
-
-
-def _by_kernel(
-    spec: DenseSpec,
-    bucket: Bucket,
-    old: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    uniforms: Sequence[Tensor],
-    where: Tensor | None,
-) -> list[Tensor]:
-    columns = [each.expand(len(spec.leaves)) for each in uniforms]
-    by_leaf = torch.stack(columns, -1) if columns else old[0].new_empty(len(spec.leaves), 0)
-    if len(bucket.leaves) < len(spec.leaves):
-        by_leaf = torch.stack([by_leaf[i] for i in bucket.leaves])
-    own = [grad.to(bucket.dtype) for grad in grads]
-    return kernels.step(json.dumps(bucket.rule), list(old), own, by_leaf.to(bucket.dtype), where)
 
 
 def _by_torch(
@@ -105,10 +101,13 @@ def _by_torch(
                 f"{title_of(bucket.mode)} compares its {' or '.join(complex_names)}, which must be real."
             ) from error
         raise
-    return [_stored_like(after, before, spec, bucket) for after, before in zip(new, old, strict=True)]
+    params, *slots = (_shaped_like(after, before, spec, bucket) for after, before in zip(new, old, strict=True))
+    stored = [stored_as(old[0].dtype, params, bucket.leaves[0], step)]
+    stored += [after.to(before.dtype) for after, before in zip(slots, old[1:], strict=True)]
+    return [buffer.contiguous() for buffer in stored]
 
 
-def _stored_like(new: Tensor, old: Tensor, spec: DenseSpec, bucket: Bucket) -> Tensor:
+def _shaped_like(new: Tensor, old: Tensor, spec: DenseSpec, bucket: Bucket) -> Tensor:
     if new.is_complex():
         if old.shape[-1] != bucket.columns:
             path = spec.leaves[bucket.leaves[0]].path
@@ -116,4 +115,4 @@ def _stored_like(new: Tensor, old: Tensor, spec: DenseSpec, bucket: Bucket) -> T
         # A complex hyperparameter made each of a number's two parts complex.
         real, imaginary = new.expand(old.shape).unflatten(-1, (-1, 2)).unbind(-1)
         new = torch.view_as_real(real + 1j * imaginary).flatten(-2)
-    return new.expand(old.shape).to(old.dtype).contiguous()
+    return new.expand(old.shape)

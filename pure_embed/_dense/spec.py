@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,16 +11,19 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import ops
+from pure_embed_kernels.dense import DenseKernel, DenseLayout
 from pure_embed_kernels.rules.program import Program
 from pure_embed_kernels.torch_private import is_tracked, pytree
 
 from .._base.interning import Interned, Registry
 from .._base.tree import PyTree
-from .._optim.method import Method, Mode, Serving, Slot, as_data, schedule_as_data, title_of
+from .._optim.method import Method, Mode, Serving, Slot, as_data, is_users, schedule_as_data, title_of
 from .._optim.tracing import changeable, programs, with_trace, without_trace
 from .._optim.whole import TensorMethod, TensorSlot
+from .rounding import HALF_DTYPES, noise_key, with_rounding
 
 _FUSED_LEAVES = 16
+_KERNEL_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 _EXACT_OPERATIONS = ("add", "sub", "mul", "neg")
 
 DenseMode: TypeAlias = Mode | TensorMethod  # a leaf that is `Serving` does not train
@@ -47,6 +51,9 @@ class Bucket(NamedTuple):
     leaves: tuple[int, ...]
     rows: tuple[int, ...]  # of each leaf
     places: tuple[tuple[int, int], ...]  # of its parameters and then its slots, in the state's buffers
+    hyper_places: tuple[int, ...]  # of its rule's hyperparameters, among the state's
+    grad_places: tuple[int, ...]  # of its leaves, among those that train
+    kernel: DenseKernel | None  # for the CPU, if there is one for this rule and dtype
 
     @property
     def columns(self) -> int:
@@ -94,9 +101,17 @@ class DenseSpec(Interned):
         self.hyper = tuple(dict.fromkeys(name for mode in modes for name in mode.hyper))
         self.slots = tuple(dict.fromkeys(slot.name for mode in modes for slot in mode.slots))
         self.schedules = {index: mode.schedule for index, mode in enumerate(modes) if mode.schedule}
+        # The modes that have a schedule of the user's.
+        self.own_schedules = tuple(index for index, schedule in self.schedules.items() if is_users(schedule))
+        # Whether `freeze` made it.
+        self.is_frozen = all(isinstance(mode, Serving) and mode != NOT_TRAINED for mode in modes)
         self.changeable_rules = changeable(modes)
         sources = [index for index, role in enumerate(roles) if role.source == index]
         self.trained = tuple(index for index in sources if not isinstance(self.mode_of(index), Serving))
+        self.fixed = tuple(index for index in sources if isinstance(self.mode_of(index), Serving))
+        self._listed_at = {source: place for place, source in enumerate((*self.trained, *self.fixed))}
+        # For each leaf, where its source is in a list of those that train and then the rest.
+        self.leaf_places = tuple(self._listed_at[role.source] for role in roles)
 
         rowwise = [is_rowwise(mode) for mode in modes]
         alike: dict[tuple[int, torch.dtype, int], list[int]] = {}
@@ -106,6 +121,12 @@ class DenseSpec(Interned):
             alike.setdefault((mode, leaf.dtype, width), []).append(index)
         self.buffer_counts = [0] * (1 + len(self.slots))  # for the parameters, and for each name of a slot
         self.buckets = [self._bucket(modes[mode], dtype, width, own) for (mode, dtype, width), own in alike.items()]
+        # For each leaf that a rule takes whole: its bucket, its mode, and its place among those that train.
+        self.whole_rules = tuple(
+            (number, roles[bucket.leaves[0]].mode, bucket.grad_places[0])
+            for number, bucket in enumerate(self.buckets)
+            if isinstance(bucket.mode, TensorMethod)
+        )
 
     def _bucket(self, mode: DenseMode, dtype: torch.dtype, width: int, own: list[int]) -> Bucket:
         rule = programs(mode).rule if isinstance(mode, Method) else None
@@ -116,15 +137,28 @@ class DenseSpec(Interned):
             places.append((kind, self.buffer_counts[kind]))
             self.buffer_counts[kind] += 1
         rows = tuple(math.prod(self.leaves[i].shape) // width for i in own)
-        return Bucket(mode, rule, dtype, width, tuple(own), rows, tuple(places))
+        return Bucket(
+            mode,
+            rule,
+            dtype,
+            width,
+            leaves=tuple(own),
+            rows=rows,
+            places=tuple(places),
+            hyper_places=tuple(map(self.hyper.index, mode.hyper)),
+            grad_places=tuple(self._listed_at[leaf] for leaf in own),
+            kernel=_kernel_for(mode, rule, dtype, width, tuple(own), rows),
+        )
 
     def mode_of(self, leaf: int) -> DenseMode:
         return self.modes[self.roles[leaf].mode]
 
-    @property
-    def is_frozen(self) -> bool:
-        """Whether `freeze` made it."""
-        return all(isinstance(mode, Serving) and mode != NOT_TRAINED for mode in self.modes)
+    @functools.cached_property
+    def names(self) -> tuple[str, ...] | None:
+        """The keys of the parameters if they are a flat dict, as a module's are. That is quick to build."""
+        skeleton = self.skeleton()
+        is_flat = type(skeleton) is dict and all(type(k) is str and type(v) is int for k, v in skeleton.items())
+        return tuple(skeleton) if is_flat else None
 
     def skeleton(self) -> PyTree:
         """The pytree of the parameters, with each leaf's number in its place."""
@@ -167,21 +201,30 @@ class DenseSpec(Interned):
 
     def unflatten(self, bucket: Bucket, buffer: Tensor, wide: bool = True) -> dict[int, Tensor]:
         """A view for each of the bucket's leaves, by number."""
-        members = buffer.shape[:-2]
         if wide and bucket.dtype.is_complex:
             buffer = torch.view_as_complex(buffer.unflatten(-1, (bucket.width, 2)))
+        *members, _, columns = buffer.shape
+        pieces = buffer.flatten(-2).split_with_sizes([rows * columns for rows in bucket.rows], -1)
         found = {}
-        for i, piece in zip(bucket.leaves, buffer.split_with_sizes(bucket.rows, -2), strict=True):
-            shape = self.leaves[i].shape
-            found[i] = piece.view((*members, *(shape if wide or 0 in shape else shape[:-1])))
+        for leaf, piece in zip(bucket.leaves, pieces, strict=True):
+            shape = self.leaves[leaf].shape
+            if not wide and 0 not in shape:
+                shape = shape[:-1]
+            if len(shape) == 1:
+                found[leaf] = piece
+            elif shape:
+                # torch parses separate sizes much more quickly than a tuple of them.
+                found[leaf] = piece.view(*members, *shape)
+            else:
+                found[leaf] = piece.squeeze(-1)
         return found
 
     def params_in(self, buffers: Sequence[Tensor]) -> dict[int, Tensor]:
-        """A view of each leaf that is a source, in order."""
+        """A view of each leaf that is a source, by number."""
         found: dict[int, Tensor] = {}
         for bucket, buffer in zip(self.buckets, buffers, strict=True):
             found |= self.unflatten(bucket, buffer)
-        return dict(sorted(found.items()))
+        return found
 
     def slots_in(self, buffers: Sequence[Sequence[Tensor]]) -> dict[str, dict[int, Tensor]]:
         """For each name of a slot, a view for each source that has it."""
@@ -194,6 +237,24 @@ class DenseSpec(Interned):
                 else:
                     found[slot.name] |= self.unflatten(bucket, buffer, slot.wide)
         return found
+
+
+def _kernel_for(
+    mode: DenseMode, rule: Program | None, dtype: torch.dtype, width: int, leaves: Sequence[int], rows: Sequence[int]
+) -> DenseKernel | None:
+    if not isinstance(mode, Method) or rule is None or "max_gradient" in mode.hyper or dtype not in _KERNEL_DTYPES:
+        return None
+    layout = DenseLayout(
+        rule=with_rounding(rule, dtype),
+        dtype=str(dtype).removeprefix("torch."),
+        width=width,
+        wide=[slot.wide for slot in mode.slots],
+        hyper_count=len(mode.hyper),
+        leaves=leaves,
+        rows=rows,
+        noise_key=noise_key(leaves[0]),
+    )
+    return DenseKernel(layout)
 
 
 def _check_storable(leaf: Leaf, method: Method, rule: Program) -> None:

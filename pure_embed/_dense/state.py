@@ -126,13 +126,17 @@ def trained_and_fixed(state: Dense) -> tuple[list[Tensor], list[Tensor]]:
 def _trained_and_fixed(key: str, buffers: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     spec = DENSE_SPECS[key]
     views = spec.params_in(buffers)
-    return [views.pop(index) for index in spec.trained], list(views.values())
+    return [views[leaf] for leaf in spec.trained], [views[leaf] for leaf in spec.fixed]
 
 
 def assembled(state: Dense, trained: Sequence[Tensor], fixed: Sequence[Tensor]) -> PyTree:
     """The pytree of the parameters, from the lists of `trained_and_fixed`."""
     both = [*trained, *fixed]
-    return pytree.tree_unflatten([both[place] for place in _places(state._key)], state._spec.structure)
+    places, names = _places_and_names(state._key)
+    leaves = [both[place] for place in places]
+    if names is None:
+        return pytree.tree_unflatten(leaves, state._spec.structure)
+    return dict(zip(names, leaves, strict=True))
 
 
 def gradients_by_leaf(state: Dense, of_trained: Sequence[Tensor]) -> PyTree:
@@ -151,11 +155,9 @@ def _by_leaf(key: str, of_trained: list[Tensor], step: Tensor) -> list[Tensor]:
 
 
 @static
-def _places(key: str) -> tuple[int, ...]:
+def _places_and_names(key: str) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
     spec = DENSE_SPECS[key]
-    order = dict.fromkeys((*spec.trained, *(role.source for role in spec.roles)))
-    places = {source: place for place, source in enumerate(order)}
-    return tuple(places[role.source] for role in spec.roles)
+    return spec.leaf_places, spec.names
 
 
 @opaque

@@ -13,9 +13,10 @@ from .._base.marks import opaque, static
 from .._base.modes import making_leaves
 from .._base.numbers import as_condition
 from .._base.tree import PyTree
-from .._optim.method import Serving, is_users, require_trainable, schedule_factor
+from .._optim.method import Serving, require_trainable, schedule_factor
 from .._optim.tracing import require_unchanged
 from .._optim.whole import TensorMethod
+from .rounding import HALF_DTYPES, stored_as
 from .rule import step_bucket
 from .spec import DENSE_SPECS, Bucket, DenseSpec, Leaf
 from .state import Dense, like_params, require_dense
@@ -55,11 +56,12 @@ def update_trained(state: Dense, grads: Sequence[Tensor], where: Tensor | None) 
     """`grads` are those of the parameters that train, as `trained_and_fixed` lists them."""
     key = state._key
     _require_one_that_trains(key, state._step.dim())
+    own_schedules, whole_rules = _users_functions(key)
     # The user's functions are called here, where the tracer sees them and guards what they read.
-    factors = [schedule_factor(state._spec.schedules[mode], state._step) for mode in _own_schedules(key)]
-    proposals = [_by_whole_rule(state, grads, factors, *each) for each in _whole_rules(key)]
+    factors = [schedule_factor(state._spec.schedules[mode], state._step) for mode in own_schedules]
+    proposals = [_by_whole_rule(state, grads, factors, *each) for each in whole_rules]
     buffers, step = _update(key, state._buffers, state._hyper, state._step, grads, factors, proposals, where)
-    return Dense(state._spec, tuple([tuple(each) for each in buffers]), state._hyper, step)
+    return Dense(state._spec, buffers, state._hyper, step)
 
 
 @static
@@ -68,6 +70,12 @@ def _require_one_that_trains(key: str, member_axes: int) -> None:
         require_trainable(Serving())
     if member_axes:
         raise ValueError("This state is a stack of states. Call it under torch.func.vmap, or `pe.unstack` it.")
+
+
+@static
+def _users_functions(key: str) -> tuple[tuple[int, ...], tuple[tuple[int, int, int], ...]]:
+    spec = DENSE_SPECS[key]
+    return spec.own_schedules, spec.whole_rules
 
 
 @opaque
@@ -93,33 +101,18 @@ def _check_gradient(leaf: Leaf, grad: object, device: torch.device) -> None:
         raise ValueError(f"The gradient of {leaf.path} is on {grad.device}, but the parameters are on {device}.")
 
 
-@static
-def _own_schedules(key: str) -> tuple[int, ...]:
-    """The modes that have a schedule of the user's."""
-    return tuple(mode for mode, schedule in DENSE_SPECS[key].schedules.items() if is_users(schedule))
-
-
 def _hyper_of(
     spec: DenseSpec, bucket: Bucket, hyper: Sequence[Tensor], step: Tensor, factors: Sequence[Tensor]
-) -> dict[str, Tensor]:
-    """Each `[1]` or `[leaves]`, and the learning rate that of the coming update."""
-    named = {name: hyper[spec.hyper.index(name)] for name in bucket.mode.hyper}
+) -> list[Tensor]:
+    """Those of the bucket's rule, each `[1]` or `[leaves]`. The learning rate is that of the coming update."""
+    values = [hyper[place] for place in bucket.hyper_places]
     if bucket.mode.schedule is None:
-        return named
-    own = dict(zip(_own_schedules(spec.key), factors, strict=True))
+        return values
+    own = dict(zip(spec.own_schedules, factors, strict=True))
     factor = own.get(spec.roles[bucket.leaves[0]].mode)
-    return named | {"lr": named["lr"] * (schedule_factor(bucket.mode.schedule, step) if factor is None else factor)}
-
-
-@static
-def _whole_rules(key: str) -> tuple[tuple[int, int, int], ...]:
-    """For each leaf that a rule takes whole: its bucket, its mode, and its place among those that train."""
-    spec = DENSE_SPECS[key]
-    places = {leaf: place for place, leaf in enumerate(spec.trained)}
-    whole = [
-        (number, each.leaves[0]) for number, each in enumerate(spec.buckets) if isinstance(each.mode, TensorMethod)
-    ]
-    return tuple((number, spec.roles[leaf].mode, places[leaf]) for number, leaf in whole)
+    rate = bucket.mode.hyper.index("lr")
+    values[rate] = values[rate] * (schedule_factor(bucket.mode.schedule, step) if factor is None else factor)
+    return values
 
 
 @static
@@ -155,7 +148,7 @@ def _arguments_of_rule(
     bucket = spec.buckets[number]
     (leaf,) = bucket.leaves
     flat, *slots = map(Tensor.clone, bucket.buffers_in(buffers))
-    values = [each[min(leaf, len(each) - 1)].clone() for each in _hyper_of(spec, bucket, hyper, step, factors).values()]
+    values = [each[min(leaf, len(each) - 1)].clone() for each in _hyper_of(spec, bucket, hyper, step, factors)]
     return spec.unflatten(bucket, flat)[leaf], slots, [*values, (step + 1).double()]
 
 
@@ -169,11 +162,10 @@ def _update(
     factors: Sequence[Tensor],
     proposals: Sequence[Sequence[Any]],
     where: object,
-) -> tuple[list[list[Tensor]], Tensor]:
+) -> tuple[tuple[tuple[Tensor, ...], ...], Tensor]:
     spec = DENSE_SPECS[key]
     require_unchanged(spec.changeable_rules)
     where = as_condition(where, step.device)
-    by_leaf = dict(zip(spec.trained, grads, strict=True))
     proposed = iter(proposals)
     results: list[Sequence[Tensor]] = []
     for bucket in spec.buckets:
@@ -181,15 +173,16 @@ def _update(
         if isinstance(bucket.mode, Serving):
             results.append(old)
         elif isinstance(bucket.mode, TensorMethod):
-            results.append(_accepted(spec, bucket, old, next(proposed), where))
+            results.append(_accepted(spec, bucket, old, next(proposed), step, where))
         else:
-            named = _hyper_of(spec, bucket, hyper, step, factors)
-            results.append(step_bucket(spec, bucket, old, [by_leaf[i] for i in bucket.leaves], named, step, where))
-    return [list(each) for each in spec.arranged(results)], step + (1 if where is None else where)
+            own_grads = [grads[place] for place in bucket.grad_places]
+            own_hyper = _hyper_of(spec, bucket, hyper, step, factors)
+            results.append(step_bucket(spec, bucket, old, own_grads, own_hyper, step, where))
+    return spec.arranged(results), step + (1 if where is None else where)
 
 
 def _accepted(
-    spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], proposal: Sequence[Any], where: Tensor | None
+    spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], proposal: Sequence[Any], step: Tensor, where: Tensor | None
 ) -> list[Tensor]:
     assert isinstance(bucket.mode, TensorMethod)
     leaf = spec.leaves[bucket.leaves[0]]
@@ -200,6 +193,9 @@ def _accepted(
             raise ValueError(
                 f"The rule {bucket.mode.name!r} gave {described(value)} for {what}, which is {dtype} {list(shape)}."
             )
-    new = [spec.flatten(bucket, proposal[:1], old[0].dtype)]
+    stored = old[0].dtype
+    has_more_digits = stored in HALF_DTYPES and proposal[0].dtype != leaf.dtype
+    exact = spec.flatten(bucket, proposal[:1], torch.float32 if has_more_digits else stored)
+    new = [stored_as(stored, exact, bucket.leaves[0], step)]
     new += [value.to(slot.dtype).contiguous() for value, slot in zip(proposal[1:], old[1:], strict=True)]
     return new if where is None else [torch.where(where, after, before) for after, before in zip(new, old, strict=True)]

@@ -1,88 +1,142 @@
-"""A rule on large dense parameters, element by element. It reads each gradient in place, and writes new buffers."""
+"""A rule on a flat buffer of dense parameters. It reads each gradient in place, and writes new buffers."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numba import int64
+import torch
+from numba import float64, int64
 from torch import Tensor
 
 from ..call.rows import RowFormat
 from .arguments import claim, words
-from .intrinsics import pointer, unpack
-from .launch import Body, called_once, kernel, thread_count
-from .row_ops import row_ops
+from .intrinsics import pointer, stack_words, unpack
+from .launch import Body, called_once, inline, kernel, thread_count
+from .noise import row_key
+from .row_ops import dense_row_step, row_ops
 
 _VECTOR = 16  # elements
 _LEAST_ELEMENTS = 1 << 14
 _ELEMENTS_PER_LOOKUP = 16  # stepping so many costs about as much as looking one id up
+_WORD = 8  # bytes
+_PAIR = 2 * _WORD
 
 
 class DenseArguments(NamedTuple):
+    """Each tensor's address and the bytes between its members follow these."""
+
     claimed: int
     threads: int
+    members: int
     leaves: int
-    starts: int  # where each leaf starts in the buffers, and where the last one ends
-    grads: int  # the address of each leaf's gradient
-    uniforms: int
-    uniforms_stride: int  # bytes from one leaf's to the next
-    old: int  # the address of each buffer
-    new: int
+    starts: int  # the row where each leaf starts in the buffers, and where the last one ends
+    hyper_places: int  # for each leaf, where its value is in each hyperparameter
+    noise_key: int
 
 
-def step_leaves(rows: RowFormat) -> Body:
-    single = row_ops(rows)
-    vector = row_ops(dataclasses.replace(rows, dim=_VECTOR))
-    real_bytes = rows.compute_dtype.itemsize
+_HEADER = len(DenseArguments._fields)
+_THREADS = DenseArguments._fields.index("threads")
+
+
+@inline
+def _address(pairs: int, tensor: int, member: int) -> int:
+    pair = pointer(pairs + tensor * _PAIR, int64)
+    return pair[0] + member * pair[1]
+
+
+def step_leaves(rows: RowFormat, grad_dtype: torch.dtype, hyper_count: int) -> Body:
+    ops = row_ops(rows)
+    width = rows.dim
+    # Rows of one element are stepped many at a time, unless the rule would then take them for one row.
+    assert rows.rule is not None
+    is_elementwise = width == 1 and all(rows.wide) and not rows.rule.reduces and not rows.rule.uses("width")
+    together = _VECTOR if is_elementwise else 1
+    step_several = dense_row_step(dataclasses.replace(rows, dim=width * together), grad_dtype)
+    step_one = dense_row_step(rows, grad_dtype)
+    grad_row_bytes = width * grad_dtype.itemsize
+    least_rows = max(_LEAST_ELEMENTS // width, 1)
+    first_hyper = len(rows.buffers)
+    step_place = first_hyper + hyper_count
+    hyper_words = 1 + hyper_count  # a rule numbers its hyperparameters from 1
 
     @called_once
     def body(address: int) -> None:
         own = unpack(address, DenseArguments)
+        pairs = address + _HEADER * _WORD
         starts = pointer(own.starts, int64)
-        old = single.listed_addresses(own.old)
-        new = single.listed_addresses(own.new)
+        member_rows = starts[own.leaves]
+        hyper = stack_words(hyper_words)
         leaf = 0
         while True:
-            low, high = claim(address, own.threads, starts[own.leaves], _LEAST_ELEMENTS)
+            low, high = claim(address, own.threads, own.members * member_rows, least_rows)
             if low >= high:
                 break
             while low < high:
-                while starts[leaf + 1] <= low:
+                member = low // member_rows
+                first = low - member * member_rows
+                if first < starts[leaf]:
+                    leaf = 0
+                while starts[leaf + 1] <= first:
                     leaf += 1
-                stop = min(high, starts[leaf + 1])
-                grad = pointer(own.grads, int64)[leaf] - starts[leaf] * real_bytes
-                uniforms = pointer(own.uniforms + leaf * own.uniforms_stride, single.real)
-                whole_vectors = stop - (stop - low) % _VECTOR
-                for at in range(low, whole_vectors, _VECTOR):
-                    vector.step_elements(old, new, at, uniforms, grad)
-                for at in range(whole_vectors, stop):
-                    single.step_elements(old, new, at, uniforms, grad)
-                low = stop
+                stop = min(first + high - low, starts[leaf + 1])
+
+                for number in range(hyper_count):
+                    place = pointer(own.hyper_places, int64)[leaf * hyper_count + number]
+                    values = pointer(_address(pairs, first_hyper + number, member), float64)
+                    pointer(hyper, float64)[1 + number] = values[place]
+                step = pointer(_address(pairs, step_place, member), int64)[0]
+                uniforms = ops.rule_uniforms(hyper, step + 1)
+                key = row_key(own.noise_key, step)
+                grad = _address(pairs, step_place + 1 + leaf, member) - starts[leaf] * grad_row_bytes
+                old = ops.addresses(pairs, member)
+                new = ops.addresses(pairs + (step_place + 1 + own.leaves) * _PAIR, member)
+
+                rest = stop - (stop - first) % together
+                for row in range(first, rest, together):
+                    step_several(old, new, row, row * width, uniforms, grad, key)
+                if is_elementwise:
+                    for row in range(rest, stop):
+                        step_one(old, new, row, row, uniforms, grad, key)
+                low += stop - first
 
     return body
 
 
-def step(
-    rows: RowFormat, old: Sequence[Tensor], new: Sequence[Tensor], grads: Sequence[Tensor], uniforms: Tensor
-) -> None:
-    """All are contiguous, and the gradients together have as many elements as each buffer."""
-    starts, starts_address = words([0, *itertools.accumulate(map(Tensor.numel, grads))])
-    _grads, grads_address = words(list(map(Tensor.data_ptr, grads)))
-    _old, old_address = words(list(map(Tensor.data_ptr, old)))
-    _new, new_address = words(list(map(Tensor.data_ptr, new)))
-    arguments = DenseArguments(
-        claimed=0,
-        threads=thread_count(starts[-1] // _ELEMENTS_PER_LOOKUP),
-        leaves=len(grads),
-        starts=starts_address,
-        grads=grads_address,
-        uniforms=uniforms.data_ptr(),
-        uniforms_stride=uniforms.shape[1] * uniforms.itemsize,
-        old=old_address,
-        new=new_address,
-    )
-    _block, address = words(arguments)
-    kernel(step_leaves, rows).launcher(arguments.threads)(address)
+class DenseLaunch:
+    """Takes the old buffers, the hyperparameters, the step, the gradients and the new buffers, all contiguous."""
+
+    def __init__(
+        self,
+        rows: RowFormat,
+        grad_dtype: torch.dtype,
+        *,
+        members: int,
+        member_strides: Sequence[int],
+        leaf_rows: Sequence[int],
+        hyper_places: Sequence[Sequence[int]],
+        noise_key: int,
+    ) -> None:
+        self.kernel = kernel(step_leaves, rows, grad_dtype, len(hyper_places[0]))
+        self.work = members * sum(leaf_rows) * rows.dim // _ELEMENTS_PER_LOOKUP
+        self.starts, starts_address = words([0, *itertools.accumulate(leaf_rows)])
+        self.hyper_places, places_address = words(list(itertools.chain(*hyper_places)))
+        header = DenseArguments(
+            claimed=0,
+            threads=1,
+            members=members,
+            leaves=len(leaf_rows),
+            starts=starts_address,
+            hyper_places=places_address,
+            noise_key=noise_key,
+        )
+        self.template = array("q", [*header, *itertools.chain(*((0, stride) for stride in member_strides))])
+
+    def __call__(self, tensors: Sequence[Tensor]) -> None:
+        block = self.template[:]
+        block[_HEADER::2] = array("q", list(map(Tensor.data_ptr, tensors)))
+        block[_THREADS] = threads = thread_count(self.work)
+        self.kernel.launcher(threads)(block.buffer_info()[0])

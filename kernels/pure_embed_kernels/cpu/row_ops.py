@@ -5,6 +5,7 @@ A sum is a row on the stack, which LLVM moves to registers. `buffers` is a tuple
 
 from __future__ import annotations
 
+import functools
 import types as python_types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -64,6 +65,13 @@ class RowCode(Vectors):
             return others[node.op](span)
 
         return read
+
+    def _writer(self, stored: Sequence[ir.Value]) -> Callable[[Sequence[tuple[int, ir.Value]], Span], None]:
+        def write(outputs: Sequence[tuple[int, ir.Value]], span: Span) -> None:
+            for i, value in outputs:
+                self.store(stored[i], span if self.rows.wide[i] else _COLUMN, value)
+
+        return write
 
     def _visit(
         self, buffers: ir.Value, row: ir.Value, uniforms: ir.Value, visit: Callable[[ir.Value, Span], None]
@@ -211,34 +219,41 @@ class RowCode(Vectors):
             "count": lambda _: self.lane(self.builder.sitofp(count, self.kind)),
             "noise": lambda span: self.noise(row_key, span),
         }
-
-        def write(outputs: Sequence[tuple[int, ir.Value]], span: Span) -> None:
-            for i, value in outputs:
-                self.store(stored[i], span if self.rows.wide[i] else _COLUMN, value)
-
-        self.run(self.rows.rule.body, self._reader(stored, uniforms, others), write)
+        self.run(self.rows.rule.body, self._reader(stored, uniforms, others), self._writer(stored))
 
     def stamp(self, buffers: ir.Value, row: ir.Value, step: ir.Value) -> None:
         for stamp in self._rows(buffers, row)[len(self.rows.learned) :]:
             self.builder.store(step, stamp)
 
-    def step_elements(self, old: ir.Value, new: ir.Value, at: ir.Value, uniforms: ir.Value, grad: ir.Value) -> None:
-        """The rule on `dim` elements of flat buffers from element `at` on, as if they were a row."""
+    def step_dense_row(
+        self,
+        old: ir.Value,
+        new: ir.Value,
+        row: ir.Value,
+        element: ir.Value,
+        uniforms: ir.Value,
+        grad: ir.Value,
+        key: ir.Value,
+        *,
+        grad_dtype: torch.dtype,
+    ) -> None:
+        """The rule on `dim` elements of flat buffers from `element` on. Slots with one value a row are at `row`."""
         assert self.rows.rule is not None
 
-        def elements(address: ir.Value) -> ir.Value:
-            return self.builder.gep(self._activation(address), [at])
+        def at(address: ir.Value, dtype: torch.dtype, wide: bool) -> ir.Value:
+            start = self.builder.inttoptr(address, STORED[dtype].as_pointer())
+            return self.builder.gep(start, [element if wide else row])
 
-        buffers = range(len(self.rows.buffers))
-        before = [elements(self.builder.extract_value(old, i)) for i in buffers]
-        after = [elements(self.builder.extract_value(new, i)) for i in buffers]
+        def in_each(addresses: ir.Value) -> list[ir.Value]:
+            buffers = enumerate(self.rows.buffers)
+            return [at(self.builder.extract_value(addresses, i), each.dtype, each.wide) for i, each in buffers]
 
-        def write(outputs: Sequence[tuple[int, ir.Value]], span: Span) -> None:
-            for i, value in outputs:
-                self.store(after[i], span, value)
-
-        others = {"grad": lambda span: self.load(elements(grad), span)}
-        self.run(self.rows.rule.body, self._reader(before, uniforms, others), write)
+        before, after = in_each(old), in_each(new)
+        others = {
+            "grad": lambda span: self.load(at(grad, grad_dtype, wide=True), span),
+            "noise": lambda span: self.noise(key, (self.builder.add(element, span[0]), span[1])),
+        }
+        self.run(self.rows.rule.body, self._reader(before, uniforms, others), self._writer(after))
 
 
 def _intrinsic(
@@ -257,9 +272,20 @@ def _intrinsic(
     return operation
 
 
+def _real_type(rows: RowFormat) -> types.Type:
+    return types.float64 if rows.compute_dtype == torch.float64 else types.float32
+
+
+def dense_row_step(rows: RowFormat, grad_dtype: torch.dtype) -> Intrinsic:
+    word = types.int64
+    buffers, uniforms = types.UniTuple(word, len(rows.wide)), types.CPointer(_real_type(rows))
+    method = functools.partial(RowCode.step_dense_row, grad_dtype=grad_dtype)
+    return _intrinsic(rows, method, types.void, buffers, buffers, word, word, uniforms, word, word)
+
+
 def row_ops(rows: RowFormat) -> RowOps:
     """A namespace of intrinsics that kernels can close over."""
-    real = types.float64 if rows.compute_dtype == torch.float64 else types.float32
+    real = _real_type(rows)
     word, void = types.int64, types.void
     row, total, buffers = types.CPointer(real), types.CPointer(types.float64), types.UniTuple(word, len(rows.wide))
     signatures = {
@@ -280,7 +306,6 @@ def row_ops(rows: RowFormat) -> RowOps:
         "save": (void, buffers, word, buffers, word),
         "apply_rule": (void, buffers, word, row, row, word, word),
         "stamp": (void, buffers, word, word),
-        "step_elements": (void, buffers, buffers, word, row, word),
     }
     ops: RowOps = python_types.ModuleType("row_ops")
     for name, signature in signatures.items():

@@ -32,7 +32,7 @@ def size_of(kind: ir.Type) -> int:
     return SIZES[str(kind)]
 
 
-def _converts_halves() -> bool:
+def converts_halves() -> bool:
     """On an x86 without F16C, LLVM calls a function that is not there, and the process aborts."""
     system, _, features = processor()
     return not system.startswith(("x86", "i686")) or "+f16c" in features.split(",")
@@ -98,7 +98,7 @@ class Vectors:
             nearest = builder.add(bits, builder.add(odd, self._words(bits, 0x7FFF)))
             kept = builder.select(builder.fcmp_unordered("uno", value, value), self._words(bits, 0x7FC00000), nearest)
             return builder.trunc(builder.lshr(kept, self._words(bits, 16)), _like(value, I16))
-        if STORED[torch.float16] in (have, kind) and not _converts_halves():
+        if STORED[torch.float16] in (have, kind) and not converts_halves():
             raise RuntimeError(
                 "float16 tables, and those of 4 or 2 bits, need the F16C instructions, which Numba was not told that "
                 "this processor has. Unset NUMBA_CPU_NAME and NUMBA_CPU_FEATURES, or use bfloat16 or 8 bits."

@@ -75,7 +75,7 @@ def dense_parts(state: Dense) -> dict[str, Tensor]:
     spec = state._spec
     found = {"step": state._step}
     found |= {name_of("hyper", name): value for name, value in zip(spec.hyper, state._hyper, strict=True)}
-    found |= {name_of("params", index): view for index, view in spec.params_in(state._buffers[0]).items()}
+    found |= {name_of("params", index): view for index, view in sorted(spec.params_in(state._buffers[0]).items())}
     for slot, views in spec.slots_in(state._buffers).items():
         found |= {name_of("slots", slot, index): view for index, view in sorted(views.items())}
     return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in found.items()}
