@@ -11,7 +11,7 @@ from helpers import ROOT
 
 KERNELS = "torch_private torch_func_private sources library streams places memory noise collectives"
 KERNELS += " rules call reference reports cpu cuda back_ends keyed sharded"
-OPERATORS = "differentiable sites dense search ops sparse_rows"
+OPERATORS = "differentiable sites dense chances search ops sparse_rows"
 PRIVATE = "_base _random _history _optim _tables _dense _retrieval _training _compile _surgery _storage _sharded"
 PUBLIC = "random retrieval schedules dense sparse convert distributed _pickles"
 # Each may import those before it.

@@ -48,9 +48,10 @@ def recorded(device, stacked):
         return pe.update(state, ids, grads, where=lr.to(device) > 0).step
 
     def dense_program(lr):
-        rule = json.dumps(programs(pe.sgd()._method)[1])
-        uniforms = lr.expand(2, len(programs(pe.sgd()._method)[1].prelude.outputs))
-        return dense.step(rule, [torch.ones(5, 1)], [torch.ones(2), torch.ones(3)], uniforms, lr > 0.1)
+        rule = programs(pe.sgd()._method).rule
+        layout = dense.DenseLayout(rule, "float32", 1, [], hyper_count=2, leaves=[0, 1], rows=[2, 3], noise_key=0)
+        tensors = [torch.ones(5, 1), lr.expand(2), torch.zeros(1), torch.tensor(0), torch.ones(2), torch.ones(3)]
+        return dense.step(json.dumps(layout), tensors, lr > 0.1)
 
     with Recorder() as recorder:
         torch.func.vmap(dense_program)(torch.tensor([0.1, 0.2])) if stacked else dense_program(torch.tensor(0.2))
@@ -71,6 +72,7 @@ def recorded(device, stacked):
     step = torch.zeros((), dtype=torch.int64, device=device)
     calls["pure_embed::first_checksum"] = ([buffers[0]], [operands[0]], step)
     calls["pure_embed::require"] = (buffers[0], torch.ones(1, dtype=torch.bool, device=device), ["It must hold."])
+    calls["pure_embed::checked_chances"] = (torch.ones(2, 3, device=device),)
     return calls
 
 

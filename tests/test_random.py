@@ -303,3 +303,87 @@ def test_every_public_operator_that_torch_marks_as_random_is_watched():
 def test_bad_draws(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def bits_by_definition(key, draw, shape):
+    """Those of the numbered draw in `using(key)`, as every release has made them."""
+
+    def mix(x):
+        x = (x ^ (x >> 16)) * 0x21F0AAAD % 2**32
+        x = (x ^ (x >> 15)) * 0x735A2D97 % 2**32
+        return x ^ (x >> 15)
+
+    def absorb(key, word):
+        return mix(((key + 0x9E3779B9) ^ word) % 2**32)
+
+    first = absorb(absorb(4, key >> 32), key)
+    second = absorb(absorb(~4, first), key >> 32)
+    by_row = absorb(absorb(first, draw), np.arange(math.prod(shape[:-1])))
+    by_column = absorb(absorb(second, draw), np.arange(math.prod(shape[-1:])))
+    return torch.from_numpy(mix(by_row[:, None] ^ by_column)).view(shape)
+
+
+@pytest.mark.parametrize("p", [1e-12, 0.3, 1.0])
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 0), (77,), (500, 1), (3, 5, 37), (3, 4097), (70_001, 5), (300_000,)])
+def test_dropout_drops_by_the_bits_of_its_key(real_device, shape, p):
+    key, x = -(2**62) - 12345, torch.ones(shape, device=real_device)
+    with random.using(key):
+        got = [F.dropout(x, p).cpu() == 0 for _ in range(2)]
+    assert_same(got, [bits_by_definition(key, draw, shape) < int(p * 2**32) for draw in (1, 2)])
+
+
+def test_a_compiled_function_goes_on_from_eager_draws_without_compiling_for_each_key():
+    graphs = []
+    compiled = torch.compile(lambda x: F.dropout(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    for key in range(3):
+        with random.using(torch.tensor(key)):
+            got = F.dropout(torch.ones(99)), compiled(torch.ones(99))
+        assert torch.equal(got[1] == 0, bits_by_definition(key, 2, (99,)) < 2**31)
+    assert len(graphs) == 1
+
+
+def sampling(replacement):
+    def draw(key, chances):
+        with random.using(key):
+            return torch.multinomial(chances, 1, replacement)
+
+    return draw
+
+
+SAMPLERS = {
+    "with replacement": sampling(True),
+    "without": sampling(False),
+    "vmap": vmap(sampling(True), (None, 0)),
+    "jit": pe.jit(sampling(True)),
+}
+
+
+@pytest.mark.parametrize("how", SAMPLERS)
+@pytest.mark.parametrize("row", [[math.nan, 1], [-1, 2], [0, 0], [math.inf, 1]], ids=str)
+def test_multinomial_refuses_bad_chances_as_torch_does(how, row):
+    chances = torch.tensor([[0.0, 1.0], row])
+    with pytest.raises(RuntimeError):
+        torch.multinomial(chances, 1)
+    with pytest.raises(RuntimeError, match="invalid multinomial distribution"):
+        SAMPLERS[how](KEY, chances)
+    assert SAMPLERS[how](KEY, torch.eye(2)).tolist() == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("chances", "count"),
+    [(torch.ones(2), 3), (torch.ones(2), 0), (torch.ones(2, 2, 2), 1), (torch.ones(2).long(), 1), (torch.ones(0), 1)],
+)
+def test_multinomial_refuses_bad_arguments_as_torch_does(chances, count):
+    with pytest.raises(RuntimeError), random.using(KEY):
+        torch.multinomial(chances, count)
+
+
+def test_multinomial_does_not_wait_for_a_gpu(gpu):
+    key, chances = KEY.to(gpu), torch.eye(2, device=gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with redirect.DrawingFrom(lambda: key):
+            drawn = torch.multinomial(chances, 1, replacement=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert drawn.tolist() == [[0], [1]]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.streams import send
+from pure_embed_kernels.torch_private import has_dispatch_mode, is_batched, transforms_in_force
 
 from .errors import described
 
@@ -20,6 +21,16 @@ def whole_number(what: str, value: object, low: int, high: int) -> int:
     if not low <= int(value) <= high:
         raise ValueError(f"{what} must be from {low:,} to {high:,}, not {int(value):,}.")
     return int(value)
+
+
+def runs_at_once() -> bool:
+    """Whether operations give real tensors, and no tracer records them. `grad`, `jvp` and `vmap` may be in force."""
+    return not (torch.compiler.is_compiling() or has_dispatch_mode() or "Functionalize" in transforms_in_force())
+
+
+def is_on_the_host(tensor: Tensor) -> bool:
+    """Whether Python can read its values without waiting for a device, and without fixing them in a graph."""
+    return runs_at_once() and type(tensor) is Tensor and tensor.is_cpu and not is_batched(tensor)
 
 
 def is_complex(value: object) -> bool:

@@ -168,7 +168,7 @@ def coins(stream: Stream, p: float | Tensor, shape: Sequence[int]) -> Tensor:
         return stream.bits(shape) < (p.detach().double() * 2.0**32).long()
     if not 0 <= p <= 1:
         raise ValueError(f"A chance must be from 0 to 1, not {p}.")
-    return stream.bits(shape) < int(p * 2.0**32)
+    return stream.bits_below(int(p * 2.0**32), shape)
 
 
 def categorical(key: Key, logits: Tensor, axis: int = -1, shape: Shape | None = None) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import noise
+from pure_embed_kernels.memory import CPU
 
 from .._base.errors import described
+from .._base.numbers import is_on_the_host, runs_at_once
 
 Key: TypeAlias = Tensor | int
 Shape: TypeAlias = int | Sequence[int]
@@ -22,24 +25,45 @@ _SIGN = 1 << 31
 
 
 class Stream(NamedTuple):
-    """A key, scrambled into two words of 32 bits. Each word depends on all of the key."""
+    """A key, scrambled into two words of 32 bits. Each word depends on all of the key.
 
-    first: Tensor
-    second: Tensor
+    In eager code on the CPU the words are Python integers, as torch takes 20 microseconds to mix one number.
+    """
+
+    first: noise.Words
+    second: noise.Words
+
+    @property
+    def device(self) -> torch.device:
+        return self.first.device if isinstance(self.first, Tensor) else CPU
+
+    def to(self, device: torch.device) -> Stream:
+        if isinstance(self.first, Tensor):
+            return Stream(self.first.to(device), self.second.to(device))
+        return self if device == CPU else self.as_tensors(device)
+
+    def as_tensors(self, device: torch.device) -> Stream:
+        return Stream(_as_word(self.first, device), _as_word(self.second, device))
 
     def child(self, number: Tensor | int) -> Stream:
         return Stream(noise.absorb(self.first, number), noise.absorb(self.second, number))
 
     def as_key(self) -> Tensor:
-        return ((self.first ^ _SIGN) - _SIGN) * (1 << 32) + self.second
+        return _as_word(((self.first ^ _SIGN) - _SIGN) * (1 << 32) + self.second, CPU)
 
     def bits(self, shape: Sequence[int]) -> Tensor:
         """32 of them in each int64."""
         width = shape[-1] if len(shape) else 1
-        rows = torch.arange(math.prod(shape[:-1]), device=self.first.device)
-        columns = torch.arange(width, device=self.first.device)
+        rows = torch.arange(math.prod(shape[:-1]), device=self.device)
+        columns = torch.arange(width, device=self.device)
         by_row, by_column = _stored(noise.absorb(self.first, rows)), _stored(noise.absorb(self.second, columns))
         return noise.mix(by_row.unsqueeze(-1) ^ by_column).view(shape)
+
+    def bits_below(self, limit: int, shape: Sequence[int]) -> Tensor:
+        """`bits(shape) < limit`, in one pass where a kernel can make it."""
+        if isinstance(self.first, Tensor) or not runs_at_once():
+            return self.bits(shape) < limit
+        return _coin_kernel()(self.first, self.second, limit, shape)
 
     def wide_bits(self, shape: Sequence[int]) -> Tensor:
         """63 of them in each int64."""
@@ -51,6 +75,18 @@ class Stream(NamedTuple):
         digits = 1 - round(math.log2(torch.finfo(dtype).eps))
         bits = self.bits(shape) >> (32 - digits) if digits <= 32 else self.wide_bits(shape) >> (63 - digits)
         return (bits.to(torch.promote_types(dtype, torch.float32)) * 2.0**-digits).to(dtype)
+
+
+@functools.cache
+def _coin_kernel() -> Callable[[int, int, int, Sequence[int]], Tensor]:
+    """Numba is imported only when it is first needed."""
+    from pure_embed_kernels.cpu.coins import bits_below
+
+    return bits_below
+
+
+def _as_word(word: noise.Words, device: torch.device) -> Tensor:
+    return word if isinstance(word, Tensor) else torch.full((), word, dtype=torch.int64, device=device)
 
 
 def _stored(vector: Tensor) -> Tensor:
@@ -72,7 +108,9 @@ def _as_tensor(value: object, what: str) -> Tensor:
 
 
 def _stream(key: object, use: int) -> Stream:
-    whole = _as_tensor(key, "A key")
+    whole: noise.Words = _as_tensor(key, "A key")
+    if is_on_the_host(whole):
+        whole = int(whole)
     high = whole >> 32
     first = noise.absorb(noise.absorb(use, high), whole)
     return Stream(first, noise.absorb(noise.absorb(~use, first), high))
@@ -126,7 +164,7 @@ def split(key: Key, n: int = 2) -> Tensor:
         True
     """
     stream = _stream(key, _SPLITTING)
-    return stream.child(torch.arange(n, device=stream.first.device)).as_key()
+    return stream.child(torch.arange(n, device=stream.device)).as_key()
 
 
 def fold_in(key: Key, i: Key) -> Tensor:

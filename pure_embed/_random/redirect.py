@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from pure_embed_kernels.chances import checked_chances
 from pure_embed_kernels.torch_private import member_numbers, transform_level
 
 from .._base.marks import opaque, static
+from .._base.numbers import is_on_the_host
 from . import draws
 from .keys import Key, Stream, for_draws
 from .seeding import seeded
@@ -57,6 +59,7 @@ class DrawingFrom(TorchFunctionMode):
     """The key is asked for at the first draw, as most losses make none."""
 
     stream: Stream | None = None
+    traced_stream: Stream | None = None  # a graph must not read the other, whose words may be Python's integers
     count = 0
 
     def __init__(self, key: Callable[[], Key]) -> None:
@@ -64,12 +67,15 @@ class DrawingFrom(TorchFunctionMode):
         self.level = _transform_level()
 
     def next(self, device: torch.device | str | None) -> Stream:
+        self.count += 1
+        place = device if isinstance(device, torch.device) else torch.empty(0, device=device).device
+        if is_dynamo_compiling():
+            if self.traced_stream is None:
+                self.traced_stream = for_draws(self.key())
+            return Stream(*_for_each_member(*self.traced_stream.child(self.count), self.level)).to(place)
         if self.stream is None:
             self.stream = for_draws(self.key())
-        self.count += 1
-        first, second = _for_each_member(*self.stream.child(self.count), self.level)
-        place = torch.empty(0, device=device).device
-        return Stream(first.to(place), second.to(place))
+        return _of_this_member(self.stream.child(self.count), self.level).to(place)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -102,10 +108,13 @@ def _transform_level() -> int | None:
 
 @opaque
 def _for_each_member(first: Tensor, second: Tensor, level: int | None) -> list[Tensor]:
-    stream = Stream(first, second)
-    for number in member_numbers(level, first.device):
+    return list(_of_this_member(Stream(first, second), level))
+
+
+def _of_this_member(stream: Stream, level: int | None) -> Stream:
+    for number in member_numbers(level, stream.device):
         stream = stream.child(number)
-    return list(stream)
+    return stream
 
 
 def _is_in_a_checkpoint() -> bool:
@@ -156,14 +165,21 @@ def _attention(
         value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
     scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-2, -1)
     if is_causal:
-        allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        scores = torch.where(allowed, scores, -math.inf)
-    if attn_mask is not None:
-        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        scores = scores + torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device).triu(1)
+    if attn_mask is None:
+        return _dropped_attention(mode, scores, dropout_p, value)
+    if attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0, -math.inf).to(scores.dtype)
+    scores = scores + attn_mask
     # As in torch, a query that may attend to nothing gives zeros, and not NaN.
     is_blind = scores.detach().amax(-1, keepdim=True) == -math.inf
-    weights = torch.where(is_blind, 0, torch.where(is_blind, 0, scores).softmax(-1)).to(value.dtype)
-    return _masked(mode, weights, dropout_p, weights.shape, inplace=False) @ value
+    if is_on_the_host(is_blind) and not is_blind.any():
+        return _dropped_attention(mode, scores, dropout_p, value)
+    return torch.where(is_blind, 0, _dropped_attention(mode, torch.where(is_blind, 0, scores), dropout_p, value))
+
+
+def _dropped_attention(mode: DrawingFrom, scores: Tensor, p: float, value: Tensor) -> Tensor:
+    return _masked(mode, scores.softmax(-1).to(value.dtype), p, scores.shape, inplace=False) @ value
 
 
 def _seen_through(function: Any) -> types.FunctionType:
@@ -253,12 +269,22 @@ def _bernoulli_(mode: DrawingFrom, tensor: Tensor, p: float | Tensor = 0.5) -> T
     return _filled(tensor, _bernoulli(mode, tensor, p))
 
 
-def _multinomial(mode: DrawingFrom, input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+@opaque
+def _checked(chances: Tensor) -> Tensor:
+    return checked_chances(chances)[0]
+
+
+def _multinomial(mode: DrawingFrom, input: Tensor, num_samples: int, replacement: bool = False) -> Tensor | None:
+    if input.dim() not in (1, 2) or not input.is_floating_point() or not input.shape[-1] or num_samples < 1:
+        return None  # torch raises its own error
+    if not replacement and num_samples > input.shape[-1]:
+        return None
     stream = mode.next(input.device)
+    chances = _checked(input.detach())
     if replacement:
-        return draws.choices(stream, input.detach(), num_samples)
+        return draws.choices(stream, chances, num_samples)
     # Each category waits for an exponential time at its own rate, and the first to arrive are drawn.
-    waits = -(-stream.unit(input.shape, torch.float64)).log1p() / input.detach()
+    waits = -(-stream.unit(input.shape, torch.float64)).log1p() / chances
     return waits.topk(num_samples, largest=False).indices
 
 
