@@ -206,3 +206,28 @@ def test_a_transform_takes_an_old_state_that_has_been_read_whole(read, transform
     ids, old, lr = {"f": torch.tensor([1])}, one_table([2, 3]), torch.tensor([0.5])
     read(old, descend(old, ids))
     assert_close(*(transform(functools.partial(loss_after_a_step, emb))(lr) for emb in (old, one_table([2, 3]))))
+
+
+@pytest.mark.parametrize("padding", [0, 2, 5, 7, 60, 99])
+@pytest.mark.parametrize("kind", [torch.nn.Embedding, torch.nn.EmbeddingBag])
+def test_a_restricted_split_module_trains_as_torch_does_whatever_its_padding(kind, padding):
+    module = torch.nn.Sequential(kind(100, 4, padding_idx=padding))
+    torch.nn.init.normal_(module[0].weight)
+    batches = [pe.Batch({"0": torch.tensor(ids)}) for ids in ([[70, 9, 3, 1]], [[padding, 9, 80, 4]])] * 2
+
+    def loss_of(model, batch):
+        ids = batch.ids["0"]
+        return model(ids).square().mean() * (ids != padding).sum()
+
+    start, apply = pe.convert.split(module, pe.sgd(0.1))
+    step = pe.make_step(lambda state, batch: loss_of(lambda ids: apply(state, ids), batch), takes_state=True)
+    small, renumbered, rows = pe.restrict(start, batches)
+    result = pe.fit(step, small, renumbered, progress=False)
+    theirs = torch.optim.SGD(module.parameters(), 0.1)
+    for batch, loss in zip(batches, result.losses, strict=True):
+        theirs.zero_grad()
+        assert_close(loss, want := loss_of(module, batch))
+        want.backward()
+        theirs.step()
+    assert_close(result.state.embeddings.table("0")[:7], module[0].weight[rows["0"]])
+    assert small.embeddings.tables["0"].rows == 8

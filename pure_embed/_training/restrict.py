@@ -17,6 +17,7 @@ from .._base.errors import described
 from .._base.modes import making_leaves
 from .._history.rewind import pinned
 from .._optim.method import Mode
+from .._tables.config import Table
 from .._tables.extents import Occupancy, layout_now
 from .._tables.filling import link_keys
 from .._tables.ids import FeatureIds, Ids, Jagged
@@ -32,7 +33,6 @@ from .stacks import for_each_member
 from .state import TrainState
 
 State = TypeVar("State", Embeddings, TrainState)
-_PADDING, _BAD_ID = -1, -2
 
 
 class Restricted(NamedTuple, Generic[State]):
@@ -49,7 +49,8 @@ def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
 
     Stepping those gives the same losses, and so the same derivatives, at a cost that does not depend on the size of
     the tables. Only stochastic rounding draws other numbers. A keyed table stays keyed, with room for all the
-    keys of the batches, so it never evicts. Call it outside `jit`; it waits for the device.
+    keys of the batches, so it never evicts. A table keeps its `padding_id`, and padding in the batches keeps that id.
+    Call it outside `jit`; it waits for the device.
 
     Args:
         state: An `Embeddings` or a `TrainState`.
@@ -74,16 +75,15 @@ def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
     for name, ids in (item for call in calls for item in call.items()):
         used[spec.features[name].table].append(_values(ids).flatten())
     rows = {name: torch.cat(used[name]).unique() for name in spec.tables}
-    for name in rows.keys() - spec.key_counts_at.keys():
-        rows[name] = rows[name][(rows[name] >= 0) & (rows[name] < spec.tables[name].rows)]
+    plain = [name for name, table in spec.tables.items() if not table.keyed]
+    real = {name: rows[name][_is_real(spec.tables[name], rows[name])] for name in plain}
+    rows |= {name: _with_padding_row(spec.tables[name], real[name]) for name in plain}
 
-    def renumbered(name: str, ids: FeatureIds) -> FeatureIds:
-        table, values = spec.tables[spec.features[name].table], _values(ids).contiguous()
-        if table.keyed:
+    def renumbered(feature: str, ids: FeatureIds) -> FeatureIds:
+        name = spec.features[feature].table
+        if name not in real:
             return ids
-        new = torch.searchsorted(rows[spec.features[name].table], values)
-        new = torch.where((values < 0) | (values >= table.rows), _BAD_ID, new)
-        new = new if table.padding_id is None else torch.where(values == table.padding_id, _PADDING, new)
+        new = _renumbered(spec.tables[name], real[name], _values(ids).long().contiguous())
         return dataclasses.replace(ids, values=new) if isinstance(ids, Jagged) else new
 
     small = for_each_member(lambda member: _with_rows(member, rows), emb)
@@ -101,6 +101,33 @@ def _values(ids: FeatureIds) -> Tensor:
     return ids.values if isinstance(ids, Jagged) else ids
 
 
+def _has_padding_row(table: Table) -> bool:
+    return not table.keyed and table.padding_id is not None and 0 <= table.padding_id < table.rows
+
+
+def _is_real(table: Table, ids: Tensor) -> Tensor:
+    """Whether each id names a row, and is not padding."""
+    is_inside = (ids >= 0) & (ids < table.rows)
+    return is_inside if table.padding_id is None else is_inside & (ids != table.padding_id)
+
+
+def _with_padding_row(table: Table, real: Tensor) -> Tensor:
+    """The padding row keeps its number if there are so many rows, and else comes last."""
+    if not _has_padding_row(table):
+        return real
+    return torch.cat([real[: table.padding_id], real.new_tensor([table.padding_id]), real[table.padding_id :]])
+
+
+def _renumbered(table: Table, real: Tensor, ids: Tensor) -> Tensor:
+    """Padding keeps its id, as a module compares ids with its own `padding_idx`. So no other row may get that id."""
+    new = torch.searchsorted(real, ids)
+    if _has_padding_row(table):
+        new = new + (new >= table.padding_id)
+    bad_id = -2 if table.padding_id == -1 else -1
+    new = torch.where(_is_real(table, ids), new, bad_id)
+    return new if table.padding_id is None else torch.where(ids == table.padding_id, ids, new)
+
+
 def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
     """Bad ids are reported now, under their own numbers."""
     packed = without_matrix(emb, borrowed(emb, given))
@@ -114,12 +141,14 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
     spec = emb._spec
     # Sizes are powers of two, so that few specs, and few compiled graphs, serve all batches.
     sizes = {name: 1 << max(len(each) - 1, 0).bit_length() for name, each in rows.items()}
-    tables = {
-        name: dataclasses.replace(table, rows=sizes[name], padding_id=table.padding_id if table.keyed else _PADDING)
-        for name, table in spec.tables.items()
-    }
+    tables = {name: dataclasses.replace(table, rows=sizes[name]) for name, table in spec.tables.items()}
     small_spec = intern(tables, spec.features, spec.modes if spec.ranks is None else _in_their_groups(spec))
     chosen = rows | _stored_among(emb, rows)
+    # A split module reads the padding row from a table's last row, if its padding id lies past that.
+    for name, table in spec.tables.items():
+        if _has_padding_row(table):
+            spare = sizes[name] - len(rows[name])
+            chosen[name] = torch.nn.functional.pad(rows[name], (0, spare), value=table.padding_id)
     buffers = []
     occupied: dict[str, Occupancy] = {}
     for group in spec.groups:
