@@ -7,7 +7,19 @@ import torch
 import oracle
 import pure_embed as pe
 from conftest import exhaustive_when
-from helpers import POOLINGS, address, assert_close, assert_same, copied, one_table, optimizer, random_bags, random_like
+from helpers import (
+    POOLINGS,
+    address,
+    assert_close,
+    assert_same,
+    copied,
+    jagged,
+    one_table,
+    optimizer,
+    random_bags,
+    random_like,
+    tree_map,
+)
 
 
 def two_gradients(device):
@@ -153,3 +165,36 @@ def test_arithmetic_with_numbers_and_tensors(wrap):
         return pe.sparse.update(emb, total)
 
     assert_close(wrap(step)(one_table([1]), {"f": torch.tensor([0])}, torch.tensor(2.0)).table("t"), [[-1.75]])
+
+
+def weighted_gradient():
+    emb = one_table([0, 0, 0])
+    return emb, pe.sparse.gradient(emb, {"f": jagged([1, 2], [0, 2], [3.0, 5.0])}, {"f": torch.ones(1, 1)})
+
+
+def scaled_leaves(grad, factor):
+    return tree_map(lambda leaf: leaf * factor if leaf.is_floating_point() else leaf, grad)
+
+
+@pytest.mark.parametrize("factor", [2, -0.5, 0])
+def test_scaling_the_real_leaves_of_a_gradient_scales_it_once(factor):
+    emb, grad = weighted_gradient()
+    assert_close(pe.sparse.update(emb, scaled_leaves(grad, factor)).table("t"), [[0], [-3 * factor], [-5 * factor]])
+    twice = scaled_leaves(scaled_leaves(grad, factor) + grad, 2)
+    assert_close(pe.sparse.update(emb, twice).table("t"), [[0], [-6 * (factor + 1)], [-10 * (factor + 1)]])
+
+
+@pytest.mark.parametrize("change", [lambda x: x * 2, lambda x: x / 2, lambda x: x + x, torch.zeros_like])
+@pytest.mark.parametrize("use", [pe.sparse.update, pe.sparse.norm, pe.sparse.coalesce, lambda _, grad: grad + grad])
+def test_a_gradient_whose_ids_a_tree_map_has_changed_is_refused(change, use):
+    emb, grad = weighted_gradient()
+    with pytest.raises(ValueError, match="tree_map has changed the ids"):
+        use(emb, tree_map(change, grad))
+
+
+def test_a_weighted_gradient_passes_through_copies_a_stack_and_the_tracer(tmp_path):
+    emb, grad = weighted_gradient()
+    pe.save(scaled_leaves(grad, 2), tmp_path / "file")
+    stack = pe.stack([pe.load(tmp_path / "file"), tree_map(torch.clone, grad)])
+    norms = torch.func.vmap(lambda each: pe.sparse.norm(emb, each))
+    assert_close(torch.compile(norms, backend="aot_eager", fullgraph=True)(stack + stack), [4 * 34**0.5, 2 * 34**0.5])

@@ -13,6 +13,7 @@ from pure_embed_kernels.call.header import header_length
 
 from .._base.errors import described
 from .._base.marks import static
+from .._base.numbers import is_on_the_host
 from .._base.tree import node
 from .._optim.method import require_trainable
 from .activations import EntryGrads, by_entry, for_operator, in_order, tensors_of
@@ -34,11 +35,14 @@ class Gradient:
     _ids: tuple[Packed, ...]
     _grads: tuple[EntryGrads, ...]  # for each of `_ids`
     _faults: tuple[Tensor, ...] = ()  # counters of the bad ids that coalescing dropped
+    _ones: tuple[Tensor, ...] = ()  # see `guarded`
 
     def __add__(self, other: Gradient) -> Gradient:
         if not isinstance(other, Gradient):
             return NotImplemented
-        return Gradient(self._ids + other._ids, self._grads + other._grads, self._faults + other._faults)
+        first, second = _restored(self), _restored(other)
+        ones = tuple([torch.ones_like(each) for each in self._ones or other._ones])
+        return Gradient(first._ids + second._ids, first._grads + second._grads, first._faults + second._faults, ones)
 
     def __radd__(self, other: int) -> Gradient:
         """For `sum`, which starts from 0."""
@@ -54,7 +58,7 @@ class Gradient:
         if not (factor.dim() == 0 if isinstance(factor, Tensor) else isinstance(factor, int | float)):
             raise TypeError(f"A sparse gradient can be scaled by one number, not by {described(factor)}.")
         grads = tuple([_times(each, factor) for each in self._grads])
-        return Gradient(self._ids, grads, self._faults)
+        return Gradient(self._ids, grads, self._faults, self._ones)
 
     def __rmul__(self, factor: float | Tensor) -> Gradient:
         return self * factor
@@ -65,6 +69,41 @@ class Gradient:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Gradient:
         return scaled_by_operator(cls, function, args)
+
+
+def guarded(grad: Gradient) -> Gradient:
+    """For a gradient that a user gets, whose ids and per-id weights a `tree_map` would change with all other leaves.
+
+    It gets three more leaves of value 1, which show what a map has done. Arithmetic on the ids changes the dtype of
+    the boolean or the value of the integer, and is refused. Scaling the real leaves scales the third, and is undone
+    for the weights.
+    """
+    device = grad._ids[0]._ids[0].device if grad._ids and grad._ids[0]._ids else None
+    ones = tuple([torch.ones(1, dtype=dtype, device=device) for dtype in (torch.bool, torch.int64, torch.float32)])
+    return Gradient(grad._ids, grad._grads, grad._faults, ones)
+
+
+def _restored(grad: Gradient) -> Gradient:
+    """Returns `grad` with the per-id weights that it was made with."""
+    if not grad._ones:
+        return grad
+    boolean, integer, scale = grad._ones
+    # Only the dtype can be seen in a graph, or without waiting for a GPU.
+    if boolean.dtype != torch.bool or (is_on_the_host(integer) and bool((integer != 1).any())):
+        raise ValueError(
+            "A tree_map has changed the ids in this sparse gradient. Use the gradient's own operators, as in "
+            "`grads * 2` and `grads + other`, or map only over the floating-point leaves."
+        )
+    ids = tuple([_with_weights_divided(packed, scale) for packed in grad._ids])
+    return Gradient(ids, grad._grads, grad._faults)
+
+
+def _with_weights_divided(ids: Packed, scale: Tensor) -> Packed:
+    if not any([has_weights for _, _, has_weights in ids._counts]):  # noqa: C419
+        return ids
+    divisor = torch.where(scale == 0, 1, scale)
+    weights = tuple([(each / divisor).to(each.dtype) for each in ids._weights])
+    return Packed(ids._form, ids._shapes, ids._counts, ids._ids, weights)
 
 
 def scaled_by_operator(kind: type, function: object, args: Sequence[Any]) -> Any:
@@ -108,7 +147,7 @@ def gradient(
         result = result + of_whole_tables(emb, tables)
     for packed, its_grads in zip(result._ids, result._grads, strict=True):
         _check(emb, packed, its_grads)
-    return result
+    return guarded(result)
 
 
 def of_whole_tables(emb: Embeddings, tables: Mapping[str, Tensor]) -> Gradient:
@@ -147,6 +186,7 @@ def _one_call(emb: Embeddings, grad: Gradient) -> tuple[Packed, EntryGrads]:
     """For all the parts of `grad`. A feature may come in it several times."""
     if not isinstance(grad, Gradient):
         raise TypeError(f"Expected what pe.sparse.gradient made, not {described(grad)}.")
+    grad = _restored(grad)
     if len(grad._ids) == 1:
         return grad._ids[0], grad._grads[0]
     ids: list[FeatureIds] = []
@@ -331,7 +371,7 @@ def coalesce(emb: HasTables, grad: Gradient) -> Gradient:
     found, faults = _rows_and_faults(emb, grad)
     parts = [_used_first(each) if is_keyed(emb._key, name) else (each.ids, each.sums) for name, each in found.items()]
     packed = pack_entries(emb, form_of_tables(emb._key, tuple(found)), [ids for ids, _ in parts])
-    return Gradient((packed,), (tuple([sums for _, sums in parts]),), (*grad._faults, faults))
+    return guarded(Gradient((packed,), (tuple([sums for _, sums in parts]),), (*grad._faults, faults)))
 
 
 def _used_first(table: _TableSums) -> tuple[FeatureIds, Tensor]:
