@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import re
+import sys
 import zipfile
 
 import pytest
@@ -142,6 +143,12 @@ def test_a_stored_fit_batch_and_sweep_give_the_results_of_the_release(kind):
     assert (int(stored["fit"].best.step), stored["fit"].interrupted, len(stored["batch"])) == (4, False, 3)
     want = safetensors.torch.load_file(MODULES / "results.safetensors")
     torch.testing.assert_close(released_modules.results(stored), want, rtol=1e-5, atol=1e-6)
+
+
+def test_a_checkpoint_opens_after_the_classes_that_it_names_have_moved(monkeypatch):
+    for kind in (pe.Fit, pe.Batch, pe.Sweep):
+        monkeypatch.delitem(sys.modules, kind.__module__)
+    assert type(OPEN["checkpoint"](MODULES)["fit"]) is pe.Fit
 
 
 @pytest.mark.parametrize("stored", sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("*.pt")))

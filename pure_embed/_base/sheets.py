@@ -6,6 +6,7 @@ import html
 import reprlib
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pure_embed_kernels.torch_private import is_plain_eager, pytree
@@ -105,4 +106,6 @@ def _describe_leaf(leaf: object) -> str:
     if not isinstance(leaf, Tensor):
         return printable(reprlib.repr(leaf))
     form = f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
+    if leaf.layout != torch.strided:
+        return f"{form}, {str(leaf.layout).removeprefix('torch.')}"
     return f"{value_range(leaf)}, {form}" if leaf.dim() <= 1 and is_readable(leaf) else form

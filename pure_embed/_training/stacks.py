@@ -32,6 +32,21 @@ def is_untraced(tensors: list[Tensor]) -> bool:
     return not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked(tensors)
 
 
+def refuse_sparse_leaves(state: object) -> None:
+    """`vmap` has no rules for sparse tensors."""
+    if not any(map(_is_sparse, pytree.tree_leaves(state))):
+        return
+    path = next(path for path, leaf in pytree.tree_leaves_with_path(state) if _is_sparse(leaf))
+    raise TypeError(
+        f"state{pytree.keystr(path)} is a sparse tensor, which a stack of states cannot hold. Keep the matrix as a "
+        "plain attribute of the module, and not as a buffer or in `extra`. All members then share it."
+    )
+
+
+def _is_sparse(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout not in (torch.strided, torch.jagged)
+
+
 def parts_of(state: object) -> list[Embeddings | Dense]:
     found = pytree.tree_leaves(state, is_leaf=lambda node: isinstance(node, (Embeddings, Dense)))
     return [part for part in found if isinstance(part, (Embeddings, Dense))]
@@ -53,7 +68,10 @@ def stack(states: Iterable[State]) -> State:
         >>> pe.stack([pe.init(tables, features, pe.sgd(), seed=seed) for seed in range(3)]).table("t").shape
         torch.Size([3, 9, 4])
     """
-    flattened = [pytree.tree_flatten(state) for state in states]
+    given = list(states)
+    for state in given:
+        refuse_sparse_leaves(state)
+    flattened = [pytree.tree_flatten(state) for state in given]
     whole_number("The number of states to stack", len(flattened), 1, MAX_MEMBERS)
     structure = flattened[0][1]
     for number, (_, its_structure) in enumerate(flattened):
@@ -141,6 +159,7 @@ def take(stack: State, index: int | Tensor | Sequence[int]) -> State:
         >>> pe.take(population, losses.argsort()[[0, 1, 0]]).hyper("t")["lr"].tolist()
         [3.0, 1.0, 3.0]
     """
+    refuse_sparse_leaves(stack)
     count = member_count(stack)
     chosen = index if isinstance(index, Tensor) else torch.as_tensor(as_tensor(index, "The members to take"))
     if chosen.dtype not in (torch.int64, torch.int32) or chosen.dim() > 1:

@@ -22,7 +22,17 @@ from .._tables.state import Embeddings
 from . import reports
 from .fit import Fit
 from .hyper import with_hyper
-from .stacks import MAX_MEMBERS, is_untraced, member_count, parts_of, require_memory, stack, take, with_marks
+from .stacks import (
+    MAX_MEMBERS,
+    is_untraced,
+    member_count,
+    parts_of,
+    refuse_sparse_leaves,
+    require_memory,
+    stack,
+    take,
+    with_marks,
+)
 
 State = TypeVar("State")
 
@@ -188,6 +198,7 @@ def sweep(
     chosen, shape = _on_a_grid(grid) if points is None else _as_given(points)
     make: Any = start if callable(start) else functools.partial(with_hyper, start)
     first = make(**chosen[0])
+    refuse_sparse_leaves(first)
     if is_untraced(leaves := [leaf for leaf in pytree.tree_leaves(first) if isinstance(leaf, Tensor)]):
         require_memory(leaves, len(chosen))  # before a function has made them all
     state = stack([first, *(make(**point) for point in chosen[1:])])

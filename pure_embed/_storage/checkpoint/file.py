@@ -31,7 +31,7 @@ from ..._base.aliasing import view_of
 Json: TypeAlias = Any  # what `json.loads` gives
 JsonObject: TypeAlias = dict[str, Json]
 
-_NEWEST_FORMAT = 3
+_NEWEST_FORMAT = 4
 _CHECKSUMS = "pure_embed_checksums"
 _NAME_KEPT = 32  # characters of a name in that of its partial file, which must stay under 255 bytes
 _CHUNK_BYTES = 8 << 20

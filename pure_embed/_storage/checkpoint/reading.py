@@ -30,7 +30,7 @@ from ..._tables.state import Embeddings
 from ..._training.state import TrainState
 from ..delta import OWN_RECORDS
 from ..nests import new_record, with_attributes
-from . import parts, settings
+from . import parts, settings, sparse
 from .file import Json, JsonObject, Reader, require_regular
 
 _META = torch.device("meta")
@@ -116,6 +116,8 @@ class _Builder:
             return (self.states if kind == "state" else self.tensors)[content]
         if kind in ("dict", "OrderedDict"):
             return (dict if kind == "dict" else OrderedDict)((self.build(k), self.build(v)) for k, v in content)
+        if kind == "sparse":
+            return sparse.checked_sparse(**self.build(content)).to(self.device)
         if kind in OWN_RECORDS:
             self.reader.verify_all()  # mapped tensors too
             return OWN_RECORDS[kind](**{name: self.build(child) for name, child in content.items()})

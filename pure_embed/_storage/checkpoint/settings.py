@@ -22,6 +22,7 @@ from .file import Json, JsonObject
 
 _TABLE_FIELDS = ("rows", "dim", "padding_id", "max_norm", "scale_grad_by_freq", "stochastic_rounding", "bad_ids")
 _FORMAT_2_FIELDS = ("keyed", "when_full", "admit", "track")
+_PUBLIC_MODULES = ("pure_embed", "pure_embed.sparse")
 
 
 class CannotLoad(ValueError):
@@ -63,7 +64,11 @@ class Names:
         name = stem = getattr(thing, "__name__", type(thing).__name__)
         while self.things.setdefault(name, thing) != thing:
             name = f"{stem} {len(self.things)}"
-        home = [thing.__module__, thing.__qualname__] if isinstance(thing, type) else None
+        home = (
+            [_public_module(thing.__module__, thing.__qualname__), thing.__qualname__]
+            if isinstance(thing, type)
+            else None
+        )
         self.wanted.setdefault(name, {"role": role, "class": home})
         return name
 
@@ -77,8 +82,15 @@ def provided(wanted: JsonObject, given: Mapping[str, object], path: object) -> d
     return found
 
 
+def _public_module(module: str, name: str) -> str:
+    """The library's classes may move between its private modules, which earlier releases named in their files."""
+    if not module.startswith("pure_embed._"):
+        return module
+    return next((each for each in _PUBLIC_MODULES if name in sys.modules[each].__all__), module)
+
+
 def _loaded_class(home: list[str] | None) -> type | None:
-    found: Any = home and sys.modules.get(home[0])
+    found: Any = home and sys.modules.get(_public_module(*home))
     for part in home[1].split(".") if home else ():
         found = getattr(found, "__dict__", {}).get(part)
     is_data = isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_fields"))

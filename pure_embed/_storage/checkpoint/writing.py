@@ -25,7 +25,7 @@ from ..._tables.state import Embeddings
 from ..._training.state import TrainState
 from ..delta import FORMAT_OF_RECORD
 from ..nests import attributes_of, check_depth, fields_of, is_record
-from . import file, parts, settings
+from . import file, parts, settings, sparse
 from .file import Json, JsonObject
 
 
@@ -34,8 +34,8 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
     """Writes a checkpoint, atomically: whatever happens, `path` is the earlier file or the whole new one.
 
     Args:
-        state: A state, or any nest of tuples, lists, dicts and dataclasses that holds states, tensors, numbers,
-            strings and None. Tensors that share memory do so again after `load`.
+        state: A state, or any nest of tuples, lists, dicts and dataclasses that holds states, dense or sparse
+            tensors, numbers, strings and None. Tensors that share memory do so again after `load`.
         path: Of the file. One that is there already keeps its mode.
 
     Returns:
@@ -100,8 +100,17 @@ class _Writer:
 
     def _add(self, value: Tensor | Embeddings | Dense, path: str, depth: int) -> Json:
         if isinstance(value, Tensor):
-            if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
-                raise TypeError(f"{path} is not a plain dense tensor, which is all that a checkpoint can hold.")
+            is_sparse = value.layout in sparse.LAYOUTS.values()
+            if (
+                (value.layout != torch.strided and not is_sparse)
+                or value.is_nested
+                or value.is_quantized
+                or value.is_meta
+            ):
+                raise TypeError(f"{path} is not a plain dense or sparse tensor, which is all that a checkpoint holds.")
+            if is_sparse:
+                self.format = max(self.format, 4)
+                return {"sparse": self.describe(sparse.fields_of_sparse(value, path), path, depth + 1)}
             self.tensors.append(held_still(value).resolve_conj().resolve_neg())
             return {"tensor": len(self.tensors) - 1}
         state = pytree.tree_map(held_still, value)
