@@ -121,7 +121,7 @@ def _with_padding_row(table: Table, real: Tensor) -> Tensor:
 def _renumbered(table: Table, real: Tensor, ids: Tensor) -> Tensor:
     """Padding keeps its id, as a module compares ids with its own `padding_idx`. So no other row may get that id."""
     new = torch.searchsorted(real, ids)
-    if _has_padding_row(table):
+    if table.padding_id is not None and table.padding_id >= 0:
         new = new + (new >= table.padding_id)
     bad_id = -2 if table.padding_id == -1 else -1
     new = torch.where(_is_real(table, ids), new, bad_id)

@@ -44,9 +44,7 @@ def fields_of_sparse(tensor: Tensor, path: str) -> dict[str, Any]:
     return fields
 
 
-def checked_sparse(
-    layout: str, shape: Sequence[int], indices: Sequence[Tensor], values: Tensor, coalesced: bool
-) -> Tensor:
+def checked_sparse(layout: str, shape: list[int], indices: Sequence[Tensor], values: Tensor, coalesced: bool) -> Tensor:
     """The result is on the CPU, where a bad index raises an error. It has copies, as a mapped file could yet change."""
     if not all(each.is_contiguous() for each in (*indices, values)):
         raise ValueError("the parts of a sparse tensor are not contiguous")
