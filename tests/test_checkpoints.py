@@ -91,7 +91,9 @@ def test_saving_on_one_device_and_loading_on_another(path, real_device):
 def test_format_1_still_loads_whole():
     loaded = pe.load(ROOT / "tests" / "fixtures" / "format_1.safetensors")
     assert tree_structure(loaded["state"]) == tree_structure(rich_state())
-    assert_same(loaded["state"], trained(rich_state(), 2), 1e-6)
+    # Its float16 parameter was rounded to nearest, and today's is rounded stochastically.
+    for stored, today in zip(leaves(loaded["state"]), leaves(trained(rich_state(), 2)), strict=True):
+        assert_same(stored, today, 1e-3 if today.dtype == torch.float16 else 1e-6)
     assert loaded["notes"] == {"epoch": 3, 4: (None, "x", 1.5, 2j)}
     assert loaded["row"].data_ptr() == loaded["state"].embeddings.table("item")[1].data_ptr()
     assert_same(loaded["small"].stored("t"), pe.quantize(one_table([[0, 1, 2, 3]]), 4).stored("t"))
@@ -193,7 +195,7 @@ def test_any_nest_of_plain_values(path, nest):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [({"f": print}, r"state\['f'\] is a builtin"), ([torch.eye(2).to_sparse()], r"state\[0\] is not")],
+    [({"f": print}, r"state\['f'\] is a builtin"), ([torch.eye(2, device="meta")], r"state\[0\] is not")],
 )
 def test_what_cannot_be_saved_is_named_and_the_old_file_stays(path, value, message):
     pe.save(1, path)

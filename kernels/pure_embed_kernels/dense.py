@@ -23,7 +23,7 @@ from .memory import CPU, allocator, duplicate
 from .rules.program import Program
 from .torch_private import TensorGuard
 
-PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _SITES_KEPT = 4
 
 
@@ -87,7 +87,7 @@ class DenseKernel:
         return list(tensors[:buffers]), list(tensors[buffers:step]), tensors[step], list(tensors[step + 1 :])
 
     def _can_read(self, tensors: Sequence[Tensor]) -> bool:
-        if not all(type(x) in PLAIN_TYPES and x.is_cpu and x.layout == torch.strided for x in tensors):
+        if not all(type(x) in _PLAIN_TYPES and x.is_cpu and x.layout == torch.strided for x in tensors):
             return False
         layout = self.layout
         buffers, hyper, step, grads = self.parts_of(tensors)

@@ -10,14 +10,17 @@ from torch import Tensor
 from pure_embed_kernels import dense as kernels
 from pure_embed_kernels.reference.primitives import PRIMITIVES, run_body
 from pure_embed_kernels.rules.program import Node, evaluate
-from pure_embed_kernels.torch_private import (
-    has_dispatch_mode,
-    is_plain_and_untracked,
-    is_tracked,
-    is_transformed,
-    transforms_in_force,
+from pure_embed_kernels.torch_func_private import (
+    Levels,
+    outside_transforms,
+    unwrapped,
+    vmap_and_grad_levels,
+    with_member_axes,
+    wrapped,
 )
+from pure_embed_kernels.torch_private import is_plain_and_untracked, is_tracked, is_transformed
 
+from .._history.under_vmap import vmaps_over
 from .._optim.method import Method, title_of
 from .rounding import stored_as
 from .spec import Bucket, DenseSpec
@@ -53,17 +56,30 @@ def _by_kernel(kernel: kernels.DenseKernel, tensors: list[Tensor], where: Tensor
     """Returns None where only torch's own operations will do."""
     if is_plain_and_untracked(*tensors):
         return kernel.run(tensors, where)
-    if is_tracked(tensors) or not _suits_the_operator(kernel, tensors if where is None else [*tensors, where]):
+    if is_tracked(tensors):
+        return None
+    conditions = [] if where is None else [where]
+    levels = vmap_and_grad_levels()
+    if levels is not None:
+        return _beneath_transforms(kernel, tensors, conditions, levels)
+    is_large = sum(kernel.layout.rows) * kernel.rows.lines[0].size >= _IN_GRAPHS_FROM_BYTES
+    if not is_large or any(map(is_transformed, tensors + conditions)) or not kernel.can_run:
         return None
     return kernels.step(kernel.description, tensors, where)
 
 
-def _suits_the_operator(kernel: kernels.DenseKernel, tensors: Sequence[Tensor]) -> bool:
-    is_eager = not has_dispatch_mode() and set(transforms_in_force()) <= {"Vmap"}
-    if is_eager:
-        return kernels.PLAIN_TYPES.issuperset(map(type, tensors)) and kernel.can_run
-    size = sum(kernel.layout.rows) * kernel.rows.lines[0].size
-    return size >= _IN_GRAPHS_FROM_BYTES and not any(map(is_transformed, tensors)) and kernel.can_run
+def _beneath_transforms(
+    kernel: kernels.DenseKernel, tensors: list[Tensor], conditions: list[Tensor], levels: Levels
+) -> list[Tensor] | None:
+    """The operator would do the same under an eager `vmap`, but takes several microseconds for each leaf."""
+    found = list(map(unwrapped, tensors + conditions))
+    vmaps = vmaps_over(found, levels)
+    if vmaps is None:
+        return None
+    with outside_transforms():
+        plain = [with_member_axes(each, vmaps) for each in found]
+        new = kernel.run(plain[: len(tensors)], plain[-1] if conditions else None)
+    return None if new is None else [wrapped(buffer, levels, vmaps) for buffer in new]
 
 
 def _uniforms(bucket: Bucket, hyper: Mapping[str, Tensor], step: Tensor) -> list[Tensor]:

@@ -46,7 +46,7 @@ def lookup(
     """`sites.lookup`. It returns None, and has done nothing, if only an operator can take these tensors."""
     levels = vmap_and_grad_levels() or {}
     found = list(map(unwrapped, (*buffers, *operands, counters)))
-    vmaps = _vmaps_over(found, levels)
+    vmaps = vmaps_over(found, levels)
     if vmaps is None:
         return None
     try:
@@ -75,7 +75,7 @@ def update(
     levels = vmap_and_grad_levels() or {}
     conditions = () if where is None else (where,)
     found = [list(map(unwrapped, tensors)) for tensors in (buffers, operands, [counters], grads, conditions)]
-    vmaps = _vmaps_over([each for tensors in found for each in tensors], levels)
+    vmaps = vmaps_over([each for tensors in found for each in tensors], levels)
     if vmaps is None:
         return None
     try:
@@ -96,7 +96,7 @@ def _update(layout: Layout, found: list[list[Unwrapped]], vmaps: list[int]) -> l
     return access.update(layout, buffers, operands, counters, grads, conditions[0] if conditions else None)
 
 
-def _vmaps_over(found: Sequence[Unwrapped], levels: Levels) -> list[int] | None:
+def vmaps_over(found: Sequence[Unwrapped], levels: Levels) -> list[int] | None:
     """Returns the levels of the vmaps that map over any of the tensors, the outermost first.
 
     It returns None for a tensor of a class that may want to see the call, or one that has escaped from its transform.
