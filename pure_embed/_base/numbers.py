@@ -25,7 +25,8 @@ def whole_number(what: str, value: object, low: int, high: int) -> int:
 
 def runs_at_once() -> bool:
     """Whether operations give real tensors, and no tracer records them. `grad`, `jvp` and `vmap` may be in force."""
-    return not (torch.compiler.is_compiling() or has_dispatch_mode() or "Functionalize" in transforms_in_force())
+    is_traced = torch.compiler.is_compiling() or has_dispatch_mode() or torch.jit.is_tracing()
+    return not is_traced and "Functionalize" not in transforms_in_force()
 
 
 def is_on_the_host(tensor: Tensor) -> bool:

@@ -33,17 +33,13 @@ class Stream(NamedTuple):
     first: noise.Words
     second: noise.Words
 
-    @property
     def device(self) -> torch.device:
         return self.first.device if isinstance(self.first, Tensor) else CPU
 
     def to(self, device: torch.device) -> Stream:
         if isinstance(self.first, Tensor):
             return Stream(self.first.to(device), self.second.to(device))
-        return self if device == CPU else self.as_tensors(device)
-
-    def as_tensors(self, device: torch.device) -> Stream:
-        return Stream(_as_word(self.first, device), _as_word(self.second, device))
+        return self if device == CPU else Stream(_as_word(self.first, device), _as_word(self.second, device))
 
     def child(self, number: Tensor | int) -> Stream:
         return Stream(noise.absorb(self.first, number), noise.absorb(self.second, number))
@@ -54,8 +50,8 @@ class Stream(NamedTuple):
     def bits(self, shape: Sequence[int]) -> Tensor:
         """32 of them in each int64."""
         width = shape[-1] if len(shape) else 1
-        rows = torch.arange(math.prod(shape[:-1]), device=self.device)
-        columns = torch.arange(width, device=self.device)
+        rows = torch.arange(math.prod(shape[:-1]), device=self.device())
+        columns = torch.arange(width, device=self.device())
         by_row, by_column = _stored(noise.absorb(self.first, rows)), _stored(noise.absorb(self.second, columns))
         return noise.mix(by_row.unsqueeze(-1) ^ by_column).view(shape)
 
@@ -164,7 +160,7 @@ def split(key: Key, n: int = 2) -> Tensor:
         True
     """
     stream = _stream(key, _SPLITTING)
-    return stream.child(torch.arange(n, device=stream.device)).as_key()
+    return stream.child(torch.arange(n, device=stream.device())).as_key()
 
 
 def fold_in(key: Key, i: Key) -> Tensor:

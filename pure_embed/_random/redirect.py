@@ -112,7 +112,7 @@ def _for_each_member(first: Tensor, second: Tensor, level: int | None) -> list[T
 
 
 def _of_this_member(stream: Stream, level: int | None) -> Stream:
-    for number in member_numbers(level, stream.device):
+    for number in member_numbers(level, stream.device()):
         stream = stream.child(number)
     return stream
 
