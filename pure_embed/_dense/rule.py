@@ -22,11 +22,13 @@ from pure_embed_kernels.torch_private import is_plain_and_untracked, is_tracked,
 
 from .._history.under_vmap import vmaps_over
 from .._optim.method import Method, title_of
-from .rounding import stored_as
+from .rounding import HALF_DTYPES, stored_as
 from .spec import Bucket, DenseSpec
 
 # Below this, results fit in the cache and in memory that malloc has kept, and Inductor's own loop is as quick.
 _IN_GRAPHS_FROM_BYTES = 1 << 20
+# Inductor draws the noise for rounding in int64, which makes its loop four times as slow as the kernel.
+_HALVES_IN_GRAPHS_FROM_BYTES = 1 << 14
 
 
 def step_bucket(
@@ -62,7 +64,8 @@ def _by_kernel(kernel: kernels.DenseKernel, tensors: list[Tensor], where: Tensor
     levels = vmap_and_grad_levels()
     if levels is not None:
         return _beneath_transforms(kernel, tensors, conditions, levels)
-    is_large = sum(kernel.layout.rows) * kernel.rows.lines[0].size >= _IN_GRAPHS_FROM_BYTES
+    least = _HALVES_IN_GRAPHS_FROM_BYTES if kernel.rows.stored_dtype in HALF_DTYPES else _IN_GRAPHS_FROM_BYTES
+    is_large = sum(kernel.layout.rows) * kernel.rows.lines[0].size >= least
     if not is_large or any(map(is_transformed, tensors + conditions)) or not kernel.can_run:
         return None
     return kernels.step(kernel.description, tensors, where)
