@@ -47,7 +47,8 @@ from ._training.fit import Fit, fit
 from ._training.gradients import Gradients, apply_gradients, value_and_grad
 from ._training.hyper import with_hyper
 from ._training.lerp import lerp
-from ._training.objective import with_extra
+from ._training.loss_tape import with_extra
+from ._training.micro_batches import MicroBatches
 from ._training.restrict import Restricted, restrict
 from ._training.stacks import stack, take, unstack
 from ._training.state import TrainState
@@ -64,6 +65,7 @@ __all__ = [
     "Fit",
     "Gradients",
     "Jagged",
+    "MicroBatches",
     "Optimizer",
     "Packed",
     "PerformanceWarning",

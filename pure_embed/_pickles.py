@@ -33,6 +33,7 @@ from ._tables.spec import Spec, intern
 from ._training.batch import Batch
 from ._training.fit import Fit
 from ._training.gradients import Gradients
+from ._training.micro_batches import MicroBatches
 from ._training.restrict import Restricted
 from ._training.state import TrainState
 from ._training.sweep import Sweep
@@ -55,6 +56,7 @@ _STORED: dict[str, Any] = {
     "Jagged": Jagged,
     "Leaf": Leaf,
     "Method": Method,
+    "MicroBatches": MicroBatches,
     "Optimizer": Optimizer,
     "Origin": Origin,
     "Packed": Packed,

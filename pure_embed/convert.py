@@ -2,6 +2,6 @@
 
 from ._storage.fbgemm import from_fbgemm
 from ._storage.modules import from_torch, from_torchrec, to_torch
-from ._storage.split import merge, split
+from ._storage.split import functional, merge, split
 
-__all__ = ["from_fbgemm", "from_torch", "from_torchrec", "merge", "split", "to_torch"]
+__all__ = ["from_fbgemm", "from_torch", "from_torchrec", "functional", "merge", "split", "to_torch"]

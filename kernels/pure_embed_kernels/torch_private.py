@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, repeat, starmap
@@ -35,7 +35,10 @@ _dispatch_mode_depth = torch._C._len_torch_dispatch_stack
 _storage_of = Tensor.untyped_storage
 _handle_of = operator.attrgetter("_cdata")
 _disabled_hooks_message = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message
-_NO_HOOKS = "A loss runs under torch.func.grad, which does not support hooks on saved tensors."
+_NO_HOOKS = (
+    "Under vmap or a derivative of training, a loss runs in torch.func.grad, which supports neither checkpointing nor "
+    "other hooks on saved tensors."
+)
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -222,6 +225,49 @@ def leave_function_modes(depth: int) -> None:
         torch._C._pop_torch_function_stack()
 
 
+def without_function_modes(function: Callable[..., R], *arguments: object) -> R:
+    disabling = torch._C.DisableTorchFunction()
+    try:
+        disabling.__enter__()
+        result = function(*arguments)
+        disabling.__exit__(None, None, None)
+        return result
+    except BaseException:  # not `with`, as this must also run if Ctrl-C comes on the line above
+        disabling.__exit__(None, None, None)
+        raise
+
+
+MODULE_ATTRIBUTES = frozenset((*vars(torch.nn.Module()), "_compiled_call_impl"))  # those that torch gives every module
+HOOK_TABLES = tuple(name for name, value in vars(torch.nn.Module()).items() if type(value) is OrderedDict)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """Returns the module that `torch.compile` has wrapped in this one, or else this one."""
+    original = module._modules.get("_orig_mod")
+    return module if original is None else original
+
+
+def as_parameter(tensor: Tensor) -> Tensor:
+    """Has `isinstance` take a tensor for an `nn.Parameter`, which `nn.Parameter(tensor)` would cut from its graph."""
+    if type(tensor) is Tensor:
+        tensor.__class__ = torch.nn.Parameter
+    else:
+        tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def backward(loss: Tensor) -> None:
+    """`loss.backward()`, with the function modes still in force when a checkpointed function runs again."""
+    seed = without_function_modes(torch.ones_like, loss)
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def flattened(tensors: list[Tensor]) -> Tensor:
     """`torch.cat` of the flattened tensors, in one call."""
     return torch._C._nn.flatten_dense_tensors(tensors)
@@ -340,6 +386,14 @@ def without_transforms(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def at_each_level(tensor: Tensor) -> list[Tensor]:
+    """Returns the tensor as each level of `torch.func` sees it, the innermost first, and last the plain one."""
+    levels = [tensor]
+    while is_transformed(levels[-1]):
+        levels.append(_functorch.get_unwrapped(levels[-1]))
+    return levels
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether the members of some vmap differ in it."""
     while is_transformed(tensor) and not _functorch.is_batchedtensor(tensor):
@@ -364,10 +418,11 @@ def is_tracked(tensors: Iterable[Tensor]) -> bool:
 
 
 def at_new_grad_level(function: Callable[[], R]) -> R:
-    """Runs plain eager code as `torch.func.grad` runs its function, and returns all of its results.
+    """Runs eager code as `torch.func.grad` runs its function, and returns all of its results.
 
     That takes its pytrees apart eight times, which is half of a small eager step.
     """
+    depth = _functorch.get_dynamic_layer_stack_depth()
     try:
         level = _functorch._grad_increment_nesting()
         with torch.enable_grad(), torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS):
@@ -375,18 +430,25 @@ def at_new_grad_level(function: Callable[[], R]) -> R:
         _functorch._grad_decrement_nesting()
         return results
     except BaseException:  # not `finally`, as this must also run if Ctrl-C comes on the line above
-        if (innermost := _innermost_transform()) and innermost.key() == _functorch.TransformType.Grad:
+        if _functorch.get_dynamic_layer_stack_depth() > depth:
             _functorch._grad_decrement_nesting()
         raise
 
 
 def as_constant(tensor: Tensor) -> Tensor:
     """Returns what the innermost `grad` takes for a constant. Unlike `detach`, it leaves outer derivatives alone."""
+    if _innermost_transform() is None:
+        return tensor.detach() if tensor.requires_grad else tensor
     return _functorch._unwrap_for_grad(tensor, _functorch.current_level())
 
 
 def as_variables(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Returns leaves that the innermost `grad` can differentiate by, as it does by its arguments."""
+    """Returns leaves that the innermost `grad` can differentiate by, as it does by its arguments.
+
+    Outside all transforms they are plain autograd's leaves. There a tensor that already has a graph keeps it.
+    """
+    if _innermost_transform() is None:
+        return [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in tensors]
     level = _functorch.current_level()
     wrapped = [_functorch._wrap_for_grad(_functorch._unwrap_for_grad(each, level), level) for each in tensors]
     deque(map(operator.call, _allowing_requires_grad(wrapped)), 0)

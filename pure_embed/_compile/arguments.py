@@ -20,6 +20,7 @@ from .._tables.ids import Columns, Jagged, KeyedJagged, Packed, is_keyed_jagged,
 from .._tables.keyed_jagged import by_key, for_features
 from .._tables.state import Embeddings
 from .._training.batch import Batch
+from .._training.micro_batches import MicroBatches
 from .graphs import Graphs
 
 _WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed, type(None)}
@@ -80,6 +81,9 @@ def _map_ids(change: Callable[[Any], Any], tree: PyTree, states: Sequence[Embedd
         return tree
     if kind is tuple or kind is list:
         return _unless_same(tree, kind(_map_ids(change, child, states) for child in tree))
+    if kind is MicroBatches:
+        batches = _map_ids(change, tree.batches, states)
+        return tree if batches is tree.batches else MicroBatches(batches)
     if kind is Batch:
         ids = _map_ids(change, tree.ids, states)
         return tree if ids is tree.ids else Batch(ids, tree.inputs)

@@ -21,12 +21,17 @@ def sources_of(tensors: Sequence[Tensor], names: Sequence[str]) -> list[int]:
     distinct = {id(tensors[index]): index for index in firsts.values() if _has_address(tensors[index])}
     for region in regions(tensors[index] for index in distinct.values()):
         for first, second in itertools.combinations(region.tensors, 2):
-            if np.shares_memory(_stand_in(first), _stand_in(second)):
+            if overlap(first, second):
                 raise ValueError(
                     f"{names[distinct[id(first)]]} and {names[distinct[id(second)]]} are different views of the same "
                     "memory, and would drift apart. Pass one, and take the other from it in the model; or clone one."
                 )
     return sources
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether any element of one is also an element of the other."""
+    return np.shares_memory(_stand_in(first), _stand_in(second))
 
 
 def _has_address(tensor: Tensor) -> bool:

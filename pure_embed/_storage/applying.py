@@ -1,270 +1,345 @@
-"""Runs a module's own `forward` on a state. Its embeddings become lookups, so that they cost only the touched rows."""
+"""Runs a module's own code on a state. Each call gets a copy of the module, which holds the state's tensors."""
 
 from __future__ import annotations
 
-import math
-import threading
-import weakref
-from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.func import functional_call
-from torch.overrides import TorchFunctionMode
 
-from pure_embed_kernels.torch_private import pytree, share_memory, without_transforms
+from pure_embed_kernels.torch_private import as_parameter, has_gradient_hooks, is_transformed, pytree
 
 from .._base.errors import described
-from .._base.locking import Lock, under
-from .._base.marks import is_exporting, opaque, static
+from .._base.marks import opaque
+from .._base.modes import tidied_if_interrupted
+from .._base.protection import Protected, copied_if_small, new_protection, unobserved
 from .._base.tree import PyTree
-from .._tables.config import Feature, Table
-from .._tables.ids import FeatureIds, Jagged
-from .._tables.lookup import lookup, rows_of_table
-from .._tables.spec import SPECS
-from .._tables.state import Embeddings, Taped, is_keyed
-from .._training.objective import LossTape
+from .._dense.state import assembled
+from .._tables.state import Taped
+from .._training.loss_tape import KeptValue, LossTape, TapedDense, parameters_of, protected_parameters
 from .._training.state import TrainState
+from .skeleton import PLAIN_VALUES, Absent, Change, Skeleton, submodules
+from .table_weights import ModuleTable, TableWeight
 
-# For the length of a call, a module holds the state's tensors.
-_locks: weakref.WeakKeyDictionary[nn.Module, Lock] = weakref.WeakKeyDictionary()
-
-
-class Paths(NamedTuple):
-    """Where the parts of a state belong in a module."""
-
-    tables: dict[str, str]  # for each parameter that is a table, the name of that
-    buffers: dict[str, str]  # for each buffer, its name in `extra`
+ModuleMethod: TypeAlias = str | Callable[..., Any] | None
+_TO_PERSIST = "A call depends on no earlier one, so to carry a value from call to call, make it a buffer."
 
 
-class _Reading(NamedTuple):
-    """How a call of torch reads a table. A call with other options than a feature has runs on the whole table."""
+class ModuleParameter(NamedTuple):
+    """As it was when `apply` was made."""
 
-    table: str
-    pooling: str | None
-    padding_id: int | None
-    max_norm: float | None
+    table: ModuleTable | None  # unless it is dense
+    requires_grad: bool
+    attributes: Mapping[str, object]  # that the user has set on it
+
+
+class ModuleLayout(NamedTuple):
+    """Where the parts of a state belong in a module, by path."""
+
+    parameters: dict[str, ModuleParameter]
+    buffers: dict[str, str]  # the name of each in `extra`
 
 
 class Apply:
-    """`apply(state, *args, **kwargs)`, as `split` describes it."""
+    """`apply(state, *args, method=None, with_buffers=False, **kwargs)`, as `split` describes it."""
 
-    def __init__(
-        self, module: nn.Module, paths: Paths, tables: Mapping[str, Table], features: Mapping[str, Feature]
-    ) -> None:
+    def __init__(self, module: nn.Module, layout: ModuleLayout) -> None:
         self.module = module
-        self.paths = paths
-        self.dtypes = {name: table.dtype for name, table in tables.items()}
-        self.features: dict[tuple[Any, ...], str] = {}
-        for name, feature in features.items():
-            table = tables[feature.table]
-            self.features.setdefault(
-                tuple(_Reading(feature.table, feature.pooling, table.padding_id, table.max_norm)), name
-            )
-        self.lock = _locks.setdefault(module, threading.RLock())
+        self.layout = layout
+        keywords = inspect.signature(module.forward).parameters
+        self.forward_has_method = "method" in keywords
+        self.forward_takes_any = any(each.kind is each.VAR_KEYWORD for each in keywords.values())
 
+    @tidied_if_interrupted
     def __call__(self, state: TrainState, /, *args: Any, with_buffers: bool = False, **kwargs: Any) -> Any:
         if not isinstance(state, TrainState):
             raise TypeError(
                 f"apply takes the TrainState that split made, and then the module's inputs, not {described(state)}."
             )
-        emb = state.embeddings
-        tape = emb._tape if isinstance(emb, Taped) else None
-        # As in torch, a second call in one loss goes on from the buffers that the first has left.
-        is_of_the_loss = isinstance(tape, LossTape) and state.extra is tape.handed_extra
-        extra = cast(LossTape, tape).extra if is_of_the_loss else state.extra
-        if is_dynamo_compiling():
-            output, extra = self._run(state, extra, args, kwargs)
-        else:
-            output, extra = under([self.lock], self._run, state, extra, args, kwargs)
-        if is_of_the_loss:
-            cast(LossTape, tape).extra = extra
+        method = kwargs.pop("method") if "method" in kwargs and self._is_ours(kwargs["method"]) else None
+        call = unobserved(_ModuleCall, self.module, self.layout, state)
+        output, extra = call.run(method, args, kwargs)
         return (output, extra) if with_buffers else output
 
-    def _run(
-        self, state: TrainState, extra: PyTree, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, PyTree]:
-        mode = _LookingUp(state.embeddings, self.dtypes, self.features)
-        # They are copies, as a module writes to its buffers.
-        buffers = {name: extra[name].clone() for path, name in self.paths.buffers.items() if path == name}
-        tensors = {} if state.dense is None else dict(state.dense.params)
-        tensors.update({path: mode.weights[table] for path, table in self.paths.tables.items()})
-        mode.parameters = dict(tensors)
-        tensors.update({path: buffers[name] for path, name in self.paths.buffers.items()})
-        with mode:
-            output = functional_call(self.module, tensors, args, kwargs, tie_weights=False)
-        return output, {**extra, **{name: tensors[name] for name in buffers}} if buffers else extra
+    def _is_ours(self, method: object) -> bool:
+        """Whether `method=` says what to call, and is not an argument of `forward`."""
+        if self.forward_has_method:
+            return False
+        if not self.forward_takes_any or callable(method):
+            return True
+        return isinstance(method, str) and hasattr(self.module, method.partition(".")[0])
 
 
-@static
-def _stand_in_shape(key: str, name: str, dtype: torch.dtype) -> tuple[int, int] | None:
-    """Returns None if a view can be had of the whole table, as it is in the module."""
-    spec = SPECS[key]
-    spec.index(name)
-    table, is_quantized = spec.tables[name], spec.group_of(name).layout.rows.bits
-    has_view = not table.keyed and not is_quantized and table.dtype == dtype and spec.placement(name) == "replicated"
-    return None if has_view else (table.rows, table.dim)
+class _ModuleCall:
+    def __init__(self, module: nn.Module, layout: ModuleLayout, state: TrainState) -> None:
+        self.layout = layout
+        self.emb = state.embeddings
+        tape = self.emb._tape if isinstance(self.emb, Taped) else None
+        self.tape = tape if isinstance(tape, LossTape) else None
+        if self.tape is not None:
+            self.tape.require_own_level()
+        self.protection = new_protection() if self.tape is None else self.tape.protection
+        # As in torch, a second call in one loss goes on from the buffers that the first has left.
+        self.keeps_buffers = self.tape is not None and state.extra is self.tape.handed_extra
+        self.extra = state.extra
+        self.params = self._dense_parameters(state)
+        self.tables: dict[str, TableWeight] = {}
+        self.buffers: dict[str, Protected] = {}  # by their names in `extra`
+        self.sources: dict[str, Tensor] = {}  # what those were made from
+        self.aliases: dict[Hashable, Protected] = {}  # for each tensor of the module itself
+        self.attributes: dict[Hashable, Protected] = {}  # those of them that are no part of the state
+        modules = submodules(module)
+        for prefix, each in modules.items():
+            self._add_tensors_of(each, prefix)
+        self.in_state = dict(self.aliases)
+        self.skeleton = Skeleton(modules, self._replacement)
+
+    def _dense_parameters(self, state: TrainState) -> Mapping[str, Tensor]:
+        if state.dense is None:
+            return {}
+        if isinstance(state.dense, TapedDense) and state.dense._tape is self.tape:
+            return state.dense.params
+        if isinstance(state.dense, TapedDense):  # of a loss whose tables are others
+            return pytree.tree_map(self._protected_view, state.dense.params)
+        trained, fixed = parameters_of(state.dense)
+        return assembled(state.dense, protected_parameters(self.protection, state.dense, trained + fixed), ())
+
+    def _protected_view(self, parameter: Tensor) -> Tensor:
+        return self.protection.add(Protected(self.protection.handed_out([parameter])[0], "params", ""))
+
+    def _add_tensors_of(self, module: nn.Module, prefix: str) -> None:
+        key = self.protection.key
+        for name, parameter in module._parameters.items():
+            if parameter is not None and key(parameter) not in self.aliases:
+                self.aliases[key(parameter)] = self._parameter(parameter, prefix + name)
+        for name, buffer in module._buffers.items():
+            if buffer is not None and key(buffer) not in self.aliases and prefix + name in self.layout.buffers:
+                self.aliases[key(buffer)] = self._buffer(self.layout.buffers[prefix + name])
+
+    def _parameter(self, own: Tensor, path: str) -> Protected:
+        if path not in self.layout.parameters:
+            raise ValueError(f"The module has got the parameter {path!r} since it was split, so no state has it.")
+        table, requires_grad, attributes = self.layout.parameters[path]
+        if self.tape is not None:
+            _require_as_it_was(own, path, requires_grad)
+        protected = self._dense(own, path) if table is None else self._table(table, path)
+        protected.kind, protected.path = "parameter", path
+        protected.tensor = _as_parameter(protected.tensor)
+        self.protection.add(protected)
+        for name, value in attributes.items():
+            setattr(protected.tensor, name, value)
+        return protected
+
+    def _dense(self, own: Tensor, path: str) -> Protected:
+        if not isinstance(self.params, Mapping) or path not in self.params:
+            raise ValueError(f"This state is not from this module: it has no parameter {path!r}.")
+        value = self.params[path]
+        if value.shape != own.shape:
+            raise ValueError(
+                f"{path!r} has shape {list(own.shape)} in the module, but {list(value.shape)} in the state."
+            )
+        return self.protection.protected[self.protection.key(value)]
+
+    def _table(self, table: ModuleTable, path: str) -> Protected:
+        if table.name not in self.tables:
+            self.tables[table.name] = TableWeight(self.emb, self.tape, table, path)
+        return self.tables[table.name]
+
+    def _buffer(self, name: str) -> Protected:
+        if not isinstance(self.extra, Mapping) or name not in self.extra:
+            raise ValueError(f"This state is not from this module: it has no buffer {name!r}.")
+        source = self.extra[name]
+        if self.keeps_buffers and self.tape is not None and source is self.tape.as_handed[name]:
+            source = self.tape.extra[name]
+        self.sources[name] = source
+        protected = _protected_buffer(self.protection.current(source), name)
+        self.protection.add(protected)
+        self.buffers[name] = protected
+        return protected
+
+    def _replacement(self, tensor: Tensor, path: str) -> Tensor:
+        key = self.protection.key(tensor)
+        if key not in self.aliases:
+            protected = Protected(self.protection.handed_out([tensor])[0], "attribute", path)
+            self.aliases[key] = self.attributes[key] = protected
+            self.aliases[self.protection.key(protected.tensor)] = protected
+            if not tensor.is_leaf and not is_dynamo_compiling() and not is_transformed(tensor):
+                self.aliases[key] = _ComputedEarlier(tensor, "attribute", path)
+        return self.aliases[key].tensor
+
+    def run(self, method: ModuleMethod, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, PyTree]:
+        """Returns the output and the next `extra`."""
+        call = functools.partial(self._function(method), *args, **kwargs)
+        if self.tape is not None:
+            self.tape.cleanups.append(self.skeleton.release)
+            output = self.protection.redirecting(self.aliases, call)
+            return output, unobserved(self._finish, _gets_the_module(method))
+        if is_dynamo_compiling():
+            return self._run_alone(call)
+        try:
+            output, extra = self._run_alone(call)
+        except BaseException:
+            self.skeleton.release()
+            raise
+        if self.skeleton.may_have_cycles and not pytree.tree_any_only(Tensor, lambda x: x.requires_grad, output):
+            self.skeleton.release()
+        return output, extra
+
+    def _run_alone(self, call: Callable[[], Any]) -> tuple[Any, PyTree]:
+        with self.protection:
+            output = self.protection.redirecting(self.aliases, call)
+        for table in self.tables.values():
+            if table.stand_in is not None:
+                output = _with_whole_table(output, table)
+        return output, unobserved(self._finish, True)
+
+    def _function(self, method: ModuleMethod) -> Callable[..., Any]:
+        root = self.skeleton.root
+        if method is None:
+            return root
+        if isinstance(method, str):
+            return _attribute_at(root, method)
+        if not callable(method):
+            raise TypeError(f"apply's method must be a name or a function, not {described(method)}.")
+        if _gets_the_module(method):
+            return functools.partial(method, root)
+        owner = method if isinstance(method, nn.Module) else method.__self__  # type: ignore[attr-defined]
+        if id(owner) not in self.skeleton.copies:
+            raise ValueError(f"apply's method belongs to {described(owner)} that is no part of the module.")
+        twin = self.skeleton.copies[id(owner)]
+        return twin if owner is method else functools.partial(method.__func__, twin)  # type: ignore[attr-defined]
+
+    def _finish(self, can_read_the_copy: bool) -> PyTree:
+        self.protection.refuse_writes("module", list(self.aliases.values()))
+        for change in self.skeleton.changes_to_the_module():
+            raise ValueError(
+                f"A closure of the module sets {change.path!r}, which a compiled call cannot keep from the module "
+                "itself. Make that closure a method, or run the call eagerly."
+            )
+        buffers = {name: each.current() for name, each in self.buffers.items() if each.copy is not None}
+        for change in self.skeleton.changes():
+            if change.path in self.layout.buffers:
+                buffers[self.layout.buffers[change.path]] = self._new_buffer(change)
+            else:
+                self._note(change, can_read_the_copy)
+        if self.tape is not None:
+            self.tape.aliases.update(self.aliases)
+            self.tape.stale.update(self.in_state)
+        if self.keeps_buffers and self.tape is not None:
+            self.tape.extra = {**self.tape.extra, **buffers} if buffers else self.tape.extra
+            return self.tape.extra
+        return {**self.extra, **buffers} if buffers else self.extra
+
+    def _new_buffer(self, change: Change) -> Tensor:
+        path, old, new = change
+        assert isinstance(old, Tensor)
+        is_alike = isinstance(new, Tensor) and new.shape == old.shape and new.dtype == old.dtype
+        if not isinstance(new, Tensor) or (self.tape is not None and not is_alike):
+            raise ValueError(
+                f"The module sets its buffer {path!r} to {described(new)}, but the state's is {described(old)}, and a "
+                "step keeps the shapes and dtypes of a state."
+            )
+        if list(self.layout.buffers.values()).count(self.layout.buffers[path]) > 1:
+            raise ValueError(f"The module replaces its buffer {path!r}, which it shares. Write to it in place.")
+        return self.protection.current(new)
+
+    def _note(self, change: Change, can_read_the_copy: bool) -> None:
+        """What the call has left on its copy of the module is dropped. That is refused where it would be missed."""
+        path, old, new = change
+        if path in self.layout.parameters:
+            raise ValueError(f"The module replaces its parameter {path!r} in forward, but a state cannot change.")
+        if path.rpartition(".")[2] == "training":
+            return
+        if isinstance(old, Tensor):
+            self._note_replaced_tensor(path, old, new)
+            return
+        is_unset = old is None or old is Absent
+        is_data = type(old) in PLAIN_VALUES or type(old) is type(new)
+        if not is_unset and is_data and not isinstance(new, Tensor) and new is not None and not _is_a_handle(old):
+            raise ValueError(f"The module changes its attribute {path!r} in forward. {_TO_PERSIST}")
+        if self.tape is None:
+            return
+        if type(old) in (int, float) and isinstance(new, Tensor) and not (can_read_the_copy and new.requires_grad):
+            raise ValueError(
+                f"The module puts a tensor in its attribute {path!r}, where the module itself keeps {old!r}. To add "
+                f"it to the loss, read it in a function that you pass to apply as method=. {_TO_PERSIST}"
+            )
+        if not can_read_the_copy:
+            self.tape.kept += [KeptValue(path, leaf) for leaf in pytree.tree_leaves(new)]
+
+    def _note_replaced_tensor(self, path: str, old: Tensor, new: object) -> None:
+        found = [(key, each) for key, each in self.attributes.items() if each.tensor is old]
+        for key, protected in found:
+            is_moved = isinstance(new, Tensor) and (new.device != old.device or new.dtype != old.dtype)
+            if protected.is_read and not is_moved:
+                raise ValueError(f"The module reads and then replaces its attribute {path!r}. {_TO_PERSIST}")
+            if self.tape is not None and not is_moved:
+                self.tape.stale[key] = protected
 
 
-@static
-def _require_whole(key: str, name: str) -> None:
-    if SPECS[key].tables[name].keyed or SPECS[key].placement(name) != "replicated":
+class _ComputedEarlier(Protected):
+    """A tensor with a graph that a call of the module itself has left in an attribute."""
+
+    def for_reading(self) -> Tensor:
         raise ValueError(
-            f"The module uses table {name!r} whole, as a tied head does. So it cannot be keyed or sharded."
+            f"The module's attribute {self.path!r} was computed from its own weights before this call, so it does not "
+            "follow the state. Reset it, or compute it in forward."
         )
+
+
+def _is_a_handle(value: object) -> bool:
+    """Whether it is an object such as a function or a weak reference, whose equality says nothing."""
+    return type(value) not in PLAIN_VALUES and not hasattr(value, "__len__")
+
+
+def _gets_the_module(method: ModuleMethod) -> bool:
+    """Whether it is a function of the user's, and no part of a module."""
+    return callable(method) and not isinstance(getattr(method, "__self__", method), nn.Module)
+
+
+def _attribute_at(module: nn.Module, path: str) -> Callable[..., Any]:
+    found: Any = module
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    if not callable(found):
+        raise ValueError(f"The module has no method {path!r}.")
+    return found
+
+
+def _require_as_it_was(parameter: Tensor, path: str, required_grad: bool) -> None:
+    if parameter.requires_grad != required_grad:
+        raise ValueError(
+            f"Parameter {path!r} has had requires_grad_({parameter.requires_grad}) since the module was split, but the "
+            "state says what trains. Split the module again, or undo that and freeze it in the state."
+        )
+    if not is_dynamo_compiling() and has_gradient_hooks(parameter):
+        raise ValueError(f"Parameter {path!r} has got hooks since the module was split, which no step would call.")
+
+
+def _protected_buffer(source: Tensor, name: str) -> Protected:
+    """A large one is copied only if the module may write to it. A sparse one cannot be written to."""
+    if source.layout != torch.strided:
+        return Protected(source, "sparse buffer", name)
+    copy = source.clone() if is_dynamo_compiling() else copied_if_small(source)
+    if copy is source:
+        return Protected(source.view_as(source), "buffer", name, is_writable=True)
+    protected = Protected(copy, "buffer", name, is_writable=True)
+    protected.copy = copy
+    return protected
+
+
+def _with_whole_table(output: PyTree, table: TableWeight) -> PyTree:
+    """A module may return a weight that has no values yet."""
+    stand_in = table.stand_in
+    if not any([leaf is stand_in for leaf in pytree.tree_leaves(output)]):  # noqa: C419
+        return output
+    return pytree.tree_map(lambda leaf: table.for_reading() if leaf is stand_in else leaf, output)
 
 
 @opaque
-def _refuse_write(target: Tensor, paths: list[str], parameters: list[Tensor]) -> None:
-    """The parameters are views of the state, and several lie in one block of memory."""
-    written = without_transforms(target)
-    starts = {
-        path: parameter.storage_offset()
-        for path, parameter in zip(paths, map(without_transforms, parameters), strict=True)
-        if share_memory(parameter, written) and parameter.storage_offset() <= written.storage_offset()
-    }
-    if starts:
-        raise ValueError(
-            f"The module writes to its parameter {max(starts, key=starts.__getitem__)!r} in forward, but a state "
-            "cannot change. Compute the new values without writing, or set them between steps, as pe.with_rows does."
-        )
-
-
-_WRITERS = frozenset(
-    [name for name in (*dir(Tensor), *dir(torch), *dir(nn.init)) if name.endswith("_") and not name.startswith("_")]
-    + [f"__{name}__" for name in ("set", "setitem", "iadd", "isub", "imul", "itruediv", "ipow", "imod", "ifloordiv")]
-) - {"requires_grad_", "detach_"}
-_OF_THE_DESCRIPTION = ("size", "dim", "numel", "is_floating_point", "__len__", "__hash__")
-_ATTRIBUTES = (Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim, Tensor.requires_grad, Tensor.is_cuda)
-
-
-class _LookingUp(TorchFunctionMode):
-    """The module gets views as its weights. One that only `F.embedding` meets gets no gradient, and costs nothing."""
-
-    def __init__(self, emb: Embeddings, dtypes: dict[str, torch.dtype], features: dict[tuple[Any, ...], str]) -> None:
-        self.emb = emb
-        self.features = features
-        self.parameters: dict[str, Tensor] = {}  # by path
-        self.weights: dict[str, Tensor] = {}
-        self.tables: dict[Tensor, str] = {}
-        self.stand_ins: dict[Tensor, str] = {}
-        for name, dtype in dtypes.items():
-            shape = _stand_in_shape(emb._key, name, dtype)
-            if shape is None:
-                self.weights[name] = emb.table(name)
-            else:
-                self.weights[name] = torch.full((), math.nan, dtype=dtype, device=emb.device).expand(shape)
-                self.stand_ins[self.weights[name]] = name
-            self.tables[self.weights[name]] = name
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        rows = None
-        if func is F.embedding:
-            rows = self._embedding(*args, **kwargs)
-        elif func is F.embedding_bag:
-            rows = self._embedding_bag(*args, **kwargs)
-        if rows is not None:
-            return rows
-        if getattr(func, "__name__", "") in _WRITERS or "out" in kwargs:
-            self._refuse_write(kwargs.get("out", args[0] if args else kwargs.get("tensor")))
-        if self.stand_ins and not _asks_for_the_description(func):
-            args, kwargs = pytree.tree_map_only(Tensor, self._whole, (args, kwargs))
-        if func is Tensor.unflatten and is_dynamo_compiling():  # the tracer cannot follow the method's call of `super`
-            return torch.unflatten(*args, **kwargs)
-        return func(*args, **kwargs)
-
-    def _refuse_write(self, target: object) -> None:
-        if isinstance(target, Tensor):
-            _refuse_write(target, list(self.parameters), list(self.parameters.values()))
-
-    def _whole(self, tensor: Tensor) -> Tensor:
-        if tensor not in self.stand_ins:
-            return tensor
-        _require_whole(self.emb._key, self.stand_ins[tensor])
-        return self.emb.table(self.stand_ins[tensor]).to(tensor.dtype)
-
-    def _feature(
-        self, weight: Tensor, pooling: str | None, padding_idx: int | None, max_norm: float | None
-    ) -> str | None:
-        if weight not in self.tables:
-            return None
-        return self.features.get((self.tables[weight], pooling, padding_idx, max_norm))
-
-    def _embedding(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-    ) -> Tensor | None:
-        feature = self._feature(weight, None, padding_idx, max_norm)
-        if feature is None or scale_grad_by_freq:
-            self._refuse_write(None if max_norm is None else weight)
-            return None
-        ids = input if input.dim() in (1, 2) else input.reshape(-1)
-        rows = lookup(self.emb, {feature: ids}, dtype=weight.dtype)[feature]
-        if padding_idx is not None:
-            rows = torch.where((ids == padding_idx).unsqueeze(-1), self._padding_row(weight, padding_idx), rows)
-        return rows if ids is input else rows.view(*input.shape, weight.shape[1])
-
-    def _padding_row(self, weight: Tensor, padding_idx: int) -> Tensor:
-        """A lookup gives zeros for it. torch gives the row, which a tied head may have trained."""
-        emb = self.emb._tape.emb if isinstance(self.emb, Taped) else self.emb
-        if is_keyed(emb._key, self.tables[weight]):
-            return torch.zeros((), dtype=weight.dtype, device=emb.device)
-        if weight not in self.stand_ins and is_exporting():
-            return weight[padding_idx]
-        return rows_of_table(emb, self.tables[weight], torch.full((1,), padding_idx, device=emb.device)).to(
-            weight.dtype
-        )
-
-    def _embedding_bag(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        offsets: Tensor | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        mode: str = "mean",
-        sparse: bool = False,
-        per_sample_weights: Tensor | None = None,
-        include_last_offset: bool = False,
-        padding_idx: int | None = None,
-    ) -> Tensor | None:
-        feature = self._feature(weight, mode, padding_idx, max_norm)
-        if feature is None or scale_grad_by_freq:
-            self._refuse_write(None if max_norm is None else weight)
-            return None
-        bags = _as_bags(feature, input, offsets, per_sample_weights, include_last_offset)
-        return lookup(self.emb, {feature: bags}, dtype=weight.dtype)[feature]
-
-
-def _asks_for_the_description(func: Any) -> bool:
-    return getattr(func, "__name__", "") in _OF_THE_DESCRIPTION or getattr(func, "__self__", None) in _ATTRIBUTES
-
-
-def _as_bags(
-    feature: str, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, include_last_offset: bool
-) -> FeatureIds:
-    if ids.layout == torch.jagged:
-        nested: Any = ids.contiguous()
-        return Jagged(nested.values(), nested.offsets(), None if weights is None else weights.contiguous().values())
-    if ids.dim() != (2 if offsets is None else 1):
-        raise ValueError(f"Bag {feature!r} takes flat ids with offsets, or a matrix without, not {described(ids)}.")
-    if weights is not None and weights.shape != ids.shape:
-        raise ValueError(f"Bag {feature!r} has ids of shape {list(ids.shape)}, but weights of {list(weights.shape)}.")
-    if offsets is not None:
-        return Jagged(
-            ids, offsets if include_last_offset else torch.cat([offsets, offsets.new_full((1,), ids.shape[0])]), weights
-        )
-    if weights is None:
-        return ids
-    return Jagged(ids.flatten(), torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1], weights.flatten())
+def _as_parameter(tensor: Tensor) -> Tensor:
+    return as_parameter(tensor)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
+from pure_embed_kernels.torch_private import has_gradient_hooks
+
 from .._base.errors import described
 from .._dense.ties import sources_of
 from .._optim.method import Optimizer
@@ -135,14 +137,18 @@ def _table_of_stock(module: object, owner: str) -> Table:
         raise TypeError(f"{owner} needs an nn.Embedding or nn.EmbeddingBag, not {described(module)}.")
     require_stock_behaviour(module, "torch.nn.modules.sparse", owner)
     table = table_of(module, owner)
+    require_values(module.weight, owner)
     if isinstance(module, nn.Embedding) and module.padding_idx is not None and module.weight[module.padding_idx].any():
         raise ValueError(f"{owner} has a padding row that is not zero, but here padding always reads as zero.")
     return table
 
 
 def require_plain_weight(weight: Tensor, owner: str) -> None:
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+    if has_gradient_hooks(weight):
         raise ValueError(f"{owner} has hooks on its weights, which cannot be converted. Remove them first.")
+
+
+def require_values(weight: Tensor, owner: str) -> None:
     if weight.is_meta:
         raise ValueError(f"{owner} is on the meta device, so it has no weights to copy.")
 

@@ -239,6 +239,7 @@ class RecordsLookups(Protocol):
     emb: Embeddings
 
     def table(self, name: str) -> Tensor: ...
+    def protected(self, view: Tensor, table: str) -> Tensor: ...
     def lookup(self, ids: Any, unseen: Any, joined: bool) -> dict[str, Tensor] | Tensor: ...
 
 
@@ -251,6 +252,12 @@ class Taped(Embeddings):
 
     def table(self, name: str) -> Tensor:
         return self._tape.table(name)
+
+    def stored(self, name: str) -> Tensor:
+        return self._rows(name)[0] if _bits_of(self._key, name) else self.table(name)
+
+    def _rows(self, name: str) -> list[Tensor]:
+        return [self._tape.protected(view, name) for view in self._tape.emb._rows(name)]
 
 
 class HoldsEmbeddings:

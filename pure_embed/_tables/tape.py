@@ -11,10 +11,11 @@ from torch import Tensor
 from pure_embed_kernels.torch_private import as_constant, as_variables, pytree, transform_level
 
 from .._base.marks import opaque, static
+from .._base.protection import Protected, new_protection, unobserved
 from .gradient import Gradient, of_whole_tables
 from .ids import Columns, FeatureIds, Ids, Jagged, Packed
-from .lookup import UnseenRows, lookup
-from .pack import borrowed, form_of_features, named_ids, names_of, pack_entries
+from .lookup import UnseenRows, lookup, rows_of_table
+from .pack import borrowed, form_of_features, form_of_tables, named_ids, names_of, pack_entries
 from .packing import unpack
 from .per_id_weights import with_gradient_for_weights
 from .state import Embeddings, Taped
@@ -36,94 +37,140 @@ def _constant(tensor: Tensor) -> Tensor:
     return as_constant(tensor.clone())
 
 
-class _Call(NamedTuple):
-    """One lookup. Either its ids are packed, or it has one feature's."""
+class _FeatureLookup(NamedTuple):
+    name: str
+    ids: FeatureIds
+    rows: Tensor  # the variable that stands for its result
 
-    ids: Packed | tuple[str, FeatureIds]
+
+class _PackedLookup(NamedTuple):
+    ids: Packed
     rows: list[Tensor]  # the variables that stand for its results
     is_joined: bool
+    touches_all: bool  # whether a feature's rows count as touched even if the loss does not use them
+
+
+class _WholeTable(NamedTuple):
+    name: str
+    weights: Tensor  # a variable
 
 
 class Tape:
-    """It is made and written to inside one `grad`, and read after that."""
+    """It is written to while a loss runs, and read after that."""
 
     def __init__(self, emb: Embeddings) -> None:
         self.emb = emb
         self.level = _level()
-        self.calls: list[_Call] = []
-        self.tables: dict[str, Tensor] = {}
+        self.is_open = True
+        self.protection = new_protection()
+        self.by_feature: list[_FeatureLookup] = []
+        self.packed: list[_PackedLookup] = []
+        self.whole: list[_WholeTable] = []
+        self.tables: dict[str, Tensor] = {}  # what `table` has given
 
     def state(self, micro_batch: int) -> Taped:
         emb = self.emb
         return Taped(emb._spec, emb._buffers, emb._hyper, emb._counters, self, micro_batch)
 
-    def add(self, ids: Packed, rows: dict[str, Tensor] | Tensor) -> dict[str, Tensor] | Tensor:
-        """Takes a lookup that was made before the loss began, and returns what stands for its result."""
+    def add(self, ids: Packed, rows: dict[str, Tensor] | Tensor, touches_all: bool) -> dict[str, Tensor] | Tensor:
+        """Takes a lookup that has been made, and returns what stands for its result."""
         found = variables([rows] if isinstance(rows, Tensor) else list(rows.values()))
-        self.calls.append(_Call(ids, found, is_joined=isinstance(rows, Tensor)))
+        self.packed.append(_PackedLookup(ids, found, isinstance(rows, Tensor), touches_all))
         return found[0] if isinstance(rows, Tensor) else dict(zip(rows, found, strict=True))
 
     def table(self, name: str) -> Tensor:
-        self._require_own_level()
+        self.require_own_level()
         if name not in self.tables:
-            self.tables[name] = variables([self.emb.table(name)])[0]
+            self.tables[name] = self.protection.add(Protected(self.variable_of_table(name), "table", name))
         return self.tables[name]
+
+    def variable_of_table(self, name: str) -> Tensor:
+        """It is a view of the state. If the loss does not use it, it gets no gradient and costs nothing."""
+        (weights,) = variables([self.emb.table(name)])
+        self.whole.append(_WholeTable(name, weights))
+        return weights
+
+    def protected(self, view: Tensor, table: str) -> Tensor:
+        return self.protection.add(Protected(view, "optimizer's state of table", table))
 
     def lookup(self, ids: Ids, unseen: UnseenRows, joined: bool) -> dict[str, Tensor] | Tensor:
         """The results are copies of the variables, as a model may write to them."""
         if not torch.is_grad_enabled():
             return lookup(self.emb, ids, unseen=unseen, joined=joined)
-        self._require_own_level()
+        self.require_own_level()
         if isinstance(ids, Columns):
-            packed = borrowed(self.emb, Columns(ids.names, _constant(ids.ids)))
-            rows = self.add(packed, lookup(self.emb, packed, unseen=unseen, joined=joined))
-            return rows.clone() if isinstance(rows, Tensor) else {name: each.clone() for name, each in rows.items()}
+            return unobserved(self._columns, Columns(ids.names, _constant(ids.ids)), unseen, joined)
         named = _by_name(self.emb, ids)
-        fixed = {name: _as_constants(each) for name, each in named.items()}
-        found = lookup(self.emb, fixed, unseen=unseen)
-        results = {}
-        for name, variable in zip(found, variables(list(found.values())), strict=True):
-            self.calls.append(_Call((name, fixed[name]), [variable], is_joined=False))
-            results[name] = with_gradient_for_weights(self.emb, name, named[name], variable, unseen)
+        results = unobserved(self._features, named, {name: _as_constants(each) for name, each in named.items()}, unseen)
         return torch.cat(list(results.values()), -1) if joined else results
 
-    def _require_own_level(self) -> None:
-        if _level() != self.level:
+    def _columns(self, ids: Columns, unseen: UnseenRows, joined: bool) -> dict[str, Tensor] | Tensor:
+        packed = borrowed(self.emb, ids)
+        rows = self.add(packed, lookup(self.emb, packed, unseen=unseen, joined=joined), touches_all=False)
+        return rows.clone() if isinstance(rows, Tensor) else {name: each.clone() for name, each in rows.items()}
+
+    def _features(
+        self, given: Mapping[str, FeatureIds], constants: Mapping[str, FeatureIds], unseen: UnseenRows
+    ) -> dict[str, Tensor]:
+        found = lookup(self.emb, constants, unseen=unseen)
+        results = {}
+        for name, variable in zip(found, variables(list(found.values())), strict=True):
+            self.by_feature.append(_FeatureLookup(name, constants[name], variable))
+            results[name] = with_gradient_for_weights(self.emb, name, given[name], variable, unseen)
+        return results
+
+    def rows_of_table(self, table: str, ids: Tensor) -> Tensor:
+        """`rows_of_table` with a gradient. `ids` are the library's own."""
+        self.require_own_level()
+        fixed = _constant(ids)
+        packed = pack_entries(self.emb, form_of_tables(self.emb._key, (table,)), [fixed])
+        (rows,) = variables([rows_of_table(self.emb, table, fixed)])
+        self.packed.append(_PackedLookup(packed, [rows], is_joined=False, touches_all=True))
+        return rows
+
+    def require_own_level(self) -> None:
+        if _level() != self.level or not self.is_open:
             raise ValueError(
                 "A loss read its tables inside a vmap or a grad of its own, or after it had returned, where their "
                 "gradient cannot be noted. Look up outside that function, and pass the rows in."
             )
 
     def variables(self) -> list[Tensor]:
-        return [*(rows for call in self.calls for rows in call.rows), *self.tables.values()]
+        of_packed = [rows for call in self.packed for rows in call.rows]
+        return [*of_packed, *[call.rows for call in self.by_feature], *[table.weights for table in self.whole]]
 
-    def completed(self, grads: list[Tensor | None]) -> list[Tensor | None]:
-        """Packed ids cannot leave out a feature that the loss did not use, so its gradient is zeros."""
-        is_needed = [isinstance(call.ids, Packed) for call in self.calls for _ in call.rows] + [False] * len(
-            self.tables
-        )
-        return [
-            torch.zeros_like(variable) if grad is None and needed else grad
-            for grad, variable, needed in zip(grads, self.variables(), is_needed, strict=True)
-        ]
+    def completed(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Takes one for each of `variables`, and puts in zeros where rows count as touched without one."""
+        completed = list(grads)
+        of_packed = [(rows, call.touches_all) for call in self.packed for rows in call.rows]
+        for place, (rows, is_touched) in enumerate(of_packed):
+            if is_touched and completed[place] is None:
+                completed[place] = torch.zeros_like(rows)
+        return completed
 
     def gradient(self, grads: Sequence[Tensor | None]) -> Gradient:
-        """Takes one for each of `variables`. A row whose lookup the loss did not use does not count as touched."""
-        rest: list[Any] = list(grads)
-        packed: list[Gradient] = []
-        entries: list[tuple[str, FeatureIds, Tensor]] = []
-        for call in self.calls:
-            own, rest = rest[: len(call.rows)], rest[len(call.rows) :]
-            if isinstance(call.ids, Packed):
-                packed.append(Gradient((call.ids,), (own[0] if call.is_joined else tuple(own),)))
-            elif own[0] is not None:
-                entries.append((*call.ids, own[0]))
-        tables = {name: grad for name, grad in zip(self.tables, rest, strict=True) if grad is not None}
-        if entries or not packed:
-            form = form_of_features(self.emb._key, tuple([name for name, _, _ in entries]))
-            ids = pack_entries(self.emb, form, [each for _, each, _ in entries])
-            packed.append(Gradient((ids,), (tuple([grad for _, _, grad in entries]),)))
-        total = sum(packed[1:], packed[0])
+        """Takes what `completed` gave. A row whose lookup the loss did not use does not count as touched."""
+        rest: Any = iter(grads)
+        parts: list[Gradient] = []
+        entries: list[tuple[str, FeatureIds, Tensor | None]] = []
+        for call in self.packed:
+            own = tuple([next(rest) for _ in call.rows])
+            if all([grad is not None for grad in own]):  # noqa: C419  (quicker to trace)
+                parts.append(Gradient((call.ids,), (own[0] if call.is_joined else own,)))
+            elif not call.is_joined:
+                entries += list(zip(names_of(call.ids._form), unpack(self.emb._key, call.ids), own, strict=True))
+        entries += [(call.name, call.ids, next(rest)) for call in self.by_feature]
+        used: list[Any] = [entry for entry in entries if entry[2] is not None]
+        if used or not parts:
+            form = form_of_features(self.emb._key, tuple([name for name, _, _ in used]))
+            ids = pack_entries(self.emb, form, [each for _, each, _ in used])
+            parts.append(Gradient((ids,), (tuple([grad for _, _, grad in used]),)))
+        tables: dict[str, Tensor] = {}
+        for table in self.whole:
+            grad = next(rest)
+            if grad is not None:
+                tables[table.name] = tables[table.name] + grad if table.name in tables else grad
+        total = sum(parts[1:], parts[0])
         return total + of_whole_tables(self.emb, tables) if tables else total
 
 
@@ -135,7 +182,9 @@ def _by_name(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
 
 def _as_constants(ids: FeatureIds) -> FeatureIds:
     """What is not a tensor is left for the lookup to refuse."""
-    if isinstance(ids, Tensor) and ids.layout == torch.jagged:
+    if isinstance(ids, Tensor) and ids.layout != torch.jagged:
+        return _constant(ids)
+    if isinstance(ids, Tensor):
         nested: Any = ids.contiguous()
         ids = Jagged(nested.values(), nested.offsets())
     return pytree.tree_map_only(Tensor, _constant, ids)

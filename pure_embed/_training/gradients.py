@@ -17,12 +17,12 @@ from .._base.modes import tidied_if_interrupted
 from .._base.tree import PyTree, node
 from .._dense.state import gradients_by_leaf
 from .._dense.update import summed_over_ties, update_trained
-from .._random.seeding import SeededIfNeeded
 from .._tables import gradient as sparse
 from .._tables.gradient import Gradient
 from .._tables.state import Embeddings, embeddings_of
 from . import ranks
-from .objective import LossTape, Objective
+from .loss_tape import LossTape
+from .objective import Differentiator, Objective
 from .state import TrainState, with_skip_counted
 
 State = TypeVar("State", bound=TrainState | Embeddings)
@@ -113,7 +113,7 @@ def value_and_grad(
     """
     if not callable(function):
         raise TypeError(f"value_and_grad takes a function, not {function!r}.")
-    seeded = SeededIfNeeded()
+    how = Differentiator([function], has_aux, scale=None)
 
     @tidied_if_interrupted
     def differentiated(state: TrainState | Embeddings, *args: object, **kwargs: object) -> tuple[Any, Gradients]:
@@ -123,8 +123,7 @@ def value_and_grad(
             given = tape.train_state() if whole is state else tape.state(micro_batch=0)
             return [tape.result_of(function(given, *args, **kwargs))]
 
-        objective = Objective(losses, whole, micro_batch=0, extra=whole.extra, has_aux=has_aux, scale=None)
-        outcome = objective.outcome(seeded)
+        outcome = Objective(how, losses, whole, (args, kwargs), micro_batch=0, extra=whole.extra).outcome()
         if ranks.is_sharded(whole.embeddings._key):
             outcome = ranks.over_all_ranks(
                 whole, outcome, examples(*args, **kwargs) if callable(examples) else examples

@@ -14,6 +14,7 @@ from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
 from .._base.modes import tidied_if_interrupted
+from .._base.protection import unobserved
 from .._base.tree import PyTree
 from .._random.redirect import DrawingFrom
 from .._random.seeding import SeededIfNeeded
@@ -25,7 +26,9 @@ from .._tables.state import Embeddings
 from . import ranks
 from .batch import Batch
 from .gradients import Examples, scaled, stepped
-from .objective import Losses, LossTape, Objective, Outcome
+from .loss_tape import LossTape
+from .micro_batches import micro_batches_of
+from .objective import Differentiator, Losses, Objective, Outcome
 from .state import TrainState, step_key
 
 # A step's key has 32 bits. These give it others, far from the `key + 1` and `key + 2` that a loss may use.
@@ -49,16 +52,16 @@ def make_step(
     """The pure function `step(state, batch) -> (state, loss)`.
 
     The step looks the batch's ids up, differentiates the loss, and updates the tables and the dense parameters. The
-    loss runs in `pe.random.using`, so dropout in it is pure. Given a list of batches, the step takes them as
-    micro-batches: it makes one update, from the mean of their losses.
+    loss runs in `pe.random.using`, so dropout in it is pure. Given `MicroBatches` or a list of `Batch`, the step
+    makes one update, from the mean of their losses. A list with a tensor in it is one batch, as a `DataLoader` gives it.
 
     Args:
         loss_fn: `loss_fn(params, activations, inputs)`, giving one number. The losses of a list of them are added.
             Where the state has an `extra`, it is passed as `extra=`, and `with_extra` returns the next one.
-        takes_state: The loss is `loss_fn(state, batch)`, and the batch is any pytree but a list. It looks rows up
+        takes_state: The loss is `loss_fn(state, batch)`, and the batch is any value. It looks rows up
             itself, as under `value_and_grad`, and finds its `extra` in the state.
-        has_aux: `loss_fn` returns `(loss, aux)`, and the step `(state, (loss, aux))`. Where there is a list of
-            losses or of batches, `aux` is a list.
+        has_aux: `loss_fn` returns `(loss, aux)`, and the step `(state, (loss, aux))`. Where there are several
+            losses or batches, `aux` is a list.
         with_key: Pass `key=` to `loss_fn`, for `pe.random`. It is a function of the seed and the step.
         clip_norm: Scale the gradient down to this 2-norm, measured over the tables and dense parameters together.
         loss_scale: Multiply the loss by this before differentiating and divide the gradient after, against underflow.
@@ -97,14 +100,17 @@ def make_step(
         raise ValueError("With takes_state the loss makes its own lookups, so pass joined=True to pe.lookup.")
     tied = (tied,) if isinstance(tied, str) else tuple(tied)
     has_several_losses = isinstance(loss_fn, Sequence)
-    seeded_loss, seeded_sample = SeededIfNeeded(), SeededIfNeeded()
+    how = Differentiator(losses, has_aux, loss_scale)
+    seeded_sample = SeededIfNeeded()
 
     def keywords_of(tape: LossTape) -> dict[str, object]:
-        keywords: dict[str, object] = {"key": step_key(tape.emb, tape.micro_batch)} if with_key else {}
+        keywords: dict[str, object] = {"key": unobserved(step_key, tape.emb, tape.micro_batch)} if with_key else {}
         return keywords | {"tables": {name: tape.table(name) for name in tied}} if tied else keywords
 
     def of_the_state(batch: PyTree) -> Losses:
-        return lambda tape: [tape.result_of(each(tape.train_state(), batch, **keywords_of(tape))) for each in losses]
+        return lambda tape: [
+            tape.result_of(each(unobserved(tape.train_state), batch, **keywords_of(tape))) for each in losses
+        ]
 
     def of_rows(emb: Embeddings, batch: object) -> Losses:
         if not isinstance(batch, Batch):
@@ -114,11 +120,13 @@ def make_step(
         found = lookup(emb, ids, joined=joined)
 
         def run(tape: LossTape) -> list[Any]:
-            rows, keywords, results = tape.add(ids, found), keywords_of(tape), []
+            rows, results = unobserved(tape.add, ids, found, True), []
             for each in losses:
+                keywords = keywords_of(tape)
                 if tape.extra is not None:
-                    keywords["extra"] = tape.extra
-                results.append(tape.result_of(each(tape.params, rows, batch.inputs, **keywords)))
+                    keywords["extra"] = unobserved(tape.hand_out_extra)
+                own_rows = rows if isinstance(rows, Tensor) else dict(rows)
+                results.append(tape.result_of(each(tape.params(), own_rows, batch.inputs, **keywords)))
             return results
 
         return run
@@ -127,8 +135,7 @@ def make_step(
         emb = state.embeddings
         batch = given if sample is None else _sampled(sample, step_key(emb, number), given, seeded_sample)
         run = of_the_state(batch) if takes_state else of_rows(emb, batch)
-        objective = Objective(run, state, micro_batch=number, extra=extra, has_aux=has_aux, scale=loss_scale)
-        outcome = objective.outcome(seeded_loss)
+        outcome = Objective(how, run, state, batch, micro_batch=number, extra=extra).outcome()
         if not ranks.is_sharded(emb._key):
             return outcome
         return ranks.over_all_ranks(state, outcome, examples(batch) if callable(examples) else examples)
@@ -137,10 +144,8 @@ def make_step(
     def step(state: TrainState, batch: PyTree) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
-        is_many = isinstance(batch, list)
-        batches: list[Any] = batch if isinstance(batch, list) else [batch]
-        if not batches:
-            raise ValueError("A step needs at least one batch.")
+        micro_batches = micro_batches_of(batch)
+        batches = [batch] if micro_batches is None else micro_batches
         outcomes = [differentiate(state, batches[0], 0, state.extra)]
         grads, loss = _Gradients(outcomes[0].sparse, outcomes[0].dense), outcomes[0].loss
         for number in range(1, len(batches)):
@@ -157,7 +162,7 @@ def make_step(
         if not has_aux:
             return later, loss
         aux = [each.aux if has_several_losses else each.aux[0] for each in outcomes]
-        return later, (loss, aux if is_many else aux[0])
+        return later, (loss, aux[0] if micro_batches is None else aux)
 
     return step
 

@@ -1,0 +1,96 @@
+"""Refuses a loss that reads from a split module itself what a call has only in its copy of that module."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._base.marks import opaque, static
+from .loss_tape import KeptValue, LossTape
+from .untrained import graph_behind
+
+ADVICE = (
+    "apply runs on a copy of the module, so the module itself is out of date. Read it in a function that gets the "
+    "copy, as in apply(state, x, method=lambda module, x: (module(x), module.{path}))."
+)
+
+
+class LossCode:
+    """Reading an attribute of Python leaves no trace, so all that shows it is its name in the code."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        self.functions = functions
+
+    @functools.cached_property
+    def names(self) -> set[object]:
+        """Those in the functions, and in any function of their own modules that they name."""
+        pending = [each for each in map(_as_function, self.functions) if each is not None]
+        names: set[object] = set()
+        for function in pending:
+            own = set(_names_in(function.__code__))
+            names |= own
+            named = [function.__globals__.get(name) for name in own] + list(_closed_over(function))
+            helpers = [each for each in map(_as_function, named) if each and each.__globals__ is function.__globals__]
+            pending += [each for each in dict.fromkeys(helpers) if each not in pending]
+        return names
+
+
+def _as_function(value: object) -> types.FunctionType | None:
+    if isinstance(value, functools.partial):
+        return _as_function(value.func)
+    if isinstance(value, types.MethodType):
+        return _as_function(value.__func__)
+    return value if isinstance(value, types.FunctionType) else None
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str) and "getattr" in code.co_names:
+            yield constant
+
+
+def _closed_over(function: types.FunctionType) -> Iterator[object]:
+    return (cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType())
+
+
+@static
+def _is_named(code: LossCode, path: str) -> bool:
+    return path.partition("[")[0].rpartition(".")[2] in code.names
+
+
+def refuse_stale_reads(tape: LossTape, results: list[Tensor], code: LossCode | None) -> None:
+    """`results` are the tensors that the loss has returned. A loss that was made inside a trace has no `code`."""
+    protection = tape.protection
+    used = {**(protection.used or {}), **{protection.key(result): None for result in results}}
+    for key, stale in tape.stale.items():
+        if key in used:
+            raise _stale_read(f"The loss reads the {stale.kind} {stale.path!r} from a split module.", str(stale.path))
+    for kept in tape.kept:
+        if code is not None and _is_named(code, kept.path):
+            raise _stale_read(f"The loss names {kept.path!r}, which the module sets in forward.", kept.path)
+    terms = [kept for kept in tape.kept if _may_be_a_loss(kept)]
+    if terms:
+        _refuse_unused_terms([kept.path for kept in terms], [kept.value for kept in terms], results)
+
+
+def _stale_read(what: str, path: str) -> ValueError:
+    return ValueError(f"{what} {ADVICE.format(path=path)}")
+
+
+def _may_be_a_loss(kept: KeptValue) -> bool:
+    return isinstance(kept.value, Tensor) and kept.value.requires_grad and kept.value.numel() == 1
+
+
+@opaque
+def _refuse_unused_terms(paths: list[str], terms: list[Tensor], results: list[Tensor]) -> None:
+    nodes = set(graph_behind(results))
+    for path, term in zip(paths, terms, strict=True):
+        if not term.is_leaf and term.grad_fn not in nodes:
+            raise _stale_read(f"The module leaves a number with a gradient in {path!r}, which the loss misses.", path)

@@ -1,0 +1,101 @@
+"""Finds what a loss depends on that a step would not train, by going back through autograd's graph."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from pure_embed_kernels.torch_private import at_each_level, without_transforms
+
+from .._base.errors import described
+from .._base.marks import opaque
+from .._dense.spec import DENSE_SPECS
+from .._tables.spec import SPECS
+
+
+def graph_behind(results: Iterable[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Any]:
+    """Returns the nodes of autograd's graph that lead to the results, the nearest first."""
+    seen = {None, *(tensor.grad_fn for tensor in not_behind)}
+    nodes = list({result.grad_fn for result in results} - seen)
+    seen.update(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
+
+
+def leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Returns the tensors that `backward` would give a gradient, if it stopped at those of `not_behind`."""
+    leaves = [result for result in results if result.requires_grad and result.is_leaf]
+    leaves += [node.variable for node in graph_behind(results, not_behind) if hasattr(node, "variable")]
+    left_out = set(map(id, not_behind))
+    return [leaf for leaf in leaves if id(leaf) not in left_out]
+
+
+@opaque
+def refuse_strays(key: str, results: list[Tensor], of_the_state: list[Tensor], of_the_batch: list[Tensor]) -> None:
+    """Takes results that autograd follows beyond the step. Each later state would hold the graph of all before it.
+
+    That is meant where a derivative of training is being taken. Only `torch.func` says so beforehand, so a tensor that
+    a later `backward` may be for gets a warning. A parameter of a module that the loss calls by itself never is one.
+    """
+    plain = list(map(without_transforms, results))
+    state, batch = list(map(without_transforms, of_the_state)), list(map(without_transforms, of_the_batch))
+    if not leaves_behind(plain, [*state, *batch]) and not _parameters_behind(batch, state):
+        return
+    meant = [*state, *_variables_of_transforms([*results, *of_the_batch])]
+    for leaf in leaves_behind(plain, [*meant, *batch]):
+        if isinstance(leaf, nn.Parameter):
+            raise _stray_parameter(key, leaf)
+        _warn(
+            f"The loss closes over {described(leaf)} that requires grad. No step trains it, and each state keeps the "
+            "graph of all before it. To train it, add it to pe.dense.init. To differentiate the training by it, put "
+            "it in the state's extra. Otherwise detach it."
+        )
+    for leaf in _parameters_behind(batch, meant):
+        _warn(
+            f"The batch was computed from an nn.Parameter of shape {list(leaf.shape)}. No step trains it, and each "
+            "state keeps the graph of all before it. Unless you differentiate the training by it, detach the batch."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)  # from this one line, so that Python shows each message once
+
+
+def _parameters_behind(batch: Sequence[Tensor], not_behind: Sequence[Tensor]) -> list[Tensor]:
+    computed = [tensor for tensor in batch if not tensor.is_leaf]
+    return [leaf for leaf in leaves_behind(computed, not_behind) if isinstance(leaf, nn.Parameter)]
+
+
+def _variables_of_transforms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    wrapped = [level for tensor in tensors for level in at_each_level(tensor)[:-1]]
+    return list(map(without_transforms, leaves_behind(wrapped)))
+
+
+def _stray_parameter(key: str, parameter: Tensor) -> ValueError:
+    message = (
+        f"The loss reads an nn.Parameter of shape {list(parameter.shape)} that is no part of the state, so no step "
+        "would train it. Run a split module as apply(state, ...), and read its parameters in a function that you pass "
+        "as method=. Run any other as torch.func.functional_call(module, params, inputs), with its parameters in "
+        "pe.dense.init. If it is to stay as it is, call requires_grad_(False) on it."
+    )
+    for name, table in SPECS[key].tables.items():
+        if (table.rows, table.dim) == parameter.shape:
+            return ValueError(
+                f"{message} It has the shape of table {name!r}: for a tied head, pass make_step(..., tied=[{name!r}])."
+            )
+    return ValueError(message)
+
+
+@opaque
+def warn_of_unused_parameters(key: str) -> None:
+    _warn(
+        f"The loss does not depend on any dense parameter, such as {DENSE_SPECS[key].leaves[0].path}, so none will "
+        "train. Call a module as torch.func.functional_call(module, params, inputs), and not as module(inputs)."
+    )
