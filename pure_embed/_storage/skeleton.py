@@ -75,6 +75,7 @@ class Skeleton:
         for prefix, module in modules.items():
             self._fill(prefix, module, self.copies[id(module)])
         self.root = self.copies[id(modules[""])]
+        del self.replace  # whose owner may hold this, and a cycle would keep the views of the tables
         self.as_they_were = [
             (prefix, module, list(module.__dict__), {name: _held(getattr(module, name)) for name in copied})
             for prefix, module, _, copied in (self.modules if self.has_unbound_functions else ())
@@ -102,7 +103,7 @@ class Skeleton:
         self.modules.append((prefix, module, twin, copied))
 
     def _hooks(self, hooks: Mapping[int, object]) -> OrderedDict[int, object]:
-        return OrderedDict([(number, self.rebound(hook)) for number, hook in hooks.items()])
+        return OrderedDict([(number, self._rebound(hook)) for number, hook in hooks.items()])
 
     def copy_of(self, value: Any, path: str) -> Any:
         kind = type(value)
@@ -111,7 +112,7 @@ class Skeleton:
         if isinstance(value, Tensor):
             return self.replace(value, path)
         if kind in _FUNCTIONS:
-            return self.rebound(value)
+            return self._rebound(value)
         if isinstance(value, nn.Module):
             return self._copy_of_module(value, path)
         if self.is_traced:  # the tracer knows no identity of a container, and cannot make the other kinds
@@ -157,7 +158,7 @@ class Skeleton:
         self.containers.append(_Copied(path, vars(copy), dict(vars(copy))))
         return copy
 
-    def rebound(self, function: Any) -> Any:
+    def _rebound(self, function: Any) -> Any:
         """Returns a function that refers to the copies of whatever this one refers to. All else stays shared."""
         kind = type(function)
         if kind is functools.partial:
@@ -181,7 +182,7 @@ class Skeleton:
 
     def _known_copy(self, value: object) -> Any:
         if type(value) in _FUNCTIONS:
-            return self.rebound(value)
+            return self._rebound(value)
         if isinstance(value, nn.Module) or not self.is_traced:
             self.may_have_cycles = self.may_have_cycles or id(value) in self.copies
             return self.copies.get(id(value), value)

@@ -17,11 +17,11 @@ from .._base.errors import described
 from .._base.marks import opaque
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, traceable
-from .._dense.state import Dense
+from .._dense.state import Dense, require_dense
 from .._history.copies import held_still
 from .._tables.filling import stretches
 from .._tables.spec import LAST_CHANGED, SPECS, WEIGHTS
-from .._tables.state import Embeddings
+from .._tables.state import Embeddings, embeddings_of
 from .state import TrainState
 
 State = TypeVar("State", bound=Embeddings | Dense | TrainState)
@@ -55,6 +55,8 @@ def _of_one_kind(a: Any, b: Any, weight: Any) -> Any:
         _require_alike((a.dense is None) == (b.dense is None))
         dense = None if b.dense is None else _of_one_kind(a.dense, b.dense, weight)
         return b.replace(embeddings=_of_one_kind(a.embeddings, b.embeddings, weight), dense=dense)
+    for state in (a, b):
+        (require_dense if isinstance(state, Dense) else embeddings_of)(state)
     _require_alike(a._key == b._key and a.step.shape == b.step.shape and a.step.device == b.step.device)
     if isinstance(b, Dense):
         params = _between(a._buffers[0], b._buffers[0], weight, b._step, 0)
