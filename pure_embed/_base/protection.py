@@ -29,15 +29,14 @@ from pure_embed_kernels.torch_private import (
 
 from .marks import opaque
 from .torch_functions import (
-    DESCRIBING,
     GET_DATA,
-    READING,
     SET_DATA,
-    VIEWING,
     BagCall,
     EmbeddingCall,
     TorchFunction,
+    Use,
     running_statistics,
+    use_of,
 )
 from .tree import PyTree
 
@@ -209,12 +208,12 @@ class Protection(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         keys = self._keys((*args, *kwargs.values()))
-        if self.used is not None and func not in DESCRIBING:
+        if self.used is not None and use_of(func) is not Use.DESCRIBES:
             self.used.update(dict.fromkeys(keys))
         found = [self.protected[key] for key in keys if key in self.protected]
         if not found:
             return self._call(func, args, kwargs)
-        if func in DESCRIBING:
+        if use_of(func) is Use.DESCRIBES:
             return self._call(func, *self._replaced(args, kwargs, _as_held))
         for protected in found:
             if protected.has_own_rows:
@@ -233,10 +232,10 @@ class Protection(TorchFunctionMode):
             args, kwargs = (), {**call._asdict(), "sparse": False}
             is_reading = call.max_norm is None
         else:
-            is_reading = func in READING and "out" not in kwargs
+            is_reading = use_of(func) is Use.READS and "out" not in kwargs
         if is_reading:
             return self._call(func, *self._replaced(args, kwargs, _for_reading))
-        if func in VIEWING and args:
+        if use_of(func) is Use.VIEWS and args:
             return self._view(func, args, kwargs)
         self._note_uncounted_writes(func, args, kwargs)
         return self._call(func, *self._replaced(args, kwargs, self._for_writing))
@@ -350,7 +349,7 @@ class TracedProtection(Protection):
         return keys
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
-        if "out" in kwargs or not (func in READING or func in DESCRIBING or func in VIEWING):
+        if "out" in kwargs or use_of(func) is Use.MAY_WRITE:
             self.exposed += self._keys((*args, *kwargs.values()))  # type: ignore[arg-type]
         if func is Tensor.unflatten:  # the tracer cannot follow the method's call of `super`
             return torch.unflatten(*args, **kwargs)

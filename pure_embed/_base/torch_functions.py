@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,7 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .marks import static
+
 TorchFunction: TypeAlias = Callable[..., Any]
+
+
+class Use(enum.Enum):
+    """What a function does with the tensors that it is given."""
+
+    DESCRIBES = enum.auto()
+    READS = enum.auto()
+    VIEWS = enum.auto()
+    MAY_WRITE = enum.auto()
 
 
 def _functions(names: str) -> frozenset[TorchFunction]:
@@ -24,7 +36,7 @@ def _getters(names: str) -> frozenset[TorchFunction]:
 
 
 # These read no element of a tensor. They concern the object itself, so they must not be given a copy of it.
-DESCRIBING = (
+_DESCRIBING = (
     _functions("size dim numel nelement stride is_floating_point is_complex is_contiguous element_size __len__")
     | _functions("new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like empty_like full_like")
     | _getters("shape ndim dtype device layout is_cpu is_cuda is_meta is_sparse is_nested is_quantized")
@@ -33,7 +45,7 @@ DESCRIBING = (
 )
 
 # These return new memory. A function that is missing here only costs a copy.
-READING = (
+_READING = (
     _functions("linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot addmm baddbmm spmm cdist")
     | _functions("conv1d conv2d conv3d conv_transpose1d conv_transpose2d layer_norm group_norm rms_norm prelu")
     | _functions("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell multi_head_attention_forward")
@@ -44,11 +56,23 @@ READING = (
 )
 
 # These may return a view of their first argument, and read any others.
-VIEWING = (
+_VIEWING = (
     _functions("__getitem__ t transpose permute view reshape flatten squeeze unsqueeze expand narrow select")
     | _functions("detach to type_as float long contiguous")
     | _getters("T mT data")
 )
+
+_USES = {
+    **dict.fromkeys(_DESCRIBING, Use.DESCRIBES),
+    **dict.fromkeys(_READING, Use.READS),
+    **dict.fromkeys(_VIEWING, Use.VIEWS),
+}
+
+
+@static
+def use_of(function: TorchFunction) -> Use:
+    return _USES.get(function, Use.MAY_WRITE)
+
 
 GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]

@@ -46,6 +46,25 @@ class _Copied(NamedTuple):
     before: Any
 
 
+class _Twin(NamedTuple):
+    prefix: str  # of the names in it
+    module: nn.Module
+    copy: nn.Module
+    given: dict[str, object]  # the copy's parameters and buffers, and those attributes that could be changed
+    names: set[str]  # of all that it was given
+
+
+class _BoundMethod:
+    """The tracer cannot make a real one."""
+
+    def __init__(self, function: Callable[..., object], owner: object) -> None:
+        self.__func__ = function
+        self.__self__ = owner
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+
 def submodules(module: nn.Module) -> dict[str, nn.Module]:
     """Returns each once, by the prefix of the names in it. A scripted one cannot be copied, and is left out."""
     found: dict[int, tuple[str, nn.Module]] = {}
@@ -68,7 +87,7 @@ class Skeleton:
         self.replace = replace
         self.is_traced = is_dynamo_compiling()
         self.copies: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules.values()}
-        self.modules: list[tuple[str, nn.Module, nn.Module, dict[str, object]]] = []
+        self.modules: list[_Twin] = []
         self.containers: list[_Copied] = []
         self.may_have_cycles = False
         self.has_unbound_functions = False
@@ -78,7 +97,7 @@ class Skeleton:
         del self.replace  # whose owner may hold this, and a cycle would keep the views of the tables
         self.as_they_were = [
             (prefix, module, list(module.__dict__), {name: _held(getattr(module, name)) for name in copied})
-            for prefix, module, _, copied in (self.modules if self.has_unbound_functions else ())
+            for prefix, module, _, copied, _ in (self.modules if self.has_unbound_functions else ())
         ]
 
     def _fill(self, prefix: str, module: nn.Module, twin: nn.Module) -> None:
@@ -99,8 +118,10 @@ class Skeleton:
             attributes["forward"] = self.copies[id(uncompiled(module))]
         if isinstance(module, nn.RNNBase):
             attributes["flatten_parameters"] = _leave_parameters  # on a GPU it would move them
+        if self.is_traced and module._buffers:  # or setting a buffer would lead the tracer into `inspect`
+            attributes["register_buffer"] = _BoundMethod(type(module).register_buffer, twin)
         twin.__dict__.update(attributes)
-        self.modules.append((prefix, module, twin, copied))
+        self.modules.append(_Twin(prefix, module, twin, copied, {*attributes, *copied}))
 
     def _hooks(self, hooks: Mapping[int, object]) -> OrderedDict[int, object]:
         return OrderedDict([(number, self._rebound(hook)) for number, hook in hooks.items()])
@@ -169,7 +190,7 @@ class Skeleton:
             owner = self._known_copy(function.__self__)
             if owner is function.__self__:
                 return function
-            return functools.partial(function.__func__, owner) if self.is_traced else kind(function.__func__, owner)
+            return (_BoundMethod if self.is_traced else types.MethodType)(function.__func__, owner)
         if kind is not types.FunctionType or not _closes_over_anything(function):
             return function
         if self.is_traced:  # the tracer cannot make a closure
@@ -209,12 +230,12 @@ class Skeleton:
     def changes(self) -> list[Change]:
         """Returns each parameter, buffer, attribute and item that is no longer what the call was given."""
         found: list[Change] = []
-        for prefix, module, twin, copied in self.modules:
+        for prefix, _, twin, copied, names in self.modules:
             now = {**twin.__dict__, **twin._parameters, **twin._buffers}
             for name, old in copied.items():
                 if now.get(name) is not old:
                     found += _differences(prefix + name, old, now.get(name))
-            added = [name for name in now if name not in module.__dict__ and name not in copied]
+            added = [name for name in now if name not in names]
             found += [Change(prefix + name, Absent, now[name]) for name in added]
         for path, container, before in self.containers:
             found += _differences(path, before, container)
@@ -231,8 +252,8 @@ class Skeleton:
 
     def release(self) -> None:
         """Drops the views of the tables, which a cycle or a traceback would keep until the next step had copied them."""
-        for _, _, twin, _ in self.modules:
-            (twin.__dict__ if self.may_have_cycles else twin._parameters).clear()
+        for each in self.modules:
+            (each.copy.__dict__ if self.may_have_cycles else each.copy._parameters).clear()
 
 
 def _held(value: Any) -> object:
