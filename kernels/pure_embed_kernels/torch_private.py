@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch._guards
 from torch import Tensor, UntypedStorage
-from torch.autograd import forward_ad
+from torch.autograd import Variable, forward_ad
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
@@ -241,10 +241,11 @@ MODULE_ATTRIBUTES = frozenset((*vars(torch.nn.Module()), "_compiled_call_impl"))
 HOOK_TABLES = tuple(name for name, value in vars(torch.nn.Module()).items() if type(value) is OrderedDict)
 
 
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    """Returns the module that `torch.compile` has wrapped in this one, or else this one."""
-    original = module._modules.get("_orig_mod")
-    return module if original is None else original
+def without_compiling(module: torch.nn.Module, children: dict[str, Any]) -> dict[str, object]:
+    """Returns attributes with which a copy of a compiled module runs its own code, and not that of the original."""
+    if "_orig_mod" in children:
+        return {"forward": children["_orig_mod"]}
+    return {"_compiled_call_impl": None} if "_compiled_call_impl" in module.__dict__ else {}
 
 
 def as_parameter(tensor: Tensor) -> Tensor:
@@ -260,12 +261,22 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def backward(loss: Tensor) -> None:
-    """`loss.backward()`, with the function modes still in force when a checkpointed function runs again."""
-    seed = without_function_modes(torch.ones_like, loss)
-    torch.autograd.graph._engine_run_backward(
+def backward(loss: Tensor, seed: Tensor) -> None:
+    """`loss.backward(seed)`, with the function modes still in force when a checkpointed function runs again."""
+    Variable._execution_engine.run_backward(
         (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+def may_run_again() -> bool:
+    """Whether a backward pass may repeat the code that is running, or is doing so, as it does for a checkpoint.
+
+    Such code runs under hooks on saved tensors, or as part of an `autograd.Function`, which turns forward mode off.
+    """
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        return True
+    is_in_a_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return (is_in_a_function or torch._C._current_graph_task_id() != -1) and is_plain_eager()
 
 
 def flattened(tensors: list[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ tensor from then on. Afterwards the copies show what was written to.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -56,17 +56,14 @@ def unobserved(function: Callable[..., R], *arguments: object) -> R:
     return without_function_modes(function, *arguments)
 
 
-def _copy_of(tensor: Tensor) -> Tensor:
+def copy_of(tensor: Tensor) -> Tensor:
     """The copy passes gradients on and counts writes, whatever mode the code that first needs it is in."""
     with outside_inference_mode():
         return tensor.clone()
 
 
-def copied_if_small(tensor: Tensor) -> Tensor:
-    """Not even code that passes the modes by can then reach the memory of `tensor`."""
-    if is_dynamo_compiling() or tensor.layout != torch.strided:
-        return tensor
-    return _copy_of(tensor) if tensor.numel() * tensor.itemsize <= _COPIED_AT_ONCE_BYTES else tensor
+def is_cheap_to_copy(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.itemsize <= _COPIED_AT_ONCE_BYTES
 
 
 def _writes_to(tensor: Tensor) -> int:
@@ -79,15 +76,15 @@ class Protected:
 
     copy: Tensor | None = None
     is_read = False  # whether the code has used its elements
+    is_writable = False  # as a buffer is, whose copy becomes part of the next state
     has_uncounted_write = False
     has_own_rows = False  # whether `rows` has anything to offer
+    writes = 0  # that the tensor had when it was handed out
 
-    def __init__(self, tensor: Tensor, kind: str, path: Path, is_writable: bool = False) -> None:
+    def __init__(self, tensor: Tensor, kind: str, path: Path) -> None:
         self.tensor = tensor
         self.kind = kind  # such as "parameter"
         self.path = path
-        self.is_writable = is_writable  # as a buffer is, whose copy becomes part of the next state
-        self.writes = 0 if is_dynamo_compiling() else _writes_to(tensor)
 
     def current(self) -> Tensor:
         return self.tensor if self.copy is None else self.copy
@@ -99,7 +96,7 @@ class Protected:
     def for_writing(self) -> Tensor:
         tensor = self.for_reading()
         if self.copy is None:
-            self.copy = _copy_of(tensor)
+            self.copy = copy_of(tensor)
         return self.copy
 
     def root(self) -> Protected:
@@ -117,16 +114,57 @@ class Protected:
 
 def _differ(copy: Tensor, tensor: Tensor) -> bool:
     """Shows the writes that torch does not count, such as NumPy's. On a GPU that would make the host wait."""
-    if not copy.is_cpu or not has_storage(copy) or has_dispatch_mode() or copy.dtype != tensor.dtype:
+    if not copy.is_cpu or not has_storage(copy) or has_dispatch_mode():
         return False
     return not torch.equal(copy, tensor) and not torch.allclose(copy, tensor, rtol=0, atol=0, equal_nan=True)
+
+
+class Private(Protected):
+    """A tensor that is a copy from the start, so that the mode need not look at its uses."""
+
+    is_writable = True
+
+    def __init__(self, tensor: Tensor, kind: str, path: Path) -> None:
+        super().__init__(tensor, kind, path)
+        self.copy = tensor
+
+
+class CopiedViews(Protected):
+    """Watches `Private` views of some copies on the CPU, with one comparison for each copy."""
+
+    def __init__(
+        self, views: Sequence[Private], copies: Sequence[Tensor], sources: Sequence[Tensor], kind: str
+    ) -> None:
+        super().__init__(copies[0], kind, views[0].path)
+        self.views = views
+        self.pairs = list(zip(copies, sources, strict=True))
+        self.addresses = [view.tensor.data_ptr() for view in views]
+
+    def is_written(self) -> bool:
+        for view, address in zip(self.views, self.addresses, strict=True):
+            if view.tensor.data_ptr() != address:  # its `data` has been set
+                self.path = view.path
+                return True
+        for copy, source in self.pairs:
+            if version(copy) or _differ(copy, source):
+                self.path = self._first_changed(copy, source).path
+                return True
+        return False
+
+    def _first_changed(self, copy: Tensor, source: Tensor) -> Protected:
+        element = int((copy != source).flatten().int().argmax())
+        address = copy.data_ptr() + element * copy.itemsize
+        starts = dict(zip(self.addresses, self.views, strict=True))
+        return starts[max(start for start in starts if start <= address)]
 
 
 class _View(Protected):
     """Once its base has a copy, it stands for the same view of that."""
 
+    is_writable = True  # the base answers for any write
+
     def __init__(self, tensor: Tensor, base: Protected, make: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(tensor, base.kind, base.path, is_writable=True)  # the base answers for any write
+        super().__init__(tensor, base.kind, base.path)
         self.base = base
         self.make = make
 
@@ -149,7 +187,9 @@ class Protection(TorchFunctionMode):
 
     key: Callable[[Any], Hashable] = staticmethod(id)  # what a tensor is known by
 
-    def __init__(self) -> None:
+    def __init__(self, inner: TorchFunctionMode | None) -> None:
+        """Calls pass on to `inner`. That is quicker than having it on torch's stack of modes."""
+        self.inner = inner
         self.protected: dict[Hashable, Protected] = {}
         self.used: dict[Hashable, None] | None = None  # unless None, it gets each tensor whose elements the code uses
 
@@ -158,8 +198,13 @@ class Protection(TorchFunctionMode):
         return tensors
 
     def add(self, protected: Protected) -> Tensor:
+        self.watch(protected)
         self.protected[self.key(protected.tensor)] = protected
         return protected.tensor
+
+    def watch(self, protected: Protected) -> None:
+        """Only code that passes the modes by can write to the tensor itself."""
+        protected.writes = _writes_to(protected.tensor)
 
     def protected_tree(self, tree: PyTree, kind: str) -> PyTree:
         """Returns new containers with what the code is to hold."""
@@ -196,34 +241,40 @@ class Protection(TorchFunctionMode):
             if not each.is_writable and each.is_written():
                 raise _write_error(writer, each.kind, _text(each.path))
 
-    def _keys(self, values: Iterable[object]) -> list[Hashable]:
-        keys: list[Hashable] = []
+    def _keys(self, values: Collection[object]) -> list[Hashable]:
+        keys: list[Hashable] = [*map(id, values)]
         for value in values:
-            if isinstance(value, _SEQUENCES):
+            if type(value) is not Tensor and isinstance(value, _SEQUENCES):
                 keys += self._keys(value)
-            else:
-                keys.append(id(value))
         return keys
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        keys = self._keys((*args, *kwargs.values()))
+        keys = self._keys((*args, *kwargs.values()) if kwargs else args)
         if self.used is not None and use_of(func) is not Use.DESCRIBES:
             self.used.update(dict.fromkeys(keys))
-        found = [self.protected[key] for key in keys if key in self.protected]
-        if not found:
+        if not self._has_any(keys):
             return self._call(func, args, kwargs)
         if use_of(func) is Use.DESCRIBES:
             return self._call(func, *self._replaced(args, kwargs, _as_held))
-        for protected in found:
+        for protected in [self.protected[key] for key in keys if key in self.protected]:
             if protected.has_own_rows:
                 rows = unobserved(protected.rows, func, *self._replaced(args, kwargs, _as_current))
                 if rows is not None:
                     return rows
         return self._call_with_protected(func, args, kwargs)
 
+    def _has_any(self, keys: list[Hashable]) -> bool:
+        return not self.protected.keys().isdisjoint(keys)
+
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
-        return func(*args, **kwargs)
+        if self.inner is None:
+            return func(*args, **kwargs)
+        return self.inner.__torch_function__(func, (), args, kwargs)
+
+    def for_reading(self, values: Iterable[object]) -> list[Any]:
+        """Returns what stands for each value in the library's own code, which the mode does not see."""
+        return self._each_replaced(values, _for_reading)
 
     def _call_with_protected(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
         if func is F.embedding or func is F.embedding_bag:
@@ -322,13 +373,19 @@ class TracedProtection(Protection):
     There a copy costs nothing, as the compiler drops it. And a write is refused before anything has run.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, inner: TorchFunctionMode | None) -> None:
+        super().__init__(inner)
         self.key = _itself
         self.exposed: list[Tensor] = []  # all that a function may have written to
 
     def handed_out(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return _copies(list(tensors))
+
+    def watch(self, protected: Protected) -> None:
+        pass
+
+    def _has_any(self, keys: list[Hashable]) -> bool:
+        return any([key in self.protected for key in keys])  # noqa: C419  (quicker to trace)
 
     def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
         chosen = [each for each in among if not each.is_writable]
@@ -339,7 +396,7 @@ class TracedProtection(Protection):
             names = [[each.kind, _text(each.path)] for each in chosen]
             _refuse_traced_writes(writer, names, [each.tensor for each in chosen], self.exposed)
 
-    def _keys(self, values: Iterable[object]) -> list[Hashable]:
+    def _keys(self, values: Collection[object]) -> list[Hashable]:
         keys: list[Hashable] = []
         for value in values:
             if isinstance(value, Tensor):
@@ -353,7 +410,7 @@ class TracedProtection(Protection):
             self.exposed += self._keys((*args, *kwargs.values()))  # type: ignore[arg-type]
         if func is Tensor.unflatten:  # the tracer cannot follow the method's call of `super`
             return torch.unflatten(*args, **kwargs)
-        return func(*args, **kwargs)
+        return super()._call(func, args, kwargs)
 
     def _for_writing(self, protected: Protected) -> Tensor:
         return protected.for_reading()
@@ -362,8 +419,8 @@ class TracedProtection(Protection):
         return self._call(func, *self._replaced(args, kwargs, _for_reading))
 
 
-def new_protection() -> Protection:
-    return TracedProtection() if is_dynamo_compiling() else Protection()
+def new_protection(inner: TorchFunctionMode | None = None) -> Protection:
+    return TracedProtection(inner) if is_dynamo_compiling() else Protection(inner)
 
 
 @opaque

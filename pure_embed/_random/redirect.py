@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
-import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from pure_embed_kernels.chances import checked_chances
-from pure_embed_kernels.torch_private import member_numbers, transform_level
+from pure_embed_kernels.torch_private import may_run_again, member_numbers, transform_level
 
 from .._base.marks import opaque, static
 from .._base.numbers import is_on_the_host
@@ -90,7 +90,8 @@ class DrawingFrom(TorchFunctionMode):
                 torch.unflatten if is_dynamo_compiling() and func is Tensor.unflatten else func
             )
             return function(*args, **kwargs)
-        if kwargs.get("generator") is not None or (not is_dynamo_compiling() and _is_in_a_checkpoint()):
+        # In a backward pass, only the global generator repeats its draws.
+        if kwargs.get("generator") is not None or (not is_dynamo_compiling() and may_run_again()):
             return func(*args, **kwargs)
         given = {each: value for each, value in kwargs.items() if each != "generator"}
         if name in _REPLACEMENTS and "out" not in given:
@@ -115,11 +116,6 @@ def _of_this_member(stream: Stream, level: int | None) -> Stream:
     for number in member_numbers(level, stream.device()):
         stream = stream.child(number)
     return stream
-
-
-def _is_in_a_checkpoint() -> bool:
-    """Such a function runs again in the backward pass, where only the global generator repeats its draws."""
-    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None))
 
 
 # Each replacement has the arguments of torch's function, and returns None where that draws nothing.
@@ -182,19 +178,38 @@ def _dropped_attention(mode: DrawingFrom, scores: Tensor, p: float, value: Tenso
     return _masked(mode, scores.softmax(-1).to(value.dtype), p, scores.shape, inplace=False) @ value
 
 
-def _seen_through(function: Any) -> types.FunctionType:
+def _seen_through(function: Any, **replaced: Callable[..., object]) -> types.FunctionType:
     """A mode gets a function of `torch.nn.functional` whole. This copy does not offer itself, so its calls are seen."""
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    scope = {**function.__globals__, "has_torch_function": lambda _: False, **replaced}
     del scope["__name__"]  # or the tracer would look the names up in that module
     return types.FunctionType(function.__code__.replace(), scope, "seen_through", function.__defaults__)
 
 
+_attending: contextvars.ContextVar[DrawingFrom] = contextvars.ContextVar("attending")
+
+
+def _drawing(function: Callable[..., object]) -> Callable[..., object]:
+    return lambda *args, **kwargs: _attending.get().__torch_function__(function, (), args, kwargs)
+
+
 _multi_head_attention = _seen_through(F.multi_head_attention_forward)
+_eager_multi_head_attention = _seen_through(
+    F.multi_head_attention_forward,
+    dropout=_drawing(F.dropout),
+    scaled_dot_product_attention=_drawing(F.scaled_dot_product_attention),
+)
 
 
 def _multi_head(mode: DrawingFrom, *args: object, **kwargs: object) -> Any:
-    with mode:
-        return _multi_head_attention(*args, **kwargs)
+    if is_dynamo_compiling():
+        with mode:
+            return _multi_head_attention(*args, **kwargs)
+    # Its many other calls would each pass through the mode.
+    token = _attending.set(mode)
+    try:
+        return _eager_multi_head_attention(*args, **kwargs)
+    finally:
+        _attending.reset(token)
 
 
 def _size(size: tuple[Any, ...], named: Any) -> tuple[int, ...]:

@@ -11,19 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.torch_private import as_parameter, has_gradient_hooks, is_transformed, pytree
+from pure_embed_kernels.torch_private import has_gradient_hooks, is_transformed, pytree
 
 from .._base.errors import described
-from .._base.marks import opaque
 from .._base.modes import tidied_if_interrupted
-from .._base.protection import Protected, copied_if_small, new_protection, unobserved
+from .._base.protection import Private, Protected, copy_of, is_cheap_to_copy, new_protection, unobserved
 from .._base.tree import PyTree
 from .._dense.state import assembled
 from .._tables.state import Taped
-from .._training.loss_tape import KeptValue, LossTape, TapedDense, parameters_of, protected_parameters
+from .._training.loss_tape import KeptValue, LossTape, TapedDense, protected_parameters
 from .._training.state import TrainState
 from .skeleton import PLAIN_VALUES, Absent, Change, Skeleton, submodules
-from .table_weights import ModuleTable, TableWeight
+from .table_weights import ModuleTable, TableWeight, WeightOnDemand, as_parameters, has_stock_forward
 
 ModuleMethod: TypeAlias = str | Callable[..., Any] | None
 _TO_PERSIST = "A call depends on no earlier one, so to carry a value from call to call, make it a buffer."
@@ -86,89 +85,105 @@ class _ModuleCall:
         # As in torch, a second call in one loss goes on from the buffers that the first has left.
         self.keeps_buffers = self.tape is not None and state.extra is self.tape.handed_extra
         self.extra = state.extra
-        self.params = self._dense_parameters(state)
+        self.dense = self._dense_parameters(state)
         self.tables: dict[str, TableWeight] = {}
         self.buffers: dict[str, Protected] = {}  # by their names in `extra`
-        self.sources: dict[str, Tensor] = {}  # what those were made from
         self.aliases: dict[Hashable, Protected] = {}  # for each tensor of the module itself
         self.attributes: dict[Hashable, Protected] = {}  # those of them that are no part of the state
-        modules = submodules(module)
-        for prefix, each in modules.items():
-            self._add_tensors_of(each, prefix)
+        self.skeleton = Skeleton(submodules(module))
+        tensors = {prefix: self._tensors_of(each, prefix) for prefix, each in self.skeleton.modules.items()}
         self.in_state = dict(self.aliases)
-        self.skeleton = Skeleton(modules, self._replacement)
+        self.skeleton.fill(self._replacement, tensors)
 
-    def _dense_parameters(self, state: TrainState) -> Mapping[str, Tensor]:
-        if state.dense is None:
+    def _dense_parameters(self, state: TrainState) -> Mapping[str, Protected]:
+        """Returns them by path."""
+        dense = state.dense
+        if dense is None:
             return {}
-        if isinstance(state.dense, TapedDense) and state.dense._tape is self.tape:
-            return state.dense.params
-        if isinstance(state.dense, TapedDense):  # of a loss whose tables are others
-            return pytree.tree_map(self._protected_view, state.dense.params)
-        trained, fixed = parameters_of(state.dense)
-        return assembled(state.dense, protected_parameters(self.protection, state.dense, trained + fixed), ())
+        if not isinstance(dense, TapedDense):
+            _, parameters = protected_parameters(self.protection, dense, as_trained=list)
+        elif dense._tape is self.tape:
+            parameters = dense._tape.parameters
+        else:  # the loss has put them beside the tables of another state, and its own mode sees their uses
+            parameters = [Private(each.tensor, each.kind, each.path) for each in dense._tape.parameters]
+        for each, tensor in zip(parameters, as_parameters([each.tensor for each in parameters]), strict=True):
+            each.tensor = tensor
+        by_path = assembled(dense, parameters, ())  # type: ignore[arg-type]
+        return by_path if isinstance(by_path, dict) else {}
 
-    def _protected_view(self, parameter: Tensor) -> Tensor:
-        return self.protection.add(Protected(self.protection.handed_out([parameter])[0], "params", ""))
+    def _tensors_of(self, module: nn.Module, prefix: str) -> dict[str, Any]:
+        """Returns the attributes through which a submodule's copy has its parameters and buffers."""
+        parameters = {name: self._parameter(own, prefix + name) for name, own in module._parameters.items()}
+        buffers = {name: self._buffer(own, prefix + name) for name, own in module._buffers.items()}
+        if isinstance(parameters.get("weight"), TableWeight) and not is_dynamo_compiling() and has_stock_forward(module):
+            on_demand = WeightOnDemand(parameters, self.skeleton.copies[id(module)])
+            return {"_parameters": on_demand, "_buffers": buffers, "forward": on_demand.forward}
+        made = {name: each.tensor if isinstance(each, TableWeight) else each for name, each in parameters.items()}
+        return {"_parameters": made, "_buffers": buffers}
 
-    def _add_tensors_of(self, module: nn.Module, prefix: str) -> None:
-        key = self.protection.key
-        for name, parameter in module._parameters.items():
-            if parameter is not None and key(parameter) not in self.aliases:
-                self.aliases[key(parameter)] = self._parameter(parameter, prefix + name)
-        for name, buffer in module._buffers.items():
-            if buffer is not None and key(buffer) not in self.aliases and prefix + name in self.layout.buffers:
-                self.aliases[key(buffer)] = self._buffer(self.layout.buffers[prefix + name])
-
-    def _parameter(self, own: Tensor, path: str) -> Protected:
+    def _parameter(self, own: Tensor | None, path: str) -> Tensor | TableWeight | None:
+        if own is None:
+            return None
         if path not in self.layout.parameters:
             raise ValueError(f"The module has got the parameter {path!r} since it was split, so no state has it.")
         table, requires_grad, attributes = self.layout.parameters[path]
         if self.tape is not None:
             _require_as_it_was(own, path, requires_grad)
-        protected = self._dense(own, path) if table is None else self._table(table, path)
-        protected.kind, protected.path = "parameter", path
-        protected.tensor = _as_parameter(protected.tensor)
-        self.protection.add(protected)
-        for name, value in attributes.items():
-            setattr(protected.tensor, name, value)
-        return protected
-
-    def _dense(self, own: Tensor, path: str) -> Protected:
-        if not isinstance(self.params, Mapping) or path not in self.params:
+        if table is not None:
+            if table.name not in self.tables:
+                self.tables[table.name] = TableWeight(self.emb, self.tape, self.protection, table, path)
+            self.aliases[self.protection.key(own)] = self.tables[table.name]
+            return self.tables[table.name]
+        if path not in self.dense:
             raise ValueError(f"This state is not from this module: it has no parameter {path!r}.")
-        value = self.params[path]
-        if value.shape != own.shape:
-            raise ValueError(
-                f"{path!r} has shape {list(own.shape)} in the module, but {list(value.shape)} in the state."
-            )
-        return self.protection.protected[self.protection.key(value)]
+        self.aliases[self.protection.key(own)] = self.dense[path]
+        tensor = self.dense[path].tensor
+        if tensor.shape != own.shape:
+            raise ValueError(f"{path!r} has shape {list(own.shape)} in the module, but {list(tensor.shape)} in the state.")
+        for name, value in attributes.items():
+            setattr(tensor, name, value)
+        return tensor
 
-    def _table(self, table: ModuleTable, path: str) -> Protected:
-        if table.name not in self.tables:
-            self.tables[table.name] = TableWeight(self.emb, self.tape, table, path)
-        return self.tables[table.name]
+    def _buffer(self, own: Tensor | None, path: str) -> Tensor | None:
+        if own is None:
+            return None
+        if path not in self.layout.buffers:
+            raise ValueError(f"The module has got the buffer {path!r} since it was split, so no state has it.")
+        name = self.layout.buffers[path]
+        if name not in self.buffers:
+            self.buffers[name] = self._protected_buffer(self._value_of_buffer(name), name)
+        self.aliases[self.protection.key(own)] = self.buffers[name]
+        return self.buffers[name].tensor
 
-    def _buffer(self, name: str) -> Protected:
+    def _value_of_buffer(self, name: str) -> Tensor:
         if not isinstance(self.extra, Mapping) or name not in self.extra:
             raise ValueError(f"This state is not from this module: it has no buffer {name!r}.")
-        source = self.extra[name]
-        if self.keeps_buffers and self.tape is not None and source is self.tape.as_handed[name]:
-            source = self.tape.extra[name]
-        self.sources[name] = source
-        protected = _protected_buffer(self.protection.current(source), name)
+        if self.keeps_buffers and self.tape is not None and self.extra[name] is self.tape.as_handed[name]:
+            return self.tape.extra[name]
+        return self.extra[name]
+
+    def _protected_buffer(self, value: Tensor, name: str) -> Protected:
+        """A large one is copied only if the module may write to it. A sparse one cannot be written to."""
+        if value.layout != torch.strided:
+            protected = Protected(value, "sparse buffer", name)
+        elif is_dynamo_compiling():
+            return Private(value.clone(), "buffer", name)
+        elif is_cheap_to_copy(value):
+            return Private(copy_of(value), "buffer", name)
+        else:
+            protected = Protected(value.view_as(value), "buffer", name)
+            protected.is_writable = True
         self.protection.add(protected)
-        self.buffers[name] = protected
         return protected
 
     def _replacement(self, tensor: Tensor, path: str) -> Tensor:
         key = self.protection.key(tensor)
         if key not in self.aliases:
-            protected = Protected(self.protection.handed_out([tensor])[0], "attribute", path)
-            self.aliases[key] = self.attributes[key] = protected
-            self.aliases[self.protection.key(protected.tensor)] = protected
-            if not tensor.is_leaf and not is_dynamo_compiling() and not is_transformed(tensor):
-                self.aliases[key] = _ComputedEarlier(tensor, "attribute", path)
+            is_computed = not is_dynamo_compiling() and not tensor.is_leaf and not is_transformed(tensor)
+            (given,) = self.protection.handed_out([tensor])
+            protected = (_ComputedEarlier if is_computed else Protected)(given, "attribute", path)
+            self.protection.watch(protected)
+            self.aliases[key] = self.aliases[self.protection.key(given)] = self.attributes[key] = protected
         return self.aliases[key].tensor
 
     def run(self, method: ModuleMethod, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, PyTree]:
@@ -185,6 +200,8 @@ class _ModuleCall:
         except BaseException:
             self.skeleton.release()
             raise
+        finally:
+            self.protection.protected.clear()  # whose tables refer back to it
         if self.skeleton.may_have_cycles and not pytree.tree_any_only(Tensor, lambda x: x.requires_grad, output):
             self.skeleton.release()
         return output, extra
@@ -214,7 +231,9 @@ class _ModuleCall:
         return twin if owner is method else functools.partial(method.__func__, twin)  # type: ignore[attr-defined]
 
     def _finish(self, can_read_the_copy: bool) -> PyTree:
-        self.protection.refuse_writes("module", list(self.aliases.values()))
+        # A loss checks the rest once it has returned.
+        watched = self.protection.protected if self.tape is None else {}
+        self.protection.refuse_writes("module", [*watched.values(), *self.attributes.values()])
         for change in self.skeleton.changes_to_the_module():
             raise ValueError(
                 f"A closure of the module sets {change.path!r}, which a compiled call cannot keep from the module "
@@ -320,26 +339,9 @@ def _require_as_it_was(parameter: Tensor, path: str, required_grad: bool) -> Non
         raise ValueError(f"Parameter {path!r} has got hooks since the module was split, which no step would call.")
 
 
-def _protected_buffer(source: Tensor, name: str) -> Protected:
-    """A large one is copied only if the module may write to it. A sparse one cannot be written to."""
-    if source.layout != torch.strided:
-        return Protected(source, "sparse buffer", name)
-    copy = source.clone() if is_dynamo_compiling() else copied_if_small(source)
-    if copy is source:
-        return Protected(source.view_as(source), "buffer", name, is_writable=True)
-    protected = Protected(copy, "buffer", name, is_writable=True)
-    protected.copy = copy
-    return protected
-
-
 def _with_whole_table(output: PyTree, table: TableWeight) -> PyTree:
     """A module may return a weight that has no values yet."""
     stand_in = table.stand_in
     if not any([leaf is stand_in for leaf in pytree.tree_leaves(output)]):  # noqa: C419
         return output
     return pytree.tree_map(lambda leaf: table.for_reading() if leaf is stand_in else leaf, output)
-
-
-@opaque
-def _as_parameter(tensor: Tensor) -> Tensor:
-    return as_parameter(tensor)

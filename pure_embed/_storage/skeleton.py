@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 import types
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict, UserDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.torch_private import HOOK_TABLES, MODULE_ATTRIBUTES, uncompiled
+from pure_embed_kernels.torch_private import HOOK_TABLES, MODULE_ATTRIBUTES, without_compiling
 
 from .._base.marks import static
 
 Replace: TypeAlias = Callable[[Tensor, str], Tensor]  # takes a tensor of the module and its path
 
 PLAIN_VALUES = frozenset((type(None), bool, int, float, complex, str, bytes))
-_MAPPINGS = frozenset((dict, OrderedDict, defaultdict))
+_MAPPINGS = frozenset((dict, OrderedDict, UserDict, defaultdict))
 _CONTAINERS = frozenset((*_MAPPINGS, list, tuple, set, deque))
 _FUNCTIONS = frozenset((types.FunctionType, types.MethodType, functools.partial))
 # A larger container is data, such as a vocabulary, and copying it would cost more than a step.
@@ -50,8 +50,9 @@ class _Twin(NamedTuple):
     prefix: str  # of the names in it
     module: nn.Module
     copy: nn.Module
-    given: dict[str, object]  # the copy's parameters and buffers, and those attributes that could be changed
-    names: set[str]  # of all that it was given
+    given: dict[str, Any]  # the copy's attributes before the call
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
 
 
 class _BoundMethod:
@@ -82,46 +83,48 @@ def _add_submodules(prefix: str, module: nn.Module, found: dict[int, tuple[str, 
 class Skeleton:
     """Has a copy of each submodule, and of each container and function in one, which refer only to each other."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], replace: Replace) -> None:
-        """`modules` is what `submodules` gives."""
-        self.replace = replace
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        """`modules` is what `submodules` gives. The copies are empty until they are filled."""
         self.is_traced = is_dynamo_compiling()
+        self.modules = modules
         self.copies: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules.values()}
-        self.modules: list[_Twin] = []
+        self.root = self.copies[id(modules[""])]
+        self.twins: list[_Twin] = []
         self.containers: list[_Copied] = []
         self.may_have_cycles = False
         self.has_unbound_functions = False
-        for prefix, module in modules.items():
-            self._fill(prefix, module, self.copies[id(module)])
-        self.root = self.copies[id(modules[""])]
-        del self.replace  # whose owner may hold this, and a cycle would keep the views of the tables
-        self.as_they_were = [
-            (prefix, module, list(module.__dict__), {name: _held(getattr(module, name)) for name in copied})
-            for prefix, module, _, copied, _ in (self.modules if self.has_unbound_functions else ())
-        ]
+        self.as_they_were: list[tuple[_Twin, list[str], dict[str, object]]] = []
 
-    def _fill(self, prefix: str, module: nn.Module, twin: nn.Module) -> None:
-        attributes = dict(module.__dict__)
-        names = _names_to_copy(module, self.is_traced)
-        copied = {name: self.copy_of(attributes[name], prefix + name) for name in names}
-        attributes.update(copied)
-        attributes["_modules"] = {name: self.copies.get(id(child), child) for name, child in module._modules.items()}
-        for table in ("_parameters", "_buffers"):
-            attributes[table] = {name: self.copy_of(each, prefix + name) for name, each in attributes[table].items()}
-            copied.update(attributes[table])
-        attributes["_non_persistent_buffers_set"] = set()
+    def fill(self, replace: Replace, attributes: Mapping[str, dict[str, Any]]) -> None:
+        """`attributes` has by prefix some that the copies are to get. `replace` makes any other tensor."""
+        self.replace = replace
+        for prefix, module in self.modules.items():
+            self._fill(prefix, module, attributes.get(prefix, {}))
+        del self.replace  # whose owner may hold this, and a cycle would keep the views of the tables
+        for twin in self.twins if self.has_unbound_functions else ():
+            held = {name: _held(twin.module.__dict__[name]) for name in _names_to_copy(twin.module, True)}
+            self.as_they_were.append((twin, list(twin.module.__dict__), {**held, **twin.module._buffers}))
+
+    def _fill(self, prefix: str, module: nn.Module, chosen: dict[str, Any]) -> None:
+        twin, own = self.copies[id(module)], module.__dict__
+        given = dict(own)
+        for name in _names_to_copy(module, self.is_traced):
+            given[name] = self.copy_of(own[name], prefix + name)
         for table in HOOK_TABLES:
-            hooks = attributes[table]
-            attributes[table] = self._hooks(hooks) if hooks else OrderedDict()
-        attributes["_compiled_call_impl"] = None
-        if uncompiled(module) is not module:
-            attributes["forward"] = self.copies[id(uncompiled(module))]
+            given[table] = self._hooks(own[table]) if own[table] else OrderedDict()
+        for table in ("_parameters", "_buffers"):
+            if table not in chosen:
+                given[table] = {name: self.copy_of(each, prefix + name) for name, each in own[table].items()}
+        given["_modules"] = {name: self.copies.get(id(child), child) for name, child in own["_modules"].items()}
+        given["_non_persistent_buffers_set"] = set()
+        given.update(without_compiling(module, given["_modules"]))
         if isinstance(module, nn.RNNBase):
-            attributes["flatten_parameters"] = _leave_parameters  # on a GPU it would move them
-        if self.is_traced and module._buffers:  # or setting a buffer would lead the tracer into `inspect`
-            attributes["register_buffer"] = _BoundMethod(type(module).register_buffer, twin)
-        twin.__dict__.update(attributes)
-        self.modules.append(_Twin(prefix, module, twin, copied, {*attributes, *copied}))
+            given["flatten_parameters"] = _leave_parameters  # on a GPU it would move them
+        if self.is_traced and own["_buffers"]:  # or setting a buffer would lead the tracer into `inspect`
+            given["register_buffer"] = _BoundMethod(type(module).register_buffer, twin)
+        given.update(chosen)
+        twin.__dict__.update(given)
+        self.twins.append(_Twin(prefix, module, twin, given, dict(_raw(given["_parameters"])), dict(given["_buffers"])))
 
     def _hooks(self, hooks: Mapping[int, object]) -> OrderedDict[int, object]:
         return OrderedDict([(number, self._rebound(hook)) for number, hook in hooks.items()])
@@ -153,7 +156,7 @@ class Skeleton:
             new = {prefix: each for prefix, each in submodules(module).items() if id(each) not in self.copies}
             self.copies.update({id(each): object.__new__(type(each)) for each in new.values()})
             for prefix, each in new.items():
-                self._fill(f"{path}.{prefix}", each, self.copies[id(each)])
+                self._fill(f"{path}.{prefix}", each, {})
         return self.copies.get(id(module), module)
 
     def _copy_of_container(self, container: Any, path: str) -> Any:
@@ -230,13 +233,14 @@ class Skeleton:
     def changes(self) -> list[Change]:
         """Returns each parameter, buffer, attribute and item that is no longer what the call was given."""
         found: list[Change] = []
-        for prefix, _, twin, copied, names in self.modules:
-            now = {**twin.__dict__, **twin._parameters, **twin._buffers}
-            for name, old in copied.items():
-                if now.get(name) is not old:
-                    found += _differences(prefix + name, old, now.get(name))
-            added = [name for name in now if name not in names]
-            found += [Change(prefix + name, Absent, now[name]) for name in added]
+        for prefix, module, copy, given, parameters, buffers in self.twins:
+            now = copy.__dict__
+            if self.is_traced or not _has_same_items(now, given):
+                watched = [name for name in now if name not in given] + [*_names_to_watch(module, self.is_traced)]
+                found += _changes_among(watched, prefix, given, now)
+            for before, after in ((parameters, _raw(now["_parameters"])), (buffers, now["_buffers"])):
+                if self.is_traced or not _has_same_items(after, before):
+                    found += _changes_among({**before, **after}, prefix, before, after)
         for path, container, before in self.containers:
             found += _differences(path, before, container)
         return found
@@ -244,16 +248,32 @@ class Skeleton:
     def changes_to_the_module(self) -> list[Change]:
         """Under the tracer, a closure still refers to the module itself. Nothing that it does there has run yet."""
         found: list[Change] = []
-        for prefix, module, names, before in self.as_they_were:
-            found += [Change(prefix + name, Absent, None) for name in module.__dict__ if name not in names]
+        for twin, names, before in self.as_they_were:
+            found += [Change(twin.prefix + name, Absent, None) for name in twin.module.__dict__ if name not in names]
             for name, old in before.items():
-                found += _differences(prefix + name, old, getattr(module, name))
+                found += _differences(twin.prefix + name, old, getattr(twin.module, name))
         return found
 
     def release(self) -> None:
-        """Drops the views of the tables, which a cycle or a traceback would keep until the next step had copied them."""
-        for each in self.modules:
-            (each.copy.__dict__ if self.may_have_cycles else each.copy._parameters).clear()
+        """Drops the views of the tables, which a cycle or a traceback would keep, so that a step had to copy them."""
+        for twin in self.twins:
+            (twin.copy.__dict__ if self.may_have_cycles else _raw(twin.given["_parameters"])).clear()
+
+
+def _raw(table: Mapping[str, Any]) -> Any:
+    """Returns the items of a module's table without working out any that are made on demand."""
+    return table.data if isinstance(table, UserDict) else table
+
+
+def _has_same_items(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first.values(), second.values()))
+
+
+def _changes_among(names: Iterable[str], prefix: str, before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
+    found: list[Change] = []
+    for name in names:
+        found += _differences(prefix + name, before.get(name, Absent), after.get(name))
+    return found
 
 
 def _held(value: Any) -> object:
@@ -272,8 +292,15 @@ def _closes_over_anything(function: types.FunctionType) -> bool:
 @static
 def _names_to_copy(module: nn.Module, is_traced: bool) -> tuple[str, ...]:
     """The tracer would guard, and may not understand, the attributes that are left out."""
-    is_copied, attributes = _is_small_data if is_traced else _is_copied, vars(module)
-    return tuple([name for name in attributes if name not in MODULE_ATTRIBUTES and is_copied(attributes[name])])
+    is_copied = _is_small_data if is_traced else _is_copied
+    items = vars(module).items()
+    return tuple([n for n, x in items if n not in MODULE_ATTRIBUTES and type(x) not in PLAIN_VALUES and is_copied(x)])
+
+
+@static
+def _names_to_watch(module: nn.Module, is_traced: bool) -> tuple[str, ...]:
+    plain = [name for name, x in vars(module).items() if name not in MODULE_ATTRIBUTES and type(x) in PLAIN_VALUES]
+    return *plain, *_names_to_copy(module, is_traced)
 
 
 def _is_copied(value: Any) -> bool:

@@ -134,10 +134,13 @@ def _parts_of(module: object, caller: str) -> _Parts:
     buffers = dict(module.named_buffers(remove_duplicate=False))
     buffer_sources = {name: first_names.setdefault(id(buffer), name) for name, buffer in buffers.items()}
     _require_no_views(module, named)
+    weights = {table: named[weight] for weight, table in table_at.items() if table in tables}
     by_pooling: dict[str, dict[str | None, str]] = {name: {} for name in tables}
     for name, feature in features.items():
         by_pooling[feature.table].setdefault(feature.pooling, name)
-    of_module = {name: ModuleTable(name, table, by_pooling[name]) for name, table in tables.items()}
+    of_module = {
+        name: ModuleTable(name, table, by_pooling[name], _attributes_of(weights[name])) for name, table in tables.items()
+    }
     parameters = {
         path: ModuleParameter(of_module.get(in_tables.get(path, "")), each.requires_grad, _attributes_of(each))
         for path, each in named.items()
@@ -145,7 +148,7 @@ def _parts_of(module: object, caller: str) -> _Parts:
     return _Parts(
         tables=tables,
         features=features,
-        weights={table: named[weight] for weight, table in table_at.items() if table in tables},
+        weights=weights,
         dense={name: each for name, each in named.items() if name not in in_tables},
         buffers={name: buffers[name] for name in first_names.values()},
         layout=ModuleLayout(parameters, buffer_sources),
@@ -160,7 +163,7 @@ def _attributes_of(parameter: Tensor) -> dict[str, object]:
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Returns by path all that a call can reach through attributes, parameters and buffers among them."""
     found: dict[str, Tensor] = {}
-    Skeleton(submodules(module), replace=lambda tensor, path: found.setdefault(path, tensor))
+    Skeleton(submodules(module)).fill(lambda tensor, path: found.setdefault(path, tensor), attributes={})
     return found
 
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
+from collections import UserDict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.torch_private import is_plain_eager
+from pure_embed_kernels.torch_private import as_parameter
 
 from .._base.errors import described
-from .._base.marks import is_exporting, static
-from .._base.protection import Arguments, Keywords, Protected
+from .._base.marks import is_exporting, opaque, static
+from .._base.numbers import is_on_the_host
+from .._base.protection import Arguments, Keywords, Protected, Protection, unobserved
 from .._base.torch_functions import BagCall, EmbeddingCall, TorchFunction
 from .._tables.config import Table
 from .._tables.ids import FeatureIds, Jagged
@@ -25,6 +29,8 @@ from .._tables.spec import SPECS
 from .._tables.state import Embeddings, is_keyed
 from .._tables.tape import Tape
 
+Options: TypeAlias = EmbeddingCall | BagCall | nn.Embedding | nn.EmbeddingBag  # which have the same names for them
+BagOptions: TypeAlias = BagCall | nn.EmbeddingBag
 _INTEGERS = torch.int64, torch.int32
 
 
@@ -34,6 +40,7 @@ class ModuleTable(NamedTuple):
     name: str  # in the state
     table: Table
     features: Mapping[str | None, str]  # by pooling
+    attributes: Mapping[str, object]  # that the user has set on it
 
 
 @static
@@ -47,49 +54,74 @@ def _form_in_state(key: str, name: str, dtype: torch.dtype) -> tuple[bool, bool,
 
 
 class TableWeight(Protected):
-    """It is a view of the table if that is like the module's weight, and else it has no memory until it is needed."""
+    """Most calls never ask for the tensor, so it is made on demand.
+
+    It is a view of the table if that is like the module's weight. Otherwise it has no memory until it is read.
+    """
 
     has_own_rows = True
+    is_made = False
+    stand_in: Tensor | None = None
 
-    def __init__(self, emb: Embeddings, tape: Tape | None, described: ModuleTable, path: str) -> None:
-        """`emb` is the state as the loss has it, if there is a `tape`."""
-        self.emb = emb
+    def __init__(
+        self, emb: Embeddings, tape: Tape | None, protection: Protection, described: ModuleTable, path: str
+    ) -> None:
+        self.emb = emb if tape is None else tape.emb
         self.tape = tape
-        self.name, self.table, self.features = described
-        self.is_whole, has_view, self.count, dim = _form_in_state(emb._key, self.name, self.table.dtype)
+        self.protection = protection
+        self.name, self.table, self.features, self.attributes = described
+        self.kind, self.path = "parameter", path
+
+    @property
+    def tensor(self) -> Tensor:  # type: ignore[override]
+        if not self.is_made:
+            unobserved(self._make)
+        return self.weights
+
+    def _make(self) -> None:
+        is_whole, has_view, *shape = _form_in_state(self.emb._key, self.name, self.table.dtype)
         # The tracer does not show every use of a tensor, and drops one that has none.
-        self.has_values = has_view or (self.is_whole and is_dynamo_compiling())
-        self.stand_in: Tensor | None = None
-        if not self.has_values:
-            self.stand_in = torch.full((), math.nan, dtype=self.table.dtype, device=emb.device).expand(self.count, dim)
-        super().__init__(self._whole() if self.stand_in is None else self.stand_in, "parameter", path)
+        if has_view or (is_whole and is_dynamo_compiling()):
+            self.weights = self._whole()
+        else:
+            nothing = torch.full((), math.nan, dtype=self.table.dtype, device=self.emb.device)
+            self.weights = self.stand_in = nothing.expand(*shape)
+        self.is_made = True
+        self.protection.add(self)
 
     def _whole(self) -> Tensor:
-        if self.tape is None:
-            return self.emb.table(self.name).to(self.table.dtype)
-        weights = self.tape.emb.table(self.name) if self.table.frozen else self.tape.variable_of_table(self.name)
-        return weights.to(self.table.dtype)
+        with torch.enable_grad():
+            if self.tape is None or self.table.frozen:
+                weights = self.emb.table(self.name)
+            else:
+                self.tape.require_own_level()
+                weights = self.tape.variable_of_table(self.name)
+            (parameter,) = as_parameters([weights.to(self.table.dtype)])
+        for name, value in self.attributes.items():
+            setattr(parameter, name, value)
+        return parameter
+
+    def is_written(self) -> bool:
+        return self.is_made and super().is_written()
 
     def for_reading(self) -> Tensor:
-        if not self.is_whole:
+        if not _form_in_state(self.emb._key, self.name, self.table.dtype)[0]:
             raise ValueError(
                 f"The module uses table {self.name!r} whole, as a tied head does. So it cannot be keyed or sharded."
             )
         if self.tape is not None and torch.is_grad_enabled():
-            self._require_trainable_whole(self.tape)
-        if not self.has_values:
-            with torch.enable_grad():
-                self.tensor, self.has_values = self._whole(), True
+            self._require_trainable_whole()
+        if self.tensor is self.stand_in:
+            self.weights = self._whole()
         return super().for_reading()
 
-    def _require_trainable_whole(self, tape: Tape) -> None:
+    def _require_trainable_whole(self) -> None:
         if self.table.max_norm is not None and not self.table.frozen:
             raise ValueError(
                 f"The module uses table {self.name!r} whole, so its max_norm would limit rows that no id names. Call "
                 "the embedding for the rows that you need, or read its weight under torch.no_grad()."
             )
-        can_look = not is_dynamo_compiling() and is_plain_eager() and tape.emb._counters.is_cpu
-        if self.table.frozen and can_look and not tape.emb.frozen(self.name):
+        if self.table.frozen and is_on_the_host(self.emb._counters) and not self.emb.frozen(self.name):
             raise ValueError(
                 f"Table {self.name!r} trains in the state, but the module uses it whole and has it frozen. Call "
                 "requires_grad_() on its weight, and take a new apply from pe.convert.functional."
@@ -97,9 +129,12 @@ class TableWeight(Protected):
 
     def rows(self, function: TorchFunction, args: Arguments, kwargs: Keywords) -> Tensor | None:
         if function is F.embedding:
-            return self._embedding(EmbeddingCall(*args, **kwargs))
+            call = EmbeddingCall(*args, **kwargs)
+            return self.embedding(call.input, call) if call.weight is self.tensor else None
         if function is F.embedding_bag:
-            return self._bags(BagCall(*args, **kwargs))
+            bags = BagCall(*args, **kwargs)
+            is_own = bags.weight is self.tensor
+            return self.bags(bags.input, bags.offsets, bags.per_sample_weights, bags) if is_own else None
         if self.table.max_norm is not None or kwargs or not args or args[0] is not self.tensor:
             return None
         if function is Tensor.__getitem__:
@@ -108,23 +143,37 @@ class TableWeight(Protected):
             return self._rows(args[2].reshape(-1))
         return None
 
-    def _has_options_of(self, call: EmbeddingCall | BagCall) -> bool:
-        if call.weight is not self.tensor or call.scale_grad_by_freq:
+    def _can_follow(self, options: Options) -> bool:
+        if options.scale_grad_by_freq or options.max_norm != self.table.max_norm:
             return False
-        return call.max_norm == self.table.max_norm and (call.max_norm is None or call.norm_type == 2)
+        return options.max_norm is None or options.norm_type == 2
 
-    def _embedding(self, call: EmbeddingCall) -> Tensor | None:
-        if not self._has_options_of(call):
+    def embedding(self, ids: Tensor, options: Options) -> Tensor | None:
+        """Returns None for options that a lookup cannot follow. So does `bags`."""
+        if not self._can_follow(options):
             return None
-        if call.padding_idx == self.table.padding_id:
-            return self._rows(call.input, trains_padding=False)
-        return self._rows(call.input) if call.padding_idx is None else None
+        if options.padding_idx == self.table.padding_id:
+            return self._rows(ids, trains_padding=False)
+        return self._rows(ids) if options.padding_idx is None else None
 
-    def _bags(self, call: BagCall) -> Tensor | None:
-        if not self._has_options_of(call) or call.padding_idx != self.table.padding_id or call.mode not in self.features:
+    def bags(self, ids: Any, offsets: Tensor | None, weights: Tensor | None, options: BagOptions) -> Tensor | None:
+        has_padding = options.padding_idx == self.table.padding_id
+        if not self._can_follow(options) or not has_padding or options.mode not in self.features:
             return None
-        feature = self.features[call.mode]
-        return lookup(self.emb, {feature: _as_bags(feature, call)}, dtype=self.table.dtype)[feature]
+        feature = self.features[options.mode]
+        return self._look_up(feature, _as_bags(feature, ids, offsets, weights, options.include_last_offset))
+
+    def _look_up(self, feature: str, ids: FeatureIds) -> Tensor:
+        if self.tape is None:
+            rows = lookup(self.emb, {feature: ids})[feature]
+        elif isinstance(ids, Tensor) and not ids.is_nested:
+            rows = self.tape.rows_of_feature(feature, ids)
+        else:
+            rows = self.tape.lookup({feature: ids}, "first", joined=False)[feature]  # type: ignore[index]
+        return rows if rows.dtype == self.table.dtype else rows.to(self.table.dtype)
+
+    def _count(self) -> int:
+        return _form_in_state(self.emb._key, self.name, self.table.dtype)[2]
 
     def _indexed(self, index: Any) -> Tensor | None:
         """Takes ids or one number, and then any plain indices of the columns."""
@@ -137,7 +186,7 @@ class TableWeight(Protected):
             return None
         ids = first.to(self.emb.device)
         if not is_keyed(self.emb._key, self.name):
-            ids = torch.where((ids < 0) & (ids >= -self.count), ids + self.count, ids)
+            ids = torch.where((ids < 0) & (ids >= -self._count()), ids + self._count(), ids)
         rows = self._rows(ids)
         return rows[(*[slice(None)] * ids.dim(), *others)] if others else rows
 
@@ -146,7 +195,7 @@ class TableWeight(Protected):
             feature, given = self.features[None], ids if ids.dim() in (1, 2) else ids.reshape(-1)
         else:  # a bag of one id is its row
             feature, given = next(iter(self.features.values())), ids.reshape(-1, 1)
-        rows = lookup(self.emb, {feature: given}, dtype=self.table.dtype)[feature]
+        rows = self._look_up(feature, given)
         if given is not ids:
             rows = rows.view(*ids.shape, rows.shape[-1])
         if self.table.padding_id is None or is_keyed(self.emb._key, self.name):
@@ -156,33 +205,70 @@ class TableWeight(Protected):
     def _with_padding_row(self, rows: Tensor, ids: Tensor, trains_padding: bool) -> Tensor:
         """A lookup gives zeros for it. torch gives the row, which a tied head may have trained."""
         assert self.table.padding_id is not None
-        number = min(self.table.padding_id, self.count - 1)  # `restrict` puts it last
+        number = min(self.table.padding_id, self._count() - 1)  # `restrict` puts it last
         if trains_padding and self.tape is not None and torch.is_grad_enabled():
             is_padding = ids == self.table.padding_id
             row = self.tape.rows_of_table(self.name, torch.where(is_padding.any(), number, NO_ROW).reshape(1))
             return torch.where(is_padding.unsqueeze(-1), row[0].to(rows.dtype), rows)
-        if self.has_values and is_exporting():
+        if is_exporting() and self.tensor is not self.stand_in:
             row = self.tensor[number]
-        elif self._is_zero(number):
-            return rows
         else:
-            emb = self.emb if self.tape is None else self.tape.emb
-            row = rows_of_table(emb, self.name, torch.full((1,), number, device=emb.device))[0]
+            row = rows_of_table(self.emb, self.name, torch.full((1,), number, device=self.emb.device))[0]
+        if is_on_the_host(row) and not row.requires_grad and not row.any():
+            return rows
         return torch.where((ids == self.table.padding_id).unsqueeze(-1), row.to(rows.dtype), rows)
 
-    def _is_zero(self, row: int) -> bool:
-        """Says no where the answer would wait for a GPU, or cut a derivative."""
-        if is_dynamo_compiling() or not self.has_values or not is_plain_eager() or not self.tensor.is_cpu:
-            return False
-        return not any(buffer.requires_grad for buffer in self.emb._buffers) and not self.tensor.detach()[row].any()
+
+class WeightOnDemand(UserDict[str, Any]):
+    """The parameters of an embedding's copy. With it comes a `forward` that does not ask for the weight."""
+
+    def __init__(self, parameters: dict[str, Any], module: nn.Module) -> None:
+        """`parameters` has a `TableWeight` under "weight". `module` is the copy, whose class has torch's `forward`."""
+        self.data = parameters
+        self.module = weakref.ref(module)
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        value = self.data[name]
+        return value.tensor if isinstance(value, TableWeight) else value
+
+    def forward(self, input: Any, *others: Any, **named: Any) -> Tensor:
+        module: Any = self.module()
+        weight = self.data.get("weight")
+        rows = None
+        if isinstance(weight, TableWeight):
+            run = _embedding_of if isinstance(module, nn.Embedding) else _bags_of
+            rows = unobserved(functools.partial(run, weight, module, input, *others, **named))
+        return type(module).forward(module, input, *others, **named) if rows is None else rows
+
+
+def _embedding_of(weight: TableWeight, module: nn.Embedding, input: Any) -> Tensor | None:
+    (ids,) = weight.protection.for_reading((input,))
+    return weight.embedding(ids, module) if isinstance(ids, Tensor) else None
+
+
+def _bags_of(
+    weight: TableWeight, module: nn.EmbeddingBag, input: Any, offsets: Any = None, per_sample_weights: Any = None
+) -> Tensor | None:
+    ids, offsets, weights = weight.protection.for_reading((input, offsets, per_sample_weights))
+    return weight.bags(ids, offsets, weights, module)
+
+
+def has_stock_forward(module: nn.Module) -> bool:
+    return type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward) and "forward" not in vars(module)
+
+
+@opaque
+def as_parameters(tensors: list[Tensor]) -> list[Tensor]:
+    return list(map(as_parameter, tensors))
 
 
 def _are_ids(index: object) -> bool:
     return isinstance(index, Tensor) and index.dtype in _INTEGERS
 
 
-def _as_bags(feature: str, call: BagCall) -> FeatureIds:
-    ids, offsets, weights = call.input, call.offsets, call.per_sample_weights
+def _as_bags(
+    feature: str, ids: Any, offsets: Tensor | None, weights: Tensor | None, include_last_offset: bool
+) -> FeatureIds:
     if isinstance(ids, Jagged):
         if offsets is not None or (weights is not None and ids.weights is not None):
             raise ValueError(f"Bag {feature!r} was given a Jagged, and offsets or weights beside those of the Jagged.")
@@ -194,7 +280,7 @@ def _as_bags(feature: str, call: BagCall) -> FeatureIds:
         raise ValueError(f"Bag {feature!r} takes flat ids with offsets, or a matrix without, not {described(ids)}.")
     if weights is not None and weights.shape != ids.shape:
         raise ValueError(f"Bag {feature!r} has ids of shape {list(ids.shape)}, but weights of {list(weights.shape)}.")
-    if offsets is not None and not call.include_last_offset:
+    if offsets is not None and not include_last_offset:
         offsets = torch.cat([offsets, offsets.new_full((1,), ids.shape[0])])
     if offsets is not None:
         return Jagged(ids, offsets, weights)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pure_embed_kernels.torch_private import as_constant, as_variables, pytree, transform_level
 
 from .._base.marks import opaque, static
-from .._base.protection import Protected, new_protection, unobserved
+from .._base.protection import Protected, Protection, unobserved
 from .gradient import Gradient, of_whole_tables
 from .ids import Columns, FeatureIds, Ids, Jagged, Packed
 from .lookup import UnseenRows, lookup, rows_of_table
@@ -58,11 +58,11 @@ class _WholeTable(NamedTuple):
 class Tape:
     """It is written to while a loss runs, and read after that."""
 
-    def __init__(self, emb: Embeddings) -> None:
+    def __init__(self, emb: Embeddings, protection: Protection) -> None:
         self.emb = emb
         self.level = _level()
         self.is_open = True
-        self.protection = new_protection()
+        self.protection = protection
         self.by_feature: list[_FeatureLookup] = []
         self.packed: list[_PackedLookup] = []
         self.whole: list[_WholeTable] = []
@@ -118,6 +118,16 @@ class Tape:
             self.by_feature.append(_FeatureLookup(name, constants[name], variable))
             results[name] = with_gradient_for_weights(self.emb, name, given[name], variable, unseen)
         return results
+
+    def rows_of_feature(self, name: str, ids: Tensor) -> Tensor:
+        """`lookup` for the one tensor that an embedding is given."""
+        if not torch.is_grad_enabled():
+            return lookup(self.emb, {name: ids})[name]
+        self.require_own_level()
+        fixed = _constant(ids)
+        (variable,) = variables([lookup(self.emb, {name: fixed})[name]])
+        self.by_feature.append(_FeatureLookup(name, fixed, variable))
+        return variable.clone()
 
     def rows_of_table(self, table: str, ids: Tensor) -> Tensor:
         """`rows_of_table` with a gradient. `ids` are the library's own."""

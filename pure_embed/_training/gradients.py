@@ -129,7 +129,8 @@ def value_and_grad(
                 whole, outcome, examples(*args, **kwargs) if callable(examples) else examples
             )
         dense = None if whole.dense is None else gradients_by_leaf(whole.dense, outcome.dense)
-        grads = Gradients(outcome.sparse, dense, None if outcome.extra is whole.extra else outcome.extra)
+        next_extra = None if outcome.extra is whole.extra else outcome.extra
+        grads = Gradients(sparse.guarded(outcome.sparse), dense, next_extra)
         return (outcome.loss, outcome.aux[0]) if has_aux else outcome.loss, grads
 
     return differentiated if torch.compiler.is_compiling() else functools.wraps(function, updated=())(differentiated)

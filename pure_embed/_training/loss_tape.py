@@ -12,7 +12,9 @@ from torch import Tensor
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.marks import static
-from .._base.protection import Protected, Protection, copied_if_small
+from .._base.protection import CopiedViews, Private, Protected, Protection, copy_of, is_cheap_to_copy, new_protection
+from .._base.numbers import is_on_the_host
+from .._random.redirect import DrawingFrom
 from .._base.tree import PyTree
 from .._dense.spec import DENSE_SPECS
 from .._dense.state import Dense, assembled, trained_and_fixed
@@ -76,8 +78,8 @@ class LossTape(Tape):
 
     dense: Any  # the state's, if it has one
 
-    def __init__(self, state: TrainState, micro_batch: int, extra: PyTree) -> None:
-        super().__init__(state.embeddings)
+    def __init__(self, state: TrainState, micro_batch: int, extra: PyTree, drawing: DrawingFrom) -> None:
+        super().__init__(state.embeddings, new_protection(drawing))
         self.given = state
         self.dense = state.dense
         self.micro_batch = micro_batch
@@ -85,11 +87,9 @@ class LossTape(Tape):
         self.handed_extra = extra  # the containers that a loss has got
         self.as_handed = extra  # what they held then
         self.trained: list[Tensor] = []  # the variables
-        self.parameters: list[Tensor] = []  # what the loss holds for those, and then for the rest
+        self.parameters: list[Protected] = []  # what the loss holds for those, and then for the rest
         if state.dense is not None:
-            trained, fixed = parameters_of(state.dense)
-            self.trained = variables(trained)
-            self.parameters = protected_parameters(self.protection, state.dense, [*self.trained, *fixed])
+            self.trained, self.parameters = protected_parameters(self.protection, state.dense, variables)
         self.protection.used = {}
         self.aliases: dict[Hashable, Protected] = {}  # of the split modules' own tensors
         self.stale: dict[Hashable, Protected] = {}  # those of them that the loss must not read from the modules
@@ -97,7 +97,7 @@ class LossTape(Tape):
         self.cleanups: list[Callable[[], None]] = []
 
     def params(self) -> PyTree:
-        return None if self.dense is None else assembled(self.dense, self.parameters, ())
+        return None if self.dense is None else assembled(self.dense, [each.tensor for each in self.parameters], ())
 
     def hand_out_extra(self) -> PyTree:
         if self.extra is None:
@@ -133,25 +133,36 @@ class LossTape(Tape):
             cleanup()
         for held in (self.cleanups, self.kept, self.aliases, self.stale, self.protection.protected):
             held.clear()
+        self.protection.inner = None
 
 
-def parameters_of(dense: Dense) -> tuple[list[Tensor], list[Tensor]]:
-    """`trained_and_fixed`, of a copy if that is cheap."""
-    buffers = tuple([copied_if_small(buffer) for buffer in dense._buffers[0]])
-    return trained_and_fixed(Dense(dense._spec, (buffers,), dense._hyper, dense._step))
-
-
-def protected_parameters(protection: Protection, dense: Dense, parameters: list[Tensor]) -> list[Tensor]:
-    """Takes those that train and then the rest, and returns what code is to hold for them."""
-    pairs = zip(protection.handed_out(parameters), _paths(dense._key), strict=True)
-    return [protection.add(Protected(tensor, "params", path)) for tensor, path in pairs]
+def protected_parameters(
+    protection: Protection, dense: Dense, as_trained: Callable[[list[Tensor]], list[Tensor]]
+) -> tuple[list[Tensor], list[Protected]]:
+    """Returns `as_trained` of the parameters that train, and what code is to hold for those and then for the rest."""
+    sources, paths = dense._buffers[0], _paths(dense._key)
+    if not paths or not all([is_on_the_host(each) and is_cheap_to_copy(each) for each in sources]):  # noqa: C419
+        trained, fixed = trained_and_fixed(dense)
+        trained = as_trained(trained)
+        pairs = zip(protection.handed_out(trained + fixed), paths, strict=True)
+        parameters = [Protected(tensor, "parameter", path) for tensor, path in pairs]
+        for each in parameters:
+            protection.add(each)
+        return trained, parameters
+    copies = tuple(map(copy_of, sources))
+    trained, fixed = trained_and_fixed(Dense(dense._spec, (copies,), dense._hyper, dense._step))
+    trained = as_trained(trained)
+    views = [Private(tensor, "parameter", path) for tensor, path in zip(trained + fixed, paths, strict=True)]
+    protection.add(CopiedViews(views, copies, sources, "parameter"))
+    return trained, [*views]
 
 
 @static
 def _paths(key: str) -> tuple[str, ...]:
+    """A leaf of a dict is named by its key alone, as a module names it."""
     spec = DENSE_SPECS[key]
-    order = dict.fromkeys((*spec.trained, *(role.source for role in spec.roles)))
-    return tuple([spec.leaves[index].path.removeprefix("params") for index in order])
+    names = spec.names or [leaf.path for leaf in spec.leaves]
+    return tuple([names[leaf] for leaf in (*spec.trained, *spec.fixed)])
 
 
 def _itself(leaf: object) -> object:

@@ -104,7 +104,7 @@ class Objective:
         return self._by_torch_func(at_new_grad_level)
 
     def _with_a_tape(self, differentiate: Callable[[LossTape], Any]) -> Any:
-        self.tape = tape = LossTape(self.state, self.micro_batch, self.extra)
+        self.tape = tape = LossTape(self.state, self.micro_batch, self.extra, DrawingFrom(self._key))
         if is_dynamo_compiling():
             return differentiate(tape)
         try:
@@ -118,7 +118,7 @@ class Objective:
 
     def _forward(self, tape: LossTape) -> tuple[Tensor, list[PyTree], list[Tensor]]:
         """Returns the loss, each loss's aux, and the new leaves of `extra`."""
-        with DrawingFrom(self._key), tape.protection:
+        with tape.protection:
             results = self.losses(tape)
         values = [_checked_loss(result, self.how.has_aux) for result in results]
         aux = [result[1] if self.how.has_aux else () for result in results]
@@ -137,8 +137,9 @@ class Objective:
             if leaves_behind(lasting, variables) or _has_a_derivative(aux, variables):
                 return None
         if loss.requires_grad:
+            run = functools.partial(backward, self._scaled(loss), torch.ones_like(loss))
             with tape.protection:
-                tape.protection.redirecting(tape.aliases, functools.partial(backward, self._scaled(loss)))
+                tape.protection.redirecting(tape.aliases, run)
         grads = [_dense_gradient(each) for each in (*tape.trained, *tape.variables())]
         aux = pytree.tree_map_only(Tensor, Tensor.detach, aux) if self.how.has_aux else aux
         return loss.detach(), aux, *self._sorted(tape, grads), [leaf.detach() for leaf in new_extra]

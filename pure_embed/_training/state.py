@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import noise
 from pure_embed_kernels.call.counters import SEED, SKIPPED_STEPS, STEP
+from pure_embed_kernels.torch_private import pytree
 
 from .._base.marks import static
+from .._base.numbers import is_on_the_host
 from .._base.sheets import Displayed, Sheet, describe_leaves
 from .._base.tree import Movable, PyTree, node, register_subclass
 from .._dense.state import Dense
@@ -55,6 +59,14 @@ class TrainState(HoldsEmbeddings, Movable, Displayed):
         """The random key that the next step's loss gets. It follows from the seed, the step and any skips since."""
         return step_key(self.embeddings, self.embeddings._micro_batch)
 
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        for leaf in pytree.tree_leaves(self.extra):
+            if isinstance(leaf, Tensor) and leaf.layout != torch.strided:  # torch cannot deep-copy all such layouts
+                memo.setdefault(id(leaf), leaf.clone())
+        later = copy.copy(self)
+        vars(later).update(copy.deepcopy(vars(self), memo))
+        return later
+
     def _sheets(self) -> list[Sheet]:
         sheets = [Sheet(type(self).__name__)]
         for field in dataclasses.fields(self):
@@ -65,9 +77,12 @@ class TrainState(HoldsEmbeddings, Movable, Displayed):
 
 
 def step_key(emb: Embeddings, micro_batch: int) -> Tensor:
-    key = noise.step_key(emb._counters[..., SEED], emb._counters[..., STEP])
-    rank_and_try = _rank(emb._key) + emb._counters[..., SKIPPED_STEPS] * _PAST_ALL_RANKS
-    return noise.absorb(noise.absorb(key, _KEYS + rank_and_try), micro_batch)
+    counts = [emb._counters[..., place] for place in (SEED, STEP, SKIPPED_STEPS)]
+    is_one_on_the_host = is_on_the_host(emb._counters) and emb._counters.dim() == 1
+    seed, step, skipped = map(int, counts) if is_one_on_the_host else counts  # Python mixes a number far more quickly
+    rank_and_try = _rank(emb._key) + skipped * _PAST_ALL_RANKS
+    key = noise.absorb(noise.absorb(noise.step_key(seed, step), _KEYS + rank_and_try), micro_batch)
+    return torch.full((), key, device=emb.device) if is_one_on_the_host else key
 
 
 def with_skip_counted(emb: Embeddings, where: Tensor) -> Embeddings:
