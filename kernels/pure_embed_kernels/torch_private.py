@@ -225,7 +225,9 @@ def leave_function_modes(depth: int) -> None:
         torch._C._pop_torch_function_stack()
 
 
-def without_function_modes(function: Callable[..., R], *arguments: object) -> R:
+def without_function_modes(function: Callable[..., R], arguments: Sequence[object]) -> R:
+    if _dispatch_mode_depth():  # a tracer is at work, and needs its own
+        return function(*arguments)
     disabling = torch._C.DisableTorchFunction()
     try:
         disabling.__enter__()
@@ -259,6 +261,9 @@ def as_parameter(tensor: Tensor) -> Tensor:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+GRADIENT_OF_A_LEAF: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def backward(loss: Tensor, seed: Tensor) -> None:

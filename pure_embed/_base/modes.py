@@ -34,11 +34,6 @@ def without_gradients(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def with_gradients(function: Callable[..., R], *arguments: object) -> R:
-    with outside_inference_mode():
-        return function(*arguments)
-
-
 def making_leaves(function: Callable[P, R]) -> Callable[P, R]:
     """Leaves are never inference tensors, which would break a later backward pass and cause recompiles."""
     outside = without_gradients(function)

@@ -51,9 +51,7 @@ _COPIED_AT_ONCE_BYTES = 1 << 20
 
 def unobserved(function: Callable[..., R], *arguments: object) -> R:
     """Runs the library's own code in the middle of a loss, where each mode would slow every call of torch down."""
-    if is_dynamo_compiling() or has_dispatch_mode():  # a tracer needs its own modes
-        return function(*arguments)
-    return without_function_modes(function, *arguments)
+    return function(*arguments) if is_dynamo_compiling() else without_function_modes(function, arguments)
 
 
 def copy_of(tensor: Tensor) -> Tensor:
@@ -217,16 +215,17 @@ class Protection(TorchFunctionMode):
 
     def redirecting(self, aliases: Mapping[Hashable, Protected], function: Callable[[], R]) -> R:
         """Runs `function`, in which each alias stands for a protected tensor, and is not noted as used."""
-        used, hidden = self.used, {key: self.protected[key] for key in aliases if key in self.protected}
-        self.protected.update(aliases)
+        used, protected = self.used, self.protected
+        hidden = [(key, protected[key]) for key in aliases if key in protected] if protected else []
+        protected.update(aliases)
         self.used = None
         try:
             return function()
         finally:
             self.used = used
             for key in aliases:
-                del self.protected[key]
-            self.protected.update(hidden)
+                del protected[key]
+            protected.update(hidden)
 
     def find(self, tensor: Tensor) -> Protected | None:
         return self.protected.get(self.key(tensor))
@@ -242,9 +241,11 @@ class Protection(TorchFunctionMode):
                 raise _write_error(writer, each.kind, _text(each.path))
 
     def _keys(self, values: Collection[object]) -> list[Hashable]:
-        keys: list[Hashable] = [*map(id, values)]
+        keys: list[Hashable] = []
         for value in values:
-            if type(value) is not Tensor and isinstance(value, _SEQUENCES):
+            if isinstance(value, Tensor):
+                keys.append(self.key(value))
+            elif isinstance(value, _SEQUENCES):
                 keys += self._keys(value)
         return keys
 
@@ -253,8 +254,12 @@ class Protection(TorchFunctionMode):
         keys = self._keys((*args, *kwargs.values()) if kwargs else args)
         if self.used is not None and use_of(func) is not Use.DESCRIBES:
             self.used.update(dict.fromkeys(keys))
-        if not self._has_any(keys):
-            return self._call(func, args, kwargs)
+        for key in keys:
+            if key in self.protected:
+                return self._call_with_protected(func, args, kwargs, keys)
+        return self._call(func, args, kwargs)
+
+    def _call_with_protected(self, func: TorchFunction, args: Arguments, kwargs: Keywords, keys: list[Hashable]) -> Any:
         if use_of(func) is Use.DESCRIBES:
             return self._call(func, *self._replaced(args, kwargs, _as_held))
         for protected in [self.protected[key] for key in keys if key in self.protected]:
@@ -262,21 +267,19 @@ class Protection(TorchFunctionMode):
                 rows = unobserved(protected.rows, func, *self._replaced(args, kwargs, _as_current))
                 if rows is not None:
                     return rows
-        return self._call_with_protected(func, args, kwargs)
-
-    def _has_any(self, keys: list[Hashable]) -> bool:
-        return not self.protected.keys().isdisjoint(keys)
+        return self._call_on_whole_tensors(func, args, kwargs)
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
         if self.inner is None:
             return func(*args, **kwargs)
         return self.inner.__torch_function__(func, (), args, kwargs)
 
-    def for_reading(self, values: Iterable[object]) -> list[Any]:
-        """Returns what stands for each value in the library's own code, which the mode does not see."""
-        return self._each_replaced(values, _for_reading)
+    def for_reading(self, value: Any) -> Any:
+        """Returns what stands for a value in the library's own code, which the mode does not see."""
+        protected = self.protected.get(self.key(value))
+        return value if protected is None else protected.for_reading()
 
-    def _call_with_protected(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+    def _call_on_whole_tensors(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
         if func is F.embedding or func is F.embedding_bag:
             call = EmbeddingCall(*args, **kwargs) if func is F.embedding else BagCall(*args, **kwargs)
             # The optimizers take dense gradients, which have the same values.
@@ -384,9 +387,6 @@ class TracedProtection(Protection):
     def watch(self, protected: Protected) -> None:
         pass
 
-    def _has_any(self, keys: list[Hashable]) -> bool:
-        return any([key in self.protected for key in keys])  # noqa: C419  (quicker to trace)
-
     def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
         chosen = [each for each in among if not each.is_writable]
         for each in chosen:
@@ -395,15 +395,6 @@ class TracedProtection(Protection):
         if self.exposed and chosen:
             names = [[each.kind, _text(each.path)] for each in chosen]
             _refuse_traced_writes(writer, names, [each.tensor for each in chosen], self.exposed)
-
-    def _keys(self, values: Collection[object]) -> list[Hashable]:
-        keys: list[Hashable] = []
-        for value in values:
-            if isinstance(value, Tensor):
-                keys.append(value)
-            elif isinstance(value, _SEQUENCES):
-                keys += self._keys(value)
-        return keys
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
         if "out" in kwargs or use_of(func) is Use.MAY_WRITE:

@@ -22,7 +22,7 @@ from .._tables.state import Taped
 from .._training.loss_tape import KeptValue, LossTape, TapedDense, protected_parameters
 from .._training.state import TrainState
 from .skeleton import PLAIN_VALUES, Absent, Change, Skeleton, submodules
-from .table_weights import ModuleTable, TableWeight, WeightOnDemand, as_parameters, has_stock_forward
+from .table_weights import ModuleTable, TableWeight, as_parameters, with_weight_on_demand
 
 ModuleMethod: TypeAlias = str | Callable[..., Any] | None
 _TO_PERSIST = "A call depends on no earlier one, so to carry a value from call to call, make it a buffer."
@@ -113,13 +113,20 @@ class _ModuleCall:
 
     def _tensors_of(self, module: nn.Module, prefix: str) -> dict[str, Any]:
         """Returns the attributes through which a submodule's copy has its parameters and buffers."""
-        parameters = {name: self._parameter(own, prefix + name) for name, own in module._parameters.items()}
-        buffers = {name: self._buffer(own, prefix + name) for name, own in module._buffers.items()}
-        if isinstance(parameters.get("weight"), TableWeight) and not is_dynamo_compiling() and has_stock_forward(module):
-            on_demand = WeightOnDemand(parameters, self.skeleton.copies[id(module)])
-            return {"_parameters": on_demand, "_buffers": buffers, "forward": on_demand.forward}
-        made = {name: each.tensor if isinstance(each, TableWeight) else each for name, each in parameters.items()}
-        return {"_parameters": made, "_buffers": buffers}
+        attributes: dict[str, Any] = {"_parameters": {}, "_buffers": {}}
+        for name, own in module._buffers.items():
+            attributes["_buffers"][name] = self._buffer(own, prefix + name)
+        parameters = attributes["_parameters"]
+        for name, own in module._parameters.items():
+            parameters[name] = self._parameter(own, prefix + name)
+        if type(parameters.get("weight")) is TableWeight and not self.skeleton.is_traced:
+            on_demand = with_weight_on_demand(module, self.skeleton.copies[id(module)], parameters)
+            if on_demand is not None:
+                return attributes | on_demand
+        for name, each in list(parameters.items()):
+            if type(each) is TableWeight:
+                parameters[name] = each.tensor
+        return attributes
 
     def _parameter(self, own: Tensor | None, path: str) -> Tensor | TableWeight | None:
         if own is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import types
-from collections import OrderedDict, UserDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +21,7 @@ from .._base.marks import static
 Replace: TypeAlias = Callable[[Tensor, str], Tensor]  # takes a tensor of the module and its path
 
 PLAIN_VALUES = frozenset((type(None), bool, int, float, complex, str, bytes))
-_MAPPINGS = frozenset((dict, OrderedDict, UserDict, defaultdict))
+_MAPPINGS = frozenset((dict, OrderedDict, defaultdict))
 _CONTAINERS = frozenset((*_MAPPINGS, list, tuple, set, deque))
 _FUNCTIONS = frozenset((types.FunctionType, types.MethodType, functools.partial))
 # A larger container is data, such as a vocabulary, and copying it would cost more than a step.
@@ -46,13 +46,32 @@ class _Copied(NamedTuple):
     before: Any
 
 
-class _Twin(NamedTuple):
-    prefix: str  # of the names in it
-    module: nn.Module
-    copy: nn.Module
-    given: dict[str, Any]  # the copy's attributes before the call
-    parameters: dict[str, Any]
-    buffers: dict[str, Any]
+class _Twin:
+    """A submodule's copy, beside what that held before the call."""
+
+    __slots__ = ("buffers", "copy", "given", "module", "parameters", "prefix")
+
+    def __init__(self, prefix: str, module: nn.Module, copy: nn.Module, given: dict[str, Any]) -> None:
+        self.prefix = prefix  # of the names in it
+        self.module = module
+        self.copy = copy
+        self.given = given
+        self.parameters = {**_raw(given["_parameters"])}
+        self.buffers = {**given["_buffers"]}
+
+    def is_as_given(self) -> bool:
+        now = self.copy.__dict__
+        before = *self.given.values(), *self.parameters.values(), *self.buffers.values()
+        after = *now.values(), *_raw(now["_parameters"]).values(), *now["_buffers"].values()
+        return len(before) == len(after) and all(map(operator.is_, before, after))
+
+    def changes(self, is_traced: bool) -> list[Change]:
+        now, prefix = self.copy.__dict__, self.prefix
+        names = [name for name in now if name not in self.given] + [*_names_to_watch(self.module, is_traced)]
+        found = _changes_among(names, prefix, self.given, now)
+        for before, after in ((self.parameters, _raw(now["_parameters"])), (self.buffers, now["_buffers"])):
+            found += _changes_among({**before, **after}, prefix, before, after)
+        return found
 
 
 class _BoundMethod:
@@ -96,7 +115,7 @@ class Skeleton:
         self.as_they_were: list[tuple[_Twin, list[str], dict[str, object]]] = []
 
     def fill(self, replace: Replace, attributes: Mapping[str, dict[str, Any]]) -> None:
-        """`attributes` has by prefix some that the copies are to get. `replace` makes any other tensor."""
+        """`attributes` has by prefix the copies' tables of parameters and buffers. `replace` makes any other tensor."""
         self.replace = replace
         for prefix, module in self.modules.items():
             self._fill(prefix, module, attributes.get(prefix, {}))
@@ -112,9 +131,8 @@ class Skeleton:
             given[name] = self.copy_of(own[name], prefix + name)
         for table in HOOK_TABLES:
             given[table] = self._hooks(own[table]) if own[table] else OrderedDict()
-        for table in ("_parameters", "_buffers"):
-            if table not in chosen:
-                given[table] = {name: self.copy_of(each, prefix + name) for name, each in own[table].items()}
+        for table in () if chosen else ("_parameters", "_buffers"):
+            given[table] = {name: self.copy_of(each, prefix + name) for name, each in own[table].items()}
         given["_modules"] = {name: self.copies.get(id(child), child) for name, child in own["_modules"].items()}
         given["_non_persistent_buffers_set"] = set()
         given.update(without_compiling(module, given["_modules"]))
@@ -124,7 +142,7 @@ class Skeleton:
             given["register_buffer"] = _BoundMethod(type(module).register_buffer, twin)
         given.update(chosen)
         twin.__dict__.update(given)
-        self.twins.append(_Twin(prefix, module, twin, given, dict(_raw(given["_parameters"])), dict(given["_buffers"])))
+        self.twins.append(_Twin(prefix, module, twin, given))
 
     def _hooks(self, hooks: Mapping[int, object]) -> OrderedDict[int, object]:
         return OrderedDict([(number, self._rebound(hook)) for number, hook in hooks.items()])
@@ -233,14 +251,9 @@ class Skeleton:
     def changes(self) -> list[Change]:
         """Returns each parameter, buffer, attribute and item that is no longer what the call was given."""
         found: list[Change] = []
-        for prefix, module, copy, given, parameters, buffers in self.twins:
-            now = copy.__dict__
-            if self.is_traced or not _has_same_items(now, given):
-                watched = [name for name in now if name not in given] + [*_names_to_watch(module, self.is_traced)]
-                found += _changes_among(watched, prefix, given, now)
-            for before, after in ((parameters, _raw(now["_parameters"])), (buffers, now["_buffers"])):
-                if self.is_traced or not _has_same_items(after, before):
-                    found += _changes_among({**before, **after}, prefix, before, after)
+        for twin in self.twins:
+            if self.is_traced or not twin.is_as_given():
+                found += twin.changes(self.is_traced)
         for path, container, before in self.containers:
             found += _differences(path, before, container)
         return found
@@ -262,11 +275,7 @@ class Skeleton:
 
 def _raw(table: Mapping[str, Any]) -> Any:
     """Returns the items of a module's table without working out any that are made on demand."""
-    return table.data if isinstance(table, UserDict) else table
-
-
-def _has_same_items(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first.values(), second.values()))
+    return table if type(table) is dict else getattr(table, "data", table)
 
 
 def _changes_among(names: Iterable[str], prefix: str, before: dict[str, Any], after: dict[str, Any]) -> list[Change]:

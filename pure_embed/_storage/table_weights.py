@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from collections import UserDict
@@ -164,12 +163,7 @@ class TableWeight(Protected):
         return self._look_up(feature, _as_bags(feature, ids, offsets, weights, options.include_last_offset))
 
     def _look_up(self, feature: str, ids: FeatureIds) -> Tensor:
-        if self.tape is None:
-            rows = lookup(self.emb, {feature: ids})[feature]
-        elif isinstance(ids, Tensor) and not ids.is_nested:
-            rows = self.tape.rows_of_feature(feature, ids)
-        else:
-            rows = self.tape.lookup({feature: ids}, "first", joined=False)[feature]  # type: ignore[index]
+        rows = lookup(self.emb, {feature: ids})[feature] if self.tape is None else self.tape.rows_of_feature(feature, ids)
         return rows if rows.dtype == self.table.dtype else rows.to(self.table.dtype)
 
     def _count(self) -> int:
@@ -231,30 +225,31 @@ class WeightOnDemand(UserDict[str, Any]):
         value = self.data[name]
         return value.tensor if isinstance(value, TableWeight) else value
 
-    def forward(self, input: Any, *others: Any, **named: Any) -> Tensor:
+    def embedding(self, input: Any) -> Tensor:
         module: Any = self.module()
-        weight = self.data.get("weight")
-        rows = None
-        if isinstance(weight, TableWeight):
-            run = _embedding_of if isinstance(module, nn.Embedding) else _bags_of
-            rows = unobserved(functools.partial(run, weight, module, input, *others, **named))
-        return type(module).forward(module, input, *others, **named) if rows is None else rows
+        weight, rows = self.data.get("weight"), None
+        if type(weight) is TableWeight and isinstance(input, Tensor):
+            rows = unobserved(weight.embedding, weight.protection.for_reading(input), module)
+        return nn.Embedding.forward(module, input) if rows is None else rows
+
+    def bags(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+        module: Any = self.module()
+        weight, rows, given = self.data.get("weight"), None, (input, offsets, per_sample_weights)
+        if type(weight) is TableWeight:
+            rows = unobserved(weight.bags, *map(weight.protection.for_reading, given), module)
+        return nn.EmbeddingBag.forward(module, *given) if rows is None else rows
 
 
-def _embedding_of(weight: TableWeight, module: nn.Embedding, input: Any) -> Tensor | None:
-    (ids,) = weight.protection.for_reading((input,))
-    return weight.embedding(ids, module) if isinstance(ids, Tensor) else None
-
-
-def _bags_of(
-    weight: TableWeight, module: nn.EmbeddingBag, input: Any, offsets: Any = None, per_sample_weights: Any = None
-) -> Tensor | None:
-    ids, offsets, weights = weight.protection.for_reading((input, offsets, per_sample_weights))
-    return weight.bags(ids, offsets, weights, module)
-
-
-def has_stock_forward(module: nn.Module) -> bool:
-    return type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward) and "forward" not in vars(module)
+def with_weight_on_demand(module: nn.Module, copy: nn.Module, parameters: dict[str, Any]) -> dict[str, object] | None:
+    """Returns attributes for the copy of an embedding, or None if the module has a `forward` of its own."""
+    forward = module.__dict__.get("forward") or type(module).forward
+    if forward is not nn.Embedding.forward and forward is not nn.EmbeddingBag.forward:
+        return None
+    on_demand = WeightOnDemand(parameters, copy)
+    return {
+        "_parameters": on_demand,
+        "forward": on_demand.embedding if forward is nn.Embedding.forward else on_demand.bags,
+    }
 
 
 @opaque

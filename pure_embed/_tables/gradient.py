@@ -220,10 +220,9 @@ def update(emb: WithTables, grad: Gradient, *, where: Tensor | None = None) -> W
     """
     old = embeddings_of(emb)
     new = update_packed(old, *_one_call(old, grad), where)
-    counters = new._counters
     for faults in grad._faults:
-        counters = _with_faults(counters, faults, _first_fault(old._key))
-    return with_embeddings(emb, Embeddings(new._spec, new._buffers, new._hyper, counters))
+        new = Embeddings(new._spec, new._buffers, new._hyper, _with_faults(new._counters, faults, _first_fault(old._key)))
+    return with_embeddings(emb, new)
 
 
 @static

@@ -91,7 +91,7 @@ def lookup(
     if not torch.compiler.is_compiling() and not joined and type(ids) is dict and len(ids) == 1:
         ((name, given),) = ids.items()
         if type(given) is Tensor:
-            return {name: _as(dtype, _rows_of_feature(scheduled(emb, updating=False), name, given, unseen))}
+            return {name: _as(dtype, rows_of_feature(emb, name, given, unseen))}
     packed = borrowed(emb, ids)
     emb = scheduled(emb, updating=False)
     if joined:
@@ -113,8 +113,9 @@ def _as(dtype: torch.dtype | None, rows: Tensor) -> Tensor:
     return rows if dtype is None else rows.to(dtype)
 
 
-def _rows_of_feature(emb: Embeddings, name: str, ids: Tensor, unseen: UnseenRows) -> Tensor:
-    """A module makes such a lookup for each of its embeddings, so one guard covers both the packing and the call."""
+def rows_of_feature(emb: Embeddings, name: str, ids: Tensor, unseen: UnseenRows) -> Tensor:
+    """For eager code. A module makes such a lookup for each embedding, so one guard covers the packing and the call."""
+    emb = scheduled(emb, updating=False)
     plan = plan_for_entries(emb._spec, (name,))
     purpose = _FeatureLookup, unseen
     for kept in plan.kept.get(purpose, ()):

@@ -14,7 +14,7 @@ from .._base.marks import opaque, static
 from .._base.protection import Protected, Protection, unobserved
 from .gradient import Gradient, of_whole_tables
 from .ids import Columns, FeatureIds, Ids, Jagged, Packed
-from .lookup import UnseenRows, lookup, rows_of_table
+from .lookup import UnseenRows, lookup, rows_of_feature, rows_of_table
 from .pack import borrowed, form_of_features, form_of_tables, named_ids, names_of, pack_entries
 from .packing import unpack
 from .per_id_weights import with_gradient_for_weights
@@ -37,7 +37,7 @@ def _constant(tensor: Tensor) -> Tensor:
     return as_constant(tensor.clone())
 
 
-class _FeatureLookup(NamedTuple):
+class _OneFeature(NamedTuple):
     name: str
     ids: FeatureIds
     rows: Tensor  # the variable that stands for its result
@@ -62,8 +62,9 @@ class Tape:
         self.emb = emb
         self.level = _level()
         self.is_open = True
+        self.is_eager = not torch.compiler.is_compiling()
         self.protection = protection
-        self.by_feature: list[_FeatureLookup] = []
+        self.by_feature: list[_OneFeature] = []
         self.packed: list[_PackedLookup] = []
         self.whole: list[_WholeTable] = []
         self.tables: dict[str, Tensor] = {}  # what `table` has given
@@ -115,18 +116,18 @@ class Tape:
         found = lookup(self.emb, constants, unseen=unseen)
         results = {}
         for name, variable in zip(found, variables(list(found.values())), strict=True):
-            self.by_feature.append(_FeatureLookup(name, constants[name], variable))
+            self.by_feature.append(_OneFeature(name, constants[name], variable))
             results[name] = with_gradient_for_weights(self.emb, name, given[name], variable, unseen)
         return results
 
-    def rows_of_feature(self, name: str, ids: Tensor) -> Tensor:
-        """`lookup` for the one tensor that an embedding is given."""
-        if not torch.is_grad_enabled():
-            return lookup(self.emb, {name: ids})[name]
+    def rows_of_feature(self, name: str, ids: FeatureIds) -> Tensor:
+        """`lookup` for an embedding, which is mostly given one tensor."""
+        if not self.is_eager or type(ids) is not Tensor or not torch.is_grad_enabled():
+            return self.lookup({name: ids}, "first", joined=False)[name]  # type: ignore[index]
         self.require_own_level()
-        fixed = _constant(ids)
-        (variable,) = variables([lookup(self.emb, {name: fixed})[name]])
-        self.by_feature.append(_FeatureLookup(name, fixed, variable))
+        fixed = as_constant(ids.clone())
+        (variable,) = as_variables([rows_of_feature(self.emb, name, fixed, "first")])
+        self.by_feature.append(_OneFeature(name, fixed, variable))
         return variable.clone()
 
     def rows_of_table(self, table: str, ids: Tensor) -> Tensor:
@@ -146,8 +147,14 @@ class Tape:
             )
 
     def variables(self) -> list[Tensor]:
-        of_packed = [rows for call in self.packed for rows in call.rows]
-        return [*of_packed, *[call.rows for call in self.by_feature], *[table.weights for table in self.whole]]
+        found: list[Tensor] = []
+        for packed in self.packed:
+            found += packed.rows
+        for call in self.by_feature:
+            found.append(call.rows)
+        for table in self.whole:
+            found.append(table.weights)
+        return found
 
     def completed(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Takes one for each of `variables`, and puts in zeros where rows count as touched without one."""

@@ -183,7 +183,10 @@ def stepped(
     if where is not None and is_random:
         embeddings = with_skip_counted(embeddings, where)
     dense = None if state.dense is None else update_trained(state.dense, of_dense, where)
-    return state.replace(embeddings=embeddings, dense=dense, extra=_kept_unless(where, extra, state.extra))
+    extra = _kept_unless(where, extra, state.extra)
+    if type(state) is TrainState:
+        return TrainState(embeddings, dense, extra)
+    return state.replace(embeddings=embeddings, dense=dense, extra=extra)
 
 
 def _kept_unless(where: Tensor | None, new: PyTree, old: PyTree) -> PyTree:

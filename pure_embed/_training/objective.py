@@ -18,13 +18,13 @@ from pure_embed_kernels.torch_private import (
     is_in_forward_mode,
     is_plain_eager,
     is_under_vmap,
+    outside_inference_mode,
     pytree,
     without_transforms,
 )
 
 from .._base.errors import described
 from .._base.marks import opaque, static
-from .._base.modes import with_gradients
 from .._base.tree import PyTree
 from .._random.redirect import DrawingFrom
 from .._random.seeding import SeededIfNeeded
@@ -98,7 +98,8 @@ class Objective:
         if torch.is_inference_mode_enabled() or has_dispatch_mode():
             return self._by_torch_func(_by_public_grad)
         if is_plain_eager() and not is_in_forward_mode() and not _has_a_graph(self.state):
-            results = with_gradients(self._with_a_tape, self._by_autograd)
+            with outside_inference_mode():  # which turns grad mode on
+                results = self._with_a_tape(self._by_autograd)
             if results is not None:
                 return results
         return self._by_torch_func(at_new_grad_level)

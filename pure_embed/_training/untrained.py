@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from pure_embed_kernels.torch_private import at_each_level, without_transforms
+from pure_embed_kernels.torch_private import GRADIENT_OF_A_LEAF, at_each_level, without_transforms
 
 from .._base.errors import described
 from .._base.marks import opaque
 from .._dense.spec import DENSE_SPECS
 from .._tables.spec import SPECS
 
+_node_of = operator.attrgetter("grad_fn")
+
 
 def graph_behind(results: Iterable[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Any]:
     """Returns the nodes of autograd's graph that lead to the results, the nearest first."""
-    seen = {None, *(tensor.grad_fn for tensor in not_behind)}
-    nodes = list({result.grad_fn for result in results} - seen)
+    seen = {None, *map(_node_of, not_behind)}
+    nodes = list({*map(_node_of, results)} - seen)
     seen.update(nodes)
     for node in nodes:
         for earlier, _ in node.next_functions:
@@ -32,7 +35,7 @@ def graph_behind(results: Iterable[Tensor], not_behind: Sequence[Tensor] = ()) -
 def leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Tensor]:
     """Returns the tensors that `backward` would give a gradient, if it stopped at those of `not_behind`."""
     leaves = [result for result in results if result.requires_grad and result.is_leaf]
-    leaves += [node.variable for node in graph_behind(results, not_behind) if hasattr(node, "variable")]
+    leaves += [node.variable for node in graph_behind(results, not_behind) if type(node) is GRADIENT_OF_A_LEAF]
     left_out = set(map(id, not_behind))
     return [leaf for leaf in leaves if id(leaf) not in left_out]
 
