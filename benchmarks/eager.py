@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Recommender(nn.Module):
 def layers(*widths: int, norm: bool = False) -> nn.Sequential:
     """Each hidden layer has dropout, and BatchNorm if asked for."""
     stack = nn.Sequential()
-    for inputs, outputs in zip(widths, widths[1:], strict=False):
+    for inputs, outputs in itertools.pairwise(widths):
         stack.extend([nn.Linear(inputs, outputs), *[nn.BatchNorm1d(outputs)] * norm, nn.ReLU(), nn.Dropout(0.1)])
     return stack.append(nn.Linear(widths[-1], 1))
 
@@ -147,7 +148,10 @@ def beside_torch(model: Model) -> list[float]:
     tables = {each.weight for each in theirs.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
     dense = [each for each in theirs.parameters() if each not in tables]
     optimizers = [torch.optim.Adagrad(list(tables), 0.01), *([torch.optim.Adam(dense, 1e-3)] if dense else [])]
-    trainers = {"ours": Trainer(*split_step(module), batches), "torch": in_torch(theirs, squared_error, optimizers, batches)}
+    trainers = {
+        "ours": Trainer(*split_step(module), batches),
+        "torch": in_torch(theirs, squared_error, optimizers, batches),
+    }
     with torch.sparse.check_sparse_tensor_invariants(False):
         times = interleaved(trainers, model.rounds)
     if not any(isinstance(each, nn.Dropout) for each in module.modules()):

@@ -208,15 +208,11 @@ def test_a_transform_takes_an_old_state_that_has_been_read_whole(read, transform
     assert_close(*(transform(functools.partial(loss_after_a_step, emb))(lr) for emb in (old, one_table([2, 3]))))
 
 
-LAST_ROW = pytest.mark.xfail(raises=IndexError, strict=True, reason="apply does not read the padding from the last row")
-
-
 @pytest.mark.parametrize(
     ("kind", "padding"),
     [
         *[(torch.nn.EmbeddingBag, padding) for padding in (0, 2, 5, 7, 60, 99)],
-        *[(torch.nn.Embedding, padding) for padding in (0, 2, 5, 7)],
-        *[pytest.param(torch.nn.Embedding, padding, marks=LAST_ROW) for padding in (60, 99)],
+        *[(torch.nn.Embedding, padding) for padding in (0, 2, 5, 7, 60, 99)],
     ],
 )
 def test_a_restricted_split_module_trains_as_torch_does_whatever_its_padding(kind, padding):

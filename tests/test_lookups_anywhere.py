@@ -172,7 +172,7 @@ def test_gradients_add_and_scale_and_bring_the_next_extra():
     (_, aux), one = pe.value_and_grad(loss, has_aux=True)(state, first)
     _, two = pe.value_and_grad(loss, has_aux=True)(state.replace(extra=one.extra), second)
     mean = sum([one, two, -one]) / 2 + torch.tensor(0.5) * (one - 0 * two)
-    want, _ = pe.make_step(loss, takes_state=True, has_aux=True)(state, [first, second])
+    want, _ = pe.make_step(loss, takes_state=True, has_aux=True)(state, pe.MicroBatches([first, second]))
     assert_same(pe.apply_gradients(state, mean), want, 1e-6)
     assert_same((aux, want.extra), ({"x": first}, first.sum() + second.sum()))
     assert_same(values_of(pe.apply_gradients(state, mean, where=torch.tensor(False))), values_of(state))
@@ -189,8 +189,8 @@ def test_every_option_of_a_step_works_with_the_state():
     options = {"has_aux": True, "with_key": True, "clip_norm": 0.1, "loss_scale": 8, "skip_nonfinite": True}
     options |= {"tied": ["t"], "sample": lambda key, _: pe.Batch({"f": pe.random.randint(key, 4, 0, 5)})}
     state = pe.TrainState(one_table(torch.randn(5, 3)), pe.dense.init(torch.ones(3), pe.adam()))
-    got = pe.make_step([of_the_state] * 2, takes_state=True, **options)(state, [0, 1])
-    assert_same(got, pe.make_step([of_rows] * 2, **options)(state, [0, 1]), 1e-6)
+    got = pe.make_step([of_the_state] * 2, takes_state=True, **options)(state, pe.MicroBatches([0, 1]))
+    assert_same(got, pe.make_step([of_rows] * 2, **options)(state, pe.MicroBatches([0, 1])), 1e-6)
 
 
 @pytest.mark.exhaustive

@@ -1,5 +1,6 @@
 """Sparse tensors in a state's `extra`, where a split module keeps a sparse buffer."""
 
+import copy
 import io
 import pickle
 
@@ -59,6 +60,7 @@ KEEPING = {
     "sharded folder": through_a_folder,
     "torch.save": through_torch,
     "pickle": lambda state, _: pickle.loads(pickle.dumps(state)),
+    "deepcopy": lambda state, _: copy.deepcopy(state),
     "to": lambda state, _: state.to("cpu"),
     "freeze": lambda state, _: pe.freeze(state),
     "quantize": lambda state, _: pe.quantize(state, 8),

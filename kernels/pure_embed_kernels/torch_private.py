@@ -263,7 +263,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-GRADIENT_OF_A_LEAF: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+GRADIENT_OF_A_LEAF: Any = torch._C._functions.AccumulateGrad
 
 
 def backward(loss: Tensor, seed: Tensor) -> None:

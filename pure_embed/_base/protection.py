@@ -185,9 +185,9 @@ class Protection(TorchFunctionMode):
 
     key: Callable[[Any], Hashable] = staticmethod(id)  # what a tensor is known by
 
-    def __init__(self, inner: TorchFunctionMode | None) -> None:
-        """Calls pass on to `inner`. That is quicker than having it on torch's stack of modes."""
-        self.inner = inner
+    def __init__(self, beneath: TorchFunctionMode | None) -> None:
+        """Calls pass on to `beneath`. That is quicker than having it on torch's stack of modes."""
+        self.beneath = beneath
         self.protected: dict[Hashable, Protected] = {}
         self.used: dict[Hashable, None] | None = None  # unless None, it gets each tensor whose elements the code uses
 
@@ -270,9 +270,9 @@ class Protection(TorchFunctionMode):
         return self._call_on_whole_tensors(func, args, kwargs)
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
-        if self.inner is None:
+        if self.beneath is None:
             return func(*args, **kwargs)
-        return self.inner.__torch_function__(func, (), args, kwargs)
+        return self.beneath.__torch_function__(func, (), args, kwargs)
 
     def for_reading(self, value: Any) -> Any:
         """Returns what stands for a value in the library's own code, which the mode does not see."""
@@ -376,8 +376,8 @@ class TracedProtection(Protection):
     There a copy costs nothing, as the compiler drops it. And a write is refused before anything has run.
     """
 
-    def __init__(self, inner: TorchFunctionMode | None) -> None:
-        super().__init__(inner)
+    def __init__(self, beneath: TorchFunctionMode | None) -> None:
+        super().__init__(beneath)
         self.key = _itself
         self.exposed: list[Tensor] = []  # all that a function may have written to
 
@@ -410,8 +410,8 @@ class TracedProtection(Protection):
         return self._call(func, *self._replaced(args, kwargs, _for_reading))
 
 
-def new_protection(inner: TorchFunctionMode | None = None) -> Protection:
-    return TracedProtection(inner) if is_dynamo_compiling() else Protection(inner)
+def new_protection(beneath: TorchFunctionMode | None = None) -> Protection:
+    return TracedProtection(beneath) if is_dynamo_compiling() else Protection(beneath)
 
 
 @opaque

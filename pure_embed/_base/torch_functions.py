@@ -63,9 +63,9 @@ _VIEWING = (
 )
 
 _USES = {
-    **dict.fromkeys(_DESCRIBING, Use.DESCRIBES),
-    **dict.fromkeys(_READING, Use.READS),
-    **dict.fromkeys(_VIEWING, Use.VIEWS),
+    function: use
+    for use, functions in ((Use.DESCRIBES, _DESCRIBING), (Use.READS, _READING), (Use.VIEWS, _VIEWING))
+    for function in functions
 }
 
 

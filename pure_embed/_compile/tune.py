@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,8 +17,10 @@ from pure_embed_kernels.reports import raise_reported
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.errors import described
+from .._base.marks import static
 from .._base.numbers import whole_number
 from .._base.tree import PyTree
+from .._random.redirect import DrawingFrom
 from .._training import reports
 from .._training.ranks import mean_over_ranks
 from .._training.stacks import member_view, require_memory, stack, take
@@ -137,6 +139,7 @@ def tune(
     total = None if isinstance(batches, Iterator) else Slices(batches).count
     try:
         with tqdm(total=total, unit="step", disable=not progress, postfix="compiling, which can take a minute") as bar:
+            run.evaluate(run.stacks[0])  # so that a fault in it shows before any training
             for steps, some in _stretches(batches, every):
                 run.train(some, steps)
                 bar.update(steps)
@@ -158,7 +161,8 @@ def _mapped_step(step: Callable[..., Any]) -> Callable[..., Any]:
 @functools.lru_cache(maxsize=8)
 def _mapped_evaluate(evaluate: Callable[..., Any]) -> Callable[[PyTree], dict[str, Tensor]]:
     def as_dict(state: PyTree) -> dict[str, Tensor]:
-        result = evaluate(state)
+        with DrawingFrom(_refuse_draws):
+            result = evaluate(state)
         named = dict(result) if isinstance(result, Mapping) else {"metric": result}
         for name, value in named.items():
             if not isinstance(value, Tensor) or value.dim():
@@ -166,6 +170,15 @@ def _mapped_evaluate(evaluate: Callable[..., Any]) -> Callable[[PyTree], dict[st
         return named
 
     return jit(torch.func.vmap(as_dict))
+
+
+@static
+def _refuse_draws() -> NoReturn:
+    raise ValueError(
+        "tune's evaluate draws random numbers, as dropout does in a module that is in train mode. Evaluate with "
+        "apply(state, x, method=lambda module, x: module.eval()(x)), which changes only that call. Or draw inside "
+        "pe.random.using(key)."
+    )
 
 
 def _stretches(batches: PyTree, every: int) -> Iterator[tuple[int, PyTree]]:

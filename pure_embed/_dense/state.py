@@ -5,7 +5,6 @@ Leaves of one optimizer and dtype lie end to end in a flat buffer, so a step is 
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -86,17 +85,6 @@ class Dense(Movable, Displayed, Picklable):
         return [Sheet(title, ("parameter", "shape", "dtype", "optimizer"), with_rest(rows, len(spec.leaves)))]
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Differentiated(Dense):
-    """What a loss gets in place of a `Dense` while it is being differentiated."""
-
-    _variables: PyTree
-
-    @property
-    def params(self) -> PyTree:
-        return self._variables
-
-
 def _title(mode: DenseMode) -> str:
     return mode.name if isinstance(mode, TensorMethod) else title_of(mode)
 
@@ -115,6 +103,11 @@ def _unpickle(description: tuple[Any, ...], *leaves: Any) -> Dense:
 def require_dense(state: object) -> None:
     if not isinstance(state, Dense):
         raise TypeError(f"Expected the state that pe.dense.init made, not {described(state)}.")
+    if type(state) is not Dense:
+        raise ValueError(
+            "A loss can only read the parameters that it is differentiated by: a state made from them would get no "
+            "gradient. Compute with state.dense.params, or make that state before the call."
+        )
 
 
 def trained_and_fixed(state: Dense) -> tuple[list[Tensor], list[Tensor]]:

@@ -120,7 +120,11 @@ def _of_this_member(stream: Stream, level: int | None) -> Stream:
 
 # Each replacement has the arguments of torch's function, and returns None where that draws nothing.
 def _masked(mode: DrawingFrom, x: Tensor, p: float, shape: Sequence[int], inplace: bool) -> Tensor:
-    kept = torch.where(draws.coins(mode.next(x.device), p, shape), 0, x * (0.0 if p == 1 else 1 / (1 - p)))
+    is_kept = ~draws.coins(mode.next(x.device), p, shape)
+    # On the CPU, torch converts bytes several times as quickly as booleans.
+    flags = is_kept.view(torch.uint8) if is_on_the_host(is_kept) else is_kept
+    factors = flags.to(torch.promote_types(x.dtype, torch.float32)) * (0.0 if p == 1 else 1 / (1 - p))
+    kept = (x * factors).to(x.dtype)
     return x.copy_(kept) if inplace else kept
 
 

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -21,7 +22,7 @@ from .._dense.state import assembled
 from .._tables.state import Taped
 from .._training.loss_tape import KeptValue, LossTape, TapedDense, protected_parameters
 from .._training.state import TrainState
-from .skeleton import PLAIN_VALUES, Absent, Change, Skeleton, submodules
+from .skeleton import PLAIN_VALUES, Change, Skeleton, submodules
 from .table_weights import ModuleTable, TableWeight, as_parameters, with_weight_on_demand
 
 ModuleMethod: TypeAlias = str | Callable[..., Any] | None
@@ -146,7 +147,9 @@ class _ModuleCall:
         self.aliases[self.protection.key(own)] = self.dense[path]
         tensor = self.dense[path].tensor
         if tensor.shape != own.shape:
-            raise ValueError(f"{path!r} has shape {list(own.shape)} in the module, but {list(tensor.shape)} in the state.")
+            raise ValueError(
+                f"{path!r} has shape {list(own.shape)} in the module, but {list(tensor.shape)} in the state."
+            )
         for name, value in attributes.items():
             setattr(tensor, name, value)
         return tensor
@@ -278,33 +281,40 @@ class _ModuleCall:
         path, old, new = change
         if path in self.layout.parameters:
             raise ValueError(f"The module replaces its parameter {path!r} in forward, but a state cannot change.")
-        if path.rpartition(".")[2] == "training":
-            return
         if isinstance(old, Tensor):
             self._note_replaced_tensor(path, old, new)
-            return
-        is_unset = old is None or old is Absent
-        is_data = type(old) in PLAIN_VALUES or type(old) is type(new)
-        if not is_unset and is_data and not isinstance(new, Tensor) and new is not None and not _is_a_handle(old):
+        elif _is_a_new_setting(change):
             raise ValueError(f"The module changes its attribute {path!r} in forward. {_TO_PERSIST}")
-        if self.tape is None:
-            return
-        if type(old) in (int, float) and isinstance(new, Tensor) and not (can_read_the_copy and new.requires_grad):
-            raise ValueError(
-                f"The module puts a tensor in its attribute {path!r}, where the module itself keeps {old!r}. To add "
-                f"it to the loss, read it in a function that you pass to apply as method=. {_TO_PERSIST}"
-            )
-        if not can_read_the_copy:
-            self.tape.kept += [KeptValue(path, leaf) for leaf in pytree.tree_leaves(new)]
+        elif self.tape is not None:
+            _note_kept_value(self.tape, change, can_read_the_copy)
 
     def _note_replaced_tensor(self, path: str, old: Tensor, new: object) -> None:
-        found = [(key, each) for key, each in self.attributes.items() if each.tensor is old]
-        for key, protected in found:
-            is_moved = isinstance(new, Tensor) and (new.device != old.device or new.dtype != old.dtype)
-            if protected.is_read and not is_moved:
+        if isinstance(new, Tensor) and (new.device != old.device or new.dtype != old.dtype):
+            return  # as in `self.graph = self.graph.to(device)`, which each call can do again
+        for key, protected in self.attributes.items():
+            if protected.tensor is old and protected.is_read:
                 raise ValueError(f"The module reads and then replaces its attribute {path!r}. {_TO_PERSIST}")
-            if self.tape is not None and not is_moved:
+            if protected.tensor is old and self.tape is not None:
                 self.tape.stale[key] = protected
+
+
+def _is_a_new_setting(change: Change) -> bool:
+    """Whether a Python value has taken the place of another, as a counter's or a flag's does."""
+    path, old, new = change
+    if old is None or new is None or path.rpartition(".")[2] == "training":
+        return False
+    return type(old) in (set, np.ndarray) or (type(old) in PLAIN_VALUES and type(new) in PLAIN_VALUES)
+
+
+def _note_kept_value(tape: LossTape, change: Change, can_read_the_copy: bool) -> None:
+    path, old, new = change
+    if type(old) in (int, float) and isinstance(new, Tensor) and not (can_read_the_copy and new.requires_grad):
+        raise ValueError(
+            f"The module puts a tensor in its attribute {path!r}, where the module itself keeps {old!r}. To add it to "
+            f"the loss, read it in a function that you pass to apply as method=. {_TO_PERSIST}"
+        )
+    if not can_read_the_copy and type(new) is not bool:
+        tape.kept += [KeptValue(path, leaf) for leaf in pytree.tree_leaves(new)]
 
 
 class _ComputedEarlier(Protected):
@@ -315,11 +325,6 @@ class _ComputedEarlier(Protected):
             f"The module's attribute {self.path!r} was computed from its own weights before this call, so it does not "
             "follow the state. Reset it, or compute it in forward."
         )
-
-
-def _is_a_handle(value: object) -> bool:
-    """Whether it is an object such as a function or a weak reference, whose equality says nothing."""
-    return type(value) not in PLAIN_VALUES and not hasattr(value, "__len__")
 
 
 def _gets_the_module(method: ModuleMethod) -> bool:

@@ -301,9 +301,12 @@ def _closes_over_anything(function: types.FunctionType) -> bool:
 @static
 def _names_to_copy(module: nn.Module, is_traced: bool) -> tuple[str, ...]:
     """The tracer would guard, and may not understand, the attributes that are left out."""
+    attributes = vars(module)
+    names = {name for name in attributes.keys() - MODULE_ATTRIBUTES if type(attributes[name]) not in PLAIN_VALUES}
+    if not names:
+        return ()
     is_copied = _is_small_data if is_traced else _is_copied
-    items = vars(module).items()
-    return tuple([n for n, x in items if n not in MODULE_ATTRIBUTES and type(x) not in PLAIN_VALUES and is_copied(x)])
+    return tuple([name for name, value in attributes.items() if name in names and is_copied(value)])
 
 
 @static

@@ -139,7 +139,8 @@ def _parts_of(module: object, caller: str) -> _Parts:
     for name, feature in features.items():
         by_pooling[feature.table].setdefault(feature.pooling, name)
     of_module = {
-        name: ModuleTable(name, table, by_pooling[name], _attributes_of(weights[name])) for name, table in tables.items()
+        name: ModuleTable(name, table, by_pooling[name], _attributes_of(weights[name]))
+        for name, table in tables.items()
     }
     parameters = {
         path: ModuleParameter(of_module.get(in_tables.get(path, "")), each.requires_grad, _attributes_of(each))

@@ -49,7 +49,12 @@ def _form_in_state(key: str, name: str, dtype: torch.dtype) -> tuple[bool, bool,
     spec.index(name)
     table = spec.tables[name]
     is_whole = not table.keyed and spec.placement(name) == "replicated"
-    return is_whole, is_whole and not spec.group_of(name).layout.rows.bits and table.dtype == dtype, table.rows, table.dim
+    return (
+        is_whole,
+        is_whole and not spec.group_of(name).layout.rows.bits and table.dtype == dtype,
+        table.rows,
+        table.dim,
+    )
 
 
 class TableWeight(Protected):
@@ -163,7 +168,9 @@ class TableWeight(Protected):
         return self._look_up(feature, _as_bags(feature, ids, offsets, weights, options.include_last_offset))
 
     def _look_up(self, feature: str, ids: FeatureIds) -> Tensor:
-        rows = lookup(self.emb, {feature: ids})[feature] if self.tape is None else self.tape.rows_of_feature(feature, ids)
+        rows = (
+            lookup(self.emb, {feature: ids})[feature] if self.tape is None else self.tape.rows_of_feature(feature, ids)
+        )
         return rows if rows.dtype == self.table.dtype else rows.to(self.table.dtype)
 
     def _count(self) -> int:

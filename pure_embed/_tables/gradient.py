@@ -221,7 +221,9 @@ def update(emb: WithTables, grad: Gradient, *, where: Tensor | None = None) -> W
     old = embeddings_of(emb)
     new = update_packed(old, *_one_call(old, grad), where)
     for faults in grad._faults:
-        new = Embeddings(new._spec, new._buffers, new._hyper, _with_faults(new._counters, faults, _first_fault(old._key)))
+        new = Embeddings(
+            new._spec, new._buffers, new._hyper, _with_faults(new._counters, faults, _first_fault(old._key))
+        )
     return with_embeddings(emb, new)
 
 

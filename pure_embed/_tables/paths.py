@@ -157,7 +157,8 @@ def decided(kind: Callable[..., C], option: Hashable, emb: Embeddings, ids: Pack
     purpose = kind, option, len(grads)
     if not is_in_forward_mode():
         for kept in plan.kept.get(purpose, ()):
-            is_alike = kept.shapes == ids._shapes and kept.guard(*kept.inputs(emb, ids, grads))
+            # The guard comes first, as comparing the symbolic sizes of a trace would fix them.
+            is_alike = kept.guard(*kept.inputs(emb, ids, grads)) and kept.shapes == ids._shapes
             if is_alike and (kept.runs_kernels or kept.has_same_path(emb, ids, grads)):
                 return kept
     call = kind(option, emb, ids, *grads)

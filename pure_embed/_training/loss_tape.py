@@ -1,4 +1,4 @@
-"""The state as a loss gets it: with variables for what trains, containers of its own, and nothing that it can change."""
+"""The state as a loss gets it: with variables for what trains, containers of its own, and nothing to change."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from torch import Tensor
 from pure_embed_kernels.torch_private import pytree
 
 from .._base.marks import static
-from .._base.protection import CopiedViews, Private, Protected, Protection, copy_of, is_cheap_to_copy, new_protection
 from .._base.numbers import is_on_the_host
-from .._random.redirect import DrawingFrom
+from .._base.protection import CopiedViews, Private, Protected, Protection, copy_of, is_cheap_to_copy, new_protection
 from .._base.tree import PyTree
 from .._dense.spec import DENSE_SPECS
 from .._dense.state import Dense, assembled, trained_and_fixed
+from .._random.redirect import DrawingFrom
 from .._tables.tape import Tape, variables
 from .state import TrainState
 
@@ -70,7 +70,7 @@ class KeptValue(NamedTuple):
     """What a split module's `forward` has left in an attribute of its copy, where the loss cannot read it."""
 
     path: str
-    value: object
+    value: Any
 
 
 class LossTape(Tape):
@@ -133,7 +133,7 @@ class LossTape(Tape):
             cleanup()
         for held in (self.cleanups, self.kept, self.aliases, self.stale, self.protection.protected):
             held.clear()
-        self.protection.inner = None
+        self.protection.beneath = None
 
 
 def protected_parameters(

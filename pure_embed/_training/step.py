@@ -53,7 +53,8 @@ def make_step(
 
     The step looks the batch's ids up, differentiates the loss, and updates the tables and the dense parameters. The
     loss runs in `pe.random.using`, so dropout in it is pure. Given `MicroBatches` or a list of `Batch`, the step
-    makes one update, from the mean of their losses. A list with a tensor in it is one batch, as a `DataLoader` gives it.
+    makes one update, from the mean of their losses. A list with a tensor in it is one batch, as a `DataLoader`
+    gives it.
 
     Args:
         loss_fn: `loss_fn(params, activations, inputs)`, giving one number. The losses of a list of them are added.
