@@ -255,7 +255,7 @@ def as_parameter(tensor: Tensor) -> Tensor:
     if type(tensor) is Tensor:
         tensor.__class__ = torch.nn.Parameter
     else:
-        tensor._is_param = True  # type: ignore[attr-defined]
+        tensor._is_param = True
     return tensor
 
 
@@ -263,7 +263,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-GRADIENT_OF_A_LEAF: Any = torch._C._functions.AccumulateGrad
+GRADIENT_OF_A_LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def backward(loss: Tensor, seed: Tensor) -> None:
