@@ -493,6 +493,28 @@ def test_a_submodule_that_torch_has_compiled_runs_on_the_state(compiled):
     assert_same(*(list(each.dense.params.values()) for each in (step_of(apply)(state, IDS)[0], want)))
 
 
+class CompiledForward(Net):
+    forward = torch.compile(Net.forward, backend="aot_eager")
+
+
+def with_compiled(part):
+    compiled = functools.partial(torch.compile, backend="aot_eager")
+    body = {"a helper": compiled(lambda _, rows: rows.sin()), "pe.jit": lambda _, rows: pe.jit(torch.sin)(rows)}
+    module = (CompiledForward if part == "forward" else Net)(body.get(part, lambda _, rows: rows.sin()))
+    state, apply = pe.convert.split(module, pe.sgd(0.1, weight_decay=1))
+
+    def loss_fn(state, ids):
+        return apply(state, ids) + pe.lookup(state, {"rows": ids})["rows"].sum()
+
+    step = step_of(compiled(loss_fn) if part == "the loss" else loss_fn)
+    return pe.fit(step, state, [IDS] * 3, progress=False).state
+
+
+@pytest.mark.parametrize("part", ["a helper", "pe.jit", "forward", "the loss"])
+def test_a_part_of_an_eager_loss_may_be_compiled(part):
+    assert_same(with_compiled(part), with_compiled(None), 1e-6)
+
+
 def test_a_loss_of_shape_one_is_taken():
     state, apply = pe.convert.split(Net(), pe.sgd(0.1))
     assert_same(step_of(lambda state, ids: apply(state, ids).view(1))(state, IDS), step_of(apply)(state, IDS))

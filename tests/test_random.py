@@ -153,7 +153,7 @@ def test_each_step_micro_batch_and_draw_has_numbers_of_its_own():
         return pe.Batch(ids, (random.uniform(key), torch.rand(())))
 
     step, state = pe.make_step(loss_fn, has_aux=True, with_key=True, sample=sample), pe.TrainState(one_table([1]))
-    later, (_, first) = step(state, [{"f": torch.tensor([0])}] * 2)
+    later, (_, first) = step(state, pe.MicroBatches([{"f": torch.tensor([0])}] * 2))
     _, (_, second) = step(later, {"f": torch.tensor([0])})
     assert len(torch.cat([*first, second]).unique()) == 15
     assert second[2] == random.uniform(later.key)

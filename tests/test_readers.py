@@ -170,17 +170,19 @@ def test_ctrl_c_leaves_states_and_torchs_modes_as_they_were(call, context, strid
 
 
 @pytest.mark.parametrize("number", range(1, 7))
-def test_ctrl_c_that_suspends_one_of_torchs_context_managers(number):
+@pytest.mark.parametrize("context", [contextlib.nullcontext, torch.inference_mode])
+def test_ctrl_c_that_suspends_one_of_torchs_context_managers(context, number):
     """A signal is handled as a function starts, so `__exit__` may never get to resume its generator."""
     exits, before = itertools.count(1), modes()
+    step = pe.make_step(lambda _, rows, __: torch.nn.functional.relu(rows["f"]).sum())
 
     def trace(frame, event, _):
         if frame.f_code is contextlib._GeneratorContextManager.__exit__.__code__ and next(exits) == number:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt) as kept, traced(trace):
+    with pytest.raises(KeyboardInterrupt) as kept, context(), traced(trace):
         for _ in range(number):
-            STEP(fresh(), pe.Batch(IDS))
+            step(fresh(), pe.Batch(IDS))
     assert (modes(), kept.type) == (before, KeyboardInterrupt)
 
 

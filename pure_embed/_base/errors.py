@@ -14,6 +14,7 @@ from torch import Tensor
 _LARGE_BYTES = 16 << 20
 _NAMES_SHOWN = 12
 _OWN_MODULES = ("pure_embed._", "pure_embed_kernels.")
+_MODE = "pure_embed._base.protection"  # which every call of torch in a loss passes through
 
 
 class PerformanceWarning(UserWarning):
@@ -80,6 +81,7 @@ def tidy_traceback(error: BaseException) -> None:
     last_of_user = max((place for place, holds in enumerate(is_users) if holds), default=0)
     shortened = None
     for place, each in reversed(list(enumerate(entries))):
-        if place >= last_of_user or not _is_plumbing(each.tb_frame):
+        is_mode = each.tb_frame.f_globals.get("__name__") == _MODE and each.tb_next is not None
+        if not is_mode and (place >= last_of_user or not _is_plumbing(each.tb_frame)):
             shortened = TracebackType(shortened, each.tb_frame, each.tb_lasti, each.tb_lineno)
     error.__traceback__ = shortened

@@ -17,8 +17,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from pure_embed_kernels.torch_private import (
+    function_mode_depth,
     has_dispatch_mode,
     has_storage,
+    is_in_function_mode,
+    leave_function_modes,
     outside_inference_mode,
     pytree,
     share_memory,
@@ -45,7 +48,7 @@ Arguments: TypeAlias = Sequence[Any]
 Keywords: TypeAlias = dict[str, Any]
 Path: TypeAlias = str | pytree.KeyPath
 _SEQUENCES = list, tuple
-# TorchScript and C++ extensions pass torch's function modes by. A copy of this size costs a few calls of torch.
+# TorchScript, C++ extensions and compiled functions pass the mode by. A copy of this size costs a few calls of torch.
 _COPIED_AT_ONCE_BYTES = 1 << 20
 
 
@@ -184,6 +187,7 @@ class Protection(TorchFunctionMode):
     """The mode for eager code."""
 
     key: Callable[[Any], Hashable] = staticmethod(id)  # what a tensor is known by
+    is_traced = False
 
     def __init__(self, beneath: TorchFunctionMode | None) -> None:
         """Calls pass on to `beneath`. That is quicker than having it on torch's stack of modes."""
@@ -212,6 +216,15 @@ class Protection(TorchFunctionMode):
             for path, leaf in found
         ]
         return pytree.tree_unflatten(leaves, structure)
+
+    def observing(self, function: Callable[[], R]) -> R:
+        """Runs `function` in this mode. Ctrl-C can come while torch has taken the mode off its stack for a moment."""
+        depth = function_mode_depth()
+        try:
+            self.__enter__()
+            return function()
+        finally:
+            leave_function_modes(depth)
 
     def redirecting(self, aliases: Mapping[Hashable, Protected], function: Callable[[], R]) -> R:
         """Runs `function`, in which each alias stands for a protected tensor, and is not noted as used."""
@@ -251,6 +264,8 @@ class Protection(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_dynamo_compiling() and not self.is_traced:  # the code has compiled a function of its own
+            return self._call(func, args, kwargs)
         keys = self._keys((*args, *kwargs.values()) if kwargs else args)
         if self.used is not None and use_of(func) is not Use.DESCRIBES:
             self.used.update(dict.fromkeys(keys))
@@ -376,6 +391,8 @@ class TracedProtection(Protection):
     There a copy costs nothing, as the compiler drops it. And a write is refused before anything has run.
     """
 
+    is_traced = True
+
     def __init__(self, beneath: TorchFunctionMode | None) -> None:
         super().__init__(beneath)
         self.key = _itself
@@ -386,6 +403,10 @@ class TracedProtection(Protection):
 
     def watch(self, protected: Protected) -> None:
         pass
+
+    def observing(self, function: Callable[[], R]) -> R:
+        with self:
+            return function()
 
     def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
         chosen = [each for each in among if not each.is_writable]
@@ -412,6 +433,11 @@ class TracedProtection(Protection):
 
 def new_protection(beneath: TorchFunctionMode | None = None) -> Protection:
     return TracedProtection(beneath) if is_dynamo_compiling() else Protection(beneath)
+
+
+def is_protecting() -> bool:
+    """Whether this thread is inside an eager loss or an eager call of a module."""
+    return function_mode_depth() > 0 and is_in_function_mode(Protection)
 
 
 @opaque

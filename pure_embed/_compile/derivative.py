@@ -23,7 +23,6 @@ from pure_embed_kernels.torch_private import (
 
 from .._base.errors import warn_if_large
 from .._base.modes import tidied_if_interrupted
-from .._base.protection import Protection
 from .._base.tree import PyTree
 from .._history.copies import held_still
 from .._random.redirect import DrawingFrom
@@ -61,8 +60,8 @@ def _require_first_derivative(state: PyTree, slices: Slices) -> None:
         raise NotReversible("the derivative is in forward mode")
     if set(transforms) - {"Grad"}:
         raise NotReversible("the scan is under vmap")
-    if is_in_function_mode(DrawingFrom) or is_in_function_mode(Protection):
-        raise NotReversible("the scan is inside a loss or pe.random.using")
+    if is_in_function_mode(DrawingFrom):
+        raise NotReversible("the scan is inside pe.random.using")
     if len(transforms) > 1 or (transforms and _requires_grad(state, slices)):
         raise NotReversible("two derivatives are being taken. Does an argument of torch.func.grad require grad?")
     if any(emb._spec.ranks for emb in embeddings_in(state)):

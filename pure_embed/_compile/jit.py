@@ -17,6 +17,7 @@ from pure_embed_kernels.torch_private import function_mode_depth, is_plain_eager
 from .._base.errors import tidy_traceback
 from .._base.locking import holders
 from .._base.modes import restore_modes, without_gradients
+from .._base.protection import is_protecting
 from .._history.calls import RunningCall, running
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
@@ -66,7 +67,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not is_plain_eager():
+        if is_dynamo_compiling() or not is_plain_eager() or is_protecting():
             return function(*args, **kwargs)
         if torch.is_inference_mode_enabled():
             return without_gradients(run)(*args, **kwargs)

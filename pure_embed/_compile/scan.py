@@ -15,6 +15,7 @@ from pure_embed_kernels.torch_private import (
 )
 
 from .._base.modes import making_leaves, tidied_if_interrupted
+from .._base.protection import is_protecting
 from .._base.tree import PyTree
 from .derivative import differentiated, unrolled_if_it_fits
 from .looping import GraphsByStep, Scan, Step, unrolled
@@ -55,7 +56,7 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
     slices = Slices(batches)
     if not slices.count:
         return state, None
-    if torch.compiler.is_compiling() or has_dispatch_mode():
+    if torch.compiler.is_compiling() or has_dispatch_mode() or is_protecting():
         return unrolled(step, state, slices)
     return _compiled(step, state, slices)
 

@@ -22,7 +22,7 @@ from .._dense.state import assembled
 from .._tables.state import Taped
 from .._training.loss_tape import KeptValue, LossTape, TapedDense, protected_parameters
 from .._training.state import TrainState
-from .skeleton import PLAIN_VALUES, Change, Skeleton, submodules
+from .skeleton import PLAIN_VALUES, Assignment, Skeleton, submodules
 from .table_weights import ModuleTable, TableWeight, as_parameters, with_weight_on_demand
 
 ModuleMethod: TypeAlias = str | Callable[..., Any] | None
@@ -60,6 +60,8 @@ class Apply:
             raise TypeError(
                 f"apply takes the TrainState that split made, and then the module's inputs, not {described(state)}."
             )
+        if is_dynamo_compiling() and isinstance(state.embeddings, Taped) and state.embeddings._tape.is_eager:
+            return torch.compiler.disable(self)(state, *args, with_buffers=with_buffers, **kwargs)
         method = kwargs.pop("method") if "method" in kwargs and self._is_ours(kwargs["method"]) else None
         call = unobserved(_ModuleCall, self.module, self.layout, state)
         output, extra = call.run(method, args, kwargs)
@@ -89,6 +91,7 @@ class _ModuleCall:
         self.dense = self._dense_parameters(state)
         self.tables: dict[str, TableWeight] = {}
         self.buffers: dict[str, Protected] = {}  # by their names in `extra`
+        self.shared_buffers: list[str] = []  # those of them that several submodules have
         self.aliases: dict[Hashable, Protected] = {}  # for each tensor of the module itself
         self.attributes: dict[Hashable, Protected] = {}  # those of them that are no part of the state
         self.skeleton = Skeleton(submodules(module))
@@ -160,7 +163,9 @@ class _ModuleCall:
         if path not in self.layout.buffers:
             raise ValueError(f"The module has got the buffer {path!r} since it was split, so no state has it.")
         name = self.layout.buffers[path]
-        if name not in self.buffers:
+        if name in self.buffers:
+            self.shared_buffers.append(name)
+        else:
             self.buffers[name] = self._protected_buffer(self._value_of_buffer(name), name)
         self.aliases[self.protection.key(own)] = self.buffers[name]
         return self.buffers[name].tensor
@@ -217,8 +222,7 @@ class _ModuleCall:
         return output, extra
 
     def _run_alone(self, call: Callable[[], Any]) -> tuple[Any, PyTree]:
-        with self.protection:
-            output = self.protection.redirecting(self.aliases, call)
+        output = self.protection.observing(functools.partial(self.protection.redirecting, self.aliases, call))
         for table in self.tables.values():
             if table.stand_in is not None:
                 output = _with_whole_table(output, table)
@@ -263,7 +267,7 @@ class _ModuleCall:
             return self.tape.extra
         return {**self.extra, **buffers} if buffers else self.extra
 
-    def _new_buffer(self, change: Change) -> Tensor:
+    def _new_buffer(self, change: Assignment) -> Tensor:
         path, old, new = change
         assert isinstance(old, Tensor)
         is_alike = isinstance(new, Tensor) and new.shape == old.shape and new.dtype == old.dtype
@@ -272,11 +276,11 @@ class _ModuleCall:
                 f"The module sets its buffer {path!r} to {described(new)}, but the state's is {described(old)}, and a "
                 "step keeps the shapes and dtypes of a state."
             )
-        if list(self.layout.buffers.values()).count(self.layout.buffers[path]) > 1:
+        if self.layout.buffers[path] in self.shared_buffers:
             raise ValueError(f"The module replaces its buffer {path!r}, which it shares. Write to it in place.")
-        return self.protection.current(new)
+        return self.protection.current(new).clone()  # as it may be a part of the batch, or a view of a table
 
-    def _note(self, change: Change, can_read_the_copy: bool) -> None:
+    def _note(self, change: Assignment, can_read_the_copy: bool) -> None:
         """What the call has left on its copy of the module is dropped. That is refused where it would be missed."""
         path, old, new = change
         if path in self.layout.parameters:
@@ -298,7 +302,7 @@ class _ModuleCall:
                 self.tape.stale[key] = protected
 
 
-def _is_a_new_setting(change: Change) -> bool:
+def _is_a_new_setting(change: Assignment) -> bool:
     """Whether a Python value has taken the place of another, as a counter's or a flag's does."""
     path, old, new = change
     if old is None or new is None or path.rpartition(".")[2] == "training":
@@ -306,7 +310,7 @@ def _is_a_new_setting(change: Change) -> bool:
     return type(old) in (set, np.ndarray) or (type(old) in PLAIN_VALUES and type(new) in PLAIN_VALUES)
 
 
-def _note_kept_value(tape: LossTape, change: Change, can_read_the_copy: bool) -> None:
+def _note_kept_value(tape: LossTape, change: Assignment, can_read_the_copy: bool) -> None:
     path, old, new = change
     if type(old) in (int, float) and isinstance(new, Tensor) and not (can_read_the_copy and new.requires_grad):
         raise ValueError(

@@ -32,7 +32,7 @@ class Absent:
     """The old value of an attribute that a call has added."""
 
 
-class Change(NamedTuple):
+class Assignment(NamedTuple):
     path: str
     old: object
     new: object
@@ -65,7 +65,7 @@ class _Twin:
         after = *now.values(), *_raw(now["_parameters"]).values(), *now["_buffers"].values()
         return len(before) == len(after) and all(map(operator.is_, before, after))
 
-    def changes(self, is_traced: bool) -> list[Change]:
+    def changes(self, is_traced: bool) -> list[Assignment]:
         now, prefix = self.copy.__dict__, self.prefix
         names = [name for name in now if name not in self.given] + [*_names_to_watch(self.module, is_traced)]
         found = _changes_among(names, prefix, self.given, now)
@@ -248,9 +248,9 @@ class Skeleton:
         copy = self._known_copy(value)
         return cell if copy is value else types.CellType(copy)
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[Assignment]:
         """Returns each parameter, buffer, attribute and item that is no longer what the call was given."""
-        found: list[Change] = []
+        found: list[Assignment] = []
         for twin in self.twins:
             if self.is_traced or not twin.is_as_given():
                 found += twin.changes(self.is_traced)
@@ -258,11 +258,13 @@ class Skeleton:
             found += _differences(path, before, container)
         return found
 
-    def changes_to_the_module(self) -> list[Change]:
+    def changes_to_the_module(self) -> list[Assignment]:
         """Under the tracer, a closure still refers to the module itself. Nothing that it does there has run yet."""
-        found: list[Change] = []
+        found: list[Assignment] = []
         for twin, names, before in self.as_they_were:
-            found += [Change(twin.prefix + name, Absent, None) for name in twin.module.__dict__ if name not in names]
+            found += [
+                Assignment(twin.prefix + name, Absent, None) for name in twin.module.__dict__ if name not in names
+            ]
             for name, old in before.items():
                 found += _differences(twin.prefix + name, old, getattr(twin.module, name))
         return found
@@ -278,8 +280,10 @@ def _raw(table: Mapping[str, Any]) -> Any:
     return table if type(table) is dict else getattr(table, "data", table)
 
 
-def _changes_among(names: Iterable[str], prefix: str, before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
-    found: list[Change] = []
+def _changes_among(
+    names: Iterable[str], prefix: str, before: dict[str, Any], after: dict[str, Any]
+) -> list[Assignment]:
+    found: list[Assignment] = []
     for name in names:
         found += _differences(prefix + name, before.get(name, Absent), after.get(name))
     return found
@@ -349,21 +353,23 @@ def _entries(container: Any) -> Mapping[Any, object]:
     return container if type(container) in _MAPPINGS else dict(enumerate(container))
 
 
-def _differences(path: str, old: Any, new: Any) -> list[Change]:
+def _differences(path: str, old: Any, new: Any) -> list[Assignment]:
     """Looks into containers, so that a list that has been made anew with the same items has not changed."""
-    if old is new:
-        return []
     kind = type(old)
+    if kind in (*_FUNCTIONS, _BoundMethod) or (kind not in _CONTAINERS and old is new):
+        return []
     if kind is np.ndarray and type(new) is np.ndarray:
-        return [] if old.tobytes() == new.tobytes() else [Change(path, old, new)]
+        return [] if old.tobytes() == new.tobytes() else [Assignment(path, old, new)]
     if kind is not type(new) or kind not in _CONTAINERS:
-        return [] if kind in PLAIN_VALUES and kind is type(new) and old == new else [Change(path, old, new)]
+        return [] if kind in PLAIN_VALUES and kind is type(new) and old == new else [Assignment(path, old, new)]
     if kind is set:
-        return [] if old == new else [Change(path, old, new)]
+        return [] if old == new else [Assignment(path, old, new)]
+    if not is_dynamo_compiling() and len(old) == len(new) and all(map(operator.is_, _items(old), _items(new))):
+        return []
     before, found = _entries(old), []
     for key, item in _entries(new).items():
         if key not in before:
-            found.append(Change(f"{path}[{key!r}]", Absent, item))
-        elif item is not before[key]:
+            found.append(Assignment(f"{path}[{key!r}]", Absent, item))
+        else:
             found += _differences(f"{path}[{key!r}]", before[key], item)
     return found

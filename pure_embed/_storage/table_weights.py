@@ -229,10 +229,14 @@ class WeightOnDemand(UserDict[str, Any]):
         self.module = weakref.ref(module)
 
     def __getitem__(self, name: str) -> Tensor | None:
+        if is_dynamo_compiling():  # the module has compiled a method of its own, whose graph must stop here
+            return torch.compiler.disable(self.__getitem__)(name)
         value = self.data[name]
         return value.tensor if isinstance(value, TableWeight) else value
 
     def embedding(self, input: Any) -> Tensor:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self.embedding)(input)
         module: Any = self.module()
         weight, rows = self.data.get("weight"), None
         if type(weight) is TableWeight and isinstance(input, Tensor):
@@ -240,6 +244,8 @@ class WeightOnDemand(UserDict[str, Any]):
         return nn.Embedding.forward(module, input) if rows is None else rows
 
     def bags(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self.bags)(input, offsets, per_sample_weights)
         module: Any = self.module()
         weight, rows, given = self.data.get("weight"), None, (input, offsets, per_sample_weights)
         if type(weight) is TableWeight:

@@ -237,6 +237,7 @@ class RecordsLookups(Protocol):
     """`tape.py` has the one class of this kind. It needs `lookup`, which needs this module."""
 
     emb: Embeddings
+    is_eager: bool
 
     def table(self, name: str) -> Tensor: ...
     def protected(self, view: Tensor, table: str) -> Tensor: ...

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.torch_private import as_constant, as_variables, pytree, transform_level
 
@@ -80,6 +81,8 @@ class Tape:
         return found[0] if isinstance(rows, Tensor) else dict(zip(rows, found, strict=True))
 
     def table(self, name: str) -> Tensor:
+        if self.is_eager and is_dynamo_compiling():
+            return torch.compiler.disable(self.table)(name)
         self.require_own_level()
         if name not in self.tables:
             self.tables[name] = self.protection.add(Protected(self.variable_of_table(name), "table", name))
@@ -96,6 +99,10 @@ class Tape:
 
     def lookup(self, ids: Ids, unseen: UnseenRows, joined: bool) -> dict[str, Tensor] | Tensor:
         """The results are copies of the variables, as a model may write to them."""
+        if (
+            self.is_eager and is_dynamo_compiling()
+        ):  # the loss has compiled a function, whose graph can hold no variable
+            return torch.compiler.disable(self.lookup)(ids, unseen, joined)
         if not torch.is_grad_enabled():
             return lookup(self.emb, ids, unseen=unseen, joined=joined)
         self.require_own_level()

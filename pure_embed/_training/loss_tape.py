@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.torch_private import is_plain_eager, pytree
 
 from .._base.marks import static
-from .._base.numbers import is_on_the_host
 from .._base.protection import CopiedViews, Private, Protected, Protection, copy_of, is_cheap_to_copy, new_protection
 from .._base.tree import PyTree
 from .._dense.spec import DENSE_SPECS
@@ -141,7 +141,7 @@ def protected_parameters(
 ) -> tuple[list[Tensor], list[Protected]]:
     """Returns `as_trained` of the parameters that train, and what code is to hold for those and then for the rest."""
     sources, paths = dense._buffers[0], _paths(dense._key)
-    if not paths or not all([is_on_the_host(each) and is_cheap_to_copy(each) for each in sources]):  # noqa: C419
+    if not paths or not _are_copied_at_once(sources):
         trained, fixed = trained_and_fixed(dense)
         trained = as_trained(trained)
         pairs = zip(protection.handed_out(trained + fixed), paths, strict=True)
@@ -155,6 +155,12 @@ def protected_parameters(
     views = [Private(tensor, "parameter", path) for tensor, path in zip(trained + fixed, paths, strict=True)]
     protection.add(CopiedViews(views, copies, sources, "parameter"))
     return trained, [*views]
+
+
+def _are_copied_at_once(buffers: Sequence[Tensor]) -> bool:
+    if torch.compiler.is_compiling() or not is_plain_eager():
+        return False
+    return all(type(each) is Tensor and each.is_cpu and is_cheap_to_copy(each) for each in buffers)
 
 
 @static

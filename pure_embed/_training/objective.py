@@ -119,8 +119,7 @@ class Objective:
 
     def _forward(self, tape: LossTape) -> tuple[Tensor, list[PyTree], list[Tensor]]:
         """Returns the loss, each loss's aux, and the new leaves of `extra`."""
-        with tape.protection:
-            results = self.losses(tape)
+        results = tape.protection.observing(functools.partial(self.losses, tape))
         values = [_checked_loss(result, self.how.has_aux) for result in results]
         aux = [result[1] if self.how.has_aux else () for result in results]
         tape.protection.refuse_writes("loss", list(tape.protection.protected.values()))
@@ -139,8 +138,7 @@ class Objective:
                 return None
         if loss.requires_grad:
             run = functools.partial(backward, self._scaled(loss), torch.ones_like(loss))
-            with tape.protection:
-                tape.protection.redirecting(tape.aliases, run)
+            tape.protection.observing(functools.partial(tape.protection.redirecting, tape.aliases, run))
         grads = [_dense_gradient(each) for each in (*tape.trained, *tape.variables())]
         aux = pytree.tree_map_only(Tensor, Tensor.detach, aux) if self.how.has_aux else aux
         return loss.detach(), aux, *self._sorted(tape, grads), [leaf.detach() for leaf in new_extra]
