@@ -1,8 +1,10 @@
 """Random modules and losses, each a function of a seed. Building one twice gives two that share nothing."""
 
+import copy
 import functools
 import random
 import types
+import weakref
 
 import numpy as np
 import torch
@@ -74,6 +76,7 @@ class Indexed(Part):
     def forward(self, x, ids):
         weight = self.table.weight
         rows = weight[ids - 4].sum(1) + weight[2] + torch.index_select(weight, 0, ids[:, 1])
+        rows = rows + weight[[1, 2]].sum(0) + F.embedding(ids[:, 0], weight, padding_idx=5)
         return x * rows + weight[ids[:, 0], 1:2] + F.embedding(ids[:, 2], weight) + weight.detach()[ids[:, 0]]
 
 
@@ -242,6 +245,70 @@ class SpectralHook(Part):
         return self.old(x)
 
 
+class Sign(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.sign()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+@part(eager_only=True)
+class StraightThrough(Part):
+    def forward(self, x, ids):
+        return x @ Sign.apply(self.layer.weight) / DIM
+
+
+@part()
+class Decorated(Part):
+    @torch.no_grad()
+    def target(self, ids):
+        return self.layer(self.table(ids[:, 0]))
+
+    @torch.enable_grad()
+    def forward(self, x, ids):
+        return self.layer(x) - self.target(ids)
+
+
+@part()
+class Keyed(Part):
+    def prepare(self):
+        self.factors, self.skipped = {self.layer: 3.0}, {self.layer.bias}
+
+    def forward(self, x, ids):
+        penalty = sum(each.square().mean() for each in self.layer.parameters() if each not in self.skipped)
+        return self.layer(x) * self.factors.get(self.layer, 1.0) + penalty
+
+
+@part(eager_only=True)
+class Weak(Part):
+    def prepare(self):
+        self.inner = nn.Identity()
+        vars(self.inner).update(parent=weakref.proxy(self), reference=weakref.ref(self))
+
+    def forward(self, x, ids):
+        self.mask = ids[:, :1] > 4
+        return self.inner.parent.layer(x) * self.inner.reference().mask
+
+
+@part(eager_only=True)
+class Substituted(Part):
+    def forward(self, x, ids):
+        doubled = torch.func.functional_call(self.table, {"weight": 2 * self.table.weight}, ids[:, 0])
+        self.table.requires_grad_(False)
+        fixed = self.table(ids[:, 1]) + copy.deepcopy(self.table)(ids[:, 2])
+        self.table.requires_grad_(True)
+        return x + doubled + fixed
+
+
 @part()
 class Attention(Part):
     def prepare(self):
@@ -315,8 +382,9 @@ class WithNumPy(Part):
 @part(eager_only=True)
 class Penalty(Part):
     def forward(self, x, ids):
-        (slope,) = torch.autograd.grad(self.layer(x).tanh().sum(), self.layer.weight, create_graph=True)
-        return x + slope.mean(0)
+        (slope,) = torch.autograd.grad(self.layer(x.detach()).tanh().sum(), self.layer.weight, create_graph=True)
+        ones = torch.ones_like(x, requires_grad=True)
+        return slope.mean(0) + torch.autograd.grad(self.layer(x * ones).sin().sum(), ones, create_graph=True)[0] + x
 
 
 class RandomModule(nn.Module):
@@ -389,7 +457,7 @@ def called_in_torch(module):
 def fingerprint(value, seen=None):
     """All that can be reached from a module: which objects, and what they hold."""
     seen = set() if seen is None else seen
-    if id(value) in seen:
+    if id(value) in seen or type(value) in weakref.ProxyTypes:
         return id(value)
     if isinstance(value, torch.Tensor):
         return id(value), type(value), value.requires_grad, value.grad, value.to_dense().detach().numpy().tobytes()
@@ -398,6 +466,6 @@ def fingerprint(value, seen=None):
         return id(value), fingerprint(vars(value), seen)
     if isinstance(value, dict):
         return id(value), {key: fingerprint(item, seen) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set):
         return id(value), [fingerprint(item, seen) for item in value]
     return value.tobytes() if isinstance(value, np.ndarray) else value

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import pickle
 import threading
+from collections import deque
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import address, assert_close, assert_same, copied, one_table
 from interrupting import interrupted_at, modes
-from random_modules import fingerprint, random_case
+from random_modules import Sign, fingerprint, random_case
 
 IDS = torch.tensor([1, 3, 3])
 
@@ -86,6 +87,9 @@ WOULD_PERSIST = {
     "a buffer's shape": (lambda: Net(setting("scale", lambda *_: torch.ones(1))), "buffer 'scale'"),
 }
 WOULD_PERSIST_EAGERLY = {
+    "from None": (lambda: Net(setting("h", lambda net, x: x.mean() + (net.h or 0)), h=None), "running value.*'h'"),
+    "from nothing": (lambda: Net(setting("n", lambda net, _: getattr(net, "n", 0) + 1)), "running value.*'n'"),
+    "in a queue": (lambda: Net(lambda net, x: net.q.append(x.detach()) or x + sum(net.q), q=deque()), "'q'.*buffer"),
     "in an object": (lambda: Net(doing(lambda net, _: vars(net.tally).update(calls=1)), tally=Tally()), "tally.*calls"),
     "in an array": (lambda: Net(doing(lambda net, _: net.seen.fill(1)), seen=np.zeros(3)), "'seen'.*buffer"),
 }
@@ -116,6 +120,7 @@ def test_a_cache_does_not_outlive_its_call():
     second = pe.with_weights(first, {"rows": torch.ones(6, 4)})
     got = [apply(first, IDS), apply(second, IDS), apply(first, IDS)]
     assert_same(got, [pe.convert.merge(module, each)(IDS).detach() for each in (first, second, first)], 1e-6)
+    assert_close(step_of(apply)(second, IDS)[1], got[1])
 
 
 def test_a_cache_that_the_module_itself_has_filled_is_refused():
@@ -124,6 +129,18 @@ def test_a_cache_that_the_module_itself_has_filled_is_refused():
     state, apply = pe.convert.split(module, pe.sgd(0.1))
     with pytest.raises(ValueError, match="'cache' was computed from its own weights"):
         apply(state, IDS)
+
+
+def test_so_is_one_that_training_would_have_cleared():
+    state, apply = pe.convert.split(Net(setting("cache", lambda *_: None), cache=torch.ones(4)), pe.sgd(0.1))
+    with pytest.raises(ValueError, match="'cache' was computed from its own weights"):
+        step_of(apply)(state, IDS)
+
+
+class Regularizer:
+    @staticmethod
+    def of(module):
+        return 0 if module.hidden is None else module.hidden.square().mean()
 
 
 def helper_that_reads(module):
@@ -144,6 +161,11 @@ STALE_READS = {
         lambda: Net(lambda net, rows: net.seen.append(rows) or rows, seen=[]),
         lambda net: sum(each.sum() for each in net.seen),
         "'seen",
+    ),
+    "activations, through a class": (
+        lambda: Net(setting("hidden", lambda _, rows: rows), hidden=None),
+        lambda net: Regularizer.of(net),
+        "'hidden'",
     ),
     "all parameters": (Net, lambda net: sum(each.square().sum() for each in net.parameters()), "'rows.weight'"),
     "a detached parameter": (Net, lambda net: net.top.bias.detach().sum(), "'top.bias'"),
@@ -268,6 +290,26 @@ def test_a_loss_that_returns_extra_keeps_the_buffers_that_the_module_has_written
         lambda state, ids: pe.with_extra(apply(state, ids), {**state.extra, "steps": state.extra["steps"] + 1})
     )
     assert_same(step(state, IDS)[0].extra, {"scale": torch.full((4,), 3.0), "steps": torch.tensor(1)})
+
+
+@pytest.mark.parametrize("same", [lambda state: state.to("cpu"), lambda state: state.replace(extra=dict(state.extra))])
+def test_and_so_does_one_that_has_rebuilt_its_state(same):
+    state, apply = pe.convert.split(Net(doing(lambda net, _: net.scale.add_(1))), pe.sgd())
+    assert_close(step_of(lambda state, ids: apply(same(state), ids))(state, IDS)[0].extra["scale"], [3] * 4)
+
+
+def test_a_dataclass_beside_the_loss_has_no_graph():
+    state, apply = pe.convert.split(Net(), pe.sgd())
+    step = pe.make_step(lambda state, ids: ((loss := apply(state, ids)), Tally(loss)), takes_state=True, has_aux=True)
+    loss, aux = step(state, IDS)[1]
+    assert (aux.calls, aux.calls.requires_grad) == (loss, False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_micro_batches_add_half_precision_gradients_in_float32(dtype):
+    state = pe.TrainState(one_table([1]), pe.dense.init(torch.zeros((), dtype=dtype), pe.sgd(1.0)))
+    step = pe.make_step(lambda weight, *_: weight.float() * 1.25, loss_scale=2**14)
+    assert step(state, [pe.Batch({})] * 512)[0].dense.params == -1.25
 
 
 def table_loss(factor_of):
@@ -433,6 +475,45 @@ def test_a_bad_index_of_a_weight_raises(bad):
         apply(state, method=lambda net: net.rows.weight[torch.tensor([bad])])
 
 
+@pytest.mark.parametrize(
+    "ask", [lambda rows, weight: torch.autograd.grad(rows.sum(), weight), lambda _, weight: weight.register_hook(print)]
+)
+def test_a_module_cannot_ask_for_the_gradient_of_a_table(ask):
+    state, apply = pe.convert.split(Net(lambda net, rows: ask(rows, net.rows.weight)), pe.sgd())
+    with pytest.raises(ValueError, match="gradient of table 'rows'"):
+        step_of(apply)(state, IDS)
+
+
+def test_an_attribute_on_the_meta_device_is_refused():
+    module = Net(lambda net, rows: rows @ net.mix, mix=torch.eye(4, device="meta"))
+    with pytest.raises(ValueError, match="'mix' is on the meta device"):
+        pe.convert.functional(module)(pe.convert.split(Net(), pe.sgd())[0], IDS)
+
+
+def test_a_compiled_closure_that_would_miss_a_change_is_refused():
+    module = Net(lambda net, rows: net.eval().dropped(rows))
+    module.dropped = lambda rows: F.dropout(rows, training=module.training)
+    state, apply = pe.convert.split(module, pe.sgd())
+    assert_same(apply(state, IDS), apply(state, IDS))
+    with pytest.raises(Exception, match="runs after 'training' was set"):
+        pe.jit(apply)(state, IDS)
+
+
+@pytest.mark.parametrize("body", [lambda net, x: x * Sign.apply(net.top.weight), lambda net, x: net.normed(x)])
+def test_a_function_of_ones_own_and_a_spectral_norm_are_traced(body):
+    module = Net(body, normed=nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))
+    state, apply = pe.convert.split(module, pe.sgd(0.1))
+    torch._dynamo.reset()
+    compiled = torch.compile(step_of(apply), fullgraph=True, backend="aot_eager")
+    assert_same(compiled(state, IDS), step_of(apply)(state, IDS), 1e-5)
+
+
+def test_each_member_may_have_dropout_of_its_own():
+    state, apply = pe.convert.split(Net(lambda _, rows: F.dropout(rows)), pe.sgd())
+    _, losses = vmap(step_of(apply), (0, None), randomness="different")(pe.stack([state] * 2), IDS)
+    assert losses[0] != losses[1]
+
+
 def test_max_norm_is_refused_on_a_table_that_is_used_whole():
     state, apply = pe.convert.split(nn.Embedding(6, 4, max_norm=1), pe.sgd())
     with pytest.raises(ValueError, match="max_norm would limit rows"):
@@ -478,7 +559,9 @@ class Recomputed(torch.autograd.Function):
 def test_a_backward_pass_that_draws_again_gets_the_same_numbers(drop):
     state = pe.TrainState(one_table(torch.ones(1, 64)))
     step = pe.make_step(lambda _, rows, __: ((kept := drop(rows["f"])).sum(), kept), has_aux=True)
+    before = torch.get_rng_state()
     later, (_, kept) = step(state, pe.Batch({"f": torch.tensor([0])}))
+    assert_same(torch.get_rng_state(), before)
     assert 0 < kept.count_nonzero() < 64
     assert_same(later.embeddings.table("t"), 1 - kept)
     assert_same(step(state, pe.Batch({"f": torch.tensor([0])}))[1][1], kept)

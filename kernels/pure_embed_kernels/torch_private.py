@@ -207,6 +207,13 @@ def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def is_tracing_a_subgraph() -> bool:
+    """Whether the tracer is in the body of an `autograd.Function`, a `torch.cond` or the like."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
 def collate_with(kind: type, collate: Callable[..., object]) -> None:
     """Has a `DataLoader` join examples of this class with `collate`. torch's docs describe this table."""
     torch.utils.data._utils.collate.default_collate_fn_map[kind] = collate
@@ -345,7 +352,8 @@ def member_numbers(above: int | None, device: torch.device) -> list[Tensor]:
     for level in _functorch.get_interpreter_stack() or ():
         vmap = _functorch.CVmapInterpreterPtr(level) if level.key() == _functorch.TransformType.Vmap else None
         if vmap and vmap.randomness() == _functorch.RandomnessType.Different:
-            numbers.append(_functorch._add_batch_dim(torch.arange(vmap.batchSize(), device=device), 0, level.level()))
+            members = without_transforms(torch.arange(vmap.batchSize(), device=device))  # an inner `grad` wraps it
+            numbers.append(_functorch._add_batch_dim(members, 0, level.level()))
         elif vmap and vmap.randomness() == _functorch.RandomnessType.Error and level.level() > (above or 0):
             raise RuntimeError(
                 "A random function was called under vmap. Pass that vmap randomness='different' or 'same'."

@@ -21,6 +21,8 @@ from pure_embed_kernels.torch_private import (
     has_dispatch_mode,
     has_storage,
     is_in_function_mode,
+    is_inside_compiler,
+    is_tracing_a_subgraph,
     leave_function_modes,
     outside_inference_mode,
     pytree,
@@ -30,14 +32,13 @@ from pure_embed_kernels.torch_private import (
     without_transforms,
 )
 
-from .marks import opaque
+from .marks import opaque, static
 from .torch_functions import (
     GET_DATA,
     SET_DATA,
     BagCall,
     EmbeddingCall,
     TorchFunction,
-    Use,
     running_statistics,
     use_of,
 )
@@ -267,7 +268,7 @@ class Protection(TorchFunctionMode):
         if is_dynamo_compiling() and not self.is_traced:  # the code has compiled a function of its own
             return self._call(func, args, kwargs)
         keys = self._keys((*args, *kwargs.values()) if kwargs else args)
-        if self.used is not None and use_of(func) is not Use.DESCRIBES:
+        if self.used is not None and use_of(func) != "describes":
             self.used.update(dict.fromkeys(keys))
         for key in keys:
             if key in self.protected:
@@ -275,13 +276,13 @@ class Protection(TorchFunctionMode):
         return self._call(func, args, kwargs)
 
     def _call_with_protected(self, func: TorchFunction, args: Arguments, kwargs: Keywords, keys: list[Hashable]) -> Any:
-        if use_of(func) is Use.DESCRIBES:
-            return self._call(func, *self._replaced(args, kwargs, _as_held))
         for protected in [self.protected[key] for key in keys if key in self.protected]:
             if protected.has_own_rows:
                 rows = unobserved(protected.rows, func, *self._replaced(args, kwargs, _as_current))
                 if rows is not None:
                     return rows
+        if use_of(func) == "describes":
+            return self._call(func, *self._replaced(args, kwargs, _as_held))
         return self._call_on_whole_tensors(func, args, kwargs)
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
@@ -301,10 +302,10 @@ class Protection(TorchFunctionMode):
             args, kwargs = (), {**call._asdict(), "sparse": False}
             is_reading = call.max_norm is None
         else:
-            is_reading = use_of(func) is Use.READS and "out" not in kwargs
+            is_reading = use_of(func) == "reads" and "out" not in kwargs
         if is_reading:
             return self._call(func, *self._replaced(args, kwargs, _for_reading))
-        if use_of(func) is Use.VIEWS and args:
+        if use_of(func) == "views" and args:
             return self._view(func, args, kwargs)
         self._note_uncounted_writes(func, args, kwargs)
         return self._call(func, *self._replaced(args, kwargs, self._for_writing))
@@ -318,7 +319,9 @@ class Protection(TorchFunctionMode):
         if base is not None and func == GET_DATA and not base.root().is_writable:
             func = Tensor.detach  # which is the same, but counts writes with its base
         result = func(first, *others, **kwargs)
-        if base is None or result is first or base.root().copy is not None:
+        if base is not None and result is first:
+            return base.tensor
+        if base is None or base.root().copy is not None:
             return result
         unobserved(self._protect_view, result, base, functools.partial(_with_first, func, others, kwargs))
         return result
@@ -328,7 +331,9 @@ class Protection(TorchFunctionMode):
             self.add(_View(view, base, make))
 
     def _note_uncounted_writes(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
-        written = running_statistics(*args, **kwargs) if func is F.batch_norm else args[:1] if func == SET_DATA else ()
+        written = running_statistics(*args, **kwargs) if func is F.batch_norm else []
+        if not self.is_traced and func == SET_DATA:
+            written = [args[0]]
         for tensor in written:
             protected = self.find(tensor)
             if protected is not None:
@@ -408,6 +413,13 @@ class TracedProtection(Protection):
         with self:
             return function()
 
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_in_a_subgraph():
+            return super().__torch_function__(func, types, args, kwargs)
+        # There torch allows no change to an outer object, and no write to a tensor either.
+        args, kwargs = self._replaced(args, kwargs or {}, Protected.current)
+        return Protection._call(self, torch.unflatten if func is Tensor.unflatten else func, args, kwargs)
+
     def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
         chosen = [each for each in among if not each.is_writable]
         for each in chosen:
@@ -418,7 +430,7 @@ class TracedProtection(Protection):
             _refuse_traced_writes(writer, names, [each.tensor for each in chosen], self.exposed)
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
-        if "out" in kwargs or use_of(func) is Use.MAY_WRITE:
+        if "out" in kwargs or use_of(func) == "may write":
             self.exposed += self._keys((*args, *kwargs.values()))  # type: ignore[arg-type]
         if func is Tensor.unflatten:  # the tracer cannot follow the method's call of `super`
             return torch.unflatten(*args, **kwargs)
@@ -429,6 +441,11 @@ class TracedProtection(Protection):
 
     def _view(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
         return self._call(func, *self._replaced(args, kwargs, _for_reading))
+
+
+@static
+def _is_in_a_subgraph() -> bool:
+    return is_tracing_a_subgraph()
 
 
 def new_protection(beneath: TorchFunctionMode | None = None) -> Protection:
@@ -448,6 +465,8 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
 @opaque
 def _refuse_traced_writes(writer: str, names: list[list[str]], protected: list[Tensor], exposed: list[Tensor]) -> None:
     """Tables are views of one buffer, so a write belongs to the last one that starts before it."""
+    if not is_inside_compiler():  # the graph is being run as it was traced, on tensors with writes of their own
+        return
     for written in [without_transforms(each) for each in exposed if _writes_to(each)]:
         starts = {
             tensor.storage_offset(): name

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +14,8 @@ from .marks import static
 TorchFunction: TypeAlias = Callable[..., Any]
 
 
-class Use(enum.Enum):
-    """What a function does with the tensors that it is given."""
-
-    DESCRIBES = enum.auto()
-    READS = enum.auto()
-    VIEWS = enum.auto()
-    MAY_WRITE = enum.auto()
+# What a function does with the tensors that it is given. The tracer could not compare an enum that `use_of` returned.
+Use: TypeAlias = Literal["describes", "reads", "views", "may write"]
 
 
 def _functions(names: str) -> frozenset[TorchFunction]:
@@ -35,13 +29,15 @@ def _getters(names: str) -> frozenset[TorchFunction]:
     return frozenset(getattr(Tensor, name).__get__ for name in names.split())
 
 
+OF_THE_GRADIENT = torch.autograd.grad, Tensor.register_hook
+
 # These read no element of a tensor. They concern the object itself, so they must not be given a copy of it.
 _DESCRIBING = (
     _functions("size dim numel nelement stride is_floating_point is_complex is_contiguous element_size __len__")
     | _functions("new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like empty_like full_like")
     | _getters("shape ndim dtype device layout is_cpu is_cuda is_meta is_sparse is_nested is_quantized")
     | _getters("requires_grad is_leaf grad grad_fn")
-    | {torch.autograd.grad, Tensor.requires_grad_, Tensor.register_hook}
+    | {Tensor.requires_grad_, *OF_THE_GRADIENT}
 )
 
 # These return new memory. A function that is missing here only costs a copy.
@@ -62,16 +58,13 @@ _VIEWING = (
     | _getters("T mT data")
 )
 
-_USES = {
-    function: use
-    for use, functions in ((Use.DESCRIBES, _DESCRIBING), (Use.READS, _READING), (Use.VIEWS, _VIEWING))
-    for function in functions
-}
+_BY_USE: dict[Use, frozenset[TorchFunction]] = {"describes": _DESCRIBING, "reads": _READING, "views": _VIEWING}
+_USES = {function: use for use, functions in _BY_USE.items() for function in functions}
 
 
 @static
 def use_of(function: TorchFunction) -> Use:
-    return _USES.get(function, Use.MAY_WRITE)
+    return _USES.get(function, "may write")
 
 
 GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]

@@ -6,11 +6,11 @@ import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from pure_embed_kernels.torch_private import is_batched, vmap_allows_draws
+from pure_embed_kernels.torch_private import in_plain_torch, is_batched, vmap_allows_draws
 
 from .keys import Key, for_draws
 
@@ -25,11 +25,19 @@ def _generators() -> list[torch.Generator]:
     return [torch.default_generator, *torch.cuda.default_generators]
 
 
-def generator_states() -> list[object]:
+def generator_states() -> list[Any]:
     """Returns something that differs after any draw from a global generator."""
     on_gpus = map(torch.Generator.get_offset, torch.cuda.default_generators)
     state = torch.default_generator.get_state()
     return [ctypes.string_at(state.data_ptr(), state.nbytes), *on_gpus]
+
+
+@in_plain_torch
+def _restore(states: list[Any]) -> None:
+    """Takes what `generator_states` gave."""
+    torch.default_generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
+    for generator, offset in zip(torch.cuda.default_generators, states[1:], strict=False):
+        generator.set_offset(offset)
 
 
 @contextlib.contextmanager
@@ -75,5 +83,6 @@ class SeededIfNeeded:
             if generator_states() == before:
                 return result
             self.is_needed = True
+            _restore(before)
         with seeded(key()):
             return run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -19,6 +20,7 @@ from .._base.modes import tidied_if_interrupted
 from .._base.protection import Private, Protected, copy_of, is_cheap_to_copy, new_protection, unobserved
 from .._base.tree import PyTree
 from .._dense.state import assembled
+from .._random.redirect import using
 from .._tables.state import Taped
 from .._training.loss_tape import KeptValue, LossTape, TapedDense, protected_parameters
 from .._training.state import TrainState
@@ -50,6 +52,7 @@ class Apply:
     def __init__(self, module: nn.Module, layout: ModuleLayout) -> None:
         self.module = module
         self.layout = layout
+        self.dropped_safely: set[str] = set()  # attributes that a call sets, and that no later one would need
         keywords = inspect.signature(module.forward).parameters
         self.forward_has_method = "method" in keywords
         self.forward_takes_any = any(each.kind is each.VAR_KEYWORD for each in keywords.values())
@@ -65,7 +68,20 @@ class Apply:
         method = kwargs.pop("method") if "method" in kwargs and self._is_ours(kwargs["method"]) else None
         call = unobserved(_ModuleCall, self.module, self.layout, state)
         output, extra = call.run(method, args, kwargs)
+        if call.left_behind and not is_dynamo_compiling() and not self.dropped_safely.issuperset(call.left_behind):
+            self._refuse_carried_values(call, method, args, kwargs)
         return (output, extra) if with_buffers else output
+
+    def _refuse_carried_values(
+        self, call: _ModuleCall, method: ModuleMethod, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Only a later call shows whether one has left a running value. So this makes a trial of two calls."""
+        assert call.tape is not None
+        args, kwargs = pytree.tree_map_only(Tensor, lambda each: each.detach().clone(), (args, kwargs))
+        # A forward that takes a gradient of its own cannot run outside its loss.
+        with torch.no_grad(), contextlib.suppress(RuntimeError):
+            unobserved(_ModuleCall, self.module, self.layout, call.tape.given).try_twice(method, args, kwargs)
+        self.dropped_safely.update(call.left_behind)
 
     def _is_ours(self, method: object) -> bool:
         """Whether `method=` says what to call, and is not an argument of `forward`."""
@@ -85,15 +101,15 @@ class _ModuleCall:
         if self.tape is not None:
             self.tape.require_own_level()
         self.protection = new_protection() if self.tape is None else self.tape.protection
-        # As in torch, a second call in one loss goes on from the buffers that the first has left.
-        self.keeps_buffers = self.tape is not None and state.extra is self.tape.handed_extra
         self.extra = state.extra
         self.dense = self._dense_parameters(state)
         self.tables: dict[str, TableWeight] = {}
         self.buffers: dict[str, Protected] = {}  # by their names in `extra`
+        self.of_the_loss: list[str] = []  # those of them that the next state is to have
         self.shared_buffers: list[str] = []  # those of them that several submodules have
         self.aliases: dict[Hashable, Protected] = {}  # for each tensor of the module itself
         self.attributes: dict[Hashable, Protected] = {}  # those of them that are no part of the state
+        self.left_behind: list[str] = []  # the attributes that had no value before a call in a loss
         self.skeleton = Skeleton(submodules(module))
         tensors = {prefix: self._tensors_of(each, prefix) for prefix, each in self.skeleton.modules.items()}
         self.in_state = dict(self.aliases)
@@ -173,9 +189,13 @@ class _ModuleCall:
     def _value_of_buffer(self, name: str) -> Tensor:
         if not isinstance(self.extra, Mapping) or name not in self.extra:
             raise ValueError(f"This state is not from this module: it has no buffer {name!r}.")
-        if self.keeps_buffers and self.tape is not None and self.extra[name] is self.tape.as_handed[name]:
-            return self.tape.extra[name]
-        return self.extra[name]
+        if self.tape is None or not isinstance(self.tape.as_handed, Mapping) or name not in self.tape.as_handed:
+            return self.extra[name]
+        # As in torch, a second call in one loss goes on from the buffers that the first has left.
+        is_as_handed = self.extra[name] is self.tape.as_handed[name]
+        if is_as_handed or self.extra is self.tape.handed_extra:
+            self.of_the_loss.append(name)
+        return self.tape.extra[name] if is_as_handed else self.extra[name]
 
     def _protected_buffer(self, value: Tensor, name: str) -> Protected:
         """A large one is copied only if the module may write to it. A sparse one cannot be written to."""
@@ -196,7 +216,7 @@ class _ModuleCall:
         if key not in self.aliases:
             is_computed = not is_dynamo_compiling() and not tensor.is_leaf and not is_transformed(tensor)
             (given,) = self.protection.handed_out([tensor])
-            protected = (_ComputedEarlier if is_computed else Protected)(given, "attribute", path)
+            protected = (_Unreadable if is_computed or tensor.is_meta else Protected)(given, "attribute", path)
             self.protection.watch(protected)
             self.aliases[key] = self.aliases[self.protection.key(given)] = self.attributes[key] = protected
         return self.aliases[key].tensor
@@ -227,6 +247,36 @@ class _ModuleCall:
             if table.stand_in is not None:
                 output = _with_whole_table(output, table)
         return output, unobserved(self._finish, True)
+
+    def try_twice(self, method: ModuleMethod, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raises if a second call on the same copy reads what the first has left, and leaves something else."""
+        call = functools.partial(self._function(method), *args, **kwargs)
+        inputs = set(map(id, pytree.tree_leaves((args, kwargs))))
+        try:
+            first = self._values_left_by(call)
+            for path, values in first.items():
+                for tensor in [each for each in values if isinstance(each, Tensor) and id(each) not in inputs]:
+                    self._replacement(tensor, path)
+            second = self._values_left_by(call)
+        finally:
+            self.skeleton.release()
+            self.protection.protected.clear()
+        for path, values in first.items():
+            later = second.get(path, [])
+            for old, new in zip(values, later, strict=False):
+                is_read = id(old) in self.attributes and self.attributes[id(old)].is_read
+                has_counted = type(old) in PLAIN_VALUES and type(new) is type(old) and old != new
+                if has_counted or (is_read and (new is not old or len(later) != len(values))):
+                    raise ValueError(f"The module keeps a running value in its attribute {path!r}. {_TO_PERSIST}")
+
+    def _values_left_by(self, call: Callable[[], object]) -> dict[str, list[object]]:
+        with using(0):
+            self.protection.observing(functools.partial(self.protection.redirecting, self.aliases, call))
+        left: dict[str, list[object]] = {}
+        for path, _, new in self.skeleton.changes():
+            if path not in self.layout.buffers:
+                left.setdefault(_attribute_of(path), []).extend(pytree.tree_leaves(new))
+        return left
 
     def _function(self, method: ModuleMethod) -> Callable[..., Any]:
         root = self.skeleton.root
@@ -262,9 +312,8 @@ class _ModuleCall:
         if self.tape is not None:
             self.tape.aliases.update(self.aliases)
             self.tape.stale.update(self.in_state)
-        if self.keeps_buffers and self.tape is not None:
-            self.tape.extra = {**self.tape.extra, **buffers} if buffers else self.tape.extra
-            return self.tape.extra
+            lasting = {name: buffers[name] for name in self.of_the_loss if name in buffers}
+            self.tape.extra = {**self.tape.extra, **lasting} if lasting else self.tape.extra
         return {**self.extra, **buffers} if buffers else self.extra
 
     def _new_buffer(self, change: Assignment) -> Tensor:
@@ -288,11 +337,17 @@ class _ModuleCall:
         if isinstance(old, Tensor):
             self._note_replaced_tensor(path, old, new)
         elif _is_a_new_setting(change):
-            raise ValueError(f"The module changes its attribute {path!r} in forward. {_TO_PERSIST}")
+            raise ValueError(
+                f"The module changes its attribute {path!r} in forward. {_TO_PERSIST} If another method resets it, "
+                "call both in a function that you pass as method=."
+            )
         elif self.tape is not None:
             _note_kept_value(self.tape, change, can_read_the_copy)
+            self.left_behind.append(_attribute_of(path))
 
     def _note_replaced_tensor(self, path: str, old: Tensor, new: object) -> None:
+        if new is None:  # a cache, which other calls would read
+            raise _outdated(path)
         if isinstance(new, Tensor) and (new.device != old.device or new.dtype != old.dtype):
             return  # as in `self.graph = self.graph.to(device)`, which each call can do again
         for key, protected in self.attributes.items():
@@ -302,10 +357,14 @@ class _ModuleCall:
                 self.tape.stale[key] = protected
 
 
+def _attribute_of(path: str) -> str:
+    return path.partition("[")[0]
+
+
 def _is_a_new_setting(change: Assignment) -> bool:
     """Whether a Python value has taken the place of another, as a counter's or a flag's does."""
-    path, old, new = change
-    if old is None or new is None or path.rpartition(".")[2] == "training":
+    _, old, new = change
+    if old is None or new is None:
         return False
     return type(old) in (set, np.ndarray) or (type(old) in PLAIN_VALUES and type(new) in PLAIN_VALUES)
 
@@ -317,18 +376,27 @@ def _note_kept_value(tape: LossTape, change: Assignment, can_read_the_copy: bool
             f"The module puts a tensor in its attribute {path!r}, where the module itself keeps {old!r}. To add it to "
             f"the loss, read it in a function that you pass to apply as method=. {_TO_PERSIST}"
         )
-    if not can_read_the_copy and type(new) is not bool:
+    if not can_read_the_copy:
         tape.kept += [KeptValue(path, leaf) for leaf in pytree.tree_leaves(new)]
 
 
-class _ComputedEarlier(Protected):
-    """A tensor with a graph that a call of the module itself has left in an attribute."""
+class _Unreadable(Protected):
+    """An attribute with no values, or with a graph that a call of the module itself has left."""
 
     def for_reading(self) -> Tensor:
-        raise ValueError(
-            f"The module's attribute {self.path!r} was computed from its own weights before this call, so it does not "
-            "follow the state. Reset it, or compute it in forward."
-        )
+        if self.tensor.is_meta:
+            raise ValueError(
+                f"The module's attribute {self.path!r} is on the meta device, and no state has its values. Make it a "
+                "buffer, or give it a device."
+            )
+        raise _outdated(str(self.path))
+
+
+def _outdated(path: str) -> ValueError:
+    return ValueError(
+        f"The module's attribute {path!r} was computed from its own weights before this call, so it does not follow "
+        "the state. Reset it on the module."
+    )
 
 
 def _gets_the_module(method: ModuleMethod) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -17,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from pure_embed_kernels.torch_private import HOOK_TABLES, MODULE_ATTRIBUTES, without_compiling
 
 from .._base.marks import static
+from .._base.reachable import closed_over
 
 Replace: TypeAlias = Callable[[Tensor, str], Tensor]  # takes a tensor of the module and its path
 
@@ -24,6 +26,8 @@ PLAIN_VALUES = frozenset((type(None), bool, int, float, complex, str, bytes))
 _MAPPINGS = frozenset((dict, OrderedDict, defaultdict))
 _CONTAINERS = frozenset((*_MAPPINGS, list, tuple, set, deque))
 _FUNCTIONS = frozenset((types.FunctionType, types.MethodType, functools.partial))
+_WEAK = frozenset((weakref.ref, *weakref.ProxyTypes))
+_KINDS_OF_DATA = PLAIN_VALUES | _CONTAINERS | _FUNCTIONS | _WEAK
 # A larger container is data, such as a vocabulary, and copying it would cost more than a step.
 _MOST_ITEMS = 4096
 
@@ -110,7 +114,9 @@ class Skeleton:
         self.root = self.copies[id(modules[""])]
         self.twins: list[_Twin] = []
         self.containers: list[_Copied] = []
+        self.objects: list[_Copied] = []
         self.may_have_cycles = False
+        self.has_tensors_in_attributes = False
         self.has_unbound_functions = False
         self.as_they_were: list[tuple[_Twin, list[str], dict[str, object]]] = []
 
@@ -129,8 +135,8 @@ class Skeleton:
         given = dict(own)
         for name in _names_to_copy(module, self.is_traced):
             given[name] = self.copy_of(own[name], prefix + name)
-        for table in HOOK_TABLES:
-            given[table] = self._hooks(own[table]) if own[table] else OrderedDict()
+        for table in HOOK_TABLES:  # the tracer guards the length of a table, but not its truth
+            given[table] = self._hooks(own[table]) if len(own[table]) > 0 else OrderedDict()
         for table in () if chosen else ("_parameters", "_buffers"):
             given[table] = {name: self.copy_of(each, prefix + name) for name, each in own[table].items()}
         given["_modules"] = {name: self.copies.get(id(child), child) for name, child in own["_modules"].items()}
@@ -138,8 +144,8 @@ class Skeleton:
         given.update(without_compiling(module, given["_modules"]))
         if isinstance(module, nn.RNNBase):
             given["flatten_parameters"] = _leave_parameters  # on a GPU it would move them
-        if self.is_traced and own["_buffers"]:  # or setting a buffer would lead the tracer into `inspect`
-            given["register_buffer"] = _BoundMethod(type(module).register_buffer, twin)
+        for name in _methods_to_bind(module) if self.is_traced else ():
+            given[name] = _BoundMethod(getattr(type(module), name), twin)
         given.update(chosen)
         twin.__dict__.update(given)
         self.twins.append(_Twin(prefix, module, twin, given))
@@ -151,21 +157,33 @@ class Skeleton:
         kind = type(value)
         if kind in PLAIN_VALUES:
             return value
+        if kind in _WEAK:  # a proxy would pass for what it refers to
+            return value if self.is_traced else self._weak_reference(value)
         if isinstance(value, Tensor):
+            self.has_tensors_in_attributes = True
             return self.replace(value, path)
         if kind in _FUNCTIONS:
             return self._rebound(value)
         if isinstance(value, nn.Module):
             return self._copy_of_module(value, path)
-        if self.is_traced:  # the tracer knows no identity of a container, and cannot make the other kinds
-            return self._copy_of_container(value, path) if kind in _CONTAINERS else value
+        if self.is_traced and kind in _CONTAINERS:  # the tracer knows no identity of one
+            return self._copy_of_container(value, path)
+        if self.is_traced and not _holds_a_module(value):
+            return value
         if id(value) in self.copies:
             return self.copies[id(value)]
-        if not _is_copied(value):
+        if not self.is_traced and not _is_copied(value):
             return value
         if kind in _CONTAINERS:
             return self._copy_of_container(value, path)
         return self._copy_of_array(value, path) if kind is np.ndarray else self._copy_of_object(value, path)
+
+    def _weak_reference(self, reference: Any) -> object:
+        is_proxy = type(reference) is not weakref.ref
+        target = reference.__repr__.__self__ if is_proxy else reference()
+        if not isinstance(target, nn.Module) or id(target) not in self.copies:
+            return reference
+        return (weakref.proxy if is_proxy else weakref.ref)(self.copies[id(target)])
 
     def _copy_of_module(self, module: nn.Module, path: str) -> nn.Module:
         """Takes one that an attribute refers to. It may be a parent, or one that is registered nowhere."""
@@ -183,11 +201,25 @@ class Skeleton:
         copy = container.copy()
         if not self.is_traced:
             self.copies[id(container)] = copy
-        if type(container) is not set and (self.is_traced or not PLAIN_VALUES.issuperset(map(type, _items(container)))):
-            for key, item in _entries(container).items():
-                copy[key] = self.copy_of(item, f"{path}[{key!r}]")
+        if self.is_traced or not _has_only_plain_values(container):
+            self._refill(copy, container, path)
         self.containers.append(_Copied(path, copy, copy.copy()))
         return copy
+
+    def _refill(self, copy: Any, container: Any, path: str) -> None:
+        """A module or a parameter may be a key, too."""
+        copy.clear()
+        for key, item in _entries(container).items():
+            label = _item_path(path, key)
+            if type(container) in _MAPPINGS:
+                copy[self._copy_of_key(key, label)] = self.copy_of(item, label)
+            elif type(container) is set:
+                copy.add(self._copy_of_key(item, label))
+            else:
+                copy.append(self.copy_of(item, label))
+
+    def _copy_of_key(self, key: object, path: str) -> object:
+        return self.copy_of(key, path) if isinstance(key, Tensor | nn.Module | tuple) else key
 
     def _copy_of_array(self, array: np.ndarray, path: str) -> np.ndarray:
         copy = self.copies[id(array)] = array.copy()
@@ -195,9 +227,11 @@ class Skeleton:
         return copy
 
     def _copy_of_object(self, value: object, path: str) -> object:
-        copy = self.copies[id(value)] = type(value).__new__(type(value))
-        vars(copy).update({name: self.copy_of(each, f"{path}.{name}") for name, each in vars(value).items()})
-        self.containers.append(_Copied(path, vars(copy), dict(vars(copy))))
+        is_namespace = type(value) is types.SimpleNamespace
+        copy = self.copies[id(value)] = types.SimpleNamespace() if is_namespace else object.__new__(type(value))
+        given = {name: self.copy_of(each, f"{path}.{name}") for name, each in value.__dict__.items()}
+        copy.__dict__.update(given)
+        self.objects.append(_Copied(path, copy, given))
         return copy
 
     def _rebound(self, function: Any) -> Any:
@@ -216,11 +250,21 @@ class Skeleton:
             return function
         if self.is_traced:  # the tracer cannot make a closure
             self.has_unbound_functions = True
-            return function
+            return functools.partial(self._call_unbound, function) if _closes_over_a_module(function) else function
         if id(function) not in self.copies:
             self.copies[id(function)] = function  # for one that refers to itself
             self.copies[id(function)] = self._with_copied_cells(function)
         return self.copies[id(function)]
+
+    def _call_unbound(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """The closure reads the module itself, which is right only while the copy is the same."""
+        modes = [twin.prefix + "training" for twin in self.twins if twin.copy.training != twin.module.training]
+        for path in modes + [change.path for change in self.changes()]:
+            raise ValueError(
+                f"A closure of the module runs after {path!r} was set, which a compiled call cannot show it. "
+                "Make that closure a method, or run the call eagerly."
+            )
+        return function(*args, **kwargs)
 
     def _known_copy(self, value: object) -> Any:
         if type(value) in _FUNCTIONS:
@@ -256,6 +300,8 @@ class Skeleton:
                 found += twin.changes(self.is_traced)
         for path, container, before in self.containers:
             found += _differences(path, before, container)
+        for path, copy, before in self.objects:
+            found += _changes_among(list(copy.__dict__), f"{path}.", before, copy.__dict__)
         return found
 
     def changes_to_the_module(self) -> list[Assignment]:
@@ -272,7 +318,9 @@ class Skeleton:
     def release(self) -> None:
         """Drops the views of the tables, which a cycle or a traceback would keep, so that a step had to copy them."""
         for twin in self.twins:
-            (twin.copy.__dict__ if self.may_have_cycles else _raw(twin.given["_parameters"])).clear()
+            _raw(twin.given["_parameters"]).clear()
+            if self.may_have_cycles or self.has_tensors_in_attributes:
+                twin.copy.__dict__.clear()
 
 
 def _raw(table: Mapping[str, Any]) -> Any:
@@ -303,13 +351,40 @@ def _closes_over_anything(function: types.FunctionType) -> bool:
 
 
 @static
+def _closes_over_a_module(function: types.FunctionType) -> bool:
+    return any(isinstance(each, nn.Module) for each in (*closed_over(function), *(function.__defaults__ or ())))
+
+
+@static
+def _methods_to_bind(module: nn.Module) -> tuple[str, ...]:
+    """The tracer cannot follow a decorator's closure, or the setting of a buffer, on an object made in the trace."""
+    classes = [each for each in reversed(type(module).__mro__) if each not in (nn.Module, object)]
+    methods = {name: method for each in classes for name, method in vars(each).items() if name not in vars(module)}
+    decorated = [
+        name
+        for name, method in methods.items()
+        if isinstance(method, types.FunctionType) and set(method.__code__.co_freevars) - {"__class__"}
+    ]
+    return (*decorated, "register_buffer") if module._buffers else tuple(decorated)
+
+
+@static
+def _holds_a_module(value: object) -> bool:
+    return _is_plain_object(value) and any(isinstance(each, nn.Module) for each in vars(value).values())
+
+
+def _has_only_plain_values(container: Any) -> bool:
+    return PLAIN_VALUES.issuperset(map(type, container)) and PLAIN_VALUES.issuperset(map(type, _items(container)))
+
+
+@static
 def _names_to_copy(module: nn.Module, is_traced: bool) -> tuple[str, ...]:
     """The tracer would guard, and may not understand, the attributes that are left out."""
     attributes = vars(module)
     names = {name for name in attributes.keys() - MODULE_ATTRIBUTES if type(attributes[name]) not in PLAIN_VALUES}
     if not names:
         return ()
-    is_copied = _is_small_data if is_traced else _is_copied
+    is_copied = _is_copied_in_a_trace if is_traced else _is_copied
     return tuple([name for name, value in attributes.items() if name in names and is_copied(value)])
 
 
@@ -317,6 +392,10 @@ def _names_to_copy(module: nn.Module, is_traced: bool) -> tuple[str, ...]:
 def _names_to_watch(module: nn.Module, is_traced: bool) -> tuple[str, ...]:
     plain = [name for name, x in vars(module).items() if name not in MODULE_ATTRIBUTES and type(x) in PLAIN_VALUES]
     return *plain, *_names_to_copy(module, is_traced)
+
+
+def _is_copied_in_a_trace(value: Any) -> bool:
+    return type(value) not in _WEAK and (_is_small_data(value) or _holds_a_module(value))
 
 
 def _is_copied(value: Any) -> bool:
@@ -331,7 +410,7 @@ def _is_small_data(value: Any) -> bool:
 
 def _is_data(value: object) -> bool:
     kind = type(value)
-    return kind in PLAIN_VALUES or kind in _CONTAINERS or kind in _FUNCTIONS or isinstance(value, Tensor | nn.Module)
+    return kind in _KINDS_OF_DATA or isinstance(value, Tensor | nn.Module)
 
 
 def _is_plain_object(value: object) -> bool:
@@ -343,6 +422,10 @@ def _is_plain_object(value: object) -> bool:
     if not has_defaults or hasattr(kind, "__del__") or hasattr(kind, "__slots__") or not hasattr(value, "__dict__"):
         return False
     return all(map(_is_data, vars(value).values()))
+
+
+def _item_path(path: str, key: object) -> str:
+    return f"{path}[{key!r}]" if type(key) in PLAIN_VALUES else f"{path}[...]"
 
 
 def _items(container: Any) -> Iterator[object]:
@@ -368,8 +451,6 @@ def _differences(path: str, old: Any, new: Any) -> list[Assignment]:
         return []
     before, found = _entries(old), []
     for key, item in _entries(new).items():
-        if key not in before:
-            found.append(Assignment(f"{path}[{key!r}]", Absent, item))
-        else:
-            found += _differences(f"{path}[{key!r}]", before[key], item)
+        label = _item_path(path, key)
+        found += _differences(label, before[key], item) if key in before else [Assignment(label, Absent, item)]
     return found

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,7 +21,7 @@ from .._base.errors import described
 from .._base.marks import is_exporting, opaque, static
 from .._base.numbers import is_on_the_host
 from .._base.protection import Arguments, Keywords, Protected, Protection, unobserved
-from .._base.torch_functions import BagCall, EmbeddingCall, TorchFunction
+from .._base.torch_functions import OF_THE_GRADIENT, BagCall, EmbeddingCall, TorchFunction
 from .._tables.config import Table
 from .._tables.ids import FeatureIds, Jagged
 from .._tables.lookup import lookup, rows_of_table
@@ -139,13 +141,21 @@ class TableWeight(Protected):
             bags = BagCall(*args, **kwargs)
             is_own = bags.weight is self.tensor
             return self.bags(bags.input, bags.offsets, bags.per_sample_weights, bags) if is_own else None
-        if self.table.max_norm is not None or kwargs or not args or args[0] is not self.tensor:
+        if function in OF_THE_GRADIENT:
+            raise ValueError(
+                f"The module asks for the gradient of table {self.name!r}, or hooks it, but that gradient is sparse "
+                "and no tensor has it. Use that of the rows which the embedding returns."
+            )
+        if self.table.max_norm is not None or "out" in kwargs or not args or args[0] is not self.tensor:
             return None
         if function is Tensor.__getitem__:
             return self._indexed(args[1])
-        if function in (torch.index_select, Tensor.index_select) and args[1] in (0, -2) and _are_ids(args[2]):
-            return self._rows(args[2].reshape(-1))
+        if function in (torch.index_select, Tensor.index_select):
+            return self._selected(*args[1:], **kwargs)
         return None
+
+    def _selected(self, dim: int, index: Tensor) -> Tensor | None:
+        return self._rows(index.reshape(-1)) if dim in (0, -2) and _are_ids(index) else None
 
     def _can_follow(self, options: Options) -> bool:
         if options.scale_grad_by_freq or options.max_norm != self.table.max_norm:
@@ -158,7 +168,10 @@ class TableWeight(Protected):
             return None
         if options.padding_idx == self.table.padding_id:
             return self._rows(ids, trains_padding=False)
-        return self._rows(ids) if options.padding_idx is None else None
+        rows = self._rows(ids)
+        if options.padding_idx is None:
+            return rows
+        return torch.where((ids == options.padding_idx % self._count()).unsqueeze(-1), rows.detach(), rows)
 
     def bags(self, ids: Any, offsets: Tensor | None, weights: Tensor | None, options: BagOptions) -> Tensor | None:
         has_padding = options.padding_idx == self.table.padding_id
@@ -168,21 +181,29 @@ class TableWeight(Protected):
         return self._look_up(feature, _as_bags(feature, ids, offsets, weights, options.include_last_offset))
 
     def _look_up(self, feature: str, ids: FeatureIds) -> Tensor:
-        rows = (
-            lookup(self.emb, {feature: ids})[feature] if self.tape is None else self.tape.rows_of_feature(feature, ids)
-        )
+        if self.tape is None or self._is_frozen_by_the_call():
+            rows = lookup(self.emb, {feature: ids})[feature]
+        else:
+            rows = self.tape.rows_of_feature(feature, ids)
         return rows if rows.dtype == self.table.dtype else rows.to(self.table.dtype)
+
+    def _is_frozen_by_the_call(self) -> bool:
+        if not self.is_made or self.table.frozen or self.weights is self.stand_in:
+            return False
+        return not self.weights.requires_grad
 
     def _count(self) -> int:
         return _form_in_state(self.emb._key, self.name, self.table.dtype)[2]
 
     def _indexed(self, index: Any) -> Tensor | None:
-        """Takes ids or one number, and then any plain indices of the columns."""
+        """Takes ids in any form, or one number, and then any plain indices of the columns."""
         first, *others = index if type(index) is tuple and index else (index,)
         if not all([each is None or each is Ellipsis or type(each) in (int, slice) for each in others]):  # noqa: C419
             return None
         if type(first) is int:
             first = torch.full((), first, device=self.emb.device)
+        elif isinstance(first, np.ndarray) or (type(first) is list and all([type(each) is int for each in first])):  # noqa: C419
+            first = torch.as_tensor(first)
         if not _are_ids(first):
             return None
         ids = first.to(self.emb.device)
@@ -226,6 +247,7 @@ class WeightOnDemand(UserDict[str, Any]):
     def __init__(self, parameters: dict[str, Any], module: nn.Module) -> None:
         """`parameters` has a `TableWeight` under "weight". `module` is the copy, whose class has torch's `forward`."""
         self.data = parameters
+        self.weight = parameters["weight"]
         self.module = weakref.ref(module)
 
     def __getitem__(self, name: str) -> Tensor | None:
@@ -233,6 +255,15 @@ class WeightOnDemand(UserDict[str, Any]):
             return torch.compiler.disable(self.__getitem__)(name)
         value = self.data[name]
         return value.tensor if isinstance(value, TableWeight) else value
+
+    def __setitem__(self, name: str, value: Tensor | None) -> None:
+        """`functional_call` puts the weight back when it has finished."""
+        self.data[name] = self.weight if self.weight.is_made and value is self.weight.tensor else value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> WeightOnDemand:
+        other = memo[id(self)] = WeightOnDemand(self.data, memo[id(self.module())])
+        other.data = {name: copy.deepcopy(each, memo) for name, each in self.items()}
+        return other
 
     def embedding(self, input: Any) -> Tensor:
         if is_dynamo_compiling():
@@ -253,12 +284,12 @@ class WeightOnDemand(UserDict[str, Any]):
         return nn.EmbeddingBag.forward(module, *given) if rows is None else rows
 
 
-def with_weight_on_demand(module: nn.Module, copy: nn.Module, parameters: dict[str, Any]) -> dict[str, object] | None:
+def with_weight_on_demand(module: nn.Module, twin: nn.Module, parameters: dict[str, Any]) -> dict[str, object] | None:
     """Returns attributes for the copy of an embedding, or None if the module has a `forward` of its own."""
     forward = module.__dict__.get("forward") or type(module).forward
     if forward is not nn.Embedding.forward and forward is not nn.EmbeddingBag.forward:
         return None
-    on_demand = WeightOnDemand(parameters, copy)
+    on_demand = WeightOnDemand(parameters, twin)
     return {
         "_parameters": on_demand,
         "forward": on_demand.embedding if forward is nn.Embedding.forward else on_demand.bags,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -52,7 +51,7 @@ class Gradients:
     def __add__(self, other: Gradients) -> Gradients:
         if not isinstance(other, Gradients):
             return NotImplemented
-        dense = None if self.dense is None else pytree.tree_map(operator.add, self.dense, other.dense)
+        dense = None if self.dense is None else added(self.dense, other.dense)
         return Gradients(self.embeddings + other.embeddings, dense, self.extra if other.extra is None else other.extra)
 
     def __radd__(self, other: int) -> Gradients:
@@ -80,9 +79,17 @@ class Gradients:
         return sparse.scaled_by_operator(cls, function, args)
 
 
+def _widened(grad: Tensor) -> Tensor:
+    """In half precision a sum would lose its small terms, and unscaling would undo what a loss scale had saved."""
+    return grad.to(torch.promote_types(grad.dtype, torch.float32))
+
+
+def added(first: PyTree, second: PyTree) -> PyTree:
+    return pytree.tree_map(lambda mine, theirs: _widened(mine) + theirs, first, second)
+
+
 def scaled(dense: PyTree, factor: float | Tensor) -> PyTree:
-    """In at least float32, or unscaling would bring back the underflow that a loss scale prevented."""
-    return pytree.tree_map(lambda grad: grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor, dense)
+    return pytree.tree_map(lambda grad: _widened(grad) * factor, dense)
 
 
 def value_and_grad(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -32,7 +34,7 @@ from .._tables.gradient import Gradient
 from .loss_tape import LossTape
 from .stale_reads import ADVICE, LossCode, refuse_stale_reads
 from .state import TrainState, step_key
-from .untrained import leaves_behind, refuse_strays, warn_of_unused_parameters
+from .untrained import held_leaves_behind, leaves_behind, refuse_strays, warn_of_unused_parameters
 
 # A step's key has 32 bits. This gives it another, far from the `key + 1` and `key + 2` that a loss may use.
 _FOR_TORCH = 1 << 40
@@ -134,13 +136,13 @@ class Objective:
         lasting = [loss, *new_extra]
         if leaves_behind(lasting + _tensors_in(aux) if self.how.has_aux else lasting, variables):
             self._refuse_strays(lasting, variables)
-            if leaves_behind(lasting, variables) or _has_a_derivative(aux, variables):
+            if held_leaves_behind(lasting, variables) or _has_a_derivative(aux, variables):
                 return None
         if loss.requires_grad:
             run = functools.partial(backward, self._scaled(loss), torch.ones_like(loss))
             tape.protection.observing(functools.partial(tape.protection.redirecting, tape.aliases, run))
         grads = [_dense_gradient(each) for each in (*tape.trained, *tape.variables())]
-        aux = pytree.tree_map_only(Tensor, Tensor.detach, aux) if self.how.has_aux else aux
+        aux = _detached(aux) if self.how.has_aux else aux
         return loss.detach(), aux, *self._sorted(tape, grads), [leaf.detach() for leaf in new_extra]
 
     def _by_torch_func(self, at_new_level: Callable[[Callable[[], Any]], Any]) -> tuple[Any, ...]:
@@ -191,7 +193,7 @@ def _has_a_graph(state: TrainState) -> bool:
 
 
 def _has_a_derivative(aux: PyTree, variables: list[Tensor]) -> bool:
-    return not all(isinstance(leaf, torch.nn.Parameter) for leaf in leaves_behind(_tensors_in(aux), variables))
+    return not all(isinstance(leaf, torch.nn.Parameter) for leaf in held_leaves_behind(_tensors_in(aux), variables))
 
 
 def _may_have_a_graph(results: list[Tensor]) -> bool:
@@ -211,7 +213,29 @@ def _dense_gradient(variable: Tensor) -> Tensor | None:
 
 
 def _tensors_in(tree: PyTree) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    found = []
+    for leaf in pytree.tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif not is_dynamo_compiling() and _is_a_record(leaf):
+            found += _tensors_in(vars(leaf))
+    return found
+
+
+def _detached(tree: PyTree) -> PyTree:
+    def detach(leaf: object) -> object:
+        if not _is_a_record(leaf):
+            return leaf.detach() if isinstance(leaf, Tensor) else leaf
+        record = copy.copy(leaf)
+        vars(record).update(_detached(vars(leaf)))
+        return record
+
+    return pytree.tree_map(detach, tree)
+
+
+def _is_a_record(value: object) -> bool:
+    """torch takes a dataclass for a leaf."""
+    return dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
 
 
 def _spread(chosen: list[Tensor], is_chosen: list[bool], others: list[Any]) -> list[Any]:

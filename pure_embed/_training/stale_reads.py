@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .._base.marks import opaque, static
+from .._base.reachable import names_reachable_from
 from .loss_tape import KeptValue, LossTape
 from .untrained import graph_behind
 
@@ -26,38 +26,8 @@ class LossCode:
         self.functions = functions
 
     @functools.cached_property
-    def names(self) -> set[object]:
-        """Those in the functions, and in any function of their own modules that they name."""
-        pending = [each for each in map(_as_function, self.functions) if each is not None]
-        names: set[object] = set()
-        for function in pending:
-            own = set(_names_in(function.__code__))
-            names |= own
-            named = [function.__globals__.get(name) for name in own] + list(_closed_over(function))
-            helpers = [each for each in map(_as_function, named) if each and each.__globals__ is function.__globals__]
-            pending += [each for each in dict.fromkeys(helpers) if each not in pending]
-        return names
-
-
-def _as_function(value: object) -> types.FunctionType | None:
-    if isinstance(value, functools.partial):
-        return _as_function(value.func)
-    if isinstance(value, types.MethodType):
-        return _as_function(value.__func__)
-    return value if isinstance(value, types.FunctionType) else None
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and "getattr" in code.co_names:
-            yield constant
-
-
-def _closed_over(function: types.FunctionType) -> Iterator[object]:
-    return (cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType())
+    def names(self) -> set[str]:
+        return names_reachable_from(self.functions)
 
 
 @static

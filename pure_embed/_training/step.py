@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -25,7 +24,7 @@ from .._tables.pack import borrowed
 from .._tables.state import Embeddings
 from . import ranks
 from .batch import Batch
-from .gradients import Examples, scaled, stepped
+from .gradients import Examples, added, scaled, stepped
 from .loss_tape import LossTape
 from .micro_batches import micro_batches_of
 from .objective import Differentiator, Losses, Objective, Outcome
@@ -186,7 +185,7 @@ class _Gradients(NamedTuple):
     dense: list[Tensor]
 
     def plus(self, other: Outcome) -> _Gradients:
-        return _Gradients(self.sparse + other.sparse, pytree.tree_map(torch.add, self.dense, other.dense))
+        return _Gradients(self.sparse + other.sparse, added(self.dense, other.dense))
 
     def times(self, factor: float | Tensor) -> _Gradients:
         return _Gradients(self.sparse * factor, scaled(self.dense, factor))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from pure_embed_kernels.torch_private import GRADIENT_OF_A_LEAF, at_each_level, without_transforms
+from pure_embed_kernels.torch_private import GRADIENT_OF_A_LEAF, at_each_level, in_plain_torch, without_transforms
 
 from .._base.errors import described
 from .._base.marks import opaque
@@ -40,6 +43,27 @@ def leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) 
     return [leaf for leaf in leaves if id(leaf) not in left_out]
 
 
+def held_leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Leaves out those that only the graph refers to, as is so for the input of a gradient penalty.
+
+    Nobody can train one of those, or take a derivative by it.
+    """
+    leaves = leaves_behind(results, not_behind)
+    return [leaf for leaf, count in zip(leaves, _references(leaves), strict=True) if count > _references_if_unheld()]
+
+
+def _references(leaves: list[Tensor]) -> list[int]:
+    return list(map(sys.getrefcount, leaves))
+
+
+@functools.cache
+@in_plain_torch
+def _references_if_unheld() -> int:
+    with torch.enable_grad():
+        result = torch.ones((), device="cpu", requires_grad=True).clone()
+    return _references(leaves_behind([result]))[0]
+
+
 @opaque
 def refuse_strays(key: str, results: list[Tensor], of_the_state: list[Tensor], of_the_batch: list[Tensor]) -> None:
     """Takes results that autograd follows beyond the step. Each later state would hold the graph of all before it.
@@ -52,9 +76,8 @@ def refuse_strays(key: str, results: list[Tensor], of_the_state: list[Tensor], o
     if not leaves_behind(plain, [*state, *batch]) and not _parameters_behind(batch, state):
         return
     meant = [*state, *_variables_of_transforms([*results, *of_the_batch])]
-    for leaf in leaves_behind(plain, [*meant, *batch]):
-        if isinstance(leaf, nn.Parameter):
-            raise _stray_parameter(key, leaf)
+    _refuse_parameters(key, leaves_behind(plain, [*meant, *batch]))
+    for leaf in held_leaves_behind(plain, [*meant, *batch]):
         _warn(
             f"The loss closes over {described(leaf)} that requires grad. No step trains it, and each state keeps the "
             "graph of all before it. To train it, add it to pe.dense.init. To differentiate the training by it, put "
@@ -79,6 +102,12 @@ def _parameters_behind(batch: Sequence[Tensor], not_behind: Sequence[Tensor]) ->
 def _variables_of_transforms(tensors: Sequence[Tensor]) -> list[Tensor]:
     wrapped = [level for tensor in tensors for level in at_each_level(tensor)[:-1]]
     return list(map(without_transforms, leaves_behind(wrapped)))
+
+
+def _refuse_parameters(key: str, leaves: Sequence[Tensor]) -> None:
+    for leaf in leaves:
+        if isinstance(leaf, nn.Parameter):
+            raise _stray_parameter(key, leaf)
 
 
 def _stray_parameter(key: str, parameter: Tensor) -> ValueError:
