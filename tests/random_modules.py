@@ -278,7 +278,7 @@ class Decorated(Part):
         return self.layer(x) - self.target(ids)
 
 
-@part()
+@part(eager_only=True)
 class Keyed(Part):
     def prepare(self):
         self.factors, self.skipped = {self.layer: 3.0}, {self.layer.bias}

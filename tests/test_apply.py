@@ -490,6 +490,26 @@ def test_an_attribute_on_the_meta_device_is_refused():
         pe.convert.functional(module)(pe.convert.split(Net(), pe.sgd())[0], IDS)
 
 
+LATER_CHANGES = {
+    "a hook": lambda net: net.top.register_forward_hook(lambda *_: torch.ones(1)),
+    "a new attribute": lambda net: setattr(net, "factor", 3),
+    "an item": lambda net: net.shifts.append(1.0),
+    "the mode": lambda net: net.eval(),
+}
+
+
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_a_traced_call_follows_later_changes_of_the_module(change):
+    module = Net(lambda net, rows: rows * getattr(net, "factor", 1) + sum(net.shifts) + net.training, shifts=[2.0])
+    state, apply = pe.convert.split(module, pe.sgd())
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda state: apply(state, IDS), fullgraph=True, backend="eager")
+    before = compiled(state)
+    LATER_CHANGES[change](module)
+    assert_close(compiled(state), module(IDS))
+    assert compiled(state) != before
+
+
 def test_a_compiled_closure_that_would_miss_a_change_is_refused():
     module = Net(lambda net, rows: net.eval().dropped(rows))
     module.dropped = lambda rows: F.dropout(rows, training=module.training)

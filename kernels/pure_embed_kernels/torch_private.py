@@ -207,13 +207,6 @@ def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
-def is_tracing_a_subgraph() -> bool:
-    """Whether the tracer is in the body of an `autograd.Function`, a `torch.cond` or the like."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return not InstructionTranslator.current_tx().output.is_root_tracer()
-
-
 def collate_with(kind: type, collate: Callable[..., object]) -> None:
     """Has a `DataLoader` join examples of this class with `collate`. torch's docs describe this table."""
     torch.utils.data._utils.collate.default_collate_fn_map[kind] = collate
@@ -247,14 +240,15 @@ def without_function_modes(function: Callable[..., R], arguments: Sequence[objec
 
 
 MODULE_ATTRIBUTES = frozenset((*vars(torch.nn.Module()), "_compiled_call_impl"))  # those that torch gives every module
+HOOKS_OF_A_CALL = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 HOOK_TABLES = tuple(name for name, value in vars(torch.nn.Module()).items() if type(value) is OrderedDict)
 
 
-def without_compiling(module: torch.nn.Module, children: dict[str, Any]) -> dict[str, object]:
+def without_compiling(attributes: dict[str, Any]) -> dict[str, object]:
     """Returns attributes with which a copy of a compiled module runs its own code, and not that of the original."""
-    if "_orig_mod" in children:
-        return {"forward": children["_orig_mod"]}
-    return {"_compiled_call_impl": None} if "_compiled_call_impl" in module.__dict__ else {}
+    if "_orig_mod" in attributes["_modules"]:
+        return {"forward": attributes["_modules"]["_orig_mod"]}
+    return {"_compiled_call_impl": None} if "_compiled_call_impl" in attributes else {}
 
 
 def as_parameter(tensor: Tensor) -> Tensor:

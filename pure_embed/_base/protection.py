@@ -22,7 +22,6 @@ from pure_embed_kernels.torch_private import (
     has_storage,
     is_in_function_mode,
     is_inside_compiler,
-    is_tracing_a_subgraph,
     leave_function_modes,
     outside_inference_mode,
     pytree,
@@ -31,6 +30,7 @@ from pure_embed_kernels.torch_private import (
     without_function_modes,
     without_transforms,
 )
+from pure_embed_kernels.tracer_private import count_foreach_writes, is_tracing_a_subgraph
 
 from .marks import opaque, static
 from .torch_functions import (
@@ -425,9 +425,10 @@ class TracedProtection(Protection):
         for each in chosen:
             if each.has_uncounted_write:
                 raise _write_error(writer, each.kind, _text(each.path))
-        if self.exposed and chosen:
+        suspects = self.exposed + ([each.tensor for each in chosen] if _count_foreach_writes() else [])
+        if suspects and chosen:
             names = [[each.kind, _text(each.path)] for each in chosen]
-            _refuse_traced_writes(writer, names, [each.tensor for each in chosen], self.exposed)
+            _refuse_traced_writes(writer, names, [each.tensor for each in chosen], suspects)
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
         if "out" in kwargs or use_of(func) == "may write":
@@ -441,6 +442,11 @@ class TracedProtection(Protection):
 
     def _view(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
         return self._call(func, *self._replaced(args, kwargs, _for_reading))
+
+
+@static
+def _count_foreach_writes() -> bool:
+    return count_foreach_writes()
 
 
 @static

@@ -24,8 +24,10 @@ from .._random.redirect import using
 from .._tables.state import Taped
 from .._training.loss_tape import KeptValue, LossTape, TapedDense, protected_parameters
 from .._training.state import TrainState
-from .skeleton import PLAIN_VALUES, Assignment, Skeleton, submodules
-from .table_weights import ModuleTable, TableWeight, as_parameters, with_weight_on_demand
+from .attributes import PLAIN_VALUES, Assignment
+from .skeleton import Skeleton
+from .table_weights import ModuleTable, TableWeight, as_parameters, with_attributes, with_weight_on_demand
+from .traced_skeleton import TracedSkeleton
 
 ModuleMethod: TypeAlias = str | Callable[..., Any] | None
 _TO_PERSIST = "A call depends on no earlier one, so to carry a value from call to call, make it a buffer."
@@ -110,7 +112,7 @@ class _ModuleCall:
         self.aliases: dict[Hashable, Protected] = {}  # for each tensor of the module itself
         self.attributes: dict[Hashable, Protected] = {}  # those of them that are no part of the state
         self.left_behind: list[str] = []  # the attributes that had no value before a call in a loss
-        self.skeleton = Skeleton(submodules(module))
+        self.skeleton = TracedSkeleton(module) if is_dynamo_compiling() else Skeleton(module)
         tensors = {prefix: self._tensors_of(each, prefix) for prefix, each in self.skeleton.modules.items()}
         self.in_state = dict(self.aliases)
         self.skeleton.fill(self._replacement, tensors)
@@ -139,7 +141,7 @@ class _ModuleCall:
         parameters = attributes["_parameters"]
         for name, own in module._parameters.items():
             parameters[name] = self._parameter(own, prefix + name)
-        if type(parameters.get("weight")) is TableWeight and not self.skeleton.is_traced:
+        if type(parameters.get("weight")) is TableWeight and not is_dynamo_compiling():
             on_demand = with_weight_on_demand(module, self.skeleton.copies[id(module)], parameters)
             if on_demand is not None:
                 return attributes | on_demand
@@ -169,9 +171,7 @@ class _ModuleCall:
             raise ValueError(
                 f"{path!r} has shape {list(own.shape)} in the module, but {list(tensor.shape)} in the state."
             )
-        for name, value in attributes.items():
-            setattr(tensor, name, value)
-        return tensor
+        return with_attributes(tensor, attributes)
 
     def _buffer(self, own: Tensor | None, path: str) -> Tensor | None:
         if own is None:
@@ -193,7 +193,7 @@ class _ModuleCall:
             return self.extra[name]
         # As in torch, a second call in one loss goes on from the buffers that the first has left.
         is_as_handed = self.extra[name] is self.tape.as_handed[name]
-        if is_as_handed or self.extra is self.tape.handed_extra:
+        if is_as_handed or self.extra[name] is self.tape.handed_extra.get(name):
             self.of_the_loss.append(name)
         return self.tape.extra[name] if is_as_handed else self.extra[name]
 
@@ -225,7 +225,7 @@ class _ModuleCall:
         """Returns the output and the next `extra`."""
         call = functools.partial(self._function(method), *args, **kwargs)
         if self.tape is not None:
-            self.tape.cleanups.append(self.skeleton.release)
+            self.tape.cleanups.append(self.release)
             output = self.protection.redirecting(self.aliases, call)
             return output, unobserved(self._finish, _gets_the_module(method))
         if is_dynamo_compiling():
@@ -233,13 +233,19 @@ class _ModuleCall:
         try:
             output, extra = self._run_alone(call)
         except BaseException:
-            self.skeleton.release()
+            self.release()
             raise
         finally:
             self.protection.protected.clear()  # whose tables refer back to it
         if self.skeleton.may_have_cycles and not pytree.tree_any_only(Tensor, lambda x: x.requires_grad, output):
             self.skeleton.release()
         return output, extra
+
+    def release(self) -> None:
+        """Drops the views of the tables, which a cycle or a traceback would keep, so that a step had to copy them."""
+        self.skeleton.release()
+        for table in self.tables.values():
+            table.release()
 
     def _run_alone(self, call: Callable[[], Any]) -> tuple[Any, PyTree]:
         output = self.protection.observing(functools.partial(self.protection.redirecting, self.aliases, call))
@@ -259,7 +265,7 @@ class _ModuleCall:
                     self._replacement(tensor, path)
             second = self._values_left_by(call)
         finally:
-            self.skeleton.release()
+            self.release()
             self.protection.protected.clear()
         for path, values in first.items():
             later = second.get(path, [])
@@ -298,11 +304,7 @@ class _ModuleCall:
         # A loss checks the rest once it has returned.
         watched = self.protection.protected if self.tape is None else {}
         self.protection.refuse_writes("module", [*watched.values(), *self.attributes.values()])
-        for change in self.skeleton.changes_to_the_module():
-            raise ValueError(
-                f"A closure of the module sets {change.path!r}, which a compiled call cannot keep from the module "
-                "itself. Make that closure a method, or run the call eagerly."
-            )
+        self.skeleton.refuse_changes_to_the_module()
         buffers = {name: each.current() for name, each in self.buffers.items() if each.copy is not None}
         for change in self.skeleton.changes():
             if change.path in self.layout.buffers:
@@ -313,7 +315,8 @@ class _ModuleCall:
             self.tape.aliases.update(self.aliases)
             self.tape.stale.update(self.in_state)
             lasting = {name: buffers[name] for name in self.of_the_loss if name in buffers}
-            self.tape.extra = {**self.tape.extra, **lasting} if lasting else self.tape.extra
+            if lasting:
+                self.tape.replace_extra({**self.tape.extra, **lasting})
         return {**self.extra, **buffers} if buffers else self.extra
 
     def _new_buffer(self, change: Assignment) -> Tensor:

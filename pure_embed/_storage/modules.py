@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from pure_embed_kernels.torch_private import has_gradient_hooks
+from pure_embed_kernels.torch_private import HOOKS_OF_A_CALL, has_gradient_hooks
 
 from .._base.errors import described
 from .._dense.ties import sources_of
@@ -19,7 +19,6 @@ from .._tables.state import Embeddings, HasTables, embeddings_of, require_one
 from .freeze import freeze_tables
 
 EmbeddingModule: TypeAlias = nn.Embedding | nn.EmbeddingBag
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _Use(NamedTuple):
@@ -38,7 +37,7 @@ def require_stock_behaviour(module: nn.Module, package: str, owner: str) -> None
                 f"{owner} is a {type(module).__name__} with a forward of its own, which cannot be converted. "
                 "Convert a plain module with its weights, and do the rest in the loss."
             )
-    if any(getattr(module, hooks) for hooks in _HOOKS):
+    if any(getattr(module, hooks) for hooks in HOOKS_OF_A_CALL):
         raise ValueError(f"{owner} has hooks, which cannot be converted. Remove them, and do their work in the loss.")
 
 

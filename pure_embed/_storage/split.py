@@ -22,9 +22,10 @@ from .._tables.init import init
 from .._tables.state import embeddings_of, require_one
 from .._training.state import TrainState
 from .applying import Apply, ModuleLayout, ModuleParameter
+from .attributes import PLAIN_VALUES
 from .freeze import freeze_tables
 from .modules import EmbeddingModule, feature_of, require_plain_weight, require_values, table_of
-from .skeleton import PLAIN_VALUES, Skeleton, submodules
+from .skeleton import Skeleton
 from .table_weights import ModuleTable
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -164,7 +165,7 @@ def _attributes_of(parameter: Tensor) -> dict[str, object]:
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Returns by path all that a call can reach through attributes, parameters and buffers among them."""
     found: dict[str, Tensor] = {}
-    Skeleton(submodules(module)).fill(lambda tensor, path: found.setdefault(path, tensor), attributes={})
+    Skeleton(module).fill(lambda tensor, path: found.setdefault(path, tensor), attributes={})
     return found
 
 

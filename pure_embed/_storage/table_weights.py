@@ -103,9 +103,11 @@ class TableWeight(Protected):
                 self.tape.require_own_level()
                 weights = self.tape.variable_of_table(self.name)
             (parameter,) = as_parameters([weights.to(self.table.dtype)])
-        for name, value in self.attributes.items():
-            setattr(parameter, name, value)
-        return parameter
+        return with_attributes(parameter, self.attributes)
+
+    def release(self) -> None:
+        self.is_made = False
+        vars(self).pop("weights", None)
 
     def is_written(self) -> bool:
         return self.is_made and super().is_written()
@@ -299,6 +301,19 @@ def with_weight_on_demand(module: nn.Module, twin: nn.Module, parameters: dict[s
 @opaque
 def as_parameters(tensors: list[Tensor]) -> list[Tensor]:
     return list(map(as_parameter, tensors))
+
+
+def with_attributes(parameter: Tensor, attributes: Mapping[str, object]) -> Tensor:
+    parameter = _alone(parameter) if attributes else parameter
+    for name, value in attributes.items():
+        setattr(parameter, name, value)
+    return parameter
+
+
+@opaque
+def _alone(tensor: Tensor) -> Tensor:
+    """The tracer sets attributes only on a tensor that is the one result of a call."""
+    return tensor
 
 
 def _are_ids(index: object) -> bool:

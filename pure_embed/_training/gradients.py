@@ -136,7 +136,7 @@ def value_and_grad(
                 whole, outcome, examples(*args, **kwargs) if callable(examples) else examples
             )
         dense = None if whole.dense is None else gradients_by_leaf(whole.dense, outcome.dense)
-        next_extra = None if outcome.extra is whole.extra else outcome.extra
+        next_extra = outcome.extra if outcome.has_new_extra else None
         grads = Gradients(sparse.guarded(outcome.sparse), dense, next_extra)
         return (outcome.loss, outcome.aux[0]) if has_aux else outcome.loss, grads
 

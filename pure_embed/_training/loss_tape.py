@@ -77,6 +77,7 @@ class LossTape(Tape):
     """Also has the rest of what a loss reads, and what it learns of the split modules that it calls."""
 
     dense: Any  # the state's, if it has one
+    has_new_extra = False
 
     def __init__(self, state: TrainState, micro_batch: int, extra: PyTree, drawing: DrawingFrom) -> None:
         super().__init__(state.embeddings, new_protection(drawing))
@@ -123,8 +124,13 @@ class LossTape(Tape):
         """Takes what one loss has returned. A leaf that it passes on keeps what a split module has made of it."""
         if not isinstance(returned, WithExtra):
             return returned
-        self.extra = pytree.tree_map(_newest, _like(self.given.extra, returned.extra), self.as_handed, self.extra)
+        extra = _like(self.given.extra, returned.extra)
+        self.replace_extra(pytree.tree_map(_newest, extra, self.as_handed, self.extra))
         return returned.result
+
+    def replace_extra(self, extra: PyTree) -> None:
+        self.extra = extra
+        self.has_new_extra = True
 
     def close(self) -> None:
         """Drops all that refers back to the tape. A cycle would keep views of the tables, which a step then copies."""

@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     sparse: Gradient
     dense: list[Tensor]  # for each parameter that trains
     extra: PyTree
+    has_new_extra: bool
     has_drawn: bool  # whether the loss drew any random numbers
 
 
@@ -90,7 +91,7 @@ class Objective:
             warn_of_unused_parameters(self.tape.dense._key)
         sparse = self.tape.gradient(_spread(used, self.is_used, [None] * len(self.is_used)))
         del self.tape  # which may have views of the tables
-        return Outcome(loss, aux, sparse, dense, self._next_extra(new_extra), self.has_drawn)
+        return Outcome(loss, aux, sparse, dense, self._next_extra(new_extra), len(new_extra) > 0, self.has_drawn)
 
     def _key(self) -> Tensor:
         self.has_drawn = True
@@ -127,7 +128,7 @@ class Objective:
         tape.protection.refuse_writes("loss", list(tape.protection.protected.values()))
         if tape.stale:
             refuse_stale_reads(tape, values + _tensors_in(aux) if self.how.has_aux else values, self.how.code)
-        return sum(values[1:], values[0]), aux, self._new_leaves(tape.extra)
+        return sum(values[1:], values[0]), aux, self._new_leaves(tape.extra) if tape.has_new_extra else []
 
     def _by_autograd(self, tape: LossTape) -> tuple[Any, ...] | None:
         """Returns None if a derivative may be taken of the step itself, which needs a level of `torch.func`."""
@@ -163,7 +164,7 @@ class Objective:
     def _sorted(self, tape: LossTape, grads: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the gradients of the dense parameters, and those that the variables of the tables have got."""
         of_dense, of_tables = grads[: len(tape.trained)], tape.completed(grads[len(tape.trained) :])
-        self.has_unused_parameters = bool(of_dense) and all([grad is None for grad in of_dense])  # noqa: C419
+        self.has_unused_parameters = len(of_dense) > 0 and all([grad is None for grad in of_dense])  # noqa: C419
         pairs = zip(of_dense, tape.trained, strict=True)
         self.is_used = [grad is not None for grad in of_tables]
         used = [grad for grad in of_tables if grad is not None]
@@ -174,8 +175,6 @@ class Objective:
         refuse_strays(self.state.embeddings._key, results, of_the_state, _tensors_in(self.batch))
 
     def _new_leaves(self, extra: PyTree) -> list[Tensor]:
-        if extra is self.extra:
-            return []
         pairs = list(zip(pytree.tree_leaves(extra), pytree.tree_leaves(self.extra), strict=True))
         self.is_changed = [new is not old for new, old in pairs]
         return [_as_leaf(new, old) for new, old in pairs if new is not old]

@@ -92,7 +92,7 @@ def over_all_ranks(state: TrainState, outcome: Outcome, examples_by: str | int |
     total = _agreed_total(by_rank.detach())
     mean, *dense = [each / total for each in sums]
     sparse = outcome.sparse * (examples.double() / total)
-    return Outcome(mean.to(loss.dtype), outcome.aux, sparse, dense, outcome.extra, outcome.has_drawn)
+    return outcome._replace(loss=mean.to(loss.dtype), sparse=sparse, dense=dense)
 
 
 def _dense_checksum(state: TrainState) -> Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from pure_embed_kernels.tracer_private import traced_object
+
 from .._base.marks import opaque, static
 from .._base.reachable import names_reachable_from
 from .loss_tape import KeptValue, LossTape
@@ -30,9 +32,13 @@ class LossCode:
         return names_reachable_from(self.functions)
 
 
-@static
 def _is_named(code: LossCode, path: str) -> bool:
     return path.partition("[")[0].rpartition(".")[2] in code.names
+
+
+@static
+def _is_named_in_a_trace(identity: int, path: str) -> bool:
+    return _is_named(traced_object(identity), path)
 
 
 def refuse_stale_reads(tape: LossTape, results: list[Tensor], code: LossCode | None) -> None:
@@ -42,8 +48,8 @@ def refuse_stale_reads(tape: LossTape, results: list[Tensor], code: LossCode | N
     for key, stale in tape.stale.items():
         if key in used:
             raise _stale_read(f"The loss reads the {stale.kind} {stale.path!r} from a split module.", str(stale.path))
-    for kept in tape.kept:
-        if code is not None and _is_named(code, kept.path):
+    for kept in tape.kept if code is not None else ():
+        if _is_named_in_a_trace(id(code), kept.path) if protection.is_traced else _is_named(code, kept.path):
             raise _stale_read(f"The loss names {kept.path!r}, which the module sets in forward.", kept.path)
     terms = [kept for kept in tape.kept if _may_be_a_loss(kept)]
     if terms:

@@ -1,0 +1,85 @@
+"""What torch.compile's tracer knows of the objects in its trace, for functions that it calls while it traces.
+
+Before torch 2.13 such a function can be given no object, and traced code cannot list an object's attributes. So an
+object is named here by its `id`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from typing import Any
+
+import torch
+
+from .torch_private import without_transforms
+
+COPY_OF = "_pure_embed_copy_of"  # an attribute by which an object that was made in the trace names its original
+
+
+def _trace() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+def is_tracing_a_subgraph() -> bool:
+    """Whether the tracer is in the body of an `autograd.Function`, a `torch.cond` or the like."""
+    return not _trace().is_root_tracer()
+
+
+def count_foreach_writes() -> bool:
+    """The tracer shows no mode a call such as `torch._foreach_mul_`, and does not count its writes.
+
+    Returns whether there were any.
+    """
+    nodes = [node for node in _trace().graph.nodes if re.fullmatch(r"_foreach_.*_", getattr(node.target, "__name__", ""))]
+    written = [each.meta["example_value"] for node in nodes for each in node.args[0]]
+    torch.autograd.graph.increment_version(list(map(without_transforms, written)))
+    return bool(written)
+
+
+def traced_object(identity: int) -> Any:
+    """Takes what `id` has given in traced code, for an object that the tracer therefore still holds."""
+    return ctypes.cast(identity, ctypes.py_object).value
+
+
+def guard_length(identity: int, attribute: str) -> None:
+    """Has the graph compiled again once this container of the object has another number of items."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    source = _trace().side_effects.id_to_variable[identity].source
+    install_guard(AttrSource(source, attribute).make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def _marks() -> list[dict[object, dict[str, object]]]:
+    return vars(_trace()).setdefault("pure_embed_marks", [])
+
+
+def mark_assignments() -> int:
+    """Returns a number that stands for this moment of the trace."""
+    _marks().append({each: dict(stores) for each, stores in _trace().side_effects.store_attr_mutations.items()})
+    return len(_marks()) - 1
+
+
+def _is_a_copy(stores: dict[str, Any], identity: int) -> bool:
+    return COPY_OF in stores and stores[COPY_OF].as_python_constant() == identity
+
+
+def use_own_forward(identity: int) -> None:
+    """torch 2.11 looks for a `forward` in the blank object that stands for a copy, and not among what was set on it."""
+    for each, stores in _trace().side_effects.store_attr_mutations.items():
+        if _is_a_copy(stores, identity):
+            vars(each.value).setdefault("forward", None)
+
+
+def assigned_since(mark: int, identity: int, in_a_copy: bool) -> tuple[str, ...]:
+    """Returns the attributes that traced code has set, on an object or else on a copy of it."""
+    names: list[str] = []
+    for each, stores in _trace().side_effects.store_attr_mutations.items():
+        is_it = _is_a_copy(stores, identity) if in_a_copy else id(getattr(each, "value", None)) == identity
+        if is_it:
+            before = _marks()[mark].get(each, {})
+            names += [name for name, value in stores.items() if before.get(name) is not value]
+    return tuple(names)
