@@ -15,6 +15,7 @@ import torch
 from .torch_private import without_transforms
 
 COPY_OF = "_pure_embed_copy_of"  # an attribute by which an object that was made in the trace names its original
+_FOREACH_IN_PLACE = re.compile(r"_foreach_.*_")
 
 
 def _trace() -> Any:
@@ -33,7 +34,7 @@ def count_foreach_writes() -> bool:
 
     Returns whether there were any.
     """
-    nodes = [node for node in _trace().graph.nodes if re.fullmatch(r"_foreach_.*_", getattr(node.target, "__name__", ""))]
+    nodes = [node for node in _trace().graph.nodes if _FOREACH_IN_PLACE.fullmatch(getattr(node.target, "__name__", ""))]
     written = [each.meta["example_value"] for node in nodes for each in node.args[0]]
     torch.autograd.graph.increment_version(list(map(without_transforms, written)))
     return bool(written)

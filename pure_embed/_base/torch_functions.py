@@ -29,7 +29,7 @@ def _getters(names: str) -> frozenset[TorchFunction]:
     return frozenset(getattr(Tensor, name).__get__ for name in names.split())
 
 
-OF_THE_GRADIENT = torch.autograd.grad, Tensor.register_hook
+OF_THE_GRADIENT: frozenset[TorchFunction] = frozenset([torch.autograd.grad, Tensor.register_hook])
 
 # These read no element of a tensor. They concern the object itself, so they must not be given a copy of it.
 _DESCRIBING = (
@@ -37,7 +37,8 @@ _DESCRIBING = (
     | _functions("new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like empty_like full_like")
     | _getters("shape ndim dtype device layout is_cpu is_cuda is_meta is_sparse is_nested is_quantized")
     | _getters("requires_grad is_leaf grad grad_fn")
-    | {Tensor.requires_grad_, *OF_THE_GRADIENT}
+    | _functions("requires_grad_")
+    | OF_THE_GRADIENT
 )
 
 # These return new memory. A function that is missing here only costs a copy.

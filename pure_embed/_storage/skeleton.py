@@ -116,7 +116,10 @@ class Skeleton:
         return None if child is None else self.copies.get(id(child), child)
 
     def _own_tensors(self, prefix: str, module: nn.Module) -> dict[str, Any]:
-        tables = {"_parameters": module._parameters, "_buffers": module._buffers}
+        tables: dict[str, Mapping[str, Tensor | None]] = {
+            "_parameters": module._parameters,
+            "_buffers": module._buffers,
+        }
         return {
             kind: {name: self.copy_of(each, prefix + name) for name, each in table.items()}
             for kind, table in tables.items()

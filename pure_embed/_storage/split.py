@@ -21,9 +21,10 @@ from .._tables.config import Feature, Table
 from .._tables.init import init
 from .._tables.state import embeddings_of, require_one
 from .._training.state import TrainState
-from .applying import Apply, ModuleLayout, ModuleParameter
+from .applying import Apply
 from .attributes import PLAIN_VALUES
 from .freeze import freeze_tables
+from .module_call import ModuleLayout, ModuleParameter
 from .modules import EmbeddingModule, feature_of, require_plain_weight, require_values, table_of
 from .skeleton import Skeleton
 from .table_weights import ModuleTable

@@ -48,12 +48,17 @@ def refuse_stale_reads(tape: LossTape, results: list[Tensor], code: LossCode | N
     for key, stale in tape.stale.items():
         if key in used:
             raise _stale_read(f"The loss reads the {stale.kind} {stale.path!r} from a split module.", str(stale.path))
-    for kept in tape.kept if code is not None else ():
-        if _is_named_in_a_trace(id(code), kept.path) if protection.is_traced else _is_named(code, kept.path):
-            raise _stale_read(f"The loss names {kept.path!r}, which the module sets in forward.", kept.path)
+    if code is not None:
+        _refuse_named_values(tape, code)
     terms = [kept for kept in tape.kept if _may_be_a_loss(kept)]
     if terms:
         _refuse_unused_terms([kept.path for kept in terms], [kept.value for kept in terms], results)
+
+
+def _refuse_named_values(tape: LossTape, code: LossCode) -> None:
+    for path, _ in tape.kept:
+        if _is_named_in_a_trace(id(code), path) if tape.protection.is_traced else _is_named(code, path):
+            raise _stale_read(f"The loss names {path!r}, which the module sets in forward.", path)
 
 
 def _stale_read(what: str, path: str) -> ValueError:
