@@ -10,7 +10,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 
 SECTIONS = (
-    *("step", "host_work", "eager", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
+    *("step", "eager", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
     *("serving", "search", "dlrm", "modules", "tuning", "gradients", "bpr", "sequences", "checkpoints", "startup"),
     *("keyed", "deltas", "placement", "distributed", "gpu_counts", "gpu"),
 )
