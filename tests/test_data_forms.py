@@ -93,15 +93,18 @@ def test_the_rows_of_a_sparse_matrix_are_weighted_bags(make, dtype):
     ids=["Arrow", "polars", "Arrow lists", "polars lists"],
 )
 @pytest.mark.filterwarnings("error")
-def test_ids_are_read_where_they_lie(make, dtype):
+def test_a_batch_does_not_follow_the_memory_beneath_a_column(make, dtype):
     ids = np.arange(4, dtype=dtype)
-    assert torch.utils._pytree.tree_leaves(pe.Batch(make(ids)))[0].data_ptr() == ids.ctypes.data
+    batch = pe.Batch(make(ids))
+    ids.fill(9)
+    assert torch.utils._pytree.tree_leaves(batch)[0].tolist() == [0, 1, 2, 3]
 
 
-def test_so_are_those_of_a_sparse_matrix():
+def test_bags_do_not_follow_their_sparse_matrix():
     matrix = sparse.csr_array(np.array([[0, 2.0]]))
     bags = pe.Jagged(matrix)
-    assert (bags.values.data_ptr(), bags.weights.data_ptr()) == (matrix.indices.ctypes.data, matrix.data.ctypes.data)
+    matrix.indices[0], matrix.data[0] = 0, 5
+    assert (bags.values.tolist(), bags.weights.tolist()) == ([1], [2])
 
 
 @pytest.mark.parametrize("make", [list, pd.Series, pa.array, pl.Series])
@@ -157,3 +160,67 @@ def test_a_batch_is_a_dataset():
 def test_a_bad_selection(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+def tens(pooling="sum"):
+    return one_table([1, 10, 100, 1000], pooling=pooling)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [([1.0, 0.0, 2.0], [1, 3, 2]), ([1.0, 1.0, 1.0], [2, 1, 2]), ([2, 1], [2, 1])],
+    ids=["a stored zero", "a repeat", "unsorted counts"],
+)
+def test_equal_sparse_matrices_give_equal_bags_and_stay_as_they_are(stored):
+    entries, columns = stored
+    matrix = sparse.csr_array((np.array(entries), columns, [0, len(columns)]), shape=(1, 4))
+    bags = pe.Jagged(matrix)
+    assert (bags.values.tolist(), bags.weights.tolist()) == ([1, 2], [1, 2])
+    assert matrix.indices.tolist() == columns
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "Float32", "float32[pyarrow]", "category"])
+def test_a_missing_number_of_pandas_is_refused(dtype):
+    column = pd.Series([1, None], dtype=dtype)
+    with pytest.raises(TypeError, match="none missing, but 1 are"):
+        pe.Jagged([1, 2], [0, 2], column)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [pd.Series([[1], None, None]).iloc[1:], pd.Series([[], pd.NA]), pa.array([[], []]), pl.Series([[], []])],
+    ids=["all missing", "NA", "Arrow", "polars"],
+)
+def test_a_column_without_any_id_has_empty_bags(column):
+    assert pe.lookup(tens(), {"f": column})["f"].tolist() == [[0], [0]]
+
+
+def test_examples_without_weights_are_joined_with_those_that_have_some():
+    matrix = sparse.csr_matrix([[0, 2.0], [1, 0], [0, 0]])
+    batch = next(iter(DataLoader([pe.Batch({"f": matrix[row]}) for row in range(3)], batch_size=3)))
+    assert pe.lookup(tens(), batch.ids)["f"].tolist() == [[20], [1], [0]]
+
+
+@pytest.mark.parametrize(("selection", "places"), [([2, 0, 1], [2, 0, 1]), (slice(1, 3), [1, 2])])
+def test_lists_and_sparse_matrices_among_the_inputs_move_with_their_examples(selection, places):
+    inputs = {
+        "list": [0, 1, 2],
+        "text": [["0"], ["1"], ["2"]],
+        "matrix": sparse.coo_array([[0], [1], [2]]),
+        "all": (5, 6),
+    }
+    got = pe.Batch({"f": [0, 1, 2]}, inputs)[selection].inputs
+    assert got["list"] == got["matrix"].toarray().ravel().tolist() == places
+    assert (got["text"], got["all"]) == ([[str(place)] for place in places], (5, 6))
+
+
+def test_a_list_among_the_inputs_must_have_a_value_for_each_example():
+    with pytest.raises(ValueError, match=r"has 3 examples, but inputs has 2"):
+        pe.Batch({"f": [0, 1, 2]}, [5, 6])[:1]
+
+
+def test_a_next_extra_does_not_follow_the_batch_that_it_came_from():
+    step, time = pe.make_step(lambda _, rows, time, extra: pe.with_extra(rows["f"].sum(), time)), torch.zeros(())
+    state, _ = step(pe.TrainState(tens(), extra=torch.ones(())), pe.Batch({"f": [1]}, time))
+    time += 5
+    assert state.extra == 0

@@ -141,3 +141,16 @@ def test_nor_does_one_that_has_nothing_to_be_told_by():
 def test_bad_points_are_refused(points):
     with pytest.raises(ValueError, match="points"):
         pe.sweep(START, points=points)
+
+
+def test_an_iterator_may_fill_one_buffer_again():
+    start = pe.TrainState(
+        pe.init({"t": pe.Table(4, 1)}, {"f": pe.Feature("t")}, pe.sgd(), weights={"t": torch.ones(4, 1)})
+    )
+    step, buffer = pe.make_step(lambda _, rows, __: rows["f"].sum()), torch.empty(1, dtype=torch.int64)
+    batches = (pe.Batch({"f": buffer.fill_(row)}) for row in range(4))
+
+    def evaluate(state):
+        return pe.lookup(state, {"f": torch.arange(4)})["f"].square().sum()
+
+    assert pe.tune(step, pe.sweep(start, lr=[0.5]), batches, evaluate=evaluate, every=4, progress=False).score == 1

@@ -11,8 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_IMMUTABLE = ("pyarrow", "polars")
-_READ_IN_PLACE = (np.int32, np.int64, np.float32, np.float64)
 _BAGS = list | tuple | np.ndarray | Tensor
 
 
@@ -37,10 +35,13 @@ def column_names(frame: Any) -> list[Any]:
 
 
 def _count_missing(value: Any) -> int:
-    """NumPy would get NaN for those of Arrow and polars."""
-    if library_of(value) not in _IMMUTABLE or is_data_frame(value):
+    """NumPy would get NaN for those of Arrow, polars and the nullable columns of pandas."""
+    if is_data_frame(value):
         return 0
-    return value.null_count() if callable(value.null_count) else value.null_count
+    if library_of(value) in ("pyarrow", "polars"):
+        return value.null_count() if callable(value.null_count) else value.null_count
+    is_nullable = library_of(value) == "pandas" and not isinstance(value.dtype, np.dtype)
+    return int(value.isna().sum()) if is_nullable else 0
 
 
 def _numbers(value: object, what: str) -> np.ndarray:
@@ -58,7 +59,10 @@ def _numbers(value: object, what: str) -> np.ndarray:
 
 
 def as_tensor(value: object, what: str) -> Any:
-    """A copy of an array, in which all integers are int64. Anything else is returned as it is."""
+    """A copy of an array, in which all integers are int64. Anything else is returned as it is.
+
+    Even Arrow's memory can change, as it often is that of pandas or NumPy.
+    """
     if not is_array(value):
         return value
     array = _numbers(value, what)
@@ -66,23 +70,11 @@ def as_tensor(value: object, what: str) -> Any:
     return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
 
 
-def as_tensor_to_read(value: object, what: str) -> Any:
-    """`as_tensor` for what is never written to. It also takes a list, and shares the memory of Arrow and polars."""
+def list_or_array_as_tensor(value: object, what: str) -> Any:
+    """`as_tensor`, which also takes a list."""
     if type(value) is list:
-        return as_tensor(np.array(value, dtype=None if value else np.int64), what)
-    if library_of(value) not in _IMMUTABLE or not is_array(value):
-        return as_tensor(value, what)
-    return shared(_numbers(value, what), what)
-
-
-def shared(array: np.ndarray, what: str) -> Tensor:
-    """Returns a tensor in the array's own memory, if kernels can read that."""
-    if array.dtype not in _READ_IN_PLACE or not (array.flags.c_contiguous and array.flags.aligned):
-        return as_tensor(array, what)
-    if array.flags.writeable:
-        return torch.from_numpy(array)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the array cannot be written to
-        return torch.from_numpy(array)
+        value = np.array(value, dtype=None if value else np.int64)
+    return as_tensor(value, what)
 
 
 def holds_numbers(value: object) -> bool:
@@ -108,12 +100,25 @@ def as_lists(column: Any) -> Lists | None:
         return _of_arrow(column)
     if library == "polars":
         return _of_polars(column)
-    is_of_objects = is_array(column) and getattr(column, "dtype", None) == np.dtype(object) and column.ndim == 1
-    return _of_python(list(column)) if is_of_objects or type(column) is list else None
+    return _of_python(list(column)) if _is_of_objects(column) or type(column) is list else None
 
 
-def _offsets(lengths: object) -> Tensor:
-    return torch.from_numpy(np.concatenate([[0], np.cumsum(np.asarray(lengths), dtype=np.int64)]))
+def as_bags(column: Any) -> Lists | None:
+    """Ids are never objects, so a column of objects is one of lists even if all of them are missing."""
+    if not _is_of_objects(column) or not all(map(_is_missing, column)):
+        return as_lists(column)
+    return _lists([], [0] * len(column))
+
+
+def _is_of_objects(column: Any) -> bool:
+    dtype = getattr(column, "dtype", None)
+    return is_array(column) and isinstance(dtype, np.dtype) and dtype.kind == "O" and column.ndim == 1
+
+
+def _lists(elements: Any, lengths: object) -> Lists:
+    """Without any element, a column has no type of element to go by."""
+    offsets = torch.from_numpy(np.concatenate([[0], np.cumsum(np.asarray(lengths), dtype=np.int64)]))
+    return Lists(elements if len(elements) else [], offsets)
 
 
 def _of_arrow(column: Any) -> Lists | None:
@@ -121,7 +126,7 @@ def _of_arrow(column: Any) -> Lists | None:
         return None
     if hasattr(column, "chunks"):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return Lists(column.flatten(), _offsets(column.value_lengths().fill_null(0)))
+    return _lists(column.flatten(), column.value_lengths().fill_null(0))
 
 
 def _of_polars(column: Any) -> Lists | None:
@@ -131,14 +136,18 @@ def _of_polars(column: Any) -> Lists | None:
     lengths = lists.list.len().fill_null(0)
     # polars would make a null of an empty list.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return Lists(lists.filter(lengths > 0).explode(), _offsets(lengths))
+        return _lists(lists.filter(lengths > 0).explode(), lengths)
+
+
+def _is_missing(row: object) -> bool:
+    return row is None or (isinstance(row, float) and math.isnan(row)) or type(row).__name__ == "NAType"
 
 
 def _of_python(rows: list[Any]) -> Lists | None:
-    is_missing = [row is None or (isinstance(row, float) and math.isnan(row)) for row in rows]
+    is_missing = list(map(_is_missing, rows))
     present = [row for row, missing in zip(rows, is_missing, strict=True) if not missing]
     if not present or not all(isinstance(row, _BAGS) and getattr(row, "ndim", 1) == 1 for row in present):
         return None
     lengths = [0 if missing else len(row) for row, missing in zip(rows, is_missing, strict=True)]
     elements = itertools.chain.from_iterable(row if isinstance(row, list | tuple) else row.tolist() for row in present)
-    return Lists(list(elements), _offsets(lengths))
+    return _lists(list(elements), lengths)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import as_tensor_to_read
+from .arrays import list_or_array_as_tensor
 from .errors import described
 
 Selection: TypeAlias = int | slice | Tensor | np.ndarray | Sequence[int]
@@ -25,7 +25,7 @@ def selected(selection: object, count: int, device: torch.device) -> int | slice
         return torch.tensor(places, dtype=torch.int64, device=device)
     if isinstance(selection, numbers.Integral):
         selection = torch.tensor(int(selection))
-    index = as_tensor_to_read(list(selection) if isinstance(selection, range) else selection, "The indices")
+    index = list_or_array_as_tensor(list(selection) if isinstance(selection, range) else selection, "The indices")
     if not isinstance(index, Tensor) or index.is_floating_point() or index.is_complex() or index.dim() > 1:
         raise TypeError(f"Examples are picked by a number, a slice, or flat indices or flags, not {described(index)}.")
     if index.dtype == torch.bool:

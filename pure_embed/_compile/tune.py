@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -185,13 +186,18 @@ def _stretches(batches: PyTree, every: int) -> Iterator[tuple[int, PyTree]]:
     """Yields the number of steps and the batches of each, as `scan` takes them."""
     slices = None if isinstance(batches, Iterator) else Slices(batches)
     if slices is None or slices.structure is None:
-        rest = iter(batches)
+        rest = iter(batches) if slices is not None else map(_copied, batches)
         while some := list(itertools.islice(rest, every)):
             yield len(some), some
         return
     for start in range(0, slices.count, every):
         leaves = [None if leaf is None else leaf[start : start + every] for leaf in slices.items]
         yield min(every, slices.count - start), pytree.tree_unflatten(leaves, slices.structure)
+
+
+def _copied(batch: PyTree) -> PyTree:
+    """An iterator may fill one buffer again for each batch."""
+    return pytree.tree_map_only(Tensor, Tensor.clone, pytree.tree_map_only(np.ndarray, np.copy, batch))
 
 
 class _Halving:

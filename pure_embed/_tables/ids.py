@@ -15,13 +15,13 @@ from pure_embed_kernels.call.layout import FeatureLayout, Pooling
 from pure_embed_kernels.torch_private import can_be_equal
 
 from .._base.arrays import (
-    as_lists,
-    as_tensor_to_read,
+    as_bags,
+    as_tensor,
     column_names,
     is_array,
     is_data_frame,
     is_sparse_matrix,
-    shared,
+    list_or_array_as_tensor,
 )
 from .._base.errors import described, listed, unknown
 from .._base.slicing import Selection, selected
@@ -64,7 +64,7 @@ class Jagged(Movable):
         fields = _from_rows(self.values, self.weights) if self.offsets is None else None
         given = fields or (self.values, self.offsets, self.weights)
         for name, each in zip(("values", "offsets", "weights"), given, strict=True):
-            object.__setattr__(self, name, as_tensor_to_read(each, f"The {name} of a Jagged"))
+            object.__setattr__(self, name, list_or_array_as_tensor(each, f"The {name} of a Jagged"))
 
     def __len__(self) -> int:
         return self.offsets.shape[-1] - 1
@@ -96,23 +96,30 @@ def _from_rows(rows: object, weights: object) -> tuple[object, Tensor, object] |
     if is_sparse_matrix(rows):
         if weights is not None or rows.ndim != 2:
             raise ValueError("A sparse matrix of ids must have two axes, and brings its own weights.")
-        matrix = rows.tocsr()
-        # Weights of 1 change nothing, and max pooling takes none.
-        entries = matrix.data if matrix.data.dtype.kind == "f" else matrix.data.astype(np.float32)
-        factors = None if (entries == 1).all() else shared(entries, "The entries of a sparse matrix")
-        return shared(matrix.indices, "Its columns"), shared(matrix.indptr, "Its offsets"), factors
-    lists = as_lists(rows)
+        return _from_sparse_matrix(rows)
+    lists = as_bags(rows)
     if lists is None:
         return None
     if weights is None:
         return lists.elements, lists.offsets, None
-    of_weights = as_lists(weights)
+    of_weights = as_bags(weights)
     if of_weights is None or not torch.equal(of_weights.offsets, lists.offsets):
         raise ValueError(
             "The weights for a column of lists must be another such column, with lists of the same lengths."
         )
-    factors = as_tensor_to_read(of_weights.elements, "The weights of a Jagged")
+    factors = list_or_array_as_tensor(of_weights.elements, "The weights of a Jagged")
     return lists.elements, lists.offsets, factors if factors.is_floating_point() else factors.float()
+
+
+def _from_sparse_matrix(given: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Equal matrices give equal bags, whatever order, repeats and zeros they store."""
+    matrix = given.tocsr(copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    entries = matrix.data if matrix.data.dtype.kind == "f" else matrix.data.astype(np.float32)
+    # Weights of 1 change nothing, and max pooling takes none.
+    factors = None if (entries == 1).all() else as_tensor(entries, "The entries of a sparse matrix")
+    return as_tensor(matrix.indices, "Its columns"), as_tensor(matrix.indptr, "Its offsets"), factors
 
 
 @node(static=("names",))
@@ -147,10 +154,10 @@ class Columns(Movable):
 
 def _as_matrix(names: Sequence[str], given: object) -> Any:
     if not is_data_frame(given):
-        return as_tensor_to_read(given, "The ids of Columns")
+        return list_or_array_as_tensor(given, "The ids of Columns")
     if missing := [name for name in names if name not in column_names(given)]:
         raise unknown("column", missing[0], map(str, column_names(given)), " in this frame")
-    columns = [as_tensor_to_read(given[name], f"The ids of feature {name!r}") for name in names]
+    columns = [list_or_array_as_tensor(given[name], f"The ids of feature {name!r}") for name in names]
     return torch.stack(columns, 1) if columns else torch.empty(len(given), 0, dtype=torch.int64)
 
 
@@ -207,9 +214,9 @@ def with_tensors(ids: object) -> Any:
 def as_feature_ids(given: object, what: str) -> Any:
     fields = _from_rows(given, weights=None)
     if fields is None:
-        return as_tensor_to_read(given, what)
+        return list_or_array_as_tensor(given, what)
     values, offsets, weights = fields
-    return Jagged(as_tensor_to_read(values, what), offsets, cast(Tensor | None, weights))
+    return Jagged(list_or_array_as_tensor(values, what), offsets, cast(Tensor | None, weights))
 
 
 def by_feature(ids: Ids) -> Mapping[str, FeatureIds]:

@@ -17,7 +17,7 @@ from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.reference.quantized import dequantize
 from pure_embed_kernels.torch_private import is_plain_eager, pytree
 
-from .._base.arrays import as_tensor_to_read
+from .._base.arrays import list_or_array_as_tensor
 from .._base.errors import described
 from .._base.marks import opaque, static
 from .._base.sheets import Displayed, Sheet
@@ -82,7 +82,7 @@ class Embeddings(Movable, Displayed, Picklable):
         """Whether a keyed table has stored each of `keys`. All ranks of a sharded state call this together."""
         _key_counts_at(self._key, name)
         require_one(self)
-        return are_stored(self._key, name, self._buffers, self._counters, as_tensor_to_read(keys, "The keys"))
+        return are_stored(self._key, name, self._buffers, self._counters, list_or_array_as_tensor(keys, "The keys"))
 
     def key_counts(self, name: str) -> dict[str, Tensor]:
         """A keyed table's capacity as `room`, and its keys `stored` now, `evicted` so far, and `refused` so far."""

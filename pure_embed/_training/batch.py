@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from pure_embed_kernels.torch_private import collate_with, pytree
 
-from .._base.arrays import as_tensor, holds_numbers, is_array
+from .._base.arrays import as_tensor, holds_numbers, is_array, is_sparse_matrix
 from .._base.errors import described, listed
 from .._base.slicing import Selection, selected
 from .._base.tree import Movable, PyTree, node
@@ -53,20 +53,18 @@ class Batch(Movable):
                 object.__setattr__(self, "inputs", inputs)
 
     def __len__(self) -> int:
-        parts = self._parts()
-        first = next(iter(parts), "")
-        for path, part in parts.items():
-            if len(part) != len(parts[first]):
-                raise ValueError(
-                    f"In this batch, {first} has {len(parts[first]):,} examples, but {path} has {len(part):,}."
-                )
-        return len(parts[first]) if parts else 0
+        counts = {path: _count(part) for path, part in self._parts().items()}
+        first = next(iter(counts), "")
+        for path, count in counts.items():
+            if count != counts[first]:
+                raise ValueError(f"In this batch, {first} has {counts[first]:,} examples, but {path} has {count:,}.")
+        return counts.get(first, 0)
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, selection: Selection) -> Batch:
-        """Python values among the inputs, and tensors of no axes, belong to all examples."""
+        """A list of Python values has one for each example. Other such values, and tensors of no axes, are for all."""
         chosen = selected(selection, len(self), torch.device("cpu"))
         return pytree.tree_map(lambda part: _picked(part, chosen), self, is_leaf=_is_whole)
 
@@ -80,17 +78,32 @@ class Batch(Movable):
 
 
 def _is_whole(part: object) -> bool:
-    return isinstance(part, Jagged)
+    return isinstance(part, Jagged) or _is_a_list_of_values(part)
+
+
+def _is_a_list_of_values(part: object) -> bool:
+    if type(part) is not list or not part:
+        return False
+    return all(leaf is None or np.isscalar(leaf) for leaf in pytree.tree_leaves(part))
 
 
 def _has_examples(part: object) -> bool:
-    return isinstance(part, Jagged) or is_array(part) or (isinstance(part, Tensor) and part.dim() > 0)
+    return _is_whole(part) or is_array(part) or is_sparse_matrix(part) or (isinstance(part, Tensor) and part.dim() > 0)
+
+
+def _count(part: Any) -> int:
+    return part.shape[0] if is_sparse_matrix(part) else len(part)
 
 
 def _picked(part: Any, chosen: int | slice | Tensor) -> object:
-    if is_array(part):  # of text, which is no tensor
-        return np.asarray(part)[chosen.numpy() if isinstance(chosen, Tensor) else chosen]
-    return part[chosen] if _has_examples(part) else part
+    if not _has_examples(part):
+        return part
+    if isinstance(part, Tensor | Jagged):
+        return part[chosen]
+    if isinstance(part, list):
+        return [part[place] for place in chosen.tolist()] if isinstance(chosen, Tensor) else part[chosen]
+    rows = part.tocsr() if is_sparse_matrix(part) else np.asarray(part)  # an array is of text, which is no tensor
+    return rows[chosen.numpy() if isinstance(chosen, Tensor) else chosen]
 
 
 def _collate(examples: Sequence[Batch], **_: object) -> Batch:
@@ -143,10 +156,17 @@ def _collate_jagged(examples: Sequence[Jagged], **_: object) -> Jagged:
     starts = _starts(used, like=examples[0].offsets)
     offsets = [example.offsets[:-1] + start for example, start in zip(examples, starts, strict=False)]
     values = [example.values[:count] for example, count in zip(examples, used, strict=True)]
-    weights = [each.weights[:count] for each, count in zip(examples, used, strict=True) if each.weights is not None]
-    if 0 < len(weights) < len(examples):
-        raise ValueError("Some examples of a Jagged have weights, and others have none.")
-    return Jagged(torch.cat(values), torch.cat([*offsets, starts[-1:]]), torch.cat(weights) if weights else None)
+    weights = _collate_weights(examples, used)
+    return Jagged(torch.cat(values), torch.cat([*offsets, starts[-1:]]), weights)
+
+
+def _collate_weights(examples: Sequence[Jagged], counts: Sequence[int]) -> Tensor | None:
+    """An example without weights, such as a sparse row of ones, has weights of 1."""
+    like = next((each.weights for each in examples if each.weights is not None), None)
+    if like is None:
+        return None
+    pairs = zip(examples, counts, strict=True)
+    return torch.cat([like.new_ones(count) if each.weights is None else each.weights[:count] for each, count in pairs])
 
 
 collate_with(Batch, _collate)

@@ -182,7 +182,9 @@ def _itself(leaf: object) -> object:
 
 
 def _newest(returned: object, handed: object, latest: object) -> object:
-    return latest if returned is handed else returned
+    if returned is handed:
+        return latest
+    return returned.clone() if isinstance(returned, Tensor) else returned  # as it may be a part of the batch
 
 
 def _like(old: PyTree, new: PyTree) -> PyTree:
