@@ -193,7 +193,7 @@ BAD_FILES = {
     "a word as a rating": (ratings, changed(HEADER, RATINGS, 30, "1", "2", "good", "3"), "line 32: the rating 'good'"),
     "a word in the first row": (ratings, text([["1", "2", "good"], *RATINGS]).encode(), "line 1: the rating 'good'"),
     "an infinite rating": (ratings, changed(HEADER, RATINGS, 0, "1", "2", "inf", "3"), "line 2: the rating 'inf'"),
-    "no user": (ratings, changed(HEADER, RATINGS, 3, "", "2", "4", "3"), "line 5: the user is missing"),
+    "no user": (ratings, changed(HEADER, RATINGS, 3, "", "2", "4", "3"), "line 5: the user is missing in 1 of"),
     "a spare field": (ratings, changed(HEADER, RATINGS, 3, "1", "2", "4", "5", "3"), "line 5: it has more than the 4"),
     "many spare fields": (ratings, changed(HEADER, RATINGS, 3, *"12345678"), "line 5"),
     "two users": (

@@ -27,6 +27,7 @@ FILES = forms(["userId", "movieId", "rating", "timestamp"], SHUFFLED) | {
     "no header and a time": text(SHUFFLED, "::"),
     "dates": text([["user", "item", "date"], *([*row[:2], f"2024-01-31 09:{row[3][-2:]}"] for row in SHUFFLED)]),
     "nanoseconds": text([[*row[:2], str(10**18 + int(row[3]))] for row in SHUFFLED]),
+    "spaces and then a tab": "".join(f"{row[0][1:]} {row[1][1:]}\t1\n" for row in EVENTS),
     "user item 1": text([[*row[:2], "1"] for row in EVENTS], " "),
     "a history a line": text([[f"u{user}", *(row[1] for row in EVENTS[user::10])] for user in range(10)], " "),
     "sessions with a date before a long item": text(

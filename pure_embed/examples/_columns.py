@@ -115,11 +115,11 @@ def rows_of(found: Sample, columns: Columns, say: Callable[[str], object]) -> pd
 
 def check_ids(found: Sample, role: str, ids: pd.Series, say: Callable[[str], object]) -> None:
     """A word such as NA may be somebody's name. If it is the commonest id, it stands for many who have none."""
-    found.refuse(ids == "", ids, f"the {role} is missing.")
+    advice = f"Remove those lines, or choose another column with --{role}."
+    found.refuse(ids == "", ids, f"the {role} is missing in {(ids == '').sum():,} of {len(ids):,} lines. {advice}")
     counts = ids.value_counts()
     for word, count in counts[counts.index.str.casefold().isin(_MISSING)].items():
         if count > 1 and (counts >= count).sum() == 1:
-            advice = f"Remove those lines, or choose another column with --{role}."
             found.refuse(ids == word, ids, f"the {role} is {{}} in {count:,} lines, which means none. {advice}")
         say(f"  {word!r}, in {count:,} lines, is taken as the name of one {role}")
 

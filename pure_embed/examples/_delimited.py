@@ -20,6 +20,7 @@ import pandas as pd
 # In order of trust: a file with semicolons may have decimal commas, and any file may have spaces.
 _SEPARATORS = ("\t", "::", ";", ",", "|", r"\s+")
 _FILLERS = ' \t\r\n,;|"'  # all that a blank row has
+_SEVERAL_NUMBERS = re.compile(r"[\d.]+( +[\d.]+)+")
 _SAMPLE_LINES = 200
 _MAX_BLANK_LINES = 100_000
 _MAX_LINE = 100_000
@@ -119,7 +120,7 @@ def _opened(path: Path) -> TextIO:
 def _fields(line: str, separator: str) -> list[str]:
     if separator == "::":
         return [field.strip() for field in line.split(separator)]
-    line, delimiter = (line.strip(), " ") if separator == r"\s+" else (line, separator)
+    line, delimiter = (line.strip().replace("\t", " "), " ") if separator == r"\s+" else (line, separator)
     return [field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
@@ -138,6 +139,8 @@ def sample(path: Path, columns: int) -> Sample:
         for separator in _SEPARATORS:
             split = {number: _fields(line, separator) for number, line in lines.items()}
             width = max(statistics.multimode(len(fields) for fields in split.values()))
-            if width >= columns:
+            # No id is several numbers, so a file that starts so has both spaces and tabs between its columns.
+            is_mixed = separator == "\t" and all(_SEVERAL_NUMBERS.fullmatch(fields[0]) for fields in split.values())
+            if width >= columns and not is_mixed:
                 return Sample(path, separator, width, split)
     raise BadFile(f"{path}, line {min(lines)}: expected {columns} or more columns, split by commas, tabs or the like.")
