@@ -395,6 +395,15 @@ def nothing_guesses_the_number_of_examples():
         assert_close(loss_of(examples=examples), 12 * (ranks - 1) / (3 * ranks - 2))
 
 
+def a_lookup_that_only_one_rank_uses_is_refused_on_all():
+    single, emb = both({"rows": pe.Table(11, 5)}, dict.fromkeys("ab", pe.Feature("rows")), pe.sgd())
+    ids = dict.fromkeys("ab", torch.arange(3))
+    step = pe.make_step(lambda state, used: sum(map(pe.lookup(state, ids).get, used)).sum(), takes_state=True)
+    with pytest.raises(ValueError, match="uses a lookup or a table that another's does not"):
+        step(pe.TrainState(emb), "ab" if rank else "a")
+    assert_close(step(pe.TrainState(emb), "a")[1], step(pe.TrainState(single), "a")[1])
+
+
 def a_model_is_changed_and_served_where_it_lies():
     """With uneven and empty shares, `max_norm`, decay that is due, and several stretches for each table."""
     tables = dict.fromkeys(PLACEMENTS, pe.Table(23, 8, max_norm=0.4)) | {"rows of one": pe.Table(1, 8)}
@@ -673,6 +682,7 @@ SCENARIOS = {
                 a_loss_looks_up_anywhere,
                 ranks_choose_one_best_state_and_train_on_each_batch_as_it_came,
                 nothing_guesses_the_number_of_examples,
+                a_lookup_that_only_one_rank_uses_is_refused_on_all,
                 a_fault_on_one_rank_raises_on_all,
                 a_bad_row_or_delta_on_one_rank_raises_on_all,
             ),

@@ -19,6 +19,7 @@ from .lookup import UnseenRows, lookup, rows_of_feature, rows_of_table
 from .pack import borrowed, form_of_features, form_of_tables, named_ids, names_of, pack_entries
 from .packing import unpack
 from .per_id_weights import with_gradient_for_weights
+from .plan import entries_of
 from .state import Embeddings, Taped
 
 
@@ -54,6 +55,14 @@ class _PackedLookup(NamedTuple):
 class _WholeTable(NamedTuple):
     name: str
     weights: Tensor  # a variable
+
+
+class BagCount(NamedTuple):
+    """For one feature in one lookup."""
+
+    feature: str
+    bags: int
+    is_used: bool  # whether the loss depends on the result
 
 
 class Tape:
@@ -172,6 +181,18 @@ class Tape:
                 completed[place] = torch.zeros_like(rows)
         return completed
 
+    def bag_counts(self, is_used: Sequence[bool]) -> list[BagCount]:
+        """Takes a flag for each of `variables`."""
+        flags = iter(is_used)
+        counts = []
+        for call in self.packed:
+            own = [next(flags) for _ in call.rows]
+            entries = zip(_features_of(call.ids._form), unpack(self.emb._key, call.ids), strict=True)
+            for place, (feature, ids) in enumerate(entries):
+                if feature is not None:
+                    counts.append(BagCount(feature, _bags_in(ids), own[0 if call.is_joined else place]))
+        return counts + [BagCount(call.name, _bags_in(call.ids), next(flags)) for call in self.by_feature]
+
     def gradient(self, grads: Sequence[Tensor | None]) -> Gradient:
         """Takes what `completed` gave. A row whose lookup the loss did not use does not count as touched."""
         rest: Any = iter(grads)
@@ -196,6 +217,16 @@ class Tape:
                 tables[table.name] = tables[table.name] + grad if table.name in tables else grad
         total = sum(parts[1:], parts[0])
         return total + of_whole_tables(self.emb, tables) if tables else total
+
+
+@static
+def _features_of(form: str) -> tuple[str | None, ...]:
+    """None stands for rows that are taken from a table itself."""
+    return tuple(entry if isinstance(entry, str) else None for entry in entries_of(form))
+
+
+def _bags_in(ids: FeatureIds) -> int:
+    return ids.offsets.shape[0] - 1 if isinstance(ids, Jagged) else ids.shape[0]
 
 
 def _by_name(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:

@@ -21,7 +21,7 @@ from .._tables.gradient import Gradient
 from .._tables.state import Embeddings, embeddings_of
 from . import ranks
 from .loss_tape import LossTape
-from .objective import Differentiator, Objective
+from .objective import Differentiator, Objective, is_sharded
 from .state import TrainState, with_skip_counted
 
 State = TypeVar("State", bound=TrainState | Embeddings)
@@ -131,7 +131,7 @@ def value_and_grad(
             return [tape.result_of(function(given, *args, **kwargs))]
 
         outcome = Objective(how, losses, whole, (args, kwargs), micro_batch=0, extra=whole.extra).outcome()
-        if ranks.is_sharded(whole.embeddings._key):
+        if is_sharded(whole.embeddings._key):
             outcome = ranks.over_all_ranks(
                 whole, outcome, examples(*args, **kwargs) if callable(examples) else examples
             )

@@ -31,6 +31,8 @@ from .._base.tree import PyTree
 from .._random.redirect import DrawingFrom
 from .._random.seeding import SeededIfNeeded
 from .._tables.gradient import Gradient
+from .._tables.spec import SPECS
+from .._tables.tape import BagCount
 from .loss_tape import LossTape
 from .stale_reads import ADVICE, LossCode, refuse_stale_reads
 from .state import TrainState, step_key
@@ -50,6 +52,8 @@ class Outcome(NamedTuple):
     extra: PyTree
     has_new_extra: bool
     has_drawn: bool  # whether the loss drew any random numbers
+    is_used: list[bool]  # for each result of a lookup, and each whole table
+    bag_counts: list[BagCount]  # only if the state is sharded
 
 
 class Differentiator:
@@ -90,8 +94,10 @@ class Objective:
         if self.has_unused_parameters:
             warn_of_unused_parameters(self.tape.dense._key)
         sparse = self.tape.gradient(_spread(used, self.is_used, [None] * len(self.is_used)))
+        counts = self.tape.bag_counts(self.is_used) if is_sharded(self.state.embeddings._key) else []
         del self.tape  # which may have views of the tables
-        return Outcome(loss, aux, sparse, dense, self._next_extra(new_extra), len(new_extra) > 0, self.has_drawn)
+        extra = self._next_extra(new_extra)
+        return Outcome(loss, aux, sparse, dense, extra, len(new_extra) > 0, self.has_drawn, self.is_used, counts)
 
     def _key(self) -> Tensor:
         self.has_drawn = True
@@ -184,6 +190,11 @@ class Objective:
             return self.extra
         leaves, structure = pytree.tree_flatten(self.extra)
         return pytree.tree_unflatten(_spread(new_leaves, self.is_changed, leaves), structure)
+
+
+@static
+def is_sharded(key: str) -> bool:
+    return SPECS[key].ranks is not None
 
 
 def _has_a_graph(state: TrainState) -> bool:

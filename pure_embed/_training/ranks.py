@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -13,12 +14,9 @@ from pure_embed_kernels.torch_private import is_tracked
 
 from .._base.errors import unknown
 from .._base.marks import opaque, static
-from .._tables.gradient import Gradient
-from .._tables.ids import Jagged
-from .._tables.packing import unpack
-from .._tables.plan import entries_of
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings
+from .._tables.tape import BagCount
 from .objective import Outcome
 from .stacks import parts_of
 from .state import TrainState
@@ -27,15 +25,14 @@ _UNLIKE_DENSE = (
     "All ranks must have one model, but their dense parameters, or the step or hyperparameters of those, differ. "
     "Call torch.manual_seed with the same number on every rank before making the module."
 )
+_UNLIKE_USES = (
+    "One rank's loss uses a lookup or a table that another's does not, so they would make unlike updates. Use each on "
+    "every rank, for example by multiplying it by a mask."
+)
 _UNKNOWN_EXAMPLES = (
     "The ranks' losses are weighted by their numbers of examples, but the features' numbers of bags disagree on those. "
     "Pass make_step(..., examples=) the name of a feature that has one bag for each example."
 )
-
-
-@static
-def is_sharded(key: str) -> bool:
-    return SPECS[key].ranks is not None
 
 
 @opaque
@@ -47,24 +44,21 @@ def _sum(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return ops.sum_over_ranks(tensors, ranks.process_group)
 
 
-def _count_examples(emb: Embeddings, grad: Gradient, feature: str | None) -> list[int]:
-    """Returns the number of bags in each lookup of this feature, or else of any."""
-    found = [
-        (entry, ids.offsets.shape[0] - 1 if isinstance(ids, Jagged) else ids.shape[0])
-        for packed in grad._ids
-        for entry, ids in zip(_features_of(packed._form), unpack(emb._key, packed), strict=True)
-        if entry is not None
-    ]
-    counts = [count for name, count in found if feature in (None, name)]
-    if not counts:
-        raise unknown("feature", feature, [name for name, _ in found], " in this batch to count the examples by")
-    return counts
+def _count_examples(found: Sequence[BagCount], feature: str | None) -> list[int]:
+    """Returns the number of bags in each lookup of this feature, or else of any that the loss has used.
+
+    The ranks send these to each other, so there must be as many whichever lookups a rank has used.
+    """
+    named = [each for each in found if feature in (None, each.feature)]
+    if not named:
+        raise unknown("feature", feature, [each.feature for each in found], " in this batch to count the examples by")
+    first = ([each for each in named if each.is_used] or named)[0]
+    return [each.bags if each.is_used else first.bags for each in named]
 
 
 @static
-def _features_of(form: str) -> tuple[str | None, ...]:
-    """None stands for a table that is used whole."""
-    return tuple(entry if isinstance(entry, str) else None for entry in entries_of(form))
+def _checksum_of_flags(flags: tuple[bool, ...]) -> int:
+    return zlib.crc32(bytes(flags)) >> 8  # which float32 holds
 
 
 def over_all_ranks(state: TrainState, outcome: Outcome, examples_by: str | int | Tensor | None) -> Outcome:
@@ -76,7 +70,7 @@ def over_all_ranks(state: TrainState, outcome: Outcome, examples_by: str | int |
     loss = outcome.loss
     counts: Sequence[int | Tensor]
     if examples_by is None or isinstance(examples_by, str):
-        counts = _count_examples(state.embeddings, outcome.sparse, examples_by)
+        counts = _count_examples(outcome.bag_counts, examples_by)
     else:
         counts = [examples_by]
     key, device = state.embeddings._key, state.embeddings.device
@@ -87,7 +81,8 @@ def over_all_ranks(state: TrainState, outcome: Outcome, examples_by: str | int |
         torch.where(examples > 0, x.to(torch.promote_types(x.dtype, torch.float32)) * examples, 0)
         for x in (loss, *outcome.dense)
     ]
-    told = torch.cat([_dense_checksum(state).unsqueeze(0), own])
+    uses = own.new_full((1,), _checksum_of_flags(tuple(outcome.is_used)))
+    told = torch.cat([_dense_checksum(state).unsqueeze(0), uses, own])
     by_rank, *sums = _sum(key, [_in_own_row(key, told), *wide])
     total = _agreed_total(by_rank.detach())
     mean, *dense = [each / total for each in sums]
@@ -111,13 +106,13 @@ def _in_own_row(key: str, numbers: Tensor) -> Tensor:
 
 @opaque
 def _agreed_total(by_rank: Tensor) -> Tensor:
-    """Returns the number of all ranks' examples. Each rank's row has its checksum, and then its counts."""
-    checksums, counts = by_rank[:, 0], by_rank[:, 1:].double()
+    """Returns the number of all ranks' examples. Each rank's row has its two checksums, and then its counts."""
+    checksums, counts = by_rank[:, :2], by_rank[:, 2:].double()
     totals = counts.sum(0)
     has_same_shares = (counts * totals[0] == counts[:, :1] * totals).all() & ((totals > 0) == (totals[0] > 0)).all()
-    conditions = torch.stack([(checksums == checksums[0]).all(), has_same_shares])
+    conditions = torch.cat([(checksums == checksums[0]).all(0), has_same_shares.unsqueeze(0)])
     total = torch.where(totals[0] > 0, totals[0], 1).float()
-    return ops.require(total, conditions, [_UNLIKE_DENSE, _UNKNOWN_EXAMPLES])[0]
+    return ops.require(total, conditions, [_UNLIKE_DENSE, _UNLIKE_USES, _UNKNOWN_EXAMPLES])[0]
 
 
 def mean_over_ranks(state: object, metrics: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -27,7 +27,7 @@ from .batch import Batch
 from .gradients import Examples, added, scaled, stepped
 from .loss_tape import LossTape
 from .micro_batches import micro_batches_of
-from .objective import Differentiator, Losses, Objective, Outcome
+from .objective import Differentiator, Losses, Objective, Outcome, is_sharded
 from .state import TrainState, step_key
 
 # A step's key has 32 bits. These give it others, far from the `key + 1` and `key + 2` that a loss may use.
@@ -136,7 +136,7 @@ def make_step(
         batch = given if sample is None else _sampled(sample, step_key(emb, number), given, seeded_sample)
         run = of_the_state(batch) if takes_state else of_rows(emb, batch)
         outcome = Objective(how, run, state, batch, micro_batch=number, extra=extra).outcome()
-        if not ranks.is_sharded(emb._key):
+        if not is_sharded(emb._key):
             return outcome
         return ranks.over_all_ranks(state, outcome, examples(batch) if callable(examples) else examples)
 
@@ -198,4 +198,4 @@ class _Gradients(NamedTuple):
 
     def are_finite(self, emb: Embeddings, loss: Tensor) -> Tensor:
         finite = sparse.is_finite(self.sparse) & sparse.all_finite([loss, *pytree.tree_leaves(self.dense)])
-        return ranks.everywhere(emb, finite) if ranks.is_sharded(emb._key) else finite
+        return ranks.everywhere(emb, finite) if is_sharded(emb._key) else finite
