@@ -5,6 +5,7 @@ import gc
 import itertools
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -12,7 +13,7 @@ from torch.func import grad, vmap
 
 import pure_embed as pe
 from conftest import exhaustive_when
-from helpers import address, assert_close, assert_same, copied, descend, optimizer, random_bags
+from helpers import address, assert_close, assert_same, copied, descend, one_table, optimizer, random_bags
 from pure_embed._compile import graphs
 from pure_embed_kernels.cpu.update import CpuUpdate
 
@@ -272,9 +273,74 @@ class Counting:
 
     def step(self, total, x):
         self.calls += 1
-        return total + x * self.calls, total
+        return total + (x * self.calls if self.calls < 6 else 0), total
 
 
 def test_a_step_that_counts_its_calls_runs_as_it_does_eagerly():
     counting = Counting()
-    assert (pe.scan(counting.step, torch.zeros(()), torch.ones(6))[0], counting.calls) == (21, 6)
+    assert (pe.scan(counting.step, torch.zeros(()), torch.ones(9))[0], counting.calls) == (15, 9)
+
+
+TEACHER = pe.TrainState(one_table([0, 0], pe.sgd(0.25)))
+
+
+def distilling(state, ids):
+    return (pe.lookup(state, {"f": ids})["f"] - pe.lookup(TEACHER, {"f": ids})["f"] - 1).square().sum()
+
+
+def looping_over_jit(step, state, batches):
+    step, losses = pe.jit(step), []
+    for batch in batches:
+        state, loss = step(state, batch)
+        losses.append(loss)
+    return state, torch.stack(losses)
+
+
+@pytest.mark.parametrize("run", [pe.scan, looping_over_jit])
+def test_a_first_state_that_is_also_a_global_stays_apart_from_the_next(run):
+    _, losses = run(pe.make_step(distilling, takes_state=True), TEACHER, torch.ones(4, 1, dtype=torch.int64))
+    assert losses.tolist() == [1, 1 / 4, 1 / 16, 1 / 64]
+
+
+def test_each_scan_of_a_step_that_closes_over_its_first_state_gives_the_same():
+    start = torch.ones(())
+
+    def step(x, _):
+        return x + start, ()
+
+    assert [pe.scan(step, start, torch.ones(5))[0] for _ in range(4)] == [6] * 4
+
+
+def test_outputs_are_stacked_by_their_keys():
+    def step(x, is_first):
+        return x + 0, {"a": x * 1, "b": x * 10} if is_first else {"b": x * 10, "a": x * 1}
+
+    _, outputs = pe.scan(step, torch.ones(()), [True, False])
+    assert (outputs["a"].tolist(), outputs["b"].tolist()) == ([1, 1], [10, 10])
+
+
+@pytest.mark.parametrize("reports", [[False, True], [True, False]])
+@pytest.mark.parametrize("way", [lambda run: run, vmap], ids=["compiled", "unrolled"])
+def test_an_output_that_is_none_in_some_steps_is_refused(way, reports):
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        way(lambda x: pe.scan(lambda x, reports: (x + 0, x if reports else None), x, reports)[0])(torch.ones(2))
+
+
+def test_a_step_may_read_a_numpy_array_and_run_in_anomaly_mode():
+    starts = np.array([0, 1])
+    step = pe.make_step(
+        lambda state, ids: pe.lookup(state, {"f": ids + ids.new_tensor(starts)})["f"].sum(), takes_state=True
+    )
+    with torch.autograd.set_detect_anomaly(True):
+        _, losses = pe.scan(step, pe.TrainState(one_table([1, 10], pe.sgd(1.0))), torch.zeros(2, 2, dtype=torch.int64))
+        assert torch.is_anomaly_enabled()
+    assert losses.tolist() == [11, 9]
+
+
+def test_a_step_with_a_loss_soon_runs_without_its_guards(monkeypatch):
+    state, apply = pe.convert.split(torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Dropout()), pe.sgd())
+    step = pe.make_step(lambda state, ids: apply(state, ids).sum(), takes_state=True)
+    checks, find = [], graphs.Graphs.find
+    monkeypatch.setattr(graphs.Graphs, "find", lambda *arguments: checks.append(1) or find(*arguments))
+    pe.scan(step, state, torch.ones(100, 2, dtype=torch.int64))
+    assert 0 < len(checks) < 20

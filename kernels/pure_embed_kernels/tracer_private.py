@@ -6,8 +6,11 @@ object is named here by its `id`.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,6 +41,54 @@ def count_foreach_writes() -> bool:
     written = [each.meta["example_value"] for node in nodes for each in node.args[0]]
     torch.autograd.graph.increment_version(list(map(without_transforms, written)))
     return bool(written)
+
+
+def has_changed_an_outer_object() -> bool:
+    """Whether the code traced so far has set anything that was there before the trace, which a guard may watch."""
+    from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+    from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
+
+    # The stack of modes counts as changed once any mode has been entered and left, as a loss's is.
+    changed = [
+        each for each in _trace().side_effects._get_modified_vars() if type(each) is not TorchFunctionModeStackVariable
+    ]
+    return not all(isinstance(each.mutation_type, AttributeMutationNew | ValueMutationNew) for each in changed)
+
+
+@contextlib.contextmanager
+def guarding_every_alias() -> Iterator[None]:
+    """The tracer takes two names of one object for one. If just one of them is a global, it makes no guard for that."""
+    from torch._dynamo.guards import GuardBuilder, make_dupe_guard
+    from torch._dynamo.variables import builder
+
+    def guard_of_alias(source: Any, other: Any) -> object:
+        guard = make_dupe_guard(source, other)
+        if guard is not None or not other or other == source:
+            return guard
+        return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=other)
+
+    before = builder.make_dupe_guard
+    builder.make_dupe_guard = guard_of_alias  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        builder.make_dupe_guard = before
+
+
+def applies_an_autograd_function(graph: Any) -> bool:
+    """Takes what the tracer has given to a back end."""
+    parts = [each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)]
+    return any(str(node.target) == "autograd_function_apply" for each in parts for node in each.graph.nodes)
+
+
+def mend_guard_of_array(entry: Any) -> None:
+    """torch guards a NumPy array by a tensor that it makes of it, and goes wrong in two ways."""
+    from torch._dynamo.guards import GuardBuilder
+
+    if not entry.name.startswith("___from_numpy") or entry.guard_type != "TENSOR_MATCH":
+        return
+    entry.orig_guard.obj_weakref = None  # or, after a filter, it would compare two such tensors by `==`
+    entry.orig_guard.create_fn = GuardBuilder.TENSOR_MATCH  # or it would expect one from inside a `torch.func.grad`
 
 
 def traced_object(identity: int) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import itertools
@@ -16,6 +15,7 @@ import torch
 
 from pure_embed_kernels.back_ends import BACK_ENDS
 from pure_embed_kernels.torch_private import any_requires_grad
+from pure_embed_kernels.tracer_private import guarding_every_alias, mend_guard_of_array
 
 from .._base.marks import OPAQUE_NAMES
 from .._tables.plan import revision
@@ -56,7 +56,9 @@ class Graphs:
         if self.compiled is None:
             options: dict[str, Any] = _options() if self.backend == "inductor" else {"guard_filter_fn": _worth_checking}
             self.compiled = torch.compile(self.entry, fullgraph=True, backend=self.backend, options=options)
-        with torch._dynamo.config.patch(_tracer_settings()):
+        # torch's search for NaN in a backward pass reads values, which a trace does not have.
+        untraceable = torch.autograd.set_detect_anomaly(False)
+        with untraceable, torch._dynamo.config.patch(_tracer_settings()), guarding_every_alias():
             result = self.compiled(*args, **kwargs)
         self.by_code.clear()  # of any graph that has died
         if self.function is _probed or can_enter_directly():
@@ -161,25 +163,6 @@ def can_enter_directly() -> bool:
         return False
 
 
-def has_side_effects(graph: Graph) -> bool:
-    """Whether the tracer's code sets an attribute, an item or a variable, which a guard may then be watching."""
-    stores = (
-        "STORE_ATTR",
-        "STORE_SUBSCR",
-        "STORE_SLICE",
-        "STORE_GLOBAL",
-        "STORE_DEREF",
-        "DELETE_ATTR",
-        "DELETE_SUBSCR",
-    )
-    calls = ("clear", "update", "extend")
-    return any(
-        each.opname in stores or each.argval in calls
-        for each in dis.get_instructions(graph)
-        if isinstance(each.argval, str | None)
-    )
-
-
 def _probed(x: torch.Tensor, sign: str) -> tuple[torch.Tensor, bool]:
     return x + 1 if sign == "+" else x - 1, torch.compiler.is_compiling()
 
@@ -212,6 +195,8 @@ def _options() -> dict[str, Any]:
 
 def _worth_checking(guards: Sequence[object]) -> list[bool]:
     """Leaves out the guards that cannot fail, which would be most of those of a small step."""
+    for guard in guards:
+        mend_guard_of_array(guard)
     needs_autograd = any(
         isinstance(value := getattr(guard, "value", None), torch.Tensor) and value.requires_grad for guard in guards
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +13,16 @@ from torch import Tensor
 
 from pure_embed_kernels.call.keying import TableFull
 from pure_embed_kernels.torch_private import any_requires_grad, pytree, surely_same_shape
+from pure_embed_kernels.tracer_private import has_changed_an_outer_object
 
 from .._base.errors import described
+from .._base.marks import static
 from .._base.tree import PyTree
 from .._history.calls import running
 from .._history.loop import Loop
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
-from .graphs import Graph, Graphs, has_side_effects
+from .graphs import Graph, Graphs
 from .stacking import Outputs, Slices, stack_outputs
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible
 
@@ -29,7 +30,6 @@ Step: TypeAlias = Callable[[Any, Any], tuple[PyTree, PyTree]]
 
 # Those that were seen to drop the leaves that they update, and to return a state like the one that they took.
 _steady_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-_steady_without_side_effects: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 
 def unrolled(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
@@ -50,7 +50,7 @@ def checked_result(result: object) -> tuple[PyTree, PyTree]:
 def one_step(
     step: Step, leaves: list[Any], structure: pytree.TreeSpec, batch: PyTree, batch_structure: pytree.TreeSpec | None
 ) -> tuple[list[Any], Any, Any, list[Any]]:
-    """Returns the next state's leaves, that state itself if it may be unlike this one, the output and its leaves.
+    """Returns the next state's leaves, that state itself if the next step may differ, the output and its leaves.
 
     This is what is compiled. In a graph, taking pytrees apart and putting them together costs nothing.
     """
@@ -59,7 +59,13 @@ def one_step(
     state, output = checked_result(step(pytree.tree_unflatten(leaves, structure), batch))
     later_leaves, later_structure = pytree.tree_flatten(state)
     is_alike = later_structure == structure and all(map(surely_same_shape, leaves, later_leaves))
-    return later_leaves, None if is_alike else [state], output, pytree.tree_leaves(output)
+    will_repeat = is_alike and torch.compiler.is_dynamo_compiling() and not _has_side_effects()
+    return later_leaves, None if will_repeat else [state], output, pytree.tree_leaves(output)
+
+
+@static
+def _has_side_effects() -> bool:
+    return has_changed_an_outer_object()
 
 
 class GraphsByStep:
@@ -125,10 +131,12 @@ class Scan:
     def _all_steps(self) -> None:
         pieces = iter(self.slices.pieces())
         for piece in pieces:
+            before = self.steady
             self._growing_step(piece)
-            # Slices all look alike, and so do a steady graph's states. Its guards would pass again and again.
-            if self.steady and self.slices.structure is not None and self.steady in _steady_without_side_effects:
-                self._unguarded_steps(self.steady, pieces)
+            # Slices all look alike, and a steady graph has no side effects. So once its guards have passed on a state
+            # that it made itself, they would pass again and again.
+            if before is not None and before is self.steady and self.slices.structure is not None:
+                self._unguarded_steps(before, pieces)
 
     def _growing_step(self, piece: PyTree) -> None:
         while True:
@@ -178,11 +186,8 @@ class Scan:
         can_repeat = self.loop.updates <= 1 or not any(each._spec.growing for each in found.states)
         _, unlike, _, _ = result
         is_alike = unlike is None and look is not None and look == _look_of(self.leaves)
-        if graph is None or not (is_linear and can_repeat and is_alike):
-            return
-        if not has_side_effects(graph):
-            _steady_without_side_effects.add(graph)
-        _steady_graphs.add(graph)
+        if graph is not None and is_linear and can_repeat and is_alike:
+            _steady_graphs.add(graph)
 
     def _was_seen_to_drop_what_it_updated(self, results: list[Any]) -> bool:
         return self.loop.dropped_what_it_updated(results)
@@ -195,14 +200,14 @@ class Scan:
 
     def _unguarded_steps(self, graph: Graph, pieces: Iterator[Any]) -> None:
         step, leaves, structure, _, batch_structure = self._arguments(None)
-        add = self.outputs.add_alike if self.outputs.are_tensors else functools.partial(self.outputs.add, None)
+        add = self.outputs.add_alike if self.outputs.are_tensors else self.outputs.add
         for piece in pieces:
             try:
-                leaves, _, _, output_leaves = graph(step, leaves, structure, piece, batch_structure)
+                leaves, _, output, output_leaves = graph(step, leaves, structure, piece, batch_structure)
             except TableFull as full:
                 self.leaves = leaves
                 self._grow(full)
                 self._growing_step(piece)
                 return
-            add(output_leaves)
+            add(output, output_leaves)
         self.leaves = leaves

@@ -118,7 +118,7 @@ class NotingScan(Scan):
         call, self.last_call = self.last_call, None
         if call is None:
             raise NotReversible("the compiler is switched off, or has found nothing in it to compile")
-        wiring, rest = self._wiring(call, leaves, output_leaves)
+        wiring, rest = self._wiring(call, leaves, self.outputs.in_first_order(output, output_leaves))
         if wiring not in self.wirings and not call.graph.buffers:
             self._warn_of_whole_tables(wiring)
         super()._finish(leaves, unlike, output, output_leaves)

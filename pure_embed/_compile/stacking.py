@@ -73,7 +73,10 @@ def stack_outputs(outputs: Sequence[object]) -> PyTree:
     """With torch's own operations, for a trace or a transform."""
 
     def stack(*column: object) -> Tensor | None:
-        return None if column[0] is None else torch.stack([torch.as_tensor(each) for each in column])
+        present = [torch.as_tensor(each) for each in column if each is not None]
+        if 0 < len(present) < len(column):
+            raise ValueError("Some steps of a scan gave None where others gave a value, so they cannot be stacked.")
+        return torch.stack(present) if present else None
 
     return pytree.tree_map(stack, *outputs)
 
@@ -91,7 +94,7 @@ class Outputs:
         self.shapes: list[torch.Size] = []
         self.by_step: list[tuple[Tensor, ...]] = []
 
-    def add(self, output: object, leaves: Sequence[Any]) -> None:
+    def add(self, output: object, leaves: list[Any]) -> None:
         if self.structure is None:
             self.structure = pytree.tree_structure(output)
             self.stacks = [None if leaf is None else self._new_stack(_as_tensor(leaf)) for leaf in leaves]
@@ -100,19 +103,27 @@ class Outputs:
             if self.are_tensors:
                 self.shapes = [leaf.shape for leaf in leaves]
                 self.by_step = list(zip(*self.places, strict=True))
-        if len(leaves) != len(self.places):
-            raise ValueError(
-                f"Step {self.done} of a scan gave {len(leaves)} outputs, and the first {len(self.places)}."
-            )
-        for leaf, places in zip(leaves, self.places, strict=True):
+        for leaf, places in zip(self.in_first_order(output, leaves), self.places, strict=True):
+            if (leaf is None) != (places is None):
+                raise self._unlike(leaf, None if places is None else places[0])
             if places is not None:
                 self._store(leaf if type(leaf) is Tensor else _as_tensor(leaf), places[self.done])
         self.done += 1
 
-    def add_alike(self, leaves: list[Tensor]) -> None:
+    def in_first_order(self, output: object, leaves: list[Any]) -> list[Any]:
+        """Two dicts may have the same keys in another order."""
+        if self.structure is None or pytree.tree_structure(output) == self.structure:
+            return leaves
+        self.are_tensors = False  # so that the same graph's next outputs are put in order too
+        try:
+            return self.structure.flatten_up_to(output)
+        except ValueError as error:
+            raise ValueError(f"Step {self.done} of a scan gave other outputs than the first. {error}") from None
+
+    def add_alike(self, output: object, leaves: list[Tensor]) -> None:
         """A quicker `add`, for the graph of an earlier step, if `are_tensors`. A size may still depend on values."""
         if list(map(Tensor.size, leaves)) != self.shapes:
-            return self.add(None, leaves)
+            return self.add(output, leaves)
         torch._foreach_copy_(self.by_step[self.done], leaves)
         self.done += 1
 
@@ -121,11 +132,14 @@ class Outputs:
 
     def _store(self, leaf: Tensor, place: Tensor) -> None:
         if leaf.shape != place.shape or leaf.dtype != place.dtype:
-            raise ValueError(
-                f"Step {self.done} of a scan gave {described(leaf)} where the first gave {described(place)}, "
-                "so they cannot be stacked. Return what does not depend on the size of a batch, such as its loss."
-            )
+            raise self._unlike(leaf, place)
         place.copy_(leaf)
+
+    def _unlike(self, leaf: object, first: Tensor | None) -> ValueError:
+        return ValueError(
+            f"Step {self.done} of a scan gave {described(leaf)} where the first gave {described(first)}, "
+            "so they cannot be stacked. Return what does not depend on the size of a batch, such as its loss."
+        )
 
     def stacked(self) -> PyTree:
         assert self.structure is not None
