@@ -572,3 +572,9 @@ def test_contains_works_under_vmap_and_compiled_in_a_loss():
     state = pe.TrainState(descend(keyed(8), {"f": torch.tensor([5, -1])}))
     step = pe.jit(vmap(pe.make_step(loss, takes_state=True), (0, None)))
     assert step(pe.stack([state, pe.TrainState(keyed(8))]), torch.tensor([5, 6, -1]))[1].tolist() == [2, 0]
+
+
+def test_a_skipped_update_of_a_table_without_capacity_stores_nothing(device):
+    emb = pe.init({"t": pe.Table(0, 4, keyed=True)}, {"f": pe.Feature("t")}, pe.sgd(0.1), device=device)
+    ids, grads = {"f": torch.tensor([5], device=device)}, {"f": torch.ones(1, 4, device=device)}
+    assert pe.update(emb, ids, grads, where=torch.tensor(False, device=device)).keys("t").tolist() == []

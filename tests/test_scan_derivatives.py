@@ -538,3 +538,58 @@ def test_sparse_rows_equal_a_matrix(data):
 def test_a_leader_is_the_first_position_with_an_identity(identities):
     (found,) = leaders(torch.tensor(identities, dtype=torch.int64))
     assert found.tolist() == [identities.index(each) if each >= 0 else -1 for each in identities]
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def slope_of_a_run(loop, layer, dtype=torch.float64):
+    weights = {"t": torch.linspace(-1, 1, 32).view(4, 8)}
+    emb = pe.init({"t": pe.Table(4, 8, dtype=dtype)}, {"f": pe.Feature("t", pooling=None)}, pe.sgd(), weights=weights)
+    step = pe.make_step(lambda _, rows, __: (layer(rows["f"]) - 1).square().mean())
+
+    def run(lr):
+        state, _ = loop(
+            step, pe.with_hyper(pe.TrainState(emb), lr=lr), [pe.Batch({"f": torch.arange(4).view(2, 2)})] * 3
+        )
+        return pe.lookup(state, {"f": torch.arange(4)})["f"].sum()
+
+    return grad(run)(torch.tensor(0.5, dtype=torch.float64))
+
+
+def attending(rows):
+    return scaled_dot_product_attention(*[rows.unsqueeze(1)] * 3)
+
+
+def attending_by_hand(rows):
+    return (rows @ rows.mT / 8**0.5).softmax(-1) @ rows
+
+
+@pytest.mark.parametrize(("layer", "plainly"), [(Square.apply, torch.square), (attending, attending_by_hand)])
+def test_a_layer_with_a_backward_pass_of_its_own_has_the_derivative_of_plain_torch(layer, plainly):
+    assert_close(slope_of_a_run(pe.scan, layer), slope_of_a_run(looped, plainly))
+
+
+@pytest.mark.parametrize("loop", [pe.scan, looped])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_derivative_passes_straight_through_stochastic_rounding(loop, dtype):
+    assert abs(slope_of_a_run(loop, torch.clone, dtype) / slope_of_a_run(looped, torch.clone) - 1) < 0.02
+
+
+def test_creating_a_graph_is_refused_once_the_step_reads_something_else():
+    settings, lr = {"factor": 1}, torch.tensor(0.1, requires_grad=True)
+    last, _ = pe.scan(lambda x, _: (x * x * settings["factor"], ()), lr + 1, torch.ones(2))
+    settings["factor"] = 2
+    with pytest.raises(ValueError, match="another gradient"):
+        torch.autograd.grad(last, lr, create_graph=True)

@@ -105,3 +105,18 @@ def test_a_rule_past_the_limit_gets_the_limits_error(times):
 
 def test_a_rule_just_under_the_limit_runs():
     assert_close(touched(one_table([1], pe.row_optimizer(subtracting(495))), 1.0).table("t"), [[-494]])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_slow_running_average_moves(dtype):
+    def state_at(value):
+        weights = torch.full((512, 8), value, dtype=dtype)
+        emb = pe.init({"t": pe.Table(512, 8, dtype=dtype)}, {"f": pe.Feature("t")}, pe.sgd(), weights={"t": weights})
+        return pe.TrainState(emb, pe.dense.init(weights, pe.sgd()))
+
+    average, state, step = state_at(1.0), state_at(1.25), pe.make_step(lambda w, rows, _: 0 * (rows["f"] * w).sum())
+    for _ in range(200):
+        state, _ = step(state, pe.Batch({"f": [0]}))
+        average = pe.lerp(average, state, 0.001)
+    means = [float(each.float().mean()) for each in (average.embeddings.table("t"), average.dense.params)]
+    assert means == pytest.approx([1.25 - 0.25 * 0.999**200] * 2, abs=0.002)

@@ -146,3 +146,36 @@ def test_bad_input_is_named(case):
     call, kind, message = BAD[case]
     with pytest.raises(kind, match=message):
         call()
+
+
+SURGERIES = {
+    "resize": lambda emb: pe.resize(emb, {"t": 32}),
+    "rebuild": lambda emb: pe.rebuild(emb, optimizer=pe.sgd(0.2)),
+    "with_rows": lambda emb: pe.with_rows(emb, "t", torch.tensor([99]), torch.ones(1, 2)),
+    "without_keys": lambda emb: pe.without_keys(emb, "t", torch.tensor([99])),
+}
+
+
+@pytest.mark.parametrize("name", SURGERIES)
+def test_no_surgery_cuts_a_derivative_in_silence(name):
+    emb = pe.init({"t": pe.Table(4, 2, keyed=True)}, {"f": pe.Feature("t")}, pe.sgd())
+    ids = {"f": torch.tensor([5])}
+    emb = pe.update(emb, ids, {"f": torch.ones(1, 2, requires_grad=True)})
+    with pytest.raises(ValueError, match=f"cannot pass through.*{name}"):
+        SURGERIES[name](emb)
+    with torch.no_grad():
+        assert_same(pe.lookup(SURGERIES[name](emb), ids), pe.lookup(emb, ids))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda emb, new: pe.with_weights(emb, {"t": new}), lambda emb, new: pe.with_rows(emb, "t", torch.arange(2), new)],
+    ids=["with_weights", "with_rows"],
+)
+def test_new_rows_owe_none_of_the_decay_of_the_old_ones(write):
+    emb = pe.init(
+        {"t": pe.Table(2, 2)}, {"f": pe.Feature("t")}, pe.rowwise_adagrad(0.1, weight_decay=0.1, decay="global")
+    )
+    for row in [0] + [1] * 50:
+        emb = pe.update(emb, {"f": torch.tensor([row])}, {"f": torch.ones(1, 2)})
+    assert pe.lookup(write(emb, torch.ones(2, 2)), {"f": torch.arange(2)})["f"].tolist() == [[1, 1], [1, 1]]

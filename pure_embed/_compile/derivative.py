@@ -35,6 +35,8 @@ from .reversal import Cotangent, Notes
 from .stacking import Slices
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, gradients, has_gradient
 
+_MOST_DISAGREEMENT = 0.01  # far more than compiled and eager runs differ by through rounding
+
 
 def differentiated(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
     try:
@@ -147,6 +149,8 @@ class _Derivative:
 
     def backward_by_unrolling(self, cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         """Its results can be differentiated again."""
+        with torch.no_grad():
+            of_the_run = _Backward.apply(self, *cotangents)
         leaves = [leaf.view_as(leaf) if place in self.tracked else leaf for place, leaf in enumerate(self.leaves)]
         state, batches = pytree.tree_unflatten(leaves, self.given)
         _require_memory_to_unroll(state, Slices(batches), "its backward pass was asked to create a graph")
@@ -156,7 +160,19 @@ class _Derivative:
             for place, each in zip(self.made, cotangents, strict=True)
             if each is not None
         ]
-        return tuple(gradients(pairs, [leaves[place] for place in self.tracked], create_graph=True))
+        found = tuple(gradients(pairs, [leaves[place] for place in self.tracked], create_graph=True))
+        _require_same_gradients(found, of_the_run)
+        return found
+
+
+def _require_same_gradients(unrolled: Sequence[Tensor], of_the_run: Sequence[Tensor]) -> None:
+    """Unrolling runs the step again, on whatever that reads by now."""
+    for again, first in zip(unrolled, of_the_run, strict=True):
+        if (again.detach() - first).norm() > _MOST_DISAGREEMENT * first.norm() + torch.finfo(first.dtype).eps:
+            raise ValueError(
+                "With create_graph=True the step of a scan runs again, and has given another gradient. Keep all that "
+                "it reads, such as a module's mode, as it was in the run. Or take both derivatives with torch.func."
+            )
 
 
 def _of_state(leaf: object) -> object:

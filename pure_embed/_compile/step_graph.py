@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pure_embed_kernels.torch_private import leaving_no_level, pytree, version
+from pure_embed_kernels.tracer_private import applies_an_autograd_function
 
 from .graphs import Graphs
 from .residuals import BufferVersion, Read, Residuals, Restoring, Saving
@@ -60,6 +62,8 @@ class StepGraph:
     """
 
     def __init__(self, graph: Callable[..., Sequence[Any]], inputs: Sequence[object], buffers: Collection[int]) -> None:
+        if applies_an_autograd_function(graph):
+            raise NotReversible("it uses an autograd.Function, whose traced backward pass has no derivative")
         self.graph = graph
         self.buffers = frozenset(buffers)
         self.sources: dict[int, int] = {}  # for each output that is a buffer, the input that it was
@@ -89,7 +93,8 @@ class StepGraph:
         given = [
             BufferVersion(run, place, each) if place in self.buffers else each for place, each in enumerate(inputs)
         ]
-        with torch.enable_grad():
+        # A step has a backward pass in it, and only this way of attending can differentiate its own.
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             return leaving_no_level(lambda: self.graph(*given))
 
     def advance(self, inputs: Sequence[object]) -> tuple[list[Any], int]:

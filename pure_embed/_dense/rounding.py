@@ -16,7 +16,6 @@ from pure_embed_kernels import noise
 from pure_embed_kernels.reference.primitives import run_body
 from pure_embed_kernels.rules.program import Program
 from pure_embed_kernels.rules.tracer import Extent, Value, primitive, replay, round_stochastically, source, to_program
-from pure_embed_kernels.torch_private import is_tracked
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _SALT = noise.salt("the rounding of dense parameters")
@@ -50,10 +49,11 @@ def stored_as(dtype: torch.dtype, exact: Tensor, first_leaf: int, step: Tensor) 
     """Returns a buffer's new parameters in their own dtype. A derivative passes straight through the rounding."""
     if dtype not in HALF_DTYPES or exact.dtype == dtype:
         return exact.to(dtype)
-    exact = exact.float()
-    constant = exact.detach()
     drawn = noise.row_noise(noise_key(first_leaf), step.unsqueeze(0), slice(0, exact.numel()), torch.float32)
-    (rounded,) = run_body(_rounding_alone(dtype), [], [constant], {"noise": drawn.view(exact.shape)})
-    if is_tracked([exact]):
-        rounded = torch.where(constant.isfinite(), rounded - (constant - exact), exact)
+    return rounded_at_random(exact.float(), dtype, drawn.view(exact.shape))
+
+
+def rounded_at_random(exact: Tensor, dtype: torch.dtype, drawn: Tensor) -> Tensor:
+    """Takes float32 numbers, and a uniform one for each."""
+    (rounded,) = run_body(_rounding_alone(dtype), [], [exact], {"noise": drawn})
     return rounded.to(dtype)

@@ -18,7 +18,7 @@ from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.ordering import ascending
 from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.sharded.faults import failing_together
-from pure_embed_kernels.torch_private import is_plain_eager
+from pure_embed_kernels.torch_private import is_plain_eager, is_tracked
 
 from .._base.errors import described
 from .._base.modes import without_gradients
@@ -117,13 +117,12 @@ def rebuild(
     return with_embeddings(emb, _each_rebuilt(old, tables, features, optimizers))
 
 
-@without_gradients
 def _each_rebuilt(
     emb: Embeddings, tables: Mapping[str, Table], features: Mapping[str, Feature], optimizers: Mapping[str, Optimizer]
 ) -> Embeddings:
     """The tables that `optimizers` leaves out keep theirs."""
-    require_eager("resize and rebuild")
-    return for_each_member(lambda member: _rebuilt(member, tables, features, optimizers), emb)
+    require_between_steps("resize and rebuild", emb)
+    return without_gradients(for_each_member)(lambda member: _rebuilt(member, tables, features, optimizers), emb)
 
 
 def _rebuilt(
@@ -176,9 +175,14 @@ def _capacity(old: Spec, new: Spec, name: str, before: Occupancy | None) -> int:
     return max(share, before.stored) if new.tables[name].when_full == "grow" else share
 
 
-def require_eager(what: str) -> None:
+def require_between_steps(what: str, emb: Embeddings) -> None:
     if torch.compiler.is_compiling() or not is_plain_eager():
         raise ValueError(f"Call {what} between steps, outside pe.jit and torch.func: the work depends on the values.")
+    if is_tracked([*emb._buffers, *emb._hyper]):
+        raise ValueError(
+            f"A derivative is being taken of this state, and cannot pass through {what}. To end it here, make the call "
+            "under torch.no_grad()."
+        )
 
 
 def _model_for(emb: Embeddings, name: str) -> str:

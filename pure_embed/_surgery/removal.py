@@ -12,7 +12,7 @@ from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.places import rows_at, set_rows
 from pure_embed_kernels.reference.index import empty_chains, find_rows, head_words, link, rows_of_chains
 
-from .._base.arrays import as_tensor_to_read
+from .._base.arrays import list_or_array_as_tensor
 from .._base.modes import without_gradients
 from .._history import access
 from .._history.rewind import pinned
@@ -22,7 +22,7 @@ from .._tables.shards import require_equal
 from .._tables.spec import KEYS, LAST_CHANGED
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
 from .._training.stacks import for_each_member
-from .rebuild import require_eager
+from .rebuild import require_between_steps
 
 
 def without_keys(emb: WithTables, table: str, keys: Tensor) -> WithTables:
@@ -46,9 +46,9 @@ def without_keys(emb: WithTables, table: str, keys: Tensor) -> WithTables:
         tensor([70])
     """
     old = embeddings_of(emb)
-    require_eager("without_keys")
+    require_between_steps("without_keys", old)
     old.key_counts(table)  # which refuses a table that is not keyed
-    given = check_tensor(f"table {table!r}", "keys", as_tensor_to_read(keys, "The keys"), device=None)
+    given = check_tensor(f"table {table!r}", "keys", list_or_array_as_tensor(keys, "The keys"), device=None)
     distinct = given.to(old.device, torch.int64).unique()
     require_equal(old._spec.all_ranks, old.device, {f"the keys to take out of table {table!r}": distinct})
     return with_embeddings(emb, for_each_member(lambda member: _without(member, table, distinct), old))

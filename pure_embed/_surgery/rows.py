@@ -18,7 +18,6 @@ from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.keyed.admission import Admission
 from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.index import TorchKeys
-from pure_embed_kernels.rules.steps import stored_step
 from pure_embed_kernels.sharded.faults import failing_together
 
 from .._base.arrays import as_tensor
@@ -27,14 +26,14 @@ from .._base.modes import without_gradients
 from .._history import access
 from .._history.rewind import pinned
 from .._tables.extents import layout_now
-from .._tables.filling import converted
+from .._tables.filling import converted, stamps_of_new_rows
 from .._tables.growth import growing
 from .._tables.ids import check_tensor
 from .._tables.shards import is_wide, require_equal
-from .._tables.spec import LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Lines, Spec
+from .._tables.spec import WEIGHTS, Kind, Lines, Spec
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
 from .._training.stacks import for_each_member
-from .rebuild import require_eager
+from .rebuild import require_between_steps
 
 
 def with_rows(
@@ -62,7 +61,7 @@ def with_rows(
         [[1.0, 2.0]]
     """
     old = embeddings_of(emb)
-    require_eager("with_rows")
+    require_between_steps("with_rows", old)
     ids = _checked_ids(old, table, ids)
 
     def with_these(member: Embeddings) -> Embeddings:
@@ -116,8 +115,7 @@ def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: obje
     count, dim = len(ids), spec.tables[name].dim
     rows = _checked_values(weights, f"The weights of table {name!r}", (count, dim), emb.device)
     lines: dict[Kind, Tensor] = {WEIGHTS: converted(rows, spec, name, ids) if group.layout.rows.bits else rows}
-    if group.mode.read:  # or the new rows would be given the decay that was due to the old ones
-        lines["slots", "last_step"] = stored_step(emb.step.double()).expand(count, 1)
+    lines |= {kind: stamp.expand(count, 1) for kind, stamp in stamps_of_new_rows(group, emb.step).items()}
     slots = {} if slots is None else slots
     if not isinstance(slots, Mapping):
         raise TypeError(f"slots must be a dict from names of slots to tensors, not {described(slots)}.")
@@ -129,8 +127,7 @@ def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: obje
             given, f"The slot {slot!r}", (count, dim) if is_wide_slot[slot] else (count,), emb.device
         )
         lines["slots", slot] = values if is_wide_slot[slot] else values.unsqueeze(-1)
-    # The state at this step may have been shipped already, so the change counts as one of the next.
-    return lines | dict.fromkeys((LAST_USED, LAST_CHANGED), (emb.step + 1).expand(count, 1))
+    return lines
 
 
 @without_gradients

@@ -14,10 +14,11 @@ from pure_embed_kernels.call.rows import INIT_SCALE
 from pure_embed_kernels.reference.first_values import first_rows, first_weights
 from pure_embed_kernels.reference.index import TorchKeys
 from pure_embed_kernels.reference.quantized import dequantize, stored_as
+from pure_embed_kernels.rules.steps import stored_step
 from pure_embed_kernels.torch_private import is_plain_eager
 
 from .extents import Occupancy, layout_now
-from .spec import KEYS, WEIGHTS, Kind, Spec
+from .spec import KEYS, LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Spec, TableGroup
 from .state import Embeddings
 
 _CHUNK = {"cpu": 1 << 17}  # elements at a time, so that the temporaries stay in cache
@@ -73,3 +74,12 @@ def converted(rows: Tensor, spec: Spec, name: str, ids: Sequence[int] | Tensor) 
         bits = form.bits or 8 * form.stored_dtype.itemsize
         raise ValueError(f"Row {row} of table {name!r} has a NaN, or a number too large for {bits} bits.")
     return stored
+
+
+def stamps_of_new_rows(group: TableGroup, step: Tensor) -> dict[Kind, Tensor]:
+    """Returns what a row has beside weights that are set between steps, in the dtype of each buffer."""
+    # The state at this step may have been shipped already, so the change counts as one of the next.
+    stamps: dict[Kind, Tensor] = {kind: step + 1 for kind in (LAST_USED, LAST_CHANGED) if kind in group.kinds}
+    if group.mode.read:  # or the new rows would be given the decay that was due to the old ones
+        stamps["slots", "last_step"] = stored_step(step.double()).to(group.layout.rows.compute_dtype)
+    return stamps

@@ -23,10 +23,10 @@ from .._optim.method import Optimizer
 from .blank import new_buffers, new_counters
 from .config import Feature, Table, init_scale_of
 from .extents import Occupancy, layout_now, table_views
-from .filling import converted, fill_first, link_keys
+from .filling import converted, fill_first, link_keys, stamps_of_new_rows
 from .placing import Where, checked_places, kept_apart
 from .shards import held_ids, require_equal
-from .spec import KEYS, LAST_CHANGED, WEIGHTS, Distribution, Spec, TableGroup, intern
+from .spec import KEYS, LAST_USED, WEIGHTS, Distribution, Spec, TableGroup, intern
 from .state import Embeddings, WithTables, embeddings_of, with_embeddings
 
 MAX_NAMES = 100_000
@@ -148,11 +148,11 @@ def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapp
         layout = layout_now(group, occupied)
         new = {name: _as_stored(spec, name, weights[name], old) for name in names if name in weights}
         buffers[group.position(WEIGHTS)] = _with_first_rows(layout, old, new)
-        if LAST_CHANGED in group.kinds:
-            at = group.position(LAST_CHANGED)
-            step = emb.step[..., None, None] + 1
-            stamps = {name: step.expand(*emb.step.shape, len(rows), 1) for name, rows in new.items()}
-            buffers[at] = _with_first_rows(layout, buffers[at], stamps)
+        for kind, stamp in stamps_of_new_rows(group, emb.step).items():
+            if kind != LAST_USED:  # no key has been used
+                lines = {name: stamp[..., None, None].expand(*stamp.shape, len(rows), 1) for name, rows in new.items()}
+                at = group.position(kind)
+                buffers[at] = _with_first_rows(layout, buffers[at], lines)
     return Embeddings(emb._spec, tuple(buffers), emb._hyper, emb._counters)
 
 

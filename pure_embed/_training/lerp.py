@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from pure_embed_kernels import noise
 from pure_embed_kernels.memory import allocate_beside
 from pure_embed_kernels.places import place_of, read_ahead
 from pure_embed_kernels.reference.quantized import dequantize, quantize
@@ -17,6 +18,7 @@ from .._base.errors import described
 from .._base.marks import opaque
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, traceable
+from .._dense.rounding import HALF_DTYPES, rounded_at_random
 from .._dense.state import Dense, require_dense
 from .._history.copies import held_still
 from .._tables.filling import stretches
@@ -25,12 +27,13 @@ from .._tables.state import Embeddings, embeddings_of
 from .state import TrainState
 
 State = TypeVar("State", bound=Embeddings | Dense | TrainState)
+_SALT = noise.salt("the rounding of lerp")
 
 
 def lerp(a: State, b: State, weight: float | Tensor) -> State:
     """A state with the weights `a + weight * (b - a)`. All else is `b`'s: slots, counters, hyperparameters and `extra`.
 
-    It reads every row, so it costs O(table).
+    It reads every row, so it costs O(table). Half precision rounds as in a step, so a slow average still moves.
 
     Args:
         a: A state, such as the average so far.
@@ -59,7 +62,7 @@ def _of_one_kind(a: Any, b: Any, weight: Any) -> Any:
         (require_dense if isinstance(state, Dense) else embeddings_of)(state)
     _require_alike(a._key == b._key and a.step.shape == b.step.shape and a.step.device == b.step.device)
     if isinstance(b, Dense):
-        params = _between(a._buffers[0], b._buffers[0], weight, b._step, 0)
+        params = _parameters_between(a._buffers[0], b._buffers[0], weight, b._step)
         return Dense(b._spec, (tuple(params), *b._buffers[1:]), b._hyper, b._step)
     buffers = _tables_between(b._key, a._buffers, b._buffers, weight, b.step)
     return Embeddings(b._spec, tuple(buffers), b._hyper, b._counters)
@@ -71,6 +74,7 @@ def _require_alike(holds: bool) -> None:
 
 
 @opaque
+@making_leaves
 def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor) -> list[Tensor]:
     buffers = list(b)
     for group in SPECS[key].groups:
@@ -83,32 +87,57 @@ def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: 
             buffers[group.position(LAST_CHANGED)] = (
                 torch.zeros_like(group.named(b)[LAST_CHANGED]) + step[..., None, None] + 1
             )
-        (buffers[at],) = _between([a[at]], [b[at]], weight, step, group.layout.rows.bits)
+        form = group.layout.rows
+        is_stochastic = form.rule is not None and form.rule.uses("noise")
+        blend = _Blend(_share(weight, step), form.bits, key=_noise_key(step, name) if is_stochastic else None)
+        buffers[at] = blend.of_buffers(a[at], b[at])
     return buffers
 
 
 @opaque
 @making_leaves
-def _between(a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor, bits: int) -> list[Tensor]:
-    share = as_number(weight, "The weight of lerp", step.device, members=tuple(step.shape))[..., None, None]
-    pairs = zip(a, b, strict=True)
-    return [_blend(start, end, share, bits) if bits or end.is_floating_point() else end for start, end in pairs]
+def _parameters_between(a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor) -> list[Tensor]:
+    share, results = _share(weight, step), []
+    for number, (start, end) in enumerate(zip(a, b, strict=True)):
+        key = _noise_key(step, str(number)) if end.dtype in HALF_DTYPES else None
+        results.append(_Blend(share, bits=0, key=key).of_buffers(start, end) if end.is_floating_point() else end)
+    return results
 
 
-def _blend(start: Tensor, end: Tensor, share: Tensor, bits: int) -> Tensor:
-    if not is_plain_and_untracked(start, end, share) or not (bits or place_of(end)):
-        return _blend_at_once(start, end, share, bits)
-    start, end = held_still(start), held_still(end)
-    result = allocate_beside(end, end.shape, end.dtype)
-    for rows in stretches(0, end.shape[-2], end.shape[-1], end.device):
-        result[..., rows, :] = _blend_at_once(
-            read_ahead(start[..., rows, :]), read_ahead(end[..., rows, :]), share, bits
-        )
-    return result
+def _share(weight: object, step: Tensor) -> Tensor:
+    return as_number(weight, "The weight of lerp", step.device, members=tuple(step.shape))[..., None, None]
 
 
-def _blend_at_once(start: Tensor, end: Tensor, share: Tensor, bits: int) -> Tensor:
-    if bits:
-        return quantize(_blend_at_once(dequantize(start, bits), dequantize(end, bits), share, bits=0), bits)
-    wide = torch.promote_types(end.dtype, torch.float32)
-    return torch.lerp(start.to(share.device, wide), end.to(share.device, wide), share.to(wide)).to(end.dtype)
+def _noise_key(step: Tensor, name: str) -> Tensor:
+    return noise.absorb(_SALT ^ noise.salt(name), step)[..., None]
+
+
+class _Blend(NamedTuple):
+    share: Tensor
+    bits: int  # of a quantized row's elements, or 0
+    key: Tensor | None  # of the noise, unless the result is rounded to nearest
+
+    def of_buffers(self, start: Tensor, end: Tensor) -> Tensor:
+        needs_stretches = self.bits or self.key is not None or place_of(end)
+        if not is_plain_and_untracked(start, end, self.share) or not needs_stretches:
+            return self.of_rows(start, end, first_row=0)
+        start, end = held_still(start), held_still(end)
+        result = allocate_beside(end, end.shape, end.dtype)
+        for rows in stretches(0, end.shape[-2], end.shape[-1], end.device):
+            pair = read_ahead(start[..., rows, :]), read_ahead(end[..., rows, :])
+            result[..., rows, :] = self.of_rows(*pair, first_row=rows.start)
+        return result
+
+    def of_rows(self, start: Tensor, end: Tensor, first_row: int) -> Tensor:
+        if self.bits:
+            return quantize(self._exact(dequantize(start, self.bits), dequantize(end, self.bits)), self.bits)
+        exact = self._exact(start, end)
+        if self.key is None:
+            return exact.to(end.dtype)
+        *_, count, width = exact.shape
+        rows = torch.arange(first_row, first_row + count, device=exact.device)
+        return rounded_at_random(exact, end.dtype, noise.row_noise(self.key, rows, range(width), torch.float32))
+
+    def _exact(self, start: Tensor, end: Tensor) -> Tensor:
+        wide, device = torch.promote_types(end.dtype, torch.float32), self.share.device
+        return torch.lerp(start.to(device, wide), end.to(device, wide), self.share.to(wide))

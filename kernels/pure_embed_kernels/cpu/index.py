@@ -76,7 +76,8 @@ class KeyArguments(NamedTuple):
     work: int  # where each table's keys end, its number of new keys, and twice a key and a position for each entry
     ids: int
     new: int
-    key_index: int  # 0 for temporary rows
+    key_index: int
+    is_admitted: int  # whether `new` lists the keys, which are to be stored. Otherwise their rows are temporary
 
 
 _VERDICT, _NEW_COUNT = map(KeyArguments._fields.index, ("verdict", "new_count"))
@@ -261,7 +262,7 @@ def _link(own: KeyArguments) -> None:
 
 
 def store_keys(form: RowFormat) -> Body:
-    """Writes first values, for which `form` is from `first_rule`. With an index, one thread also enters the keys."""
+    """Writes first values, for which `form` is from `first_rule`. One thread also enters the admitted keys."""
     ops = row_ops(form)
 
     @called_once
@@ -269,17 +270,17 @@ def store_keys(form: RowFormat) -> Body:
         own = unpack(address, KeyArguments)
         buffers = ops.listed_addresses(address + 8 * len(own))
         count, keys, tables = own.unseen_count, _unseen(own, KEY), _unseen(own, KEY_TABLE)
-        if own.key_index:
+        if own.is_admitted:
             count, keys, tables = own.new_count, _new(own, KEY), _new(own, KEY_TABLE)
         seed = pointer(own.counters, int64)[SEED]
         while True:
             low, high = claim(address, own.threads, count, _LEAST_ROWS)
             if low >= high:
                 break
-            if low == 0 and own.key_index:
+            if low == 0 and own.is_admitted:
                 _link(own)
             for entry in range(low, high):
-                row = _new(own, NEW_ROW)[entry] if own.key_index else entry
+                row = _new(own, NEW_ROW)[entry] if own.is_admitted else entry
                 key = table_key(seed, 0, _described(own, tables[entry])[KEY_SALT])
                 uniforms = ops.rule_uniforms(own.hyper + 8 * own.hyper_count * tables[entry], 0)
                 ops.apply_rule(buffers, row, uniforms, ops.new_sum(), 0, row_key(key, keys[entry]))
@@ -391,4 +392,5 @@ class CpuAdmitted:
 
     def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:
         self.block.key_index = buffers[INDEX].data_ptr()
+        self.block.is_admitted = True
         self.keys.store(self.block, self.block.new_count, buffers[: len(self.keys.learned)])

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import collectives
 from ..call.layout import RowPart
 from ..collectives import Ranks
-from ..rules.program import REDUCTIONS, Node, Program, evaluate
+from ..rules.program import REDUCTIONS, Code, Node, Program, evaluate
 from ..torch_private import is_tracked, is_transformed
 
 
@@ -27,6 +27,24 @@ def _binade(x: Tensor) -> Tensor:
     return (x.detach().view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
+def _floor_of_rounding(x: Tensor) -> Tensor:
+    """Stochastic rounding has no bias, so a derivative passes straight through it."""
+    constant = x.detach()
+    return constant.floor() + torch.where(constant.isfinite(), x - constant, 0)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_rounding_marked(code: Code) -> Code:
+    """Only a rounding has a `binade`, so each `floor` that depends on one is a rounding's."""
+    nodes: list[Node] = []
+    of_rounding: set[int] = set()
+    for number, node in enumerate(code.nodes):
+        if node.op == "binade" or not of_rounding.isdisjoint(node.args):
+            of_rounding.add(number)
+        nodes.append(node._replace(op="floor_of_rounding") if node.op == "floor" and number in of_rounding else node)
+    return Code(tuple(nodes), code.outputs)
+
+
 def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda a, b: compare(a, b).to(a.dtype)
 
@@ -38,6 +56,7 @@ PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     **{op: _comparison(getattr(torch, op)) for op in ("lt", "le", "eq", "ne")},
     "sqrt": _sqrt,
     "binade": _binade,
+    "floor_of_rounding": _floor_of_rounding,
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
     "sum": lambda x: x.sum(-1, keepdim=True),
     "amax": lambda x: x.amax(-1, keepdim=True),
@@ -73,10 +92,11 @@ def run_body(
             return (uniforms if node.op == "uniform" else buffers)[int(node.value)]
         return inputs[node.op]
 
+    body = _with_rounding_marked(program.body) if program.uses("binade") else program.body
     if part is None:
-        return evaluate(program.body, read, PRIMITIVES)
+        return evaluate(body, read, PRIMITIVES)
     across_ranks = {op: functools.partial(_reduce_across, part.ranks, op) for op in REDUCTIONS}
-    return evaluate(program.body, read, PRIMITIVES | across_ranks)
+    return evaluate(body, read, PRIMITIVES | across_ranks)
 
 
 def _reduce_across(ranks: Ranks, op: str, columns: Tensor) -> Tensor:
