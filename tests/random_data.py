@@ -187,7 +187,10 @@ def assert_holds(emb, batch, examples, choose):
     table = emb.table("t").double().numpy()
     for name, got in pe.lookup(emb, pe.pack(emb, batch.ids) if choose.random() < 0.3 else batch.ids).items():
         bags = [[each[name]] if name == "one" else each[name] for each in examples]
-        weights = [each["weights"] if name == "weighted" else [1.0] * len(bag) for each, bag in zip(examples, bags, strict=True)]
+        weights = [
+            each["weights"] if name == "weighted" else [1.0] * len(bag)
+            for each, bag in zip(examples, bags, strict=True)
+        ]
         pairs = [list(zip(*both, strict=True)) for both in zip(bags, weights, strict=True)]
         want = oracle.pool(table, pairs, emb.features[name].pooling)
         np.testing.assert_allclose(got.numpy(), want, rtol=1e-5, atol=1e-5, err_msg=name)

@@ -157,7 +157,15 @@ def by_grad_of_a_stack(function, zeros, direction):
 
 def random_run(seed, choose):
     steps = 70 if seed % 100 == 99 else choose.randint(2, 6)  # a long scan is compiled
-    tables = [{}, {}, {"padding_id": 0}, {"keyed": True}, {"track": True}, {"max_norm": 1.0}, {"scale_grad_by_freq": True}]
+    tables = [
+        {},
+        {},
+        {"padding_id": 0},
+        {"keyed": True},
+        {"track": True},
+        {"max_norm": 1.0},
+        {"scale_grad_by_freq": True},
+    ]
     return Run(
         dtype=torch.float64 if steps > 6 else choose.choice(list(TOLERANCES)),
         optimizer=choose.randrange(min(len(OPTIMIZERS), 2 + seed // 10)),

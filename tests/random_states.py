@@ -185,7 +185,8 @@ class History:
         dim, dtype, label = self.random.choice(self.formats)
         when_full = self.random.choice([None, None, "grow", "evict", "evict", "raise"])
         table = pe.Table(
-            self.random.choice([0, 1, 5, 9, 17]),
+            # Only in a large table are chains of keys mended one by one.
+            self.random.choice([0, 1, 5, 9, 17, 300 if when_full else 2]),
             dim,
             dtype=dtype,
             optimizer=optimizer(label),

@@ -1,4 +1,4 @@
-"""Random steps that close over states and tensors. They are compiled and scanned several times, beside the eager loop."""
+"""Random steps that close over states and tensors, compiled and scanned several times, beside the eager loop."""
 
 import contextlib
 import copy
@@ -175,7 +175,9 @@ def check(seed, _folder=None):
             last, outputs = ways[way](state, batches)
         eager_last, eager_outputs = looped(eager_step, copy.deepcopy(eager_state), batches)
         assert_same((contents(last), outputs), (contents(eager_last), eager_outputs), 1e-4)
-        assert_same((ours.log, torch.tensor(ours.counting.calls)), (theirs.log, torch.tensor(theirs.counting.calls)), 1e-4)
+        assert_same(
+            (ours.log, torch.tensor(ours.counting.calls)), (theirs.log, torch.tensor(theirs.counting.calls)), 1e-4
+        )
         CHANGES[change](ours, last)
         CHANGES[change](theirs, copy.deepcopy(eager_last))
         pairs.append((last, eager_last))

@@ -54,7 +54,7 @@ class Place:
         return "the host's memory" if self.folder is None else f"the folder {self.folder}"
 
     def require_own(self, what: str = "A table") -> None:
-        """A forked process maps the same files, so it would see its parent's later steps, and write into them."""
+        """A forked process maps the same memory, so it would see its parent's later steps, and write into them."""
         if self.process != os.getpid():
             raise RuntimeError(
                 f"{what} lies in {self}, where the process that this one was forked from may be changing it. "
@@ -88,7 +88,8 @@ def _pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T
         # torch would hand the memory out again at once, while a kernel may still be writing to it.
         weakref.finalize(tensor.untyped_storage(), torch.cuda.synchronize, device).atexit = False
         return tensor
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    # A fork copies every pinned page of a private map at once, so each worker of a loader would get the whole table.
+    memory = mmap.mmap(-1, size, mmap.MAP_SHARED)
     tensor = torch.frombuffer(memory, dtype=dtype).view(tuple(shape))
     runtime = torch.cuda.cudart()
     with torch.cuda.device(device):
@@ -142,10 +143,9 @@ def place_of(tensor: Tensor) -> Place | None:
 def before_host_access(tensors: Iterable[Tensor]) -> None:
     """Comes before the host touches tables, which may share their memory with a GPU or with a parent process."""
     for place in {id(place): place for place in map(place_of, tensors) if place}.values():
+        place.require_own()
         if place.folder is None:
             torch.cuda.synchronize(place.device)
-        else:
-            place.require_own()
 
 
 def ask_for_pages(start: int, end: int) -> None:

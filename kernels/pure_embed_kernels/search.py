@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .call.capacity import read_fill, require_fit, with_capacities
 from .call.encoding import parse
-from .call.keying import INDEX
 from .call.layout import Group, Spread, TableLayout
 from .call.members import each_member, member_shape
 from .library import define
@@ -67,7 +66,7 @@ def _find(
 
     if group.keying:
         stored = fill.most_stored[feature.table]
-        search = _by_key(read, own[INDEX][:stored, 0], k, feature.padding_id)
+        search = _by_key(read, group.named(own).index[:stored, 0], k, feature.padding_id)
     else:
         search = _by_number(read, table, k, feature.padding_id)
     if sharding is None or sharding.spread is Spread.REPLICATED:

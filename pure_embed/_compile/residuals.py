@@ -15,7 +15,6 @@ from torch import Tensor
 
 from pure_embed_kernels import ops
 from pure_embed_kernels.call.encoding import encode
-from pure_embed_kernels.call.keying import INDEX
 from pure_embed_kernels.call.layout import Layout
 from pure_embed_kernels.call.operands import Fetched, Operands, split
 from pure_embed_kernels.call.rows import USED
@@ -71,7 +70,7 @@ class _StepRun:
         """Reads the first few buffers."""
         group = call.group
         self.calls.append(call)
-        key = id(call.ids), group.features, group.keying, group.keying and call.buffers[INDEX]
+        key = id(call.ids), group.features, group.keying, group.keying and call.index
         located = self._once(key, lambda: self._locate(call))
         lines = [
             self._as_written(buffer, self._once((key, buffer), lambda n=number: self._read(call, located, n)))  # type: ignore[misc]

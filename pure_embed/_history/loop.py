@@ -158,6 +158,6 @@ class LoopHistory(History):
             # NumPy's zeros are pages that cost nothing until they are touched, so this does not cost O(table).
             self.logged_rows = torch.from_numpy(np.zeros(math.prod(self.buffers[0].shape[:-1]), np.uint8))
         log = self.record.log_for(rows, entries * (_STEPS_IN_A_LOG if self.is_bounded else 1), device)
-        log.logged_rows = self.logged_rows.data_ptr()
+        log.logged_rows = self.logged_rows
         self.log = log
         return log

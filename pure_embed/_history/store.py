@@ -52,7 +52,6 @@ class Store:
         self.total = 0  # which also counts those that have died since `live_bytes` was called
         self.budget = 0.0  # as it was when last worked out
         self.uncounted: list[tuple[weakref.ref[Record], int]] = []  # logs that await a device's count
-        self.uncounted_bytes = 0  # which they really take. It is a reason to look at them again
         self.share = _FIRST_SHARE
         self.is_served = False  # whether it is a frozen state's, which only lookups read, and those soon end
         self.has_lost_records = False
@@ -62,7 +61,6 @@ class Store:
     def live_bytes(self) -> int:
         if self.uncounted:
             self.uncounted = [(record, index) for record, index in self.uncounted if not _is_counted(record(), index)]
-            self.uncounted_bytes = self.uncounted_bytes if self.uncounted else 0
         live = sum(self.sizes.values())
         self.has_lost_records |= live < self.total
         self.total = live
@@ -70,7 +68,7 @@ class Store:
 
     def is_over_budget(self, leaves: Sequence[Tensor]) -> bool:
         """Whether the next update should copy, so that memory stays bounded however long a state is held."""
-        if self.total + self.uncounted_bytes < self.budget:
+        if self.total < self.budget:
             return False
         self.budget = max(_FREE_BYTES, self.share * sum(leaf.nbytes for leaf in leaves))
         if self.live_bytes() < self.budget:
@@ -137,7 +135,6 @@ class Record(History):
         self.store.sizes[self.reference] += log.size
         if log.late_count is not None:
             self.store.uncounted.append((self.reference, len(self.logs) - 1))
-            self.store.uncounted_bytes += log.uncounted_bytes
 
     def entries(self, buffer: int) -> list[tuple[Tensor, Tensor]]:
         """Returns row numbers and old values, in the order in which they must be put back."""

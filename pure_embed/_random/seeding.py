@@ -48,7 +48,8 @@ def seeded(key: Key) -> Iterator[None]:
         with _refusing_draws() if vmap_allows_draws() else contextlib.nullcontext():  # or else torch refuses them
             yield
         return
-    with _lock:
+    # A backward pass may draw again, as checkpointing does. On a GPU's own thread it would wait for this lock for ever.
+    with _lock, torch.autograd.set_multithreading_enabled(False):
         generators = _generators()
         states = [generator.clone_state() for generator in generators]
         try:

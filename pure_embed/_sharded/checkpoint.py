@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from pure_embed_kernels.call.group_state import Kind
 from pure_embed_kernels.collectives import ALONE, number_of_each_rank
 from pure_embed_kernels.sharded.faults import failing_together
 
@@ -30,7 +31,7 @@ from .._storage.nests import map_nest, parts_in, restacked, unstacked
 from .._tables.blank import without_rows
 from .._tables.placing import Places, checked_places, kept_apart
 from .._tables.shards import blocks_of
-from .._tables.spec import Kind, Spec, intern
+from .._tables.spec import Spec, intern
 from .._tables.state import Embeddings
 from .keys import ShardKeyCounts, key_counts_of_shards, with_keys_from
 from .pieces import Pieces, buffer_name, fill_from, in_order, list_pieces, list_pieces_of_format_1, write_pieces

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.group_state import KEYS, LAST_CHANGED, Kind
 from pure_embed_kernels.call.keying import EVICTED, KEY_COUNTS_WIDTH, REFUSED
 from pure_embed_kernels.call.layout import share_of
 from pure_embed_kernels.collectives import from_each_rank
@@ -18,7 +19,7 @@ from .._tables.extents import Occupancy
 from .._tables.filling import link_keys
 from .._tables.placing import Places
 from .._tables.shards import positions_in
-from .._tables.spec import KEYS, LAST_CHANGED, Kind, Spec
+from .._tables.spec import Spec
 from .._tables.state import Embeddings
 
 

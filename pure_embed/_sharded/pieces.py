@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.group_state import KEYS, Kind
+
 from .._storage.checkpoint import file
 from .._storage.checkpoint.parts import name_of
 from .._tables.shards import Block, blocks_of
-from .._tables.spec import KEYS, Kind
 from .._tables.state import Embeddings
 
 _PIECE_BYTES = 8 << 20

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from pure_embed_kernels.call.counters import SEED
+from pure_embed_kernels.call.group_state import KEYS, Kind
 from pure_embed_kernels.collectives import Ranks, from_all_ranks
 from pure_embed_kernels.sharded.faults import failing_together
 
@@ -22,7 +23,7 @@ from .._tables.filling import stretches
 from .._tables.init import build
 from .._tables.placing import kept_apart
 from .._tables.shards import moved_rows, require_equal
-from .._tables.spec import KEYS, Distribution, Kind, intern
+from .._tables.spec import Distribution, intern
 from .._tables.state import Embeddings
 from .._training.stacks import for_each_member
 from .keys import ShardKeyCounts, key_counts_of_shards, with_keys_from

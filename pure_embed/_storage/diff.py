@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED
+from pure_embed_kernels.call.group_state import KEYS, LAST_CHANGED, WEIGHTS, Kind, Lines
 from pure_embed_kernels.collectives import from_all_ranks
 from pure_embed_kernels.places import read_ahead
 
@@ -33,7 +34,7 @@ from .._tables.checksums import (
 from .._tables.extents import layout_now
 from .._tables.filling import stretches
 from .._tables.shards import picked
-from .._tables.spec import KEYS, LAST_CHANGED, WEIGHTS, Kind, Lines, Spec
+from .._tables.spec import Spec
 from .._tables.state import Embeddings
 from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, overwritten
 from .nests import map_nest, parts_in, unstacked

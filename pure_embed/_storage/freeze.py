@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.group_state import KEYS, SOURCE_CHECKSUM, WEIGHTS
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.memory import allocate_beside
 from pure_embed_kernels.places import copy_rows
@@ -25,7 +26,7 @@ from .._optim.method import Mode, Serving
 from .._tables.extents import layout_now
 from .._tables.filling import stretches
 from .._tables.scheduling import scheduled
-from .._tables.spec import KEYS, SOURCE_CHECKSUM, WEIGHTS, without_max_norm
+from .._tables.spec import without_max_norm
 from .._tables.state import Embeddings
 from .nests import map_nest, parts_in
 

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 
-from pure_embed_kernels import back_ends
 from pure_embed_kernels.call.counters import SEED
-from pure_embed_kernels.call.keying import INDEX, LINE_WORDS, MAX_CAPACITY
+from pure_embed_kernels.call.group_state import KEYS, SOURCE_CHECKSUM, WEIGHTS, Lines
+from pure_embed_kernels.call.keying import MAX_CAPACITY
 from pure_embed_kernels.call.layout import TableLayout, share_of
-from pure_embed_kernels.call.undo import History
-from pure_embed_kernels.places import set_rows
-from pure_embed_kernels.reference.index import head_words, link
 from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.sharded.faults import failing_together
+from pure_embed_kernels.writing import RowChange
 
 from .._base.errors import described, listed
 from .._base.modes import without_gradients
 from .._dense.state import Dense
-from .._history import access
 from .._optim.method import Serving, same_mode
 from .._tables.blank import blank, copy_counters, copy_hyper, hyper_row
 from .._tables.checksums import (
@@ -36,11 +32,11 @@ from .._tables.checksums import (
     wrapped,
 )
 from .._tables.extents import Occupancy, layout_now
-from .._tables.filling import converted
 from .._tables.growth import with_capacities_of
 from .._tables.shards import Block, picked, positions_in, redistributed
-from .._tables.spec import KEYS, SOURCE_CHECKSUM, WEIGHTS, Lines, Spec
+from .._tables.spec import Spec
 from .._tables.state import Embeddings
+from .._tables.writing import converted, with_changes
 from .._training.stacks import unstack
 from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, TableChange, Unstacked, overwritten
 from .freeze import freeze
@@ -255,19 +251,14 @@ def _patched(emb: Embeddings, change: StateChange) -> Embeddings:
     if spec.key_counts_at:
         emb = with_capacities_of(emb, spec, {name: change.tables[name].size for name in spec.key_counts_at})
     before = emb._occupancies()
-    buffers = list(emb._buffers)
     with failing_together(spec.all_ranks, emb.device):
         tables = [layout_now(group, before).tables for group in spec.groups]
-        all_writes = [[_table_write(emb, change, each, before.get(each.name)) for each in own] for own in tables]
-    for group, writes in zip(spec.groups, all_writes, strict=True):
-
-        def edit(own: Sequence[Tensor], history: History | None, writes: list[_TableWrite] = writes) -> None:
-            for write in writes:
-                write.apply(own, history)
-
-        buffers[group.buffers] = access.edited(group.layout, buffers[group.buffers], edit)
+        changes = [[_row_change(emb, change, each, before.get(each.name)) for each in own] for own in tables]
+    buffers = emb._buffers
+    for group, own_changes in zip(spec.groups, changes, strict=True):
+        buffers = with_changes(buffers, group, own_changes)
     after = {name: Occupancy(each.capacity, change.tables[name].used) for name, each in before.items()}
-    result = blank(spec, emb.device, buffers=tuple(buffers), occupied=after)
+    result = blank(spec, emb.device, buffers=buffers, occupied=after)
     copy_counters(change.outline, result)
     for name in spec.tables:
         copy_hyper(change.outline, result, name)
@@ -306,58 +297,16 @@ def _is_its_source(source: Spec, spec: Spec, name: str) -> bool:
     return name in spec.source_offset_at and not is_alike
 
 
-class _TableWrite(NamedTuple):
-    table: TableLayout
-    rows: Tensor
-    lines: list[Tensor]  # for each buffer but the index
-    keys: Tensor | None
-    stored_before: int
-    stored: int
-
-    def apply(self, buffers: Sequence[Tensor], history: History | None) -> None:
-        first = self.table.first_row
-        vacated = first + torch.arange(self.stored, max(self.stored, self.stored_before), device=self.rows.device)
-        if history is not None:
-            history.keep(buffers, range(len(self.lines)), torch.cat([first + self.rows, vacated]))
-        for buffer, values in zip(buffers, self.lines, strict=False):
-            set_rows(buffer, first + self.rows, values)
-            buffer[first + self.stored : first + self.stored_before] = 0
-        if self.keys is not None:
-            self._enter_keys(buffers, self.keys, history)
-
-    def _enter_keys(self, buffers: Sequence[Tensor], keys: Tensor, history: History | None) -> None:
-        first, capacity = self.table.first_row, self.table.rows
-        index, only_index = buffers[INDEX], range(len(buffers) - 1, len(buffers))
-        is_new = self.rows >= self.stored_before
-        own = index[first : first + capacity]
-        if self.stored >= self.stored_before and (is_new | (own[self.rows, 0] == keys)).all():
-            rows, keys = first + self.rows[is_new], keys[is_new]
-            spans = keys.new_tensor([first, capacity]).expand(len(keys), 2)
-            if history is not None:
-                history.keep(buffers, only_index, torch.cat([rows, head_words(spans, keys) // LINE_WORDS]))
-            link(index, spans, rows, keys)
-            return
-        # Keys have been evicted, which happens to many at a time.
-        if history is not None:
-            history.keep(buffers, only_index, range(first, first + capacity))
-        own[self.rows, 0] = keys
-        own[self.stored :, 0] = 0
-        back_ends.key_kernels(index.device).relink(own, self.stored)
-
-
-def _table_write(emb: Embeddings, change: StateChange, table: TableLayout, before: Occupancy | None) -> _TableWrite:
+def _row_change(emb: Embeddings, change: StateChange, table: TableLayout, before: Occupancy | None) -> RowChange:
     spec, source, name = emb._spec, change.outline._spec, table.name
     own = change.tables[name]
     rows = own.rows.to(emb.device, torch.int64)
     lines = dict(own.lines)
     if _is_its_source(source, spec, name):
         lines[SOURCE_CHECKSUM] = of_held_rows(spec, name, WEIGHTS, lines[WEIGHTS], rows).unsqueeze(-1)
-    keys = lines[KEYS][:, 0].to(emb.device, torch.int64) if before else None
     if _form_of(spec, source, name) != AS_STORED:
         form = source.group_of(name).layout.rows.for_lookup
         read = row_source(form, [lines[WEIGHTS]], hyper_row(change.outline, name), change.outline._counters)
-        lines[WEIGHTS] = converted(read(slice(None)), spec, name, rows if keys is None else keys)
-    kinds = [kind for kind in spec.group_of(name).kinds if kind != KEYS]
-    return _TableWrite(
-        table, rows, [lines[kind] for kind in kinds], keys, before.stored if before else own.used, own.used
-    )
+        lines[WEIGHTS] = converted(read(slice(None)), spec, name, lines[KEYS][:, 0] if before else rows)
+    kept = {kind: lines[kind] for kind in spec.group_of(name).kinds}
+    return RowChange(table, rows, kept, stored_before=before.stored if before else own.used, stored_after=own.used)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
+from pure_embed_kernels.call.group_state import KEYS, SOURCE_CHECKSUM, WEIGHTS
 from pure_embed_kernels.call.keying import Origin
 from pure_embed_kernels.places import copy_rows
 from pure_embed_kernels.reference.reading import row_source
@@ -16,12 +17,13 @@ from .._base.modes import without_gradients
 from .._optim.method import Serving
 from .._tables.blank import blank_like, hyper_row
 from .._tables.checksums import checksums_of, of_held_rows, over_all_ranks, wrapped
-from .._tables.filling import converted, link_keys
+from .._tables.filling import link_keys
 from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
 from .._tables.shards import moved_rows
-from .._tables.spec import KEYS, SOURCE_CHECKSUM, WEIGHTS, Placement, Spec
+from .._tables.spec import Placement, Spec
 from .._tables.state import Embeddings, HoldsEmbeddings, WithTables, embeddings_of, with_embeddings
+from .._tables.writing import converted
 from .._training.stacks import for_each_member
 from .freeze import freeze
 

@@ -11,8 +11,9 @@ import zlib
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.group_state import KEYS, WEIGHTS, Lines
+
 from .._tables.shards import picked
-from .._tables.spec import KEYS, WEIGHTS, Lines
 from .delta import TableChange
 
 _MOST_SAMPLED = 4096

@@ -10,6 +10,16 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED
+from pure_embed_kernels.call.group_state import (
+    KEYS,
+    LAST_CHANGED,
+    LAST_USED,
+    SOURCE_CHECKSUM,
+    WEIGHTS,
+    Kind,
+    Lines,
+    slot_kind,
+)
 from pure_embed_kernels.call.keying import EVICTED
 from pure_embed_kernels.call.layout import share_of
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
@@ -31,18 +41,7 @@ from .._tables.init import check_description, hyper_of_table
 from .._tables.placing import kept_apart, places_of
 from .._tables.scheduling import scheduled
 from .._tables.shards import held_ids, moved_rows, overlap, picked, rows_everywhere
-from .._tables.spec import (
-    KEYS,
-    LAST_CHANGED,
-    LAST_USED,
-    SOURCE_CHECKSUM,
-    WEIGHTS,
-    Kind,
-    Lines,
-    Placement,
-    Spec,
-    without_max_norm,
-)
+from .._tables.spec import Placement, Spec, without_max_norm
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
 from .._training.stacks import for_each_member
 
@@ -327,4 +326,4 @@ def _kinds_kept(old: Spec, new: Spec, name: str) -> list[Kind]:
     stamps = [
         kind for kind in (LAST_USED, LAST_CHANGED, SOURCE_CHECKSUM) if kind in before.kinds and kind in after.kinds
     ]
-    return [WEIGHTS, *(("slots", slot.name) for slot in slots), *stamps]
+    return [WEIGHTS, *(slot_kind(slot.name) for slot in slots), *stamps]

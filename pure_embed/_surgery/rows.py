@@ -4,34 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.group_state import Kind, Lines, slot_kind
 from pure_embed_kernels.call.header import MAX_IDS, FeatureSizes, header_length, write_header
-from pure_embed_kernels.call.keying import INDEX
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Pooling
 from pure_embed_kernels.call.operands import Operands
 from pure_embed_kernels.call.rows import FROZEN
-from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.keyed.admission import Admission
-from pure_embed_kernels.places import set_rows
 from pure_embed_kernels.reference.index import TorchKeys
 from pure_embed_kernels.sharded.faults import failing_together
+from pure_embed_kernels.writing import RowChange
 
 from .._base.arrays import as_tensor
 from .._base.errors import described, unknown
 from .._base.modes import without_gradients
-from .._history import access
 from .._history.rewind import pinned
 from .._tables.extents import layout_now
-from .._tables.filling import converted, stamps_of_new_rows
 from .._tables.growth import growing
 from .._tables.ids import check_tensor
 from .._tables.shards import is_wide, require_equal
-from .._tables.spec import WEIGHTS, Kind, Lines, Spec
+from .._tables.spec import Spec
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
+from .._tables.writing import new_lines, with_changes
 from .._training.stacks import for_each_member
 from .rebuild import require_between_steps
 
@@ -114,8 +112,7 @@ def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: obje
     spec, group = emb._spec, emb._spec.group_of(name)
     count, dim = len(ids), spec.tables[name].dim
     rows = _checked_values(weights, f"The weights of table {name!r}", (count, dim), emb.device)
-    lines: dict[Kind, Tensor] = {WEIGHTS: converted(rows, spec, name, ids) if group.layout.rows.bits else rows}
-    lines |= {kind: stamp.expand(count, 1) for kind, stamp in stamps_of_new_rows(group, emb.step).items()}
+    lines = new_lines(spec, name, ids, rows, emb.step)
     slots = {} if slots is None else slots
     if not isinstance(slots, Mapping):
         raise TypeError(f"slots must be a dict from names of slots to tensors, not {described(slots)}.")
@@ -126,7 +123,7 @@ def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: obje
         values = _checked_values(
             given, f"The slot {slot!r}", (count, dim) if is_wide_slot[slot] else (count,), emb.device
         )
-        lines["slots", slot] = values if is_wide_slot[slot] else values.unsqueeze(-1)
+        lines[slot_kind(slot)] = values if is_wide_slot[slot] else values.unsqueeze(-1)
     return lines
 
 
@@ -136,20 +133,8 @@ def _with_lines(emb: Embeddings, name: str, ids: Tensor, lines: Mapping[Kind, Te
     layout = layout_now(group, emb._occupancies())
     counters = emb._counters.clone()
     rows, admission = _admitted(emb, name, layout, ids, counters) if layout.keying else (ids, None)
-    rows = rows + layout.tables[spec.index(name).table].first_row
-
-    def edit(buffers: Sequence[Tensor], history: History | None) -> None:
-        if admission is not None:
-            admission.write(buffers, history)
-        if history is not None:
-            history.keep(buffers, range(len(layout.rows.buffers)), rows)
-        for kind, buffer in zip(group.kinds, buffers, strict=True):
-            if kind in lines:
-                set_rows(buffer, rows, lines[kind])
-
-    buffers = list(emb._buffers)
-    buffers[group.buffers] = access.edited(layout, buffers[group.buffers], edit)
-    return Embeddings(spec, tuple(buffers), emb._hyper, counters)
+    change = RowChange(layout.tables[spec.index(name).table], rows, lines)
+    return Embeddings(spec, with_changes(emb._buffers, group, [change], admission), emb._hyper, counters)
 
 
 def _admitted(
@@ -169,6 +154,6 @@ def _admitted(
     buffers = pinned(emb._buffers[emb._spec.groups[at.group].buffers])
     call = Operands(group, (), buffers, emb._counters.contiguous(), hyper, torch.cat([keys.new_tensor(header), keys]))
     kernels = TorchKeys(call, bags=len(keys))
-    found = kernels.find(call.counters, hyper, call.ids, call.weights, buffers[INDEX])
+    found = kernels.find(call.counters, hyper, call.ids, call.weights, call.index)
     admission = Admission(kernels, found, None, counters, call.counters, hyper, buffers) if found.count else None
     return found.ids[len(header) :], admission

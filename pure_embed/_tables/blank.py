@@ -12,7 +12,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
+from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT, SKIPPED_STEPS, SWEEP_MARK
 from pure_embed_kernels.call.keying import EVICTED, REFUSED
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
@@ -65,7 +65,7 @@ def without_rows(emb: Embeddings) -> Embeddings:
 def copy_counters(source: Embeddings, target: Embeddings) -> None:
     """Those that both have, except how full each keyed table is."""
     old, new = source._spec, target._spec
-    pairs = [(at, at) for at in range(FIRST_COUNT)]
+    pairs = [(at, at) for at in (*range(FIRST_COUNT), SKIPPED_STEPS, SWEEP_MARK)]
     for name in new.counter_of.keys() & old.counter_of.keys():
         pairs += [(old.counter_of[name] + at, new.counter_of[name] + at) for at in range(FAULTS_WIDTH)]
     for name in new.key_counts_at.keys() & old.key_counts_at.keys():
@@ -108,8 +108,10 @@ def new_counters(
         capacity, stored = occupied.get(name) or (len(spec.span(name)[0]), 0)
         numbers += [capacity, stored, 0, 0]
     numbers += [0] * len(spec.source_offset_at)
-    no_faults = (0, torch.iinfo(torch.int64).min, 0) * len(spec.counter_of)
-    return device_constant([*numbers, *no_faults], device).repeat(*members, 1)
+    lowest = torch.iinfo(torch.int64).min
+    numbers += [0, lowest, 0] * len(spec.counter_of)
+    numbers += [0, lowest, 0]  # the last three, as stored states have them
+    return device_constant(numbers, device).repeat(*members, 1)
 
 
 def new_buffers(

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pure_embed_kernels.call.group_state import LAST_CHANGED, Kind, Lines
 from pure_embed_kernels.call.keying import FIRST_FACTOR, SECOND_FACTOR
 from pure_embed_kernels.collectives import from_each_rank
 from pure_embed_kernels.noise import MASK
@@ -25,7 +26,7 @@ from .._history.snapshot import writes_to
 from .._history.store import notes_on_rows
 from .filling import stretches
 from .shards import is_wide
-from .spec import LAST_CHANGED, Kind, Lines, Spec
+from .spec import Spec
 from .state import Embeddings
 
 Checksums: TypeAlias = dict[Kind, int]  # of one table's buffers

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.capacity import read_fill, require_fit, with_capacities
+from pure_embed_kernels.call.group_state import KEYS, Kind
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.torch_private import is_under_vmap
 
-from .spec import KEYS, WEIGHTS, Kind, Spec, TableGroup
+from .spec import Spec, TableGroup
 
 
 class Occupancy(NamedTuple):
@@ -39,7 +40,7 @@ def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict
         held = group.layout.held
         if held.keying:
             capacities, stored = read_fill(held, counters)
-            require_fit(with_capacities(held, capacities), group.named(buffers)[WEIGHTS])
+            require_fit(with_capacities(held, capacities), group.named(buffers).weights)
             found |= {
                 table.name: Occupancy(*each) for table, *each in zip(held.tables, capacities, stored, strict=True)
             }

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels import back_ends, noise
+from pure_embed_kernels.call.group_state import KEYS, WEIGHTS, Kind
 from pure_embed_kernels.call.keying import STORED
 from pure_embed_kernels.call.rows import INIT_SCALE
 from pure_embed_kernels.reference.first_values import first_rows, first_weights
 from pure_embed_kernels.reference.index import TorchKeys
-from pure_embed_kernels.reference.quantized import dequantize, stored_as
-from pure_embed_kernels.rules.steps import stored_step
 from pure_embed_kernels.torch_private import is_plain_eager
 
 from .extents import Occupancy, layout_now
-from .spec import KEYS, LAST_CHANGED, LAST_USED, WEIGHTS, Kind, Spec, TableGroup
+from .spec import Spec
 from .state import Embeddings
 
 _CHUNK = {"cpu": 1 << 17}  # elements at a time, so that the temporaries stay in cache
@@ -58,28 +57,7 @@ def link_keys(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> None:
             if table.name not in occupied or not occupied[table.name].stored:
                 continue
             kernels = back_ends.key_kernels(emb.device) if is_plain_eager() else TorchKeys
-            index = emb._buffers[group.position(KEYS)].narrow(-2, table.first_row, table.rows)
+            index = group.named(emb._buffers).index.narrow(-2, table.first_row, table.rows)
             stored = emb._counters[..., emb._spec.key_counts_at[table.name] + STORED]
             for member in itertools.product(*map(range, stored.shape)):
                 kernels.relink(index[member], int(stored[member]))
-
-
-def converted(rows: Tensor, spec: Spec, name: str, ids: Sequence[int] | Tensor) -> Tensor:
-    """`rows` as a table that `quantize` made stores them. `ids` are for the error."""
-    form = spec.group_of(name).layout.rows
-    stored = stored_as(rows, form)
-    fits = (dequantize(stored, form.bits) if form.bits else stored).isfinite().all(-1)
-    if not fits.all():
-        row = int(ids[int((~fits).nonzero()[0])])
-        bits = form.bits or 8 * form.stored_dtype.itemsize
-        raise ValueError(f"Row {row} of table {name!r} has a NaN, or a number too large for {bits} bits.")
-    return stored
-
-
-def stamps_of_new_rows(group: TableGroup, step: Tensor) -> dict[Kind, Tensor]:
-    """Returns what a row has beside weights that are set between steps, in the dtype of each buffer."""
-    # The state at this step may have been shipped already, so the change counts as one of the next.
-    stamps: dict[Kind, Tensor] = {kind: step + 1 for kind in (LAST_USED, LAST_CHANGED) if kind in group.kinds}
-    if group.mode.read:  # or the new rows would be given the decay that was due to the old ones
-        stamps["slots", "last_step"] = stored_step(step.double()).to(group.layout.rows.compute_dtype)
-    return stamps

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.group_state import KEYS, LAST_USED, WEIGHTS, Lines
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.rows import FIRST_VALUES, INITIAL_ACCUMULATOR, is_accumulator
 from pure_embed_kernels.memory import CPU, duplicate
@@ -23,11 +24,12 @@ from .._optim.method import Optimizer
 from .blank import new_buffers, new_counters
 from .config import Feature, Table, init_scale_of
 from .extents import Occupancy, layout_now, table_views
-from .filling import converted, fill_first, link_keys, stamps_of_new_rows
+from .filling import fill_first, link_keys
 from .placing import Where, checked_places, kept_apart
 from .shards import held_ids, require_equal
-from .spec import KEYS, LAST_USED, WEIGHTS, Distribution, Spec, TableGroup, intern
+from .spec import Distribution, Spec, TableGroup, intern
 from .state import Embeddings, WithTables, embeddings_of, with_embeddings
+from .writing import new_lines
 
 MAX_NAMES = 100_000
 
@@ -142,26 +144,24 @@ def _with_checked_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Emb
 def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapping[str, Occupancy]) -> Embeddings:
     spec, buffers = emb._spec, list(emb._buffers)
     for group in spec.groups:
-        names, old = [table.name for table in group.layout.tables], buffers[group.position(WEIGHTS)]
-        if not any(name in weights for name in names):
+        names = [table.name for table in group.layout.tables if table.name in weights]
+        if not names:
             continue
         layout = layout_now(group, occupied)
-        new = {name: _as_stored(spec, name, weights[name], old) for name in names if name in weights}
-        buffers[group.position(WEIGHTS)] = _with_first_rows(layout, old, new)
-        for kind, stamp in stamps_of_new_rows(group, emb.step).items():
+        lines = {name: _lines_of_table(emb, name, weights[name]) for name in names}
+        for kind in lines[names[0]]:
             if kind != LAST_USED:  # no key has been used
-                lines = {name: stamp[..., None, None].expand(*stamp.shape, len(rows), 1) for name, rows in new.items()}
                 at = group.position(kind)
-                buffers[at] = _with_first_rows(layout, buffers[at], lines)
+                new = {name: own[kind].to(buffers[at].device) for name, own in lines.items()}
+                buffers[at] = _with_first_rows(layout, buffers[at], new)
     return Embeddings(emb._spec, tuple(buffers), emb._hyper, emb._counters)
 
 
-def _as_stored(spec: Spec, name: str, weights: Tensor, buffer: Tensor) -> Tensor:
+def _lines_of_table(emb: Embeddings, name: str, weights: Tensor) -> Lines:
     """A keyed table is given the rows of this rank's keys, and any other is given whole."""
+    spec = emb._spec
     own = weights if spec.ranks is None or spec.tables[name].keyed else spec.share(name, weights)
-    if spec.group_of(name).layout.rows.bits:
-        own = converted(own, spec, name, range(spec.span(name)[0].start, len(weights)))
-    return own.to(buffer.device, buffer.dtype)
+    return new_lines(spec, name, range(spec.span(name)[0].start, len(weights)), own, emb.step)
 
 
 def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -> Tensor:

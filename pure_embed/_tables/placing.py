@@ -16,7 +16,6 @@ from pure_embed_kernels.places import Place, place_of
 from .._base.errors import described, unknown
 from .._optim.method import Mode
 from .config import Table
-from .spec import WEIGHTS
 from .state import Embeddings
 
 Where: TypeAlias = Mapping[str, str | os.PathLike[str]]  # as users give it
@@ -53,7 +52,7 @@ def _place(name: str, where: object, tables: Mapping[str, object], device: torch
 def places_of(emb: Embeddings) -> Places:
     found: dict[str, Place] = {}
     for group in emb._spec.groups:
-        if place := place_of(group.named(emb._buffers)[WEIGHTS]):
+        if place := place_of(group.named(emb._buffers).weights):
             found |= dict.fromkeys((table.name for table in group.layout.tables), place)
     return found
 

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from pure_embed_kernels.call.encoding import encode
+from pure_embed_kernels.call.group_state import KEYS
 from pure_embed_kernels.call.keying import Newcomers
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Layout, Pooling
 from pure_embed_kernels.call.rows import RowFormat
 from pure_embed_kernels.sources import KERNELS, source_digest
 
 from .._optim.method import require_trainable
-from .spec import KEYS, Spec, TableGroup
+from .spec import Spec, TableGroup
 
 NO_ROW = -1
 _PACKAGE = Path(__file__).parent.parent
@@ -82,9 +83,10 @@ class CallPlan:
         self.dims = [spec.groups[index].layout.rows.dim for index in group_indices]
 
         # A fixed order, so that sums do not depend on the order in which a call names its features.
-        order = sorted(
-            range(len(entries)), key=lambda i: (group_indices[i], self.features[i].table, self.features[i].counter)
-        )
+        def sort_key(i: int) -> tuple[int, ...]:
+            return group_indices[i], self.features[i].table, isinstance(entries[i], TableRows), self.features[i].counter
+
+        order = sorted(range(len(entries)), key=sort_key)
         self.parts: list[Part] = []
         for index, run in itertools.groupby(order, group_indices.__getitem__):
             own = tuple(run)
@@ -156,7 +158,8 @@ def _describe(spec: Spec, entry: Entry) -> FeatureLayout:
     index = spec.index(table).table
     if isinstance(entry, TableRows):
         padding_id = None if spec.tables[table].keyed else NO_ROW  # which is a key like any other
-        return FeatureLayout(table, index, Pooling.NONE, padding_id, spec.counter_of[None])
+        # The library makes these ids, so none is bad, and any feature's faults will do for them.
+        return FeatureLayout(table, index, Pooling.NONE, padding_id, spec.first_fault)
     pooling = Pooling.named(spec.features[entry].pooling)
     return FeatureLayout(entry, index, pooling, spec.tables[table].padding_id, spec.counter_of[entry])
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import collectives
+from pure_embed_kernels.call.group_state import KEYS, WEIGHTS, Kind, Lines
 from pure_embed_kernels.collectives import Ranks, checksum, from_all_ranks, from_each_rank
 from pure_embed_kernels.places import read_ahead, rows_at
 
 from .filling import stretches
-from .spec import KEYS, WEIGHTS, Kind, Lines, Spec
+from .spec import Spec
 
 
 class Block(NamedTuple):

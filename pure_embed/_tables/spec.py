@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
+from pure_embed_kernels.call.group_state import GroupState, Kind
 from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH, Keying
 from pure_embed_kernels.call.layout import Group, Sharding, Spread, TableLayout
 from pure_embed_kernels.call.rows import CHANGED, FIRST_VALUES, SOURCE, USED, BufferFormat, RowFormat
@@ -33,15 +34,6 @@ _RESULTS_KEPT = 256  # of one function, for one spec
 Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
 
 
-Kind: TypeAlias = tuple[str, ...]  # what a buffer holds, as the end of its tables' names in a checkpoint
-WEIGHTS: Kind = ("weights",)
-KEYS: Kind = ("keys",)
-LAST_USED: Kind = (USED.name,)
-LAST_CHANGED: Kind = (CHANGED.name,)
-SOURCE_CHECKSUM: Kind = (SOURCE.name,)
-Lines: TypeAlias = Mapping[Kind, Tensor]  # the same rows of each of a table's buffers
-
-
 class Distribution(NamedTuple):
     """Where the tables of a sharded state lie."""
 
@@ -58,16 +50,13 @@ class TableGroup(NamedTuple):
     buffers: slice  # of the state's
 
     @property
-    def kinds(self) -> list[Kind]:
+    def kinds(self) -> tuple[Kind, ...]:
         """Of its buffers."""
-        rows = self.layout.rows
-        slots = [("slots", slot.name) for slot in rows.learned[1:]]
-        stamps = [(stamp.name,) for stamp in rows.buffers[len(rows.learned) :]]
-        return [WEIGHTS, *slots, *stamps, *([KEYS] if self.layout.keying else [])]
+        return self.layout.kinds
 
-    def named(self, buffers: Sequence[T]) -> dict[Kind, T]:
+    def named(self, buffers: Sequence[Tensor]) -> GroupState:
         """Returns this group's among the buffers of a state."""
-        return dict(zip(self.kinds, buffers[self.buffers], strict=True))
+        return self.layout.named(buffers[self.buffers])
 
     def position(self, kind: Kind) -> int:
         """Returns where one of its buffers lies among those of a state."""
@@ -114,11 +103,7 @@ class Spec(Interned):
         for (rows, mode, spread, _), names in alike.items():
             self._add_group(rows, mode, spread, names)
 
-        # The last place counts the faults of ids that belong to no feature.
-        owners = [*features, None]
-        self.counter_of: dict[str | None, int] = {
-            name: self.first_fault + FAULTS_WIDTH * i for i, name in enumerate(owners)
-        }
+        self.counter_of = {name: self.first_fault + FAULTS_WIDTH * i for i, name in enumerate(features)}
         self.schedules = {i: group.mode.schedule for i, group in enumerate(self.groups) if group.mode.schedule}
         self.has_schedules = bool(self.schedules)
         self.changeable_rules = changeable(group.mode for group in self.groups)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import BAD_IDS, STEP
+from pure_embed_kernels.call.group_state import Kind
 from pure_embed_kernels.call.keying import CAPACITY, EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.places import before_host_access
@@ -27,7 +28,7 @@ from .._history.rewind import bring_all_back, pinned
 from .config import Feature, Table
 from .display import describe_tables
 from .extents import Occupancy, layout_now, occupancies, require_known_counts, table_views
-from .spec import SPECS, Kind, Spec, TableGroup, intern
+from .spec import SPECS, Spec, TableGroup, intern
 from .stored_keys import are_stored
 
 _KEY_COUNTS = ("room", CAPACITY), ("stored", STORED), ("evicted", EVICTED), ("refused", REFUSED)

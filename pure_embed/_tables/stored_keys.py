@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import collectives
+from pure_embed_kernels.call.group_state import KEYS
 from pure_embed_kernels.call.keying import CAPACITY
 from pure_embed_kernels.reference.index import find
 from pure_embed_kernels.torch_private import is_plain_eager
@@ -15,7 +16,7 @@ from pure_embed_kernels.torch_private import is_plain_eager
 from .._base.marks import opaque
 from .._history.rewind import pinned
 from .ids import check_tensor
-from .spec import KEYS, SPECS
+from .spec import SPECS
 
 
 @opaque

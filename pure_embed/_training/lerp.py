@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import noise
+from pure_embed_kernels.call.group_state import WEIGHTS
 from pure_embed_kernels.memory import allocate_beside
 from pure_embed_kernels.places import place_of, read_ahead
 from pure_embed_kernels.reference.quantized import dequantize, quantize
@@ -22,8 +23,9 @@ from .._dense.rounding import HALF_DTYPES, rounded_at_random
 from .._dense.state import Dense, require_dense
 from .._history.copies import held_still
 from .._tables.filling import stretches
-from .._tables.spec import LAST_CHANGED, SPECS, WEIGHTS
+from .._tables.spec import SPECS
 from .._tables.state import Embeddings, embeddings_of
+from .._tables.writing import stamps_beside
 from .state import TrainState
 
 State = TypeVar("State", bound=Embeddings | Dense | TrainState)
@@ -83,14 +85,12 @@ def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: 
             raise ValueError(f"Table {name!r} has global decay, which its stored rows lag behind. Freeze both first.")
         if group.layout.keying:
             raise ValueError(f"Table {name!r} is keyed, and two states need not have the same keys. See pe.with_rows.")
-        if LAST_CHANGED in group.kinds:
-            buffers[group.position(LAST_CHANGED)] = (
-                torch.zeros_like(group.named(b)[LAST_CHANGED]) + step[..., None, None] + 1
-            )
         form = group.layout.rows
         is_stochastic = form.rule is not None and form.rule.uses("noise")
         blend = _Blend(_share(weight, step), form.bits, key=_noise_key(step, name) if is_stochastic else None)
         buffers[at] = blend.of_buffers(a[at], b[at])
+        for kind, stamps in stamps_beside(group, buffers[at], step).items():
+            buffers[group.position(kind)] = stamps.clone(memory_format=torch.contiguous_format)
     return buffers
 
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.group_state import KEYS, WEIGHTS
 from pure_embed_kernels.call.keying import CAPACITY, STORED
 from pure_embed_kernels.reference.index import find_rows
 from pure_embed_kernels.reference.locate import raise_faults
@@ -26,7 +27,7 @@ from .._tables.packing import unpack
 from .._tables.paths import without_matrix
 from .._tables.plan import plan_of
 from .._tables.shards import rows_everywhere
-from .._tables.spec import KEYS, WEIGHTS, Spec, intern
+from .._tables.spec import Spec, intern
 from .._tables.state import Embeddings, embeddings_of
 from .batch import Batch
 from .stacks import for_each_member
@@ -181,7 +182,7 @@ def _stored_among(emb: Embeddings, keys: dict[str, Tensor]) -> dict[str, Tensor]
     for name in occupied:
         group = spec.group_of(name)
         table = layout_now(group, occupied).tables[spec.index(name).table]
-        (index,) = pinned([group.named(emb._buffers)[KEYS]])
+        (index,) = pinned([group.named(emb._buffers).index])
         rows = find_rows(index, keys[name].new_tensor([table.first_row, table.rows]), keys[name])
         found[name] = rows[rows >= 0]
     return found

@@ -1,4 +1,7 @@
-"""A state's counters: the step, the seed, the key counts of each keyed table, and the faults of each feature."""
+"""A state's counters, in order.
+
+They are the step, the seed, the key counts of each keyed table, the faults of each feature, and three last ones.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,8 @@ from .members import Members
 STEP, SEED, FIRST_COUNT = range(3)
 # Counted from the start of a feature's faults.
 BAD_IDS, WORST_ID, BAD_OFFSETS, FAULTS_WIDTH = range(4)
-# The last faults would be those of ids that belong to no feature. The library makes those ids, so none is ever bad, and
-# their counts serve other ends: the steps skipped since the last update, and what tells a sweep's members apart.
-SKIPPED_STEPS, SWEEP_MARK = -3, -1
+# Counted from the end: the steps skipped since the last update, an unused one, and what tells a sweep's members apart.
+SKIPPED_STEPS, _UNUSED, SWEEP_MARK = range(-3, 0)
 
 
 def step_counter(like: Tensor, where: Tensor | None, members: Members) -> Callable[[Tensor, Tensor | None], Tensor]:

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from .rows import Line
 
-INDEX = -1  # its place among the buffers of a group
 INDEX_LINE = Line(3, torch.int64)
 # The parts of a line, as int32. The key takes the first two.
 NEXT, FIRST_HEAD, LINE_WORDS = 2, 3, 6

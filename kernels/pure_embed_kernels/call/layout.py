@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ..collectives import Ranks
+from .group_state import KEYS, WEIGHTS, GroupState, Kind, slot_kind
 from .keying import INDEX_LINE, Keying, owners_of_keys
-from .rows import BufferFormat, Line, RowFormat
+from .rows import Line, RowFormat
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -124,9 +125,16 @@ class Group:
         """One for each buffer."""
         return (*self.rows.lines, INDEX_LINE) if self.keying else self.rows.lines
 
-    def stamps_among(self, buffers: Sequence[Tensor], stamp: BufferFormat) -> Tensor:
-        """Returns one of the stamps. `buffers` need only end as the group's do."""
-        return buffers[self.rows.buffers.index(stamp) - len(self.lines)]
+    @functools.cached_property
+    def kinds(self) -> tuple[Kind, ...]:
+        """One for each buffer."""
+        learned = self.rows.learned
+        slots = [slot_kind(slot.name) for slot in learned[1:]]
+        stamps = [(stamp.name,) for stamp in self.rows.buffers[len(learned) :]]
+        return WEIGHTS, *slots, *stamps, *([KEYS] if self.keying else [])
+
+    def named(self, buffers: Sequence[Tensor]) -> GroupState:
+        return GroupState(zip(self.kinds, buffers, strict=True))
 
     @functools.cached_property
     def has_max(self) -> bool:

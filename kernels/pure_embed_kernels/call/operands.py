@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .group_state import GroupState
 from .layout import Group, Layout
 from .members import Members, by_member
 
@@ -28,6 +29,15 @@ class Operands:
     weights: Tensor = NO_WEIGHTS  # the per-id weights of the features that have them, end to end
     # For translated ids, the temporary rows of each buffer that a lookup reads.
     temporary_rows: Sequence[Tensor] = ()
+
+    @property
+    def state(self) -> GroupState:
+        return self.group.named(self.buffers)
+
+    @property
+    def index(self) -> Tensor:
+        """Of a keyed group."""
+        return self.state.index
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

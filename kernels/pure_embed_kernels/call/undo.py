@@ -12,9 +12,6 @@ from torch import Tensor
 from ..memory import scratch
 from .rows import LOG_ALIGNMENT, ROW_NUMBER_BYTES, RowFormat
 
-# A log that awaits its count has room for a row an id. Until it is known how much of that is used, it counts as this
-# share of its size. So an eighth of the ids may be distinct without a copy, and the real size stays bounded too.
-_SHARE_WHILE_UNCOUNTED = 8
 _WORTH_TRIMMING = 0.75  # of the capacity
 
 
@@ -32,8 +29,7 @@ class Log:
 
     size = 0  # in bytes
     first_row = 0  # is added to the numbers in a log that was written for one member alone
-    late_count: LateCount | None = None
-    uncounted_bytes = 0  # what it really takes while it awaits that count
+    late_count: LateCount | None = None  # until that comes, the log has room for a row for each id
 
     def entries(self, buffer: int) -> tuple[Tensor, Tensor] | None:
         """Returns the rows of one buffer that changed and their old values, or None if the log has none of it."""
@@ -64,8 +60,8 @@ class UndoLog(Log):
     when asked for, as most logs are dropped unread.
     """
 
-    # Unless 0, the address of a byte for each row. The CPU kernel then leaves out the marked rows, and marks the rest.
-    logged_rows = 0
+    # A byte for each row. The CPU kernel leaves out the marked rows, and marks the rest.
+    logged_rows: Tensor | None = None
 
     def __init__(
         self, rows: RowFormat, capacity: int, device: torch.device, allocate: Callable[[int, torch.device], Tensor]
@@ -76,17 +72,11 @@ class UndoLog(Log):
         self.block = allocate(capacity * rows.log_entry_bytes + rows.log_padding, device)
         self.size = self.block.nbytes
 
-    def await_count(self, late_count: LateCount) -> None:
-        self.late_count = late_count
-        self.uncounted_bytes = self.size
-        self.size //= _SHARE_WHILE_UNCOUNTED
-
     def trimmed(self, count: int) -> UndoLog:
         """Returns the same entries in no more memory than they need, now that the device has counted them."""
         if count > _WORTH_TRIMMING * self.capacity:
             self.filled.value = count
             self.late_count = None
-            self.size = self.uncounted_bytes
             return self
         log = UndoLog(self.rows, count, self.block.device, scratch)
         log.filled.value = count

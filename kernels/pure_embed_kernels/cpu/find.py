@@ -33,7 +33,8 @@ class FindArguments(NamedTuple):
     out: int
     unseen: int  # as `Found` has them. The status counts them as distinct
     only_compares: int  # then it writes nothing, and fails unless `out` and `copy` are from these ids
-    copy: int  # of the keys by position, or 0
+    has_copy: int
+    copy: int  # of the keys by position
 
 
 _OUT = -2  # among a block's tensors
@@ -161,7 +162,7 @@ def find_keys() -> Body:
         for start in range(low, stop, _CHUNK):
             count = min(_CHUNK, stop - start)
             keys = _read_keys(feature, start, start + count, stack_words(_CHUNK))
-            if own.copy:
+            if own.has_copy:
                 _copy_or_compare(call, own, keys, pointer(own.copy + 8 * start, int64), count)
             if own.only_compares:
                 continue
@@ -259,7 +260,9 @@ class Finder:
             found = earlier.found
             return Found(rows.copy_(found.ids), found.unseen, found.count) if found.count else found
         keys = None if is_update else template.new_ids()
-        block.copy = 0 if keys is None else keys.data_ptr()
+        if keys is not None:
+            block.has_copy = True
+            block.copy = keys.data_ptr()
         template.launch(byref(block))
         found = Found(rows, unseen, block.distinct)
         if keys is not None and not block.failed:
@@ -272,6 +275,7 @@ class Finder:
         comparing = type(block).from_buffer_copy(block)
         comparing.only_compares = 1
         comparing.tensors[_OUT] = earlier.found.ids.data_ptr()
+        comparing.has_copy = True
         comparing.copy = earlier.keys.data_ptr()
         template.launch(byref(comparing))
         return not comparing.failed

@@ -35,7 +35,7 @@ from ..call.index import (
     Found,
     NewKeys,
 )
-from ..call.keying import INDEX, INDEX_LINE, NEXT, REFUSED, STORED, Newcomers
+from ..call.keying import INDEX_LINE, NEXT, REFUSED, STORED, Newcomers
 from ..call.operands import Operands
 from ..call.rows import FROZEN, RowFormat, first_rule
 from ..memory import CPU, matrix, scratch
@@ -72,6 +72,7 @@ class KeyArguments(NamedTuple):
     hyper_count: int
     only_numbers: int
     new_counters: int
+    has_where: int
     where: int
     work: int  # where each table's keys end, its number of new keys, and twice a key and a position for each entry
     ids: int
@@ -154,7 +155,7 @@ def _draw(own: KeyArguments, table: int, pairs: Pointer, start: int, end: int) -
     """Returns the number of distinct keys that are admitted, and marks the others."""
     described, counters = _described(own, table), pointer(own.counters, int64)
     is_wanted = pointer(own.hyper + 8 * own.hyper_count * table, float64)[FROZEN] == 0
-    if own.where:
+    if own.has_where:
         is_wanted &= pointer(own.where, uint8)[0] != 0
     draws = table_key(counters[SEED], counters[STEP] + 1, described[KEY_SALT] + ADMISSION_SALT)
     admitted = 0
@@ -355,6 +356,7 @@ class CpuKeys:
         block.work = work.data_ptr()
         block.new_counters = new_counters.data_ptr()
         if where is not None:
+            block.has_where = True
             block.where = where.data_ptr()
         kernel(admit_keys).serial(byref(block))
         if block.verdict == _DAMAGED:
@@ -391,6 +393,6 @@ class CpuAdmitted:
         return NewKeys(new, self.keys.group.rows)
 
     def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:
-        self.block.key_index = buffers[INDEX].data_ptr()
+        self.block.key_index = self.keys.group.named(buffers).index.data_ptr()
         self.block.is_admitted = True
         self.keys.store(self.block, self.block.new_count, buffers[: len(self.keys.learned)])

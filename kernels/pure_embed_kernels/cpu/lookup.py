@@ -203,7 +203,7 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
         later_ids, last = _ids_ahead(feature, bag, ahead, bags_ahead)
         length = 0
         # LLVM leaves a test inside a loop, even one whose answer never changes.
-        if feature.weights:
+        if feature.is_weighted:
             weights = pointer(feature.weights, ops.real)
             for at in positions:
                 prefetch_row(call, feature, later_ids[min(at, last)], buffers)
@@ -246,7 +246,7 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
         out += feature.joined_column * real_bytes if call.joined_bytes else feature.first_bag * ops.row_bytes
         bags_ahead = -(-ahead // max(feature.bag_length, 1))
         prefetch_first_rows(feature, first, last, buffers)
-        if packed.has_single_ids(feature) and feature.pooling != MAX and not feature.weights:
+        if packed.has_single_ids(feature) and feature.pooling != MAX and not feature.is_weighted:
             copy_rows(call, feature, range(first, last), buffers, uniforms, out, out_step)
             return
         for bag in range(first, last):

@@ -39,9 +39,11 @@ class FeatureView(NamedTuple):
     end: int
     first_bag: int
     bags: int
-    offsets: int  # 0 unless the bags are jagged
+    is_jagged: bool
+    offsets: int
     bag_length: int
-    weights: int  # the address that position 0 would have, or 0
+    is_weighted: bool
+    weights: int  # the address that position 0 would have
     first_row: int
     rows: int
     padded: int
@@ -108,17 +110,13 @@ def feature_of(call: Call, member: int, index: int, weight_bytes: int) -> Featur
     bags = size(call, member, index, OUTPUTS)
     bag_length = (end - start) // max(bags, 1)
     pooling = described(call, index, POOLING)
-    offsets = 0
-    weights = 0
-    if size(call, member, index, OFFSETS):
-        if pooling == UNPOOLED:  # a bag for each id; those past the last offset are empty
-            last = pointer(ids, int64)[header(call, member, index + 1, OFFSETS) - 1]
-            end = start + max(0, min(last, end - start))
-        else:
-            offsets = ids + 8 * header(call, member, index, OFFSETS)
-    if size(call, member, index, WEIGHTS):
-        first_weight = header(call, member, index, WEIGHTS)
-        weights = call.weights + member * call.weights_stride + (first_weight - start) * weight_bytes
+    has_offsets = size(call, member, index, OFFSETS) != 0
+    offsets = ids + 8 * header(call, member, index, OFFSETS)
+    if has_offsets and pooling == UNPOOLED:  # a bag for each id; those past the last offset are empty
+        last = pointer(ids, int64)[header(call, member, index + 1, OFFSETS) - 1]
+        end = start + max(0, min(last, end - start))
+    first_weight = header(call, member, index, WEIGHTS)
+    weights = call.weights + member * call.weights_stride + (first_weight - start) * weight_bytes
     if call.is_matrix:
         first_id = member * call.matrix_stride + described(call, index, MATRIX_COLUMN) * call.matrix_feature_bytes
         ids = call.ids + first_id - 8 * start
@@ -129,8 +127,10 @@ def feature_of(call: Call, member: int, index: int, weight_bytes: int) -> Featur
         end=end,
         first_bag=header(call, member, index, OUTPUTS),
         bags=bags,
+        is_jagged=has_offsets & (pooling != UNPOOLED),
         offsets=offsets,
         bag_length=bag_length,
+        is_weighted=size(call, member, index, WEIGHTS) != 0,
         weights=weights,
         first_row=described(call, index, FIRST_ROW),
         rows=described(call, index, ROWS),
@@ -154,7 +154,7 @@ def ids_of(feature: FeatureView, bag: int) -> Pointer:
 def bag_range(feature: FeatureView, bag: int) -> tuple[int, int]:
     """The positions of a bag. They stay within the feature even where its offsets are bad."""
     count = feature.end - feature.start
-    if feature.offsets:
+    if feature.is_jagged:
         offsets = pointer(feature.offsets, int64)
         low, high = max(offsets[bag], 0), max(offsets[bag + 1], 0)
     else:
@@ -165,7 +165,7 @@ def bag_range(feature: FeatureView, bag: int) -> tuple[int, int]:
 @inline
 def has_single_ids(feature: FeatureView) -> bool:
     """Whether bag `b` is position `feature.start + b`."""
-    return not feature.offsets and feature.end - feature.start == feature.bags
+    return not feature.is_jagged and feature.end - feature.start == feature.bags
 
 
 @inline

@@ -53,16 +53,21 @@ class UpdateArguments(NamedTuple):
     histograms_at: int
     new_counters_stride: int
     only_hot_blocks: int
-    block_sums_at: int  # 0 where a row's owner sums its blocks
-    log_rows: int  # 0 for no log
+    has_block_sums: int  # otherwise a row's owner sums its blocks
+    block_sums_at: int
+    has_log: int
+    log_rows: int
     log_capacity: int
     log_filled: int  # the address of the log's count of entries
-    logged_rows: int  # see `UndoLog`, or 0
+    logs_rows_once: int
+    logged_rows: int  # see `UndoLog`
+    has_where: int
     where: int
     where_stride: int
     tables: int  # their descriptors
     total_rows: int
-    key_index: int  # of a keyed group, as a row's noise depends on its key. Or 0
+    is_keyed: int
+    key_index: int  # a row's noise depends on its key
 
 
 @inline
@@ -226,7 +231,7 @@ def sort_ids(double: bool) -> Body:
     ) -> None:
         weights, entries = pointer(feature.weights, real), own.keys + own.entries_at + sort * own.entries_stride
         addresses, scales = pointer(entries, int64), pointer(entries, real)
-        by_id = feature.weights != 0 or feature.pooling == MAX
+        by_id = feature.is_weighted or feature.pooling == MAX
         for bag in bags:
             low, high = packed.bag_range(feature, bag)
             entry, length = feature.first_bag + bag, 0
@@ -239,7 +244,7 @@ def sort_ids(double: bool) -> Body:
                     own.grads + (call.bags + at) * own.row_bytes if feature.pooling == MAX else grad
                 )
                 scales[((call.bags + at) * ENTRY_BYTES + 8) // weight_bytes] = (
-                    scale * weights[at] if feature.weights else scale
+                    scale * weights[at] if feature.is_weighted else scale
                 )
             addresses[2 * entry], scales[(entry * ENTRY_BYTES + 8) // weight_bytes] = grad, scale
 

@@ -78,7 +78,8 @@ _HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by
 class TableGradients(NamedTuple):
     """Where the gradients of one member's table are."""
 
-    entries: int  # 0 if keys hold the number of a row of the gradient
+    has_entries: bool  # otherwise keys hold the number of a row of the gradient
+    entries: int
     base: int
     step: int  # bytes from one row of the gradient to the next
     end: int  # of the table's keys
@@ -99,10 +100,10 @@ def _run_end(keys: Pointer, low: int, high: int, row: int) -> int:
 @inline
 def _reserve_log(own: UpdateArguments, keys: Pointer, starts: Pointer, runs: int, first_number: int) -> int:
     """The first of as many entries of the log as these runs need."""
-    if not own.log_filled:
+    if not own.has_log:
         return 0
     needed = runs
-    if own.logged_rows:
+    if own.logs_rows_once:
         for run in range(runs):
             needed -= pointer(own.logged_rows, uint8)[first_number + row_of(keys[starts[run]])]
     return atomic_add(own.log_filled, needed)
@@ -111,7 +112,7 @@ def _reserve_log(own: UpdateArguments, keys: Pointer, starts: Pointer, runs: int
 @inline
 def _is_new_to_log(own: UpdateArguments, number: int) -> bool:
     """Marks the row as logged. One thread owns each row, so that needs no atomic operation."""
-    if not own.logged_rows:
+    if not own.logs_rows_once:
         return True
     was_logged = pointer(own.logged_rows, uint8)[number]
     pointer(own.logged_rows, uint8)[number] = 1
@@ -129,7 +130,7 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
     @inline
     def sum_grads(total: Pointer, keys: Pointer, low: int, high: int, grads: TableGradients) -> None:
         ops.fill(total, 0)
-        if not grads.entries:
+        if not grads.has_entries:
             for at in range(low, high):
                 # The scratch memory goes on past the last key, and a prefetch of any address is harmless.
                 ops.prefetch_from(grads.base + entry_of(keys[at + grads_ahead]) * grads.step)
@@ -143,13 +144,20 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
 
     @inline
     def sum_long_run(
-        total: Pointer, keys: Pointer, start: int, low: int, high: int, grads: TableGradients, sums: int
+        own: UpdateArguments,
+        total: Pointer,
+        keys: Pointer,
+        start: int,
+        low: int,
+        high: int,
+        grads: TableGradients,
+        sums: int,
     ) -> None:
         partial, exact = ops.new_sum(), ops.new_total()
         ops.clear_total(exact)
         while low < high:
             stop = min(high, low + SUM_BLOCK - (low - start) % SUM_BLOCK)
-            if sums and stop - low == SUM_BLOCK:
+            if own.has_block_sums and stop - low == SUM_BLOCK:
                 ops.fill(partial, 0)
                 ops.add_from(partial, sums + low // SUM_BLOCK * ops.row_bytes, 1)
             else:
@@ -164,18 +172,16 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
         sort, table_rows = 0 if own.sorts == 1 else member, packed.described(call, first, ROWS)
         start, end = packed.header(call, sort, first, VALUES), packed.header(call, sort, last, VALUES)
         keys = pointer(own.keys + 8 * sort * call.length, int64)
-        entries, base = 0, first_gradient(call, own, sort, first, real_bytes)
-        if needs_entries(call, sort, first, last):
-            entries, base = own.keys + own.entries_at + sort * own.entries_stride, 0
+        has_entries = needs_entries(call, sort, first, last)
+        base = 0 if has_entries else first_gradient(call, own, sort, first, real_bytes)
         grads = TableGradients(
-            entries=entries,
+            has_entries=has_entries,
+            entries=own.keys + own.entries_at + sort * own.entries_stride,
             base=base + member * own.grads_stride,
             step=gradient_step(call, own),
             end=end,
         )
-        sums = 0
-        if own.block_sums_at:
-            sums = own.keys + own.block_sums_at + member * (call.length // SUM_BLOCK) * ops.row_bytes
+        sums = own.keys + own.block_sums_at + member * (call.length // SUM_BLOCK) * ops.row_bytes
         if own.only_hot_blocks:
             for at in blocks_in(start, end, low, high):
                 if fills_block(keys, at, table_rows):
@@ -214,18 +220,18 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
             if run_end - run_start < SUM_BLOCK:
                 sum_grads(total, keys, run_start, run_end, grads)
             else:
-                sum_long_run(total, keys, start, run_start, run_end, grads, sums)
+                sum_long_run(own, total, keys, start, run_start, run_end, grads, sums)
             if by_position:
                 pointer(own.log_rows, int64)[member * call.length + run_start] = row
                 ops.apply_rule(buffers, run_start, uniforms, total, run_end - run_start, 0)
                 continue
-            if own.log_rows and _is_new_to_log(own, first_number + row):
+            if own.has_log and _is_new_to_log(own, first_number + row):
                 ops.save(logs, logged, buffers, first_row + row)
                 pointer(own.log_rows, int64)[logged] = first_number + row
                 logged += 1
             # The compiler drops this, with its load, unless the rule reads the noise.
             row_id = first_id + row
-            if own.key_index:
+            if own.is_keyed:
                 row_id = pointer(own.key_index, int64)[_INDEX_WIDTH * (first_number + row)]
             ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, row_key(key, row_id))
             ops.stamp(buffers, first_row + row, step)
@@ -246,13 +252,13 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
         call, own = call_at(address), unpack(own_at(address), UpdateArguments)
         total = call.members * call.length
         # A key of a new row costs ten times one of a repeated row, and those of hot blocks next to nothing.
-        claimants = 1 if own.rule_threads == 1 else own.rule_threads * (16 if own.block_sums_at else 2)
+        claimants = 1 if own.rule_threads == 1 else own.rule_threads * (16 if own.has_block_sums else 2)
         while True:
             low, high = claim(call.status + 8 * CLAIMED_BY_RULE, claimants, total, _LEAST_KEYS)
             if low >= high:
                 break
             for member in range(low // call.length, (high - 1) // call.length + 1):
-                if not own.where or pointer(own.where + member * own.where_stride, uint8)[0]:
+                if not own.has_where or pointer(own.where + member * own.where_stride, uint8)[0]:
                     visit_member(call, own, member, low - member * call.length, high - member * call.length)
         fence()
 
@@ -293,6 +299,7 @@ class UpdateTemplate(Template):
         block.new_counters_stride = 8 * like.counters.shape[-1]
         block.tables = table_descriptors(group).on(CPU).data_ptr()
         block.total_rows = group.total_rows
+        block.is_keyed = group.is_translated
         block.grad_addresses = type(block).each_grad.offset if grads > 1 else 0
         if group.has_max:
             block.joined_bytes = 0  # such gradients are laid end to end first
@@ -315,8 +322,8 @@ class UpdateTemplate(Template):
         block.spare_at = key_bytes
         block.entries_at = block.spare_at + max(key_bytes, 8 * _MOST_GRADS_AHEAD)
         block.histograms_at = block.entries_at + block.sorts * block.entries_stride
-        self.block_sums_at = block.histograms_at + histogram_bytes
-        size = self.block_sums_at + block.members * (block.length // SUM_BLOCK) * block.row_bytes
+        block.block_sums_at = block.histograms_at + histogram_bytes
+        size = block.block_sums_at + block.members * (block.length // SUM_BLOCK) * block.row_bytes
         self.new_scratch = scratch_allocator(size)
         self.copies = block.members // block.sorts
         # The buffers that are written have a copy for each member, whatever those of `like` have.
@@ -381,6 +388,7 @@ class CpuUpdater:
             block.each_grad[:] = list(map(address_of, grads))
         if where is not None:
             where = by_member(where, self.members)
+            block.has_where = True
             block.where = where.data_ptr()
             block.where_stride = stride_in_bytes(where, self.members)
         template.launch(byref(block))
@@ -433,31 +441,34 @@ class CpuUpdate:
         block, template = self.block, self.template
         if history is not None:
             log = history.log_for(template.group.rows, block.distinct * template.copies, CPU)
+            block.has_log = True
             block.log_rows = log.block.data_ptr()
             block.log_capacity = log.capacity
             block.log_filled = addressof(log.filled)
-            block.logged_rows = log.logged_rows
-        if block.temporary_count:  # the ids are translated
+            if log.logged_rows is not None:
+                block.logs_rows_once = True
+                block.logged_rows = log.logged_rows.data_ptr()
+        if block.is_keyed:
             *buffers, index = buffers
             block.key_index = index.data_ptr()
         block.buffers[ADDRESSES] = list(map(address_of, buffers))
         if block.hot:
-            _sum_hot_blocks(template, block, template.apply)
+            _sum_hot_blocks(block, template.apply)
         template.apply(byref(block))
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
-        block, template = self.block, self.template
+        block = self.block
         block.log_rows = rows.data_ptr()
         block.buffers[:2] = [sums.data_ptr(), sums.nbytes // max(block.members, 1)]
         launch = kernel(apply_rule, summary, True).launcher(block.rule_threads)
-        _sum_hot_blocks(template, block, launch)
+        _sum_hot_blocks(block, launch)
         launch(byref(block))
 
 
-def _sum_hot_blocks(template: UpdateTemplate, block: Block, launch: Launch) -> None:
+def _sum_hot_blocks(block: Block, launch: Launch) -> None:
     if block.rule_threads == 1 or _HOT_SHARE * block.rule_threads * block.hot <= block.members * block.length:
         return
-    block.block_sums_at = template.block_sums_at
+    block.has_block_sums = True
     block.only_hot_blocks = 1
     launch(byref(block))
     block.only_hot_blocks = 0

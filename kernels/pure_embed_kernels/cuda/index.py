@@ -391,5 +391,7 @@ class CudaAdmitted:
     def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:
         keys = self.keys
         learned = tuple(buffers[: len(keys.learned)])
-        arguments = dict(self.arguments, listed_ptr=new.listed, index_ptr=buffers[-1], buffers=learned)
+        arguments = dict(
+            self.arguments, listed_ptr=new.listed, index_ptr=keys.group.named(buffers).index, buffers=learned
+        )
         keys.store(tiles.divided_up(self.arguments["length"], keys.stored_a_program), arguments, *learned)

@@ -49,7 +49,8 @@ class Launcher:
         self.start: Callable[..., None] | None = None  # which does nothing for no programs
         self.fixed: tuple[object, ...] = ()
         # By default Triton's mathematical functions take subnormal numbers for zero, and the CPU's do not.
-        self.options: dict[str, Any] = {"num_warps": warps, "enable_reflect_ftz": False}
+        # Whether it fuses a product with a sum by default differs between its versions.
+        self.options: dict[str, Any] = {"num_warps": warps, "enable_reflect_ftz": False, "enable_fp_fusion": True}
 
     def __call__(self, programs: int, arguments: Arguments, *given: Tensor) -> None:
         """The kernel takes those of `arguments` that it names.

@@ -276,7 +276,7 @@ class CudaUpdate:
         if history is not None:
             # Only the device knows how many rows it will log.
             log = UndoLog(bound.group.rows, launches.log_capacity, bound.device, history.allocate)
-            log.await_count(self.tally)
+            log.late_count = self.tally
             history.add(log)
             address = log.block.data_ptr()
             logs = tuple(map(address.__add__, launches.log_starts))

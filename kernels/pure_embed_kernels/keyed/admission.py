@@ -15,13 +15,14 @@ from ..call.capacity import read_fill
 from ..call.counters import STEP
 from ..call.header import HEADER_WIDTH, VALUES, read_header
 from ..call.index import Found, KeyKernels
-from ..call.keying import EVICTED, INDEX, STORED, Shortage, TableFull
+from ..call.keying import EVICTED, STORED, Shortage, TableFull
 from ..call.layout import Group, TableLayout
 from ..call.operands import Operands
-from ..call.rows import CHANGED, USED
+from ..call.rows import USED
 from ..call.undo import History
-from ..places import read_ahead, rows_at, set_rows
+from ..places import read_ahead
 from ..reference.ordering import kth_least
+from ..writing import Moves, write_rows
 
 _SHARE_EVICTED = 16  # this part of the capacity goes at a time, or more if one batch needs it
 _NEVER = torch.iinfo(torch.int64).max
@@ -46,8 +47,8 @@ class Admission:
         self.evictions: Sequence[Eviction] = ()
         if not admitted.is_known_to_fit:
             call = Operands(keys.group, (), buffers, counters, hyper, found.ids)
-            self.evictions = make_space(keys, call, admitted.counts(), new_counters)
-        self.new = admitted.number(buffers[INDEX], found.ids, new_counters)
+            self.evictions = make_space(call, admitted.counts(), new_counters)
+        self.new = admitted.number(keys.group.named(buffers).index, found.ids, new_counters)
 
     def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
         for eviction in self.evictions:
@@ -57,48 +58,18 @@ class Admission:
         self.admitted.store(buffers, self.new)
 
 
-class Moves(NamedTuple):
-    """The last keys move into the holes, so that the keys fill the first rows again. Rows are those of one table."""
-
-    stored: int
-    left: int
-    holes: Tensor
-    movers: Tensor
-
-    def renumber(self, ids: Tensor) -> None:
-        """Changes translated ids to the rows that they are moving to."""
-        places = ids.new_zeros(self.stored - self.left).index_copy_(0, self.movers - self.left, self.holes)
-        (moving,) = ((ids >= self.left) & (ids < self.stored)).nonzero(as_tuple=True)
-        ids[moving] = places[ids[moving] - self.left]
-
-
 class Eviction(NamedTuple):
     group: Group
     table: TableLayout
     moves: Moves
     step: Tensor
-    keys: KeyKernels
 
     def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
-        buffers = [buffer.data for buffer in buffers]  # as kernels do not count as writes either
-        stored, left, holes, movers = self.moves
-        first = self.table.first_row
-        end = first + self.table.rows
-        if history is not None:
-            index = len(buffers) - 1
-            history.keep(buffers, range(index), first + holes)
-            history.keep(buffers, range(index), range(first + left, first + stored))
-            history.keep(buffers, range(index, index + 1), range(first, end))
-        own = [buffer[first:end] for buffer in buffers]
-        for buffer in own:
-            set_rows(buffer, holes, rows_at(buffer, movers))
-            buffer[left:stored] = 0
-        if CHANGED in self.group.rows.buffers:
-            self.group.stamps_among(own, CHANGED)[holes] = self.step
-        self.keys.relink(own[INDEX], left)
+        change = self.moves.as_change(self.table, self.group.named(buffers), self.step)
+        write_rows(self.group, buffers, change, history)
 
 
-def make_space(keys: KeyKernels, call: Operands, arriving: list[int], new_counters: Tensor) -> list[Eviction]:
+def make_space(call: Operands, arriving: list[int], new_counters: Tensor) -> list[Eviction]:
     """Returns the evictions of the tables that are full, or raises if those do not evict.
 
     It renumbers the ids of `call`, which are translated, and counts the evicted keys in `new_counters`.
@@ -113,7 +84,7 @@ def make_space(keys: KeyKernels, call: Operands, arriving: list[int], new_counte
     evictions = []
     for number, count in full.items():
         moves = _moves_for(call, number, stored[number], count)
-        evictions.append(Eviction(group, group.tables[number], moves, call.counters[STEP] + 1, keys))
+        evictions.append(Eviction(group, group.tables[number], moves, call.counters[STEP] + 1))
         new_counters[group.keying.counts_at[number] + STORED] = moves.left
         new_counters[group.keying.counts_at[number] + EVICTED] += moves.stored - moves.left
     return evictions
@@ -125,9 +96,10 @@ def _moves_for(call: Operands, number: int, stored: int, needed: int) -> Moves:
     starts = read_header(call.ids, len(group.features))[VALUES::HEADER_WIDTH]
     own = call.ids[starts[features[0]] : starts[features[-1] + 1]]
     in_use = slice(table.first_row, table.first_row + stored)
+    state = group.named(call.buffers)
     moves = _oldest_out(
-        used=read_ahead(group.stamps_among(call.buffers, USED)[in_use, 0]),
-        keys=read_ahead(call.buffers[INDEX][in_use, 0]),
+        used=read_ahead(state.last_used[in_use, 0]),
+        keys=read_ahead(state.index[in_use, 0]),
         spared=own[(own >= 0) & (own < stored)],
         least=needed - table.rows,
         most=table.rows // _SHARE_EVICTED,
@@ -165,8 +137,4 @@ def _oldest_out(used: Tensor, keys: Tensor, spared: Tensor, least: int, most: in
     goes = stamps[rows] < last
     tied = keys[rows[~goes]]
     goes[~goes] = tied <= kth_least(tied, count - int(goes.sum()))
-    rows, left = rows[goes], len(keys) - count
-    holes = rows[rows < left]
-    stays = rows.new_ones(count, dtype=torch.bool).index_fill_(0, rows[len(holes) :] - left, False)
-    movers = left + stays.nonzero()[:, 0]
-    return Moves(len(keys), left, holes[: len(movers)], movers)  # there are more only if keys repeat
+    return Moves.without(rows[goes][:count], stored=len(keys))  # there are more only if keys repeat

@@ -13,10 +13,11 @@ from ..call.capacity import as_grown
 from ..call.descriptors import COUNTS_AT
 from ..call.encoding import parse, text_of
 from ..call.index import HEAD_LINE
-from ..call.keying import CAPACITY, FIRST_TEMPORARY, INDEX, Newcomers
-from ..call.layout import Group
+from ..call.keying import CAPACITY, FIRST_TEMPORARY, Newcomers
+from ..call.layout import Group, kept_with_group
 from ..call.members import each_member, member_shape
 from ..call.operands import NO_WEIGHTS, Operands
+from ..call.rows import BufferFormat, RowFormat
 from ..library import define
 from ..reference.index import TorchKeys, find, first_rows_of, link
 from ..reference.locate import Located
@@ -49,7 +50,7 @@ def _at_rows(call: Operands, located: Located, rows: Tensor) -> Located:
 
 def with_found_rows(call: Operands, located: Located) -> Located:
     """A key that is not stored keeps the row `FIRST_TEMPORARY`."""
-    (rows,) = find(call.buffers[INDEX], _spans(call)[_tables_at(call, located)], call.ids)
+    (rows,) = find(call.index, _spans(call)[_tables_at(call, located)], call.ids)
     return _at_rows(call, located, rows)
 
 
@@ -62,7 +63,7 @@ def with_temporary_rows(call: Operands, located: Located, buffers: Sequence[Tens
 
 
 def for_reading(call: Operands, located: Located) -> tuple[Operands, Located]:
-    return with_temporary_rows(call, located, call.buffers[:-1]), with_found_rows(call, located)
+    return with_temporary_rows(call, located, list(call.state.row_buffers.values())), with_found_rows(call, located)
 
 
 def for_updating(call: Operands, located: Located, where: Tensor | None) -> tuple[Operands, Located, Tensor, Tensor]:
@@ -99,19 +100,26 @@ def _admit_for_one(
     group: Group, books: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
 ) -> list[Tensor]:
     new_counters, *new_books = (each.clone(memory_format=torch.contiguous_format) for each in (counters, *books))
-    index = new_books[INDEX]
-    sources = torch.arange(1, len(index) + 1, device=index.device).unsqueeze(-1)
-    keys = TorchKeys(
-        Operands(as_grown(group, index, counters.contiguous()), (), new_books, counters, hyper, ids), bags=0
-    )
-    found = keys.find(counters, hyper, ids, NO_WEIGHTS, index)
-    admission = Admission(keys, found, where, new_counters, counters, hyper, new_books)
+    sources = torch.arange(1, len(books[0]) + 1, device=counters.device).unsqueeze(-1)
+    grown = as_grown(_with_sources_as_weights(group), sources, counters.contiguous())
+    call = Operands(grown, (), [sources, *new_books], counters, hyper, ids)
+    keys = TorchKeys(call, bags=0)
+    found = keys.find(counters, hyper, ids, NO_WEIGHTS, call.index)
+    admission = Admission(keys, found, where, new_counters, counters, hyper, call.buffers)
     for eviction in admission.evictions:
-        eviction.write([sources, *new_books], None)
+        eviction.write(call.buffers, None)
     new_keys, tables, new_rows = admission.new.listed[:HEAD_LINE]
     sources[new_rows] = _FIRST_VALUE
-    link(index, keys.descriptors[tables, :COUNTS_AT], new_rows, new_keys)
+    link(call.index, keys.descriptors[tables, :COUNTS_AT], new_rows, new_keys)
     return [found.ids, new_counters, sources, *new_books]
+
+
+@kept_with_group
+def _with_sources_as_weights(group: Group) -> Group:
+    """Returns a group in which each row holds the number of its source, so that an eviction says what it has moved."""
+    stamps = group.rows.buffers[len(group.rows.learned) :]
+    sources = BufferFormat("sources", torch.int64, wide=False)
+    return dataclasses.replace(group, rows=RowFormat(dim=1, buffers=(sources, *stamps)))
 
 
 def _fake_admit(

@@ -27,7 +27,6 @@ from ..call.keying import (
     FIRST_HEAD,
     FIRST_TEMPORARY,
     HEADS,
-    INDEX,
     LINE_WORDS,
     NEXT,
     PADDING,
@@ -186,7 +185,7 @@ class TorchAdmitted:
         first = first_rows_of(self.group, self.counters, self.hyper, keys, tables, self.descriptors[:, KEY_SALT])
         for buffer, values in zip(buffers, first, strict=False):
             set_rows(buffer.data, rows, values)  # through `data`, as kernels do not count as writes either
-        link(buffers[INDEX].data, self.descriptors[tables, :COUNTS_AT], rows, keys)
+        link(self.group.named(buffers).index.data, self.descriptors[tables, :COUNTS_AT], rows, keys)
 
 
 def link(index: Tensor, spans: Tensor, rows: Tensor, keys: Tensor) -> None:

@@ -54,12 +54,13 @@ def _decode(group: Group, ids: Tensor, descriptors: Tensor) -> Located:
         return start, header[..., column].gather(1, feature + 1) - start
 
     # Offsets, shifted to where their feature's values lie, ascend through all features: one search finds any bag.
+    # Bad ones are clamped to their feature's values, so they mislead no search for another feature's bag.
     offset_owner, is_offset = owner(OFFSETS)
     their_values, their_count = part(VALUES, offset_owner)
     is_first = position == part(OFFSETS, offset_owner)[0]
     bad_offset = is_offset & (torch.where(is_first, ids != 0, ids < ids.roll(1, -1)) | (ids > their_count))
     outside = torch.where(position < header[:, :1, OFFSETS], -1, length)
-    bounds = torch.where(is_offset, their_values + ids.clamp(min=0).minimum(their_count), outside).cummax(-1).values
+    bounds = torch.where(is_offset, their_values + ids.clamp(min=0).minimum(their_count), outside)
 
     feature, is_value = owner(VALUES)
     first_value, count = part(VALUES, feature)

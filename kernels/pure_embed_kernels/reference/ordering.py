@@ -28,7 +28,10 @@ def first_of_repeats(tables: Tensor, keys: Tensor) -> Tensor:
 
 def kth_least(values: Tensor, k: int) -> int:
     """Counted from 1."""
-    return int(np.partition(_array(values), k - 1)[k - 1] if values.is_cpu else values.kthvalue(k).values)
+    if values.is_cpu:
+        return int(np.partition(_array(values), k - 1)[k - 1])
+    # On a GPU, `kthvalue` runs as a single block, and `topk` on all multiprocessors.
+    return int(values.topk(k, largest=False, sorted=False).values.max())
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -59,7 +59,7 @@ def _pool(local: Operands, bags: int) -> Tensor:
 def _for_reading(local: Operands) -> Operands:
     """An update that has maxima looks its rows up too, and its call also has the buffers that only the rule reads."""
     group = _with_rows_for_lookup(local.group)
-    index = local.buffers[-1:] if group.keying else ()
+    index = [local.index] if group.keying else []
     return dataclasses.replace(local, group=group, buffers=(*local.buffers[: len(group.rows.buffers)], *index))
 
 

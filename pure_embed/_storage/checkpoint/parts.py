@@ -8,7 +8,7 @@ from urllib.parse import quote
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.counters import FAULTS_WIDTH, SEED, STEP
+from pure_embed_kernels.call.counters import FAULTS_WIDTH, SEED, SKIPPED_STEPS, STEP
 from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH
 from pure_embed_kernels.call.rows import INIT_SCALE
 
@@ -57,8 +57,8 @@ def small_parts(emb: Embeddings) -> dict[str, Tensor]:
     spec = emb._spec
     found = {"step": emb._counters[..., STEP], "seed": emb._counters[..., SEED]}
     for feature, start in spec.counter_of.items():
-        name = "faults" if feature is None else name_of("features", feature, "faults")
-        found[name] = emb._counters[..., start : start + FAULTS_WIDTH]
+        found[name_of("features", feature, "faults")] = emb._counters[..., start : start + FAULTS_WIDTH]
+    found["faults"] = emb._counters[..., SKIPPED_STEPS:]  # the format has this name for the last three counters
     for table, start in spec.key_counts_at.items():
         found[name_of("tables", table, "census")] = emb._counters[..., start : start + KEY_COUNTS_WIDTH]
     for table, at in spec.source_offset_at.items():

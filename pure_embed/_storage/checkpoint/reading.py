@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.group_state import KEYS
 from pure_embed_kernels.call.keying import CAPACITY, MAX_CAPACITY
 from pure_embed_kernels.memory import allocate
 from pure_embed_kernels.torch_private import pytree
@@ -25,7 +26,7 @@ from ..._tables.config import Feature, init_scale_of
 from ..._tables.extents import Occupancy
 from ..._tables.filling import link_keys
 from ..._tables.placing import Places, Where, checked_places, kept_apart
-from ..._tables.spec import KEYS, TableGroup, intern
+from ..._tables.spec import TableGroup, intern
 from ..._tables.state import Embeddings
 from ..._training.state import TrainState
 from ..delta import OWN_RECORDS
