@@ -9,6 +9,9 @@ ONE_THREAD := OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal
 # The GPU machine has no network, so `make gpu` installs nothing and uses the Python that is there.
 IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH PYTHONUNBUFFERED=1
+GENERATORS ?= states steps derivatives data
+MINUTES ?= 10
+SEED ?= 0
 RESULTS ?= gpu-results
 SIMULATOR ?= ../shared/gpu_sim/run
 QUICK_ON_THE_SIMULATOR := runs_of_any_size or offsets or wait or logs or capture or tampered
@@ -16,7 +19,7 @@ QUICK_ON_THE_SIMULATOR := runs_of_any_size or offsets or wait or logs or capture
 # $(call stage,NAME,SECONDS,COMMAND,VARIABLES) writes the command's output to a file as it comes, and notes a failure.
 stage = { $(IN_PLACE) $(4) timeout -k 5 $(2) $(3) || echo "$(1) failed" >> $(RESULTS)/failed; } 2>&1 | tee $(RESULTS)/$(1).txt
 
-.PHONY: demo test test-all lint bench gpu gpu-sim gpu-sim-quick docs notebooks
+.PHONY: demo test test-all explore lint bench gpu gpu-sim gpu-sim-quick docs notebooks
 
 demo: .venv/runs
 	$(BIN)/python -m pure_embed.examples.ratings $(FILE)
@@ -26,6 +29,9 @@ test: .venv/develops
 
 test-all: .venv/develops
 	$(PYTEST)
+
+explore: .venv/develops
+	for each in $(GENERATORS); do $(ONE_THREAD) $(BIN)/python tests/explore.py $$each --minutes $(MINUTES) --seed $(SEED) || exit; done
 
 lint: .venv/develops
 	$(BIN)/ruff check .

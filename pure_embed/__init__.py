@@ -3,7 +3,7 @@
 The examples in its docstrings follow `import torch` and `import pure_embed as pe`.
 """
 
-from . import _pickles, convert, dense, distributed, random, retrieval, schedules, sparse
+from . import convert, dense, distributed, pickles, random, retrieval, schedules, sparse
 from ._base.errors import PerformanceWarning
 from ._compile.jit import jit
 from ._compile.scan import scan
@@ -128,4 +128,4 @@ __all__ = [
     "without_keys",
 ]
 
-_pickles.install()
+pickles.install()

@@ -183,7 +183,7 @@ def loaded(batch, examples, choose):
 
 def assert_holds(emb, batch, examples, choose):
     assert len(batch) == len(examples)
-    assert batch.inputs["label"].tolist() == [each["label"] for each in examples]
+    assert list(map(float, batch.inputs["label"])) == [each["label"] for each in examples]
     table = emb.table("t").double().numpy()
     for name, got in pe.lookup(emb, pe.pack(emb, batch.ids) if choose.random() < 0.3 else batch.ids).items():
         bags = [[each[name]] if name == "one" else each[name] for each in examples]

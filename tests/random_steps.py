@@ -171,7 +171,7 @@ def check(seed, _folder=None):
         steps, change = choose.choice([1, 2, 6]), choose.choice(list(CHANGES))
         print(way, "of", steps, "steps, and then a change of", change)
         batches = torch.randint(ROWS, (steps, EXAMPLES)), torch.randn(steps, EXAMPLES)
-        with _quietly():
+        with _allowing_eager_runs(not set(reads) <= TRACEABLE_READS.keys()):
             last, outputs = ways[way](state, batches)
         eager_last, eager_outputs = looped(eager_step, copy.deepcopy(eager_state), batches)
         assert_same((contents(last), outputs), (contents(eager_last), eager_outputs), 1e-4)
@@ -186,7 +186,7 @@ def check(seed, _folder=None):
 
 
 @contextlib.contextmanager
-def _quietly():
+def _allowing_eager_runs(is_allowed):
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", pe.PerformanceWarning)
+        warnings.simplefilter("ignore" if is_allowed else "error", pe.PerformanceWarning)
         yield

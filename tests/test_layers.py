@@ -13,7 +13,7 @@ KERNELS = "torch_private tracer_private torch_func_private sources library strea
 KERNELS += " rules call reference reports cpu cuda back_ends writing keyed sharded"
 OPERATORS = "differentiable sites dense chances search ops sparse_rows"
 PRIVATE = "_base _random _history _optim _tables _dense _retrieval _training _compile _surgery _storage _sharded"
-PUBLIC = "random retrieval schedules dense sparse convert distributed _pickles"
+PUBLIC = "random retrieval schedules dense sparse convert distributed pickles"
 # Each may import those before it.
 LAYERS = [
     "pure_embed_kernels",

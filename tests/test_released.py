@@ -163,7 +163,7 @@ def test_a_pickle_names_no_module_of_the_library_but_one(stored):
     values = OPEN["torch.save"](FIXTURES / stored)
     values.pop("warning", None)  # a class, which pickle names by its module
     again = Noting(io.BytesIO(pickle.dumps(values))).load()
-    assert {module for module in modules if module.startswith("pure_embed")} == {"pure_embed._pickles"}
+    assert {module for module in modules if module.startswith("pure_embed")} == {"pure_embed.pickles"}
     assert list(map(type, again.values())) == list(map(type, values.values()))
     assert_same(again["state"], values["state"])
 

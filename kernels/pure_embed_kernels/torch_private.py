@@ -29,7 +29,7 @@ _KEYS_OF_MODES = (
     *(_Key.FuncTorchDynamicLayerFrontMode, _Key.FuncTorchDynamicLayerBackMode),
 )
 _storage_uses: Any = getattr(torch._C, "_storage_Use_Count", None)
-_tensor_uses: Any = Tensor._use_count  # type: ignore[attr-defined]
+_tensor_uses: Any = getattr(Tensor, "_use_count", None)
 _innermost_transform = _functorch.peek_interpreter_stack
 _dispatch_mode_depth = torch._C._len_torch_dispatch_stack
 _storage_of = Tensor.untyped_storage
@@ -40,10 +40,6 @@ _NO_HOOKS = (
     "other hooks on saved tensors."
 )
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-
-
-def can_hand_over() -> bool:
-    return hasattr(torch._C, "_swap_tensor_impl") and hasattr(torch._C, "_storage_Use_Count")
 
 
 # `torch.cuda`'s functions without their Python, for use once CUDA has started. A torch without CUDA lacks them.
@@ -369,13 +365,22 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+_LEAVE = {
+    "Grad": _functorch._grad_decrement_nesting,
+    "Jvp": _functorch._jvp_decrement_nesting,
+    "Vmap": _functorch._vmap_decrement_nesting,
+    "Functionalize": _functorch._func_decrement_nesting,
+}
+
+
 def leaving_no_level(function: Callable[[], R]) -> R:
     """For a traced graph, which enters and leaves the levels of `torch.func` with no `finally`."""
     depth, hooks_message = _functorch.get_dynamic_layer_stack_depth(), _disabled_hooks_message()
     try:
         return function()
     except BaseException:
-        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while _functorch.get_dynamic_layer_stack_depth() > depth:  # torch 2.11 cannot leave several in one call
+            _LEAVE[_innermost_transform().key().name]()
         _functorch.set_inplace_requires_grad_allowed(False)
         if hooks_message is None:
             torch._C._autograd._saved_tensors_hooks_enable()
@@ -509,3 +514,30 @@ def in_plain_torch(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
     return call
+
+
+def can_hand_over() -> bool:
+    """Whether this torch can move a tensor's memory to another, and tell whether anything else still sees it."""
+    return _CAN_HAND_OVER
+
+
+@in_plain_torch
+def _hands_over_as_assumed() -> bool:
+    """A count that missed a user would let an update write over that user's values, so each kind is tried here."""
+    torch.set_grad_enabled(True)
+    variable = torch.ones(2, device="cpu", requires_grad=True)
+    try:
+        for hold in (Tensor.detach, Tensor.numpy, lambda each: each[1:], variable.mul):
+            tensors = [torch.ones(2, device="cpu")]
+            is_free = not are_seen_elsewhere(tensors) and users_of(tensors) == users_when_free(tensors)
+            _held = hold(tensors[0])
+            if not is_free or not are_seen_elsewhere(tensors) or users_of(tensors) == users_when_free(tensors):
+                return False
+        first, second = torch.ones(1, device="cpu"), torch.ones(2, device="cpu")
+        swap([first], [second])
+        return (len(first), len(second)) == (2, 1)
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+
+
+_CAN_HAND_OVER = _hands_over_as_assumed()

@@ -43,8 +43,8 @@ def count_foreach_writes() -> bool:
     return bool(written)
 
 
-def has_changed_an_outer_object() -> bool:
-    """Whether the code traced so far has set anything that was there before the trace, which a guard may watch."""
+def changed_outer_objects() -> list[str]:
+    """Names what the code traced so far has changed, among the objects that were there before the trace."""
     from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
     from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 
@@ -52,7 +52,13 @@ def has_changed_an_outer_object() -> bool:
     changed = [
         each for each in _trace().side_effects._get_modified_vars() if type(each) is not TorchFunctionModeStackVariable
     ]
-    return not all(isinstance(each.mutation_type, AttributeMutationNew | ValueMutationNew) for each in changed)
+    outer = [each for each in changed if not isinstance(each.mutation_type, AttributeMutationNew | ValueMutationNew)]
+    stores = _trace().side_effects.store_attr_mutations
+    return [f"the attribute {next(iter(stores[each]))!r}" if stores.get(each) else _title(each) for each in outer]
+
+
+def _title(variable: Any) -> str:
+    return f"a {variable.python_type_name()}"
 
 
 @contextlib.contextmanager

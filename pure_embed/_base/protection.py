@@ -32,6 +32,7 @@ from pure_embed_kernels.torch_private import (
 )
 from pure_embed_kernels.tracer_private import count_foreach_writes, is_tracing_a_subgraph
 
+from . import normalizing
 from .marks import opaque, static
 from .torch_functions import (
     GET_DATA,
@@ -286,6 +287,10 @@ class Protection(TorchFunctionMode):
         return self._call_on_whole_tensors(func, args, kwargs)
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+        if func is F.batch_norm:
+            return normalizing.batch_norm(*args, **kwargs)
+        if func is F.instance_norm:
+            return normalizing.instance_norm(*args, **kwargs)
         if self.beneath is None:
             return func(*args, **kwargs)
         return self.beneath.__torch_function__(func, (), args, kwargs)

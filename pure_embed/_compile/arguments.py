@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from .._tables.keyed_jagged import by_key, for_features
 from .._tables.state import Embeddings
 from .._training.batch import Batch
 from .._training.micro_batches import MicroBatches
+from .fallback import NotCompiled
 from .graphs import Graphs
 
 _WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed, type(None)}
@@ -103,16 +105,14 @@ def _unless_same(old: Sequence[object], new: Sequence[object]) -> Sequence[objec
 
 def with_tensor_ids(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
     """Turns the ids that a graph cannot take, those of NumPy, pandas and TorchRec and nested ones, into plain ones."""
-    return _map_ids(
-        lambda ids: _as_dict(ids, states) if is_keyed_jagged(ids) else _without_nested(with_tensors(ids)), tree, states
-    )
 
+    def change(ids: Any) -> dict[str, Any]:
+        return _as_dict(ids, states) if is_keyed_jagged(ids) else with_tensors(ids)
 
-def _without_nested(ids: dict[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {
-        name: each.contiguous() for name, each in ids.items() if getattr(each, "layout", None) == torch.jagged
-    }
-    return ids | {name: Jagged(each.values(), each.offsets()) for name, each in nested.items()} if nested else ids
+    try:
+        return _map_ids(change, tree, states)
+    except ValueError as error:  # they may be meant for a module, and not for a lookup
+        raise NotCompiled(f"Its ids could not be made tensors. {error}") from None
 
 
 def _as_dict(ids: KeyedJagged, states: Sequence[Embeddings]) -> dict[str, Jagged]:
@@ -161,31 +161,13 @@ def _with_open_lengths(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
 def compile_and_run(
     graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any], states: Sequence[Embeddings]
 ) -> PyTree:
-    """Runs a function for which no graph was found, and raises the error that eager code would."""
+    """Runs a function for which no graph was found, or else raises `NotCompiled`."""
     given = args, kwargs
     opened = _with_open_lengths(given, states) if graphs.hides_lengths else given
-    try:
-        return graphs.compile_and_run(*opened)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        failure = error
     if opened is given:
-        # The compiler buries or rewords errors. As the function is pure, running it shows whether it was at fault.
-        graphs.function(*args, **kwargs)
-        _explain_missing_compiler(failure)
-        raise failure
-    del failure
-    graphs.hides_lengths = False  # the function may branch on one
-    try:
-        return compile_and_run(graphs, args, kwargs, states)
-    except Exception:
-        graphs.hides_lengths = True
-        raise
-
-
-def _explain_missing_compiler(failure: Exception) -> None:
-    from torch._inductor.exc import InvalidCxxCompiler
-
-    if isinstance(getattr(failure, "inner_exception", None), InvalidCxxCompiler):
-        raise RuntimeError(
-            "pe.jit and pe.scan need a C++ compiler. Install g++ or clang++, or set CXX. Steps also run without them."
-        ) from None
+        return graphs.compile_and_run(args, kwargs)
+    with contextlib.suppress(NotCompiled):
+        return graphs.compile_and_run(*opened)
+    result = graphs.compile_and_run(args, kwargs)
+    graphs.hides_lengths = False  # the function branches on one
+    return result

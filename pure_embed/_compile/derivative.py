@@ -29,6 +29,7 @@ from .._random.redirect import DrawingFrom
 from .._tables.blank import free_host_memory
 from .._tables.state import embeddings_in
 from .arguments import with_tensor_ids
+from .fallback import NotCompiled
 from .looping import Step, unrolled
 from .noting import NotingScan
 from .reversal import Cotangent, Notes
@@ -44,7 +45,7 @@ def differentiated(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, P
         return _Derivative(step, state, slices).results()
     except NotReversible as error:
         cause = str(error)
-    except torch._dynamo.exc.TorchDynamoException:
+    except NotCompiled:
         cause = "it cannot be compiled. A scan without a derivative says why"
     return unrolled_if_it_fits(step, state, slices, cause)
 

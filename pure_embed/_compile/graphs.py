@@ -12,13 +12,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.back_ends import BACK_ENDS
 from pure_embed_kernels.torch_private import any_requires_grad
-from pure_embed_kernels.tracer_private import guarding_every_alias, mend_guard_of_array
+from pure_embed_kernels.tracer_private import changed_outer_objects, guarding_every_alias, mend_guard_of_array
 
-from .._base.marks import OPAQUE_NAMES
+from .._base.marks import OPAQUE_NAMES, static
 from .._tables.plan import revision
+from .fallback import Fallback, NotCompiled
 
 Graph: TypeAlias = Callable[..., Any]  # takes the function's arguments, and checks no guard
 
@@ -50,16 +52,22 @@ class Graphs:
         self.frames: Any = None  # torch's module, once a graph exists and if this torch lets it be entered directly
         self.hides_lengths = True  # of jagged ids, until the function has needed to know one
         self.by_code: dict[int, Graph] = {}
+        self.fallback = Fallback()
 
     def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Takes torch's own way in, which compiles if no graph fits."""
+        """Takes torch's own way in, which compiles if no graph fits. It raises `NotCompiled` if that fails."""
+        if self.fallback.is_taken:
+            raise NotCompiled("It has failed before.")
         if self.compiled is None:
             options: dict[str, Any] = _options() if self.backend == "inductor" else {"guard_filter_fn": _worth_checking}
             self.compiled = torch.compile(self.entry, fullgraph=True, backend=self.backend, options=options)
         # torch's search for NaN in a backward pass reads values, which a trace does not have.
         untraceable = torch.autograd.set_detect_anomaly(False)
-        with untraceable, torch._dynamo.config.patch(_tracer_settings()), guarding_every_alias():
-            result = self.compiled(*args, **kwargs)
+        try:
+            with untraceable, torch._dynamo.config.patch(_tracer_settings()), guarding_every_alias():
+                result = self.compiled(*args, **kwargs)
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            raise NotCompiled.of(error) from None
         self.by_code.clear()  # of any graph that has died
         if self.function is _probed or can_enter_directly():
             self.frames = torch._dynamo.eval_frame
@@ -67,7 +75,13 @@ class Graphs:
 
     def __call__(self, *args: object) -> Any:
         graph = self.find(args, {})
-        return self.compile_and_run(args, {}) if graph is None else graph(*args)
+        if graph is not None:
+            return graph(*args)
+        try:
+            return self.compile_and_run(args, {})
+        except NotCompiled as failure:
+            eager = self.fallback.eager(self.function, failure)
+        return eager(*args)
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph | None:
         """Returns a graph whose guards pass, if there is one."""
@@ -213,11 +227,21 @@ def _worth_checking(guards: Sequence[object]) -> list[bool]:
     return [not is_needless(getattr(guard, "name", ""), getattr(guard, "guard_type", "")) for guard in guards]
 
 
+@static
+def _refuse_side_effects() -> None:
+    """torch repeats some side effects after a graph and loses others, and a `scan` checks no guard that they change."""
+    for changed in changed_outer_objects():
+        raise ValueError(f"It is not pure: it changes {changed}, which it has not made.")
+
+
 def _with_own_code(function: Callable[..., object]) -> types.FunctionType:
     """torch keeps graphs, counts recompiles and learns which sizes vary by code object, which closures share."""
 
     def entry(*args: object, **kwargs: object) -> Any:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if is_dynamo_compiling():
+            _refuse_side_effects()
+        return result
 
     name = f"jit_{next(_numbers)}"
     return types.FunctionType(entry.__code__.replace(co_name=name), entry.__globals__, name, None, entry.__closure__)

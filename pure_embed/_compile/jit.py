@@ -21,6 +21,7 @@ from .._base.protection import is_protecting
 from .._history.calls import RunningCall, running
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
+from .fallback import NotCompiled
 from .graphs import Graphs
 
 P = ParamSpec("P")
@@ -32,7 +33,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
 
     Unlike that, it copies no table on the first call or for an earlier state, does not recompile for each number of
     ids, lets keyed tables grow, raises the errors that eager code would, and can be used any number of times in a
-    process.
+    process. A function that cannot be compiled runs eagerly, after one `PerformanceWarning`.
 
     Args:
         function: Any function of states, tensors and pytrees of them that has no side effects.
@@ -80,6 +81,9 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
             result = run_checked(call) if graph is None else graph(*args, **kwargs)
             del running[call]
             return result
+        except NotCompiled as failure:
+            running.pop(call, None)
+            again = graphs.fallback.eager(function, failure)
         except BaseException as error:  # not `finally`, as this must also run if Ctrl-C comes on the line above
             running.pop(call, None)
             if isinstance(error, KeyboardInterrupt):
@@ -89,7 +93,8 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
             if not isinstance(error, TableFull) or (donate and call.updates):
                 raise
             args, kwargs = grown_for(error, (args, kwargs))
-        return run(*args, **kwargs)
+            again = run
+        return again(*args, **kwargs)
 
     if not donate:
         return run

@@ -6,26 +6,26 @@ import atexit
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.keying import TableFull
 from pure_embed_kernels.torch_private import any_requires_grad, pytree, surely_same_shape
-from pure_embed_kernels.tracer_private import has_changed_an_outer_object
 
 from .._base.errors import described
-from .._base.marks import static
 from .._base.tree import PyTree
 from .._history.calls import running
 from .._history.loop import Loop
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
+from .fallback import NotCompiled
 from .graphs import Graph, Graphs
 from .stacking import Outputs, Slices, stack_outputs
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible
 
+T = TypeVar("T")
 Step: TypeAlias = Callable[[Any, Any], tuple[PyTree, PyTree]]
 
 # Those that were seen to drop the leaves that they update, and to return a state like the one that they took.
@@ -59,30 +59,26 @@ def one_step(
     state, output = checked_result(step(pytree.tree_unflatten(leaves, structure), batch))
     later_leaves, later_structure = pytree.tree_flatten(state)
     is_alike = later_structure == structure and all(map(surely_same_shape, leaves, later_leaves))
-    will_repeat = is_alike and torch.compiler.is_dynamo_compiling() and not _has_side_effects()
+    will_repeat = is_alike and torch.compiler.is_dynamo_compiling()
     return later_leaves, None if will_repeat else [state], output, pytree.tree_leaves(output)
 
 
-@static
-def _has_side_effects() -> bool:
-    return has_changed_an_outer_object()
+class ByFunction(Generic[T]):
+    """Keeps a value for each function, for as long as the function lives. So the value must not refer to it."""
 
-
-class GraphsByStep:
-    """A step is an argument of its graphs, so they do not keep it alive."""
-
-    def __init__(self, backend: str | Callable[..., object]) -> None:
-        self.backend = backend
-        self.known: weakref.WeakKeyDictionary[object, Graphs] = weakref.WeakKeyDictionary()
+    def __init__(self, make: Callable[[], T]) -> None:
+        self.make = make
+        self.known: weakref.WeakKeyDictionary[object, T] = weakref.WeakKeyDictionary()
         # torch 2.14 prints a traceback for a graph that outlives its compiler's modules.
         atexit.register(self.known.clear)
 
-    def __getitem__(self, step: Step) -> Graphs:
-        owner = step.__func__ if isinstance(step, types.MethodType) else step  # each use of a method makes a new one
+    def __getitem__(self, function: Callable[..., object]) -> T:
+        # Each use of a method makes a new one.
+        owner = function.__func__ if isinstance(function, types.MethodType) else function
         try:
-            return self.known.setdefault(owner, Graphs(one_step, self.backend))
+            return self.known.setdefault(owner, self.make())
         except TypeError:  # it has no hash, or takes no weak reference
-            return self.known.setdefault(type(step), Graphs(one_step, self.backend))
+            return self.known.setdefault(type(function), self.make())
 
 
 def _look_of(leaves: Sequence[object]) -> list[object] | None:
@@ -97,6 +93,11 @@ def _look_of(leaves: Sequence[object]) -> list[object] | None:
             (leaf.shape, leaf.stride(), leaf.dtype, leaf.device, tied_to) if isinstance(leaf, Tensor) else None
         )
     return looks
+
+
+def _refuse_variables(results: Sequence[object]) -> None:
+    if torch.is_grad_enabled() and any_requires_grad(*results):
+        raise NotReversible(CLOSES_OVER_A_VARIABLE)
 
 
 class Scan:
@@ -127,6 +128,15 @@ class Scan:
             loop.watch()  # which drops its buffers, as a traceback may keep it alive
             raise
         return self.state(), self.outputs.stacked()
+
+    def run_eagerly(self, failure: NotCompiled) -> tuple[PyTree, PyTree]:
+        """Goes on from the step at which `run` has failed."""
+        step, state, self.leaves = self.graphs.fallback.eager(self.step, failure), self.state(), []
+        for piece in self.slices.pieces()[self.outputs.done :]:
+            state, output = checked_result(step(state, self.slices.batch_of(piece)))
+            _refuse_variables(pytree.tree_leaves((state, output)))
+            self.outputs.add(output, pytree.tree_leaves(output))
+        return state, self.outputs.stacked()
 
     def _all_steps(self) -> None:
         pieces = iter(self.slices.pieces())
@@ -178,8 +188,7 @@ class Scan:
         self.loop.updates = 0
         result = compile_and_run(self.graphs, arguments, {}, found.states) if graph is None else graph(*arguments)
         result_leaves = pytree.tree_leaves(result)
-        if torch.is_grad_enabled() and any_requires_grad(*result_leaves):
-            raise NotReversible(CLOSES_OVER_A_VARIABLE)
+        _refuse_variables(result_leaves)
         is_linear = self._was_seen_to_drop_what_it_updated(result_leaves)
         self._finish(*result)
         # A step that finds a table full is run again, so nothing may have been written in place by then.

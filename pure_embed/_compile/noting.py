@@ -15,7 +15,8 @@ from .._base.errors import warn_if_large
 from .._base.tree import PyTree
 from .._tables.growth import rows_after_growth
 from .._tables.state import embeddings_in
-from .looping import GraphsByStep, Scan, Step
+from .graphs import Graphs
+from .looping import ByFunction, Scan, Step, one_step
 from .reversal import Advance, Notes, Wiring
 from .stacking import Slices
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, StepGraph, has_gradient
@@ -59,7 +60,7 @@ def _constant(value: object) -> object:
     return without_transforms(value)
 
 
-_graphs = GraphsByStep(_backend)
+_graphs = ByFunction(lambda: Graphs(one_step, _backend))
 
 
 class _GraphCall(NamedTuple):
@@ -73,12 +74,12 @@ class NotingScan(Scan):
         """`tracked_by_batch` says which leaves of each batch need a cotangent."""
         super().__init__(step, state, slices, _graphs[step])
         self.graphs.hides_lengths = False  # that takes aliases, and inputs are told apart by identity
-        self.notes = Notes(self.leaves, slices.count)
         self.tracked_by_batch = tracked_by_batch
         self.last_call: _GraphCall | None = None
         self.batch_leaves: Sequence[Any] = ()
         self.wirings: dict[Wiring, Wiring] = {}  # so that equal ones take memory once
         self.known_buffers: tuple[pytree.TreeSpec | None, frozenset[int]] = None, frozenset()
+        self.notes = Notes(self.leaves, self.buffers(), slices.count)
 
     def run(self) -> tuple[PyTree, PyTree]:
         context = contextvars.copy_context()
@@ -111,8 +112,10 @@ class NotingScan(Scan):
 
         An uncompiled run tells the loop of no update, and one without residuals lacks those that nothing reads.
         """
-        has_residuals = self.last_call is not None and self.last_call.advance.run is not None
-        return super()._was_seen_to_drop_what_it_updated(results) and self.notes.is_compiled and has_residuals
+        call = self.last_call
+        if call is None or call.advance.run is None or call.graph.compiled_run.fallback.is_taken:
+            return False
+        return super()._was_seen_to_drop_what_it_updated(results) and self.notes.is_compiled
 
     def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: PyTree, output_leaves: list[Any]) -> None:
         call, self.last_call = self.last_call, None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -98,9 +98,12 @@ def _copy(leaf: object) -> Any:
 
 
 class Notes:
-    def __init__(self, leaves: list[Any], steps: int) -> None:
+    def __init__(self, leaves: list[Any], buffers: Collection[int], steps: int) -> None:
         self.steps = steps
         self.stretches = [Stretch(leaves, moved_rows={})]
+        # A table that hands its memory over keeps its values, but any other tensor is the user's to write to.
+        self.first_leaves = [leaf for place, leaf in enumerate(leaves) if place not in buffers]
+        self.first_versions = _versions(self.first_leaves)
         self.is_compiled = steps >= _COMPILED_FROM_STEPS
         self.steps_left = steps
         self.stretch_bytes = 0  # of the residuals since the last cut, whether they are kept or not
@@ -166,10 +169,11 @@ class Notes:
         return of_leaves, of_batches[::-1]
 
     def _runs_of(self, stretch: Stretch) -> list[Run]:
-        if any(_versions(noted.rest) != noted.versions for noted in stretch.steps):
+        has_other_start = _versions(self.first_leaves) != self.first_versions
+        if has_other_start or any(_versions(noted.rest) != noted.versions for noted in stretch.steps):
             raise RuntimeError(
-                "A batch of this scan, or a tensor that its step closes over, has been modified in place since. "
-                "Its derivative needs them as they were."
+                "A batch of this scan, a tensor in its first state, or one that its step closes over, has been "
+                "modified in place since. Its derivative needs them as they were."
             )
         runs = [noted.run for noted in stretch.steps if noted.run is not None]
         if self.has_dropped_residuals:  # then memory is short, and these must go as they are used
@@ -200,7 +204,9 @@ class Notes:
         for place, cotangent in zip(results, (*of_leaves, *of_output), strict=True):
             by_place[place] = _summed(by_place[place], cotangent)
         of_outputs = [_take_from_output(number, wiring, run, by_place) for number in range(len(run.forms))]
-        pull_back = graph.compiled_pull_back if self.is_compiled else graph.pull_back
+        # Only uncompiled code can leave a skipped update out of the backward pass.
+        is_compiled = self.is_compiled and all(run.saved.conditions)
+        pull_back = graph.compiled_pull_back if is_compiled else graph.pull_back
         for number, of_input in enumerate(pull_back(run.inputs, wiring.is_wanted, run.saved.residuals, of_outputs)):
             place = wiring.inputs[number]
             by_place[place] = _added_to_input(number, run, by_place[place], of_input)

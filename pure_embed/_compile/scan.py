@@ -18,12 +18,14 @@ from .._base.modes import making_leaves, tidied_if_interrupted
 from .._base.protection import is_protecting
 from .._base.tree import PyTree
 from .derivative import differentiated, unrolled_if_it_fits
-from .looping import GraphsByStep, Scan, Step, unrolled
+from .fallback import NotCompiled
+from .graphs import Graphs
+from .looping import ByFunction, Scan, Step, one_step, unrolled
 from .stacking import Slices
 from .step_graph import NotReversible
 
 State = TypeVar("State")
-_graphs = GraphsByStep("inductor")
+_graphs = ByFunction(lambda: Graphs(one_step))
 
 
 def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches: PyTree) -> tuple[State, Any]:
@@ -71,7 +73,15 @@ def _compiled(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree
     if not is_plain_and_untracked(*leaves) and (transforms_in_force() or is_tracked(filter(torch.is_tensor, leaves))):
         return differentiated(step, state, slices)
     try:
-        return scan.run()
+        return _compiled_or_eagerly(scan)
     except NotReversible as error:
         cause = str(error)
     return unrolled_if_it_fits(step, state, slices, cause)
+
+
+def _compiled_or_eagerly(scan: Scan) -> tuple[PyTree, PyTree]:
+    try:
+        return scan.run()
+    except NotCompiled as error:
+        failure = error.with_traceback(None)
+    return scan.run_eagerly(failure)

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pure_embed_kernels.torch_private import leaving_no_level, pytree, version
 from pure_embed_kernels.tracer_private import applies_an_autograd_function
 
+from .._base.derivatives import collecting_conditions
 from .graphs import Graphs
 from .residuals import BufferVersion, Read, Residuals, Restoring, Saving
 
@@ -33,6 +34,7 @@ class Saved(NamedTuple):
 
     residuals: Residuals
     written: list[list[Tensor]]  # for each output, the rows of each write to it
+    conditions: list[Tensor]  # the `where` of each update that has one
 
 
 def has_gradient(value: object) -> bool:
@@ -105,12 +107,13 @@ class StepGraph:
     def run(self, inputs: Sequence[object]) -> tuple[list[Any], Saved, int]:
         """The last result is the bytes of what is saved."""
         saving = Saving(len(inputs))
-        outputs = list(self._outputs(saving, inputs))
+        with collecting_conditions() as conditions:
+            outputs = list(self._outputs(saving, inputs))
         written: list[list[Tensor]] = [[] for _ in outputs]
         for place in self.sources:
             written[place] = [write.rows for write in outputs[place].writes]
             outputs[place] = outputs[place].tensor
-        saved = Saved(saving.residuals, written)
+        saved = Saved(saving.residuals, written, conditions)
         distinct = {id(tensor): tensor for tensor in pytree.tree_leaves(saved)}
         return outputs, saved, sum(tensor.numel() * tensor.itemsize for tensor in distinct.values())
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
@@ -27,6 +27,7 @@ from .._training.ranks import mean_over_ranks
 from .._training.stacks import member_view, require_memory, stack, take
 from .._training.sweep import Sweep
 from .jit import jit
+from .looping import ByFunction
 from .scan import scan
 from .stacking import Slices
 
@@ -136,7 +137,9 @@ def tune(
     count = len(sweep.points)
     require_memory(pytree.tree_leaves(member_view(sweep.state, 0)), count + math.ceil(keep * count))
 
-    run = _Halving(_mapped_step(step), _mapped_evaluate(evaluate), sweep, sign=-1 if maximize else 1)
+    mapped_step = types.MethodType(_mapped_steps[step], step)
+    mapped_evaluate = types.MethodType(_mapped_evaluations[evaluate], evaluate)
+    run = _Halving(mapped_step, mapped_evaluate, sweep, sign=-1 if maximize else 1)
     total = None if isinstance(batches, Iterator) else Slices(batches).count
     try:
         with tqdm(total=total, unit="step", disable=not progress, postfix="compiling, which can take a minute") as bar:
@@ -153,14 +156,16 @@ def tune(
     return run.result(interrupted=False)
 
 
-@functools.lru_cache(maxsize=8)  # so that tuning again compiles nothing
-def _mapped_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    many = torch.func.vmap(lambda state, batch: step(state, batch)[0], in_dims=(0, None))
-    return lambda states, batch: (many(states, batch), ())
+def _new_mapped_step() -> Callable[..., tuple[PyTree, PyTree]]:
+    """`scan` keeps graphs by function, so each step gets one of its own."""
+
+    def mapped(step: Callable[..., Any], states: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
+        return torch.func.vmap(lambda state: step(state, batch)[0])(states), ()
+
+    return mapped
 
 
-@functools.lru_cache(maxsize=8)
-def _mapped_evaluate(evaluate: Callable[..., Any]) -> Callable[[PyTree], dict[str, Tensor]]:
+def _evaluated(evaluate: Callable[..., Any], states: PyTree) -> dict[str, Tensor]:
     def as_dict(state: PyTree) -> dict[str, Tensor]:
         with DrawingFrom(_refuse_draws):
             result = evaluate(state)
@@ -170,7 +175,12 @@ def _mapped_evaluate(evaluate: Callable[..., Any]) -> Callable[[PyTree], dict[st
                 raise TypeError(f"evaluate must give tensors of one number, but its {name} is {described(value)}.")
         return named
 
-    return jit(torch.func.vmap(as_dict))
+    return torch.func.vmap(as_dict)(states)
+
+
+# These let a second tuning compile nothing.
+_mapped_steps = ByFunction(_new_mapped_step)
+_mapped_evaluations = ByFunction(lambda: jit(_evaluated))
 
 
 @static

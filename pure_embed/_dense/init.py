@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import is_transformed, pytree
+from pure_embed_kernels.torch_private import pytree
 
+from .._base.derivatives import as_first_value
 from .._base.errors import described
 from .._base.modes import making_leaves
 from .._base.tree import PyTree
@@ -26,10 +27,10 @@ Choice: TypeAlias = Optimizer | TensorOptimizer | None
 
 @making_leaves
 def init(params: PyTree, optimizer: Optimizer | TensorOptimizer | Callable[[str], Choice]) -> Dense:
-    """A state from any pytree of tensors, which are detached and copied.
+    """A state from any pytree of tensors, which are copied.
 
-    An `nn.Parameter` that does not require grad stays frozen. Leaves that are one tensor, or the same view of one
-    memory, stay tied: their gradients are added.
+    An `nn.Parameter` is detached, and stays frozen if it does not require grad. No other tensor may require grad.
+    Leaves that are one tensor, or the same view of one memory, stay tied: their gradients are added.
 
     Args:
         params: Such as `dict(module.named_parameters())`.
@@ -53,7 +54,8 @@ def init(params: PyTree, optimizer: Optimizer | TensorOptimizer | Callable[[str]
     device = _common_device(given, names)
     sources = sources_of(given, names)
     choices = [_choice(optimizer, path, leaf, name) for (path, leaf), name in zip(found, names, strict=True)]
-    tensors = [leaf if is_transformed(leaf) else leaf.detach() for leaf in given]
+    advice = "Detach it, or differentiate by it with torch.func.grad."
+    tensors = [as_first_value(leaf, f"Parameter {name}", advice) for leaf, name in zip(given, names, strict=True)]
 
     for_all = None if callable(optimizer) else optimizer
     modes, roles, slots = _assigned(choices, sources, tensors, names, for_all)

@@ -48,9 +48,11 @@ def step_bucket(
         if new is not None:
             return new
     values = dict(zip(bucket.mode.hyper, hyper, strict=True))
-    new = _by_torch(spec, bucket, old, spec.flatten(bucket, grads, bucket.compute_dtype), values, step)
+    grad = spec.flatten(bucket, grads, bucket.compute_dtype)
     if where is None:
-        return new
+        return _by_torch(spec, bucket, old, grad, values, step)
+    # A NaN in the branch that is not taken would reach the derivative by a rate.
+    new = _by_torch(spec, bucket, old, torch.where(where, grad, 0), values, step)
     return [torch.where(where, after, before) for after, before in zip(new, old, strict=True)]
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .._base.derivatives import detached_unless
 from .._base.errors import described, listed
 from .._base.marks import opaque, static
 from .._base.modes import making_leaves
@@ -166,6 +167,8 @@ def _update(
     spec = DENSE_SPECS[key]
     require_unchanged(spec.changeable_rules)
     where = as_condition(where, step.device)
+    if where is not None:
+        grads = detached_unless(where, grads)
     proposed = iter(proposals)
     results: list[Sequence[Tensor]] = []
     for bucket in spec.buckets:
@@ -193,6 +196,8 @@ def _accepted(
             raise ValueError(
                 f"The rule {bucket.mode.name!r} gave {described(value)} for {what}, which is {dtype} {list(shape)}."
             )
+    if where is not None:
+        proposal = detached_unless(where, proposal)
     stored = old[0].dtype
     has_more_digits = stored in HALF_DTYPES and proposal[0].dtype != leaf.dtype
     exact = spec.flatten(bucket, proposal[:1], torch.float32 if has_more_digits else stored)

@@ -128,7 +128,22 @@ def _emit(operator: Operator, direct_name: str, *arguments: object, after: Seque
         earlier += collective[-1:]
         collective.append(kernel.get_name())
     V.graph.additional_buffer_deps[kernel.get_operation_name()].update(earlier)
+    _check_order(kernel, earlier)
     return [ir.TensorBox.create(output) for output in outputs]
+
+
+def _check_order(kernel: Any, earlier: Sequence[str]) -> None:
+    """A scheduler that ignored the order would have a `scan` read rows that it has written over, so that must fail."""
+    too_late = vars(V.graph).setdefault("pure_embed_too_late", set())
+    write_code = kernel.codegen
+
+    def write_code_in_order(wrapper: object) -> None:
+        if kernel.get_name() in too_late:
+            raise RuntimeError("This version of Inductor does not keep the order of lookups and updates.")
+        too_late.update(earlier)
+        write_code(wrapper)
+
+    kernel.codegen = write_code_in_order
 
 
 def _lower_update(*arguments: object) -> list[Any]:

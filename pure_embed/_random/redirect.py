@@ -79,9 +79,12 @@ class DrawingFrom(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") not in _WATCHED:
-            return func(*args, **kwargs)
-        return self._draw(func, args, kwargs)
+        name = getattr(func, "__name__", "")
+        if name in _WATCHED:
+            return self._draw(func, args, kwargs)
+        if is_dynamo_compiling():
+            _refuse_unknown_draw(name)
+        return func(*args, **kwargs)
 
     def _draw(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
         name = _WATCHED[func.__name__]
@@ -374,6 +377,15 @@ def _draws_anything(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> b
 @static
 def _refuse_global_generator(name: str) -> None:
     raise ValueError(
-        f"{name} draws from torch's global generator, which a compiled function cannot seed from its key. Run the step "
-        "eagerly, or draw with pe.random from the key that make_step(..., with_key=True) passes."
+        f"{name} draws from torch's global generator, which a compiled function cannot seed from its key. "
+        "Draw with pe.random, from the key that make_step(..., with_key=True) passes."
     )
+
+
+@static
+def _refuse_unknown_draw(name: str) -> None:
+    """A later torch may have random operators that are not listed here. It tags them all."""
+    operator: Any = getattr(torch.ops.aten, name.partition(".")[0], None)
+    overloads = [getattr(operator, each) for each in operator.overloads()] if hasattr(operator, "overloads") else []
+    if any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads):
+        _refuse_global_generator(name)

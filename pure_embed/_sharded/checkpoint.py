@@ -33,6 +33,7 @@ from .._tables.placing import Places, checked_places, kept_apart
 from .._tables.shards import blocks_of
 from .._tables.spec import Spec, intern
 from .._tables.state import Embeddings
+from .._training.state import TrainState
 from .keys import ShardKeyCounts, key_counts_of_shards, with_keys_from
 from .pieces import Pieces, buffer_name, fill_from, in_order, list_pieces, list_pieces_of_format_1, write_pieces
 from .planner import Plan, plan_for
@@ -40,6 +41,7 @@ from .states import distribution_of, ranks_of_mesh, require_one_model
 
 _INDEX = "state.safetensors"
 _TABLES = re.compile(r"tables-[0-9a-f]{15}")
+_EXTRAS = "extra-{rank}.safetensors"
 _FORMAT = 2
 
 
@@ -47,7 +49,7 @@ _FORMAT = 2
 def save(state: object, path: str | os.PathLike[str]) -> None:
     """Writes a checkpoint to a folder that all ranks can reach, atomically. All ranks call it together.
 
-    Each rank writes its own shards. What lies outside the tables, such as the dense parameters, is taken from rank 0.
+    Each rank writes its own shards and its own `extra`. All else, such as the dense parameters, is taken from rank 0.
 
     Args:
         state: Any nest that `pe.save` takes, with embeddings in it.
@@ -71,18 +73,23 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
         require_one_model(emb)
 
     tables = f"tables-{number_of_each_rank(secrets.randbits(60), ranks, device)[0]:015x}"
+    outline = map_nest(lambda part: without_rows(part) if isinstance(part, Embeddings) else part, state)
+    extras = [each.extra for each in parts_in(outline, TrainState)]
     index = {
         "format": _FORMAT,
         "ranks": ranks.size,
         "tables": tables,
         "rows": [{name: table.rows for name, table in emb._spec.tables.items()} for emb in states],
         "keys": [{name: list(map(list, parts)) for name, parts in key_counts_of_shards(emb).items()} for emb in states],
-        "state": map_nest(lambda part: without_rows(part) if isinstance(part, Embeddings) else part, state),
+        "has_extras": bool(extras),
+        "state": outline,
     }
     try:
         with failing_together(ranks, device):
             write_pieces(folder / tables, states)
-    except OSError:  # on every rank, once all have stopped writing
+            if ranks.own and index["has_extras"]:
+                files.save(extras, folder / tables / _EXTRAS.format(rank=ranks.own))
+    except (OSError, TypeError, ValueError):  # on every rank, once all have stopped writing
         shutil.rmtree(folder / tables, ignore_errors=True)
         raise
     with failing_together(ranks, device):  # which also keeps the others from going on before the checkpoint is complete
@@ -126,7 +133,7 @@ def load(
         exchange_dtype: As for `init`. A checkpoint does not hold it.
 
     Returns:
-        The nest, with this rank's shards in it.
+        The nest, with this rank's shards in it. If the number of ranks has changed, all get the `extra` of rank 0.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -137,10 +144,15 @@ def load(
     folder = Path(path)
     if plan is not None and mesh is None:
         raise ValueError("Loading under a plan needs the mesh as well.")
-    with failing_together(ALONE if mesh is None else ranks_of_mesh(mesh), torch.device(device)):
+    ranks = ALONE if mesh is None else ranks_of_mesh(mesh)
+    with failing_together(ranks, torch.device(device)):
         index = _read_index(folder, device, provide)
         tables = folder / index["tables"]
         pieces = list_pieces(tables, index["ranks"]) if "format" in index else list_pieces_of_format_1(tables)
+        if ranks.own and ranks.size == index["ranks"] and index.get("has_extras"):
+            extras = files.load(tables / _EXTRAS.format(rank=ranks.own), device=device, provide=provide)
+            for state, extra in zip(parts_in(index["state"], TrainState), extras, strict=True):
+                vars(state)["extra"] = extra  # nobody else has this state yet
         numbers = itertools.count()
 
         def with_tables(part: object) -> object:

@@ -17,6 +17,7 @@ from pure_embed_kernels.call.group_state import KEYS, Kind
 
 from .._storage.checkpoint import file
 from .._storage.checkpoint.parts import name_of
+from .._storage.checkpoint.replacing import make_folder
 from .._tables.shards import Block, blocks_of
 from .._tables.state import Embeddings
 
@@ -50,7 +51,7 @@ def write_pieces(folder: Path, states: Sequence[Embeddings]) -> None:
                 piece = view[start : start + rows]
                 corner = name_of(block.rows.start + start, block.columns.start)
                 entries[f"{name}/{corner}"] = file.Entry(piece.dtype, tuple(piece.shape), [piece])
-    file.make_folder(folder)
+    make_folder(folder)
     file.write(_file_of(folder, states[0]._spec.all_ranks.own), entries, description=None, version=2)
 
 

@@ -20,6 +20,7 @@ from pure_embed_kernels.sharded.faults import failing_together
 from pure_embed_kernels.writing import RowChange
 
 from .._base.arrays import as_tensor
+from .._base.derivatives import as_first_value
 from .._base.errors import described, unknown
 from .._base.modes import without_gradients
 from .._history.rewind import pinned
@@ -46,7 +47,7 @@ def with_rows(
             rows, and each keeps its share.
         table: Its name.
         ids: `[n]` distinct ids. Arrays of NumPy and pandas will do, here and below.
-        weights: `[n, dim]`. They are copied, and detached from autograd.
+        weights: `[n, dim]`. They are copied, and a module's are detached.
         slots: For any of the optimizer's slots, by name, the values for these rows. The others stay as they are.
 
     Returns:
@@ -105,7 +106,7 @@ def _checked_values(given: object, what: str, shape: tuple[int, ...], device: to
     values = as_tensor(given, what)
     if not isinstance(values, Tensor) or values.is_complex() or values.shape != shape:
         raise ValueError(f"{what} must be real numbers of shape {list(shape)}, not {described(values)}.")
-    return values.detach().to(device, copy=True)
+    return as_first_value(values, f"The tensor for {what[0].lower()}{what[1:]}", "Detach it.").to(device, copy=True)
 
 
 def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: object) -> dict[Kind, Tensor]:

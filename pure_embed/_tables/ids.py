@@ -206,12 +206,23 @@ def with_tensors(ids: object) -> Any:
         ids = {name: ids[name] for name in names}
     if not isinstance(ids, Mapping) or ONLY_TENSORS.issuperset(map(type, ids.values())):
         return ids
-    if not any(is_array(each) or is_sparse_matrix(each) or type(each) is list for each in ids.values()):
+    if not any(map(_needs_converting, ids.values())):
         return ids
     return {name: as_feature_ids(each, f"The ids of feature {name!r}") for name, each in ids.items()}
 
 
+def _needs_converting(given: object) -> bool:
+    return is_array(given) or is_sparse_matrix(given) or type(given) is list or _is_nested(given)
+
+
+def _is_nested(given: object) -> TypeGuard[Tensor]:
+    return isinstance(given, Tensor) and given.layout == torch.jagged
+
+
 def as_feature_ids(given: object, what: str) -> Any:
+    if _is_nested(given):
+        without_gaps: Any = given.contiguous()
+        return Jagged(without_gaps.values(), without_gaps.offsets())
     fields = _from_rows(given, weights=None)
     if fields is None:
         return list_or_array_as_tensor(given, what)

@@ -16,6 +16,7 @@ from pure_embed_kernels.streams import device_constant
 from pure_embed_kernels.torch_private import is_plain_and_untracked, is_plain_eager, is_transformed
 
 from .._base.arrays import as_tensor
+from .._base.derivatives import as_first_value
 from .._base.errors import described, unknown
 from .._base.modes import making_leaves
 from .._base.numbers import as_number, whole_number
@@ -53,7 +54,7 @@ def init(
         seed: Of the random weights, and of all later randomness. A weight depends only on the seed, the table's name,
             its row and its column.
         device: Where the state lies.
-        weights: Tables to start from in place of random ones. They are copied, and detached from autograd. Arrays of
+        weights: Tables to start from in place of random ones. They are copied, and a module's are detached. Arrays of
             NumPy and pandas will do. A keyed table stores them under the keys from 0 on.
         place: Where some tables and their slots are to lie, by name, if not in the device's memory: "host" for a GPU's
             tables, or on the CPU a folder for scratch files. It changes no result. Their copies lie there too.
@@ -102,7 +103,8 @@ def build(
         if name in given_keys:
             views[KEYS][:, 0] = given_keys[name]
         if not is_transformed(given[name]):
-            whole = given[name].detach()
+            advice = "Detach it, or put it in with pe.with_weights."
+            whole = as_first_value(given[name], f"The first weight of table {name!r}", advice)
             views[WEIGHTS].copy_(
                 whole[given_keys[name]] if spec.ranks and name in given_keys else spec.share(name, whole)
             )

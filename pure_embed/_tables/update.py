@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from pure_embed_kernels import back_ends, differentiable, ops, sites
 from pure_embed_kernels.call.keying import Newcomers
 
+from .._base.derivatives import detached_unless
 from .._base.errors import listed, warn_if_large
 from .._base.marks import static
 from .._base.modes import making_leaves
@@ -134,7 +136,8 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
     call, matrices = _call_with_gradients(emb, ids, grads, Newcomers.FIRST_VALUES)
     buffers, operands, counters = call.buffers(emb._buffers), call.operands(emb, ids), emb._counters
     if where is not None:
-        where = as_condition(where, counters.device)
+        where = cast(Tensor, as_condition(where, counters.device))
+        matrices = list(detached_unless(where, matrices))
     if call.runs_kernels:
         return call.run_kernels(buffers, operands, counters, matrices, where)
     if call.path is CallPath.UNWRAPPED and (

@@ -45,12 +45,9 @@ class Batch(Movable):
 
     def __post_init__(self) -> None:
         if not is_dynamo_compiling():
-            object.__setattr__(self, "ids", with_tensors(self.ids))
-            if type(self.inputs) is not Tensor and pytree.tree_any(holds_numbers, self.inputs):
-                inputs = pytree.tree_map_only(
-                    holds_numbers, lambda each: as_tensor(each, "A batch's inputs"), self.inputs
-                )
-                object.__setattr__(self, "inputs", inputs)
+            ids = with_tensors(self.ids)
+            object.__setattr__(self, "ids", dict(ids) if type(ids) is dict else ids)
+            object.__setattr__(self, "inputs", _as_inputs(self.inputs))
 
     def __len__(self) -> int:
         counts = {path: _count(part) for path, part in self._parts().items()}
@@ -75,6 +72,20 @@ class Batch(Movable):
             )
         found = pytree.tree_leaves_with_path(self, is_leaf=_is_whole)
         return {pytree.keystr(path).lstrip("."): part for path, part in found if _has_examples(part)}
+
+
+def _as_inputs(given: Any) -> PyTree:
+    """Returns them in new lists and dicts, as the caller may fill the same ones again for the next batch."""
+    kind = type(given)
+    if kind is Tensor:
+        return given
+    if kind is dict:
+        return {key: _as_inputs(value) for key, value in given.items()}
+    if kind is list or kind is tuple:
+        return kind(map(_as_inputs, given))
+    if not isinstance(given, dict) and not pytree.tree_any(holds_numbers, given):
+        return given
+    return pytree.tree_map_only(holds_numbers, lambda each: as_tensor(each, "A batch's inputs"), given)
 
 
 def _is_whole(part: object) -> bool:

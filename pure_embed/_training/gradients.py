@@ -11,7 +11,9 @@ from torch import Tensor
 
 from pure_embed_kernels.torch_private import pytree
 
+from .._base.derivatives import detached_unless
 from .._base.errors import described
+from .._base.marks import opaque
 from .._base.modes import tidied_if_interrupted
 from .._base.tree import PyTree, node
 from .._dense.state import gradients_by_leaf
@@ -133,7 +135,7 @@ def value_and_grad(
         outcome = Objective(how, losses, whole, (args, kwargs), micro_batch=0, extra=whole.extra).outcome()
         if is_sharded(whole.embeddings._key):
             outcome = ranks.over_all_ranks(
-                whole, outcome, examples(*args, **kwargs) if callable(examples) else examples
+                whole, outcome, (args, kwargs), examples(*args, **kwargs) if callable(examples) else examples
             )
         dense = None if whole.dense is None else gradients_by_leaf(whole.dense, outcome.dense)
         next_extra = outcome.extra if outcome.has_new_extra else None
@@ -171,6 +173,8 @@ def apply_gradients(state: State, grads: Gradients, *, where: Tensor | None = No
     if (whole.dense is None) != (grads.dense is None):
         raise ValueError("Only one of the state and the gradients has a dense part, so they do not belong together.")
     dense = [] if whole.dense is None else summed_over_ties(whole.dense, grads.dense)
+    if dense and is_sharded(whole.embeddings._key):
+        dense = ranks.equal_on_all_ranks(whole.embeddings, dense)
     extra = whole.extra if grads.extra is None else grads.extra
     later = stepped(whole, grads.embeddings, dense, extra, where=where, is_random=True)
     return later if whole is state else later.embeddings  # type: ignore[return-value]
@@ -200,5 +204,13 @@ def _kept_unless(where: Tensor | None, new: PyTree, old: PyTree) -> PyTree:
     if where is None or old is None:
         return new
     return pytree.tree_map(
-        lambda after, before: after if after is before else torch.where(where, after, before), new, old
+        lambda after, before: after if after is before else torch.where(where, unless_skipped(where, after), before),
+        new,
+        old,
     )
+
+
+@opaque
+def unless_skipped(where: Tensor, result: Tensor) -> Tensor:
+    """Returns a result of a step, which has a derivative unless the step is skipped."""
+    return detached_unless(where, [result])[0]

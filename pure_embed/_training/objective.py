@@ -25,6 +25,7 @@ from pure_embed_kernels.torch_private import (
     without_transforms,
 )
 
+from .._base.derivatives import leaves_behind
 from .._base.errors import described
 from .._base.marks import opaque, static
 from .._base.tree import PyTree
@@ -36,7 +37,7 @@ from .._tables.tape import BagCount
 from .loss_tape import LossTape
 from .stale_reads import ADVICE, LossCode, refuse_stale_reads
 from .state import TrainState, step_key
-from .untrained import held_leaves_behind, leaves_behind, refuse_strays, warn_of_unused_parameters
+from .untrained import held_leaves_behind, refuse_strays, warn_of_unused_parameters
 
 # A step's key has 32 bits. This gives it another, far from the `key + 1` and `key + 2` that a loss may use.
 _FOR_TORCH = 1 << 40

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from pure_embed_kernels import ops
 from pure_embed_kernels.collectives import from_each_rank
-from pure_embed_kernels.torch_private import is_tracked
+from pure_embed_kernels.torch_private import is_tracked, pytree
 
 from .._base.errors import unknown
 from .._base.marks import opaque, static
+from .._base.tree import PyTree
+from .._tables.ids import Jagged, Packed, is_keyed_jagged
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings
 from .._tables.tape import BagCount
@@ -30,8 +32,12 @@ _UNLIKE_USES = (
     "every rank, for example by multiplying it by a mask."
 )
 _UNKNOWN_EXAMPLES = (
-    "The ranks' losses are weighted by their numbers of examples, but the features' numbers of bags disagree on those. "
-    "Pass make_step(..., examples=) the name of a feature that has one bag for each example."
+    "The ranks' losses are weighted by their numbers of examples, but the sizes in their batches disagree on those. "
+    "Pass examples= with the name of a feature that has one bag for each example, or with a function of the batch."
+)
+_UNLIKE_GRADIENTS = (
+    "All ranks must have one model, but their gradients of the dense parameters differ. Those of value_and_grad are "
+    "means over all ranks already, so scale them by the same number on every rank."
 )
 
 
@@ -61,7 +67,9 @@ def _checksum_of_flags(flags: tuple[bool, ...]) -> int:
     return zlib.crc32(bytes(flags)) >> 8  # which float32 holds
 
 
-def over_all_ranks(state: TrainState, outcome: Outcome, examples_by: str | int | Tensor | None) -> Outcome:
+def over_all_ranks(
+    state: TrainState, outcome: Outcome, batch: PyTree, examples_by: str | int | Tensor | None
+) -> Outcome:
     """The gradients and the loss of all ranks' batches together, where each rank's loss is a mean over its own.
 
     `examples_by` is this rank's number of examples, or a feature with a bag for each. Without it, all features must
@@ -82,12 +90,33 @@ def over_all_ranks(state: TrainState, outcome: Outcome, examples_by: str | int |
         for x in (loss, *outcome.dense)
     ]
     uses = own.new_full((1,), _checksum_of_flags(tuple(outcome.is_used)))
-    told = torch.cat([_dense_checksum(state).unsqueeze(0), uses, own])
+    float_rows = own.new_ones(1) * (_rows_of_floats(batch) if examples_by is None else 0)
+    told = torch.cat([_dense_checksum(state).unsqueeze(0), uses, float_rows, own])
     by_rank, *sums = _sum(key, [_in_own_row(key, told), *wide])
     total = _agreed_total(by_rank.detach())
     mean, *dense = [each / total for each in sums]
     sparse = outcome.sparse * (examples.double() / total)
     return outcome._replace(loss=mean.to(loss.dtype), sparse=sparse, dense=dense)
+
+
+def _rows_of_floats(batch: PyTree) -> int:
+    """Leaves out the weights of ids. Integers may be the ids of bags, whose number says nothing of the examples."""
+    leaves = pytree.tree_leaves(batch, is_leaf=lambda part: isinstance(part, Jagged | Packed) or is_keyed_jagged(part))
+    return sum(
+        [each.shape[0] for each in leaves if isinstance(each, Tensor) and each.is_floating_point() and each.dim()]
+    )
+
+
+def equal_on_all_ranks(emb: Embeddings, dense_grads: list[Tensor]) -> list[Tensor]:
+    """Returns the gradients once the ranks have compared them."""
+    told = ops.first_checksum([], [grad.detach() for grad in dense_grads], emb.step)[0]
+    (by_rank,) = _sum(emb._key, [_in_own_row(emb._key, told.unsqueeze(0))])
+    return [dense_grads[0] * _one_if_equal(by_rank), *dense_grads[1:]]
+
+
+@opaque
+def _one_if_equal(by_rank: Tensor) -> Tensor:
+    return ops.require(by_rank.new_ones(()), (by_rank == by_rank[0]).all(0), [_UNLIKE_GRADIENTS])[0]
 
 
 def _dense_checksum(state: TrainState) -> Tensor:
@@ -106,10 +135,12 @@ def _in_own_row(key: str, numbers: Tensor) -> Tensor:
 
 @opaque
 def _agreed_total(by_rank: Tensor) -> Tensor:
-    """Returns the number of all ranks' examples. Each rank's row has its two checksums, and then its counts."""
-    checksums, counts = by_rank[:, :2], by_rank[:, 2:].double()
+    """Returns the number of all ranks' examples. A rank's row has two checksums, its rows of floats and its counts."""
+    checksums, float_rows, counts = by_rank[:, :2], by_rank[:, 2], by_rank[:, 3:].double()
     totals = counts.sum(0)
     has_same_shares = (counts * totals[0] == counts[:, :1] * totals).all() & ((totals > 0) == (totals[0] > 0)).all()
+    # If the lookups are alike on all ranks and the batches are not, the rows may be shared by the examples.
+    has_same_shares &= (counts != counts[0]).any() | (float_rows == float_rows[0]).all()
     conditions = torch.cat([(checksums == checksums[0]).all(0), has_same_shares.unsqueeze(0)])
     total = torch.where(totals[0] > 0, totals[0], 1).float()
     return ops.require(total, conditions, [_UNLIKE_DENSE, _UNLIKE_USES, _UNKNOWN_EXAMPLES])[0]

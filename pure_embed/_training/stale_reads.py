@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pure_embed_kernels.tracer_private import traced_object
 
+from .._base.derivatives import graph_behind
 from .._base.marks import opaque, static
 from .._base.reachable import names_reachable_from
 from .loss_tape import KeptValue, LossTape
-from .untrained import graph_behind
 
 ADVICE = (
     "apply runs on a copy of the module, so the module itself is out of date. Read it in a function that gets the "

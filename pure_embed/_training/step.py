@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.torch_private import is_batched, is_tracked, pytree
 
 from .._base.errors import described
 from .._base.modes import tidied_if_interrupted
@@ -24,7 +25,7 @@ from .._tables.pack import borrowed
 from .._tables.state import Embeddings
 from . import ranks
 from .batch import Batch
-from .gradients import Examples, added, scaled, stepped
+from .gradients import Examples, added, scaled, stepped, unless_skipped
 from .loss_tape import LossTape
 from .micro_batches import micro_batches_of
 from .objective import Differentiator, Losses, Objective, Outcome, is_sharded
@@ -138,14 +139,9 @@ def make_step(
         outcome = Objective(how, run, state, batch, micro_batch=number, extra=extra).outcome()
         if not is_sharded(emb._key):
             return outcome
-        return ranks.over_all_ranks(state, outcome, examples(batch) if callable(examples) else examples)
+        return ranks.over_all_ranks(state, outcome, batch, examples(batch) if callable(examples) else examples)
 
-    @tidied_if_interrupted
-    def step(state: TrainState, batch: PyTree) -> tuple[TrainState, Any]:
-        if not isinstance(state, TrainState):
-            raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
-        micro_batches = micro_batches_of(batch)
-        batches = [batch] if micro_batches is None else micro_batches
+    def over_batches(state: TrainState, batches: Sequence[PyTree]) -> tuple[list[Outcome], _Gradients, Tensor]:
         outcomes = [differentiate(state, batches[0], 0, state.extra)]
         grads, loss = _Gradients(outcomes[0].sparse, outcomes[0].dense), outcomes[0].loss
         for number in range(1, len(batches)):
@@ -156,7 +152,21 @@ def make_step(
             loss = loss / len(batches)
         if clip_norm is not None:
             grads = grads.times(clip_norm / grads.norm(state.embeddings).clamp(min=clip_norm))
-        where = grads.are_finite(state.embeddings, loss) if skip_nonfinite else None
+        return outcomes, grads, loss
+
+    @tidied_if_interrupted
+    def step(state: TrainState, batch: PyTree) -> tuple[TrainState, Any]:
+        if not isinstance(state, TrainState):
+            raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")
+        micro_batches = micro_batches_of(batch)
+        batches = [batch] if micro_batches is None else micro_batches
+        outcomes, grads, loss = over_batches(state, batches)
+        where = None
+        if skip_nonfinite:
+            where = grads.are_finite(state.embeddings, loss)
+            if not is_dynamo_compiling() and is_batched(where) and is_tracked([loss]):
+                outcomes, grads, loss = over_batches(*_detached_in_skipping_members(where, (state, batches)))
+            loss = unless_skipped(where, loss)
         is_random = takes_state or with_key or sample is not None or any([each.has_drawn for each in outcomes])  # noqa: C419
         later = stepped(state, grads.sparse, grads.dense, outcomes[-1].extra, where=where, is_random=is_random)
         if not has_aux:
@@ -165,6 +175,15 @@ def make_step(
         return later, (loss, aux[0] if micro_batches is None else aux)
 
     return step
+
+
+def _detached_in_skipping_members(where: Tensor, inputs: PyTree) -> PyTree:
+    """Under vmap a loss stays in the graph if any member needs it. So the NaN of the others is stopped before it."""
+
+    def detached(leaf: Tensor) -> Tensor:
+        return torch.where(where, leaf, leaf.detach()) if leaf.is_floating_point() and is_tracked([leaf]) else leaf
+
+    return pytree.tree_map_only(Tensor, detached, inputs)
 
 
 def _sampled(sample: Callable[[Tensor, PyTree], PyTree], key: Tensor, batch: PyTree, seeded: SeededIfNeeded) -> PyTree:

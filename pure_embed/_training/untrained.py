@@ -3,44 +3,20 @@
 from __future__ import annotations
 
 import functools
-import operator
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from pure_embed_kernels.torch_private import GRADIENT_OF_A_LEAF, at_each_level, in_plain_torch, without_transforms
+from pure_embed_kernels.torch_private import at_each_level, in_plain_torch, without_transforms
 
+from .._base.derivatives import leaves_behind
 from .._base.errors import described
 from .._base.marks import opaque
 from .._dense.spec import DENSE_SPECS
 from .._tables.spec import SPECS
-
-_node_of = operator.attrgetter("grad_fn")
-
-
-def graph_behind(results: Iterable[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Any]:
-    """Returns the nodes of autograd's graph that lead to the results, the nearest first."""
-    seen = {None, *map(_node_of, not_behind)}
-    nodes = list({*map(_node_of, results)} - seen)
-    seen.update(nodes)
-    for node in nodes:
-        for earlier, _ in node.next_functions:
-            if earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    return nodes
-
-
-def leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Returns the tensors that `backward` would give a gradient, if it stopped at those of `not_behind`."""
-    leaves = [result for result in results if result.requires_grad and result.is_leaf]
-    leaves += [node.variable for node in graph_behind(results, not_behind) if type(node) is GRADIENT_OF_A_LEAF]
-    left_out = set(map(id, not_behind))
-    return [leaf for leaf in leaves if id(leaf) not in left_out]
 
 
 def held_leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Tensor]:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+Scaling: TypeAlias = dict[str, Tensor] | None  # None leaves the numbers as they are
+
 DIM, BOTTOM, TOP = 16, (64,), (64,)
+_MOST_DEVIATIONS = 6
 
 
 def new_params(numbers: int, categories: int, click_rate: float) -> dict[str, Tensor]:
@@ -24,14 +28,24 @@ def new_params(numbers: int, categories: int, click_rate: float) -> dict[str, Te
     return params
 
 
+def new_scaling(numbers: Tensor) -> Scaling:
+    """A column such as an age varies little round a large mean, and a short log cannot learn from it unscaled."""
+    deviation, mean = torch.std_mean(numbers, 0)
+    varies = deviation > 0
+    return {"mean": torch.where(varies, mean, 0), "deviation": torch.where(varies, deviation, 1)}
+
+
 def _mlp(params: dict[str, Tensor], name: str, hidden: int, x: Tensor) -> Tensor:
     for layer in range(hidden + 1):
         x = F.linear(x.relu() if layer else x, params[f"{name}{layer}.weight"], params[f"{name}{layer}.bias"])
     return x
 
 
-def logits(params: dict[str, Tensor], rows: Tensor, numbers: Tensor) -> Tensor:
+def logits(params: dict[str, Tensor], rows: Tensor, numbers: Tensor, scaling: Scaling = None) -> Tensor:
     """From the joined rows, `[batch, categories * DIM]`, and `[batch, numbers]`."""
+    if scaling is not None:
+        # A column that hardly varied in the first rows may do so later.
+        numbers = ((numbers - scaling["mean"]) / scaling["deviation"]).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
     bottom = _mlp(params, "bottom", len(BOTTOM), numbers)
     vectors = torch.cat([bottom, rows], 1).unflatten(1, (-1, DIM))
     products = vectors @ vectors.transpose(1, 2)
@@ -39,6 +53,6 @@ def logits(params: dict[str, Tensor], rows: Tensor, numbers: Tensor) -> Tensor:
     return _mlp(params, "top", len(TOP), torch.cat([bottom, *pairs], 1)).squeeze(-1)
 
 
-def loss_fn(params: dict[str, Tensor], rows: Tensor, inputs: tuple[Tensor, Tensor]) -> Tensor:
+def loss_fn(params: dict[str, Tensor], rows: Tensor, inputs: tuple[Tensor, Tensor], extra: Scaling = None) -> Tensor:
     numbers, clicks = inputs
-    return F.binary_cross_entropy_with_logits(logits(params, rows, numbers), clicks)
+    return F.binary_cross_entropy_with_logits(logits(params, rows, numbers, extra), clicks)

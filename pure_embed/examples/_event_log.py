@@ -88,8 +88,9 @@ def _unnamed_time(
 
 
 def _first_full_line(found: Sample) -> int:
+    """A title has fewer fields than the table, or only a first one, which is no number."""
     for number, fields in found.lines.items():
-        if len(fields) == found.width and all(fields[:2]):
+        if len(fields) == found.width and (any(fields[1:]) or found.is_number(fields[0])):
             return number
     raise found.error(min(found.lines), "no line has both a user and an item.")
 

@@ -29,7 +29,9 @@ def new_model(log: Log, first: Rows, device: torch.device, mesh: Any, keyed: boo
         )
     click_rate = float((first.clicks.sum() + 1) / (len(first.clicks) + 2))
     params = _dlrm.new_params(first.numbers.shape[1], len(tables), click_rate)
-    return pe.TrainState(emb, pe.dense.init(params, pe.adam(0.002)).to(device))
+    return pe.TrainState(
+        emb, pe.dense.init(params, pe.adam(0.002)).to(device), _dlrm.new_scaling(first.numbers.to(device))
+    )
 
 
 def is_keyed(state: pe.TrainState) -> bool:
@@ -89,7 +91,7 @@ def test(log: Log, start: int, stop: int, state: pe.TrainState, base_rate: float
     for rows in log.batches(start, stop, 8192):
         batch = as_batch(log, rows, state.embeddings.device, is_keyed(state))
         pooled = pe.lookup(state.embeddings, batch.ids, joined=True)
-        logits = _dlrm.logits(state.dense.params, pooled, batch.inputs[0]).cpu()
+        logits = _dlrm.logits(state.dense.params, pooled, batch.inputs[0], state.extra).cpu()
         loss += float(F.binary_cross_entropy_with_logits(logits, rows.clicks, reduction="sum"))
         bins = ((logits.clamp(-16, 16) + 16) / 32 * (AUC_BINS - 1)).long()
         counts += (bins + AUC_BINS * rows.clicks.long()).bincount(minlength=2 * AUC_BINS)

@@ -6,17 +6,13 @@ GPU, and maps a file to copy from it, so the bytes themselves move here, a chunk
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import itertools
 import json
 import math
 import mmap
 import os
-import secrets
-import stat
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -27,17 +23,19 @@ from torch import Tensor
 from pure_embed_kernels.places import PRIVATE_MAP, map_over, read_ahead
 
 from ..._base.aliasing import view_of
+from .replacing import replace
 
 Json: TypeAlias = Any  # what `json.loads` gives
 JsonObject: TypeAlias = dict[str, Json]
 
 _NEWEST_FORMAT = 4
 _CHECKSUMS = "pure_embed_checksums"
-_NAME_KEPT = 32  # characters of a name in that of its partial file, which must stay under 255 bytes
+_DESCRIPTION = "description"  # the name of a tensor with its text, where that does not fit the header
 _CHUNK_BYTES = 8 << 20
 _ALIGNMENT = 64
 _COPY_ON_WRITE = {"flags": PRIVATE_MAP} if os.name == "posix" else {"access": mmap.ACCESS_COPY}
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
+_MAX_DESCRIPTION_BYTES = 2_000_000_000
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
@@ -67,31 +65,44 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
 
 def write(path: Path, entries: dict[str, Entry], description: Json, version: int) -> None:
     """Writes beside `path` and renames, so that `path` is at every moment the old file or the whole new one."""
-    # The widest elements first, which keeps every tensor aligned with no gaps. Else the order stays.
-    ordered = sorted(entries.items(), key=lambda item: -_alignment(item[1]))
-    metadata = {"pure_embed_format": str(version), "pure_embed": json.dumps(description)}
-    index = {}
-    end = 0
-    for name, entry in ordered:
-        offsets = [end, end := end + entry.size]
-        index[name] = {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+    text = json.dumps(description)
+    if len(text) > _MAX_DESCRIPTION_BYTES:
+        raise ValueError(f"The Python values to save take {len(text):,} bytes, over {_MAX_DESCRIPTION_BYTES:,}.")
+    metadata = {"pure_embed_format": str(version), "pure_embed": text}
+    index = _index(entries)
     size = len(_header(metadata, index, [0] * len(index)))
     if size > _MAX_HEADER_BYTES:
-        raise ValueError(f"The names and Python values to save take {size:,} bytes, over {_MAX_HEADER_BYTES:,}.")
+        padded = torch.frombuffer(bytearray(text + " " * (-len(text) % 16), "ascii"), dtype=torch.uint8)
+        entries = entries | {_DESCRIPTION: Entry(torch.uint8, (len(padded),), [padded])}
+        metadata = {"pure_embed_format": str(max(version, 4)), "pure_embed": "null"}
+        index = _index(entries)
+        size = len(_header(metadata, index, [0] * len(index)))
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError(f"The names of the tensors to save take {size:,} bytes, over {_MAX_HEADER_BYTES:,}.")
 
     def fill(file: BinaryIO) -> None:
         file.seek(size)
-        checksums = [_write_entry(file, entry) for _, entry in ordered]
+        checksums = [_write_entry(file, entries[name]) for name in index]
         file.seek(0)
         file.write(_header(metadata, index, checksums))
 
     require_regular(path, "saved to")
     try:
-        _replace(path.resolve(), fill)
+        replace(path.resolve(), fill)
     except OSError as error:
         raise OSError(
             error.errno, f"Saving failed, and any earlier checkpoint is intact: {error.strerror}", str(path)
         ) from error
+
+
+def _index(entries: dict[str, Entry]) -> JsonObject:
+    """The widest elements come first, which keeps every tensor aligned with no gaps. Else the order stays."""
+    index = {}
+    end = 0
+    for name, entry in sorted(entries.items(), key=lambda item: -_alignment(item[1])):
+        offsets = [end, end := end + entry.size]
+        index[name] = {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+    return index
 
 
 def _header(metadata: dict[str, str], index: JsonObject, checksums: list[int]) -> bytes:
@@ -125,46 +136,6 @@ def _bytes_of(chunk: Tensor) -> bytes | memoryview:
     """A copy: handing NumPy a leaf's own memory would stop updates from taking it, for good."""
     copy = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(read_ahead(chunk))
     return copy.view(-1).view(torch.uint8).numpy().data
-
-
-def _replace(target: Path, fill: Callable[[BinaryIO], None]) -> None:
-    partial = target.with_name(f".{target.name[:_NAME_KEPT]}.{secrets.token_hex(4)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            if target.exists():
-                partial.chmod(stat.S_IMODE(target.stat().st_mode))
-            fill(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-        _sync_folder(target.parent)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            partial.unlink(missing_ok=True)
-        raise
-
-
-def make_folder(folder: Path) -> None:
-    """Makes it and its parents so that they survive a power cut."""
-    missing = [each for each in (folder, *folder.parents) if not each.is_dir()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for each in missing:
-        _sync_folder(each.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    """A new name is on the disk only once its folder is. Some systems cannot open or sync a folder."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except PermissionError:
-        return
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _alignment(entry: Entry) -> int:
@@ -210,6 +181,17 @@ class Reader:
         if size < needed:
             raise ValueError(f"{path} is truncated: it has {size:,} of its {needed:,} bytes.")
         self.unverified = self._checksums(path, metadata)  # by tensor
+        if version >= 4 and _DESCRIPTION in self.header:
+            self.description = self._long_description(path)
+
+    def _long_description(self, path: Path) -> Json:
+        try:
+            text = self.read_into(
+                _DESCRIPTION, torch.empty(self.form(_DESCRIPTION)[1], dtype=torch.uint8, device="cpu")
+            )
+            return json.loads(text.numpy().tobytes())
+        except (ValueError, KeyError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
 
     def _checksums(self, path: Path, metadata: dict[str, str]) -> dict[str, str]:
         """Version 0.1 wrote none, and nothing else into the metadata."""

@@ -197,6 +197,8 @@ class _Builder:
     def _mapped(self, group: TableGroup, names: list[list[str]], like: Sequence[Tensor]) -> list[Tensor] | None:
         if not self.mmap or group.layout.tables[0].name in self.places:
             return None
+        if group.layout.keying and os.name != "posix":  # where no file can be mapped over a part of other memory
+            return None
         if group.layout.keying:  # whose index is made anew, in memory
             rows = [self.reader.map_with_zeros(name, each) for (name,), each in zip(names[:-1], like, strict=False)]
             return [*rows, torch.zeros_like(like[-1], device=self.device)]

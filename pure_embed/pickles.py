@@ -1,7 +1,7 @@
 """The names under which pickles, such as those of `torch.save`, hold this library's classes and functions.
 
-A pickle names only this module, and a key of `_STORED`. So anything else may move or be renamed. Releases up to 0.2
-named each class by its module, and those names lead to what has taken their place.
+A pickle names only this module, and a key of `_STORED`. So this module is public and stays where it is, and anything
+else may move or be renamed. Older pickles name private modules, and those names lead to what has taken their place.
 """
 
 from __future__ import annotations
@@ -125,6 +125,7 @@ _MODULES: dict[str, dict[str, object]] = {
     "pure_embed._ids": {"Jagged": Jagged, "Packed": Packed},
     "pure_embed._messages": {"PerformanceWarning": PerformanceWarning},
     "pure_embed._method": {"Method": _OldMethod, "Optimizer": Optimizer, "Slot": Slot},
+    "pure_embed._pickles": {"restore": restore, "restore_method": restore_method},
     "pure_embed._restrict": {"Restricted": Restricted},
     "pure_embed._sparse": {"Gradient": Gradient},
     "pure_embed._sweep": {"Sweep": Sweep},

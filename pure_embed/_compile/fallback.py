@@ -1,0 +1,70 @@
+"""What happens to a function that cannot be compiled: it runs eagerly, after one warning."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+import torch
+
+import pure_embed_kernels
+
+from .._base.errors import PerformanceWarning
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_LIBRARIES = [Path(torch.__file__).parent, Path(pure_embed_kernels.__file__).parent, Path(__file__).parent.parent]
+_LONGEST_CAUSE = 400  # characters
+
+
+class NotCompiled(Exception):
+    """Nothing has run. The function may be at fault, which only running it eagerly shows."""
+
+    def __init__(self, cause: str, stack: traceback.StackSummary | None = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.lines = [f"{frame.filename}:{frame.lineno}" for frame in stack or () if _is_users(frame.filename)]
+
+    @staticmethod
+    def of(error: Exception) -> NotCompiled:
+        """Takes an error of torch's compiler."""
+        from torch._inductor.exc import InvalidCxxCompiler
+
+        if isinstance(getattr(error, "inner_exception", None), InvalidCxxCompiler):
+            return NotCompiled("There is no C++ compiler. Install g++ or clang++, or set CXX.")
+        first_lines = str(error).strip().splitlines()[:2]
+        return NotCompiled(" ".join(map(str.strip, first_lines))[:_LONGEST_CAUSE], getattr(error, "real_stack", None))
+
+
+def _is_users(file: str) -> bool:
+    return not any(map(Path(file).is_relative_to, _LIBRARIES))
+
+
+class Fallback:
+    """Remembers that one function could not be compiled, as each new try would take seconds."""
+
+    is_taken = False
+
+    def eager(self, function: Callable[P, R], failure: NotCompiled) -> Callable[P, R]:
+        """The compiler buries or rewords a function's own errors. So it is blamed only once the function has run."""
+
+        def run(*args: P.args, **kwargs: P.kwargs) -> R:
+            result = function(*args, **kwargs)
+            if not self.is_taken:
+                where = failure.lines[-1] if failure.lines else _first_line(function)
+                message = f"A function runs eagerly, because it could not be compiled at {where}. {failure.cause}"
+                warnings.warn(message, PerformanceWarning, stacklevel=1)
+                self.is_taken = True
+            return result
+
+        return run
+
+
+def _first_line(function: Callable[..., object]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"a call of {type(function).__name__}" if code is None else f"{code.co_filename}:{code.co_firstlineno}"

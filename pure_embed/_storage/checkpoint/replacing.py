@@ -1,0 +1,93 @@
+"""Replaces a file so that it is at every moment the old one or the whole new one, also after a power cut."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import glob
+import os
+import secrets
+import stat
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+_NAME_KEPT = 32  # characters of a name in that of its partial file, which must stay under 255 bytes
+
+if sys.platform == "win32":
+
+    def _lock(file: BinaryIO, held: contextlib.ExitStack) -> None:
+        """Windows removes no file that is open."""
+
+else:
+    import fcntl
+
+    def _lock(file: BinaryIO, held: contextlib.ExitStack) -> None:
+        """It raises if another save has the lock, which lasts until `held` closes or its process ends."""
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        held.callback(os.close, os.dup(file.fileno()))
+
+
+def replace(target: Path, fill: Callable[[BinaryIO], None]) -> None:
+    """Writes a hidden file beside `target`, and renames that."""
+    stem = _stem_of_partial_files(target.name)
+    for earlier in target.parent.glob(f"{glob.escape(stem)}.{'[0-9a-f]' * 8}.partial"):
+        _remove_if_abandoned(earlier)
+    partial = target.with_name(f"{stem}.{secrets.token_hex(4)}.partial")
+    try:
+        with contextlib.ExitStack() as held:
+            with open(partial, "xb") as file:
+                with contextlib.suppress(OSError):  # where there are no locks, no partial file counts as abandoned
+                    _lock(file, held)
+                file.truncate(1)
+                if target.exists():
+                    partial.chmod(stat.S_IMODE(target.stat().st_mode))
+                fill(file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, target)
+        _sync_folder(target.parent)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink(missing_ok=True)
+        raise
+
+
+def _stem_of_partial_files(name: str) -> str:
+    if len(name) <= _NAME_KEPT:
+        return f".{name}"
+    return f".{name[:_NAME_KEPT]}{zlib.crc32(os.fsencode(name)):08x}"
+
+
+def _remove_if_abandoned(partial: Path) -> None:
+    """A save that is killed leaves its partial file. One that is still empty may not have been locked yet."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+        if partial.stat().st_size:
+            with open(partial, "r+b") as file:
+                _lock(file, held)
+            partial.unlink()
+
+
+def make_folder(folder: Path) -> None:
+    """Makes it and its parents so that they survive a power cut."""
+    missing = [each for each in (folder, *folder.parents) if not each.is_dir()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        _sync_folder(each.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """A new name is on the disk only once its folder is. Some systems cannot open or sync a folder."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    finally:
+        os.close(descriptor)
