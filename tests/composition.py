@@ -11,12 +11,15 @@ import torch
 from torch.func import grad, vmap
 
 import pure_embed as pe
-from helpers import assert_same, tree_map
+from helpers import assert_same, leaves, tree_map
 
 TRAITS = ("keyed", "tracked", "in a folder", "stacked", "sharded", "frozen", "quantized")
+# A plain state with the same values would differ in these, so the one that a kind is compared with has them too.
+OF_THE_VALUES = ("frozen", "quantized", "half precision", "global decay")
+TRAITS += ("half precision", "padded", "global decay")
 KINDS = [(), *itertools.combinations(TRAITS, 1), *itertools.combinations(TRAITS, 2)]
 KINDS.remove(("frozen", "quantized"))  # as a quantized state is frozen
-ROWS, DIM, NAMES = 11, 8, ("a", "b", "c")
+ROWS, DIM, PADDING, NAMES = 11, 8, -1, ("a", "b", "c")
 FEATURES = {name: pe.Feature(name, pooling="mean") for name in NAMES}
 BAGS = dict.fromkeys(NAMES, torch.tensor([[0, 10], [3, 3], [7, 4]]))
 EVERY_ROW = dict.fromkeys(NAMES, torch.arange(ROWS))
@@ -33,11 +36,25 @@ class Kind:
     def ranks(self):
         return self.mesh.size() if "sharded" in self.traits else 1
 
+    @property
+    def bags(self):
+        """Padding changes no bag's mean."""
+        padding = int("padded" in self.traits)
+        return {name: torch.nn.functional.pad(ids, (0, padding), value=PADDING) for name, ids in BAGS.items()}
+
     def trained(self, steps):
         """Every rank feeds the same batch, and each gives its share of the gradient."""
         keyed = "keyed" in self.traits
-        table = pe.Table(2 * ROWS if keyed else ROWS, DIM, keyed=keyed, track="tracked" in self.traits)
-        setting = dict.fromkeys(NAMES, table), FEATURES, pe.rowwise_adagrad(0.1)
+        table = pe.Table(
+            2 * ROWS if keyed else ROWS,
+            DIM,
+            dtype=torch.float16 if "half precision" in self.traits else torch.float32,
+            padding_id=PADDING if "padded" in self.traits else None,
+            keyed=keyed,
+            track="tracked" in self.traits,
+        )
+        decay = {"weight_decay": 0.5, "decay": "global"} if "global decay" in self.traits else {}
+        setting = dict.fromkeys(NAMES, table), FEATURES, pe.rowwise_adagrad(0.1, **decay)
         place = dict.fromkeys(NAMES[:2], self.folder) if "in a folder" in self.traits else {}
         if "sharded" in self.traits:
             placements = {"a": "rows", "b": 1 if keyed else "columns", "c": "replicated"}
@@ -49,6 +66,9 @@ class Kind:
             emb = pe.with_rows(emb, name, EVERY_ROW[name], WEIGHTS[name])
         for _ in range(steps):
             emb = self.step(emb)
+        if decay:  # so that decay is due to the rows of the bags
+            for _ in range(2):
+                emb = pe.update(emb, {"c": torch.tensor([5])}, {"c": torch.zeros(1, DIM)})
         return pe.sweep(emb, lr=[0.5, 0.1]).state if "stacked" in self.traits else emb
 
     def served(self, emb):
@@ -57,10 +77,10 @@ class Kind:
         return pe.freeze(emb) if "frozen" in self.traits else emb
 
     def gradient(self, emb):
-        return pe.sparse.gradient(emb, BAGS, pe.lookup(emb, BAGS)) / self.ranks
+        return pe.sparse.gradient(emb, self.bags, pe.lookup(emb, self.bags)) / self.ranks
 
     def step(self, emb):
-        return pe.update(emb, BAGS, {name: rows / self.ranks for name, rows in pe.lookup(emb, BAGS).items()})
+        return pe.update(emb, self.bags, {name: rows / self.ranks for name, rows in pe.lookup(emb, self.bags).items()})
 
     def each(self, function):
         """Calls that compute run under vmap on a stack."""
@@ -103,22 +123,22 @@ def where_it_lies(emb):
 TRAIN = pe.make_step(lambda _, rows, __: sum(each.square().mean() for each in rows.values()), clip_norm=0.5)
 
 
-def train(emb):
-    return TRAIN(pe.TrainState(emb), pe.Batch(BAGS))[0].embeddings
+def train(kind, emb):
+    return kind.each(lambda each: TRAIN(pe.TrainState(each), pe.Batch(kind.bags))[0].embeddings)(emb)
 
 
-def with_computed_weights(emb):
+def with_computed_weights(kind, emb):
     def loss(emb):
-        first = pe.lookup(emb, BAGS)["a"]
+        first = pe.lookup(emb, kind.bags)["a"]
         ids = BAGS["b"].flatten()
         second = pe.lookup(emb, {"b": pe.Jagged(ids, torch.arange(0, 7, 2), first[:, :2].flatten())})["b"]
         return second.square().mean()
 
-    return pe.apply_gradients(emb, pe.value_and_grad(loss)(emb)[1])
+    return kind.each(lambda each: pe.apply_gradients(each, pe.value_and_grad(loss)(each)[1]))(emb)
 
 
 def fitted(kind, emb):
-    step = kind.each(lambda state: TRAIN(state, pe.Batch(BAGS)))
+    step = kind.each(lambda state: TRAIN(state, pe.Batch(kind.bags)))
     return pe.fit(lambda state, _: step(state), pe.TrainState(emb), range(2), progress=False).state.embeddings
 
 
@@ -127,7 +147,7 @@ def exported(kind, emb):
         def forward(self, ids):
             return kind.computed(lambda each: pe.lookup(each, ids), emb)
 
-    return torch.export.export(Server(), (BAGS,)).module()(BAGS)
+    return torch.export.export(Server(), (kind.bags,)).module()(kind.bags)
 
 
 def summed_rows(kind, emb):
@@ -145,14 +165,16 @@ def summed_rows(kind, emb):
 
 def derivative(kind, emb):
     def after_a_step(scale):
-        later = pe.update(emb, BAGS, {name: scale * rows / kind.ranks for name, rows in pe.lookup(emb, BAGS).items()})
-        return pe.lookup(later, BAGS)["a"].square().sum()
+        later = pe.update(
+            emb, kind.bags, {name: scale * rows / kind.ranks for name, rows in pe.lookup(emb, kind.bags).items()}
+        )
+        return pe.lookup(later, kind.bags)["a"].square().sum()
 
     return grad(after_a_step)(torch.tensor(0.5))
 
 
 def restricted(kind, emb):
-    small, (batch,), _ = pe.restrict(emb, [BAGS])
+    small, (batch,), _ = pe.restrict(emb, [kind.bags])
     return kind.computed(lambda each: pe.lookup(each, batch), small)
 
 
@@ -186,7 +208,10 @@ def patched(kind, emb):
     """A trainer's delta goes through a file to a state of this kind."""
     earlier = kind.trained(1)
     later = kind.each(kind.step)(earlier)
-    pe.save(pe.diff(later, since=1 if "tracked" in kind.traits else earlier), path := kind.folder / str(uuid.uuid4()))
+    pe.save(
+        pe.diff(later, since=int(kind.last(earlier.step)) if "tracked" in kind.traits else earlier),
+        path := kind.folder / str(uuid.uuid4()),
+    )
     return pe.patch(emb, pe.load(path))
 
 
@@ -196,12 +221,12 @@ def diffed(kind, emb):
 
 
 OPERATIONS = {
-    "lookup": lambda kind, emb: kind.computed(lambda each: pe.lookup(each, BAGS, joined=True), emb),
+    "lookup": lambda kind, emb: kind.computed(lambda each: pe.lookup(each, kind.bags, joined=True), emb),
     "update": changing(lambda kind, emb: kind.each(kind.step)(emb)),
-    "make_step": changing(lambda kind, emb: kind.each(train)(emb)),
-    "value_and_grad": changing(lambda kind, emb: kind.each(with_computed_weights)(emb)),
-    "jit": lambda kind, emb: kind.last(pe.jit(kind.each(lambda each: pe.lookup(each, BAGS)))(emb)),
-    "scan": changing(lambda kind, emb: pe.scan(lambda each, _: (kind.each(train)(each), None), emb, torch.ones(4))[0]),
+    "make_step": changing(train),
+    "value_and_grad": changing(with_computed_weights),
+    "jit": lambda kind, emb: kind.last(pe.jit(kind.each(lambda each: pe.lookup(each, kind.bags)))(emb)),
+    "scan": changing(lambda kind, emb: pe.scan(lambda each, _: (train(kind, each), None), emb, torch.ones(4))[0]),
     "fit": changing(fitted),
     "sparse.norm": lambda kind, emb: kind.computed(lambda each: pe.sparse.norm(each, kind.gradient(each)), emb),
     "sparse.rows": summed_rows,
@@ -247,7 +272,9 @@ TRAINING = (
 REFUSALS = {
     **{(each, trait): "frozen" for each in (*TRAINING, "with_hyper", "rebuild") for trait in ("frozen", "quantized")},
     ("lerp", "keyed"): "need not have the same keys",
+    ("lerp", "global decay"): "has global decay",
     ("convert.to_torch", "keyed"): "which no torch module is",
+    ("convert.to_torch", "padded"): "padding ids outside the table",
     ("convert.to_torch", "stacked"): "stack of states",
     **{
         (each, "sharded"): "A sharded state cannot"
@@ -261,12 +288,15 @@ def title(operation, traits):
 
 
 def refusals_of(operation, traits):
+    if "global decay" in traits and not {"frozen", "quantized"}.isdisjoint(traits):
+        # Freezing applies the decay, which then goes on in the trainer alone.
+        return ["changes every row"] if operation == "patch" else refusals_of(operation, set(traits) - {"global decay"})
     return [REFUSALS[operation, trait] for trait in traits if (operation, trait) in REFUSALS]
 
 
 def assert_composes(operation, traits, folder, mesh=None):
     kind = Kind(traits, folder, mesh)
-    plain = Kind(tuple(trait for trait in traits if trait in ("frozen", "quantized")), folder)
+    plain = Kind(tuple(trait for trait in traits if trait in OF_THE_VALUES), folder)
     emb = kind.served(kind.trained(1))
     before = kind.contents(emb)
     if messages := refusals_of(operation, traits):
@@ -276,3 +306,35 @@ def assert_composes(operation, traits, folder, mesh=None):
         want = OPERATIONS[operation](plain, plain.served(plain.trained(1)))
         assert_same(OPERATIONS[operation](kind, emb), want, 1e-5)
     assert_same(kind.contents(emb), before)
+
+
+# A loss gets a gradient through these, and the second kind make copies, which are detached. It refuses the others.
+READING_IN_A_LOSS = ("lookup", "jit", "sparse.norm", "sparse.rows", "retrieval.top_k", "copy.deepcopy")
+DETACHING = ("freeze", "pickle", "torch.export")
+
+
+def total(result):
+    return sum(leaf.sum() for leaf in leaves(result) if leaf.is_floating_point())
+
+
+def slope_in_a_loss(operation, kind, emb):
+    """Returns how fast the operation's result changes along its gradient, by that gradient and by differences."""
+    _, grads = pe.value_and_grad(lambda taped: total(OPERATIONS[operation](kind, taped)))(emb)
+    plain = pe.rebuild(emb, optimizer=pe.sgd(1e-2))
+    ahead, behind = (total(OPERATIONS[operation](kind, pe.apply_gradients(plain, way * grads))) for way in (-1, 1))
+    return pe.sparse.norm(emb, grads.embeddings).square().float(), (ahead - behind).float() / 2e-2
+
+
+def gradient_of_a_run(kind, emb, meanwhile):
+    """Calls `meanwhile` on the first state and on the last, before the backward pass."""
+    lr = torch.tensor(0.1, requires_grad=True)
+    last, _ = pe.scan(SCANNED, pe.TrainState(pe.with_hyper(emb, lr=lr)), [pe.Batch(kind.bags)] * 3)
+    outcome = total(pe.lookup(last, kind.bags))
+    with torch.no_grad():
+        meanwhile(emb)
+        meanwhile(last.embeddings)
+    outcome.backward()
+    return lr.grad
+
+
+SCANNED = pe.make_step(lambda _, rows, __: sum(each.square().mean() for each in rows.values()))

@@ -1,5 +1,6 @@
 """Random steps that close over states and tensors, compiled and scanned several times, beside the eager loop."""
 
+import builtins
 import contextlib
 import copy
 import random
@@ -44,7 +45,7 @@ class World:
         self.number, self.is_on, self.array = 0.5, True, np.linspace(1, 2, EXAMPLES, dtype=np.float32)
         self.nest = {"states": [self.teacher]}
         self.layer, self.counting, self.log = torch.nn.Threshold(0.1, 0.0), Counting(), []
-        self.globals = {"TEACHER": self.teacher, "TENSOR": self.tensor, "rows_of": rows_of}
+        self.globals = {"TEACHER": self.teacher, "TENSOR": self.tensor, "rows_of": rows_of, "__builtins__": builtins}
         self.of_globals = types.FunctionType(_of_globals.__code__.replace(), self.globals)
         teacher = self.teacher
         self.of_closure = lambda ids: rows_of(teacher, ids).sum(-1)

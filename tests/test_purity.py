@@ -32,7 +32,7 @@ from helpers import (
     tree_map,
 )
 from pure_embed._history import snapshot
-from pure_embed_kernels import torch_private
+from pure_embed_kernels import memory, torch_private
 
 
 def fresh(rows=1000, device="cpu"):
@@ -292,6 +292,7 @@ def test_a_copy_of_a_large_table_warns_with_the_cause():
 
 def test_a_torch_without_the_swap_copies_and_warns(monkeypatch):
     monkeypatch.delattr(torch._C, "_swap_tensor_impl")
+    monkeypatch.setattr(torch_private, "_CAN_HAND_OVER", torch_private._hands_over_as_assumed())
     emb = fresh(300_000)
     with pytest.warns(pe.PerformanceWarning, match="lacks a function"):
         assert address(descend(emb, some_ids())) != address(emb)
@@ -332,7 +333,8 @@ def test_two_threads_branch_from_one_state(mode):
 )
 def test_the_memory_of_a_result_is_not_recycled_while_it_is_held(keep):
     emb = fresh()
-    held = keep(pe.lookup(emb, {"f": torch.zeros(5000, dtype=torch.int64)})["f"])
+    bags = 2 * memory._POOLED_FROM // emb.table("t")[0].nbytes
+    held = keep(pe.lookup(emb, {"f": torch.zeros(bags, dtype=torch.int64)})["f"])
     before = held.tolist()
-    pe.lookup(emb, {"f": torch.ones(5000, dtype=torch.int64)})
+    pe.lookup(emb, {"f": torch.ones(bags, dtype=torch.int64)})
     assert held.tolist() == before

@@ -64,6 +64,9 @@ def _title(variable: Any) -> str:
 @contextlib.contextmanager
 def guarding_every_alias() -> Iterator[None]:
     """The tracer takes two names of one object for one. If just one of them is a global, it makes no guard for that."""
+    from unittest import mock
+
+    from torch._dynamo import guards
     from torch._dynamo.guards import GuardBuilder, make_dupe_guard
     from torch._dynamo.variables import builder
 
@@ -73,12 +76,13 @@ def guarding_every_alias() -> Iterator[None]:
             return guard
         return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=other)
 
-    before = builder.make_dupe_guard
-    builder.make_dupe_guard = guard_of_alias  # type: ignore[assignment]
-    try:
+    # To say which tensors have become one, torch looks for each where it was, and fails if the objects have changed.
+    explaining = "recompilation_reason_for_no_tensor_aliasing_guard"
+    with (
+        mock.patch.object(builder, "make_dupe_guard", guard_of_alias),
+        mock.patch.object(guards, explaining, lambda *_: ["Two tensors have become one."], create=True),
+    ):
         yield
-    finally:
-        builder.make_dupe_guard = before
 
 
 def applies_an_autograd_function(graph: Any) -> bool:

@@ -183,7 +183,7 @@ def _probed(x: torch.Tensor, sign: str) -> tuple[torch.Tensor, bool]:
 
 @functools.cache
 def _tracer_settings() -> dict[str, object]:
-    wanted = {"recompile_limit": _RECOMPILE_LIMIT, "record_runtime_overhead": False}
+    wanted = {"recompile_limit": _RECOMPILE_LIMIT, "record_runtime_overhead": False, "skip_nnmodule_hook_guards": False}
     return {name: value for name, value in wanted.items() if hasattr(torch._dynamo.config, name)}
 
 

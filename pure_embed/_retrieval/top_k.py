@@ -8,23 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels import search
 from pure_embed_kernels.call.layout import FeatureLayout, Layout, Pooling
-from pure_embed_kernels.torch_private import is_plain_eager
+from pure_embed_kernels.torch_private import is_plain_eager, is_tracked
 
 from .._base.arrays import as_tensor
 from .._base.errors import described
-from .._base.marks import opaque
+from .._base.marks import is_exporting, opaque
 from .._base.modes import without_gradients
 from .._base.numbers import whole_number
 from .._history.rewind import as_a_reader, pinned
 from .._tables.ids import Jagged, as_feature_ids, check_tensor
+from .._tables.lookup import rows_of_table
 from .._tables.paths import for_torch
 from .._tables.plan import Invocation, buffers_for
 from .._tables.scheduling import scheduled
 from .._tables.spec import SPECS, Spec, kept_with_spec
-from .._tables.state import HasTables, require_one, tables_of
+from .._tables.state import Embeddings, HasTables, Taped, require_one, tables_of
 
 MAX_K = 100_000
 MAX_RESULTS = 2**30
@@ -36,8 +38,8 @@ def top_k(
     """The `k` rows of a table with the greatest inner product with each query: exactly, and in bounded memory.
 
     Rows are taken as a lookup sees them, and the padding row is left out. A keyed table gives keys, of those that it
-    has stored. No derivative passes through it, and on a GPU it waits for the device. On a sharded state all ranks call
-    it together, each with its own queries.
+    has stored. The scores have a derivative by the queries and by the rows that were found. On a GPU it waits for the
+    device. On a sharded state all ranks call it together, each with its own queries.
 
     Args:
         emb: Any state, frozen and quantized ones too.
@@ -69,7 +71,23 @@ def top_k(
         queries = as_tensor(queries, "The queries")
     hyper = scheduled(emb, updating=False)._hyper
     scores, ids = _top_k(emb._key, table, emb._buffers, hyper, emb._counters, queries, excluded, k)
-    return scores, ids
+    return _with_derivative(emb, table, queries, scores, ids) if _needs_derivative(emb, queries) else scores, ids
+
+
+def _needs_derivative(emb: Embeddings, queries: Tensor) -> bool:
+    if not torch.is_grad_enabled() or is_exporting():
+        return False
+    if isinstance(emb, Taped) or queries.requires_grad:
+        return True
+    return not is_dynamo_compiling() and is_tracked([queries, *emb._buffers])
+
+
+def _with_derivative(emb: Embeddings, table: str, queries: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
+    """The search has none, so its scores are worked out again. Their values stay."""
+    flat = ids.flatten()
+    rows = emb._tape.rows_of_table(table, flat) if isinstance(emb, Taped) else rows_of_table(emb, table, flat)
+    again = (rows.view(*ids.shape, rows.shape[-1]) * queries.unsqueeze(-2)).sum(-1).to(scores.dtype)
+    return scores + torch.where(scores.isfinite(), again - again.detach(), 0)
 
 
 @opaque

@@ -20,6 +20,7 @@ from .._base.errors import described, listed
 from .._base.modes import without_gradients
 from .._dense.state import Dense
 from .._optim.method import Serving, same_mode
+from .._surgery.rebuild import require_between_steps
 from .._tables.blank import blank, copy_counters, copy_hyper, hyper_row
 from .._tables.checksums import (
     Checksums,
@@ -35,7 +36,7 @@ from .._tables.extents import Occupancy, layout_now
 from .._tables.growth import with_capacities_of
 from .._tables.shards import Block, picked, positions_in, redistributed
 from .._tables.spec import Spec
-from .._tables.state import Embeddings
+from .._tables.state import Embeddings, embeddings_of
 from .._tables.writing import converted, with_changes
 from .._training.stacks import unstack
 from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, TableChange, Unstacked, overwritten
@@ -46,7 +47,6 @@ from .witnesses import AS_STORED, has_its_sample
 State = TypeVar("State")
 
 
-@without_gradients
 def patch(state: State, delta: Delta) -> State:
     """The later state of a delta, from the earlier one, at the cost of the delta. `state` stays as it is.
 
@@ -70,6 +70,13 @@ def patch(state: State, delta: Delta) -> State:
     """
     if not isinstance(delta, Delta):
         raise TypeError(f"patch takes a state and then a Delta from pe.diff, not {described(delta)}.")
+    for emb in parts_in(state, Embeddings):
+        require_between_steps("patch", embeddings_of(emb))
+    return _patched_nest(state, delta)
+
+
+@without_gradients
+def _patched_nest(state: State, delta: Delta) -> State:
     later = delta._nest
     changes = parts_in(later, StateChange)
     outermost = parts_in(later, StateChange, Unstacked)

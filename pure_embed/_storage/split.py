@@ -76,6 +76,8 @@ def split(
         (['0'], ['1.weight', '1.bias'])
     """
     parts = _parts_of(module, "split")
+    if not parts.tables:
+        raise ValueError("This module has no nn.Embedding or nn.EmbeddingBag. For its parameters, see pe.dense.init.")
     for path, parameter in module.named_parameters():
         require_values(parameter, f"Parameter {path!r}")
     device = next(iter(parts.weights.values())).device
@@ -89,7 +91,8 @@ def functional(module: nn.Module) -> Apply:
     """The `apply` that `split` gives, for a state that was loaded or made elsewhere. It copies no weights.
 
     Args:
-        module: As for `split`. It may be on the meta device, so that a server builds no tables of its own.
+        module: As for `split`, but it need have no embedding. It may be on the meta device, so that a server builds no
+            tables of its own.
 
     Returns:
         `apply(state, *args, **kwargs)`.
@@ -108,8 +111,6 @@ def _parts_of(module: object, caller: str) -> _Parts:
         raise TypeError(f"{caller} takes an nn.Module that is not scripted, not {described(module)}.")
     _require_plain_parts(module)
     embeddings = {path: each for path, each in module.named_modules() if isinstance(each, EmbeddingModule)}
-    if not embeddings:
-        raise ValueError("This module has no nn.Embedding or nn.EmbeddingBag. For its parameters, see pe.dense.init.")
     described_tables = {path: _table_at(path, each) for path, each in embeddings.items()}
 
     # The embeddings come first, so that the source of a tied parameter is one of them.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,12 +23,13 @@ from .._dense.rounding import HALF_DTYPES, rounded_at_random
 from .._dense.state import Dense, require_dense
 from .._history.copies import held_still
 from .._tables.filling import stretches
-from .._tables.spec import SPECS
-from .._tables.state import Embeddings, embeddings_of
+from .._tables.spec import SPECS, Spec, TableGroup
+from .._tables.state import Embeddings, embeddings_in, embeddings_of
 from .._tables.writing import stamps_beside
 from .state import TrainState
 
 State = TypeVar("State", bound=Embeddings | Dense | TrainState)
+_Noise: TypeAlias = Callable[[Tensor], Tensor]  # for some rows of a buffer, a number for each element
 _SALT = noise.salt("the rounding of lerp")
 
 
@@ -50,6 +51,8 @@ def lerp(a: State, b: State, weight: float | Tensor) -> State:
         >>> pe.lerp(a, b, 0.25).params
         tensor(2.)
     """
+    for emb in embeddings_in((a, b)):
+        embeddings_of(emb)  # which refuses the tables of a loss
     if type(a) is not type(b) or not isinstance(b, (Embeddings, Dense, TrainState)):
         raise TypeError(f"lerp takes two states of one kind, not {described(a)} and {described(b)}.")
     return _of_one_kind(a, b, traceable(weight))
@@ -60,8 +63,8 @@ def _of_one_kind(a: Any, b: Any, weight: Any) -> Any:
         _require_alike((a.dense is None) == (b.dense is None))
         dense = None if b.dense is None else _of_one_kind(a.dense, b.dense, weight)
         return b.replace(embeddings=_of_one_kind(a.embeddings, b.embeddings, weight), dense=dense)
-    for state in (a, b):
-        (require_dense if isinstance(state, Dense) else embeddings_of)(state)
+    for state in (a, b) if isinstance(b, Dense) else ():
+        require_dense(state)
     _require_alike(a._key == b._key and a.step.shape == b.step.shape and a.step.device == b.step.device)
     if isinstance(b, Dense):
         params = _parameters_between(a._buffers[0], b._buffers[0], weight, b._step)
@@ -87,7 +90,9 @@ def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: 
             raise ValueError(f"Table {name!r} is keyed, and two states need not have the same keys. See pe.with_rows.")
         form = group.layout.rows
         is_stochastic = form.rule is not None and form.rule.uses("noise")
-        blend = _Blend(_share(weight, step), form.bits, key=_noise_key(step, name) if is_stochastic else None)
+        blend = _Blend(
+            _share(weight, step), form.bits, _noise_of_tables(SPECS[key], group, step) if is_stochastic else None
+        )
         buffers[at] = blend.of_buffers(a[at], b[at])
         for kind, stamps in stamps_beside(group, buffers[at], step).items():
             buffers[group.position(kind)] = stamps.clone(memory_format=torch.contiguous_format)
@@ -99,8 +104,8 @@ def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: 
 def _parameters_between(a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor) -> list[Tensor]:
     share, results = _share(weight, step), []
     for number, (start, end) in enumerate(zip(a, b, strict=True)):
-        key = _noise_key(step, str(number)) if end.dtype in HALF_DTYPES else None
-        results.append(_Blend(share, bits=0, key=key).of_buffers(start, end) if end.is_floating_point() else end)
+        rounding = _noise_of_parameters(number, end.shape[-1], step) if end.dtype in HALF_DTYPES else None
+        results.append(_Blend(share, bits=0, noise=rounding).of_buffers(start, end) if end.is_floating_point() else end)
     return results
 
 
@@ -108,17 +113,33 @@ def _share(weight: object, step: Tensor) -> Tensor:
     return as_number(weight, "The weight of lerp", step.device, members=tuple(step.shape))[..., None, None]
 
 
-def _noise_key(step: Tensor, name: str) -> Tensor:
-    return noise.absorb(_SALT ^ noise.salt(name), step)[..., None]
+def _noise_of_tables(spec: Spec, group: TableGroup, step: Tensor) -> _Noise:
+    """A row's noise follows from its table and its id, so neither placing nor sharding changes the result."""
+    tables = group.layout.held.tables
+    columns = spec.span(tables[0].name)[1]
+    described = [(table.first_row, table.first_id, _SALT ^ table.salt) for table in tables]
+    first_rows, first_ids, salts = torch.tensor(described, device=step.device).T.contiguous()
+
+    def of_rows(rows: Tensor) -> Tensor:
+        table = torch.searchsorted(first_rows, rows, right=True) - 1
+        ids = rows - first_rows[table] + first_ids[table]
+        return noise.row_noise(noise.absorb(salts[table], step[..., None]), ids, columns, torch.float32)
+
+    return of_rows
+
+
+def _noise_of_parameters(bucket: int, width: int, step: Tensor) -> _Noise:
+    key = noise.absorb(_SALT ^ noise.salt(str(bucket)), step)[..., None]
+    return lambda rows: noise.row_noise(key, rows, range(width), torch.float32)
 
 
 class _Blend(NamedTuple):
     share: Tensor
     bits: int  # of a quantized row's elements, or 0
-    key: Tensor | None  # of the noise, unless the result is rounded to nearest
+    noise: _Noise | None  # unless the result is rounded to nearest
 
     def of_buffers(self, start: Tensor, end: Tensor) -> Tensor:
-        needs_stretches = self.bits or self.key is not None or place_of(end)
+        needs_stretches = self.bits or self.noise is not None or place_of(end)
         if not is_plain_and_untracked(start, end, self.share) or not needs_stretches:
             return self.of_rows(start, end, first_row=0)
         start, end = held_still(start), held_still(end)
@@ -132,11 +153,10 @@ class _Blend(NamedTuple):
         if self.bits:
             return quantize(self._exact(dequantize(start, self.bits), dequantize(end, self.bits)), self.bits)
         exact = self._exact(start, end)
-        if self.key is None:
+        if self.noise is None:
             return exact.to(end.dtype)
-        *_, count, width = exact.shape
-        rows = torch.arange(first_row, first_row + count, device=exact.device)
-        return rounded_at_random(exact, end.dtype, noise.row_noise(self.key, rows, range(width), torch.float32))
+        rows = torch.arange(first_row, first_row + exact.shape[-2], device=exact.device)
+        return rounded_at_random(exact, end.dtype, self.noise(rows))
 
     def _exact(self, start: Tensor, end: Tensor) -> Tensor:
         wide, device = torch.promote_types(end.dtype, torch.float32), self.share.device

@@ -22,7 +22,7 @@ from .._base.tree import PyTree
 from .._dense.state import Dense
 from .._history.copies import held_still
 from .._tables.blank import free_host_memory
-from .._tables.state import Embeddings
+from .._tables.state import Embeddings, embeddings_in, embeddings_of
 
 State = TypeVar("State")
 MAX_MEMBERS = 65_536
@@ -71,6 +71,8 @@ def stack(states: Iterable[State]) -> State:
     given = list(states)
     for state in given:
         refuse_sparse_leaves(state)
+        for emb in embeddings_in(state):
+            embeddings_of(emb)  # which refuses the tables of a loss
     flattened = [pytree.tree_flatten(state) for state in given]
     whole_number("The number of states to stack", len(flattened), 1, MAX_MEMBERS)
     structure = flattened[0][1]

@@ -21,7 +21,7 @@ from ..._base.modes import without_gradients
 from ..._dense.state import Dense
 from ..._history.copies import held_still
 from ..._tables.config import Feature
-from ..._tables.state import Embeddings
+from ..._tables.state import Embeddings, embeddings_of
 from ..._training.state import TrainState
 from ..delta import FORMAT_OF_RECORD
 from ..nests import attributes_of, check_depth, fields_of, is_record
@@ -113,7 +113,7 @@ class _Writer:
                 return {"sparse": self.describe(sparse.fields_of_sparse(value, path), path, depth + 1)}
             self.tensors.append(held_still(value).resolve_conj().resolve_neg())
             return {"tensor": len(self.tensors) - 1}
-        state = pytree.tree_map(held_still, value)
+        state = pytree.tree_map(held_still, embeddings_of(value) if isinstance(value, Embeddings) else value)
         if isinstance(state, Embeddings):
             description, found = self._embeddings(state), parts.small_parts(state) | parts.first_value_parts(state)
             found |= parts.in_file_order(state)
