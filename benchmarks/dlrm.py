@@ -17,7 +17,9 @@ from .workloads import RATE, SHAPES, Fbgemm, Workload
 def measure(batch: int, length: int) -> list[Any]:
     work = Workload(SHAPES["criteo"]._replace(batch=batch, length=length))
     numbers, clicks = torch.rand(batch, 13), (torch.rand(batch) < 0.25).float()
-    params = {name: torch.nn.Parameter(each) for name, each in _dlrm.new_params(13, 26, 0.25).items()}
+    params: dict[str, torch.Tensor] = {
+        name: torch.nn.Parameter(each) for name, each in _dlrm.new_params(13, 26, 0.25).items()
+    }
     state = [pe.TrainState(work.state(pe.rowwise_adagrad(RATE)), pe.dense.init(params, pe.adam(1e-3)))]
     step, losses = pe.jit(pe.make_step(_dlrm.loss_fn, joined=True)), {}
     tables, optimizer = (

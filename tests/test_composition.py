@@ -99,7 +99,7 @@ def test_inside_a_loss_an_operation_that_reads_has_its_gradient(operation, trait
 @pytest.mark.parametrize("operation", sorted(OPERATIONS.keys() - {*READING_IN_A_LOSS, *DETACHING}))
 def test_inside_a_loss_an_operation_that_would_lose_the_gradient_is_refused(operation, tmp_path):
     kind = Kind((), tmp_path)
-    with pytest.raises(ValueError, match="A loss (can only )?read"):
+    with pytest.raises(ValueError, match=r"A loss (can only )?read"):
         slope_in_a_loss(operation, kind, kind.trained(1))
 
 

@@ -27,6 +27,8 @@ def _pin(leaf: Tensor) -> Tensor:
 
 
 def _deep_copy(leaf: Tensor, memo: dict[int, Any]) -> Tensor:
+    if not leaf.is_leaf:  # which torch would refuse
+        return leaf.clone()
     return copy.deepcopy(leaf, memo) if place_of(leaf) is None else duplicate(leaf)
 
 

@@ -145,3 +145,14 @@ def bring_all_back(leaves: Sequence[Tensor], keep: Collection[int] = ()) -> None
     if Snapshot in map(type, leaves):
         for leaf in leaves:
             bring_back(leaf, keep)
+
+
+def for_torch(buffers: Sequence[Tensor]) -> list[Tensor]:
+    """Brings snapshots back before torch's own operations meet them, which would rebuild them by copying.
+
+    Those that a compiler makes of its fake tensors have no store, and stay.
+    """
+    if Snapshot in map(type, buffers):
+        real = [buffer for buffer in buffers if type(buffer) is Snapshot and "store" in vars(buffer)]
+        bring_all_back(real, keep=set(map(id, buffers)))
+    return list(buffers)

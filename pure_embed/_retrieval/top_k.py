@@ -19,10 +19,9 @@ from .._base.errors import described
 from .._base.marks import is_exporting, opaque
 from .._base.modes import without_gradients
 from .._base.numbers import whole_number
-from .._history.rewind import as_a_reader, pinned
+from .._history.rewind import as_a_reader, for_torch, pinned
 from .._tables.ids import Jagged, as_feature_ids, check_tensor
 from .._tables.lookup import rows_of_table
-from .._tables.paths import for_torch
 from .._tables.plan import Invocation, buffers_for
 from .._tables.scheduling import scheduled
 from .._tables.spec import SPECS, Spec, kept_with_spec

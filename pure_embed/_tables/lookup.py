@@ -18,14 +18,14 @@ from pure_embed_kernels.torch_private import TensorGuard, is_in_forward_mode
 from .._base.errors import release_frames
 from .._base.marks import is_exporting
 from .._history import under_vmap
-from .._history.rewind import as_a_reader, bring_all_back, pin, pinned
+from .._history.rewind import as_a_reader, bring_all_back, for_torch, pin, pinned
 from .._history.snapshot import Snapshot
 from . import export
 from .activations import joined_shape
 from .ids import Ids, Packed
 from .pack import borrowed, form_of_tables, named_ids, names_of, pack_entries
 from .packing import output_shapes
-from .paths import CallPath, OperatorCall, decided, for_torch, opaque_call
+from .paths import CallPath, OperatorCall, decided, opaque_call
 from .plan import plan_for_entries
 from .scheduling import scheduled
 from .state import Embeddings, HasTables, Taped, tables_of

@@ -21,14 +21,11 @@ from pure_embed_kernels.torch_private import (
     TensorGuard,
     any_requires_grad,
     is_in_forward_mode,
-    is_inside_compiler,
     is_plain_eager,
     is_tracked,
 )
 
 from .._base.marks import opaque
-from .._history.rewind import bring_all_back
-from .._history.snapshot import Snapshot
 from .ids import Packed, check_matrix
 from .packing import pack_features
 from .plan import CallPlan, Invocation, plan_for_entries, plan_of
@@ -203,10 +200,3 @@ def _check_device(plan: CallPlan, ids: Packed, device: torch.device) -> None:
     if plan.parts and ids._ids[0].device != device:
         name = plan.parts[0].features[0].name
         raise ValueError(f"The ids of feature {name!r} are on {ids._ids[0].device}, but the tables are on {device}.")
-
-
-def for_torch(buffers: Sequence[Tensor]) -> list[Tensor]:
-    """Brings snapshots back before torch's own operations meet them, which would rebuild them by copying."""
-    if Snapshot in map(type, buffers) and not is_inside_compiler():
-        bring_all_back(buffers, keep=set(map(id, buffers)))
-    return list(buffers)

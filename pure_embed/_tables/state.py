@@ -24,7 +24,7 @@ from .._base.marks import opaque, static
 from .._base.sheets import Displayed, Sheet
 from .._base.tree import Movable, node
 from .._history.copies import Picklable
-from .._history.rewind import bring_all_back, pinned
+from .._history.rewind import for_torch, pinned
 from .config import Feature, Table
 from .display import describe_tables
 from .extents import Occupancy, layout_now, occupancies, require_known_counts, table_views
@@ -228,8 +228,8 @@ def _counter_of(key: str, feature: str) -> int:
 
 @opaque
 def _rows_of(buffers: Sequence[Tensor], first_row: int, rows: int) -> list[Tensor]:
+    buffers = for_torch(buffers)
     if is_plain_eager():
-        bring_all_back(buffers)
         before_host_access(buffers)
     return [buffer.narrow(-2, first_row, rows) for buffer in buffers]
 

@@ -17,13 +17,13 @@ from .._base.marks import static
 from .._base.modes import making_leaves
 from .._base.numbers import as_condition
 from .._history import access, under_vmap
-from .._history.rewind import pinned
+from .._history.rewind import for_torch, pinned
 from .._optim.tracing import require_unchanged
 from .activations import EntryGrads, as_matrix, for_operator, in_order, tensors_of
 from .growth import growing
 from .ids import Ids, Packed
 from .pack import borrowed
-from .paths import CallPath, OperatorCall, decided, for_torch, opaque_call
+from .paths import CallPath, OperatorCall, decided, opaque_call
 from .plan import plan_of
 from .scheduling import scheduled
 from .spec import SPECS
