@@ -591,6 +591,43 @@ def trained(pair):
     return descend(single, whole), descend(sharded, mine)
 
 
+def shared_rows_are_not_taken_for_examples():
+    _, emb = every_placement(pe.sgd(0.1))
+
+    def loss_fn(state, x):
+        return 0 * pe.lookup(state, {"rows sum": torch.arange(8)})["rows sum"].sum() + x.mean()
+
+    state, x = pe.TrainState(emb), torch.full((1 + 2 * bool(rank), 4), 4.0 * bool(rank))
+    with pytest.raises(ValueError, match="Pass examples="):
+        pe.make_step(loss_fn, takes_state=True)(state, x)
+    _, loss = pe.make_step(loss_fn, takes_state=True, examples=len)(state, x)
+    assert_close(loss, 12 * (ranks - 1) / (3 * ranks - 2))
+
+
+def gradients_that_ranks_have_scaled_apart_are_refused():
+    state = pe.TrainState(every_placement(pe.sgd(0.1))[1], pe.dense.init(torch.ones(5), pe.sgd(0.1)))
+    ids = {"rows sum": torch.tensor([rank])}
+    _, grads = pe.value_and_grad(lambda own: (pe.lookup(own, ids)["rows sum"] @ own.dense.params).mean())(state)
+    with pytest.raises(ValueError, match="gradients of the dense parameters differ"):
+        pe.apply_gradients(state, grads / (1 + rank))
+    assert int(pe.apply_gradients(state, grads / 2).step) == 1
+
+
+def each_rank_gets_its_own_extra_back():
+    state = pe.TrainState(every_placement(pe.sgd(0.1))[1], extra={"seen": torch.tensor(rank)})
+    pe.distributed.save({"state": state}, folder / f"extras {ranks}")
+    assert int(pe.distributed.load(folder / f"extras {ranks}", mesh=mesh)["state"].extra["seen"]) == rank
+    assert int(pe.distributed.load(folder / f"extras {ranks}")["state"].extra["seen"]) == 0
+
+
+def an_evaluation_by_sums_and_counts_is_that_of_one_process():
+    state, errors = pe.TrainState(every_placement(pe.sgd(0.1))[1]), torch.full((1 + rank,), float(rank))
+    metrics = {"error": errors.sum(), "examples": torch.tensor(len(errors))}
+    run = pe.fit(lambda state, _: (state, torch.zeros(())), state, range(1), evaluate=lambda _: metrics, progress=False)
+    everyones = torch.cat([torch.full((1 + each,), float(each)) for each in range(ranks)])
+    assert_close(run.metrics["error"][-1] / run.metrics["examples"][-1], everyones.mean())
+
+
 def saving():
     single, sharded = trained(every_placement(optimizer("partial-adam")))
     dense = pe.dense.init({"w": torch.ones(2)}, pe.adam())
@@ -699,6 +736,10 @@ SCENARIOS = {
                 ids_travel_once_and_repeats_not_at_all,
                 ids_that_change_after_the_lookup_travel_again,
                 more_tables_need_no_more_collectives_or_waits,
+                shared_rows_are_not_taken_for_examples,
+                gradients_that_ranks_have_scaled_apart_are_refused,
+                each_rank_gets_its_own_extra_back,
+                an_evaluation_by_sums_and_counts_is_that_of_one_process,
                 saving,
                 loading_under_other_plans,
             ),

@@ -6,6 +6,7 @@ import random
 import torch
 from torch import nn
 from torch.func import grad, jvp, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pure_embed as pe
 
@@ -118,7 +119,8 @@ class Run:
             state = pe.with_weights(state, {"t": first.to(wide) + changes["weights"]})
             batches = ids[:-1], targets[:-1] + changes["targets"].to(wide), 1 + changes["examples"].to(wide)
             state, losses = pe.scan(step, state, batches) if scans else looped(step, state, batches)
-            last = errors(state, ids[-1], targets[-1], lambda module, x: module.eval()(x))
+            with sdpa_kernel(SDPBackend.MATH):  # outside a loss, torch's fused attention has no forward mode
+                last = errors(state, ids[-1], targets[-1], lambda module, x: module.eval()(x))
             return last.mean() + losses[-1]
 
         return held_out

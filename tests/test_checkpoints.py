@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import signal
+import types
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from helpers import (
     optimizer,
     run_python,
 )
+from pure_embed._storage.checkpoint import file, reading, replacing
 
 IDS = {"f": torch.tensor([0])}
 
@@ -309,3 +311,43 @@ def test_a_mapped_checkpoint_reserves_no_swap(path):
     maps = Path("/proc/self/smaps").read_text().split(str(path))[1:]
     assert {"nr" in text.split("VmFlags:")[1].splitlines()[0].split() for text in maps} == {True}
     assert emb.table("t").all()
+
+
+_KILLED_WHILE_SAVING = """
+import os, signal, sys, torch, pure_embed as pe
+os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+pe.save(torch.ones(3), sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("name", ["run", "a long name [with brackets] " * 3])
+def test_a_save_removes_what_a_killed_one_has_left(tmp_path, name):
+    assert run_python("-c", _KILLED_WHILE_SAVING, str(tmp_path / name)).returncode == -signal.SIGKILL
+    assert [each.suffix for each in tmp_path.iterdir()] == [".partial"]
+    pe.save(torch.zeros(3), tmp_path / name)
+    assert [each.name for each in tmp_path.iterdir()] == [name]
+
+
+def test_a_save_leaves_the_partial_file_of_one_that_is_still_running(tmp_path):
+    def fill(file):
+        pe.save("the second", tmp_path / "run")
+        file.write(b"the first")
+
+    replacing.replace(tmp_path / "run", fill)
+    assert (tmp_path / "run").read_bytes() == b"the first"
+
+
+def test_python_values_that_pass_the_limit_of_a_header_are_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(file, "_MAX_HEADER_BYTES", 10_000)
+    saved = {"ids": {f"user é {number}": number for number in range(2000)}, "emb": one_table([1.0, 2.0])}
+    pe.save(saved, tmp_path / "run")
+    loaded = pe.load(tmp_path / "run", mmap=True)
+    assert loaded["ids"] == saved["ids"]
+    assert_same(loaded["emb"], saved["emb"])
+
+
+def test_where_a_keyed_table_cannot_be_mapped_it_is_read(tmp_path, monkeypatch):
+    pe.save(emb := one_table([1.0, 2.0], keyed=True), tmp_path / "run")
+    monkeypatch.setattr(reading, "os", types.SimpleNamespace(name="nt"))
+    monkeypatch.delattr(file.Reader, "map_with_zeros")
+    assert_same(pe.load(tmp_path / "run", mmap=True), emb)

@@ -63,7 +63,7 @@ def test_a_derivative_follows_the_running_statistics(run):
 TAKING_FIRST_VALUES = {
     "dense.init": lambda weights: pe.dense.init(weights, pe.sgd()).params,
     "init": lambda weights: one_table(weights).table("t"),
-    "with_rows": lambda weights: pe.with_rows(one_table([0.0, 0.0]), "t", [0, 1], weights).table("t"),
+    "with_rows": lambda weights: pe.with_rows(one_table([0.0, 0.0]), "t", torch.arange(2), weights).table("t"),
 }
 
 

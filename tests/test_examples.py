@@ -273,6 +273,18 @@ def criteo(tmp_path):
     return tmp_path / "log.gz"
 
 
+@pytest.mark.exhaustive
+def test_a_short_click_log_learns_from_numbers_far_from_zero(run, tmp_path):
+    causes = torch.randn(900, 3)
+    labels = (causes @ torch.tensor([2.0, -3.0, 1.5]) + torch.randn(900) > 0).int()
+    numbers = causes * torch.tensor([5, 20, 0.1]) + torch.tensor([45, 120, 0.5])
+    rows = [
+        [str(int(label)), *(f"{each:.4f}" for each in own), "s"] for label, own in zip(labels, numbers, strict=True)
+    ]
+    (tmp_path / "log.csv").write_text(text([["click", "age", "price", "share", "site"], *rows]))
+    assert figures(run(clicks, tmp_path / "log.csv"))["AUC"] > 0.94
+
+
 def interrupt_after_a_save(monkeypatch):
     def save(*arguments, real=pe.save):
         real(*arguments)

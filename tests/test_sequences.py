@@ -73,6 +73,7 @@ BAD_FILES = {
         "line 2: in the time '01/02/24', either number may be the month",
     ),
     "no item": (text([*EVENTS, ["u1", "", "1", str(10**9)]]), "line 51: the item is missing"),
+    "no user in the first line": (text([["", *EVENTS[0][1:]], *EVENTS]), "line 1: the user is missing"),
     "most users unknown": (SESSIONS.replace("when", "time"), "line 2: the user is 'NA' in 50 lines.*--user"),
     "a column that may be the time": (text([["user", "item", "x", "y"], *EVENTS]), "line 1: the time may be in 'y'"),
     "two that may be": (text([[row[0], row[3], row[3]] for row in EVENTS]), "line 1: it is not clear which column"),

@@ -351,6 +351,17 @@ def member_numbers(above: int | None, device: torch.device) -> list[Tensor]:
     return numbers
 
 
+def copy_for_each_member(tensor: Tensor) -> Tensor:
+    """Returns a copy to which the members of every vmap in force can write values of their own."""
+    for level in _functorch.get_interpreter_stack() or ():
+        if level.key() == _functorch.TransformType.Vmap:
+            zeros = without_transforms(
+                torch.zeros(_functorch.CVmapInterpreterPtr(level).batchSize(), dtype=tensor.dtype, device=tensor.device)
+            )
+            tensor = tensor + _functorch._add_batch_dim(zeros, 0, level.level())
+    return tensor
+
+
 def transforms_in_force() -> list[str]:
     """Returns "Grad", "Jvp", "Vmap" or "Functionalize" for each level of `torch.func`, the outermost first."""
     return [level.key().name for level in _functorch.get_interpreter_stack() or ()]

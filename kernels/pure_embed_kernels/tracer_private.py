@@ -32,6 +32,22 @@ def is_tracing_a_subgraph() -> bool:
     return not _trace().is_root_tracer()
 
 
+def count_nodes() -> int:
+    return len(_trace().current_tracer.graph.nodes)
+
+
+def random_operators_since(count: int) -> list[str]:
+    """Names the operators that torch tags as random, among the nodes after the first `count`."""
+    targets = [node.target for node in list(_trace().current_tracer.graph.nodes)[count:] if node.op.startswith("call_")]
+    names = dict.fromkeys(getattr(target, "__name__", str(target)).partition(".")[0] for target in targets)
+    return [name for name in names if _is_random(getattr(torch.ops.aten, name, None))]
+
+
+def _is_random(operator: Any) -> bool:
+    overloads = operator.overloads() if isinstance(operator, torch._ops.OpOverloadPacket) else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator, each).tags for each in overloads)
+
+
 def count_foreach_writes() -> bool:
     """The tracer shows no mode a call such as `torch._foreach_mul_`, and does not count its writes.
 

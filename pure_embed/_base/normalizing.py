@@ -10,9 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import as_constant, is_tracked
+from pure_embed_kernels.torch_private import as_constant, copy_for_each_member, is_tracked
 
 from .marks import opaque
+
+STATISTICS = "running_mean", "running_var"  # the buffers of torch's layers
+
+
+@opaque
+def writable_statistic(statistic: Tensor) -> Tensor:
+    """Under a vmap over hyperparameters the members start from one state, and then each has statistics of its own."""
+    return copy_for_each_member(statistic)
 
 
 def batch_norm(

@@ -17,7 +17,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from pure_embed_kernels.chances import checked_chances
-from pure_embed_kernels.torch_private import may_run_again, member_numbers, transform_level
+from pure_embed_kernels.torch_private import (
+    is_under_vmap,
+    may_run_again,
+    member_numbers,
+    transform_level,
+    transforms_in_force,
+)
+from pure_embed_kernels.tracer_private import count_nodes, random_operators_since
 
 from .._base.marks import opaque, static
 from .._base.numbers import is_on_the_host
@@ -53,6 +60,7 @@ def using(key: Key) -> AbstractContextManager[object]:
 def _using_eagerly(key: Key) -> Iterator[object]:
     with seeded(key), DrawingFrom(lambda: key) as mode:
         yield mode
+    mode.refuse_unseen_draws()
 
 
 class DrawingFrom(TorchFunctionMode):
@@ -65,6 +73,7 @@ class DrawingFrom(TorchFunctionMode):
     def __init__(self, key: Callable[[], Key]) -> None:
         self.key = key
         self.level = _transform_level()
+        self.nodes_before = _count_nodes() if is_dynamo_compiling() else 0
 
     def next(self, device: torch.device | str | None) -> Stream:
         self.count += 1
@@ -79,12 +88,14 @@ class DrawingFrom(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in _WATCHED:
-            return self._draw(func, args, kwargs)
+        if getattr(func, "__name__", "") not in _WATCHED:
+            return func(*args, **kwargs)
+        return self._draw(func, args, kwargs)
+
+    def refuse_unseen_draws(self) -> None:
+        """Comes after the code. The tracer shows a mode only some functions, and a later torch may have new ones."""
         if is_dynamo_compiling():
-            _refuse_unknown_draw(name)
-        return func(*args, **kwargs)
+            _refuse_draws_since(self.nodes_before)
 
     def _draw(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
         name = _WATCHED[func.__name__]
@@ -161,7 +172,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    if dropout_p == 0:
+    if dropout_p == 0 and _torch_can_attend(attn_mask):
         return None
     if enable_gqa:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
@@ -182,7 +193,23 @@ def _attention(
 
 
 def _dropped_attention(mode: DrawingFrom, scores: Tensor, p: float, value: Tensor) -> Tensor:
-    return _masked(mode, scores.softmax(-1).to(value.dtype), p, scores.shape, inplace=False) @ value
+    weights = scores.softmax(-1).to(value.dtype)
+    return (_masked(mode, weights, p, scores.shape, inplace=False) if p else weights) @ value
+
+
+def _torch_can_attend(mask: Tensor | None) -> bool:
+    """Its fused kernels have no second derivative, and those of CUDA in torch 2.11 take no mask under vmap.
+
+    An eager loss runs under `torch.func` only if its step is mapped over or differentiated.
+    """
+    if is_dynamo_compiling():
+        return mask is None or not mask.is_cuda or not _is_under_vmap()
+    return not transforms_in_force()
+
+
+@static
+def _is_under_vmap() -> bool:
+    return is_under_vmap()
 
 
 def _seen_through(function: Any, **replaced: Callable[..., object]) -> types.FunctionType:
@@ -383,9 +410,12 @@ def _refuse_global_generator(name: str) -> None:
 
 
 @static
-def _refuse_unknown_draw(name: str) -> None:
-    """A later torch may have random operators that are not listed here. It tags them all."""
-    operator: Any = getattr(torch.ops.aten, name.partition(".")[0], None)
-    overloads = [getattr(operator, each) for each in operator.overloads()] if hasattr(operator, "overloads") else []
-    if any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads):
-        _refuse_global_generator(name)
+def _count_nodes() -> int:
+    return count_nodes()
+
+
+@static
+def _refuse_draws_since(nodes_before: int) -> None:
+    for name in random_operators_since(nodes_before):
+        if name not in (*_REPLACEMENTS, *_RECURRENT, *_WHILE_TRAINING):  # which the mode lets pass if they draw nothing
+            _refuse_global_generator(name)

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from pure_embed_kernels.torch_private import has_gradient_hooks, is_transformed, pytree
 
 from .._base.errors import described
+from .._base.normalizing import STATISTICS, writable_statistic
 from .._base.protection import Private, Protected, copy_of, is_cheap_to_copy, new_protection, unobserved
 from .._base.tree import PyTree
 from .._dense.state import assembled
@@ -96,7 +97,9 @@ class ModuleCall:
         """Returns the attributes through which a submodule's copy has its parameters and buffers."""
         attributes: dict[str, Any] = {"_parameters": {}, "_buffers": {}}
         for name, own in module._buffers.items():
-            attributes["_buffers"][name] = self._buffer(own, prefix + name)
+            attributes["_buffers"][name] = self._buffer(
+                own, prefix + name, is_statistic=module.training and name in STATISTICS
+            )
         parameters = attributes["_parameters"]
         for name, own in module._parameters.items():
             parameters[name] = self._parameter(own, prefix + name)
@@ -132,7 +135,7 @@ class ModuleCall:
             )
         return with_attributes(tensor, attributes)
 
-    def _buffer(self, own: Tensor | None, path: str) -> Tensor | None:
+    def _buffer(self, own: Tensor | None, path: str, is_statistic: bool) -> Tensor | None:
         if own is None:
             return None
         if path not in self.layout.buffers:
@@ -141,7 +144,8 @@ class ModuleCall:
         if name in self.buffers:
             self.shared_buffers.append(name)
         else:
-            self.buffers[name] = self._protected_buffer(self._value_of_buffer(name), name)
+            value = self._value_of_buffer(name)
+            self.buffers[name] = self._protected_buffer(writable_statistic(value) if is_statistic else value, name)
         self.aliases[self.protection.key(own)] = self.buffers[name]
         return self.buffers[name].tensor
 

@@ -115,9 +115,12 @@ class Objective:
         return self._by_torch_func(at_new_grad_level)
 
     def _with_a_tape(self, differentiate: Callable[[LossTape], Any]) -> Any:
-        self.tape = tape = LossTape(self.state, self.micro_batch, self.extra, DrawingFrom(self._key))
+        drawing = DrawingFrom(self._key)
+        self.tape = tape = LossTape(self.state, self.micro_batch, self.extra, drawing)
         if is_dynamo_compiling():
-            return differentiate(tape)
+            results = differentiate(tape)
+            drawing.refuse_unseen_draws()
+            return results
         try:
             return differentiate(tape)
         except (AttributeError, TypeError) as error:

@@ -191,8 +191,11 @@ def _sampled(sample: Callable[[Tensor, PyTree], PyTree], key: Tensor, batch: PyT
         return key + _FOR_TORCH_IN_SAMPLE
 
     def run() -> PyTree:
-        with DrawingFrom(for_torch):
-            return sample(key + _FOR_SAMPLE, batch)
+        drawing = DrawingFrom(for_torch)
+        with drawing:
+            sampled = sample(key + _FOR_SAMPLE, batch)
+        drawing.refuse_unseen_draws()
+        return sampled
 
     return run() if is_dynamo_compiling() else seeded(run, for_torch)
 
