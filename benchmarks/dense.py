@@ -18,7 +18,7 @@ PAIRS: dict[str, tuple[pe.Optimizer, Any]] = {
 
 
 def measure(name: str, width: int) -> list[Any]:
-    params = [torch.randn(shape, requires_grad=True) for _ in range(100) for shape in ((width, width), (width,))]
+    params = [torch.nn.Parameter(torch.randn(shape)) for _ in range(100) for shape in ((width, width), (width,))]
     grads = [torch.randn_like(param) for param in params]
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad

@@ -389,7 +389,7 @@ def nothing_guesses_the_number_of_examples():
     def loss_of(**options):
         return pe.make_step(lambda _, rows, x: 0 * rows["user"].sum() + x, **options)(pe.TrainState(emb), batch)[1]
 
-    with pytest.raises(ValueError, match=r"Pass make_step\(\.\.\., examples=\)"):
+    with pytest.raises(ValueError, match="Pass examples="):
         loss_of()
     for examples in ("user", lambda batch: len(batch.ids["user"])):
         assert_close(loss_of(examples=examples), 12 * (ranks - 1) / (3 * ranks - 2))

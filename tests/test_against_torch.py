@@ -12,7 +12,7 @@ from helpers import assert_close, one_table, random_bags, tree_map
 @pytest.mark.parametrize("padding_id", [None, 2])
 @pytest.mark.parametrize(("pooling", "weighted"), [("sum", False), ("sum", True), ("mean", False), ("max", False)])
 def test_lookup_and_gradient_match_embedding_bag(device, pooling, weighted, padding_id):
-    weights, bags = torch.randint(4, (7, 5)).float().requires_grad_(), random_bags(7, 20, weighted=weighted)
+    weights, bags = torch.nn.Parameter(torch.randint(4, (7, 5)).float()), random_bags(7, 20, weighted=weighted)
     options = {"per_sample_weights": bags.weights, "include_last_offset": True, "padding_idx": padding_id}
     want = F.embedding_bag(bags.values, weights, bags.offsets, mode=pooling, **options)
     want.backward(grad := torch.randn_like(want))
@@ -47,7 +47,7 @@ def test_training_follows_nn_embedding(device, pair, options):
 
 
 def test_adam_with_every_row_touched_is_adamw(device):
-    weights = torch.randn(4, 5, requires_grad=True)
+    weights = torch.nn.Parameter(torch.randn(4, 5))
     emb, optimizer = (
         one_table(weights, pe.adam(0.1, weight_decay=0.2), device),
         torch.optim.AdamW([weights], 0.1, weight_decay=0.2),

@@ -510,13 +510,13 @@ def test_a_traced_call_follows_later_changes_of_the_module(change):
     assert compiled(state) != before
 
 
-def test_a_compiled_closure_that_would_miss_a_change_is_refused():
+def test_a_compiled_closure_that_would_miss_a_change_runs_eagerly():
     module = Net(lambda net, rows: net.eval().dropped(rows))
     module.dropped = lambda rows: F.dropout(rows, training=module.training)
     state, apply = pe.convert.split(module, pe.sgd())
     assert_same(apply(state, IDS), apply(state, IDS))
-    with pytest.raises(Exception, match="runs after 'training' was set"):
-        pe.jit(apply)(state, IDS)
+    with pytest.warns(pe.PerformanceWarning, match="runs after 'training' was set"):
+        assert_same(pe.jit(apply)(state, IDS), apply(state, IDS))
 
 
 @pytest.mark.parametrize("body", [lambda net, x: x * Sign.apply(net.top.weight), lambda net, x: net.normed(x)])

@@ -318,11 +318,6 @@ def test_jit_inside_jit():
     assert_same(pe.jit(lambda emb, ids: inner(inner(emb, ids), ids))(fresh(), ids), two_steps(fresh(), ids))
 
 
-def test_a_function_that_cannot_be_traced_says_so():
-    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
-        pe.jit(lambda x: x if x.sum() > 0 else -x)(torch.ones(2))
-
-
 PROGRAM = """
 import sys, torch, pure_embed as pe
 from helpers import *

@@ -28,7 +28,9 @@ PAIRS = {
 @pytest.mark.parametrize(("pair", "wrap"), [*((pair, lambda f: f) for pair in PAIRS), ("adam", pe.jit)])
 @pytest.mark.filterwarnings("ignore:.*complex operators")
 def test_mixed_shapes_and_dtypes_match_torch_optim(real_device, pair, wrap):
-    params = [torch.randn(shape, dtype=dtype).to(real_device).requires_grad_() for shape in SHAPES for dtype in DTYPES]
+    params = [
+        torch.nn.Parameter(torch.randn(shape, dtype=dtype).to(real_device)) for shape in SHAPES for dtype in DTYPES
+    ]
     state, theirs, update = pe.dense.init(params, PAIRS[pair][0]), PAIRS[pair][1](params), wrap(pe.dense.update)
     for _ in range(4):
         for param in params:
@@ -47,7 +49,7 @@ def large_params(dtype=torch.float32):
 @pytest.mark.parametrize(("pair", "wrap"), [*((pair, lambda f: f) for pair in PAIRS), ("adam", pe.jit)])
 @pytest.mark.filterwarnings("ignore:.*complex operators")
 def test_large_parameters_match_torch_optim_and_old_states_stay(pair, wrap):
-    params = [param.requires_grad_() for param in large_params()]
+    params = list(map(torch.nn.Parameter, large_params()))
     states, want = [pe.dense.init(params, PAIRS[pair][0])], [copied(params)]
     theirs, update = PAIRS[pair][1](params), wrap(pe.dense.update)
     for _ in range(3):
@@ -139,7 +141,7 @@ def test_what_cannot_be_done_raises(case):
 
 
 def test_init_copies_and_update_leaves_the_old_state_alone():
-    given = torch.ones(3, requires_grad=True)
+    given = torch.nn.Parameter(torch.ones(3))
     state = pe.dense.init(given, pe.sgd(1, max_gradient=0.5))
     before = copied(state)
     given.data.zero_()

@@ -135,3 +135,24 @@ def test_tune_keeps_no_function_alive():
     gc.collect()
     gc.collect()
     assert held_out() is None
+
+
+def test_a_scan_checks_its_guards_in_every_step_that_stores_a_tensor():
+    kept = {"last": torch.zeros(())}
+
+    def step(total, x):
+        before, kept["last"] = kept["last"], x + kept["last"]
+        return total + before, None
+
+    assert (float(pe.scan(step, torch.zeros(()), torch.ones(9))[0]), float(kept["last"])) == (36, 9)
+
+
+def test_functional_call_is_no_side_effect(monkeypatch):
+    layer, checks, find = nn.Linear(1, 1, bias=False), [], graphs.Graphs.find
+    monkeypatch.setattr(graphs.Graphs, "find", lambda *arguments: checks.append(1) or find(*arguments))
+
+    def step(weight, x):
+        return torch.func.functional_call(layer, {"weight": weight}, x) + 1, None
+
+    assert float(pe.scan(step, torch.zeros(1, 1), torch.ones(100, 1, 1))[0]) == 100
+    assert len(checks) < 50

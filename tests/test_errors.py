@@ -168,11 +168,11 @@ def test_mps_is_refused():
         pe.init({"t": pe.Table(1, 1)}, {"f": pe.Feature("t")}, pe.sgd(), device="mps")
 
 
-def test_with_no_compiler_the_first_example_runs_and_jit_says_what_it_needs(tmp_path):
+def test_with_no_compiler_the_first_example_runs_and_jit_says_what_it_lacks(tmp_path):
     example = code_of(ROOT / "README.md")
-    program = example + "print('done'); pe.jit(step)(state, batch)"
+    program = example + "pe.jit(step)(state, batch); print('done')"
     done = run_python("-c", program, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-    assert (done.stdout.split(), "need a C++ compiler" in done.stderr.splitlines()[-1]) == (["done"], True)
+    assert (done.stdout.split(), "no C++ compiler" in done.stderr) == (["done"], True)
 
 
 @pytest.mark.exhaustive

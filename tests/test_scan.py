@@ -276,6 +276,7 @@ class Counting:
         return total + (x * self.calls if self.calls < 6 else 0), total
 
 
+@pytest.mark.filterwarnings("ignore:A function runs eagerly")
 def test_a_step_that_counts_its_calls_runs_as_it_does_eagerly():
     counting = Counting()
     assert (pe.scan(counting.step, torch.zeros(()), torch.ones(9))[0], counting.calls) == (15, 9)

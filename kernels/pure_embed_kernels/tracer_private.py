@@ -11,7 +11,7 @@ import ctypes
 import functools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,22 +59,58 @@ def count_foreach_writes() -> bool:
     return bool(written)
 
 
-def changed_outer_objects() -> list[str]:
-    """Names what the code traced so far has changed, among the objects that were there before the trace."""
+class SideEffect(NamedTuple):
+    changed: str  # such as "a list"
+    is_repeated: bool  # whether torch is known to make the same change after each run of the graph
+
+
+def side_effects() -> list[SideEffect]:
+    """Returns what the code traced so far has changed, among the objects that were there before the trace."""
     from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
     from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 
     # The stack of modes counts as changed once any mode has been entered and left, as a loss's is.
-    changed = [
-        each for each in _trace().side_effects._get_modified_vars() if type(each) is not TorchFunctionModeStackVariable
+    return [
+        _side_effect(each)
+        for each in _trace().side_effects._get_modified_vars()
+        if type(each) is not TorchFunctionModeStackVariable
+        and not isinstance(each.mutation_type, AttributeMutationNew | ValueMutationNew)
+        and not _is_a_dict_as_it_was(each)
     ]
-    outer = [each for each in changed if not isinstance(each.mutation_type, AttributeMutationNew | ValueMutationNew)]
-    stores = _trace().side_effects.store_attr_mutations
-    return [f"the attribute {next(iter(stores[each]))!r}" if stores.get(each) else _title(each) for each in outer]
 
 
-def _title(variable: Any) -> str:
-    return f"a {variable.python_type_name()}"
+def _is_a_dict_as_it_was(variable: Any) -> bool:
+    """`functional_call` changes a module's dicts, and then puts everything back."""
+    if not hasattr(variable, "original_items") or len(variable.items) != len(variable.original_items):
+        return False
+    places = [f"{_name_of(variable)}[{key!r}]" for key in variable.original_items]
+    keys = [key.vt.as_python_constant() for key in variable.items if key.vt.is_python_constant()]
+    return keys == list(variable.original_items) and list(map(_name_of, variable.items.values())) == places
+
+
+def _name_of(variable: Any) -> str | None:
+    """Returns the expression by which a guard reaches an object that was there before the trace."""
+    return None if variable.source is None else variable.source.name
+
+
+def _side_effect(variable: Any) -> SideEffect:
+    stores = _trace().side_effects.store_attr_mutations.get(variable)
+    if stores:
+        lost = [name for name, value in stores.items() if not _is_stored_rightly(value)]
+        return SideEffect(f"the attribute {(lost or list(stores))[0]!r}", is_repeated=not lost)
+    items = getattr(variable, "items", None)
+    values = list(items.values()) if isinstance(items, dict) else items
+    is_repeated = isinstance(values, list) and all(map(_is_stored_rightly, values))
+    return SideEffect(f"a {variable.python_type_name()}", is_repeated)
+
+
+def _is_stored_rightly(value: Any) -> bool:
+    """A number that the code has worked out may be left as it was when the graph was made."""
+    from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+
+    if isinstance(value, ConstantVariable) and isinstance(value.value, bool | str | None):
+        return True
+    return isinstance(value, TensorVariable) or (value.source is not None and not isinstance(value, SymNodeVariable))
 
 
 @contextlib.contextmanager

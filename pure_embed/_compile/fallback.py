@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import traceback
 import warnings
 from collections.abc import Callable
@@ -20,6 +21,7 @@ R = TypeVar("R")
 
 _LIBRARIES = [Path(torch.__file__).parent, Path(pure_embed_kernels.__file__).parent, Path(__file__).parent.parent]
 _LONGEST_CAUSE = 400  # characters
+_RAISED_IN_THE_TRACE = re.compile(r"raised exception (.*)")  # which torch tells only after its own advice
 
 
 class NotCompiled(Exception):
@@ -37,8 +39,9 @@ class NotCompiled(Exception):
 
         if isinstance(getattr(error, "inner_exception", None), InvalidCxxCompiler):
             return NotCompiled("There is no C++ compiler. Install g++ or clang++, or set CXX.")
-        first_lines = str(error).strip().splitlines()[:2]
-        return NotCompiled(" ".join(map(str.strip, first_lines))[:_LONGEST_CAUSE], getattr(error, "real_stack", None))
+        raised = _RAISED_IN_THE_TRACE.search(str(error))
+        cause = raised[1] if raised else " ".join(map(str.strip, str(error).strip().splitlines()[:2]))
+        return NotCompiled(cause[:_LONGEST_CAUSE], getattr(error, "real_stack", None))
 
 
 def _is_users(file: str) -> bool:
@@ -66,5 +69,6 @@ class Fallback:
 
 
 def _first_line(function: Callable[..., object]) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"a call of {type(function).__name__}" if code is None else f"{code.co_filename}:{code.co_firstlineno}"
+    inner = inspect.unwrap(function)
+    code = getattr(inner, "__code__", None)
+    return f"a call of {type(inner).__name__}" if code is None else f"{code.co_filename}:{code.co_firstlineno}"

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.back_ends import BACK_ENDS
 from pure_embed_kernels.torch_private import any_requires_grad
-from pure_embed_kernels.tracer_private import changed_outer_objects, guarding_every_alias, mend_guard_of_array
+from pure_embed_kernels.tracer_private import guarding_every_alias, mend_guard_of_array, side_effects
 
 from .._base.marks import OPAQUE_NAMES, static
 from .._tables.plan import revision
@@ -228,10 +228,10 @@ def _worth_checking(guards: Sequence[object]) -> list[bool]:
 
 
 @static
-def _refuse_side_effects() -> None:
-    """torch repeats some side effects after a graph and loses others, and a `scan` checks no guard that they change."""
-    for changed in changed_outer_objects():
-        raise ValueError(f"It is not pure: it changes {changed}, which it has not made.")
+def _refuse_lost_side_effects() -> None:
+    for effect in side_effects():
+        if not effect.is_repeated:
+            raise ValueError(f"It is not pure: it changes {effect.changed}, which it has not made.")
 
 
 def _with_own_code(function: Callable[..., object]) -> types.FunctionType:
@@ -240,7 +240,7 @@ def _with_own_code(function: Callable[..., object]) -> types.FunctionType:
     def entry(*args: object, **kwargs: object) -> Any:
         result = function(*args, **kwargs)
         if is_dynamo_compiling():
-            _refuse_side_effects()
+            _refuse_lost_side_effects()
         return result
 
     name = f"jit_{next(_numbers)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from pure_embed_kernels.call.keying import TableFull
 from pure_embed_kernels.torch_private import any_requires_grad, pytree, surely_same_shape
+from pure_embed_kernels.tracer_private import side_effects
 
 from .._base.errors import described
+from .._base.marks import static
 from .._base.tree import PyTree
 from .._history.calls import running
 from .._history.loop import Loop
@@ -59,8 +62,13 @@ def one_step(
     state, output = checked_result(step(pytree.tree_unflatten(leaves, structure), batch))
     later_leaves, later_structure = pytree.tree_flatten(state)
     is_alike = later_structure == structure and all(map(surely_same_shape, leaves, later_leaves))
-    will_repeat = is_alike and torch.compiler.is_dynamo_compiling()
+    will_repeat = is_alike and torch.compiler.is_dynamo_compiling() and not _has_side_effects()
     return later_leaves, None if will_repeat else [state], output, pytree.tree_leaves(output)
+
+
+@static
+def _has_side_effects() -> bool:
+    return bool(side_effects())
 
 
 class ByFunction(Generic[T]):
@@ -131,9 +139,14 @@ class Scan:
 
     def run_eagerly(self, failure: NotCompiled) -> tuple[PyTree, PyTree]:
         """Goes on from the step at which `run` has failed."""
-        step, state, self.leaves = self.graphs.fallback.eager(self.step, failure), self.state(), []
+
+        @functools.wraps(self.step, updated=())
+        def checked_step(state: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
+            return checked_result(self.step(state, batch))
+
+        step, state, self.leaves = self.graphs.fallback.eager(checked_step, failure), self.state(), []
         for piece in self.slices.pieces()[self.outputs.done :]:
-            state, output = checked_result(step(state, self.slices.batch_of(piece)))
+            state, output = step(state, self.slices.batch_of(piece))
             _refuse_variables(pytree.tree_leaves((state, output)))
             self.outputs.add(output, pytree.tree_leaves(output))
         return state, self.outputs.stacked()

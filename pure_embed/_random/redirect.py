@@ -60,7 +60,6 @@ def using(key: Key) -> AbstractContextManager[object]:
 def _using_eagerly(key: Key) -> Iterator[object]:
     with seeded(key), DrawingFrom(lambda: key) as mode:
         yield mode
-    mode.refuse_unseen_draws()
 
 
 class DrawingFrom(TorchFunctionMode):
