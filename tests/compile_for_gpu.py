@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
@@ -60,7 +61,7 @@ def compile_only(kernel, *args, grid, warmup, **options):
         file.write(ptx)
         file.flush()
         architecture = re.search(r"\.target (\w+)", ptx)[1]
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={architecture}", file.name, "-o", "/dev/null"]
+        command = [get_ptxas(TARGET.arch).path, "-v", f"--gpu-name={architecture}", file.name, "-o", "/dev/null"]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     facts = {
         "case": case,

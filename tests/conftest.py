@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
     with contextlib.suppress(ModuleNotFoundError):
         import interpreter
 
-        interpreter.speed_up()
+        interpreter.prepare()
 
 from pure_embed._tables.spec import SPECS
 from pure_embed_kernels import back_ends, reports
