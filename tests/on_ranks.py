@@ -187,7 +187,7 @@ def unpooled_jagged_ids():
 def on_triton():
     import interpreter
 
-    interpreter.speed_up()
+    interpreter.prepare()
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
         follow(*every_placement(optimizer("rowwise"), dtype=torch.bfloat16), tolerance=1e-2)

@@ -1,5 +1,6 @@
 """Ids as other libraries hold them, and taking examples from a batch. The oracle is Python's lists."""
 
+import collections
 import hashlib
 from unittest import mock
 
@@ -224,3 +225,27 @@ def test_a_next_extra_does_not_follow_the_batch_that_it_came_from():
     state, _ = step(pe.TrainState(tens(), extra=torch.ones(())), pe.Batch({"f": [1]}, time))
     time += 5
     assert state.extra == 0
+
+
+NAMES = ["a", "b", "c"]
+# For each: how to make the source, how to overwrite it, and how to read a batch's inputs.
+OTHER_INPUTS = {
+    "an array of text": (lambda: np.array(NAMES), lambda source: source.fill("z"), list),
+    "a series of text": (lambda: pd.Series(NAMES), lambda source: source.update(pd.Series(["z"] * 3)), list),
+    "a frame": (lambda: pd.DataFrame({"x": NAMES}), lambda source: source.pop("x"), lambda inputs: list(inputs["x"])),
+    "a deque": (lambda: collections.deque(NAMES), lambda source: source.rotate(), list),
+    "a range": (lambda: range(3), id, lambda inputs: [NAMES[each] for each in inputs]),
+    "a sparse matrix": (
+        lambda: sparse.csr_array(np.arange(3)[:, None]),
+        lambda source: source.data.fill(0),
+        lambda inputs: [NAMES[each] for each in inputs.toarray()[:, 0]],
+    ),
+}
+
+
+@pytest.mark.parametrize("form", OTHER_INPUTS)
+def test_inputs_that_are_no_tensors_are_copied_and_move_with_their_examples(form):
+    make, overwrite, read = OTHER_INPUTS[form]
+    batch = pe.Batch({"f": torch.arange(3)}, source := make())
+    overwrite(source)
+    assert read(batch[[2, 1, 0]].inputs) == ["c", "b", "a"]

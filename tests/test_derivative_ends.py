@@ -1,5 +1,6 @@
 """Where a derivative of training starts and where it ends: it is right, or it raises."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -96,3 +97,22 @@ def test_the_scores_of_top_k_have_a_derivative_by_the_queries_and_the_table():
 
     by_weights, by_queries = grad(best_scores, (0, 1))(torch.tensor([[1.0], [4.0], [3.0]]), torch.tensor([[2.0]]))
     assert (by_weights.tolist(), by_queries.tolist()) == ([[0.0], [2.0], [2.0]], [[7.0]])
+
+
+def test_the_derivative_of_a_scan_has_the_values_that_an_array_had_in_the_run():
+    weight = np.ones(1, np.float32)
+    step = pe.make_step(lambda _, rows, __: (torch.from_numpy(weight) * rows["f"]).square().sum())
+    batches = [pe.Batch({"f": torch.tensor([0])})] * 3
+
+    def last_loss(run, lr):
+        state = pe.TrainState(pe.with_hyper(one_table([1.0]), lr=lr))
+        for weight[0] in (0.5, 2.0):
+            state, losses = run(step, state, batches)
+        return losses[-1]
+
+    def with_copies(step, state, batches):
+        fixed = torch.tensor(weight)
+        return looped(pe.make_step(lambda _, rows, __: (fixed * rows["f"]).square().sum()), state, batches)
+
+    slopes = [grad(last_loss, 1)(run, torch.tensor(0.05)) for run in (pe.scan, with_copies)]
+    assert_close(*slopes)

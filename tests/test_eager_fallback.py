@@ -5,12 +5,13 @@ import gc
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import pure_embed as pe
-from helpers import address, assert_same, descend, one_table
+from helpers import address, assert_same, descend, keyed, one_table
 from pure_embed._compile import graphs
 
 IDS = {"f": torch.tensor([0, 1])}
@@ -156,3 +157,41 @@ def test_functional_call_is_no_side_effect(monkeypatch):
 
     assert float(pe.scan(step, torch.zeros(1, 1), torch.ones(100, 1, 1))[0]) == 100
     assert len(checks) < 50
+
+
+@pytest.mark.parametrize("way", [jitted, scanned])
+def test_a_write_to_an_argument_happens_once_although_a_table_grows(way):
+    def step(emb, keys):
+        return descend(emb, {"f": keys.add_(1)}), keys[0]
+
+    (last, _), (_,) = with_warnings(lambda: way(step)(keyed(2), torch.arange(9).view(3, 3)))
+    assert last.keys("t").tolist() == list(range(1, 10))
+
+
+DRAWS = {
+    "NumPy": (np.random.seed, lambda: torch.as_tensor(np.random.rand(3))),
+    "torch": (torch.manual_seed, lambda: torch.rand(3)),
+}
+
+
+@pytest.mark.parametrize("library", DRAWS)
+def test_a_draw_outside_a_loss_gives_the_eager_numbers(library):
+    seed, draw = DRAWS[library]
+
+    def drawn(function):
+        seed(0)
+        return [function(torch.ones(3)) for _ in range(3)]
+
+    assert_same(with_warnings(lambda: drawn(pe.jit(lambda x: x + draw())))[0], drawn(lambda x: x + draw()))
+
+
+def test_the_warning_names_the_line_of_a_loss_that_counts_its_calls():
+    calls = {"so far": 0}
+
+    def loss_fn(_, rows, __):
+        calls["so far"] += 1
+        return rows["f"].sum()
+
+    step = pe.jit(pe.make_step(loss_fn))
+    _, (message,) = with_warnings(lambda: step(pe.TrainState(one_table([1.0, 2.0])), pe.Batch(IDS)))
+    assert (f"{__file__}:{loss_fn.__code__.co_firstlineno + 1}." in message, calls["so far"]) == (True, 1)

@@ -190,13 +190,14 @@ def test_any_other_draw_follows_the_key_too(name):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_step_through_the_dropout_of_an_lstm_is_pure_and_is_refused_when_compiled():
+def test_a_step_through_the_dropout_of_an_lstm_is_pure_and_such_a_draw_is_not_compiled():
     lstm = nn.LSTM(1, 9, 2, dropout=0.5).requires_grad_(False)
     step = pe.make_step(lambda _, rows, __: lstm(rows["f"])[0].sum())
     state, batch = pe.TrainState(one_table(torch.rand(9))), pe.Batch({"f": torch.arange(9)})
     assert_same(step(state, batch), step(state, batch))
-    with pytest.raises(Exception, match="global generator"):
-        pe.jit(drawn_by_torch(lambda: torch.poisson(ONES)))(KEY)
+    draw = drawn_by_torch(lambda: torch.poisson(ONES))
+    with pytest.warns(pe.PerformanceWarning, match="global generator"):
+        assert_same(pe.jit(draw)(KEY), draw(KEY))
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

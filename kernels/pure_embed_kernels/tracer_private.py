@@ -10,12 +10,13 @@ import contextlib
 import ctypes
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from traceback import FrameSummary
 from typing import Any, NamedTuple
 
 import torch
 
-from .torch_private import without_transforms
+from .torch_private import version, without_transforms
 
 COPY_OF = "_pure_embed_copy_of"  # an attribute by which an object that was made in the trace names its original
 _FOREACH_IN_PLACE = re.compile(r"_foreach_.*_")
@@ -61,6 +62,7 @@ def count_foreach_writes() -> bool:
 
 class SideEffect(NamedTuple):
     changed: str  # such as "a list"
+    stack: Sequence[FrameSummary]  # of the code that changed it last
     is_repeated: bool  # whether torch is known to make the same change after each run of the graph
 
 
@@ -79,6 +81,19 @@ def side_effects() -> list[SideEffect]:
     ]
 
 
+def writes_to_an_input() -> bool:
+    """Whether the code traced so far has changed in place a tensor that it has not made."""
+    inputs = [node.meta.get("example_value") for node in _trace().graph.find_nodes(op="placeholder")]
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor) and not each.is_inference()]
+    return any(map(version, tensors))
+
+
+def inputs_from_numpy(graph: Any) -> list[int]:
+    """Takes what the tracer has given to a back end, and returns the places of the inputs that are NumPy's arrays."""
+    sources = [node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")]
+    return [place for place, source in enumerate(sources) if source and source.name.startswith("___from_numpy")]
+
+
 def _is_a_dict_as_it_was(variable: Any) -> bool:
     """`functional_call` changes a module's dicts, and then puts everything back."""
     if not hasattr(variable, "original_items") or len(variable.items) != len(variable.original_items):
@@ -95,13 +110,14 @@ def _name_of(variable: Any) -> str | None:
 
 def _side_effect(variable: Any) -> SideEffect:
     stores = _trace().side_effects.store_attr_mutations.get(variable)
+    *_, stack = _trace().side_effects.mutation_user_stacks.get(variable) or [()]
     if stores:
         lost = [name for name, value in stores.items() if not _is_stored_rightly(value)]
-        return SideEffect(f"the attribute {(lost or list(stores))[0]!r}", is_repeated=not lost)
+        return SideEffect(f"the attribute {(lost or list(stores))[0]!r}", stack, is_repeated=not lost)
     items = getattr(variable, "items", None)
     values = list(items.values()) if isinstance(items, dict) else items
     is_repeated = isinstance(values, list) and all(map(_is_stored_rightly, values))
-    return SideEffect(f"a {variable.python_type_name()}", is_repeated)
+    return SideEffect(f"a {variable.python_type_name()}", stack, is_repeated)
 
 
 def _is_stored_rightly(value: Any) -> bool:

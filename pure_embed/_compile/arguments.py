@@ -162,12 +162,13 @@ def compile_and_run(
     graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any], states: Sequence[Embeddings]
 ) -> PyTree:
     """Runs a function for which no graph was found, or else raises `NotCompiled`."""
+    can_grow = any(state._spec.can_grow for state in states)  # then a call that finds a table full starts again
     given = args, kwargs
     opened = _with_open_lengths(given, states) if graphs.hides_lengths else given
     if opened is given:
-        return graphs.compile_and_run(args, kwargs)
+        return graphs.compile_and_run(args, kwargs, may_run_twice=can_grow)
     with contextlib.suppress(NotCompiled):
-        return graphs.compile_and_run(*opened)
-    result = graphs.compile_and_run(args, kwargs)
+        return graphs.compile_and_run(opened[0], opened[1], may_run_twice=can_grow)
+    result = graphs.compile_and_run(args, kwargs, may_run_twice=can_grow)
     graphs.hides_lengths = False  # the function branches on one
     return result

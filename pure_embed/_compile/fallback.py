@@ -6,7 +6,7 @@ import inspect
 import re
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -27,10 +27,10 @@ _RAISED_IN_THE_TRACE = re.compile(r"raised exception (.*)")  # which torch tells
 class NotCompiled(Exception):
     """Nothing has run. The function may be at fault, which only running it eagerly shows."""
 
-    def __init__(self, cause: str, stack: traceback.StackSummary | None = None) -> None:
+    def __init__(self, cause: str, stack: Sequence[traceback.FrameSummary] = ()) -> None:
         super().__init__(cause)
         self.cause = cause
-        self.lines = [f"{frame.filename}:{frame.lineno}" for frame in stack or () if _is_users(frame.filename)]
+        self.lines = _users_lines(stack)
 
     @staticmethod
     def of(error: Exception) -> NotCompiled:
@@ -41,7 +41,11 @@ class NotCompiled(Exception):
             return NotCompiled("There is no C++ compiler. Install g++ or clang++, or set CXX.")
         raised = _RAISED_IN_THE_TRACE.search(str(error))
         cause = raised[1] if raised else " ".join(map(str.strip, str(error).strip().splitlines()[:2]))
-        return NotCompiled(cause[:_LONGEST_CAUSE], getattr(error, "real_stack", None))
+        return NotCompiled(cause[:_LONGEST_CAUSE], getattr(error, "real_stack", None) or ())
+
+
+def _users_lines(stack: Sequence[traceback.FrameSummary]) -> list[str]:
+    return [f"{frame.filename}:{frame.lineno}" for frame in stack if _is_users(frame.filename)]
 
 
 def _is_users(file: str) -> bool:
@@ -69,6 +73,8 @@ class Fallback:
 
 
 def _first_line(function: Callable[..., object]) -> str:
-    inner = inspect.unwrap(function)
-    code = getattr(inner, "__code__", None)
-    return f"a call of {type(inner).__name__}" if code is None else f"{code.co_filename}:{code.co_firstlineno}"
+    """For one of the library's own, such as a step from `make_step`, it is the line of the user's call."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is not None and _is_users(code.co_filename):
+        return f"{code.co_filename}:{code.co_firstlineno}"
+    return next(reversed(_users_lines(traceback.extract_stack())), "an unknown line")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import itertools
@@ -16,7 +17,12 @@ from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.back_ends import BACK_ENDS
 from pure_embed_kernels.torch_private import any_requires_grad
-from pure_embed_kernels.tracer_private import guarding_every_alias, mend_guard_of_array, side_effects
+from pure_embed_kernels.tracer_private import (
+    guarding_every_alias,
+    mend_guard_of_array,
+    side_effects,
+    writes_to_an_input,
+)
 
 from .._base.marks import OPAQUE_NAMES, static
 from .._tables.plan import revision
@@ -40,6 +46,18 @@ _READERS_OF_STREAM_NOTES = frozenset(("get_external_object_by_index", "streams",
 _numbers = itertools.count()
 
 
+class _Compilation:
+    """What the tracer's calls into this module need to know, and what they find. It would reword their errors."""
+
+    refusal: NotCompiled | None = None
+
+    def __init__(self, may_run_twice: bool) -> None:
+        self.may_run_twice = may_run_twice
+
+
+_compilation: contextvars.ContextVar[_Compilation] = contextvars.ContextVar("compilation")
+
+
 class Graphs:
     """`torch.compile(function, fullgraph=True)`, without the set-up for compiling that torch makes on every call."""
 
@@ -54,7 +72,7 @@ class Graphs:
         self.by_code: dict[int, Graph] = {}
         self.fallback = Fallback()
 
-    def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_run_twice: bool = False) -> Any:
         """Takes torch's own way in, which compiles if no graph fits. It raises `NotCompiled` if that fails."""
         if self.fallback.is_taken:
             raise NotCompiled("It has failed before.")
@@ -63,11 +81,15 @@ class Graphs:
             self.compiled = torch.compile(self.entry, fullgraph=True, backend=self.backend, options=options)
         # torch's search for NaN in a backward pass reads values, which a trace does not have.
         untraceable = torch.autograd.set_detect_anomaly(False)
+        compilation = _Compilation(may_run_twice)
+        token = _compilation.set(compilation)
         try:
             with untraceable, torch._dynamo.config.patch(_tracer_settings()), guarding_every_alias():
                 result = self.compiled(*args, **kwargs)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-            raise NotCompiled.of(error) from None
+            raise compilation.refusal or NotCompiled.of(error) from None
+        finally:
+            _compilation.reset(token)
         self.by_code.clear()  # of any graph that has died
         if self.function is _probed or can_enter_directly():
             self.frames = torch._dynamo.eval_frame
@@ -183,7 +205,12 @@ def _probed(x: torch.Tensor, sign: str) -> tuple[torch.Tensor, bool]:
 
 @functools.cache
 def _tracer_settings() -> dict[str, object]:
-    wanted = {"recompile_limit": _RECOMPILE_LIMIT, "record_runtime_overhead": False, "skip_nnmodule_hook_guards": False}
+    wanted = {
+        "recompile_limit": _RECOMPILE_LIMIT,
+        "record_runtime_overhead": False,
+        "skip_nnmodule_hook_guards": False,
+        "use_numpy_random_stream": True,
+    }
     return {name: value for name, value in wanted.items() if hasattr(torch._dynamo.config, name)}
 
 
@@ -198,6 +225,7 @@ def _options() -> dict[str, Any]:
         # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.
         "size_asserts": False,
         "alignment_asserts": False,
+        "fallback_random": True,  # so that a draw outside a loss gives the numbers that it gives eagerly
         "unsafe_marked_cacheable_functions": config.unsafe_marked_cacheable_functions
         | dict.fromkeys(OPAQUE_NAMES, f"{revision()} {sorted(BACK_ENDS)}"),
     }
@@ -229,9 +257,14 @@ def _worth_checking(guards: Sequence[object]) -> list[bool]:
 
 @static
 def _refuse_lost_side_effects() -> None:
+    compilation = _compilation.get()
+    if compilation.may_run_twice and writes_to_an_input():
+        compilation.refusal = NotCompiled("It changes a tensor in place, and would do so twice if a table had to grow.")
     for effect in side_effects():
         if not effect.is_repeated:
-            raise ValueError(f"It is not pure: it changes {effect.changed}, which it has not made.")
+            compilation.refusal = NotCompiled(f"It changes {effect.changed}, which it has not made.", effect.stack)
+    if compilation.refusal is not None:
+        raise compilation.refusal
 
 
 def _with_own_code(function: Callable[..., object]) -> types.FunctionType:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
 from pure_embed_kernels.call.keying import TableFull
 from pure_embed_kernels.torch_private import pytree, without_transforms
+from pure_embed_kernels.tracer_private import inputs_from_numpy
 
 from .._base.errors import warn_if_large
 from .._base.tree import PyTree
@@ -27,10 +28,13 @@ _running: contextvars.ContextVar[NotingScan] = contextvars.ContextVar("noting")
 def _backend(traced: Callable[..., Sequence[Any]], _examples: object, **_options: object) -> Callable[..., Any]:
     """Takes the place of Inductor."""
     graphs: list[StepGraph] = []  # which is made from the first real inputs
+    from_numpy = inputs_from_numpy(traced)
 
     def call(*inputs: object) -> Sequence[Any]:
         scan = _running.get()
         plain = list(map(_constant, inputs))
+        for place in from_numpy:
+            plain[place] = scan.copy_of_array(cast(Tensor, plain[place]))
         buffers = {id(scan.leaves[place]) for place in scan.buffers()}
         is_buffer = [id(each) in buffers for each in plain]
         if not graphs:
@@ -77,6 +81,7 @@ class NotingScan(Scan):
         self.tracked_by_batch = tracked_by_batch
         self.last_call: _GraphCall | None = None
         self.batch_leaves: Sequence[Any] = ()
+        self.arrays: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}  # each with its copy
         self.wirings: dict[Wiring, Wiring] = {}  # so that equal ones take memory once
         self.known_buffers: tuple[pytree.TreeSpec | None, frozenset[int]] = None, frozenset()
         self.notes = Notes(self.leaves, self.buffers(), slices.count)
@@ -94,6 +99,13 @@ class NotingScan(Scan):
             places = frozenset(place for emb in numbered for place in emb._buffers)
             self.known_buffers = self.structure, places
         return places
+
+    def copy_of_array(self, array: Tensor) -> Tensor:
+        """NumPy counts no writes, so only a copy keeps what the steps have read for the way back."""
+        key = array.data_ptr(), array.shape, array.stride(), array.dtype
+        if key not in self.arrays:
+            self.arrays[key] = array, array.clone()
+        return self.arrays[key][1]
 
     def _all_steps(self) -> None:
         for piece in self.slices.pieces():

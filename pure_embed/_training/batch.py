@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import array
+import collections
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +16,7 @@ from torch.utils.data import default_collate
 
 from pure_embed_kernels.torch_private import collate_with, pytree
 
-from .._base.arrays import as_tensor, holds_numbers, is_array, is_sparse_matrix
+from .._base.arrays import as_tensor, holds_numbers, is_array, is_data_frame, is_sparse_matrix, library_of
 from .._base.errors import described, listed
 from .._base.slicing import Selection, selected
 from .._base.tree import Movable, PyTree, node
@@ -81,11 +84,21 @@ def _as_inputs(given: Any) -> PyTree:
         return given
     if kind is dict:
         return {key: _as_inputs(value) for key, value in given.items()}
-    if kind is list or kind is tuple:
-        return kind(map(_as_inputs, given))
-    if not isinstance(given, dict) and not pytree.tree_any(holds_numbers, given):
+    if kind is tuple:
+        return tuple(map(_as_inputs, given))
+    if kind in (list, range, array.array, collections.deque):
+        return list(map(_as_inputs, given))
+    if not isinstance(given, dict) and not pytree.tree_any(_is_foreign, given):
         return given
-    return pytree.tree_map_only(holds_numbers, lambda each: as_tensor(each, "A batch's inputs"), given)
+    return pytree.tree_map_only(_is_foreign, _copied, given)
+
+
+def _is_foreign(part: object) -> bool:
+    return is_array(part) or is_sparse_matrix(part)
+
+
+def _copied(part: object) -> object:
+    return as_tensor(part, "A batch's inputs") if holds_numbers(part) else copy.deepcopy(part)
 
 
 def _is_whole(part: object) -> bool:
@@ -113,8 +126,12 @@ def _picked(part: Any, chosen: int | slice | Tensor) -> object:
         return part[chosen]
     if isinstance(part, list):
         return [part[place] for place in chosen.tolist()] if isinstance(chosen, Tensor) else part[chosen]
-    rows = part.tocsr() if is_sparse_matrix(part) else np.asarray(part)  # an array is of text, which is no tensor
-    return rows[chosen.numpy() if isinstance(chosen, Tensor) else chosen]
+    places = chosen.numpy() if isinstance(chosen, Tensor) else chosen
+    if is_sparse_matrix(part):
+        return part.tocsr()[places]
+    if is_data_frame(part) and library_of(part) == "pandas":
+        return part.iloc[places]
+    return np.asarray(part)[places]  # it is of text or the like, which is no tensor
 
 
 def _collate(examples: Sequence[Batch], **_: object) -> Batch:

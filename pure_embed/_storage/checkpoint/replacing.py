@@ -35,24 +35,37 @@ def replace(target: Path, fill: Callable[[BinaryIO], None]) -> None:
     stem = _stem_of_partial_files(target.name)
     for earlier in target.parent.glob(f"{glob.escape(stem)}.{'[0-9a-f]' * 8}.partial"):
         _remove_if_abandoned(earlier)
-    partial = target.with_name(f"{stem}.{secrets.token_hex(4)}.partial")
+    while not _replace_through(target.with_name(f"{stem}.{secrets.token_hex(4)}.partial"), target, fill):
+        pass
+    _sync_folder(target.parent)
+
+
+def _replace_through(partial: Path, target: Path, fill: Callable[[BinaryIO], None]) -> bool:
+    """Returns False, and has written nothing, if another save took the new file for an abandoned one."""
     try:
         with contextlib.ExitStack() as held:
             with open(partial, "xb") as file:
-                with contextlib.suppress(OSError):  # where there are no locks, no partial file counts as abandoned
-                    _lock(file, held)
-                file.truncate(1)
+                if not _claim(file, held) or not partial.exists():
+                    return False
                 if target.exists():
                     partial.chmod(stat.S_IMODE(target.stat().st_mode))
                 fill(file)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(partial, target)
-        _sync_folder(target.parent)
+        return True
     except BaseException:
         with contextlib.suppress(OSError):
             partial.unlink(missing_ok=True)
         raise
+
+
+def _claim(file: BinaryIO, held: contextlib.ExitStack) -> bool:
+    try:
+        _lock(file, held)
+    except OSError as error:  # where there are no locks, no other save removes the file either
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _stem_of_partial_files(name: str) -> str:
@@ -62,12 +75,11 @@ def _stem_of_partial_files(name: str) -> str:
 
 
 def _remove_if_abandoned(partial: Path) -> None:
-    """A save that is killed leaves its partial file. One that is still empty may not have been locked yet."""
+    """A save that is killed leaves its partial file, and loses its lock."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-        if partial.stat().st_size:
-            with open(partial, "r+b") as file:
-                _lock(file, held)
-            partial.unlink()
+        with open(partial, "r+b") as file:
+            _lock(file, held)
+        partial.unlink()
 
 
 def make_folder(folder: Path) -> None:
