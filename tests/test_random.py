@@ -183,7 +183,9 @@ NOT_REDIRECTED = {
 }
 
 
-@pytest.mark.parametrize("name", NOT_REDIRECTED)
+@pytest.mark.parametrize(
+    "name", [each for each in NOT_REDIRECTED if "script" not in each or hasattr(torch.jit, "script")]
+)
 def test_any_other_draw_follows_the_key_too(name):
     draw, before = drawn_by_torch(lambda: NOT_REDIRECTED[name](torch.ones(50, 1))), torch.get_rng_state()
     assert (torch.equal(draw(KEY), draw(KEY)), torch.equal(draw(KEY), draw(KEY + 1))) == (True, False)
