@@ -130,7 +130,7 @@ def step_in(world, reads, other, output, swaps):
             target = target + READS[name](world, state, ids)
         student = trained(state["student"], ids, target.tanh())
         pair = student, OTHERS[other](world, state, student, ids, target.tanh())
-        later = {"student": pair[swaps], "other": pair[not swaps], "total": state["total"] / 2 + target.tanh()}
+        later = {"student": pair[int(swaps)], "other": pair[1 - swaps], "total": state["total"] / 2 + target.tanh()}
         return later, OUTPUTS[output](state, student, ids)
 
     return step

@@ -23,8 +23,10 @@ def _sqrt(x: Tensor) -> Tensor:
 
 
 def _binade(x: Tensor) -> Tensor:
-    """The largest power of two up to |x|, for float32."""
-    return (x.detach().view(torch.int32) & 0x7F800000).view(torch.float32)
+    """The largest power of two up to |x|, or 0 below the normal range. torch 2.11 cannot `vmap` a view of the bits."""
+    size = x.detach().abs()
+    power = size / (2 * size.frexp().mantissa)
+    return torch.where(size < torch.finfo(size.dtype).tiny, 0, torch.where(size.isfinite(), power, torch.inf))
 
 
 def _floor_of_rounding(x: Tensor) -> Tensor:
