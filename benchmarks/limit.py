@@ -9,7 +9,7 @@ from numba import int32, int64
 
 from pure_embed_kernels.cpu.arguments import words
 from pure_embed_kernels.cpu.intrinsics import atomic_add, pointer, prefetch
-from pure_embed_kernels.cpu.launch import inline, kernel, thread_count
+from pure_embed_kernels.cpu.launch import kernel, thread_count
 from pure_embed_kernels.memory import CPU, allocate
 
 from .workloads import Workload
@@ -20,7 +20,6 @@ _TASK, _LINE, _LINES_AHEAD = 2048, 16, 128
 def touch(dim: int, write: bool) -> Any:
     ahead = max(4, min(64, _LINES_AHEAD * _LINE // dim))
 
-    @inline
     def body(address: int) -> None:
         own, total = pointer(address, int64), 0
         table, rows, count = own[1], pointer(own[2], int64), own[3]

@@ -24,8 +24,9 @@ from ..call.members import Members, member_stride
 from ..call.operands import Operands, matrix_gap
 from ..memory import CPU
 from ..reference.locate import raise_faults
+from .drivers import inline
 from .intrinsics import atomic_add, pointer, unpack
-from .launch import Launch, inline, thread_count
+from .launch import Launch, thread_count
 
 Block: TypeAlias = Any  # an instance of a `structure_of`, whose fields no type checker can know
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from .. import noise
 from ..torch_private import without_transforms
 from .arguments import claim, words
+from .drivers import Body, inline
 from .intrinsics import pointer, stack_words, unpack
-from .launch import Body, called_once, inline, kernel, thread_count
+from .launch import kernel, thread_count
 
 _COLUMNS = 2048  # whose keys are mixed once for many rows
 _COLUMN_WORDS = _COLUMNS // 2
@@ -46,7 +47,6 @@ def _absorb(key: int, word: int) -> int:
 
 
 def draw_coins() -> Body:
-    @called_once
     def body(address: int) -> None:
         own = unpack(address, CoinArguments)
         column_keys = pointer(stack_words(_COLUMN_WORDS), uint32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from array import array
 from collections.abc import Sequence
@@ -14,12 +13,12 @@ from torch import Tensor
 
 from ..call.rows import RowFormat
 from .arguments import claim, words
+from .drivers import Body, inline
 from .intrinsics import pointer, stack_words, unpack
-from .launch import Body, called_once, inline, kernel, thread_count
+from .launch import kernel, thread_count
 from .noise import row_key
-from .row_ops import dense_row_step, row_ops
+from .row_ops import RowBounds, row_ops
 
-_VECTOR = 16  # elements
 _LEAST_ELEMENTS = 1 << 14
 _ELEMENTS_PER_LOOKUP = 16  # stepping so many costs about as much as looking one id up
 _WORD = 8  # bytes
@@ -48,24 +47,16 @@ def _address(pairs: int, tensor: int, member: int) -> int:
     return pair[0] + member * pair[1]
 
 
-def step_leaves(rows: RowFormat, grad_dtype: torch.dtype, hyper_count: int) -> Body:
-    ops = row_ops(rows)
-    width = rows.dim
-    # Rows of one element are stepped many at a time, unless the rule would then take them for one row.
-    assert rows.rule is not None
-    is_elementwise = width == 1 and all(rows.wide) and not rows.rule.reduces and not rows.rule.uses("width")
-    together = _VECTOR if is_elementwise else 1
-    step_several = dense_row_step(dataclasses.replace(rows, dim=width * together), grad_dtype)
-    step_one = dense_row_step(rows, grad_dtype)
-    grad_row_bytes = width * grad_dtype.itemsize
-    least_rows = max(_LEAST_ELEMENTS // width, 1)
-    first_hyper = len(rows.buffers)
-    step_place = first_hyper + hyper_count
+def step_leaves(bounds: RowBounds, hyper_count: int) -> Body:
+    ops = row_ops(bounds)
     hyper_words = 1 + hyper_count  # a rule numbers its hyperparameters from 1
 
-    @called_once
     def body(address: int) -> None:
         own = unpack(address, DenseArguments)
+        width, together = ops.width(), ops.rows_at_once()
+        least_rows = max(_LEAST_ELEMENTS // width, 1)
+        first_hyper = ops.buffer_count()
+        step_place = first_hyper + hyper_count
         pairs = address + _HEADER * _WORD
         starts = pointer(own.starts, int64)
         member_rows = starts[own.leaves]
@@ -89,18 +80,19 @@ def step_leaves(rows: RowFormat, grad_dtype: torch.dtype, hyper_count: int) -> B
                     values = pointer(_address(pairs, first_hyper + number, member), float64)
                     pointer(hyper, float64)[1 + number] = values[place]
                 step = pointer(_address(pairs, step_place, member), int64)[0]
-                uniforms = ops.rule_uniforms(hyper, step + 1)
+                uniforms = ops.new_uniforms()
+                ops.write_rule_uniforms(uniforms, hyper, step + 1)
                 key = row_key(own.noise_key, step)
-                grad = _address(pairs, step_place + 1 + leaf, member) - starts[leaf] * grad_row_bytes
+                grad = _address(pairs, step_place + 1 + leaf, member) - starts[leaf] * ops.row_bytes()
                 old = ops.addresses(pairs, member)
                 new = ops.addresses(pairs + (step_place + 1 + own.leaves) * _PAIR, member)
 
                 rest = stop - (stop - first) % together
                 for row in range(first, rest, together):
-                    step_several(old, new, row, row * width, uniforms, grad, key)
-                if is_elementwise:
+                    ops.step_dense_rows(old, new, row, row * width, uniforms, grad, key)
+                if together > 1:
                     for row in range(rest, stop):
-                        step_one(old, new, row, row, uniforms, grad, key)
+                        ops.step_dense_row(old, new, row, row, uniforms, grad, key)
                 low += stop - first
 
     return body
@@ -120,7 +112,7 @@ class DenseLaunch:
         hyper_places: Sequence[Sequence[int]],
         noise_key: int,
     ) -> None:
-        self.kernel = kernel(step_leaves, rows, grad_dtype, len(hyper_places[0]))
+        self.kernel = kernel(step_leaves, len(hyper_places[0]), rows=rows, grad_dtype=grad_dtype)
         self.work = members * sum(leaf_rows) * rows.dim // _ELEMENTS_PER_LOOKUP
         self.starts, starts_address = words([0, *itertools.accumulate(leaf_rows)])
         self.hyper_places, places_address = words(list(itertools.chain(*hyper_places)))

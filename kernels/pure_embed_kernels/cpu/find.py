@@ -16,8 +16,9 @@ from ..call.operands import Operands
 from ..memory import CPU, allocator
 from . import packed
 from .arguments import DISTINCT, Block, Call, Template, address_of, call_at, claim, fail, own_at, refuse
+from .drivers import Body, inline
 from .intrinsics import Pointer, atomic_add, pointer, prefetch, stack_words, unpack
-from .launch import Body, called_once, inline, kernel
+from .launch import kernel
 from .packed import FeatureView
 
 _LINE_BYTES = INDEX_LINE.size
@@ -152,7 +153,7 @@ def _copy_or_compare(call: Call, own: FindArguments, given: Pointer, copy: Point
 
 
 def find_keys() -> Body:
-    @called_once
+    @inline
     def translate(call: Call, own: FindArguments, number: int, low: int, high: int) -> None:
         """Some positions of a feature's values."""
         feature = packed.feature_of(call, 0, number, 0)
@@ -175,7 +176,6 @@ def find_keys() -> Body:
         for at in range(max(low, stop), 0 if own.only_compares else high):
             pointer(own.out, int64)[at] = PADDING
 
-    @called_once
     def body(address: int) -> None:
         call, own = call_at(address), unpack(own_at(address), FindArguments)
         if not packed.headers_fit(call):

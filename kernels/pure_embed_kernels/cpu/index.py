@@ -37,14 +37,15 @@ from ..call.index import (
 )
 from ..call.keying import INDEX_LINE, NEXT, REFUSED, STORED, Newcomers
 from ..call.operands import Operands
-from ..call.rows import FROZEN, RowFormat, first_rule
+from ..call.rows import FROZEN, first_rule
 from ..memory import CPU, matrix, scratch
 from .arguments import Block, address_of, claim, structure_of, words
+from .drivers import Body, inline
 from .find import Finder, head_of
 from .intrinsics import Pointer, pointer, prefetch, unpack
-from .launch import Body, Kernel, called_once, inline, kernel, thread_count
+from .launch import Kernel, kernel, thread_count
 from .noise import absorb, row_key, table_key
-from .row_ops import row_ops
+from .row_ops import RowBounds, row_ops
 
 _LINE_BYTES = INDEX_LINE.size
 _LINE_WIDTH = INDEX_LINE.width
@@ -172,7 +173,6 @@ def _draw(own: KeyArguments, table: int, pairs: Pointer, start: int, end: int) -
 
 
 def admit_keys() -> Body:
-    @called_once
     def body(address: int) -> None:
         own = unpack(address, KeyArguments)
         ends, counts, pairs, spare = _working_memory(own)
@@ -215,7 +215,6 @@ def _keep_old_lines(own: KeyArguments, entry: int) -> None:
 
 
 def number_keys() -> Body:
-    @called_once
     def body(address: int) -> None:
         own = unpack(address, KeyArguments)
         ends, counts, pairs, _ = _working_memory(own)
@@ -262,11 +261,10 @@ def _link(own: KeyArguments) -> None:
         _push(own.key_index + _LINE_BYTES * first_row, described[INDEX_ROWS], rows[entry] - first_row)
 
 
-def store_keys(form: RowFormat) -> Body:
-    """Writes first values, for which `form` is from `first_rule`. One thread also enters the admitted keys."""
-    ops = row_ops(form)
+def store_keys(bounds: RowBounds) -> Body:
+    """Writes first values, for rows from `first_rule`. One thread also enters the admitted keys."""
+    ops = row_ops(bounds)
 
-    @called_once
     def body(address: int) -> None:
         own = unpack(address, KeyArguments)
         buffers = ops.listed_addresses(address + 8 * len(own))
@@ -283,7 +281,8 @@ def store_keys(form: RowFormat) -> Body:
             for entry in range(low, high):
                 row = _new(own, NEW_ROW)[entry] if own.is_admitted else entry
                 key = table_key(seed, 0, _described(own, tables[entry])[KEY_SALT])
-                uniforms = ops.rule_uniforms(own.hyper + 8 * own.hyper_count * tables[entry], 0)
+                uniforms = ops.new_uniforms()
+                ops.write_rule_uniforms(uniforms, own.hyper + 8 * own.hyper_count * tables[entry], 0)
                 ops.apply_rule(buffers, row, uniforms, ops.new_sum(), 0, row_key(key, keys[entry]))
 
     return body
@@ -296,7 +295,6 @@ class RelinkArguments(NamedTuple):
 
 
 def relink_keys() -> Body:
-    @called_once
     def body(address: int) -> None:
         own = unpack(address, RelinkArguments)
         for row in range(own.capacity):
@@ -330,7 +328,7 @@ class CpuKeys:
 
     @functools.cached_property
     def store_kernel(self) -> Kernel:
-        return kernel(store_keys, first_rule(self.group.rows, self.group.hyper_count))
+        return kernel(store_keys, rows=first_rule(self.group.rows, self.group.hyper_count))
 
     def store(self, block: Block, count: int, buffers: Sequence[Tensor]) -> None:
         block.buffers[:] = list(map(address_of, buffers))

@@ -9,28 +9,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeAlias
 
-import numba
+import llvmlite.binding as llvm
 import torch
 
-from ..sources import KERNELS, source_digest
-from .cache import MachineCode, cached
-
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
-inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-# For the outer levels of a kernel. Numba makes machine code of each `inline` function with all that it calls.
-called_once = numba.njit(inline="always", **_OPTIONS)
+from ..call.rows import RowFormat
+from . import machine
+from .cache import cached
+from .drivers import ENTRY, Body, bitcode_of, hide_all_but_entry
+from .row_ops import RowBounds, row_functions
 
 # Waking a thread costs about as much as this many ids.
 _IDS_PER_THREAD = 2048
-# All that a kernel's code depends on, beyond its key.
-_SOURCES = KERNELS / "cpu", KERNELS / "call", KERNELS / "rules" / "program.py", KERNELS / "noise.py"
-Body: TypeAlias = Callable[[int], None]  # of a kernel, before it is compiled
 Launch: TypeAlias = Callable[[object], None]  # takes the address of the arguments, or a ctypes reference to them
 _forked = False
 
@@ -67,31 +61,47 @@ def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="pure_embed")
 
 
-class Kernel:
-    """`build(*key)` as machine code, compiled on first use."""
+@functools.cache
+def _driver(build: Callable[..., Body], key: tuple[object, ...]) -> bytes:
+    return cached(f"{build.__name__}.driver", key, lambda: bitcode_of(build(*key)))
 
-    def __init__(self, build: Callable[..., Body], *key: object) -> None:
-        self.build, self.key = build, key
+
+class Kernel:
+    """`build(*key)` as machine code, compiled on first use.
+
+    With `rows`, `build` first gets their `RowBounds`, and their code is linked to the driver that it gives.
+    """
+
+    def __init__(
+        self,
+        build: Callable[..., Body],
+        *key: object,
+        rows: RowFormat | None = None,
+        grad_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.build = build
+        self.key = key if rows is None else (RowBounds.of(rows), *key)
+        self.rows = rows
+        self.grad_dtype = grad_dtype
 
     @functools.cached_property
-    def compiled(self) -> MachineCode:
-        digest = hashlib.sha256(repr((source_digest(*_SOURCES), self.key)).encode()).hexdigest()[:20]
-        name = f"{self.build.__name__}_{digest}"
-        return cached(name, functools.partial(self._compile, name))
+    def compiled(self) -> machine.MachineCode:
+        key = self.key, self.rows, self.grad_dtype
+        return machine.MachineCode(cached(self.build.__name__, key, self._compile))
 
-    def _compile(self, name: str) -> Any:
-        body = self.build(*self.key)
-
-        def entry(arguments: int) -> None:
-            body(arguments)
-
-        # Kernels that other processes compiled are linked beside this one, so its symbol must be unlike theirs.
-        entry.__name__ = entry.__qualname__ = name
-        return numba.cfunc("void(int64)", **_OPTIONS)(entry)
+    def _compile(self) -> bytes:
+        context = llvm.create_context()
+        module = machine.new_module(context, _driver(self.build, self.key))
+        if self.rows is not None:
+            needed = [function.name for function in module.functions if function.is_declaration]
+            module.link_in(machine.new_module(context, row_functions(needed, self.rows, self.grad_dtype)))
+            hide_all_but_entry(module)
+        machine.optimize(module)
+        return machine.object_code(module)
 
     @functools.cached_property
     def address(self) -> int:
-        return self.compiled.address
+        return self.compiled.address(ENTRY)
 
     @functools.cached_property
     def serial(self) -> Launch:

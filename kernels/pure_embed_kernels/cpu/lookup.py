@@ -15,7 +15,6 @@ from ..call.descriptors import MAX
 from ..call.header import OUTPUTS, VALUES
 from ..call.keying import FIRST_TEMPORARY
 from ..call.operands import Operands
-from ..call.rows import RowFormat
 from ..places import folders_used, place_of
 from . import packed
 from .arguments import (
@@ -32,15 +31,17 @@ from .arguments import (
     refuse,
     stride_in_bytes,
 )
+from .drivers import Body, inline
 from .intrinsics import Intrinsic, Pointer, pointer, unpack
-from .launch import Body, Kernel, called_once, inline
+from .launch import Kernel
 from .packed import FeatureView, bag_range, is_usable
 from .pages import fetch_pages
-from .row_ops import RowOps, row_ops
+from .row_ops import RowBounds, RowOps, row_ops
 
 # float32 sums of more terms than this drift, so longer ones are carried into float64.
 SUM_BLOCK = 1024
 _LEAST_WORK = 1024  # ids and bags in a claim
+_BYTES_AHEAD, _LEAST_AHEAD, _MOST_AHEAD = 6 << 10, 16, 64
 _OUTPUTS_AHEAD = 8  # bags of one id
 
 Addresses: TypeAlias = tuple[int, ...]  # of one member's buffers
@@ -51,6 +52,10 @@ class LookupArguments(NamedTuple):
     out_stride: int
 
 
+_OWN_BYTES = 8 * len(LookupArguments._fields)
+
+
+@inline
 def lookahead(row_bytes: int, size: int, least: int, most: int) -> int:
     """Returns the rows between a prefetch and its use, so that about `size` bytes are on their way.
 
@@ -67,22 +72,21 @@ def _work_before(call: Call, member: int, feature: int) -> int:
 
 def _over_bags(ops: RowOps, visit: Callable[..., None]) -> Body:
     """A kernel that calls `visit` on each feature's share of each claim."""
-    weight_bytes = ops.real.bitwidth // 8
 
-    @called_once
+    @inline
     def visit_member(call: Call, own: LookupArguments, member: int, low: int, high: int) -> None:
         buffers, out = ops.addresses(buffers_after(call, own), member), own.out + member * own.out_stride
         step = packed.counter_of(call, member, STEP) + 1
         for index in range(call.features):
             start, end = _work_before(call, member, index), _work_before(call, member, index + 1)
             if max(low, start) < min(high, end):
-                feature = packed.feature_of(call, member, index, weight_bytes)
+                feature = packed.feature_of(call, member, index, ops.real_bytes)
                 first = 0 if low <= start else (low - start) * feature.bags // (end - start)
                 last = feature.bags if high >= end else (high - start) * feature.bags // (end - start)
-                uniforms = ops.read_uniforms(packed.hyper_of(call, member, feature.table), step)
+                uniforms = ops.new_uniforms()
+                ops.write_read_uniforms(uniforms, packed.hyper_of(call, member, feature.table), step)
                 visit(call, feature, first, last, buffers, uniforms, out)
 
-    @called_once
     def body(address: int) -> None:
         call, own = call_at(address), unpack(own_at(address), LookupArguments)
         if not packed.headers_fit(call):
@@ -114,7 +118,6 @@ def _ids_ahead(feature: FeatureView, bag: int, ahead: int, bags_ahead: int) -> t
 
 
 def _row_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
-    temporary_rows_at = 8 * len(LookupArguments._fields) + 16 * ops.buffers  # in the block, they follow the buffers
 
     @inline
     def where_is(call: Call, feature: FeatureView, value: int, buffers: Addresses) -> tuple[bool, Addresses, int]:
@@ -123,7 +126,8 @@ def _row_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
             return is_usable(feature, value), buffers, feature.first_row + value
         # Temporary rows come at random, so a branch would often be mispredicted.
         is_temporary = packed.is_temporary(call, value)
-        temporary_rows = ops.addresses(own_at(call.status) + temporary_rows_at, 0)
+        # In the block, they follow the buffers.
+        temporary_rows = ops.addresses(own_at(call.status) + _OWN_BYTES + 16 * ops.buffer_count(), 0)
         row = FIRST_TEMPORARY - value if is_temporary else feature.first_row + value
         return is_temporary | is_usable(feature, value), temporary_rows if is_temporary else buffers, row
 
@@ -157,12 +161,14 @@ def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
     return find_peak
 
 
-def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
-    ops = row_ops(rows)
-    ahead = lookahead(rows.lines[0].size, size=6 << 10, least=16, most=64)
+def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
+    ops = row_ops(bounds)
     find_peak = _peak_finder(ops, has_temporary_rows)
     where_is = _row_finder(ops, has_temporary_rows)
-    real_bytes = rows.compute_dtype.itemsize
+
+    @inline
+    def rows_ahead() -> int:
+        return lookahead(ops.stored_bytes(), _BYTES_AHEAD, _LEAST_AHEAD, _MOST_AHEAD)
 
     @inline
     def add_row(
@@ -200,7 +206,7 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
     ) -> int:
         """Returns the number of rows added."""
         ids = packed.ids_of(feature, bag)
-        later_ids, last = _ids_ahead(feature, bag, ahead, bags_ahead)
+        later_ids, last = _ids_ahead(feature, bag, rows_ahead(), bags_ahead)
         length = 0
         # LLVM leaves a test inside a loop, even one whose answer never changes.
         if feature.is_weighted:
@@ -221,7 +227,7 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
         """Pools bags of one id and no weight, which every kind of pooling but the maximum leaves as they are."""
         ids, id_step = packed.single_ids(feature)
         for bag in bags:
-            prefetch_row(call, feature, ids[id_step * min(bag + ahead, feature.bags - 1)], buffers)
+            prefetch_row(call, feature, ids[id_step * min(bag + rows_ahead(), feature.bags - 1)], buffers)
             # A feature's joined rows lie too far apart for the hardware to fetch them.
             ops.prefetch_from(out + (bag + _OUTPUTS_AHEAD) * out_step)
             row = ops.new_sum()
@@ -231,8 +237,8 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
 
     @inline
     def prefetch_first_rows(feature: FeatureView, first: int, last: int, buffers: Addresses) -> None:
-        left = ahead
-        for bag in range(first, min(last, first + ahead)):
+        left = rows_ahead()
+        for bag in range(first, min(last, first + left)):
             low, high = bag_range(feature, bag)
             for at in range(low, min(high, low + left)):
                 ops.prefetch(buffers, feature.first_row + packed.ids_of(feature, bag)[at])
@@ -242,9 +248,9 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
     def visit(
         call: Call, feature: FeatureView, first: int, last: int, buffers: Addresses, uniforms: Pointer, out: int
     ) -> None:
-        out_step = call.joined_bytes if call.joined_bytes else ops.row_bytes
-        out += feature.joined_column * real_bytes if call.joined_bytes else feature.first_bag * ops.row_bytes
-        bags_ahead = -(-ahead // max(feature.bag_length, 1))
+        out_step = call.joined_bytes if call.joined_bytes else ops.row_bytes()
+        out += feature.joined_column * ops.real_bytes if call.joined_bytes else feature.first_bag * ops.row_bytes()
+        bags_ahead = -(-rows_ahead() // max(feature.bag_length, 1))
         prefetch_first_rows(feature, first, last, buffers)
         if packed.has_single_ids(feature) and feature.pooling != MAX and not feature.is_weighted:
             copy_rows(call, feature, range(first, last), buffers, uniforms, out, out_step)
@@ -278,9 +284,9 @@ def pool(rows: RowFormat, has_max: bool, has_temporary_rows: bool) -> Body:
     return _over_bags(ops, visit)
 
 
-def share_max_gradient(rows: RowFormat, has_temporary_rows: bool) -> Body:
+def share_max_gradient(bounds: RowBounds, has_temporary_rows: bool) -> Body:
     """Gives each id of a max-pooled bag a gradient of its own, in the rows that follow the bags' gradients."""
-    ops = row_ops(rows)
+    ops = row_ops(bounds)
     find_peak = _peak_finder(ops, has_temporary_rows)
     where_is = _row_finder(ops, has_temporary_rows)
 
@@ -296,11 +302,11 @@ def share_max_gradient(rows: RowFormat, has_temporary_rows: bool) -> Body:
             low, high = bag_range(feature, bag)
             find_peak(call, feature, bag, buffers, uniforms, peak)
             ops.fill(remaining, 0)
-            ops.add_from(remaining, grads + (feature.first_bag + bag) * ops.row_bytes, 1)
+            ops.add_from(remaining, grads + (feature.first_bag + bag) * ops.row_bytes(), 1)
             for at in range(low, high):
                 exists, its_buffers, row = where_is(call, feature, packed.ids_of(feature, bag)[at], buffers)
                 if exists:
-                    ops.award(grads + (call.bags + at) * ops.row_bytes, remaining, peak, its_buffers, row, uniforms)
+                    ops.award(grads + (call.bags + at) * ops.row_bytes(), remaining, peak, its_buffers, row, uniforms)
 
     return _over_bags(ops, visit)
 

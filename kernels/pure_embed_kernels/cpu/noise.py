@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import noise
-from .launch import inline
+from .drivers import inline
 
 _mix = inline(noise.mix)
 

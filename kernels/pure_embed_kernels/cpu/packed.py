@@ -26,8 +26,8 @@ from ..call.descriptors import (
 from ..call.header import HEADER_WIDTH, MAX_IDS, OFFSETS, OUTPUTS, VALUES, WEIGHTS
 from ..call.keying import FIRST_TEMPORARY
 from .arguments import Call
+from .drivers import inline
 from .intrinsics import Pointer, pointer
-from .launch import inline
 
 
 class FeatureView(NamedTuple):

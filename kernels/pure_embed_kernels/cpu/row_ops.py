@@ -1,39 +1,111 @@
-"""What kernels do to whole rows, as Numba intrinsics specialised on width, dtype and rule.
+"""What kernels do to whole rows. A driver calls these functions by name, and each row format has its own.
 
 A sum is a row on the stack, which LLVM moves to registers. `buffers` is a tuple with one member's addresses.
 """
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import types as python_types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ..call.rows import LOG_ALIGNMENT, ROW_NUMBER_BYTES, Line, RowFormat
 from ..rules.program import Node, Program
-from .intrinsics import I64, Intrinsic, Typed, emit_prefetch, emit_stack
+from .intrinsics import I64, Intrinsic, Typed, call, emit_prefetch, emit_stack
 from .vectors import F64, STORED, Span, Vectors, size_of
 
-RowOps: TypeAlias = Any  # a module of the intrinsics that `row_ops` lists, as Numba can close over no other namespace
+RowOps: TypeAlias = Any  # a module of intrinsics, as Numba can close over no other namespace
 
 _CACHE_LINE = 64
 _PREFETCHED_BYTES = 1024  # of a row; past this the hardware has caught on
 _COLUMN: Span = (I64(0), 1)
+_PREFIX = "row."  # of the functions' names
+_VECTOR = 16  # elements of a dense buffer
+
+
+class RowBounds(NamedTuple):
+    """All that a driver knows of its rows. It has room for so much, and LLVM drops what a format leaves unused."""
+
+    is_double: bool
+    elements: int
+    buffers: int
+    uniforms: int
+
+    @staticmethod
+    def of(rows: RowFormat) -> RowBounds:
+        programs = filter(None, (rows.read, rows.rule))
+        uniforms = max((len(program.prelude.outputs) for program in programs), default=0)
+        return RowBounds(
+            is_double=rows.compute_dtype == torch.float64,
+            elements=_room_for(rows.dim, least=1024),
+            buffers=_room_for(len(rows.buffers), least=8),
+            uniforms=_room_for(uniforms, least=64),
+        )
+
+
+def _room_for(count: int, least: int) -> int:
+    return max(least, 1 << (count - 1).bit_length())
 
 
 class RowCode(Vectors):
-    """Each method listed in `row_ops` is the body of one intrinsic."""
+    """Each method that `_signatures` lists emits the body of one function."""
 
-    def __init__(self, builder: ir.IRBuilder, rows: RowFormat) -> None:
+    def __init__(self, builder: ir.IRBuilder, rows: RowFormat, grad_dtype: torch.dtype | None = None) -> None:
+        """Only dense parameters have a `grad_dtype`."""
         super().__init__(builder, rows.dim, STORED[rows.compute_dtype])
         self.rows = rows
+        self.grad_dtype = grad_dtype
+
+    def width(self) -> ir.Value:
+        return I64(self.dim)
+
+    def row_bytes(self) -> ir.Value:
+        """Of an activation or a gradient."""
+        return I64(self.dim * (self.grad_dtype or self.rows.compute_dtype).itemsize)
+
+    def stored_bytes(self) -> ir.Value:
+        return I64(self.rows.lines[0].size)
+
+    def buffer_count(self) -> ir.Value:
+        return I64(len(self.rows.buffers))
+
+    def _word(self, address: ir.Value, number: int) -> ir.Value:
+        return self.builder.load(self.builder.gep(self.builder.inttoptr(address, I64.as_pointer()), [I64(number)]))
+
+    def _as_buffers(self, addresses: Iterable[ir.Value]) -> ir.Value:
+        buffers = ir.Constant(ir.ArrayType(I64, RowBounds.of(self.rows).buffers), None)
+        for number, address in enumerate(addresses):
+            buffers = self.builder.insert_value(buffers, address, number)
+        return buffers
+
+    def listed_addresses(self, address: ir.Value) -> ir.Value:
+        return self._as_buffers(self._word(address, number) for number in range(len(self.rows.buffers)))
+
+    def addresses(self, pairs: ir.Value, member: ir.Value) -> ir.Value:
+        """One member's, from a pair of an address and a stride for each buffer."""
+        return self._as_buffers(
+            self.builder.add(self._word(pairs, 2 * number), self.builder.mul(self._word(pairs, 2 * number + 1), member))
+            for number in range(len(self.rows.buffers))
+        )
+
+    def log_addresses(self, log: ir.Value, capacity: ir.Value) -> ir.Value:
+        """Those of each buffer's part of a log, as `log_starts` lays it out."""
+        builder = self.builder
+        end = builder.mul(capacity, I64(ROW_NUMBER_BYTES))
+        found = []
+        for line in self.rows.lines:
+            start = builder.and_(builder.add(end, I64(LOG_ALIGNMENT - 1)), I64(-LOG_ALIGNMENT))
+            found.append(builder.add(log, start))
+            end = builder.add(start, builder.mul(capacity, I64(line.size)))
+        return self._as_buffers(found)
 
     def _row(self, address: ir.Value, row: ir.Value, line: Line) -> ir.Value:
         """A pointer to a row of a buffer."""
@@ -45,10 +117,6 @@ class RowCode(Vectors):
 
     def _rows(self, buffers: ir.Value, row: ir.Value) -> list[ir.Value]:
         return [self._row(self.builder.extract_value(buffers, i), row, line) for i, line in enumerate(self.rows.lines)]
-
-    def _stack(self, kind: ir.Type, count: int) -> ir.Value:
-        block = emit_stack(self.builder, ir.VectorType(kind, max(count, 1)))
-        return self.builder.bitcast(block, kind.as_pointer())
 
     def _reader(
         self,
@@ -98,34 +166,30 @@ class RowCode(Vectors):
             self.convert(self.lane(builder.load(builder.gep(header, [I64(i)]), align=1)), self.kind) for i in (0, 1)
         ]
 
-    def _uniforms(self, program: Program | None, hyper: ir.Value, step: ir.Value) -> ir.Value:
-        uniforms = self._stack(self.kind, len(program.prelude.outputs) if program else 0)
-        if program:
-            exact, numbers = Vectors(self.builder, 1, F64), self.builder.inttoptr(hyper, F64.as_pointer())
+    def _write_uniforms(self, program: Program | None, uniforms: ir.Value, hyper: ir.Value, step: ir.Value) -> None:
+        if program is None:
+            return
+        exact, numbers = Vectors(self.builder, 1, F64), self.builder.inttoptr(hyper, F64.as_pointer())
 
-            def read(node: Node, _: Span) -> ir.Value:
-                if node.op == "step":
-                    return self.lane(self.builder.sitofp(step, F64))
-                return exact.load(numbers, (I64(int(node.value)), 1))
+        def read(node: Node, _: Span) -> ir.Value:
+            if node.op == "step":
+                return self.lane(self.builder.sitofp(step, F64))
+            return exact.load(numbers, (I64(int(node.value)), 1))
 
-            def write(outputs: Sequence[tuple[int, ir.Value]], _: Span) -> None:
-                for i, value in outputs:
-                    self.store(uniforms, (I64(i), 1), value)
+        def write(outputs: Sequence[tuple[int, ir.Value]], _: Span) -> None:
+            for i, value in outputs:
+                self.store(uniforms, (I64(i), 1), value)
 
-            exact.run(program.prelude, read, write)
-        return uniforms
+        exact.run(program.prelude, read, write)
 
-    def read_uniforms(self, hyper: ir.Value, step: ir.Value) -> ir.Value:
-        return self._uniforms(self.rows.read, hyper, step)
+    def write_read_uniforms(self, uniforms: ir.Value, hyper: ir.Value, step: ir.Value) -> None:
+        self._write_uniforms(self.rows.read, uniforms, hyper, step)
 
-    def rule_uniforms(self, hyper: ir.Value, step: ir.Value) -> ir.Value:
-        return self._uniforms(self.rows.rule, hyper, step)
+    def write_rule_uniforms(self, uniforms: ir.Value, hyper: ir.Value, step: ir.Value) -> None:
+        self._write_uniforms(self.rows.rule, uniforms, hyper, step)
 
-    def new_sum(self) -> ir.Value:
-        return self._stack(self.kind, self.dim)
-
-    def new_total(self) -> ir.Value:
-        return self._stack(F64, self.dim)
+    def clear_total(self, total: ir.Value) -> None:
+        self.fill(total, F64(0))
 
     def fill(self, row: ir.Value, value: ir.Value) -> None:
         self.each_span(lambda span: self.store(row, span, self.lane(value)))
@@ -225,6 +289,21 @@ class RowCode(Vectors):
         for stamp in self._rows(buffers, row)[len(self.rows.learned) :]:
             self.builder.store(step, stamp)
 
+    def _rows_at_once(self) -> int:
+        """Dense rows of one element are stepped many at a time, unless the rule would then take them for one row."""
+        rule = self.rows.rule
+        assert rule is not None
+        is_elementwise = self.dim == 1 and all(self.rows.wide) and not rule.reduces and not rule.uses("width")
+        return _VECTOR if is_elementwise else 1
+
+    def rows_at_once(self) -> ir.Value:
+        return I64(self._rows_at_once())
+
+    def step_dense_rows(self, *arguments: ir.Value) -> None:
+        """`step_dense_row` for `rows_at_once` rows."""
+        several = dataclasses.replace(self.rows, dim=self.dim * self._rows_at_once())
+        RowCode(self.builder, several, self.grad_dtype).step_dense_row(*arguments)
+
     def step_dense_row(
         self,
         old: ir.Value,
@@ -234,11 +313,10 @@ class RowCode(Vectors):
         uniforms: ir.Value,
         grad: ir.Value,
         key: ir.Value,
-        *,
-        grad_dtype: torch.dtype,
     ) -> None:
         """The rule on `dim` elements of flat buffers from `element` on. Slots with one value a row are at `row`."""
-        assert self.rows.rule is not None
+        grad_dtype = self.grad_dtype
+        assert self.rows.rule is not None and grad_dtype is not None
 
         def at(address: ir.Value, dtype: torch.dtype, wide: bool) -> ir.Value:
             start = self.builder.inttoptr(address, STORED[dtype].as_pointer())
@@ -256,44 +334,23 @@ class RowCode(Vectors):
         self.run(self.rows.rule.body, self._reader(before, uniforms, others), self._writer(after))
 
 
-def _intrinsic(
-    rows: RowFormat, method: Callable[..., ir.Value | None], returns: types.Type, *parameters: types.Type
-) -> Intrinsic:
-    @intrinsic
-    def operation(_: object, *args: types.Type) -> Typed:
-        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, values: Sequence[ir.Value]) -> ir.Value:
-            given = cgutils.unpack_tuple(builder, values[0])
-            cast = [context.cast(builder, *each) for each in zip(given, args, parameters, strict=True)]
-            result = method(RowCode(builder, rows), *cast)
-            return context.get_dummy_value() if result is None else result
-
-        return returns(types.StarArgTuple.from_types(args)), codegen
-
-    return operation
+def _real_type(bounds: RowBounds) -> types.Type:
+    return types.float64 if bounds.is_double else types.float32
 
 
-def _real_type(rows: RowFormat) -> types.Type:
-    return types.float64 if rows.compute_dtype == torch.float64 else types.float32
-
-
-def dense_row_step(rows: RowFormat, grad_dtype: torch.dtype) -> Intrinsic:
-    word = types.int64
-    buffers, uniforms = types.UniTuple(word, len(rows.wide)), types.CPointer(_real_type(rows))
-    method = functools.partial(RowCode.step_dense_row, grad_dtype=grad_dtype)
-    return _intrinsic(rows, method, types.void, buffers, buffers, word, word, uniforms, word, word)
-
-
-def row_ops(rows: RowFormat) -> RowOps:
-    """A namespace of intrinsics that kernels can close over."""
-    real = _real_type(rows)
-    word, void = types.int64, types.void
-    row, total, buffers = types.CPointer(real), types.CPointer(types.float64), types.UniTuple(word, len(rows.wide))
-    signatures = {
-        "read_uniforms": (row, word, word),
-        "rule_uniforms": (row, word, word),
-        "new_sum": (row,),
-        "new_total": (total,),
+def _signatures(bounds: RowBounds) -> dict[str, tuple[types.Type, ...]]:
+    """Returns the type of each function's result, and then those of its parameters."""
+    real, word, void = _real_type(bounds), types.int64, types.void
+    row, total, buffers = types.CPointer(real), types.CPointer(types.float64), types.UniTuple(word, bounds.buffers)
+    return {
+        **dict.fromkeys(("width", "row_bytes", "stored_bytes", "buffer_count", "rows_at_once"), (word,)),
+        **dict.fromkeys(("write_read_uniforms", "write_rule_uniforms"), (void, row, word, word)),
+        **dict.fromkeys(("step_dense_row", "step_dense_rows"), (void, buffers, buffers, word, word, row, word, word)),
+        "listed_addresses": (buffers, word),
+        "addresses": (buffers, word, word),
+        "log_addresses": (buffers, word, word),
         "fill": (void, row, real),
+        "clear_total": (void, total),
         "add_stored": (void, row, buffers, word, row, real),
         "max_stored": (void, row, buffers, word, row),
         "award": (void, word, row, row, buffers, word, row),
@@ -307,71 +364,62 @@ def row_ops(rows: RowFormat) -> RowOps:
         "apply_rule": (void, buffers, word, row, row, word, word),
         "stamp": (void, buffers, word, word),
     }
+
+
+def _llvm_type(kind: types.Type) -> ir.Type:
+    return ir.VoidType() if kind == types.void else cpu_target.target_context.get_value_type(kind)
+
+
+def row_functions(needed: Iterable[str], rows: RowFormat, grad_dtype: torch.dtype | None) -> str:
+    """Returns LLVM's text of the functions for rows that are among the `needed`."""
+    module = ir.Module()
+    signatures = _signatures(RowBounds.of(rows))
+    for name in (each.removeprefix(_PREFIX) for each in needed if each.startswith(_PREFIX)):
+        returns, *parameters = map(_llvm_type, signatures[name])
+        function = ir.Function(module, ir.FunctionType(returns, parameters), _PREFIX + name)
+        function.attributes.add("alwaysinline")
+        builder = ir.IRBuilder(function.append_basic_block())
+        result = getattr(RowCode(builder, rows, grad_dtype), name)(*function.args)
+        if result is None:
+            builder.ret_void()
+        else:
+            builder.ret(result)
+    return str(module)
+
+
+def _call_by_name(name: str, returns: types.Type, *parameters: types.Type) -> Intrinsic:
+    @intrinsic
+    def operation(_: object, *args: types.Type) -> Typed:
+        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, values: Sequence[ir.Value]) -> ir.Value:
+            given = cgutils.unpack_tuple(builder, values[0])
+            cast = [context.cast(builder, *each) for each in zip(given, args, parameters, strict=True)]
+            result = call(builder, _PREFIX + name, _llvm_type(returns), *cast)
+            return context.get_dummy_value() if returns == types.void else result
+
+        return returns(types.StarArgTuple.from_types(args)), codegen
+
+    return operation
+
+
+def _on_the_stack(kind: types.Type, count: int) -> Intrinsic:
+    @intrinsic
+    def new(_: object) -> Typed:
+        def codegen(_: object, builder: ir.IRBuilder, *__: object) -> ir.Value:
+            return emit_stack(builder, _llvm_type(kind), count)
+
+        return types.CPointer(kind)(), codegen
+
+    return new
+
+
+def row_ops(bounds: RowBounds) -> RowOps:
+    """A namespace of intrinsics that drivers can close over."""
     ops: RowOps = python_types.ModuleType("row_ops")
-    for name, signature in signatures.items():
-        setattr(ops, name, _intrinsic(rows, getattr(RowCode, name), *signature))
-    ops.clear_total = _intrinsic(rows, lambda code, at: code.fill(at, F64(0)), void, total)
-    ops.addresses = _member_addresses(len(rows.buffers))
-    ops.log_addresses = _log_addresses(rows.lines)
-    ops.listed_addresses = _listed_addresses(len(rows.buffers))
-    ops.buffers = len(rows.buffers)
-    ops.real = real
-    ops.row_bytes = rows.dim * rows.compute_dtype.itemsize
+    for name, signature in _signatures(bounds).items():
+        setattr(ops, name, _call_by_name(name, *signature))
+    ops.real = _real_type(bounds)
+    ops.real_bytes = ops.real.bitwidth // 8
+    ops.new_sum = _on_the_stack(ops.real, bounds.elements)
+    ops.new_total = _on_the_stack(types.float64, bounds.elements)
+    ops.new_uniforms = _on_the_stack(ops.real, bounds.uniforms)
     return ops
-
-
-def _listed_addresses(count: int) -> Intrinsic:
-    """An intrinsic that gives the `count` words at an address."""
-
-    @intrinsic
-    def addresses(_: object, address: types.Type) -> Typed:
-        result = types.UniTuple(types.int64, count)
-
-        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
-            return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
-
-        return result(types.int64), codegen
-
-    return addresses
-
-
-def _member_addresses(count: int) -> Intrinsic:
-    """Returns an intrinsic that gives one member's addresses, from `count` pairs of an address and a stride."""
-
-    @intrinsic
-    def addresses(_: object, address: types.Type, member: types.Type) -> Typed:
-        result = types.UniTuple(types.int64, count)
-
-        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
-            table = builder.inttoptr(args[0], I64.as_pointer())
-            found = []
-            for buffer in range(count):
-                first = builder.load(builder.gep(table, [I64(2 * buffer)]))
-                stride = builder.load(builder.gep(table, [I64(2 * buffer + 1)]))
-                found.append(builder.add(first, builder.mul(stride, args[1])))
-            return context.make_tuple(builder, result, found)
-
-        return result(types.int64, types.int64), codegen
-
-    return addresses
-
-
-def _log_addresses(lines: Sequence[Line]) -> Intrinsic:
-    """Returns an intrinsic that gives the address of each buffer's part of a log, as `UndoLog.starts` lays it out."""
-
-    @intrinsic
-    def addresses(_: object, log: types.Type, capacity: types.Type) -> Typed:
-        result = types.UniTuple(types.int64, len(lines))
-
-        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
-            end = builder.mul(args[1], I64(ROW_NUMBER_BYTES))
-            found = []
-            for line in lines:
-                start = builder.and_(builder.add(end, I64(LOG_ALIGNMENT - 1)), I64(-LOG_ALIGNMENT))
-                found.append(builder.add(args[0], start))
-                end = builder.add(start, builder.mul(args[1], I64(line.size)))
-            return context.make_tuple(builder, result, found)
-
-        return result(types.int64, types.int64), codegen
-
-    return addresses

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ..call.keying import FIRST_FACTOR
 from .arguments import words
+from .drivers import Body
 from .intrinsics import pointer, prefetch, unpack
-from .launch import Body, called_once, kernel
+from .launch import kernel
 
 _AHEAD = 8  # positions, by which memory is asked for early
 _CACHE_LINE = 64
@@ -36,7 +37,6 @@ class SlotArguments(NamedTuple):
 def move_lines(is_double: bool, is_adding: bool) -> Body:
     real, real_bytes = (numba.float64, 8) if is_double else (numba.float32, 4)
 
-    @called_once
     def body(address: int) -> None:
         own = unpack(address, SlotArguments)
         rows, slot_of, line_bytes = pointer(own.rows, int64), pointer(own.slot_of, int64), own.width * real_bytes
@@ -115,7 +115,6 @@ class LeaderArguments(NamedTuple):
 
 
 def find_leaders() -> Body:
-    @called_once
     def body(address: int) -> None:
         own = unpack(address, LeaderArguments)
         identities, leaders, table = (

@@ -21,8 +21,8 @@ from ..call.header import OUTPUTS, VALUES, WEIGHTS
 from ..call.rows import FROZEN
 from . import packed
 from .arguments import DISTINCT, HOT, PHASES, Call, call_at, claim, fail, own_at
+from .drivers import Body, inline
 from .intrinsics import Pointer, atomic_add, atomic_max, pointer, prefetch, stack_words, unpack
-from .launch import Body, called_once, inline
 from .lookup import SUM_BLOCK
 from .packed import FeatureView
 
@@ -270,7 +270,7 @@ def sort_ids(double: bool) -> Body:
                 for at in range(used, packed.header(call, sort, index + 1, VALUES)):
                     keys[at] = feature.rows << 32
 
-    @called_once
+    @inline
     def advance(
         call: Call, own: UpdateArguments, sort: int, first: int, last: int, piece: int, pieces: int, spare: int
     ) -> int:
@@ -308,7 +308,6 @@ def sort_ids(double: bool) -> Body:
                 _scatter(keys, pointer(there, int64), low, high, shift, mask, places)
         return 0
 
-    @called_once
     def body(address: int) -> None:
         call, own = call_at(address), unpack(own_at(address), UpdateArguments)
         # Bad offsets would leave keys unwritten, so no thread starts on them.

@@ -44,12 +44,13 @@ from .arguments import (
     stride_in_bytes,
     words,
 )
+from .drivers import Body, inline
 from .intrinsics import Pointer, atomic_add, fence, pointer, stack_words, unpack
-from .launch import Body, Kernel, Launch, called_once, inline, kernel, thread_count
+from .launch import Kernel, Launch, kernel, thread_count
 from .lookup import SUM_BLOCK, OverBags, lookahead, pool, share_max_gradient
 from .noise import row_key, table_key
 from .pages import fetch_pages
-from .row_ops import row_ops
+from .row_ops import RowBounds, row_ops
 from .sort import (
     BUCKETS,
     ENTRY_BYTES,
@@ -68,7 +69,8 @@ from .sort import (
 
 _TASK_KEYS = 4096
 _LEAST_KEYS = 1024
-_MOST_GRADS_AHEAD = 32
+_ROW_BYTES_AHEAD, _GRAD_BYTES_AHEAD = 2 << 10, 3 << 10
+_LEAST_AHEAD, _MOST_ROWS_AHEAD, _MOST_GRADS_AHEAD = 8, 16, 32
 _START_WORDS = _TASK_KEYS // 2 + 1
 _INDEX_WIDTH = INDEX_LINE.width
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
@@ -119,16 +121,15 @@ def _is_new_to_log(own: UpdateArguments, number: int) -> bool:
     return not was_logged
 
 
-def apply_rule(rows: RowFormat, by_position: bool) -> Body:
+def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
     """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
-    ops = row_ops(rows)
-    ahead = lookahead(rows.lines[0].size, size=2 << 10, least=8, most=16)
-    grads_ahead = lookahead(ops.row_bytes, size=3 << 10, least=8, most=_MOST_GRADS_AHEAD)
-    real_bytes = rows.compute_dtype.itemsize
+    ops = row_ops(bounds)
+    real_bytes = ops.real_bytes
     scale_at, entry_reals = 8 // real_bytes, ENTRY_BYTES // real_bytes
 
     @inline
     def sum_grads(total: Pointer, keys: Pointer, low: int, high: int, grads: TableGradients) -> None:
+        grads_ahead = lookahead(ops.row_bytes(), _GRAD_BYTES_AHEAD, _LEAST_AHEAD, _MOST_GRADS_AHEAD)
         ops.fill(total, 0)
         if not grads.has_entries:
             for at in range(low, high):
@@ -159,7 +160,7 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
             stop = min(high, low + SUM_BLOCK - (low - start) % SUM_BLOCK)
             if own.has_block_sums and stop - low == SUM_BLOCK:
                 ops.fill(partial, 0)
-                ops.add_from(partial, sums + low // SUM_BLOCK * ops.row_bytes, 1)
+                ops.add_from(partial, sums + low // SUM_BLOCK * ops.row_bytes(), 1)
             else:
                 sum_grads(partial, keys, low, stop, grads)
             ops.carry(exact, partial)
@@ -181,13 +182,13 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
             step=gradient_step(call, own),
             end=end,
         )
-        sums = own.keys + own.block_sums_at + member * (call.length // SUM_BLOCK) * ops.row_bytes
+        sums = own.keys + own.block_sums_at + member * (call.length // SUM_BLOCK) * ops.row_bytes()
         if own.only_hot_blocks:
             for at in blocks_in(start, end, low, high):
                 if fills_block(keys, at, table_rows):
                     block_sum = ops.new_sum()
                     sum_grads(block_sum, keys, at, at + SUM_BLOCK, grads)
-                    ops.store_to(sums + at // SUM_BLOCK * ops.row_bytes, block_sum, 1)
+                    ops.store_to(sums + at // SUM_BLOCK * ops.row_bytes(), block_sum, 1)
             return
 
         starts, runs = pointer(stack_words(_START_WORDS), int32), 0
@@ -204,10 +205,12 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
         table, first_row = packed.described(call, first, TABLE), packed.described(call, first, FIRST_ROW)
         buffers = ops.addresses(buffers_after(call, own), member)
         logs = ops.log_addresses(own.log_rows, own.log_capacity)
+        ahead = lookahead(ops.stored_bytes(), _ROW_BYTES_AHEAD, _LEAST_AHEAD, _MOST_ROWS_AHEAD)
         for run in range(min(ahead, runs)):
             ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
         step, seed = packed.counter_of(call, member, STEP) + 1, packed.counter_of(call, member, SEED)
-        uniforms = ops.rule_uniforms(packed.hyper_of(call, member, table), step)
+        uniforms = ops.new_uniforms()
+        ops.write_rule_uniforms(uniforms, packed.hyper_of(call, member, table), step)
         descriptor = pointer(own.tables + 8 * table * TABLE_WIDTH, int64)
         key = table_key(seed, step, descriptor[SALT])
         first_id = descriptor[FIRST_ID]
@@ -236,7 +239,7 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
             ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, row_key(key, row_id))
             ops.stamp(buffers, first_row + row, step)
 
-    @called_once
+    @inline
     def visit_member(call: Call, own: UpdateArguments, member: int, low: int, high: int) -> None:
         last = 0
         while last < call.features:
@@ -247,7 +250,6 @@ def apply_rule(rows: RowFormat, by_position: bool) -> Body:
                 for at in range(begin, stop, _TASK_KEYS):
                     visit(call, own, member, first, last, at, min(at + _TASK_KEYS, stop))
 
-    @called_once
     def body(address: int) -> None:
         call, own = call_at(address), unpack(own_at(address), UpdateArguments)
         total = call.members * call.length
@@ -280,12 +282,12 @@ class CpuBackend:
 
 @kept_with_group
 def _pool_kernel(group: Group, has_temporary_rows: bool) -> Kernel:
-    return kernel(pool, group.rows.for_lookup, group.has_max, has_temporary_rows)
+    return kernel(pool, group.has_max, has_temporary_rows, rows=group.rows.for_lookup)
 
 
 @kept_with_group
 def _rule_kernel(group: Group) -> Kernel:
-    return kernel(apply_rule, dataclasses.replace(group.rows, read=None), False)
+    return kernel(apply_rule, False, rows=dataclasses.replace(group.rows, read=None))
 
 
 class UpdateTemplate(Template):
@@ -410,7 +412,7 @@ class CpuUpdater:
             call, group=_for_sharing(group), buffers=call.buffers[: len(group.rows.for_lookup.buffers)]
         )
         apart.temporary_rows = call.temporary_rows[: len(apart.buffers)]
-        share = kernel(share_max_gradient, apart.group.rows, bool(call.temporary_rows))
+        share = kernel(share_max_gradient, bool(call.temporary_rows), rows=apart.group.rows)
         OverBags(share, apart, self.bags, out_rows=self.bags + positions)(whole, *apart.tensors)
         return whole
 
@@ -460,7 +462,7 @@ class CpuUpdate:
         block = self.block
         block.log_rows = rows.data_ptr()
         block.buffers[:2] = [sums.data_ptr(), sums.nbytes // max(block.members, 1)]
-        launch = kernel(apply_rule, summary, True).launcher(block.rule_threads)
+        launch = kernel(apply_rule, True, rows=summary).launcher(block.rule_threads)
         _sum_hot_blocks(block, launch)
         launch(byref(block))
 
