@@ -9,7 +9,7 @@ ONE_THREAD := OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal
 # The GPU machine has no network, so `make gpu` installs nothing and uses the Python that is there.
 IN_PLACE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH PYTHONUNBUFFERED=1
-GENERATORS ?= states steps derivatives data
+GENERATORS ?= states steps derivatives data graphs
 MINUTES ?= 10
 SEED ?= 0
 RESULTS ?= gpu-results

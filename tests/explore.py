@@ -13,7 +13,7 @@ import traceback
 
 import pytest
 
-GENERATORS = ("states", "steps", "derivatives", "data")
+GENERATORS = ("states", "steps", "derivatives", "data", "graphs")
 
 
 def passes(check, seed):

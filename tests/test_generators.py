@@ -4,6 +4,7 @@ import pytest
 
 import random_data
 import random_derivatives
+import random_graphs
 import random_states
 import random_steps
 
@@ -30,3 +31,8 @@ def test_derivatives_of_runs_equal_finite_differences(seed):
 @pytest.mark.parametrize("seed", seeds(quick=200, in_all=2000))
 def test_data_in_any_form_equals_plain_lists(seed):
     random_data.check(seed)
+
+
+@pytest.mark.parametrize("seed", seeds(quick=15, in_all=200))
+def test_fused_graphs_have_the_bits_of_eager_torch(seed):
+    random_graphs.check(seed)

@@ -1,6 +1,6 @@
 """Steps a flat buffer of dense parameters on the CPU in one pass. Eager code calls a kernel, and a graph the operator.
 
-Inductor's own loop would first copy the gradients end to end, and then fault in fresh pages for its results.
+A compiler's own loop would first copy the gradients end to end, and then fault in fresh pages for its results.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class DenseKernel:
         computed = torch.promote_types(stored, torch.float32)
         slots = [BufferFormat(f"slot {number}", computed, wide) for number, wide in enumerate(layout.wide)]
         self.rows = RowFormat(layout.width, (BufferFormat("parameters", stored, True), *slots), rule=layout.rule)
-        self.sites: collections.deque[_DenseSite] = collections.deque(maxlen=_SITES_KEPT)
+        self.sites: collections.deque[DenseSite] = collections.deque(maxlen=_SITES_KEPT)
 
     @functools.cached_property
     def description(self) -> str:
@@ -64,14 +64,9 @@ class DenseKernel:
 
     def run(self, tensors: Sequence[Tensor], where: Tensor | None) -> list[Tensor] | None:
         """Returns the new parameters and slots, or None if the kernel cannot read these tensors."""
-        for site in tuple(self.sites):
-            if site.fits(*tensors):
-                break
-        else:
-            if not self._can_read(tensors):
-                return None
-            site = _DenseSite(self, tensors)
-            self.sites.appendleft(site)
+        site = self.site_for(tensors)
+        if site is None:
+            return None
         if where is None:
             return site.run(tensors)
         old = tensors[: len(self.rows.buffers)]
@@ -79,6 +74,16 @@ class DenseKernel:
             return site.run(tensors) if where else list(map(duplicate, old))
         pairs = zip(site.run(tensors), old, strict=True)
         return [torch.where(where[..., None, None], after, before).contiguous() for after, before in pairs]
+
+    def site_for(self, tensors: Sequence[Tensor]) -> DenseSite | None:
+        for site in tuple(self.sites):
+            if site.fits(*tensors):
+                return site
+        if not self._can_read(tensors):
+            return None
+        site = DenseSite(self, tensors)
+        self.sites.appendleft(site)
+        return site
 
     def parts_of(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor, list[Tensor]]:
         """Returns the buffers, the hyperparameters, the step and the gradients."""
@@ -100,7 +105,7 @@ class DenseKernel:
         return has_buffers and has_hyper and has_grads and self.can_run
 
 
-class _DenseSite:
+class DenseSite:
     """A kernel with its arguments filled in, for tensors of certain shapes, strides and dtypes."""
 
     def __init__(self, kernel: DenseKernel, tensors: Sequence[Tensor]) -> None:
@@ -147,22 +152,22 @@ def _members(step: Tensor, tensors: Sequence[Tensor]) -> Members:
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel_of(description: str) -> DenseKernel:
+def kernel_of(description: str) -> DenseKernel:
     rule, *others = json.loads(description)
     return DenseKernel(DenseLayout(Program.from_json(rule), *others))
 
 
-def _step(description: str, tensors: list[Tensor], where: Tensor | None) -> list[Tensor]:
-    new = _kernel_of(description).run(tensors, where)
+def run_step(description: str, tensors: list[Tensor], where: Tensor | None) -> list[Tensor]:
+    new = kernel_of(description).run(tensors, where)
     if new is None:
         raise ValueError("The leaves of a dense state must keep their shape and dtype, and all lie on one device.")
     return new
 
 
 def _fake_step(description: str, tensors: list[Tensor], where: Tensor | None) -> list[Tensor]:
-    buffers, _, step, _ = _kernel_of(description).parts_of(tensors)
+    buffers, _, step, _ = kernel_of(description).parts_of(tensors)
     members = _members(step, tensors if where is None else [*tensors, where])
     return [buffer.new_empty((*members, *buffer.shape[-2:])) for buffer in buffers]
 
 
-step = define("dense_step", "str description, Tensor[] tensors, Tensor? where", _step, _fake_step)
+step = define("dense_step", "str description, Tensor[] tensors, Tensor? where", run_step, _fake_step)

@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, repeat, starmap
 from typing import Any, ParamSpec, TypeVar
@@ -54,6 +54,8 @@ def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torc
 
 # Inductor's own allocation passes the dispatcher by, and so takes a third of the time.
 empty_on_cpu: Callable[..., Tensor] = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
+# Its view takes sizes, strides and an offset from the tensor's own. Nothing checks them.
+reinterpreted: Callable[..., Tensor] = torch._C._dynamo.guards._reinterpret_tensor
 
 
 class TensorGuard:
@@ -180,9 +182,21 @@ def move_memory(plain: Sequence[Tensor], hollows: Sequence[Tensor], attributes: 
     deque(chain(memory, *classes, map(setattr, plain, _ATTRIBUTES, attributes)), 0)
 
 
+def without_wrapper(function: Callable[..., R]) -> Callable[..., R]:
+    """An operator's Python object only passes its calls on."""
+    return function._op if type(function) is torch._ops.OpOverload else function
+
+
+def named_arguments(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns all the arguments of an operator's call, with the defaults."""
+    parameters = operation._schema.arguments
+    defaults = {each.name: each.default_value for each in parameters}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
 def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    given = dict(zip((each.name for each in operation._schema.arguments), args, strict=False)) | kwargs
-    return [given.get(each.name) for each in operation._schema.arguments if each.is_write]
+    given = named_arguments(operation, args, kwargs)
+    return [given[each.name] for each in operation._schema.arguments if each.is_write]
 
 
 def is_plain_eager() -> bool:

@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from traceback import FrameSummary
 from typing import Any, NamedTuple
 
@@ -151,6 +151,53 @@ def guarding_every_alias() -> Iterator[None]:
         mock.patch.object(guards, explaining, lambda *_: ["Two tensors have become one."], create=True),
     ):
         yield
+
+
+def in_aten_operations(
+    graph: Any, examples: Sequence[object], decomposed: Iterable[Any], compile_graph: Callable[..., Callable[..., Any]]
+) -> Callable[..., Any]:
+    """Takes what the tracer has given to a back end, and returns what runs it.
+
+    `compile_graph` gets each graph of ATen operations. With `is_guarded`, its function is the result, and so gets the
+    very inputs that the tracer has guarded. Otherwise torch wraps it, for gradients, writes or subclasses.
+    """
+    from torch._decomp import get_decompositions
+    from torch._dynamo import disable
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._functorch.aot_autograd import aot_module_simplified
+
+    unwrapped = []
+    has_plain_inputs = all(
+        type(each) in (torch.Tensor, torch.nn.Parameter) and not each.requires_grad
+        for each in examples
+        if isinstance(each, torch.Tensor)
+    )
+    is_plain = has_plain_inputs and not torch._C._is_any_autocast_enabled()
+
+    def for_inference(module: Any, inputs: Sequence[object]) -> Any:
+        facts = torch._guards.TracingContext.get().fw_metadata
+        outputs = [each.graph.output_node().args[0] for each in (graph, module)]
+        has_same_edges = len(inputs) == len(examples) and len(outputs[0]) == len(outputs[1])
+        has_plain_outputs = all(type(each).__name__ == "PlainTensorMeta" for each in facts.subclass_fw_graph_out_meta)
+        has_effects = facts.num_mutated_inp_runtime_indices or facts.tokens or facts.grad_enabled_mutation is not None
+        is_guarded = is_plain and has_same_edges and has_plain_outputs and not has_effects
+        run = compile_graph(module, is_inference=True, is_guarded=is_guarded)
+        if is_guarded:
+            unwrapped.append(run)
+        return make_boxed_func(run)
+
+    def for_autograd(module: Any, _: object) -> Any:
+        return make_boxed_func(disable(compile_graph(module, is_inference=False, is_guarded=False)))
+
+    wrapped = aot_module_simplified(
+        graph,
+        examples,
+        fw_compiler=for_autograd,
+        bw_compiler=disable(for_autograd),
+        inference_compiler=for_inference,
+        decompositions=get_decompositions(list(decomposed)),
+    )
+    return unwrapped[0] if unwrapped else wrapped
 
 
 def applies_an_autograd_function(graph: Any) -> bool:

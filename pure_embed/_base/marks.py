@@ -6,6 +6,7 @@ so compiling is quick, and a call's guards do not grow with the number of tables
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import sys
 from collections.abc import Callable
@@ -17,7 +18,9 @@ from torch.compiler import is_dynamo_compiling
 F = TypeVar("F", bound=Callable[..., Any])
 _not_yet_allowed: list[Callable[..., Any]] = []
 OPAQUE_NAMES: list[str] = []
-_preparations: list[Callable[[], None]] = []
+_preparations: list[Callable[[bool], None]] = []
+# It is true while the tracer works for `jit` or `scan`, and not for a user's own `torch.compile`.
+tracing_for_library = contextvars.ContextVar("tracing_for_library", default=False)
 
 
 def static(function: F) -> F:
@@ -35,8 +38,8 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def before_tracing(prepare: Callable[[], None]) -> Callable[[], None]:
-    """Has `prepare` called whenever the tracer is about to meet an `opaque` function."""
+def before_tracing(prepare: Callable[[bool], None]) -> Callable[[bool], None]:
+    """Has `prepare` called with `tracing_for_library` whenever the tracer is about to meet an `opaque` function."""
     _preparations.append(prepare)
     return prepare
 
@@ -44,7 +47,7 @@ def before_tracing(prepare: Callable[[], None]) -> Callable[[], None]:
 @static
 def _meet_compiler() -> None:
     for prepare in _preparations:
-        prepare()
+        prepare(tracing_for_library.get())
     while _not_yet_allowed:
         torch.compiler.allow_in_graph(_not_yet_allowed.pop())
 

@@ -29,6 +29,7 @@ from .._random.redirect import DrawingFrom
 from .._tables.blank import free_host_memory
 from .._tables.state import embeddings_in
 from .arguments import with_tensor_ids
+from .backends import Compiler
 from .fallback import NotCompiled
 from .looping import Step, unrolled
 from .noting import NotingScan
@@ -39,10 +40,10 @@ from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, gradients, has_gr
 _MOST_DISAGREEMENT = 0.01  # far more than compiled and eager runs differ by through rounding
 
 
-def differentiated(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
+def differentiated(step: Step, state: PyTree, slices: Slices, compiler: Compiler) -> tuple[PyTree, PyTree]:
     try:
         _require_first_derivative(state, slices)
-        return _Derivative(step, state, slices).results()
+        return _Derivative(step, state, slices, compiler).results()
     except NotReversible as error:
         cause = str(error)
     except NotCompiled:
@@ -96,8 +97,9 @@ class _Derivative:
     unattached: list[Any]  # the results, until autograd has been told of them
     made: list[int]  # the places of the results that the steps have made, and that have a gradient
 
-    def __init__(self, step: Step, state: PyTree, slices: Slices) -> None:
+    def __init__(self, step: Step, state: PyTree, slices: Slices, compiler: Compiler) -> None:
         self.step = step
+        self.compiler = compiler
         self.is_sliced = slices.structure is not None
         batches = (
             slices.batch_of(slices.items) if self.is_sliced else with_tensor_ids(slices.items, embeddings_in(state))
@@ -123,7 +125,7 @@ class _Derivative:
         state, batches = pytree.tree_unflatten(plain, self.given)
         slices = Slices(batches)
         with torch.enable_grad():
-            scan = NotingScan(self.step, state, slices, self._tracked_by_batch(slices))
+            scan = NotingScan(self.step, state, slices, self._tracked_by_batch(slices), self.compiler)
             results, self.structure = pytree.tree_flatten(scan.run())
         self.notes, self.last_leaves = scan.notes, len(scan.leaves)
         given = dict(zip(map(id, plain), self.leaves, strict=True))

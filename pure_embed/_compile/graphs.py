@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import inspect
 import itertools
-import operator
-import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.fx import GraphModule
 
-from pure_embed_kernels.back_ends import BACK_ENDS
-from pure_embed_kernels.torch_private import any_requires_grad
+from pure_embed_kernels.garbage import without_collections
 from pure_embed_kernels.tracer_private import (
     guarding_every_alias,
     mend_guard_of_array,
@@ -24,8 +21,8 @@ from pure_embed_kernels.tracer_private import (
     writes_to_an_input,
 )
 
-from .._base.marks import OPAQUE_NAMES, static
-from .._tables.plan import revision
+from .._base.marks import static, tracing_for_library
+from .backends import Compiler
 from .fallback import Fallback, NotCompiled
 
 Graph: TypeAlias = Callable[..., Any]  # takes the function's arguments, and checks no guard
@@ -35,14 +32,7 @@ _RECOMPILE_LIMIT = 128
 # How guards name this library's private modules. So a private folder must start with an underscore.
 _OWN_MODULES = ("G['__import_pure_embed_dot__", "G['__import_pure_embed_kernels_dot_")
 _TORCH_MODULES = ("G['__import_torch_dot_", "__import__('torch')")
-# What torch puts round Inductor's code if the graph needs nothing but to run without gradients.
-_PLAIN_WRAPPERS = {"_fn", "forward", "SerializableCompiledFunction", "runtime_wrapper", "CompiledFxGraph"}
-_NAMES_IN_A_PLAIN_WRAPPER = frozenset(
-    ("torch", "is_grad_enabled", "_C", "_set_grad_enabled", "isinstance", "tuple", "list", "len", "AssertionError")
-) | {"_mark_dynamic_", "_replay_aliases_"}
-_UTILITIES = "__import_torch_dot__dynamo_dot_utils"
-_STREAM_NOTES = "__import_torch_dot__dynamo_dot_graph_bytecode_inputs"
-_READERS_OF_STREAM_NOTES = frozenset(("get_external_object_by_index", "streams", "higher_order"))
+_COMPILED = "__compiled_fn"  # how the tracer's code names a compiled graph
 _numbers = itertools.count()
 
 
@@ -58,12 +48,33 @@ class _Compilation:
 _compilation: contextvars.ContextVar[_Compilation] = contextvars.ContextVar("compilation")
 
 
+class ObservedCall(NamedTuple):
+    result: Any  # of the function
+    compiled: object  # what the compiler has made of its graph
+    inputs: Sequence[Any]  # of that
+    outputs: Sequence[Any]
+
+
+def observed(graph: Graph, *args: object) -> ObservedCall:
+    """Calls what `Graphs.find` has given."""
+    seen: list[Any] = [None, (), ()]
+
+    def run(compiled: Graph, *inputs: object) -> Sequence[Any]:
+        seen[:] = compiled, inputs, compiled(*inputs)
+        return seen[-1]
+
+    scope = graph.__globals__
+    watching = {name: functools.partial(run, scope[name]) for name in scope if name.startswith(_COMPILED)}
+    result = types.FunctionType(graph.__code__, scope | watching, None, None, graph.__closure__)(*args)
+    return ObservedCall(result, *seen)
+
+
 class Graphs:
     """`torch.compile(function, fullgraph=True)`, without the set-up for compiling that torch makes on every call."""
 
-    def __init__(self, function: Callable[..., object], backend: str | Callable[..., object] = "inductor") -> None:
+    def __init__(self, function: Callable[..., object], compiler: Compiler) -> None:
         self.function = function
-        self.backend = backend
+        self.compiler = compiler
         self.entry = _with_own_code(function)
         self.code = self.entry.__code__
         self.compiled: Callable[..., Any] | None = None
@@ -77,19 +88,26 @@ class Graphs:
         if self.fallback.is_taken:
             raise NotCompiled("It has failed before.")
         if self.compiled is None:
-            options: dict[str, Any] = _options() if self.backend == "inductor" else {"guard_filter_fn": _worth_checking}
-            self.compiled = torch.compile(self.entry, fullgraph=True, backend=self.backend, options=options)
+            options: dict[str, Any] = {"guard_filter_fn": _worth_checking}
+            backend = functools.partial(_compile_with, self.compiler)
+            self.compiled = torch.compile(self.entry, fullgraph=True, backend=backend, options=options)
         # torch's search for NaN in a backward pass reads values, which a trace does not have.
         untraceable = torch.autograd.set_detect_anomaly(False)
         compilation = _Compilation(may_run_twice)
-        token = _compilation.set(compilation)
+        tokens = _compilation.set(compilation), tracing_for_library.set(True)
         try:
-            with untraceable, torch._dynamo.config.patch(_tracer_settings()), guarding_every_alias():
+            with (
+                untraceable,
+                torch._dynamo.config.patch(_tracer_settings()),
+                guarding_every_alias(),
+                without_collections(),
+            ):
                 result = self.compiled(*args, **kwargs)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             raise compilation.refusal or NotCompiled.of(error) from None
         finally:
-            _compilation.reset(token)
+            for token in tokens:
+                token.var.reset(token)
         self.by_code.clear()  # of any graph that has died
         if self.function is _probed or can_enter_directly():
             self.frames = torch._dynamo.eval_frame
@@ -119,8 +137,9 @@ class Graphs:
     def _as_function(self, code: types.CodeType) -> Graph:
         scope = self.entry.__globals__
         named = {name: scope[name] for name in ("__builtins__", *code.co_names) if name in scope}
-        for name in [name for name in named if name.startswith("__compiled_fn")]:
-            named |= _unwrapped(name, named)
+        for name in [name for name in named if name.startswith(_COMPILED)]:
+            # torch's wrapper only stops a tracer, and none is at work.
+            named[name] = getattr(named[name], "__wrapped__", named[name])
         graph = self.by_code[id(code)] = types.FunctionType(code, named, None, None, self.entry.__closure__)
         return graph
 
@@ -128,59 +147,8 @@ class Graphs:
 _graphs_of_code: Any = getattr(torch._C._dynamo.eval_frame, "_debug_get_cache_entry_list", None)
 
 
-def _unwrapped(name: str, scope: dict[str, Any]) -> dict[str, Any]:
-    """Returns globals that pass torch's wrappers by where they would do nothing. They are a third of a small step."""
-    compiled = scope[name]
-    layers: list[Any] = [compiled]
-    while hasattr(layers[-1], "__wrapped__"):
-        layers.append(layers[-1].__wrapped__)
-    names = [each.__code__.co_name if inspect.isfunction(each) else type(each).__name__ for each in layers]
-    if not {"forward", "runtime_wrapper"} <= set(names) <= _PLAIN_WRAPPERS:
-        return {}
-    parameters = inspect.getclosurevars(layers[names.index("forward")]).nonlocals.get("params_buffers_flat")
-    wrapper = inspect.getclosurevars(layers[names.index("runtime_wrapper")]).nonlocals.get("_codegen_runtime_wrapper")
-    inductor_code = getattr(layers[-1], "current_callable", None)
-    if parameters != [] or wrapper is None or inductor_code is None:
-        return {}
-    if not _NAMES_IN_A_PLAIN_WRAPPER.issuperset(wrapper.__code__.co_names):
-        return {}
-    replay_aliases = wrapper.__globals__.get("_replay_aliases_")
-    pick = None if replay_aliases is None else _as_choice(replay_aliases)
-    if replay_aliases is not None and pick is None:
-        return {}
-
-    is_untracked = False  # which the guards keep as it is
-
-    def run(*inputs: object) -> object:
-        nonlocal is_untracked
-        if not is_untracked:
-            if any_requires_grad(*inputs):  # then the wrappers must turn grad mode off
-                return compiled(*inputs)
-            is_untracked = True
-        results = inductor_code([*inputs])
-        return results if pick is None else pick((*results, *reversed(inputs)))
-
-    return {name: run} | _without_stream_notes(scope, inductor_code)
-
-
-def _as_choice(replay_aliases: Callable[..., list[int]]) -> Callable[[Sequence[object]], object] | None:
-    """torch replaces results that alias inputs. If it only chooses among the two, this returns that choice."""
-    try:
-        places = replay_aliases(range(-1, -sys.maxsize, -1), range(sys.maxsize))
-    except (AttributeError, TypeError):  # it has begun to make a view
-        return None
-    return operator.itemgetter(*places) if len(places) > 1 else None
-
-
-def _without_stream_notes(scope: dict[str, Any], inductor_code: object) -> dict[str, Any]:
-    """On a GPU, torch notes the current stream before each call, which only a graph that switches streams reads."""
-    code = getattr(inductor_code, "__func__", inductor_code)
-    if _STREAM_NOTES not in scope or not inspect.isfunction(code):
-        return {}
-    if not _READERS_OF_STREAM_NOTES.isdisjoint((*code.__code__.co_names, *code.__globals__)):
-        return {}
-    utilities = types.SimpleNamespace(**vars(scope[_UTILITIES]) | {"get_current_stream": id})
-    return {_UTILITIES: utilities, _STREAM_NOTES: types.SimpleNamespace(store_user_object_weakrefs=lambda *_: None)}
+def _compile_with(compiler: Compiler, module: GraphModule, examples: Sequence[object], **_options: object) -> Graph:
+    return compiler(module, examples)
 
 
 @functools.cache
@@ -188,7 +156,7 @@ def can_enter_directly() -> bool:
     """Tries `Graphs.find`, which uses the insides of torch's compiler, on a function whose answers are known."""
     try:
         with torch.compiler.set_stance("default"):
-            probe = Graphs(_probed, backend=lambda graph, _: graph.forward)
+            probe = Graphs(_probed, compiler=lambda graph, _: graph.forward)
             one = torch.ones(1, device="cpu")
             probe.compile_and_run((one,), {"sign": "+"})
             graph = probe.find((one,), {"sign": "+"})
@@ -212,27 +180,6 @@ def _tracer_settings() -> dict[str, object]:
         "use_numpy_random_stream": True,
     }
     return {name: value for name, value in wanted.items() if hasattr(torch._dynamo.config, name)}
-
-
-def _options() -> dict[str, Any]:
-    from torch._inductor import config, list_options
-
-    from .joining import JoinLookups
-
-    # torch's disk cache would stop at our functions in a graph. Beyond their arguments they depend on our source
-    # alone: a spec's key covers its description, and none calls a user's function.
-    wanted = {
-        # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.
-        "size_asserts": False,
-        "alignment_asserts": False,
-        "fallback_random": True,  # so that a draw outside a loss gives the numbers that it gives eagerly
-        "unsafe_marked_cacheable_functions": config.unsafe_marked_cacheable_functions
-        | dict.fromkeys(OPAQUE_NAMES, f"{revision()} {sorted(BACK_ENDS)}"),
-    }
-    known: dict[str, Any] = {name: value for name, value in wanted.items() if name in list_options()}
-    if config.post_grad_custom_post_pass is None:
-        known["post_grad_custom_post_pass"] = JoinLookups()
-    return {**known, "guard_filter_fn": _worth_checking}
 
 
 def _worth_checking(guards: Sequence[object]) -> list[bool]:

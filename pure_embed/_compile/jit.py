@@ -21,6 +21,7 @@ from .._base.protection import is_protecting
 from .._history.calls import RunningCall, running
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
+from .backends import Backend, compiler_named
 from .fallback import NotCompiled
 from .graphs import Graphs
 
@@ -28,7 +29,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
+def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "auto") -> Callable[P, R]:
     """Compiles a pure function with `torch.compile(fullgraph=True)`.
 
     Unlike that, it copies no table on the first call or for an earlier state, does not recompile for each number of
@@ -38,9 +39,10 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     Args:
         function: Any function of states, tensors and pytrees of them that has no side effects.
         donate: Write no undo log. The tables of the states passed in are lost, and touching them raises an error.
+        backend: "auto" is the library's own compiler on the CPU, and Inductor on a GPU. "inductor" is that on both.
 
     Returns:
-        A function with the same arguments. Its first call compiles, which takes from seconds to a minute.
+        A function with the same arguments. Its first call compiles, which takes a second or a few on the CPU.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -49,7 +51,7 @@ def jit(function: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {function!r}.")
-    graphs = Graphs(function)
+    graphs = Graphs(function, compiler_named(backend))
     # It stays true until the function is given a state with a row rule that must be traced again for each call.
     trusts_guards = True
 

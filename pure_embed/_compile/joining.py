@@ -7,27 +7,25 @@ puts the rows side by side, which kernels can do as they write them, and undo as
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
 import operator
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._inductor.virtualized import V
+from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, Proxy
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
 
 from pure_embed_kernels import ops
 from pure_embed_kernels.call.encoding import encode, parse, text_of
 from pure_embed_kernels.call.header import HEADER_WIDTH, FeatureSizes, write_header
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Layout
-from pure_embed_kernels.sources import source_digest
+from pure_embed_kernels.compiler.operations import VIEWS
 
 
 class _Source(NamedTuple):
@@ -51,26 +49,22 @@ class _PlainLookup(NamedTuple):
     counters: Node
 
 
-class JoinLookups(CustomGraphPass):
-    def __call__(self, graph: Graph) -> None:
-        depths: dict[Node, int] = {}
-        for node in graph.nodes:
-            depths[node] = max(map(depths.__getitem__, node.all_input_nodes), default=0) + (node.target is ops.lookup)
-        # Lookups cannot depend on each other if equally many lie before each.
-        for depth in sorted(set(depths.values())):
-            by_state: dict[Hashable, list[_PlainLookup]] = collections.defaultdict(list)
-            for node in graph.find_nodes(op="call_function", target=ops.lookup):
-                if depths.get(node) == depth and (lookup := _as_lookup(node)):
-                    by_state[lookup.counters].append(lookup)
-            for lookups in by_state.values():
-                _join_all(graph, lookups)
-        for update in graph.find_nodes(op="call_function", target=ops.update):
-            _join_gradients(update)
-        _share_empty_weights(graph)
-        graph.eliminate_dead_code()
-
-    def uuid(self) -> str:
-        return source_digest(Path(__file__))
+def join_lookups(graph: Graph) -> None:
+    depths: dict[Node, int] = {}
+    for node in graph.nodes:
+        depths[node] = max(map(depths.__getitem__, node.all_input_nodes), default=0) + (node.target is ops.lookup)
+    # Lookups cannot depend on each other if equally many lie before each.
+    for depth in sorted(set(depths.values())):
+        by_state: dict[Hashable, list[_PlainLookup]] = collections.defaultdict(list)
+        for node in graph.find_nodes(op="call_function", target=ops.lookup):
+            if depths.get(node) == depth and (lookup := _as_lookup(node)):
+                by_state[lookup.counters].append(lookup)
+        for lookups in by_state.values():
+            _join_all(graph, lookups)
+    for update in graph.find_nodes(op="call_function", target=ops.update):
+        _join_gradients(update)
+    _share_empty_weights(graph)
+    graph.eliminate_dead_code()
 
 
 def _as_lookup(node: Node) -> _PlainLookup | None:
@@ -95,6 +89,20 @@ def _value(node: Node) -> Any:
     return node.meta["val"]
 
 
+def _work_out_example(node: Node) -> None:
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), _value)
+    with detect_fake_mode(args) or contextlib.nullcontext():
+        node.meta["val"] = cast(Any, node.target)(*args, **kwargs)
+
+
+def _renew_examples_of_views(node: Node) -> None:
+    """A view's example tells where it lies in its parent's, which has been replaced."""
+    for user in node.users:
+        if (user.target in VIEWS or user.target is operator.getitem) and not free_unbacked_symbols(_value(user)):
+            _work_out_example(user)
+            _renew_examples_of_views(user)
+
+
 class _NewNodes:
     """Adds calls before a node. Their arguments may be nodes, or what earlier calls have returned."""
 
@@ -109,12 +117,11 @@ class _NewNodes:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        """Gives the new nodes the example values that Inductor needs."""
+        """Gives the new nodes the example values that a compiler needs."""
         self.place.__exit__(*error)
-        with V.fake_mode:
-            for node in self.graph.nodes:
-                if node not in self.old:
-                    node.meta["val"] = cast(Any, node.target)(*torch.fx.map_arg(node.args, _value))
+        for node in self.graph.nodes:
+            if node not in self.old:
+                _work_out_example(node)
 
     def with_proxies(self, arguments: Any) -> Any:
         return torch.fx.map_arg(arguments, lambda node: cast(Any, Proxy(node, self.tracer)))
@@ -156,9 +163,23 @@ def _replace(graph: Graph, lookups: Sequence[_PlainLookup], side_by_side: Node |
     replaced = [side_by_side] if side_by_side else [each.rows for each in itertools.chain(*by_source.values())]
     for old, result in zip(replaced, results, strict=True):
         old.replace_all_uses_with(result.node)
+        _renew_examples_of_views(result.node)
     for node in [*filter(None, [side_by_side]), *(each.rows for each in lookups), *(each.node for each in lookups)]:
         graph.erase_node(node)
-    stable_topological_sort(graph)
+    _move_readers_behind([result.node for result in results])
+
+
+def _move_readers_behind(new_nodes: Sequence[Node]) -> None:
+    """The joined call lies where the last lookup did, so what has read an earlier one's rows must follow it."""
+    last = max(new_nodes)
+    early: set[Node] = set()
+    unvisited = list(new_nodes)
+    while unvisited:
+        found = {user for user in unvisited.pop().users if user < last and user not in early}
+        early |= found
+        unvisited += found
+    for node in sorted(early, reverse=True):
+        last.append(node)
 
 
 def _one_call(new: _NewNodes, by_source: dict[_Source, list[_PlainLookup]], joined_width: int) -> list[Proxy]:

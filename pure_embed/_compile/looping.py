@@ -6,7 +6,7 @@ import atexit
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
@@ -24,7 +24,7 @@ from .._history.loop import Loop
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
 from .fallback import NotCompiled
-from .graphs import Graph, Graphs
+from .graphs import Graph, Graphs, observed
 from .stacking import Outputs, Slices, stack_outputs
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible
 
@@ -145,21 +145,30 @@ class Scan:
             return checked_result(self.step(state, batch))
 
         step, state, self.leaves = self.graphs.fallback.eager(checked_step, failure), self.state(), []
-        for piece in self.slices.pieces()[self.outputs.done :]:
+        for piece in self.slices.pieces(start=self.outputs.done):
             state, output = step(state, self.slices.batch_of(piece))
             _refuse_variables(pytree.tree_leaves((state, output)))
             self.outputs.add(output, pytree.tree_leaves(output))
         return state, self.outputs.stacked()
 
     def _all_steps(self) -> None:
-        pieces = iter(self.slices.pieces())
-        for piece in pieces:
-            before = self.steady
-            self._growing_step(piece)
+        while self.outputs.done < self.slices.count:
+            piece = self.slices.piece(self.outputs.done)
+            graph = self.steady
+            if (
+                graph is None
+                or self.slices.structure is None
+                or self.graphs.find(self._arguments(piece), {}) is not graph
+            ):
+                self._growing_step(piece)
+                continue
             # Slices all look alike, and a steady graph has no side effects. So once its guards have passed on a state
             # that it made itself, they would pass again and again.
-            if before is not None and before is self.steady and self.slices.structure is not None:
-                self._unguarded_steps(before, pieces)
+            try:
+                self._steps_in_machine_code(graph, piece)
+                self._unguarded_steps(graph)
+            except TableFull as full:
+                self._grow(full)
 
     def _growing_step(self, piece: PyTree) -> None:
         while True:
@@ -220,16 +229,19 @@ class Scan:
             self.structure = pytree.tree_structure(*unlike)
         self.outputs.add(output, output_leaves)
 
-    def _unguarded_steps(self, graph: Graph, pieces: Iterator[Any]) -> None:
-        step, leaves, structure, _, batch_structure = self._arguments(None)
+    def _steps_in_machine_code(self, graph: Graph, piece: PyTree) -> None:
+        """Runs one step as usual, and then as many as it can without Python."""
+        before = self.leaves
+        call = observed(graph, *self._arguments(piece))
+        self._finish(*call.result)
+        if self.outputs.done < self.slices.count and hasattr(call.compiled, "plan_for"):
+            from .stretches import run_stretches  # it needs Numba, which a run on a GPU does not import
+
+            self.leaves = run_stretches(call, before, piece, self.slices, self.outputs)
+
+    def _unguarded_steps(self, graph: Graph) -> None:
+        step, _, structure, _, batch_structure = self._arguments(None)
         add = self.outputs.add_alike if self.outputs.are_tensors else self.outputs.add
-        for piece in pieces:
-            try:
-                leaves, _, output, output_leaves = graph(step, leaves, structure, piece, batch_structure)
-            except TableFull as full:
-                self.leaves = leaves
-                self._grow(full)
-                self._growing_step(piece)
-                return
+        for piece in self.slices.pieces(start=self.outputs.done):
+            self.leaves, _, output, output_leaves = graph(step, self.leaves, structure, piece, batch_structure)
             add(output, output_leaves)
-        self.leaves = leaves

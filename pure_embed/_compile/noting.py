@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +17,7 @@ from .._base.errors import warn_if_large
 from .._base.tree import PyTree
 from .._tables.growth import rows_after_growth
 from .._tables.state import embeddings_in
+from .backends import Compiler
 from .graphs import Graphs
 from .looping import ByFunction, Scan, Step, one_step
 from .reversal import Advance, Notes, Wiring
@@ -25,8 +27,8 @@ from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, StepGraph, has_gr
 _running: contextvars.ContextVar[NotingScan] = contextvars.ContextVar("noting")
 
 
-def _backend(traced: Callable[..., Sequence[Any]], _examples: object, **_options: object) -> Callable[..., Any]:
-    """Takes the place of Inductor."""
+def _noting(compiler: Compiler, traced: Callable[..., Sequence[Any]], _examples: object) -> Callable[..., Any]:
+    """Takes the tracer's graph in the place of the compiler, which later gets the functions that are made of it."""
     graphs: list[StepGraph] = []  # which is made from the first real inputs
     from_numpy = inputs_from_numpy(traced)
 
@@ -38,7 +40,8 @@ def _backend(traced: Callable[..., Sequence[Any]], _examples: object, **_options
         buffers = {id(scan.leaves[place]) for place in scan.buffers()}
         is_buffer = [id(each) in buffers for each in plain]
         if not graphs:
-            graphs.append(StepGraph(traced, plain, [number for number, is_one in enumerate(is_buffer) if is_one]))
+            places = [number for number, is_one in enumerate(is_buffer) if is_one]
+            graphs.append(StepGraph(traced, plain, places, compiler))
         advance = scan.notes.advance(graphs[0], plain, is_buffer)
         _make_distinct(advance.outputs, taken=set(map(id, plain)) - buffers)
         scan.last_call = _GraphCall(graphs[0], plain, advance)
@@ -48,7 +51,7 @@ def _backend(traced: Callable[..., Sequence[Any]], _examples: object, **_options
 
 
 def _make_distinct(outputs: list[Any], taken: set[int]) -> None:
-    """Tensors are told apart by identity, but Inductor gives one object for a tensor and its `detach`."""
+    """Tensors are told apart by identity, but a compiler gives one object for a tensor and its `detach`."""
     for number, output in enumerate(outputs):
         if isinstance(output, Tensor) and id(output) in taken:
             outputs[number] = output.detach()
@@ -64,7 +67,7 @@ def _constant(value: object) -> object:
     return without_transforms(value)
 
 
-_graphs = ByFunction(lambda: Graphs(one_step, _backend))
+_graphs = ByFunction(lambda: functools.cache(lambda compiler: Graphs(one_step, functools.partial(_noting, compiler))))
 
 
 class _GraphCall(NamedTuple):
@@ -74,9 +77,11 @@ class _GraphCall(NamedTuple):
 
 
 class NotingScan(Scan):
-    def __init__(self, step: Step, state: PyTree, slices: Slices, tracked_by_batch: Sequence[Sequence[bool]]) -> None:
+    def __init__(
+        self, step: Step, state: PyTree, slices: Slices, tracked_by_batch: Sequence[Sequence[bool]], compiler: Compiler
+    ) -> None:
         """`tracked_by_batch` says which leaves of each batch need a cotangent."""
-        super().__init__(step, state, slices, _graphs[step])
+        super().__init__(step, state, slices, _graphs[step](compiler))
         self.graphs.hides_lengths = False  # that takes aliases, and inputs are told apart by identity
         self.tracked_by_batch = tracked_by_batch
         self.last_call: _GraphCall | None = None

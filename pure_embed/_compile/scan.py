@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from pure_embed_kernels.torch_private import (
 from .._base.modes import making_leaves, tidied_if_interrupted
 from .._base.protection import is_protecting
 from .._base.tree import PyTree
+from .backends import Backend, Compiler, compiler_named
 from .derivative import differentiated, unrolled_if_it_fits
 from .fallback import NotCompiled
 from .graphs import Graphs
@@ -25,10 +27,12 @@ from .stacking import Slices
 from .step_graph import NotReversible
 
 State = TypeVar("State")
-_graphs = ByFunction(lambda: Graphs(one_step))
+_graphs = ByFunction(lambda: functools.cache(lambda compiler: Graphs(one_step, compiler)))
 
 
-def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches: PyTree) -> tuple[State, Any]:
+def scan(
+    step: Callable[[State, Any], tuple[State, Any]], state: State, batches: PyTree, *, backend: Backend = "auto"
+) -> tuple[State, Any]:
     """Runs `state, output = step(state, batch)` over `batches`, compiled, and returns the last state and the outputs.
 
     It is quicker than a loop over `jit(step)`, because it keeps no history of the states between the first and the
@@ -40,6 +44,7 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
         state: Any pytree.
         batches: A list of batches, or a tuple of `Batch`. Or any other pytree whose tensors have a first axis in
             common, of which each step gets one slice.
+        backend: As for `jit`.
 
     Returns:
         The last state, and a pytree like one step's output in which each tensor has a new first axis. With no
@@ -55,23 +60,24 @@ def scan(step: Callable[[State, Any], tuple[State, Any]], state: State, batches:
     """
     if not callable(step):
         raise TypeError(f"scan takes a function as its step, not {step!r}.")
+    compiler = compiler_named(backend)
     slices = Slices(batches)
     if not slices.count:
         return state, None
     if torch.compiler.is_compiling() or has_dispatch_mode() or is_protecting():
         return unrolled(step, state, slices)
-    return _compiled(step, state, slices)
+    return _compiled(step, state, slices, compiler)
 
 
 @tidied_if_interrupted
 @making_leaves
-def _compiled(step: Step, state: PyTree, slices: Slices) -> tuple[PyTree, PyTree]:
-    scan = Scan(step, state, slices, _graphs[step])
+def _compiled(step: Step, state: PyTree, slices: Slices, compiler: Compiler) -> tuple[PyTree, PyTree]:
+    scan = Scan(step, state, slices, _graphs[step](compiler))
     if scan.has_stale_rule:
         return unrolled(step, state, slices)
     leaves = *scan.leaves, *slices.leaves()
     if not is_plain_and_untracked(*leaves) and (transforms_in_force() or is_tracked(filter(torch.is_tensor, leaves))):
-        return differentiated(step, state, slices)
+        return differentiated(step, state, slices, compiler)
     try:
         return _compiled_or_eagerly(scan)
     except NotReversible as error:

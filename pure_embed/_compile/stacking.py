@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,11 +36,17 @@ class Slices:
         """Slices are new tensors, so only an item of a list can hold a state."""
         return self.items[0] if self.structure is None else None
 
-    def pieces(self) -> Sequence[Any]:
-        """For each step, the list's item or else the leaves of its batch."""
+    def piece(self, step: int) -> Any:
+        """Returns the list's item, or else the leaves of the step's batch."""
         if self.structure is None:
-            return self.items
-        columns = [[None] * self.count if leaf is None else leaf.unbind() for leaf in self.items]
+            return self.items[step]
+        return tuple(None if leaf is None else leaf[step] for leaf in self.items)
+
+    def pieces(self, start: int = 0) -> Sequence[Any]:
+        """A quicker `piece`, for all the steps from one on."""
+        if self.structure is None:
+            return self.items[start:]
+        columns = [[None] * (self.count - start) if leaf is None else leaf[start:].unbind() for leaf in self.items]
         return list(zip(*columns, strict=True))
 
     def batch_of(self, piece: PyTree) -> PyTree:
@@ -89,32 +96,29 @@ class Outputs:
         self.done = 0
         self.structure: pytree.TreeSpec | None = None
         self.stacks: list[Tensor | None] = []
-        self.places: list[Sequence[Tensor] | None] = []
+        self.is_in_first_order = True  # whether every step has given its leaves in one order
         self.are_tensors = False
         self.shapes: list[torch.Size] = []
-        self.by_step: list[tuple[Tensor, ...]] = []
 
     def add(self, output: object, leaves: list[Any]) -> None:
         if self.structure is None:
             self.structure = pytree.tree_structure(output)
             self.stacks = [None if leaf is None else self._new_stack(_as_tensor(leaf)) for leaf in leaves]
-            self.places = [None if stack is None else stack.unbind() for stack in self.stacks]
             self.are_tensors = bool(leaves) and all(type(leaf) is Tensor for leaf in leaves)
             if self.are_tensors:
                 self.shapes = [leaf.shape for leaf in leaves]
-                self.by_step = list(zip(*self.places, strict=True))
-        for leaf, places in zip(self.in_first_order(output, leaves), self.places, strict=True):
-            if (leaf is None) != (places is None):
-                raise self._unlike(leaf, None if places is None else places[0])
-            if places is not None:
-                self._store(leaf if type(leaf) is Tensor else _as_tensor(leaf), places[self.done])
+        for leaf, stack in zip(self.in_first_order(output, leaves), self.stacks, strict=True):
+            if (leaf is None) != (stack is None):
+                raise self._unlike(leaf, None if stack is None else stack[0])
+            if stack is not None:
+                self._store(leaf if type(leaf) is Tensor else _as_tensor(leaf), stack[self.done])
         self.done += 1
 
     def in_first_order(self, output: object, leaves: list[Any]) -> list[Any]:
         """Two dicts may have the same keys in another order."""
         if self.structure is None or pytree.tree_structure(output) == self.structure:
             return leaves
-        self.are_tensors = False  # so that the same graph's next outputs are put in order too
+        self.are_tensors = self.is_in_first_order = False  # so that the same graph's next outputs are put in order too
         try:
             return self.structure.flatten_up_to(output)
         except ValueError as error:
@@ -126,6 +130,10 @@ class Outputs:
             return self.add(output, leaves)
         torch._foreach_copy_(self.by_step[self.done], leaves)
         self.done += 1
+
+    @functools.cached_property
+    def by_step(self) -> list[tuple[Tensor, ...]]:
+        return list(zip(*(stack.unbind() for stack in self.stacks if stack is not None), strict=True))
 
     def _new_stack(self, like: Tensor) -> Tensor:
         return allocate((self.steps, *like.shape), like.dtype, like.device)

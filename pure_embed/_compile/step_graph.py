@@ -15,6 +15,7 @@ from pure_embed_kernels.torch_private import leaving_no_level, pytree, version
 from pure_embed_kernels.tracer_private import applies_an_autograd_function
 
 from .._base.derivatives import collecting_conditions
+from .backends import Compiler
 from .graphs import Graphs
 from .residuals import BufferVersion, Read, Residuals, Restoring, Saving
 
@@ -63,7 +64,13 @@ class StepGraph:
     using a table whole, `buffers` is empty, and tables are differentiated like any other tensor.
     """
 
-    def __init__(self, graph: Callable[..., Sequence[Any]], inputs: Sequence[object], buffers: Collection[int]) -> None:
+    def __init__(
+        self,
+        graph: Callable[..., Sequence[Any]],
+        inputs: Sequence[object],
+        buffers: Collection[int],
+        compiler: Compiler,
+    ) -> None:
         if applies_an_autograd_function(graph):
             raise NotReversible("it uses an autograd.Function, whose traced backward pass has no derivative")
         self.graph = graph
@@ -74,9 +81,9 @@ class StepGraph:
         except (TypeError, AttributeError, ValueError, RuntimeError):  # a stand-in was taken for a tensor
             self.buffers = frozenset()
             self._try_on_fakes(inputs)
-        self.compiled_advance = _compiled(self.advance)
-        self.compiled_run = _compiled(self.run)
-        self.compiled_pull_back = _compiled(self.pull_back)
+        self.compiled_advance = _compiled(self.advance, compiler)
+        self.compiled_run = _compiled(self.run, compiler)
+        self.compiled_pull_back = _compiled(self.pull_back, compiler)
 
     def _try_on_fakes(self, inputs: Sequence[object]) -> None:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv  # which takes a third of a second
@@ -177,11 +184,11 @@ def gradients(
     ]
 
 
-def _compiled(method: Callable[..., Any]) -> Graphs:
+def _compiled(method: Callable[..., Any], compiler: Compiler) -> Graphs:
     """The tracer must not read the method, which works by side effects."""
 
     def opaque(*arguments: object) -> Any:
         return method(*arguments)
 
     torch.compiler.allow_in_graph(opaque)
-    return Graphs(lambda *arguments: opaque(*arguments))
+    return Graphs(lambda *arguments: opaque(*arguments), compiler)

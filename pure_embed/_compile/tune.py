@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import types
@@ -26,6 +27,7 @@ from .._training import reports
 from .._training.ranks import mean_over_ranks
 from .._training.stacks import member_view, require_memory, stack, take
 from .._training.sweep import Sweep
+from .backends import Backend
 from .jit import jit
 from .looping import ByFunction
 from .scan import scan
@@ -97,6 +99,7 @@ def tune(
     keep: float = 0.5,
     maximize: bool = False,
     progress: bool = True,
+    backend: Backend = "auto",
 ) -> Tuning[State]:
     """Trains a sweep's members, and after every so many steps goes on with only the best of them.
 
@@ -113,6 +116,7 @@ def tune(
         keep: The share of the members that goes on after each evaluation, rounded up.
         maximize: Higher is better.
         progress: Show a progress bar.
+        backend: As for `jit`.
 
     Returns:
         A `Tuning`.
@@ -138,11 +142,13 @@ def tune(
     require_memory(pytree.tree_leaves(member_view(sweep.state, 0)), count + math.ceil(keep * count))
 
     mapped_step = types.MethodType(_mapped_steps[step], step)
-    mapped_evaluate = types.MethodType(_mapped_evaluations[evaluate], evaluate)
-    run = _Halving(mapped_step, mapped_evaluate, sweep, sign=-1 if maximize else 1)
+    mapped_evaluate = types.MethodType(_mapped_evaluations[evaluate](backend), evaluate)
+    run = _Halving(
+        functools.partial(scan, mapped_step, backend=backend), mapped_evaluate, sweep, sign=-1 if maximize else 1
+    )
     total = None if isinstance(batches, Iterator) else Slices(batches).count
     try:
-        with tqdm(total=total, unit="step", disable=not progress, postfix="compiling, which can take a minute") as bar:
+        with tqdm(total=total, unit="step", disable=not progress, postfix="compiling") as bar:
             run.evaluate(run.stacks[0])  # so that a fault in it shows before any training
             for steps, some in _stretches(batches, every):
                 run.train(some, steps)
@@ -180,7 +186,7 @@ def _evaluated(evaluate: Callable[..., Any], states: PyTree) -> dict[str, Tensor
 
 # These let a second tuning compile nothing.
 _mapped_steps = ByFunction(_new_mapped_step)
-_mapped_evaluations = ByFunction(lambda: jit(_evaluated))
+_mapped_evaluations = ByFunction(lambda: functools.cache(lambda backend: jit(_evaluated, backend=backend)))
 
 
 @static
@@ -211,8 +217,8 @@ def _copied(batch: PyTree) -> PyTree:
 
 
 class _Halving:
-    def __init__(self, step: Callable[..., Any], evaluate: Callable[..., Any], sweep: Sweep[Any], sign: int) -> None:
-        self.step = step
+    def __init__(self, scan: Callable[..., Any], evaluate: Callable[..., Any], sweep: Sweep[Any], sign: int) -> None:
+        self.scan = scan
         self.evaluate = evaluate
         self.points = sweep.points
         self.sign = sign
@@ -226,7 +232,7 @@ class _Halving:
     def train(self, batches: PyTree, steps: int) -> None:
         results = []
         for number in range(len(self.stacks)):
-            self.stacks[number], _ = scan(self.step, self.stacks[number], batches)
+            self.stacks[number], _ = self.scan(self.stacks[number], batches)
             results.append(mean_over_ranks(self.stacks[number], self.evaluate(self.stacks[number])))
         metrics = {
             name: torch.cat([each[name] for each in results])[: len(self.members)].cpu().double() for name in results[0]

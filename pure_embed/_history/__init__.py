@@ -1,13 +1,15 @@
 """Persistent arrays: the newest state owns a buffer, and older states are undo logs against it."""
 
 from .._base.marks import before_tracing
-from . import direct
+from . import access
 
 
 @before_tracing
-def _teach_the_compiler() -> None:
+def _teach_the_compiler(is_own_call: bool) -> None:
+    access.compiler_left_garbage = True
+    if is_own_call:  # which teaches Inductor if it comes to use that
+        return
     # Inductor's disk cache does not know of lowerings: a graph once compiled without ours would keep copying.
     from . import lowering
 
     lowering.register()
-    direct.compiler_left_garbage = True

@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import collections
+import functools
+import gc
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from threading import get_ident
 
 from torch import Tensor
 
 from pure_embed_kernels import sites
+from pure_embed_kernels.call.backend import PreparedUpdate
 from pure_embed_kernels.call.layout import Group, Layout
+from pure_embed_kernels.call.members import Members
 from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.torch_private import users_of
 
 from .._base.locking import under
 from . import handover
-from .calls import own_call, running, wait_for_readers
+from .calls import RunningCall, own_call, running, wait_for_readers
 from .handover import Access, Request
-from .loop import Loop, owned_by_loops
+from .loop import Loop, Prepare, owned_by_loops
 from .rewind import bring_all_back, pinned
 from .snapshot import Snapshot, take_memory
 from .store import Record, Store, locks_of, stores_of_group, stores_of_plain
 
 _ordinary_in = operator.attrgetter("ordinary_in")
+# The compiler leaves its inputs in garbage cycles. Such a state would count as held, and its records would pile up.
+compiler_left_garbage = False
 
 
 def update(
@@ -45,22 +51,55 @@ def update(
         site, tensors = sites.find_update_site(layout, buffers, operands, counters, grads, where)
     else:
         tensors = *operands, *buffers, counters, *grads
-    if owned_by_loops and site and (owned := owned_by_loops.get(id(buffers[0]))):
-        results = under(owned.locks, owned.update, site, tensors, buffers)
-    elif site and site.when_free and Access.COPY not in access and (stores := stores_of_plain(buffers)):
-        results = under(locks_of(stores), _usual_update, layout, site, tensors, buffers, stores)
-    else:
-        results = None
-    if results:
-        return results
-    all_stores = set().union(*(stores_of_group(buffers[span]) for span in layout.buffer_spans))
-    return under(locks_of(all_stores), _any_update, layout, buffers, operands, counters, grads, where, access)
+    if compiler_left_garbage and access:
+        _collect_garbage()
+    quick = site and _quick_update(layout, site, buffers, access, functools.partial(site.prepare, tensors))
+    if quick:
+        return quick
+    return under(_all_locks(layout, buffers), _any_update, layout, buffers, operands, counters, grads, where, access)
+
+
+def write_prepared(
+    layout: Layout,
+    site: sites.UpdateSite,
+    buffers: Sequence[Tensor],
+    changes: list[PreparedUpdate],
+    access: Sequence[int],
+) -> list[Tensor]:
+    """`update`, for a graph that has sorted the ids and made the new counters. It returns the new buffers alone."""
+    if compiler_left_garbage:
+        _collect_garbage()
+    quick = _quick_update(layout, site, buffers, access, lambda: (changes, None))
+    if quick:
+        return quick[:-1]
+    return under(_all_locks(layout, buffers), _write, layout, buffers, changes, site.members, access, own_call())
+
+
+def _collect_garbage() -> None:
+    global compiler_left_garbage
+    compiler_left_garbage = False
+    gc.collect()
+
+
+def _all_locks(layout: Layout, buffers: Sequence[Tensor]) -> Iterable[object]:
+    return locks_of(set().union(*(stores_of_group(buffers[span]) for span in layout.buffer_spans)))
+
+
+def _quick_update(
+    layout: Layout, site: sites.UpdateSite, buffers: Sequence[Tensor], access: Sequence[int], prepare: Prepare
+) -> list[Tensor] | None:
+    """Returns None, and has done nothing, unless a loop owns the buffers or all of them can be taken."""
+    if owned_by_loops and (owned := owned_by_loops.get(id(buffers[0]))):
+        return under(owned.locks, owned.update, prepare, buffers)
+    if site.when_free and Access.COPY not in access and (stores := stores_of_plain(buffers)):
+        return under(locks_of(stores), _usual_update, layout, site, prepare, buffers, stores)
+    return None
 
 
 def _usual_update(
     layout: Layout,
     site: sites.UpdateSite,
-    tensors: Sequence[Tensor],
+    prepare: Prepare,
     buffers: Sequence[Tensor],
     stores: list[Store],
 ) -> list[Tensor] | None:
@@ -69,7 +108,7 @@ def _usual_update(
         return None
     if users_of(buffers) != site.when_free or stores != list(map(stores.__getitem__, layout.leaders)):
         return None
-    changes, new_counters = site.prepare(tensors)
+    changes, new_counters = prepare()
     results: list[Tensor] = []
     for spans, hollow_makers, change in zip(layout.spans, site.hollow_makers, changes):  # noqa: B905
         store, leaves = stores[len(results)], buffers[spans.buffers]
@@ -95,23 +134,34 @@ def _any_update(
     has_snapshots = Snapshot in map(type, buffers)
     step = sites.prepare_step(layout, pinned(buffers) if has_snapshots else buffers, operands, counters, grads, where)
     call = own_call() if access else None
+    access = _without_tied(access or [Access.TAKE] * len(buffers), buffers, (*operands, *grads))
+    return [*_write(layout, buffers, step.updates, step.members, access, call), step.counters]
+
+
+def _write(
+    layout: Layout,
+    buffers: Sequence[Tensor],
+    changes: Sequence[PreparedUpdate],
+    members: Members,
+    access: Sequence[int],
+    call: RunningCall | None,
+) -> list[Tensor]:
     donated: Collection[int] = ()
     if call is not None:
         call.updates += 1
         donated = call.leaves() if call.donates else ()
-    access = _without_tied(access or [Access.TAKE] * len(buffers), buffers, (*operands, *grads))
     requests = [
-        Request(each.group, buffers[each.buffers], access[each.buffers], step.members, donated) for each in layout.spans
+        Request(each.group, buffers[each.buffers], access[each.buffers], members, donated) for each in layout.spans
     ]
     take_over = call.take_over if isinstance(call, Loop) else handover.take_over
     results: list[Tensor] = []
-    for request, change in zip(requests, step.updates, strict=True):
+    for request, change in zip(requests, changes, strict=True):
         taken, history = take_over(request)
         change.write(taken, history)
         results += taken
     if isinstance(call, Loop):
         call.note_update(layout, results)
-    return [*results, step.counters]
+    return results
 
 
 def _without_tied(access: Sequence[int], buffers: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence[int]:

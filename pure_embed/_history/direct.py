@@ -5,17 +5,16 @@ These pass the dispatcher by, whose own references would hide whether a buffer i
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import collectives, ops, sites
+from pure_embed_kernels import collectives, dense, ops, sites
 from pure_embed_kernels.call.encoding import parse
-from pure_embed_kernels.reference.index import find_for_members
-from pure_embed_kernels.reference.reading import gather_rows
+from pure_embed_kernels.reference.index import find, find_for_members
+from pure_embed_kernels.reference.reading import gather, gather_rows
 
 from . import access
 from .rewind import bring_back, pin, pinned
@@ -23,9 +22,6 @@ from .snapshot import Snapshot, path_to_root
 from .store import holding
 
 F = TypeVar("F", bound=Callable[..., list[Tensor]])
-
-# The compiler leaves its inputs in garbage cycles. Such a state would count as held, and its records would pile up.
-compiler_left_garbage = False
 
 
 def _named_in_torch_ops(function: F) -> F:
@@ -60,10 +56,6 @@ def direct_lookup(
 
 @_named_in_torch_ops
 def direct_update(text: str, *arguments: Any) -> list[Tensor]:
-    global compiler_left_garbage
-    if compiler_left_garbage:
-        compiler_left_garbage = False
-        gc.collect()
     return access.update(parse(text), *arguments)
 
 
@@ -88,6 +80,17 @@ def direct_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
 def direct_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
     return _visiting(lambda pins: find_for_members(pins[0], spans, keys), [index])
 
+
+STAND_INS: dict[object, Callable[..., object]] = {
+    ops.lookup: direct_lookup,
+    ops.scheduled_update: direct_update,
+    ops.row_sums: direct_row_sums,
+    ops.sum_over_ranks: collectives.sum_over_ranks,
+    ops.pack: ops.join,
+    dense.step: dense.run_step,
+    gather: direct_gather,
+    find: direct_find,
+}
 
 vars(torch.ops.pure_embed).update(
     direct_pack=ops.join, direct_pack_flattened=ops.join_flattened, direct_sum=collectives.sum_over_ranks

@@ -6,20 +6,23 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.call.backend import PreparedUpdate
 from pure_embed_kernels.call.layout import Layout
 from pure_embed_kernels.call.rows import RowFormat
 from pure_embed_kernels.call.undo import History, Log, UndoLog
-from pure_embed_kernels.sites import UpdateSite
 
 from . import handover
 from .calls import RunningCall
 from .handover import Access, Request
 from .store import Record, find_store, locks_of
+
+Prepare: TypeAlias = Callable[[], tuple[list[PreparedUpdate], Any]]  # it gives an update's changes and new counters
 
 # A log is left once a step's rows might not fit in it, so with room for this many steps at most a quarter is wasted.
 _STEPS_IN_A_LOG = 4
@@ -112,11 +115,11 @@ class OwnedUpdate:
         self.targets = [(group.buffers, group.history) for group in groups]
         self.locks = list(locks_of(group.history.record.store for group in groups if group.history))
 
-    def update(self, site: UpdateSite, tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> list[Tensor] | None:
+    def update(self, prepare: Prepare, buffers: Sequence[Tensor]) -> list[Tensor] | None:
         """Returns None, and has done nothing, if the buffers are other ones."""
         if list(map(id, buffers)) != self.identities:
             return None
-        changes, new_counters = site.prepare(tensors)
+        changes, new_counters = prepare()
         for change, target in zip(changes, self.targets):  # noqa: B905
             change.write(*target)
         return [*buffers, new_counters]
@@ -135,6 +138,7 @@ class LoopHistory(History):
         self.when_too_large = when_too_large
         self.log: UndoLog | None = None  # the one that the kernel is filling
         self.logged_rows: Tensor | None = None
+        self.logged = 0  # rows, in the logs before that one
         self.is_bounded = True  # until something else has logged
 
     def is_over_budget(self) -> bool:
@@ -157,7 +161,12 @@ class LoopHistory(History):
         if self.logged_rows is None:
             # NumPy's zeros are pages that cost nothing until they are touched, so this does not cost O(table).
             self.logged_rows = torch.from_numpy(np.zeros(math.prod(self.buffers[0].shape[:-1]), np.uint8))
-        log = self.record.log_for(rows, entries * (_STEPS_IN_A_LOG if self.is_bounded else 1), device)
+        if self.is_bounded:
+            # A stretch of steps ends when the log is full, so each log has room for as many rows as all before it.
+            self.logged += 0 if log is None else log.filled.value
+            unlogged = len(self.logged_rows) - self.logged
+            entries = max(_STEPS_IN_A_LOG * entries, min(self.logged, unlogged + entries))
+        log = self.record.log_for(rows, entries, device)
         log.logged_rows = self.logged_rows
         self.log = log
         return log

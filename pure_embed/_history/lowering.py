@@ -1,14 +1,9 @@
-"""Teaches Inductor to run `update` as a hand-over, where the graph shows that to be safe.
-
-Inductor's own kernels read memory directly and would crash on a snapshot. So a buffer is taken only if it and the
-result meet nothing but our operators, which know of snapshots, and the graph's edges.
-"""
+"""Teaches Inductor to run `update` as a hand-over, where the graph shows that to be safe."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from operator import getitem
 from typing import Any, cast
 
 import torch
@@ -16,96 +11,22 @@ from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from pure_embed_kernels import ops
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.library import Operator
 from pure_embed_kernels.reference.index import find
 from pure_embed_kernels.reference.reading import gather
-from pure_embed_kernels.torch_private import pytree
 
-from .handover import Access
-
-# For each of our operators, which argument holds the buffers.
-_BUFFERS: dict[object, int] = {ops.lookup: 1, ops.update: 1, ops.row_sums: 1, gather: 0, find: 0}
-
-
-def _buffers_of(update: Node) -> list[Node]:
-    return cast(list[Node], update.args[1])
-
-
-def _update_behind(node: Node) -> Node | None:
-    """The update that `node` is a result of, if it is one."""
-    source = cast(Node, node.args[0]) if node.target is getitem else None
-    return source if source is not None and source.target is ops.update else None
-
-
-def _updates_of(buffer: Node) -> list[Node]:
-    return [user for user in buffer.users if user.target is ops.update]
-
-
-def _results_for(update: Node, index: int) -> list[Node]:
-    return [user for user in update.users if user.target is not getitem or user.args[1] == index]
-
-
-def _is_used_only_as_a_buffer(node: Node, user: Node) -> bool:
-    if user.op == "output":
-        return node.op != "placeholder"
-    if user.target not in _BUFFERS:
-        return False
-    others = [argument for i, argument in enumerate(user.args) if i != _BUFFERS[user.target]]
-    return node not in pytree.tree_leaves((others, user.kwargs))
-
-
-def _earliest_fork(buffer: Node) -> Node | None:
-    """The oldest of `buffer` and its forebears from which two updates branch."""
-    fork = None
-    ancestor = buffer
-    while True:
-        if len(_updates_of(ancestor)) > 1:
-            fork = ancestor
-        update = _update_behind(ancestor)
-        if update is None:
-            return fork
-        ancestor = _buffers_of(update)[cast(int, ancestor.args[1])]
-
-
-def _family(buffer: Node) -> list[Node]:
-    """The nodes that may be snapshots once `buffer` is taken: after a fork, any that descends from there."""
-    fork = _earliest_fork(buffer)
-    if fork is None:
-        return [buffer]
-    family = [fork]
-    for node in family:
-        for update in _updates_of(node):
-            family += _results_for(update, _buffers_of(update).index(node))
-    return family
+from . import direct  # noqa: F401
+from .last_use import access_to, earlier_readers
 
 
 def _is_whole_program() -> bool:
     """The edges of a subgraph, as under `torch.cond`, may be the parent's own buffers."""
     graph = V.graph
     return graph.is_inference and not graph.is_backward and not graph.cpp_wrapper and not hasattr(graph, "parent")
-
-
-def _updates_in_a_branch() -> bool:
-    """Such an update may find a table full, and then a `scan` runs the graph again from the same buffers."""
-    _, *subgraphs = (each for each in V.graph.module.modules() if isinstance(each, GraphModule))
-    return any(node.target is ops.update for each in subgraphs for node in each.graph.nodes)
-
-
-def _access(update: Node, index: int) -> Access:
-    buffer = _buffers_of(update)[index]
-    if not _is_whole_program():
-        return Access.COPY
-    if buffer.op != "placeholder" and _update_behind(buffer) is None:
-        return Access.COPY
-    for node in (*_family(buffer), *_results_for(update, index)):
-        if not all(_is_used_only_as_a_buffer(node, user) for user in node.users):
-            return Access.COPY
-    is_read_later = any(user > update for user in buffer.users)
-    return Access.TAKE if is_read_later or _updates_in_a_branch() else Access.LAST_USE
 
 
 def _communicates(operator: Operator, first_argument: object) -> bool:
@@ -148,12 +69,9 @@ def _check_order(kernel: Any, earlier: Sequence[str]) -> None:
 
 def _lower_update(*arguments: object) -> list[Any]:
     update = V.graph.current_node
-    buffers = _buffers_of(update)
-    access = [int(_access(update, index)) for index in range(len(buffers))]
+    access = access_to(update, V.graph.module if _is_whole_program() else None)
     # Nothing else tells the scheduler that the earlier readers of a buffer come first.
-    users = dict.fromkeys(user for buffer in buffers for user in buffer.users)
-    readers = [user for user in users if user < update and user.target in _BUFFERS]
-    outputs = _emit(ops.scheduled_update, "direct_update", *arguments, access, after=readers)
+    outputs = _emit(ops.scheduled_update, "direct_update", *arguments, access, after=earlier_readers(update))
     V.graph.never_reuse_buffers.update(output.get_name() for output in outputs)
     return outputs
 

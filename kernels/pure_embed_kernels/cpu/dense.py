@@ -126,9 +126,15 @@ class DenseLaunch:
             noise_key=noise_key,
         )
         self.template = array("q", [*header, *itertools.chain(*((0, stride) for stride in member_strides))])
+        self.address_words = range(_HEADER, len(self.template), 2)
+
+    def new_block(self) -> array[int]:
+        """It lacks only the addresses."""
+        block = self.template[:]
+        block[_THREADS] = thread_count(self.work)
+        return block
 
     def __call__(self, tensors: Sequence[Tensor]) -> None:
-        block = self.template[:]
+        block = self.new_block()
         block[_HEADER::2] = array("q", list(map(Tensor.data_ptr, tensors)))
-        block[_THREADS] = threads = thread_count(self.work)
-        self.kernel.launcher(threads)(block.buffer_info()[0])
+        self.kernel.launcher(block[_THREADS])(block.buffer_info()[0])

@@ -99,10 +99,9 @@ def bitcode_of(body: Body) -> bytes:
     cpu_target.target_context.call_internal_no_propagate(builder, lowered.fndesc, lowered.signature, entry.args)
     builder.ret_void()
 
-    context = llvm.create_context()
-    module = machine.new_module(context, str(entry.module))
+    module = machine.new_module(str(entry.module))
     for library in dict.fromkeys(_with_callees(lowered.library)):
-        module.link_in(machine.new_module(context, library.get_llvm_str()))
+        module.link_in(machine.new_module(library.get_llvm_str()))
     hide_all_but_entry(module)
     machine.inline_calls(module)
     return module.as_bitcode()

@@ -93,6 +93,41 @@ def stack_words(_: object, count: types.Type) -> Typed | None:
     return types.int64(count), codegen
 
 
+def _procedure(emit: Callable[..., object], parameters: int) -> Intrinsic:
+    """`emit` takes the builder and so many int64."""
+
+    @intrinsic
+    def procedure(_: object, *arguments: types.Type) -> Typed:
+        def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, packed: Sequence[ir.Value]) -> ir.Value:
+            emit(builder, *cgutils.unpack_tuple(builder, packed[0]))
+            return context.get_dummy_value()
+
+        return types.void(types.StarArgTuple.from_types([types.int64] * parameters)), codegen
+
+    return procedure
+
+
+def emit_call_address(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+    builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
+
+
+def emit_call_in_parallel(
+    builder: ir.IRBuilder, parallel: ir.Value, function: ir.Value, block: ir.Value, threads: ir.Value
+) -> None:
+    """`parallel` is the address of OpenMP's `GOMP_parallel`."""
+    emit_call_address(builder, parallel, function, block, builder.trunc(threads, I32), I32(0))
+
+
+def _emit_copy(builder: ir.IRBuilder, to: ir.Value, source: ir.Value, size: ir.Value) -> None:
+    cgutils.raw_memcpy(builder, *(builder.inttoptr(each, I8.as_pointer()) for each in (to, source)), size, 1)
+
+
+call_address = _procedure(emit_call_address, parameters=2)
+call_in_parallel = _procedure(emit_call_in_parallel, parameters=4)
+copy_bytes = _procedure(_emit_copy, parameters=3)
+
+
 @intrinsic
 def fence(_: object) -> Typed:
     """Makes streaming stores visible to other threads."""

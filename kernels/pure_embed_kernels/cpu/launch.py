@@ -14,7 +14,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeAlias
 
-import llvmlite.binding as llvm
 import torch
 
 from ..call.rows import RowFormat
@@ -57,6 +56,17 @@ def _openmp() -> Any:
 
 
 @functools.cache
+def parallel_address() -> int:
+    """For machine code that starts threads itself. It is 0 without OpenMP."""
+    return ctypes.cast(_openmp(), ctypes.c_void_p).value or 0
+
+
+def team_size() -> int:
+    """torch's own, because libgomp ends and restarts threads whenever the size changes."""
+    return 1 if _forked else torch.get_num_threads()
+
+
+@functools.cache
 def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="pure_embed")
 
@@ -90,11 +100,10 @@ class Kernel:
         return machine.MachineCode(cached(self.build.__name__, key, self._compile))
 
     def _compile(self) -> bytes:
-        context = llvm.create_context()
-        module = machine.new_module(context, _driver(self.build, self.key))
+        module = machine.new_module(_driver(self.build, self.key))
         if self.rows is not None:
             needed = [function.name for function in module.functions if function.is_declaration]
-            module.link_in(machine.new_module(context, row_functions(needed, self.rows, self.grad_dtype)))
+            module.link_in(machine.new_module(row_functions(needed, self.rows, self.grad_dtype)))
             hide_all_but_entry(module)
         machine.optimize(module)
         return machine.object_code(module)
@@ -114,8 +123,7 @@ class Kernel:
         parallel = _openmp()
         if parallel is None:
             return functools.partial(self._run_in_pool, threads)
-        # torch's own team size, because libgomp ends and restarts threads whenever the size changes.
-        address, team = self.address, torch.get_num_threads()
+        address, team = self.address, team_size()
         return lambda arguments: parallel(address, arguments, team, 0)
 
     def _run_in_pool(self, threads: int, arguments: object) -> None:

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import functools
-import threading
 
 import llvmlite.binding as llvm
 from numba.core.registry import cpu_target
-
-# A target machine makes one piece of code at a time.
-_lock = threading.Lock()
 
 
 def processor() -> tuple[str, str, str]:
@@ -27,9 +23,9 @@ def _new_target() -> llvm.TargetMachine:
 _target = functools.cache(_new_target)
 
 
-def new_module(context: llvm.ContextRef, source: str | bytes) -> llvm.ModuleRef:
+def new_module(source: str | bytes) -> llvm.ModuleRef:
     """Takes LLVM's text, or its bitcode."""
-    module = llvm.parse_assembly(source, context) if isinstance(source, str) else llvm.parse_bitcode(source, context)
+    module = llvm.parse_assembly(source) if isinstance(source, str) else llvm.parse_bitcode(source)
     module.triple = _target().triple
     module.data_layout = str(_target().target_data)
     return module
@@ -44,22 +40,33 @@ def inline_calls(module: llvm.ModuleRef) -> None:
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_global_dead_code_eliminate_pass()
-    with _lock:
-        passes.run(module, llvm.create_pass_builder(_target(), llvm.create_pipeline_tuning_options()))
+    passes.run(module, _pass_builder())
+
+
+def simplify(module: llvm.ModuleRef) -> None:
+    """For code that has its own vectors, and needs little more than its variables in registers."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, _pass_builder())
 
 
 def optimize(module: llvm.ModuleRef) -> None:
+    builder = _pass_builder()
+    builder.getModulePassManager().run(module, builder)
+
+
+def _pass_builder() -> llvm.PassBuilder:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = True
     options.slp_vectorization = False
-    with _lock:
-        passes = llvm.create_pass_builder(_target(), options)
-        passes.getModulePassManager().run(module, passes)
+    return llvm.create_pass_builder(_target(), options)
 
 
 def object_code(module: llvm.ModuleRef) -> bytes:
-    with _lock:
-        return _target().emit_object(module)
+    return _target().emit_object(module)
 
 
 class MachineCode:

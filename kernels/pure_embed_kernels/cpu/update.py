@@ -24,7 +24,7 @@ from ..call.layout import Group, kept_with_group
 from ..call.members import by_member
 from ..call.operands import Operands, bags_in, end_to_end, feature_columns
 from ..call.rows import RowFormat
-from ..call.undo import History
+from ..call.undo import History, UndoLog
 from ..memory import CPU, scratch_allocator
 from ..places import folders_used, place_of
 from . import packed
@@ -325,18 +325,20 @@ class UpdateTemplate(Template):
         block.entries_at = block.spare_at + max(key_bytes, 8 * _MOST_GRADS_AHEAD)
         block.histograms_at = block.entries_at + block.sorts * block.entries_stride
         block.block_sums_at = block.histograms_at + histogram_bytes
-        size = block.block_sums_at + block.members * (block.length // SUM_BLOCK) * block.row_bytes
-        self.new_scratch = scratch_allocator(size)
+        self.scratch_bytes = block.block_sums_at + block.members * (block.length // SUM_BLOCK) * block.row_bytes
+        self.new_scratch = scratch_allocator(self.scratch_bytes)
         self.copies = block.members // block.sorts
         # The buffers that are written have a copy for each member, whatever those of `like` have.
         block.buffers[STRIDES] = [group.total_rows * line.size for line in group.rows.lines]
         block.threads = self.sort_threads
-        self.launch = kernel(sort_ids, group.rows.compute_dtype == torch.float64).launcher(self.sort_threads)
+        self.sort = kernel(sort_ids, group.rows.compute_dtype == torch.float64)
+        self.launch = self.sort.launcher(self.sort_threads)
+        self.rule = _rule_kernel(group)
         self.group = group
 
     @functools.cached_property
     def apply(self) -> Launch:
-        return _rule_kernel(self.group).launcher(self.block.rule_threads)
+        return self.rule.launcher(self.block.rule_threads)
 
 
 class CpuUpdater:
@@ -390,15 +392,18 @@ class CpuUpdater:
             block.each_grad[:] = list(map(address_of, grads))
         if where is not None:
             where = by_member(where, self.members)
-            block.has_where = True
-            block.where = where.data_ptr()
-            block.where_stride = stride_in_bytes(where, self.members)
+            self.take_condition(block, where)
         template.launch(byref(block))
         if block.phases:
             _sort_split_tables(template, block)
         if block.failed:
             refuse(Operands.of(self.group, self.members, counters, hyper, ids, weights))
         return CpuUpdate(template, block, (self, tensors, grads, where))
+
+    def take_condition(self, block: Block, where: Tensor) -> None:
+        block.has_where = True
+        block.where = where.data_ptr()
+        block.where_stride = stride_in_bytes(where, self.members)
 
     def _joined_gradients(self, call: Operands, grads: Sequence[Tensor], positions: int) -> Tensor:
         """Returns the features' gradients end to end, and then each position's share of a max-pooled bag's."""
@@ -441,19 +446,8 @@ class CpuUpdate:
 
     def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
         block, template = self.block, self.template
-        if history is not None:
-            log = history.log_for(template.group.rows, block.distinct * template.copies, CPU)
-            block.has_log = True
-            block.log_rows = log.block.data_ptr()
-            block.log_capacity = log.capacity
-            block.log_filled = addressof(log.filled)
-            if log.logged_rows is not None:
-                block.logs_rows_once = True
-                block.logged_rows = log.logged_rows.data_ptr()
-        if block.is_keyed:
-            *buffers, index = buffers
-            block.key_index = index.data_ptr()
-        block.buffers[ADDRESSES] = list(map(address_of, buffers))
+        log = history and history.log_for(template.group.rows, block.distinct * template.copies, CPU)
+        set_targets(block, buffers, log)
         if block.hot:
             _sum_hot_blocks(block, template.apply)
         template.apply(byref(block))
@@ -467,8 +461,28 @@ class CpuUpdate:
         launch(byref(block))
 
 
+def set_targets(block: Block, buffers: Sequence[Tensor], log: UndoLog | None) -> None:
+    """Tells an update's block where its rule is to write."""
+    if log is not None:
+        block.has_log = True
+        block.log_rows = log.block.data_ptr()
+        block.log_capacity = log.capacity
+        block.log_filled = addressof(log.filled)
+        if log.logged_rows is not None:
+            block.logs_rows_once = True
+            block.logged_rows = log.logged_rows.data_ptr()
+    if block.is_keyed:
+        *buffers, index = buffers
+        block.key_index = index.data_ptr()
+    block.buffers[ADDRESSES] = list(map(address_of, buffers))
+
+
+def has_hot_row(most_keys: int, threads: int, all_keys: int) -> bool:
+    return threads > 1 and _HOT_SHARE * threads * most_keys > all_keys
+
+
 def _sum_hot_blocks(block: Block, launch: Launch) -> None:
-    if block.rule_threads == 1 or _HOT_SHARE * block.rule_threads * block.hot <= block.members * block.length:
+    if not has_hot_row(block.hot, block.rule_threads, block.members * block.length):
         return
     block.has_block_sums = True
     block.only_hot_blocks = 1

@@ -1,0 +1,136 @@
+"""Reads the example values of a graph's nodes: tensors without data, whose sizes may be symbols."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence, Set
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..cpu.vectors import converts_halves
+from .expressions import COMPUTED_IN, Size, View, simplified
+
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+def example_of(argument: object) -> Any:
+    return argument.meta.get("val") if isinstance(argument, Node) else argument
+
+
+def expression_of(number: Any) -> Any:
+    """Returns a Python number, unless it has symbols."""
+    if not isinstance(number, _SYMBOLIC):
+        return number
+    expression = number.node.expr
+    if expression.free_symbols:
+        return simplified(expression) if isinstance(number, torch.SymInt) else expression
+    return number.node.pytype(expression)
+
+
+def shape_of(example: Tensor) -> tuple[Size, ...]:
+    return tuple(map(expression_of, example.shape))
+
+
+def strides_of(example: Tensor) -> tuple[Size, ...]:
+    return tuple(map(expression_of, example.stride()))
+
+
+def symbols_of_inputs(graph: Graph) -> dict[sympy.Symbol, tuple[int, int | None]]:
+    """Returns for each symbol the input that it is, or else an input and the axis whose size it is."""
+    found: dict[sympy.Symbol, tuple[int, int | None]] = {}
+    inputs = list(map(example_of, graph.find_nodes(op="placeholder")))
+    for place, example in enumerate(inputs):
+        if isinstance(example, torch.SymInt):
+            found.setdefault(expression_of(example), (place, None))
+    for place, example in enumerate(inputs):
+        for axis, size in enumerate(shape_of(example) if _is_plain(example) else ()):
+            found.setdefault(size, (place, axis))
+    return {size: source for size, source in found.items() if isinstance(size, sympy.Symbol)}
+
+
+def _is_plain(example: object) -> bool:
+    """Whether it is a tensor whose memory holds its elements as they are, in a dtype that loops know."""
+    if not isinstance(example, Tensor) or not example.is_cpu or example.layout != torch.strided or example.is_nested:
+        return False
+    if example.is_neg() or example._is_zerotensor():
+        return False
+    return example.dtype in COMPUTED_IN and (example.dtype != torch.float16 or converts_halves())
+
+
+def is_known(example: object, symbols: Set[sympy.Symbol]) -> bool:
+    """Whether loops can read it, given the values of these symbols."""
+    if isinstance(example, list | tuple):
+        return all(is_known(each, symbols) for each in example)
+    if isinstance(example, _SYMBOLIC):
+        return example.node.expr.free_symbols <= symbols
+    if isinstance(example, Tensor):
+        return _is_plain(example) and is_known((*example.shape, *example.stride()), symbols)
+    return type(example) is int
+
+
+def is_fresh(example: Tensor) -> bool:
+    """Whether it can be allocated, with a place for each element."""
+    sizes = zip(shape_of(example), strides_of(example), strict=True)
+    return expression_of(example.storage_offset()) == 0 and all(size == 1 or stride != 0 for size, stride in sizes)
+
+
+def _offset_from(example: Tensor, parent: Tensor) -> Size:
+    return simplified(expression_of(example.storage_offset()) - expression_of(parent.storage_offset()))
+
+
+def is_view_of(example: Tensor | Sequence[Tensor], parent: Tensor, symbols: Set[sympy.Symbol]) -> bool:
+    """Whether it lies in the parent's memory, at a place that follows from these symbols."""
+    if not isinstance(example, Tensor):
+        return all(is_view_of(each, parent, symbols) for each in example)
+    has_its_memory = StorageWeakRef(example.untyped_storage()) == StorageWeakRef(parent.untyped_storage())
+    return has_its_memory and sympy.sympify(_offset_from(example, parent)).free_symbols <= symbols
+
+
+def view_like(example: Tensor, parent: Tensor, parents_view: View) -> View:
+    offset = simplified(parents_view.offset + _offset_from(example, parent))
+    return View(parents_view.memory, offset, shape_of(example), strides_of(example))
+
+
+def traced(view: Callable[..., Tensor], example: Any, *arguments: object) -> Tensor | None:
+    """Returns the example of a view. With a size that the trace could not see, that may need a guard, so it is None."""
+    if free_unbacked_symbols(example):
+        return None
+    with example.fake_mode:
+        return view(example, *arguments)
+
+
+def common_dtype(operands: Sequence[object]) -> torch.dtype:
+    first, *others = map(example_of, operands)
+    if not others:
+        return first.dtype
+    number = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(others[0]), others[0])
+    return torch.result_type(first, number)
+
+
+def fits(argument: object, dtype: torch.dtype) -> bool:
+    """torch wraps a number that a dtype cannot hold, or refuses it. So such a call is left to torch."""
+    number = expression_of(example_of(argument))
+    if dtype not in COMPUTED_IN or isinstance(number, complex):
+        return False
+    if isinstance(number, sympy.Basic):
+        return dtype in (torch.float32, torch.float64) or (dtype == torch.int64 and bool(number.is_integer))
+    if not isinstance(number, int | float):
+        return True
+    if dtype.is_floating_point:
+        return abs(number) <= min(
+            torch.finfo(dtype).max, 2**63 - 1 if isinstance(number, int) else math.inf
+        ) or not math.isfinite(number)
+    lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return lowest <= number <= highest and number == int(number)
+
+
+def real_tensor(numbers: Sequence[Size]) -> Tensor:
+    with unset_fake_temporarily():
+        return torch.tensor(numbers, dtype=torch.int64, device="cpu")

@@ -1,0 +1,81 @@
+"""A graph after fusion: stretches of loops, and the calls of Python functions between them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import sympy
+
+from .expressions import Expression, Memory, View, views_read
+from .operations import Reduction
+
+
+class Store(NamedTuple):
+    view: View
+    value: Expression
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """It does its stores, in order, for each index of a shape."""
+
+    shape: tuple[int | sympy.Expr, ...]
+    axes: tuple[int, ...]  # those with more than one index, the outermost first
+    stores: list[Store]
+    # A loop that reduces has one store, which combines the values along this axis, where its view has the size 1.
+    reduced_axis: int | None = None
+    reduction: Reduction | None = None
+
+    def written(self) -> list[View]:
+        return [store.view for store in self.stores]
+
+    def read(self) -> list[View]:
+        return views_read(store.value for store in self.stores)
+
+
+@dataclasses.dataclass(eq=False)
+class Segment:
+    """Loops that one call of machine code runs."""
+
+    loops: list[Loop]
+
+
+class Variable(NamedTuple):
+    """It holds what only Python can read."""
+
+    name: str
+
+
+class Call(NamedTuple):
+    """Among the arguments, and inside their lists, a `View`, a `Variable` or symbols stand for their values."""
+
+    result: Memory | Variable
+    function: Callable[..., object]
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+
+Step: TypeAlias = Segment | Call
+
+
+class Schedule(NamedTuple):
+    inputs: list[Memory | Variable]
+    symbols: dict[sympy.Symbol, tuple[int, int | None]]  # the input that each is, or of which it is this axis' size
+    constants: dict[Memory | Variable, object]
+    steps: list[Step]
+    outputs: Sequence[object]  # as the arguments of a `Call`
+    temporaries: set[Memory]  # which only the loop that makes them reads, so that they need no memory
+
+
+def values_in(argument: object) -> Iterator[View | Variable]:
+    if isinstance(argument, View | Variable):
+        yield argument
+    elif isinstance(argument, list | tuple | dict):
+        for each in argument.values() if isinstance(argument, dict) else argument:
+            yield from values_in(each)
+
+
+def memory_in(argument: object) -> set[Memory]:
+    return {each.memory for each in values_in(argument) if isinstance(each, View)}

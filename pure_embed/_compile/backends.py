@@ -1,0 +1,36 @@
+"""What compiles a traced graph: the library's own compiler on the CPU, and Inductor anywhere else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, get_args
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from pure_embed_kernels.torch_private import pytree
+
+Backend: TypeAlias = Literal["auto", "inductor"]
+Compiler: TypeAlias = Callable[[GraphModule, Sequence[object]], Callable[..., Any]]
+
+
+def compiler_named(backend: Backend) -> Compiler:
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend must be 'auto' or 'inductor', not {backend!r}.")
+    return by_device if backend == "auto" else by_inductor
+
+
+# Each compiler takes up to seconds to import, so it waits for its first graph.
+def by_inductor(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
+    from .inductor import compile_graph
+
+    return compile_graph(module, examples)
+
+
+def by_device(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
+    values = pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    if not all(value.is_cpu for value in values if isinstance(value, Tensor)):
+        return by_inductor(module, examples)
+    from .cpu_graph import compile_graph
+
+    return compile_graph(module, examples)
