@@ -70,9 +70,12 @@ def when_split(module: nn.Module, loss_fn: Callable[..., Tensor], optimizers: li
     return Trainer(pe.jit(step), state, batches)
 
 
+def some_clicks(count: int) -> list[tuple[Tensor, Tensor]]:
+    return [(torch.randint(ROWS, (BATCH, FIELDS)), (torch.rand(BATCH) < 0.25).float()) for _ in range(count)]
+
+
 def deep_fm() -> None:
-    module = DeepFM()
-    batches = [(torch.randint(ROWS, (BATCH, FIELDS)), (torch.rand(BATCH) < 0.25).float()) for _ in range(50)]
+    module, batches = DeepFM(), some_clicks(50)
     optimizers: list[Any] = [pe.adagrad(0.05, eps=1e-6), pe.adam(1e-3)]
 
     def loss_fn(model: Callable[[Tensor], Tensor], batch: tuple[Tensor, Tensor]) -> Tensor:

@@ -1,44 +1,71 @@
-"""The first compiled step of a new process, beside the first call of a one-line `torch.compile`."""
+"""The wait for first results, and a whole session in a notebook beside the same in torch and in JAX.
+
+Set `BESIDE` to the folder of another checkout, and its waits are timed too. The processes of all sides take turns.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
 
-from .measuring import show
+import numpy as np
 
-_TIMED = "import sys, time, torch\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
-ONE_LINE = "torch.compile(lambda x: (2 * x).sum())(torch.ones(8))"
-FIRST_STEP = """
-import pure_embed as pe
-tables = {"user": pe.Table(1000, 32), "item": pe.Table(5000, 32)}
-state = pe.TrainState(pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad()))
-step = pe.jit(pe.make_step(lambda _, rows, rating: ((rows["user"] * rows["item"]).sum(-1) - rating).square().mean()))
-step(state, pe.Batch({"user": torch.tensor([3, 7]), "item": torch.tensor([10, 11])}, torch.ones(2)))
-"""
-JOINED = """
-import pure_embed as pe
-tables = {f"t{i}": pe.Table(100, 32) for i in range(int(sys.argv[1]))}
-state = pe.TrainState(pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad()))
-batch = pe.Batch(pe.Columns(list(tables), torch.zeros(64, len(tables), dtype=torch.int64)))
-start = time.perf_counter()
-pe.jit(pe.make_step(lambda _, rows, __: rows.square().mean(), joined=True))(state, batch)
-"""
+from pure_embed.examples.data import load_ratings
+
+from .measuring import RATINGS, show
+from .plain_jax import is_installed
+
+_CHECKOUT = Path(__file__).parent.parent
+_ROUNDS = int(os.environ.get("ROUNDS", "3"))
+Seconds: TypeAlias = dict[str, float]
 
 
-def seconds(program: str, cache: str, *arguments: str) -> float:
-    env = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), cache)
-    return float(subprocess.check_output([sys.executable, "-c", _TIMED.format(program), *arguments], env=env))
+def _run(script: str, *arguments: str, checkout: Path, caches: str) -> Seconds:
+    env = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), caches)
+    env["PYTHONPATH"] = os.pathsep.join(map(str, (checkout, checkout / "kernels")))
+    # With `-P`, this folder's modules cannot hide those of the same names elsewhere.
+    command = [sys.executable, "-P", str(Path(__file__).with_name(script)), *arguments]
+    return json.loads(subprocess.check_output(command, env=env))
+
+
+def waits(checkout: Path) -> Seconds:
+    with tempfile.TemporaryDirectory() as caches:
+        run = partial(_run, "first_results.py", checkout=checkout, caches=caches)
+        return run("empty") | run("warm")
+
+
+def session(library: str) -> Seconds:
+    user, film, rating = load_ratings(RATINGS if RATINGS.exists() else None)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder) / "ratings.npz", user, film, rating - rating.mean())
+        run = partial(_run, "notebook.py", library, checkout=_CHECKOUT, caches=folder)
+        cells = run("before", folder) | run("after", folder)
+    return cells | {"in all": sum(cells.values())}
+
+
+def _in_turns(sides: Mapping[str, Callable[[], Seconds]]) -> dict[str, list[float]]:
+    """Returns for each result the median seconds of every side."""
+    rounds = [[measure() for measure in sides.values()] for _ in range(_ROUNDS)]
+    by_side = list(zip(*rounds, strict=True))
+    return {name: [statistics.median(each[name] for each in side) for side in by_side] for name in rounds[0][0]}
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-        cold, *warm = [(seconds(FIRST_STEP, ours), seconds(ONE_LINE, theirs)) for _ in range(4)]
-        few, many = (seconds(JOINED, ours, count) for count in ("50", "500"))
-    by_cache = {"warm": tuple(map(statistics.median, zip(*warm, strict=True))), "empty": cold}
-    rows = [[name, step, line, step / line] for name, (step, line) in by_cache.items()]
-    show("From the import of torch to the first result, seconds", ["caches", "our step", "one line", "ratio"], rows)
-    print(f"\nJoined, a new step of 50 tables compiles in {few:.1f} s, and one of 500 in {many:.1f} s.")
+    checkouts = {"seconds": partial(waits, _CHECKOUT)}
+    if "BESIDE" in os.environ:
+        checkouts["the other checkout"] = partial(waits, Path(os.environ["BESIDE"]).resolve())
+    found = _in_turns(checkouts)
+    rows = ([name, ours, *others, *(other / ours for other in others)] for name, (ours, *others) in found.items())
+    show("The wait", ["result", *checkouts, *["times as quick"] * (len(checkouts) - 1)], rows)
+
+    libraries = ["pure_embed", "torch", *(["JAX"] if is_installed() else [])]
+    found = _in_turns({library: partial(session, library) for library in libraries})
+    show("A notebook with empty caches, seconds", ["cell", *libraries], ([name, *each] for name, each in found.items()))

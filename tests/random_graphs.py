@@ -41,6 +41,33 @@ def scattered(x, y, n):
     return result
 
 
+def some_indices(x, y, axis, count):
+    """They are in range for an axis of `x`, which has elements."""
+    return (torch.arange(count) * 7 + whole(y).sum()) % x.shape[axis]
+
+
+def indexing(operation):
+    return lambda x, y, n: operation(x, y, n, some_axis(x, n)) if x.dim() and x.numel() else x
+
+
+def gathered(x, y, n, axis):
+    return x.gather(axis, (whole(x) + torch.arange(x.shape[-1])) % x.shape[axis])
+
+
+def with_rows_added(x, y, n, axis):
+    indices = some_indices(x, y, axis, x.shape[axis]).view(-1, *[1] * (x.dim() - 1 - axis))
+    return whole(x).float().scatter_add(axis, indices.expand_as(x), whole(x * x).float())
+
+
+def with_parts_added(x, y, n, axis):
+    """This is how autograd sums the gradients of slices."""
+    total = x = x.float().contiguous()
+    for start in range(n % 4):
+        part = torch.ops.aten.slice(x, axis, start, None, 1 + n % 2)
+        total = total + torch.zeros_like(x).slice_scatter(part * 2, axis, start, None, 1 + n % 2)
+    return total + torch.zeros_like(x).select_scatter(x.select(axis, 0), axis, 0)
+
+
 # Each takes two tensors and a number. None rounds otherwise than torch's kernel does, so the bits must be equal.
 OPERATIONS = {
     "add": lambda x, y, n: numeric(x) + alike(x, y).to(numeric(x).dtype),
@@ -71,6 +98,11 @@ OPERATIONS = {
     "cat": lambda x, y, n: torch.cat(torch.atleast_1d(x, x > 0, torch.ones_like(x)), some_axis(x, n)),
     "stack": lambda x, y, n: torch.stack([x, x * x], some_axis(x, n)) if x.dim() < 4 else x,
     "scatter": scattered,
+    "gather": indexing(gathered),
+    "index_select": indexing(lambda x, y, n, axis: x.index_select(axis, some_indices(x, y, axis, n % 20))),
+    "embedding": indexing(lambda x, y, n, _: F.embedding(some_indices(x, y, 0, 6).view(2, 3), x.reshape(len(x), -1))),
+    "scatter_add": indexing(with_rows_added),
+    "add parts": indexing(with_parts_added),
     "sum": lambda x, y, n: exact_sum(x, dim=some_axis(x, n), keepdim=n % 3 == 0),
     "total": lambda x, y, n: exact_sum(x),
     "amax": lambda x, y, n: x.amax(some_axis(x, n)) if x.numel() else x,

@@ -30,7 +30,8 @@ NAMES = """
     unsqueeze squeeze select split_with_sizes unbind addcmul addcdiv lerp dot nan_to_num linalg.vector_norm
     nn.functional.relu nn.functional.softplus nn.functional.silu nn.functional.elu nn.functional.leaky_relu
     nn.functional.hardtanh nn.functional.logsigmoid nn.functional.mse_loss nn.functional.huber_loss
-    nn.functional.smooth_l1_loss nn.functional.binary_cross_entropy_with_logits
+    nn.functional.smooth_l1_loss nn.functional.binary_cross_entropy_with_logits gather index_select scatter_add
+    nn.functional.embedding
 """.split()  # noqa: SIM905
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-3, 1e-40, 20.0, -20.0, 100.0, -200.0, math.inf, -math.inf, math.nan]
 TOLERANCES = {torch.float16: {"rtol": 4e-3, "atol": 2e-3}, torch.bfloat16: {"rtol": 3e-2, "atol": 2e-2}}
@@ -112,7 +113,7 @@ def test_series_are_within_a_few_units_of_the_last_place_over_all_floats(name, f
     torch.testing.assert_close(got, exact, rtol=5 * 2.0**-23, atol=torch.finfo().tiny, equal_nan=True)
 
 
-@pytest.mark.parametrize(("source", "result"), itertools.product(DTYPES, [torch.float32, *DTYPES[2:5], torch.bool]))
+@pytest.mark.parametrize(("source", "result"), [*itertools.product(DTYPES, [torch.float32, *DTYPES[2:5], torch.bool])])
 def test_conversions_have_torchs_bits(source, result):
     x = torch.tensor([0, 1, 2.5, 3.5, 100, 127, 0.1, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11]).to(source)
     assert_equals_torch(lambda x: x.to(result, copy=True), x, rtol=0, atol=0)

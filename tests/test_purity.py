@@ -333,7 +333,7 @@ def test_two_threads_branch_from_one_state(mode):
 )
 def test_the_memory_of_a_result_is_not_recycled_while_it_is_held(keep):
     emb = fresh()
-    bags = 2 * memory._POOLED_FROM // emb.table("t")[0].nbytes
+    bags = 2 * memory.POOLED_FROM // emb.table("t")[0].nbytes
     held = keep(pe.lookup(emb, {"f": torch.zeros(bags, dtype=torch.int64)})["f"])
     before = held.tolist()
     pe.lookup(emb, {"f": torch.ones(bags, dtype=torch.int64)})

@@ -265,7 +265,6 @@ def test_the_gradient_on_a_gpu_is_that_on_the_cpu(name, gpu, never_unrolled, str
 @exhaustive_when(lambda case: case.name != "tied_table")
 def test_the_gradient_of_a_compiled_run(name, never_unrolled, stretches, monkeypatch):
     """On several threads, torch 2.13 by itself compiles the tied table's wrongly."""
-    monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
     assert_same(gradient(model_named(name), pe.scan), gradient(model_named(name), looped), 1e-9)
 
 
@@ -281,13 +280,11 @@ def test_a_long_run_after_a_short_one_leaves_the_states_that_its_step_keeps(neve
         return loop(looking_ahead, start, [{"f": torch.tensor([0, 2])} for _ in range(STEPS)])[1]
 
     run(pe.scan)
-    monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
     assert_same(run(pe.scan), run(looped), 1e-6)
 
 
 @pytest.mark.exhaustive
 def test_a_compiled_run_on_a_gpu(gpu, never_unrolled, monkeypatch):
-    monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
     got = gradient(model_named("plain", gpu), pe.scan, gpu)
     assert_same(tree_map(torch.Tensor.cpu, got), gradient(model_named("plain"), looped), 1e-9)
 
@@ -422,7 +419,6 @@ def test_a_detached_result_is_told_from_the_tensor_that_it_came_from(never_unrol
         state, outputs = loop(step, (first, 2 * first), torch.arange(1.0, 4.0))
         return sum(each.sum() for each in (*state, *outputs))
 
-    monkeypatch.setattr(reversal, "_COMPILED_FROM_STEPS", 0)
     assert_close(grad(total, argnums=1)(pe.scan, torch.tensor(0.5)), grad(total, argnums=1)(looped, torch.tensor(0.5)))
 
 

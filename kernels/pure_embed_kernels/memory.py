@@ -18,8 +18,8 @@ from .torch_private import can_hand_over, empty_on_cpu, flattened, outside_infer
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 # malloc reuses smaller blocks itself. Larger ones it maps afresh, and their page faults cost as much as the step.
-_POOLED_FROM = 1 << 20
-_POOLED_NUMBERS = _POOLED_FROM // 8
+POOLED_FROM = 1 << 20
+_POOLED_NUMBERS = POOLED_FROM // 8
 _LEASES_REMEMBERED = 48
 _ELEMENTS_PER_CALL = 1024  # a call into torch costs about as much as the page faults of so many
 _SPARE_SHARE = 8  # a new block is larger by this part, as the next batch may have a few more ids
@@ -58,7 +58,7 @@ def allocator(
     """Returns a function that does what `recycled` does with these arguments, and has already chosen how."""
     if device != CPU:
         return functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    if math.prod(shape) * dtype.itemsize >= _POOLED_FROM:
+    if math.prod(shape) * dtype.itemsize >= POOLED_FROM:
         return functools.partial(recycled, shape, dtype, device, exact)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return functools.partial(empty_on_cpu, shape, strides, dtype)
@@ -66,7 +66,7 @@ def allocator(
 
 def matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:
     """`recycled` on the CPU, for a size that changes from call to call."""
-    if rows * width * dtype.itemsize < _POOLED_FROM:
+    if rows * width * dtype.itemsize < POOLED_FROM:
         return empty_on_cpu((rows, width), (width, 1), dtype)
     return recycled((rows, width), dtype, CPU)
 
@@ -77,23 +77,23 @@ def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, e
     With `exact` that memory has no bytes to spare, which `torch.save` would store with the tensor.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < _POOLED_FROM or device != CPU or not can_hand_over():
+    if size < POOLED_FROM or device != CPU or not can_hand_over():
         return torch.empty(shape, dtype=dtype, device=device)
     return _lease(size, 0 if exact else size // _SPARE_SHARE, shape, dtype)
 
 
 def scratch(size: int, device: torch.device = CPU) -> Tensor:
     """Returns at least `size` bytes, `recycled`."""
-    if size < _POOLED_FROM and device is CPU:
+    if size < POOLED_FROM and device is CPU:
         return empty_on_cpu((size,), (1,), torch.uint8)
-    if size < _POOLED_FROM or device != CPU or not can_hand_over():
+    if size < POOLED_FROM or device != CPU or not can_hand_over():
         return torch.empty(size, dtype=torch.uint8, device=device)
     return _lease(size, size // _SPARE_SHARE, None, torch.uint8)
 
 
 def scratch_allocator(size: int) -> Callable[[], Tensor]:
     """`allocator` for `scratch` on the CPU."""
-    return allocator((size,), torch.uint8, CPU) if size < _POOLED_FROM else functools.partial(scratch, size)
+    return allocator((size,), torch.uint8, CPU) if size < POOLED_FROM else functools.partial(scratch, size)
 
 
 class _Pooled:
@@ -151,6 +151,6 @@ def concatenated(tensors: list[Tensor]) -> Tensor:
 
 def joined_flat(tensors: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
     """Returns the `count` elements of `tensors`, end to end."""
-    if count * dtype.itemsize < _POOLED_FROM or len(tensors) * _ELEMENTS_PER_CALL > count:
+    if count * dtype.itemsize < POOLED_FROM or len(tensors) * _ELEMENTS_PER_CALL > count:
         return flattened(tensors)
     return torch.cat([x.reshape(-1) for x in tensors], out=recycled((count,), dtype, tensors[0].device))

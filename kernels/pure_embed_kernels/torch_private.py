@@ -55,7 +55,7 @@ def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torc
 # Inductor's own allocation passes the dispatcher by, and so takes a third of the time.
 empty_on_cpu: Callable[..., Tensor] = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
 # Its view takes sizes, strides and an offset from the tensor's own. Nothing checks them.
-reinterpreted: Callable[..., Tensor] = torch._C._dynamo.guards._reinterpret_tensor
+reinterpreted: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 
 
 class TensorGuard:

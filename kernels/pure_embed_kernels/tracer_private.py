@@ -12,7 +12,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from traceback import FrameSummary
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -153,6 +153,22 @@ def guarding_every_alias() -> Iterator[None]:
         yield
 
 
+def keeping_bytecode() -> contextlib.AbstractContextManager[object]:
+    """The tracer keeps its reading of the last 128 functions. A step has more, so it would read them all again."""
+    from unittest import mock
+
+    from torch._dynamo import bytecode_transformation
+
+    name = "_cached_cleaned_instructions"
+    read = getattr(getattr(bytecode_transformation, name, None), "__wrapped__", None)
+    return contextlib.nullcontext() if read is None else mock.patch.object(bytecode_transformation, name, _cached(read))
+
+
+@functools.cache
+def _cached(function: Callable[..., object]) -> Callable[..., object]:
+    return functools.lru_cache(maxsize=2048)(function)
+
+
 def in_aten_operations(
     graph: Any, examples: Sequence[object], decomposed: Iterable[Any], compile_graph: Callable[..., Callable[..., Any]]
 ) -> Callable[..., Any]:
@@ -175,7 +191,7 @@ def in_aten_operations(
     is_plain = has_plain_inputs and not torch._C._is_any_autocast_enabled()
 
     def for_inference(module: Any, inputs: Sequence[object]) -> Any:
-        facts = torch._guards.TracingContext.get().fw_metadata
+        facts: Any = torch._guards.TracingContext.get().fw_metadata
         outputs = [each.graph.output_node().args[0] for each in (graph, module)]
         has_same_edges = len(inputs) == len(examples) and len(outputs[0]) == len(outputs[1])
         has_plain_outputs = all(type(each).__name__ == "PlainTensorMeta" for each in facts.subclass_fw_graph_out_meta)
@@ -189,7 +205,7 @@ def in_aten_operations(
     def for_autograd(module: Any, _: object) -> Any:
         return make_boxed_func(disable(compile_graph(module, is_inference=False, is_guarded=False)))
 
-    wrapped = aot_module_simplified(
+    wrapped = cast(Any, aot_module_simplified)(
         graph,
         examples,
         fw_compiler=for_autograd,

@@ -6,17 +6,18 @@ import contextlib
 import operator
 from array import array
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule
 
 from pure_embed_kernels import ops
 from pure_embed_kernels.back_ends import BACK_ENDS
-from pure_embed_kernels.compiler.operations import VIEWS, decomposed
+from pure_embed_kernels.compiler.operations import decomposed
+from pure_embed_kernels.compiler.planning import Plan
 from pure_embed_kernels.compiler.program import Program
-from pure_embed_kernels.compiler.whole_step import NotPlanned, Plan, WholeStep
+from pure_embed_kernels.compiler.whole_step import NotPlanned, WholeStep
 from pure_embed_kernels.cpu.sequence import DONE, OUTCOME
 from pure_embed_kernels.cpu.update import CpuUpdate
 from pure_embed_kernels.places import folders_used, place_of
@@ -25,6 +26,7 @@ from pure_embed_kernels.tracer_private import in_aten_operations
 from .._history import access, direct
 from .._history.last_use import access_to
 from .._history.rewind import pin
+from .cpu_passes import drop_copies, make_gradients_contiguous, pack_once
 from .joining import join_lookups
 
 # A plan takes as long to make as several steps. So if sizes keep changing, the further ones go without.
@@ -37,55 +39,21 @@ def compile_graph(module: GraphModule, examples: Sequence[object]) -> Callable[.
 
 def _compile(module: GraphModule, is_inference: bool, is_guarded: bool) -> Callable[..., Sequence[Any]]:
     graph = module.graph
+    drop_copies(graph)
     if is_inference:
         join_lookups(graph)
-    _pack_once(graph)
+    pack_once(graph)
     updates = graph.find_nodes(op="call_function", target=ops.update)
     accesses = [access_to(update, module if is_inference else None) for update in updates]
     for update, own in zip(updates, accesses, strict=True):
         update.target = ops.scheduled_update
         update.args = *update.args, own
-        _make_gradients_contiguous(update)
+        make_gradients_contiguous(update)
     program = Program(module, stand_ins=direct.STAND_INS, checks_inputs=not is_guarded)
     if is_guarded:
         with contextlib.suppress(NotPlanned):
             return PlannedGraph(WholeStep(program))
     return program.run
-
-
-def _pack_once(graph: Graph) -> None:
-    """A lookup and its update each pack the same ids."""
-
-    def source_of(node: Node) -> Hashable:
-        if node.target not in VIEWS:
-            return node
-        return node.target, torch.fx.map_arg(node.args, source_of)
-
-    firsts: dict[Hashable, Node] = {}
-    for pack in graph.find_nodes(op="call_function", target=ops.pack):
-        if any(reader.op == "output" for item in pack.users for reader in item.users):
-            continue
-        first = firsts.setdefault(torch.fx.map_arg(pack.args, source_of), pack)
-        if first is not pack:
-            pack.replace_all_uses_with(first)
-            graph.erase_node(pack)
-
-
-def _make_gradients_contiguous(update: Node) -> None:
-    """The kernel needs that, and a loop can write a gradient so in the first place."""
-    graph, grads = update.graph, []
-    for grad in cast(list[Node], update.args[4]):
-        example = grad.meta["val"]
-        if torch._prims_common.is_contiguous_or_false(example):
-            grads.append(grad)
-            continue
-        with graph.inserting_before(update), example.fake_mode:
-            copy = graph.call_function(
-                torch.ops.aten.clone.default, (grad,), {"memory_format": torch.contiguous_format}
-            )
-            copy.meta["val"] = example.new_empty(example.shape)
-        grads.append(copy)
-    update.update_arg(4, grads)
 
 
 class PlannedGraph:

@@ -13,9 +13,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
-from pure_embed_kernels.garbage import without_collections
+from pure_embed_kernels.headroom import with_headroom
 from pure_embed_kernels.tracer_private import (
     guarding_every_alias,
+    keeping_bytecode,
     mend_guard_of_array,
     side_effects,
     writes_to_an_input,
@@ -94,15 +95,15 @@ class Graphs:
         # torch's search for NaN in a backward pass reads values, which a trace does not have.
         untraceable = torch.autograd.set_detect_anomaly(False)
         compilation = _Compilation(may_run_twice)
-        tokens = _compilation.set(compilation), tracing_for_library.set(True)
+        tokens: Sequence[contextvars.Token[Any]] = _compilation.set(compilation), tracing_for_library.set(True)
         try:
             with (
                 untraceable,
                 torch._dynamo.config.patch(_tracer_settings()),
                 guarding_every_alias(),
-                without_collections(),
+                keeping_bytecode(),
             ):
-                result = self.compiled(*args, **kwargs)
+                result = with_headroom(functools.partial(self.compiled, *args, **kwargs))
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             raise compilation.refusal or NotCompiled.of(error) from None
         finally:
@@ -176,6 +177,7 @@ def _tracer_settings() -> dict[str, object]:
     wanted = {
         "recompile_limit": _RECOMPILE_LIMIT,
         "record_runtime_overhead": False,
+        "run_gc_after_compile": False,  # which would age what becomes garbage a moment later
         "skip_nnmodule_hook_guards": False,
         "use_numpy_random_stream": True,
     }

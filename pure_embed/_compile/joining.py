@@ -27,6 +27,8 @@ from pure_embed_kernels.call.header import HEADER_WIDTH, FeatureSizes, write_hea
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Layout
 from pure_embed_kernels.compiler.operations import VIEWS
 
+_FILLED = torch.ops.aten.full.default, torch.ops.aten.zeros.default
+
 
 class _Source(NamedTuple):
     """What a lookup reads."""
@@ -95,12 +97,12 @@ def _work_out_example(node: Node) -> None:
         node.meta["val"] = cast(Any, node.target)(*args, **kwargs)
 
 
-def _renew_examples_of_views(node: Node) -> None:
+def renew_examples_of_views(node: Node) -> None:
     """A view's example tells where it lies in its parent's, which has been replaced."""
     for user in node.users:
         if (user.target in VIEWS or user.target is operator.getitem) and not free_unbacked_symbols(_value(user)):
             _work_out_example(user)
-            _renew_examples_of_views(user)
+            renew_examples_of_views(user)
 
 
 class _NewNodes:
@@ -163,7 +165,7 @@ def _replace(graph: Graph, lookups: Sequence[_PlainLookup], side_by_side: Node |
     replaced = [side_by_side] if side_by_side else [each.rows for each in itertools.chain(*by_source.values())]
     for old, result in zip(replaced, results, strict=True):
         old.replace_all_uses_with(result.node)
-        _renew_examples_of_views(result.node)
+        renew_examples_of_views(result.node)
     for node in [*filter(None, [side_by_side]), *(each.rows for each in lookups), *(each.node for each in lookups)]:
         graph.erase_node(node)
     _move_readers_behind([result.node for result in results])
@@ -263,7 +265,7 @@ def _first_column(grad: Node, whole: Node) -> int | None:
 def _share_empty_weights(graph: Graph) -> None:
     """Each call without per-id weights has an empty tensor in their place, and each would be an allocation."""
     firsts: dict[tuple[torch.dtype, torch.device], Node] = {}
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.full.default):
+    for node in [node for node in graph.nodes if node.target in _FILLED]:
         is_an_operand = all(user.target in (ops.lookup, ops.update) for user in node.users)
         if is_an_operand and node.args[0] == [0]:
             first = firsts.setdefault((_value(node).dtype, _value(node).device), node)

@@ -234,7 +234,8 @@ class Scan:
         before = self.leaves
         call = observed(graph, *self._arguments(piece))
         self._finish(*call.result)
-        if self.outputs.done < self.slices.count and hasattr(call.compiled, "plan_for"):
+        is_on_the_cpu = all(each.is_cpu for each in call.inputs if isinstance(each, Tensor))
+        if self.outputs.done < self.slices.count and is_on_the_cpu:
             from .stretches import run_stretches  # it needs Numba, which a run on a GPU does not import
 
             self.leaves = run_stretches(call, before, piece, self.slices, self.outputs)

@@ -132,7 +132,7 @@ class NotingScan(Scan):
         call = self.last_call
         if call is None or call.advance.run is None or call.graph.compiled_run.fallback.is_taken:
             return False
-        return super()._was_seen_to_drop_what_it_updated(results) and self.notes.is_compiled
+        return super()._was_seen_to_drop_what_it_updated(results)
 
     def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: PyTree, output_leaves: list[Any]) -> None:
         call, self.last_call = self.last_call, None

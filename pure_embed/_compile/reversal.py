@@ -25,8 +25,6 @@ from .step_graph import GraphCotangent, Saved, StepGraph
 Cotangent: TypeAlias = Tensor | SparseRows
 
 _FREE_BYTES = 16 << 20  # of residuals, however small the state is
-# Compiling takes as long as thousands of steps without it, but a gradient is seldom taken only once.
-_COMPILED_FROM_STEPS = 64
 
 
 class Wiring(NamedTuple):
@@ -104,7 +102,6 @@ class Notes:
         # A table that hands its memory over keeps its values, but any other tensor is the user's to write to.
         self.first_leaves = [leaf for place, leaf in enumerate(leaves) if place not in buffers]
         self.first_versions = _versions(self.first_leaves)
-        self.is_compiled = steps >= _COMPILED_FROM_STEPS
         self.steps_left = steps
         self.stretch_bytes = 0  # of the residuals since the last cut, whether they are kept or not
         self.keeps_residuals = True  # of the next step
@@ -113,7 +110,7 @@ class Notes:
     def advance(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> Advance:
         if self.keeps_residuals:
             return self._run(graph, inputs, is_buffer)
-        outputs, size = (graph.compiled_advance if self.is_compiled else graph.advance)(inputs)
+        outputs, size = graph.compiled_advance(inputs)
         return Advance(outputs, None, size)
 
     def _run(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> Advance:
@@ -122,7 +119,7 @@ class Notes:
             None if place in graph.buffers else _copy(each) if is_buffer[place] else each
             for place, each in enumerate(inputs)
         ]
-        outputs, saved, size = (graph.compiled_run if self.is_compiled else graph.run)(inputs)
+        outputs, saved, size = graph.compiled_run(inputs)
         forms = [Form(each.shape, each.dtype, each.device) if isinstance(each, Tensor) else None for each in outputs]
         return Advance(outputs, Run(kept, {place: inputs[place].shape for place in graph.buffers}, forms, saved), size)
 
@@ -205,8 +202,7 @@ class Notes:
             by_place[place] = _summed(by_place[place], cotangent)
         of_outputs = [_take_from_output(number, wiring, run, by_place) for number in range(len(run.forms))]
         # Only uncompiled code can leave a skipped update out of the backward pass.
-        is_compiled = self.is_compiled and all(run.saved.conditions)
-        pull_back = graph.compiled_pull_back if is_compiled else graph.pull_back
+        pull_back = graph.compiled_pull_back if all(run.saved.conditions) else graph.pull_back
         for number, of_input in enumerate(pull_back(run.inputs, wiring.is_wanted, run.saved.residuals, of_outputs)):
             place = wiring.inputs[number]
             by_place[place] = _added_to_input(number, run, by_place[place], of_input)

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from pure_embed_kernels.compiler.expressions import View
-from pure_embed_kernels.compiler.whole_step import NotPlanned, Plan, PlannedGroup, WholeStep, require
+from pure_embed_kernels.compiler.planning import PlannedGroup
+from pure_embed_kernels.compiler.whole_step import NotPlanned, require
 from pure_embed_kernels.cpu.arguments import Block
 from pure_embed_kernels.cpu.sequence import (
     BAD_IDS,
@@ -45,8 +46,10 @@ def run_stretches(
     It runs no step if Python must take part, and stops before one with a bad id, which the caller then runs.
     """
     after, _, _, output_leaves = call.result
+    if not isinstance(call.compiled, PlannedGraph):
+        return after
     try:
-        stretches = _Stretches(call, slices, outputs)
+        stretches = _Stretches(call.compiled, call, slices, outputs)
         stretches.feed(piece)
         stretches.carry(before, after)
         stretches.collect(output_leaves)
@@ -64,29 +67,25 @@ class _Target:
         self.buffers = buffers
         self.history = history
 
-    def make_room(self, arena: Tensor | None) -> None:
-        """With the `arena`, there is then room in the log for the step that was sorted there."""
-        template, history = self.group.template, self.history
-        log = None
-        if history is not None:
-            sorted_block = (
-                None if arena is None else type(self.block).from_address(arena.data_ptr() + self.group.block_at)
-            )
-            entries = 0 if sorted_block is None else sorted_block.distinct * template.copies
-            log = history.log_for(template.group.rows, entries, CPU)
+    def make_room(self, entries: int) -> None:
+        log = None if self.history is None else self.history.log_for(self.group.template.group.rows, entries, CPU)
         set_targets(self.block, self.buffers, log)
+
+    def entries_needed(self, arena: Tensor) -> int:
+        """Those of the step that was last sorted in the arena."""
+        block = type(self.block).from_address(arena.data_ptr() + self.group.block_at)
+        return block.distinct * self.group.template.copies
 
 
 class _Stretches:
     """The tracer's code moves tensors between a step and its graph, so they are told apart by identity."""
 
-    def __init__(self, call: ObservedCall, slices: Slices, outputs: Outputs) -> None:
-        graph = call.compiled
-        plan = graph.plan_for(call.inputs, at_any_cost=True) if isinstance(graph, PlannedGraph) else None
-        if plan is None or not isinstance(graph, PlannedGraph):
+    def __init__(self, graph: PlannedGraph, call: ObservedCall, slices: Slices, outputs: Outputs) -> None:
+        plan = graph.plan_for(call.inputs, at_any_cost=True)
+        if plan is None:
             raise NotPlanned
-        self.step: WholeStep = graph.step
-        self.plan: Plan = plan
+        self.step = graph.step
+        self.plan = plan
         self.slices = slices
         self.outputs = outputs
         self.arena = plan.new_arena()
@@ -130,11 +129,11 @@ class _Stretches:
             if id(leaf) in self.input_slots:
                 self._move_along(self.input_slots[id(leaf)], stack)
 
-    def _location_of(self, result: object) -> Location:
+    def _location_of(self, result: Tensor) -> Location:
         view = self.views.get(id(result))
-        if not isinstance(view, View) or view.memory not in self.step.slots or not result.is_contiguous():  # type: ignore[attr-defined]
+        if not isinstance(view, View) or view.memory not in self.step.slots or not result.is_contiguous():
             raise NotPlanned
-        return Location(self.step.slots[view.memory], self.plan.number(view.offset) * view.memory.dtype.itemsize)
+        return Location(self.step.slots[view.memory], self.plan.sizes.number(view.offset) * view.memory.dtype.itemsize)
 
     def carry(self, before: Sequence[Any], after: Sequence[Any]) -> None:
         """Each leaf that a step makes anew has two tensors, which take turns as input and as output."""
@@ -175,7 +174,7 @@ class _Stretches:
     def _run_stretch(self, sequence: LaunchSequence, arguments: array[int]) -> None:
         steps_left = self.outputs.steps - self.outputs.done
         for target in self.targets:
-            target.make_room(self.arena if arguments[OUTCOME] == LOG_IS_FULL else None)
+            target.make_room(target.entries_needed(self.arena) if arguments[OUTCOME] == LOG_IS_FULL else 0)
         arguments[STEPS] = min(steps_left, 1 + _IDS_IN_A_STRETCH // (1 + self.plan.work))
         arguments[STEPS_DONE] = 0
         sequence.run(arguments.buffer_info()[0])

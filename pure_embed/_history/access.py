@@ -30,7 +30,8 @@ from .store import Record, Store, locks_of, stores_of_group, stores_of_plain
 
 _ordinary_in = operator.attrgetter("ordinary_in")
 # The compiler leaves its inputs in garbage cycles. Such a state would count as held, and its records would pile up.
-compiler_left_garbage = False
+# This is the oldest of the collector's generations that they can be in, until they have been collected.
+garbage_generation: int | None = None
 
 
 def update(
@@ -51,7 +52,7 @@ def update(
         site, tensors = sites.find_update_site(layout, buffers, operands, counters, grads, where)
     else:
         tensors = *operands, *buffers, counters, *grads
-    if compiler_left_garbage and access:
+    if garbage_generation is not None and access:
         _collect_garbage()
     quick = site and _quick_update(layout, site, buffers, access, functools.partial(site.prepare, tensors))
     if quick:
@@ -67,7 +68,7 @@ def write_prepared(
     access: Sequence[int],
 ) -> list[Tensor]:
     """`update`, for a graph that has sorted the ids and made the new counters. It returns the new buffers alone."""
-    if compiler_left_garbage:
+    if garbage_generation is not None:
         _collect_garbage()
     quick = _quick_update(layout, site, buffers, access, lambda: (changes, None))
     if quick:
@@ -76,9 +77,9 @@ def write_prepared(
 
 
 def _collect_garbage() -> None:
-    global compiler_left_garbage
-    compiler_left_garbage = False
-    gc.collect()
+    global garbage_generation
+    generation, garbage_generation = garbage_generation, None
+    gc.collect(generation or 0)
 
 
 def _all_locks(layout: Layout, buffers: Sequence[Tensor]) -> Iterable[object]:

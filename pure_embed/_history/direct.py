@@ -6,7 +6,7 @@ These pass the dispatcher by, whose own references would hide whether a buffer i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,14 +20,6 @@ from . import access
 from .rewind import bring_back, pin, pinned
 from .snapshot import Snapshot, path_to_root
 from .store import holding
-
-F = TypeVar("F", bound=Callable[..., list[Tensor]])
-
-
-def _named_in_torch_ops(function: F) -> F:
-    """Puts `function` where generated code, also from the disk cache, can name it."""
-    setattr(torch.ops.pure_embed, function.__name__, function)
-    return function
 
 
 def _visiting(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> list[Tensor]:
@@ -45,7 +37,6 @@ def _visit(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> list
     return result
 
 
-@_named_in_torch_ops
 def direct_lookup(
     text: str, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: list[int]
 ) -> list[Tensor]:
@@ -54,12 +45,10 @@ def direct_lookup(
     return _visiting(lambda pins: sites.lookup(parse(text), pins, operands, counters, bags), buffers)
 
 
-@_named_in_torch_ops
 def direct_update(text: str, *arguments: Any) -> list[Tensor]:
     return access.update(parse(text), *arguments)
 
 
-@_named_in_torch_ops
 def direct_row_sums(
     text: str,
     buffers: Sequence[Tensor],
@@ -71,12 +60,10 @@ def direct_row_sums(
     return _visiting(lambda pins: sites.row_sums(parse(text), pins, operands, counters, grads, squares), buffers)
 
 
-@_named_in_torch_ops
 def direct_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
     return _visiting(lambda pins: gather_rows(pins[0], index), [buffer])
 
 
-@_named_in_torch_ops
 def direct_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
     return _visiting(lambda pins: find_for_members(pins[0], spans, keys), [index])
 
@@ -92,6 +79,12 @@ STAND_INS: dict[object, Callable[..., object]] = {
     find: direct_find,
 }
 
+
+def name_in_torch_ops(stand_in: Callable[..., object]) -> str:
+    return f"torch.ops.pure_embed.stand_in_{stand_in.__name__}"
+
+
+# Inductor's code, also from its disk cache, can name only what lies there.
 vars(torch.ops.pure_embed).update(
-    direct_pack=ops.join, direct_pack_flattened=ops.join_flattened, direct_sum=collectives.sum_over_ranks
+    {f"stand_in_{each.__name__}": each for each in (*STAND_INS.values(), ops.join_flattened)}
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,7 +11,7 @@ from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from pure_embed_kernels import ops
 from pure_embed_kernels.call.encoding import parse
@@ -19,7 +19,7 @@ from pure_embed_kernels.library import Operator
 from pure_embed_kernels.reference.index import find
 from pure_embed_kernels.reference.reading import gather
 
-from . import direct  # noqa: F401
+from . import direct
 from .last_use import access_to, earlier_readers
 
 
@@ -33,8 +33,10 @@ def _communicates(operator: Operator, first_argument: object) -> bool:
     return operator is ops.sum_over_ranks or (isinstance(first_argument, str) and parse(first_argument).is_sharded)
 
 
-def _emit(operator: Operator, direct_name: str, *arguments: object, after: Sequence[Node] = ()) -> list[Any]:
-    """Schedules a call of a function of `direct.py`, which does what `operator` does."""
+def _emit(
+    operator: Operator, stand_in: Callable[..., object], *arguments: object, after: Sequence[Node] = ()
+) -> list[Any]:
+    """Schedules a call of `stand_in`, which does what `operator` does."""
     outputs: Any = ir.FallbackKernel.create(operator, *arguments)  # type: ignore[arg-type]
     if not outputs:
         return []
@@ -42,7 +44,7 @@ def _emit(operator: Operator, direct_name: str, *arguments: object, after: Seque
     earlier = [node.meta["pure_embed_kernel"] for node in after]
     V.graph.current_node.meta["pure_embed_kernel"] = kernel.get_name()
     if not V.graph.cpp_wrapper:
-        kernel.python_kernel_name = f"torch.ops.pure_embed.{direct_name}"
+        kernel.python_kernel_name = direct.name_in_torch_ops(stand_in)
     if _communicates(operator, arguments[0]):
         # Ranks may have compiled different graphs, so only the program's order is one that they all share.
         collective = vars(V.graph).setdefault("pure_embed_collectives", [])
@@ -69,9 +71,9 @@ def _check_order(kernel: Any, earlier: Sequence[str]) -> None:
 
 def _lower_update(*arguments: object) -> list[Any]:
     update = V.graph.current_node
-    access = access_to(update, V.graph.module if _is_whole_program() else None)
+    access = access_to(update, cast(GraphModule, V.graph.module) if _is_whole_program() else None)
     # Nothing else tells the scheduler that the earlier readers of a buffer come first.
-    outputs = _emit(ops.scheduled_update, "direct_update", *arguments, access, after=earlier_readers(update))
+    outputs = _emit(ops.scheduled_update, direct.direct_update, *arguments, access, after=earlier_readers(update))
     V.graph.never_reuse_buffers.update(output.get_name() for output in outputs)
     return outputs
 
@@ -84,10 +86,10 @@ def _lower_pack(header: list[Any], parts: list[Any]) -> list[Any]:
     packed = vars(V.graph).setdefault("pure_embed_packed", {})
     key = tuple(numbers), tuple(sources)
     if key not in packed and sources == nodes:
-        packed[key] = _emit(ops.pack, "direct_pack", header, parts)
+        packed[key] = _emit(ops.pack, ops.join, header, parts)
     if key not in packed:
         given = [V.graph.graph_inputs.get(source.name, part) for source, part in zip(sources, parts, strict=True)]
-        packed[key] = _emit(ops.scheduled_pack, "direct_pack_flattened", header, given)
+        packed[key] = _emit(ops.scheduled_pack, ops.join_flattened, header, given)
     return packed[key]
 
 
@@ -120,11 +122,6 @@ def register() -> None:
         _keep_reads_after_scatters()
     register_lowering(ops.update, type_promotion_kind=None)(_lower_update)
     register_lowering(ops.pack, type_promotion_kind=None)(_lower_pack)
-    for operator, direct_name in (
-        (ops.lookup, "direct_lookup"),
-        (ops.row_sums, "direct_row_sums"),
-        (gather, "direct_gather"),
-        (find, "direct_find"),
-        (ops.sum_over_ranks, "direct_sum"),
-    ):
-        register_lowering(operator, type_promotion_kind=None)(functools.partial(_emit, operator, direct_name))
+    for operator in (ops.lookup, ops.row_sums, gather, find, ops.sum_over_ranks):
+        lower = functools.partial(_emit, operator, direct.STAND_INS[operator])
+        register_lowering(operator, type_promotion_kind=None)(lower)

@@ -17,14 +17,14 @@ from ..cpu import machine
 from ..cpu.intrinsics import I32, I64, emit_call_in_parallel
 from ..cpu.launch import parallel_address
 from .expressions import Apply, Constant, Expression, Memory, Size, in_order
-from .nests import Access, Address, Argument, Extent, Instruction, Launch, Nest, Word, launch_of
+from .nests import Access, Address, Argument, Extent, IndexedAxis, Instruction, Launch, Nest, Word, launch_of
 from .primitives import IN_MEMORY, convert, emit_primitive, splat
 from .steps import Segment
 
 # The order of a sum depends on this, so it is the same on every processor.
 _LANES = 16
 # Below so many instructions on single elements, waking the threads costs more than they save.
-_PARALLEL_FROM = 1 << 19
+_PARALLEL_FROM = 1 << 17
 _TAKEN, _PIECES, _FIRST_ARGUMENT = range(3)  # the words of a nest's block
 _TAKES_AN_ADDRESS = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
 
@@ -137,10 +137,10 @@ class _NestWriter:
 
     def write(self) -> ir.Function:
         builder, (block,) = self.builder, self.function.args
-        extents = [*self.nest.sizes]
+        extents: list[object] = [*self.nest.sizes]
         for instruction in self.nest.instructions:
             access = instruction.access or Access(None, ())
-            extents += instruction.constant, access.address, *access.strides  # type: ignore[arg-type]
+            extents += instruction.constant, access.address, *access.strides, *(access.indexed or ())
         for word in dict.fromkeys(each for each in extents if isinstance(each, Word)):
             self.words[word] = builder.load(_word_at(builder, block, _FIRST_ARGUMENT + word.place))
         if self.nest.split_axis is None:
@@ -268,9 +268,10 @@ class _NestWriter:
             elif primitive == "position":
                 values.append(self._positions(instruction, index, lanes))
             elif primitive == "load":
-                values.append(self._load(instruction, index, lanes))
+                values.append(self._load(instruction, index, lanes, *operands))
             elif primitive == "store":
-                values.append(self._store(instruction, index, *operands))
+                self._store(instruction, index, *operands)
+                values.append(None)
             else:
                 source = instructions[instruction.operands[0]].dtype
                 values.append(emit_primitive(self.builder, primitive, operands, source, instruction.dtype))
@@ -297,31 +298,47 @@ class _NestWriter:
         steps = builder.mul(steps, splat(builder, self._extent(access.strides[-1]), lanes))
         return builder.add(splat(builder, self._offset(access, index), lanes), steps)
 
-    def _pointers(self, instruction: Instruction, index: list[ir.Value], lanes: int) -> list[ir.Value]:
+    def _pointers(
+        self, instruction: Instruction, index: list[ir.Value], lanes: int, indices: ir.Value | None
+    ) -> list[ir.Value]:
         """Returns one to a vector, if the lanes are neighbours in memory. Otherwise each lane has its own."""
         builder, access, kind = self.builder, instruction.access, IN_MEMORY[instruction.dtype]
         assert access is not None and access.address is not None
         start = builder.inttoptr(self.words[access.address], kind.as_pointer())
         first = builder.gep(start, [self._offset(access, index)])
         stride = access.strides[-1]
-        if stride == 1:
-            return [builder.bitcast(first, ir.VectorType(kind, lanes).as_pointer())]
-        if stride == 0:
-            return [first]
-        return [builder.gep(first, [builder.mul(self._extent(stride), I64(lane))]) for lane in range(lanes)]
 
-    def _load(self, instruction: Instruction, index: list[ir.Value], lanes: int) -> ir.Value:
+        def pointer_of(lane: int) -> ir.Value:
+            pointer = builder.gep(first, [builder.mul(self._extent(stride), I64(lane))])
+            if access.indexed is None:
+                return pointer
+            return builder.gep(pointer, [self._along(access.indexed, builder.extract_element(indices, I32(lane)))])
+
+        if stride not in (0, 1) or (access.indexed and access.indexed.varies_by_lane):
+            return list(map(pointer_of, range(lanes)))
+        return [builder.bitcast(pointer_of(0), ir.VectorType(kind, lanes).as_pointer()) if stride else pointer_of(0)]
+
+    def _along(self, axis: IndexedAxis, index: ir.Value) -> ir.Value:
+        """The indices have been checked, but another thread may have changed them since."""
+        is_in_range = self.builder.icmp_unsigned("<", index, self._extent(axis.size))
+        return self.builder.mul(self.builder.select(is_in_range, index, I64(0)), self._extent(axis.stride))
+
+    def _load(
+        self, instruction: Instruction, index: list[ir.Value], lanes: int, indices: ir.Value | None = None
+    ) -> ir.Value:
         builder = self.builder
-        first, *others = [builder.load(pointer, align=1) for pointer in self._pointers(instruction, index, lanes)]
+        first, *others = [builder.load(each, align=1) for each in self._pointers(instruction, index, lanes, indices)]
         vector = first if isinstance(first.type, ir.VectorType) else splat(builder, first, lanes)
         for lane, value in enumerate(others, 1):
             vector = builder.insert_element(vector, value, I32(lane))
         return convert(builder, vector, _as_stored(instruction.dtype), instruction.dtype)
 
-    def _store(self, instruction: Instruction, index: list[ir.Value], vector: ir.Value) -> None:
+    def _store(
+        self, instruction: Instruction, index: list[ir.Value], vector: ir.Value, indices: ir.Value | None = None
+    ) -> None:
         builder = self.builder
         vector = convert(builder, vector, instruction.dtype, _as_stored(instruction.dtype))
-        for lane, pointer in enumerate(self._pointers(instruction, index, vector.type.count)):
+        for lane, pointer in enumerate(self._pointers(instruction, index, vector.type.count, indices)):
             is_whole = isinstance(pointer.type.pointee, ir.VectorType)
             builder.store(vector if is_whole else builder.extract_element(vector, I32(lane)), pointer, align=1)
 

@@ -50,12 +50,12 @@ def symbols_of_inputs(graph: Graph) -> dict[sympy.Symbol, tuple[int, int | None]
         if isinstance(example, torch.SymInt):
             found.setdefault(expression_of(example), (place, None))
     for place, example in enumerate(inputs):
-        for axis, size in enumerate(shape_of(example) if _is_plain(example) else ()):
+        for axis, size in enumerate(shape_of(example) if is_plain(example) else ()):
             found.setdefault(size, (place, axis))
     return {size: source for size, source in found.items() if isinstance(size, sympy.Symbol)}
 
 
-def _is_plain(example: object) -> bool:
+def is_plain(example: object) -> bool:
     """Whether it is a tensor whose memory holds its elements as they are, in a dtype that loops know."""
     if not isinstance(example, Tensor) or not example.is_cpu or example.layout != torch.strided or example.is_nested:
         return False
@@ -71,7 +71,7 @@ def is_known(example: object, symbols: Set[sympy.Symbol]) -> bool:
     if isinstance(example, _SYMBOLIC):
         return example.node.expr.free_symbols <= symbols
     if isinstance(example, Tensor):
-        return _is_plain(example) and is_known((*example.shape, *example.stride()), symbols)
+        return is_plain(example) and is_known((*example.shape, *example.stride()), symbols)
     return type(example) is int
 
 
@@ -96,6 +96,21 @@ def is_view_of(example: Tensor | Sequence[Tensor], parent: Tensor, symbols: Set[
 def view_like(example: Tensor, parent: Tensor, parents_view: View) -> View:
     offset = simplified(parents_view.offset + _offset_from(example, parent))
     return View(parents_view.memory, offset, shape_of(example), strides_of(example))
+
+
+def are_alike(first: Node, second: Node) -> bool:
+    forms = [
+        (each.dtype, shape_of(each), strides_of(each)) if isinstance(each, Tensor) else None
+        for each in map(example_of, (first, second))
+    ]
+    return forms[0] == forms[1]
+
+
+def can_index(indices: Node, tensor: Node) -> bool:
+    has_axes = example_of(indices).dim() > 0 and example_of(tensor).dim() > 0
+    return (
+        has_axes and example_of(indices).dtype in (torch.int32, torch.int64) and 0 not in shape_of(example_of(indices))
+    )
 
 
 def traced(view: Callable[..., Tensor], example: Any, *arguments: object) -> Tensor | None:
@@ -124,9 +139,8 @@ def fits(argument: object, dtype: torch.dtype) -> bool:
     if not isinstance(number, int | float):
         return True
     if dtype.is_floating_point:
-        return abs(number) <= min(
-            torch.finfo(dtype).max, 2**63 - 1 if isinstance(number, int) else math.inf
-        ) or not math.isfinite(number)
+        highest = min(torch.finfo(dtype).max, 2**63 - 1 if isinstance(number, int) else math.inf)
+        return abs(number) <= highest or not math.isfinite(number)
     lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return lowest <= number <= highest and number == int(number)
 

@@ -42,6 +42,10 @@ def contiguous_strides(shape: tuple[Size, ...]) -> tuple[Size, ...]:
     return tuple(reversed(strides[:-1]))
 
 
+def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Memory:
     """A tensor that a program is given, gets from torch or allocates."""
@@ -56,7 +60,7 @@ class Memory:
 
 
 class View(NamedTuple):
-    """The one way to index: an element lies at the offset, plus each of its indices times a stride."""
+    """An element lies at the offset, plus each of its indices times a stride."""
 
     memory: Memory
     offset: Size  # in elements, from the first of the memory
@@ -166,10 +170,27 @@ class Load(Expression):
         self.dtype = view.memory.dtype
 
 
+class Indexed(Expression):
+    """A load that lies further along one axis by each element's index. Its view has the stride 0 there."""
+
+    def __init__(self, view: View, index: Expression, size: Size, stride: Size) -> None:
+        self.view = view
+        self.dtype = view.memory.dtype
+        self.operands = (index,)
+        self.size = size
+        self.stride = stride
+
+
 class Position(Expression):
     """An element's index along the last axis."""
 
     dtype = torch.int64
+
+
+def is_zero(value: Expression) -> bool:
+    if isinstance(value, Apply) and value.primitive == "convert":
+        return is_zero(value.operands[0])
+    return isinstance(value, Constant) and value.value == 0
 
 
 def where(condition: Expression, if_true: Operand, if_false: Operand) -> Expression:
@@ -205,4 +226,8 @@ def in_order(roots: Iterable[Expression]) -> Iterator[Expression]:
 
 
 def views_read(roots: Iterable[Expression]) -> list[View]:
-    return [each.view for each in in_order(roots) if isinstance(each, Load)]
+    return [each.view for each in in_order(roots) if isinstance(each, Load | Indexed)]
+
+
+def memory_indexed(roots: Iterable[Expression]) -> set[Memory]:
+    return {each.view.memory for each in in_order(roots) if isinstance(each, Indexed)}

@@ -23,21 +23,25 @@ from torch.fx.node import map_arg
 from .. import ops
 from ..memory import CPU
 from ..torch_private import named_arguments
-from . import examples
+from . import examples, indexing
 from .examples import example_of
 from .expressions import (
     COMPUTED_IN,
     Constant,
     Expression,
+    Indexed,
     Load,
     Memory,
     Size,
     View,
     contiguous_strides,
     estimate,
+    is_zero,
+    memory_indexed,
     simplified,
     views_read,
 )
+from .indexing import GATHERS, Gather
 from .operations import COMPARISONS, REDUCTIONS, VIEWS, Reduction, Rule, rule_for
 from .steps import Call, Loop, Schedule, Segment, Step, Store, Variable, memory_in
 
@@ -45,13 +49,25 @@ aten = torch.ops.aten
 _MOST_STORES = 8  # of a loop, beyond which its addresses no longer fit in registers
 _MOST_DEPTH = 100  # of an expression, which is walked by recursion
 _LOOPS_SEARCHED = 32
-_SCATTERS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_SCATTERS: dict[object, Callable[..., Tensor]] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
 
 
 class _Views(NamedTuple):
     """A list of views of one tensor, which exists only once it is taken apart."""
 
     parent: Node
+
+
+class _Scatter(NamedTuple):
+    """A tensor with one part replaced, which is written only once it is read."""
+
+    node: Node
+    whole: Expression
+    part: Expression
+    place: Tensor  # the example of that part of the result
 
 
 def schedule(module: GraphModule) -> Schedule:
@@ -66,6 +82,8 @@ class _Fusion:
         self.constants: dict[Memory | Variable, object] = {}
         self.steps: list[Step] = []
         self.waiting: list[Loop] = []  # which run once a call needs one of their results
+        self.sums: set[Node] = set()  # those of parts, whose memory is their own
+        self.checked: set[tuple[View, Size]] = set()  # indices, and the size of their axis
         self.names = map("v{}".format, itertools.count())
         self.symbols = examples.symbols_of_inputs(module.graph)
 
@@ -146,6 +164,12 @@ class _Fusion:
             return self._concatenated(node)
         if target in _SCATTERS:
             return self._scattered(node)
+        if target is aten.add.Tensor and self._adds_a_part(node):
+            return self._with_part_added(node)
+        if target is aten.scatter_add.default:
+            return self._with_rows_added(node)
+        if target in GATHERS:
+            return self._gathered(node, GATHERS[target])
         if target in REDUCTIONS:
             return self._reduced(node, REDUCTIONS[target])
         rule = rule_for(target, example.dtype)
@@ -203,9 +227,13 @@ class _Fusion:
         value = self.values[node]
         if isinstance(value, View):
             return value
-        assert isinstance(value, Expression)
         view = self._new_memory(node).whole()
-        self._store(view, value)
+        if isinstance(value, _Scatter):
+            self._store(view, value.whole)
+            self._store(examples.view_like(value.place, example_of(node), view), value.part)
+        else:
+            assert isinstance(value, Expression)
+            self._store(view, value)
         self.values[node] = view
         return view
 
@@ -251,7 +279,7 @@ class _Fusion:
             self._store(View(result, offset, shape, result.strides), elements.to(result.dtype))
             start += shape[axis]
 
-    def _scattered(self, node: Node) -> View | None:
+    def _scattered(self, node: Node) -> _Scatter | None:
         whole, part, *place = node.args
         if node.kwargs or not all(each is None or type(each) is int for each in place):
             return None
@@ -260,10 +288,66 @@ class _Fusion:
         changed = examples.traced(_SCATTERS[node.target], example, *place)
         if changed is None or examples.shape_of(changed) != examples.shape_of(example_of(part)):
             return None
-        result = self._new_memory(node).whole()
-        self._store(result, self._elements(whole))
-        self._store(examples.view_like(changed, example, result), self._elements(part).to(example.dtype))
+        return _Scatter(node, self._elements(whole), self._elements(part).to(example.dtype), changed)
+
+    def _adds_a_part(self, node: Node) -> bool:
+        """The gradient of each slice is such a sum, of the earlier ones and of zeros with one part replaced."""
+        if node.kwargs or not all(isinstance(each, Node) and examples.are_alike(each, node) for each in node.args):
+            return False
+        scatter = self.values[node.all_input_nodes[-1]]
+        if not isinstance(scatter, _Scatter) or not example_of(node).is_floating_point():
+            return False
+        return is_zero(scatter.whole)
+
+    def _with_part_added(self, node: Node) -> View:
+        first, scatter = node.all_input_nodes[0], self.values[node.all_input_nodes[-1]]
+        assert isinstance(scatter, _Scatter)
+        is_free = first in self.sums and len(first.users) == 1
+        result = self._stored(first) if is_free else self._copy(first, like=node)
+        dtype, place = result.memory.dtype, examples.view_like(scatter.place, example_of(scatter.node), result)
+        self._store(place, (Load(place).to(COMPUTED_IN[dtype]) + scatter.part.to(COMPUTED_IN[dtype])).to(dtype))
+        self.sums.add(node)
         return result
+
+    def _copy(self, node: Node, like: Node) -> View:
+        result = self._new_memory(like).whole()
+        self._store(result, self._elements(node))
+        return result
+
+    def _gathered(self, node: Node, gather: Gather) -> Indexed | None:
+        arguments = named_arguments(node.target, node.args, node.kwargs)
+        tensor, indices = arguments[gather.tensor], arguments[gather.indices]
+        if not examples.can_index(indices, tensor):
+            return None
+        axis = arguments.get("dim", 0) % example_of(tensor).dim()
+        result = gather.align(self._stored(tensor), self._stored(indices), axis)
+        if result.view.shape != examples.shape_of(example_of(node)):
+            return None
+        self._check(self._stored(indices), result.size)
+        return result
+
+    def _with_rows_added(self, node: Node) -> View | None:
+        """Takes a `scatter_add`. Lanes would collide if each had an index, so only whole rows are added here."""
+        arguments = named_arguments(node.target, node.args, node.kwargs)
+        indices, source, example = arguments["index"], arguments["src"], example_of(node)
+        if not examples.can_index(indices, node) or COMPUTED_IN[example.dtype] != example.dtype:
+            return None
+        shape, axis = examples.shape_of(example_of(indices)), arguments["dim"] % example.dim()
+        is_by_row = axis < len(shape) - 1 and shape[-1] != 1 and examples.strides_of(example_of(indices))[-1] == 0
+        if not is_by_row or examples.shape_of(example_of(source)) != shape:
+            return None
+        result = self._copy(arguments["self"], like=node)
+        totals = indexing.elements_at(result, self._stored(indices), axis)
+        self._check(self._stored(indices), totals.size)
+        store, axes = Store(totals.view, self._elements(source)), tuple(range(len(shape)))
+        self.waiting.append(Loop(shape, axes, [store], axis, REDUCTIONS[aten.sum.default], totals))
+        return result
+
+    def _check(self, indices: View, size: Size) -> None:
+        arguments = indexing.without_repeats(indices), size
+        if arguments not in self.checked:
+            self.checked.add(arguments)
+            self._call(Call(Variable(next(self.names)), indexing.require_indices, arguments, {}))
 
     def _reduced(self, node: Node, reduction: Reduction) -> Expression | None:
         """Reduces one axis at a time, the last one first. So the order of a sum follows from the shape alone."""
@@ -311,14 +395,14 @@ class _Fusion:
     def _store(self, view: View, value: Expression) -> None:
         """Joins the latest loop over the same shape, unless that would come before something that the store needs."""
         store, axes = Store(view, value), _axes_in_order(view.shape, view.strides)
-        read = views_read([value])
+        read, indexed = views_read([value]), memory_indexed([value])
         needed = memory_in([view, *read])
         for loop in reversed(self.waiting[-_LOOPS_SEARCHED:]):
             written = loop.written()
             its_memory = memory_in(written)
             is_alike = (loop.shape, loop.axes, loop.reduction) == (view.shape, axes, None)
             reads_own_elements = all(each in written for each in read if each.memory in its_memory)
-            if is_alike and reads_own_elements and len(written) < _MOST_STORES:
+            if is_alike and reads_own_elements and indexed.isdisjoint(its_memory) and len(written) < _MOST_STORES:
                 loop.stores.append(store)
                 return
             if not needed.isdisjoint(its_memory):
@@ -333,7 +417,7 @@ class _Fusion:
         if isinstance(value, _Views):
             parent, like = self._stored(value.parent), example_of(value.parent)
             return [examples.view_like(each, like, parent) for each in example_of(node)]
-        return self._stored(node) if isinstance(value, Expression) else value
+        return self._stored(node) if isinstance(value, Expression | _Scatter) else value
 
     def _call(self, call: Call) -> None:
         unwritten = memory_in([loop.written() for loop in self.waiting])
@@ -354,10 +438,8 @@ class _Fusion:
                 read |= memory_in([step.args, step.kwargs])
                 continue
             for loop in step.loops:
-                its_memory = memory_in(loop.written())
-                written |= its_memory
-                read |= its_memory if loop.reduction else set()
-                read |= {view.memory for view in loop.read() if view not in loop.written()}
+                written |= memory_in(loop.written())
+                read |= loop.memory_loaded()
         return written - read
 
 

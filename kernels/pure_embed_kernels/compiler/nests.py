@@ -9,7 +9,21 @@ from typing import NamedTuple, TypeAlias
 import sympy
 import torch
 
-from .expressions import Apply, Constant, Expression, Load, Memory, Size, View, estimate, in_order, simplified
+from .expressions import (
+    Apply,
+    Constant,
+    Expression,
+    Indexed,
+    Load,
+    Memory,
+    Position,
+    Size,
+    View,
+    estimate,
+    in_order,
+    simplified,
+    views_read,
+)
 from .operations import Reduction
 from .steps import Loop
 
@@ -26,9 +40,16 @@ class Word(NamedTuple):
 Extent: TypeAlias = int | Word
 
 
+class IndexedAxis(NamedTuple):
+    size: Extent
+    stride: Extent
+    varies_by_lane: bool  # whether the index does
+
+
 class Access(NamedTuple):
     address: Word | None  # without one, the value is the offset itself
     strides: tuple[Extent, ...]
+    indexed: IndexedAxis | None = None  # by the instruction's last operand
 
 
 class Instruction(NamedTuple):
@@ -83,8 +104,7 @@ class _Listing:
         """Neighbouring axes become one where every access steps through them evenly."""
         loop = self.loop
         all_strides = [view.broadcast_strides(len(loop.shape)) for view in (*loop.written(), *loop.read())]
-        parts = in_order(store.value for store in loop.stores)
-        if not all(isinstance(each, Apply | Constant | Load) for each in parts):
+        if any(isinstance(each, Position) for each in in_order(loop.values())):
             all_strides.append(self.position_strides)
         runs: list[list[int]] = []
         for axis in loop.axes:
@@ -100,7 +120,7 @@ class _Listing:
         reduces_last_axis = loop.reduction is not None and loop.axes[-1] == loop.reduced_axis
         for view, value in loop.stores:
             if loop.reduction is not None and not reduces_last_axis:
-                value = loop.reduction.combine(Load(view), value)
+                value = loop.reduction.combine(loop.totals or Load(view), value)
             self._store(view, value)
         sizes = [simplified(math.prod(loop.shape[axis] for axis in run)) for run in self.runs]
         extents = tuple(map(self._extent, sizes)) or (1,)
@@ -128,13 +148,20 @@ class _Listing:
         address = Address(view.memory, view.offset)
         return Access(self._word(address, address), self._strides(view.broadcast_strides(len(self.loop.shape))))
 
+    def _indexed_access(self, part: Indexed) -> Access:
+        varies_by_lane = any(self._access(view).strides[-1] != 0 for view in views_read(part.operands))
+        axis = IndexedAxis(self._extent(part.size), self._extent(part.stride), varies_by_lane)
+        return self._access(part.view)._replace(indexed=axis)
+
     def _store(self, view: View, value: Expression) -> None:
         for part in in_order([value]):
             if part not in self.numbers:
                 self.numbers[part] = self._number_of(part)
         self.stored[view] = self.numbers[value]
-        if view.memory not in self.temporaries:
-            self.instructions.append(Instruction("store", value.dtype, (self.numbers[value],), self._access(view)))
+        if view.memory in self.temporaries:
+            return
+        load = self._instruction(self.loop.totals or Load(view))
+        self.instructions.append(load._replace(primitive="store", operands=(self.numbers[value], *load.operands)))
 
     def _number_of(self, part: Expression) -> int:
         if isinstance(part, Load) and part.view in self.stored:
@@ -150,6 +177,8 @@ class _Listing:
             return Instruction(part.primitive, part.dtype, tuple(self.numbers[each] for each in part.operands))
         if isinstance(part, Load):
             return Instruction("load", part.dtype, access=self._access(part.view))
+        if isinstance(part, Indexed):
+            return Instruction("load", part.dtype, (self.numbers[part.operands[0]],), self._indexed_access(part))
         if not isinstance(part, Constant):
             return Instruction("position", part.dtype, access=Access(None, self._strides(self.position_strides)))
         if isinstance(part.value, sympy.Basic):

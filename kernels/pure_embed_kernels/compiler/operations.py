@@ -124,7 +124,7 @@ ARITHMETIC: dict[object, Rule] = _by_operator(
         "full full_like new_full": lambda fill_value: fill_value,
         "fill.Scalar fill.Tensor": lambda value: value,
         "scalar_tensor": lambda s: s,
-        "zeros zeros_like new_zeros": lambda: Constant(0, torch.int64),
+        "zeros zeros_like new_zeros empty_like": lambda: Constant(0, torch.int64),
         "ones ones_like new_ones": lambda: Constant(1, torch.int64),
         "arange": Position,
         "arange.start": lambda start: _count(start),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import math
 import struct
@@ -16,11 +17,12 @@ from torch.fx import GraphModule
 from torch.utils._sympy.printers import PythonPrinter
 
 from ..cpu.launch import team_size
+from ..memory import CPU, POOLED_FROM, recycled
 from ..torch_private import empty_on_cpu, lack_memory, reinterpreted, without_wrapper
 from .codegen import SegmentCode, compile_segments
-from .expressions import Memory, View
+from .expressions import Memory, View, elements_spanned
 from .fusion import schedule
-from .steps import Call, Schedule, Segment, Variable, values_in
+from .steps import Call, Schedule, Segment, Step, Variable, memory_in, values_in
 
 StandIns: TypeAlias = Mapping[object, Callable[..., object]]  # what to call in the place of some operators
 _ENTER = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
@@ -95,6 +97,15 @@ def view_of_input(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ..
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
+def _recycled(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, exact: bool = False) -> Tensor:
+    if math.prod(shape) * dtype.itemsize < POOLED_FROM:
+        return empty_on_cpu(shape, strides, dtype)
+    return reinterpreted(recycled((elements_spanned(shape, strides),), dtype, CPU, exact), shape, strides, 0)
+
+
+_recycled_exactly = functools.partial(_recycled, exact=True)
+
+
 class _ProgramWriter:
     def __init__(self, schedule: Schedule, code: dict[Segment, SegmentCode], stand_ins: StandIns) -> None:
         self.stand_ins = stand_ins
@@ -102,6 +113,7 @@ class _ProgramWriter:
         self.code = code
         self.source = Source()
         self.given = {*schedule.inputs, *schedule.constants}
+        self.returned = memory_in(schedule.outputs)
         self.present = set(self.given)
         self.unchecked: set[Memory] = set()  # results of torch, whose strides nothing has relied on so far
 
@@ -127,11 +139,15 @@ class _ProgramWriter:
         needed = self.given | set(_holders_in(self.schedule.outputs))
         found = []
         for step in reversed(self.schedule.steps):
-            is_call = isinstance(step, Call)
-            used = [step.result, *_holders_in([step.args, step.kwargs])] if is_call else self.code[step].memory  # type: ignore[union-attr, index]
+            used = self._used_by(step)
             found.append([holder for holder in dict.fromkeys(used) if holder not in needed])
             needed.update(used)
         return found[::-1]
+
+    def _used_by(self, step: Step) -> Sequence[Memory | Variable]:
+        if isinstance(step, Segment):
+            return self.code[step].memory
+        return [step.result, *_holders_in([step.args, step.kwargs])]
 
     def _call(self, call: Call) -> None:
         positional = map(self._argument, call.args)
@@ -165,9 +181,18 @@ class _ProgramWriter:
         if memory in self.unchecked:
             source.lines.append(f"{name} = {source.name_of(as_traced)}({name}, {dtype}, {layout})")
         else:
-            source.lines.append(f"{name} = {source.name_of(empty_on_cpu)}({layout}, {dtype})")
+            source.lines.append(f"{name} = {source.name_of(self._allocator(memory))}({layout}, {dtype})")
         self.present.add(memory)
         self.unchecked.discard(memory)
+
+    def _allocator(self, memory: Memory) -> Callable[..., Tensor]:
+        """`torch.save` would store any bytes that a result has to spare."""
+        size = math.prod(memory.shape) * memory.dtype.itemsize
+        if isinstance(size, int) and size < POOLED_FROM:
+            return empty_on_cpu
+        if memory not in self.returned:
+            return _recycled
+        return _recycled_exactly if isinstance(size, int) else empty_on_cpu
 
     def _argument(self, value: object) -> str:
         if isinstance(value, Variable):

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import sympy
 
-from .expressions import Expression, Memory, View, views_read
+from .expressions import Expression, Indexed, Memory, View, memory_indexed, views_read
 from .operations import Reduction
 
 
@@ -27,12 +27,25 @@ class Loop:
     # A loop that reduces has one store, which combines the values along this axis, where its view has the size 1.
     reduced_axis: int | None = None
     reduction: Reduction | None = None
+    totals: Indexed | None = None  # if indices choose the total of each value. Its view is the store's
 
     def written(self) -> list[View]:
         return [store.view for store in self.stores]
 
     def read(self) -> list[View]:
-        return views_read(store.value for store in self.stores)
+        return views_read(self.values())
+
+    def memory_loaded(self) -> set[Memory]:
+        """Returns what it reads, apart from the elements that it has just worked out itself."""
+        if self.reduction is not None:
+            return memory_in([self.read(), self.written()])
+        loaded = memory_indexed(self.values())
+        for number, store in enumerate(self.stores):
+            loaded |= {view.memory for view in views_read([store.value]) if view not in self.written()[:number]}
+        return loaded
+
+    def values(self) -> list[Expression]:
+        return [store.value for store in self.stores] + ([self.totals] if self.totals else [])
 
 
 @dataclasses.dataclass(eq=False)

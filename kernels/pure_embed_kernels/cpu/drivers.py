@@ -19,7 +19,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ..garbage import without_collections
+from ..headroom import with_headroom
 from . import machine
 from .intrinsics import I64, Intrinsic, Typed
 
@@ -90,10 +90,9 @@ def _with_callees(library: CodeLibrary) -> Iterator[CodeLibrary]:
 
 
 @global_compiler_lock
-@without_collections()
 def bitcode_of(body: Body) -> bytes:
     """Returns a module whose function `ENTRY` runs `body`. Its helpers are inlined, and its variables in registers."""
-    lowered = _lowered(body, (types.int64,))
+    lowered = with_headroom(functools.partial(_lowered, body, (types.int64,)))
     entry = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [I64]), ENTRY)
     builder = ir.IRBuilder(entry.append_basic_block())
     cpu_target.target_context.call_internal_no_propagate(builder, lowered.fndesc, lowered.signature, entry.args)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from numba import int64, uint8
 
@@ -38,7 +38,6 @@ class Location(NamedTuple):
 
 
 ARENA = 0  # the slot of the memory that only the launches see
-Patches: TypeAlias = dict[int, Location]  # by the number of the word that gets it
 
 
 class PlannedLaunch(NamedTuple):
@@ -46,8 +45,8 @@ class PlannedLaunch(NamedTuple):
     kernel: int
     is_parallel: bool
     template: Block  # of its arguments
-    patches: Patches
-    block_at: int  # where in the arena each step puts its copy of the template
+    patches: Mapping[int, Location] = {}  # by the number of the word that gets it
+    block_at: int = 0  # where in the arena each step puts its copy of the template
     rule: int = 0
     counters: int = 0  # how many an update steps for each member. Of several groups, only the first does that
 

@@ -46,7 +46,7 @@ class UpdateArguments(NamedTuple):
     row_bytes: int  # of a gradient
     grads_stride: int
     grad_addresses: int  # where in the block those of each feature's gradient lie, or 0
-    grad_sizes: int  # their numbers of elements
+    grad_sizes: int  # their numbers of elements, for one member
     spare_at: int
     entries_at: int
     entries_stride: int
@@ -217,7 +217,8 @@ def _is_sound(call: Call, own: UpdateArguments, dim: int) -> bool:
     if own.grad_addresses:
         for index in range(call.features):
             elements = pointer(own.grad_sizes, int64)[index]
-            fits &= packed.size(call, 0, index, OUTPUTS) * dim == elements
+            for member in range(call.members if call.header_stride else 1):
+                fits &= packed.size(call, member, index, OUTPUTS) * dim == elements
     return fits
 
 

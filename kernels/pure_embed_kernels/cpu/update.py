@@ -21,7 +21,7 @@ from ..call.descriptors import FIRST_ID, FIRST_ROW, ROWS, SALT, TABLE, TABLE_WID
 from ..call.header import VALUES
 from ..call.keying import INDEX_LINE
 from ..call.layout import Group, kept_with_group
-from ..call.members import by_member
+from ..call.members import Members, by_member
 from ..call.operands import Operands, bags_in, end_to_end, feature_columns
 from ..call.rows import RowFormat
 from ..call.undo import History, UndoLog
@@ -341,6 +341,14 @@ class UpdateTemplate(Template):
         return self.rule.launcher(self.block.rule_threads)
 
 
+def _step_alike(grads: Sequence[Tensor], members: Members) -> bool:
+    """Whether one stride leads from a member's gradients to the next one's."""
+    if not members:
+        return True
+    are_laid_out = all(by_member(grad, members) is grad for grad in grads)
+    return are_laid_out and len({stride_in_bytes(grad, members) for grad in grads}) == 1
+
+
 class CpuUpdater:
     """The sort and the rule, bound to a kind of call."""
 
@@ -348,11 +356,9 @@ class CpuUpdater:
         self.group = like.group
         self.members = like.members
         self.bags = bags_in(like.group, grads)
-        self.joins_gradients = like.group.has_max or bool(
-            like.members and end_to_end(grads, like.members) is not grads[0]
-        )
+        self.joins_gradients = like.group.has_max or not _step_alike(grads, like.members)
         self.has_several_grads = len(grads) > 1 and not self.joins_gradients
-        self.grad_sizes, self.grad_sizes_address = words(list(map(Tensor.numel, grads)))
+        self.grad_sizes, self.grad_sizes_address = words([grad.shape[-2] * grad.shape[-1] for grad in grads])
         self.grads_stride = stride_in_bytes(grads[0], like.members)
         self.template = self._template(like)
 
@@ -446,7 +452,8 @@ class CpuUpdate:
 
     def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
         block, template = self.block, self.template
-        log = history and history.log_for(template.group.rows, block.distinct * template.copies, CPU)
+        entries = block.distinct * template.copies
+        log = None if history is None else history.log_for(template.group.rows, entries, CPU)
         set_targets(block, buffers, log)
         if block.hot:
             _sum_hot_blocks(block, template.apply)
