@@ -168,15 +168,21 @@ def test_mps_is_refused():
         pe.init({"t": pe.Table(1, 1)}, {"f": pe.Feature("t")}, pe.sgd(), device="mps")
 
 
-def test_with_no_compiler_the_first_example_runs_and_jit_says_what_it_lacks(tmp_path):
-    example = code_of(ROOT / "README.md")
-    program = example + "pe.jit(step)(state, batch); print('done')"
-    done = run_python("-c", program, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-    assert (done.stdout.split(), "no C++ compiler" in done.stderr) == (["done"], True)
+WITHOUT_A_COMPILER = """
+import sys, warnings, pure_embed
+assert "torch._dynamo" not in sys.modules and "numba" not in sys.modules
+warnings.simplefilter("error", pure_embed.PerformanceWarning)
+{example}
+pe.jit(step)(state, batch)
+torch.func.grad(lambda lr: pe.scan(step, pe.with_hyper(state, lr=lr), [batch] * 3)[1].sum())(torch.tensor(0.1))
+pe.tune(step, pe.sweep(state, lr=[0.1, 0.2]), [batch] * 3, evaluate=lambda x: loss_fn(x, batch), every=2)
+assert "torch._inductor.lowering" not in sys.modules
+print("done")
+pe.jit(step, backend="inductor")(state, batch)
+"""
 
 
-@pytest.mark.exhaustive
-def test_a_program_that_has_run_a_scan_ends_without_a_traceback():
-    example = code_of(ROOT / "README.md")
-    done = run_python("-c", example + "pe.scan(step, state, pe.stack([batch] * 4))")
-    assert (done.returncode, "Traceback" in done.stderr) == (0, False)
+def test_imports_are_light_and_only_inductor_needs_a_cpp_compiler(tmp_path):
+    program = WITHOUT_A_COMPILER.format(example=code_of(ROOT / "README.md"))
+    done = run_python("-c", program, CXX="no-such-compiler", PATH="", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    assert (done.stdout.split(), "no C++ compiler" in done.stderr) == (["done"], True), done.stderr

@@ -16,8 +16,10 @@ from torch.utils import _pytree as pytree
 import pure_embed as pe
 from conftest import exhaustive_when
 from pure_embed_kernels.compiler import operations
-from pure_embed_kernels.compiler.program import Program
-from pure_embed_kernels.compiler.steps import Call
+from pure_embed_kernels.compiler.program import CompiledGraph
+from pure_embed_kernels.compiler.steps import PythonCall
+
+settings.load_profile("seeded")  # importing torch's samples has loaded a profile of its own
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
@@ -40,11 +42,11 @@ TOLERANCES = {torch.float16: {"rtol": 4e-3, "atol": 2e-3}, torch.bfloat16: {"rto
 def program_of(function, *tensors, mode="fake"):
     decompositions = get_decompositions(operations.decomposed())
     flat = torch.func.functionalize(lambda *given: pytree.tree_leaves(function(*given)))
-    return Program(make_fx(flat, decompositions, tracing_mode=mode)(*tensors), stand_ins={}, checks_inputs=False)
+    return CompiledGraph(make_fx(flat, decompositions, tracing_mode=mode)(*tensors), stand_ins={}, checks_inputs=False)
 
 
 def calls_in(program):
-    return [step.function for step in program.schedule.steps if isinstance(step, Call)]
+    return [step.function for step in program.schedule.steps if isinstance(step, PythonCall)]
 
 
 def assert_equals_torch(function, *tensors, **tolerances):
@@ -135,6 +137,54 @@ def test_a_float_that_no_integer_holds_becomes_no_valid_id():
 def test_what_torch_refuses_is_refused(function, x, error):
     with pytest.raises(RuntimeError, match=error):
         pe.jit(function)(x)
+
+
+@pytest.mark.parametrize("bad", [-1, 3, 2**40])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, at: x.index_select(0, at) + 1,
+        lambda x, at: torch.nn.functional.embedding(at, x) + 1,
+        lambda x, at: x.gather(1, at[None]) + 1,
+        lambda x, at: x.scatter_add(0, at[:, None].expand(2, 3), x[:2]),
+    ],
+)
+def test_an_index_out_of_range_is_refused(function, bad):
+    with pytest.raises(IndexError, match=f"Index {bad} is out of range for an axis of size 3"):
+        program_of(function, torch.ones(3, 3), torch.tensor([0, 1])).run(torch.ones(3, 3), torch.tensor([0, bad]))
+
+
+def test_rows_are_gathered_from_a_tensor_only_once_all_of_it_is_written():
+    x = torch.randn(40, 16)
+    assert_equals_torch(lambda x, at: (y := x + 1, y.index_select(0, at) * y), x, torch.randperm(40))
+
+
+def test_the_gradient_of_many_slices_writes_the_whole_tensor_once():
+    gradient = torch.func.grad(lambda x: torch.cat([x[:, row, :row] for row in range(1, 20)], -1).square().sum())
+    x = torch.randn(5, 20, 20)
+    assert_equals_torch(gradient, x)
+    (segment,) = program_of(gradient, x).schedule.steps
+    assert sum(loop.shape == x.shape for loop in segment.loops) <= 3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[3:].clone().as_strided((2,), (2,), 1) + 1,
+        lambda x: x[1:9].clone().view(torch.int64) + 1,
+        lambda x: torch.as_strided_copy(x[3:].clone(), (2,), (2,), 1),
+    ],
+)
+def test_a_copy_is_kept_for_what_reads_its_storage(function):
+    x = torch.arange(10, dtype=torch.int32)
+    assert torch.equal(pe.jit(function)(x), function(x))
+
+
+def test_results_that_are_copies_have_memory_of_their_own():
+    x = torch.ones(1 << 19)
+    copy = pe.jit(lambda x: (x.clone(), (y := x + 1).clone()[1:], y))
+    results = [*copy(x), *copy(x)]
+    assert len({each.untyped_storage().data_ptr() for each in (x, *results)}) == 7
 
 
 def sums(x):

@@ -1,17 +1,18 @@
 """A loss that looks up where it likes. The oracle is autograd on whole tables."""
 
-import re
 import traceback
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor.utils import run_and_get_code
 from torch.func import grad, vmap
 
 import pure_embed as pe
 from conftest import exhaustive_when
 from helpers import MODES, ROOT, address, assert_close, assert_same, copied, jagged, one_table, optimizer, random_bags
+from pure_embed._history import direct
+from pure_embed_kernels import sites
 from pure_embed_kernels.call.encoding import parse
 
 ROWS, DIM, CHOSEN = 64, 8, 4
@@ -193,7 +194,6 @@ def test_every_option_of_a_step_works_with_the_state():
     assert_same(got, pe.make_step([of_rows] * 2, **options)(state, pe.MicroBatches([0, 1])), 1e-6)
 
 
-@pytest.mark.exhaustive
 def test_lookups_that_do_not_depend_on_each_other_are_one_call_when_compiled():
     tables = {"a": pe.Table(9, 4), "b": pe.Table(9, 4), "c": pe.Table(9, 2, keyed=True)}
     emb = pe.init(tables, {name: pe.Feature(name) for name in tables}, pe.sgd())
@@ -205,9 +205,9 @@ def test_lookups_that_do_not_depend_on_each_other_are_one_call_when_compiled():
         return first, pe.lookup(emb, {"a": first[0].argmax(-1)})
 
     compiled = pe.jit(read)
-    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
-        _, (code,) = run_and_get_code(compiled, emb, IDS, jagged([1, 2, 3], [0, 1, 3]))
-    assert code.count("direct_lookup(") == 2
+    with mock.patch.object(sites, "lookup", wraps=sites.lookup) as calls:
+        compiled(emb, IDS, jagged([1, 2, 3], [0, 1, 3]))
+    assert calls.call_count == 2
     for size in (2, 5, 7):
         given = emb, torch.randint(8, (size, 2)), random_bags(9, size + 1)
         assert_same(compiled(*given), read(*given))
@@ -220,8 +220,8 @@ SIDE_BY_SIDE = {
 
 
 @pytest.mark.parametrize("how", SIDE_BY_SIDE)
-@pytest.mark.exhaustive
-def test_rows_that_a_compiled_loss_puts_side_by_side_are_written_so(real_device, how):
+@pytest.mark.parametrize("backend", ["auto", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+def test_rows_that_a_compiled_loss_puts_side_by_side_are_written_so(real_device, how, backend):
     tables = {"a": pe.Table(9, 4), "b": pe.Table(9, 4), "c": pe.Table(9, 2, keyed=True)}
     features = {"a": pe.Feature("a", pooling="max"), "b": pe.Feature("b", pooling=None), "c": pe.Feature("c")}
     state = pe.TrainState(pe.init(tables, features, pe.adam(0.1), device=real_device))
@@ -234,10 +234,11 @@ def test_rows_that_a_compiled_loss_puts_side_by_side_are_written_so(real_device,
         return {name: each.to(real_device) for name, each in ids.items()}
 
     step = pe.make_step(loss, takes_state=True)
-    compiled = pe.jit(step)
-    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
-        _, (code,) = run_and_get_code(compiled, copied(state), batch(3))
-    joined = [parse(text).joined_width for text in re.findall(r"direct_(?:lookup|update)\('(.*?)'", code)]
+    compiled = pe.jit(step, backend=backend)
+    compiled(copied(state), batch(3))
+    with mock.patch.object(direct, "parse", wraps=parse) as calls:
+        compiled(copied(state), batch(3))
+    joined = [parse(*call.args).joined_width for call in calls.call_args_list]
     assert joined == {"stacked": [8, 0, 0], "concatenated": [10, 10]}[how]
     for ids in map(batch, (3, 5)):
         assert_same(compiled(copied(state), ids), step(copied(state), ids), 1e-5)

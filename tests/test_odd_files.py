@@ -93,8 +93,8 @@ def flipped(data):
 @pytest.mark.exhaustive
 def test_the_cache_of_kernels_is_hit_mends_itself_and_keeps_processors_apart(tmp_path):
     assert look_up(tmp_path) == ["compiled", "3.0"]
-    (file,) = tmp_path.rglob("*.nbc")
-    file.write_bytes(flipped(file.read_bytes()))
+    for file in tmp_path.rglob("*.nbc"):
+        file.write_bytes(flipped(file.read_bytes()))
     assert look_up(tmp_path) == ["compiled", "3.0"]
     assert look_up(tmp_path, NUMBA_CPU_NAME="generic") == ["compiled", "3.0"]
     assert look_up(tmp_path) == ["3.0"]

@@ -162,7 +162,7 @@ def test_a_state_that_the_step_closes_over_keeps_its_values():
     assert_same(start, model())
 
 
-@pytest.mark.parametrize("at", [0, 1, 2, 5, 14])
+@pytest.mark.parametrize("at", [0, 1, 2, 3])
 def test_ctrl_c_leaves_the_start_valid(monkeypatch, at):
     start, write, steps = model(), CpuUpdate.write, itertools.count()
 

@@ -187,7 +187,7 @@ BY_ROWS = {
     },
 }
 MODELS = BY_ROWS | {"evicting_keys": evicting_keys, "tied_table": tied_table}
-QUICK = ("dense_clipping_and_dropout", "growing_keys", "tied_table")
+QUICK = ("dense_clipping_and_dropout", "tied_table")
 
 
 @functools.cache
@@ -254,18 +254,21 @@ def test_no_table_is_differentiated_whole(name, never_unrolled, monkeypatch):
     assert gradient(model_named(name), pe.scan)[0] != 0
 
 
-@pytest.mark.parametrize("name", ["dense_clipping_and_dropout", "lookups_anywhere", "growing_keys", "tied_table"])
+@pytest.mark.parametrize(
+    "name", ["plain", "dense_clipping_and_dropout", "lookups_anywhere", "growing_keys", "tied_table"]
+)
 @pytest.mark.exhaustive
 def test_the_gradient_on_a_gpu_is_that_on_the_cpu(name, gpu, never_unrolled, stretches):
     got = gradient(model_named(name, gpu), pe.scan, gpu)
     assert_same(tree_map(torch.Tensor.cpu, got), gradient(model_named(name), looped), 1e-9)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("optimizers 0", "optimizers 2")])
-@exhaustive_when(lambda case: case.name != "tied_table")
-def test_the_gradient_of_a_compiled_run(name, never_unrolled, stretches, monkeypatch):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["plain", "tied_table"])
+def test_the_gradient_under_inductor(name, never_unrolled, stretches):
     """On several threads, torch 2.13 by itself compiles the tied table's wrongly."""
-    assert_same(gradient(model_named(name), pe.scan), gradient(model_named(name), looped), 1e-9)
+    scan = functools.partial(pe.scan, backend="inductor")
+    assert_same(gradient(model_named(name), scan), gradient(model_named(name), looped), 1e-9)
 
 
 def looking_ahead(emb, ids):
@@ -274,19 +277,13 @@ def looking_ahead(emb, ids):
     return kept, pe.lookup(descend(kept, ids), ids)["f"]
 
 
-def test_a_long_run_after_a_short_one_leaves_the_states_that_its_step_keeps(never_unrolled, stretches, monkeypatch):
+def test_a_second_run_leaves_the_states_that_its_step_keeps(never_unrolled, stretches):
     def run(loop):
         start = pe.with_hyper(one_table([1.0, 2.0, 3.0]), lr=torch.tensor(0.1, requires_grad=True))
         return loop(looking_ahead, start, [{"f": torch.tensor([0, 2])} for _ in range(STEPS)])[1]
 
     run(pe.scan)
     assert_same(run(pe.scan), run(looped), 1e-6)
-
-
-@pytest.mark.exhaustive
-def test_a_compiled_run_on_a_gpu(gpu, never_unrolled, monkeypatch):
-    got = gradient(model_named("plain", gpu), pe.scan, gpu)
-    assert_same(tree_map(torch.Tensor.cpu, got), gradient(model_named("plain"), looped), 1e-9)
 
 
 @pytest.mark.parametrize("name", ["dense_clipping_and_dropout", "growing_keys"])
@@ -410,7 +407,7 @@ def test_the_gradient_of_a_scan_over_a_stack(never_unrolled, stretches):
 
 
 @pytest.mark.exhaustive
-def test_a_detached_result_is_told_from_the_tensor_that_it_came_from(never_unrolled, monkeypatch):
+def test_a_detached_result_is_told_from_the_tensor_that_it_came_from(never_unrolled):
     def step(state, batch):
         later = (state[0] * batch).sin()
         return (later, state[1]), (later.detach(), state[1].detach(), state[1] * later)

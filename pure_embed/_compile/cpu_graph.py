@@ -15,8 +15,8 @@ from torch.fx import GraphModule
 from pure_embed_kernels import ops
 from pure_embed_kernels.back_ends import BACK_ENDS
 from pure_embed_kernels.compiler.operations import decomposed
-from pure_embed_kernels.compiler.planning import Plan
-from pure_embed_kernels.compiler.program import Program
+from pure_embed_kernels.compiler.planning import StepPlan
+from pure_embed_kernels.compiler.program import CompiledGraph
 from pure_embed_kernels.compiler.whole_step import NotPlanned, WholeStep
 from pure_embed_kernels.cpu.sequence import DONE, OUTCOME
 from pure_embed_kernels.cpu.update import CpuUpdate
@@ -49,7 +49,7 @@ def _compile(module: GraphModule, is_inference: bool, is_guarded: bool) -> Calla
         update.target = ops.scheduled_update
         update.args = *update.args, own
         make_gradients_contiguous(update)
-    program = Program(module, stand_ins=direct.STAND_INS, checks_inputs=not is_guarded)
+    program = CompiledGraph(module, stand_ins=direct.STAND_INS, checks_inputs=not is_guarded)
     if is_guarded:
         with contextlib.suppress(NotPlanned):
             return PlannedGraph(WholeStep(program))
@@ -61,10 +61,10 @@ class PlannedGraph:
 
     def __init__(self, step: WholeStep) -> None:
         self.step = step
-        self.plans: dict[Hashable, Plan | None] = {}
+        self.plans: dict[Hashable, StepPlan | None] = {}
         self.is_static = not step.program.schedule.symbols
 
-    def plan_for(self, inputs: Sequence[Any], at_any_cost: bool = False) -> Plan | None:
+    def plan_for(self, inputs: Sequence[Any], at_any_cost: bool = False) -> StepPlan | None:
         if folders_used and any(place_of(inputs[place]) for place in self.step.table_places):
             return None
         sizes = () if self.is_static else self.step.sizes_in(inputs)
@@ -75,7 +75,7 @@ class PlannedGraph:
         if not has_room and not at_any_cost:
             return None
         try:
-            plan = Plan(self.step, inputs)
+            plan = StepPlan(self.step, inputs)
         except NotPlanned:
             plan = None
         if has_room:
@@ -100,7 +100,7 @@ class PlannedGraph:
         return step.outputs(*inputs, *made)
 
 
-def _prepare(step: WholeStep, plan: Plan, arena: Tensor, inputs: Sequence[Any], made: Sequence[Tensor]) -> bool:
+def _prepare(step: WholeStep, plan: StepPlan, arena: Tensor, inputs: Sequence[Any], made: Sequence[Tensor]) -> bool:
     """Does all but write to the tables, and returns whether the ids were good."""
     tensors = list(inputs)
     for place in step.table_places:

@@ -16,8 +16,8 @@ from numba.core import cgutils
 from ..cpu import machine
 from ..cpu.intrinsics import I32, I64, emit_call_in_parallel
 from ..cpu.launch import parallel_address
-from .expressions import Apply, Constant, Expression, Memory, Size, in_order
-from .nests import Access, Address, Argument, Extent, IndexedAxis, Instruction, Launch, Nest, Word, launch_of
+from .expressions import Constant, Expression, Memory, Operation, Size, in_order
+from .nests import Addressing, Argument, Extent, IndexedAxis, Instruction, Launch, MemoryAddress, Nest, Word, launch_of
 from .primitives import IN_MEMORY, convert, emit_primitive, splat
 from .steps import Segment
 
@@ -78,7 +78,7 @@ class _SegmentWriter:
         builder = self.builder
         for launch in launches:
             for argument in launch.arguments:
-                if isinstance(argument, Address):
+                if isinstance(argument, MemoryAddress):
                     self.memory.setdefault(argument.memory, 1 + len(self.memory))
         most_arguments = max(len(launch.arguments) for launch in launches)
         block = builder.alloca(I64, _FIRST_ARGUMENT + most_arguments)
@@ -139,7 +139,7 @@ class _NestWriter:
         builder, (block,) = self.builder, self.function.args
         extents: list[object] = [*self.nest.sizes]
         for instruction in self.nest.instructions:
-            access = instruction.access or Access(None, ())
+            access = instruction.access or Addressing(None, ())
             extents += instruction.constant, access.address, *access.strides, *(access.indexed or ())
         for word in dict.fromkeys(each for each in extents if isinstance(each, Word)):
             self.words[word] = builder.load(_word_at(builder, block, _FIRST_ARGUMENT + word.place))
@@ -252,7 +252,7 @@ class _NestWriter:
         values: dict[Expression, ir.Value] = {Constant(0, dtype): total, Constant(0, dtype): each}
         result = self.nest.reduction.combine(*values)
         for part in in_order([result]):
-            if isinstance(part, Apply):
+            if isinstance(part, Operation):
                 operands = [values[operand] for operand in part.operands]
                 values[part] = emit_primitive(
                     self.builder, part.primitive, operands, part.operands[0].dtype, part.dtype
@@ -283,7 +283,7 @@ class _NestWriter:
             return self.builder.bitcast(self.words[constant], kind)
         return kind(float(constant) if instruction.dtype.is_floating_point else int(constant))
 
-    def _offset(self, access: Access, index: Sequence[ir.Value]) -> ir.Value:
+    def _offset(self, access: Addressing, index: Sequence[ir.Value]) -> ir.Value:
         builder = self.builder
         offset = I64(0)
         for position, stride in zip(index, access.strides, strict=True):

@@ -80,7 +80,7 @@ class Expression:
     depth = 0
 
     def apply(self, primitive: str, *others: Operand, dtype: torch.dtype | None = None) -> Expression:
-        return Apply(primitive, dtype or self.dtype, (self, *map(self.like, others)))
+        return Operation(primitive, dtype or self.dtype, (self, *map(self.like, others)))
 
     def like(self, other: Operand) -> Expression:
         return other if isinstance(other, Expression) else Constant(other, self.dtype)
@@ -148,7 +148,7 @@ class Expression:
         return self.apply("abs") if self.dtype.is_floating_point else where(self < 0, -self, self)
 
 
-class Apply(Expression):
+class Operation(Expression):
     def __init__(self, primitive: str, dtype: torch.dtype, operands: tuple[Expression, ...]) -> None:
         self.primitive = primitive
         self.dtype = dtype
@@ -188,7 +188,7 @@ class Position(Expression):
 
 
 def is_zero(value: Expression) -> bool:
-    if isinstance(value, Apply) and value.primitive == "convert":
+    if isinstance(value, Operation) and value.primitive == "convert":
         return is_zero(value.operands[0])
     return isinstance(value, Constant) and value.value == 0
 
@@ -197,7 +197,7 @@ def where(condition: Expression, if_true: Operand, if_false: Operand) -> Express
     """At least one side must be an `Expression`."""
     typed = if_true if isinstance(if_true, Expression) else if_false
     assert isinstance(typed, Expression)
-    return Apply("select", typed.dtype, (condition, typed.like(if_true), typed.like(if_false)))
+    return Operation("select", typed.dtype, (condition, typed.like(if_true), typed.like(if_false)))
 
 
 def maximum(first: Expression, second: Operand) -> Expression:

@@ -43,7 +43,7 @@ from .expressions import (
 )
 from .indexing import GATHERS, Gather
 from .operations import COMPARISONS, REDUCTIONS, VIEWS, Reduction, Rule, rule_for
-from .steps import Call, Loop, Schedule, Segment, Step, Store, Variable, memory_in
+from .steps import ElementStore, FusedLoop, PythonCall, Schedule, Segment, Step, Variable, memory_in
 
 aten = torch.ops.aten
 _MOST_STORES = 8  # of a loop, beyond which its addresses no longer fit in registers
@@ -81,7 +81,7 @@ class _Fusion:
         self.inputs: list[Memory | Variable] = []
         self.constants: dict[Memory | Variable, object] = {}
         self.steps: list[Step] = []
-        self.waiting: list[Loop] = []  # which run once a call needs one of their results
+        self.waiting: list[FusedLoop] = []  # which run once a call needs one of their results
         self.sums: set[Node] = set()  # those of parts, whose memory is their own
         self.checked: set[tuple[View, Size]] = set()  # indices, and the size of their axis
         self.names = map("v{}".format, itertools.count())
@@ -108,7 +108,7 @@ class _Fusion:
         if fused is not None:
             return fused
         result = self._holder_for(node)
-        self._call(Call(result, node.target, self._arguments(node.args), self._arguments(node.kwargs)))  # type: ignore[arg-type]
+        self._call(PythonCall(result, node.target, self._arguments(node.args), self._arguments(node.kwargs)))  # type: ignore[arg-type]
         return result.whole() if isinstance(result, Memory) else result
 
     def _given(self, node: Node) -> object:
@@ -267,7 +267,7 @@ class _Fusion:
         if all(isinstance(number, int) for number in numbers):
             self.constants[memory] = examples.real_tensor(numbers)
         else:
-            self._call(Call(memory, ops.header_on, (CPU, numbers), {}))
+            self._call(PythonCall(memory, ops.header_on, (CPU, numbers), {}))
         return memory
 
     def _store_side_by_side(
@@ -339,15 +339,15 @@ class _Fusion:
         result = self._copy(arguments["self"], like=node)
         totals = indexing.elements_at(result, self._stored(indices), axis)
         self._check(self._stored(indices), totals.size)
-        store, axes = Store(totals.view, self._elements(source)), tuple(range(len(shape)))
-        self.waiting.append(Loop(shape, axes, [store], axis, REDUCTIONS[aten.sum.default], totals))
+        store, axes = ElementStore(totals.view, self._elements(source)), tuple(range(len(shape)))
+        self.waiting.append(FusedLoop(shape, axes, [store], axis, REDUCTIONS[aten.sum.default], totals))
         return result
 
     def _check(self, indices: View, size: Size) -> None:
         arguments = indexing.without_repeats(indices), size
         if arguments not in self.checked:
             self.checked.add(arguments)
-            self._call(Call(Variable(next(self.names)), indexing.require_indices, arguments, {}))
+            self._call(PythonCall(Variable(next(self.names)), indexing.require_indices, arguments, {}))
 
     def _reduced(self, node: Node, reduction: Reduction) -> Expression | None:
         """Reduces one axis at a time, the last one first. So the order of a sum follows from the shape alone."""
@@ -389,12 +389,12 @@ class _Fusion:
             # Its innermost loop runs over another axis, so the totals are in memory all along.
             order.insert(-1, axis)
             self._store(totals, Constant(reduction.identity(elements.dtype), elements.dtype))
-        self.waiting.append(Loop(shape, tuple(order), [Store(totals, elements)], axis, reduction))
+        self.waiting.append(FusedLoop(shape, tuple(order), [ElementStore(totals, elements)], axis, reduction))
         return totals
 
     def _store(self, view: View, value: Expression) -> None:
         """Joins the latest loop over the same shape, unless that would come before something that the store needs."""
-        store, axes = Store(view, value), _axes_in_order(view.shape, view.strides)
+        store, axes = ElementStore(view, value), _axes_in_order(view.shape, view.strides)
         read, indexed = views_read([value]), memory_indexed([value])
         needed = memory_in([view, *read])
         for loop in reversed(self.waiting[-_LOOPS_SEARCHED:]):
@@ -407,7 +407,7 @@ class _Fusion:
                 return
             if not needed.isdisjoint(its_memory):
                 break
-        self.waiting.append(Loop(view.shape, axes, [store]))
+        self.waiting.append(FusedLoop(view.shape, axes, [store]))
 
     def _arguments(self, arguments: Any) -> Any:
         return map_arg(arguments, self._argument)
@@ -419,7 +419,7 @@ class _Fusion:
             return [examples.view_like(each, like, parent) for each in example_of(node)]
         return self._stored(node) if isinstance(value, Expression | _Scatter) else value
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: PythonCall) -> None:
         unwritten = memory_in([loop.written() for loop in self.waiting])
         if not unwritten.isdisjoint(memory_in([call.args, call.kwargs])):
             self._end_segment()
@@ -434,7 +434,7 @@ class _Fusion:
         written: set[Memory] = set()
         read = memory_in(outputs)
         for step in self.steps:
-            if isinstance(step, Call):
+            if isinstance(step, PythonCall):
                 read |= memory_in([step.args, step.kwargs])
                 continue
             for loop in step.loops:

@@ -10,12 +10,12 @@ import sympy
 import torch
 
 from .expressions import (
-    Apply,
     Constant,
     Expression,
     Indexed,
     Load,
     Memory,
+    Operation,
     Position,
     Size,
     View,
@@ -25,7 +25,7 @@ from .expressions import (
     views_read,
 )
 from .operations import Reduction
-from .steps import Loop
+from .steps import FusedLoop
 
 # An axis of this size gives threads equal shares, however many they are.
 _WORTH_SPLITTING = 64
@@ -46,7 +46,7 @@ class IndexedAxis(NamedTuple):
     varies_by_lane: bool  # whether the index does
 
 
-class Access(NamedTuple):
+class Addressing(NamedTuple):
     address: Word | None  # without one, the value is the offset itself
     strides: tuple[Extent, ...]
     indexed: IndexedAxis | None = None  # by the instruction's last operand
@@ -56,7 +56,7 @@ class Instruction(NamedTuple):
     primitive: str  # or "load", "store", "constant" or "position"
     dtype: torch.dtype
     operands: tuple[int, ...] = ()  # earlier instructions
-    access: Access | None = None
+    access: Addressing | None = None
     constant: str | Word = ""  # a number is text, as 0.0 would equal -0.0
 
 
@@ -69,12 +69,12 @@ class Nest(NamedTuple):
     reduction: Reduction | None  # of the last axis, into the last instruction's store
 
 
-class Address(NamedTuple):
+class MemoryAddress(NamedTuple):
     memory: Memory
     offset: Size
 
 
-Argument: TypeAlias = Address | Constant
+Argument: TypeAlias = MemoryAddress | Constant
 
 
 class Launch(NamedTuple):
@@ -83,12 +83,12 @@ class Launch(NamedTuple):
     work: Size  # in instructions on single elements
 
 
-def launch_of(loop: Loop, temporaries: Collection[Memory]) -> Launch:
-    return _Listing(loop, temporaries).launch()
+def launch_of(loop: FusedLoop, temporaries: Collection[Memory]) -> Launch:
+    return _NestListing(loop, temporaries).launch()
 
 
-class _Listing:
-    def __init__(self, loop: Loop, temporaries: Collection[Memory]) -> None:
+class _NestListing:
+    def __init__(self, loop: FusedLoop, temporaries: Collection[Memory]) -> None:
         self.loop = loop
         self.temporaries = temporaries
         self.arguments: list[Argument] = []
@@ -144,11 +144,11 @@ class _Listing:
     def _strides(self, by_axis: Sequence[Size]) -> tuple[Extent, ...]:
         return tuple(self._extent(by_axis[run[-1]]) for run in self.runs) or (0,)
 
-    def _access(self, view: View) -> Access:
-        address = Address(view.memory, view.offset)
-        return Access(self._word(address, address), self._strides(view.broadcast_strides(len(self.loop.shape))))
+    def _access(self, view: View) -> Addressing:
+        address = MemoryAddress(view.memory, view.offset)
+        return Addressing(self._word(address, address), self._strides(view.broadcast_strides(len(self.loop.shape))))
 
-    def _indexed_access(self, part: Indexed) -> Access:
+    def _indexed_access(self, part: Indexed) -> Addressing:
         varies_by_lane = any(self._access(view).strides[-1] != 0 for view in views_read(part.operands))
         axis = IndexedAxis(self._extent(part.size), self._extent(part.stride), varies_by_lane)
         return self._access(part.view)._replace(indexed=axis)
@@ -173,14 +173,14 @@ class _Listing:
         return self.known[instruction]
 
     def _instruction(self, part: Expression) -> Instruction:
-        if isinstance(part, Apply):
+        if isinstance(part, Operation):
             return Instruction(part.primitive, part.dtype, tuple(self.numbers[each] for each in part.operands))
         if isinstance(part, Load):
             return Instruction("load", part.dtype, access=self._access(part.view))
         if isinstance(part, Indexed):
             return Instruction("load", part.dtype, (self.numbers[part.operands[0]],), self._indexed_access(part))
         if not isinstance(part, Constant):
-            return Instruction("position", part.dtype, access=Access(None, self._strides(self.position_strides)))
+            return Instruction("position", part.dtype, access=Addressing(None, self._strides(self.position_strides)))
         if isinstance(part.value, sympy.Basic):
             return Instruction("constant", part.dtype, constant=self._word((part.value, part.dtype), part))
         number = float(part.value) if part.dtype.is_floating_point else int(part.value)

@@ -29,7 +29,7 @@ from ..memory import CPU, allocator, scratch_allocator
 from ..torch_private import empty_on_cpu
 from .expressions import Constant, Memory, Size, View, contiguous_strides, elements_spanned
 from .program import view_of_input
-from .steps import Call, Segment
+from .steps import PythonCall, Segment
 from .whole_step import NotPlanned, WholeStep, require
 
 _ALIGNMENT = 64  # bytes
@@ -78,7 +78,7 @@ class Sizes:
         return elements_spanned(self.numbers(memory.shape), self.numbers(memory.strides)) * memory.dtype.itemsize
 
 
-class Plan:
+class StepPlan:
     """A whole step for inputs of certain sizes, and for the present number of threads."""
 
     def __init__(self, step: WholeStep, inputs: Sequence[Any]) -> None:
@@ -158,7 +158,7 @@ class _Planner:
         self.launches.append(launch._replace(patches=patches, block_at=block.offset))
         return self.launches[-1]
 
-    def _header(self, call: Call, device: torch.device, numbers: Sequence[Size]) -> None:
+    def _header(self, call: PythonCall, device: torch.device, numbers: Sequence[Size]) -> None:
         self.constants[call.result] = ops.header_on(device, self.sizes.numbers(numbers))
 
     def _segment(self, segment: Segment) -> None:
@@ -172,7 +172,7 @@ class _Planner:
         self.work += work
 
     def _lookup(
-        self, call: Call, text: str, buffers: list[View], operands: list[View], counters: View, bags: list[Size]
+        self, call: PythonCall, text: str, buffers: list[View], operands: list[View], counters: View, bags: list[Size]
     ) -> None:
         tensors = self._all_like(buffers), self._all_like(operands), self._like(counters)
         site = sites.LookupSite(parse(text), *tensors, bags=list(self.sizes.numbers(bags)))
@@ -190,7 +190,7 @@ class _Planner:
 
     def _update(
         self,
-        call: Call,
+        call: PythonCall,
         text: str,
         buffers: list[View],
         operands: list[View],
@@ -231,7 +231,7 @@ class _Planner:
             self.work += block.members * block.length
         self.updates.append(PlannedUpdate(parse(text), site, list(map(self.step.place_of, buffers)), access, groups))
 
-    def _dense_step(self, call: Call, description: str, tensors: list[View], where: View | None) -> None:
+    def _dense_step(self, call: PythonCall, description: str, tensors: list[View], where: View | None) -> None:
         site = dense.kernel_of(description).site_for(self._all_like(tensors))
         if where is not None or site is None or site.copied:
             raise NotPlanned

@@ -22,13 +22,13 @@ from ..torch_private import empty_on_cpu, lack_memory, reinterpreted, without_wr
 from .codegen import SegmentCode, compile_segments
 from .expressions import Memory, View, elements_spanned
 from .fusion import schedule
-from .steps import Call, Schedule, Segment, Step, Variable, memory_in, values_in
+from .steps import PythonCall, Schedule, Segment, Step, Variable, memory_in, values_in
 
 StandIns: TypeAlias = Mapping[object, Callable[..., object]]  # what to call in the place of some operators
 _ENTER = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
-class Program:
+class CompiledGraph:
     """`run` takes the graph's inputs and returns its outputs."""
 
     def __init__(self, module: GraphModule, stand_ins: StandIns, checks_inputs: bool) -> None:
@@ -47,7 +47,7 @@ def output_function(schedule: Schedule, made: Sequence[Memory]) -> Callable[...,
     return _ProgramWriter(schedule._replace(steps=[]), code={}, stand_ins={}).function(made)
 
 
-class Source:
+class PythonSource:
     """The lines of a Python function, and the objects that they name."""
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ class _ProgramWriter:
         self.stand_ins = stand_ins
         self.schedule = schedule
         self.code = code
-        self.source = Source()
+        self.source = PythonSource()
         self.given = {*schedule.inputs, *schedule.constants}
         self.returned = memory_in(schedule.outputs)
         self.present = set(self.given)
@@ -125,7 +125,7 @@ class _ProgramWriter:
             name = schedule.inputs[place].name
             source.lines.append(f"{symbol} = {name}" if axis is None else f"{symbol} = {name}.size({axis})")
         for step, unused in zip(schedule.steps, self._unused_after_each_step(), strict=True):
-            if isinstance(step, Call):
+            if isinstance(step, PythonCall):
                 self._call(step)
             else:
                 self._enter(self.code[step])
@@ -149,7 +149,7 @@ class _ProgramWriter:
             return self.code[step].memory
         return [step.result, *_holders_in([step.args, step.kwargs])]
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: PythonCall) -> None:
         positional = map(self._argument, call.args)
         named = (f"{name}={self._argument(value)}" for name, value in call.kwargs.items())
         arguments = ", ".join(itertools.chain(positional, named))

@@ -12,18 +12,18 @@ from .expressions import Expression, Indexed, Memory, View, memory_indexed, view
 from .operations import Reduction
 
 
-class Store(NamedTuple):
+class ElementStore(NamedTuple):
     view: View
     value: Expression
 
 
 @dataclasses.dataclass(eq=False)
-class Loop:
+class FusedLoop:
     """It does its stores, in order, for each index of a shape."""
 
     shape: tuple[int | sympy.Expr, ...]
     axes: tuple[int, ...]  # those with more than one index, the outermost first
-    stores: list[Store]
+    stores: list[ElementStore]
     # A loop that reduces has one store, which combines the values along this axis, where its view has the size 1.
     reduced_axis: int | None = None
     reduction: Reduction | None = None
@@ -52,7 +52,7 @@ class Loop:
 class Segment:
     """Loops that one call of machine code runs."""
 
-    loops: list[Loop]
+    loops: list[FusedLoop]
 
 
 class Variable(NamedTuple):
@@ -61,7 +61,7 @@ class Variable(NamedTuple):
     name: str
 
 
-class Call(NamedTuple):
+class PythonCall(NamedTuple):
     """Among the arguments, and inside their lists, a `View`, a `Variable` or symbols stand for their values."""
 
     result: Memory | Variable
@@ -70,7 +70,7 @@ class Call(NamedTuple):
     kwargs: Mapping[str, object]
 
 
-Step: TypeAlias = Segment | Call
+Step: TypeAlias = Segment | PythonCall
 
 
 class Schedule(NamedTuple):
@@ -78,7 +78,7 @@ class Schedule(NamedTuple):
     symbols: dict[sympy.Symbol, tuple[int, int | None]]  # the input that each is, or of which it is this axis' size
     constants: dict[Memory | Variable, object]
     steps: list[Step]
-    outputs: Sequence[object]  # as the arguments of a `Call`
+    outputs: Sequence[object]  # as the arguments of a `PythonCall`
     temporaries: set[Memory]  # which only the loop that makes them reads, so that they need no memory
 
 

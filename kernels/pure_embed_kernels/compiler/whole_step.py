@@ -12,8 +12,8 @@ from .. import dense, ops
 from ..cpu.launch import parallel_address
 from ..cpu.sequence import ARENA
 from .expressions import Memory, View
-from .program import Program, output_function
-from .steps import Call, Variable, memory_in, values_in
+from .program import CompiledGraph, output_function
+from .steps import PythonCall, Variable, memory_in, values_in
 
 _KERNELS = ops.lookup, ops.scheduled_update, dense.step
 
@@ -33,12 +33,12 @@ class WholeStep:
     A *place* is an index into the program's inputs.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: CompiledGraph) -> None:
         schedule = program.schedule
         require(bool(parallel_address()))
         # The lengths of jagged ids differ in every batch, and each would need a plan.
         require(not free_unbacked_symbols(list(schedule.symbols)))
-        calls = [step for step in schedule.steps if isinstance(step, Call)]
+        calls = [step for step in schedule.steps if isinstance(step, PythonCall)]
         arguments = [[call.args, call.kwargs] for call in calls if call.function is not operator.getitem]
         require(not any(isinstance(each, Variable) for each in values_in([arguments, schedule.outputs])))
         self.program = program
@@ -64,7 +64,7 @@ class WholeStep:
         # It takes the inputs, what has been made, and the updated buffers.
         self.outputs = output_function(schedule, [*self.made, *updated])
 
-    def results_of(self, call: Call, count: int) -> list[Memory]:
+    def results_of(self, call: PythonCall, count: int) -> list[Memory]:
         found = self.results[call.result]
         require(len(found) == count)
         return [found[number] for number in range(count)]
@@ -79,7 +79,7 @@ class WholeStep:
         return tuple([inputs[place] if axis is None else inputs[place].size(axis) for place, axis in sources])
 
 
-def _results_of_kernels(calls: Sequence[Call]) -> dict[object, dict[object, Memory]]:
+def _results_of_kernels(calls: Sequence[PythonCall]) -> dict[object, dict[object, Memory]]:
     """Returns for the list that each kernel gives the memory of its items, by their numbers."""
     results: dict[object, dict[object, Memory]] = {call.result: {} for call in calls if call.function in _KERNELS}
     for call in calls:
@@ -93,5 +93,5 @@ def _results_of_kernels(calls: Sequence[Call]) -> dict[object, dict[object, Memo
     return results
 
 
-def _buffers_of(call: Call) -> list[View]:
+def _buffers_of(call: PythonCall) -> list[View]:
     return cast(list[View], call.args[1])
