@@ -68,8 +68,16 @@ class Model:
         pe.tune(self.step, sweep, ratings(_STEPS, _BATCH), evaluate=evaluate, every=_STEPS // 4, progress=False)
 
 
-# Each of these yields a name once it has that result.
-def with_empty_caches() -> Iterator[str]:
+def joined_step(tables: int) -> Callable[[], object]:
+    names = [f"t{number}" for number in range(tables)]
+    features = {name: pe.Feature(name) for name in names}
+    state = pe.TrainState(pe.init(dict.fromkeys(names, pe.Table(100, 32)), features, pe.rowwise_adagrad()))
+    batch = pe.Batch(pe.Columns(names, torch.zeros(64, tables, dtype=torch.int64)))
+    return lambda: pe.jit(pe.make_step(lambda _, rows, __: rows.square().mean(), joined=True))(state, batch)
+
+
+# Each of these yields a name once it has that result, or None after work that does not count.
+def steps() -> Iterator[str | None]:
     model = Model()
     model.eager_step()
     yield "the first eager step, with empty caches"
@@ -81,23 +89,40 @@ def with_empty_caches() -> Iterator[str]:
     yield "a new width"
     Model(optimizer=pe.adam()).eager_step()
     yield "a new optimizer"
-    model.tune()
-    yield "the first `tune`"
-    model.gradient_of_a_scan()
-    yield f"the first gradient of a `scan` of {_STEPS} steps"
+    step = joined_step(tables=500)
+    yield None
+    step()
+    yield "a new joined step of 500 tables"
 
 
-def with_warm_caches() -> Iterator[str]:
+def restart() -> Iterator[str | None]:
     model = Model()
     model.compiled_step(model.squared_error)
     yield "the first compiled step of a new process, with warm caches"
 
 
+def tune() -> Iterator[str | None]:
+    model = Model()
+    model.eager_step()
+    yield None
+    model.tune()
+    yield "the first `tune`, after only an eager step"
+
+
+def gradient() -> Iterator[str | None]:
+    model = Model()
+    model.eager_step()
+    yield None
+    model.gradient_of_a_scan()
+    yield f"the first gradient of a `scan` of {_STEPS} steps, after the same"
+
+
 def main() -> None:
-    results = {"empty": with_empty_caches, "warm": with_warm_caches}[sys.argv[1]]()
+    results = {each.__name__: each for each in (steps, restart, tune, gradient)}[sys.argv[1]]()
     seconds, start = {}, time.perf_counter()
     for name in results:
-        seconds[name] = time.perf_counter() - start
+        if name is not None:
+            seconds[name] = time.perf_counter() - start
         start = time.perf_counter()
     print(json.dumps(seconds))
 

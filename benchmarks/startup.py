@@ -37,9 +37,12 @@ def _run(script: str, *arguments: str, checkout: Path, caches: str) -> Seconds:
 
 
 def waits(checkout: Path) -> Seconds:
-    with tempfile.TemporaryDirectory() as caches:
-        run = partial(_run, "first_results.py", checkout=checkout, caches=caches)
-        return run("empty") | run("warm")
+    found: Seconds = {}
+    for processes in (["steps", "restart"], ["tune"], ["gradient"]):
+        with tempfile.TemporaryDirectory() as caches:
+            for process in processes:
+                found |= _run("first_results.py", process, checkout=checkout, caches=caches)
+    return found
 
 
 def session(library: str) -> Seconds:

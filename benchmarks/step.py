@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pure_embed as pe
+from pure_embed._compile.cpu_graph import PlannedGraph
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.cpu.launch import Kernel, Launch
 
@@ -27,7 +28,7 @@ class Measured(NamedTuple):
 
 
 def profile(ours: Joined, others: Mapping[str, Callable[[int], None]], rounds: int) -> Times:
-    """The median ms of a step in each kernel, and then outside them all."""
+    """The median ms of a step in each kernel. Python launches them here, so that it can time each."""
     launcher = Kernel.launcher
     steps: list[Times] = []
 
@@ -43,12 +44,11 @@ def profile(ours: Joined, others: Mapping[str, Callable[[int], None]], rounds: i
 
     def timed_step(number: int) -> None:
         steps.append(dict.fromkeys(KERNELS, 0.0))
-        start = time.perf_counter()
         ours(number)
-        steps[-1]["python"] = time.perf_counter() - start - sum(steps[-1].values())
 
     parse.cache_clear()  # so that the graph's calls are bound again, to these launchers
-    with mock.patch.object(Kernel, "launcher", timed_launcher):
+    from_python = mock.patch.object(PlannedGraph, "plan_for", return_value=None)
+    with from_python, mock.patch.object(Kernel, "launcher", timed_launcher):
         interleaved({"ours": timed_step, **others}, rounds)
     parse.cache_clear()
     return {part: 1e3 * statistics.median(step[part] for step in steps) for part in steps[0]}
@@ -105,6 +105,6 @@ def main() -> None:
     show_times("Whole step, ms", {name: each.step for name, each in results.items()})
     show_times("Lookup alone, ms", {name: each.lookup for name, each in results.items()})
     parts = [(name, *each.parts.values()) for name, each in results.items()]
-    show("Where a joined step goes, ms", ["shape", *KERNELS.values(), "Python"], parts)
+    show("The kernels of a joined step, ms", ["shape", *KERNELS.values()], parts)
     many = results["500 tables"].step
     print(f"\nBy feature, each of 500 features adds {1e3 * (many['by feature'] - many['joined']) / 500:.1f} µs.")

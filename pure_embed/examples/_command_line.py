@@ -63,7 +63,7 @@ class Progress(tqdm):
     """A bar that says why it stands still until its first update."""
 
     def __init__(self, **options: object) -> None:
-        super().__init__(postfix="compiling the first step, which can take a minute", **options)
+        super().__init__(postfix="compiling the first step", **options)
 
     def update(self, n: float = 1) -> None:
         if not self.disable and self.postfix:
