@@ -150,6 +150,11 @@ def lack_memory(tensors: Sequence[Tensor]) -> bool:
     return any(map(Tensor._is_zerotensor, tensors))
 
 
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether its elements lie behind its address as they are, on the CPU."""
+    return type(tensor) is Tensor and tensor.is_cpu and not tensor.is_neg() and not tensor._is_zerotensor()
+
+
 def version(tensor: Tensor) -> int:
     """Counts the in-place operations on a tensor and its views."""
     return tensor._version

@@ -12,6 +12,7 @@ import torch
 Size: TypeAlias = int | sympy.Expr  # the symbols stand for sizes of the graph's inputs
 Operand: TypeAlias = "Expression | float"
 
+ALIGNMENT = 64  # bytes, of each memory that shares an allocation with others
 _TYPICAL_SIZE = 1000
 # Narrow numbers are widened for each operation and rounded after it, as in torch's own kernels.
 COMPUTED_IN = {
@@ -57,6 +58,12 @@ class Memory:
 
     def whole(self) -> View:
         return View(self, 0, self.shape, self.strides)
+
+    def known_bytes(self) -> int | None:
+        """Returns None if they depend on symbols."""
+        if not all(isinstance(each, int) for each in (*self.shape, *self.strides)):
+            return None
+        return elements_spanned(self.shape, self.strides) * self.dtype.itemsize
 
 
 class View(NamedTuple):

@@ -27,12 +27,11 @@ from ..cpu.sequence import ARENA, LaunchSequence, Location, PlannedLaunch
 from ..cpu.update import CpuUpdater, UpdateTemplate
 from ..memory import CPU, allocator, scratch_allocator
 from ..torch_private import empty_on_cpu
-from .expressions import Constant, Memory, Size, View, contiguous_strides, elements_spanned
+from .expressions import ALIGNMENT, Constant, Memory, Size, View, contiguous_strides, elements_spanned
 from .program import view_of_input
 from .steps import PythonCall, Segment
 from .whole_step import NotPlanned, WholeStep, require
 
-_ALIGNMENT = 64  # bytes
 _BYTES_PER_ID = 256  # a loop over so many costs about as much as looking one id up
 
 
@@ -119,7 +118,7 @@ class _Planner:
 
     def _reserve(self, size: int) -> Location:
         start = self.arena_bytes
-        self.arena_bytes += size + -size % _ALIGNMENT
+        self.arena_bytes += size + -size % ALIGNMENT
         return Location(ARENA, start)
 
     def _locate(self, view: View) -> Location | int:

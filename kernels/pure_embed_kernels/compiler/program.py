@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import sympy
@@ -17,10 +17,10 @@ from torch.fx import GraphModule
 from torch.utils._sympy.printers import PythonPrinter
 
 from ..cpu.launch import team_size
-from ..memory import CPU, POOLED_FROM, recycled
-from ..torch_private import empty_on_cpu, lack_memory, reinterpreted, without_wrapper
+from ..memory import CPU, POOLED_FROM, recycled, scratch_allocator
+from ..torch_private import empty_on_cpu, holds_its_values, reinterpreted, without_wrapper
 from .codegen import SegmentCode, compile_segments
-from .expressions import Memory, View, elements_spanned
+from .expressions import ALIGNMENT, Memory, View, elements_spanned
 from .fusion import schedule
 from .steps import PythonCall, Schedule, Segment, Step, Variable, memory_in, values_in
 
@@ -84,7 +84,7 @@ def as_traced(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], stride
     has_strides = tensor.stride() == strides or all(
         size == 1 or found == traced for size, found, traced in zip(shape, tensor.stride(), strides, strict=True)
     )
-    if has_strides and tensor.is_cpu and not tensor.is_neg() and not lack_memory([tensor]):
+    if has_strides and holds_its_values(tensor):
         return tensor
     copy = empty_on_cpu(shape, strides, dtype)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
@@ -128,9 +128,9 @@ class _ProgramWriter:
             if isinstance(step, PythonCall):
                 self._call(step)
             else:
-                self._enter(self.code[step])
-            if unused:
-                source.lines.append(f"del {', '.join(holder.name for holder in unused)}")
+                self._enter(self.code[step], unused)
+            if names := [holder.name for holder in unused if holder in self.present]:
+                source.lines.append(f"del {', '.join(names)}")
         outputs = self._argument(tuple(schedule.outputs))
         source.lines.append(f"return {outputs}")
         return source.function(holder.name for holder in (*schedule.inputs, *made))
@@ -159,15 +159,27 @@ class _ProgramWriter:
         if isinstance(call.result, Memory):
             self.unchecked.add(call.result)
 
-    def _enter(self, code: SegmentCode) -> None:
+    def _enter(self, code: SegmentCode, unused_after: Collection[Memory | Variable]) -> None:
+        """Memory that only this segment sees needs no tensor, so all of that is one allocation."""
         source = self.source
+        starts: dict[Memory, int] = {}
+        end = 0
         for memory in code.memory:
-            self._lay_out(memory)
-        addresses = [f"{memory.name}.data_ptr()" for memory in code.memory]
+            size = memory.known_bytes()
+            if size is None or memory in self.present or memory not in unused_after:
+                self._lay_out(memory)
+                continue
+            starts[memory] = end
+            end += size + -size % ALIGNMENT
+        if starts:
+            source.lines += f"scratch = {source.name_of(scratch_allocator(end))}()", "start = scratch.data_ptr()"
+        addresses = [f"start + {starts[each]}" if each in starts else f"{each.name}.data_ptr()" for each in code.memory]
         arguments = f"{source.name_of(team_size)}()", *addresses, *(source.number(each.value) for each in code.numbers)
         enter, pack = source.name_of(_ENTER(code.address)), source.name_of(struct.Struct(code.format).pack)
         source.name_of(code.owner)
         source.lines.append(f"{enter}({pack}({', '.join(arguments)}))")
+        if starts:
+            source.lines.append("del scratch")
 
     def _lay_out(self, memory: Memory) -> None:
         """Sees to it that the variable holds a tensor with the memory's sizes and strides."""
@@ -187,12 +199,12 @@ class _ProgramWriter:
 
     def _allocator(self, memory: Memory) -> Callable[..., Tensor]:
         """`torch.save` would store any bytes that a result has to spare."""
-        size = math.prod(memory.shape) * memory.dtype.itemsize
-        if isinstance(size, int) and size < POOLED_FROM:
+        size = memory.known_bytes()
+        if size is not None and size < POOLED_FROM:
             return empty_on_cpu
         if memory not in self.returned:
             return _recycled
-        return _recycled_exactly if isinstance(size, int) else empty_on_cpu
+        return empty_on_cpu if size is None else _recycled_exactly
 
     def _argument(self, value: object) -> str:
         if isinstance(value, Variable):
