@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import signal
 import sys
 import types
 import uuid
@@ -337,3 +338,29 @@ def test_a_graph_from_inductors_disk_cache_copies_nothing(way):
     unseen_name = uuid.uuid4()
     runs = [run_python("-c", PROGRAM, unseen_name, *way) for _ in range(2)]
     assert [run.stdout for run in runs] == ["True 0\n", "True 1\n"], runs
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer")
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_no_guard_swallows_what_a_signal_raises(interrupt):
+    add, handled = pe.jit(lambda x, y: x + y), []
+
+    def handler(*_):
+        handled.append(True)
+        raise interrupt
+
+    def add_until_interrupted(seconds, x, y):
+        handled.clear()
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        while not handled:
+            add(x, y)
+
+    for size in (2, 3):  # guards on sizes that vary are written in Python
+        add(torch.ones(size), torch.ones(size))
+    previous = signal.signal(signal.SIGALRM, handler)
+    try:
+        for number in range(300):
+            with pytest.raises(interrupt):
+                add_until_interrupted(2e-4 + number * 1e-6, torch.ones(5), torch.ones(5))
+    finally:
+        signal.signal(signal.SIGALRM, previous)

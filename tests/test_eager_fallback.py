@@ -195,3 +195,12 @@ def test_the_warning_names_the_line_of_a_loss_that_counts_its_calls():
     step = pe.jit(pe.make_step(loss_fn))
     _, (message,) = with_warnings(lambda: step(pe.TrainState(one_table([1.0, 2.0])), pe.Batch(IDS)))
     assert (f"{__file__}:{loss_fn.__code__.co_firstlineno + 1}." in message, calls["so far"]) == (True, 1)
+
+
+def test_the_warning_names_the_error_of_an_operator_that_fails_only_in_the_trace():
+    def loss(params, rows, target):
+        return torch.nn.functional.huber_loss(torch.cosine_similarity(rows["f"], rows["f"] + 1), target)
+
+    step, nothing = pe.jit(pe.make_step(loss)), pe.Batch({"f": torch.zeros(0, dtype=torch.int64)}, torch.zeros(0))
+    with pytest.warns(pe.PerformanceWarning, match=r"\.py:\d+\. \w+Error\("):
+        step(pe.TrainState(pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd())), nothing)

@@ -83,5 +83,6 @@ def tidy_traceback(error: BaseException) -> None:
     for place, each in reversed(list(enumerate(entries))):
         is_mode = each.tb_frame.f_globals.get("__name__") == _MODE and each.tb_next is not None
         if not is_mode and (place >= last_of_user or not _is_plumbing(each.tb_frame)):
-            shortened = TracebackType(shortened, each.tb_frame, each.tb_lasti, each.tb_lineno)
+            line = each.tb_lineno or each.tb_frame.f_code.co_firstlineno  # Ctrl-C can come in a jump that has none
+            shortened = TracebackType(shortened, each.tb_frame, each.tb_lasti, line)
     error.__traceback__ = shortened

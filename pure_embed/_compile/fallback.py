@@ -21,7 +21,8 @@ R = TypeVar("R")
 
 _LIBRARIES = [Path(torch.__file__).parent, Path(pure_embed_kernels.__file__).parent, Path(__file__).parent.parent]
 _LONGEST_CAUSE = 400  # characters
-_RAISED_IN_THE_TRACE = re.compile(r"raised exception (.*)")  # which torch tells only after its own advice
+# torch tells the error only after its own advice, or after all the arguments of the call that has failed.
+_RAISED_IN_THE_TRACE = re.compile(r"(?:raised exception|\): got) (.*)")
 
 
 class NotCompiled(Exception):

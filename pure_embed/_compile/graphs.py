@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
+from pure_embed_kernels.guard_interrupts import raise_dropped_interrupt, wrapping_python_guards
 from pure_embed_kernels.headroom import with_headroom
 from pure_embed_kernels.tracer_private import (
     guarding_every_alias,
@@ -102,6 +103,7 @@ class Graphs:
                 torch._dynamo.config.patch(_tracer_settings()),
                 guarding_every_alias(),
                 keeping_bytecode(),
+                wrapping_python_guards(),
             ):
                 result = with_headroom(functools.partial(self.compiled, *args, **kwargs))
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
@@ -133,6 +135,7 @@ class Graphs:
             code = cached.code  # None once an object that the guards name has died
             if code is not None and cached.guard_manager.root.check(variables):
                 return self.by_code.get(id(code)) or self._as_function(code)
+            raise_dropped_interrupt()
         return None
 
     def _as_function(self, code: types.CodeType) -> Graph:
