@@ -271,6 +271,17 @@ def a_rank_without_samples_still_serves_its_rows():
     assert_close(pe.jit(beside_others)(sharded, ids), beside_others(single, ids))
 
 
+def a_compiled_step_of_nothing_but_kernels_exchanges_its_rows():
+    for placement in ("rows", "columns", "replicated", 0):
+        single, sharded = both({"t": pe.Table(11, 5)}, {"f": pe.Feature("t")}, pe.sgd(0.1), {"t": placement})
+        ids = torch.randint(11, (4, ranks, 3), generator=torch.Generator().manual_seed(0))
+        by_jit = pe.jit(descend)(sharded, {"f": ids[0, rank]})
+        by_scan, _ = pe.scan(lambda emb, each: (descend(emb, {"f": each}), ()), by_jit, ids[1:, rank])
+        for each in ids:
+            single = descend(single, {"f": each.flatten()})
+        assert_same(pe.distributed.gather(by_scan), single, 1e-5)
+
+
 def ranks_get_their_own_keys():
     step = pe.make_step(lambda _, rows, __, key: (rows["rows sum"].sum(), key), has_aux=True, with_key=True)
     _, (_, key) = step(pe.TrainState(every_placement(pe.sgd())[1]), pe.Batch({"rows sum": torch.tensor([0])}))
@@ -730,6 +741,7 @@ SCENARIOS = {
                 a_derivative_of_a_clipped_training_step,
                 a_scan_of_joined_columns,
                 a_rank_without_samples_still_serves_its_rows,
+                a_compiled_step_of_nothing_but_kernels_exchanges_its_rows,
                 searching_and_sampling,
                 keyed_tables_grow_and_are_saved,
                 a_full_shard_raises_on_all,

@@ -159,6 +159,13 @@ def test_rows_are_gathered_from_a_tensor_only_once_all_of_it_is_written():
     assert_equals_torch(lambda x, at: (y := x + 1, y.index_select(0, at) * y), x, torch.randperm(40))
 
 
+def test_a_slice_that_covers_its_tensor_replaces_it():
+    def negated(x):
+        return -x.slice_scatter(x + 1, 0, 0, None, 2)
+
+    assert pe.jit(negated)(torch.tensor([8.0])) == -9
+
+
 def test_the_gradient_of_many_slices_writes_the_whole_tensor_once():
     gradient = torch.func.grad(lambda x: torch.cat([x[:, row, :row] for row in range(1, 20)], -1).square().sum())
     x = torch.randn(5, 20, 20)

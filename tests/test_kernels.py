@@ -222,7 +222,7 @@ FIRST_USES = """
 import torch, pure_embed as pe
 from pure_embed_kernels.cpu import launch
 cached = launch.cached
-launch.cached = lambda name, make: print(name.rpartition("_")[0]) or cached(name, make)
+launch.cached = lambda name, *others: print(name) or cached(name, *others)
 emb, ids = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd()), {"f": torch.tensor([1])}
 for _ in range(2):
     print("LOOKUP")
@@ -236,4 +236,4 @@ for _ in range(2):
 def test_only_kernels_in_use_are_compiled_and_each_once():
     run = run_python("-c", FIRST_USES)
     first = ["LOOKUP", "pool", "UPDATE", "sort_ids", "apply_rule"]
-    assert run.stdout.split() == [*first, "LOOKUP", "UPDATE"], run
+    assert [word for word in run.stdout.split() if not word.endswith(".driver")] == [*first, "LOOKUP", "UPDATE"], run

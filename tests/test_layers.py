@@ -9,8 +9,8 @@ import pytest
 
 from helpers import ROOT
 
-KERNELS = "torch_private tracer_private torch_func_private guard_interrupts sources library headroom streams places memory noise"
-KERNELS += " collectives rules call reference reports cpu cuda back_ends writing keyed sharded"
+KERNELS = "torch_private tracer_private torch_func_private guard_interrupts sources library headroom streams places"
+KERNELS += " memory noise collectives rules call reference reports cpu cuda back_ends writing keyed sharded"
 OPERATORS = "differentiable sites dense chances search ops sparse_rows compiler"
 PRIVATE = "_base _random _history _optim _tables _dense _retrieval _training _compile _surgery _storage _sharded"
 PUBLIC = "random retrieval schedules dense sparse convert distributed pickles"

@@ -6,6 +6,7 @@ import copy
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from pure_embed_kernels.memory import duplicate
@@ -27,9 +28,9 @@ def _pin(leaf: Tensor) -> Tensor:
 
 
 def _deep_copy(leaf: Tensor, memo: dict[int, Any]) -> Tensor:
-    if not leaf.is_leaf:  # which torch would refuse
+    if not leaf.is_leaf and torch.is_grad_enabled():  # `deepcopy` would refuse it
         return leaf.clone()
-    return copy.deepcopy(leaf, memo) if place_of(leaf) is None else duplicate(leaf)
+    return copy.deepcopy(leaf, memo) if leaf.is_leaf and place_of(leaf) is None else duplicate(leaf)
 
 
 class Picklable:

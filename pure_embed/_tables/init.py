@@ -13,7 +13,7 @@ from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.rows import FIRST_VALUES, INITIAL_ACCUMULATOR, is_accumulator
 from pure_embed_kernels.memory import CPU, duplicate
 from pure_embed_kernels.streams import device_constant
-from pure_embed_kernels.torch_private import is_plain_and_untracked, is_plain_eager, is_transformed
+from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, is_transformed
 
 from .._base.arrays import as_tensor
 from .._base.derivatives import as_first_value
@@ -167,7 +167,7 @@ def _lines_of_table(emb: Embeddings, name: str, weights: Tensor) -> Lines:
 
 
 def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -> Tensor:
-    if not torch.compiler.is_compiling() and is_plain_and_untracked(buffer, *new.values()):
+    if not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked([buffer, *new.values()]):
         result = duplicate(held_still(buffer))
         for table in (table for table in layout.tables if table.name in new):
             result.narrow(-2, table.first_row, new[table.name].shape[-2]).copy_(new[table.name])

@@ -13,7 +13,7 @@ from pure_embed_kernels.call.group_state import WEIGHTS
 from pure_embed_kernels.memory import allocate_beside
 from pure_embed_kernels.places import place_of, read_ahead
 from pure_embed_kernels.reference.quantized import dequantize, quantize
-from pure_embed_kernels.torch_private import is_plain_and_untracked
+from pure_embed_kernels.torch_private import is_plain_eager, is_tracked
 
 from .._base.errors import described
 from .._base.marks import opaque
@@ -140,7 +140,7 @@ class _Blend(NamedTuple):
 
     def of_buffers(self, start: Tensor, end: Tensor) -> Tensor:
         needs_stretches = self.bits or self.noise is not None or place_of(end)
-        if not is_plain_and_untracked(start, end, self.share) or not needs_stretches:
+        if not is_plain_eager() or is_tracked([start, end, self.share]) or not needs_stretches:
             return self.of_rows(start, end, first_row=0)
         start, end = held_still(start), held_still(end)
         result = allocate_beside(end, end.shape, end.dtype)

@@ -279,7 +279,7 @@ class _Fusion:
             self._store(View(result, offset, shape, result.strides), elements.to(result.dtype))
             start += shape[axis]
 
-    def _scattered(self, node: Node) -> _Scatter | None:
+    def _scattered(self, node: Node) -> _Scatter | Expression | None:
         whole, part, *place = node.args
         if node.kwargs or not all(each is None or type(each) is int for each in place):
             return None
@@ -288,7 +288,11 @@ class _Fusion:
         changed = examples.traced(_SCATTERS[node.target], example, *place)
         if changed is None or examples.shape_of(changed) != examples.shape_of(example_of(part)):
             return None
-        return _Scatter(node, self._elements(whole), self._elements(part).to(example.dtype), changed)
+        elements = self._elements(part).to(example.dtype)
+        # Two stores over one shape would share a loop, which cannot tell that two views have the same elements.
+        if examples.shape_of(changed) == examples.shape_of(example):
+            return elements
+        return _Scatter(node, self._elements(whole), elements, changed)
 
     def _adds_a_part(self, node: Node) -> bool:
         """The gradient of each slice is such a sum, of the earlier ones and of zeros with one part replaced."""

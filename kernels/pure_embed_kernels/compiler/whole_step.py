@@ -9,6 +9,7 @@ from typing import Any, cast
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .. import dense, ops
+from ..call.encoding import parse
 from ..cpu.launch import parallel_address
 from ..cpu.sequence import ARENA
 from .expressions import Memory, View
@@ -48,6 +49,7 @@ class WholeStep:
 
         updates = [call for call in calls if call.function is ops.scheduled_update]
         lookups = [call for call in calls if call.function is ops.lookup]
+        require(not any(parse(cast(str, call.args[0])).is_sharded for call in lookups + updates))
         tables = memory_in(list(map(_buffers_of, lookups + updates)))
         self.table_places = [place for place, each in enumerate(schedule.inputs) if each in tables]
 

@@ -25,6 +25,7 @@ from .admission import Admission
 
 def local_backend(group: Group, device: torch.device) -> Backend | KeyedBackend:
     """Returns the kernels of a group whose tables are whole in this process."""
+    assert group.sharding is None, "The kernels would take a shard for the whole table."
     return KeyedBackend(group, device) if group.keying else device_backend(group, device)
 
 
