@@ -12,6 +12,7 @@ import torch
 from .call.backend import Backend
 from .call.index import KeyKernels
 from .call.layout import Group
+from .reference.best_rows import Ranked
 from .reference.index import TorchKeys
 from .torch_private import current_stream
 
@@ -68,3 +69,15 @@ def key_kernels(device: torch.device) -> type[KeyKernels]:
 
         return CudaKeys
     return TorchKeys
+
+
+def search_kernel(device: torch.device) -> Callable[..., Ranked] | None:
+    """Other devices search with torch's own products of matrices."""
+    return _cpu_search() if BACK_ENDS.get(_type_of(device)) is cpu_kernels else None
+
+
+@functools.cache
+def _cpu_search() -> Callable[..., Ranked]:
+    from .cpu.search import best_rows
+
+    return best_rows

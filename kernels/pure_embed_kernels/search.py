@@ -7,17 +7,21 @@ import functools
 import torch
 from torch import Tensor
 
+from .back_ends import search_kernel
 from .call.capacity import read_fill, require_fit, with_capacities
+from .call.counters import STEP
 from .call.encoding import parse
 from .call.layout import Group, Spread, TableLayout
 from .call.members import each_member, member_shape
 from .library import define
+from .places import place_of
 from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows
 from .reference.ordering import ascending
 from .reference.reading import RowSource, row_source
 from .reports import raise_reported
 from .sharded.faults import failing_together
 from .sharded.search import Search, search_on_all_ranks, share_of_whole_rows
+from .torch_private import holds_its_values
 
 
 def find_top(
@@ -31,9 +35,14 @@ def find_top(
     return found
 
 
+@functools.cache
+def _no_pairs(device: torch.device) -> Pairs:
+    return Pairs(*torch.zeros((2, 0), dtype=torch.int64, device=device))
+
+
 def _pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:
     if not excluded:
-        return Pairs(*queries.new_zeros((2, 0), dtype=torch.int64))
+        return _no_pairs(queries.device)
     values, offsets = excluded
     if offsets[0] != 0 or offsets[-1] > len(values) or (offsets.diff() < 0).any():
         raise ValueError("exclude has bad offsets: they must start at 0, never decrease, and not pass its values.")
@@ -50,30 +59,56 @@ def _find(
     excluded: list[Tensor],
     k: int,
 ) -> Ranked:
-    (feature,) = group.features
-    held = group.held
-    if group.keying:
-        fill = read_fill(held, counters)
-        held = with_capacities(held, fill.capacities)
-        require_fit(held, buffers[0])
-    table = held.tables[feature.table]
-    own = [buffer.narrow(0, table.first_row, table.rows) for buffer in buffers]
-    source = functools.partial(row_source, group.rows, hyper=hyper[feature.table], counters=counters)
-    read = source(own[: len(group.rows.buffers)])
+    search = _in_own_rows(group, buffers, hyper, counters, queries, k)
     sharding = group.sharding
-    if sharding and sharding.spread is Spread.COLUMNS:
-        table, read = share_of_whole_rows(group, table, own, source, counters.device)
-
-    if group.keying:
-        stored = fill.most_stored[feature.table]
-        search = _by_key(read, group.named(own).index[:stored, 0], k, feature.padding_id)
-    else:
-        search = _by_number(read, table, k, feature.padding_id)
     if sharding is None or sharding.spread is Spread.REPLICATED:
         return search(queries, _pairs(excluded, queries))
     with failing_together(sharding.ranks, counters.device):
         pairs = _pairs(excluded, queries)
     return search_on_all_ranks(search, sharding.ranks, queries, k, pairs)
+
+
+def _in_own_rows(
+    group: Group, buffers: list[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, k: int
+) -> Search:
+    (feature,) = group.features
+    held = group.held
+    table = held.tables[feature.table]
+    if group.keying:
+        fill = read_fill(held, counters)
+        held = with_capacities(held, fill.capacities)
+        require_fit(held, buffers[0])
+        table = held.tables[feature.table]._replace(rows=fill.most_stored[feature.table])
+    is_by_columns = group.sharding is not None and group.sharding.spread is Spread.COLUMNS
+    kernel = search_kernel(counters.device)
+    if kernel and k and not is_by_columns and _suits_a_kernel(held, buffers, hyper, counters, queries):
+        return functools.partial(kernel, group, table, buffers, hyper, counters, k)
+
+    own = [buffer.narrow(0, table.first_row, table.rows) for buffer in buffers]
+    source = functools.partial(row_source, group.rows, hyper=hyper[feature.table], counters=counters)
+    if is_by_columns:
+        table, read = share_of_whole_rows(group, table, own, source, counters.device)
+    else:
+        read = source(own[: len(group.rows.buffers)])
+    if group.keying:
+        return _by_key(read, group.named(own).index[:, 0], k, feature.padding_id)
+    return _by_number(read, table, k, feature.padding_id)
+
+
+def _suits_a_kernel(held: Group, buffers: list[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor) -> bool:
+    """A kernel takes the layout's word for every size. It does not ask for the pages of a table in a folder."""
+    leaves = *buffers, hyper, counters
+    expected = [((held.total_rows, line.width), line.dtype) for line in held.lines]
+    expected.append(((len(held.tables), held.hyper_count), torch.float64))
+    return (
+        all(map(holds_its_values, (*leaves, queries)))
+        and all(map(Tensor.is_contiguous, leaves))
+        and [(each.shape, each.dtype) for each in leaves[:-1]] == expected
+        and (queries.shape[1:], queries.dtype) == ((held.rows.dim,), held.rows.compute_dtype)
+        and counters.dtype == torch.int64
+        and counters.numel() > STEP
+        and place_of(buffers[0]) is None
+    )
 
 
 def _by_number(read: RowSource, table: TableLayout, k: int, padding_id: int | None) -> Search:

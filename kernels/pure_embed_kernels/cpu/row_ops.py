@@ -28,7 +28,8 @@ _CACHE_LINE = 64
 _PREFETCHED_BYTES = 1024  # of a row; past this the hardware has caught on
 _COLUMN: Span = (I64(0), 1)
 _PREFIX = "row."  # of the functions' names
-_VECTOR = 16  # elements of a dense buffer
+LANES = 16  # of a vector that is no row: elements of a dense buffer, or a search's scores
+QUERIES_AT_ONCE = 4  # for which a search reads a row once
 
 
 class RowBounds(NamedTuple):
@@ -228,6 +229,47 @@ class RowCode(Vectors):
 
         self._visit(buffers, row, uniforms, visit)
 
+    def _multiply(
+        self,
+        count: int,
+        products: ir.Value,
+        lane: ir.Value,
+        buffers: ir.Value,
+        row: ir.Value,
+        uniforms: ir.Value,
+        address: ir.Value,
+    ) -> None:
+        """For each of `count` queries, stores one vector whose lanes add up to its inner product with the row."""
+        builder, vector = self.builder, ir.VectorType(self.kind, LANES)
+        totals = [cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(count)]
+
+        def visit(value: ir.Value, span: Span) -> None:
+            for number, total in enumerate(totals):
+                query = self.load(builder.gep(self._activation(address), [I64(number * self.dim)]), span)
+                for start in range(0, span[1], LANES):
+                    factors = (self.lanes_from(self.widen(each, span[1]), start, LANES) for each in (value, query))
+                    builder.store(self.apply("fmuladd", *factors, builder.load(total)), total)
+
+        self._visit(buffers, row, uniforms, visit)
+        for number, total in enumerate(totals):
+            first = builder.mul(builder.add(lane, I64(number * LANES)), I64(LANES))
+            self.store(products, (first, LANES), builder.load(total))
+
+    def multiply_by_one(self, *arguments: ir.Value) -> None:
+        self._multiply(1, *arguments)
+
+    def multiply_by_several(self, *arguments: ir.Value) -> None:
+        self._multiply(QUERIES_AT_ONCE, *arguments)
+
+    def sum_products(self, scores: ir.Value, products: ir.Value, query: ir.Value, bar: ir.Value) -> ir.Value:
+        """Stores a query's score for each lane's row, and returns whether any of them reaches the bar."""
+        builder = self.builder
+        own = builder.gep(products, [builder.mul(query, I64(LANES * LANES))])
+        sums = self.sum_each([self.load(own, (I64(lane * LANES), LANES)) for lane in range(LANES)])
+        self.store(scores, (I64(0), LANES), sums)
+        reaches = builder.fcmp_ordered(">=", sums, self.widen(self.lane(bar), LANES))
+        return builder.zext(builder.bitcast(reaches, ir.IntType(LANES)), I64)
+
     def add_from(self, total: ir.Value, address: ir.Value, scale: ir.Value) -> None:
         row = self._activation(address)
         self.each_span(lambda span: self._add(total, self.load(row, span), scale, span))
@@ -294,7 +336,7 @@ class RowCode(Vectors):
         rule = self.rows.rule
         assert rule is not None
         is_elementwise = self.dim == 1 and all(self.rows.wide) and not rule.reduces and not rule.uses("width")
-        return _VECTOR if is_elementwise else 1
+        return LANES if is_elementwise else 1
 
     def rows_at_once(self) -> ir.Value:
         return I64(self._rows_at_once())
@@ -346,6 +388,8 @@ def _signatures(bounds: RowBounds) -> dict[str, tuple[types.Type, ...]]:
         **dict.fromkeys(("width", "row_bytes", "stored_bytes", "buffer_count", "rows_at_once"), (word,)),
         **dict.fromkeys(("write_read_uniforms", "write_rule_uniforms"), (void, row, word, word)),
         **dict.fromkeys(("step_dense_row", "step_dense_rows"), (void, buffers, buffers, word, word, row, word, word)),
+        **dict.fromkeys(("multiply_by_one", "multiply_by_several"), (void, row, word, buffers, word, row, word)),
+        "sum_products": (word, row, row, word, real),
         "listed_addresses": (buffers, word),
         "addresses": (buffers, word, word),
         "log_addresses": (buffers, word, word),
@@ -422,4 +466,6 @@ def row_ops(bounds: RowBounds) -> RowOps:
     ops.new_sum = _on_the_stack(ops.real, bounds.elements)
     ops.new_total = _on_the_stack(types.float64, bounds.elements)
     ops.new_uniforms = _on_the_stack(ops.real, bounds.uniforms)
+    ops.new_products = _on_the_stack(ops.real, QUERIES_AT_ONCE * LANES * LANES)
+    ops.new_scores = _on_the_stack(ops.real, LANES)
     return ops

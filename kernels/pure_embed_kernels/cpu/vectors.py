@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -161,14 +162,31 @@ class Vectors:
         if lanes == 1:
             return value
 
-        def part(start: int, count: int) -> ir.Value:
-            chosen = ir.Constant(ir.VectorType(I32, count), [I32(start + i) for i in range(count)])
-            return self.builder.shuffle_vector(value, value, chosen)
-
+        part = functools.partial(self.lanes_from, value)
         half = 1 << (lanes - 1).bit_length() - 1
         if 2 * half == lanes:
             return self.reduce(op, self.apply(combine, part(0, half), part(half, half)))
         return self.apply(combine, self.reduce(op, part(0, half)), self.reduce(op, part(half, lanes - half)))
+
+    def lanes_from(self, value: ir.Value, start: int, count: int) -> ir.Value:
+        """Lanes past the end of `value` are zeros."""
+        chosen = [I32(min(start + i, value.type.count)) for i in range(count)]
+        zeros = ir.Constant(value.type, None)
+        return self.builder.shuffle_vector(value, zeros, ir.Constant(ir.VectorType(I32, count), chosen))
+
+    def sum_each(self, vectors: Sequence[ir.Value]) -> ir.Value:
+        """Takes as many vectors as each has lanes, a power of two. Lane i of the result is the sum of vector i.
+
+        Each round adds neighbouring lanes of two vectors at once, so all sums have the same order.
+        """
+        lanes = len(vectors)
+        evens, odds = (ir.Constant(ir.VectorType(I32, lanes), list(range(first, 2 * lanes, 2))) for first in (0, 1))
+        while len(vectors) > 1:
+            vectors = [
+                self.builder.fadd(*(self.builder.shuffle_vector(first, second, half) for half in (evens, odds)))
+                for first, second in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        return vectors[0]
 
     def noise(self, row_key: ir.Value, span: Span) -> ir.Value:
         """The numbers of `noise.row_noise`, from what `row_key` made of the row's id."""

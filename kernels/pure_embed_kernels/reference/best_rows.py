@@ -30,8 +30,16 @@ class Ranked(NamedTuple):
 
 
 class Pairs(NamedTuple):
+    """The rows that queries must not get, in order of query."""
+
     queries: Tensor
     rows: Tensor
+
+    def by_row(self) -> Pairs:
+        if self.rows.numel() < 2:
+            return self
+        rows, order = self.rows.sort(stable=True)
+        return Pairs(self.queries[order], rows)
 
 
 class _Candidates(NamedTuple):
@@ -51,8 +59,7 @@ def best_rows(read: RowSource, rows: int, queries: Tensor, k: int, excluded: Pai
     size = max(1, min(_MOST_QUERIES, _MOST_WAITING // max(k, 1)))
     for low in range(0, len(queries) if k else 0, size):
         own = (excluded.queries >= low) & (excluded.queries < low + size)
-        its_rows, order = excluded.rows[own].sort()
-        its_excluded = Pairs(excluded.queries[own][order] - low, its_rows)
+        its_excluded = Pairs(excluded.queries[own] - low, excluded.rows[own]).by_row()
         search = _Search(queries[low : low + size], k, its_excluded, padding)
         found.scores[low : low + size], found.ids[low : low + size] = search.run(read, rows)
     return found
