@@ -6,12 +6,12 @@ GPU, and maps a file to copy from it, so the bytes themselves move here, a chunk
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import json
 import math
 import mmap
 import os
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -19,8 +19,10 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 import safetensors
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32  # the same numbers as zlib's, over ten times as fast
 
 from pure_embed_kernels.places import PRIVATE_MAP, map_over, read_ahead
+from pure_embed_kernels.torch_private import holds_its_values
 
 from ..._base.aliasing import view_of
 from .replacing import replace
@@ -114,14 +116,16 @@ def _header(metadata: dict[str, str], index: JsonObject, checksums: list[int]) -
 
 
 def _header_checksum(metadata: dict[str, str], index: JsonObject) -> int:
-    return zlib.crc32(json.dumps([metadata, index], separators=(",", ":"), sort_keys=True).encode())
+    return crc32(json.dumps([metadata, index], separators=(",", ":"), sort_keys=True).encode())
 
 
 def _write_entry(file: BinaryIO, entry: Entry) -> int:
     checksum = 0
     for chunk in (chunk for piece in entry.pieces for chunk in _chunks(piece)):
-        contents = _bytes_of(chunk)
-        checksum = zlib.crc32(contents, checksum)
+        # With a copy, the checksum is of what is written, even if another thread is changing the tensor.
+        copy = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(read_ahead(chunk))
+        contents = _memory_of(copy)
+        checksum = crc32(contents, checksum)
         file.write(contents)
     return checksum
 
@@ -132,10 +136,11 @@ def require_regular(path: Path, action: str) -> None:
         raise OSError(f"A checkpoint cannot be {action} {path}, which is a pipe, a socket or a device, and not a file.")
 
 
-def _bytes_of(chunk: Tensor) -> bytes | memoryview:
-    """A copy: handing NumPy a leaf's own memory would stop updates from taking it, for good."""
-    copy = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(read_ahead(chunk))
-    return copy.view(-1).view(torch.uint8).numpy().data
+def _memory_of(tensor: Tensor) -> ctypes.Array[ctypes.c_char]:
+    """Takes a contiguous tensor on the CPU. If NumPy saw a leaf's memory, no update could ever take that."""
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memory
 
 
 def _alignment(entry: Entry) -> int:
@@ -213,7 +218,7 @@ class Reader:
             self.file.seek(self.start + start)
             checksum = 0
             for done in range(start, end, _CHUNK_BYTES):
-                checksum = zlib.crc32(self.file.read(min(_CHUNK_BYTES, end - done)), checksum)
+                checksum = crc32(self.file.read(min(_CHUNK_BYTES, end - done)), checksum)
             self._verify(name, checksum)
 
     def form(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
@@ -228,11 +233,14 @@ class Reader:
         self.file.seek(self.start + self.header[name]["data_offsets"][0])
         checksum = 0
         for chunk in _chunks(out):
-            buffer = torch.empty(chunk.nbytes, dtype=torch.uint8, device="cpu")
-            if self.file.readinto(buffer.numpy()) != chunk.nbytes:  # type: ignore[attr-defined]
+            is_in_place = holds_its_values(chunk) and chunk.is_contiguous()
+            target = chunk if is_in_place else torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu")
+            contents = _memory_of(target)
+            if self.file.readinto(contents) != chunk.nbytes:  # type: ignore[attr-defined]
                 raise ValueError(f"it ends inside tensor {name!r}")
-            checksum = zlib.crc32(buffer.numpy().data, checksum)
-            chunk.copy_(buffer.view(chunk.dtype).view(chunk.shape))
+            checksum = crc32(contents, checksum)
+            if not is_in_place:
+                chunk.copy_(target)
         self._verify(name, checksum)
         return out
 
