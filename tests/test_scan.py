@@ -238,7 +238,7 @@ def test_a_scan_keeps_no_state_alive():
     [
         (None, torch.ones(2), TypeError, "takes a function"),
         (lambda total, x: (total, x), (torch.ones(2), torch.ones(3)), ValueError, "have 2 and 3"),
-        (lambda total, x: (total, x), iter([]), TypeError, "a list of batches"),
+        (lambda total, x: (total, x), np.ones(2), TypeError, "an iterable of batches"),
         (lambda total, x: total + x, torch.ones(2), TypeError, r"must return \(state, output\)"),
         (lambda total, x: (total, x), [torch.ones(2), torch.ones(3)], ValueError, "Step 1 .* cannot be stacked"),
     ],

@@ -23,8 +23,9 @@ from .derivative import differentiated, unrolled_if_it_fits
 from .fallback import NotCompiled
 from .graphs import Graphs
 from .looping import ByFunction, Scan, Step, one_step, unrolled
-from .stacking import Slices
+from .stacking import Slices, joined_outputs
 from .step_graph import NotReversible
+from .streams import is_stream, lists_of
 
 State = TypeVar("State")
 _graphs = ByFunction(lambda: functools.cache(lambda compiler: Graphs(one_step, compiler)))
@@ -43,7 +44,8 @@ def scan(
         step: A pure function. It is compiled once, however many batches there are.
         state: Any pytree.
         batches: A list of batches, or a tuple of `Batch`. Or any other pytree whose tensors have a first axis in
-            common, of which each step gets one slice.
+            common, of which each step gets one slice. Or any other iterable of batches, such as a `DataLoader` or a
+            generator, which is read up to 256 batches ahead.
         backend: As for `jit`.
 
     Returns:
@@ -61,7 +63,18 @@ def scan(
     if not callable(step):
         raise TypeError(f"scan takes a function as its step, not {step!r}.")
     compiler = compiler_named(backend)
-    slices = Slices(batches)
+    if not is_stream(batches):
+        return _over_slices(step, state, Slices(batches), compiler)
+    # The iterable's own code runs only between two whole scans, so it may read any state.
+    outputs, steps = [], []
+    for some in [list(batches)] if torch.compiler.is_compiling() else lists_of(batches):
+        state, output = _over_slices(step, state, Slices(some), compiler)
+        outputs.append(output)
+        steps.append(len(some))
+    return state, joined_outputs(outputs, steps)
+
+
+def _over_slices(step: Step, state: PyTree, slices: Slices, compiler: Compiler) -> tuple[PyTree, PyTree]:
     if not slices.count:
         return state, None
     if torch.compiler.is_compiling() or has_dispatch_mode() or is_protecting():

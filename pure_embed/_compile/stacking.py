@@ -49,6 +49,12 @@ class Slices:
         columns = [[None] * (self.count - start) if leaf is None else leaf[start:].unbind() for leaf in self.items]
         return list(zip(*columns, strict=True))
 
+    def stretch(self, steps: slice) -> PyTree:
+        """Returns the batches of these steps, in the form in which all were given."""
+        if self.structure is None:
+            return self.items[steps]
+        return pytree.tree_unflatten([None if leaf is None else leaf[steps] for leaf in self.items], self.structure)
+
     def batch_of(self, piece: PyTree) -> PyTree:
         return piece if self.structure is None else pytree.tree_unflatten(piece, self.structure)
 
@@ -62,7 +68,7 @@ def _common_length(leaves: Sequence[object]) -> int:
     for leaf in tensors:
         if not isinstance(leaf, Tensor) or not leaf.dim():
             raise TypeError(
-                f"scan takes a list of batches, or a pytree of tensors with a first axis, but got {described(leaf)}."
+                f"scan takes an iterable of batches, or a pytree of tensors with a first axis, not {described(leaf)}."
             )
         lengths.append(leaf.shape[0])
     for length in lengths:
@@ -72,7 +78,7 @@ def _common_length(leaves: Sequence[object]) -> int:
                 "Pass batches of unlike sizes as a list."
             )
     if not lengths:
-        raise TypeError("scan takes a list of batches, or a pytree of tensors with a first axis, but got no tensor.")
+        raise TypeError("scan takes an iterable of batches, or a pytree of tensors, but got no tensor.")
     return lengths[0]
 
 
@@ -86,6 +92,29 @@ def stack_outputs(outputs: Sequence[object]) -> PyTree:
         return torch.stack(present) if present else None
 
     return pytree.tree_map(stack, *outputs)
+
+
+def joined_outputs(outputs: Sequence[PyTree], steps: Sequence[int]) -> PyTree:
+    """Takes the stacked outputs of scans that went on from each other, and the number of steps in each."""
+    if len(outputs) < 2:
+        return outputs[0] if outputs else None
+
+    def join(*stacks: Tensor | None) -> Tensor | None:
+        firsts = [None if stack is None else stack[0] for stack in stacks]
+        forms = [None if each is None else (each.shape, each.dtype) for each in firsts]
+        for number, form in enumerate(forms):
+            if form != forms[0]:
+                raise _unlike_outputs(sum(steps[:number]), firsts[number], firsts[0])
+        return None if stacks[0] is None else torch.cat(stacks)  # type: ignore[arg-type]
+
+    return pytree.tree_map(join, *outputs)
+
+
+def _unlike_outputs(step: int, leaf: object, first: Tensor | None) -> ValueError:
+    return ValueError(
+        f"Step {step} of a scan gave {described(leaf)} where the first gave {described(first)}, "
+        "so they cannot be stacked. Return what does not depend on the size of a batch, such as its loss."
+    )
 
 
 class Outputs:
@@ -109,7 +138,7 @@ class Outputs:
                 self.shapes = [leaf.shape for leaf in leaves]
         for leaf, stack in zip(self.in_first_order(output, leaves), self.stacks, strict=True):
             if (leaf is None) != (stack is None):
-                raise self._unlike(leaf, None if stack is None else stack[0])
+                raise _unlike_outputs(self.done, leaf, None if stack is None else stack[0])
             if stack is not None:
                 self._store(leaf if type(leaf) is Tensor else _as_tensor(leaf), stack[self.done])
         self.done += 1
@@ -140,14 +169,8 @@ class Outputs:
 
     def _store(self, leaf: Tensor, place: Tensor) -> None:
         if leaf.shape != place.shape or leaf.dtype != place.dtype:
-            raise self._unlike(leaf, place)
+            raise _unlike_outputs(self.done, leaf, place)
         place.copy_(leaf)
-
-    def _unlike(self, leaf: object, first: Tensor | None) -> ValueError:
-        return ValueError(
-            f"Step {self.done} of a scan gave {described(leaf)} where the first gave {described(first)}, "
-            "so they cannot be stacked. Return what does not depend on the size of a batch, such as its loss."
-        )
 
     def stacked(self) -> PyTree:
         assert self.structure is not None

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -32,6 +32,7 @@ from .jit import jit
 from .looping import ByFunction
 from .scan import scan
 from .stacking import Slices
+from .streams import is_stream, lists_of
 
 State = TypeVar("State")
 # Members train so many at a time, whatever their number, so one graph serves the whole run. The last survivor is
@@ -109,7 +110,7 @@ def tune(
     Args:
         step: As for `scan`.
         sweep: From `pe.sweep`. It stays as it is.
-        batches: As for `scan`, or an iterator of batches.
+        batches: As for `scan`.
         evaluate: `evaluate(state)` gives a tensor of one number, or a dict of those, of which the first decides. It
             is compiled, so it must be pure. A number that is not finite is the worst.
         every: The number of steps between two evaluations. There is also one after the last step.
@@ -146,15 +147,19 @@ def tune(
     run = _Halving(
         functools.partial(scan, mapped_step, backend=backend), mapped_evaluate, sweep, sign=-1 if maximize else 1
     )
-    total = None if isinstance(batches, Iterator) else Slices(batches).count
+    total = (operator.length_hint(batches) or None) if is_stream(batches) else Slices(batches).count
     try:
         with tqdm(total=total, unit="step", disable=not progress, postfix="compiling") as bar:
             run.evaluate(run.stacks[0])  # so that a fault in it shows before any training
             for steps, some in _stretches(batches, every):
                 run.train(some, steps)
                 bar.update(steps)
-                bar.set_postfix(members=len(run.members), best=run.sign * run.lowest)
-                run.drop_all_but(keep)
+                if run.done % every == 0:
+                    run.judge()
+                    bar.set_postfix(members=len(run.members), best=run.sign * run.lowest)
+                    run.drop_all_but(keep)
+            if run.done % every:
+                run.judge()
     except KeyboardInterrupt:
         if run.best is None:
             raise
@@ -199,21 +204,13 @@ def _refuse_draws() -> NoReturn:
 
 
 def _stretches(batches: PyTree, every: int) -> Iterator[tuple[int, PyTree]]:
-    """Yields the number of steps and the batches of each, as `scan` takes them."""
-    slices = None if isinstance(batches, Iterator) else Slices(batches)
-    if slices is None or slices.structure is None:
-        rest = iter(batches) if slices is not None else map(_copied, batches)
-        while some := list(itertools.islice(rest, every)):
-            yield len(some), some
+    """Yields the number of steps and the batches of each, as `scan` takes them. None goes past an evaluation."""
+    if is_stream(batches):
+        yield from ((len(some), some) for some in lists_of(batches, ending_every=every))
         return
+    slices = Slices(batches)
     for start in range(0, slices.count, every):
-        leaves = [None if leaf is None else leaf[start : start + every] for leaf in slices.items]
-        yield min(every, slices.count - start), pytree.tree_unflatten(leaves, slices.structure)
-
-
-def _copied(batch: PyTree) -> PyTree:
-    """An iterator may fill one buffer again for each batch."""
-    return pytree.tree_map_only(Tensor, Tensor.clone, pytree.tree_map_only(np.ndarray, np.copy, batch))
+        yield min(every, slices.count - start), slices.stretch(slice(start, start + every))
 
 
 class _Halving:
@@ -228,20 +225,22 @@ class _Halving:
         self.evaluations: list[Evaluation] = []
         self.best: tuple[PyTree, int] | None = None  # a state, and its member
         self.lowest = math.inf
+        self.done = 0  # steps
 
     def train(self, batches: PyTree, steps: int) -> None:
-        results = []
         for number in range(len(self.stacks)):
             self.stacks[number], _ = self.scan(self.stacks[number], batches)
-            results.append(mean_over_ranks(self.stacks[number], self.evaluate(self.stacks[number])))
+        self.done += steps
+
+    def judge(self) -> None:
+        results = [mean_over_ranks(each, self.evaluate(each)) for each in self.stacks]
         metrics = {
             name: torch.cat([each[name] for each in results])[: len(self.members)].cpu().double() for name in results[0]
         }
         raise_reported(wait=False)  # reading the metrics has waited for the device
         scores = next(iter(metrics.values()))
         self.costs = torch.where(scores.isfinite(), self.sign * scores, math.inf)
-        done = self.evaluations[-1].step if self.evaluations else 0
-        self.evaluations.append(Evaluation(done + steps, self.members, metrics))
+        self.evaluations.append(Evaluation(self.done, self.members, metrics))
         place = int(self.costs.argmin())
         if self.costs[place] < self.lowest:
             state = take(self.stacks[place // _AT_ONCE], place % _AT_ONCE)

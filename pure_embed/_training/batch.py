@@ -5,7 +5,8 @@ from __future__ import annotations
 import array
 import collections
 import copy
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch.utils.data import default_collate
 
 from pure_embed_kernels.torch_private import collate_with, pytree
 
-from .._base.arrays import as_tensor, holds_numbers, is_array, is_data_frame, is_sparse_matrix, library_of
+from .._base.arrays import as_tensor, column_names, holds_numbers, is_array, is_data_frame, is_sparse_matrix, library_of
 from .._base.errors import described, listed
 from .._base.slicing import Selection, selected
 from .._base.tree import Movable, PyTree, node
@@ -68,13 +69,51 @@ class Batch(Movable):
         chosen = selected(selection, len(self), torch.device("cpu"))
         return pytree.tree_map(lambda part: _picked(part, chosen), self, is_leaf=_is_whole)
 
+    @staticmethod
+    def concatenate(batches: Iterable[Batch]) -> Batch:
+        """One batch with the examples of all, in order. Bags of unlike lengths become a `Jagged`.
+
+        Args:
+            batches: At least one. They have the same features and inputs, and agree in what is for all examples.
+
+        Returns:
+            A `Batch`.
+
+        Example:
+            >>> files = [pe.Batch({"seen": [[1, 2]]}, [0.5]), pe.Batch({"seen": [[], [7]]}, [1.0, 0.0])]
+            >>> data = pe.Batch.concatenate(files)
+            >>> data.ids["seen"].offsets.tolist(), data.inputs
+            ([0, 2, 2, 3], [0.5, 1.0, 0.0])
+        """
+        given = [batches] if isinstance(batches, Batch) else list(batches)
+        if not given:
+            raise ValueError("Batch.concatenate needs at least one batch.")
+        for each in given:
+            if not isinstance(each, Batch):
+                raise TypeError(f"Batch.concatenate takes batches, not {described(each)}.")
+        # Without examples, a part has no dtype or length of bag to go by.
+        numbered = {number: each for number, each in enumerate(given) if len(each)} or {0: given[0]}
+        found = {number: _leaves_by_path(each) for number, each in numbered.items()}
+        first = next(iter(numbered))
+        for number, leaves in found.items():
+            if unshared := leaves.keys() ^ found[first].keys():
+                raise ValueError(f"Of batches {first} and {number}, only one has {min(unshared)}.")
+            if getattr(given[number].ids, "names", None) != getattr(given[first].ids, "names", None):
+                raise ValueError("The Columns of all batches must have the same names, in the same order.")
+        joined = [_end_to_end(path, [leaves[path] for leaves in found.values()]) for path in found[first]]
+        return pytree.tree_unflatten(joined, pytree.tree_structure(given[first], is_leaf=_is_whole))
+
     def _parts(self) -> dict[str, Any]:
         if not isinstance(self.ids, Mapping | Columns):
             raise TypeError(
                 f"A batch has a length and can be sliced if its ids are a dict or Columns, not {described(self.ids)}."
             )
-        found = pytree.tree_leaves_with_path(self, is_leaf=_is_whole)
-        return {pytree.keystr(path).lstrip("."): part for path, part in found if _has_examples(part)}
+        return {path: part for path, part in _leaves_by_path(self).items() if _has_examples(part)}
+
+
+def _leaves_by_path(batch: Batch) -> dict[str, Any]:
+    found = pytree.tree_leaves_with_path(batch, is_leaf=_is_whole)
+    return {pytree.keystr(path).lstrip("."): part for path, part in found}
 
 
 def _as_inputs(given: Any) -> PyTree:
@@ -132,6 +171,58 @@ def _picked(part: Any, chosen: int | slice | Tensor) -> object:
     if is_data_frame(part) and library_of(part) == "pandas":
         return part.iloc[places]
     return np.asarray(part)[places]  # it is of text or the like, which is no tensor
+
+
+def _end_to_end(path: str, parts: Sequence[Any]) -> object:
+    first = parts[0]
+    if not any(map(_has_examples, parts)):
+        return _common_value(path, parts)
+    is_of_a_feature = path.startswith("ids[") and all(isinstance(part, Tensor | Jagged) for part in parts)
+    if is_of_a_feature and len({part.shape[1:] if isinstance(part, Tensor) else None for part in parts}) > 1:
+        return _end_to_end(path, list(map(_as_jagged, parts)))
+    for part in parts:
+        if _form_of(part) != _form_of(first):
+            raise ValueError(f"One batch has {described(first)} as {path}, but another has {described(part)}.")
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts))
+    if isinstance(first, Jagged):
+        return _collate_jagged(parts)
+    if isinstance(first, list):
+        return [value for part in parts for value in part]
+    if is_sparse_matrix(first):
+        return sys.modules["scipy.sparse"].vstack(parts, format="csr")
+    if is_data_frame(first) and library_of(first) == "pandas":
+        return sys.modules["pandas"].concat(parts)
+    return np.concatenate(list(map(np.asarray, parts)))
+
+
+def _form_of(part: Any) -> object:
+    """Parts of one form can be joined without a change to any value."""
+    if not _has_examples(part):
+        return None
+    if isinstance(part, Tensor):
+        return Tensor, part.shape[1:], part.is_floating_point(), part.device
+    if isinstance(part, Jagged | list):
+        return type(part)
+    return is_sparse_matrix(part), column_names(part) if is_data_frame(part) else np.shape(part)[1:]
+
+
+def _common_value(path: str, values: Sequence[Any]) -> object:
+    first = values[0]
+    for value in values:
+        are_both_nan = value != value and first != first
+        if not (value is first or value == first or are_both_nan):
+            raise ValueError(
+                f"The batches' {path} is for all examples, but is {first!r} in one and {value!r} in another."
+            )
+    return first
+
+
+def _as_jagged(bags: FeatureIds) -> Jagged:
+    if isinstance(bags, Jagged):
+        return bags
+    length = bags.shape[1] if bags.dim() > 1 else 1
+    return Jagged(bags.flatten(), torch.arange(len(bags) + 1, device=bags.device) * length)
 
 
 def _collate(examples: Sequence[Batch], **_: object) -> Batch:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+import operator
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from pure_embed_kernels.torch_private import pytree
 
-from .._base.arrays import is_array
+from .._base.arrays import copy_of_leaf
 from .._base.errors import described, tidy_traceback, unknown
 from .._base.numbers import whole_number
 from .._base.tree import PyTree
@@ -65,6 +66,7 @@ def fit(
     patience: int | None = None,
     watch: str | None = None,
     maximize: bool = False,
+    on_step: Callable[[int, State, Tensor], object] | None = None,
 ) -> Fit[State]:
     """Runs `state, loss = step(state, batch)` over `batches`.
 
@@ -82,6 +84,8 @@ def fit(
             members counts.
         watch: The name of the metric that says which is best; by default the first.
         maximize: Whether a higher value of it is better.
+        on_step: `on_step(number, state, loss)` is called after each step, counting from 1. It is the place for logs
+            and checkpoints.
 
     Returns:
         A `Fit`.
@@ -97,8 +101,10 @@ def fit(
         (3, [2.0, 1.0, 0.0, 1.0, 2.0])
     """
     _check_options(evaluate, every, patience)
+    if on_step is not None and not callable(on_step):
+        raise TypeError(f"fit's on_step must be a function of (number, state, loss), not {described(on_step)}.")
     donates = getattr(step, "_donates", False)
-    run = _Run(state, _Judge(evaluate, watch, maximize, copies=donates))
+    run = _Run(state, _Judge(evaluate, watch, maximize, copies=donates), on_step)
     del state  # or its history would grow until a step had to copy the tables
     try:
         run.loop(step, batches, progress, every, patience, donates)
@@ -167,11 +173,12 @@ class _Judge:
 
 
 class _Run:
-    def __init__(self, state: PyTree, judge: _Judge) -> None:
+    def __init__(self, state: PyTree, judge: _Judge, on_step: Callable[[int, Any, Tensor], object] | None) -> None:
         self.state = state
         self.done = 0
         self.outputs: list[tuple[Tensor, Any]] = []  # the loss and the aux. Only the first `done` count
         self.judge = judge
+        self.on_step = on_step
 
     def loop(
         self, step: Any, batches: Iterable[Any], progress: bool, every: int | None, patience: int | None, donates: bool
@@ -180,7 +187,7 @@ class _Run:
 
         # A donating step has no earlier state to fall back on, so it is left to finish.
         shield = _deferring_interrupts if donates else contextlib.nullcontext
-        total = len(batches) if isinstance(batches, Sized) else None
+        total = operator.length_hint(batches) or None  # `len` raises for a DataLoader over a stream
         with tqdm(total=total, postfix=_COMPILING, disable=not progress) as bar:
             for batch in batches:
                 with shield():
@@ -191,6 +198,8 @@ class _Run:
                     bar.set_postfix_str("")
                 if bar.update():  # a few times a second, as reading from a GPU waits for it
                     bar.set_postfix(loss=float(self.outputs[-1][0].nan_to_num(torch.inf).min()), refresh=False)
+                if self.on_step is not None:
+                    self.on_step(self.done, self.state, self.outputs[-1][0].clone())
                 if every and self.done % every == 0:
                     self.judge.judge(self.state, self.done)
                 if patience and self.judge.since_best >= patience:
@@ -222,9 +231,7 @@ def _loss_and_aux(result: object) -> tuple[Tensor, Any]:
 
 def _copied(leaf: object) -> object:
     """An output may be a batch's own memory, which a loader may fill again."""
-    if isinstance(leaf, Tensor):
-        return leaf.detach().clone()
-    return copy.copy(leaf) if is_array(leaf) else leaf
+    return copy_of_leaf(leaf.detach() if isinstance(leaf, Tensor) else leaf)
 
 
 def _stacked(outputs: list[Any]) -> Any:

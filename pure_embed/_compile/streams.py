@@ -1,0 +1,51 @@
+"""Takes batches from an iterable, a stretch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.torch_private import pytree
+
+from .._base.arrays import copy_of_leaf, is_array, is_sparse_matrix
+from .._base.tree import PyTree
+from .._dense.state import Dense
+from .._tables.state import Embeddings
+
+# A stretch ends at either. Starting one costs about as much as ten small steps.
+_MOST_BATCHES = 256
+_MOST_BYTES = 64 << 20
+
+
+def is_stream(batches: object) -> TypeGuard[Iterable[Any]]:
+    """Whether it gives batches one by one, and is neither a pytree of them nor an array."""
+    if not isinstance(batches, Iterable) or isinstance(batches, Tensor | str | bytes):
+        return False
+    return pytree.tree_is_leaf(batches) and not is_array(batches) and not is_sparse_matrix(batches)
+
+
+def lists_of(batches: Iterable[Any], ending_every: int | None = None) -> Iterator[list[PyTree]]:
+    """Yields copies, as a loader may fill the same memory again. A list also ends after each so many batches in all."""
+    some: list[PyTree] = []
+    size = 0
+    for number, batch in enumerate(batches, start=1):
+        leaves, structure = pytree.tree_flatten(batch, is_leaf=_is_a_state)
+        some.append(pytree.tree_unflatten(list(map(copy_of_leaf, leaves)), structure))
+        size += sum(getattr(leaf, "nbytes", 0) for leaf in leaves if not _is_sparse(leaf))
+        if len(some) == _MOST_BATCHES or size >= _MOST_BYTES or (ending_every and number % ending_every == 0):
+            yield some
+            some, size = [], 0
+    if some:
+        yield some
+
+
+def _is_a_state(part: object) -> bool:
+    """One never changes, so it needs no copy."""
+    return isinstance(part, Embeddings | Dense)
+
+
+def _is_sparse(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout != torch.strided
