@@ -243,6 +243,15 @@ def leave_function_modes(depth: int) -> None:
 def without_function_modes(function: Callable[..., R], arguments: Sequence[object]) -> R:
     if _dispatch_mode_depth():  # a tracer is at work, and needs its own
         return function(*arguments)
+    return _hidden_from_function_modes(function, arguments)
+
+
+def turn_grad_mode_off() -> None:
+    """For use in `outside_inference_mode`. `torch.export` would record the public function, but not its undoing."""
+    _hidden_from_function_modes(torch._C._set_grad_enabled, (False,))
+
+
+def _hidden_from_function_modes(function: Callable[..., R], arguments: Sequence[object]) -> R:
     disabling = torch._C.DisableTorchFunction()
     try:
         disabling.__enter__()
@@ -536,7 +545,7 @@ def in_plain_torch(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         with outside_inference_mode():
-            torch.set_grad_enabled(False)
+            turn_grad_mode_off()
             for key in _KEYS_OF_MODES:
                 torch._C._dispatch_tls_set_dispatch_key_excluded(key, True)
             # Inside `__torch_dispatch__` this is off, and then a view would not share its base's count of writes.

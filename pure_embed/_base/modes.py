@@ -10,7 +10,12 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.torch_private import function_mode_depth, leave_function_modes, outside_inference_mode
+from pure_embed_kernels.torch_private import (
+    function_mode_depth,
+    leave_function_modes,
+    outside_inference_mode,
+    turn_grad_mode_off,
+)
 
 from .errors import release_frames, tidy_traceback
 
@@ -24,7 +29,7 @@ def without_gradients(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         with outside_inference_mode():
-            torch.set_grad_enabled(False)
+            turn_grad_mode_off()
             try:
                 return function(*args, **kwargs)
             except BaseException as error:

@@ -20,12 +20,14 @@ from .._base.marks import is_exporting, opaque
 from .._base.modes import without_gradients
 from .._base.numbers import whole_number
 from .._history.rewind import as_a_reader, for_torch, pinned
+from .._tables.export import is_portable, require_whole
 from .._tables.ids import Jagged, as_feature_ids, check_tensor
 from .._tables.lookup import rows_of_table
 from .._tables.plan import Invocation, buffers_for
 from .._tables.scheduling import scheduled
 from .._tables.spec import SPECS, Spec, kept_with_spec
 from .._tables.state import Embeddings, HasTables, Taped, require_one, tables_of
+from . import export
 
 MAX_K = 100_000
 MAX_RESULTS = 2**30
@@ -68,6 +70,13 @@ def top_k(
     excluded = [] if exclude is None else [exclude.values, exclude.offsets]
     if not isinstance(queries, Tensor):
         queries = as_tensor(queries, "The queries")
+    if is_exporting():
+        require_whole(emb._key)
+        if is_portable(emb, table):
+            described_table = emb._spec.tables[table]
+            k = _checked_k(k, queries, table, described_table.dim, emb.device)
+            _check_excluded(excluded, emb.device, bags=None)
+            return export.top_k(emb.table(table), described_table, queries, k, exclude)
     hyper = scheduled(emb, updating=False)._hyper
     scores, ids = _top_k(emb._key, table, emb._buffers, hyper, emb._counters, queries, excluded, k)
     return _with_derivative(emb, table, queries, scores, ids) if _needs_derivative(emb, queries) else scores, ids
@@ -105,7 +114,7 @@ def _top_k(
     invocation = _invocation(spec, table)
     rows = invocation.layout.groups[0].rows
     k = _checked_k(k, queries, table, rows.dim, counters.device)
-    _check_excluded(excluded, queries)
+    _check_excluded(excluded, counters.device, bags=queries.shape[0])
     buffers = [all_buffers[index] for index in invocation.buffers]
     others = all_hyper[spec.index(table).group].detach(), counters, queries.detach().to(rows.compute_dtype)
     if is_plain_eager():
@@ -138,15 +147,14 @@ def _checked_k(k: object, queries: object, table: str, dim: int, device: torch.d
     return count
 
 
-def _check_excluded(excluded: Sequence[object], queries: Tensor) -> None:
+def _check_excluded(excluded: Sequence[object], device: torch.device, bags: int | None) -> None:
+    """An exported program counts the bags itself."""
     if not excluded:
         return
     values, offsets = (
-        check_tensor("exclude", what, tensor, queries.device)
-        for what, tensor in zip(("ids", "offsets"), excluded, strict=True)
+        check_tensor("exclude", what, tensor, device) for what, tensor in zip(("ids", "offsets"), excluded, strict=True)
     )
-    if values.dim() != 1 or offsets.shape != (queries.shape[0] + 1,):
-        raise ValueError(
-            f"exclude needs flat values and {queries.shape[0] + 1} offsets, one more than there are queries, not "
-            f"{list(values.shape)} and {list(offsets.shape)}."
-        )
+    if values.dim() != 1 or offsets.dim() != 1:
+        raise ValueError(f"exclude needs flat values and offsets, not {list(values.shape)} and {list(offsets.shape)}.")
+    if bags is not None and offsets.shape[0] != bags + 1:
+        raise ValueError(f"exclude needs {bags + 1} offsets, one more than there are queries, not {offsets.shape[0]}.")

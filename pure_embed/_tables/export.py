@@ -1,7 +1,11 @@
-"""`lookup` in torch's own operators, so that an exported model runs where this library is not installed."""
+"""`lookup` in torch's own operators, so that an exported model runs where this library is not installed.
+
+It keeps to those that also convert to ONNX, and that ONNX Runtime gets right for repeated indices.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -19,7 +23,7 @@ from .plan import plan_for_entries
 from .spec import SPECS
 from .state import Embeddings
 
-_LENGTH_POWERS = {Pooling.SUM: 0, Pooling.MEAN: 1, Pooling.SQRTN: 0.5}
+_LENGTH_POWERS = {Pooling.MEAN: 1, Pooling.SQRTN: 0.5}
 
 
 @static
@@ -28,8 +32,23 @@ def require_whole(key: str) -> None:
 
 
 @static
-def is_portable(key: str) -> bool:
-    return SPECS[key].is_frozen and not any(each.layout.rows.bits or each.layout.keying for each in SPECS[key].groups)
+def _is_of_plain_floats(key: str, table: str) -> bool:
+    group = SPECS[key].group_of(table)
+    return not (group.layout.rows.bits or group.layout.keying or group.mode.read)
+
+
+@static
+def _table_of(key: str, feature: str) -> str:
+    return SPECS[key].feature(feature).table
+
+
+def is_portable(emb: Embeddings, table: str) -> bool:
+    """A state that the program takes or makes may be updated, which costs only its rows if our operators read it."""
+    return _is_of_plain_floats(emb._key, table) and (emb._spec.is_frozen or emb._is_a_constant_of_an_export())
+
+
+def can_look_up(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> bool:
+    return all([is_portable(emb, _table_of(emb._key, feature)) for feature in ids])  # noqa: C419
 
 
 def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:
@@ -39,42 +58,93 @@ def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:
         bags = bags_of(given, spec.features[feature.name].ignore_weights)
         check_bags(feature, bags, emb.device)
         table = spec.features[feature.name].table
-        result[feature.name] = _pool(feature, emb.table(table), spec.tables[table], bags)
+        pool = _pool_even_bags if bags.offsets is None else _pool_jagged_bags
+        result[feature.name] = pool(feature, emb.table(table), spec.tables[table], bags)
     return result
 
 
-def _pool(feature: FeatureLayout, stored: Tensor, table: Table, given: Bags) -> Tensor:
-    name, pooling = feature.name, feature.pooling
-    ids, offsets, weights, _ = given
-    values = ids.flatten().long()
-    position = torch.arange(values.shape[0], device=values.device)
-    if offsets is None:
-        bags, present = ids.shape[0], position >= 0
-        bag = position if ids.dim() == 1 else position.new_ones(ids.shape).cumsum(0).flatten() - 1
-    else:
-        ends = torch.cat([offsets, offsets.new_full((1,), values.shape[0])])
-        assert_in_graph((offsets[0] == 0) & (ends.diff() >= 0).all(), f"Feature {name!a} has bad offsets.")
-        bags, present = offsets.shape[0] - 1, position < offsets[-1]
-        bag = torch.searchsorted(offsets.long().contiguous(), position, right=True) - 1
-    if table.padding_id is not None:
-        present = present & (values != table.padding_id)
-    usable = present & (values >= 0) & (values < table.rows)
-    if table.bad_ids == "raise":
-        assert_in_graph((usable == present).all(), f"Feature {name!a} has an id outside the range [0, {table.rows}).")
+def as_read(rows: Tensor, table: Table) -> Tensor:
+    """Takes stored rows."""
+    rows = rows.to(torch.promote_types(table.dtype, torch.float32))
+    return rows if table.max_norm is None else limit_norm(rows, table.max_norm, RENORM_EPS)
 
+
+def checked(value: Tensor, faults: Tensor, message: str) -> Tensor:
+    """Returns some int64 as they are, or the program raises if there is any fault.
+
+    The check has a branch of its own, because a failure inside one of Inductor's parallel loops ends the process.
+    """
+
+    def fail(count: Tensor) -> Tensor:
+        assert_in_graph(count == 0, message)
+        return torch.zeros_like(count).index_select(0, count)  # ONNX has no assertions, but this is out of range
+
+    def succeed(count: Tensor) -> Tensor:
+        return torch.zeros_like(count)
+
+    count = faults.long().sum().reshape(1)
+    return value + torch.cond(count > 0, fail, succeed, (count,)).reshape(())
+
+
+def bag_numbers(offsets: Tensor, values: Tensor, owner: str) -> Tensor:
+    """Returns the bag of each value. Those past the last offset get the number of bags."""
+    offsets, count = offsets.long(), values.shape[0]
+    ends = torch.cat([offsets[1:], offsets.new_full((1,), count)])
+    offsets = checked(offsets, (ends < offsets) | (offsets[:1] != 0), f"{owner} has bad offsets.")
+    ending = offsets.new_zeros(count + 1).scatter_add(0, offsets.clamp(0, count), torch.ones_like(offsets))
+    return ending.cumsum(0)[:-1] - 1
+
+
+def _rows(name: str, stored: Tensor, table: Table, ids: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a row for each id, and whether it counts. The others are any rows."""
+    ids = ids.long()
+    if table.padding_id is not None:
+        present = present & (ids != table.padding_id)
+    usable = present & (ids >= 0) & (ids < table.rows)
+    numbers = torch.where(usable, ids, 0)
+    if table.bad_ids == "raise":
+        numbers = checked(
+            numbers, present & ~usable, f"Feature {name!a} has an id outside the range [0, {table.rows})."
+        )
     stored = stored if table.rows else stored.new_zeros(1, table.dim)
-    rows = stored.index_select(0, values * usable).to(torch.promote_types(table.dtype, torch.float32))
-    rows = rows if table.max_norm is None else limit_norm(rows, table.max_norm, RENORM_EPS)
-    rows = torch.where(
-        usable.unsqueeze(-1), rows if weights is None else rows * weights.to(rows.dtype).unsqueeze(-1), 0
-    )
-    if pooling is Pooling.NONE:
-        return rows.view(*ids.shape, table.dim)
-    # What counts for nothing goes to a spare bag at the end.
-    bag, total = torch.where(usable, bag, bags), rows.new_zeros(bags + 1, table.dim)
-    if pooling is Pooling.MAX:
-        return total.scatter_reduce(0, bag.unsqueeze(-1).expand_as(rows), rows, "amax", include_self=False)[:-1]
+    return as_read(torch.nn.functional.embedding(numbers, stored), table), usable.unsqueeze(-1)
+
+
+def _pool_even_bags(feature: FeatureLayout, stored: Tensor, table: Table, bags: Bags) -> Tensor:
+    rows, usable = _rows(feature.name, stored, table, bags.values, torch.ones_like(bags.values, dtype=torch.bool))
+    if feature.pooling is Pooling.NONE or bags.values.dim() == 1:
+        return torch.where(usable, rows, 0)
+    lengths = usable.long().sum(1)
+    if feature.pooling is Pooling.MAX:
+        # One more id, as a maximum of none is an error.
+        candidates = torch.nn.functional.pad(torch.where(usable, rows, -math.inf), (0, 0, 0, 1), value=-math.inf)
+        return torch.where(lengths > 0, candidates.amax(1), 0)
     # In float64, so that long bags do not drift.
-    total = total.double().index_add(0, bag, rows.double())
-    lengths = total.new_zeros(bags + 1).index_add(0, bag, usable.double()).clamp(min=1).unsqueeze(-1)
-    return (total / lengths ** _LENGTH_POWERS[pooling])[:-1].to(rows.dtype)
+    return _divided(torch.where(usable, rows, 0).double().sum(1), lengths, feature.pooling).to(rows.dtype)
+
+
+def _pool_jagged_bags(feature: FeatureLayout, stored: Tensor, table: Table, bags: Bags) -> Tensor:
+    assert bags.offsets is not None
+    count = bags.offsets.shape[0] - 1
+    bag = bag_numbers(bags.offsets, bags.values, f"Feature {feature.name!a}")
+    rows, usable = _rows(feature.name, stored, table, bags.values, present=bag < count)
+    if bags.weights is not None:
+        rows = rows * bags.weights.to(rows.dtype).unsqueeze(-1)
+    if feature.pooling is Pooling.NONE:
+        return torch.where(usable, rows, 0)
+    # What counts for nothing goes to a spare bag at the end.
+    bag = torch.where(usable, bag.unsqueeze(-1), count)
+    lengths = bag.new_zeros(count + 1, 1).scatter_add(0, bag, torch.ones_like(bag))
+    if feature.pooling is Pooling.MAX:
+        peaks = rows.new_full((count + 1, table.dim), -math.inf).scatter_reduce(0, bag.expand_as(rows), rows, "amax")
+        return torch.where(lengths > 0, peaks, 0)[:-1]
+    totals = rows.new_zeros(count + 1, table.dim, dtype=torch.float64).scatter_add(
+        0, bag.expand_as(rows), rows.double()
+    )
+    return _divided(totals, lengths, feature.pooling)[:-1].to(rows.dtype)
+
+
+def _divided(totals: Tensor, lengths: Tensor, pooling: Pooling) -> Tensor:
+    if pooling not in _LENGTH_POWERS:
+        return totals
+    return totals / lengths.clamp(min=1).double() ** _LENGTH_POWERS[pooling]

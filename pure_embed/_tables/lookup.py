@@ -85,8 +85,8 @@ def lookup(
             return _as(dtype, taped) if isinstance(taped, Tensor) else {k: _as(dtype, v) for k, v in taped.items()}
     if is_exporting():
         export.require_whole(emb._key)
-        if not isinstance(ids, Packed) and export.is_portable(emb._key):
-            named = {name: _as(dtype, rows) for name, rows in export.lookup(emb, named_ids(emb, ids)).items()}
+        if not isinstance(ids, Packed) and export.can_look_up(emb, by_name := named_ids(emb, ids)):
+            named = {name: _as(dtype, rows) for name, rows in export.lookup(emb, by_name).items()}
             return torch.cat(list(named.values()), -1) if joined else named
     if not torch.compiler.is_compiling() and not joined and type(ids) is dict and len(ids) == 1:
         ((name, given),) = ids.items()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.call.counters import BAD_IDS, STEP
 from pure_embed_kernels.call.group_state import Kind
@@ -16,15 +18,16 @@ from pure_embed_kernels.call.keying import CAPACITY, EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.reference.quantized import dequantize
-from pure_embed_kernels.torch_private import is_plain_eager, pytree
+from pure_embed_kernels.torch_private import in_plain_torch, is_plain_eager, pytree
 
 from .._base.arrays import list_or_array_as_tensor
 from .._base.errors import described
-from .._base.marks import opaque, static
+from .._base.marks import is_exporting, opaque, static
 from .._base.sheets import Displayed, Sheet
 from .._base.tree import Movable, node
 from .._history.copies import Picklable
 from .._history.rewind import for_torch, pinned
+from .._history.snapshot import Snapshot
 from .config import Feature, Table
 from .display import describe_tables
 from .extents import Occupancy, layout_now, occupancies, require_known_counts, table_views
@@ -66,7 +69,19 @@ class Embeddings(Movable, Displayed, Picklable):
 
     def stored(self, name: str) -> Tensor:
         """A view of a table as it is stored: for a quantized one, `[rows, bytes]` in FBGEMM's fused format."""
+        if self._is_a_constant_of_an_export():
+            return _in_memory_of_its_own(self, name)
         return self._rows(name)[0]
+
+    def _is_a_constant_of_an_export(self) -> bool:
+        """Whether `torch.export` is tracing code that holds this state, and has not been given it or made it."""
+        if is_dynamo_compiling() or not is_exporting():
+            return False
+        return all(type(leaf) in (Tensor, Snapshot) and not leaf.requires_grad for leaf in self._buffers)
+
+    @functools.cached_property
+    def _exported_tables(self) -> weakref.WeakValueDictionary[str, Tensor]:
+        return weakref.WeakValueDictionary()
 
     def slots(self, name: str) -> dict[str, Tensor]:
         """A table's optimizer state by name, each `[rows, dim]` or `[rows]`. These are views, like `table`."""
@@ -168,6 +183,17 @@ class Embeddings(Movable, Displayed, Picklable):
 
     def _sheets(self) -> list[Sheet]:
         return [describe_tables(self._spec, self._buffers, self._hyper, self._counters)]
+
+
+@in_plain_torch
+def _in_memory_of_its_own(emb: Embeddings, name: str) -> Tensor:
+    """An exported program stores all the memory that a view is of, and a buffer holds other tables too."""
+    table = emb._exported_tables.get(name)
+    if table is None:
+        view = emb._rows(name)[0]
+        table = view.detach() if view.nbytes == view.untyped_storage().nbytes() else view.clone()
+        emb._exported_tables[name] = table
+    return table
 
 
 def _unpickle(description: tuple[Any, ...], buffers: Any, hyper: Any, counters: Any) -> Embeddings:
