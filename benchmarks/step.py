@@ -47,7 +47,7 @@ def profile(ours: Joined, others: Mapping[str, Callable[[int], None]], rounds: i
         ours(number)
 
     parse.cache_clear()  # so that the graph's calls are bound again, to these launchers
-    from_python = mock.patch.object(PlannedGraph, "plan_for", return_value=None)
+    from_python = mock.patch.object(PlannedGraph, "plan_for", lambda *_: None)  # a mock would keep every state
     with from_python, mock.patch.object(Kernel, "launcher", timed_launcher):
         interleaved({"ours": timed_step, **others}, rounds)
     parse.cache_clear()

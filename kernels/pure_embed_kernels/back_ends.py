@@ -12,7 +12,6 @@ import torch
 from .call.backend import Backend
 from .call.index import KeyKernels
 from .call.layout import Group
-from .reference.best_rows import Ranked
 from .reference.index import TorchKeys
 from .torch_private import current_stream
 
@@ -71,13 +70,5 @@ def key_kernels(device: torch.device) -> type[KeyKernels]:
     return TorchKeys
 
 
-def search_kernel(device: torch.device) -> Callable[..., Ranked] | None:
-    """Other devices search with torch's own products of matrices."""
-    return _cpu_search() if BACK_ENDS.get(_type_of(device)) is cpu_kernels else None
-
-
-@functools.cache
-def _cpu_search() -> Callable[..., Ranked]:
-    from .cpu.search import best_rows
-
-    return best_rows
+def has_cpu_kernels(device: torch.device) -> bool:
+    return BACK_ENDS.get(_type_of(device)) is cpu_kernels

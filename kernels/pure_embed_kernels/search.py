@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from .back_ends import search_kernel
+from .back_ends import has_cpu_kernels
 from .call.capacity import read_fill, require_fit, with_capacities
 from .call.counters import STEP
 from .call.encoding import parse
@@ -22,6 +24,9 @@ from .reports import raise_reported
 from .sharded.faults import failing_together
 from .sharded.search import Search, search_on_all_ranks, share_of_whole_rows
 from .torch_private import holds_its_values
+
+# It takes the buffers, the hyperparameters, the counters, the queries and what those must not get.
+BoundSearch: TypeAlias = Callable[[Sequence[Tensor], Tensor, Tensor, Tensor, Pairs], Ranked]
 
 
 def find_top(
@@ -40,7 +45,7 @@ def _no_pairs(device: torch.device) -> Pairs:
     return Pairs(*torch.zeros((2, 0), dtype=torch.int64, device=device))
 
 
-def _pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:
+def excluded_pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:
     if not excluded:
         return _no_pairs(queries.device)
     values, offsets = excluded
@@ -62,9 +67,9 @@ def _find(
     search = _in_own_rows(group, buffers, hyper, counters, queries, k)
     sharding = group.sharding
     if sharding is None or sharding.spread is Spread.REPLICATED:
-        return search(queries, _pairs(excluded, queries))
+        return search(queries, excluded_pairs(excluded, queries))
     with failing_together(sharding.ranks, counters.device):
-        pairs = _pairs(excluded, queries)
+        pairs = excluded_pairs(excluded, queries)
     return search_on_all_ranks(search, sharding.ranks, queries, k, pairs)
 
 
@@ -80,9 +85,9 @@ def _in_own_rows(
         require_fit(held, buffers[0])
         table = held.tables[feature.table]._replace(rows=fill.most_stored[feature.table])
     is_by_columns = group.sharding is not None and group.sharding.spread is Spread.COLUMNS
-    kernel = search_kernel(counters.device)
-    if kernel and k and not is_by_columns and _suits_a_kernel(held, buffers, hyper, counters, queries):
-        return functools.partial(kernel, group, table, buffers, hyper, counters, k)
+    if k and not is_by_columns and _suits_a_kernel(held, buffers, hyper, counters, queries):
+        # On a shard, the queries are those of all ranks.
+        return lambda asked, pairs: _bind(group, table, len(asked), k)(buffers, hyper, counters, asked, pairs)
 
     own = [buffer.narrow(0, table.first_row, table.rows) for buffer in buffers]
     source = functools.partial(row_source, group.rows, hyper=hyper[feature.table], counters=counters)
@@ -95,17 +100,33 @@ def _in_own_rows(
     return _by_number(read, table, k, feature.padding_id)
 
 
-def _suits_a_kernel(held: Group, buffers: list[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor) -> bool:
+def bound_search(
+    group: Group, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, k: int
+) -> BoundSearch | None:
+    """Returns what searches tensors of these sizes, unless that takes more than the kernels."""
+    if not k or group.keying or group.sharding or not _suits_a_kernel(group, buffers, hyper, counters, queries):
+        return None
+    return _bind(group, group.tables[group.features[0].table], len(queries), k)
+
+
+def _bind(group: Group, table: TableLayout, count: int, k: int) -> BoundSearch:
+    from .cpu.search import TableSearch  # which imports Numba
+
+    return TableSearch(group, table, count, k)
+
+
+def _suits_a_kernel(held: Group, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor) -> bool:
     """A kernel takes the layout's word for every size. It does not ask for the pages of a table in a folder."""
     leaves = *buffers, hyper, counters
     expected = [((held.total_rows, line.width), line.dtype) for line in held.lines]
     expected.append(((len(held.tables), held.hyper_count), torch.float64))
     return (
-        all(map(holds_its_values, (*leaves, queries)))
+        has_cpu_kernels(counters.device)
+        and all(map(holds_its_values, (*leaves, queries)))
         and all(map(Tensor.is_contiguous, leaves))
         and [(each.shape, each.dtype) for each in leaves[:-1]] == expected
         and (queries.shape[1:], queries.dtype) == ((held.rows.dim,), held.rows.compute_dtype)
-        and counters.dtype == torch.int64
+        and (counters.dim(), counters.dtype) == (1, torch.int64)
         and counters.numel() > STEP
         and place_of(buffers[0]) is None
     )

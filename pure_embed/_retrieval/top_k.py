@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,14 @@ from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels import search
 from pure_embed_kernels.call.layout import FeatureLayout, Layout, Pooling
-from pure_embed_kernels.torch_private import is_plain_eager, is_tracked
+from pure_embed_kernels.places import place_of
+from pure_embed_kernels.torch_private import (
+    TensorGuard,
+    is_in_forward_mode,
+    is_plain_and_untracked,
+    is_plain_eager,
+    is_tracked,
+)
 
 from .._base.arrays import as_tensor
 from .._base.errors import described
@@ -31,6 +39,7 @@ from . import export
 
 MAX_K = 100_000
 MAX_RESULTS = 2**30
+_SEARCHES_KEPT = 8  # for each table
 
 
 def top_k(
@@ -78,8 +87,65 @@ def top_k(
             _check_excluded(excluded, emb.device, bags=None)
             return export.top_k(emb.table(table), described_table, queries, k, exclude)
     hyper = scheduled(emb, updating=False)._hyper
+    if not is_dynamo_compiling() and type(emb) is Embeddings and type(k) is int:
+        for known in tuple(_repeated(emb._spec, table)):
+            if known.fits(emb, hyper, queries, k):
+                return known.run(emb, hyper, queries, excluded)
     scores, ids = _top_k(emb._key, table, emb._buffers, hyper, emb._counters, queries, excluded, k)
-    return _with_derivative(emb, table, queries, scores, ids) if _needs_derivative(emb, queries) else scores, ids
+    if _needs_derivative(emb, queries):
+        return _with_derivative(emb, table, queries, scores, ids), ids
+    if not is_dynamo_compiling() and is_plain_and_untracked(queries, *hyper, *emb._buffers):
+        _RepeatedSearch.keep(emb, table, hyper, queries, k=scores.shape[-1])
+    return scores, ids
+
+
+class _RepeatedSearch:
+    """Repeats an eager search that has passed every check, for queries and leaves like the ones that it had."""
+
+    def __init__(self, emb: Embeddings, table: str, hyper: Sequence[Tensor], queries: Tensor, k: int) -> None:
+        invocation = _invocation(emb._spec, table)
+        self.k = k
+        self.threads = torch.get_num_threads()
+        self.group = emb._spec.index(table).group
+        self.leaves = emb._spec.group_of(table).buffers
+        self.buffers = invocation.buffers
+        buffers, *others = self._tensors(emb, hyper, queries)
+        self.guard = TensorGuard([*buffers, *others]).check
+        self.search = search.bound_search(invocation.layout.groups[0], buffers, *others, k)
+
+    @staticmethod
+    def keep(emb: Embeddings, table: str, hyper: Sequence[Tensor], queries: Tensor, k: int) -> None:
+        if table in emb._spec.key_counts_at or emb._spec.ranks or not queries.is_cpu:
+            return
+        repeated = _RepeatedSearch(emb, table, hyper, queries, k)
+        if repeated.search is not None:
+            _repeated(emb._spec, table).appendleft(repeated)
+
+    def _tensors(
+        self, emb: Embeddings, hyper: Sequence[Tensor], queries: Tensor
+    ) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+        return list(map(emb._buffers.__getitem__, self.buffers)), hyper[self.group], emb._counters, queries
+
+    def fits(self, emb: Embeddings, hyper: Sequence[Tensor], queries: Tensor, k: int) -> bool:
+        buffers, *others = self._tensors(emb, hyper, queries)
+        is_alike = k == self.k and self.guard(*buffers, *others) and torch.get_num_threads() == self.threads
+        return is_alike and not is_in_forward_mode() and place_of(buffers[0]) is None
+
+    def run(
+        self, emb: Embeddings, hyper: Sequence[Tensor], queries: Tensor, excluded: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        bound = self.search
+        assert bound is not None
+        _check_excluded(excluded, queries.device, bags=queries.shape[0])
+        pairs = search.excluded_pairs(excluded, queries)
+        buffers, *others = self._tensors(emb, hyper, queries)
+        scores, ids = as_a_reader(emb._buffers[self.leaves], lambda: bound(pinned(buffers), *others, pairs))
+        return scores, ids
+
+
+@kept_with_spec
+def _repeated(spec: Spec, table: str) -> collections.deque[_RepeatedSearch]:
+    return collections.deque(maxlen=_SEARCHES_KEPT)
 
 
 def _needs_derivative(emb: Embeddings, queries: Tensor) -> bool:
@@ -116,7 +182,8 @@ def _top_k(
     k = _checked_k(k, queries, table, rows.dim, counters.device)
     _check_excluded(excluded, counters.device, bags=queries.shape[0])
     buffers = [all_buffers[index] for index in invocation.buffers]
-    others = all_hyper[spec.index(table).group].detach(), counters, queries.detach().to(rows.compute_dtype)
+    hyper = all_hyper[spec.index(table).group]
+    others = hyper.detach(), counters, queries.detach().to(rows.compute_dtype)
     if is_plain_eager():
         leaves = all_buffers[spec.group_of(table).buffers]
         return as_a_reader(

@@ -7,6 +7,8 @@ Few scores reach that bar, so all else that decides is looked at only for those.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from ctypes import byref
 from typing import NamedTuple
 
 import torch
@@ -16,9 +18,9 @@ from torch import Tensor
 from ..call.counters import STEP
 from ..call.keying import INDEX_LINE
 from ..call.layout import Group, TableLayout, kept_with_group
-from ..memory import matrix, scratch
+from ..memory import CPU, allocator, scratch_allocator
 from ..reference.best_rows import NO_ID, Pairs, Ranked
-from .arguments import claim, words
+from .arguments import address_of, claim, structure_of
 from .drivers import Body, inline
 from .intrinsics import Pointer, atomic_add, pointer, unpack
 from .launch import Kernel, kernel, thread_count
@@ -45,18 +47,20 @@ class _Arguments(NamedTuple):
     rows: int
     first_id: int
     is_keyed: int
-    key_index: int
     has_padding: int
     padding_id: int
-    hyper: int
-    counters: int
-    queries: int
+    hyper_offset: int  # bytes
     first_query: int
     query_count: int
     k: int
+    # These change from call to call.
+    excluded_count: int
     excluded_ids: int  # in ascending order
     excluded_queries: int
-    excluded_count: int
+    key_index: int
+    hyper: int
+    counters: int
+    queries: int
     heaps: int
     best_scores: int
     best_ids: int
@@ -64,6 +68,7 @@ class _Arguments(NamedTuple):
 
 _CLAIMED_ROWS, _CLAIMED_QUERIES, _JOINED = 0, 8, 16  # bytes
 _BUFFERS_AT = 8 * len(_Arguments._fields)
+_CHANGING = range(_Arguments._fields.index("excluded_count"), len(_Arguments._fields))
 
 
 @inline
@@ -162,7 +167,7 @@ def scan_rows(bounds: RowBounds) -> Body:
         for place in range(call.query_count * call.k):
             _put(_heap_of(call, thread, 0), place, (-math.inf, NO_ID))
         buffers, uniforms = ops.listed_addresses(address + _BUFFERS_AT), ops.new_uniforms()
-        ops.write_read_uniforms(uniforms, call.hyper, pointer(call.counters, int64)[STEP] + 1)
+        ops.write_read_uniforms(uniforms, call.hyper + call.hyper_offset, pointer(call.counters, int64)[STEP] + 1)
         tile = max(_TILE_BYTES // ops.stored_bytes() // LANES, 1) * LANES
         while True:
             low, high = claim(address + _CLAIMED_ROWS, call.threads, call.rows, _LEAST_ROWS)
@@ -203,55 +208,49 @@ def _kernels(group: Group) -> tuple[Kernel, Kernel]:
     return kernel(scan_rows, rows=group.rows), kernel(merge_heaps, group.rows.compute_dtype == torch.float64)
 
 
-def best_rows(
-    group: Group,
-    table: TableLayout,
-    buffers: list[Tensor],
-    hyper: Tensor,
-    counters: Tensor,
-    k: int,
-    queries: Tensor,
-    excluded: Pairs,
-) -> Ranked:
-    """Takes contiguous leaves that fit the group. `table` has the rows to search, and `k` is at least 1."""
-    (feature,) = group.features
-    scan, merge = _kernels(group)
-    count, dim = queries.shape
-    queries = queries.contiguous()
-    found = Ranked(matrix(count, k, queries.dtype), matrix(count, k, torch.int64))
-    excluded = excluded.by_row()
-    products = table.rows * dim
-    threads = thread_count(count * products // _PRODUCTS_PER_ID)
-    at_once = max(min(_MOST_QUERIES, _MOST_ENTRIES // (threads * k), _MOST_PRODUCTS // (products + 1)), 1)
-    heaps = scratch(threads * min(at_once, count) * k * _ENTRY_BYTES)
-    for first in range(0, count, at_once):
-        query_count = min(at_once, count - first)
-        arguments = _Arguments(
-            claimed_rows=0,
-            claimed_queries=0,
-            joined=0,
-            threads=threads,
-            first_row=table.first_row,
-            rows=table.rows,
-            first_id=table.first_id,
-            is_keyed=group.keying is not None,
-            key_index=buffers[-1].data_ptr(),
-            has_padding=feature.padding_id is not None,
-            padding_id=feature.padding_id or 0,
-            hyper=hyper.data_ptr() + 8 * feature.table * group.hyper_count,
-            counters=counters.data_ptr(),
-            queries=queries.data_ptr(),
-            first_query=first,
-            query_count=query_count,
-            k=k,
-            excluded_ids=excluded.rows.data_ptr(),
-            excluded_queries=excluded.queries.data_ptr(),
-            excluded_count=excluded.rows.numel(),
-            heaps=heaps.data_ptr(),
-            best_scores=found.scores.data_ptr(),
-            best_ids=found.ids.data_ptr(),
-        )
-        _block, address = words([*arguments, *map(Tensor.data_ptr, buffers)])
-        scan.launcher(threads)(address)
-        merge.launcher(thread_count(query_count * k) if threads > 1 else 1)(address)
-    return found
+class TableSearch:
+    """The kernels, bound to the rows of `table`, to a number of queries, and to a `k` of at least 1."""
+
+    def __init__(self, group: Group, table: TableLayout, count: int, k: int) -> None:
+        (feature,) = group.features
+        products = table.rows * group.rows.dim
+        threads = thread_count(count * products // _PRODUCTS_PER_ID)
+        at_once = max(min(_MOST_QUERIES, _MOST_ENTRIES // (threads * k), _MOST_PRODUCTS // (products + 1)), 1)
+        scan, merge = _kernels(group)
+        self.scan = scan.launcher(threads)
+        self.merge = merge.launcher(min(threads, thread_count(min(at_once, count) * k)))
+        self.new_scores = allocator((count, k), group.rows.compute_dtype, CPU, exact=True)
+        self.new_ids = allocator((count, k), torch.int64, CPU, exact=True)
+        self.new_heaps = scratch_allocator(threads * min(at_once, count) * k * _ENTRY_BYTES)
+        self.structure = structure_of(_Arguments._fields, _CHANGING, len(group.lines))
+        self.templates = [
+            self.structure(
+                threads=threads,
+                first_row=table.first_row,
+                rows=table.rows,
+                first_id=table.first_id,
+                is_keyed=group.keying is not None,
+                has_padding=feature.padding_id is not None,
+                padding_id=feature.padding_id or 0,
+                hyper_offset=8 * feature.table * group.hyper_count,
+                first_query=first,
+                query_count=min(at_once, count - first),
+                k=k,
+            )
+            for first in range(0, count, at_once)
+        ]
+
+    def __call__(
+        self, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, excluded: Pairs
+    ) -> Ranked:
+        """Takes contiguous leaves that fit the group."""
+        found = Ranked(self.new_scores(), self.new_ids())
+        excluded = excluded.by_row()
+        tensors = excluded.rows, excluded.queries, buffers[-1], hyper, counters, queries.contiguous(), self.new_heaps()
+        for template in self.templates:
+            block = self.structure.from_buffer_copy(template)
+            block.tensors[:] = excluded.rows.numel(), *map(address_of, (*tensors, *found))
+            block.buffers[:] = list(map(address_of, buffers))
+            self.scan(byref(block))
+            self.merge(byref(block))
+        return found
