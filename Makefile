@@ -59,8 +59,9 @@ gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no GPU'"
 	mkdir -p $(RESULTS) && rm -f $(RESULTS)/failed
 	$(call stage,smoke,50,$(PYTHON) -m pytest -q -m gpu tests/test_cuda.py -k "runs_of_any_size")
-	$(call stage,benchmark,190,$(PYTHON) -m benchmarks gpu)
-	$(call stage,tests,250,$(PYTHON) -m pytest -v -m gpu -n $(shell nproc) --dist worksteal,$(ONE_THREAD))
+	$(call stage,benchmark,170,$(PYTHON) -m benchmarks gpu)
+	$(call stage,published,70,$(PYTHON) -m benchmarks gpu_published)
+	$(call stage,tests,210,$(PYTHON) -m pytest -v -m gpu -n $(shell nproc) --dist worksteal,$(ONE_THREAD))
 	$(call stage,sanitizer,80,compute-sanitizer --tool memcheck --error-exitcode 1 $(PYTHON) -m pytest -v -m gpu \
 		tests/test_operators.py tests/test_cuda.py -k "tampered or runs_of_any_size",PYTORCH_NO_CUDA_MEMORY_CACHING=1)
 	@! cat $(RESULTS)/failed 2>/dev/null

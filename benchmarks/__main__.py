@@ -11,8 +11,9 @@ from llvmlite.binding import get_host_cpu_name
 
 SECTIONS = (
     *("step", "eager", "beside_jax", "optimizers", "dense", "sweeps", "history", "scaling", "promises"),
+    *("operations", "routes"),
     *("serving", "search", "dlrm", "modules", "backends", "tuning", "gradients", "bpr", "sequences", "checkpoints"),
-    *("startup", "keyed", "deltas", "placement", "distributed", "gpu_counts", "gpu"),
+    *("startup", "keyed", "deltas", "placement", "distributed", "gpu_counts", "gpu", "gpu_published"),
 )
 
 

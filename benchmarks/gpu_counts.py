@@ -12,6 +12,7 @@ from .workloads import Joined, Ours, Shape, Workload
 SHAPES = {
     "narrow": Shape(26, 100_000, (16,), 2048, 1, 0, rounds=1),
     "wide": Shape(8, 100_000, (128,), 256, 20, 0, rounds=1),
+    "published": Shape(10, 16_777, (128,), 1048, 1, 0, rounds=1),  # that of `gpu_published`, at a hundredth
 }
 _HOST_ROUNDS = 300
 

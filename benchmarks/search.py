@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from .measuring import interleaved, reset_peak, resident_mib, show
 
 ROWS, DIM, QUERIES, K = 1_000_000, 64, 1024, 10
 _CHUNKS = (4096, 32_768)  # rows; the quicker counts
+_TABLES = (2_000, 64), (50_000, 32), (54_000, 64), (230_000, 128), (1_000_000, 64)
 
 
 def chunked(table: Tensor, queries: Tensor, size: int) -> Tensor:
@@ -32,7 +34,33 @@ def with_faiss(table: Tensor, queries: Tensor) -> Callable[[], Tensor]:
     return lambda: torch.from_numpy(index.search(queries.numpy(), K)[1])
 
 
+def one_query(rows: int, dim: int) -> list[object]:
+    import faiss
+
+    emb = pe.freeze(pe.init({"t": pe.Table(rows, dim)}, {"f": pe.Feature("t")}, pe.sgd()))
+    small, table, query = pe.quantize(emb, 8), emb.table("t").clone(), torch.randn(1, dim)
+    flat = faiss.IndexFlatIP(dim)
+    in_8_bits = faiss.IndexScalarQuantizer(dim, faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT)
+    for index in (flat, in_8_bits):
+        index.train(table[:10_000].numpy())
+        index.add(table.numpy())
+    searches: list[Callable[[int], object]] = [
+        lambda _: pe.retrieval.top_k(emb, "t", query, K),
+        lambda _: pe.retrieval.top_k(small, "t", query, K),
+        lambda _: (query @ table.T).topk(K),
+        lambda _: flat.search(query.numpy(), K),
+        lambda _: in_8_bits.search(query.numpy(), K),
+    ]
+    # A server has one index, which stays in the caches, so these do not take turns.
+    ours, ours_small, plain, theirs, theirs_small = (1e3 * interleaved({0: each}, rounds=40)[0] for each in searches)
+    speeds = plain / ours, theirs / ours, theirs_small / ours_small
+    return [f"{rows:,}", dim, ours, ours_small, *speeds]
+
+
 def main() -> None:
+    if importlib.util.find_spec("faiss") is not None:
+        columns = ["rows", "width", "µs", "in 8 bits", "vs torch", "vs faiss, flat", "in 8 bits, vs faiss's"]
+        show("The best 10 for one query", columns, itertools.starmap(one_query, _TABLES))
     emb = pe.freeze(pe.init({"t": pe.Table(ROWS, DIM)}, {"f": pe.Feature("t")}, pe.sgd()))
     small, table, queries = pe.quantize(emb, 8), emb.table("t"), torch.randn(QUERIES, DIM)
     searches: dict[str, Callable[[], Tensor]] = {

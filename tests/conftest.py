@@ -17,6 +17,7 @@ if not torch.cuda.is_available():
 
         interpreter.prepare()
 
+from pure_embed._retrieval.top_k import _repeated
 from pure_embed._tables.spec import SPECS
 from pure_embed_kernels import back_ends, reports
 from pure_embed_kernels.call.layout import Layout
@@ -48,6 +49,7 @@ def _forget_decisions():
         layout.lookups, layout.updates = [], []
     for spec in list(SPECS._by_key.values()):
         spec.plans.clear()
+        spec.caches.pop(_repeated.__wrapped__, None)
 
 
 _layouts = weakref.WeakSet()

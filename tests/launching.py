@@ -25,13 +25,16 @@ def outcomes_on_ranks(folder, ranks, scenarios, survivors=None, interpret="1"):
 def _until_one_fails(folder, ranks, scenarios, survivors, interpret):
     """After a failure the ranks are out of step, so they stop."""
     environment = {
-        "STORE": str(folder / f"store-{uuid.uuid4()}"),
+        "STORE": f"file://{folder}/store-{uuid.uuid4()}",
+        "WORLD_SIZE": str(ranks),
         "GLOO_SOCKET_IFNAME": "lo",
         "TRITON_INTERPRET": interpret,
     }
 
     def start(rank):
-        return run_python(ROOT / "tests" / "on_ranks.py", folder, rank, ranks, *scenarios, timeout=900, **environment)
+        return run_python(
+            ROOT / "tests" / "on_ranks.py", folder, *scenarios, timeout=900, RANK=str(rank), **environment
+        )
 
     with ThreadPoolExecutor(ranks) as pool:
         runs = list(pool.map(start, range(ranks)))[:survivors]

@@ -1,4 +1,4 @@
-"""The scenarios of `test_sharding.py`. Every rank runs `python on_ranks.py FOLDER RANK RANKS SCENARIO...`.
+"""The scenarios of `test_sharding.py`. Every rank runs `python on_ranks.py FOLDER SCENARIO...`, as under torchrun.
 
 A rank writes one line for each scenario, which holds the traceback if it failed.
 """
@@ -9,6 +9,7 @@ import datetime
 import itertools
 import json
 import os
+import subprocess
 import sys
 import time
 import traceback
@@ -280,6 +281,44 @@ def a_compiled_step_of_nothing_but_kernels_exchanges_its_rows():
         for each in ids:
             single = descend(single, {"f": each.flatten()})
         assert_same(pe.distributed.gather(by_scan), single, 1e-5)
+
+
+def trained_across_hosts(own_mesh, state=None, on_step=None):
+    setting = {"t": pe.Table(11, 5)}, {"f": pe.Feature("t")}, pe.adam(0.1)
+    plan = pe.distributed.plan(*setting, ranks=ranks, overrides={"t": "rows"})
+    state = state or pe.TrainState(pe.distributed.init(*setting, plan=plan, mesh=own_mesh))
+    step = pe.make_step(lambda _, rows, __: rows["f"].square().mean())
+    batches = [pe.Batch({"f": torch.tensor([number, 9 + rank])}) for number in range(int(state.step), 9)]
+    return pe.fit(step, state, batches, on_step=on_step, progress=False).state
+
+
+def losing_the_cable():
+    """It runs in the namespaces of `test_two_hosts.py`, which alone have a device of this name."""
+    tables = {}
+
+    def on_step(number, state, _):
+        tables[number] = state.embeddings.table("t").clone()
+        if number == 3:
+            pe.distributed.save(state, folder / "saved")
+        if (number, rank) == (5, 1):
+            time.sleep(1)  # so that the other rank has finished this step too
+            subprocess.run(["ip", "link", "set", "cable", "down"], check=True)
+
+    impatient = dist.DeviceMesh.from_group(dist.new_group(timeout=datetime.timedelta(seconds=10)), "cpu")
+    trained_across_hosts(mesh)  # compiles
+    with pytest.raises(RuntimeError, match="Timed out") as raised:
+        trained_across_hosts(impatient, on_step=on_step)
+    last = raised.value.fit.state
+    assert last.step == 5 and torch.equal(last.embeddings.table("t"), tables[5])
+
+
+def resuming_with_the_cable():
+    plan = pe.distributed.plan(
+        {"t": pe.Table(11, 5)}, {"f": pe.Feature("t")}, pe.adam(), ranks=2, overrides={"t": "rows"}
+    )
+    saved = pe.distributed.load(folder / "saved", mesh=mesh, plan=plan)
+    assert saved.step == 3
+    assert_same(*(pe.distributed.gather(trained_across_hosts(mesh, start)) for start in (saved, None)))
 
 
 def ranks_get_their_own_keys():
@@ -766,12 +805,12 @@ COMPOSITIONS = {
 
 def main():
     global folder, mesh, rank, ranks
-    folder, rank, ranks = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    folder, rank, ranks = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.set_num_threads(1)
-    store = f"file://{os.environ['STORE']}"
+    store = os.environ.get("STORE", "env://")
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=300), ranks, rank)
     mesh = init_device_mesh("cpu", (ranks,))
-    for name in sys.argv[4:]:
+    for name in sys.argv[2:]:
         torch.manual_seed(0)
         try:
             (SCENARIOS.get(name) or COMPOSITIONS.get(name) or globals()[name])()

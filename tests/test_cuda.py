@@ -28,6 +28,7 @@ from helpers import (
 )
 from pure_embed._history.store import find_store
 from pure_embed._tables.plan import plan_for_entries
+from pure_embed.examples import _dlrm
 from pure_embed_kernels import back_ends, streams
 from pure_embed_kernels.call.operands import Operands
 
@@ -382,6 +383,41 @@ def test_a_large_skewed_step_repeats_and_matches_the_cpu(gpu, dim):
     first = tree_map(torch.clone, descend(*on_gpu))
     assert_same(descend(*on_gpu), first)
     assert_same(tree_map(torch.Tensor.cpu, first), descend(emb, ids), 1e-4)
+
+
+def trained_on(device, step, state, batches):
+    state, batches = tree_map(lambda x: x.to(device), (state, batches))
+    last, losses, _ = pe.fit(step, state, batches, progress=False)
+    return tree_map(torch.Tensor.cpu, last), losses
+
+
+def test_a_compiled_dlrm_step_matches_the_cpu(gpu):
+    names = ["a", "b", "c"]
+    emb = pe.init(
+        dict.fromkeys(names, pe.Table(50, 16)), {name: pe.Feature(name) for name in names}, pe.adagrad(eps=0.1)
+    )
+    state = pe.TrainState(emb, pe.dense.init(_dlrm.new_params(4, len(names), click_rate=0.25), pe.sgd(0.1)))
+    inputs = torch.rand(32, 4), (torch.rand(32) < 0.25).float()
+    batches = [pe.Batch(pe.Columns(names, ids), inputs) for ids in torch.randint(50, (3, 32, len(names)))]
+    step = pe.make_step(_dlrm.loss_fn, joined=True)
+    assert_same(trained_on(gpu, pe.jit(step), state, batches), trained_on("cpu", step, state, batches), 1e-4)
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.words, self.layer = torch.nn.Embedding(50, 8), layer(8, 8, batch_first=True)
+
+    def forward(self, text):
+        return self.layer(self.words(text))[0]
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_split_recurrent_module_matches_the_cpu(gpu, layer):
+    state, apply = pe.convert.split(Tagger(layer), pe.sgd(0.5))
+    step = pe.make_step(lambda state, text: apply(state, text).square().mean(), takes_state=True)
+    batches = list(torch.randint(50, (3, 4, 6)))
+    assert_same(trained_on(gpu, step, state, batches), trained_on("cpu", step, state, batches), 1e-3)
 
 
 def test_random_weights_are_the_same_on_a_gpu(gpu):

@@ -1,5 +1,6 @@
 """The loss, the search and the measures, against float64 maths on all the items."""
 
+import functools
 import math
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.func import vmap
 
 import pure_embed as pe
-from helpers import assert_close, assert_same, descend, jagged, one_table, random_bags
+from conftest import exhaustive_when, using
+from helpers import assert_close, assert_same, descend, jagged, keyed, one_table, random_bags
 from pure_embed.retrieval import hit_rate, mrr, ndcg, sampled_softmax, top_k
 from pure_embed_kernels.reference import best_rows
 
@@ -25,6 +28,7 @@ def by_sorting(rows, queries, k, seen=()):
     return scores.to(queries.dtype), torch.where(scores == -math.inf, -1, ids)
 
 
+@pytest.mark.parametrize("back_end", ["numba", "reference"])
 @settings(max_examples=60)
 @given(
     rows=st.sampled_from([0, 1, 15, 33, 700]),
@@ -33,18 +37,51 @@ def by_sorting(rows, queries, k, seen=()):
     order=st.sampled_from([lambda x: x, lambda x: x.sort(0).values]),
     padding=st.sampled_from([-1, 0, 14]),
 )
-def test_top_k_equals_sorting_every_score(rows, queries, k, order, padding):
+def test_top_k_equals_sorting_every_score(back_end, rows, queries, k, order, padding):
     """Small integers give exact scores, and many ties."""
     table, asked = order(torch.randint(-3, 4, (rows, 3)).float()), torch.randint(-3, 4, (queries, 3)).float()
     table[rows // 2 : rows // 2 + 1] = math.nan
     bags = random_bags(rows + 5, queries, longest=20, spare=2, low=-3)
     owners = torch.repeat_interleave(bags.offsets.diff()).tolist()
     pairs = [*zip(owners, bags.values.tolist(), strict=False), *((query, padding) for query in range(queries))]
-    with pytest.MonkeyPatch.context() as patch:
+    with using(back_end), pytest.MonkeyPatch.context() as patch:
         patch.setattr(best_rows, "_TILE_SCORES", {"cpu": 200})
         patch.setattr(best_rows, "_MOST_QUERIES", 3)
         got = top_k(one_table(table, padding_id=padding), "t", asked, k, exclude=bags)
     assert_same(got, by_sorting(table, asked, k, [(query, row) for query, row in pairs if 0 <= row < rows]))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(("dim", "dtype"), [(17, torch.float32), (200, torch.float32), (40, torch.float64)], ids=str)
+@pytest.mark.parametrize(("queries", "k"), [(1, 10), (301, 3), (6, 9_000)])
+@exhaustive_when(lambda case: case.dim > 17)
+def test_a_large_search_on_any_number_of_threads(threads, dim, dtype, queries, k, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    table, asked = (torch.randint(-3, 4, (count, dim)).to(dtype) for count in (70_001 // queries + 8_000, queries))
+    bags = random_bags(len(table), queries, longest=300)
+    seen = zip(torch.repeat_interleave(bags.offsets.diff()).tolist(), bags.values.tolist(), strict=True)
+    assert_same(top_k(one_table(table, dtype=dtype), "t", asked, k, exclude=bags), by_sorting(table, asked, k, seen))
+
+
+def test_a_keyed_table_breaks_ties_by_the_lower_key(real_device):
+    emb = keyed(9, device=real_device, padding_id=3)
+    for keys in ([7, 2**63 - 1], [-(2**63), 5], [-4]):
+        emb = pe.with_rows(emb, "t", torch.tensor(keys).to(real_device), torch.ones(len(keys), 4).to(real_device))
+    _, found = top_k(emb, "t", torch.ones(1, 4).to(real_device), 5, exclude=jagged([5], [0, 1], device=real_device))
+    assert found.tolist() == [[-(2**63), -4, 7, 2**63 - 1, -1]]
+
+
+def test_a_repeated_search_follows_its_state_its_queries_and_its_mode():
+    first, query = one_table([1, 3, 2]), torch.ones(1, 1)
+    assert top_k(first, "t", query, 1)[1] == 1
+    second = pe.with_rows(first, "t", torch.tensor([0]), torch.tensor([[9.0]]))
+    calls = (second, query), (first, query), (second, query), (second, -query)
+    assert [int(top_k(emb, "t", asked, 1)[1]) for emb, asked in calls] == [0, 1, 0, 2]
+    assert top_k(second, "t", query, 1, exclude=jagged([0], [0, 1]))[1] == 1
+    assert torch.func.grad(lambda asked: top_k(second, "t", asked, 1)[0].sum())(query) == 9
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(top_k(second, "t", forward_ad.make_dual(query, query), 1)[0]).tangent == 9
 
 
 def second_of_two(device, optimizer=None, **options):

@@ -13,14 +13,10 @@ from torch import Tensor
 
 from . import back_ends
 from .call.group_state import KEYS, LAST_CHANGED, GroupState, Lines
-from .call.keying import LINE_WORDS
+from .call.index import KeyChange
 from .call.layout import Group, TableLayout
 from .call.undo import History
 from .places import rows_at, set_rows
-from .reference.index import empty_chains, head_words, link, rows_of_chains
-
-# A kernel links a key far more quickly than torch mends a chain. So once this part of a table's keys go, it links all.
-_SHARE_MENDED = 64
 
 
 class RowChange(NamedTuple):
@@ -87,54 +83,17 @@ def write_rows(group: Group, buffers: Sequence[Tensor], change: RowChange, histo
 
 
 def _write_keys(state: GroupState, change: RowChange, history: History | None) -> None:
-    index, table = state.index, change.table
-    rows = table.first_row + change.rows
+    table, rows = change.table, change.rows
+    index = state.index.narrow(0, table.first_row, table.rows)
     keys = change.lines[KEYS][:, 0].to(index.device, torch.int64)
-    had_key = change.rows < change.stored_before
-    has_other_key = ~had_key | (index[rows, 0] != keys)
-    rows, keys, had_key = rows[has_other_key], keys[has_other_key], had_key[has_other_key]
-    vacated = torch.arange(change.vacated.start, change.vacated.stop, device=rows.device)
-    leaving = torch.cat([rows[had_key], vacated])
-    if not len(leaving):
-        _link_new_keys(state, table, rows, keys, history)
-    elif len(leaving) > table.rows // _SHARE_MENDED:
-        _link_whole_table(state, change, rows, keys, history)
-    else:
-        _mend_chains(state, table, leaving, rows, keys, history)
+    had_key = rows < change.stored_before
+    (changing,) = (~had_key | (index[:, 0].index_select(0, rows) != keys)).nonzero(as_tuple=True)
+    rows, keys, had_key = (each.index_select(0, changing) for each in (rows, keys, had_key))
+    vacated = torch.arange(len(change.vacated), device=rows.device) + change.stored_after
+    position = list(state).index(KEYS)
 
+    def keep(lines: Tensor) -> None:
+        if history is not None:
+            history.keep(list(state.values()), range(position, position + 1), table.first_row + lines)
 
-def _link_new_keys(state: GroupState, table: TableLayout, rows: Tensor, keys: Tensor, history: History | None) -> None:
-    spans = keys.new_tensor([table.first_row, table.rows]).expand(len(keys), 2)
-    _keep_index(state, torch.cat([rows, head_words(spans, keys) // LINE_WORDS]), history)
-    link(state.index, spans, rows, keys)
-
-
-def _link_whole_table(
-    state: GroupState, change: RowChange, rows: Tensor, keys: Tensor, history: History | None
-) -> None:
-    first, end = change.table.first_row, change.table.first_row + change.table.rows
-    _keep_index(state, range(first, end), history)
-    state.index[rows, 0] = keys
-    state.index[change.vacated.start : change.vacated.stop, 0] = 0
-    back_ends.key_kernels(state.index.device).relink(state.index[first:end], change.stored_after)
-
-
-def _mend_chains(
-    state: GroupState, table: TableLayout, leaving: Tensor, rows: Tensor, keys: Tensor, history: History | None
-) -> None:
-    """The rows `leaving` lose their keys, and `rows` get `keys`. A chain is in order of row, so it is made anew."""
-    index, span = state.index, keys.new_tensor([table.first_row, table.rows])
-    heads = head_words(span, torch.cat([index[leaving, 0], keys])).unique()
-    chained = rows_of_chains(index, table.first_row, heads)
-    _keep_index(state, torch.cat([chained, rows, heads // LINE_WORDS]), history)
-    staying = chained[~torch.isin(chained, leaving)]
-    all_rows, order = torch.cat([staying, rows]).sort()
-    all_keys = torch.cat([index[staying, 0], keys])[order]
-    empty_chains(index, heads, chained)
-    link(index, span.expand(len(all_rows), 2), all_rows, all_keys)
-
-
-def _keep_index(state: GroupState, lines: Tensor | range, history: History | None) -> None:
-    if history is not None:
-        position = list(state).index(KEYS)
-        history.keep(list(state.values()), range(position, position + 1), lines)
+    back_ends.key_kernels(index.device).mend(index, KeyChange(torch.cat([rows[had_key], vacated]), rows, keys), keep)

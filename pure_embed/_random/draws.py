@@ -28,6 +28,8 @@ def _real(dtype: torch.dtype | None) -> torch.dtype:
 def _shape_with(shape: Shape, *parameters: object) -> tuple[int, ...]:
     """A tensor of parameters may be larger than `shape`, and each of its elements still gets a draw of its own."""
     shapes = [each.shape for each in parameters if isinstance(each, Tensor)]
+    if not shapes:
+        return as_shape(shape)
     try:
         return tuple(torch.broadcast_shapes(as_shape(shape), *shapes))
     except RuntimeError:

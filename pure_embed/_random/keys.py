@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -49,6 +50,8 @@ class Stream(NamedTuple):
 
     def bits(self, shape: Sequence[int]) -> Tensor:
         """32 of them in each int64."""
+        if not isinstance(self.first, Tensor) and runs_at_once():
+            return _kernels().bits(self.first, self.second, shape)
         width = shape[-1] if len(shape) else 1
         rows = torch.arange(math.prod(shape[:-1]), device=self.device())
         columns = torch.arange(width, device=self.device())
@@ -59,7 +62,7 @@ class Stream(NamedTuple):
         """`bits(shape) < limit`, in one pass where a kernel can make it."""
         if isinstance(self.first, Tensor) or not runs_at_once():
             return self.bits(shape) < limit
-        return _coin_kernel()(self.first, self.second, limit, shape)
+        return _kernels().bits_below(self.first, self.second, limit, shape)
 
     def wide_bits(self, shape: Sequence[int]) -> Tensor:
         """63 of them in each int64."""
@@ -74,11 +77,11 @@ class Stream(NamedTuple):
 
 
 @functools.cache
-def _coin_kernel() -> Callable[[int, int, int, Sequence[int]], Tensor]:
+def _kernels() -> types.ModuleType:
     """Numba is imported only when it is first needed."""
-    from pure_embed_kernels.cpu.coins import bits_below
+    from pure_embed_kernels.cpu import random_bits
 
-    return bits_below
+    return random_bits
 
 
 def _as_word(word: noise.Words, device: torch.device) -> Tensor:

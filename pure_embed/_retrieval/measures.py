@@ -29,7 +29,11 @@ def _judged(ranked: Tensor, targets: Tensor, padding_id: int | None) -> _Judged:
         )
     if ranked.device != targets.device:
         raise ValueError(f"The ranked ids are on {ranked.device}, but the targets are on {targets.device}.")
-    wanted = (targets.unsqueeze(-1) if targets.dim() == 1 else targets).long().sort(-1).values
+    if targets.dim() == 1:
+        has_target = torch.ones_like(targets, dtype=torch.bool) if padding_id is None else targets.long() != padding_id
+        found = (ranked.long() == targets.long().unsqueeze(-1)) & has_target.unsqueeze(-1)
+        return _Judged(found & (found.cumsum(-1) == 1), has_target.long())
+    wanted = targets.long().sort(-1).values
     counts = (wanted != wanted.roll(1, -1)) | (torch.arange(wanted.shape[1], device=wanted.device) == 0)
     if padding_id is not None:
         counts = counts & (wanted != padding_id)

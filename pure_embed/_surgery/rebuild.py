@@ -25,6 +25,7 @@ from pure_embed_kernels.call.layout import share_of
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.collectives import number_of_each_rank
 from pure_embed_kernels.places import set_rows
+from pure_embed_kernels.reference.first_values import first_slots
 from pure_embed_kernels.reference.ordering import ascending
 from pure_embed_kernels.reference.reading import row_source
 from pure_embed_kernels.sharded.faults import failing_together
@@ -289,11 +290,12 @@ def _fill_table(emb: Embeddings, result: Embeddings, name: str, new: Lines, move
     if move.keys is not None:
         new[KEYS][:, 0] = move.keys
     kinds = _kinds_kept(old, spec, name)
-    learned = list(new)[: len(spec.group_of(name).layout.rows.learned)]
-    fills_whole_rows = set(learned) <= set(kinds) and old.tables[name].dim >= spec.tables[name].dim
-    fill_first(
-        spec, name, new, int(emb._counters[SEED]), hyper_row(result, name), move.filled if fills_whole_rows else 0
-    )
+    kept_rows = move.filled if old.tables[name].dim >= spec.tables[name].dim else 0
+    fill_first(spec, name, new, int(emb._counters[SEED]), hyper_row(result, name), start=kept_rows)
+    slots = first_slots(spec.group_of(name).layout.held.rows, hyper_row(result, name), kept_rows)
+    for kind, values in zip(list(new)[1:], slots, strict=False):
+        if kind not in kinds:
+            new[kind][:kept_rows] = values
 
     form = without_max_norm(old, name)
     forgets_decay = old.modes[name].read and not _keeps_rule(old.modes[name], spec.modes[name])

@@ -21,6 +21,7 @@ from pure_embed_kernels.call.keying import FIRST_FACTOR, SECOND_FACTOR
 from pure_embed_kernels.collectives import from_each_rank
 from pure_embed_kernels.noise import MASK
 from pure_embed_kernels.places import read_ahead, rows_at
+from pure_embed_kernels.torch_private import holds_its_values, is_plain_eager
 
 from .._history.snapshot import writes_to
 from .._history.store import notes_on_rows
@@ -33,6 +34,7 @@ Checksums: TypeAlias = dict[Kind, int]  # of one table's buffers
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FIRST_ROW = 1 << 16  # past every column, so that no row has a column's factor
+_KERNEL_FROM = 1 << 16  # elements. Fewer would never repay compiling it
 
 # For each leaf, by table and count of in-place writes. So the next delta reads only what has changed.
 _known: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -65,7 +67,15 @@ def row_checksums(lines: Tensor, rows: Tensor, first_column: int = 0) -> Tensor:
     if bits.dtype == torch.int64:  # or two changes of the highest bit would cancel
         bits = _folded(bits)
     columns = torch.arange(first_column, first_column + bits.shape[1], device=rows.device)
-    return (bits * _factors(columns)).sum(-1) * _factors(rows + _FIRST_ROW)
+    return _weighted_sums(bits, _factors(columns)) * _factors(rows + _FIRST_ROW)
+
+
+def _weighted_sums(bits: Tensor, factors: Tensor) -> Tensor:
+    if bits.numel() < _KERNEL_FROM or not holds_its_values(bits) or not is_plain_eager():
+        return (bits * factors).sum(-1)
+    from pure_embed_kernels.cpu.checksums import weighted_sums  # which imports Numba
+
+    return weighted_sums(bits, factors)
 
 
 def of_held_rows(spec: Spec, name: str, kind: Kind, lines: Tensor, rows: Tensor) -> Tensor:

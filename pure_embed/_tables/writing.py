@@ -9,7 +9,7 @@ from torch import Tensor
 from pure_embed_kernels.call.group_state import LAST_CHANGED, LAST_USED, WEIGHTS, Kind, slot_kind
 from pure_embed_kernels.call.undo import History
 from pure_embed_kernels.keyed.admission import Admission
-from pure_embed_kernels.reference.quantized import dequantize, stored_as
+from pure_embed_kernels.reference.quantized import greatest_values, stored_as
 from pure_embed_kernels.rules.steps import stored_step
 from pure_embed_kernels.writing import RowChange, write_rows
 
@@ -38,7 +38,7 @@ def converted(rows: Tensor, spec: Spec, name: str, ids: Sequence[int] | Tensor) 
     """`rows` as a table that `quantize` made stores them. `ids` are for the error."""
     form = spec.group_of(name).layout.rows
     stored = stored_as(rows, form)
-    fits = (dequantize(stored, form.bits) if form.bits else stored).isfinite().all(-1)
+    fits = (greatest_values(stored, form.bits) if form.bits else stored.abs().amax(-1)).isfinite()
     if not fits.all():
         row = int(ids[int((~fits).nonzero()[0])])
         bits = form.bits or 8 * form.stored_dtype.itemsize

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -60,6 +60,14 @@ class NewKeys(Log):
         return torch.cat([listed[NEW_ROW], listed[HEAD_LINE]]), old_lines.contiguous()
 
 
+class KeyChange(NamedTuple):
+    """The rows `leaving` lose their keys, and then `rows` get `keys`. Rows are counted from their table's first."""
+
+    leaving: Tensor
+    rows: Tensor
+    keys: Tensor
+
+
 class Admitted(Protocol):
     """The unseen keys of an update that are to be stored, before they have rows."""
 
@@ -100,3 +108,7 @@ class KeyKernels(Protocol):
     @staticmethod
     def relink(index: Tensor, stored: int) -> None:
         """Makes the chains of one table's index anew, from its keys."""
+
+    @staticmethod
+    def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> None:
+        """Changes one table's index at the cost of those keys. `keep` first gets the lines that may change."""

@@ -8,7 +8,7 @@ from ctypes import byref
 from typing import NamedTuple
 
 import torch
-from numba import float64, int64, uint8, uint32
+from numba import float64, int64, uint8, uint64
 from torch import Tensor
 
 from ..call.capacity import damaged
@@ -35,14 +35,15 @@ from ..call.index import (
     Found,
     NewKeys,
 )
-from ..call.keying import INDEX_LINE, NEXT, REFUSED, STORED, Newcomers
+from ..call.keying import INDEX_LINE, REFUSED, STORED, Newcomers
 from ..call.operands import Operands
 from ..call.rows import FROZEN, first_rule
 from ..memory import CPU, matrix, scratch
-from .arguments import Block, address_of, claim, structure_of, words
+from . import chains
+from .arguments import Block, address_of, claim, structure_of
 from .drivers import Body, inline
 from .find import Finder, head_of
-from .intrinsics import Pointer, pointer, prefetch, unpack
+from .intrinsics import Pointer, pointer, prefetch, stack_words, unpack
 from .launch import Kernel, kernel, thread_count
 from .noise import absorb, row_key, table_key
 from .row_ops import RowBounds, row_ops
@@ -50,7 +51,7 @@ from .row_ops import RowBounds, row_ops
 _LINE_BYTES = INDEX_LINE.size
 _LINE_WIDTH = INDEX_LINE.width
 _LEAST_ROWS = 256
-_LINKS_AHEAD = 16
+_MOST_BUCKETS = 4096
 _NOT_ADMITTED = -1  # in place of a position
 # What `admit_keys` says of the tables.
 _FIT, _FULL, _DAMAGED = range(3)
@@ -122,8 +123,8 @@ def _merge(pairs: Pointer, merged: Pointer, low: int, middle: int, high: int) ->
 
 
 @inline
-def _sort_by_key(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
-    """A merge sort, which no pattern of keys slows down. Its passes go there and back."""
+def _merge_sort(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
+    """No pattern of keys slows it down. Its passes go there and back."""
     run = 1
     while run < end - start:
         for low in range(start, end, 2 * run):
@@ -131,6 +132,44 @@ def _sort_by_key(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
         for low in range(start, end, 4 * run):
             _merge(spare, pairs, low, min(low + 2 * run, end), min(low + 4 * run, end))
         run *= 4
+
+
+@inline
+def _bucket_of(key: int, least: int, shift: int) -> int:
+    return int64((uint64(key) - uint64(least)) >> uint64(shift))
+
+
+@inline
+def _sort_by_key(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
+    """Deals the keys into buckets of equal ranges first. Most of those then hold one key, however often it comes."""
+    if end - start < 2:
+        return
+    least = greatest = pairs[2 * start]
+    for at in range(start, end):
+        least, greatest = min(least, pairs[2 * at]), max(greatest, pairs[2 * at])
+    shift = 0
+    while not 0 <= _bucket_of(greatest, least, shift) < min(2 * (end - start), _MOST_BUCKETS):
+        shift += 1
+    buckets, ends = _bucket_of(greatest, least, shift) + 1, pointer(stack_words(_MOST_BUCKETS), int64)
+    for bucket in range(buckets):
+        ends[bucket] = 0
+    for at in range(start, end):
+        spare[2 * at], spare[2 * at + 1] = pairs[2 * at], pairs[2 * at + 1]
+        ends[_bucket_of(pairs[2 * at], least, shift)] += 1
+    low = start
+    for bucket in range(buckets):
+        low, ends[bucket] = low + ends[bucket], low
+    for at in range(start, end):
+        bucket = _bucket_of(spare[2 * at], least, shift)
+        pairs[2 * ends[bucket]], pairs[2 * ends[bucket] + 1] = spare[2 * at], spare[2 * at + 1]
+        ends[bucket] += 1
+    at = start + 1
+    while at < end:
+        if pairs[2 * at] < pairs[2 * at - 2]:
+            bucket = _bucket_of(pairs[2 * at], least, shift)
+            _merge_sort(pairs, spare, ends[bucket - 1] if bucket else start, ends[bucket])
+            at = ends[bucket]
+        at += 1
 
 
 @inline
@@ -243,22 +282,14 @@ def number_keys() -> Body:
 
 
 @inline
-def _push(index: int, capacity: int, row: int) -> None:
-    line = index + _LINE_BYTES * row
-    head = pointer(head_of(index, capacity, pointer(line, int64)[0]), uint32)
-    pointer(line, uint32)[NEXT] = head[0]
-    head[0] = row + 1
-
-
-@inline
 def _link(own: KeyArguments) -> None:
     keys, tables, rows = _new(own, KEY), _new(own, KEY_TABLE), _new(own, NEW_ROW)
     for entry in range(own.new_count):
-        prefetch(own.key_index + _LINE_BYTES * _new(own, HEAD_LINE)[min(entry + _LINKS_AHEAD, own.new_count - 1)])
+        prefetch(own.key_index + _LINE_BYTES * _new(own, HEAD_LINE)[min(entry + chains.LINKS_AHEAD, own.new_count - 1)])
         described = _described(own, tables[entry])
         pointer(own.key_index + _LINE_BYTES * rows[entry], int64)[0] = keys[entry]
         first_row = described[INDEX_START]
-        _push(own.key_index + _LINE_BYTES * first_row, described[INDEX_ROWS], rows[entry] - first_row)
+        chains.push(own.key_index + _LINE_BYTES * first_row, described[INDEX_ROWS], rows[entry] - first_row)
 
 
 def store_keys(bounds: RowBounds) -> Body:
@@ -284,26 +315,6 @@ def store_keys(bounds: RowBounds) -> Body:
                 uniforms = ops.new_uniforms()
                 ops.write_rule_uniforms(uniforms, own.hyper + 8 * own.hyper_count * tables[entry], 0)
                 ops.apply_rule(buffers, row, uniforms, ops.new_sum(), 0, row_key(key, keys[entry]))
-
-    return body
-
-
-class RelinkArguments(NamedTuple):
-    key_index: int  # of one table
-    capacity: int
-    stored: int
-
-
-def relink_keys() -> Body:
-    def body(address: int) -> None:
-        own = unpack(address, RelinkArguments)
-        for row in range(own.capacity):
-            line = pointer(own.key_index + _LINE_BYTES * row, int64)
-            line[1] = line[2] = 0
-        for row in range(own.stored):
-            later = pointer(own.key_index + _LINE_BYTES * min(row + _LINKS_AHEAD, own.stored - 1), int64)[0]
-            prefetch(head_of(own.key_index, own.capacity, later))
-            _push(own.key_index, own.capacity, row)
 
     return body
 
@@ -361,10 +372,8 @@ class CpuKeys:
             raise damaged(self.group)
         return CpuAdmitted(self, block, work, (hyper, counters))
 
-    @staticmethod
-    def relink(index: Tensor, stored: int) -> None:
-        _block, address = words(RelinkArguments(key_index=index.data_ptr(), capacity=len(index), stored=stored))
-        kernel(relink_keys).serial(address)
+    relink = staticmethod(chains.relink)
+    mend = staticmethod(chains.mend)
 
 
 class CpuAdmitted:

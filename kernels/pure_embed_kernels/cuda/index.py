@@ -354,9 +354,8 @@ class CudaKeys:
         note_fill(self.group, counters, new_counters, Fill(capacities, later))
         return True
 
-    @staticmethod
-    def relink(index: Tensor, stored: int) -> None:
-        TorchKeys.relink(index, stored)
+    relink = staticmethod(TorchKeys.relink)
+    mend = staticmethod(TorchKeys.mend)
 
 
 def _ids_by_table(like: Operands) -> list[int]:

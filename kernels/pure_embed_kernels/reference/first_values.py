@@ -43,8 +43,12 @@ def first_rows(form: RowFormat, origin: Origin | None, key: Tensor | int, hyper:
             constants = run_prelude(program, hyper.new_zeros(1, 0), ids.new_zeros(()))
             (weights,) = run_body(program, [each.to(weights.dtype) for each in constants], [weights], {})
         return [stored_as(weights, form)]
-    rows = [first_weights(key, ids, scale, range(form.dim), form.stored_dtype)]
+    return [first_weights(key, ids, scale, range(form.dim), form.stored_dtype), *first_slots(form, hyper, ids.shape[0])]
+
+
+def first_slots(form: RowFormat, hyper: Tensor, count: int) -> list[Tensor]:
+    rows = []
     for slot, line in zip(form.learned[1:], form.lines[1:], strict=False):
         value = hyper[..., INITIAL_ACCUMULATOR].detach() * is_accumulator(slot)
-        rows.append(value.to(slot.dtype).unsqueeze(-1).expand(ids.shape[0], line.width))
+        rows.append(value.to(slot.dtype).unsqueeze(-1).expand(count, line.width))
     return rows

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from ..call.descriptors import (
     keyed_descriptors,
 )
 from ..call.header import HEADER_WIDTH
-from ..call.index import HEAD_LINE, KEY, KEY_TABLE, NEW_HEIGHT, Found, NewKeys
+from ..call.index import HEAD_LINE, KEY, KEY_TABLE, NEW_HEIGHT, Found, KeyChange, NewKeys
 from ..call.keying import (
     FIRST_FACTOR,
     FIRST_HEAD,
@@ -148,6 +148,20 @@ class TorchKeys:
         span = torch.tensor([0, len(index)], device=index.device)
         link(index, span.expand(stored, 2), rows, index[:stored, 0].clone())
 
+    @staticmethod
+    def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> None:
+        """A chain is in order of row, so each that changes is made anew."""
+        leaving, rows, keys = change
+        span = keys.new_tensor([0, len(index)])
+        heads = head_words(span, torch.cat([index[leaving, 0], keys])).unique()
+        chained = _rows_of_chains(index, heads)
+        keep(torch.cat([chained, rows, heads // LINE_WORDS]))
+        staying = chained[~torch.isin(chained, leaving)]
+        all_rows, order = torch.cat([staying, rows]).sort()
+        all_keys = torch.cat([index[staying, 0], keys])[order]
+        _empty_chains(index, heads, chained)
+        link(index, span.expand(len(all_rows), 2), all_rows, all_keys)
+
 
 class TorchAdmitted:
     def __init__(self, keys: TorchKeys, counters: Tensor, hyper: Tensor, admitted: Tensor, is_first: Tensor) -> None:
@@ -203,20 +217,20 @@ def link(index: Tensor, spans: Tensor, rows: Tensor, keys: Tensor) -> None:
     words[heads[is_highest]] = links[is_highest]
 
 
-def rows_of_chains(index: Tensor, first_row: int, heads: Tensor) -> Tensor:
+def _rows_of_chains(index: Tensor, heads: Tensor) -> Tensor:
     """Returns the rows of all keys in the chains that start at these `head_words` of one table."""
     words = _words(index)
     found = [heads[:0]]
     links = words[heads].long()
-    bounds = torch.full_like(links, len(index) - first_row)
+    bounds = torch.full_like(links, len(index))
     while len(links):
         rows = links[(links > 0) & (links <= bounds)] - 1
-        found.append(first_row + rows)
-        links, bounds = words[(first_row + rows) * LINE_WORDS + NEXT].long(), rows
+        found.append(rows)
+        links, bounds = words[rows * LINE_WORDS + NEXT].long(), rows
     return torch.cat(found)
 
 
-def empty_chains(index: Tensor, heads: Tensor, rows: Tensor) -> None:
+def _empty_chains(index: Tensor, heads: Tensor, rows: Tensor) -> None:
     """Takes the keys out of some chains. `rows` are all of theirs."""
     words = _words(index)
     words[heads] = 0

@@ -67,14 +67,17 @@ def _decode(group: Group, ids: Tensor, descriptors: Tensor) -> Located:
     first_offset, offset_count = part(OFFSETS, feature)
     first_weight, weight_count = part(WEIGHTS, feature)
     first_bag, bags = part(OUTPUTS, feature)
-    described = descriptors[feature]
+
+    def described(column: int) -> Tensor:
+        return descriptors[:, column].expand(len(ids), -1).gather(1, feature)
+
     within, jagged = position - first_value, offset_count > 0
     jagged_bag = torch.searchsorted(bounds, position, right=True) - 1 - first_offset
     fixed_bag = within // (count // bags.clamp(min=1)).clamp(min=1)
-    bag = torch.where(jagged & (described[..., POOLING] != UNPOOLED), jagged_bag, fixed_bag)
+    bag = torch.where(jagged & (described(POOLING) != UNPOOLED), jagged_bag, fixed_bag)
     present = is_value & ~(jagged & (jagged_bag >= offset_count - 1)) & (bag >= 0) & (bag < bags)
-    present &= ~((described[..., PADDED] != 0) & (ids == described[..., PADDING_ID]))
-    bad_id = present & ((ids < 0) | (ids >= described[..., ROWS]))
+    present &= ~((described(PADDED) != 0) & (ids == described(PADDING_ID)))
+    bad_id = present & ((ids < 0) | (ids >= described(ROWS)))
     if group.keying:
         bad_id = torch.zeros_like(present)
     usable = present & ~bad_id
@@ -86,7 +89,7 @@ def _decode(group: Group, ids: Tensor, descriptors: Tensor) -> Located:
         none.scatter_add(1, offset_owner, bad_offset.long()),
     ]
     return Located(
-        torch.where(usable, FIRST_TEMPORARY if group.keying else described[..., FIRST_ROW] + ids, -1),
+        torch.where(usable, FIRST_TEMPORARY if group.keying else described(FIRST_ROW) + ids, -1),
         torch.where(usable, first_bag + bag, -1),
         feature,
         torch.where(usable & (weight_count > 0), first_weight + within, -1),

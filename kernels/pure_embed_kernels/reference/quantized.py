@@ -18,7 +18,7 @@ def _header_dtype(bits: int) -> torch.dtype:
 
 def quantize(rows: Tensor, bits: int) -> Tensor:
     """`[rows, dim]` float32 as `[rows, bytes]` uint8."""
-    low, high = rows.aminmax(dim=-1, keepdim=True)
+    low, high = rows.amin(-1, keepdim=True), rows.amax(-1, keepdim=True)  # quicker than `aminmax`
     levels = torch.full_like(low, 2**bits - 1)  # a tensor, as torch would multiply by a number's reciprocal
     if bits == 8:
         scale, codes = (high - low) / levels, ((rows - low) * (levels / (high - low + 1e-8))).round()
@@ -27,18 +27,30 @@ def quantize(rows: Tensor, bits: int) -> Tensor:
         scale = ((high - low) / levels).half().float()
         scale = torch.where(scale == 0, 1, scale)
         codes = ((rows - low) * scale.reciprocal()).round().clamp(0, 2**bits - 1)
-    shifts = torch.arange(0, 8, bits, device=rows.device)
-    packed = (codes.long().unflatten(-1, (-1, len(shifts))) << shifts).sum(-1).to(torch.uint8)
+    packed, *others = codes.int().unflatten(-1, (-1, 8 // bits)).unbind(-1)
+    for place, more in enumerate(others, start=1):
+        packed = packed + (more << (place * bits))
+    packed = packed.to(torch.uint8)
     return torch.cat([packed, torch.cat([scale, low], -1).to(_header_dtype(bits)).view(torch.uint8)], -1)
 
 
 def dequantize(stored: Tensor, bits: int) -> Tensor:
     """`[..., bytes]` uint8 as `[..., dim]` float32."""
-    size = 2 * _header_dtype(bits).itemsize
-    header = stored[..., -size:].clone(memory_format=torch.contiguous_format).view(_header_dtype(bits)).float()
+    size, header = 2 * _header_dtype(bits).itemsize, _header(stored, bits)
     shifts = torch.arange(0, 8, bits, device=stored.device, dtype=torch.uint8)
     codes = ((stored[..., :-size].unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
     return codes * header[..., :1] + header[..., 1:]
+
+
+def _header(stored: Tensor, bits: int) -> Tensor:
+    size = 2 * _header_dtype(bits).itemsize
+    return stored[..., -size:].clone(memory_format=torch.contiguous_format).view(_header_dtype(bits)).float()
+
+
+def greatest_values(stored: Tensor, bits: int) -> Tensor:
+    """Returns for each row what its highest code stands for. If that is finite, so is the whole row."""
+    scale, bias = _header(stored, bits).unbind(-1)
+    return (2**bits - 1) * scale + bias
 
 
 def stored_as(rows: Tensor, form: RowFormat) -> Tensor:

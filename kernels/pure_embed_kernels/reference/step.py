@@ -23,7 +23,7 @@ from .reading import gather, gather_with_sparse_gradient, takes_sparse_gradients
 
 
 def _per_position(values: Sequence[int], located: Located) -> Tensor:
-    return torch.tensor(values, device=located.feature.device)[located.feature]
+    return torch.tensor(values, device=located.feature.device).index_select(0, located.feature)
 
 
 def _described(group: Group, column: int, located: Located) -> Tensor:
@@ -99,10 +99,13 @@ def _read(call: Operands, located: Located) -> Tensor:
 def _scales(call: Operands, located: Located, bags: int) -> Tensor:
     """`[positions, 1]`: what each id's row is multiplied by in its bag's sum."""
     usable = (located.bag >= 0).to(call.group.rows.compute_dtype)
+    weights = torch.where(located.weight >= 0, _take(call.weights, located.weight), usable)
+    if not call.group.divides:
+        return weights.unsqueeze(-1)
     length = _take(_sum_by(located.bag, usable, bags), located.bag).clamp(min=1)
     pooling = _described(call.group, POOLING, located)
     divisor = torch.where(pooling == MEAN, length, torch.where(pooling == SQRTN, length.sqrt(), 1))
-    return (torch.where(located.weight >= 0, _take(call.weights, located.weight), usable) / divisor).unsqueeze(-1)
+    return (weights / divisor).unsqueeze(-1)
 
 
 def _counted(call: Operands, located: Located, rows: Tensor, bags: int) -> Tensor:
@@ -150,7 +153,7 @@ def new_rows(
 
 
 def _trains(call: Operands, located: Located) -> Tensor:
-    return (call.hyper[:, FROZEN] == 0)[_described(call.group, TABLE, located)]
+    return _at(call.hyper[:, FROZEN] == 0, _described(call.group, TABLE, located))
 
 
 def leaders_by_sorting(identities: Tensor) -> Tensor:

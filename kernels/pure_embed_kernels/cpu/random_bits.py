@@ -1,4 +1,4 @@
-"""Random booleans in one pass, as dropout needs them. Torch's operations take a dozen passes over int64."""
+"""Random bits, or booleans as dropout needs them, in one pass. Torch's operations take a dozen passes over int64."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from numba import uint8, uint32
+from numba import int64, uint8, uint32
 from torch import Tensor
 
 from .. import noise
@@ -18,11 +18,11 @@ from .launch import kernel, thread_count
 
 _COLUMNS = 2048  # whose keys are mixed once for many rows
 _COLUMN_WORDS = _COLUMNS // 2
-_LEAST_COINS = 1 << 15
-_COINS_PER_LOOKUP = 64  # drawing so many costs about as much as looking one id up
+_LEAST_DRAWS = 1 << 15
+_DRAWS_PER_LOOKUP = 64  # drawing so many costs about as much as looking one id up
 
 
-class CoinArguments(NamedTuple):
+class DrawArguments(NamedTuple):
     claimed: int
     threads: int
     rows: int
@@ -46,14 +46,16 @@ def _absorb(key: int, word: int) -> int:
     return _mix(uint32((key + noise.GOLDEN) ^ word))
 
 
-def draw_coins() -> Body:
+def draw_bits(as_coins: bool) -> Body:
+    kind, size = (uint8, 1) if as_coins else (int64, 8)
+
     def body(address: int) -> None:
-        own = unpack(address, CoinArguments)
+        own = unpack(address, DrawArguments)
         column_keys = pointer(stack_words(_COLUMN_WORDS), uint32)
         highest = uint32(own.highest)
         # A task is one row's part of a block of columns, and the tasks of a block follow each other.
         blocks = (own.width + _COLUMNS - 1) // _COLUMNS
-        least = _LEAST_COINS // min(own.width, _COLUMNS)
+        least = _LEAST_DRAWS // min(own.width, _COLUMNS)
         while True:
             low, high = claim(address, own.threads, blocks * own.rows, least)
             if low >= high:
@@ -68,23 +70,33 @@ def draw_coins() -> Body:
                     column_keys[column] = _absorb(own.column_key, first_column + column)
                 for row in range(first_row, stop):
                     row_key = _absorb(own.row_key, row)
-                    coins = pointer(own.result + row * own.width + first_column, uint8)
+                    drawn = pointer(own.result + size * (row * own.width + first_column), kind)
                     for column in range(count):
-                        coins[column] = _mix(uint32(row_key ^ column_keys[column])) <= highest
+                        word = _mix(uint32(row_key ^ column_keys[column]))
+                        drawn[column] = int64(word <= highest) if as_coins else int64(word)
                 low += stop - first_row
 
     return body
 
 
+def bits(row_key: int, column_key: int, shape: Sequence[int]) -> Tensor:
+    """`mix(absorb(row_key, row) ^ absorb(column_key, column))`, as int64. Columns are the last axis."""
+    return _draw(torch.empty(shape, dtype=torch.int64, device="cpu"), row_key, column_key, highest=0)
+
+
 def bits_below(row_key: int, column_key: int, limit: int, shape: Sequence[int]) -> Tensor:
-    """Whether `mix(absorb(row_key, row) ^ absorb(column_key, column))` is under `limit`. Columns are the last axis."""
+    """`bits(...) < limit`."""
     result = torch.empty(shape, dtype=torch.bool, device="cpu")
+    return _draw(result, row_key, column_key, highest=limit - 1) if limit else result.zero_()
+
+
+def _draw(result: Tensor, row_key: int, column_key: int, highest: int) -> Tensor:
     count = result.numel()
-    if not count or not limit:
-        return result.zero_()
-    width = shape[-1] if shape else 1
-    threads = thread_count(count // _COINS_PER_LOOKUP)
+    if not count:
+        return result
+    width = result.shape[-1] if result.dim() else 1
+    threads = thread_count(count // _DRAWS_PER_LOOKUP)
     memory = without_transforms(result).data_ptr()
-    _block, address = words(CoinArguments(0, threads, count // width, width, row_key, column_key, limit - 1, memory))
-    kernel(draw_coins).launcher(threads)(address)
+    _block, address = words(DrawArguments(0, threads, count // width, width, row_key, column_key, highest, memory))
+    kernel(draw_bits, result.dtype == torch.bool).launcher(threads)(address)
     return result
