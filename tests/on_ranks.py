@@ -308,6 +308,8 @@ def losing_the_cable():
     trained_across_hosts(mesh)  # compiles
     with pytest.raises(RuntimeError, match="Timed out") as raised:
         trained_across_hosts(impatient, on_step=on_step)
+    time.sleep(3)  # so that the other rank has given up too
+    subprocess.run(["ip", "link", "set", "cable", "up"], check=True)  # or torchrun itself would wait for a long time
     last = raised.value.fit.state
     assert last.step == 5 and torch.equal(last.embeddings.table("t"), tables[5])
 

@@ -70,7 +70,6 @@ def test_ranks_equal_one_process(hosts, tmp_path):
 
 def test_when_a_host_is_cut_off_both_raise_and_the_run_resumes(hosts, tmp_path):
     assert_scenarios_pass(hosts, tmp_path, ["losing_the_cable"])
-    ip("-n", hosts[1], "link", "set", CABLE, "up")
     assert_scenarios_pass(hosts, tmp_path, ["resuming_with_the_cable"])
 
 

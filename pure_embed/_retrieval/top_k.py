@@ -109,7 +109,7 @@ class _RepeatedSearch:
         self.group = emb._spec.index(table).group
         self.leaves = emb._spec.group_of(table).buffers
         self.buffers = invocation.buffers
-        buffers, *others = self._tensors(emb, hyper, queries)
+        buffers, others = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
         self.guard = TensorGuard([*buffers, *others]).check
         self.search = search.bound_search(invocation.layout.groups[0], buffers, *others, k)
 
@@ -121,13 +121,11 @@ class _RepeatedSearch:
         if repeated.search is not None:
             _repeated(emb._spec, table).appendleft(repeated)
 
-    def _tensors(
-        self, emb: Embeddings, hyper: Sequence[Tensor], queries: Tensor
-    ) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
-        return list(map(emb._buffers.__getitem__, self.buffers)), hyper[self.group], emb._counters, queries
+    def _buffers_of(self, emb: Embeddings) -> list[Tensor]:
+        return list(map(emb._buffers.__getitem__, self.buffers))
 
     def fits(self, emb: Embeddings, hyper: Sequence[Tensor], queries: Tensor, k: int) -> bool:
-        buffers, *others = self._tensors(emb, hyper, queries)
+        buffers, others = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
         is_alike = k == self.k and self.guard(*buffers, *others) and torch.get_num_threads() == self.threads
         return is_alike and not is_in_forward_mode() and place_of(buffers[0]) is None
 
@@ -138,7 +136,7 @@ class _RepeatedSearch:
         assert bound is not None
         _check_excluded(excluded, queries.device, bags=queries.shape[0])
         pairs = search.excluded_pairs(excluded, queries)
-        buffers, *others = self._tensors(emb, hyper, queries)
+        buffers, others = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
         scores, ids = as_a_reader(emb._buffers[self.leaves], lambda: bound(pinned(buffers), *others, pairs))
         return scores, ids
 

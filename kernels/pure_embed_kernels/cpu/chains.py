@@ -64,7 +64,7 @@ class MendArguments(NamedTuple):
     key_index: int
     capacity: int
     leaving: int  # the number of rows that lose their keys. They come first
-    count: int
+    changes: int
     rows: int
     keys: int
     lines: int  # for each row, the line that has the link to it
@@ -85,9 +85,9 @@ def mend_chains() -> Body:
     def body(address: int) -> None:
         own = unpack(address, MendArguments)
         index, rows, keys = own.key_index, pointer(own.rows, int64), pointer(own.keys, int64)
-        for at in range(own.count):
-            prefetch(head_of(index, own.capacity, keys[min(at + 2 * LINKS_AHEAD, own.count - 1)]))
-            soon = min(at + LINKS_AHEAD, own.count - 1)
+        for at in range(own.changes):
+            prefetch(head_of(index, own.capacity, keys[min(at + 2 * LINKS_AHEAD, own.changes - 1)]))
+            soon = min(at + LINKS_AHEAD, own.changes - 1)
             prefetch(index + _LINE_BYTES * (int64(pointer(head_of(index, own.capacity, keys[soon]), uint32)[0]) - 1))
             prefetch(index + _LINE_BYTES * rows[soon])
             row = rows[at]
@@ -121,7 +121,7 @@ def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> No
         key_index=index.data_ptr(),
         capacity=len(index),
         leaving=len(change.leaving),
-        count=len(rows),
+        changes=len(rows),
         rows=rows.data_ptr(),
         keys=keys.data_ptr(),
         lines=lines.data_ptr(),

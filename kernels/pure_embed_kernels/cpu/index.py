@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ from ..call.index import (
     OLD_HEAD_LINE,
     OLD_ROW_LINE,
     Found,
+    KeyChange,
     NewKeys,
 )
 from ..call.keying import INDEX_LINE, REFUSED, STORED, Newcomers
@@ -372,8 +373,13 @@ class CpuKeys:
             raise damaged(self.group)
         return CpuAdmitted(self, block, work, (hyper, counters))
 
-    relink = staticmethod(chains.relink)
-    mend = staticmethod(chains.mend)
+    @staticmethod
+    def relink(index: Tensor, stored: int) -> None:
+        chains.relink(index, stored)
+
+    @staticmethod
+    def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> None:
+        chains.mend(index, change, keep)
 
 
 class CpuAdmitted:

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..call import descriptors, index, keying, rows
 from ..call.capacity import Fill, known_fill, note_fill, read_fill
 from ..call.counters import SEED, STEP
-from ..call.index import NEW_HEIGHT, Found, NewKeys
+from ..call.index import NEW_HEIGHT, Found, KeyChange, NewKeys
 from ..call.layout import Group, kept_with_group
 from ..call.operands import Operands
 from ..reference.index import TorchKeys
@@ -354,8 +354,13 @@ class CudaKeys:
         note_fill(self.group, counters, new_counters, Fill(capacities, later))
         return True
 
-    relink = staticmethod(TorchKeys.relink)
-    mend = staticmethod(TorchKeys.mend)
+    @staticmethod
+    def relink(index: Tensor, stored: int) -> None:
+        TorchKeys.relink(index, stored)
+
+    @staticmethod
+    def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> None:
+        TorchKeys.mend(index, change, keep)
 
 
 def _ids_by_table(like: Operands) -> list[int]:
