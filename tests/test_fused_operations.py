@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import pure_embed as pe
@@ -19,6 +19,10 @@ from pure_embed_kernels.compiler import operations
 from pure_embed_kernels.compiler.program import CompiledGraph
 from pure_embed_kernels.compiler.steps import PythonCall
 
+if "gpu_sim" in sys.modules:
+    pytest.skip("importing torch's samples asks a real driver of CUDA", allow_module_level=True)
+pytest.importorskip("expecttest")
+op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 settings.load_profile("seeded")  # importing torch's samples has loaded a profile of its own
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]

@@ -1,12 +1,12 @@
 """A whole job from a loader: iterables of batches, `on_step` and `Batch.concatenate`. The oracle is a plain loop."""
 
 import itertools
+import types
 import weakref
 
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -84,10 +84,20 @@ def test_a_scan_holds_only_the_last_stretch_and_the_next(most_bytes, held, monke
         return copy
 
     monkeypatch.setattr(streams, "_MOST_BYTES", most_bytes)
-    monkeypatch.setattr(streams, "copy_of_leaf", noting)
+    monkeypatch.setattr(streams, "_copied", noting)
     pe.scan(add, torch.zeros(()), [torch.ones(1)] * 2)  # the compiler keeps its examples for a while
     total, _ = pe.scan(add, torch.zeros(()), (torch.ones(1) for _ in range(50)))
     assert total == 50 and max(counts) <= held
+
+
+def test_a_tensor_that_is_refilled_inside_any_object_is_copied():
+    def refilled():
+        holder = types.SimpleNamespace(x=torch.zeros(()))
+        for number in range(3):
+            holder.x.fill_(number)
+            yield holder
+
+    assert pe.scan(lambda total, holder: add(total, holder.x), torch.zeros(()), refilled())[1].tolist() == [0, 1, 2]
 
 
 def test_an_empty_stream_gives_the_state_back():
@@ -144,7 +154,7 @@ def test_the_pieces_of_a_batch_concatenate_to_it(bags, cuts):
         "name": [str(each) for each in range(count)],
         "text": np.array([str(each) for each in range(count)]),
         "frame": pd.DataFrame({"a": range(count)}),
-        "matrix": scipy.sparse.eye(count, format="csr"),
+        "matrix": pytest.importorskip("scipy.sparse").eye(count, format="csr"),
         "for all": (0.5, None, torch.tensor(float("nan"))),
     }
     data, edges = pe.Batch({"seen": bags, "user": list(range(count))}, inputs), [0, *sorted(cuts), 9]
@@ -170,6 +180,10 @@ ONE = torch.tensor([1])
     [
         ([], "at least one"),
         ([{"f": ONE}], "takes batches"),
+        ([pe.Batch({"f": ONE}), pe.Batch({"f": ONE.view(1, 1, 1)})], r"not \[bags\] or"),
+        ([pe.Batch({"f": ONE}), pe.Batch({"f": jagged([1, 2], [1, 2])})], "bad offsets"),
+        ([pe.Batch({"f": jagged([1], [0, 2])}), pe.Batch({"f": ONE})], "bad offsets"),
+        ([pe.Batch({"f": jagged([1, 2], [0, 2], [1.0])}), pe.Batch({"f": ONE})], "but 1 weights"),
         ([pe.Batch({"f": ONE}), pe.Batch({"g": ONE})], r"only one has ids\['f'\]"),
         ([pe.Batch({"f": ONE}, ONE), pe.Batch({"f": ONE}, ONE / 2)], "as inputs, but another"),
         ([pe.Batch({"f": ONE}, ONE), pe.Batch({"f": ONE})], "only one has inputs"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 import warnings
@@ -29,13 +28,6 @@ def is_data_frame(value: object) -> TypeGuard[Any]:
 
 def is_sparse_matrix(value: object) -> TypeGuard[Any]:
     return hasattr(type(value), "tocsr")
-
-
-def copy_of_leaf(leaf: object) -> object:
-    """Returns what stays as it is when a loader fills the leaf's memory again."""
-    if isinstance(leaf, Tensor):
-        return leaf.clone()
-    return copy.deepcopy(leaf) if is_array(leaf) or is_sparse_matrix(leaf) else leaf
 
 
 def column_names(frame: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from pure_embed_kernels.torch_private import pytree
 
-from .._base.arrays import copy_of_leaf, is_array, is_sparse_matrix
+from .._base.arrays import is_array, is_sparse_matrix
 from .._base.tree import PyTree
 from .._dense.state import Dense
 from .._tables.state import Embeddings
@@ -33,7 +34,7 @@ def lists_of(batches: Iterable[Any], ending_every: int | None = None) -> Iterato
     size = 0
     for number, batch in enumerate(batches, start=1):
         leaves, structure = pytree.tree_flatten(batch, is_leaf=_is_a_state)
-        some.append(pytree.tree_unflatten(list(map(copy_of_leaf, leaves)), structure))
+        some.append(pytree.tree_unflatten(list(map(_copied, leaves)), structure))
         size += sum(getattr(leaf, "nbytes", 0) for leaf in leaves if not _is_sparse(leaf))
         if len(some) == _MOST_BATCHES or size >= _MOST_BYTES or (ending_every and number % ending_every == 0):
             yield some
@@ -43,8 +44,14 @@ def lists_of(batches: Iterable[Any], ending_every: int | None = None) -> Iterato
 
 
 def _is_a_state(part: object) -> bool:
-    """One never changes, so it needs no copy."""
     return isinstance(part, Embeddings | Dense)
+
+
+def _copied(leaf: object) -> object:
+    """A state never changes. Any other object that is no pytree may still hold tensors, as a dataclass does."""
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return leaf if _is_a_state(leaf) else copy.deepcopy(leaf)
 
 
 def _is_sparse(leaf: object) -> bool:

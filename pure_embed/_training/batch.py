@@ -179,10 +179,12 @@ def _end_to_end(path: str, parts: Sequence[Any]) -> object:
         return _common_value(path, parts)
     is_of_a_feature = path.startswith("ids[") and all(isinstance(part, Tensor | Jagged) for part in parts)
     if is_of_a_feature and len({part.shape[1:] if isinstance(part, Tensor) else None for part in parts}) > 1:
-        return _end_to_end(path, list(map(_as_jagged, parts)))
+        return _end_to_end(path, [_as_jagged(path, part) for part in parts])
     for part in parts:
         if _form_of(part) != _form_of(first):
             raise ValueError(f"One batch has {described(first)} as {path}, but another has {described(part)}.")
+    if isinstance(first, Tensor) and first.layout not in (torch.strided, torch.sparse_coo):
+        raise TypeError(f"torch cannot join the batches' {path}, which is {first.layout}. Use COO, or SciPy's CSR.")
     if isinstance(first, Tensor):
         return torch.cat(list(parts))
     if isinstance(first, Jagged):
@@ -201,7 +203,7 @@ def _form_of(part: Any) -> object:
     if not _has_examples(part):
         return None
     if isinstance(part, Tensor):
-        return Tensor, part.shape[1:], part.is_floating_point(), part.device
+        return Tensor, part.shape[1:], part.is_floating_point(), part.device, part.layout
     if isinstance(part, Jagged | list):
         return type(part)
     return is_sparse_matrix(part), column_names(part) if is_data_frame(part) else np.shape(part)[1:]
@@ -218,9 +220,11 @@ def _common_value(path: str, values: Sequence[Any]) -> object:
     return first
 
 
-def _as_jagged(bags: FeatureIds) -> Jagged:
+def _as_jagged(path: str, bags: FeatureIds) -> Jagged:
     if isinstance(bags, Jagged):
         return bags
+    if bags.dim() not in (1, 2):
+        raise ValueError(f"A batch's {path} has the shape {list(bags.shape)}, not [bags] or [bags, length].")
     length = bags.shape[1] if bags.dim() > 1 else 1
     return Jagged(bags.flatten(), torch.arange(len(bags) + 1, device=bags.device) * length)
 
@@ -272,6 +276,11 @@ def _starts(lengths: Sequence[int], like: Tensor) -> Tensor:
 def _collate_jagged(examples: Sequence[Jagged], **_: object) -> Jagged:
     """The bags of one example after those of another."""
     used = [int(example.offsets[-1]) for example in examples]
+    for example, count in zip(examples, used, strict=True):  # as joining would hide these faults from the lookup
+        if example.offsets[0] != 0 or not 0 <= count <= len(example.values):
+            raise ValueError("A Jagged has bad offsets: they must start at 0, and not pass the end of its ids.")
+        if example.weights is not None and example.weights.shape != example.values.shape:
+            raise ValueError(f"A Jagged has {len(example.values)} ids, but {len(example.weights)} weights.")
     starts = _starts(used, like=examples[0].offsets)
     offsets = [example.offsets[:-1] + start for example, start in zip(examples, starts, strict=False)]
     values = [example.values[:count] for example, count in zip(examples, used, strict=True)]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pure_embed_kernels.torch_private import pytree
 
-from .._base.arrays import copy_of_leaf
+from .._base.arrays import is_array
 from .._base.errors import described, tidy_traceback, unknown
 from .._base.numbers import whole_number
 from .._base.tree import PyTree
@@ -231,7 +231,9 @@ def _loss_and_aux(result: object) -> tuple[Tensor, Any]:
 
 def _copied(leaf: object) -> object:
     """An output may be a batch's own memory, which a loader may fill again."""
-    return copy_of_leaf(leaf.detach() if isinstance(leaf, Tensor) else leaf)
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return copy.copy(leaf) if is_array(leaf) else leaf
 
 
 def _stacked(outputs: list[Any]) -> Any:
