@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -412,7 +413,12 @@ class Tagger(torch.nn.Module):
         return self.layer(self.words(text))[0]
 
 
-@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+WITH_FUSED_CELLS = pytest.mark.skipif("gpu_sim" in sys.modules, reason="the simulator lacks torch's fused cells")
+
+
+@pytest.mark.parametrize(
+    "layer", [torch.nn.RNN, *(pytest.param(each, marks=WITH_FUSED_CELLS) for each in (torch.nn.LSTM, torch.nn.GRU))]
+)
 def test_a_split_recurrent_module_matches_the_cpu(gpu, layer):
     state, apply = pe.convert.split(Tagger(layer), pe.sgd(0.5))
     step = pe.make_step(lambda state, text: apply(state, text).square().mean(), takes_state=True)
