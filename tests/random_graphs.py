@@ -24,6 +24,11 @@ def numeric(x):
     return x.int() if x.dtype == torch.bool else x
 
 
+def converted(x, dtype):
+    """From float64 to half precision, torch 2.16 rounds once. Earlier ones round twice, as the library does."""
+    return (x.float() if dtype in (torch.float16, torch.bfloat16) else x).to(dtype)
+
+
 def exact_sum(x, **options):
     """Whole numbers add up to the same in any order."""
     return whole(x).float().sum(**options)
@@ -70,9 +75,9 @@ def with_parts_added(x, y, n, axis):
 
 # Each takes two tensors and a number. None rounds otherwise than torch's kernel does, so the bits must be equal.
 OPERATIONS = {
-    "add": lambda x, y, n: numeric(x) + alike(x, y).to(numeric(x).dtype),
+    "add": lambda x, y, n: numeric(x) + converted(alike(x, y), numeric(x).dtype),
     "promote": lambda x, y, n: x.float() - numeric(alike(x, y)),
-    "multiply": lambda x, y, n: x * alike(x, y).to(x.dtype),
+    "multiply": lambda x, y, n: x * converted(alike(x, y), x.dtype),
     "divide": lambda x, y, n: x.double() / alike(x, y),
     "scale": lambda x, y, n: x * (n % 5),
     "by a size": lambda x, y, n: x.float() * y.numel(),
@@ -83,7 +88,7 @@ OPERATIONS = {
     "maximum": lambda x, y, n: torch.maximum(x, alike(x, y)),
     "compare": lambda x, y, n: x <= alike(x, y),
     "where": lambda x, y, n: torch.where(alike(x, y) != 0, x, x.new_ones(())),
-    "convert": lambda x, y, n: x.to(FLOATS[n % len(FLOATS)]),
+    "convert": lambda x, y, n: converted(x, FLOATS[n % len(FLOATS)]),
     "hash": lambda x, y, n: ((whole(x) * 0x9E3779B9) >> n % 9 ^ n) % 7 // 2,
     "count": lambda x, y, n: torch.atleast_1d(x) + torch.arange(torch.atleast_1d(x).shape[-1]),
     "fill": lambda x, y, n: torch.full_like(x, n % 2),

@@ -138,7 +138,8 @@ def test_what_is_made_of_a_placed_state_is_placed_too(options, change):
     assert_same(pe.lookup(placed, ids), pe.lookup(resident, ids))
 
 
-def test_search_and_restrict_read_placed_tables(options):
+def test_search_and_restrict_read_placed_tables(options, monkeypatch):
+    monkeypatch.setattr("pure_embed_kernels.search._STRETCH_BYTES", 200)
     states = trained(options)
     queries, ids = torch.ones(2, 8, device=options["device"]), some_ids(states[0])
     assert_same(*([pe.retrieval.top_k(emb, name, queries, 3) for name in TABLES] for emb in states))

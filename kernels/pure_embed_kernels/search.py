@@ -16,8 +16,8 @@ from .call.encoding import parse
 from .call.layout import Group, Spread, TableLayout
 from .call.members import each_member, member_shape
 from .library import define
-from .places import place_of
-from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows
+from .places import before_host_access, is_in_a_folder, read_ahead
+from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows, nothing_found
 from .reference.ordering import ascending
 from .reference.reading import RowSource, row_source
 from .reports import raise_reported
@@ -25,6 +25,7 @@ from .sharded.faults import failing_together
 from .sharded.search import Search, search_on_all_ranks, share_of_whole_rows
 from .torch_private import holds_its_values
 
+_STRETCH_BYTES = 32 << 20  # of a table in a folder, whose pages are asked for together
 # It takes the buffers, the hyperparameters, the counters, the queries and what those must not get.
 BoundSearch: TypeAlias = Callable[[Sequence[Tensor], Tensor, Tensor, Tensor, Pairs], Ranked]
 
@@ -86,6 +87,9 @@ def _in_own_rows(
         table = held.tables[feature.table]._replace(rows=fill.most_stored[feature.table])
     is_by_columns = group.sharding is not None and group.sharding.spread is Spread.COLUMNS
     if k and not is_by_columns and _suits_a_kernel(held, buffers, hyper, counters, queries):
+        before_host_access(buffers)
+        if is_in_a_folder(buffers[0]):
+            return functools.partial(_by_stretches, group, table, buffers, hyper, counters, k)
         # On a shard, the queries are those of all ranks.
         return lambda asked, pairs: _bind(group, table, len(asked), k)(buffers, hyper, counters, asked, pairs)
 
@@ -98,6 +102,30 @@ def _in_own_rows(
     if group.keying:
         return _by_key(read, group.named(own).index[:, 0], k, feature.padding_id)
     return _by_number(read, table, k, feature.padding_id)
+
+
+def _by_stretches(
+    group: Group,
+    table: TableLayout,
+    buffers: list[Tensor],
+    hyper: Tensor,
+    counters: Tensor,
+    k: int,
+    queries: Tensor,
+    excluded: Pairs,
+) -> Ranked:
+    best = nothing_found(queries, k)
+    size = _STRETCH_BYTES // group.lines[0].size
+    for start in range(0, table.rows, size):
+        rows = min(size, table.rows - start)
+        part = table._replace(first_row=table.first_row + start, rows=rows, first_id=table.first_id + start)
+        for buffer in buffers:
+            read_ahead(buffer.narrow(0, part.first_row, rows))
+        found = _bind(group, part, len(queries), k)(buffers, hyper, counters, queries, excluded)
+        ids, by_id = torch.cat([best.ids, found.ids], 1).sort()
+        scores, order = torch.cat([best.scores, found.scores], 1).gather(1, by_id).sort(descending=True, stable=True)
+        best = Ranked(scores[:, :k].contiguous(), ids.gather(1, order[:, :k]))
+    return best
 
 
 def bound_search(
@@ -116,7 +144,7 @@ def _bind(group: Group, table: TableLayout, count: int, k: int) -> BoundSearch:
 
 
 def _suits_a_kernel(held: Group, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor) -> bool:
-    """A kernel takes the layout's word for every size. It does not ask for the pages of a table in a folder."""
+    """A kernel takes the layout's word for every size."""
     leaves = *buffers, hyper, counters
     expected = [((held.total_rows, line.width), line.dtype) for line in held.lines]
     expected.append(((len(held.tables), held.hyper_count), torch.float64))
@@ -128,7 +156,6 @@ def _suits_a_kernel(held: Group, buffers: Sequence[Tensor], hyper: Tensor, count
         and (queries.shape[1:], queries.dtype) == ((held.rows.dim,), held.rows.compute_dtype)
         and (counters.dim(), counters.dtype) == (1, torch.int64)
         and counters.numel() > STEP
-        and place_of(buffers[0]) is None
     )
 
 

@@ -153,6 +153,16 @@ def guarding_every_alias() -> Iterator[None]:
         yield
 
 
+def noting_where_objects_change() -> contextlib.AbstractContextManager[object]:
+    """torch 2.16 keeps the stack of a side effect only for its own logs, and a warning needs the line."""
+    from unittest import mock
+
+    from torch._dynamo.side_effects import SideEffects
+
+    always = property(lambda _: True, lambda *_: None)
+    return mock.patch.object(SideEffects, "_capture_user_stacks", always, create=True)
+
+
 def keeping_bytecode() -> contextlib.AbstractContextManager[object]:
     """The tracer keeps its reading of the last 128 functions. A step has more, so it would read them all again."""
     from unittest import mock

@@ -19,6 +19,7 @@ from pure_embed_kernels.tracer_private import (
     guarding_every_alias,
     keeping_bytecode,
     mend_guard_of_array,
+    noting_where_objects_change,
     side_effects,
     writes_to_an_input,
 )
@@ -103,6 +104,7 @@ class Graphs:
                 torch._dynamo.config.patch(_tracer_settings()),
                 guarding_every_alias(),
                 keeping_bytecode(),
+                noting_where_objects_change(),
                 wrapping_python_guards(),
             ):
                 result = with_headroom(functools.partial(self.compiled, *args, **kwargs))

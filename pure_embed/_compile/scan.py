@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -63,23 +63,24 @@ def scan(
     if not callable(step):
         raise TypeError(f"scan takes a function as its step, not {step!r}.")
     compiler = compiler_named(backend)
-    if not is_stream(batches):
-        return _over_slices(step, state, Slices(batches), compiler)
-    # The iterable's own code runs only between two whole scans, so it may read any state.
-    outputs, steps = [], []
-    for some in [list(batches)] if torch.compiler.is_compiling() else lists_of(batches):
-        state, output = _over_slices(step, state, Slices(some), compiler)
-        outputs.append(output)
-        steps.append(len(some))
-    return state, joined_outputs(outputs, steps)
-
-
-def _over_slices(step: Step, state: PyTree, slices: Slices, compiler: Compiler) -> tuple[PyTree, PyTree]:
+    if is_stream(batches):
+        return _over_a_stream(step, state, batches, backend)
+    slices = Slices(batches)
     if not slices.count:
         return state, None
     if torch.compiler.is_compiling() or has_dispatch_mode() or is_protecting():
         return unrolled(step, state, slices)
     return _compiled(step, state, slices, compiler)
+
+
+def _over_a_stream(step: Step, state: PyTree, batches: Iterable[Any], backend: Backend) -> tuple[PyTree, PyTree]:
+    """The iterable's own code runs only between two whole scans, so it may read any state."""
+    outputs, steps = [], []
+    for some in [list(batches)] if torch.compiler.is_compiling() else lists_of(batches):
+        state, output = scan(step, state, some, backend=backend)
+        outputs.append(output)
+        steps.append(len(some))
+    return state, joined_outputs(outputs, steps)
 
 
 @tidied_if_interrupted

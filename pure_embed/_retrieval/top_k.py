@@ -115,7 +115,12 @@ class _RepeatedSearch:
 
     @staticmethod
     def keep(emb: Embeddings, table: str, hyper: Sequence[Tensor], queries: Tensor, k: int) -> None:
-        if table in emb._spec.key_counts_at or emb._spec.ranks or not queries.is_cpu:
+        if (
+            table in emb._spec.key_counts_at
+            or emb._spec.ranks
+            or not queries.is_cpu
+            or any(map(place_of, emb._buffers))
+        ):
             return
         repeated = _RepeatedSearch(emb, table, hyper, queries, k)
         if repeated.search is not None:
