@@ -18,7 +18,7 @@ from pure_embed_kernels.call.keying import CAPACITY, EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
 from pure_embed_kernels.places import before_host_access
 from pure_embed_kernels.reference.quantized import dequantize
-from pure_embed_kernels.torch_private import in_plain_torch, is_plain_eager, pytree
+from pure_embed_kernels.torch_private import in_plain_torch, is_plain_eager, is_transformed, pytree
 
 from .._base.arrays import list_or_array_as_tensor
 from .._base.errors import described
@@ -77,7 +77,8 @@ class Embeddings(Movable, Displayed, Picklable):
         """Whether `torch.export` is tracing code that holds this state, and has not been given it or made it."""
         if is_dynamo_compiling() or not is_exporting():
             return False
-        return all(type(leaf) in (Tensor, Snapshot) and not leaf.requires_grad for leaf in self._buffers)
+        is_real = all(type(leaf) in (Tensor, Snapshot) for leaf in self._buffers)
+        return is_real and not any(leaf.requires_grad or is_transformed(leaf) for leaf in self._buffers)
 
     @functools.cached_property
     def _exported_tables(self) -> weakref.WeakValueDictionary[str, Tensor]:
