@@ -174,10 +174,14 @@ def test_a_program_leaves_grad_mode_alone():
 
 
 def test_a_strict_export_searches_too():
-    emb, queries = pe.freeze(three_tables()), torch.randn(3, 8)
-    program = exported(lambda queries: pe.retrieval.top_k(emb, "small", queries, 3), [queries], strict=True)
+    emb, ids = pe.freeze(three_tables()), torch.arange(3)
+
+    def similar(ids):
+        return pe.retrieval.top_k(emb, "small", pe.lookup(emb, {"small": ids})["small"], 3)
+
+    program = exported(similar, [ids], strict=True)
     assert "aten" in namespaces(program) <= {"aten", "higher_order"}
-    assert_same(program.module()(queries), pe.retrieval.top_k(emb, "small", queries, 3), 1e-6)
+    assert_same(program.module()(ids), similar(ids), 1e-6)
 
 
 @pytest.mark.exhaustive

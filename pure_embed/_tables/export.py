@@ -10,16 +10,16 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.call.layout import FeatureLayout, Pooling
 from pure_embed_kernels.rules.builtin import RENORM_EPS, limit_norm
-from pure_embed_kernels.torch_private import assert_in_graph
+from pure_embed_kernels.torch_private import assert_in_graph, is_under_vmap
 
 from .._base.marks import static
 from .config import Table
 from .ids import Bags, FeatureIds, check_bags
 from .packing import bags_of
-from .plan import plan_for_entries
 from .spec import SPECS
 from .state import Embeddings
 
@@ -54,7 +54,8 @@ def can_look_up(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> bool:
 def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:
     spec = emb._spec
     result = {}
-    for feature, given in zip(plan_for_entries(emb._spec, tuple(ids)).features, ids.values(), strict=True):
+    for name, given in ids.items():
+        feature = FeatureLayout(name, 0, Pooling.named(spec.features[name].pooling), padding_id=None, counter=0)
         bags = bags_of(given, spec.features[feature.name].ignore_weights)
         check_bags(feature, bags, emb.device)
         table = spec.features[feature.name].table
@@ -75,15 +76,19 @@ def checked(value: Tensor, faults: Tensor, message: str) -> Tensor:
     The check has a branch of its own, because a failure inside one of Inductor's parallel loops ends the process.
     """
 
-    def fail(count: Tensor) -> Tensor:
+    def fail(count: Tensor) -> tuple[Tensor]:
         assert_in_graph(count == 0, message)
-        return torch.zeros_like(count).index_select(0, count)  # ONNX has no assertions, but this is out of range
+        return (torch.zeros_like(count).index_select(0, count),)  # ONNX has no assertions, but this is out of range
 
-    def succeed(count: Tensor) -> Tensor:
-        return torch.zeros_like(count)
+    def succeed(count: Tensor) -> tuple[Tensor]:
+        return (torch.zeros_like(count),)
 
     count = faults.long().sum().reshape(1)
-    return value + torch.cond(count > 0, fail, succeed, (count,)).reshape(())
+    if not is_dynamo_compiling() and is_under_vmap():  # where torch has no branch on what the members share
+        (zero,) = fail(count)
+    else:
+        (zero,) = torch.ops.higher_order.cond(count > 0, fail, succeed, (count,))  # `torch.cond` would start a tracer
+    return value + zero.reshape(())
 
 
 def bag_numbers(offsets: Tensor, values: Tensor, owner: str) -> Tensor:
