@@ -42,6 +42,12 @@ def _table_of(key: str, feature: str) -> str:
     return SPECS[key].feature(feature).table
 
 
+@static
+def _quoted(name: str) -> str:
+    """The tracer of torch 2.11 cannot follow `ascii`."""
+    return ascii(name)
+
+
 def is_portable(emb: Embeddings, table: str) -> bool:
     """A state that the program takes or makes may be updated, which costs only its rows if our operators read it."""
     return _is_of_plain_floats(emb._key, table) and (emb._spec.is_frozen or emb._is_a_constant_of_an_export())
@@ -109,7 +115,7 @@ def _rows(name: str, stored: Tensor, table: Table, ids: Tensor, present: Tensor)
     numbers = torch.where(usable, ids, 0)
     if table.bad_ids == "raise":
         numbers = checked(
-            numbers, present & ~usable, f"Feature {name!a} has an id outside the range [0, {table.rows})."
+            numbers, present & ~usable, f"Feature {_quoted(name)} has an id outside the range [0, {table.rows})."
         )
     stored = stored if table.rows else stored.new_zeros(1, table.dim)
     return as_read(torch.nn.functional.embedding(numbers, stored), table), usable.unsqueeze(-1)
@@ -131,7 +137,7 @@ def _pool_even_bags(feature: FeatureLayout, stored: Tensor, table: Table, bags: 
 def _pool_jagged_bags(feature: FeatureLayout, stored: Tensor, table: Table, bags: Bags) -> Tensor:
     assert bags.offsets is not None
     count = bags.offsets.shape[0] - 1
-    bag = bag_numbers(bags.offsets, bags.values, f"Feature {feature.name!a}")
+    bag = bag_numbers(bags.offsets, bags.values, f"Feature {_quoted(feature.name)}")
     rows, usable = _rows(feature.name, stored, table, bags.values, present=bag < count)
     if bags.weights is not None:
         rows = rows * bags.weights.to(rows.dtype).unsqueeze(-1)
