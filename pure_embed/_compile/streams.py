@@ -16,7 +16,7 @@ from .._base.tree import PyTree
 from .._dense.state import Dense
 from .._tables.state import Embeddings
 
-# A stretch ends at either. Starting one costs about as much as ten small steps.
+# A stretch ends at whichever limit it reaches first.
 _MOST_BATCHES = 256
 _MOST_BYTES = 64 << 20
 
