@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import subprocess
@@ -19,7 +20,7 @@ import pure_embed as pe
 from pure_embed_kernels import collectives
 
 from .measuring import interleaved, show
-from .workloads import RATE, SHAPES, Ours, Workload
+from .workloads import RATE, SHAPES, Joined, Ours, Workload
 
 RANKS = 2
 
@@ -46,9 +47,13 @@ def torchrec_step(work: Workload, emb: pe.Embeddings, plan: pe.distributed.Plan)
     batches = [torchrec.KeyedJaggedTensor(list(emb.tables), each.view(-1), lengths=lengths) for each in work.flat]
     torchrec.distributed.comm_ops.set_gradient_division(False)
 
+    @functools.cache
+    def gradient(names: tuple[str, ...]) -> torch.Tensor:
+        return torch.cat([work.grads[name] for name in names], 1)
+
     def run(number: int) -> dict[str, torch.Tensor]:
         pooled = model(batches[number]).wait()
-        pooled.values().backward(torch.cat([work.grads[name] for name in pooled.keys()], 1))  # noqa: SIM118
+        pooled.values().backward(gradient(tuple(pooled.keys())))
         return pooled.to_dict()
 
     return run
@@ -124,10 +129,16 @@ def measure(name: str, mesh: Any) -> list[Any]:
     ours, last = Ours(work, pe.distributed.init(*setting, plan=plan, mesh=mesh)), {}
     theirs = torchrec_step(work, ours.state, plan)
     mine, their_messages = our_messages(ours), messages_of(theirs, -1)
-    contenders = {"ours": ours, "theirs": lambda i: last.update(theirs(i)), "bare": BareCollectives(mine)}
+    joined = Joined(work, pe.distributed.init(*setting, plan=plan, mesh=mesh))
+    contenders = {
+        "joined": joined,
+        "ours": ours,
+        "theirs": lambda i: last.update(theirs(i)),
+        "bare": BareCollectives(mine),
+    }
     times = interleaved(contenders, work.shape.rounds, dist.barrier)
     torch.testing.assert_close(ours.pooled, last, atol=2e-3, rtol=2e-3)
-    return [name, *times.values(), times["theirs"] / times["ours"], megabytes(mine), megabytes(their_messages)]
+    return [name, *times.values(), times["theirs"] / times["joined"], megabytes(mine), megabytes(their_messages)]
 
 
 def main() -> None:
@@ -140,13 +151,14 @@ def main() -> None:
     if dist.get_rank() == 0:
         columns = [
             "shape",
-            "pure_embed",
+            "joined",
+            "by feature",
             "TorchRec",
             "bare collectives",
-            "ratio",
+            "TorchRec over joined",
             "MB that we send",
             "MB that TorchRec sends",
         ]
-        mean = ["geometric mean", "", "", "", statistics.geometric_mean(row[4] for row in rows), "", ""]
+        mean = ["geometric mean", "", "", "", "", statistics.geometric_mean(row[5] for row in rows), "", ""]
         show("A step on 2 ranks of one thread, ms", columns, [*rows, mean])
     dist.destroy_process_group()

@@ -84,9 +84,9 @@ def joined_step(emb: pe.Embeddings, ids: pe.Columns, grad: Tensor) -> tuple[Tens
 class Joined:
     """The usual loop, with one tensor of ids and one of activations, as FBGEMM has them."""
 
-    def __init__(self, work: Workload, **options: Any) -> None:
+    def __init__(self, work: Workload, state: pe.Embeddings | None = None, **options: Any) -> None:
         self.work = work
-        self.state = work.state(**options)
+        self.state = state or work.state(**options)
         self.columns = work.columns
         self.compiled = pe.jit(joined_step)
 

@@ -104,6 +104,22 @@ def follow(single, sharded, spill=0, tolerance=1e-5):
     assert_same(pe.distributed.gather(first), start)
 
 
+def joined_rows_lie_side_by_side(pooling="sum"):
+    """Tables of two widths take turns, and one feature of each has single ids, which travel by id."""
+    placements = {f"{placement} {dim}": PLACEMENTS[placement] for placement in PLACEMENTS for dim in (3, 4)}
+    tables = {name: pe.Table(11, int(name[-1])) for name in placements}
+    features = {f"{name} {length}": pe.Feature(name, pooling=pooling) for length in (1, 5) for name in tables}
+    single, sharded = both(tables, features, optimizer("rowwise"), placements)
+    whole = {name: torch.randint(11, (2 * ranks, int(name[-1]))) for name in features}
+    share = slice(2 * rank, 2 * rank + 2)
+    mine = {name: ids[share] for name, ids in whole.items()}
+    for _ in range(3):
+        rows = pe.lookup(single, whole, joined=True)
+        assert_close(pe.lookup(sharded, mine, joined=True), rows[share], 1e-5)
+        single, sharded = pe.update(single, whole, rows), pe.update(sharded, mine, rows[share])
+    assert_same(pe.distributed.gather(sharded), single, 1e-5)
+
+
 def summed_over_ranks(tensor):
     dist.all_reduce(total := tensor.detach().clone())
     return total
@@ -760,6 +776,7 @@ SCENARIOS = {
     },
     # Any other noise would move some weight by a whole spacing, 2**-8 of it.
     "a compiled loss looks up anywhere": lambda: a_loss_looks_up_anywhere(pe.jit),
+    "joined maxima": lambda: joined_rows_lie_side_by_side("max"),
     "rounding noise": lambda: follow(*every_placement(pe.sgd(2.0**-9), [None], dtype=torch.bfloat16)),
     **{
         each.__name__: each
@@ -781,6 +798,7 @@ SCENARIOS = {
                 a_derivative_of_keyed_tables_that_grow,
                 a_derivative_of_a_clipped_training_step,
                 a_scan_of_joined_columns,
+                joined_rows_lie_side_by_side,
                 a_rank_without_samples_still_serves_its_rows,
                 a_compiled_step_of_nothing_but_kernels_exchanges_its_rows,
                 searching_and_sampling,

@@ -8,10 +8,12 @@ import operator
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from .call.backend import Backend
 from .call.index import KeyKernels
 from .call.layout import Group
+from .reference import ordering
 from .reference.index import TorchKeys
 from .torch_private import current_stream
 
@@ -57,12 +59,11 @@ def device_backend(group: Group, device: torch.device) -> Backend:
 
 
 def key_kernels(device: torch.device) -> type[KeyKernels]:
-    kernels = BACK_ENDS.get(_type_of(device))
-    if kernels is cpu_kernels:
+    if has_cpu_kernels(device):
         from .cpu.index import CpuKeys
 
         return CpuKeys
-    if kernels is cuda_kernels:
+    if BACK_ENDS.get(_type_of(device)) is cuda_kernels:
         _require_triton()
         from .cuda.index import CudaKeys
 
@@ -72,3 +73,14 @@ def key_kernels(device: torch.device) -> type[KeyKernels]:
 
 def has_cpu_kernels(device: torch.device) -> bool:
     return BACK_ENDS.get(_type_of(device)) is cpu_kernels
+
+
+def distinct_ids(
+    segments: Tensor, ids: Tensor, segment_count: int, *, are_keys: bool, keep_repeats: bool
+) -> ordering.Distinct:
+    """Runs `ordering.distinct_ids` in the quickest way for the device."""
+    if keep_repeats or not has_cpu_kernels(ids.device):
+        return ordering.distinct_ids(segments, ids, segment_count, are_keys=are_keys, keep_repeats=keep_repeats)
+    from .cpu import distinct
+
+    return distinct.distinct_ids(segments, ids, segment_count)

@@ -14,7 +14,7 @@ from torch import Tensor
 from .call.counters import STEP
 from .call.header import header_length
 from .call.layout import Layout
-from .call.operands import Fetched, Operands, split
+from .call.operands import Fetched, Operands, feature_gradients, split
 from .call.rows import BufferFormat, RowFormat
 from .collectives import from_each_rank
 from .keyed import traced
@@ -111,7 +111,7 @@ def row_sums(
     for call, spans in zip(split(layout, buffers, operands, counters), layout.spans, strict=True):
         if call.group.sharding:
             routed = RoutedPositions(call, where=None)
-            results += _row_sums_of_shards(call, routed, grads[spans.grads], squares)
+            results += _row_sums_of_shards(call, routed, feature_gradients(call.group, grads[spans.grads]), squares)
             counters = step.count_faults(call.group, counters, _faults_of_all_ranks(routed))
         else:
             plain, located = _readable(call)

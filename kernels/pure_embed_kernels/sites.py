@@ -25,7 +25,7 @@ from .call.members import Members, each_member, member_shape, of_member
 from .call.operands import Operands, is_laid_out, laid_out, split
 from .call.rows import summary
 from .keyed.backend import local_backend
-from .memory import allocator, recycled
+from .memory import allocator
 from .sharded import lookup as sharded_lookup
 from .sharded import update as sharded_update
 from .torch_private import TensorGuard, can_hand_over, hollow_maker, users_when_free
@@ -38,19 +38,17 @@ def lookup(
     layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: list[int]
 ) -> list[Tensor]:
     """Returns for each group the `bags` output rows of one feature after another, or else the joined activations."""
-    if layout.is_sharded:
-        return _sharded_lookup(layout, buffers, operands, counters, bags)
     return lookup_site(layout, buffers, operands, counters, bags).run(*operands, *buffers, counters)
 
 
 def lookup_site(
     layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: list[int]
 ) -> LookupSite:
-    """Returns the site of a call that is not sharded, and makes it if there is none."""
+    """Returns the site of a call, and makes it if there is none."""
     for site in layout.lookups:
         if site.bags == bags and site.guard(*operands, *buffers, counters) and site.read_setting() == site.setting:
             return site
-    site = LookupSite(layout, buffers, operands, counters, bags)
+    site = (ShardedLookupSite if layout.is_sharded else LookupSite)(layout, buffers, operands, counters, bags)
     layout.lookups = [site, *layout.lookups[: _SITES_KEPT - 1]]
     return site
 
@@ -91,21 +89,25 @@ class LookupSite(_Site):
     ) -> None:
         members = member_shape(counters, buffers, operands)
         self.bags = bags
-        self.groups: list[tuple[BoundLookup, int, Pick]] = []
-        for index, call in enumerate(split(layout, buffers, operands, counters, members)):
+        calls = split(layout, buffers, operands, counters, members)
+        for call in calls:
             _check(call)
-            its_bags = bags[0] * len(call.group.features) if layout.joined_width else bags[index]
-            ready = laid_out(call)
-            run = local_backend(call.group, counters.device).bind_lookup(ready, its_bags)
-            if not is_laid_out(call, ready):
-                run = functools.partial(_lay_out_and_look_up, run, call.group, members)
-            output = 0 if layout.joined_width else index
-            self.groups.append((run, output, _pick(layout.spans[index], len(operands), len(buffers))))
+        self._bind(layout, calls, [_pick(spans, len(operands), len(buffers)) for spans in layout.spans])
         self.allocators = [
             allocator(lookup_shape(layout, index, members, bags), group.rows.compute_dtype, counters.device)
             for index, group in enumerate(layout.groups[: len(bags)])
         ]
         super().__init__(layout, (*operands, *buffers, counters), members, counters.device)
+
+    def _bind(self, layout: Layout, calls: Sequence[Operands], picks: Sequence[Pick]) -> None:
+        self.groups: list[tuple[BoundLookup, int, Pick]] = []
+        for index, (call, pick) in enumerate(zip(calls, picks, strict=True)):
+            bags = self.bags[0] * len(call.group.features) if layout.joined_width else self.bags[index]
+            ready = laid_out(call)
+            run = local_backend(call.group, call.counters.device).bind_lookup(ready, bags)
+            if not is_laid_out(call, ready):
+                run = functools.partial(_lay_out_and_look_up, run, call.group, call.members)
+            self.groups.append((run, 0 if layout.joined_width else index, pick))
 
     def run(self, *tensors: Tensor) -> list[Tensor]:
         """Takes operands, buffers and counters that would pass the guard."""
@@ -113,6 +115,42 @@ class LookupSite(_Site):
         for run, output, pick in self.groups:
             run(outputs[output], *pick(tensors))
         return outputs
+
+
+class ShardedLookupSite(LookupSite):
+    """It binds no kernels, as the number of ids that arrive from other ranks changes from call to call."""
+
+    def _bind(self, layout: Layout, calls: Sequence[Operands], picks: Sequence[Pick]) -> None:
+        self.calls = _ShardedCalls(layout, picks, calls[0].members)
+        self.output_of_group = [0 if layout.joined_width else index for index in range(len(calls))]
+
+    def run(self, *tensors: Tensor) -> list[Tensor]:
+        outputs = list(map(operator.call, self.allocators))
+        by_group = [outputs[index] for index in self.output_of_group]
+        for member, calls in self.calls.of_each_member(tensors):
+            sharded_lookup.lookup(calls, _of_member(self.members, member, by_group))
+        return outputs
+
+
+class _ShardedCalls:
+    def __init__(self, layout: Layout, picks: Sequence[Pick], members: Members) -> None:
+        self.groups = list(zip(layout.groups, picks, strict=True))
+        self.members = members
+
+    def of_each_member(self, tensors: Sequence[Tensor]) -> Iterator[tuple[tuple[int, ...], list[Operands]]]:
+        """Takes the tensors of a site. The members of a stack communicate one after another."""
+        for member in itertools.product(*map(range, self.members)):
+            calls = [
+                laid_out(Operands.of(group, (), *_of_member(self.members, member, pick(tensors))))
+                for group, pick in self.groups
+            ]
+            for call in calls:
+                checks.check_size(call)
+            yield member, calls
+
+
+def _of_member(members: Members, member: tuple[int, ...], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return [of_member(members, member, tensor) for tensor in tensors] if members else tensors
 
 
 def lookup_shape(layout: Layout, group: int, members: Members, bags: Sequence[int]) -> tuple[int, ...]:
@@ -139,20 +177,11 @@ class UpdateSite(_Site):
             checks.check_condition(where, members, counters.device)
         self.counters_at = len(operands) + len(buffers)
         self.has_where = where is not None
-        self.groups: list[tuple[BoundUpdate, slice, Pick]] = []
-        for call, spans in zip(split(layout, buffers, operands, counters, members), layout.spans, strict=True):
-            given = grads[spans.grads]
-            checks.check_gradients(call, given)
+        calls = split(layout, buffers, operands, counters, members)
+        for call, spans in zip(calls, layout.spans, strict=True):
+            checks.check_gradients(call, grads[spans.grads])
             _check(call)
-            readable = checks.readable_gradients(call.group, given)
-            ready = laid_out(call)
-            prepare = local_backend(call.group, counters.device).bind_update(ready, readable)
-            if not is_laid_out(call, ready):
-                prepare = functools.partial(_lay_out_and_prepare, prepare, call.group, members)
-            if readable is not given:
-                prepare = functools.partial(_copy_gradients_and_prepare, prepare, call.group)
-            its_grads = slice(self.counters_at + 1 + spans.grads.start, self.counters_at + 1 + spans.grads.stop)
-            self.groups.append((prepare, its_grads, _pick(spans, len(operands), len(buffers))))
+        self._bind(layout, calls, [_pick(spans, len(operands), len(buffers)) for spans in layout.spans], grads)
         self.count_step = step_counter(counters, where, members)
         super().__init__(layout, (*operands, *buffers, counters, *grads, *conditions), members, counters.device)
         self.hollow_makers = [list(map(hollow_maker, buffers[span])) for span in layout.buffer_spans]
@@ -163,6 +192,23 @@ class UpdateSite(_Site):
         if can_hand_over() and all(is_own) and has_all_members and all(map(checks.has_plain_form, buffers)):
             self.when_free = users_when_free(buffers)
 
+    def _bind(self, layout: Layout, calls: Sequence[Operands], picks: Sequence[Pick], grads: Sequence[Tensor]) -> None:
+        self.groups: list[tuple[BoundUpdate, slice, Pick]] = []
+        for call, spans, pick in zip(calls, layout.spans, picks, strict=True):
+            given = grads[spans.grads]
+            readable = checks.readable_gradients(call.group, given)
+            ready = laid_out(call)
+            prepare = local_backend(call.group, call.counters.device).bind_update(ready, readable)
+            if not is_laid_out(call, ready):
+                prepare = functools.partial(_lay_out_and_prepare, prepare, call.group, call.members)
+            if readable is not given:
+                prepare = functools.partial(_copy_gradients_and_prepare, prepare, call.group)
+            self.groups.append((prepare, self._grads_at(spans), pick))
+
+    def _grads_at(self, spans: GroupSpans) -> slice:
+        first = self.counters_at + 1
+        return slice(first + spans.grads.start, first + spans.grads.stop)
+
     def prepare(self, tensors: Sequence[Tensor]) -> tuple[list[PreparedUpdate], Tensor]:
         """Returns the changes and the new counters. It does all that can fail on bad input, and writes no buffer."""
         where = checks.in_memory(tensors[-1], "`where`") if self.has_where else None
@@ -171,6 +217,29 @@ class UpdateSite(_Site):
         for prepare, its_grads, pick in self.groups:
             updates.append(prepare(tensors[its_grads], where, new_counters, *pick(tensors)))
         return updates, new_counters
+
+
+class ShardedUpdateSite(UpdateSite):
+    """Like a `ShardedLookupSite`, it binds no kernels."""
+
+    def _bind(self, layout: Layout, calls: Sequence[Operands], picks: Sequence[Pick], grads: Sequence[Tensor]) -> None:
+        self.calls = _ShardedCalls(layout, picks, calls[0].members)
+        self.grads_at = list(map(self._grads_at, layout.spans))
+
+    def prepare(self, tensors: Sequence[Tensor]) -> tuple[list[PreparedUpdate], Tensor]:
+        where = checks.in_memory(tensors[-1], "`where`") if self.has_where else None
+        new_counters = self.count_step(tensors[self.counters_at], where)
+        by_member = []
+        for member, calls in self.calls.of_each_member(tensors):
+            grads = [
+                checks.readable_gradients(call.group, _of_member(self.members, member, tensors[grads_at]))
+                for call, grads_at in zip(calls, self.grads_at, strict=True)
+            ]
+            its_where = None if where is None else of_member(self.members, member, where)
+            by_member.append(sharded_update.prepare(calls, grads, its_where, new_counters[member]))
+        if not self.members:
+            return by_member[0], new_counters
+        return list(map(UpdateOfMembers, zip(*by_member, strict=True))), new_counters
 
 
 def _lay_out_and_prepare(
@@ -229,11 +298,9 @@ def prepare_step(
 ) -> PreparedStep:
     """`UpdateSite.prepare` for any call, at a site that is made if there is none."""
     arguments = buffers, operands, counters, grads, where
-    if layout.is_sharded:
-        return _sharded_step(layout, *arguments)
     site, tensors = find_update_site(layout, *arguments)
     if site is None:
-        site = UpdateSite(layout, *arguments)
+        site = (ShardedUpdateSite if layout.is_sharded else UpdateSite)(layout, *arguments)
         layout.updates = [site, *layout.updates[: _SITES_KEPT - 1]]
     return PreparedStep(*site.prepare(tensors), site.members)
 
@@ -260,7 +327,8 @@ def row_sums(
     """
     if layout.is_sharded and not squares:
         members = member_shape(counters, buffers, operands, grads)
-        _check_sharded(layout, buffers, operands, counters, members)
+        for call in split(layout, buffers, operands, counters, members):
+            _check(call)
         return each_member(differentiable.row_sums, members, layout, buffers, operands, counters, grads, squares)
 
     step = prepare_step(layout, buffers, operands, counters, grads, None)
@@ -275,62 +343,3 @@ def row_sums(
     if layout.groups and (sharding := layout.groups[0].sharding):
         sharded_update.add_up(results[1::2], sharding.ranks.process_group)
     return [*results, step.counters]
-
-
-def _check_sharded(
-    layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, members: Members
-) -> None:
-    for call in split(layout, buffers, operands, counters, members):
-        _check(call)
-
-
-def _sharded_calls(
-    layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, members: Members
-) -> Iterator[tuple[tuple[int, ...], list[Operands]]]:
-    """Yields each member with its calls. They have no site, as what arrives from other ranks varies in size."""
-    _check_sharded(layout, buffers, operands, counters, members)
-    for member in itertools.product(*map(range, members)):
-        own = functools.partial(_of_member, members, member)
-        yield member, list(map(laid_out, split(layout, own(buffers), own(operands), own([counters])[0])))
-
-
-def _of_member(members: Members, member: tuple[int, ...], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return [of_member(members, member, tensor) for tensor in tensors] if members else tensors
-
-
-def _sharded_lookup(
-    layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, bags: Sequence[int]
-) -> list[Tensor]:
-    members = member_shape(counters, buffers, operands)
-    outputs = [
-        recycled(lookup_shape(layout, index, members, bags), group.rows.compute_dtype, counters.device)
-        for index, group in enumerate(layout.groups)
-    ]
-    for member, calls in _sharded_calls(layout, buffers, operands, counters, members):
-        sharded_lookup.lookup(calls, _of_member(members, member, outputs))
-    return outputs
-
-
-def _sharded_step(
-    layout: Layout,
-    buffers: Sequence[Tensor],
-    operands: Sequence[Tensor],
-    counters: Tensor,
-    grads: Sequence[Tensor],
-    where: Tensor | None,
-) -> PreparedStep:
-    members = member_shape(counters, buffers, operands, grads, [] if where is None else [where])
-    if where is not None:
-        checks.check_condition(where, members, counters.device)
-        where = checks.in_memory(where, "`where`")
-    new_counters = step_counter(counters, where, members)(counters, where)
-    by_member = []
-    for member, calls in _sharded_calls(layout, buffers, operands, counters, members):
-        own_grads, readable = _of_member(members, member, grads), []
-        for call, spans in zip(calls, layout.spans, strict=True):
-            checks.check_gradients(call, own_grads[spans.grads])
-            readable.append(checks.readable_gradients(call.group, own_grads[spans.grads]))
-        own_where = None if where is None else of_member(members, member, where)
-        by_member.append(sharded_update.prepare(calls, readable, own_where, new_counters[member]))
-    updates: list[PreparedUpdate] = list(map(UpdateOfMembers, zip(*by_member, strict=True)))
-    return PreparedStep(updates if members else by_member[0], new_counters, members)

@@ -225,7 +225,7 @@ def _text(groups: Sequence[Group]) -> str:
 def _join_gradients(update: Node) -> None:
     """Passes one matrix in place of gradients that are its columns, each of which would have to be copied."""
     layout, grads = parse(cast(str, update.args[0])), cast(list[Node], update.args[4])
-    if len(grads) < 2 or layout.is_sharded or _value(update)[-1].dim() != 1:
+    if len(grads) < 2 or _value(update)[-1].dim() != 1:
         return
     whole = _viewed(grads[0])
     columns = [_first_column(grad, whole) for grad in grads]

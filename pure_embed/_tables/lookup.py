@@ -195,7 +195,7 @@ class _Lookup(OperatorCall):
         return ops.lookup(self.invocation.text, buffers, operands, counters, self.bags)
 
     def _run_kernels(self, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor) -> list[Tensor]:
-        if not self.is_kept or self.layout.is_sharded:
+        if not self.is_kept:
             return sites.lookup(self.layout, buffers, operands, counters, self.bags)
         site = self.site
         if site is None or not site.is_current():

@@ -73,8 +73,8 @@ class StandIn:
 class OperatorCall:
     """All that follows from the plan of a call and from what its tensors are like. It keeps none of them.
 
-    The reference path and sharded tables take neither a matrix of ids nor joined activations. So for them a matrix is
-    packed, and a subclass must see from the layout whether it is to join by itself.
+    A matrix of ids is packed for the reference path and for sharded tables. The reference path does not join
+    activations either, so a subclass must see from the layout whether it is to join by itself.
     """
 
     guard: Callable[..., bool]  # which `decided` sets
@@ -108,8 +108,9 @@ class OperatorCall:
         self.runs_kernels = self.path is CallPath.KERNELS
         self.takes_matrix = plan.is_matrix and self.path is not CallPath.REFERENCE and not plan.spec.ranks
         if self.path is CallPath.REFERENCE or plan.spec.ranks:
+            joins = joined and self.path is not CallPath.REFERENCE
             packed_plan = plan_for_entries(emb._spec, plan.entries)
-            self.invocation = packed_plan.invocation(updating=updating, newcomers=newcomers)
+            self.invocation = packed_plan.invocation(updating=updating, joined=joins, newcomers=newcomers)
         self.adds_axis = plan.is_matrix and ids._ids[0].dim() == 2
         self.layout = self.invocation.layout
 

@@ -116,8 +116,8 @@ class CallPlan:
     def _invocation(
         self, *, updating: bool, joined: bool = False, newcomers: Newcomers = Newcomers.FIRST_VALUES
     ) -> Invocation:
-        """Kernels join activations only if they all have one dtype, and the state is not sharded."""
-        joined = joined and len(self.compute_dtypes) == 1 and self.spec.ranks is None
+        """Kernels join activations only if they all have one dtype."""
+        joined = joined and len(self.compute_dtypes) == 1
         if updating:
             require_trainable(self.spec.groups[0].mode)
         columns = [0, *itertools.accumulate(self.dims)]

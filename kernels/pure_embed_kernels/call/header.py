@@ -74,14 +74,10 @@ def feature_starts(header: Sequence[int]) -> list[FeatureSizes]:
 
 def split_by_header(header: Sequence[int], ids: Tensor, weights: Tensor) -> list[FeatureParts]:
     """Views of each feature's part of packed ids."""
-    rows = [header[at : at + HEADER_WIDTH] for at in range(0, len(header), HEADER_WIDTH)]
-    no_offsets, no_weights = ids[:0], weights[:0]
-    return [
-        FeatureParts(
-            values=ids[start[VALUES] : end[VALUES]],
-            offsets=ids[start[OFFSETS] : end[OFFSETS]] if start[OFFSETS] < end[OFFSETS] else no_offsets,
-            weights=weights[start[WEIGHTS] : end[WEIGHTS]] if start[WEIGHTS] < end[WEIGHTS] else no_weights,
-            outputs=end[OUTPUTS] - start[OUTPUTS],
-        )
-        for start, end in itertools.pairwise(rows)
-    ]
+    features = len(header) // HEADER_WIDTH - 1
+    # Unlike `split`, `tensor_split` takes any numbers, as those of a header that someone has changed may be.
+    pieces = ids.tensor_split([*header[VALUES::HEADER_WIDTH][:features], *header[OFFSETS::HEADER_WIDTH]])
+    values, offsets = pieces[1 : features + 1], pieces[features + 1 : -1]
+    own_weights = weights.tensor_split(list(header[WEIGHTS::HEADER_WIDTH]))[1:-1]
+    outputs = [end - start for start, end in itertools.pairwise(header[OUTPUTS::HEADER_WIDTH])]
+    return list(map(FeatureParts, values, offsets, own_weights, outputs))

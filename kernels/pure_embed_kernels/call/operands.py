@@ -123,9 +123,11 @@ def matrix_gap(matrix: Tensor) -> int:
     return matrix.stride(-3) - length if bags > 1 else 0
 
 
-def feature_columns(group: Group, joined: Tensor) -> list[Tensor]:
-    """A view of each feature's part of joined activations."""
-    return [joined.narrow(-1, feature.joined_column, group.rows.dim) for feature in group.features]
+def feature_gradients(group: Group, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Returns one for each feature. Those of a joined gradient are views of its columns."""
+    if not group.joined_width:
+        return grads
+    return [grads[0].narrow(-1, feature.joined_column, group.rows.dim) for feature in group.features]
 
 
 def end_to_end(grads: Sequence[Tensor], members: Members, spare_rows: int = 0) -> Tensor:

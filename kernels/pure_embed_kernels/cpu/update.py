@@ -22,7 +22,7 @@ from ..call.header import VALUES
 from ..call.keying import INDEX_LINE
 from ..call.layout import Group, kept_with_group
 from ..call.members import Members, by_member
-from ..call.operands import Operands, bags_in, end_to_end, feature_columns
+from ..call.operands import Operands, bags_in, end_to_end, feature_gradients
 from ..call.rows import RowFormat
 from ..call.undo import History, UndoLog
 from ..memory import CPU, scratch_allocator
@@ -416,9 +416,7 @@ class CpuUpdater:
         group = call.group
         if not group.has_max:
             return end_to_end(grads, call.members)
-        if group.joined_width:
-            grads = feature_columns(group, grads[0])
-        whole = end_to_end(grads, call.members, spare_rows=positions)
+        whole = end_to_end(feature_gradients(group, grads), call.members, spare_rows=positions)
         apart = dataclasses.replace(
             call, group=_for_sharing(group), buffers=call.buffers[: len(group.rows.for_lookup.buffers)]
         )

@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..call.keying import PADDING
+
+
+class Distinct(NamedTuple):
+    ids: Tensor  # those of one segment after another, and then unused elements
+    numbers: Tensor  # for each position, the index of its id in `ids`, or `PADDING`
+    counts: Tensor  # for each segment
 
 
 def ascending(keys: Tensor) -> Tensor:
@@ -24,6 +34,21 @@ def first_of_repeats(tables: Tensor, keys: Tensor) -> Tensor:
     """For pairs in which equal ones lie together, whether each differs from the one before."""
     differs = (keys[1:] != keys[:-1]) | (tables[1:] != tables[:-1])
     return torch.nn.functional.pad(differs, (1, 0), value=True)[: len(keys)]
+
+
+def distinct_ids(segments: Tensor, ids: Tensor, segment_count: int, *, are_keys: bool, keep_repeats: bool) -> Distinct:
+    """Finds the distinct ids of each segment. A position whose segment is `segment_count` is left out."""
+    # Unlike a key, the number of a row has at most 32 bits, so one sort orders both it and its segment.
+    order = by_table_and_key(segments, ids, segment_count) if are_keys else ascending((segments << 32) + ids % 2**32)
+    segments, ids = segments[order], ids[order]
+    is_first = (first_of_repeats(segments, ids) | keep_repeats).long()
+    numbers = is_first.cumsum(0) - 1
+    usable_numbers = torch.where(segments < segment_count, numbers, PADDING)
+    return Distinct(
+        ids=torch.empty_like(ids).index_copy_(0, numbers, ids),
+        numbers=torch.empty_like(numbers).index_copy_(0, order, usable_numbers),
+        counts=numbers.new_zeros(segment_count + 1).index_add_(0, segments, is_first)[:-1],
+    )
 
 
 def kth_least(values: Tensor, k: int) -> int:

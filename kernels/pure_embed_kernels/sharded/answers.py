@@ -5,45 +5,50 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ..back_ends import device_backend
 from ..call.counters import FIRST_COUNT
 from ..call.keying import PADDING
-from ..call.layout import FeatureLayout, Group, Pooling, TableLayout
-from ..call.operands import Operands
+from ..call.layout import Group, TableLayout
+from ..call.operands import Operands, bags_in
 from ..call.rows import BufferFormat, RowFormat, summary
-from ..memory import recycled
 from .routing import ById
 
 
 @functools.lru_cache(maxsize=256)
-def _group(dim: int, dtype: torch.dtype, poolings: tuple[Pooling, ...], rows: int) -> Group:
-    """Its rule stores a row's summed gradient."""
-    form = summary(RowFormat(dim, (BufferFormat("weights", dtype, wide=True),)), squares=False)
-    features = tuple(FeatureLayout("answers", 0, pooling, PADDING, FIRST_COUNT) for pooling in poolings)
-    return Group(form, 1, (TableLayout("answers", 0, rows, skip_bad_ids=True, salt=0),), features)
+def _group(routed: Group, features: tuple[int, ...], rows: int) -> Group:
+    """Its rule stores a row's summed gradient. Joined rows lie in the same columns as in the `routed` call."""
+    weights = BufferFormat("weights", routed.rows.compute_dtype, wide=True)
+    on_answers = [
+        routed.features[i]._replace(name="answers", table=0, padding_id=PADDING, counter=FIRST_COUNT) for i in features
+    ]
+    return Group(
+        rows=summary(RowFormat(routed.rows.dim, (weights,)), squares=False),
+        hyper_count=1,
+        tables=(TableLayout("answers", 0, rows, skip_bad_ids=True, salt=0),),
+        features=tuple(on_answers),
+        joined_width=routed.joined_width,
+    )
 
 
 def _call_on(answers: Tensor, call: Operands, by_id: ById) -> Operands:
-    poolings = tuple(call.group.features[i].pooling for i in by_id.features)
     rows = 1 << len(answers).bit_length()  # so that few groups serve all batches. No id is past the answers
-    group = _group(answers.shape[1], answers.dtype, poolings, rows)
+    group = _group(call.group, tuple(by_id.features), rows)
     return Operands(group, (), [answers], call.counters, call.hyper.new_zeros(1, 1), by_id.ids, by_id.weights)
 
 
-def pooled(answers: Tensor, call: Operands, by_id: ById, outputs: Sequence[int]) -> Sequence[Tensor]:
-    """For each feature of `by_id`, which has so many output rows."""
-    own = _call_on(answers, call, by_id)
-    out = recycled((sum(outputs), answers.shape[1]), answers.dtype, answers.device)
-    device_backend(own.group, out.device).bind_lookup(own, len(out))(out, *own.tensors)
-    return out.split(list(outputs))
+def pool(answers: Tensor, call: Operands, by_id: ById, out: Tensor) -> None:
+    """Writes the rows of the features of `by_id`: into their columns of a joined output, or else end to end."""
+    local = _call_on(answers, call, by_id)
+    device_backend(local.group, out.device).bind_lookup(local, bags_in(local.group, [out]))(out, *local.tensors)
 
 
 def summed(answers: Tensor, call: Operands, by_id: ById, grads: Sequence[Tensor]) -> Tensor:
     """Writes each answer's gradient over it. Only max pooling reads the answers first."""
-    own = _call_on(answers, call, by_id)
-    prepare = device_backend(own.group, answers.device).bind_update(own, grads)
-    prepare(grads, None, call.counters.clone(), *own.tensors).write([answers], None)
+    local = _call_on(answers, call, by_id)
+    if not call.group.joined_width:
+        grads = [grads[i] for i in by_id.features]
+    prepare = device_backend(local.group, answers.device).bind_update(local, grads)
+    prepare(grads, None, call.counters.clone(), *local.tensors).write([answers], None)
     return answers

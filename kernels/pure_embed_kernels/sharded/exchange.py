@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,69 +11,78 @@ from torch import Tensor
 
 from .. import collectives
 from ..collectives import Ranks
-from ..memory import joined_flat, recycled
+from ..memory import scratch
 
 _ALIGNMENT = 8
 
 
-class Expected(NamedTuple):
-    elements: int
-    dtype: torch.dtype
+class Block(NamedTuple):
+    """Describes tensors that travel end to end, so that one call of torch joins them and one splits them again."""
+
+    lengths: list[int]  # along their first axis
+    row_shape: tuple[int, ...]  # their other axes
+    dtype: torch.dtype  # in which they travel
 
     @property
     def size(self) -> int:
-        return self.elements * self.dtype.itemsize
+        return sum(self.lengths) * math.prod(self.row_shape) * self.dtype.itemsize
+
+    def in_message(self, message: Tensor, start: int) -> Tensor:
+        """Returns a view of the bytes of `message` that hold this block."""
+        return message[start : start + self.size].view(self.dtype).view(sum(self.lengths), *self.row_shape)
+
+
+class Outgoing(NamedTuple):
+    block: Block
+    tensors: list[Tensor]
+
+    @staticmethod
+    def of(tensors: list[Tensor], dtype: torch.dtype) -> Outgoing:
+        row_shape = tuple(tensors[0].shape[1:]) if tensors else ()
+        return Outgoing(Block([tensor.shape[0] for tensor in tensors], row_shape, dtype), tensors)
 
 
 class Exchange:
-    """Making it starts the transfer. What a rank addresses to itself is not copied."""
+    """Making it starts the transfer. What a rank addresses to itself is neither copied nor converted."""
 
     def __init__(
         self,
-        outgoing: Sequence[Sequence[Tensor]],
-        expected: Sequence[Sequence[Expected]],
+        outgoing: Sequence[Sequence[Outgoing]],
+        expected: Sequence[Sequence[Block]],
         ranks: Ranks,
         device: torch.device,
     ) -> None:
+        """`outgoing` and `expected` have a list for each rank."""
         self.own = outgoing[ranks.own]
         self.ranks = ranks
         self.expected = expected
-        filler = torch.zeros(_ALIGNMENT, dtype=torch.uint8, device=device)
-        pieces = [filler[:0]]
-        sent = [0] * ranks.size
-        received = [0] * ranks.size
-        for rank in range(ranks.size):
-            if rank == ranks.own:
-                continue
-            for tensor in filter(Tensor.numel, outgoing[rank]):
-                pieces.append(_flat(tensor).view(torch.uint8))
-                pieces += [filler[: -tensor.nbytes % _ALIGNMENT]] if tensor.nbytes % _ALIGNMENT else []
-                sent[rank] += _aligned(tensor.nbytes)
-            received[rank] = sum(_aligned(each.size) for each in expected[rank])
-        self.arrived = recycled((sum(received),), torch.uint8, device)
-        message = joined_flat(pieces, sum(sent), torch.uint8)
+        sent = [sum(_aligned(each.block.size) for each in blocks) for blocks in outgoing]
+        received = [sum(_aligned(block.size) for block in blocks) for blocks in expected]
+        sent[ranks.own] = received[ranks.own] = 0
+        message = scratch(sum(sent), device)[: sum(sent)]
+        start = 0
+        for block, tensors in (each for rank, blocks in enumerate(outgoing) if rank != ranks.own for each in blocks):
+            if block.size:
+                torch.cat(tensors, out=block.in_message(message, start))
+            start += _aligned(block.size)
+        self.arrived = scratch(sum(received), device)[: sum(received)]
         self.work = collectives.start_all_to_all(self.arrived, message, sent, received, ranks.process_group)
 
-    def result(self) -> list[list[Tensor]]:
-        """For each rank, its tensors, flat."""
+    def result(self) -> list[list[Sequence[Tensor]]]:
+        """Returns the tensors of each block from each rank."""
         self.work.wait()
-        found = []
+        by_rank: list[list[Sequence[Tensor]]] = []
         start = 0
-        for rank, expected in enumerate(self.expected):
+        for rank, blocks in enumerate(self.expected):
             if rank == self.ranks.own:
-                found.append([_flat(tensor) for tensor in self.own])
+                by_rank.append([each.tensors for each in self.own])
                 continue
-            found.append([])
-            for each in expected:
-                found[-1].append(self.arrived[start : start + each.size].view(each.dtype))
-                start += _aligned(each.size)
-        return found
+            by_rank.append([])
+            for block in blocks:
+                by_rank[-1].append(block.in_message(self.arrived, start).split_with_sizes(block.lengths))
+                start += _aligned(block.size)
+        return by_rank
 
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    """With a stride of 1, which a single element need not have in order to count as contiguous."""
-    return tensor if tensor.stride() == (1,) else tensor.contiguous().as_strided((tensor.numel(),), (1,))

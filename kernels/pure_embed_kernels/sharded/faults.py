@@ -21,7 +21,6 @@ from ..torch_private import in_plain_torch
 
 _MESSAGE_BYTES = 2048
 _ERRORS = (IndexError, ValueError, OSError, MemoryError)
-_FACTS = 5
 NONE_SKIPPED = (0, torch.iinfo(torch.int64).min)
 
 
@@ -32,26 +31,31 @@ def read_together(tensors: Sequence[Tensor]) -> list[list[int]]:
 
 
 def extremes(parts: Sequence[FeatureParts]) -> Tensor:
-    """For each feature, its least and greatest value, its first and last offset, and its shortest bag."""
-    zero = parts[0].values.new_zeros(())
+    """Returns each feature's least and greatest id, first and last offset, and shortest bag, where it has those."""
     facts: list[Tensor] = []
     for values, offsets, _, _ in parts:
-        facts += values.aminmax() if values.numel() else (zero, zero - 1)
-        facts += (offsets[0], offsets[-1]) if offsets.numel() else (zero, zero)
-        facts.append(offsets.diff().min() if offsets.numel() > 1 else zero)
-    return torch.stack(facts)
+        if values.numel():
+            facts += values.aminmax()
+        if offsets.numel():
+            facts += offsets[0], offsets[-1]
+        if offsets.numel() > 1:
+            facts.append(offsets.diff().min())
+    return torch.stack(facts) if facts else parts[0].values
 
 
 def _look_sound(group: Group, parts: Sequence[FeatureParts], facts: Sequence[int]) -> bool:
-    """A quick test, which may also fail for sound ids with odd padding."""
-    for number, (feature, own) in enumerate(zip(group.features, parts, strict=True)):
-        low, high, first, last, shortest = facts[number * _FACTS : (number + 1) * _FACTS]
+    """A quick test of the `extremes`, which may also fail for sound ids with odd padding."""
+    remaining = iter(facts)
+    for feature, (values, offsets, _, _) in zip(group.features, parts, strict=True):
+        low, high = itertools.islice(remaining, 2) if values.numel() else (0, -1)
+        first, last = itertools.islice(remaining, 2) if offsets.numel() else (0, 0)
+        shortest = next(remaining) if offsets.numel() > 1 else 0
         rows = group.tables[feature.table].rows
         lowest_allowed = -1 if feature.padding_id == -1 else 0
         highest_allowed = rows if feature.padding_id == rows else rows - 1
         if not group.keying and (low < lowest_allowed or high > highest_allowed):
             return False
-        if first or shortest < 0 or last > own.values.numel():
+        if first or shortest < 0 or last > values.numel():
             return False
     return True
 

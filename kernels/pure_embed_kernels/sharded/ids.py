@@ -29,13 +29,14 @@ from ..call.header import (
 from ..call.layout import FeatureLayout, Group, Pooling, RowPart, Spread, kept_with_group
 from ..call.operands import Operands
 from ..collectives import Ranks
-from ..memory import joined_flat, recycled
+from ..memory import concatenated, recycled
 from ..streams import device_constant
-from .exchange import Exchange, Expected
+from .exchange import Block, Exchange, Outgoing
 from .faults import extremes, read_together, skipped_ids
 from .notices import FEATURE_WORDS, TICKETS, Purpose, exchange_notices, signature_of
 from .routing import Router, Routes, Samples, destinations, is_split
 
+_SENT_FIELDS = 3  # of a feature's parts: its values, offsets and weights
 _tickets = itertools.count(1)
 
 
@@ -114,40 +115,46 @@ class Transfer:
         self.sources = [_sources(call.group, updating) for call in calls]
         self.told = np.split(told, list(itertools.accumulate(len(call.group.features) for call in calls))[:-1], axis=1)
         self.no_weights = [call.weights.new_empty(0) for call in calls]
-        outgoing: list[list[Tensor]] = [[] for _ in range(ranks.size)]
-        expected: list[list[Expected]] = [[] for _ in range(ranks.size)]
+        outgoing: list[list[Outgoing]] = [[] for _ in range(ranks.size)]
+        expected: list[list[Block]] = [[] for _ in range(ranks.size)]
         self.sizes: list[list[FeatureSizes]] = []
         for call, its_routes, sources, words in zip(calls, routes, self.sources, self.told, strict=True):
-            for messages in its_routes.messages:
-                for rank, (values, offsets, weights, _) in messages.items():
-                    outgoing[rank] += filter(Tensor.numel, (values, offsets, weights))
             by_rank = words[..., :HEADER_WIDTH].tolist()
-            self.sizes.append([FeatureSizes(*by_rank[rank][feature]) for feature, rank in sources])
+            sizes = [FeatureSizes(*by_rank[rank][feature]) for feature, rank in sources]
+            self.sizes.append(sizes)
             dtypes = torch.int64, torch.int64, call.weights.dtype
-            for source, sizes in zip(sources, self.sizes[-1], strict=True):
-                expected[source.rank] += [Expected(*each) for each in zip(sizes, dtypes, strict=False) if each[0]]
+            for rank in range(ranks.size):
+                sent = [messages[rank] for messages in its_routes.messages if rank in messages]
+                coming = [size for size, source in zip(sizes, sources, strict=True) if source.rank == rank]
+                for field, dtype in enumerate(dtypes):
+                    outgoing[rank].append(Outgoing.of([each[field] for each in sent if each[field].numel()], dtype))
+                    expected[rank].append(Block([each[field] for each in coming if each[field]], (), dtype))
         self.exchange = Exchange(outgoing, expected, ranks, device)
 
     @functools.cached_property
     def routed(self) -> list[RoutedIds]:
-        arrived = list(map(iter, self.exchange.result()))
+        arrived = self.exchange.result()
         del self.exchange
-        found = []
-        for number, sources in enumerate(self.sources):
-            weights = self.no_weights[number]
-            values: list[Tensor] = []
-            offsets: list[Tensor] = []
-            factors = [weights]
-            for source, sizes in zip(sources, self.sizes[number], strict=True):
-                for pieces, size in zip((values, offsets, factors), sizes, strict=False):
-                    pieces += [next(arrived[source.rank])] if size else []
-            packed = [device_constant(write_header(self.sizes[number]), weights.device), *values, *offsets]
-            ids = joined_flat(packed, sum(map(Tensor.numel, packed)), torch.int64)
-            counts, worst = self.told[number][..., -2], self.told[number][..., -1]
-            skipped = np.stack([counts.sum(0), worst.max(0)], -1)
-            outputs = [sizes.outputs for sizes in self.sizes[number]]
-            found.append(RoutedIds(self.routes[number], sources, outputs, ids, torch.cat(factors), skipped))
-        return found
+        return [self._routed(number, arrived) for number in range(len(self.sources))]
+
+    def _routed(self, number: int, arrived: Sequence[Sequence[Sequence[Tensor]]]) -> RoutedIds:
+        sources, sizes, no_weights = self.sources[number], self.sizes[number], self.no_weights[number]
+
+        def in_order_of_sources(field: int) -> list[Tensor]:
+            by_rank = [iter(blocks[_SENT_FIELDS * number + field]) for blocks in arrived]
+            return [next(by_rank[source.rank]) for source, size in zip(sources, sizes, strict=True) if size[field]]
+
+        values, offsets, weights = map(in_order_of_sources, range(_SENT_FIELDS))
+        header = device_constant(write_header(sizes), no_weights.device)
+        counts, worst = self.told[number][..., -2], self.told[number][..., -1]
+        return RoutedIds(
+            routes=self.routes[number],
+            sources=sources,
+            outputs=[size.outputs for size in sizes],
+            ids=concatenated([header, *values, *offsets]),
+            weights=torch.cat([no_weights, *weights]),
+            skipped=np.stack([counts.sum(0), worst.max(0)], -1),
+        )
 
 
 class IdsInTransit:
@@ -196,6 +203,8 @@ def _route(calls: Sequence[Operands], chosen: Sequence[int], purpose: Purpose) -
     """It waits for the device three times, however many features there are."""
     starts = list(itertools.accumulate((len(call.group.features) for call in calls), initial=0))
     sizes = np.zeros((ranks_of(calls).size, starts[-1], FEATURE_WORDS), np.int64)
+    if not chosen and purpose is not Purpose.LOOKUP:
+        return _Routed({}, sizes, settings=0, error=None)
     # A lookup waits for its headers anyway, so its notice can also show that the ranks have one model.
     own_settings = _settings(calls) if purpose is Purpose.LOOKUP else calls[0].counters[:0]
     numbers, *headers = read_together(
@@ -210,10 +219,15 @@ def _route(calls: Sequence[Operands], chosen: Sequence[int], purpose: Purpose) -
     routers = []
     for i in chosen:
         try:
-            sizes[:, starts[i] : starts[i + 1], HEADER_WIDTH:] = skipped_ids(calls[i], parts[i], next(facts))
+            skipped = skipped_ids(calls[i], parts[i], next(facts))
         except (IndexError, ValueError) as error:
             return _Routed({}, sizes, settings, error)
-        routers.append(Router(calls[i].group, parts[i], samples[i].estimates(next(facts)), purpose is Purpose.UPDATE))
+        sizes[:, starts[i] : starts[i + 1], HEADER_WIDTH:] = skipped
+        distinct = samples[i].estimates(next(facts))
+        has_bad_ids = any(count for count, _ in skipped)
+        routers.append(
+            Router(calls[i].group, parts[i], distinct, updating=purpose is Purpose.UPDATE, has_bad_ids=has_bad_ids)
+        )
     routes = dict(
         zip(chosen, map(Router.finish, routers, read_together([each.counts for each in routers])), strict=True)
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,16 +24,42 @@ from .rows import Address, at_the_sender, at_the_shard, carry
 
 
 def lookup(calls: Sequence[Operands], outputs: Sequence[Tensor]) -> None:
+    """Fills each call's output. Calls whose activations are joined have the same one."""
     all_routed = route_ids(calls, Purpose.LOOKUP)
     arrived = fetch(calls, all_routed, updating=False)
     for number, (call, (routes, *_), out) in enumerate(zip(calls, all_routed, outputs, strict=True)):
-        by_id: dict[int, Tensor] = {}
-        if routes.by_id is not None:
-            sizes = [routes.outputs[i] for i in routes.by_id.features]
-            pooled = answers.pooled(table_of_answers(call, number, routes, arrived), call, routes.by_id, sizes)
-            by_id = dict(zip(routes.by_id.features, pooled, strict=True))
-        features = range(len(routes.messages))
-        torch.cat([by_id[i] if i in by_id else _bags(call, number, routes, i, arrived) for i in features], out=out)
+        fill = _fill_columns if call.group.joined_width else _fill_rows
+        fill(out, call, number, routes, arrived)
+
+
+def _fill_rows(out: Tensor, call: Operands, number: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> None:
+    by_id: dict[int, Tensor] = {}
+    if routes.by_id is not None:
+        sizes = [routes.outputs[i] for i in routes.by_id.features]
+        pooled = recycled((sum(sizes), out.shape[1]), out.dtype, out.device)
+        answers.pool(table_of_answers(call, number, routes, arrived), call, routes.by_id, pooled)
+        by_id = dict(zip(routes.by_id.features, pooled.split_with_sizes(sizes), strict=True))
+    features = range(len(routes.messages))
+    torch.cat([by_id[i] if i in by_id else _bags(call, number, routes, i, arrived) for i in features], out=out)
+
+
+def _fill_columns(out: Tensor, call: Operands, number: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> None:
+    as_bags = set(range(len(routes.messages)))
+    if routes.by_id is not None:
+        answers.pool(table_of_answers(call, number, routes, arrived), call, routes.by_id, out)
+        as_bags -= set(routes.by_id.features)
+    for columns, features in _side_by_side(call.group, as_bags):
+        torch.cat([_bags(call, number, routes, i, arrived) for i in features], dim=-1, out=out[:, columns])
+
+
+def _side_by_side(group: Group, features: Iterable[int]) -> list[tuple[slice, list[int]]]:
+    """Returns each range of the joined activations that these features fill, with its features from left to right."""
+    runs: list[tuple[slice, list[int]]] = []
+    for start, feature in sorted((group.features[i].joined_column, i) for i in features):
+        continues = runs and runs[-1][0].stop == start
+        columns, earlier = runs.pop() if continues else (slice(start, start), [])
+        runs.append((slice(columns.start, start + group.rows.dim), [*earlier, feature]))
+    return runs
 
 
 def fetch(calls: Sequence[Operands], all_routed: Sequence[RoutedIds], updating: bool) -> dict[Address, Tensor]:
@@ -41,7 +67,7 @@ def fetch(calls: Sequence[Operands], all_routed: Sequence[RoutedIds], updating: 
     pieces: list[Tensor] = []
     for call, routed in zip(calls, all_routed, strict=True):
         local = local_call(call, routed, updating)
-        pieces += [] if local is None else _pool(local, sum(routed.outputs)).split(routed.outputs)
+        pieces += [] if local is None else _pool(local, sum(routed.outputs)).split_with_sizes(routed.outputs)
     outgoing = dict(zip(at_the_shard(calls, all_routed), pieces, strict=True))
     return carry(calls, outgoing, at_the_sender(calls, all_routed))
 
@@ -85,7 +111,5 @@ def _bags(call: Operands, number: int, routes: Routes, feature: int, arrived: Ma
 def table_of_answers(call: Operands, number: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> Tensor:
     assert routes.by_id is not None
     pieces = [piece for i in routes.by_id.features for piece in _answers_to(call, number, routes, i, arrived)]
-    return torch.cat(
-        pieces,
-        out=recycled((sum(piece.shape[0] for piece in pieces), pieces[0].shape[1]), pieces[0].dtype, pieces[0].device),
-    )
+    rows = sum(piece.shape[0] for piece in pieces)
+    return torch.cat(pieces, out=recycled((rows, call.group.rows.dim), pieces[0].dtype, pieces[0].device))

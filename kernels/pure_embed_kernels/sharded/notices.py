@@ -54,7 +54,8 @@ def signature_of(group: Group) -> int:
     """Of all that a transfer depends on, which is the same for a lookup and an update."""
     assert group.sharding is not None
     tables = group.tables, group.sharding[1:], bool(group.keying), group.counts_repeats
-    return zlib.crc32(ascii((group.features, tables, group.rows.dim, group.rows.compute_dtype)).encode())
+    features = [feature._replace(joined_column=0) for feature in group.features]
+    return zlib.crc32(ascii((features, tables, group.rows.dim, group.rows.compute_dtype)).encode())
 
 
 def exchange_notices(

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..back_ends import distinct_ids
 from ..call.header import FeatureParts, write_header
-from ..call.keying import PADDING, owners_of_keys
+from ..call.keying import owners_of_keys
 from ..call.layout import FeatureLayout, Group, Pooling, Spread, kept_with_group
-from ..reference.ordering import ascending, by_table_and_key, first_of_repeats
+from ..reference.ordering import by_table_and_key, first_of_repeats
 from ..streams import device_constant
 
 _SAMPLE = 256
@@ -109,13 +110,15 @@ class _Flat(NamedTuple):
 
     values: Tensor
     feature: Tensor  # counted among those chosen
-    usable: Tensor
+    usable: Tensor  # one boolean, if it holds for all
     owner: Tensor  # 0 unless the table is split by rows
     first_id: Tensor  # of the owner's shard
     slot: Tensor | None  # of the end of its bag, where the features' offsets lie end to end
 
 
-def _flattened(group: Group, chosen: Sequence[int], parts: Sequence[FeatureParts], with_slots: bool) -> _Flat:
+def _flattened(
+    group: Group, chosen: Sequence[int], parts: Sequence[FeatureParts], *, with_slots: bool, has_bad_ids: bool
+) -> _Flat:
     assert group.sharding is not None
     ranks, device = group.sharding.ranks.size, parts[0].values.device
     values = torch.cat([parts[i].values for i in chosen])
@@ -126,15 +129,15 @@ def _flattened(group: Group, chosen: Sequence[int], parts: Sequence[FeatureParts
         facts.append((own.values.numel(), rows, shard, feature.padding_id is not None, feature.padding_id or 0))
     counts, rows_of, shard_of, padded, padding = device_constant(facts, device).unbind(-1)
     feature_at = torch.repeat_interleave(counts, output_size=values.numel())
-    usable = (
-        torch.ones_like(values, dtype=torch.bool) if group.keying else (values >= 0) & (values < rows_of[feature_at])
-    )
+    usable = values.new_ones((), dtype=torch.bool)
+    if has_bad_ids:
+        usable = (values >= 0) & (values < rows_of[feature_at])
     if any(group.features[i].padding_id is not None for i in chosen):
-        usable &= (values != padding[feature_at]) | (padded[feature_at] == 0)
+        usable = usable & ((values != padding[feature_at]) | (padded[feature_at] == 0))
     slot = None
     if with_slots or any(parts[i].offsets.numel() for i in chosen):
         slot, is_in_bag = _slots([parts[i] for i in chosen], values.numel())
-        usable &= is_in_bag
+        usable = usable & is_in_bag
     owner = first_id = values.new_zeros(())
     if any(is_split(group, group.features[i]) for i in chosen):
         shard_at = shard_of[feature_at]
@@ -163,11 +166,20 @@ def _slots(parts: Sequence[FeatureParts], count: int) -> tuple[Tensor, Tensor]:
 class Router:
     """Making it starts the work on the device. `finish` takes `counts` once they have been read from there."""
 
-    def __init__(self, group: Group, parts: Sequence[FeatureParts], distinct: Sequence[float], updating: bool) -> None:
+    def __init__(
+        self,
+        group: Group,
+        parts: Sequence[FeatureParts],
+        distinct: Sequence[float],
+        *,
+        updating: bool,
+        has_bad_ids: bool,
+    ) -> None:
         """`distinct` estimates each feature's number of distinct ids."""
         assert group.sharding is not None
         self.group = group
         self.parts = parts
+        self.has_bad_ids = has_bad_ids
         self.ranks = group.sharding.ranks.size
         self.destinations = destinations(group, updating)
         ways = zip(group.features, parts, self.destinations, distinct, strict=True)
@@ -180,24 +192,21 @@ class Router:
 
     def _find_distinct(self) -> Tensor:
         """Returns their number for each feature and owner."""
-        flat = _flattened(self.group, self.by_id, self.parts, with_slots=False)
+        flat = _flattened(self.group, self.by_id, self.parts, with_slots=False, has_bad_ids=self.has_bad_ids)
         segments = len(self.by_id) * self.ranks
-        segment = torch.where(flat.usable, flat.feature * self.ranks + flat.owner, segments)
-        if self.group.keying:
-            order = by_table_and_key(segment, flat.values, segments)
-        else:
-            order = ascending((segment << 32) + flat.values * flat.usable)
-        segment, local = segment[order], (flat.values - flat.first_id)[order]
-        is_first = first_of_repeats(segment, local)
-        is_first = (is_first | self.group.counts_repeats).long()
-        number = is_first.cumsum(0) - 1
-        self.distinct = torch.empty_like(local).index_copy_(0, number, local)
-        self.numbers = torch.empty_like(number).index_copy_(0, order, torch.where(segment < segments, number, PADDING))
-        return number.new_zeros(segments + 1).index_add_(0, segment, is_first)[:-1]
+        segment = torch.where(flat.usable, flat.owner.add(flat.feature, alpha=self.ranks), segments)
+        self.distinct = distinct_ids(
+            segment,
+            flat.values - flat.first_id,
+            segments,
+            are_keys=bool(self.group.keying),
+            keep_repeats=self.group.counts_repeats,
+        )
+        return self.distinct.counts
 
     def _cut_bags(self) -> Tensor:
         """Returns the number of ids for each owner and feature."""
-        flat = _flattened(self.group, self.partial, self.parts, with_slots=True)
+        flat = _flattened(self.group, self.partial, self.parts, with_slots=True, has_bad_ids=self.has_bad_ids)
         assert flat.slot is not None
         slots = [self.parts[i].outputs + 1 for i in self.partial]
         width = sum(slots)
@@ -228,15 +237,15 @@ class Router:
         return Routes([own.outputs for own in self.parts], messages, by_id, divisors)
 
     def _send_by_id(self, counts: Sequence[int], messages: list[dict[int, FeatureParts]]) -> ById:
-        pieces = self.distinct[: sum(counts)].split(list(counts))
+        pieces = self.distinct.ids[: sum(counts)].split_with_sizes(counts)
         own = [self.parts[i] for i in self.by_id]
         no_offsets, no_weights = own[0].offsets[:0], own[0].weights[:0]
         for place, i in enumerate(self.by_id):
             for rank in messages[i]:
                 ids = pieces[place * self.ranks + (rank if is_split(self.group, self.group.features[i]) else 0)]
                 messages[i][rank] = FeatureParts(ids, no_offsets, no_weights, ids.numel())
-        header = device_constant(write_header([each.sizes for each in own]), self.numbers.device)
-        packed = torch.cat([header, self.numbers, *(each.offsets for each in own)])
+        header = device_constant(write_header([each.sizes for each in own]), no_offsets.device)
+        packed = torch.cat([header, self.distinct.numbers, *(each.offsets for each in own)])
         return ById(self.by_id, packed, torch.cat([each.weights for each in own]))
 
     def _send_partial(self, counts: Sequence[int], messages: list[dict[int, FeatureParts]]) -> dict[int, Tensor]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
 from ..call.operands import Operands
-from .exchange import Exchange, Expected
+from .exchange import Block, Exchange, Outgoing
 from .ids import RoutedIds, ranks_of
 
 
@@ -54,19 +54,26 @@ def carry(calls: Sequence[Operands], outgoing: Mapping[Address, Tensor], incomin
     ranks = ranks_of(calls)
     assert calls[0].group.sharding is not None
     narrow = calls[0].group.sharding.exchange_dtype
-    dtypes = [call.group.rows.compute_dtype for call in calls]
-    sent: list[list[Tensor]] = [[] for _ in range(ranks.size)]
-    expected: list[list[Expected]] = [[] for _ in range(ranks.size)]
-    for address in sorted(outgoing):
-        sent[address.rank].append(_as(narrow, outgoing[address]))
-    for address, (rows, width) in sorted(incoming.items()):
-        expected[address.rank].append(Expected(rows * width, narrow or dtypes[address.call]))
-    arrived = list(map(iter, Exchange(sent, expected, ranks, calls[0].counters.device).result()))
-    return {
-        address: _as(narrow and dtypes[address.call], next(arrived[address.rank]).view(shape))
-        for address, shape in sorted(incoming.items())
-    }
+    leaving, coming = _by_call_and_rank(outgoing), _by_call_and_rank(incoming)
+    sent: list[list[Outgoing]] = [[] for _ in range(ranks.size)]
+    expected: list[list[Block]] = [[] for _ in range(ranks.size)]
+    for number, call in enumerate(calls):
+        dtype = narrow or call.group.rows.compute_dtype
+        for rank in range(ranks.size):
+            sent[rank].append(Outgoing.of([outgoing[address] for address in leaving[number, rank]], dtype))
+            shapes = [incoming[address] for address in coming[number, rank]]
+            expected[rank].append(Block([rows for rows, _ in shapes], shapes[0][1:] if shapes else (), dtype))
+    arrived: dict[Address, Tensor] = {}
+    for rank, blocks in enumerate(Exchange(sent, expected, ranks, calls[0].counters.device).result()):
+        for number, (call, rows) in enumerate(zip(calls, blocks, strict=True)):
+            if narrow:
+                rows = [each.to(narrow).to(call.group.rows.compute_dtype) for each in rows]
+            arrived.update(zip(coming[number, rank], rows, strict=True))
+    return arrived
 
 
-def _as(dtype: torch.dtype | None, rows: Tensor) -> Tensor:
-    return rows if dtype is None else rows.to(dtype)
+def _by_call_and_rank(addresses: Iterable[Address]) -> dict[tuple[int, int], list[Address]]:
+    found = collections.defaultdict(list)
+    for address in sorted(addresses):
+        found[address.call, address.rank].append(address)
+    return found

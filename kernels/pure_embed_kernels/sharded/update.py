@@ -14,7 +14,7 @@ from ..call.capacity import read_fill
 from ..call.counters import BAD_IDS, WORST_ID
 from ..call.keying import Shortage, TableFull
 from ..call.layout import Group, Pooling, Spread
-from ..call.operands import Operands
+from ..call.operands import Operands, feature_gradients
 from ..call.rows import RowFormat
 from ..call.undo import History
 from ..memory import recycled
@@ -44,7 +44,7 @@ def prepare(
     updates: list[PreparedUpdate] = []
     error = None
     for number, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
-        own = [arrived[Address(number, *source)] for source in routed.sources]
+        own = [arrived[Address(number, *source)].contiguous() for source in routed.sources]
         try:
             updates.append(ShardedUpdate(call.group, local_call(call, routed, updating=True), own, where, new_counters))
         except ValueError as failure:
@@ -84,9 +84,10 @@ def _gradients_of_answers(
     group = call.group
     assert group.sharding is not None
     by_id = _summed_by_id(call, routes, grads, rows)
+    by_feature = feature_gradients(group, grads)
     found = {}
     for feature, messages in enumerate(routes.messages):
-        grad = grads[feature] / routes.divisors[feature] if feature in routes.divisors else grads[feature]
+        grad = by_feature[feature] / routes.divisors[feature] if feature in routes.divisors else by_feature[feature]
         for rank in messages:
             share = by_id.get((feature, rank), grad)
             if group.sharding.spread is Spread.COLUMNS:
@@ -111,7 +112,7 @@ def _summed_by_id(
             spans[i, rank] = slice(end - message.outputs, end)
     if rows is None:
         rows = recycled((end, call.group.rows.dim), grads[0].dtype, grads[0].device)
-    sums = answers.summed(rows, call, routes.by_id, [grads[i] for i in routes.by_id.features])
+    sums = answers.summed(rows, call, routes.by_id, grads)
     return {address: sums[span] for address, span in spans.items()}
 
 
