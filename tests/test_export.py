@@ -189,3 +189,18 @@ def test_what_needs_the_library_is_refused_by_the_conversion_to_onnx(tmp_path):
     emb = pe.freeze(three_tables())
     with pytest.raises(torch.onnx.OnnxExporterError, match="pure_embed"):
         in_onnx_runtime(exported(lambda keys: pe.lookup(emb, {"keyed": keys}), [torch.arange(3)]), tmp_path)
+
+
+@pytest.mark.parametrize("route", [in_onnx_runtime, pytest.param(in_aot_inductor, marks=pytest.mark.exhaustive)])
+def test_a_stack_under_vmap_raises_for_a_bad_id(route, tmp_path):
+    """In plain torch it raises too, but torch's graph then never leaves its level of vmap."""
+    members = [pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(), seed=seed) for seed in range(2)]
+    stack, ids = pe.freeze(pe.stack(members)), torch.arange(150_000).view(-1, 3) % 9
+
+    def pool(ids):
+        return [torch.func.vmap(lambda emb: pe.lookup(emb, {"f": ids})["f"])(stack)]
+
+    served = route(torch.export.export(Server(pool), (ids,)), tmp_path)
+    assert_same(served(ids), pool(ids), 1e-5)
+    with pytest.raises(Exception, match=r"out of (data )?bounds|Expected u\d|API call failed"):
+        served(ids + 1)

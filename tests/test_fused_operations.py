@@ -248,3 +248,9 @@ def test_a_result_with_other_strides_than_its_trace_is_read_rightly():
 def test_a_result_that_is_smaller_than_its_trace_is_not_read():
     with pytest.raises(RuntimeError, match=r"gave torch.float32 \[2, 5\], but torch.float32 \[4, 5\]"):
         pe.jit(lambda x: wrongly_faked(x, 2) * 2)(torch.randn(4, 5))
+
+
+@pytest.mark.parametrize("loss", ["smooth_l1_loss", "huber_loss", "mse_loss"])
+def test_the_gradient_of_a_loss_keeps_nan(loss):
+    function = getattr(torch.nn.functional, loss)
+    assert_equals_torch(torch.func.grad(function), torch.tensor([math.nan, 2.0, 0.1]), torch.zeros(3))

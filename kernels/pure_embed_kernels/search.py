@@ -16,8 +16,8 @@ from .call.encoding import parse
 from .call.layout import Group, Spread, TableLayout
 from .call.members import each_member, member_shape
 from .library import define
-from .places import before_host_access, is_in_a_folder, read_ahead
-from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows, nothing_found
+from .places import before_host_access, is_in_a_folder, place_of, read_ahead
+from .reference.best_rows import NO_ID, Pairs, Ranked, best_rows, merged, nothing_found
 from .reference.ordering import ascending
 from .reference.reading import RowSource, row_source
 from .reports import raise_reported
@@ -122,9 +122,8 @@ def _by_stretches(
         for buffer in buffers:
             read_ahead(buffer.narrow(0, part.first_row, rows))
         found = _bind(group, part, len(queries), k)(buffers, hyper, counters, queries, excluded)
-        ids, by_id = torch.cat([best.ids, found.ids], 1).sort()
-        scores, order = torch.cat([best.scores, found.scores], 1).gather(1, by_id).sort(descending=True, stable=True)
-        best = Ranked(scores[:, :k].contiguous(), ids.gather(1, order[:, :k]))
+        owners = torch.arange(len(queries), device=queries.device).repeat_interleave(k)
+        best = merged(best, owners, found.ids.flatten(), found.scores.flatten())
     return best
 
 
@@ -132,7 +131,9 @@ def bound_search(
     group: Group, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, k: int
 ) -> BoundSearch | None:
     """Returns what searches tensors of these sizes, unless that takes more than the kernels."""
-    if not k or group.keying or group.sharding or not _suits_a_kernel(group, buffers, hyper, counters, queries):
+    if not k or group.keying or group.sharding or place_of(buffers[0]):
+        return None
+    if not _suits_a_kernel(group, buffers, hyper, counters, queries):
         return None
     return _bind(group, group.tables[group.features[0].table], len(queries), k)
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from .back_ends import has_cpu_kernels
+from .call.encoding import parse, text_of
+from .call.operands import Operands
 from .library import define
 from .memory import allocate
+from .reference.locate import locate_fusibly
 from .reference.step import leaders_by_sorting
 
 _GROWTH = 4  # so that few rows are copied. On the CPU, room that stays unused takes no memory
@@ -72,9 +78,9 @@ class SparseRows:
         return self.slots.index_select(0, self.slot_of)
 
 
-def _leaders(identities: Tensor) -> list[Tensor]:
+def find_leaders(identities: Tensor) -> list[Tensor]:
     if identities.dim() > 1:
-        return [torch.stack([_leaders(member)[0] for member in identities])]
+        return [torch.stack([find_leaders(member)[0] for member in identities])]
     if not identities.is_cpu:
         return [leaders_by_sorting(identities)]
     from .cpu import slots as kernels
@@ -82,4 +88,29 @@ def _leaders(identities: Tensor) -> list[Tensor]:
     return [kernels.leaders(identities)]
 
 
-leaders = define("leaders", "Tensor identities", _leaders, lambda identities: [identities.new_empty(identities.shape)])
+leaders = define(
+    "leaders", "Tensor identities", find_leaders, lambda identities: [identities.new_empty(identities.shape)]
+)
+
+
+def locate_on_cpu(text: str, ids: Tensor, weights: Tensor) -> list[Tensor]:
+    if ids.dim() > 1:
+        by_member = [locate_on_cpu(text, member, weights[0]) for member in ids]
+        return list(map(torch.stack, zip(*by_member, strict=True)))
+    from .cpu import locate as kernels
+
+    return kernels.locate(parse(text).groups[0], ids, weights)
+
+
+def _fake_locate(_text: str, ids: Tensor, _weights: Tensor) -> list[Tensor]:
+    return [ids.new_empty(ids.shape) for _ in range(4)]
+
+
+locate = define("locate_on_cpu", "str layout, Tensor ids, Tensor weights", locate_on_cpu, _fake_locate)
+
+
+def locate_in_graph(call: Operands) -> Sequence[Tensor]:
+    """Returns each position's row, bag, feature and weight, as in `Located`. Bad ids are a kernel's to report."""
+    if has_cpu_kernels(call.ids.device):
+        return locate(text_of(call.group), call.ids, call.weights.detach())
+    return locate_fusibly(call.group, call.ids)[:4]

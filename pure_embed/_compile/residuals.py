@@ -20,8 +20,8 @@ from pure_embed_kernels.call.operands import Fetched, Operands, split
 from pure_embed_kernels.call.rows import USED
 from pure_embed_kernels.keyed import traced
 from pure_embed_kernels.reference import step
-from pure_embed_kernels.reference.locate import Located, locate_in_graph
-from pure_embed_kernels.sparse_rows import leaders
+from pure_embed_kernels.reference.locate import Located
+from pure_embed_kernels.sparse_rows import leaders, locate_in_graph
 from pure_embed_kernels.torch_private import is_batched, is_plain_eager, without_transforms
 
 from .._history import access
@@ -136,7 +136,7 @@ class Saving(_StepRun):
     def _locate(self, call: Operands) -> Located:
         if call.group.sharding or USED in call.group.rows.buffers:
             raise ValueError("The rows of a sharded or an evicting table do not stay in one place.")
-        located = locate_in_graph(call.group, call.ids)
+        located = _without_faults(locate_in_graph(call))
         if call.group.keying:
             located = traced.with_found_rows(_on_tensors(call), located)
         return _without_faults(self._save(located.row, located.bag, located.feature, located.weight))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import collectives, dense, ops, sites
+from pure_embed_kernels import collectives, dense, ops, sites, sparse_rows
 from pure_embed_kernels.call.encoding import parse
 from pure_embed_kernels.reference.index import find, find_for_members
 from pure_embed_kernels.reference.reading import gather, gather_rows
@@ -77,6 +77,8 @@ STAND_INS: dict[object, Callable[..., object]] = {
     dense.step: dense.run_step,
     gather: direct_gather,
     find: direct_find,
+    sparse_rows.leaders: sparse_rows.find_leaders,
+    sparse_rows.locate: sparse_rows.locate_on_cpu,
 }
 
 

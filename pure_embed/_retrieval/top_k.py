@@ -102,29 +102,23 @@ def top_k(
 class _RepeatedSearch:
     """Repeats an eager search that has passed every check, for queries and leaves like the ones that it had."""
 
-    def __init__(self, emb: Embeddings, table: str, hyper: Sequence[Tensor], queries: Tensor, k: int) -> None:
-        invocation = _invocation(emb._spec, table)
+    def __init__(self, spec: Spec, table: str, bound: search.BoundSearch, tensors: Sequence[Tensor], k: int) -> None:
+        self.search = bound
         self.k = k
         self.threads = torch.get_num_threads()
-        self.group = emb._spec.index(table).group
-        self.leaves = emb._spec.group_of(table).buffers
-        self.buffers = invocation.buffers
-        buffers, others = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
-        self.guard = TensorGuard([*buffers, *others]).check
-        self.search = search.bound_search(invocation.layout.groups[0], buffers, *others, k)
+        self.group = spec.index(table).group
+        self.leaves = spec.group_of(table).buffers
+        self.buffers = _invocation(spec, table).buffers
+        self.guard = TensorGuard(tensors).check
 
     @staticmethod
     def keep(emb: Embeddings, table: str, hyper: Sequence[Tensor], queries: Tensor, k: int) -> None:
-        if (
-            table in emb._spec.key_counts_at
-            or emb._spec.ranks
-            or not queries.is_cpu
-            or any(map(place_of, emb._buffers))
-        ):
-            return
-        repeated = _RepeatedSearch(emb, table, hyper, queries, k)
-        if repeated.search is not None:
-            _repeated(emb._spec, table).appendleft(repeated)
+        invocation = _invocation(emb._spec, table)
+        buffers = [emb._buffers[index] for index in invocation.buffers]
+        others = hyper[emb._spec.index(table).group], emb._counters, queries
+        bound = search.bound_search(invocation.layout.groups[0], buffers, *others, k)
+        if bound is not None:
+            _repeated(emb._spec, table).appendleft(_RepeatedSearch(emb._spec, table, bound, [*buffers, *others], k))
 
     def _buffers_of(self, emb: Embeddings) -> list[Tensor]:
         return list(map(emb._buffers.__getitem__, self.buffers))
@@ -137,12 +131,10 @@ class _RepeatedSearch:
     def run(
         self, emb: Embeddings, hyper: Sequence[Tensor], queries: Tensor, excluded: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        bound = self.search
-        assert bound is not None
         _check_excluded(excluded, queries.device, bags=queries.shape[0])
         pairs = search.excluded_pairs(excluded, queries)
         buffers, others = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
-        scores, ids = as_a_reader(emb._buffers[self.leaves], lambda: bound(pinned(buffers), *others, pairs))
+        scores, ids = as_a_reader(emb._buffers[self.leaves], lambda: self.search(pinned(buffers), *others, pairs))
         return scores, ids
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.call.layout import FeatureLayout, Pooling
+from pure_embed_kernels.call.layout import Pooling
 from pure_embed_kernels.rules.builtin import RENORM_EPS, limit_norm
-from pure_embed_kernels.torch_private import assert_in_graph, is_under_vmap
+from pure_embed_kernels.torch_private import assert_in_graph, assume, is_batched, is_under_vmap
 
 from .._base.marks import static
 from .config import Table
@@ -58,15 +58,14 @@ def can_look_up(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> bool:
 
 
 def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:
-    spec = emb._spec
     result = {}
     for name, given in ids.items():
-        feature = FeatureLayout(name, 0, Pooling.named(spec.features[name].pooling), padding_id=None, counter=0)
-        bags = bags_of(given, spec.features[feature.name].ignore_weights)
-        check_bags(feature, bags, emb.device)
-        table = spec.features[feature.name].table
+        feature = emb._spec.features[name]
+        pooling = Pooling.named(feature.pooling)
+        bags = bags_of(given, feature.ignore_weights)
+        check_bags(name, pooling, bags, emb.device)
         pool = _pool_even_bags if bags.offsets is None else _pool_jagged_bags
-        result[feature.name] = pool(feature, emb.table(table), spec.tables[table], bags)
+        result[name] = pool(name, pooling, emb.table(feature.table), emb._spec.tables[feature.table], bags)
     return result
 
 
@@ -90,8 +89,11 @@ def checked(value: Tensor, faults: Tensor, message: str) -> Tensor:
         return (torch.zeros_like(count),)
 
     count = faults.long().sum().reshape(1)
-    if not is_dynamo_compiling() and is_under_vmap():  # where torch has no branch on what the members share
-        (zero,) = fail(count)
+    if not is_dynamo_compiling() and is_under_vmap() and not is_batched(count):
+        # torch has no branch on what the members share. It checks a Python number outside its loops too.
+        number = count.item()
+        assume(number < 1)
+        zero = torch.zeros_like(count).index_select(0, torch.full_like(count, number))
     else:
         (zero,) = torch.ops.higher_order.cond(count > 0, fail, succeed, (count,))  # `torch.cond` would start a tracer
     return value + zero.reshape(())
@@ -121,38 +123,38 @@ def _rows(name: str, stored: Tensor, table: Table, ids: Tensor, present: Tensor)
     return as_read(torch.nn.functional.embedding(numbers, stored), table), usable.unsqueeze(-1)
 
 
-def _pool_even_bags(feature: FeatureLayout, stored: Tensor, table: Table, bags: Bags) -> Tensor:
-    rows, usable = _rows(feature.name, stored, table, bags.values, torch.ones_like(bags.values, dtype=torch.bool))
-    if feature.pooling is Pooling.NONE or bags.values.dim() == 1:
+def _pool_even_bags(name: str, pooling: Pooling, stored: Tensor, table: Table, bags: Bags) -> Tensor:
+    rows, usable = _rows(name, stored, table, bags.values, torch.ones_like(bags.values, dtype=torch.bool))
+    if pooling is Pooling.NONE or bags.values.dim() == 1:
         return torch.where(usable, rows, 0)
     lengths = usable.long().sum(1)
-    if feature.pooling is Pooling.MAX:
+    if pooling is Pooling.MAX:
         # One more id, as a maximum of none is an error.
         candidates = torch.nn.functional.pad(torch.where(usable, rows, -math.inf), (0, 0, 0, 1), value=-math.inf)
         return torch.where(lengths > 0, candidates.amax(1), 0)
     # In float64, so that long bags do not drift.
-    return _divided(torch.where(usable, rows, 0).double().sum(1), lengths, feature.pooling).to(rows.dtype)
+    return _divided(torch.where(usable, rows, 0).double().sum(1), lengths, pooling).to(rows.dtype)
 
 
-def _pool_jagged_bags(feature: FeatureLayout, stored: Tensor, table: Table, bags: Bags) -> Tensor:
+def _pool_jagged_bags(name: str, pooling: Pooling, stored: Tensor, table: Table, bags: Bags) -> Tensor:
     assert bags.offsets is not None
     count = bags.offsets.shape[0] - 1
-    bag = bag_numbers(bags.offsets, bags.values, f"Feature {_quoted(feature.name)}")
-    rows, usable = _rows(feature.name, stored, table, bags.values, present=bag < count)
+    bag = bag_numbers(bags.offsets, bags.values, f"Feature {_quoted(name)}")
+    rows, usable = _rows(name, stored, table, bags.values, present=bag < count)
     if bags.weights is not None:
         rows = rows * bags.weights.to(rows.dtype).unsqueeze(-1)
-    if feature.pooling is Pooling.NONE:
+    if pooling is Pooling.NONE:
         return torch.where(usable, rows, 0)
     # What counts for nothing goes to a spare bag at the end.
     bag = torch.where(usable, bag.unsqueeze(-1), count)
     lengths = bag.new_zeros(count + 1, 1).scatter_add(0, bag, torch.ones_like(bag))
-    if feature.pooling is Pooling.MAX:
+    if pooling is Pooling.MAX:
         peaks = rows.new_full((count + 1, table.dim), -math.inf).scatter_reduce(0, bag.expand_as(rows), rows, "amax")
         return torch.where(lengths > 0, peaks, 0)[:-1]
     totals = rows.new_zeros(count + 1, table.dim, dtype=torch.float64).scatter_add(
         0, bag.expand_as(rows), rows.double()
     )
-    return _divided(totals, lengths, feature.pooling)[:-1].to(rows.dtype)
+    return _divided(totals, lengths, pooling)[:-1].to(rows.dtype)
 
 
 def _divided(totals: Tensor, lengths: Tensor, pooling: Pooling) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.call.header import MAX_IDS
-from pure_embed_kernels.call.layout import FeatureLayout, Pooling
+from pure_embed_kernels.call.layout import Pooling
 from pure_embed_kernels.torch_private import can_be_equal
 
 from .._base.arrays import (
@@ -256,8 +256,7 @@ class Bags(NamedTuple):
         return (self.values.shape[0] if self.offsets is None else self.offsets.shape[0] - 1,)
 
 
-def check_bags(feature: FeatureLayout, bags: Bags, device: torch.device) -> None:
-    name = feature.name
+def check_bags(name: str, pooling: Pooling, bags: Bags, device: torch.device) -> None:
     owner = f"feature {name!r}"
     values = check_tensor(owner, "ids", bags.values, device)
     if not bags.is_jagged:
@@ -275,7 +274,7 @@ def check_bags(feature: FeatureLayout, bags: Bags, device: torch.device) -> None
     weights = check_tensor(owner, "weights", bags.weights, device)
     if weights.dim() != 1 or not can_be_equal(weights.shape[0], values.shape[0]):
         raise ValueError(f"Feature {name!r} has {values.shape[0]} ids, but weights of shape {list(weights.shape)}.")
-    if feature.pooling is Pooling.MAX:
+    if pooling is Pooling.MAX:
         raise ValueError(f"Feature {name!r} has weights, which max pooling cannot use.")
 
 

@@ -67,7 +67,7 @@ def pack_whole(emb: Embeddings, ids: KeyedJagged) -> Packed:
     device = packing_device(emb._counters, [values])
     # The features share these tensors, and only max pooling asks more of them.
     strictest = next((each for each in plan.features if each.pooling is Pooling.MAX), plan.features[0])
-    check_bags(strictest, Bags(values, ids.offsets(), weights, is_jagged=True), device)
+    check_bags(strictest.name, strictest.pooling, Bags(values, ids.offsets(), weights, is_jagged=True), device)
     offsets = _offsets_by_feature(ids)
 
     sizes = []

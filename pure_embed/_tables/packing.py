@@ -88,7 +88,7 @@ def _packed_tensors(key: str, form: str, counters: Tensor, fields: Sequence[Any]
     all_bags = [Bags(*each) for each in fields]
     device = packing_device(counters, [bags.values for bags in all_bags])
     for feature, bags in zip(plan.features, all_bags, strict=True):
-        check_bags(feature, bags, device)
+        check_bags(feature.name, feature.pooling, bags, device)
     ids = []
     weights = []
     for part in plan.parts:

@@ -100,9 +100,7 @@ def fit(
         >>> int(result.best.step), result.metrics["metric"].tolist()
         (3, [2.0, 1.0, 0.0, 1.0, 2.0])
     """
-    _check_options(evaluate, every, patience)
-    if on_step is not None and not callable(on_step):
-        raise TypeError(f"fit's on_step must be a function of (number, state, loss), not {described(on_step)}.")
+    _check_options(evaluate, every, patience, on_step)
     donates = getattr(step, "_donates", False)
     run = _Run(state, _Judge(evaluate, watch, maximize, copies=donates), on_step)
     del state  # or its history would grow until a step had to copy the tables
@@ -122,7 +120,9 @@ def fit(
     return run.result(interrupted=False)
 
 
-def _check_options(evaluate: object, every: int | None, patience: int | None) -> None:
+def _check_options(evaluate: object, every: int | None, patience: int | None, on_step: object) -> None:
+    if on_step is not None and not callable(on_step):
+        raise TypeError(f"fit's on_step must be a function of (number, state, loss), not {described(on_step)}.")
     for name, value in (("every", every), ("patience", patience)):
         if value is not None:
             whole_number(f"fit's {name}", value, 1, 2**63)

@@ -232,12 +232,13 @@ VIEWS = frozenset(
     )
 )
 
-# torch can express these by those above, and they then fuse with their neighbours.
+# torch can express these by those above, and they then fuse with their neighbours. Its expression of
+# `smooth_l1_loss_backward` is left out, because that turns NaN into 0.
 _DECOMPOSED = """
     addcdiv addcmul binary_cross_entropy_with_logits dot elu elu_backward hardtanh hardtanh_backward huber_loss
     huber_loss_backward leaky_relu leaky_relu_backward lerp.Scalar lerp.Tensor linalg_vector_norm log_sigmoid_backward
     log_sigmoid_forward mse_loss mse_loss_backward nan_to_num select_backward sigmoid_backward silu silu_backward
-    slice_backward smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward stack tanh_backward
+    slice_backward smooth_l1_loss softplus softplus_backward stack tanh_backward
     threshold_backward
 """
 

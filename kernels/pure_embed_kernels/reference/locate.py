@@ -34,8 +34,8 @@ def locate(group: Group, ids: Tensor) -> Located:
     return _decode(group, ids, feature_descriptors(group).on(ids.device))
 
 
-def locate_in_graph(group: Group, ids: Tensor) -> Located:
-    """`locate` for one member, in operations that a compiler can fuse. It leaves bad ids for a kernel to report."""
+def locate_fusibly(group: Group, ids: Tensor) -> Located:
+    """`locate` for one member, in operations that a compiler can fuse. It raises for no fault."""
     descriptors = torch.tensor(feature_descriptors(group).values, device=ids.device)
     return Located(*(field[0] for field in _decode(group, ids.unsqueeze(0), descriptors)))
 

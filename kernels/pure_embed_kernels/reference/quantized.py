@@ -16,6 +16,10 @@ def _header_dtype(bits: int) -> torch.dtype:
     return torch.float32 if bits == 8 else torch.float16
 
 
+def _header_bytes(bits: int) -> int:
+    return 2 * _header_dtype(bits).itemsize
+
+
 def quantize(rows: Tensor, bits: int) -> Tensor:
     """`[rows, dim]` float32 as `[rows, bytes]` uint8."""
     low, high = rows.amin(-1, keepdim=True), rows.amax(-1, keepdim=True)  # quicker than `aminmax`
@@ -36,15 +40,15 @@ def quantize(rows: Tensor, bits: int) -> Tensor:
 
 def dequantize(stored: Tensor, bits: int) -> Tensor:
     """`[..., bytes]` uint8 as `[..., dim]` float32."""
-    size, header = 2 * _header_dtype(bits).itemsize, _header(stored, bits)
+    header = _header(stored, bits)
     shifts = torch.arange(0, 8, bits, device=stored.device, dtype=torch.uint8)
-    codes = ((stored[..., :-size].unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
+    codes = ((stored[..., : -_header_bytes(bits)].unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
     return codes * header[..., :1] + header[..., 1:]
 
 
 def _header(stored: Tensor, bits: int) -> Tensor:
-    size = 2 * _header_dtype(bits).itemsize
-    return stored[..., -size:].clone(memory_format=torch.contiguous_format).view(_header_dtype(bits)).float()
+    header = stored[..., -_header_bytes(bits) :]
+    return header.clone(memory_format=torch.contiguous_format).view(_header_dtype(bits)).float()
 
 
 def greatest_values(stored: Tensor, bits: int) -> Tensor:

@@ -99,7 +99,9 @@ def _read(call: Operands, located: Located) -> Tensor:
 def _scales(call: Operands, located: Located, bags: int) -> Tensor:
     """`[positions, 1]`: what each id's row is multiplied by in its bag's sum."""
     usable = (located.bag >= 0).to(call.group.rows.compute_dtype)
-    weights = torch.where(located.weight >= 0, _take(call.weights, located.weight), usable)
+    weights = usable
+    if call.weights.shape[0]:
+        weights = torch.where(located.weight >= 0, _take(call.weights, located.weight), usable)
     if not call.group.divides:
         return weights.unsqueeze(-1)
     length = _take(_sum_by(located.bag, usable, bags), located.bag).clamp(min=1)

@@ -16,7 +16,7 @@ from ..memory import scratch
 _ALIGNMENT = 8
 
 
-class Block(NamedTuple):
+class Payload(NamedTuple):
     """Describes tensors that travel end to end, so that one call of torch joins them and one splits them again."""
 
     lengths: list[int]  # along their first axis
@@ -28,18 +28,18 @@ class Block(NamedTuple):
         return sum(self.lengths) * math.prod(self.row_shape) * self.dtype.itemsize
 
     def in_message(self, message: Tensor, start: int) -> Tensor:
-        """Returns a view of the bytes of `message` that hold this block."""
+        """Returns a view of the bytes of `message` that hold this payload."""
         return message[start : start + self.size].view(self.dtype).view(sum(self.lengths), *self.row_shape)
 
 
 class Outgoing(NamedTuple):
-    block: Block
+    payload: Payload
     tensors: list[Tensor]
 
     @staticmethod
     def of(tensors: list[Tensor], dtype: torch.dtype) -> Outgoing:
         row_shape = tuple(tensors[0].shape[1:]) if tensors else ()
-        return Outgoing(Block([tensor.shape[0] for tensor in tensors], row_shape, dtype), tensors)
+        return Outgoing(Payload([tensor.shape[0] for tensor in tensors], row_shape, dtype), tensors)
 
 
 class Exchange:
@@ -48,7 +48,7 @@ class Exchange:
     def __init__(
         self,
         outgoing: Sequence[Sequence[Outgoing]],
-        expected: Sequence[Sequence[Block]],
+        expected: Sequence[Sequence[Payload]],
         ranks: Ranks,
         device: torch.device,
     ) -> None:
@@ -56,31 +56,33 @@ class Exchange:
         self.own = outgoing[ranks.own]
         self.ranks = ranks
         self.expected = expected
-        sent = [sum(_aligned(each.block.size) for each in blocks) for blocks in outgoing]
-        received = [sum(_aligned(block.size) for block in blocks) for blocks in expected]
+        sent = [sum(_aligned(each.payload.size) for each in payloads) for payloads in outgoing]
+        received = [sum(_aligned(payload.size) for payload in payloads) for payloads in expected]
         sent[ranks.own] = received[ranks.own] = 0
         message = scratch(sum(sent), device)[: sum(sent)]
         start = 0
-        for block, tensors in (each for rank, blocks in enumerate(outgoing) if rank != ranks.own for each in blocks):
-            if block.size:
-                torch.cat(tensors, out=block.in_message(message, start))
-            start += _aligned(block.size)
+        for payload, tensors in (
+            each for rank, payloads in enumerate(outgoing) if rank != ranks.own for each in payloads
+        ):
+            if payload.size:
+                torch.cat(tensors, out=payload.in_message(message, start))
+            start += _aligned(payload.size)
         self.arrived = scratch(sum(received), device)[: sum(received)]
         self.work = collectives.start_all_to_all(self.arrived, message, sent, received, ranks.process_group)
 
     def result(self) -> list[list[Sequence[Tensor]]]:
-        """Returns the tensors of each block from each rank."""
+        """Returns the tensors of each payload from each rank."""
         self.work.wait()
         by_rank: list[list[Sequence[Tensor]]] = []
         start = 0
-        for rank, blocks in enumerate(self.expected):
+        for rank, payloads in enumerate(self.expected):
             if rank == self.ranks.own:
                 by_rank.append([each.tensors for each in self.own])
                 continue
             by_rank.append([])
-            for block in blocks:
-                by_rank[-1].append(block.in_message(self.arrived, start).split_with_sizes(block.lengths))
-                start += _aligned(block.size)
+            for payload in payloads:
+                by_rank[-1].append(payload.in_message(self.arrived, start).split_with_sizes(payload.lengths))
+                start += _aligned(payload.size)
         return by_rank
 
 

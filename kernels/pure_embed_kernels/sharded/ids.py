@@ -12,7 +12,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 import torch
@@ -31,12 +31,12 @@ from ..call.operands import Operands
 from ..collectives import Ranks
 from ..memory import concatenated, recycled
 from ..streams import device_constant
-from .exchange import Block, Exchange, Outgoing
+from .exchange import Exchange, Outgoing, Payload
 from .faults import extremes, read_together, skipped_ids
 from .notices import FEATURE_WORDS, TICKETS, Purpose, exchange_notices, signature_of
 from .routing import Router, Routes, Samples, destinations, is_split
 
-_SENT_FIELDS = 3  # of a feature's parts: its values, offsets and weights
+_SENT_FIELDS: Final = 3  # of a feature's parts: its values, offsets and weights
 _tickets = itertools.count(1)
 
 
@@ -116,7 +116,7 @@ class Transfer:
         self.told = np.split(told, list(itertools.accumulate(len(call.group.features) for call in calls))[:-1], axis=1)
         self.no_weights = [call.weights.new_empty(0) for call in calls]
         outgoing: list[list[Outgoing]] = [[] for _ in range(ranks.size)]
-        expected: list[list[Block]] = [[] for _ in range(ranks.size)]
+        expected: list[list[Payload]] = [[] for _ in range(ranks.size)]
         self.sizes: list[list[FeatureSizes]] = []
         for call, its_routes, sources, words in zip(calls, routes, self.sources, self.told, strict=True):
             by_rank = words[..., :HEADER_WIDTH].tolist()
@@ -124,11 +124,11 @@ class Transfer:
             self.sizes.append(sizes)
             dtypes = torch.int64, torch.int64, call.weights.dtype
             for rank in range(ranks.size):
-                sent = [messages[rank] for messages in its_routes.messages if rank in messages]
+                sent = [messages[rank][:_SENT_FIELDS] for messages in its_routes.messages if rank in messages]
                 coming = [size for size, source in zip(sizes, sources, strict=True) if source.rank == rank]
                 for field, dtype in enumerate(dtypes):
                     outgoing[rank].append(Outgoing.of([each[field] for each in sent if each[field].numel()], dtype))
-                    expected[rank].append(Block([each[field] for each in coming if each[field]], (), dtype))
+                    expected[rank].append(Payload([each[field] for each in coming if each[field]], (), dtype))
         self.exchange = Exchange(outgoing, expected, ranks, device)
 
     @functools.cached_property
@@ -141,7 +141,7 @@ class Transfer:
         sources, sizes, no_weights = self.sources[number], self.sizes[number], self.no_weights[number]
 
         def in_order_of_sources(field: int) -> list[Tensor]:
-            by_rank = [iter(blocks[_SENT_FIELDS * number + field]) for blocks in arrived]
+            by_rank = [iter(payloads[_SENT_FIELDS * number + field]) for payloads in arrived]
             return [next(by_rank[source.rank]) for source, size in zip(sources, sizes, strict=True) if size[field]]
 
         values, offsets, weights = map(in_order_of_sources, range(_SENT_FIELDS))

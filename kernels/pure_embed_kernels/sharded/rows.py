@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor
 
 from ..call.operands import Operands
-from .exchange import Block, Exchange, Outgoing
+from .exchange import Exchange, Outgoing, Payload
 from .ids import RoutedIds, ranks_of
 
 
@@ -56,16 +56,16 @@ def carry(calls: Sequence[Operands], outgoing: Mapping[Address, Tensor], incomin
     narrow = calls[0].group.sharding.exchange_dtype
     leaving, coming = _by_call_and_rank(outgoing), _by_call_and_rank(incoming)
     sent: list[list[Outgoing]] = [[] for _ in range(ranks.size)]
-    expected: list[list[Block]] = [[] for _ in range(ranks.size)]
+    expected: list[list[Payload]] = [[] for _ in range(ranks.size)]
     for number, call in enumerate(calls):
         dtype = narrow or call.group.rows.compute_dtype
         for rank in range(ranks.size):
             sent[rank].append(Outgoing.of([outgoing[address] for address in leaving[number, rank]], dtype))
             shapes = [incoming[address] for address in coming[number, rank]]
-            expected[rank].append(Block([rows for rows, _ in shapes], shapes[0][1:] if shapes else (), dtype))
+            expected[rank].append(Payload([rows for rows, _ in shapes], shapes[0][1:] if shapes else (), dtype))
     arrived: dict[Address, Tensor] = {}
-    for rank, blocks in enumerate(Exchange(sent, expected, ranks, calls[0].counters.device).result()):
-        for number, (call, rows) in enumerate(zip(calls, blocks, strict=True)):
+    for rank, payloads in enumerate(Exchange(sent, expected, ranks, calls[0].counters.device).result()):
+        for number, (call, rows) in enumerate(zip(calls, payloads, strict=True)):
             if narrow:
                 rows = [each.to(narrow).to(call.group.rows.compute_dtype) for each in rows]
             arrived.update(zip(coming[number, rank], rows, strict=True))
