@@ -31,7 +31,7 @@ test-all: .venv/develops
 	$(PYTEST)
 
 explore: .venv/develops
-	for each in $(GENERATORS); do $(ONE_THREAD) $(BIN)/python tests/explore.py $$each --minutes $(MINUTES) --seed $(SEED) || exit; done
+	for each in $(GENERATORS); do $(ONE_THREAD) $(BIN)/python tests/support/explore.py $$each --minutes $(MINUTES) --seed $(SEED) || exit; done
 
 lint: .venv/develops
 	$(BIN)/ruff check .
@@ -58,12 +58,12 @@ notebooks: .venv/develops
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no GPU'"
 	mkdir -p $(RESULTS) && rm -f $(RESULTS)/failed
-	$(call stage,smoke,50,$(PYTHON) -m pytest -q -m gpu tests/test_cuda.py -k "runs_of_any_size")
+	$(call stage,smoke,50,$(PYTHON) -m pytest -q -m gpu tests/kernels/test_cuda.py -k "runs_of_any_size")
 	$(call stage,benchmark,170,$(PYTHON) -m benchmarks gpu)
 	$(call stage,published,70,$(PYTHON) -m benchmarks gpu_published)
 	$(call stage,tests,210,$(PYTHON) -m pytest -v -m gpu -n $(shell nproc) --dist worksteal,$(ONE_THREAD))
 	$(call stage,sanitizer,80,compute-sanitizer --tool memcheck --error-exitcode 1 $(PYTHON) -m pytest -v -m gpu \
-		tests/test_operators.py tests/test_cuda.py -k "tampered or runs_of_any_size",PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+		tests/kernels/test_operators.py tests/kernels/test_cuda.py -k "tampered or runs_of_any_size",PYTORCH_NO_CUDA_MEMORY_CACHING=1)
 	@! cat $(RESULTS)/failed 2>/dev/null
 
 gpu-sim: .venv/develops
@@ -75,7 +75,7 @@ ifeq ($(wildcard $(SIMULATOR)),)
 	@echo "There is no simulator of a GPU at $(SIMULATOR), so the CUDA tests are skipped."
 else
 	$(ONE_THREAD) $(SIMULATOR) pytest -q -n 2 --dist worksteal -m "gpu and not exhaustive" \
-		tests/test_cuda.py tests/test_operators.py -k "$(QUICK_ON_THE_SIMULATOR)"
+		tests/kernels/test_cuda.py tests/kernels/test_operators.py -k "$(QUICK_ON_THE_SIMULATOR)"
 endif
 
 .venv/torch-$(TORCH):

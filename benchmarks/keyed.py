@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import pure_embed as pe
-from pure_embed_kernels.call.keying import INDEX_LINE
-from pure_embed_kernels.call.rows import USED
+from pure_embed_kernels.call.key_index import INDEX_ROW
+from pure_embed_kernels.call.row_format import USED
 
 from .measuring import WARM_UP, interleaved, show
 from .workloads import LARGE, SHAPES, Fbgemm, Joined, Shape, Workload
@@ -148,6 +148,4 @@ def main() -> None:
     show("A step on `tiny`, ms", ["plain", "stored keys", "1% new keys", "new / plain"], [small_step()])
     show("A step on `uniform`, by kind of key", ["keys", "ms", "/ scattered"], by_pattern())
     show("A step of 40,960 ids, ms", ["table", "1 million rows", "10 million", "ratio"], by_size())
-    print(
-        f"\nThe index takes {INDEX_LINE.size} bytes a row, and {INDEX_LINE.size + USED.dtype.itemsize} with eviction."
-    )
+    print(f"\nThe index takes {INDEX_ROW.size} bytes a row, and {INDEX_ROW.size + USED.dtype.itemsize} with eviction.")

@@ -10,7 +10,7 @@ from numba import int32, int64
 from pure_embed_kernels.cpu.arguments import words
 from pure_embed_kernels.cpu.intrinsics import atomic_add, pointer, prefetch
 from pure_embed_kernels.cpu.launch import kernel, thread_count
-from pure_embed_kernels.memory import CPU, allocate
+from pure_embed_kernels.memory.allocation import CPU, allocate
 
 from .workloads import Workload
 

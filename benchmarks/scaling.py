@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import pure_embed as pe
-from pure_embed_kernels import memory
+from pure_embed_kernels.memory import allocation
 
 from .limit import Limit
 from .measuring import interleaved, reset_peak, resident_mib, show
@@ -26,7 +26,7 @@ def on_threads(count: int, run: Ours) -> Callable[[int], None]:
 
 def working_mib(run: Ours) -> float:
     """What a few steps need on top of the tables and the batch."""
-    memory._leased.clear()
+    allocation._leased.clear()
     ctypes.CDLL(None).malloc_trim(0)
     start = reset_peak()
     for number in range(3):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from unittest import mock
 
 import pure_embed as pe
-from pure_embed._compile.cpu_graph import PlannedGraph
-from pure_embed_kernels.call.encoding import parse
+from pure_embed._compile.cpu_backend import PlannedGraph
+from pure_embed_kernels.call.layout_json import parse
 from pure_embed_kernels.cpu.launch import Kernel, Launch
 
 from .limit import Limit

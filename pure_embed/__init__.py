@@ -5,10 +5,20 @@ The examples in its docstrings follow `import torch` and `import pure_embed as p
 
 from . import convert, dense, distributed, pickles, random, retrieval, schedules, sparse
 from ._base.errors import PerformanceWarning
+from ._checkpoint.load import load
+from ._checkpoint.save import save
 from ._compile.jit import jit
-from ._compile.scan import scan
-from ._compile.tune import Tuning, tune
-from ._optim.factories import (
+from ._deltas.delta import Delta
+from ._deltas.diff import diff
+from ._deltas.patch import patch
+from ._ids.containers import Columns, Jagged, Packed
+from ._ids.hashing import hash_keys
+from ._ids.pack import pack
+from ._lookup.check import check
+from ._lookup.lookup import lookup
+from ._lookup.update import update
+from ._optim.algorithm import Optimizer
+from ._optim.optimizers import (
     adagrad,
     adam,
     counter_adagrad,
@@ -22,38 +32,29 @@ from ._optim.factories import (
     rowwise_adagrad,
     sgd,
 )
-from ._optim.method import Optimizer
-from ._random.draws import dropout
-from ._storage.checkpoint import load, save
-from ._storage.delta import Delta
-from ._storage.diff import diff
-from ._storage.freeze import freeze
-from ._storage.patch import patch
-from ._storage.quantize import quantize
-from ._surgery.rebuild import rebuild, resize
-from ._surgery.removal import without_keys
-from ._surgery.rows import with_rows
-from ._tables.check import check
+from ._random.distributions import dropout
+from ._rows.lerp import lerp
+from ._rows.rebuild import rebuild, resize
+from ._rows.restrict import Restricted, restrict
+from ._rows.with_rows import with_rows
+from ._rows.without_keys import without_keys
+from ._scan.scan import scan
+from ._serving.freeze import freeze
+from ._serving.quantize import quantize
+from ._sweeps.sweep import Sweep, sweep
+from ._sweeps.tune import Tuning, tune
 from ._tables.config import Feature, Table
-from ._tables.hashing import hash_keys
-from ._tables.ids import Columns, Jagged, Packed
 from ._tables.init import init, with_weights
-from ._tables.lookup import lookup
-from ._tables.pack import pack
 from ._tables.state import Embeddings
-from ._tables.update import update
 from ._training.batch import Batch
 from ._training.fit import Fit, fit
-from ._training.gradients import Gradients, apply_gradients, value_and_grad
-from ._training.hyper import with_hyper
-from ._training.lerp import lerp
 from ._training.loss_tape import with_extra
 from ._training.micro_batches import MicroBatches
-from ._training.restrict import Restricted, restrict
-from ._training.stacks import stack, take, unstack
-from ._training.state import TrainState
 from ._training.step import make_step
-from ._training.sweep import Sweep, sweep
+from ._training.train_state import TrainState
+from ._training.value_and_grad import Gradients, apply_gradients, value_and_grad
+from ._training.with_hyper import with_hyper
+from ._trees.stacks import stack, take, unstack
 
 __version__ = "0.2.0"
 __all__ = [

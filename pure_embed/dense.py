@@ -3,6 +3,6 @@
 from ._dense.init import init
 from ._dense.state import Dense
 from ._dense.update import update
-from ._optim.whole import optimizer
+from ._optim.tensor_optimizers import optimizer
 
 __all__ = ["Dense", "init", "optimizer", "update"]

@@ -12,31 +12,30 @@ import sys
 import types
 from typing import Any, cast
 
-from pure_embed_kernels.call.keying import Origin
+from pure_embed_kernels.call.key_index import Origin
 from pure_embed_kernels.rules import builtin
 
 from ._base.errors import PerformanceWarning
-from ._compile.tune import Evaluation, Tuning
+from ._deltas.delta import CheckedChange, Delta, ShardChange, StateChange, TableChange, Unstacked
 from ._dense import state as dense_state
 from ._dense.spec import DenseSpec, Leaf, Role, intern_dense
-from ._optim.method import Method, Optimizer, Rule, Serving, Slot
-from ._optim.rules import BUILT_IN_RULES
-from ._optim.schedule import BuiltInSchedule
-from ._optim.whole import TensorMethod, TensorOptimizer, TensorSlot
-from ._sharded.planner import Plan
-from ._storage.delta import CheckedChange, Delta, ShardChange, StateChange, TableChange, Unstacked
+from ._distributed.planner import Plan
+from ._ids.containers import Columns, Jagged, Packed
+from ._lookup.sparse_gradient import Gradient
+from ._optim.algorithm import BUILT_IN_RULES, Algorithm, Optimizer, Rule, Serving, Slot
+from ._optim.schedules import BuiltInSchedule
+from ._optim.tensor_optimizers import TensorAlgorithm, TensorOptimizer, TensorSlot
+from ._rows.restrict import Restricted
+from ._sweeps.sweep import Sweep
+from ._sweeps.tune import Evaluation, Tuning
 from ._tables import state as table_state
 from ._tables.config import Feature, Table
-from ._tables.gradient import Gradient
-from ._tables.ids import Columns, Jagged, Packed
 from ._tables.spec import Spec, intern
 from ._training.batch import Batch
 from ._training.fit import Fit
-from ._training.gradients import Gradients
 from ._training.micro_batches import MicroBatches
-from ._training.restrict import Restricted
-from ._training.state import TrainState
-from ._training.sweep import Sweep
+from ._training.train_state import TrainState
+from ._training.value_and_grad import Gradients
 
 _RULES = {rule.__name__: rule for rule in (*BUILT_IN_RULES.values(), builtin.globally_decayed)}
 _STORED: dict[str, Any] = {
@@ -55,7 +54,7 @@ _STORED: dict[str, Any] = {
     "Gradients": Gradients,
     "Jagged": Jagged,
     "Leaf": Leaf,
-    "Method": Method,
+    "Method": Algorithm,
     "MicroBatches": MicroBatches,
     "Optimizer": Optimizer,
     "Origin": Origin,
@@ -71,7 +70,7 @@ _STORED: dict[str, Any] = {
     "Sweep": Sweep,
     "Table": Table,
     "TableChange": TableChange,
-    "TensorMethod": TensorMethod,
+    "TensorMethod": TensorAlgorithm,
     "TensorOptimizer": TensorOptimizer,
     "TensorSlot": TensorSlot,
     "TrainState": TrainState,
@@ -88,8 +87,8 @@ def restore(name: str, *arguments: object) -> object:
     return maker.__new__(maker, *arguments) if isinstance(maker, type) else maker(*arguments)
 
 
-def restore_method(fields: dict[str, Any]) -> Method:
-    return Method(
+def restore_method(fields: dict[str, Any]) -> Algorithm:
+    return Algorithm(
         **fields | {name: _STORED[fields[name]] for name in ("rule", "read") if isinstance(fields[name], str)}
     )
 
@@ -101,19 +100,19 @@ def _reduce(value: object) -> tuple[Any, ...]:
     return restore, (_NAMES[id(make)], *arguments), *rest
 
 
-def _reduce_method(method: Method) -> tuple[Any, ...]:
+def _reduce_algorithm(algorithm: Algorithm) -> tuple[Any, ...]:
     """Pickle has no hook for functions, so the built-in rules are replaced by their names here."""
-    built_in = {name: _NAMES[id(rule)] for name in ("rule", "read") if id(rule := getattr(method, name)) in _NAMES}
-    return restore_method, (vars(method) | built_in,)
+    built_in = {name: _NAMES[id(rule)] for name in ("rule", "read") if id(rule := getattr(algorithm, name)) in _NAMES}
+    return restore_method, (vars(algorithm) | built_in,)
 
 
-class _OldMethod:
-    """A `Method` was a named tuple, and one with no rule stood for `Serving`."""
+class _OldAlgorithm:
+    """A `Algorithm` was a named tuple, and one with no rule stood for `Serving`."""
 
     def __new__(cls, name: str, rule: Rule | None, options: Any, *rest: Any) -> Any:
         if rule is None:
             return Serving(**dict(options), part=rest[-1])
-        return Method(name, rule, options, *rest)
+        return Algorithm(name, rule, options, *rest)
 
 
 _MODULES: dict[str, dict[str, object]] = {
@@ -124,22 +123,44 @@ _MODULES: dict[str, dict[str, object]] = {
     "pure_embed._fit": {"Fit": Fit},
     "pure_embed._ids": {"Jagged": Jagged, "Packed": Packed},
     "pure_embed._messages": {"PerformanceWarning": PerformanceWarning},
-    "pure_embed._method": {"Method": _OldMethod, "Optimizer": Optimizer, "Slot": Slot},
+    "pure_embed._method": {"Method": _OldAlgorithm, "Optimizer": Optimizer, "Slot": Slot},
+    "pure_embed._optim.method": {"Method": Algorithm, "Optimizer": Optimizer, "Serving": Serving, "Slot": Slot},
+    "pure_embed._optim.schedule": {"BuiltInSchedule": BuiltInSchedule},
+    "pure_embed._optim.whole": {
+        "TensorMethod": TensorAlgorithm,
+        "TensorOptimizer": TensorOptimizer,
+        "TensorSlot": TensorSlot,
+    },
     "pure_embed._pickles": {"restore": restore, "restore_method": restore_method},
     "pure_embed._restrict": {"Restricted": Restricted},
+    "pure_embed._sharded.planner": {"Plan": Plan},
     "pure_embed._sparse": {"Gradient": Gradient},
+    "pure_embed._storage.delta": {"Delta": Delta, "StateChange": StateChange, "TableChange": TableChange},
     "pure_embed._sweep": {"Sweep": Sweep},
+    "pure_embed._tables.gradient": {"Gradient": Gradient},
+    "pure_embed._tables.ids": {"Columns": Columns, "Jagged": Jagged, "Packed": Packed},
     "pure_embed._train": {"Batch": Batch, "TrainState": TrainState},
+    "pure_embed._training.restrict": {"Restricted": Restricted},
+    "pure_embed._training.state": {"TrainState": TrainState},
+    "pure_embed._training.sweep": {"Sweep": Sweep},
     "pure_embed.schedules": {"_BuiltIn": BuiltInSchedule},
+    "pure_embed_kernels.call.keying": {"Origin": Origin},
     "pure_embed_kernels.reference.rules": dict(_RULES),
 }
+
+
+def _set_fields_of_optimizer(optimizer: object, stored: dict[str, object]) -> None:
+    """Older pickles have its algorithm under another name."""
+    vars(optimizer).update({"_algorithm" if name == "_method" else name: value for name, value in stored.items()})
 
 
 def install() -> None:
     PerformanceWarning.__module__ = "pure_embed"  # a class is pickled by its module, and this one is public
     classes = [each for each in _STORED.values() if isinstance(each, type)]
     for kind in (*classes, table_state.Embeddings, dense_state.Dense, Spec, DenseSpec):
-        copyreg.pickle(kind, _reduce_method if kind is Method else _reduce)
+        copyreg.pickle(kind, _reduce_algorithm if kind is Algorithm else _reduce)
+    for optimizer in (Optimizer, TensorOptimizer):
+        optimizer.__setstate__ = _set_fields_of_optimizer  # type: ignore[union-attr]
     # Importing a module looks in `sys.modules` first, so one that is put there needs no file.
     for name, contents in _MODULES.items():
         module = sys.modules.setdefault(name, types.ModuleType(name))

@@ -6,8 +6,8 @@ learning rate. Any such function in plain torch will do.
 
 from __future__ import annotations
 
-from ._optim.method import Schedule
-from ._optim.schedule import BuiltInSchedule
+from ._optim.algorithm import Schedule
+from ._optim.schedules import BuiltInSchedule
 
 __all__ = ["constant", "cosine", "inverse_sqrt", "linear_warmup", "polynomial"]
 

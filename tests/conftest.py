@@ -19,7 +19,7 @@ if not torch.cuda.is_available():
 
 from pure_embed._retrieval.top_k import _repeated
 from pure_embed._tables.spec import SPECS
-from pure_embed_kernels import back_ends, reports
+from pure_embed_kernels import back_ends, gpu_errors
 from pure_embed_kernels.call.layout import Layout
 
 settings.register_profile(
@@ -124,7 +124,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _no_report_is_left():
     yield
-    reports.raise_reported(wait=True)
+    gpu_errors.raise_reported(wait=True)
 
 
 @pytest.fixture(scope="session")

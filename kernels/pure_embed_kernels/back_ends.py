@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from .call.backend import Backend
-from .call.index import KeyKernels
+from .call.key_kernels import KeyKernels
 from .call.layout import Group
+from .private_torch.operators import current_stream
 from .reference import ordering
-from .reference.index import TorchKeys
-from .torch_private import current_stream
+from .reference.key_index import TorchKeys
 
 
 # Numba and Triton are slow to import, so each waits for its first use.
@@ -60,12 +60,12 @@ def device_backend(group: Group, device: torch.device) -> Backend:
 
 def key_kernels(device: torch.device) -> type[KeyKernels]:
     if has_cpu_kernels(device):
-        from .cpu.index import CpuKeys
+        from .cpu.store_keys import CpuKeys
 
         return CpuKeys
     if BACK_ENDS.get(_type_of(device)) is cuda_kernels:
         _require_triton()
-        from .cuda.index import CudaKeys
+        from .cuda.store_keys import CudaKeys
 
         return CudaKeys
     return TorchKeys

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from .memory import joined_flat
-from .torch_private import functional_collectives, in_plain_torch, process_group_named, pytree
+from .memory.allocation import joined_flat
+from .private_torch import pytree
+from .private_torch.modes import in_plain_torch
+from .private_torch.operators import process_group_named
 
 _CHECKED_AT_ONCE = 1 << 20  # elements
 
@@ -20,7 +22,7 @@ Counts: TypeAlias = Sequence[int]  # one for each rank
 
 class Ranks(NamedTuple):
     process_group: str  # its name
-    own: int
+    rank: int  # of this process
     size: int
 
 
@@ -28,13 +30,14 @@ class Work(Protocol):
     def wait(self) -> object: ...
 
 
-ALONE = Ranks(process_group="", own=0, size=1)
+ALONE = Ranks(process_group="", rank=0, size=1)
 
 
 def all_to_all(outgoing: Tensor, sent: Counts, received: Counts, group: str) -> Tensor:
     """`sent[r]` elements of a flat tensor go to rank r, and `received[r]` come from it."""
-    run = functional_collectives()
-    return run.wait_tensor(run.all_to_all_single(outgoing, list(received), list(sent), group))
+    arrived = outgoing.new_empty(sum(received))
+    torch.distributed.all_to_all_single(arrived, outgoing, list(received), list(sent), process_group_named(group))
+    return arrived
 
 
 def start_all_to_all(arrived: Tensor, outgoing: Tensor, sent: list[int], received: list[int], group: str) -> Work:
@@ -52,8 +55,11 @@ def exchange(outgoing: Sequence[Sequence[Tensor]], received: Counts, like: Tenso
 
 
 def all_reduce(tensor: Tensor, operation: str, group: str) -> Tensor:
-    run = functional_collectives()
-    return run.wait_tensor(run.all_reduce(tensor.contiguous(), operation, group))
+    total = tensor.detach().clone(memory_format=torch.contiguous_format)
+    torch.distributed.all_reduce(
+        total, getattr(torch.distributed.ReduceOp, operation.upper()), process_group_named(group)
+    )
+    return total
 
 
 def sum_over_ranks(tensors: Sequence[Tensor], group: str) -> list[Tensor]:

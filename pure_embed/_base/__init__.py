@@ -1,1 +1,1 @@
-"""What every layer needs: errors, pytree nodes, marks for the compiler, and tables of text."""
+"""What every folder needs: errors, pytrees, checks of numbers, locks and tables of text."""

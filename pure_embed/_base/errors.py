@@ -14,7 +14,7 @@ from torch import Tensor
 _LARGE_BYTES = 16 << 20
 _NAMES_SHOWN = 12
 _OWN_MODULES = ("pure_embed._", "pure_embed_kernels.")
-_MODE = "pure_embed._base.protection"  # which every call of torch in a loss passes through
+_MODE = "pure_embed._purity.protection"  # which every call of torch in a loss passes through
 
 
 class PerformanceWarning(UserWarning):

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.streams import send
-from pure_embed_kernels.torch_private import has_dispatch_mode, is_batched, transforms_in_force
+from pure_embed_kernels.memory.streams import send
+from pure_embed_kernels.private_torch.modes import has_dispatch_mode
+from pure_embed_kernels.private_torch.transforms import is_batched, transforms_in_force
 
 from .errors import described
 

@@ -1,1 +1,17 @@
-"""Compiled functions and loops."""
+"""`jit`, and the back ends that compile a traced function."""
+
+from .._base.tracing import before_tracing
+from .._history import update_buffers
+
+
+@before_tracing
+def _teach_the_compiler(is_library_call: bool) -> None:
+    if is_library_call:
+        # It compiles without collections, so its garbage is young. It teaches Inductor if it comes to use that.
+        update_buffers.garbage_generation = update_buffers.garbage_generation or 0
+        return
+    update_buffers.garbage_generation = 2
+    # Inductor's disk cache does not know of lowerings: a graph once compiled without ours would keep copying.
+    from . import inductor_lowering
+
+    inductor_lowering.register()

@@ -7,23 +7,24 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._base.arrays import column_names, is_data_frame
-from .._base.tree import PyTree
+from pure_embed_kernels.private_torch.tracer import hide_length
+
+from .._base.from_arrays import column_names, is_data_frame
+from .._base.pytrees import PyTree
 from .._dense.state import Dense
-from .._history.calls import RunningCall
 from .._history.rewind import make_plain
+from .._history.running_calls import RunningCall
 from .._history.snapshot import Snapshot, settle
-from .._optim.tracing import has_changed
-from .._tables.ids import Columns, Jagged, KeyedJagged, Packed, is_keyed_jagged, with_tensors
-from .._tables.keyed_jagged import by_key, for_features
+from .._ids.containers import Columns, Jagged, KeyedJagged, Packed, is_keyed_jagged, with_tensors
+from .._ids.from_torchrec import by_key, for_features
+from .._optim.trace_rules import has_changed
 from .._tables.state import Embeddings
 from .._training.batch import Batch
 from .._training.micro_batches import MicroBatches
-from .fallback import NotCompiled
-from .graphs import Graphs
+from .eager_fallback import NotCompiled
+from .graph_cache import Graphs
 
 _WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed, type(None)}
 
@@ -145,7 +146,7 @@ def _with_open_lengths(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
         if type(tensor) is not Tensor or tensor.dim() != 1 or tensor.requires_grad:
             return tensor
         alias = tensor.detach()  # the mark is an attribute, which the caller's tensor must not get
-        torch._dynamo.decorators.mark_unbacked(alias, 0)
+        hide_length(alias)
         return alias
 
     def change(ids: dict[str, Any]) -> dict[str, Any]:

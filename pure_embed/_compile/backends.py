@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, get_args
 from torch import Tensor
 from torch.fx import GraphModule
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.private_torch import pytree
 
 Backend: TypeAlias = Literal["auto", "inductor"]
 Compiler: TypeAlias = Callable[[GraphModule, Sequence[object]], Callable[..., Any]]
@@ -22,7 +22,7 @@ def compiler_named(backend: Backend) -> Compiler:
 
 # Each compiler takes up to seconds to import, so it waits for its first graph.
 def by_inductor(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
-    from .inductor import compile_graph
+    from .inductor_backend import compile_graph
 
     return compile_graph(module, examples)
 
@@ -31,6 +31,6 @@ def by_device(module: GraphModule, examples: Sequence[object]) -> Callable[..., 
     values = pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     if not all(value.is_cpu for value in values if isinstance(value, Tensor)):
         return by_inductor(module, examples)
-    from .cpu_graph import compile_graph
+    from .cpu_backend import compile_graph
 
     return compile_graph(module, examples)

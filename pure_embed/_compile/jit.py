@@ -10,20 +10,21 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels import reports
-from pure_embed_kernels.call.keying import TableFull
-from pure_embed_kernels.torch_private import function_mode_depth, is_plain_eager
+from pure_embed_kernels import gpu_errors
+from pure_embed_kernels.call.key_index import TableFull
+from pure_embed_kernels.private_torch.modes import function_mode_depth
+from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
 from .._base.errors import tidy_traceback
 from .._base.locking import holders
-from .._base.modes import restore_modes, without_gradients
-from .._base.protection import is_protecting
-from .._history.calls import RunningCall, running
+from .._base.torch_modes import restore_modes, without_gradients
+from .._history.running_calls import RunningCall, running
+from .._purity.protection import is_protecting
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
 from .backends import Backend, compiler_named
-from .fallback import NotCompiled
-from .graphs import Graphs
+from .eager_fallback import NotCompiled
+from .graph_cache import Graphs
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -104,14 +105,14 @@ def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "a
     @functools.wraps(function, updated=())
     def run_donating(*args: Any, **kwargs: Any) -> Any:
         """A GPU's report of an earlier fault must come before this call writes over its state."""
-        if is_dynamo_compiling() or get_ident() in reports.postponing:
+        if is_dynamo_compiling() or get_ident() in gpu_errors.postponing:
             return run(*args, **kwargs)
-        reports.raise_reported(wait=False)
+        gpu_errors.raise_reported(wait=False)
         try:
-            reports.postponing.add(get_ident())
+            gpu_errors.postponing.add(get_ident())
             return run(*args, **kwargs)
         finally:
-            reports.postponing.discard(get_ident())
+            gpu_errors.postponing.discard(get_ident())
 
     run_donating._donates = True  # type: ignore[attr-defined]
     return run_donating

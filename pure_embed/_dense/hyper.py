@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.private_torch import pytree
 
 from .._base.errors import unknown
-from .._base.marks import opaque, static
-from .._base.modes import making_leaves
 from .._base.numbers import as_number, is_complex, traceable
+from .._base.torch_modes import making_leaves
+from .._base.tracing import opaque, static
 from .spec import DENSE_SPECS, DenseSpec, is_integer
 from .state import Dense, have_hyper, like_params
 

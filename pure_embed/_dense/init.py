@@ -9,16 +9,16 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.private_torch import pytree
 
-from .._base.derivatives import as_first_value
+from .._base.derivative_ends import as_first_value
 from .._base.errors import described
-from .._base.modes import making_leaves
-from .._base.tree import PyTree
-from .._optim.method import Optimizer
-from .._optim.whole import TensorMethod, TensorOptimizer, TensorSlot
+from .._base.pytrees import PyTree
+from .._base.torch_modes import making_leaves
+from .._optim.algorithm import Optimizer
+from .._optim.tensor_optimizers import TensorAlgorithm, TensorOptimizer, TensorSlot
 from .hyper import with_dense_hyper
-from .spec import NOT_TRAINED, Bucket, DenseMode, Leaf, Role, intern_dense
+from .spec import NOT_TRAINED, Bucket, DenseUsage, Leaf, Role, intern_dense
 from .state import Dense, like_params
 from .ties import sources_of
 
@@ -58,9 +58,9 @@ def init(params: PyTree, optimizer: Optimizer | TensorOptimizer | Callable[[str]
     tensors = [as_first_value(leaf, f"Parameter {name}", advice) for leaf, name in zip(given, names, strict=True)]
 
     for_all = None if callable(optimizer) else optimizer
-    modes, roles, slots = _assigned(choices, sources, tensors, names, for_all)
+    usages, roles, slots = _assigned(choices, sources, tensors, names, for_all)
     leaves = tuple(Leaf(name, tuple(leaf.shape), leaf.dtype) for name, leaf in zip(names, tensors, strict=True))
-    spec = intern_dense(params, leaves, modes, roles)
+    spec = intern_dense(params, leaves, usages, roles)
     by_bucket = []
     for bucket in spec.buckets:
         flat = spec.flatten(bucket, [tensors[i] for i in bucket.leaves], bucket.dtype.to_real())
@@ -90,7 +90,7 @@ def _choice(optimizer: object, path: pytree.KeyPath, leaf: Tensor, name: str) ->
     choice = optimizer(".".join(map(_word, path))) if callable(optimizer) else optimizer
     if not isinstance(choice, Optimizer | TensorOptimizer | None):
         raise TypeError(f"The choice for {name} must be an optimizer or None, not {choice!r}.")
-    if isinstance(choice, Optimizer) and choice._method.read:
+    if isinstance(choice, Optimizer) and choice._algorithm.read:
         raise ValueError("Every step touches every dense parameter, so global decay is plain decay='decoupled' there.")
     return choice
 
@@ -102,14 +102,14 @@ def _word(entry: Any) -> str:
 
 def _assigned(
     choices: Sequence[Choice], sources: Sequence[int], tensors: Sequence[Tensor], names: Sequence[str], for_all: Choice
-) -> tuple[tuple[DenseMode, ...], tuple[Role, ...], dict[int, list[Tensor]]]:
-    """The modes, each leaf's role, and the slots of the leaves whose rule takes whole tensors."""
-    modes: list[DenseMode] = [for_all._method] if isinstance(for_all, Optimizer) else []
+) -> tuple[tuple[DenseUsage, ...], tuple[Role, ...], dict[int, list[Tensor]]]:
+    """The usages, each leaf's role, and the slots of the leaves whose rule takes whole tensors."""
+    usages: list[DenseUsage] = [for_all._algorithm] if isinstance(for_all, Optimizer) else []
     roles: list[Role] = []
     slots = {}
     for index, (choice, source) in enumerate(zip(choices, sources, strict=True)):
         if source != index:
-            if _mode_of(choice) != _mode_of(choices[source]):
+            if _usage_of(choice) != _usage_of(choices[source]):
                 raise ValueError(
                     f"{names[source]} and {names[index]} are tied, so both must be frozen or have the same optimizer."
                 )
@@ -118,20 +118,20 @@ def _assigned(
         if isinstance(choice, TensorOptimizer):
             own = _whole_slots(choice, tensors[index], names[index])
             forms = tuple(TensorSlot(name, tuple(slot.shape), slot.dtype) for name, slot in own.items())
-            roles.append(Role(len(modes), index))
-            modes.append(dataclasses.replace(choice._method, slots=forms))
+            roles.append(Role(len(usages), index))
+            usages.append(dataclasses.replace(choice._algorithm, slots=forms))
             slots[index] = list(own.values())
             continue
-        if _mode_of(choice) not in modes:
-            modes.append(_mode_of(choice))
-        roles.append(Role(modes.index(_mode_of(choice)), index))
+        if _usage_of(choice) not in usages:
+            usages.append(_usage_of(choice))
+        roles.append(Role(usages.index(_usage_of(choice)), index))
     if isinstance(for_all, TensorOptimizer) and not slots:
-        modes.append(for_all._method)
-    return tuple(modes or [NOT_TRAINED]), tuple(roles), slots
+        usages.append(for_all._algorithm)
+    return tuple(usages or [NOT_TRAINED]), tuple(roles), slots
 
 
-def _mode_of(choice: Choice) -> DenseMode:
-    return NOT_TRAINED if choice is None else choice._method
+def _usage_of(choice: Choice) -> DenseUsage:
+    return NOT_TRAINED if choice is None else choice._algorithm
 
 
 def _whole_slots(optimizer: TensorOptimizer, param: Tensor, name: str) -> dict[str, Tensor]:
@@ -145,9 +145,9 @@ def _whole_slots(optimizer: TensorOptimizer, param: Tensor, name: str) -> dict[s
 
 
 def _row_slots(bucket: Bucket, choices: Sequence[Any], device: torch.device) -> list[Tensor]:
-    assert not isinstance(bucket.mode, TensorMethod)
+    assert not isinstance(bucket.usage, TensorAlgorithm)
     buffers = []
-    for slot in bucket.mode.slots:
+    for slot in bucket.usage.slots:
         shape, dtype = bucket.slot_form(slot)
         buffers.append(torch.zeros(shape, dtype=dtype, device=device))
         if slot.name == "accumulator":
@@ -157,7 +157,7 @@ def _row_slots(bucket: Bucket, choices: Sequence[Any], device: torch.device) -> 
 
 
 def _values_of(choice: Choice) -> dict[str, Any]:
-    return {} if choice is None else dict(zip(choice._method.hyper, choice._values, strict=True))
+    return {} if choice is None else dict(zip(choice._algorithm.hyper, choice._values, strict=True))
 
 
 def _by_leaf(state: Dense, name: str, choices: Sequence[Choice]) -> Any:

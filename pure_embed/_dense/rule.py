@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import dense as kernels
-from pure_embed_kernels.reference.primitives import PRIMITIVES, run_body
-from pure_embed_kernels.rules.program import Node, evaluate
-from pure_embed_kernels.torch_func_private import (
+from pure_embed_kernels.operators import dense as kernels
+from pure_embed_kernels.private_torch.func_wrappers import (
     Levels,
     outside_transforms,
     unwrapped,
@@ -18,10 +16,12 @@ from pure_embed_kernels.torch_func_private import (
     with_member_axes,
     wrapped,
 )
-from pure_embed_kernels.torch_private import is_plain_and_untracked, is_tracked, is_transformed
+from pure_embed_kernels.private_torch.transforms import is_plain_and_untracked, is_tracked, is_transformed
+from pure_embed_kernels.reference.primitives import PRIMITIVES, run_body
+from pure_embed_kernels.rules.program import Node, evaluate
 
 from .._history.under_vmap import vmaps_over
-from .._optim.method import Method, title_of
+from .._optim.algorithm import Algorithm, title_of
 from .rounding import HALF_DTYPES, stored_as
 from .spec import Bucket, DenseSpec
 
@@ -47,7 +47,7 @@ def step_bucket(
         new = _by_kernel(bucket.kernel, [*old, *hyper, step, *grads], where)
         if new is not None:
             return new
-    values = dict(zip(bucket.mode.hyper, hyper, strict=True))
+    values = dict(zip(bucket.usage.hyper, hyper, strict=True))
     grad = spec.flatten(bucket, grads, bucket.compute_dtype)
     if where is None:
         return _by_torch(spec, bucket, old, grad, values, step)
@@ -67,7 +67,7 @@ def _by_kernel(kernel: kernels.DenseKernel, tensors: list[Tensor], where: Tensor
     if levels is not None:
         return _beneath_transforms(kernel, tensors, conditions, levels)
     least = _HALVES_IN_GRAPHS_FROM_BYTES if kernel.rows.stored_dtype in HALF_DTYPES else _IN_GRAPHS_FROM_BYTES
-    is_large = sum(kernel.layout.rows) * kernel.rows.lines[0].size >= least
+    is_large = sum(kernel.layout.rows) * kernel.rows.row_layouts[0].size >= least
     if not is_large or any(map(is_transformed, tensors + conditions)) or not kernel.can_run:
         return None
     return kernels.step(kernel.description, tensors, where)
@@ -93,7 +93,7 @@ def _uniforms(bucket: Bucket, hyper: Mapping[str, Tensor], step: Tensor) -> list
 
     def read(source: Node) -> Tensor:
         if source.op == "hyper":
-            return hyper[bucket.mode.hyper[int(source.value) - 1]]
+            return hyper[bucket.usage.hyper[int(source.value) - 1]]
         return (step + 1).double() if source.op == "step" else torch.full_like(step, source.value, dtype=torch.float64)
 
     return list(evaluate(bucket.rule.prelude, read, PRIMITIVES))
@@ -102,7 +102,7 @@ def _uniforms(bucket: Bucket, hyper: Mapping[str, Tensor], step: Tensor) -> list
 def _by_torch(
     spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], grad: Tensor, values: Mapping[str, Tensor], step: Tensor
 ) -> list[Tensor]:
-    assert bucket.rule is not None and isinstance(bucket.mode, Method)
+    assert bucket.rule is not None and isinstance(bucket.usage, Algorithm)
     dtype = bucket.compute_dtype
 
     def for_rows(number: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def _by_torch(
     except RuntimeError as error:
         if complex_names := [name for name, value in values.items() if value.is_complex()]:
             raise TypeError(
-                f"{title_of(bucket.mode)} compares its {' or '.join(complex_names)}, which must be real."
+                f"{title_of(bucket.usage)} compares its {' or '.join(complex_names)}, which must be real."
             ) from error
         raise
     params, *slots = (_shaped_like(after, before, spec, bucket) for after, before in zip(new, old, strict=True))

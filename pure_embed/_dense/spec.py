@@ -10,23 +10,24 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import ops
-from pure_embed_kernels.dense import DenseKernel, DenseLayout
+from pure_embed_kernels.operators import ops
+from pure_embed_kernels.operators.dense import DenseKernel, DenseLayout
+from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.transforms import is_tracked
 from pure_embed_kernels.rules.program import Program
-from pure_embed_kernels.torch_private import is_tracked, pytree
 
 from .._base.interning import Interned, Registry
-from .._base.tree import PyTree
-from .._optim.method import Method, Mode, Serving, Slot, as_data, is_users, schedule_as_data, title_of
-from .._optim.tracing import changeable, programs, with_trace, without_trace
-from .._optim.whole import TensorMethod, TensorSlot
+from .._base.pytrees import PyTree
+from .._optim.algorithm import Algorithm, Serving, Slot, Usage, as_data, is_users, schedule_as_data, title_of
+from .._optim.tensor_optimizers import TensorAlgorithm, TensorSlot
+from .._optim.trace_rules import changeable, programs, with_trace, without_trace
 from .rounding import HALF_DTYPES, noise_key, with_rounding
 
 _FUSED_LEAVES = 16
 _KERNEL_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 _EXACT_OPERATIONS = ("add", "sub", "mul", "neg")
 
-DenseMode: TypeAlias = Mode | TensorMethod  # a leaf that is `Serving` does not train
+DenseUsage: TypeAlias = Usage | TensorAlgorithm  # a leaf that is `Serving` does not train
 NOT_TRAINED = Serving(part=-1)  # of a frozen leaf in a state that trains. `freeze` numbers its parts from 0
 
 
@@ -37,14 +38,18 @@ class Leaf(NamedTuple):
 
 
 class Role(NamedTuple):
-    mode: int  # which of the spec's
+    usage: int  # which of the spec's
     source: int  # the first leaf that this one is tied to, or else itself. Only sources are stored
+
+    def __repr__(self) -> str:
+        """Exported programs name a spec by a digest of this text, so it keeps the name that the first field had."""
+        return f"Role(mode={self.usage}, source={self.source})"
 
 
 class Bucket(NamedTuple):
-    """Leaves of one mode and dtype, end to end as `[rows, width]`. A complex number is two real ones."""
+    """Leaves of one usage and dtype, end to end as `[rows, width]`. A complex number is two real ones."""
 
-    mode: DenseMode
+    usage: DenseUsage
     rule: Program | None
     dtype: torch.dtype
     width: int  # 1, unless the rule treats a leaf's last axis as a row
@@ -76,14 +81,14 @@ def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-def is_rowwise(mode: DenseMode) -> bool:
-    if isinstance(mode, Serving):
-        return mode.rowwise
-    if isinstance(mode, TensorMethod):
+def is_rowwise(usage: DenseUsage) -> bool:
+    if isinstance(usage, Serving):
+        return usage.rowwise
+    if isinstance(usage, TensorAlgorithm):
         return False
-    rule = programs(mode).rule
+    rule = programs(usage).rule
     assert rule is not None
-    return rule.reduces or not all(slot.wide for slot in mode.slots)
+    return rule.reduces or not all(slot.wide for slot in usage.slots)
 
 
 class DenseSpec(Interned):
@@ -91,67 +96,67 @@ class DenseSpec(Interned):
         self,
         structure: pytree.TreeSpec,
         leaves: tuple[Leaf, ...],
-        modes: tuple[DenseMode, ...],
+        usages: tuple[DenseUsage, ...],
         roles: tuple[Role, ...],
     ) -> None:
         self.structure = structure
         self.leaves = leaves
-        self.modes = modes
+        self.usages = usages
         self.roles = roles
-        self.hyper = tuple(dict.fromkeys(name for mode in modes for name in mode.hyper))
-        self.slots = tuple(dict.fromkeys(slot.name for mode in modes for slot in mode.slots))
-        self.schedules = {index: mode.schedule for index, mode in enumerate(modes) if mode.schedule}
-        # The modes that have a schedule of the user's.
-        self.own_schedules = tuple(index for index, schedule in self.schedules.items() if is_users(schedule))
+        self.hyper = tuple(dict.fromkeys(name for usage in usages for name in usage.hyper))
+        self.slots = tuple(dict.fromkeys(slot.name for usage in usages for slot in usage.slots))
+        self.schedules = {index: usage.schedule for index, usage in enumerate(usages) if usage.schedule}
+        # The usages that have a schedule of the user's.
+        self.user_schedules = tuple(index for index, schedule in self.schedules.items() if is_users(schedule))
         # Whether `freeze` made it.
-        self.is_frozen = all(isinstance(mode, Serving) and mode != NOT_TRAINED for mode in modes)
-        self.changeable_rules = changeable(modes)
+        self.is_frozen = all(isinstance(usage, Serving) and usage != NOT_TRAINED for usage in usages)
+        self.changeable_rules = changeable(usages)
         sources = [index for index, role in enumerate(roles) if role.source == index]
-        self.trained = tuple(index for index in sources if not isinstance(self.mode_of(index), Serving))
-        self.fixed = tuple(index for index in sources if isinstance(self.mode_of(index), Serving))
+        self.trained = tuple(index for index in sources if not isinstance(self.usage_of(index), Serving))
+        self.fixed = tuple(index for index in sources if isinstance(self.usage_of(index), Serving))
         self._listed_at = {source: place for place, source in enumerate((*self.trained, *self.fixed))}
         # For each leaf, where its source is in a list of those that train and then the rest.
         self.leaf_places = tuple(self._listed_at[role.source] for role in roles)
 
-        rowwise = [is_rowwise(mode) for mode in modes]
+        rowwise = [is_rowwise(usage) for usage in usages]
         alike: dict[tuple[int, torch.dtype, int], list[int]] = {}
         for index in sources:
-            leaf, mode = leaves[index], roles[index].mode
-            width = max(leaf.shape[-1], 1) if rowwise[mode] and leaf.shape else 1
-            alike.setdefault((mode, leaf.dtype, width), []).append(index)
+            leaf, usage = leaves[index], roles[index].usage
+            width = max(leaf.shape[-1], 1) if rowwise[usage] and leaf.shape else 1
+            alike.setdefault((usage, leaf.dtype, width), []).append(index)
         self.buffer_counts = [0] * (1 + len(self.slots))  # for the parameters, and for each name of a slot
-        self.buckets = [self._bucket(modes[mode], dtype, width, own) for (mode, dtype, width), own in alike.items()]
-        # For each leaf that a rule takes whole: its bucket, its mode, and its place among those that train.
+        self.buckets = [self._bucket(usages[usage], dtype, width, own) for (usage, dtype, width), own in alike.items()]
+        # For each leaf that a rule takes whole: its bucket, its usage, and its place among those that train.
         self.whole_rules = tuple(
-            (number, roles[bucket.leaves[0]].mode, bucket.grad_places[0])
+            (number, roles[bucket.leaves[0]].usage, bucket.grad_places[0])
             for number, bucket in enumerate(self.buckets)
-            if isinstance(bucket.mode, TensorMethod)
+            if isinstance(bucket.usage, TensorAlgorithm)
         )
 
-    def _bucket(self, mode: DenseMode, dtype: torch.dtype, width: int, own: list[int]) -> Bucket:
-        rule = programs(mode).rule if isinstance(mode, Method) else None
-        if isinstance(mode, Method) and rule is not None:
-            _check_storable(self.leaves[own[0]], mode, rule)
+    def _bucket(self, usage: DenseUsage, dtype: torch.dtype, width: int, own: list[int]) -> Bucket:
+        rule = programs(usage).rule if isinstance(usage, Algorithm) else None
+        if isinstance(usage, Algorithm) and rule is not None:
+            _check_storable(self.leaves[own[0]], usage, rule)
         places = []
-        for kind in (0, *(1 + self.slots.index(slot.name) for slot in mode.slots)):
+        for kind in (0, *(1 + self.slots.index(slot.name) for slot in usage.slots)):
             places.append((kind, self.buffer_counts[kind]))
             self.buffer_counts[kind] += 1
         rows = tuple(math.prod(self.leaves[i].shape) // width for i in own)
         return Bucket(
-            mode,
+            usage,
             rule,
             dtype,
             width,
             leaves=tuple(own),
             rows=rows,
             places=tuple(places),
-            hyper_places=tuple(map(self.hyper.index, mode.hyper)),
+            hyper_places=tuple(map(self.hyper.index, usage.hyper)),
             grad_places=tuple(self._listed_at[leaf] for leaf in own),
-            kernel=_kernel_for(mode, rule, dtype, width, tuple(own), rows),
+            kernel=_kernel_for(usage, rule, dtype, width, tuple(own), rows),
         )
 
-    def mode_of(self, leaf: int) -> DenseMode:
-        return self.modes[self.roles[leaf].mode]
+    def usage_of(self, leaf: int) -> DenseUsage:
+        return self.usages[self.roles[leaf].usage]
 
     @functools.cached_property
     def names(self) -> tuple[str, ...] | None:
@@ -166,8 +171,8 @@ class DenseSpec(Interned):
 
     def description(self) -> tuple[Any, ...]:
         """What `intern_dense` takes to make this spec, in any process."""
-        modes = tuple(mode if isinstance(mode, TensorMethod) else without_trace(mode) for mode in self.modes)
-        return self.skeleton(), self.leaves, modes, self.roles
+        usages = tuple(usage if isinstance(usage, TensorAlgorithm) else without_trace(usage) for usage in self.usages)
+        return self.skeleton(), self.leaves, usages, self.roles
 
     def __reduce__(self) -> tuple[Any, ...]:
         return intern_dense, self.description()
@@ -185,7 +190,7 @@ class DenseSpec(Interned):
         by_bucket = []
         for bucket in self.buckets:
             forms = [((sum(bucket.rows), bucket.columns), bucket.dtype.to_real())]
-            slots = map(bucket.slot_form, bucket.mode.slots)
+            slots = map(bucket.slot_form, bucket.usage.slots)
             by_bucket.append([torch.empty((*members, *s), dtype=dtype, device=device) for s, dtype in (*forms, *slots)])
         return self.arranged(by_bucket)
 
@@ -230,7 +235,7 @@ class DenseSpec(Interned):
         """For each name of a slot, a view for each source that has it."""
         found: dict[str, dict[int, Tensor]] = {name: {} for name in self.slots}
         for bucket in self.buckets:
-            slots: Sequence[Slot | TensorSlot] = bucket.mode.slots
+            slots: Sequence[Slot | TensorSlot] = bucket.usage.slots
             for slot, buffer in zip(slots, bucket.buffers_in(buffers)[1:], strict=True):
                 if isinstance(slot, TensorSlot):
                     found[slot.name][bucket.leaves[0]] = buffer
@@ -240,16 +245,16 @@ class DenseSpec(Interned):
 
 
 def _kernel_for(
-    mode: DenseMode, rule: Program | None, dtype: torch.dtype, width: int, leaves: Sequence[int], rows: Sequence[int]
+    usage: DenseUsage, rule: Program | None, dtype: torch.dtype, width: int, leaves: Sequence[int], rows: Sequence[int]
 ) -> DenseKernel | None:
-    if not isinstance(mode, Method) or rule is None or "max_gradient" in mode.hyper or dtype not in _KERNEL_DTYPES:
+    if not isinstance(usage, Algorithm) or rule is None or "max_gradient" in usage.hyper or dtype not in _KERNEL_DTYPES:
         return None
     layout = DenseLayout(
         rule=with_rounding(rule, dtype),
         dtype=str(dtype).removeprefix("torch."),
         width=width,
-        wide=[slot.wide for slot in mode.slots],
-        hyper_count=len(mode.hyper),
+        wide=[slot.wide for slot in usage.slots],
+        hyper_count=len(usage.hyper),
         leaves=leaves,
         rows=rows,
         noise_key=noise_key(leaves[0]),
@@ -257,26 +262,28 @@ def _kernel_for(
     return DenseKernel(layout)
 
 
-def _check_storable(leaf: Leaf, method: Method, rule: Program) -> None:
+def _check_storable(leaf: Leaf, algorithm: Algorithm, rule: Program) -> None:
     nodes = (*rule.prelude.nodes, *rule.body.nodes)
     exact = all(node.op in _EXACT_OPERATIONS if node.args else node.value % 1 == 0 for node in nodes)
-    if leaf.dtype == torch.bool or (is_integer(leaf.dtype) and (not exact or method.schedule)):
-        raise TypeError(f"Parameter {leaf.path} is {leaf.dtype}, which cannot store what {title_of(method)} computes.")
+    if leaf.dtype == torch.bool or (is_integer(leaf.dtype) and (not exact or algorithm.schedule)):
+        raise TypeError(
+            f"Parameter {leaf.path} is {leaf.dtype}, which cannot store what {title_of(algorithm)} computes."
+        )
 
 
 DENSE_SPECS: Registry[DenseSpec] = Registry()
 
 
 def intern_dense(
-    skeleton: PyTree, leaves: tuple[Leaf, ...], modes: tuple[DenseMode, ...], roles: tuple[Role, ...] | None = None
+    skeleton: PyTree, leaves: tuple[Leaf, ...], usages: tuple[DenseUsage, ...], roles: tuple[Role, ...] | None = None
 ) -> DenseSpec:
     """The one spec for this description. `skeleton` is any pytree of the parameters' structure.
 
-    Without `roles`, no leaves are tied, and the one mode is for all. A `TensorMethod` must be the mode of one source.
+    Without `roles`, no leaves are tied, and all have the one usage. Only one source may have a `TensorAlgorithm`.
     """
     structure = pytree.tree_structure(skeleton)
-    chosen = roles or tuple(Role(mode=0, source=index) for index in range(len(leaves)))
-    traced = tuple(mode if isinstance(mode, TensorMethod) else with_trace(mode) for mode in modes)
+    chosen = roles or tuple(Role(usage=0, source=index) for index in range(len(leaves)))
+    traced = tuple(usage if isinstance(usage, TensorAlgorithm) else with_trace(usage) for usage in usages)
     return DENSE_SPECS.intern(
         identity=(structure, leaves, traced, chosen),
         data=(structure, leaves, list(map(_as_data, traced)), chosen, len(changeable(traced))),
@@ -284,7 +291,7 @@ def intern_dense(
     )
 
 
-def _as_data(mode: DenseMode) -> object:
-    if isinstance(mode, TensorMethod):
-        return mode.name, mode.hyper, mode.slots, schedule_as_data(mode.schedule)
-    return as_data(mode)
+def _as_data(usage: DenseUsage) -> object:
+    if isinstance(usage, TensorAlgorithm):
+        return usage.name, usage.hyper, usage.slots, schedule_as_data(usage.schedule)
+    return as_data(usage)

@@ -10,16 +10,25 @@ from typing import Any
 
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.private_torch import pytree
 
 from .._base.errors import described
-from .._base.marks import opaque, static
-from .._base.sheets import ROWS_SHOWN, Displayed, Sheet, is_readable, printable, state_title, value_range, with_rest
-from .._base.tree import Movable, PyTree, node
-from .._history.copies import Picklable
-from .._optim.method import title_of
-from .._optim.whole import TensorMethod
-from .spec import DENSE_SPECS, DenseMode, DenseSpec, intern_dense
+from .._base.pytrees import Movable, PyTree, node
+from .._base.text_tables import (
+    ROWS_SHOWN,
+    Displayed,
+    Sheet,
+    is_readable,
+    printable,
+    state_title,
+    value_range,
+    with_rest,
+)
+from .._base.tracing import opaque, static
+from .._history.pickling import Picklable
+from .._optim.algorithm import title_of
+from .._optim.tensor_optimizers import TensorAlgorithm
+from .spec import DENSE_SPECS, DenseSpec, DenseUsage, intern_dense
 
 
 @node(static=("_spec",), registry=DENSE_SPECS)
@@ -78,26 +87,26 @@ class Dense(Movable, Displayed, Picklable):
         spec = self._spec
         if not is_readable(self):
             return [Sheet(f"Dense of {len(spec.leaves)} tensors")]
-        titles = list(dict.fromkeys(map(_title, spec.modes)))
+        titles = list(dict.fromkeys(map(_title, spec.usages)))
         hyper = [f"{name}={value_range(value)}" for name, value in zip(spec.hyper, self._hyper, strict=True)]
         title = f"{state_title('Dense', self._step, self._buffers)}: {', '.join([*titles, *hyper])}"
         rows = [_describe_leaf(spec, index) for index in range(min(len(spec.leaves), ROWS_SHOWN))]
         return [Sheet(title, ("parameter", "shape", "dtype", "optimizer"), with_rest(rows, len(spec.leaves)))]
 
 
-def _title(mode: DenseMode) -> str:
-    return mode.name if isinstance(mode, TensorMethod) else title_of(mode)
+def _title(usage: DenseUsage) -> str:
+    return usage.name if isinstance(usage, TensorAlgorithm) else title_of(usage)
 
 
 def _describe_leaf(spec: DenseSpec, index: int) -> tuple[str, ...]:
     leaf, source = spec.leaves[index], spec.roles[index].source
-    how = _title(spec.mode_of(index)) if source == index else f"tied to {spec.leaves[source].path}"
+    how = _title(spec.usage_of(index)) if source == index else f"tied to {spec.leaves[source].path}"
     return printable(leaf.path), str(list(leaf.shape)), str(leaf.dtype).removeprefix("torch."), printable(how)
 
 
 def _unpickle(description: tuple[Any, ...], *leaves: Any) -> Dense:
-    skeleton, described_leaves, modes, *roles = description
-    return Dense(intern_dense(skeleton, described_leaves, modes if roles else (modes,), *roles), *leaves)
+    skeleton, described_leaves, usages, *roles = description
+    return Dense(intern_dense(skeleton, described_leaves, usages if roles else (usages,), *roles), *leaves)
 
 
 def require_dense(state: object) -> None:
@@ -163,7 +172,7 @@ def _slots(key: str, buffers: Sequence[Sequence[Tensor]]) -> list[list[Tensor | 
 def have_hyper(key: str, name: str) -> tuple[bool, ...]:
     """For each leaf, whether its optimizer has this hyperparameter."""
     spec = DENSE_SPECS[key]
-    return tuple(name in spec.modes[role.mode].hyper for role in spec.roles)
+    return tuple(name in spec.usages[role.usage].hyper for role in spec.roles)
 
 
 def like_params(state: Dense, tree: PyTree, what: str) -> list[Any]:

@@ -9,9 +9,10 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import is_transformed, lack_memory
+from pure_embed_kernels.private_torch.tensors import lack_memory
+from pure_embed_kernels.private_torch.transforms import is_transformed
 
-from .._base.aliasing import regions
+from .._base.overlapping_tensors import regions
 
 
 def sources_of(tensors: Sequence[Tensor], names: Sequence[str]) -> list[int]:

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._base.derivatives import detached_unless
+from .._base.derivative_ends import detached_unless
 from .._base.errors import described, listed
-from .._base.marks import opaque, static
-from .._base.modes import making_leaves
 from .._base.numbers import as_condition
-from .._base.tree import PyTree
-from .._optim.method import Serving, require_trainable, schedule_factor
-from .._optim.tracing import require_unchanged
-from .._optim.whole import TensorMethod
+from .._base.pytrees import PyTree
+from .._base.torch_modes import making_leaves
+from .._base.tracing import opaque, static
+from .._optim.algorithm import Serving, require_trainable, schedule_factor
+from .._optim.tensor_optimizers import TensorAlgorithm
+from .._optim.trace_rules import require_unchanged
 from .rounding import HALF_DTYPES, stored_as
 from .rule import step_bucket
 from .spec import DENSE_SPECS, Bucket, DenseSpec, Leaf
@@ -57,9 +57,9 @@ def update_trained(state: Dense, grads: Sequence[Tensor], where: Tensor | None) 
     """`grads` are those of the parameters that train, as `trained_and_fixed` lists them."""
     key = state._key
     _require_one_that_trains(key, state._step.dim())
-    own_schedules, whole_rules = _users_functions(key)
+    user_schedules, whole_rules = _users_functions(key)
     # The user's functions are called here, where the tracer sees them and guards what they read.
-    factors = [schedule_factor(state._spec.schedules[mode], state._step) for mode in own_schedules]
+    factors = [schedule_factor(state._spec.schedules[usage], state._step) for usage in user_schedules]
     proposals = [_by_whole_rule(state, grads, factors, *each) for each in whole_rules]
     buffers, step = _update(key, state._buffers, state._hyper, state._step, grads, factors, proposals, where)
     return Dense(state._spec, buffers, state._hyper, step)
@@ -76,7 +76,7 @@ def _require_one_that_trains(key: str, member_axes: int) -> None:
 @static
 def _users_functions(key: str) -> tuple[tuple[int, ...], tuple[tuple[int, int, int], ...]]:
     spec = DENSE_SPECS[key]
-    return spec.own_schedules, spec.whole_rules
+    return spec.user_schedules, spec.whole_rules
 
 
 @opaque
@@ -107,29 +107,29 @@ def _hyper_of(
 ) -> list[Tensor]:
     """Those of the bucket's rule, each `[1]` or `[leaves]`. The learning rate is that of the coming update."""
     values = [hyper[place] for place in bucket.hyper_places]
-    if bucket.mode.schedule is None:
+    if bucket.usage.schedule is None:
         return values
-    own = dict(zip(spec.own_schedules, factors, strict=True))
-    factor = own.get(spec.roles[bucket.leaves[0]].mode)
-    rate = bucket.mode.hyper.index("lr")
-    values[rate] = values[rate] * (schedule_factor(bucket.mode.schedule, step) if factor is None else factor)
+    own = dict(zip(spec.user_schedules, factors, strict=True))
+    factor = own.get(spec.roles[bucket.leaves[0]].usage)
+    rate = bucket.usage.hyper.index("lr")
+    values[rate] = values[rate] * (schedule_factor(bucket.usage.schedule, step) if factor is None else factor)
     return values
 
 
 @static
-def _names_for_rule(key: str, mode: int) -> tuple[tuple[str, ...], tuple[str, ...], str]:
-    method = DENSE_SPECS[key].modes[mode]
-    assert isinstance(method, TensorMethod)
-    return tuple(slot.name for slot in method.slots), (*method.hyper, "step"), method.name
+def _names_for_rule(key: str, usage: int) -> tuple[tuple[str, ...], tuple[str, ...], str]:
+    algorithm = DENSE_SPECS[key].usages[usage]
+    assert isinstance(algorithm, TensorAlgorithm)
+    return tuple(slot.name for slot in algorithm.slots), (*algorithm.hyper, "step"), algorithm.name
 
 
 def _by_whole_rule(
-    state: Dense, grads: Sequence[Tensor], factors: Sequence[Tensor], bucket: int, mode: int, place: int
+    state: Dense, grads: Sequence[Tensor], factors: Sequence[Tensor], bucket: int, usage: int, place: int
 ) -> list[Any]:
     """The new parameter and slots, unchecked."""
-    slot_names, hyper_names, name = _names_for_rule(state._key, mode)
+    slot_names, hyper_names, name = _names_for_rule(state._key, usage)
     param, slots, hyper = _arguments_of_rule(state._key, bucket, state._buffers, state._hyper, state._step, factors)
-    rule = state._spec.modes[mode].rule  # type: ignore[union-attr]
+    rule = state._spec.usages[usage].rule  # type: ignore[union-attr]
     result = rule(
         param, grads[place], dict(zip(slot_names, slots, strict=True)), dict(zip(hyper_names, hyper, strict=True))
     )
@@ -173,9 +173,9 @@ def _update(
     results: list[Sequence[Tensor]] = []
     for bucket in spec.buckets:
         old = bucket.buffers_in(buffers)
-        if isinstance(bucket.mode, Serving):
+        if isinstance(bucket.usage, Serving):
             results.append(old)
-        elif isinstance(bucket.mode, TensorMethod):
+        elif isinstance(bucket.usage, TensorAlgorithm):
             results.append(_accepted(spec, bucket, old, next(proposed), step, where))
         else:
             own_grads = [grads[place] for place in bucket.grad_places]
@@ -187,14 +187,14 @@ def _update(
 def _accepted(
     spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], proposal: Sequence[Any], step: Tensor, where: Tensor | None
 ) -> list[Tensor]:
-    assert isinstance(bucket.mode, TensorMethod)
+    assert isinstance(bucket.usage, TensorAlgorithm)
     leaf = spec.leaves[bucket.leaves[0]]
     forms = [(leaf.path, leaf.shape, leaf.dtype)]
-    forms += [(f"slot {name!r} of {leaf.path}", shape, dtype) for name, shape, dtype in bucket.mode.slots]
+    forms += [(f"slot {name!r} of {leaf.path}", shape, dtype) for name, shape, dtype in bucket.usage.slots]
     for (what, shape, dtype), value in zip(forms, proposal, strict=True):
         if not isinstance(value, Tensor) or value.shape != shape or not torch.can_cast(value.dtype, dtype):
             raise ValueError(
-                f"The rule {bucket.mode.name!r} gave {described(value)} for {what}, which is {dtype} {list(shape)}."
+                f"The rule {bucket.usage.name!r} gave {described(value)} for {what}, which is {dtype} {list(shape)}."
             )
     if where is not None:
         proposal = detached_unless(where, proposal)

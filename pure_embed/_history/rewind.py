@@ -9,16 +9,17 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from pure_embed_kernels import torch_private
-from pure_embed_kernels.call.undo import KeptRows
-from pure_embed_kernels.places import before_host_access
+from pure_embed_kernels.call.undo_log import KeptRows
+from pure_embed_kernels.memory.placement import before_host_access
+from pure_embed_kernels.private_torch.modes import in_plain_torch
+from pure_embed_kernels.private_torch.tensors import hollow_maker, swap
 
 from .._base.errors import release_frames
 from .._base.locking import holders
-from .calls import RunningCall, running, wait_for_readers
-from .handover import obstacle_to_writing
+from .running_calls import RunningCall, running, wait_for_readers
 from .snapshot import DONATED, Snapshot, path_to_root, put_rows, settle, take_memory
-from .store import RedoRecord, find_store, holding, notes_on_rows
+from .take_or_copy import obstacle_to_writing
+from .undo_store import RedoRecord, find_store, holding, notes_on_rows
 
 # The Python that replays one record takes about as long as copying so many bytes.
 _REPLAY_BYTES = 512 << 10
@@ -34,7 +35,7 @@ def bring_back(leaf: Tensor, keep: Collection[int] = ()) -> None:
         holding([leaf], _bring_back, leaf, keep)
 
 
-@torch_private.in_plain_torch
+@in_plain_torch
 def _bring_back(leaf: Tensor, keep: Collection[int]) -> None:
     if type(leaf) is not Snapshot or leaf.requires_grad:
         return
@@ -76,7 +77,7 @@ def _step_back(older: Snapshot) -> bool:
     redo.replayed_bytes = older.record.replayed_bytes + _REPLAY_BYTES + sum(values.nbytes for _, values in entries)
     for numbers, _ in entries:
         redo.add(KeptRows(numbers.clone(), {0: redo.copy_of_rows(newer, numbers)}))
-    taken = take_memory([newer], [torch_private.hollow_maker(newer)], older.store, redo)
+    taken = take_memory([newer], [hollow_maker(newer)], older.store, redo)
     if taken is None:
         return False
     (holder,) = taken
@@ -84,7 +85,7 @@ def _step_back(older: Snapshot) -> bool:
     for numbers, values in entries:
         # Through an alias with its own count of writes, as these must not look like a user's.
         put_rows(holder.data, numbers, values)
-    torch_private.swap([older], taken, (setattr, newer, "newer", older))
+    swap([older], taken, (setattr, newer, "newer", older))
     return True
 
 

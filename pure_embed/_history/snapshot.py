@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import torch_private
-from pure_embed_kernels.memory import duplicate
-from pure_embed_kernels.places import PLACE, place_of
-from pure_embed_kernels.torch_private import are_seen_elsewhere, hollow_maker, move_memory, pytree
+from pure_embed_kernels.memory.allocation import duplicate
+from pure_embed_kernels.memory.placement import PLACE, place_of
+from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import NO_TORCH_FUNCTION, in_plain_torch, is_inside_compiler
+from pure_embed_kernels.private_torch.operators import written_arguments
+from pure_embed_kernels.private_torch.tensors import are_seen_elsewhere, hollow_maker, move_memory, swap, version
 
-from .store import Record, Store, holding, set_store
+from .undo_store import Record, Store, holding, set_store
 
 DONATED = (
     "This state was donated to a step made with pe.jit(..., donate=True), which wrote over its tables. "
@@ -40,12 +42,12 @@ class Snapshot(Tensor):
     donated = False
     store: Store
 
-    __torch_function__ = torch_private.NO_TORCH_FUNCTION
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if pytree.tree_any(is_snapshot, torch_private.written_arguments(operation, args, kwargs)):
+        if pytree.tree_any(is_snapshot, written_arguments(operation, args, kwargs)):
             raise RuntimeError(_READ_ONLY)
         args, kwargs = pytree.tree_map(lambda x: x.rebuilt if is_snapshot(x) else x, (args, kwargs))
         return operation(*args, **kwargs)
@@ -114,7 +116,7 @@ def take_memory(
     move_memory(leaves, taken, attributes)
     if not are_seen_elsewhere(taken):
         return taken
-    torch_private.swap(leaves, taken)
+    swap(leaves, taken)
     for own in attributes:
         own.clear()  # which hold a cycle now
     return None
@@ -140,8 +142,8 @@ def path_to_root(leaf: Tensor) -> Chain:
 def writes_to(leaf: Tensor) -> int:
     """The count of writes goes with the memory, and kernels do not raise it. So only a user's write changes it."""
     if not isinstance(leaf, Snapshot):
-        return torch_private.version(leaf)
-    return leaf.version if leaf.whole is None else torch_private.version(leaf.whole)
+        return version(leaf)
+    return leaf.version if leaf.whole is None else version(leaf.whole)
 
 
 def as_rows(buffer: Tensor) -> Tensor:
@@ -156,7 +158,7 @@ def put_rows(buffer: Tensor, numbers: Tensor, values: Tensor) -> None:
     as_rows(buffer).view(wide).index_copy_(0, numbers.to(buffer.device), values.to(buffer.device).view(wide))
 
 
-@torch_private.in_plain_torch
+@in_plain_torch
 def _alias_of_rebuilt(leaf: Tensor) -> Tensor:
     if not isinstance(leaf, Snapshot):  # another thread has just brought it back
         return leaf.detach()
@@ -185,18 +187,18 @@ def settle(leaf: Tensor) -> None:
     holding([leaf], _settle, leaf)
 
 
-@torch_private.in_plain_torch
+@in_plain_torch
 def _settle(leaf: Tensor) -> None:
     if isinstance(leaf, Snapshot):
         plain = leaf.rebuilt.detach()
         plain.requires_grad = leaf.requires_grad  # `requires_grad_` is refused under `torch.func`
-        torch_private.swap([leaf], [plain])
+        swap([leaf], [plain])
 
 
 def _settling(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: object, **kwargs: object) -> Any:
         # The compiler calls some of these while it describes an input, which must not change class then.
-        if type(self) is Snapshot and not torch_private.is_inside_compiler():
+        if type(self) is Snapshot and not is_inside_compiler():
             settle(self)
         return getattr(Tensor, name)(self, *args, **kwargs)
 

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from pure_embed_kernels import sites
 from pure_embed_kernels.call.layout import Layout
-from pure_embed_kernels.torch_func_private import (
+from pure_embed_kernels.operators import call_sites
+from pure_embed_kernels.private_torch.func_wrappers import (
     Levels,
     Unwrapped,
     outside_transforms,
@@ -22,10 +22,10 @@ from pure_embed_kernels.torch_func_private import (
     with_wrappers_emptied,
     wrapped,
 )
-from pure_embed_kernels.torch_private import is_transformed, without_transforms
+from pure_embed_kernels.private_torch.transforms import is_transformed, without_transforms
 
 from .._base.errors import release_frames
-from . import access
+from . import update_buffers
 from .rewind import bring_all_back, pinned
 from .snapshot import Snapshot
 
@@ -60,7 +60,7 @@ def lookup(
 
 def _lookup(layout: Layout, found: list[Unwrapped], vmaps: list[int], buffers: int, bags: list[int]) -> list[Tensor]:
     *tensors, counters = [with_member_axes(each, vmaps) for each in found]
-    return sites.lookup(layout, pinned(tensors[:buffers]), tensors[buffers:], counters, bags)
+    return call_sites.lookup(layout, pinned(tensors[:buffers]), tensors[buffers:], counters, bags)
 
 
 def update(
@@ -93,7 +93,7 @@ def _update(layout: Layout, found: list[list[Unwrapped]], vmaps: list[int]) -> l
     buffers, operands, (counters,), grads, conditions = (
         [with_member_axes(each, vmaps) for each in tensors] for tensors in found
     )
-    return access.update(layout, buffers, operands, counters, grads, conditions[0] if conditions else None)
+    return update_buffers.update(layout, buffers, operands, counters, grads, conditions[0] if conditions else None)
 
 
 def vmaps_over(found: Sequence[Unwrapped], levels: Levels) -> list[int] | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import noise
-from pure_embed_kernels.memory import CPU
+from pure_embed_kernels.memory.allocation import CPU
 
 from .._base.errors import described
 from .._base.numbers import is_on_the_host, runs_at_once

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pure_embed_kernels.reference.best_rows import NO_ID
 
+from .._ids.containers import Jagged
+from .._ids.packed_tensors import bags_of
+from .._lookup.export import as_read, checked, checked_bag_numbers
 from .._tables.config import Table
-from .._tables.export import as_read, bag_numbers, checked
-from .._tables.ids import Jagged
-from .._tables.packing import bags_of
 
 
 def top_k(stored: Tensor, table: Table, queries: Tensor, k: int, exclude: Jagged | None) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,7 @@ def _is_excluded(exclude: Jagged, queries: int, rows: int) -> Tensor:
     assert offsets is not None
     is_miscounted = torch.ones_like(offsets, dtype=torch.int64).sum() != queries + 1
     offsets = checked(offsets, is_miscounted, "exclude needs one more offset than there are queries.")
-    query, ids = bag_numbers(offsets, values, "exclude"), values.long()
+    query, ids = checked_bag_numbers(offsets, values, "exclude"), values.long()
     # What names no score goes to a spare place at the end.
     places = torch.where((query < queries) & (ids >= 0) & (ids < rows), query * rows + ids, queries * rows)
     marks = places.new_zeros(queries * rows + 1, dtype=torch.int32)

@@ -11,28 +11,28 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels import search
 from pure_embed_kernels.call.layout import FeatureLayout, Layout, Pooling
-from pure_embed_kernels.places import place_of
-from pure_embed_kernels.torch_private import (
-    TensorGuard,
+from pure_embed_kernels.memory.placement import place_of
+from pure_embed_kernels.operators import search
+from pure_embed_kernels.private_torch.tensors import TensorGuard
+from pure_embed_kernels.private_torch.transforms import (
     is_in_forward_mode,
     is_plain_and_untracked,
     is_plain_eager,
     is_tracked,
 )
 
-from .._base.arrays import as_tensor
 from .._base.errors import described
-from .._base.marks import is_exporting, opaque
-from .._base.modes import without_gradients
+from .._base.from_arrays import as_tensor, check_tensor
 from .._base.numbers import whole_number
+from .._base.torch_modes import without_gradients
+from .._base.tracing import is_exporting, opaque
 from .._history.rewind import as_a_reader, for_torch, pinned
-from .._tables.export import is_portable, require_whole
-from .._tables.ids import Jagged, as_feature_ids, check_tensor
-from .._tables.lookup import rows_of_table
-from .._tables.plan import Invocation, buffers_for
-from .._tables.scheduling import scheduled
+from .._ids.containers import Jagged, as_feature_ids
+from .._lookup.export import is_portable, require_whole
+from .._lookup.lookup import rows_of_table
+from .._tables.apply_schedules import scheduled
+from .._tables.call_plan import Invocation, buffers_for
 from .._tables.spec import SPECS, Spec, kept_with_spec
 from .._tables.state import Embeddings, HasTables, Taped, require_one, tables_of
 from . import export

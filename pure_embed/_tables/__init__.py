@@ -1,1 +1,1 @@
-"""Tables, their state, and the lookup and the update."""
+"""Tables and features, and the state that holds them."""

@@ -16,21 +16,22 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pure_embed_kernels.call.group_state import LAST_CHANGED, Kind, Lines
-from pure_embed_kernels.call.keying import FIRST_FACTOR, SECOND_FACTOR
+from pure_embed_kernels.call.key_index import FIRST_FACTOR, SECOND_FACTOR
+from pure_embed_kernels.call.named_buffers import LAST_CHANGED, BufferName, Lines
 from pure_embed_kernels.collectives import from_each_rank
+from pure_embed_kernels.memory.placement import read_ahead, rows_at
 from pure_embed_kernels.noise import MASK
-from pure_embed_kernels.places import read_ahead, rows_at
-from pure_embed_kernels.torch_private import holds_its_values, is_plain_eager
+from pure_embed_kernels.private_torch.tensors import holds_its_values
+from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
 from .._history.snapshot import writes_to
-from .._history.store import notes_on_rows
-from .filling import stretches
-from .shards import is_wide
+from .._history.undo_store import notes_on_rows
+from .allocate import stretches
+from .read_shards import is_wide
 from .spec import Spec
 from .state import Embeddings
 
-Checksums: TypeAlias = dict[Kind, int]  # of one table's buffers
+Checksums: TypeAlias = dict[BufferName, int]  # of one table's buffers
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FIRST_ROW = 1 << 16  # past every column, so that no row has a column's factor
@@ -78,7 +79,7 @@ def _weighted_sums(bits: Tensor, factors: Tensor) -> Tensor:
     return weighted_sums(bits, factors)
 
 
-def of_held_rows(spec: Spec, name: str, kind: Kind, lines: Tensor, rows: Tensor) -> Tensor:
+def of_held_rows(spec: Spec, name: str, kind: BufferName, lines: Tensor, rows: Tensor) -> Tensor:
     """`row_checksums` for rows and columns that are numbered as this rank holds them."""
     span, columns = spec.span(name)
     first_row = 0 if spec.tables[name].keyed else span.start
@@ -118,7 +119,7 @@ class _ByRow(NamedTuple):
     writes: int
 
 
-def _of_buffer(emb: Embeddings, name: str, views: Lines, kind: Kind) -> int:
+def _of_buffer(emb: Embeddings, name: str, views: Lines, kind: BufferName) -> int:
     """A tracked table says which rows have changed, so it keeps the checksums of the others from the last time."""
     spec, view, device = emb._spec, views[kind], emb.device
     now = _ByRow(

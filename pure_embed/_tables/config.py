@@ -9,11 +9,11 @@ from typing import Literal
 
 import torch
 
-from pure_embed_kernels.call.keying import MAX_CAPACITY
+from pure_embed_kernels.call.key_index import MAX_CAPACITY
 from pure_embed_kernels.call.layout import MAX_ROWS, Pooling
 
 from .._base.numbers import whole_number
-from .._optim.method import Optimizer
+from .._optim.algorithm import Optimizer
 
 MAX_DIM = 8192
 POOLINGS = tuple(pooling.label for pooling in Pooling)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import STEP
-from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH
-from pure_embed_kernels.call.rows import INIT_SCALE
+from pure_embed_kernels.call.key_index import KEY_COUNTS_WIDTH
+from pure_embed_kernels.call.row_format import INIT_SCALE
 
-from .._base.sheets import ROWS_SHOWN, Sheet, is_readable, printable, state_title, value_range, with_rest
-from .._optim.method import title_of
+from .._base.text_tables import ROWS_SHOWN, Sheet, is_readable, printable, state_title, value_range, with_rest
+from .._optim.algorithm import title_of
 from .spec import Spec
 
 _FEATURES_SHOWN = 4
@@ -24,12 +24,12 @@ def describe_tables(spec: Spec, buffers: Sequence[Tensor], hyper: Sequence[Tenso
     rows = [_describe_table(spec, name, hyper, counters) for name in list(spec.tables)[:ROWS_SHOWN]]
     title = state_title("Embeddings", counters[..., STEP], buffers)
     if spec.ranks:
-        title += f", rank {spec.ranks.own} of {spec.ranks.size}"
+        title += f", rank {spec.ranks.rank} of {spec.ranks.size}"
     return Sheet(title, _COLUMNS, with_rest(rows, len(spec.tables)))
 
 
 def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor], counters: Tensor) -> tuple[str, ...]:
-    table, mode, index = spec.tables[name], spec.modes[name], spec.index(name)
+    table, usage, index = spec.tables[name], spec.usages[name], spec.index(name)
     bits = spec.group_of(name).layout.rows.bits
     features = [printable(each) for each, feature in spec.features.items() if feature.table == name]
     if len(features) > _FEATURES_SHOWN:
@@ -41,8 +41,8 @@ def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor], counters: Te
         str(table.dim),
         f"{bits}-bit" if bits else str(table.dtype).removeprefix("torch."),
         ", ".join(features),
-        title_of(mode) + (" (frozen)" if values and frozen.any() else ""),
-        ", ".join(f"{each}={value_range(value)}" for each, value in zip(mode.hyper, values, strict=True)),
+        title_of(usage) + (" (frozen)" if values and frozen.any() else ""),
+        ", ".join(f"{each}={value_range(value)}" for each, value in zip(usage.hyper, values, strict=True)),
     )
 
 

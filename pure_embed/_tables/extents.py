@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.capacity import read_fill, require_fit, with_capacities
-from pure_embed_kernels.call.group_state import KEYS, Kind
 from pure_embed_kernels.call.layout import Group
-from pure_embed_kernels.places import before_host_access
-from pure_embed_kernels.torch_private import is_under_vmap
+from pure_embed_kernels.call.named_buffers import KEYS, BufferName
+from pure_embed_kernels.memory.placement import before_host_access
+from pure_embed_kernels.private_torch.transforms import is_under_vmap
 
 from .spec import Spec, TableGroup
 
@@ -59,10 +59,10 @@ def layout_now(group: TableGroup, occupied: Mapping[str, Occupancy]) -> Group:
 
 def table_views(
     spec: Spec, buffers: Sequence[Tensor], occupied: Mapping[str, Occupancy]
-) -> dict[str, dict[Kind, Tensor]]:
+) -> dict[str, dict[BufferName, Tensor]]:
     """For each table, the rows in use of each of its buffers: `[rows, width]`, after any axes of a stack."""
     before_host_access(buffers)
-    views: dict[str, dict[Kind, Tensor]] = {name: {} for name in spec.tables}
+    views: dict[str, dict[BufferName, Tensor]] = {name: {} for name in spec.tables}
     for group in spec.groups:
         tables = layout_now(group, occupied).tables
         for kind, buffer in group.named(buffers).items():

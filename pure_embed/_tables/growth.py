@@ -8,18 +8,18 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.keying import CAPACITY, MAX_CAPACITY, STORED, Shortage, TableFull
-from pure_embed_kernels.places import copy_rows
-from pure_embed_kernels.streams import device_constant
-from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, is_under_vmap, pytree
+from pure_embed_kernels.call.key_index import CAPACITY, MAX_CAPACITY, STORED, Shortage, TableFull
+from pure_embed_kernels.memory.placement import copy_rows
+from pure_embed_kernels.memory.streams import device_constant
+from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_tracked, is_under_vmap
 
-from .._base.modes import making_leaves
-from .._base.tree import PyTree
-from .._history.copies import held_still
-from .blank import new_buffers
+from .._base.pytrees import PyTree
+from .._base.torch_modes import making_leaves
+from .._history.pickling import held_still
+from .allocate import link_keys, new_buffers
 from .extents import Occupancy, layout_now
-from .filling import link_keys
-from .placing import Places, places_of
+from .placement import Places, places_of
 from .spec import Spec, TableGroup
 from .state import Embeddings
 

@@ -8,29 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.group_state import KEYS, LAST_USED, WEIGHTS, Lines
 from pure_embed_kernels.call.layout import Group
-from pure_embed_kernels.call.rows import FIRST_VALUES, INITIAL_ACCUMULATOR, is_accumulator
-from pure_embed_kernels.memory import CPU, duplicate
-from pure_embed_kernels.streams import device_constant
-from pure_embed_kernels.torch_private import is_plain_eager, is_tracked, is_transformed
+from pure_embed_kernels.call.named_buffers import KEYS, LAST_USED, WEIGHTS, Lines
+from pure_embed_kernels.call.row_format import FIRST_VALUES, INITIAL_ACCUMULATOR, is_accumulator
+from pure_embed_kernels.memory.allocation import CPU, duplicate
+from pure_embed_kernels.memory.streams import device_constant
+from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_tracked, is_transformed
 
-from .._base.arrays import as_tensor
-from .._base.derivatives import as_first_value
+from .._base.derivative_ends import as_first_value
 from .._base.errors import described, unknown
-from .._base.modes import making_leaves
+from .._base.from_arrays import as_tensor
 from .._base.numbers import as_number, whole_number
-from .._history.copies import held_still
-from .._optim.method import Optimizer
-from .blank import new_buffers, new_counters
+from .._base.torch_modes import making_leaves
+from .._history.pickling import held_still
+from .._optim.algorithm import Optimizer
+from .allocate import fill_first, link_keys, new_buffers, new_counters
 from .config import Feature, Table, init_scale_of
 from .extents import Occupancy, layout_now, table_views
-from .filling import fill_first, link_keys
-from .placing import Where, checked_places, kept_apart
-from .shards import held_ids, require_equal
+from .placement import Where, checked_places, kept_apart
+from .read_shards import held_ids, require_equal
 from .spec import Distribution, Spec, TableGroup, intern
 from .state import Embeddings, WithTables, embeddings_of, with_embeddings
-from .writing import new_lines
+from .write_rows import new_lines
 
 MAX_NAMES = 100_000
 
@@ -84,8 +83,8 @@ def build(
     optimizers = checked_optimizers(tables, features, optimizer)
     seed, given = whole_number("The seed", seed, -(2**63), 2**63 - 1), {} if weights is None else weights
     places = checked_places(place, tables, device)
-    modes = kept_apart(tables, {name: each._method for name, each in optimizers.items()}, places)
-    spec = intern(tables, features, modes, distribution)
+    usages = kept_apart(tables, {name: each._algorithm for name, each in optimizers.items()}, places)
+    spec = intern(tables, features, usages, distribution)
     given = _checked_weights(spec, given, stored={})
     given_keys = {name: held_ids(spec, name, tables[name].rows, CPU) for name in given if tables[name].keyed}
     stored = {name: len(given_keys.get(name, ())) for name in spec.key_counts_at}
@@ -231,6 +230,6 @@ def _hyper(
 
 
 def hyper_of_table(name: str, table: Table, optimizer: Optimizer, device: torch.device) -> Tensor:
-    names = ("frozen", *optimizer._method.hyper, *FIRST_VALUES)
+    names = ("frozen", *optimizer._algorithm.hyper, *FIRST_VALUES)
     given = zip(names, (bool(table.frozen), *optimizer._values, *first_values_of(table, optimizer)), strict=True)
     return torch.stack([as_number(value, f"The {each} of table {name!r}", device) for each, value in given])

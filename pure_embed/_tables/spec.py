@@ -15,17 +15,17 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
-from pure_embed_kernels.call.group_state import GroupState, Kind
-from pure_embed_kernels.call.keying import KEY_COUNTS_WIDTH, Keying
+from pure_embed_kernels.call.key_index import KEY_COUNTS_WIDTH, Keying
 from pure_embed_kernels.call.layout import Group, Sharding, Spread, TableLayout
-from pure_embed_kernels.call.rows import CHANGED, FIRST_VALUES, SOURCE, USED, BufferFormat, RowFormat
+from pure_embed_kernels.call.named_buffers import BufferName, GroupState
+from pure_embed_kernels.call.row_format import CHANGED, FIRST_VALUES, SOURCE, USED, BufferFormat, RowFormat
 from pure_embed_kernels.collectives import ALONE, Ranks
 from pure_embed_kernels.noise import salt
 
 from .._base.errors import unknown
 from .._base.interning import Interned, Registry
-from .._optim.method import Mode, Serving, as_data
-from .._optim.tracing import changeable, programs, with_trace, without_trace
+from .._optim.algorithm import Serving, Usage, as_data
+from .._optim.trace_rules import changeable, programs, with_trace, without_trace
 from .config import Feature, Table
 
 T = TypeVar("T")
@@ -46,21 +46,21 @@ class TableGroup(NamedTuple):
     """Tables with one width, dtype, kind of optimizer and kind of placement."""
 
     layout: Group  # with no features, as those depend on the call
-    mode: Mode
+    usage: Usage
     buffers: slice  # of the state's
 
     @property
-    def kinds(self) -> tuple[Kind, ...]:
+    def buffer_names(self) -> tuple[BufferName, ...]:
         """Of its buffers."""
-        return self.layout.kinds
+        return self.layout.buffer_names
 
     def named(self, buffers: Sequence[Tensor]) -> GroupState:
         """Returns this group's among the buffers of a state."""
         return self.layout.named(buffers[self.buffers])
 
-    def position(self, kind: Kind) -> int:
+    def position(self, kind: BufferName) -> int:
         """Returns where one of its buffers lies among those of a state."""
-        return self.buffers.start + self.kinds.index(kind)
+        return self.buffers.start + self.buffer_names.index(kind)
 
 
 class TableIndex(NamedTuple):
@@ -73,12 +73,12 @@ class Spec(Interned):
         self,
         tables: dict[str, Table],
         features: dict[str, Feature],
-        modes: dict[str, Mode],
+        usages: dict[str, Usage],
         distribution: Distribution | None,
     ) -> None:
         self.tables = tables
         self.features = features
-        self.modes = modes
+        self.usages = usages
         self.ranks = distribution.ranks if distribution else None
         self.all_ranks = self.ranks or ALONE  # for code in which a whole state is the case of one rank
         self._exchange_dtype = distribution.exchange_dtype if distribution else None
@@ -87,26 +87,26 @@ class Spec(Interned):
         keyed = [name for name, table in tables.items() if table.keyed]
         self.key_counts_at = {name: FIRST_COUNT + KEY_COUNTS_WIDTH * i for i, name in enumerate(keyed)}
         # See `checksums.py` for this counter of a quantized table.
-        quantized = [name for name, mode in modes.items() if isinstance(mode, Serving) and mode.has_source]
+        quantized = [name for name, usage in usages.items() if isinstance(usage, Serving) and usage.has_source]
         self.source_offset_at = dict(zip(quantized, itertools.count(FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed))))
         self.first_fault = FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed) + len(quantized)
         self.growing = {name for name in keyed if tables[name].when_full == "grow"}
         self.can_grow = bool(self.growing)
 
-        alike: dict[tuple[RowFormat, Mode, Spread, bool], list[str]] = {}
+        alike: dict[tuple[RowFormat, Usage, Spread, bool], list[str]] = {}
         for name, table in tables.items():
             placement = self.placement(name)
             spread = Spread.ROWS if isinstance(placement, int) else Spread(placement)
-            alike.setdefault((row_format(table, modes[name]), modes[name], spread, table.keyed), []).append(name)
+            alike.setdefault((row_format(table, usages[name]), usages[name], spread, table.keyed), []).append(name)
         self.groups: list[TableGroup] = []
         self.indices: dict[str, TableIndex] = {}
-        for (rows, mode, spread, _), names in alike.items():
-            self._add_group(rows, mode, spread, names)
+        for (rows, usage, spread, _), names in alike.items():
+            self._add_group(rows, usage, spread, names)
 
         self.counter_of = {name: self.first_fault + FAULTS_WIDTH * i for i, name in enumerate(features)}
-        self.schedules = {i: group.mode.schedule for i, group in enumerate(self.groups) if group.mode.schedule}
+        self.schedules = {i: group.usage.schedule for i, group in enumerate(self.groups) if group.usage.schedule}
         self.has_schedules = bool(self.schedules)
-        self.changeable_rules = changeable(group.mode for group in self.groups)
+        self.changeable_rules = changeable(group.usage for group in self.groups)
         self.caches: dict[object, Callable[..., Any]] = {}  # see `kept_with_spec`
         self.plans: dict[Hashable, Any] = {}  # see `plan.plan_for_entries`
         self.planned_entries = 0  # of all those plans
@@ -114,27 +114,27 @@ class Spec(Interned):
     def description(self) -> tuple[Any, ...]:
         """What `intern` takes to make this spec, in any process."""
         self.require_whole("pickled")
-        return self.tables, self.features, {name: without_trace(mode) for name, mode in self.modes.items()}
+        return self.tables, self.features, {name: without_trace(usage) for name, usage in self.usages.items()}
 
     def like(
         self,
         tables: Mapping[str, Table],
-        modes: Mapping[str, Mode],
+        usages: Mapping[str, Usage],
         features: Mapping[str, Feature] | None = None,
         placements: Mapping[str, Placement] | None = None,
     ) -> Spec:
         """Returns the spec of another description on the same ranks. A table that is new is split by rows."""
         features = self.features if features is None else features
         if self.ranks is None:
-            return intern(tables, features, modes)
+            return intern(tables, features, usages)
         placed = {**self._placements, **(placements or {})}
         chosen = tuple(placed.get(name, "rows") for name in tables)
-        return intern(tables, features, modes, Distribution(self.ranks, chosen, self._exchange_dtype))
+        return intern(tables, features, usages, Distribution(self.ranks, chosen, self._exchange_dtype))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return intern, self.description()
 
-    def _add_group(self, rows: RowFormat, mode: Mode, spread: Spread, names: list[str]) -> None:
+    def _add_group(self, rows: RowFormat, usage: Usage, spread: Spread, names: list[str]) -> None:
         layouts: list[TableLayout] = []
         first_row = 0
         for name in names:
@@ -144,31 +144,31 @@ class Spec(Interned):
             first_row += table.rows
         owners = tuple(where if isinstance(where, int) else None for where in map(self.placement, names))
         sharding = Sharding(self.ranks, spread, owners, self._exchange_dtype) if self.ranks else None
-        hyper_count = len(("frozen", *mode.hyper, *FIRST_VALUES))
+        hyper_count = len(("frozen", *usage.hyper, *FIRST_VALUES))
         layout = Group(
             rows,
             hyper_count,
             tuple(layouts),
             sharding=sharding,
-            keying=self._keying(names, mode),
-            counts_repeats=self.tables[names[0]].scale_grad_by_freq and not isinstance(mode, Serving),
+            keying=self._keying(names, usage),
+            counts_repeats=self.tables[names[0]].scale_grad_by_freq and not isinstance(usage, Serving),
         )
         start = self.groups[-1].buffers.stop if self.groups else 0
-        self.groups.append(TableGroup(layout, mode, slice(start, start + len(layout.lines))))
+        self.groups.append(TableGroup(layout, usage, slice(start, start + len(layout.row_layouts))))
 
-    def _keying(self, names: list[str], mode: Mode) -> Keying | None:
+    def _keying(self, names: list[str], usage: Usage) -> Keying | None:
         if names[0] not in self.key_counts_at:
             return None
         return Keying(
             counts_at=tuple(self.key_counts_at[name] for name in names),
             admit=tuple(self.tables[name].admit for name in names),
-            trains=not isinstance(mode, Serving),
-            origin=mode.origin if isinstance(mode, Serving) else None,
+            trains=not isinstance(usage, Serving),
+            origin=usage.origin if isinstance(usage, Serving) else None,
         )
 
     @property
     def is_frozen(self) -> bool:
-        return isinstance(self.groups[0].mode, Serving)
+        return isinstance(self.groups[0].usage, Serving)
 
     def index(self, table: str) -> TableIndex:
         if table not in self.indices:
@@ -192,7 +192,7 @@ class Spec(Interned):
         sharding = self.group_of(table).layout.sharding
         if sharding is None:
             return range(size.rows), range(size.dim)
-        rank = sharding.ranks.own if rank is None else rank
+        rank = sharding.ranks.rank if rank is None else rank
         return sharding.rows(self.index(table).table, size.rows, rank), sharding.columns(size.dim, rank)
 
     def holds(self, table: str, ids: Tensor) -> Tensor:
@@ -208,23 +208,23 @@ class Spec(Interned):
             raise ValueError(f"A sharded state cannot be {action}. Make its tables whole with pe.distributed.gather.")
 
 
-def row_format(table: Table, mode: Mode) -> RowFormat:
+def row_format(table: Table, usage: Usage) -> RowFormat:
     round_to = table.dtype if table.stochastic_rounding and table.dtype.itemsize == 2 else None
-    read, rule = programs(mode, table.max_norm, table.scale_grad_by_freq, round_to)
-    bits = mode.bits if isinstance(mode, Serving) else 0
+    read, rule = programs(usage, table.max_norm, table.scale_grad_by_freq, round_to)
+    bits = usage.bits if isinstance(usage, Serving) else 0
     weights = BufferFormat("weights", torch.uint8 if bits else table.dtype, wide=True)
     slot_dtype = torch.promote_types(table.dtype, torch.float32)
-    slots = (BufferFormat(slot.name, slot_dtype, slot.wide) for slot in mode.slots)
+    slots = (BufferFormat(slot.name, slot_dtype, slot.wide) for slot in usage.slots)
     is_wanted = {USED: table.when_full == "evict", CHANGED: table.track}
-    if isinstance(mode, Serving):
-        is_wanted = {SOURCE: table.track and mode.has_source}
+    if isinstance(usage, Serving):
+        is_wanted = {SOURCE: table.track and usage.has_source}
     stamps = [stamp for stamp in is_wanted if is_wanted[stamp]]
     return RowFormat(table.dim, (weights, *slots, *stamps), bits, read, rule)
 
 
 def without_max_norm(spec: Spec, table: str) -> RowFormat:
     """For reading a table's rows with the decay that is due, but otherwise as they are stored."""
-    return row_format(dataclasses.replace(spec.tables[table], max_norm=None), spec.modes[table]).for_lookup
+    return row_format(dataclasses.replace(spec.tables[table], max_norm=None), spec.usages[table]).for_lookup
 
 
 SPECS: Registry[Spec] = Registry()
@@ -233,18 +233,18 @@ SPECS: Registry[Spec] = Registry()
 def intern(
     tables: Mapping[str, Table],
     features: Mapping[str, Feature],
-    modes: Mapping[str, Mode],
+    usages: Mapping[str, Usage],
     distribution: Distribution | None = None,
 ) -> Spec:
     """The one spec for this description. What only sets the starting values of leaves is left out."""
     bare = {name: dataclasses.replace(t, optimizer=None, frozen=False, init_scale=None) for name, t in tables.items()}
-    traced = {mode: with_trace(mode) for mode in dict.fromkeys(modes[name] for name in tables)}
-    numbers = {mode: number for number, mode in enumerate(traced)}
-    shared = (tuple(bare.items()), tuple(features.items()), [numbers[modes[name]] for name in tables], distribution)
+    traced = {usage: with_trace(usage) for usage in dict.fromkeys(usages[name] for name in tables)}
+    numbers = {usage: number for number, usage in enumerate(traced)}
+    shared = (tuple(bare.items()), tuple(features.items()), [numbers[usages[name]] for name in tables], distribution)
     return SPECS.intern(
         identity=(shared, list(traced.values())),
         data=(shared, list(map(as_data, traced.values())), len(changeable(traced.values()))),
-        make=lambda: Spec(bare, dict(features), {name: traced[modes[name]] for name in tables}, distribution),
+        make=lambda: Spec(bare, dict(features), {name: traced[usages[name]] for name in tables}, distribution),
     )
 
 

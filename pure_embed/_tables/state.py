@@ -12,27 +12,54 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from pure_embed_kernels import collectives
 from pure_embed_kernels.call.counters import BAD_IDS, STEP
-from pure_embed_kernels.call.group_state import Kind
-from pure_embed_kernels.call.keying import CAPACITY, EVICTED, REFUSED, STORED
-from pure_embed_kernels.call.rows import FROZEN, INIT_SCALE
-from pure_embed_kernels.places import before_host_access
+from pure_embed_kernels.call.key_index import CAPACITY, EVICTED, REFUSED, STORED
+from pure_embed_kernels.call.named_buffers import KEYS, BufferName
+from pure_embed_kernels.call.row_format import FROZEN, INIT_SCALE
+from pure_embed_kernels.memory.placement import before_host_access
+from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import in_plain_torch
+from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_transformed
+from pure_embed_kernels.reference.key_index import find
 from pure_embed_kernels.reference.quantized import dequantize
-from pure_embed_kernels.torch_private import in_plain_torch, is_plain_eager, is_transformed, pytree
 
-from .._base.arrays import list_or_array_as_tensor
 from .._base.errors import described
-from .._base.marks import is_exporting, opaque, static
-from .._base.sheets import Displayed, Sheet
-from .._base.tree import Movable, node
-from .._history.copies import Picklable
+from .._base.from_arrays import check_tensor, list_or_array_as_tensor
+from .._base.pytrees import Movable, node
+from .._base.text_tables import Displayed, Sheet
+from .._base.tracing import is_exporting, opaque, static
+from .._history.pickling import Picklable
 from .._history.rewind import for_torch, pinned
 from .._history.snapshot import Snapshot
 from .config import Feature, Table
 from .display import describe_tables
 from .extents import Occupancy, layout_now, occupancies, require_known_counts, table_views
 from .spec import SPECS, Spec, TableGroup, intern
-from .stored_keys import are_stored
+
+
+@opaque
+def are_stored(key: str, name: str, buffers: Sequence[Tensor], counters: Tensor, keys: Tensor) -> Tensor:
+    spec = SPECS[key]
+    flat = check_tensor(f"table {name!r}", "keys", keys, counters.device).flatten().long()
+    group = spec.group_of(name)
+    index = buffers[group.position(KEYS)]
+    if not torch.compiler.is_compiling() and is_plain_eager():
+        (index,) = pinned([index])
+    assert group.layout.keying is not None
+    capacities = torch.stack([counters[at + CAPACITY] for at in group.layout.keying.counts_at])
+    number = spec.index(name).table
+    span = torch.stack([capacities[:number].sum(), capacities[number]]).unsqueeze(0)
+    if spec.ranks is None:
+        return (find(index, span, flat)[0] >= 0).view(keys.shape)
+
+    if torch.compiler.is_compiling():
+        raise ValueError(f"Which keys the shards of {name!r} have cannot be compiled. Ask outside pe.jit.")
+    counts = collectives.number_of_each_rank(len(flat), spec.ranks, flat.device)
+    is_here = find(index, span, collectives.from_all_ranks(flat, spec.ranks, counts))[0] >= 0
+    holders = collectives.all_reduce(is_here.int(), "sum", spec.ranks.process_group)
+    return (holders.split(list(counts))[spec.ranks.rank] > 0).view(keys.shape)
+
 
 _KEY_COUNTS = ("room", CAPACITY), ("stored", STORED), ("evicted", EVICTED), ("refused", REFUSED)
 
@@ -109,7 +136,7 @@ class Embeddings(Movable, Displayed, Picklable):
     def _occupancies(self) -> dict[str, Occupancy]:
         return occupancies(self._spec, self._buffers, self._counters)
 
-    def _views(self) -> dict[str, dict[Kind, Tensor]]:
+    def _views(self) -> dict[str, dict[BufferName, Tensor]]:
         """Returns the rows that this process has of each table. No update takes their memory while they live."""
         return table_views(self._spec, pinned(self._buffers), self._occupancies())
 
@@ -233,7 +260,7 @@ def _where_is(key: str, table: str) -> tuple[int, int, int, int]:
 
 @static
 def _slots_of(key: str, table: str) -> tuple[tuple[str, bool], ...]:
-    return tuple((slot.name, slot.wide) for slot in SPECS[key].group_of(table).mode.slots)
+    return tuple((slot.name, slot.wide) for slot in SPECS[key].group_of(table).usage.slots)
 
 
 @static
@@ -244,7 +271,7 @@ def _bits_of(key: str, table: str) -> int:
 @static
 def _hyper_of(key: str, table: str) -> tuple[tuple[str, ...], int, int]:
     index = SPECS[key].index(table)
-    return SPECS[key].modes[table].hyper, index.group, index.table
+    return SPECS[key].usages[table].hyper, index.group, index.table
 
 
 @static

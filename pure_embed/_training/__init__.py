@@ -1,1 +1,1 @@
-"""Whole training steps, loops and sweeps."""
+"""A whole training step, from the loss to the next state, and the loop `fit`."""

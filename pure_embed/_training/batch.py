@@ -15,13 +15,21 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import default_collate
 
-from pure_embed_kernels.torch_private import collate_with, pytree
+from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modules import collate_with
 
-from .._base.arrays import as_tensor, column_names, holds_numbers, is_array, is_data_frame, is_sparse_matrix, library_of
 from .._base.errors import described, listed
-from .._base.slicing import Selection, selected
-from .._base.tree import Movable, PyTree, node
-from .._tables.ids import Columns, FeatureIds, Ids, Jagged, with_tensors
+from .._base.from_arrays import (
+    as_tensor,
+    column_names,
+    holds_numbers,
+    is_array,
+    is_data_frame,
+    is_sparse_matrix,
+    library_of,
+)
+from .._base.pytrees import Movable, PyTree, node
+from .._ids.containers import Columns, FeatureIds, Ids, Jagged, Selection, selected, with_tensors
 
 
 @node(takes_axes=True)

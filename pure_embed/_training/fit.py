@@ -14,14 +14,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import pytree
+from pure_embed_kernels.private_torch import pytree
 
-from .._base.arrays import is_array
 from .._base.errors import described, tidy_traceback, unknown
+from .._base.from_arrays import is_array
 from .._base.numbers import whole_number
-from .._base.tree import PyTree
-from .._tables.check import check
-from .ranks import mean_over_ranks
+from .._base.pytrees import PyTree
+from .._lookup.check import check
+from .across_ranks import mean_over_ranks
 
 State = TypeVar("State")
 _COMPILING = "compiling the first step, which can take a minute"

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.torch_private import is_plain_eager, pytree
+from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
-from .._base.marks import static
-from .._base.protection import CopiedViews, Private, Protected, Protection, copy_of, is_cheap_to_copy, new_protection
-from .._base.tree import PyTree
+from .._base.pytrees import PyTree
+from .._base.tracing import static
 from .._dense.spec import DENSE_SPECS
 from .._dense.state import Dense, assembled, trained_and_fixed
-from .._random.redirect import DrawingFrom
-from .._tables.tape import Tape, variables
-from .state import TrainState
+from .._purity.protection import CopiedViews, Private, Protected, Protection, copy_of, is_cheap_to_copy, new_protection
+from .._random.redirect_torch import DrawingFrom
+from .lookup_tape import Tape, variables
+from .train_state import TrainState
 
 _OWN_FIELDS = "embeddings", "dense", "extra"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._base.errors import described
-from .._base.tree import Movable, PyTree, node
+from .._base.pytrees import Movable, PyTree, node
 from .batch import Batch
 
 

@@ -10,26 +10,27 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.torch_private import is_batched, is_tracked, pytree
+from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.transforms import is_batched, is_tracked
 
 from .._base.errors import described
-from .._base.modes import tidied_if_interrupted
-from .._base.protection import unobserved
-from .._base.tree import PyTree
-from .._random.redirect import DrawingFrom
-from .._random.seeding import SeededIfNeeded
-from .._tables import gradient as sparse
-from .._tables.gradient import Gradient
-from .._tables.lookup import lookup
-from .._tables.pack import borrowed
+from .._base.pytrees import PyTree
+from .._base.torch_modes import tidied_if_interrupted
+from .._ids.pack import borrowed
+from .._lookup import sparse_gradient as sparse
+from .._lookup.lookup import lookup
+from .._lookup.sparse_gradient import Gradient
+from .._purity.protection import unobserved
+from .._random.redirect_torch import DrawingFrom
+from .._random.seed_torch import SeededIfNeeded
 from .._tables.state import Embeddings
-from . import ranks
+from . import across_ranks
 from .batch import Batch
-from .gradients import Examples, added, scaled, stepped, unless_skipped
+from .differentiate_loss import Differentiator, Losses, Objective, Outcome, is_sharded
 from .loss_tape import LossTape
 from .micro_batches import micro_batches_of
-from .objective import Differentiator, Losses, Objective, Outcome, is_sharded
-from .state import TrainState, step_key
+from .train_state import TrainState, step_key
+from .value_and_grad import Examples, added, scaled, stepped, unless_skipped
 
 # A step's key has 32 bits. These give it others, far from the `key + 1` and `key + 2` that a loss may use.
 _FOR_SAMPLE, _FOR_TORCH_IN_SAMPLE = 2 << 40, 3 << 40
@@ -139,7 +140,7 @@ def make_step(
         outcome = Objective(how, run, state, batch, micro_batch=number, extra=extra).outcome()
         if not is_sharded(emb._key):
             return outcome
-        return ranks.over_all_ranks(state, outcome, batch, examples(batch) if callable(examples) else examples)
+        return across_ranks.over_all_ranks(state, outcome, batch, examples(batch) if callable(examples) else examples)
 
     def over_batches(state: TrainState, batches: Sequence[PyTree]) -> tuple[list[Outcome], _Gradients, Tensor]:
         outcomes = [differentiate(state, batches[0], 0, state.extra)]
@@ -220,4 +221,4 @@ class _Gradients(NamedTuple):
 
     def are_finite(self, emb: Embeddings, loss: Tensor) -> Tensor:
         finite = sparse.is_finite(self.sparse) & sparse.all_finite([loss, *pytree.tree_leaves(self.dense)])
-        return ranks.everywhere(emb, finite) if is_sharded(emb._key) else finite
+        return across_ranks.everywhere(emb, finite) if is_sharded(emb._key) else finite

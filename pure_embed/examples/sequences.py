@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.func import functional_call
 
 import pure_embed as pe
-from pure_embed.retrieval import hit_rate, ndcg, sampled_softmax, top_k
 
+from ..retrieval import hit_rate, ndcg, sampled_softmax, top_k
 from . import _command_line, _event_log, _histories
 from ._histories import PADDING, Histories, Rows
 from ._sasrec import DIM, Places, SASRec

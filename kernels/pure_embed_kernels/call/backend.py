@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .layout import Group
 from .operands import Operands
-from .rows import RowFormat
-from .undo import History, MemberHistory
+from .row_format import RowFormat
+from .undo_log import History, MemberHistory
 
 
 class Change(Protocol):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .keying import CAPACITY, MAX_CAPACITY, STORED
+from .key_index import CAPACITY, MAX_CAPACITY, STORED
 from .layout import Group, kept_with_group, with_sizes
 
 _NOTES = "pure_embed_fill"

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..memory import duplicate
-from ..torch_private import lack_memory
+from ..memory.allocation import duplicate
+from ..private_torch.tensors import lack_memory
 from .counters import FAULTS_WIDTH
 from .header import MAX_IDS, header_length
 from .layout import Group
-from .members import Members
 from .operands import Operands
+from .vmap_axes import Members
 
 
 def check_operands(call: Operands) -> None:
@@ -23,7 +23,7 @@ def check_operands(call: Operands) -> None:
     if group.keying and call.buffers[0].dim() > 1:
         rows = call.buffers[0].shape[-2]  # they may have grown, and are compared with the key counts when they are used
     names = [*(form.name for form in group.rows.buffers), "keys"]
-    for buffer, name, line in zip(call.buffers, names, group.held.lines, strict=False):
+    for buffer, name, line in zip(call.buffers, names, group.held.row_layouts, strict=False):
         # A GPU reaches the host's memory, if that is pinned. Its kernels see to that.
         may_be_placed = device.type == "cuda" and buffer.is_cpu and line.dtype != torch.int64
         _expect(
@@ -88,7 +88,7 @@ def check_memory(call: Operands) -> None:
     )
 
 
-def has_plain_form(buffer: Tensor) -> bool:
+def is_plain_and_contiguous(buffer: Tensor) -> bool:
     """Whether kernels may write to a tensor of this class and layout, provided that nothing else sees it."""
     is_ordinary = type(buffer) is Tensor and not buffer.requires_grad and not buffer.is_inference()
     return is_ordinary and buffer.is_contiguous() and not buffer.is_neg()

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..streams import SharedConstant
-from .members import Members
+from ..memory.streams import SharedConstant
+from .vmap_axes import Members
 
 STEP, SEED, FIRST_COUNT = range(3)
 # Counted from the start of a feature's faults.

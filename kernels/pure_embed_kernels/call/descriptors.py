@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ..memory.streams import SharedConstant
 from ..noise import salt
-from ..streams import SharedConstant
 from .header import FeatureSizes, write_header
-from .keying import Newcomers
+from .key_index import UnseenKeys
 from .layout import FeatureLayout, Group, Pooling, kept_with_group
 
 # The columns of a feature's descriptor.
@@ -55,7 +55,7 @@ def keyed_descriptors(group: Group) -> SharedConstant:
     assert group.keying is not None
     rows = []
     for table, counts_at, chance in zip(group.tables, group.keying.counts_at, group.keying.admit, strict=True):
-        threshold = _DRAWS if group.keying.newcomers is Newcomers.NUMBERED else round(chance * _DRAWS)
+        threshold = _DRAWS if group.keying.unseen_keys is UnseenKeys.NUMBERED else round(chance * _DRAWS)
         rows.append((table.first_row, table.rows, counts_at, threshold, table.salt))
     return SharedConstant([*rows, (0,) * KEYED_WIDTH])
 

@@ -29,7 +29,7 @@ class FeatureSizes(NamedTuple):
     outputs: int
 
 
-class FeatureParts(NamedTuple):
+class FeatureSlices(NamedTuple):
     """One feature's part of packed ids. `offsets` and `weights` are empty where it has none."""
 
     values: Tensor
@@ -72,7 +72,7 @@ def feature_starts(header: Sequence[int]) -> list[FeatureSizes]:
     return [FeatureSizes(*header[at : at + HEADER_WIDTH]) for at in range(0, len(header) - HEADER_WIDTH, HEADER_WIDTH)]
 
 
-def split_by_header(header: Sequence[int], ids: Tensor, weights: Tensor) -> list[FeatureParts]:
+def split_by_header(header: Sequence[int], ids: Tensor, weights: Tensor) -> list[FeatureSlices]:
     """Views of each feature's part of packed ids."""
     features = len(header) // HEADER_WIDTH - 1
     # Unlike `split`, `tensor_split` takes any numbers, as those of a header that someone has changed may be.
@@ -80,4 +80,4 @@ def split_by_header(header: Sequence[int], ids: Tensor, weights: Tensor) -> list
     values, offsets = pieces[1 : features + 1], pieces[features + 1 : -1]
     own_weights = weights.tensor_split(list(header[WEIGHTS::HEADER_WIDTH]))[1:-1]
     outputs = [end - start for start, end in itertools.pairwise(header[OUTPUTS::HEADER_WIDTH])]
-    return list(map(FeatureParts, values, offsets, own_weights, outputs))
+    return list(map(FeatureSlices, values, offsets, own_weights, outputs))

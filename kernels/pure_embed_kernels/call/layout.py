@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..collectives import Ranks
-from .group_state import KEYS, WEIGHTS, GroupState, Kind, slot_kind
-from .keying import INDEX_LINE, Keying, owners_of_keys
-from .rows import Line, RowFormat
+from .key_index import INDEX_ROW, Keying, owners_of_keys
+from .named_buffers import KEYS, WEIGHTS, BufferName, GroupState, slot_name
+from .row_format import RowFormat, RowLayout
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,7 +54,7 @@ class Sharding(NamedTuple):
         return share_of(dim, rank, self.ranks.size) if self.spread is Spread.COLUMNS else range(dim)
 
 
-class RowPart(NamedTuple):
+class ColumnShard(NamedTuple):
     """Says that a local call's rows are some columns of wider ones, whose others are on other ranks."""
 
     ranks: Ranks
@@ -108,7 +108,7 @@ class Group:
     tables: tuple[TableLayout, ...]
     features: tuple[FeatureLayout, ...] = ()
     sharding: Sharding | None = None
-    part: RowPart | None = None
+    column_shard: ColumnShard | None = None
     matrix_features: int = 0  # not 0 if the call's ids are one matrix, `[bags, matrix_features, length]`
     joined_width: int = 0  # not 0 if the call's activations are one matrix, `[bags, joined_width]`
     keying: Keying | None = None  # then a table's `rows` is its first capacity, and the last buffer is the index
@@ -121,20 +121,20 @@ class Group:
         return sum(table.rows for table in self.tables)
 
     @functools.cached_property
-    def lines(self) -> tuple[Line, ...]:
+    def row_layouts(self) -> tuple[RowLayout, ...]:
         """One for each buffer."""
-        return (*self.rows.lines, INDEX_LINE) if self.keying else self.rows.lines
+        return (*self.rows.row_layouts, INDEX_ROW) if self.keying else self.rows.row_layouts
 
     @functools.cached_property
-    def kinds(self) -> tuple[Kind, ...]:
+    def buffer_names(self) -> tuple[BufferName, ...]:
         """One for each buffer."""
         learned = self.rows.learned
-        slots = [slot_kind(slot.name) for slot in learned[1:]]
+        slots = [slot_name(slot.name) for slot in learned[1:]]
         stamps = [(stamp.name,) for stamp in self.rows.buffers[len(learned) :]]
         return WEIGHTS, *slots, *stamps, *([KEYS] if self.keying else [])
 
     def named(self, buffers: Sequence[Tensor]) -> GroupState:
-        return GroupState(zip(self.kinds, buffers, strict=True))
+        return GroupState(zip(self.buffer_names, buffers, strict=True))
 
     @functools.cached_property
     def has_max(self) -> bool:
@@ -158,7 +158,7 @@ class Group:
         """The rows and columns that this process holds."""
         if self.sharding is None:
             return self
-        rank = self.sharding.ranks.own
+        rank = self.sharding.ranks.rank
         tables = []
         first_row = 0
         for index, table in enumerate(self.tables):
@@ -174,8 +174,8 @@ class Group:
         if not self.keying:
             return (ids >= held.first_id) & (ids < held.first_id + held.rows)
         if sharding and sharding.is_split_by_rows(table):
-            return owners_of_keys(ids, sharding.ranks.size) == sharding.ranks.own
-        is_here = sharding is None or sharding.owners[table] in (None, sharding.ranks.own)
+            return owners_of_keys(ids, sharding.ranks.size) == sharding.ranks.rank
+        is_here = sharding is None or sharding.owners[table] in (None, sharding.ranks.rank)
         return torch.full_like(ids, is_here, dtype=torch.bool)
 
 
@@ -221,7 +221,7 @@ class Layout:
         self.spans: list[GroupSpans] = []
         buffers = operands = grads = slice(0, 0)
         for group in groups:
-            buffers = _following(buffers, len(group.lines))
+            buffers = _following(buffers, len(group.row_layouts))
             operands = _following(operands, 2 if group.matrix_features else 3)
             grads = slice(0, 1) if self.joined_width else _following(grads, len(group.features))
             self.spans.append(GroupSpans(group, buffers, operands, grads))

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .group_state import GroupState
 from .layout import Group, Layout
-from .members import Members, by_member
+from .named_buffers import GroupState
+from .vmap_axes import Members, by_member
 
 NO_WEIGHTS = torch.empty(0, device="cpu")
 
@@ -49,7 +49,7 @@ class Operands:
         group: Group, members: Members, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
     ) -> Operands:
         """The inverse of `tensors`."""
-        count = len(group.held.lines)
+        count = len(group.held.row_layouts)
         weights = NO_WEIGHTS if group.matrix_features else weights
         return Operands(group, members, buffers[:count], counters, hyper, ids, weights, temporary_rows=buffers[count:])
 

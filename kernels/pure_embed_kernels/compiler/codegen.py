@@ -13,13 +13,24 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..cpu import machine
+from ..cpu import machine_code
 from ..cpu.intrinsics import I32, I64, emit_call_in_parallel
 from ..cpu.launch import parallel_address
 from .expressions import Constant, Expression, Memory, Operation, Size, in_order
-from .nests import Addressing, Argument, Extent, IndexedAxis, Instruction, Launch, MemoryAddress, Nest, Word, launch_of
+from .loop_nests import (
+    Addressing,
+    Argument,
+    Extent,
+    IndexedAxis,
+    Instruction,
+    Launch,
+    MemoryAddress,
+    Nest,
+    Word,
+    launch_of,
+)
 from .primitives import IN_MEMORY, convert, emit_primitive, splat
-from .steps import Segment
+from .schedule import Segment
 
 # The order of a sum depends on this, so it is the same on every processor.
 _LANES = 16
@@ -33,7 +44,7 @@ class SegmentCode(NamedTuple):
     address: int
     memory: list[Memory]  # whose addresses it takes
     numbers: list[Constant]  # which follow those
-    owner: machine.MachineCode
+    owner: machine_code.MachineCode
 
     @property
     def format(self) -> str:
@@ -50,9 +61,9 @@ def compile_segments(segments: Sequence[Segment], temporaries: Collection[Memory
     writers = [_SegmentWriter(module, nests) for _ in segments]
     for writer, segment in zip(writers, segments, strict=True):
         writer.write([launch_of(loop, temporaries) for loop in segment.loops])
-    parsed = machine.new_module(str(module))
-    machine.simplify(parsed)
-    code = machine.MachineCode(machine.object_code(parsed))
+    parsed = machine_code.new_module(str(module))
+    machine_code.simplify(parsed)
+    code = machine_code.MachineCode(machine_code.object_code(parsed))
     return [SegmentCode(code.address(each.function.name), list(each.memory), each.numbers, code) for each in writers]
 
 

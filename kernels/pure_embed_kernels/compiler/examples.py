@@ -9,12 +9,13 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..cpu.vectors import converts_halves
+from ..private_torch.symbolic import outside_fake_mode
+from ..private_torch.tensors import is_implicit_zero
 from .expressions import COMPUTED_IN, Size, View, simplified
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -59,7 +60,7 @@ def is_plain(example: object) -> bool:
     """Whether it is a tensor whose memory holds its elements as they are, in a dtype that loops know."""
     if not isinstance(example, Tensor) or not example.is_cpu or example.layout != torch.strided or example.is_nested:
         return False
-    if example.is_neg() or example._is_zerotensor():
+    if example.is_neg() or is_implicit_zero(example):
         return False
     return example.dtype in COMPUTED_IN and (example.dtype != torch.float16 or converts_halves())
 
@@ -146,5 +147,5 @@ def fits(argument: object, dtype: torch.dtype) -> bool:
 
 
 def real_tensor(numbers: Sequence[Size]) -> Tensor:
-    with unset_fake_temporarily():
+    with outside_fake_mode():
         return torch.tensor(numbers, dtype=torch.int64, device="cpu")

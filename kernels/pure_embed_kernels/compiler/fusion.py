@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .. import ops
-from ..memory import CPU
-from ..torch_private import named_arguments
+from ..memory.allocation import CPU
+from ..operators import ops
+from ..private_torch.operators import named_arguments
 from . import examples, indexing
 from .examples import example_of
 from .expressions import (
@@ -43,7 +43,7 @@ from .expressions import (
 )
 from .indexing import GATHERS, Gather
 from .operations import COMPARISONS, REDUCTIONS, VIEWS, Reduction, Rule, rule_for
-from .steps import ElementStore, FusedLoop, PythonCall, Schedule, Segment, Step, Variable, memory_in
+from .schedule import ElementStore, FusedLoop, PythonCall, Schedule, Segment, Step, Variable, memory_in
 
 aten = torch.ops.aten
 _MOST_STORES = 8  # of a loop, beyond which its addresses no longer fit in registers

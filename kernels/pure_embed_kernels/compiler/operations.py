@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 
-from . import functions
+from . import exp_and_log
 from .expressions import Constant, Expression, Position, maximum, minimum, where
 
 T = TypeVar("T")
@@ -149,12 +149,12 @@ ARITHMETIC: dict[object, Rule] = _by_operator(
         "ceil": _of_floats(lambda x: x.apply("ceil")),
         "trunc": _of_floats(lambda x: x.apply("trunc")),
         "round": _of_floats(lambda x: x.apply("round")),
-        "exp": lambda self: functions.exp(self),
-        "expm1": lambda self: functions.expm1(self),
-        "log": lambda self: functions.log(self),
-        "log1p": lambda self: functions.log1p(self),
-        "tanh": lambda self: functions.tanh(self),
-        "sigmoid": lambda self: functions.sigmoid(self),
+        "exp": lambda self: exp_and_log.exp(self),
+        "expm1": lambda self: exp_and_log.expm1(self),
+        "log": lambda self: exp_and_log.log(self),
+        "log1p": lambda self: exp_and_log.log1p(self),
+        "tanh": lambda self: exp_and_log.tanh(self),
+        "sigmoid": lambda self: exp_and_log.sigmoid(self),
         "sin": _of_doubles("sin"),
         "cos": _of_doubles("cos"),
         "maximum": lambda self, other: maximum(self, other),

@@ -16,20 +16,20 @@ import sympy
 import torch
 from torch import Tensor
 
-from .. import dense, ops, sites
-from ..call.encoding import parse
 from ..call.layout import Layout
-from ..cpu import sequence
+from ..call.layout_json import parse
+from ..cpu import launch_sequence
 from ..cpu.arguments import Block
 from ..cpu.launch import team_size, thread_count
+from ..cpu.launch_sequence import ARENA, LaunchSequence, Location, PlannedLaunch
 from ..cpu.lookup import OverBags
-from ..cpu.sequence import ARENA, LaunchSequence, Location, PlannedLaunch
 from ..cpu.update import CpuUpdater, UpdateTemplate
-from ..memory import CPU, allocator, scratch_allocator
-from ..torch_private import empty_on_cpu
+from ..memory.allocation import CPU, allocator, scratch_allocator
+from ..operators import call_sites, dense, ops
+from ..private_torch.tensors import empty_on_cpu
 from .expressions import ALIGNMENT, Constant, Memory, Size, View, contiguous_strides, elements_spanned
 from .program import view_of_input
-from .steps import PythonCall, Segment
+from .schedule import PythonCall, Segment
 from .whole_step import NotPlanned, WholeStep, require
 
 _BYTES_PER_ID = 256  # a loop over so many costs about as much as looking one id up
@@ -43,7 +43,7 @@ class PlannedGroup(NamedTuple):
 
 class PlannedUpdate(NamedTuple):
     layout: Layout
-    site: sites.UpdateSite
+    site: call_sites.UpdateSite
     buffers: list[int]  # their places among the inputs
     access: list[int]
     groups: list[PlannedGroup]
@@ -166,7 +166,9 @@ class _Planner:
         # Kernels leave so little to one thread, so it lies in that one's cache.
         threads = team_size() if thread_count(work // 2) > 1 else 1
         packed = struct.pack(code.format, threads, *[0] * len(code.memory), *map(self.sizes.value_of, code.numbers))
-        launch = PlannedLaunch(sequence.PLAIN, code.address, False, ctypes.create_string_buffer(packed, len(packed)))
+        launch = PlannedLaunch(
+            launch_sequence.PLAIN, code.address, False, ctypes.create_string_buffer(packed, len(packed))
+        )
         self._add(launch, dict(enumerate(map(Memory.whole, code.memory), 1)))
         self.work += work
 
@@ -174,7 +176,7 @@ class _Planner:
         self, call: PythonCall, text: str, buffers: list[View], operands: list[View], counters: View, bags: list[Size]
     ) -> None:
         tensors = self._all_like(buffers), self._all_like(operands), self._like(counters)
-        site = sites.LookupSite(parse(text), *tensors, bags=list(self.sizes.numbers(bags)))
+        site = call_sites.LookupSite(parse(text), *tensors, bags=list(self.sizes.numbers(bags)))
         results = self.step.results_of(call, len(site.allocators))
         self.held.append(site)
         for run, output, pick in site.groups:
@@ -184,7 +186,7 @@ class _Planner:
             block = run.template.new_block()
             addresses = _words(block, "tensors", [*own_operands, results[output].whole()])
             addresses |= _words(block, "buffers", own_buffers, step=2)
-            self._add(PlannedLaunch(sequence.CHECKING, run.kernel.address, block.threads > 1, block), addresses)
+            self._add(PlannedLaunch(launch_sequence.CHECKING, run.kernel.address, block.threads > 1, block), addresses)
             self.work += block.members * block.length
 
     def _update(
@@ -199,7 +201,7 @@ class _Planner:
         access: list[int],
     ) -> None:
         tensors = self._all_like(buffers), self._all_like(operands), self._like(counters), self._all_like(grads)
-        site = sites.UpdateSite(parse(text), *tensors, where=where and self._like(where))
+        site = call_sites.UpdateSite(parse(text), *tensors, where=where and self._like(where))
         require(len(site.members) <= 1 and bool(site.groups))
         new_counters = self.step.results_of(call, len(buffers) + 1)[-1].whole()
         given = [*operands, *buffers, counters, *grads]
@@ -218,7 +220,7 @@ class _Planner:
                 updater.take_condition(block, self._like(where))
                 addresses |= _words(block, "where", [where])
             launch = PlannedLaunch(
-                sequence.UPDATE,
+                launch_sequence.UPDATE,
                 template.sort.address,
                 is_parallel=block.threads > 1,
                 template=block,
@@ -237,13 +239,13 @@ class _Planner:
         results = self.step.results_of(call, len(site.allocators))
         arguments, work = site.launch.new_block(), site.launch.work
         template = (ctypes.c_int64 * len(arguments))(*arguments)
-        launch = PlannedLaunch(sequence.PLAIN, site.launch.kernel.address, thread_count(work) > 1, template)
+        launch = PlannedLaunch(launch_sequence.PLAIN, site.launch.kernel.address, thread_count(work) > 1, template)
         self._add(launch, dict(zip(site.launch.address_words, [*tensors, *map(Memory.whole, results)], strict=True)))
         self.held.append(site)
         self.work += work
 
 
-def _picked(pick: sites.Pick, views: list[View]) -> tuple[list[View], list[View]]:
+def _picked(pick: call_sites.Pick, views: list[View]) -> tuple[list[View], list[View]]:
     """Returns a group's operands in the order of a block's `tensors`, and its buffers."""
     counters, hyper, ids, weights, *buffers = cast(Callable[[list[View]], Sequence[View]], pick)(views)
     return [counters, hyper, ids, weights], buffers

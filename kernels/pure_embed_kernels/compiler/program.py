@@ -14,15 +14,16 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._sympy.printers import PythonPrinter
 
 from ..cpu.launch import team_size
-from ..memory import CPU, POOLED_FROM, recycled, scratch_allocator
-from ..torch_private import empty_on_cpu, holds_its_values, reinterpreted, without_wrapper
+from ..memory.allocation import CPU, POOLED_FROM, recycled, scratch_allocator
+from ..private_torch.operators import without_wrapper
+from ..private_torch.symbolic import as_python
+from ..private_torch.tensors import empty_on_cpu, holds_its_values, reinterpreted
 from .codegen import SegmentCode, compile_segments
 from .expressions import ALIGNMENT, Memory, View, elements_spanned
 from .fusion import schedule
-from .steps import PythonCall, Schedule, Segment, Step, Variable, memory_in, values_in
+from .schedule import PythonCall, Schedule, Segment, Step, Variable, memory_in, values_in
 
 StandIns: TypeAlias = Mapping[object, Callable[..., object]]  # what to call in the place of some operators
 _ENTER = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
@@ -62,7 +63,7 @@ class PythonSource:
 
     def number(self, value: object) -> str:
         if isinstance(value, sympy.Basic):
-            return f"({PythonPrinter().doprint(value)})"
+            return f"({as_python(value)})"
         return repr(value) if type(value) is int else self.name_of(value)
 
     def numbers(self, values: Iterable[object]) -> str:

@@ -8,13 +8,13 @@ from typing import Any, cast
 
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .. import dense, ops
-from ..call.encoding import parse
+from ..call.layout_json import parse
 from ..cpu.launch import parallel_address
-from ..cpu.sequence import ARENA
+from ..cpu.launch_sequence import ARENA
+from ..operators import dense, ops
 from .expressions import Memory, View
 from .program import CompiledGraph, output_function
-from .steps import PythonCall, Variable, memory_in, values_in
+from .schedule import PythonCall, Variable, memory_in, values_in
 
 _KERNELS = ops.lookup, ops.scheduled_update, dense.step
 

@@ -20,9 +20,9 @@ from torch import Tensor
 
 from ..call.checks import check_size, position_count
 from ..call.descriptors import feature_descriptors, matrix_header
-from ..call.members import Members, member_stride
 from ..call.operands import Operands, matrix_gap
-from ..memory import CPU
+from ..call.vmap_axes import Members, member_stride
+from ..memory.allocation import CPU
 from ..reference.locate import raise_faults
 from .drivers import inline
 from .intrinsics import atomic_add, pointer, unpack
@@ -190,14 +190,14 @@ def call_at(address: int) -> Call:
 
 
 @inline
-def own_at(address: int) -> int:
+def arguments_at(address: int) -> int:
     return address + _OWN_AT
 
 
 @inline
 def buffers_after(call: Call, own: tuple[int, ...]) -> int:
     """Returns where the addresses of the buffers lie."""
-    return own_at(call.status) + 8 * len(own)
+    return arguments_at(call.status) + 8 * len(own)
 
 
 @inline

@@ -18,7 +18,7 @@ import numba
 from numba.core.caching import FunctionCache
 
 from ..sources import KERNELS, source_digest
-from .machine import processor
+from .machine_code import processor
 
 _DIGEST_BYTES = 32
 # All that a kernel's code depends on, beyond its key.

@@ -11,12 +11,12 @@ import torch
 from numba import float64, int64
 from torch import Tensor
 
-from ..call.rows import RowFormat
+from ..call.row_format import RowFormat
 from .arguments import claim, words
 from .drivers import Body, inline
 from .intrinsics import pointer, stack_words, unpack
 from .launch import kernel, thread_count
-from .noise import row_key
+from .random_bits import row_key
 from .row_ops import RowBounds, row_ops
 
 _LEAST_ELEMENTS = 1 << 14

@@ -8,7 +8,7 @@ import torch
 from numba import int32, int64, uint64
 from torch import Tensor
 
-from ..call.keying import FIRST_FACTOR, PADDING, SECOND_FACTOR
+from ..call.key_index import FIRST_FACTOR, PADDING, SECOND_FACTOR
 from ..reference.ordering import Distinct
 from .arguments import words
 from .drivers import Body, inline

@@ -20,7 +20,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ..headroom import with_headroom
-from . import machine
+from . import machine_code
 from .intrinsics import I64, Intrinsic, Typed
 
 Body: TypeAlias = Callable[[int], None]  # of a kernel. It takes the address of its arguments
@@ -98,11 +98,11 @@ def bitcode_of(body: Body) -> bytes:
     cpu_target.target_context.call_internal_no_propagate(builder, lowered.fndesc, lowered.signature, entry.args)
     builder.ret_void()
 
-    module = machine.new_module(str(entry.module))
+    module = machine_code.new_module(str(entry.module))
     for library in dict.fromkeys(_with_callees(lowered.library)):
-        module.link_in(machine.new_module(library.get_llvm_str()))
+        module.link_in(machine_code.new_module(library.get_llvm_str()))
     hide_all_but_entry(module)
-    machine.inline_calls(module)
+    machine_code.inline_calls(module)
     return module.as_bitcode()
 
 

@@ -16,8 +16,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..call.rows import RowFormat
-from . import machine
+from ..call.row_format import RowFormat
+from ..private_torch.operators import native_library
+from . import machine_code
 from .cache import cached
 from .drivers import ENTRY, Body, bitcode_of, hide_all_but_entry
 from .row_ops import RowBounds, row_functions
@@ -48,7 +49,7 @@ def thread_count(ids: int) -> int:
 def _openmp() -> Any:
     """`GOMP_parallel` of the OpenMP runtime that torch was linked with, if it has one."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = native_library().GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
@@ -95,18 +96,18 @@ class Kernel:
         self.grad_dtype = grad_dtype
 
     @functools.cached_property
-    def compiled(self) -> machine.MachineCode:
+    def compiled(self) -> machine_code.MachineCode:
         key = self.key, self.rows, self.grad_dtype
-        return machine.MachineCode(cached(self.build.__name__, key, self._compile))
+        return machine_code.MachineCode(cached(self.build.__name__, key, self._compile))
 
     def _compile(self) -> bytes:
-        module = machine.new_module(_driver(self.build, self.key))
+        module = machine_code.new_module(_driver(self.build, self.key))
         if self.rows is not None:
             needed = [function.name for function in module.functions if function.is_declaration]
-            module.link_in(machine.new_module(row_functions(needed, self.rows, self.grad_dtype)))
+            module.link_in(machine_code.new_module(row_functions(needed, self.rows, self.grad_dtype)))
             hide_all_but_entry(module)
-        machine.optimize(module)
-        return machine.object_code(module)
+        machine_code.optimize(module)
+        return machine_code.object_code(module)
 
     @functools.cached_property
     def address(self) -> int:

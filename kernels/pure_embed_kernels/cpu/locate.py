@@ -10,12 +10,12 @@ from numba import int64
 from torch import Tensor
 
 from ..call.header import HEADER_WIDTH, OUTPUTS, VALUES, WEIGHTS, header_length
-from ..call.keying import FIRST_TEMPORARY
+from ..call.key_index import FIRST_TEMPORARY
 from ..call.layout import Group, kept_with_group
 from ..call.operands import Operands
-from ..memory import CPU
-from . import packed
-from .arguments import Template, address_of, call_at, own_at
+from ..memory.allocation import CPU
+from . import read_ids
+from .arguments import Template, address_of, arguments_at, call_at
 from .drivers import Body
 from .intrinsics import pointer, unpack
 from .launch import kernel
@@ -32,26 +32,26 @@ class LocateArguments(NamedTuple):
 
 def locate_ids(is_keyed: bool) -> Body:
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(own_at(address), LocateArguments)
+        call, own = call_at(address), unpack(arguments_at(address), LocateArguments)
         rows, bags = pointer(own.row, int64), pointer(own.bag, int64)
         features, weights = pointer(own.feature, int64), pointer(own.weight, int64)
         for at in range(call.length):
             rows[at] = bags[at] = weights[at] = -1
             features[at] = 0
-        if not packed.headers_fit(call):
+        if not read_ids.headers_fit(call):
             return
         for index in range(call.features):
-            feature = packed.feature_of(call, 0, index, 0)
-            first_weight = packed.header(call, 0, index, WEIGHTS) - feature.start
-            end = call.length if index == call.features - 1 else packed.header(call, 0, index + 1, VALUES)
+            feature = read_ids.feature_of(call, 0, index, 0)
+            first_weight = read_ids.header(call, 0, index, WEIGHTS) - feature.start
+            end = call.length if index == call.features - 1 else read_ids.header(call, 0, index + 1, VALUES)
             for at in range(feature.start, end):
                 features[at] = index
             for bag in range(feature.bags):
-                low, high = packed.bag_range(feature, bag)
+                low, high = read_ids.bag_range(feature, bag)
                 for at in range(low, high):
-                    value = packed.ids_of(feature, bag)[at]
-                    is_key = is_keyed and not packed.is_padding(feature, value)
-                    if is_key or packed.is_usable(feature, value):
+                    value = read_ids.ids_of(feature, bag)[at]
+                    is_key = is_keyed and not read_ids.is_padding(feature, value)
+                    if is_key or read_ids.is_usable(feature, value):
                         rows[at] = FIRST_TEMPORARY if is_keyed else feature.first_row + value
                         bags[at] = feature.first_bag + bag
                         weights[at] = first_weight + at if feature.is_weighted else -1

@@ -13,29 +13,29 @@ from torch import Tensor
 from ..call.counters import STEP
 from ..call.descriptors import MAX
 from ..call.header import OUTPUTS, VALUES
-from ..call.keying import FIRST_TEMPORARY
+from ..call.key_index import FIRST_TEMPORARY
 from ..call.operands import Operands
-from ..places import folders_used, place_of
-from . import packed
+from ..memory.placement import folders_used, place_of
+from . import read_ids
 from .arguments import (
     ADDRESSES,
     STRIDES,
     Call,
     Template,
     address_of,
+    arguments_at,
     buffers_after,
     call_at,
     claim,
     fail,
-    own_at,
     refuse,
     stride_in_bytes,
 )
 from .drivers import Body, inline
 from .intrinsics import Intrinsic, Pointer, pointer, unpack
 from .launch import Kernel
-from .packed import FeatureView, bag_range, is_usable
 from .pages import fetch_pages
+from .read_ids import FeatureView, bag_range, is_usable
 from .row_ops import RowBounds, RowOps, row_ops
 
 # float32 sums of more terms than this drift, so longer ones are carried into float64.
@@ -67,7 +67,7 @@ def lookahead(row_bytes: int, size: int, least: int, most: int) -> int:
 @inline
 def _work_before(call: Call, member: int, feature: int) -> int:
     """Each id and each bag counts once, so tables with bags of unlike lengths still balance."""
-    return packed.header(call, member, feature, VALUES) + packed.header(call, member, feature, OUTPUTS)
+    return read_ids.header(call, member, feature, VALUES) + read_ids.header(call, member, feature, OUTPUTS)
 
 
 def _over_bags(ops: RowOps, visit: Callable[..., None]) -> Body:
@@ -76,20 +76,20 @@ def _over_bags(ops: RowOps, visit: Callable[..., None]) -> Body:
     @inline
     def visit_member(call: Call, own: LookupArguments, member: int, low: int, high: int) -> None:
         buffers, out = ops.addresses(buffers_after(call, own), member), own.out + member * own.out_stride
-        step = packed.counter_of(call, member, STEP) + 1
+        step = read_ids.counter_of(call, member, STEP) + 1
         for index in range(call.features):
             start, end = _work_before(call, member, index), _work_before(call, member, index + 1)
             if max(low, start) < min(high, end):
-                feature = packed.feature_of(call, member, index, ops.real_bytes)
+                feature = read_ids.feature_of(call, member, index, ops.real_bytes)
                 first = 0 if low <= start else (low - start) * feature.bags // (end - start)
                 last = feature.bags if high >= end else (high - start) * feature.bags // (end - start)
                 uniforms = ops.new_uniforms()
-                ops.write_read_uniforms(uniforms, packed.hyper_of(call, member, feature.table), step)
+                ops.write_read_uniforms(uniforms, read_ids.hyper_of(call, member, feature.table), step)
                 visit(call, feature, first, last, buffers, uniforms, out)
 
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(own_at(address), LookupArguments)
-        if not packed.headers_fit(call):
+        call, own = call_at(address), unpack(arguments_at(address), LookupArguments)
+        if not read_ids.headers_fit(call):
             fail(call)
             return
         each = call.length + call.bags if call.header_stride else max(_work_before(call, 0, call.features), 1)
@@ -97,7 +97,7 @@ def _over_bags(ops: RowOps, visit: Callable[..., None]) -> Body:
             low, high = claim(call.status, call.threads, call.members * each, _LEAST_WORK)
             if low >= high:
                 break
-            if low == 0 and not packed.offsets_fit(call):
+            if low == 0 and not read_ids.offsets_fit(call):
                 fail(call)
             for member in range(low // each, (high - 1) // each + 1):
                 visit_member(call, own, member, low - member * each, high - member * each)
@@ -125,9 +125,9 @@ def _row_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
         if not has_temporary_rows:
             return is_usable(feature, value), buffers, feature.first_row + value
         # Temporary rows come at random, so a branch would often be mispredicted.
-        is_temporary = packed.is_temporary(call, value)
+        is_temporary = read_ids.is_temporary(call, value)
         # In the block, they follow the buffers.
-        temporary_rows = ops.addresses(own_at(call.status) + _OWN_BYTES + 16 * ops.buffer_count(), 0)
+        temporary_rows = ops.addresses(arguments_at(call.status) + _OWN_BYTES + 16 * ops.buffer_count(), 0)
         row = FIRST_TEMPORARY - value if is_temporary else feature.first_row + value
         return is_temporary | is_usable(feature, value), temporary_rows if is_temporary else buffers, row
 
@@ -142,7 +142,7 @@ def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
         call: Call, feature: FeatureView, bag: int, buffers: Addresses, uniforms: Pointer, peak: Pointer
     ) -> None:
         low, high = bag_range(feature, bag)
-        ids = packed.ids_of(feature, bag)
+        ids = read_ids.ids_of(feature, bag)
         later_ids, last = _ids_ahead(feature, bag, 8, 1)
         length = 0
         ops.fill(peak, -math.inf)
@@ -153,7 +153,7 @@ def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
             if exists:
                 ops.max_stored(peak, its_buffers, row, uniforms)
                 length += 1
-            elif not (feature.skips or packed.is_padding(feature, value)):
+            elif not (feature.skips or read_ids.is_padding(feature, value)):
                 fail(call)
         if not length:
             ops.fill(peak, 0)
@@ -184,7 +184,7 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
         exists, its_buffers, row = where_is(call, feature, value, buffers)
         if exists:
             ops.add_stored(total, its_buffers, row, uniforms, weight)
-        elif not (feature.skips or packed.is_padding(feature, value)):
+        elif not (feature.skips or read_ids.is_padding(feature, value)):
             fail(call)
         return exists
 
@@ -205,7 +205,7 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
         total: Pointer,
     ) -> int:
         """Returns the number of rows added."""
-        ids = packed.ids_of(feature, bag)
+        ids = read_ids.ids_of(feature, bag)
         later_ids, last = _ids_ahead(feature, bag, rows_ahead(), bags_ahead)
         length = 0
         # LLVM leaves a test inside a loop, even one whose answer never changes.
@@ -225,7 +225,7 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
         call: Call, feature: FeatureView, bags: range, buffers: Addresses, uniforms: Pointer, out: int, out_step: int
     ) -> None:
         """Pools bags of one id and no weight, which every kind of pooling but the maximum leaves as they are."""
-        ids, id_step = packed.single_ids(feature)
+        ids, id_step = read_ids.single_ids(feature)
         for bag in bags:
             prefetch_row(call, feature, ids[id_step * min(bag + rows_ahead(), feature.bags - 1)], buffers)
             # A feature's joined rows lie too far apart for the hardware to fetch them.
@@ -241,7 +241,7 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
         for bag in range(first, min(last, first + left)):
             low, high = bag_range(feature, bag)
             for at in range(low, min(high, low + left)):
-                ops.prefetch(buffers, feature.first_row + packed.ids_of(feature, bag)[at])
+                ops.prefetch(buffers, feature.first_row + read_ids.ids_of(feature, bag)[at])
                 left -= 1
 
     @inline
@@ -252,7 +252,7 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
         out += feature.joined_column * ops.real_bytes if call.joined_bytes else feature.first_bag * ops.row_bytes()
         bags_ahead = -(-rows_ahead() // max(feature.bag_length, 1))
         prefetch_first_rows(feature, first, last, buffers)
-        if packed.has_single_ids(feature) and feature.pooling != MAX and not feature.is_weighted:
+        if read_ids.has_single_ids(feature) and feature.pooling != MAX and not feature.is_weighted:
             copy_rows(call, feature, range(first, last), buffers, uniforms, out, out_step)
             return
         for bag in range(first, last):
@@ -267,7 +267,7 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
                 total = ops.new_sum()
                 ops.fill(total, 0)
                 length = add_rows(call, feature, bag, range(low, high), bags_ahead, buffers, uniforms, total)
-                ops.store_to(to, total, packed.divisor(feature, length))
+                ops.store_to(to, total, read_ids.divisor(feature, length))
             else:
                 partial = ops.new_sum()
                 exact = ops.new_total()
@@ -279,7 +279,7 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
                     length += add_rows(call, feature, bag, block, bags_ahead, buffers, uniforms, partial)
                     ops.carry(exact, partial)
                 ops.settle(partial, exact)
-                ops.store_to(to, partial, packed.divisor(feature, length))
+                ops.store_to(to, partial, read_ids.divisor(feature, length))
 
     return _over_bags(ops, visit)
 
@@ -304,7 +304,7 @@ def share_max_gradient(bounds: RowBounds, has_temporary_rows: bool) -> Body:
             ops.fill(remaining, 0)
             ops.add_from(remaining, grads + (feature.first_bag + bag) * ops.row_bytes(), 1)
             for at in range(low, high):
-                exists, its_buffers, row = where_is(call, feature, packed.ids_of(feature, bag)[at], buffers)
+                exists, its_buffers, row = where_is(call, feature, read_ids.ids_of(feature, bag)[at], buffers)
                 if exists:
                     ops.award(grads + (call.bags + at) * ops.row_bytes(), remaining, peak, its_buffers, row, uniforms)
 

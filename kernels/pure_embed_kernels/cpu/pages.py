@@ -15,7 +15,7 @@ from torch import Tensor
 from ..call.header import HEADER_WIDTH, VALUES, header_length
 from ..call.layout import Group, kept_with_group
 from ..call.operands import Operands
-from ..places import ask_for_pages, place_of, system
+from ..memory.placement import ask_for_pages, place_of, system
 
 # Asking costs a system call for each page, so it is left out if so many ids' pages are all in memory.
 _SAMPLE = 24

@@ -1,4 +1,4 @@
-"""Random bits, or booleans as dropout needs them, in one pass. Torch's operations take a dozen passes over int64."""
+"""Counter-based random bits for kernels: the keys of `noise.py`, and whole tensors of bits in one pass."""
 
 from __future__ import annotations
 
@@ -10,11 +10,30 @@ from numba import int64, uint8, uint32
 from torch import Tensor
 
 from .. import noise
-from ..torch_private import without_transforms
+from ..private_torch.transforms import without_transforms
 from .arguments import claim, words
 from .drivers import Body, inline
 from .intrinsics import pointer, stack_words, unpack
 from .launch import kernel, thread_count
+
+_mix = inline(noise.mix)
+
+
+@inline
+def absorb(key: int, word: int) -> int:
+    return _mix(((key + noise.GOLDEN) ^ word) & noise.MASK)
+
+
+@inline
+def table_key(seed: int, step: int, salt: int) -> int:
+    return absorb(absorb(absorb(absorb(0, seed >> 32), seed), step), salt)
+
+
+@inline
+def row_key(key: int, row_id: int) -> int:
+    """The two words that `row_noise` makes of an id, in one."""
+    return absorb(key, row_id) | _mix((row_id >> 32) & noise.MASK) << 32
+
 
 _COLUMNS = 2048  # whose keys are mixed once for many rows
 _COLUMN_WORDS = _COLUMNS // 2
@@ -34,7 +53,7 @@ class DrawArguments(NamedTuple):
 
 
 @inline
-def _mix(x: int) -> int:
+def _mix_in_32_bits(x: int) -> int:
     """`noise.mix` in 32 bits, of which a vector holds twice as many."""
     x = uint32(uint32(x ^ (x >> 16)) * uint32(noise.FIRST_MULTIPLIER))
     x = uint32(uint32(x ^ (x >> 15)) * uint32(noise.SECOND_MULTIPLIER))
@@ -42,8 +61,8 @@ def _mix(x: int) -> int:
 
 
 @inline
-def _absorb(key: int, word: int) -> int:
-    return _mix(uint32((key + noise.GOLDEN) ^ word))
+def _absorb_in_32_bits(key: int, word: int) -> int:
+    return _mix_in_32_bits(uint32((key + noise.GOLDEN) ^ word))
 
 
 def draw_bits(as_coins: bool) -> Body:
@@ -67,12 +86,12 @@ def draw_bits(as_coins: bool) -> Body:
                 first_column = block * _COLUMNS
                 count = min(_COLUMNS, own.width - first_column)
                 for column in range(count):
-                    column_keys[column] = _absorb(own.column_key, first_column + column)
+                    column_keys[column] = _absorb_in_32_bits(own.column_key, first_column + column)
                 for row in range(first_row, stop):
-                    row_key = _absorb(own.row_key, row)
+                    row_key = _absorb_in_32_bits(own.row_key, row)
                     drawn = pointer(own.result + size * (row * own.width + first_column), kind)
                     for column in range(count):
-                        word = _mix(uint32(row_key ^ column_keys[column]))
+                        word = _mix_in_32_bits(uint32(row_key ^ column_keys[column]))
                         drawn[column] = int64(word <= highest) if as_coins else int64(word)
                 low += stop - first_row
 

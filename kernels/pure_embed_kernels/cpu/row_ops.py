@@ -17,7 +17,7 @@ from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ..call.rows import LOG_ALIGNMENT, ROW_NUMBER_BYTES, Line, RowFormat
+from ..call.row_format import LOG_ALIGNMENT, ROW_NUMBER_BYTES, RowFormat, RowLayout
 from ..rules.program import Node, Program
 from .intrinsics import I64, Intrinsic, Typed, call, emit_prefetch, emit_stack
 from .vectors import F64, STORED, Span, Vectors, size_of
@@ -73,7 +73,7 @@ class RowCode(Vectors):
         return I64(self.dim * (self.grad_dtype or self.rows.compute_dtype).itemsize)
 
     def stored_bytes(self) -> ir.Value:
-        return I64(self.rows.lines[0].size)
+        return I64(self.rows.row_layouts[0].size)
 
     def buffer_count(self) -> ir.Value:
         return I64(len(self.rows.buffers))
@@ -102,13 +102,13 @@ class RowCode(Vectors):
         builder = self.builder
         end = builder.mul(capacity, I64(ROW_NUMBER_BYTES))
         found = []
-        for line in self.rows.lines:
+        for line in self.rows.row_layouts:
             start = builder.and_(builder.add(end, I64(LOG_ALIGNMENT - 1)), I64(-LOG_ALIGNMENT))
             found.append(builder.add(log, start))
             end = builder.add(start, builder.mul(capacity, I64(line.size)))
         return self._as_buffers(found)
 
-    def _row(self, address: ir.Value, row: ir.Value, line: Line) -> ir.Value:
+    def _row(self, address: ir.Value, row: ir.Value, line: RowLayout) -> ir.Value:
         """A pointer to a row of a buffer."""
         start = self.builder.inttoptr(address, STORED[line.dtype].as_pointer())
         return self.builder.gep(start, [self.builder.mul(row, I64(line.width))])
@@ -117,7 +117,9 @@ class RowCode(Vectors):
         return self.builder.inttoptr(address, self.kind.as_pointer())
 
     def _rows(self, buffers: ir.Value, row: ir.Value) -> list[ir.Value]:
-        return [self._row(self.builder.extract_value(buffers, i), row, line) for i, line in enumerate(self.rows.lines)]
+        return [
+            self._row(self.builder.extract_value(buffers, i), row, line) for i, line in enumerate(self.rows.row_layouts)
+        ]
 
     def _reader(
         self,
@@ -296,7 +298,7 @@ class RowCode(Vectors):
         self.each_span(lambda span: self.store(partial, span, self.load(total, span)))
 
     def prefetch(self, buffers: ir.Value, row: ir.Value) -> None:
-        for stored, line in zip(self._rows(buffers, row), self.rows.lines, strict=True):
+        for stored, line in zip(self._rows(buffers, row), self.rows.row_layouts, strict=True):
             size = min(line.size, _PREFETCHED_BYTES)
             straddles = size % _CACHE_LINE and _CACHE_LINE % size
             for offset in [*range(0, size, _CACHE_LINE), *([size - 1] if straddles else [])]:

@@ -16,9 +16,9 @@ from numba import float32, float64, int64
 from torch import Tensor
 
 from ..call.counters import STEP
-from ..call.keying import INDEX_LINE
+from ..call.key_index import INDEX_ROW
 from ..call.layout import Group, TableLayout, kept_with_group
-from ..memory import CPU, allocator, scratch_allocator
+from ..memory.allocation import CPU, allocator, scratch_allocator
 from ..reference.best_rows import NO_ID, Pairs, Ranked
 from .arguments import address_of, claim, structure_of
 from .drivers import Body, inline
@@ -27,7 +27,7 @@ from .launch import Kernel, kernel, thread_count
 from .row_ops import LANES, QUERIES_AT_ONCE, RowBounds, row_ops
 
 _ENTRY_BYTES = 16  # of a heap: a float64 score, and an id
-_KEY_WORDS = INDEX_LINE.width
+_KEY_WORDS = INDEX_ROW.width
 _TILE_BYTES = 16 << 10  # of rows, which stay in the first-level cache while all queries pass over them
 _LEAST_ROWS = 1024  # in a claim
 _PRODUCTS_PER_ID = 256  # so many cost about as much as looking one id up
@@ -222,7 +222,7 @@ class TableSearch:
         self.new_scores = allocator((count, k), group.rows.compute_dtype, CPU, exact=True)
         self.new_ids = allocator((count, k), torch.int64, CPU, exact=True)
         self.new_heaps = scratch_allocator(threads * min(at_once, count) * k * _ENTRY_BYTES)
-        self.structure = structure_of(_Arguments._fields, _CHANGING, len(group.lines))
+        self.structure = structure_of(_Arguments._fields, _CHANGING, len(group.row_layouts))
         self.templates = [
             self.structure(
                 threads=threads,

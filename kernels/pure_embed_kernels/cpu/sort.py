@@ -18,13 +18,13 @@ from numba import float32, float64, int32, int64
 from ..call.counters import BAD_IDS, WORST_ID
 from ..call.descriptors import JOINED_COLUMN, MAX, POOLING, ROWS, SUM, TABLE, UNPOOLED
 from ..call.header import OUTPUTS, VALUES, WEIGHTS
-from ..call.rows import FROZEN
-from . import packed
-from .arguments import DISTINCT, HOT, PHASES, Call, call_at, claim, fail, own_at
+from ..call.row_format import FROZEN
+from . import read_ids
+from .arguments import DISTINCT, HOT, PHASES, Call, arguments_at, call_at, claim, fail
 from .drivers import Body, inline
 from .intrinsics import Pointer, atomic_add, atomic_max, pointer, prefetch, stack_words, unpack
 from .lookup import SUM_BLOCK
-from .packed import FeatureView
+from .read_ids import FeatureView
 
 DIGIT_BITS = 12  # two passes serve 16M rows
 BUCKETS = 1 << DIGIT_BITS
@@ -76,8 +76,8 @@ def first_gradient(call: Call, own: UpdateArguments, sort: int, index: int, real
     if own.grad_addresses:
         return pointer(call.status + own.grad_addresses, int64)[index]
     if call.joined_bytes:
-        return own.grads + packed.described(call, index, JOINED_COLUMN) * real_bytes
-    return own.grads + packed.header(call, sort, index, OUTPUTS) * own.row_bytes
+        return own.grads + read_ids.described(call, index, JOINED_COLUMN) * real_bytes
+    return own.grads + read_ids.header(call, sort, index, OUTPUTS) * own.row_bytes
 
 
 @inline
@@ -100,7 +100,7 @@ def entry_of(key: int) -> int:
 def table_end(call: Call, first: int) -> int:
     """The feature after the last one that shares a table with feature `first`."""
     end = first + 1
-    while end < call.features and packed.described(call, end, TABLE) == packed.described(call, first, TABLE):
+    while end < call.features and read_ids.described(call, end, TABLE) == read_ids.described(call, first, TABLE):
         end += 1
     return end
 
@@ -108,14 +108,14 @@ def table_end(call: Call, first: int) -> int:
 @inline
 def needs_entries(call: Call, sort: int, first: int, last: int) -> bool:
     """Whether a table's gradients are scaled, or lie in several tensors."""
-    pooling = packed.described(call, first, POOLING)
+    pooling = read_ids.described(call, first, POOLING)
     is_plain = (pooling == SUM) | (pooling == UNPOOLED)
-    return last > first + 1 or not is_plain or packed.size(call, sort, first, WEIGHTS) != 0
+    return last > first + 1 or not is_plain or read_ids.size(call, sort, first, WEIGHTS) != 0
 
 
 @inline
 def is_frozen(call: Call, member: int, table: int) -> bool:
-    return pointer(packed.hyper_of(call, member, table), float64)[FROZEN] != 0
+    return pointer(read_ids.hyper_of(call, member, table), float64)[FROZEN] != 0
 
 
 @inline
@@ -199,26 +199,26 @@ def _survey(call: Call, keys: Pointer, start: int, end: int, low: int, high: int
 def _write_key(
     call: Call, own: UpdateArguments, sort: int, feature: FeatureView, keys: Pointer, bag: int, at: int, entry: int
 ) -> bool:
-    value = packed.ids_of(feature, bag)[at]
-    if packed.is_usable(feature, value):
+    value = read_ids.ids_of(feature, bag)[at]
+    if read_ids.is_usable(feature, value):
         keys[at] = value << 32 | entry
         return True
     keys[at] = feature.rows << 32
-    if packed.is_temporary(call, value):
+    if read_ids.is_temporary(call, value):
         return True
-    if not packed.is_padding(feature, value):
+    if not read_ids.is_padding(feature, value):
         _count_bad_id(call, own, sort, feature, value)
     return False
 
 
 @inline
 def _is_sound(call: Call, own: UpdateArguments, dim: int) -> bool:
-    fits = packed.headers_fit(call) and packed.offsets_fit(call)
+    fits = read_ids.headers_fit(call) and read_ids.offsets_fit(call)
     if own.grad_addresses:
         for index in range(call.features):
             elements = pointer(own.grad_sizes, int64)[index]
             for member in range(call.members if call.header_stride else 1):
-                fits &= packed.size(call, member, index, OUTPUTS) * dim == elements
+                fits &= read_ids.size(call, member, index, OUTPUTS) * dim == elements
     return fits
 
 
@@ -234,11 +234,11 @@ def sort_ids(double: bool) -> Body:
         addresses, scales = pointer(entries, int64), pointer(entries, real)
         by_id = feature.is_weighted or feature.pooling == MAX
         for bag in bags:
-            low, high = packed.bag_range(feature, bag)
+            low, high = read_ids.bag_range(feature, bag)
             entry, length = feature.first_bag + bag, 0
             for at in range(low, high):
                 length += _write_key(call, own, sort, feature, keys, bag, at, call.bags + at if by_id else entry)
-            scale = 1.0 if feature.pooling == SUM else 1 / packed.divisor(feature, length)
+            scale = 1.0 if feature.pooling == SUM else 1 / read_ids.divisor(feature, length)
             grad = first_gradient(call, own, sort, index, weight_bytes) + bag * gradient_step(call, own)
             for at in range(low, high) if by_id else range(0):
                 addresses[2 * (call.bags + at)] = (
@@ -254,21 +254,21 @@ def sort_ids(double: bool) -> Body:
         call: Call, own: UpdateArguments, sort: int, first: int, last: int, piece: int, pieces: int, keys: Pointer
     ) -> None:
         for index in range(first, last):
-            feature = packed.feature_of(call, sort, index, weight_bytes)
+            feature = read_ids.feature_of(call, sort, index, weight_bytes)
             bags = range(feature.bags * piece // pieces, feature.bags * (piece + 1) // pieces)
             if needs_entries(call, sort, first, last):
                 write_entries(call, own, sort, index, feature, bags, keys)
-            elif packed.has_single_ids(feature):
+            elif read_ids.has_single_ids(feature):
                 for bag in bags:
                     _write_key(call, own, sort, feature, keys, bag, feature.start + bag, bag)
             else:
                 for bag in bags:
-                    low, high = packed.bag_range(feature, bag)
+                    low, high = read_ids.bag_range(feature, bag)
                     for at in range(low, high):
                         _write_key(call, own, sort, feature, keys, bag, at, bag)
             if piece == 0:
-                used = packed.bag_range(feature, feature.bags - 1)[1] if feature.bags else feature.start
-                for at in range(used, packed.header(call, sort, index + 1, VALUES)):
+                used = read_ids.bag_range(feature, feature.bags - 1)[1] if feature.bags else feature.start
+                for at in range(used, read_ids.header(call, sort, index + 1, VALUES)):
                     keys[at] = feature.rows << 32
 
     @inline
@@ -276,8 +276,8 @@ def sort_ids(double: bool) -> Body:
         call: Call, own: UpdateArguments, sort: int, first: int, last: int, piece: int, pieces: int, spare: int
     ) -> int:
         """Does one piece of a table's phase, or all of a small table. The last phase counts the distinct rows."""
-        start, end = packed.header(call, sort, first, VALUES), packed.header(call, sort, last, VALUES)
-        rows, table = packed.described(call, first, ROWS), packed.described(call, first, TABLE)
+        start, end = read_ids.header(call, sort, first, VALUES), read_ids.header(call, sort, last, VALUES)
+        rows, table = read_ids.described(call, first, ROWS), read_ids.described(call, first, TABLE)
         frozen = True
         for member in range(call.members) if own.sorts == 1 else range(sort, sort + 1):
             frozen &= is_frozen(call, member, table)
@@ -310,7 +310,7 @@ def sort_ids(double: bool) -> Body:
         return 0
 
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(own_at(address), UpdateArguments)
+        call, own = call_at(address), unpack(arguments_at(address), UpdateArguments)
         # Bad offsets would leave keys unwritten, so no thread starts on them.
         if own.phase == 0 and not _is_sound(call, own, own.row_bytes // weight_bytes):
             fail(call)
@@ -325,8 +325,8 @@ def sort_ids(double: bool) -> Body:
                 last, base = 0, sort * call.length
                 while last < call.features:
                     first, last = last, table_end(call, last)
-                    start = packed.header(call, sort, first, VALUES)
-                    count = packed.header(call, sort, last, VALUES) - start
+                    start = read_ids.header(call, sort, first, VALUES)
+                    count = read_ids.header(call, sort, last, VALUES) - start
                     pieces = call.threads if count > own.split_above else 1
                     is_done = pieces == 1 and own.phase > 0  # a small table goes through all phases in the first launch
                     if is_done or not count:

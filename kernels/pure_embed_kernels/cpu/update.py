@@ -19,15 +19,15 @@ from torch import Tensor
 from ..call.counters import SEED, STEP
 from ..call.descriptors import FIRST_ID, FIRST_ROW, ROWS, SALT, TABLE, TABLE_WIDTH, table_descriptors
 from ..call.header import VALUES
-from ..call.keying import INDEX_LINE
+from ..call.key_index import INDEX_ROW
 from ..call.layout import Group, kept_with_group
-from ..call.members import Members, by_member
 from ..call.operands import Operands, bags_in, end_to_end, feature_gradients
-from ..call.rows import RowFormat
-from ..call.undo import History, UndoLog
-from ..memory import CPU, scratch_allocator
-from ..places import folders_used, place_of
-from . import packed
+from ..call.row_format import RowFormat
+from ..call.undo_log import History, UndoLog
+from ..call.vmap_axes import Members, by_member
+from ..memory.allocation import CPU, scratch_allocator
+from ..memory.placement import folders_used, place_of
+from . import read_ids
 from .arguments import (
     ADDRESSES,
     CLAIMED_BY_RULE,
@@ -36,10 +36,10 @@ from .arguments import (
     Call,
     Template,
     address_of,
+    arguments_at,
     buffers_after,
     call_at,
     claim,
-    own_at,
     refuse,
     stride_in_bytes,
     words,
@@ -48,8 +48,8 @@ from .drivers import Body, inline
 from .intrinsics import Pointer, atomic_add, fence, pointer, stack_words, unpack
 from .launch import Kernel, Launch, kernel, thread_count
 from .lookup import SUM_BLOCK, OverBags, lookahead, pool, share_max_gradient
-from .noise import row_key, table_key
 from .pages import fetch_pages
+from .random_bits import row_key, table_key
 from .row_ops import RowBounds, row_ops
 from .sort import (
     BUCKETS,
@@ -72,7 +72,7 @@ _LEAST_KEYS = 1024
 _ROW_BYTES_AHEAD, _GRAD_BYTES_AHEAD = 2 << 10, 3 << 10
 _LEAST_AHEAD, _MOST_ROWS_AHEAD, _MOST_GRADS_AHEAD = 8, 16, 32
 _START_WORDS = _TASK_KEYS // 2 + 1
-_INDEX_WIDTH = INDEX_LINE.width
+_INDEX_WIDTH = INDEX_ROW.width
 _SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
 _HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by all threads, in a launch before
 
@@ -170,8 +170,8 @@ def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
     @inline
     def visit(call: Call, own: UpdateArguments, member: int, first: int, last: int, low: int, high: int) -> None:
         """Handles the rows, or hot blocks, that begin in `[low, high)`, of the table of features `[first, last)`."""
-        sort, table_rows = 0 if own.sorts == 1 else member, packed.described(call, first, ROWS)
-        start, end = packed.header(call, sort, first, VALUES), packed.header(call, sort, last, VALUES)
+        sort, table_rows = 0 if own.sorts == 1 else member, read_ids.described(call, first, ROWS)
+        start, end = read_ids.header(call, sort, first, VALUES), read_ids.header(call, sort, last, VALUES)
         keys = pointer(own.keys + 8 * sort * call.length, int64)
         has_entries = needs_entries(call, sort, first, last)
         base = 0 if has_entries else first_gradient(call, own, sort, first, real_bytes)
@@ -202,15 +202,15 @@ def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
         else:
             starts[runs] = _run_end(keys, high, end, previous)
 
-        table, first_row = packed.described(call, first, TABLE), packed.described(call, first, FIRST_ROW)
+        table, first_row = read_ids.described(call, first, TABLE), read_ids.described(call, first, FIRST_ROW)
         buffers = ops.addresses(buffers_after(call, own), member)
         logs = ops.log_addresses(own.log_rows, own.log_capacity)
         ahead = lookahead(ops.stored_bytes(), _ROW_BYTES_AHEAD, _LEAST_AHEAD, _MOST_ROWS_AHEAD)
         for run in range(min(ahead, runs)):
             ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
-        step, seed = packed.counter_of(call, member, STEP) + 1, packed.counter_of(call, member, SEED)
+        step, seed = read_ids.counter_of(call, member, STEP) + 1, read_ids.counter_of(call, member, SEED)
         uniforms = ops.new_uniforms()
-        ops.write_rule_uniforms(uniforms, packed.hyper_of(call, member, table), step)
+        ops.write_rule_uniforms(uniforms, read_ids.hyper_of(call, member, table), step)
         descriptor = pointer(own.tables + 8 * table * TABLE_WIDTH, int64)
         key = table_key(seed, step, descriptor[SALT])
         first_id = descriptor[FIRST_ID]
@@ -244,14 +244,14 @@ def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
         last = 0
         while last < call.features:
             first, last = last, table_end(call, last)
-            begin = max(low, packed.header(call, member, first, VALUES))
-            stop = min(high, packed.header(call, member, last, VALUES))
-            if begin < stop and not is_frozen(call, member, packed.described(call, first, TABLE)):
+            begin = max(low, read_ids.header(call, member, first, VALUES))
+            stop = min(high, read_ids.header(call, member, last, VALUES))
+            if begin < stop and not is_frozen(call, member, read_ids.described(call, first, TABLE)):
                 for at in range(begin, stop, _TASK_KEYS):
                     visit(call, own, member, first, last, at, min(at + _TASK_KEYS, stop))
 
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(own_at(address), UpdateArguments)
+        call, own = call_at(address), unpack(arguments_at(address), UpdateArguments)
         total = call.members * call.length
         # A key of a new row costs ten times one of a repeated row, and those of hot blocks next to nothing.
         claimants = 1 if own.rule_threads == 1 else own.rule_threads * (16 if own.has_block_sums else 2)
@@ -329,7 +329,7 @@ class UpdateTemplate(Template):
         self.new_scratch = scratch_allocator(self.scratch_bytes)
         self.copies = block.members // block.sorts
         # The buffers that are written have a copy for each member, whatever those of `like` have.
-        block.buffers[STRIDES] = [group.total_rows * line.size for line in group.rows.lines]
+        block.buffers[STRIDES] = [group.total_rows * line.size for line in group.rows.row_layouts]
         block.threads = self.sort_threads
         self.sort = kernel(sort_ids, group.rows.compute_dtype == torch.float64)
         self.launch = self.sort.launcher(self.sort_threads)

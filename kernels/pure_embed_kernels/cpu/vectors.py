@@ -12,7 +12,7 @@ from numba.core import cgutils
 from .. import noise
 from ..rules.program import REDUCTIONS, Code, Node
 from .intrinsics import I8, I32, I64, call
-from .machine import processor
+from .machine_code import processor
 
 I16 = ir.IntType(16)
 F32, F64 = ir.FloatType(), ir.DoubleType()

@@ -12,7 +12,7 @@ import triton.language as tl
 from ..call.layout import Group
 from . import tiles
 from .launch import Arguments
-from .stored import by_row
+from .stored_rows import by_row
 
 KEYS_A_BLOCK = tl.constexpr(64)
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..torch_private import current_device
+from ..private_torch.operators import current_device
 
 _ALIGNMENT = 16  # bytes of the widest load
 # Limits on a thread's registers, tried in turn. With 64 a multiprocessor holds as many programs as it can.

@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..call.layout import Group, kept_with_group
-from ..call.members import member_stride
 from ..call.operands import Operands
-from ..streams import stream_of
-from . import ids, rule, stored, tiles
-from .ids import MAX, OUTPUTS, DeviceFeature, IdSource
+from ..call.vmap_axes import member_stride
+from ..memory.streams import stream_of
+from . import read_ids, rule, stored_rows, tiles
 from .launch import Launcher, device_kernel, pointer_to
+from .read_ids import MAX, OUTPUTS, DeviceFeature, IdSource
 
 # Each lane adds this many terms, and then carries them over: longer float32 sums drift.
 _CARRY_EVERY = tl.constexpr(256)
@@ -25,9 +25,9 @@ _CHECKED_AT_ONCE = tl.constexpr(128)
 def _feature_of_bag(source: IdSource, bag: tl.tensor, bags_each: tl.tensor) -> tl.tensor:
     """Features mostly have as many bags as each other, and then the first guess is right."""
     number = bag // bags_each
-    bags = ids.span_of(source, number, OUTPUTS, source.bags)
+    bags = read_ids.span_of(source, number, OUTPUTS, source.bags)
     if (bag < bags.first) | (bag >= bags.first + bags.count):
-        number = ids.owner(source, OUTPUTS, bag)
+        number = read_ids.owner(source, OUTPUTS, bag)
     return number
 
 
@@ -49,15 +49,15 @@ def _rows_as_read(
     lines: tl.tuple = ()
     if BITS:
         row = value if first_rows is None else first_rows[0] + value
-        lines = (stored.dequantized(buffers[0], row, usable, column, DIM, BITS),)
+        lines = (stored_rows.dequantized(buffers[0], row, usable, column, DIM, BITS),)
     else:
         for i in tl.static_range(len(WIDE)):
             row = value if first_rows is None else first_rows[i] + value
-            line = stored.load_row(buffers[i], row, usable, column, DIM, WIDE[i])
+            line = stored_rows.load_row(buffers[i], row, usable, column, DIM, WIDE[i])
             lines = lines + (line.to(real),)  # noqa: RUF005  (Triton has no starred tuples)
     rows = lines[0]
     if READ is not None:
-        rows = tl.where(stored.by_row(usable), rule.run(READ, lines, uniforms_ptr, column < DIM)[0], 0.0)
+        rows = tl.where(stored_rows.by_row(usable), rule.run(READ, lines, uniforms_ptr, column < DIM)[0], 0.0)
     return rows
 
 
@@ -88,7 +88,7 @@ def _pooled(
     BAGS: tl.constexpr = bag.shape[0]
     BLOCK_DIM: tl.constexpr = column.shape[2]
     lane = tl.arange(0, IDS)[None, :]
-    low, size = ids.ids_of_bag(source, feature, bag, exists, IS_MATRIX)
+    low, size = read_ids.ids_of_bag(source, feature, bag, exists, IS_MATRIX)
 
     total = tl.zeros([BAGS, 1, BLOCK_DIM], real)
     count = tl.zeros([BAGS, IDS], tl.int32)
@@ -102,32 +102,32 @@ def _pooled(
         while done < stop:
             at = low + done + lane
             present = done + lane < size
-            value = ids.read_ids(source, feature, bag, at, present, IS_MATRIX)
-            usable = present & ids.is_usable(feature, value)
+            value = read_ids.read_ids(source, feature, bag, at, present, IS_MATRIX)
+            usable = present & read_ids.is_usable(feature, value)
             rows = _rows_as_read(buffers, first_rows, uniforms_ptr, value, usable, column, DIM, WIDE, BITS, READ)
             if len(temporary_rows) > 0:
-                temporary_row = ids.FIRST_TEMPORARY - value
+                temporary_row = read_ids.FIRST_TEMPORARY - value
                 is_temporary = present & (temporary_row >= 0) & (temporary_row < temporary_count)
                 theirs = _rows_as_read(
                     temporary_rows, None, uniforms_ptr, temporary_row, is_temporary, column, DIM, WIDE, BITS, READ
                 )
-                rows = tl.where(stored.by_row(is_temporary), theirs, rows)
+                rows = tl.where(stored_rows.by_row(is_temporary), theirs, rows)
                 usable |= is_temporary
             if HAS_MAX:
                 is_higher = (peak_at == source.length) | (rows > peak) | ((rows != rows) & (peak == peak))
-                wins = stored.by_row(usable) & is_higher
+                wins = stored_rows.by_row(usable) & is_higher
                 peak = tl.where(wins, rows, peak)
-                peak_at = tl.where(wins, stored.by_row(feature.ids.first + at), peak_at)
+                peak_at = tl.where(wins, stored_rows.by_row(feature.ids.first + at), peak_at)
             if WEIGHTED:
-                rows *= stored.by_row(ids.read_weights(source, feature, at, usable))
+                rows *= stored_rows.by_row(read_ids.read_weights(source, feature, at, usable))
             partial += tl.sum(rows, 1, keep_dims=True)
             count += usable.to(tl.int32)
             done += IDS
         total += partial
 
-    used = stored.by_row(tl.sum(count, 1, keep_dims=True))
+    used = stored_rows.by_row(tl.sum(count, 1, keep_dims=True))
     if DIVIDES:
-        total /= ids.divisor(feature, used.to(real))
+        total /= read_ids.divisor(feature, used.to(real))
     if HAS_MAX:
         top = rule.peak_along(peak, 1)
         if WINNERS:
@@ -141,31 +141,31 @@ def _pooled(
 @triton.jit
 def _report_faults(
     source: IdSource,
-    reporting: ids.Reporting,
+    reporting: read_ids.Reporting,
     program: tl.tensor,
     programs: tl.tensor,
     IS_MATRIX: tl.constexpr,
     REPORTS_IDS: tl.constexpr,
 ) -> None:
     """The programs share the positions out. Checking ids while their rows are summed would take more registers."""
-    first_offset = ids.start_of(source, 0, ids.OFFSETS, source.length)
+    first_offset = read_ids.start_of(source, 0, read_ids.OFFSETS, source.length)
     first = program.to(tl.int64) * _CHECKED_AT_ONCE + (0 if REPORTS_IDS else first_offset)
     while first < source.length:
         position = first.to(tl.int32) + tl.arange(0, _CHECKED_AT_ONCE)
         if REPORTS_IDS:
-            feature = ids.read_feature(source, ids.owner(source, ids.VALUES, position))
+            feature = read_ids.read_feature(source, read_ids.owner(source, read_ids.VALUES, position))
             at = position - feature.ids.first
             exists = (at >= 0) & (at < feature.ids.count)
             if not IS_MATRIX:
                 jagged = feature.offsets.count > 0
-                exists &= ~jagged | (at < ids.read_offset(source, feature, feature.offsets.count - 1, jagged))
-            bag = at // tl.maximum(ids.fixed_length(feature), 1)
-            value = ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
-            is_bad = exists & ~ids.is_usable(feature, value) & ~ids.is_padding(feature, value)
-            ids.report_bad_ids(reporting, feature, value, is_bad)
+                exists &= ~jagged | (at < read_ids.read_offset(source, feature, feature.offsets.count - 1, jagged))
+            bag = at // tl.maximum(read_ids.fixed_length(feature), 1)
+            value = read_ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
+            is_bad = exists & ~read_ids.is_usable(feature, value) & ~read_ids.is_padding(feature, value)
+            read_ids.report_bad_ids(reporting, feature, value, is_bad)
         if not IS_MATRIX:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
             if first + _CHECKED_AT_ONCE > first_offset:
-                ids.report_bad_offsets(source, reporting, position)
+                read_ids.report_bad_offsets(source, reporting, position)
         first += programs.to(tl.int64) * _CHECKED_AT_ONCE
 
 
@@ -227,7 +227,9 @@ def pool_kernel(
         features=features,
         bags=bags,
     )
-    reporting = ids.Reporting(word_ptr=pointer_to(report, tl.int64), first_code=first_code, bad_ids_ptr=bad_ids_ptr)
+    reporting = read_ids.Reporting(
+        word_ptr=pointer_to(report, tl.int64), first_code=first_code, bad_ids_ptr=bad_ids_ptr
+    )
     _report_faults(source, reporting, tl.program_id(0) % programs, programs, IS_MATRIX, REPORTS_IDS)
 
     column = tl.arange(0, BLOCK_DIM)[None, None, :]
@@ -237,7 +239,7 @@ def pool_kernel(
     # Joined bags are placed by their number alone, so that a bad header cannot send two to one place.
     number = start // bags_each if JOINED_WIDTH else _feature_of_bag(source, start, bags_each)
     while (start < stop) & (number < features):
-        feature = ids.read_feature(source, number)
+        feature = read_ids.read_feature(source, number)
         first_bag = number * bags_each if JOINED_WIDTH else feature.bags.first
         end = tl.minimum(first_bag + (bags_each if JOINED_WIDTH else feature.bags.count), stop)
         output = start + tl.arange(0, BAGS)[:, None]
@@ -275,7 +277,9 @@ def pool_kernel(
             place = first_place + tl.arange(0, BAGS)[:, None].to(tl.int64) * JOINED_WIDTH
         else:
             place = (member * bags + output) * DIM
-        tl.store(out_ptr + stored.by_row(place) + column, result, mask=stored.by_row(output < end) & (column < DIM))
+        tl.store(
+            out_ptr + stored_rows.by_row(place) + column, result, mask=stored_rows.by_row(output < end) & (column < DIM)
+        )
         start = tl.maximum(start, end)
         number += 1
 
@@ -325,7 +329,7 @@ class CudaLookup:
         self.buffers = slice(read)
         self.temporary_rows = slice(len(like.buffers), len(like.buffers) + read)
         self.has_uniforms = like.group.rows.read is not None
-        self.sized = ids.ForEachLength(like, bags, functools.partial(_pooling, bags=bags, winners=winners))
+        self.sized = read_ids.ForEachLength(like, bags, functools.partial(_pooling, bags=bags, winners=winners))
 
     def __call__(
         self, out: Tensor, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
@@ -338,7 +342,7 @@ class CudaLookup:
         launch(programs, arguments, out, *buffers)
 
 
-def _pooling(like: Operands, source: ids.IdArguments, *, bags: int, winners: bool) -> tuple[Launcher, int]:
+def _pooling(like: Operands, source: read_ids.IdArguments, *, bags: int, winners: bool) -> tuple[Launcher, int]:
     """Returns the launcher and its number of programs, and adds the arguments that stay to those of `source`."""
     group, device = like.group, like.ids.device
     tile = tiles.bag_tile(tiles.lookup_rows(group), source.length // max(bags, 1))

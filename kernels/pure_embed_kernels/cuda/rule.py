@@ -13,11 +13,11 @@ import triton.language as tl
 from .. import noise
 from ..call.counters import STEP
 from ..call.layout import Group, kept_with_group
-from ..call.members import member_stride
 from ..call.operands import Operands
+from ..call.vmap_axes import member_stride
+from ..memory.streams import stream_of
 from ..rules.program import Code, Program
-from ..streams import stream_of
-from . import stored
+from . import stored_rows
 from .launch import Arguments, Launcher, device_kernel
 from .tiles import divided_up
 
@@ -118,7 +118,7 @@ def run(CODE: tl.constexpr, inputs: tl.tuple, numbers_ptr: tl.tensor, in_row: tl
         if CODE[4 * i + 2] == "constant":
             value = tl.full([], CODE[4 * i + 3], numbers_ptr.dtype.element_ty)
         elif CODE[4 * i + 2] == "load":
-            value = stored.by_row(tl.load(numbers_ptr + CODE[4 * i + 3]))
+            value = stored_rows.by_row(tl.load(numbers_ptr + CODE[4 * i + 3]))
         elif CODE[4 * i + 2] == "input":
             value = inputs[CODE[4 * i + 3]]
         else:
@@ -156,12 +156,16 @@ def write_uniforms(
         while first < count:
             index = first + tl.arange(0, BLOCK)
             member = tl.minimum(index, count - 1) // tables
-            step = stored.by_row(tl.load(counters_ptr + member * counters_stride + _STEP) + 1).to(tl.float64)
+            step = stored_rows.by_row(tl.load(counters_ptr + member * counters_stride + _STEP) + 1).to(tl.float64)
             numbers_ptr = hyper_ptr + member * hyper_stride + index % tables * HYPER_COUNT
             outputs = run(PRELUDE, (step,), numbers_ptr, tl.full([1, 1], True, tl.int1))
             for i in tl.static_range(tl.constexpr(PRELUDE[1])):
                 value = outputs[i].to(uniforms_ptr.dtype.element_ty)
-                tl.store(uniforms_ptr + stored.by_row(index) * PRELUDE[1] + i, value, mask=stored.by_row(index < count))
+                tl.store(
+                    uniforms_ptr + stored_rows.by_row(index) * PRELUDE[1] + i,
+                    value,
+                    mask=stored_rows.by_row(index < count),
+                )
             first += tl.num_programs(0).to(tl.int64) * BLOCK
 
 
@@ -244,6 +248,6 @@ def table_key(seed: tl.tensor, step: tl.tensor, salt: tl.tensor) -> tl.tensor:
 def row_noise(seed: tl.tensor, step: tl.tensor, salt: tl.tensor, row_id: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The numbers of `noise.row_noise`, as integers below 2**24."""
     zero = tl.zeros([], tl.uint32)
-    low = stored.by_row(absorb(table_key(seed, step, salt), row_id))
-    high = stored.by_row(mix((row_id >> 32).to(tl.uint32)))
+    low = stored_rows.by_row(absorb(table_key(seed, step, salt), row_id))
+    high = stored_rows.by_row(mix((row_id >> 32).to(tl.uint32)))
     return mix((low ^ absorb(zero, column)) + high) >> 8

@@ -9,10 +9,10 @@ import triton.language as tl
 
 from ..call.counters import BAD_IDS, BAD_OFFSETS, WORST_ID
 from ..call.layout import Group, kept_with_group
-from ..call.rows import FROZEN
-from . import ids, rule
-from .ids import OFFSETS, OUTPUTS, VALUES, IdSource
+from ..call.row_format import FROZEN
+from . import read_ids, rule
 from .launch import Launcher, device_kernel, pointer_to
+from .read_ids import OFFSETS, OUTPUTS, VALUES, IdSource
 from .tiles import BagTile
 
 _BAD_IDS = tl.constexpr(BAD_IDS)
@@ -86,8 +86,8 @@ def keys_kernel(
     )
     first = tl.program_id(0) % programs * BLOCK
     position = first + tl.arange(0, BLOCK)
-    number = ids.owner(source, VALUES, position)
-    feature = ids.read_feature(source, number)
+    number = read_ids.owner(source, VALUES, position)
+    feature = read_ids.read_feature(source, number)
     at = position - feature.ids.first
 
     trained = position < 0
@@ -95,10 +95,10 @@ def keys_kernel(
     while member < sort + copies:
         trained |= tl.load(hyper_ptr + member * hyper_stride + feature.table * HYPER_COUNT + _FROZEN) == 0
         member += 1
-    bag, exists = ids.bag_of_id(source, feature, at, trained & (at >= 0) & (at < feature.ids.count), IS_MATRIX)
+    bag, exists = read_ids.bag_of_id(source, feature, at, trained & (at >= 0) & (at < feature.ids.count), IS_MATRIX)
     exists &= bag < tl.load(grad_table_ptr + 2 * number + 1)
-    value = ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
-    usable = exists & ids.is_usable(feature, value)
+    value = read_ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
+    usable = exists & read_ids.is_usable(feature, value)
 
     place = sort * length + position
     key = tl.where(usable, sort * total_rows + feature.first_row + value, sorts * total_rows)
@@ -108,18 +108,20 @@ def keys_kernel(
     if NOTES_BAGS:
         tl.store(pointer_to(bag_at, tl.int32) + place, sort * bags + feature.bags.first + bag, mask=usable)
     if WEIGHTED:
-        tl.store(pointer_to(weight_at, real) + place, ids.read_weights(source, feature, at, usable), mask=usable)
+        tl.store(pointer_to(weight_at, real) + place, read_ids.read_weights(source, feature, at, usable), mask=usable)
 
-    is_bad_id = exists & ~usable & ~ids.is_padding(feature, value)
+    is_bad_id = exists & ~usable & ~read_ids.is_padding(feature, value)
     if TRANSLATED:
-        is_bad_id &= ~ids.is_temporary(value)
-    reporting = ids.Reporting(word_ptr=pointer_to(report, tl.int64), first_code=first_code, bad_ids_ptr=bad_ids_ptr)
-    ids.report_bad_ids(reporting, feature, value, is_bad_id)
+        is_bad_id &= ~read_ids.is_temporary(value)
+    reporting = read_ids.Reporting(
+        word_ptr=pointer_to(report, tl.int64), first_code=first_code, bad_ids_ptr=bad_ids_ptr
+    )
+    read_ids.report_bad_ids(reporting, feature, value, is_bad_id)
     is_bad_offset = position < 0
     offset_counter = feature.counter
     if not IS_MATRIX:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
-        if first + BLOCK > ids.start_of(source, 0, OFFSETS, length):
-            is_bad_offset, offset_counter = ids.report_bad_offsets(source, reporting, position)
+        if first + BLOCK > read_ids.start_of(source, 0, OFFSETS, length):
+            is_bad_offset, offset_counter = read_ids.report_bad_offsets(source, reporting, position)
     member = sort
     while member < sort + copies:
         faults_ptr = new_counters_ptr + member * new_counters_stride
@@ -183,22 +185,22 @@ def scales_kernel(
         bags=bags,
     )
     output = tl.program_id(0) % programs * BAGS + tl.arange(0, BAGS)[:, None]
-    feature = ids.read_feature(source, ids.owner(source, OUTPUTS, output))
+    feature = read_ids.read_feature(source, read_ids.owner(source, OUTPUTS, output))
     bag = output - feature.bags.first
-    divides = (feature.pooling == ids.MEAN) | (feature.pooling == ids.SQRTN)
-    low, size = ids.ids_of_bag(source, feature, bag, divides, IS_MATRIX)
+    divides = (feature.pooling == read_ids.MEAN) | (feature.pooling == read_ids.SQRTN)
+    low, size = read_ids.ids_of_bag(source, feature, bag, divides, IS_MATRIX)
     count = tl.zeros([BAGS, IDS], tl.int32)
     longest = tl.max(size)
     done = 0
     while done < longest:
         lane = done + tl.arange(0, IDS)[None, :]
-        value = ids.read_ids(source, feature, bag, low + lane, lane < size, IS_MATRIX)
-        counts = ids.is_usable(feature, value)
+        value = read_ids.read_ids(source, feature, bag, low + lane, lane < size, IS_MATRIX)
+        counts = read_ids.is_usable(feature, value)
         if TRANSLATED:
-            counts |= ids.is_temporary(value)
+            counts |= read_ids.is_temporary(value)
         count += ((lane < size) & counts).to(tl.int32)
         done += IDS
-    scale = 1 / ids.divisor(feature, tl.sum(count, 1, keep_dims=True).to(real))
+    scale = 1 / read_ids.divisor(feature, tl.sum(count, 1, keep_dims=True).to(real))
     tl.store(pointer_to(bag_scale, real) + sort * bags + output, scale, mask=output < bags)
 
 

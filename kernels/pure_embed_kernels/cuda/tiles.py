@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ..call.layout import Group
-from ..call.rows import RowFormat
+from ..call.row_format import RowFormat
 
 _WARP = 32
 _COLUMNS_A_WARP = 128  # which gives each thread a 16-byte load of float32

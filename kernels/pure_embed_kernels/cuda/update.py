@@ -14,20 +14,20 @@ from torch import Tensor
 
 from ..call.descriptors import table_descriptors
 from ..call.layout import Group
-from ..call.members import by_member, member_stride
 from ..call.operands import Operands, bags_in, end_to_end
-from ..call.rows import RowFormat
-from ..call.undo import History, UndoLog, log_starts
-from ..streams import device_constant, stream_of
+from ..call.row_format import RowFormat
+from ..call.undo_log import History, UndoLog, log_starts
+from ..call.vmap_axes import by_member, member_stride
+from ..memory.streams import device_constant, stream_of
 from . import tiles
-from .apply import apply_launcher
+from .apply_rule import apply_launcher
 from .gradients import KEYS_A_BLOCK
-from .ids import ForEachLength, IdArguments
 from .launch import Arguments, Launcher
+from .log_counts import Tally, ring_of
 from .lookup import CudaLookup
+from .read_ids import ForEachLength, IdArguments
 from .runs import SORTED_A_PROGRAM, runs_launcher
 from .sort_keys import KEYS_A_PROGRAM, keys_launcher, scales_launcher
-from .tally import Tally, ring_of
 
 _ALIGNMENT = 16
 _MOST_PLACES = 2**31 - 2**20  # kernels count sorted keys in 32 bits, and look a tile ahead

@@ -14,15 +14,15 @@ from torch import Tensor
 from ..call.capacity import read_fill
 from ..call.counters import STEP
 from ..call.header import HEADER_WIDTH, VALUES, read_header
-from ..call.index import Found, KeyKernels
-from ..call.keying import EVICTED, STORED, Shortage, TableFull
+from ..call.key_index import EVICTED, STORED, Shortage, TableFull
+from ..call.key_kernels import Found, KeyKernels
 from ..call.layout import Group, TableLayout
 from ..call.operands import Operands
-from ..call.rows import USED
-from ..call.undo import History
-from ..places import read_ahead
+from ..call.row_format import USED
+from ..call.undo_log import History
+from ..memory.placement import read_ahead
 from ..reference.ordering import kth_least
-from ..writing import Moves, write_rows
+from .write_rows import Moves, write_rows
 
 _SHARE_EVICTED = 16  # this part of the capacity goes at a time, or more if one batch needs it
 _NEVER = torch.iinfo(torch.int64).max

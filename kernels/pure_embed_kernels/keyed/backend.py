@@ -12,14 +12,14 @@ from ..back_ends import device_backend, key_kernels
 from ..call.backend import Backend, BoundLookup, BoundUpdate, PlainUpdate, PreparedUpdate, UpdateOfMembers
 from ..call.capacity import as_grown
 from ..call.header import HEADER_WIDTH, VALUES, header_length
-from ..call.index import Found
-from ..call.keying import PADDING, Newcomers
+from ..call.key_index import PADDING, UnseenKeys
+from ..call.key_kernels import Found
 from ..call.layout import Group, kept_with_group, with_sizes
-from ..call.members import by_member
 from ..call.operands import NO_WEIGHTS, Operands, bags_in
-from ..call.rows import RowFormat
-from ..call.undo import History
-from ..reference.index import TorchKeys
+from ..call.row_format import RowFormat
+from ..call.undo_log import History
+from ..call.vmap_axes import by_member
+from ..reference.key_index import TorchKeys
 from .admission import Admission
 
 
@@ -70,7 +70,7 @@ class Translator:
         self.plain = _plain_group(group, 0)
         self.no_weights = like.ids.new_empty(0, dtype=group.rows.compute_dtype) if group.matrix_features else None
         self.temporary_rows: Callable[[Found, Tensor, Tensor], list[Tensor]] = self.keys.first_values
-        if group.keying.newcomers is Newcomers.ZEROS:
+        if group.keying.unseen_keys is UnseenKeys.ZEROS:
             self.temporary_rows = self._zeros
         elif group.keying.origin is not None:  # a kernel cannot quantize
             self.temporary_rows = TorchKeys(like, bags).first_values
@@ -78,7 +78,7 @@ class Translator:
         self.updates: dict[Group, PlainUpdate] = {}
 
     def _zeros(self, found: Found, _counters: Tensor, _hyper: Tensor) -> list[Tensor]:
-        lines = self.plain.rows.lines[: len(self.plain.rows.learned)]
+        lines = self.plain.rows.row_layouts[: len(self.plain.rows.learned)]
         return [torch.zeros(found.count, width, dtype=dtype, device=self.device) for width, dtype in lines]
 
 
@@ -137,7 +137,7 @@ class KeyedUpdater(_Keyed):
         super().__init__(like, bags)
         assert like.group.keying is not None
         self.has_max = like.group.has_max
-        self.only_numbers = like.group.keying.newcomers is Newcomers.NUMBERED
+        self.only_numbers = like.group.keying.unseen_keys is UnseenKeys.NUMBERED
 
     def __call__(
         self,

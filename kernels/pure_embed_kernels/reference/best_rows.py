@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .reading import RowSource
+from .read_rows import RowSource
 
 NO_ID = -1
 _BLOCK = 16  # rows

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import noise
-from ..call.keying import Origin
-from ..call.rows import INIT_SCALE, INITIAL_ACCUMULATOR, RowFormat, is_accumulator
+from ..call.key_index import Origin
+from ..call.row_format import INIT_SCALE, INITIAL_ACCUMULATOR, RowFormat, is_accumulator
 from ..rules.builtin import RENORM_EPS, limit_norm
 from ..rules.program import Program
 from ..rules.tracer import Extent, lift, source, to_program
@@ -48,7 +48,7 @@ def first_rows(form: RowFormat, origin: Origin | None, key: Tensor | int, hyper:
 
 def first_slots(form: RowFormat, hyper: Tensor, count: int) -> list[Tensor]:
     rows = []
-    for slot, line in zip(form.learned[1:], form.lines[1:], strict=False):
+    for slot, line in zip(form.learned[1:], form.row_layouts[1:], strict=False):
         value = hyper[..., INITIAL_ACCUMULATOR].detach() * is_accumulator(slot)
         rows.append(value.to(slot.dtype).unsqueeze(-1).expand(count, line.width))
     return rows

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..call.counters import BAD_IDS, BAD_OFFSETS, FAULTS_WIDTH
 from ..call.descriptors import FIRST_ROW, PADDED, PADDING_ID, POOLING, ROWS, UNPOOLED, feature_descriptors
-from ..call.encoding import parse, text_of
 from ..call.header import HEADER_WIDTH, OFFSETS, OUTPUTS, VALUES, WEIGHTS, header_length, read_header, split_by_header
-from ..call.keying import FIRST_TEMPORARY
+from ..call.key_index import FIRST_TEMPORARY
 from ..call.layout import Group
-from ..library import define
+from ..call.layout_json import parse, text_of
+from ..define_operator import define
+from .bags import bag_numbers
 
 
 class Located(NamedTuple):
@@ -53,8 +54,8 @@ def _decode(group: Group, ids: Tensor, descriptors: Tensor) -> Located:
         start = header[..., column].gather(1, feature)
         return start, header[..., column].gather(1, feature + 1) - start
 
-    # Offsets, shifted to where their feature's values lie, ascend through all features: one search finds any bag.
-    # Bad ones are clamped to their feature's values, so they mislead no search for another feature's bag.
+    # Offsets, shifted to where their feature's values lie, ascend through all features: one pass finds every bag.
+    # Bad ones are clamped to their feature's values, so they change no other feature's bags.
     offset_owner, is_offset = owner(OFFSETS)
     their_values, their_count = part(VALUES, offset_owner)
     is_first = position == part(OFFSETS, offset_owner)[0]
@@ -72,7 +73,7 @@ def _decode(group: Group, ids: Tensor, descriptors: Tensor) -> Located:
         return descriptors[:, column].expand(len(ids), -1).gather(1, feature)
 
     within, jagged = position - first_value, offset_count > 0
-    jagged_bag = torch.searchsorted(bounds, position, right=True) - 1 - first_offset
+    jagged_bag = bag_numbers(bounds, length) - first_offset
     fixed_bag = within // (count // bags.clamp(min=1)).clamp(min=1)
     bag = torch.where(jagged & (described(POOLING) != UNPOOLED), jagged_bag, fixed_bag)
     present = is_value & ~(jagged & (jagged_bag >= offset_count - 1)) & (bag >= 0) & (bag < bags)
@@ -132,9 +133,9 @@ def _offsets_fault(offsets: list[int], count: int) -> str:
     return "their packed form changed after `pack`"
 
 
-def _locate(text: str, group: int, ids: Tensor) -> list[Tensor]:
+def _locate(text: str, ids: Tensor) -> list[Tensor]:
     """The fields of `Located`. Bad ids raise at once, as this path waits for the device anyway."""
-    described = parse(text).groups[group]
+    (described,) = parse(text).groups
     flat = ids.reshape(-1, ids.shape[-1])
     located = locate(described, flat)
     if located.has_faults():
@@ -142,15 +143,15 @@ def _locate(text: str, group: int, ids: Tensor) -> list[Tensor]:
     return [field.view(*ids.shape[:-1], *field.shape[1:]).clone() for field in located]
 
 
-def _fake_locate(text: str, group: int, ids: Tensor) -> list[Tensor]:
+def _fake_locate(text: str, ids: Tensor) -> list[Tensor]:
     by_position = [ids.new_empty(ids.shape) for _ in Located._fields[:-1]]
-    features = len(parse(text).groups[group].features)
+    features = len(parse(text).groups[0].features)
     return [*by_position, ids.new_empty((*ids.shape[:-1], features, FAULTS_WIDTH))]
 
 
-_locate_operator = define("locate", "str layout, int group, Tensor ids", _locate, _fake_locate)
+_locate_operator = define("locate", "str layout, Tensor ids", _locate, _fake_locate)
 
 
 def locate_one(group: Group, ids: Tensor) -> Located:
     """`locate` for one member, as an operator, so that it runs under any transform."""
-    return Located(*_locate_operator(text_of(group), 0, ids))
+    return Located(*_locate_operator(text_of(group), ids))

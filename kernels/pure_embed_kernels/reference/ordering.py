@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..call.keying import PADDING
+from ..call.key_index import PADDING
 
 
 class Distinct(NamedTuple):

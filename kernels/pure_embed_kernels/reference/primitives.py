@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..call.layout import RowPart
+from ..call.layout import ColumnShard
 from ..collectives import Ranks
+from ..private_torch.transforms import is_tracked, is_transformed
 from ..rules.program import REDUCTIONS, Code, Node, Program, evaluate
-from ..torch_private import is_tracked, is_transformed
 
 
 def _sqrt(x: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def run_body(
     uniforms: Sequence[Tensor],
     buffers: Sequence[Tensor],
     inputs: Mapping[str, Any],
-    part: RowPart | None = None,
+    part: ColumnShard | None = None,
 ) -> list[Tensor]:
     """The outputs for rows of `buffers`. `inputs` holds the gradient, count and noise where the body reads them."""
     rows = buffers[0]

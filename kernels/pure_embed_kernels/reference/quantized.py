@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..call.rows import RowFormat
+from ..call.row_format import RowFormat
 
 
 def _header_dtype(bits: int) -> torch.dtype:

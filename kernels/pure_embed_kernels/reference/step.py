@@ -10,16 +10,16 @@ from torch import Tensor
 from .. import noise
 from ..call.counters import BAD_IDS, BAD_OFFSETS, SEED, STEP, WORST_ID
 from ..call.descriptors import FIRST_ROW, MAX, MEAN, POOLING, SQRTN, TABLE, describe
-from ..call.keying import FIRST_TEMPORARY
+from ..call.key_index import FIRST_TEMPORARY
 from ..call.layout import Group
 from ..call.operands import Fetched, Operands
-from ..call.rows import FROZEN, summary
+from ..call.row_format import FROZEN, summary
+from ..private_torch.transforms import is_tracked
 from ..rules.program import Program
-from ..torch_private import is_tracked
 from .locate import Located
 from .primitives import run_body, run_prelude
 from .quantized import dequantize
-from .reading import gather, gather_with_sparse_gradient, takes_sparse_gradients
+from .read_rows import gather, gather_with_sparse_gradient, takes_sparse_gradients
 
 
 def _per_position(values: Sequence[int], located: Located) -> Tensor:
@@ -84,7 +84,9 @@ def _run(
     by_table = run_prelude(program, call.hyper, call.counters[STEP] + 1)
     uniforms = [guarded(_at(uniform.to(dtype), table).unsqueeze(-1)) for uniform in by_table]
     lines = [guarded(stored(call, number, located).to(dtype)) for number in range(len(call.group.rows.learned))]
-    return run_body(program, uniforms, lines, {name: guarded(each) for name, each in inputs.items()}, call.group.part)
+    return run_body(
+        program, uniforms, lines, {name: guarded(each) for name, each in inputs.items()}, call.group.column_shard
+    )
 
 
 def _read(call: Operands, located: Located) -> Tensor:
@@ -147,7 +149,7 @@ def new_rows(
         tables = [group.tables[feature.table] for feature in group.features]
         key = noise.table_key(call.counters[SEED], step, _per_position([table.salt for table in tables], located))
         ids = located.row + _per_position([table.first_id - table.first_row for table in tables], located)
-        first = group.part.first_column if group.part else 0
+        first = group.column_shard.first_column if group.column_shard else 0
         columns = range(first, first + group.rows.dim)
         inputs["noise"] = noise.row_noise(key, call.ids if group.keying else ids, columns, grad.dtype)
     stamps = [step.view(1, 1)] * (len(group.rows.buffers) - len(group.rows.learned))

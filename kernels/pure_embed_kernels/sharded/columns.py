@@ -11,17 +11,17 @@ from ..call.backend import PreparedUpdate
 from ..call.descriptors import FIRST_ROW, feature_descriptors
 from ..call.header import HEADER_WIDTH, VALUES
 from ..call.operands import Operands
-from ..call.rows import RowFormat, summary
-from ..call.undo import History
+from ..call.row_format import RowFormat, summary
+from ..call.undo_log import History
 from ..keyed.backend import local_backend
-from ..places import set_rows
+from ..memory.placement import set_rows
 from ..reference import step
 from ..reference.locate import Located, locate_one
 
 
 def reads_whole_rows(local: Operands) -> bool:
     """Whether a lookup needs more than this rank's columns, as `max_norm` does."""
-    return bool(local.group.part and local.group.rows.read and local.group.rows.read.reduces)
+    return bool(local.group.column_shard and local.group.rows.read and local.group.rows.read.reduces)
 
 
 def prepare_locally(local: Operands, grads: Sequence[Tensor], where: Tensor | None, counters: Tensor) -> PreparedUpdate:

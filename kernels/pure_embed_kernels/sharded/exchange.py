@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import collectives
 from ..collectives import Ranks
-from ..memory import scratch
+from ..memory.allocation import scratch
 
 _ALIGNMENT = 8
 
@@ -53,16 +53,16 @@ class Exchange:
         device: torch.device,
     ) -> None:
         """`outgoing` and `expected` have a list for each rank."""
-        self.own = outgoing[ranks.own]
+        self.own = outgoing[ranks.rank]
         self.ranks = ranks
         self.expected = expected
         sent = [sum(_aligned(each.payload.size) for each in payloads) for payloads in outgoing]
         received = [sum(_aligned(payload.size) for payload in payloads) for payloads in expected]
-        sent[ranks.own] = received[ranks.own] = 0
+        sent[ranks.rank] = received[ranks.rank] = 0
         message = scratch(sum(sent), device)[: sum(sent)]
         start = 0
         for payload, tensors in (
-            each for rank, payloads in enumerate(outgoing) if rank != ranks.own for each in payloads
+            each for rank, payloads in enumerate(outgoing) if rank != ranks.rank for each in payloads
         ):
             if payload.size:
                 torch.cat(tensors, out=payload.in_message(message, start))
@@ -76,7 +76,7 @@ class Exchange:
         by_rank: list[list[Sequence[Tensor]]] = []
         start = 0
         for rank, payloads in enumerate(self.expected):
-            if rank == self.ranks.own:
+            if rank == self.ranks.rank:
                 by_rank.append([each.tensors for each in self.own])
                 continue
             by_rank.append([])

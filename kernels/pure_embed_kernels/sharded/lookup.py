@@ -12,15 +12,15 @@ from torch import Tensor
 from ..call.layout import Group, Spread, kept_with_group
 from ..call.operands import Operands
 from ..keyed.backend import local_backend
-from ..memory import recycled
+from ..memory.allocation import recycled
 from ..reference import step
 from ..reference.locate import locate_one
-from . import answers
+from . import pool_by_id
 from .columns import reads_whole_rows
-from .ids import RoutedIds, local_call, route_ids
-from .notices import Purpose
+from .handshake import Purpose
 from .routing import Routes
-from .rows import Address, at_the_sender, at_the_shard, carry
+from .send_ids import RoutedIds, local_call, route_ids
+from .send_rows import Address, at_the_sender, at_the_shard, carry
 
 
 def lookup(calls: Sequence[Operands], outputs: Sequence[Tensor]) -> None:
@@ -37,7 +37,7 @@ def _fill_rows(out: Tensor, call: Operands, number: int, routes: Routes, arrived
     if routes.by_id is not None:
         sizes = [routes.outputs[i] for i in routes.by_id.features]
         pooled = recycled((sum(sizes), out.shape[1]), out.dtype, out.device)
-        answers.pool(table_of_answers(call, number, routes, arrived), call, routes.by_id, pooled)
+        pool_by_id.pool(table_of_answers(call, number, routes, arrived), call, routes.by_id, pooled)
         by_id = dict(zip(routes.by_id.features, pooled.split_with_sizes(sizes), strict=True))
     features = range(len(routes.messages))
     torch.cat([by_id[i] if i in by_id else _bags(call, number, routes, i, arrived) for i in features], out=out)
@@ -46,7 +46,7 @@ def _fill_rows(out: Tensor, call: Operands, number: int, routes: Routes, arrived
 def _fill_columns(out: Tensor, call: Operands, number: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> None:
     as_bags = set(range(len(routes.messages)))
     if routes.by_id is not None:
-        answers.pool(table_of_answers(call, number, routes, arrived), call, routes.by_id, out)
+        pool_by_id.pool(table_of_answers(call, number, routes, arrived), call, routes.by_id, out)
         as_bags -= set(routes.by_id.features)
     for columns, features in _side_by_side(call.group, as_bags):
         torch.cat([_bags(call, number, routes, i, arrived) for i in features], dim=-1, out=out[:, columns])

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from ..back_ends import distinct_ids
-from ..call.header import FeatureParts, write_header
-from ..call.keying import owners_of_keys
+from ..call.header import FeatureSlices, write_header
+from ..call.key_index import owners_of_keys
 from ..call.layout import FeatureLayout, Group, Pooling, Spread, kept_with_group
+from ..memory.streams import device_constant
+from ..reference.bags import bag_numbers
 from ..reference.ordering import by_table_and_key, first_of_repeats
-from ..streams import device_constant
 
 _SAMPLE = 256
 _ID_BYTES = 8
@@ -28,7 +29,7 @@ _ID_BYTES = 8
 class Samples:
     """Of the features that have more ids than output rows. `estimates` takes `counts` once they have been read."""
 
-    def __init__(self, parts: Sequence[FeatureParts]) -> None:
+    def __init__(self, parts: Sequence[FeatureSlices]) -> None:
         self.totals = [own.values.numel() for own in parts]
         self.chosen = [i for i, own in enumerate(parts) if self.totals[i] > own.outputs]
         # An odd step, so that it seldom meets the same place in every bag.
@@ -69,7 +70,7 @@ class ById(NamedTuple):
 
 class Routes(NamedTuple):
     outputs: list[int]  # for each feature
-    messages: list[dict[int, FeatureParts]]  # for each feature, by rank
+    messages: list[dict[int, FeatureSlices]]  # for each feature, by rank
     by_id: ById | None
     divisors: dict[int, Tensor]  # `[bags, 1]`, for the partial bags of mean and sqrtn
 
@@ -85,19 +86,19 @@ def destinations(group: Group, updating: bool) -> list[tuple[int, ...]]:
     sharding = group.sharding
     assert sharding is not None
     stays = sharding.spread is Spread.REPLICATED and not updating
-    everyone = (sharding.ranks.own,) if stays else tuple(range(sharding.ranks.size))
+    everyone = (sharding.ranks.rank,) if stays else tuple(range(sharding.ranks.size))
     owners = [sharding.owners[feature.table] for feature in group.features]
     return [everyone if owner is None else (owner,) for owner in owners]
 
 
 def _travels_by_id(
-    group: Group, feature: FeatureLayout, own: FeatureParts, ranks: Sequence[int], distinct: float
+    group: Group, feature: FeatureLayout, own: FeatureSlices, ranks: Sequence[int], distinct: float
 ) -> bool:
     """Where there is no other way, or it saves bytes."""
     assert group.sharding is not None
     if is_split(group, feature) and feature.pooling in (Pooling.MAX, Pooling.NONE):
         return True
-    if feature.pooling is Pooling.MAX or ranks == (group.sharding.ranks.own,):
+    if feature.pooling is Pooling.MAX or ranks == (group.sharding.ranks.rank,):
         return False
     ids = own.values.numel()
     answers = own.outputs * (len(ranks) if is_split(group, feature) else 1)
@@ -117,7 +118,7 @@ class _Flat(NamedTuple):
 
 
 def _flattened(
-    group: Group, chosen: Sequence[int], parts: Sequence[FeatureParts], *, with_slots: bool, has_bad_ids: bool
+    group: Group, chosen: Sequence[int], parts: Sequence[FeatureSlices], *, with_slots: bool, has_bad_ids: bool
 ) -> _Flat:
     assert group.sharding is not None
     ranks, device = group.sharding.ranks.size, parts[0].values.device
@@ -147,18 +148,18 @@ def _flattened(
     return _Flat(values, feature_at, usable, owner, first_id, slot)
 
 
-def _edges(own: FeatureParts) -> Tensor:
+def _edges(own: FeatureSlices) -> Tensor:
     if own.offsets.numel():
         return own.offsets
     return torch.arange(own.outputs + 1, device=own.values.device) * (own.values.numel() // max(own.outputs, 1))
 
 
-def _slots(parts: Sequence[FeatureParts], count: int) -> tuple[Tensor, Tensor]:
+def _slots(parts: Sequence[FeatureSlices], count: int) -> tuple[Tensor, Tensor]:
     """Each position's slot, and whether it is in a bag: one past a feature's last offset gets the next one's first."""
     edges = list(map(_edges, parts))
     starts = itertools.accumulate((own.values.numel() for own in parts), initial=0)
     shifted = torch.cat([each + start for each, start in zip(edges, starts, strict=False)])
-    slot = shifted.new_zeros(count + 1).index_add_(0, shifted, torch.ones_like(shifted)).cumsum(0)[:count]
+    slot = bag_numbers(shifted, count) + 1
     firsts = device_constant(list(itertools.accumulate(map(len, edges), initial=0)), slot.device)
     return slot, slot.new_ones(len(shifted) + 1, dtype=torch.bool).index_fill_(0, firsts, False)[slot]
 
@@ -169,7 +170,7 @@ class Router:
     def __init__(
         self,
         group: Group,
-        parts: Sequence[FeatureParts],
+        parts: Sequence[FeatureSlices],
         distinct: Sequence[float],
         *,
         updating: bool,
@@ -236,19 +237,19 @@ class Router:
         divisors = self._send_partial(counts[distinct_counts:], messages) if self.partial else {}
         return Routes([own.outputs for own in self.parts], messages, by_id, divisors)
 
-    def _send_by_id(self, counts: Sequence[int], messages: list[dict[int, FeatureParts]]) -> ById:
+    def _send_by_id(self, counts: Sequence[int], messages: list[dict[int, FeatureSlices]]) -> ById:
         pieces = self.distinct.ids[: sum(counts)].split_with_sizes(counts)
         own = [self.parts[i] for i in self.by_id]
         no_offsets, no_weights = own[0].offsets[:0], own[0].weights[:0]
         for place, i in enumerate(self.by_id):
             for rank in messages[i]:
                 ids = pieces[place * self.ranks + (rank if is_split(self.group, self.group.features[i]) else 0)]
-                messages[i][rank] = FeatureParts(ids, no_offsets, no_weights, ids.numel())
+                messages[i][rank] = FeatureSlices(ids, no_offsets, no_weights, ids.numel())
         header = device_constant(write_header([each.sizes for each in own]), no_offsets.device)
         packed = torch.cat([header, self.distinct.numbers, *(each.offsets for each in own)])
         return ById(self.by_id, packed, torch.cat([each.weights for each in own]))
 
-    def _send_partial(self, counts: Sequence[int], messages: list[dict[int, FeatureParts]]) -> dict[int, Tensor]:
+    def _send_partial(self, counts: Sequence[int], messages: list[dict[int, FeatureSlices]]) -> dict[int, Tensor]:
         starts = list(itertools.accumulate(counts, initial=0))
         divisors = {}
         for place, i in enumerate(self.partial):
@@ -259,7 +260,7 @@ class Router:
                 weights = (
                     self.cut_weights[span] if self.cut_weights is not None and own.weights.numel() else own.weights
                 )
-                messages[i][rank] = FeatureParts(
+                messages[i][rank] = FeatureSlices(
                     self.cut_values[span], self.cut_offsets[place][rank], weights, own.outputs
                 )
             if pooling is not Pooling.SUM:

@@ -11,9 +11,9 @@ from torch import Tensor
 from .. import collectives
 from ..call.layout import Group, TableLayout, share_of
 from ..collectives import Ranks
-from ..places import read_ahead
+from ..memory.placement import read_ahead
 from ..reference.best_rows import Pairs, Ranked, merged, nothing_found
-from ..reference.reading import RowSource
+from ..reference.read_rows import RowSource
 
 Search: TypeAlias = Callable[[Tensor, Pairs], Ranked]  # from queries and the ids that they must not get
 
@@ -22,7 +22,7 @@ def search_on_all_ranks(search: Search, ranks: Ranks, queries: Tensor, k: int, e
     """`search` knows this rank's rows."""
     query_counts = collectives.number_of_each_rank(len(queries), ranks, queries.device)
     all_queries = collectives.from_all_ranks(queries, ranks, query_counts)
-    numbered = torch.stack([excluded.queries + sum(query_counts[: ranks.own]), excluded.rows], -1)
+    numbered = torch.stack([excluded.queries + sum(query_counts[: ranks.rank]), excluded.rows], -1)
     all_excluded = Pairs(*collectives.from_all_ranks(numbered, ranks).T.contiguous())
 
     sent, received = [count * k for count in query_counts], [len(queries) * k] * ranks.size
@@ -53,7 +53,7 @@ def share_of_whole_rows(
 
     def whole(buffer: Tensor, wide: bool, rows: slice) -> Tensor:
         by_rank = [read_ahead(buffer[rank * length :][rows]).to(device) for rank in range(ranks.size)]
-        own = by_rank[ranks.own]
+        own = by_rank[ranks.rank]
         if not wide:
             return own
         sizes = [len(own) * width for width in widths]
@@ -68,4 +68,4 @@ def share_of_whole_rows(
         )
         return torch.nn.functional.pad(found, (0, 0, 0, rows.stop - rows.start - len(found)), value=torch.nan)
 
-    return table._replace(rows=length, first_id=ranks.own * length), read
+    return table._replace(rows=length, first_id=ranks.rank * length), read

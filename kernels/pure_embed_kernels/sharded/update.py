@@ -12,21 +12,21 @@ from .. import collectives
 from ..call.backend import PreparedUpdate
 from ..call.capacity import read_fill
 from ..call.counters import BAD_IDS, WORST_ID
-from ..call.keying import Shortage, TableFull
+from ..call.key_index import Shortage, TableFull
 from ..call.layout import Group, Pooling, Spread
 from ..call.operands import Operands, feature_gradients
-from ..call.rows import RowFormat
-from ..call.undo import History
-from ..memory import recycled
-from ..streams import device_constant
-from . import answers
+from ..call.row_format import FROZEN, RowFormat
+from ..call.undo_log import History
+from ..memory.allocation import recycled
+from ..memory.streams import device_constant
+from . import pool_by_id
 from .columns import AcrossColumns, prepare_locally
-from .faults import fault_code, raise_everywhere
-from .ids import RoutedIds, local_call, ranks_of, route_ids
+from .errors import NONE_SKIPPED, fault_code, raise_everywhere
+from .handshake import Purpose
 from .lookup import fetch, table_of_answers
-from .notices import Purpose
 from .routing import Routes, is_split
-from .rows import Address, at_the_shard, carry
+from .send_ids import RoutedIds, local_call, ranks_of, route_ids
+from .send_rows import Address, at_the_shard, carry
 
 
 def prepare(
@@ -37,7 +37,7 @@ def prepare(
     peaks = _rows_for_maxima(calls, all_routed)
     outgoing: dict[Address, Tensor] = {}
     for number, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
-        _count_skipped(call.group, routed, new_counters)
+        _count_skipped(call, routed, new_counters)
         outgoing |= _gradients_of_answers(call, number, routed.routes, grads[number], peaks.get(number))
     arrived = carry(calls, outgoing, at_the_shard(calls, all_routed))
 
@@ -69,11 +69,15 @@ def _has_split_maxima(group: Group) -> bool:
     return any(feature.pooling is Pooling.MAX and is_split(group, feature) for feature in group.features)
 
 
-def _count_skipped(group: Group, routed: RoutedIds, counters: Tensor) -> None:
+def _count_skipped(call: Operands, routed: RoutedIds, counters: Tensor) -> None:
+    """An update does not read the ids of a frozen table, so it skips none of them."""
     if not routed.skipped[:, 0].any():
         return
-    starts = device_constant([feature.counter for feature in group.features], counters.device)
-    counts, worst = device_constant(routed.skipped, counters.device).unbind(-1)
+    device = counters.device
+    starts, tables = device_constant([(each.counter, each.table) for each in call.group.features], device).unbind(-1)
+    trains = call.hyper[tables, FROZEN].unsqueeze(-1) == 0
+    skipped = torch.where(trains, device_constant(routed.skipped, device), device_constant(NONE_SKIPPED, device))
+    counts, worst = skipped.unbind(-1)
     counters.index_add_(0, starts + BAD_IDS, counts)
     counters.scatter_reduce_(0, starts + WORST_ID, worst, "amax")
 
@@ -112,7 +116,7 @@ def _summed_by_id(
             spans[i, rank] = slice(end - message.outputs, end)
     if rows is None:
         rows = recycled((end, call.group.rows.dim), grads[0].dtype, grads[0].device)
-    sums = answers.summed(rows, call, routes.by_id, grads)
+    sums = pool_by_id.summed(rows, call, routes.by_id, grads)
     return {address: sums[span] for address, span in spans.items()}
 
 
@@ -123,7 +127,7 @@ def agree_on_capacity(calls: Sequence[Operands], error: ValueError | None) -> No
     names = [table.name for call in keyed for table in call.group.tables]
     shortages = error.shortages if isinstance(error, TableFull) else {}
     codes = [0] * ranks.size
-    codes[ranks.own] = fault_code(error)
+    codes[ranks.rank] = fault_code(error)
     flags = device_constant([*codes, *(name in shortages for name in names)], device)
     told = collectives.all_reduce(flags, "max", ranks.process_group).tolist()
     if not any(told):
@@ -164,7 +168,7 @@ class ShardedUpdate:
         """Puts this rank's share of the squared norm in the first position, for `add_up`."""
         sharding = self.group.sharding
         assert sharding is not None
-        if self.local and (sharding.spread is not Spread.REPLICATED or sharding.ranks.own == 0):
+        if self.local and (sharding.spread is not Spread.REPLICATED or sharding.ranks.rank == 0):
             squares = sums.new_zeros(self.length, 1)
             own = dataclasses.replace(summary, dim=self.group.held.rows.dim)
             self.local.sum_rows(own, rows.new_empty(self.length), squares)
@@ -183,6 +187,6 @@ def _prepare(local: Operands, grads: Sequence[Tensor], where: Tensor | None, new
     assert rule is not None
     # The senders have counted the bad ids, so a shard counts them in a copy. No key is bad, but new ones are counted.
     counters = new_counters if local.group.keying else new_counters.clone()
-    if local.group.part and (rule.reduces or rule.uses("noise")):
+    if local.group.column_shard and (rule.reduces or rule.uses("noise")):
         return AcrossColumns(local, grads, where, counters)
     return prepare_locally(local, grads, where, counters)

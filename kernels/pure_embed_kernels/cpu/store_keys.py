@@ -1,0 +1,413 @@
+"""Sorts an update's unseen keys, gives them rows and first values, and enters them in the index."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from ctypes import byref
+from typing import NamedTuple
+
+import torch
+from numba import float64, int64, uint8, uint64
+from torch import Tensor
+
+from ..call.capacity import damaged
+from ..call.counters import SEED, STEP
+from ..call.descriptors import (
+    ADMISSION_SALT,
+    COUNTS_AT,
+    INDEX_ROWS,
+    INDEX_START,
+    KEY_SALT,
+    KEYED_WIDTH,
+    THRESHOLD,
+    keyed_descriptors,
+)
+from ..call.key_index import INDEX_ROW, REFUSED, STORED, UnseenKeys
+from ..call.key_kernels import (
+    HEAD_LINE,
+    KEY,
+    KEY_POSITION,
+    KEY_TABLE,
+    NEW_HEIGHT,
+    NEW_ROW,
+    OLD_HEAD_LINE,
+    OLD_ROW_LINE,
+    Found,
+    KeyChange,
+    NewKeys,
+)
+from ..call.operands import Operands
+from ..call.row_format import FROZEN, first_rule
+from ..memory.allocation import CPU, matrix, scratch
+from . import link_keys
+from .arguments import Block, address_of, claim, structure_of
+from .drivers import Body, inline
+from .find_keys import Finder, head_of
+from .intrinsics import Pointer, pointer, prefetch, stack_words, unpack
+from .launch import Kernel, kernel, thread_count
+from .random_bits import absorb, row_key, table_key
+from .row_ops import RowBounds, row_ops
+
+_LINE_BYTES = INDEX_ROW.size
+_LINE_WIDTH = INDEX_ROW.width
+_LEAST_ROWS = 256
+_MOST_BUCKETS = 4096
+_NOT_ADMITTED = -1  # in place of a position
+# What `admit_keys` says of the tables.
+_FIT, _FULL, _DAMAGED = range(3)
+
+
+class KeyArguments(NamedTuple):
+    """The address of each buffer follows these."""
+
+    claimed: int
+    verdict: int
+    new_count: int  # over all tables
+    unseen: int
+    counters: int
+    hyper: int
+    unseen_count: int
+    unseen_stride: int
+    threads: int
+    tables: int
+    descriptors: int
+    hyper_count: int
+    only_numbers: int
+    new_counters: int
+    has_where: int
+    where: int
+    work: int  # where each table's keys end, its number of new keys, and twice a key and a position for each entry
+    ids: int
+    new: int
+    key_index: int
+    is_admitted: int  # whether `new` lists the keys, which are to be stored. Otherwise their rows are temporary
+
+
+_VERDICT, _NEW_COUNT = map(KeyArguments._fields.index, ("verdict", "new_count"))
+
+
+@inline
+def _described(own: KeyArguments, table: int) -> Pointer:
+    return pointer(own.descriptors + 8 * KEYED_WIDTH * table, int64)
+
+
+@inline
+def _unseen(own: KeyArguments, part: int) -> Pointer:
+    return pointer(own.unseen + 8 * part * own.unseen_stride, int64)
+
+
+@inline
+def _new(own: KeyArguments, part: int) -> Pointer:
+    return pointer(own.new + 8 * part * own.new_count, int64)
+
+
+@inline
+def _working_memory(own: KeyArguments) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+    pairs = own.work + 16 * own.tables
+    ends, counts = pointer(own.work, int64), pointer(own.work + 8 * own.tables, int64)
+    return ends, counts, pointer(pairs, int64), pointer(pairs + 16 * own.unseen_count, int64)
+
+
+@inline
+def _merge(pairs: Pointer, merged: Pointer, low: int, middle: int, high: int) -> None:
+    left, right = low, middle
+    for at in range(low, high):
+        # Keys come at random, so a branch would often be mispredicted.
+        is_lower = pairs[2 * min(right, high - 1)] < pairs[2 * min(left, middle - 1)]
+        takes_right = (left >= middle) | ((right < high) & is_lower)
+        source = left + (right - left) * takes_right
+        merged[2 * at] = pairs[2 * source]
+        merged[2 * at + 1] = pairs[2 * source + 1]
+        right += takes_right
+        left += 1 - takes_right
+
+
+@inline
+def _merge_sort(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
+    """No pattern of keys slows it down. Its passes go there and back."""
+    run = 1
+    while run < end - start:
+        for low in range(start, end, 2 * run):
+            _merge(pairs, spare, low, min(low + run, end), min(low + 2 * run, end))
+        for low in range(start, end, 4 * run):
+            _merge(spare, pairs, low, min(low + 2 * run, end), min(low + 4 * run, end))
+        run *= 4
+
+
+@inline
+def _bucket_of(key: int, least: int, shift: int) -> int:
+    return int64((uint64(key) - uint64(least)) >> uint64(shift))
+
+
+@inline
+def _sort_by_key(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
+    """Deals the keys into buckets of equal ranges first. Most of those then hold one key, however often it comes."""
+    if end - start < 2:
+        return
+    least = greatest = pairs[2 * start]
+    for at in range(start, end):
+        least, greatest = min(least, pairs[2 * at]), max(greatest, pairs[2 * at])
+    shift = 0
+    while not 0 <= _bucket_of(greatest, least, shift) < min(2 * (end - start), _MOST_BUCKETS):
+        shift += 1
+    buckets, ends = _bucket_of(greatest, least, shift) + 1, pointer(stack_words(_MOST_BUCKETS), int64)
+    for bucket in range(buckets):
+        ends[bucket] = 0
+    for at in range(start, end):
+        spare[2 * at], spare[2 * at + 1] = pairs[2 * at], pairs[2 * at + 1]
+        ends[_bucket_of(pairs[2 * at], least, shift)] += 1
+    low = start
+    for bucket in range(buckets):
+        low, ends[bucket] = low + ends[bucket], low
+    for at in range(start, end):
+        bucket = _bucket_of(spare[2 * at], least, shift)
+        pairs[2 * ends[bucket]], pairs[2 * ends[bucket] + 1] = spare[2 * at], spare[2 * at + 1]
+        ends[bucket] += 1
+    at = start + 1
+    while at < end:
+        if pairs[2 * at] < pairs[2 * at - 2]:
+            bucket = _bucket_of(pairs[2 * at], least, shift)
+            _merge_sort(pairs, spare, ends[bucket - 1] if bucket else start, ends[bucket])
+            at = ends[bucket]
+        at += 1
+
+
+@inline
+def _group_by_table(own: KeyArguments) -> None:
+    ends, _, pairs, _ = _working_memory(own)
+    keys, tables, positions = _unseen(own, KEY), _unseen(own, KEY_TABLE), _unseen(own, KEY_POSITION)
+    for table in range(own.tables):
+        ends[table] = 0
+    for entry in range(own.unseen_count):
+        ends[tables[entry]] += 1
+    start = 0
+    for table in range(own.tables):
+        start, ends[table] = start + ends[table], start
+    for entry in range(own.unseen_count):
+        place = ends[tables[entry]]
+        pairs[2 * place] = keys[entry]
+        pairs[2 * place + 1] = positions[entry]
+        ends[tables[entry]] = place + 1
+
+
+@inline
+def _draw(own: KeyArguments, table: int, pairs: Pointer, start: int, end: int) -> int:
+    """Returns the number of distinct keys that are admitted, and marks the others."""
+    described, counters = _described(own, table), pointer(own.counters, int64)
+    is_wanted = pointer(own.hyper + 8 * own.hyper_count * table, float64)[FROZEN] == 0
+    if own.has_where:
+        is_wanted &= pointer(own.where, uint8)[0] != 0
+    draws = table_key(counters[SEED], counters[STEP] + 1, described[KEY_SALT] + ADMISSION_SALT)
+    admitted = 0
+    for at in range(start, end):
+        key = pairs[2 * at]
+        is_first = at == start or key != pairs[2 * at - 2]
+        is_lucky = absorb(absorb(draws, key >> 32), key) < described[THRESHOLD]
+        if is_wanted and is_lucky:
+            admitted += is_first
+            continue
+        pairs[2 * at + 1] = _NOT_ADMITTED
+        pointer(own.new_counters, int64)[described[COUNTS_AT] + REFUSED] += is_wanted and is_first
+    return admitted
+
+
+def admit_keys() -> Body:
+    def body(address: int) -> None:
+        own = unpack(address, KeyArguments)
+        ends, counts, pairs, spare = _working_memory(own)
+        _group_by_table(own)
+        verdict, total, start = _FIT, 0, 0
+        for table in range(own.tables):
+            _sort_by_key(pairs, spare, start, ends[table])
+            counts[table] = _draw(own, table, pairs, start, ends[table])
+            total += counts[table]
+            start = ends[table]
+            described = _described(own, table)
+            stored = pointer(own.counters, int64)[described[COUNTS_AT] + STORED]
+            if not 0 <= stored <= described[INDEX_ROWS]:
+                verdict = _DAMAGED
+            elif stored + counts[table] > described[INDEX_ROWS] and not own.only_numbers:
+                verdict = max(verdict, _FULL)
+        pointer(address, int64)[_VERDICT] = verdict
+        pointer(address, int64)[_NEW_COUNT] = total
+
+    return body
+
+
+@inline
+def _list_new_key(own: KeyArguments, entry: int, key: int, table: int, row: int) -> None:
+    described = _described(own, table)
+    head = head_of(_LINE_BYTES * described[INDEX_START], described[INDEX_ROWS], key)
+    prefetch(own.key_index + head)
+    _new(own, KEY)[entry] = key
+    _new(own, KEY_TABLE)[entry] = table
+    _new(own, NEW_ROW)[entry] = described[INDEX_START] + row
+    _new(own, HEAD_LINE)[entry] = head // _LINE_BYTES
+
+
+@inline
+def _keep_old_lines(own: KeyArguments, entry: int) -> None:
+    index = pointer(own.key_index, int64)
+    for word in range(_LINE_WIDTH):
+        _new(own, OLD_ROW_LINE + word)[entry] = index[_LINE_WIDTH * _new(own, NEW_ROW)[entry] + word]
+        _new(own, OLD_HEAD_LINE + word)[entry] = index[_LINE_WIDTH * _new(own, HEAD_LINE)[entry] + word]
+
+
+def number_keys() -> Body:
+    def body(address: int) -> None:
+        own = unpack(address, KeyArguments)
+        ends, counts, pairs, _ = _working_memory(own)
+        entries, start = 0, 0
+        for table in range(own.tables):
+            described = _described(own, table)
+            stored = pointer(own.new_counters + 8 * (described[COUNTS_AT] + STORED), int64)
+            row = (described[INDEX_ROWS] if own.only_numbers else stored[0]) - 1
+            for at in range(start, ends[table]):
+                key, position = pairs[2 * at], pairs[2 * at + 1]
+                if position == _NOT_ADMITTED:
+                    continue
+                is_first = at == start or key != pairs[2 * at - 2]
+                row += is_first
+                pointer(own.ids, int64)[position] = row
+                if is_first and not own.only_numbers:
+                    _list_new_key(own, entries, key, table, row)
+                    entries += 1
+            start = ends[table]
+            if not own.only_numbers:
+                stored[0] += counts[table]
+        for entry in range(entries):
+            _keep_old_lines(own, entry)
+
+    return body
+
+
+@inline
+def _link(own: KeyArguments) -> None:
+    keys, tables, rows = _new(own, KEY), _new(own, KEY_TABLE), _new(own, NEW_ROW)
+    for entry in range(own.new_count):
+        prefetch(
+            own.key_index + _LINE_BYTES * _new(own, HEAD_LINE)[min(entry + link_keys.LINKS_AHEAD, own.new_count - 1)]
+        )
+        described = _described(own, tables[entry])
+        pointer(own.key_index + _LINE_BYTES * rows[entry], int64)[0] = keys[entry]
+        first_row = described[INDEX_START]
+        link_keys.push(own.key_index + _LINE_BYTES * first_row, described[INDEX_ROWS], rows[entry] - first_row)
+
+
+def store_keys(bounds: RowBounds) -> Body:
+    """Writes first values, for rows from `first_rule`. One thread also enters the admitted keys."""
+    ops = row_ops(bounds)
+
+    def body(address: int) -> None:
+        own = unpack(address, KeyArguments)
+        buffers = ops.listed_addresses(address + 8 * len(own))
+        count, keys, tables = own.unseen_count, _unseen(own, KEY), _unseen(own, KEY_TABLE)
+        if own.is_admitted:
+            count, keys, tables = own.new_count, _new(own, KEY), _new(own, KEY_TABLE)
+        seed = pointer(own.counters, int64)[SEED]
+        while True:
+            low, high = claim(address, own.threads, count, _LEAST_ROWS)
+            if low >= high:
+                break
+            if low == 0 and own.is_admitted:
+                _link(own)
+            for entry in range(low, high):
+                row = _new(own, NEW_ROW)[entry] if own.is_admitted else entry
+                key = table_key(seed, 0, _described(own, tables[entry])[KEY_SALT])
+                uniforms = ops.new_uniforms()
+                ops.write_rule_uniforms(uniforms, own.hyper + 8 * own.hyper_count * tables[entry], 0)
+                ops.apply_rule(buffers, row, uniforms, ops.new_sum(), 0, row_key(key, keys[entry]))
+
+    return body
+
+
+class CpuKeys:
+    def __init__(self, like: Operands, bags: int) -> None:
+        group = like.group
+        assert group.keying is not None
+        self.group = group
+        self.find = Finder(like, bags).find
+        self.learned = group.rows.row_layouts[: len(group.rows.learned)]
+        self.descriptors = keyed_descriptors(group).on(CPU)
+        changing = range(KeyArguments._fields.index("unseen"), KeyArguments._fields.index("threads"))
+        template = structure_of(KeyArguments._fields, changing, len(self.learned))(
+            threads=1,
+            tables=len(group.tables),
+            descriptors=self.descriptors.data_ptr(),
+            hyper_count=group.hyper_count,
+            only_numbers=group.keying.unseen_keys is UnseenKeys.NUMBERED,
+        )
+        self.new_block = functools.partial(type(template).from_buffer_copy, template)
+
+    @functools.cached_property
+    def store_kernel(self) -> Kernel:
+        return kernel(store_keys, rows=first_rule(self.group.rows, self.group.hyper_count))
+
+    def store(self, block: Block, count: int, buffers: Sequence[Tensor]) -> None:
+        block.buffers[:] = list(map(address_of, buffers))
+        if count < 2 * _LEAST_ROWS:
+            self.store_kernel.serial(byref(block))
+            return
+        block.threads = thread_count(count)
+        self.store_kernel.launcher(block.threads)(byref(block))
+
+    def first_values(self, found: Found, counters: Tensor, hyper: Tensor) -> list[Tensor]:
+        rows = [matrix(found.count, width, dtype) for width, dtype in self.learned]
+        block = self.new_block()
+        block.tensors[:] = *map(address_of, (found.unseen, counters, hyper)), found.count, found.ids.numel()
+        self.store(block, found.count, rows)
+        return rows
+
+    def admit(
+        self, found: Found, counters: Tensor, hyper: Tensor, where: Tensor | None, new_counters: Tensor
+    ) -> CpuAdmitted:
+        block = self.new_block()
+        block.tensors[:] = *map(address_of, (found.unseen, counters, hyper)), found.count, found.ids.numel()
+        work = scratch(16 * block.tables + 32 * found.count)
+        block.work = work.data_ptr()
+        block.new_counters = new_counters.data_ptr()
+        if where is not None:
+            block.has_where = True
+            block.where = where.data_ptr()
+        kernel(admit_keys).serial(byref(block))
+        if block.verdict == _DAMAGED:
+            raise damaged(self.group)
+        return CpuAdmitted(self, block, work, (hyper, counters))
+
+    @staticmethod
+    def relink(index: Tensor, stored: int) -> None:
+        link_keys.relink(index, stored)
+
+    @staticmethod
+    def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> None:
+        link_keys.mend(index, change, keep)
+
+
+class CpuAdmitted:
+    __slots__ = ("block", "held", "is_known_to_fit", "keys", "work")
+
+    def __init__(self, keys: CpuKeys, block: Block, work: Tensor, held: object) -> None:
+        self.keys = keys
+        self.block = block
+        self.work = work
+        self.held = held  # what else the block points to
+        self.is_known_to_fit = block.verdict == _FIT
+
+    def counts(self) -> list[int]:
+        tables = self.block.tables
+        return self.work[8 * tables : 16 * tables].view(torch.int64).tolist()
+
+    def number(self, index: Tensor, ids: Tensor, new_counters: Tensor) -> NewKeys:
+        block = self.block
+        new = matrix(NEW_HEIGHT, block.new_count, torch.int64)
+        block.new = new.data_ptr()
+        block.ids = ids.data_ptr()
+        block.key_index = index.data_ptr()
+        kernel(number_keys).serial(byref(block))
+        return NewKeys(new, self.keys.group.rows)
+
+    def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:
+        self.block.key_index = self.keys.group.named(buffers).index.data_ptr()
+        self.block.is_admitted = True
+        self.keys.store(self.block, self.block.new_count, buffers[: len(self.keys.learned)])

@@ -1,0 +1,1 @@
+"""Where tensors lie: allocation, tables outside the device's memory, and CUDA streams."""

@@ -1,0 +1,305 @@
+"""What torch.compile's tracer knows of the objects in its trace, for functions that it calls while it traces.
+
+Before torch 2.13 such a function can be given no object, and traced code cannot list an object's attributes. So an
+object is named here by its `id`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from traceback import FrameSummary
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from .tensors import version
+from .transforms import without_transforms
+
+COPY_OF = "_pure_embed_copy_of"  # an attribute by which an object that was made in the trace names its original
+_FOREACH_IN_PLACE = re.compile(r"_foreach_.*_")
+
+
+def _trace() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+def is_tracing_a_subgraph() -> bool:
+    """Whether the tracer is in the body of an `autograd.Function`, a `torch.cond` or the like."""
+    return not _trace().is_root_tracer()
+
+
+def count_nodes() -> int:
+    return len(_trace().current_tracer.graph.nodes)
+
+
+def random_operators_since(count: int) -> list[str]:
+    """Names the operators that torch tags as random, among the nodes after the first `count`."""
+    targets = [node.target for node in list(_trace().current_tracer.graph.nodes)[count:] if node.op.startswith("call_")]
+    names = dict.fromkeys(getattr(target, "__name__", str(target)).partition(".")[0] for target in targets)
+    return [name for name in names if _is_random(getattr(torch.ops.aten, name, None))]
+
+
+def _is_random(operator: Any) -> bool:
+    overloads = operator.overloads() if isinstance(operator, torch._ops.OpOverloadPacket) else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator, each).tags for each in overloads)
+
+
+def count_foreach_writes() -> bool:
+    """The tracer shows no mode a call such as `torch._foreach_mul_`, and does not count its writes.
+
+    Returns whether there were any.
+    """
+    nodes = [node for node in _trace().graph.nodes if _FOREACH_IN_PLACE.fullmatch(getattr(node.target, "__name__", ""))]
+    written = [each.meta["example_value"] for node in nodes for each in node.args[0]]
+    torch.autograd.graph.increment_version(list(map(without_transforms, written)))
+    return bool(written)
+
+
+class SideEffect(NamedTuple):
+    changed: str  # such as "a list"
+    stack: Sequence[FrameSummary]  # of the code that changed it last
+    is_repeated: bool  # whether torch is known to make the same change after each run of the graph
+
+
+def side_effects() -> list[SideEffect]:
+    """Returns what the code traced so far has changed, among the objects that were there before the trace."""
+    from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+    from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
+
+    # The stack of modes counts as changed once any mode has been entered and left, as a loss's is.
+    return [
+        _side_effect(each)
+        for each in _trace().side_effects._get_modified_vars()
+        if type(each) is not TorchFunctionModeStackVariable
+        and not isinstance(each.mutation_type, AttributeMutationNew | ValueMutationNew)
+        and not _is_a_dict_as_it_was(each)
+    ]
+
+
+def writes_to_an_input() -> bool:
+    """Whether the code traced so far has changed in place a tensor that it has not made."""
+    inputs = [node.meta.get("example_value") for node in _trace().graph.find_nodes(op="placeholder")]
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor) and not each.is_inference()]
+    return any(map(version, tensors))
+
+
+def inputs_from_numpy(graph: Any) -> list[int]:
+    """Takes what the tracer has given to a back end, and returns the places of the inputs that are NumPy's arrays."""
+    sources = [node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")]
+    return [place for place, source in enumerate(sources) if source and source.name.startswith("___from_numpy")]
+
+
+def _is_a_dict_as_it_was(variable: Any) -> bool:
+    """`functional_call` changes a module's dicts, and then puts everything back."""
+    if not hasattr(variable, "original_items") or len(variable.items) != len(variable.original_items):
+        return False
+    places = [f"{_name_of(variable)}[{key!r}]" for key in variable.original_items]
+    keys = [key.vt.as_python_constant() for key in variable.items if key.vt.is_python_constant()]
+    return keys == list(variable.original_items) and list(map(_name_of, variable.items.values())) == places
+
+
+def _name_of(variable: Any) -> str | None:
+    """Returns the expression by which a guard reaches an object that was there before the trace."""
+    return None if variable.source is None else variable.source.name
+
+
+def _side_effect(variable: Any) -> SideEffect:
+    stores = _trace().side_effects.store_attr_mutations.get(variable)
+    *_, stack = _trace().side_effects.mutation_user_stacks.get(variable) or [()]
+    if stores:
+        lost = [name for name, value in stores.items() if not _is_stored_rightly(value)]
+        return SideEffect(f"the attribute {(lost or list(stores))[0]!r}", stack, is_repeated=not lost)
+    items = getattr(variable, "items", None)
+    values = list(items.values()) if isinstance(items, dict) else items
+    is_repeated = isinstance(values, list) and all(map(_is_stored_rightly, values))
+    return SideEffect(f"a {variable.python_type_name()}", stack, is_repeated)
+
+
+def _is_stored_rightly(value: Any) -> bool:
+    """A number that the code has worked out may be left as it was when the graph was made."""
+    from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+
+    if isinstance(value, ConstantVariable) and isinstance(value.value, bool | str | None):
+        return True
+    return isinstance(value, TensorVariable) or (value.source is not None and not isinstance(value, SymNodeVariable))
+
+
+@contextlib.contextmanager
+def guarding_every_alias() -> Iterator[None]:
+    """The tracer takes two names of one object for one. If just one of them is a global, it makes no guard for that."""
+    from unittest import mock
+
+    from torch._dynamo import guards
+    from torch._dynamo.guards import GuardBuilder, make_dupe_guard
+    from torch._dynamo.variables import builder
+
+    def guard_of_alias(source: Any, other: Any) -> object:
+        guard = make_dupe_guard(source, other)
+        if guard is not None or not other or other == source:
+            return guard
+        return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=other)
+
+    # To say which tensors have become one, torch looks for each where it was, and fails if the objects have changed.
+    explaining = "recompilation_reason_for_no_tensor_aliasing_guard"
+    with (
+        mock.patch.object(builder, "make_dupe_guard", guard_of_alias),
+        mock.patch.object(guards, explaining, lambda *_: ["Two tensors have become one."], create=True),
+    ):
+        yield
+
+
+def noting_where_objects_change() -> contextlib.AbstractContextManager[object]:
+    """torch 2.16 keeps the stack of a side effect only for its own logs, and a warning needs the line."""
+    from unittest import mock
+
+    from torch._dynamo.side_effects import SideEffects
+
+    always = property(lambda _: True, lambda *_: None)
+    return mock.patch.object(SideEffects, "_capture_user_stacks", always, create=True)
+
+
+def keeping_bytecode() -> contextlib.AbstractContextManager[object]:
+    """The tracer keeps its reading of the last 128 functions. A step has more, so it would read them all again."""
+    from unittest import mock
+
+    from torch._dynamo import bytecode_transformation
+
+    name = "_cached_cleaned_instructions"
+    read = getattr(getattr(bytecode_transformation, name, None), "__wrapped__", None)
+    return contextlib.nullcontext() if read is None else mock.patch.object(bytecode_transformation, name, _cached(read))
+
+
+@functools.cache
+def _cached(function: Callable[..., object]) -> Callable[..., object]:
+    return functools.lru_cache(maxsize=2048)(function)
+
+
+def in_aten_operations(
+    graph: Any, examples: Sequence[object], decomposed: Iterable[Any], compile_graph: Callable[..., Callable[..., Any]]
+) -> Callable[..., Any]:
+    """Takes what the tracer has given to a back end, and returns what runs it.
+
+    `compile_graph` gets each graph of ATen operations. With `is_guarded`, its function is the result, and so gets the
+    very inputs that the tracer has guarded. Otherwise torch wraps it, for gradients, writes or subclasses.
+    """
+    from torch._decomp import get_decompositions
+    from torch._dynamo import disable
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._functorch.aot_autograd import aot_module_simplified
+
+    unwrapped = []
+    has_plain_inputs = all(
+        type(each) in (torch.Tensor, torch.nn.Parameter) and not each.requires_grad
+        for each in examples
+        if isinstance(each, torch.Tensor)
+    )
+    is_plain = has_plain_inputs and not torch._C._is_any_autocast_enabled()
+
+    def for_inference(module: Any, inputs: Sequence[object]) -> Any:
+        facts: Any = torch._guards.TracingContext.get().fw_metadata
+        outputs = [each.graph.output_node().args[0] for each in (graph, module)]
+        has_same_edges = len(inputs) == len(examples) and len(outputs[0]) == len(outputs[1])
+        has_plain_outputs = all(type(each).__name__ == "PlainTensorMeta" for each in facts.subclass_fw_graph_out_meta)
+        has_effects = facts.num_mutated_inp_runtime_indices or facts.tokens or facts.grad_enabled_mutation is not None
+        is_guarded = is_plain and has_same_edges and has_plain_outputs and not has_effects
+        run = compile_graph(module, is_inference=True, is_guarded=is_guarded)
+        if is_guarded:
+            unwrapped.append(run)
+        return make_boxed_func(run)
+
+    def for_autograd(module: Any, _: object) -> Any:
+        return make_boxed_func(disable(compile_graph(module, is_inference=False, is_guarded=False)))
+
+    wrapped = cast(Any, aot_module_simplified)(
+        graph,
+        examples,
+        fw_compiler=for_autograd,
+        bw_compiler=disable(for_autograd),
+        inference_compiler=for_inference,
+        decompositions=get_decompositions(list(decomposed)),
+    )
+    return unwrapped[0] if unwrapped else wrapped
+
+
+def applies_an_autograd_function(graph: Any) -> bool:
+    """Takes what the tracer has given to a back end."""
+    parts = [each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)]
+    return any(str(node.target) == "autograd_function_apply" for each in parts for node in each.graph.nodes)
+
+
+def mend_guard_of_array(entry: Any) -> None:
+    """torch guards a NumPy array by a tensor that it makes of it, and goes wrong in two ways."""
+    from torch._dynamo.guards import GuardBuilder
+
+    if not entry.name.startswith("___from_numpy") or entry.guard_type != "TENSOR_MATCH":
+        return
+    entry.orig_guard.obj_weakref = None  # or, after a filter, it would compare two such tensors by `==`
+    entry.orig_guard.create_fn = GuardBuilder.TENSOR_MATCH  # or it would expect one from inside a `torch.func.grad`
+
+
+def traced_object(identity: int) -> Any:
+    """Takes what `id` has given in traced code, for an object that the tracer therefore still holds."""
+    return ctypes.cast(identity, ctypes.py_object).value
+
+
+def guard_length(identity: int, attribute: str) -> None:
+    """Has the graph compiled again once this container of the object has another number of items."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    source = _trace().side_effects.id_to_variable[identity].source
+    install_guard(AttrSource(source, attribute).make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def _marks() -> list[dict[object, dict[str, object]]]:
+    return vars(_trace()).setdefault("pure_embed_marks", [])
+
+
+def mark_assignments() -> int:
+    """Returns a number that stands for this moment of the trace."""
+    _marks().append({each: dict(stores) for each, stores in _trace().side_effects.store_attr_mutations.items()})
+    return len(_marks()) - 1
+
+
+def _is_a_copy(stores: dict[str, Any], identity: int) -> bool:
+    return COPY_OF in stores and stores[COPY_OF].as_python_constant() == identity
+
+
+def use_own_forward(identity: int) -> None:
+    """torch 2.11 looks for a `forward` in the blank object that stands for a copy, and not among what was set on it."""
+    for each, stores in _trace().side_effects.store_attr_mutations.items():
+        if _is_a_copy(stores, identity):
+            vars(each.value).setdefault("forward", None)
+
+
+def assigned_since(mark: int, identity: int, in_a_copy: bool) -> tuple[str, ...]:
+    """Returns the attributes that traced code has set, on an object or else on a copy of it."""
+    names: list[str] = []
+    for each, stores in _trace().side_effects.store_attr_mutations.items():
+        is_it = _is_a_copy(stores, identity) if in_a_copy else id(getattr(each, "value", None)) == identity
+        if is_it:
+            before = _marks()[mark].get(each, {})
+            names += [name for name, value in stores.items() if before.get(name) is not value]
+    return tuple(names)
+
+
+def mark_as_constant(function: Callable[..., object]) -> None:
+    """This is `torch.compiler.assume_constant_result`, which would import the tracer."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def hide_length(tensor: torch.Tensor) -> None:
+    """Has the tracer make one graph for all sizes of the first axis, 0 and 1 included."""
+    torch._dynamo.decorators.mark_unbacked(tensor, 0)
+
+
+def lacks_cxx_compiler(error: Exception) -> bool:
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    return isinstance(getattr(error, "inner_exception", None), InvalidCxxCompiler)

@@ -1,0 +1,81 @@
+"""A state's tensors under names that say nothing of how it shares buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from urllib.parse import quote
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.call.counters import FAULTS_WIDTH, SEED, SKIPPED_STEPS, STEP
+from pure_embed_kernels.call.key_index import KEY_COUNTS_WIDTH
+from pure_embed_kernels.call.row_format import INIT_SCALE
+
+from .._dense.state import Dense
+from .._tables.allocate import hyper_row
+from .._tables.extents import Occupancy, table_views
+from .._tables.placement import kept_apart
+from .._tables.spec import intern
+from .._tables.state import Embeddings
+
+
+def name_of(*steps: object) -> str:
+    return "/".join(quote(str(step), safe="", errors="backslashreplace") for step in steps)
+
+
+def buffer_parts(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> list[dict[str, Tensor]]:
+    """For each buffer, views of its tables in order. Only the weights and wide slots keep an axis for the columns."""
+    views = table_views(emb._spec, emb._buffers, occupied)
+    found = []
+    for group in emb._spec.groups:
+        names = [table.name for table in group.layout.tables]
+        for kind, wide in zip(group.buffer_names, (*group.layout.rows.wide, False), strict=False):
+            own = {name_of("tables", name, *kind): views[name][kind] for name in names}
+            found.append(own if wide else {name: view.squeeze(-1) for name, view in own.items()})
+    return found
+
+
+def in_file_order(emb: Embeddings) -> dict[str, Tensor]:
+    """The tables that would share a buffer if none were placed lie end to end, so that they can be mapped as one."""
+    spec = emb._spec
+    views = {name: view for each in buffer_parts(emb, emb._occupancies()) for name, view in each.items()}
+    resident = intern(spec.tables, spec.features, kept_apart(spec.tables, spec.usages, places={}))
+    buffers = ((group, kind) for group in resident.groups for kind in group.buffer_names)
+    names = (name_of("tables", table.name, *kind) for group, kind in buffers for table in group.layout.tables)
+    return {name: views[name] for name in names}
+
+
+def first_value_parts(emb: Embeddings) -> dict[str, Tensor]:
+    """Version 0.1 wrote none, and passes over them."""
+    return {
+        name_of("tables", name, "first_values"): hyper_row(emb, name)[..., INIT_SCALE:] for name in emb._spec.tables
+    }
+
+
+def small_parts(emb: Embeddings) -> dict[str, Tensor]:
+    spec = emb._spec
+    found = {"step": emb._counters[..., STEP], "seed": emb._counters[..., SEED]}
+    for feature, start in spec.counter_of.items():
+        found[name_of("features", feature, "faults")] = emb._counters[..., start : start + FAULTS_WIDTH]
+    found["faults"] = emb._counters[..., SKIPPED_STEPS:]  # the format has this name for the last three counters
+    for table, start in spec.key_counts_at.items():
+        found[name_of("tables", table, "census")] = emb._counters[..., start : start + KEY_COUNTS_WIDTH]
+    for table, at in spec.source_offset_at.items():
+        found[name_of("tables", table, "source_offset")] = emb._counters[..., at]
+    for group, hyper in zip(spec.groups, emb._hyper, strict=True):
+        for layout, values in zip(group.layout.tables, hyper.unbind(-2), strict=True):
+            for name, value in zip(("frozen", *group.usage.hyper), values[..., :INIT_SCALE].unbind(-1), strict=True):
+                found[name_of("tables", layout.name, "hyper", name)] = value
+    return found
+
+
+def dense_parts(state: Dense) -> dict[str, Tensor]:
+    """Complex tensors are real ones with a last axis of 2."""
+    spec = state._spec
+    found = {"step": state._step}
+    found |= {name_of("hyper", name): value for name, value in zip(spec.hyper, state._hyper, strict=True)}
+    found |= {name_of("params", index): view for index, view in sorted(spec.params_in(state._buffers[0]).items())}
+    for slot, views in spec.slots_in(state._buffers).items():
+        found |= {name_of("slots", slot, index): view for index, view in sorted(views.items())}
+    return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in found.items()}

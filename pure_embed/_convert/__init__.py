@@ -1,0 +1,1 @@
+"""Modules and tables from and to `torch.nn`, FBGEMM and TorchRec."""

@@ -1,0 +1,1 @@
+"""What has changed between two states: `diff` finds it, and `patch` applies it."""

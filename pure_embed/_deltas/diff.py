@@ -1,0 +1,212 @@
+"""Finds the rows in which a state differs from an earlier one."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.call.counters import SEED
+from pure_embed_kernels.call.named_buffers import KEYS, LAST_CHANGED, WEIGHTS, BufferName, Lines
+from pure_embed_kernels.collectives import from_all_ranks
+from pure_embed_kernels.memory.placement import read_ahead
+
+from .._base.errors import described
+from .._base.torch_modes import without_gradients
+from .._history.read_old_rows import Overlay, overlay
+from .._history.rewind import pinned
+from .._optim.algorithm import same_usage
+from .._tables.allocate import stretches, without_rows
+from .._tables.checksums import (
+    Checksums,
+    as_integers,
+    checksums_of,
+    known_checksums,
+    over_all_ranks,
+    remember,
+    replaced,
+    total_of,
+)
+from .._tables.extents import layout_now
+from .._tables.read_shards import picked
+from .._tables.spec import Spec
+from .._tables.state import Embeddings
+from .._trees.nests import instances_in, map_nest
+from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, overwritten, unstacked
+
+
+@without_gradients
+def diff(state: object, since: object) -> Delta:
+    """What has changed in `state`: rows, stored and dropped keys, and whole, all that lies outside the tables.
+
+    Args:
+        state: An `Embeddings`, a `TrainState`, or any nest that `save` takes. All ranks of a sharded
+            state call this together, and each gets the delta of its own shards.
+        since: A step, if every table has `track=True`. That reads 8 bytes for each row. Or the earlier state, which
+            costs the rows touched since, or the whole tables if an update has copied them in between. The first
+            delta of a run also reads the whole tables, for their checksums.
+
+    Returns:
+        A `Delta` for `patch`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> later = pe.update(emb, {"f": torch.tensor([3, 3])}, {"f": torch.ones(2, 4)})
+        >>> pe.diff(later, since=emb)
+        Delta from step 0 to step 1, with 1 row
+    """
+    state = unstacked(state)
+    later = instances_in(state, Embeddings)
+    if not later:
+        raise TypeError(f"diff takes a state with embeddings in it, not {described(state)}.")
+    if isinstance(since, Tensor) and since.numel() == 1 and not since.is_floating_point():
+        since = int(since)
+    starts: Sequence[Embeddings | int] = instances_in(unstacked(since), Embeddings)
+    if isinstance(since, numbers.Integral):
+        starts = [int(since)] * len(later)
+    if len(starts) != len(later):
+        raise TypeError(f"diff's since must be a step, or an earlier state like this one, not {described(since)}.")
+    changes = [_state_change(emb, start) for emb, start in zip(later, starts, strict=True)]
+    in_turn = iter(changes)
+    return Delta(
+        since=changes[0].since,
+        step=int(later[0].step),
+        rows=sum(len(table.rows) for change in changes for table in change.tables.values()),
+        _nest=map_nest(lambda part: next(in_turn) if isinstance(part, Embeddings) else part, state),
+    )
+
+
+def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
+    spec = emb._spec
+    if isinstance(since, Embeddings):
+        _require_same_run(emb, since)
+    start = since if isinstance(since, int) else int(since.step)
+    if not 0 <= start <= emb.step:
+        raise ValueError(f"This state is at step {int(emb.step)}, so a delta cannot start at step {start}.")
+    occupied = emb._occupancies()
+    views = emb._views()
+    finder = SinceStep(spec, since) if isinstance(since, int) else SinceState(emb, since)
+    rows, before, after = {}, {}, {}
+    for name, now in views.items():
+        rows[name] = finder.changed_rows(name, now)
+        if spec.placement(name) == "columns":  # a patch may have to put whole rows together
+            rows[name] = from_all_ranks(rows[name], spec.all_ranks).unique()
+        if isinstance(finder, SinceState):
+            before[name], after[name] = finder.checksums(name, now, rows[name])
+        else:
+            after[name] = checksums_of(emb, name, now)
+    before, after = (over_all_ranks(spec, each, emb.device) for each in (before, after))
+
+    tables: dict[str, NewRows] = {
+        name: CheckedChange(
+            first_size=spec.tables[name].rows,
+            size=occupied[name].capacity if name in occupied else spec.tables[name].rows,
+            used=len(now[WEIGHTS]),
+            rows=rows[name],
+            lines=picked(now, rows[name]),
+            before=before.get(name),
+            after=after[name],
+        )
+        for name, now in views.items()
+    }
+    if spec.ranks is None:
+        return StateChange(start, without_rows(emb), tables)
+    placements = {name: spec.placement(name) for name in tables}
+    return ShardChange(start, without_rows(emb), tables, spec.ranks.rank, spec.ranks.size, placements)
+
+
+def _require_same_run(emb: Embeddings, since: Embeddings) -> None:
+    for name in emb._spec.tables.keys() | since._spec.tables.keys():
+        if not _are_alike(emb._spec, since._spec, name) or emb.device != since.device:
+            raise ValueError(f"The two states differ in the description, optimizer or device of table {name!r}.")
+    if emb._counters[SEED] != since._counters[SEED]:
+        raise ValueError("The two states have other seeds, so they are not from one run.")
+
+
+def _are_alike(first: Spec, second: Spec, name: str) -> bool:
+    """Whether two states describe and place a table alike. A keyed one may have another capacity."""
+    if name not in first.tables or name not in second.tables:
+        return False
+    mine, theirs = first.tables[name], second.tables[name]
+    if mine.keyed:
+        theirs = dataclasses.replace(theirs, rows=mine.rows)
+    is_placed_alike = first.ranks == second.ranks and first.placement(name) == second.placement(name)
+    return mine == theirs and is_placed_alike and same_usage(first.usages[name], second.usages[name])
+
+
+class SinceStep:
+    def __init__(self, spec: Spec, since: int) -> None:
+        self.since = since
+        for name in spec.tables:
+            if LAST_CHANGED not in spec.group_of(name).buffer_names:
+                cause = "is frozen" if spec.is_frozen else "does not have track=True"
+                raise ValueError(f"Table {name!r} {cause}, so diff's since must be the earlier state, and not a step.")
+
+    def changed_rows(self, name: str, now: Lines) -> Tensor:
+        return (read_ahead(now[LAST_CHANGED][:, 0]) > self.since).nonzero()[:, 0]
+
+
+class _EarlierTable(NamedTuple):
+    overlays: dict[BufferName, Overlay]
+    first_row: int
+    used: int
+
+
+class SinceState:
+    def __init__(self, emb: Embeddings, since: Embeddings) -> None:
+        self.emb = emb
+        self.since = since
+        self.has_same_buffers = emb._spec is since._spec
+        self.tables: dict[str, _EarlierTable] = {}
+        occupied = since._occupancies()
+        for group in since._spec.groups:
+            overlays = {kind: overlay(leaf) for kind, leaf in group.named(since._buffers).items()}
+            for table in layout_now(group, occupied).tables:
+                used = occupied[table.name].stored if table.name in occupied else table.rows
+                self.tables[table.name] = _EarlierTable(overlays, table.first_row, used)
+
+    def changed_rows(self, name: str, now: Lines) -> Tensor:
+        used, device = self.tables[name].used, self.emb.device
+        common = min(used, len(now[WEIGHTS]))
+        suspects = self._written(name, common)
+        count = common if suspects is None else len(suspects)
+        found = [torch.empty(0, dtype=torch.int64, device=device)]
+        for span in stretches(0, count, self.emb._spec.tables[name].dim, device):
+            rows = torch.arange(span.start, span.stop, device=device) if suspects is None else suspects[span]
+            old, new = self._as_it_was(name, rows), picked(now, rows)
+            differs = [(as_integers(old[kind]) != as_integers(new[kind])).any(-1) for kind in now]
+            found.append(rows[torch.stack(differs).any(0)])
+        return torch.cat([*found, torch.arange(common, len(now[WEIGHTS]), device=device)])
+
+    def checksums(self, name: str, now: Lines, changed: Tensor) -> tuple[Checksums, Checksums]:
+        """Returns those of the earlier table and of the later one. Either follows from the other."""
+        spec = self.emb._spec
+        lost = overwritten(changed, self.tables[name].used, len(now[WEIGHTS]))
+        old, new = (
+            total_of(spec, name, self._as_it_was(name, lost), lost),
+            total_of(spec, name, picked(now, changed), changed),
+        )
+        if before := known_checksums(self.since, name):
+            remember(self.emb, name, replaced(before, old, new))
+        after = checksums_of(self.emb, name, now)
+        return replaced(after, new, old), after
+
+    def _written(self, name: str, common: int) -> Tensor | None:
+        """The only rows that can differ, if the earlier table is a log against the later one."""
+        if not self.has_same_buffers:
+            return None
+        overlays, first_row, _ = self.tables[name]
+        leaves = pinned(self.emb._buffers[self.emb._spec.group_of(name).buffers])
+        if [each.later.data_ptr() for each in overlays.values()] != [leaf.data_ptr() for leaf in leaves]:
+            return None
+        written = [each.written_in(first_row, first_row + common).to(self.emb.device) for each in overlays.values()]
+        return torch.cat(written).unique() - first_row
+
+    def _as_it_was(self, name: str, rows: Tensor) -> Lines:
+        overlays, first_row, _ = self.tables[name]
+        lines = {kind: each.rows(first_row + rows) for kind, each in overlays.items()}
+        return {kind: values[:, :1] if kind == KEYS else values for kind, values in lines.items()}

@@ -1,0 +1,145 @@
+"""Turns any form of ids into the one that operators take, by the cheapest way for that form."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.memory.allocation import concatenated
+from pure_embed_kernels.memory.streams import stream_of
+from pure_embed_kernels.operators import ops
+from pure_embed_kernels.private_torch.func_wrappers import outside_transforms, vmap_and_grad_levels
+from pure_embed_kernels.private_torch.tensors import TensorGuard
+from pure_embed_kernels.private_torch.transforms import is_plain_eager
+
+from .._base.errors import listed
+from .._base.tracing import opaque, static
+from .._tables.call_plan import CallPlan, TableRows, entries_of, plan_for_entries, plan_of
+from .._tables.spec import SPECS
+from .._tables.state import Embeddings, HasTables, tables_of
+from .containers import Columns, FeatureIds, Ids, Packed, by_feature, check_matrix, is_keyed_jagged, with_tensors
+from .from_torchrec import can_pack_whole, for_features, pack_whole
+from .packed_tensors import bags_of, header_of, joined_weights, pack_features
+
+
+def pack(emb: HasTables, ids: Ids) -> Packed:
+    """The same ids in the form that kernels read, which is taken wherever ids are.
+
+    It saves packing twice, for `lookup` and for `update`, and can be done ahead in a data loader.
+
+    Args:
+        emb: Any state with the tables and features that the result will be used with.
+        ids: As for `lookup`. They are copied.
+
+    Returns:
+        A `Packed`.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> ids = pe.pack(emb, {"f": torch.tensor([1, 2])})
+        >>> int(pe.update(emb, ids, pe.lookup(emb, ids)).step)
+        1
+    """
+    emb = tables_of(emb)
+    if not isinstance(ids, Columns):
+        return borrowed(emb, ids)
+    form = _plan_key_of_matrix(emb._key, ids.names)
+    _check_matrix(ids.names, ids.ids)
+    return Packed(form, (), (), (ids.ids.clone(),), ())
+
+
+def borrowed(emb: Embeddings, ids: Ids) -> Packed:
+    """`pack` for use at once. The result may share a matrix with `ids`, which the call that takes it checks."""
+    if isinstance(ids, Columns):
+        return Packed(_plan_key_of_matrix(emb._spec.key, ids.names), (), (), (ids.ids,), ())
+    if isinstance(ids, Packed):
+        return ids
+    if is_keyed_jagged(ids) and not torch.compiler.is_compiling() and is_plain_eager() and can_pack_whole(emb, ids):
+        return pack_whole(emb, ids)
+    named = named_ids(emb, ids)
+    return pack_entries(emb, plan_key_of_features(emb._key, tuple(named)), list(named.values()))
+
+
+def named_ids(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
+    if is_keyed_jagged(ids):
+        return for_features(emb, ids)
+    return by_feature(ids if torch.compiler.is_dynamo_compiling() else with_tensors(ids))
+
+
+@static
+def plan_key_of_features(key: str, names: tuple[str, ...]) -> str:
+    return plan_for_entries(SPECS[key], names).key
+
+
+@static
+def plan_key_of_tables(key: str, tables: tuple[str, ...]) -> str:
+    return plan_for_entries(SPECS[key], tuple(map(TableRows, tables))).key
+
+
+@static
+def names_of(form: str) -> tuple[str, ...]:
+    """The features of packed ids that a user gave."""
+    return entries_of(form)  # type: ignore[return-value]
+
+
+@static
+def _plan_key_of_matrix(key: str, names: Sequence[str]) -> str:
+    return _kept_plan_key_of_matrix(key, names)
+
+
+@functools.lru_cache(maxsize=256)
+def _kept_plan_key_of_matrix(key: str, names: tuple[str, ...]) -> str:
+    repeated = [name for name, count in collections.Counter(names).items() if count > 1]
+    if repeated:
+        raise ValueError(f"Columns name {listed(repeated)} more than once. Give each column a feature of its own.")
+    return plan_for_entries(SPECS[key], names, True).key
+
+
+_check_matrix = opaque(check_matrix)
+
+
+def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Packed:
+    """`given` has the ids of each entry of `form`."""
+    is_eager = not torch.compiler.is_compiling() and (is_plain_eager() or vmap_and_grad_levels() is not None)
+    if not is_eager or set(map(type, given)) != {Tensor}:
+        return pack_features(emb._key, form, emb._counters, given)
+    # Bags of a fixed length come in the same shapes step after step, and then only their values are new.
+    plan = plan_of(emb._spec, form)
+    device = emb._counters.device
+    purpose = _Packer, device, stream_of(device)
+    for packer in plan.kept.get(purpose, ()):
+        if packer.guard(*given):
+            return packer.pack(given)
+    packed = pack_features(emb._key, form, emb._counters, given)
+    plan.keep(purpose, _Packer(packed, plan, given))  # type: ignore[arg-type]
+    return packed
+
+
+class _Packer:
+    """Packs tensors of the shapes, strides and dtypes that `first` was made from."""
+
+    def __init__(self, first: Packed, plan: CallPlan, given: Sequence[Tensor]) -> None:
+        self.guard = TensorGuard(given).check
+        self.static_fields = first._form, first._shapes, first._counts
+        # A transform can write to no `out`.
+        self.join = concatenated if is_plain_eager() else torch.cat
+        self.parts = []
+        weights = []
+        with outside_transforms():  # or these would be wrapped for a level that soon ends
+            for part, ids in zip(plan.groups, first._ids, strict=True):
+                header = header_of(part, [bags_of(given[entry], ignore_weights=False) for entry in part.entries])
+                self.parts.append((ops.header_on(ids.device, header), part.entries))
+                weights.append(joined_weights(part, [], ids.device))
+        self.weights = tuple(weights)
+        self.is_flat = all(ids.dim() == 1 for ids in given)
+
+    def pack(self, given: Sequence[Tensor]) -> Packed:
+        flat = given if self.is_flat else [ids.flatten() for ids in given]
+        ids = []
+        for header, order in self.parts:
+            ids.append(self.join([header, *map(flat.__getitem__, order)]))
+        return Packed(*self.static_fields, tuple(ids), self.weights)

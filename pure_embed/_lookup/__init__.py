@@ -1,0 +1,1 @@
+"""The lookup, the update, and the sparse gradient between them."""

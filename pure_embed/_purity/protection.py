@@ -1,0 +1,478 @@
+"""Lets a loss or a module use tensors whose memory belongs to a state, without a way to write to that memory.
+
+A function of torch that is known only to read gets the tensor itself. Any other gets a copy, which stands for the
+tensor from then on. Afterwards the copies show what was written to.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import (
+    function_mode_depth,
+    has_dispatch_mode,
+    is_in_function_mode,
+    is_inside_compiler,
+    leave_function_modes,
+    outside_inference_mode,
+    without_function_modes,
+)
+from pure_embed_kernels.private_torch.tensors import has_storage, share_memory, version
+from pure_embed_kernels.private_torch.tracer import count_foreach_writes, is_tracing_a_subgraph
+from pure_embed_kernels.private_torch.transforms import without_transforms
+
+from .._base.pytrees import PyTree
+from .._base.tracing import opaque, static
+from . import norm_layers
+from .read_only_functions import GET_DATA, SET_DATA, BagCall, EmbeddingCall, TorchFunction, running_statistics, use_of
+
+R = TypeVar("R")
+Arguments: TypeAlias = Sequence[Any]
+Keywords: TypeAlias = dict[str, Any]
+Path: TypeAlias = str | pytree.KeyPath
+_SEQUENCES = list, tuple
+# TorchScript, C++ extensions and compiled functions pass the mode by. A copy of this size costs a few calls of torch.
+_COPIED_AT_ONCE_BYTES = 1 << 20
+
+
+def unobserved(function: Callable[..., R], *arguments: object) -> R:
+    """Runs the library's own code in the middle of a loss, where each mode would slow every call of torch down."""
+    return function(*arguments) if is_dynamo_compiling() else without_function_modes(function, arguments)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """The copy passes gradients on and counts writes, whatever mode the code that first needs it is in."""
+    with outside_inference_mode():
+        return tensor.clone()
+
+
+def is_cheap_to_copy(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.itemsize <= _COPIED_AT_ONCE_BYTES
+
+
+def _writes_to(tensor: Tensor) -> int:
+    plain = without_transforms(tensor)
+    return 0 if plain.is_inference() else version(plain)
+
+
+class Protected:
+    """A tensor that the code has been given, and the copy of it if one was needed."""
+
+    copy: Tensor | None = None
+    is_read = False  # whether the code has used its elements
+    is_writable = False  # as a buffer is, whose copy becomes part of the next state
+    has_uncounted_write = False
+    has_own_rows = False  # whether `rows` has anything to offer
+    writes = 0  # that the tensor had when it was handed out
+
+    def __init__(self, tensor: Tensor, kind: str, path: Path) -> None:
+        self.tensor = tensor
+        self.kind = kind  # such as "parameter"
+        self.path = path
+
+    def current(self) -> Tensor:
+        return self.tensor if self.copy is None else self.copy
+
+    def for_reading(self) -> Tensor:
+        self.is_read = True
+        return self.current()
+
+    def for_writing(self) -> Tensor:
+        tensor = self.for_reading()
+        if self.copy is None:
+            self.copy = copy_of(tensor)
+        return self.copy
+
+    def root(self) -> Protected:
+        return self
+
+    def rows(self, function: TorchFunction, args: Arguments, kwargs: Keywords) -> Tensor | None:
+        """Returns the result of a call that takes some rows of the tensor, if there is a quicker way than torch's."""
+        return None
+
+    def is_written(self) -> bool:
+        if self.has_uncounted_write or _writes_to(self.tensor) != self.writes:
+            return True
+        return self.copy is not None and (_writes_to(self.copy) > 0 or _differ(self.copy, self.tensor))
+
+
+def _differ(copy: Tensor, tensor: Tensor) -> bool:
+    """Shows the writes that torch does not count, such as NumPy's. On a GPU that would make the host wait."""
+    if not copy.is_cpu or not has_storage(copy) or has_dispatch_mode():
+        return False
+    return not torch.equal(copy, tensor) and not torch.allclose(copy, tensor, rtol=0, atol=0, equal_nan=True)
+
+
+class Private(Protected):
+    """A tensor that is a copy from the start, so that the mode need not look at its uses."""
+
+    is_writable = True
+
+    def __init__(self, tensor: Tensor, kind: str, path: Path) -> None:
+        super().__init__(tensor, kind, path)
+        self.copy = tensor
+
+
+class CopiedViews(Protected):
+    """Watches `Private` views of some copies on the CPU, with one comparison for each copy."""
+
+    def __init__(
+        self, views: Sequence[Private], copies: Sequence[Tensor], sources: Sequence[Tensor], kind: str
+    ) -> None:
+        super().__init__(copies[0], kind, views[0].path)
+        self.views = views
+        self.pairs = list(zip(copies, sources, strict=True))
+        self.addresses = [view.tensor.data_ptr() for view in views]
+
+    def is_written(self) -> bool:
+        for view, address in zip(self.views, self.addresses, strict=True):
+            if view.tensor.data_ptr() != address:  # its `data` has been set
+                self.path = view.path
+                return True
+        for copy, source in self.pairs:
+            if version(copy) or _differ(copy, source):
+                self.path = self._first_changed(copy, source).path
+                return True
+        return False
+
+    def _first_changed(self, copy: Tensor, source: Tensor) -> Protected:
+        element = int((copy != source).flatten().int().argmax())
+        address = copy.data_ptr() + element * copy.itemsize
+        starts = dict(zip(self.addresses, self.views, strict=True))
+        return starts[max(start for start in starts if start <= address)]
+
+
+class _View(Protected):
+    """Once its base has a copy, it stands for the same view of that."""
+
+    is_writable = True  # the base answers for any write
+
+    def __init__(self, tensor: Tensor, base: Protected, make: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(tensor, base.kind, base.path)
+        self.base = base
+        self.make = make
+
+    def root(self) -> Protected:
+        return self.base.root()
+
+    def current(self) -> Tensor:
+        return self.tensor if self.root().copy is None else self.for_writing()
+
+    def for_writing(self) -> Tensor:
+        if self.copy is None:
+            base = self.base.for_writing()
+            with outside_inference_mode():
+                self.copy = self.make(base if self.tensor.requires_grad else base.detach())
+        return self.copy
+
+
+class Protection(TorchFunctionMode):
+    """The mode for eager code."""
+
+    key: Callable[[Any], Hashable] = staticmethod(id)  # what a tensor is known by
+    is_traced = False
+
+    def __init__(self, beneath: TorchFunctionMode | None) -> None:
+        """Calls pass on to `beneath`. That is quicker than having it on torch's stack of modes."""
+        self.beneath = beneath
+        self.protected: dict[Hashable, Protected] = {}
+        self.used: dict[Hashable, None] | None = None  # unless None, it gets each tensor whose elements the code uses
+
+    def handed_out(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Returns what the code is to hold in place of these, each of which must then be added."""
+        return tensors
+
+    def add(self, protected: Protected) -> Tensor:
+        self.watch(protected)
+        self.protected[self.key(protected.tensor)] = protected
+        return protected.tensor
+
+    def watch(self, protected: Protected) -> None:
+        """Only code that passes the modes by can write to the tensor itself."""
+        protected.writes = _writes_to(protected.tensor)
+
+    def protected_tree(self, tree: PyTree, kind: str) -> PyTree:
+        """Returns new containers with what the code is to hold."""
+        found, structure = pytree.tree_flatten_with_path(tree)
+        leaves = [
+            self.add(Protected(self.handed_out([leaf])[0], kind, path)) if isinstance(leaf, Tensor) else leaf
+            for path, leaf in found
+        ]
+        return pytree.tree_unflatten(leaves, structure)
+
+    def observing(self, function: Callable[[], R]) -> R:
+        """Runs `function` in this mode. Ctrl-C can come while torch has taken the mode off its stack for a moment."""
+        depth = function_mode_depth()
+        try:
+            self.__enter__()
+            return function()
+        finally:
+            leave_function_modes(depth)
+
+    def redirecting(self, aliases: Mapping[Hashable, Protected], function: Callable[[], R]) -> R:
+        """Runs `function`, in which each alias stands for a protected tensor, and is not noted as used."""
+        used, protected = self.used, self.protected
+        hidden = [(key, protected[key]) for key in aliases if key in protected] if protected else []
+        protected.update(aliases)
+        self.used = None
+        try:
+            return function()
+        finally:
+            self.used = used
+            for key in aliases:
+                del protected[key]
+            protected.update(hidden)
+
+    def find(self, tensor: Tensor) -> Protected | None:
+        return self.protected.get(self.key(tensor))
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor that has all that the code has written to this one."""
+        protected = self.find(tensor)
+        return tensor if protected is None else protected.current()
+
+    def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
+        for each in among:
+            if not each.is_writable and each.is_written():
+                raise _write_error(writer, each.kind, _text(each.path))
+
+    def _keys(self, values: Collection[object]) -> list[Hashable]:
+        keys: list[Hashable] = []
+        for value in values:
+            if isinstance(value, Tensor):
+                keys.append(self.key(value))
+            elif isinstance(value, _SEQUENCES):
+                keys += self._keys(value)
+        return keys
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling() and not self.is_traced:  # the code has compiled a function of its own
+            return self._call(func, args, kwargs)
+        keys = self._keys((*args, *kwargs.values()) if kwargs else args)
+        if self.used is not None and use_of(func) != "describes":
+            self.used.update(dict.fromkeys(keys))
+        for key in keys:
+            if key in self.protected:
+                return self._call_with_protected(func, args, kwargs, keys)
+        return self._call(func, args, kwargs)
+
+    def _call_with_protected(self, func: TorchFunction, args: Arguments, kwargs: Keywords, keys: list[Hashable]) -> Any:
+        for protected in [self.protected[key] for key in keys if key in self.protected]:
+            if protected.has_own_rows:
+                rows = unobserved(protected.rows, func, *self._replaced(args, kwargs, _as_current))
+                if rows is not None:
+                    return rows
+        if use_of(func) == "describes":
+            return self._call(func, *self._replaced(args, kwargs, _as_held))
+        return self._call_on_whole_tensors(func, args, kwargs)
+
+    def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+        if func is F.batch_norm:
+            return norm_layers.batch_norm(*args, **kwargs)
+        if func is F.instance_norm:
+            return norm_layers.instance_norm(*args, **kwargs)
+        if self.beneath is None:
+            return func(*args, **kwargs)
+        return self.beneath.__torch_function__(func, (), args, kwargs)
+
+    def for_reading(self, value: Any) -> Any:
+        """Returns what stands for a value in the library's own code, which the mode does not see."""
+        protected = self.protected.get(self.key(value))
+        return value if protected is None else protected.for_reading()
+
+    def _call_on_whole_tensors(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+        if func is F.embedding or func is F.embedding_bag:
+            call = EmbeddingCall(*args, **kwargs) if func is F.embedding else BagCall(*args, **kwargs)
+            # The optimizers take dense gradients, which have the same values.
+            args, kwargs = (), {**call._asdict(), "sparse": False}
+            is_reading = call.max_norm is None
+        else:
+            is_reading = use_of(func) == "reads" and "out" not in kwargs
+        if is_reading:
+            return self._call(func, *self._replaced(args, kwargs, _for_reading))
+        if use_of(func) == "views" and args:
+            return self._view(func, args, kwargs)
+        self._note_uncounted_writes(func, args, kwargs)
+        return self._call(func, *self._replaced(args, kwargs, self._for_writing))
+
+    def _for_writing(self, protected: Protected) -> Tensor:
+        return unobserved(protected.for_writing)
+
+    def _view(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+        base = self.find(args[0])
+        (first, *others), kwargs = self._replaced(args, kwargs, _for_reading)
+        if base is not None and func == GET_DATA and not base.root().is_writable:
+            func = Tensor.detach  # which is the same, but counts writes with its base
+        result = func(first, *others, **kwargs)
+        if base is not None and result is first:
+            return base.tensor
+        if base is None or base.root().copy is not None:
+            return result
+        unobserved(self._protect_view, result, base, functools.partial(_with_first, func, others, kwargs))
+        return result
+
+    def _protect_view(self, view: Tensor, base: Protected, make: Callable[[Tensor], Tensor]) -> None:
+        if view.layout != torch.strided or share_memory(without_transforms(view), without_transforms(base.tensor)):
+            self.add(_View(view, base, make))
+
+    def _note_uncounted_writes(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
+        written = running_statistics(*args, **kwargs) if func is F.batch_norm else []
+        if not self.is_traced and func == SET_DATA:
+            written = [args[0]]
+        for tensor in written:
+            protected = self.find(tensor)
+            if protected is not None:
+                protected.root().has_uncounted_write = True
+
+    def _replaced(
+        self, args: Arguments, kwargs: Keywords, use: Callable[[Protected], Tensor]
+    ) -> tuple[Arguments, Keywords]:
+        return self._each_replaced(args, use), dict(zip(kwargs, self._each_replaced(kwargs.values(), use), strict=True))
+
+    def _each_replaced(self, values: Iterable[object], use: Callable[[Protected], Tensor]) -> list[object]:
+        results = []
+        for value in values:
+            if isinstance(value, Tensor):
+                protected = self.protected.get(self.key(value))
+                value = value if protected is None else use(protected)
+            elif isinstance(value, _SEQUENCES) and not isinstance(value, torch.Size):
+                items = self._each_replaced(value, use)
+                value = items if isinstance(value, list) else tuple(items)
+            results.append(value)
+        return results
+
+
+def _with_first(func: TorchFunction, others: Arguments, kwargs: Keywords, first: Tensor) -> Tensor:
+    return func(first, *others, **kwargs)
+
+
+def _as_held(protected: Protected) -> Tensor:
+    return protected.current() if protected.is_writable else protected.tensor
+
+
+def _as_current(protected: Protected) -> Tensor:
+    return protected.tensor if protected.has_own_rows else protected.for_reading()
+
+
+def _for_reading(protected: Protected) -> Tensor:
+    return protected.for_reading()
+
+
+def _text(path: Path) -> str:
+    return path if isinstance(path, str) else pytree.keystr(path)
+
+
+def _write_error(writer: str, kind: str, path: str) -> ValueError:
+    advice = {
+        "attribute": "Make it a buffer, which becomes part of the state.",
+        "extra": "Write to a clone, and return that with pe.with_extra.",
+    }.get(kind, "Compute the new values without writing, or set them between steps, as pe.with_rows does.")
+    named = kind + path if path[:1] in ("", "[") else f"{kind} {path!r}"
+    return ValueError(f"The {writer} writes to its {named}, but it may change nothing that it is given. {advice}")
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class TracedProtection(Protection):
+    """The mode under torch.compile's tracer, which shows no mode a view such as `.T` or `.data`.
+
+    There a copy costs nothing, as the compiler drops it. And a write is refused before anything has run.
+    """
+
+    is_traced = True
+
+    def __init__(self, beneath: TorchFunctionMode | None) -> None:
+        super().__init__(beneath)
+        self.key = _itself
+        self.exposed: list[Tensor] = []  # all that a function may have written to
+
+    def handed_out(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return _copies(list(tensors))
+
+    def watch(self, protected: Protected) -> None:
+        pass
+
+    def observing(self, function: Callable[[], R]) -> R:
+        with self:
+            return function()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_in_a_subgraph():
+            return super().__torch_function__(func, types, args, kwargs)
+        # There torch allows no change to an outer object, and no write to a tensor either.
+        args, kwargs = self._replaced(args, kwargs or {}, Protected.current)
+        return Protection._call(self, torch.unflatten if func is Tensor.unflatten else func, args, kwargs)
+
+    def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
+        chosen = [each for each in among if not each.is_writable]
+        for each in chosen:
+            if each.has_uncounted_write:
+                raise _write_error(writer, each.kind, _text(each.path))
+        suspects = self.exposed + ([each.tensor for each in chosen] if _count_foreach_writes() else [])
+        if suspects and chosen:
+            names = [[each.kind, _text(each.path)] for each in chosen]
+            _refuse_traced_writes(writer, names, [each.tensor for each in chosen], suspects)
+
+    def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+        if "out" in kwargs or use_of(func) == "may write":
+            self.exposed += self._keys((*args, *kwargs.values()))  # type: ignore[arg-type]
+        if func is Tensor.unflatten:  # the tracer cannot follow the method's call of `super`
+            return torch.unflatten(*args, **kwargs)
+        return super()._call(func, args, kwargs)
+
+    def _for_writing(self, protected: Protected) -> Tensor:
+        return protected.for_reading()
+
+    def _view(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+        return self._call(func, *self._replaced(args, kwargs, _for_reading))
+
+
+@static
+def _count_foreach_writes() -> bool:
+    return count_foreach_writes()
+
+
+@static
+def _is_in_a_subgraph() -> bool:
+    return is_tracing_a_subgraph()
+
+
+def new_protection(beneath: TorchFunctionMode | None = None) -> Protection:
+    return TracedProtection(beneath) if is_dynamo_compiling() else Protection(beneath)
+
+
+def is_protecting() -> bool:
+    """Whether this thread is inside an eager loss or an eager call of a module."""
+    return function_mode_depth() > 0 and is_in_function_mode(Protection)
+
+
+@opaque
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.clone() for tensor in tensors]
+
+
+@opaque
+def _refuse_traced_writes(writer: str, names: list[list[str]], protected: list[Tensor], exposed: list[Tensor]) -> None:
+    """Tables are views of one buffer, so a write belongs to the last one that starts before it."""
+    if not is_inside_compiler():  # the graph is being run as it was traced, on tensors with writes of their own
+        return
+    for written in [without_transforms(each) for each in exposed if _writes_to(each)]:
+        starts = {
+            tensor.storage_offset(): name
+            for name, tensor in zip(names, map(without_transforms, protected), strict=True)
+            if share_memory(tensor, written) and tensor.storage_offset() <= written.storage_offset()
+        }
+        if starts:
+            raise _write_error(writer, *starts[max(starts)])

@@ -1,0 +1,190 @@
+"""A small state with only the rows that some batches touch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.call.key_index import CAPACITY, STORED
+from pure_embed_kernels.call.named_buffers import KEYS, WEIGHTS
+from pure_embed_kernels.reference.key_index import find_rows
+from pure_embed_kernels.reference.locate import raise_faults
+
+from .._base.errors import described
+from .._base.torch_modes import making_leaves
+from .._history.rewind import pinned
+from .._ids.containers import FeatureIds, Ids, Jagged
+from .._ids.pack import borrowed, names_of
+from .._ids.packed_tensors import unpack
+from .._lookup.dispatch import without_matrix
+from .._optim.algorithm import Usage
+from .._tables.allocate import link_keys
+from .._tables.call_plan import plan_of
+from .._tables.config import Table
+from .._tables.extents import Occupancy, layout_now
+from .._tables.read_shards import rows_everywhere
+from .._tables.spec import Spec, intern
+from .._tables.state import Embeddings, embeddings_of
+from .._training.batch import Batch
+from .._training.train_state import TrainState
+from .._trees.stacks import for_each_member
+
+State = TypeVar("State", Embeddings, TrainState)
+
+
+class Restricted(NamedTuple, Generic[State]):
+    """What `restrict` returns."""
+
+    state: State
+    batches: list[Any]
+    rows: dict[str, Tensor]  # for each table, which row or key of the whole one each of its first rows is
+
+
+@making_leaves
+def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
+    """The part of `state` that `batches` touch, and the batches renumbered for it.
+
+    Stepping those gives the same losses, and so the same derivatives, at a cost that does not depend on the size of
+    the tables. Only stochastic rounding draws other numbers. A keyed table stays keyed, with room for all the
+    keys of the batches, so it never evicts. A table keeps its `padding_id`, and padding in the batches keeps that id.
+    Call it outside `jit`; it waits for the device.
+
+    Args:
+        state: An `Embeddings` or a `TrainState`.
+        batches: A list of `Batch`, or of dicts of ids. All ranks of a sharded state pass the same ones, and each
+            gets the same state, which is not sharded.
+
+    Returns:
+        A `Restricted`: the small state, the batches for it, and for each table which rows it has.
+
+    Example:
+        >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
+        >>> small, batches, rows = pe.restrict(emb, [{"f": torch.tensor([7, 2, 7])}])
+        >>> batches[0]["f"].flatten().tolist(), rows["t"].tolist()
+        ([1, 0, 1], [2, 7])
+    """
+    emb = embeddings_of(state)
+    if not isinstance(batches, list | tuple):
+        raise TypeError(f"restrict takes a list of batches, not {described(batches)}.")
+    spec = emb._spec
+    calls = [_checked(emb, batch.ids if isinstance(batch, Batch) else batch) for batch in batches]
+    used: dict[str, list[Tensor]] = {name: [emb._counters.new_empty(0)] for name in spec.tables}
+    for name, ids in (item for call in calls for item in call.items()):
+        used[spec.features[name].table].append(_values(ids).flatten())
+    rows = {name: torch.cat(used[name]).unique() for name in spec.tables}
+    plain = [name for name, table in spec.tables.items() if not table.keyed]
+    real = {name: rows[name][_is_real(spec.tables[name], rows[name])] for name in plain}
+    rows |= {name: _with_padding_row(spec.tables[name], real[name]) for name in plain}
+
+    def renumbered(feature: str, ids: FeatureIds) -> FeatureIds:
+        name = spec.features[feature].table
+        if name not in real:
+            return ids
+        new = _renumbered(spec.tables[name], real[name], _values(ids).long().contiguous())
+        return dataclasses.replace(ids, values=new) if isinstance(ids, Jagged) else new
+
+    small = for_each_member(lambda member: _with_rows(member, rows), emb)
+    rows |= {name: small.keys(name) for name in spec.key_counts_at}
+    all_ids = [{name: renumbered(name, ids) for name, ids in call.items()} for call in calls]
+    result: Any = state.replace(embeddings=small) if isinstance(state, TrainState) else small
+    return Restricted(
+        result,
+        [Batch(ids, old.inputs) if isinstance(old, Batch) else ids for old, ids in zip(batches, all_ids, strict=True)],
+        rows,
+    )
+
+
+def _values(ids: FeatureIds) -> Tensor:
+    return ids.values if isinstance(ids, Jagged) else ids
+
+
+def _has_padding_row(table: Table) -> bool:
+    return not table.keyed and table.padding_id is not None and 0 <= table.padding_id < table.rows
+
+
+def _is_real(table: Table, ids: Tensor) -> Tensor:
+    """Whether each id names a row, and is not padding."""
+    is_inside = (ids >= 0) & (ids < table.rows)
+    return is_inside if table.padding_id is None else is_inside & (ids != table.padding_id)
+
+
+def _with_padding_row(table: Table, real: Tensor) -> Tensor:
+    """The padding row keeps its number if there are so many rows, and else comes last."""
+    if not _has_padding_row(table):
+        return real
+    return torch.cat([real[: table.padding_id], real.new_tensor([table.padding_id]), real[table.padding_id :]])
+
+
+def _renumbered(table: Table, real: Tensor, ids: Tensor) -> Tensor:
+    """Padding keeps its id, as a module compares ids with its own `padding_idx`. So no other row may get that id."""
+    new = torch.searchsorted(real, ids)
+    if table.padding_id is not None and table.padding_id >= 0:
+        new = new + (new >= table.padding_id)
+    bad_id = -2 if table.padding_id == -1 else -1
+    new = torch.where(_is_real(table, ids), new, bad_id)
+    return new if table.padding_id is None else torch.where(ids == table.padding_id, ids, new)
+
+
+def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
+    """Bad ids are reported now, under their own numbers."""
+    packed = without_matrix(emb, borrowed(emb, given))
+    layout = plan_of(emb._spec, packed._form).invocation(updating=False).layout
+    for group, ids in zip(layout.groups, packed._ids, strict=True):
+        raise_faults(group, ids.unsqueeze(0))
+    return dict(zip(names_of(packed._form), unpack(emb._key, packed), strict=True))
+
+
+def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
+    spec = emb._spec
+    # Sizes are powers of two, so that few specs, and few compiled graphs, serve all batches.
+    sizes = {name: 1 << max(len(each) - 1, 0).bit_length() for name, each in rows.items()}
+    tables = {name: dataclasses.replace(table, rows=sizes[name]) for name, table in spec.tables.items()}
+    small_spec = intern(tables, spec.features, spec.usages if spec.ranks is None else _in_their_groups(spec))
+    chosen = rows | _stored_among(emb, rows)
+    # A split module reads the padding row from a table's last row, if its padding id lies past that.
+    for name, table in spec.tables.items():
+        if _has_padding_row(table):
+            spare = sizes[name] - len(rows[name])
+            chosen[name] = torch.nn.functional.pad(rows[name], (0, spare), value=table.padding_id)
+    buffers = []
+    occupied: dict[str, Occupancy] = {}
+    for group in spec.groups:
+        pieces = []
+        for name in (table.name for table in group.layout.tables):
+            lines = rows_everywhere(
+                spec, name, dict(zip(group.buffer_names, emb._rows(name), strict=True)), chosen[name]
+            )
+            count = len(lines[WEIGHTS])
+            pieces.append([torch.nn.functional.pad(each, (0, 0, 0, sizes[name] - count)) for each in lines.values()])
+            occupied |= {name: Occupancy(sizes[name], count)} if KEYS in lines else {}
+        buffers += [torch.cat(column) for column in zip(*pieces, strict=True)]
+    counters = emb._counters.clone()
+    for name, (capacity, stored) in occupied.items():
+        counters[spec.key_counts_at[name] + CAPACITY] = capacity
+        counters[spec.key_counts_at[name] + STORED] = stored
+    small = Embeddings(small_spec, tuple(buffers), emb._hyper, counters)
+    link_keys(small, occupied)
+    return small
+
+
+def _in_their_groups(spec: Spec) -> dict[str, Usage]:
+    """Tables of unlike placements share no buffers, and the small state keeps the hyperparameters as they lie."""
+    return {name: dataclasses.replace(spec.usages[name], part=at.group) for name, at in spec.indices.items()}
+
+
+def _stored_among(emb: Embeddings, keys: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For each keyed table, the rows of those of these keys that it has."""
+    spec = emb._spec
+    occupied = emb._occupancies()
+    found = {}
+    for name in occupied:
+        group = spec.group_of(name)
+        table = layout_now(group, occupied).tables[spec.index(name).table]
+        (index,) = pinned([group.named(emb._buffers).index])
+        rows = find_rows(index, keys[name].new_tensor([table.first_row, table.rows]), keys[name])
+        found[name] = rows[rows >= 0]
+    return found

@@ -1,0 +1,1 @@
+"""`scan`: a compiled loop over batches, and its gradient."""

@@ -1,0 +1,58 @@
+"""Takes batches from an iterable, a stretch at a time."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from pure_embed_kernels.private_torch import pytree
+
+from .._base.from_arrays import is_array, is_sparse_matrix
+from .._base.pytrees import PyTree
+from .._dense.state import Dense
+from .._tables.state import Embeddings
+
+# A stretch ends at whichever limit it reaches first.
+_MOST_BATCHES = 256
+_MOST_BYTES = 64 << 20
+
+
+def is_stream(batches: object) -> TypeGuard[Iterable[Any]]:
+    """Whether it gives batches one by one, and is neither a pytree of them nor an array."""
+    if not isinstance(batches, Iterable) or isinstance(batches, Tensor | str | bytes):
+        return False
+    return pytree.tree_is_leaf(batches) and not is_array(batches) and not is_sparse_matrix(batches)
+
+
+def lists_of(batches: Iterable[Any], ending_every: int | None = None) -> Iterator[list[PyTree]]:
+    """Yields copies, as a loader may fill the same memory again. A list also ends after each so many batches in all."""
+    some: list[PyTree] = []
+    size = 0
+    for number, batch in enumerate(batches, start=1):
+        leaves, structure = pytree.tree_flatten(batch, is_leaf=_is_a_state)
+        some.append(pytree.tree_unflatten(list(map(_copied, leaves)), structure))
+        size += sum(getattr(leaf, "nbytes", 0) for leaf in leaves if not _is_sparse(leaf))
+        if len(some) == _MOST_BATCHES or size >= _MOST_BYTES or (ending_every and number % ending_every == 0):
+            yield some
+            some, size = [], 0
+    if some:
+        yield some
+
+
+def _is_a_state(part: object) -> bool:
+    return isinstance(part, Embeddings | Dense)
+
+
+def _copied(leaf: object) -> object:
+    """A state never changes. Any other object that is no pytree may still hold tensors, as a dataclass does."""
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return leaf if _is_a_state(leaf) else copy.deepcopy(leaf)
+
+
+def _is_sparse(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout != torch.strided

@@ -1,0 +1,1 @@
+"""States for serving: frozen, and in fewer bits."""

@@ -1,1 +1,0 @@
-"""Where tables go, and how sharded states are made, joined and stored."""

@@ -1,1 +1,0 @@
-"""States on disk, for serving, and from other libraries."""

@@ -1,0 +1,1 @@
+"""Searching hyperparameters: `sweep`, `tune` and their plots."""

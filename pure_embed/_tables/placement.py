@@ -1,0 +1,71 @@
+"""Which tables lie outside the device's memory. Tables in different places cannot share a buffer."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+
+from pure_embed_kernels.memory.placement import Place, place_of
+
+from .._base.errors import described, unknown
+from .._optim.algorithm import Usage
+from .config import Table
+from .state import Embeddings
+
+Where: TypeAlias = Mapping[str, str | os.PathLike[str]]  # as users give it
+Places: TypeAlias = Mapping[str, Place]  # of the tables that are placed
+HOST = "host"
+
+
+def checked_places(place: object, tables: Mapping[str, object], device: torch.device | str) -> Places:
+    if place is None:
+        return {}
+    if not isinstance(place, Mapping):
+        raise TypeError(f"place must be a dict from table names to 'host' or a folder, not {described(place)}.")
+    target = torch.empty(0, device=device).device
+    found = {name: _place(name, where, tables, target) for name, where in place.items()}
+    return {name: each for name, each in found.items() if each is not None}
+
+
+def _place(name: str, where: object, tables: Mapping[str, object], device: torch.device) -> Place | None:
+    if name not in tables:
+        raise unknown("table", name, tables, " to place")
+    if not isinstance(where, str | os.PathLike):
+        raise TypeError(f"Table {name!r} must be placed on the 'host' or in a folder, not {described(where)}.")
+    if where == HOST and device.type in ("cpu", "cuda"):
+        return Place(None, device) if device.type == "cuda" else None  # the CPU's tables are there anyway
+    if device.type != "cpu":
+        raise ValueError(f"Table {name!r} cannot lie in {os.fspath(where)!r}, which {device} cannot reach. Try 'host'.")
+    if sys.platform != "linux":
+        raise ValueError(f"Table {name!r} cannot lie in a folder on {sys.platform}: that needs Linux.")
+    if not os.fspath(where) or not Path(where).is_dir():
+        raise FileNotFoundError(f"Table {name!r} is to lie in {os.fspath(where)!r}, but there is no such folder.")
+    return Place(Path(where).resolve(), device)
+
+
+def places_of(emb: Embeddings) -> Places:
+    found: dict[str, Place] = {}
+    for group in emb._spec.groups:
+        if place := place_of(group.named(emb._buffers).weights):
+            found |= dict.fromkeys((table.name for table in group.layout.tables), place)
+    return found
+
+
+def kept_apart(
+    tables: Mapping[str, Table], usages: Mapping[str, Usage], places: Mapping[str, object]
+) -> dict[str, Usage]:
+    """`usages`, with a `part` for each place. Tables that are all in one place have the spec of resident ones."""
+    seen: dict[object, list[object]] = {}
+    parted = {}
+    for name, table in tables.items():
+        usage = dataclasses.replace(usages[name], part=0)
+        others = seen.setdefault((table.dim, table.dtype, usage), [])
+        others += [] if places.get(name) in others else [places.get(name)]
+        parted[name] = dataclasses.replace(usage, part=others.index(places.get(name)))
+    return parted

@@ -1,0 +1,1 @@
+"""Stacks of states, and walking through nests that hold states."""
