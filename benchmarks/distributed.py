@@ -130,15 +130,17 @@ def measure(name: str, mesh: Any) -> list[Any]:
     theirs = torchrec_step(work, ours.state, plan)
     mine, their_messages = our_messages(ours), messages_of(theirs, -1)
     joined = Joined(work, pe.distributed.init(*setting, plan=plan, mesh=mesh))
+    # Our two forms never follow each other, or the second would find our code in the cache.
     contenders = {
         "joined": joined,
-        "ours": ours,
-        "theirs": lambda i: last.update(theirs(i)),
+        "theirs": lambda number: last.update(theirs(number)),
+        "by feature": ours,
         "bare": BareCollectives(mine),
     }
     times = interleaved(contenders, work.shape.rounds, dist.barrier)
     torch.testing.assert_close(ours.pooled, last, atol=2e-3, rtol=2e-3)
-    return [name, *times.values(), times["theirs"] / times["joined"], megabytes(mine), megabytes(their_messages)]
+    speeds = times["theirs"] / times["joined"], times["theirs"] / times["by feature"]
+    return [name, *times.values(), *speeds, megabytes(mine), megabytes(their_messages)]
 
 
 def main() -> None:
@@ -149,16 +151,9 @@ def main() -> None:
     mesh = init_device_mesh("cpu", (RANKS,))
     rows = [measure(name, mesh) for name in ("skewed", "uniform", "criteo", "wide")]
     if dist.get_rank() == 0:
-        columns = [
-            "shape",
-            "joined",
-            "by feature",
-            "TorchRec",
-            "bare collectives",
-            "TorchRec over joined",
-            "MB that we send",
-            "MB that TorchRec sends",
-        ]
-        mean = ["geometric mean", "", "", "", "", statistics.geometric_mean(row[5] for row in rows), "", ""]
+        timed = "joined", "TorchRec", "by feature", "bare collectives"
+        columns = ["shape", *timed, "speed joined", "speed by feature", "MB that we send", "MB that TorchRec sends"]
+        speeds = [statistics.geometric_mean(row[column] for row in rows) for column in (5, 6)]
+        mean = ["geometric mean", *[""] * len(timed), *speeds, "", ""]
         show("A step on 2 ranks of one thread, ms", columns, [*rows, mean])
     dist.destroy_process_group()

@@ -75,17 +75,6 @@ class Run:
     def gradient(self, _round: int = 0) -> tuple[Tensor, Tensor]:
         return torch.func.grad(self.score, argnums=(0, 1))(*self.arguments)
 
-    def gradient_by_restrict(self, _round: int = 0) -> tuple[Tensor, Tensor]:
-        small, (*all_ids, held_out), _ = pe.restrict(self.start, [*pe.unstack(self.data.ids), self.held_out])
-
-        def score(lr: Tensor, weights: Tensor) -> Tensor:
-            state = pe.with_hyper(small, lr=lr)
-            for ids, rating, weight in zip(all_ids, self.data.rating, weights, strict=True):
-                state, _ = step(state, batches_of(Ratings(ids, rating), weight))
-            return predicted(pe.lookup(state, held_out)).square().sum()
-
-        return torch.func.grad(score, argnums=(0, 1))(*self.arguments)
-
 
 def gradient_by_jax(run: Run) -> Callable[[int], Any]:
     """Its step touches only the batch's rows, and each stretch of steps is rematerialised."""
@@ -134,19 +123,13 @@ def _times() -> list[list[object]]:
     return [[f"{rows:,}", forward, gradient, gradient / forward] for rows, (forward, gradient) in pairs.items()]
 
 
-def _beside_others() -> list[list[object]]:
-    run = Run(10_000)
-    ours, theirs = interleaved({"ours": run.gradient, "theirs": run.gradient_by_restrict}, rounds=1, warm_up=1).values()
-    torch.testing.assert_close(run.gradient(), run.gradient_by_restrict(), atol=1e-3, rtol=1e-3)
-    rows: list[list[object]] = [["a loop after `restrict`", "10,000", ours / STEPS, theirs / STEPS, theirs / ours]]
-    if is_installed():
-        short = Run(1_000_000, _JAX_STEPS)
-        by_jax = gradient_by_jax(short)
-        ours, theirs = interleaved({"ours": Run(1_000_000).gradient, "theirs": by_jax}, rounds=3, warm_up=1).values()
-        torch.testing.assert_close(short.gradient()[0], torch.tensor(float(by_jax(0)[0])), atol=1e-3, rtol=1e-3)
-        ours, theirs = ours / STEPS, theirs / _JAX_STEPS
-        rows.append([f"`jax.grad` of `lax.scan`, {_JAX_STEPS} steps", "1,000,000", ours, theirs, theirs / ours])
-    return rows
+def _beside_jax() -> list[object]:
+    short = Run(1_000_000, _JAX_STEPS)
+    by_jax = gradient_by_jax(short)
+    ours, theirs = interleaved({"ours": Run(1_000_000).gradient, "theirs": by_jax}, rounds=3, warm_up=1).values()
+    torch.testing.assert_close(short.gradient()[0], torch.tensor(float(by_jax(0)[0])), atol=1e-3, rtol=1e-3)
+    ours, theirs = ours / STEPS, theirs / _JAX_STEPS
+    return ["1,000,000", ours, theirs, theirs / ours]
 
 
 def _cost_of(rows: int, steps: int) -> list[object]:
@@ -187,8 +170,9 @@ def _agreement_with_retraining(accumulator: float, seed: int) -> float:
 def main() -> None:
     title = f"The gradient of {STEPS} steps, ms"
     show(title, ["rows", "`scan`", "its gradient", "ratio"], _times())
-    show("Beside other ways, ms a step", ["way", "rows", "ours", "theirs", "ratio"], _beside_others())
-    costs = (_in_a_new_process(rows, steps) for rows in (10_000, 100_000) for steps in (400, 4000, 20_000))
+    if is_installed():
+        show("Beside JAX, ms a step", ["rows", "ours", "JAX", "ratio"], [_beside_jax()])
+    costs = (_in_a_new_process(100_000, steps) for steps in (400, 4000, 10_000))
     show("Longer runs", ["rows", "steps", "seconds", "MiB"], costs)
     if RATINGS.exists():
         rows = ([first, *(_agreement_with_retraining(first, seed) for seed in range(3))] for first in (1.0, 0.0))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from pure_embed_kernels.call.key_index import INDEX_ROW
 from pure_embed_kernels.call.row_format import USED
 
 from .measuring import WARM_UP, interleaved, show
-from .workloads import LARGE, SHAPES, Fbgemm, Joined, Shape, Workload
+from .workloads import LARGE, SHAPES, Fbgemm, Joined, Workload
 
 _ODD = 0x2545F4914F6CDD1D
 _FILLED_AT_ONCE = 100_000
@@ -27,22 +26,15 @@ def scattered(ids: Tensor) -> Tensor:
     return (keys ^ ((keys >> 29) & (2**35 - 1))) * _ODD
 
 
-PATTERNS: dict[str, Callable[[Tensor], Tensor]] = {
-    "scattered": scattered,
-    "consecutive": lambda ids: ids,
-    "multiples of 2³²": lambda ids: ids << 32,
-}
-
-
 class Keyed(Joined):
     """Its tables are full: each id of the workload has been stored under its key."""
 
-    def __init__(self, work: Workload, key_of: Callable[[Tensor], Tensor] = scattered, **options: Any) -> None:
+    def __init__(self, work: Workload, **options: Any) -> None:
         super().__init__(work, keyed=True, **options)
         for name, table in self.state.tables.items():
             for ids in _unused_first(work, table.rows).split(_FILLED_AT_ONCE):
-                self.state = pe.update(self.state, {name: key_of(ids)}, {name: torch.zeros(len(ids), table.dim)})
-        self.use(key_of(work.flat))
+                self.state = pe.update(self.state, {name: scattered(ids)}, {name: torch.zeros(len(ids), table.dim)})
+        self.use(scattered(work.flat))
 
     def use(self, keys: Tensor) -> None:
         self.columns = [pe.Columns(list(self.state.tables), each) for each in keys.transpose(1, 2)]
@@ -111,41 +103,9 @@ def with_turnover(name: str) -> list[Any]:
     return [name, *times.values(), times["keyed"] / times["plain"], evicted / distinct]
 
 
-def small_step() -> list[float]:
-    """On `tiny`, with three new keys in each feature's 256, and capacity for them all."""
-    work = Workload(SHAPES["tiny"])
-    work.flat //= 2
-    stored, growing = Keyed(work), Joined(work, keyed=True)
-    keys = work.flat.clone()
-    keys[:, :, :3] = work.shape.rows + torch.arange(3 * len(keys)).view(-1, 1, 3, 1)
-    for name, table in growing.state.tables.items():
-        ids = torch.arange(table.rows // 2)
-        growing.state = pe.with_rows(growing.state, name, ids, torch.zeros(len(ids), table.dim))
-    growing.columns = [pe.Columns(list(growing.state.tables), each) for each in keys.transpose(1, 2)]
-    times = interleaved({"plain": Joined(work), "stored": stored, "new": growing}, work.shape.rounds)
-    return [*times.values(), times["new"] / times["plain"]]
-
-
-def by_pattern() -> list[list[Any]]:
-    work = Workload(SHAPES["uniform"])
-    times = interleaved({name: Keyed(work, key_of) for name, key_of in PATTERNS.items()}, work.shape.rounds)
-    return [[name, time, time / times["scattered"]] for name, time in times.items()]
-
-
-def by_size() -> list[list[Any]]:
-    works = {rows: Workload(Shape(1, rows, (64,), 2048, 20, 0)) for rows in (1_000_000, 10_000_000)}
-    kinds = {"plain": Joined, "keyed": Keyed}
-    times = interleaved({(kind, rows): make(work) for rows, work in works.items() for kind, make in kinds.items()}, 20)
-    small, large = works
-    return [[kind, times[kind, small], times[kind, large], times[kind, large] / times[kind, small]] for kind in kinds]
-
-
 def main() -> None:
     columns = ["shape", "plain", "keyed", "TorchRec", "keyed / plain", "TorchRec / keyed"]
     show("A step on stored keys, mean ms", columns, map(beside_plain, LARGE))
     columns = ["shape", "plain", "keyed", "keyed / plain", "evicted / distinct keys"]
     show("A step in which a tenth of the distinct keys are new, mean ms", columns, map(with_turnover, LARGE))
-    show("A step on `tiny`, ms", ["plain", "stored keys", "1% new keys", "new / plain"], [small_step()])
-    show("A step on `uniform`, by kind of key", ["keys", "ms", "/ scattered"], by_pattern())
-    show("A step of 40,960 ids, ms", ["table", "1 million rows", "10 million", "ratio"], by_size())
     print(f"\nThe index takes {INDEX_ROW.size} bytes a row, and {INDEX_ROW.size + USED.dtype.itemsize} with eviction.")

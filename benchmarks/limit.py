@@ -21,8 +21,8 @@ def touch(dim: int, write: bool) -> Any:
     ahead = max(4, min(64, _LINES_AHEAD * _LINE // dim))
 
     def body(address: int) -> None:
-        own, total = pointer(address, int64), 0
-        table, rows, count = own[1], pointer(own[2], int64), own[3]
+        arguments, total = pointer(address, int64), 0
+        table, rows, count = arguments[1], pointer(arguments[2], int64), arguments[3]
         start = atomic_add(address, _TASK)
         while start < count:
             for at in range(start, min(start + _TASK, count)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import statistics
 import subprocess
@@ -11,12 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 import pure_embed as pe
-from pure_embed_kernels.cpu import pages
 
 from .measuring import WARM_UP, interleaved, show
 from .workloads import LARGE, SHAPES, Joined, Shape, Workload
@@ -34,12 +31,11 @@ def drop_pages(emb: pe.Embeddings) -> None:
             raise OSError("This system does not drop a mapping's pages on request.")
 
 
-def cold_step(run: Joined, number: int, asks: bool) -> float:
+def cold_step(run: Joined, number: int) -> float:
     drop_pages(run.state)
-    with contextlib.nullcontext() if asks else mock.patch.object(pages, "place_of", lambda _: None):
-        start = time.perf_counter()
-        run(number)
-        return 1e3 * (time.perf_counter() - start)
+    start = time.perf_counter()
+    run(number)
+    return 1e3 * (time.perf_counter() - start)
 
 
 def measure(name: str, folder: str) -> list[Any]:
@@ -47,14 +43,13 @@ def measure(name: str, folder: str) -> list[Any]:
     resident, placed = Joined(work), Joined(work, folder=folder)
     times = interleaved({"resident": resident, "folder": placed}, work.shape.rounds)
     assert torch.equal(resident.pooled, placed.pooled)
-    cold = [[cold_step(placed, WARM_UP + number, asks) for asks in (True, False)] for number in range(_COLD_STEPS)]
-    asking, not_asking = map(statistics.median, zip(*cold, strict=True))
-    return [name, *times.values(), times["folder"] / times["resident"], asking, not_asking]
+    cold = statistics.median(cold_step(placed, WARM_UP + number) for number in range(_COLD_STEPS))
+    return [name, *times.values(), times["folder"] / times["resident"], cold]
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        columns = ["shape", "resident", "folder", "ratio", "dropped, asking ahead", "dropped, not asking"]
+        columns = ["shape", "resident", "folder", "ratio", "with no page cached"]
         show("A step on tables in a folder, ms", columns, (measure(name, folder) for name in (*LARGE, "sparse")))
         print(flush=True)
         subprocess.run([sys.executable, Path(__file__).with_name("under_a_cap.py"), folder], check=True)

@@ -1,4 +1,4 @@
-"""A vmap over learning rates, and a hypergradient."""
+"""A vmap over learning rates."""
 
 from __future__ import annotations
 
@@ -30,25 +30,6 @@ def sweep(name: str, members: int) -> list[Any]:
     return [name, members, *times.values(), times["solo"] / times["vmap"]]
 
 
-def hypergradient(rows: int) -> Any:
-    emb = pe.init({"t": pe.Table(rows, 32)}, {"f": pe.Feature("t")}, pe.rowwise_adagrad(0.05))
-    batches = [{"f": torch.randint(rows, (256, 2))} for _ in range(10)]
-
-    def loss(lr: torch.Tensor, state: pe.Embeddings, batches: list[Any]) -> torch.Tensor:
-        state = pe.with_hyper(state, lr=lr)
-        for ids in batches:
-            state = pe.update(state, ids, pe.lookup(state, ids))
-        return pe.lookup(state, batches[0])["f"].square().sum()
-
-    return lambda _: torch.func.grad(loss)(torch.tensor(0.05), *pe.restrict(emb, batches)[:2])
-
-
 def main() -> None:
     columns = ["shape", "rates", "one vmap", "solo steps", "FBGEMM steps", "solo over vmap"]
     show("A sweep, ms", columns, (sweep(*case) for case in (("tiny", 16), ("skewed", 4))))
-    small, large = interleaved({rows: hypergradient(rows) for rows in (100_000, 10_000_000)}, 10).values()
-    show(
-        "`restrict` and a hypergradient through 10 steps, ms",
-        ["100k rows", "10M rows", "ratio"],
-        [[small, large, large / small]],
-    )
