@@ -1,4 +1,4 @@
-"""Modules and tables from and to `torch.nn`, and from FBGEMM and TorchRec."""
+"""Converts modules and tables to and from `torch.nn`, and from FBGEMM and TorchRec."""
 
 from ._convert.from_fbgemm import from_fbgemm
 from ._convert.from_torch import from_torch, from_torchrec, to_torch

@@ -1,7 +1,7 @@
 """The names under which pickles, such as those of `torch.save`, hold this library's classes and functions.
 
 A pickle names only this module, and a key of `_STORED`. So this module is public and stays where it is, and anything
-else may move or be renamed. Older pickles name private modules, and those names lead to what has taken their place.
+else may move or be renamed. Older pickles name private modules that are gone, which `_OLD_MODULES` stands in for.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ _STORED: dict[str, Any] = {
     "Evaluation": Evaluation,
     "Unstacked": Unstacked,
 }
-_NAMES = {id(thing): name for name, thing in _STORED.items()}
+_STORED_NAMES = {id(stored): name for name, stored in _STORED.items()}
 
 
 def restore(name: str, *arguments: object) -> object:
@@ -88,26 +88,28 @@ def restore(name: str, *arguments: object) -> object:
 
 
 def restore_method(fields: dict[str, Any]) -> Algorithm:
-    return Algorithm(
-        **fields | {name: _STORED[fields[name]] for name in ("rule", "read") if isinstance(fields[name], str)}
-    )
+    """Makes an `Algorithm`, which was once called a method. Pickles hold this function's name, so it cannot change."""
+    built_in = {name: _STORED[fields[name]] for name in ("rule", "read") if isinstance(fields[name], str)}
+    return Algorithm(**fields | built_in)
 
 
 def _reduce(value: object) -> tuple[Any, ...]:
+    """Returns pickle's usual recipe for a value, with its class or function replaced by a key of `_STORED`."""
     make, arguments, *rest = cast(tuple[Any, ...], value.__reduce_ex__(pickle.DEFAULT_PROTOCOL))
-    if id(make) not in _NAMES:  # it is Python's own function, which takes the class first
+    if id(make) not in _STORED_NAMES:  # it is Python's own function, which takes the class first
         make, *arguments = arguments
-    return restore, (_NAMES[id(make)], *arguments), *rest
+    return restore, (_STORED_NAMES[id(make)], *arguments), *rest
 
 
 def _reduce_algorithm(algorithm: Algorithm) -> tuple[Any, ...]:
     """Pickle has no hook for functions, so the built-in rules are replaced by their names here."""
-    built_in = {name: _NAMES[id(rule)] for name in ("rule", "read") if id(rule := getattr(algorithm, name)) in _NAMES}
+    functions = {"rule": algorithm.rule, "read": algorithm.read}
+    built_in = {field: _STORED_NAMES[id(rule)] for field, rule in functions.items() if id(rule) in _STORED_NAMES}
     return restore_method, (vars(algorithm) | built_in,)
 
 
 class _OldAlgorithm:
-    """A `Algorithm` was a named tuple, and one with no rule stood for `Serving`."""
+    """Reads old pickles, in which an `Algorithm` was a named tuple, and one with no rule stood for `Serving`."""
 
     def __new__(cls, name: str, rule: Rule | None, options: Any, *rest: Any) -> Any:
         if rule is None:
@@ -115,7 +117,7 @@ class _OldAlgorithm:
         return Algorithm(name, rule, options, *rest)
 
 
-_MODULES: dict[str, dict[str, object]] = {
+_OLD_MODULES: dict[str, dict[str, object]] = {
     "pure_embed._config": {"Feature": Feature, "Table": Table},
     "pure_embed._dense": {"Dense": dense_state.Dense, "_unpickle": dense_state._unpickle},
     "pure_embed._dense_spec": {"Leaf": Leaf},
@@ -150,18 +152,19 @@ _MODULES: dict[str, dict[str, object]] = {
 
 
 def _set_fields_of_optimizer(optimizer: object, stored: dict[str, object]) -> None:
-    """Older pickles have its algorithm under another name."""
+    """Older pickles hold the field `_algorithm` under the name `_method`."""
     vars(optimizer).update({"_algorithm" if name == "_method" else name: value for name, value in stored.items()})
 
 
 def install() -> None:
+    """Has pickle write the stored names, and lets it import the modules that older pickles name."""
     PerformanceWarning.__module__ = "pure_embed"  # a class is pickled by its module, and this one is public
-    classes = [each for each in _STORED.values() if isinstance(each, type)]
-    for kind in (*classes, table_state.Embeddings, dense_state.Dense, Spec, DenseSpec):
-        copyreg.pickle(kind, _reduce_algorithm if kind is Algorithm else _reduce)
+    classes = [stored for stored in _STORED.values() if isinstance(stored, type)]
+    for cls in (*classes, table_state.Embeddings, dense_state.Dense, Spec, DenseSpec):
+        copyreg.pickle(cls, _reduce_algorithm if cls is Algorithm else _reduce)
     for optimizer in (Optimizer, TensorOptimizer):
         optimizer.__setstate__ = _set_fields_of_optimizer  # type: ignore[union-attr]
     # Importing a module looks in `sys.modules` first, so one that is put there needs no file.
-    for name, contents in _MODULES.items():
+    for name, contents in _OLD_MODULES.items():
         module = sys.modules.setdefault(name, types.ModuleType(name))
         vars(module).update(contents)

@@ -1,4 +1,4 @@
-"""For models that rank all items: a loss, exact search, and the usual measures."""
+"""A loss, an exact search and the usual metrics, for models that rank all items."""
 
 from ._retrieval.losses import sampled_softmax
 from ._retrieval.measures import hit_rate, mrr, ndcg

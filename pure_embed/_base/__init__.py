@@ -1,1 +1,1 @@
-"""What every folder needs: errors, pytrees, checks of numbers, locks and tables of text."""
+"""What every folder needs: errors, pytrees, checks of numbers, locks, tracing and tables of text."""

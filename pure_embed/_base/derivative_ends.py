@@ -1,10 +1,9 @@
-"""Where a derivative of training ends: at the values that a state starts from, and at a step that is skipped."""
+"""Cuts a derivative of training off at a state's initial values and at skipped steps, and walks autograd's graph."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,14 +14,13 @@ from pure_embed_kernels.private_torch.modes import has_dispatch_mode
 from pure_embed_kernels.private_torch.modules import GRADIENT_OF_A_LEAF
 from pure_embed_kernels.private_torch.transforms import is_batched, is_tracked, is_transformed, without_transforms
 
-_node_of = operator.attrgetter("grad_fn")
 _conditions: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("conditions", default=None)
 
 
 def graph_behind(results: Iterable[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Any]:
     """Returns the nodes of autograd's graph that lead to the results, the nearest first."""
-    seen = {None, *map(_node_of, not_behind)}
-    nodes = list({*map(_node_of, results)} - seen)
+    seen = {None, *[tensor.grad_fn for tensor in not_behind]}
+    nodes: list[Any] = list({result.grad_fn for result in results} - seen)
     seen.update(nodes)
     for node in nodes:
         for earlier, _ in node.next_functions:
@@ -36,14 +34,15 @@ def leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) 
     """Returns the tensors that `backward` would give a gradient, if it stopped at those of `not_behind`."""
     leaves = [result for result in results if result.requires_grad and result.is_leaf]
     leaves += [node.variable for node in graph_behind(results, not_behind) if type(node) is GRADIENT_OF_A_LEAF]
-    left_out = set(map(id, not_behind))
+    left_out = {id(tensor) for tensor in not_behind}
     return [leaf for leaf in leaves if id(leaf) not in left_out]
 
 
 def as_first_value(tensor: Tensor, what: str, advice: str) -> Tensor:
-    """Detaches what comes from a module's parameters, which always require grad. `torch.func` passes through.
+    """Detaches an initial value that comes from a module's parameters, as those always require grad.
 
-    Any other tensor requires grad because someone wants a derivative by it, which would lack this part.
+    Any other tensor requires grad because someone wants a derivative by it. Detaching would make that derivative wrong,
+    so it is refused. The tensors of `torch.func` are returned as they are.
     """
     if is_transformed(tensor):
         return tensor
@@ -53,13 +52,13 @@ def as_first_value(tensor: Tensor, what: str, advice: str) -> Tensor:
 
 
 def detached_unless(where: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Takes what a step has computed, which `where` may skip.
+    """Detaches the tensors that a step has computed, if `where` is known to be false and so skips the step.
 
-    A skipped step is apt to hold NaN. A cotangent of 0 would come back from there as NaN, so none may go in.
+    A skipped step often holds NaN. A cotangent of 0 would come back from it as NaN, so no cotangent may enter it.
     """
-    seen = _conditions.get()
-    if seen is not None and not is_batched(where):
-        seen.append(without_transforms(where))
+    conditions = _conditions.get()
+    if conditions is not None and not is_batched(where):
+        conditions.append(without_transforms(where))
     if not is_tracked(tensors) or is_batched(where) or has_dispatch_mode() or torch.compiler.is_compiling() or where:
         return tensors
     return [tensor.detach() for tensor in tensors]
@@ -67,10 +66,10 @@ def detached_unless(where: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor
 
 @contextlib.contextmanager
 def collecting_conditions() -> Iterator[list[Tensor]]:
-    """Gives a list that gets the `where` of each update. Compiled code cannot ask whether that was false."""
-    seen: list[Tensor] = []
-    token = _conditions.set(seen)
+    """Collects the `where` of each update in a list, because compiled code cannot ask whether one was false."""
+    conditions: list[Tensor] = []
+    token = _conditions.set(conditions)
     try:
-        yield seen
+        yield conditions
     finally:
         _conditions.reset(token)

@@ -1,4 +1,4 @@
-"""What several modules need in order to say what went wrong."""
+"""Words errors and warnings, and takes the library's frames out of tracebacks."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from torch import Tensor
 
 _LARGE_BYTES = 16 << 20
 _NAMES_SHOWN = 12
-_OWN_MODULES = ("pure_embed._", "pure_embed_kernels.")
-_MODE = "pure_embed._purity.protection"  # which every call of torch in a loss passes through
+_LIBRARY_MODULES = ("pure_embed._", "pure_embed_kernels.")
+_PROTECTION_MODULE = "pure_embed._purity.protection"  # every call of torch in a loss passes through it
 
 
 class PerformanceWarning(UserWarning):
@@ -23,7 +23,7 @@ class PerformanceWarning(UserWarning):
 
 def warn_if_large(buffer: Tensor, message: str) -> None:
     if buffer.numel() * buffer.element_size() >= _LARGE_BYTES:
-        # From this one line, so that Python shows each message once.
+        # Python shows a message once for each line that warns, so all warnings are attributed to this line.
         warnings.warn(message, PerformanceWarning, stacklevel=1)
 
 
@@ -33,11 +33,11 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(shown[:_NAMES_SHOWN]) + more
 
 
-def unknown(kind: str, name: object, known: Iterable[str], where: str = "") -> ValueError:
+def unknown(what: str, name: object, known: Iterable[str], where: str = "") -> ValueError:
     names = list(known)
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"The choices are: {listed(names) or 'none'}."
-    return ValueError(f"There is no {kind} {name!r}{where}. {hint}")
+    return ValueError(f"There is no {what} {name!r}{where}. {hint}")
 
 
 def described(value: object) -> str:
@@ -55,34 +55,39 @@ def release_frames(error: BaseException | None) -> None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
+            if _module_of(frame).startswith(_LIBRARY_MODULES):
                 with contextlib.suppress(RuntimeError):  # it is still running
                     frame.clear()
         error = error.__context__
 
 
-def _is_plumbing(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith(
-        (*_OWN_MODULES, "torch._functorch.", "torch.nn.utils.stateless")
-    )
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _is_users_frame(frame: FrameType) -> bool:
+    return not _module_of(frame).startswith((*_LIBRARY_MODULES, "torch"))
+
+
+def _is_wrapper_frame(frame: FrameType) -> bool:
+    return _module_of(frame).startswith((*_LIBRARY_MODULES, "torch._functorch.", "torch.nn.utils.stateless"))
 
 
 def tidy_traceback(error: BaseException) -> None:
-    """For an error that leaves a step. It drops the library's frames that only lead to the user's code."""
+    """Drops the library's frames that only lead to the user's code, from an error that leaves a step."""
     release_frames(error)
     entries = []
     entry = error.__traceback__
     while entry is not None:
         entries.append(entry)
         entry = entry.tb_next
-    is_users = [
-        not each.tb_frame.f_globals.get("__name__", "").startswith((*_OWN_MODULES, "torch")) for each in entries
-    ]
-    last_of_user = max((place for place, holds in enumerate(is_users) if holds), default=0)
+    last_of_user = max((index for index, entry in enumerate(entries) if _is_users_frame(entry.tb_frame)), default=0)
     shortened = None
-    for place, each in reversed(list(enumerate(entries))):
-        is_mode = each.tb_frame.f_globals.get("__name__") == _MODE and each.tb_next is not None
-        if not is_mode and (place >= last_of_user or not _is_plumbing(each.tb_frame)):
-            line = each.tb_lineno or each.tb_frame.f_code.co_firstlineno  # Ctrl-C can come in a jump that has none
-            shortened = TracebackType(shortened, each.tb_frame, each.tb_lasti, line)
+    for index, entry in reversed(list(enumerate(entries))):
+        frame = entry.tb_frame
+        only_forwards_a_call = _module_of(frame) == _PROTECTION_MODULE and entry.tb_next is not None
+        leads_to_user = index < last_of_user and _is_wrapper_frame(frame)
+        if not only_forwards_a_call and not leads_to_user:
+            line = entry.tb_lineno or frame.f_code.co_firstlineno  # Ctrl-C can come in a jump that has no line number
+            shortened = TracebackType(shortened, frame, entry.tb_lasti, line)
     error.__traceback__ = shortened

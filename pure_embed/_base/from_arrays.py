@@ -1,4 +1,4 @@
-"""Tensors from the arrays and frames of NumPy, pandas, Arrow, polars and SciPy. Only NumPy is imported."""
+"""Makes tensors from the arrays and frames of NumPy, pandas, Arrow, polars and SciPy. Only NumPy is imported."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .errors import described
 
-_BAGS = list | tuple | np.ndarray | Tensor
+_BAG_TYPES = list | tuple | np.ndarray | Tensor
 
 ID_DTYPES = torch.int64, torch.int32
 
@@ -39,7 +39,7 @@ def column_names(frame: Any) -> list[Any]:
 
 
 def _count_missing(value: Any) -> int:
-    """NumPy would get NaN for those of Arrow, polars and the nullable columns of pandas."""
+    """Counts the nulls of Arrow, polars and pandas' nullable columns, which NumPy would silently turn into NaN."""
     if is_data_frame(value):
         return 0
     if library_of(value) in ("pyarrow", "polars"):
@@ -48,7 +48,7 @@ def _count_missing(value: Any) -> int:
     return int(value.isna().sum()) if is_nullable else 0
 
 
-def _numbers(value: object, what: str) -> np.ndarray:
+def _as_numeric_array(value: object, what: str) -> np.ndarray:
     array = np.asarray(value)
     if missing := _count_missing(value):
         raise TypeError(f"{what} must be numbers with none missing, but {missing:,} are. Fill them in, or drop them.")
@@ -63,104 +63,104 @@ def _numbers(value: object, what: str) -> np.ndarray:
 
 
 def as_tensor(value: object, what: str) -> Any:
-    """A copy of an array, in which all integers are int64. Anything else is returned as it is.
+    """Copies an array into a tensor, in which all integers are int64. Anything else is returned as it is.
 
-    Even Arrow's memory can change, as it often is that of pandas or NumPy.
+    Even an Arrow array is copied. It often shares memory with pandas or NumPy, so it can change too.
     """
     if not is_array(value):
         return value
-    array = _numbers(value, what)
+    array = _as_numeric_array(value, what)
     dtype = np.int64 if array.dtype.kind in "iu" else array.dtype.newbyteorder("=")
     return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
 
 
 def list_or_array_as_tensor(value: object, what: str) -> Any:
-    """`as_tensor`, which also takes a list."""
+    """Does what `as_tensor` does, and also converts a list."""
     if type(value) is list:
         value = np.array(value, dtype=None if value else np.int64)
     return as_tensor(value, what)
 
 
 def holds_numbers(value: object) -> bool:
-    """Whether it is an array of which `as_tensor` makes a tensor that means the same."""
+    """Whether this is an array that `as_tensor` can convert without changing its meaning."""
     return is_array(value) and not is_data_frame(value) and np.asarray(value).dtype.kind in "iufb"
 
 
 class Lists(NamedTuple):
-    """A column of lists. One that is missing counts as empty."""
+    """A column of lists. A missing list counts as empty."""
 
-    elements: Any  # of all the lists, as a flat array of the column's library, or as a list
+    elements: Any  # all the lists end to end, as a flat array of the column's library, or as a list
     offsets: Tensor
 
 
 def as_lists(column: Any) -> Lists | None:
-    """Returns None for what is not a column of lists."""
+    """Reads a column of lists. Returns None for anything else."""
     library = library_of(column)
     if library == "pandas" and hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
         return as_lists(column.array.__arrow_array__())
     if is_data_frame(column):
         return None
     if library == "pyarrow":
-        return _of_arrow(column)
+        return _lists_from_arrow(column)
     if library == "polars":
-        return _of_polars(column)
-    return _of_python(list(column)) if _is_of_objects(column) or type(column) is list else None
+        return _lists_from_polars(column)
+    return _lists_from_python(list(column)) if _has_object_dtype(column) or type(column) is list else None
 
 
 def as_bags(column: Any) -> Lists | None:
-    """Ids are never objects, so a column of objects is one of lists even if all of them are missing."""
-    if not _is_of_objects(column) or not all(map(_is_missing, column)):
+    """Reads a column of bags. Ids are never objects, so a column of objects holds bags even if all are missing."""
+    if not _has_object_dtype(column) or not all(map(_is_missing, column)):
         return as_lists(column)
-    return _lists([], [0] * len(column))
+    return _lists_from_lengths([], [0] * len(column))
 
 
-def _is_of_objects(column: Any) -> bool:
+def _has_object_dtype(column: Any) -> bool:
     dtype = getattr(column, "dtype", None)
     return is_array(column) and isinstance(dtype, np.dtype) and dtype.kind == "O" and column.ndim == 1
 
 
-def _lists(elements: Any, lengths: object) -> Lists:
-    """Without any element, a column has no type of element to go by."""
+def _lists_from_lengths(elements: Any, lengths: object) -> Lists:
+    """A column without elements has no reliable element type, so its elements become an empty list."""
     offsets = torch.from_numpy(np.concatenate([[0], np.cumsum(np.asarray(lengths), dtype=np.int64)]))
     return Lists(elements if len(elements) else [], offsets)
 
 
-def _of_arrow(column: Any) -> Lists | None:
+def _lists_from_arrow(column: Any) -> Lists | None:
     if "list" not in str(getattr(column, "type", "")).partition("<")[0]:
         return None
     if hasattr(column, "chunks"):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return _lists(column.flatten(), column.value_lengths().fill_null(0))
+    return _lists_from_lengths(column.flatten(), column.value_lengths().fill_null(0))
 
 
-def _of_polars(column: Any) -> Lists | None:
+def _lists_from_polars(column: Any) -> Lists | None:
     if not hasattr(getattr(column, "dtype", None), "inner"):
         return None
     lists = column.arr.to_list() if hasattr(column.dtype, "size") else column
     lengths = lists.list.len().fill_null(0)
-    # polars would make a null of an empty list.
+    # Empty lists are filtered out, because `explode` would turn each into a null.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return _lists(lists.filter(lengths > 0).explode(), lengths)
+        return _lists_from_lengths(lists.filter(lengths > 0).explode(), lengths)
 
 
 def _is_missing(row: object) -> bool:
     return row is None or (isinstance(row, float) and math.isnan(row)) or type(row).__name__ == "NAType"
 
 
-def _of_python(rows: list[Any]) -> Lists | None:
+def _lists_from_python(rows: list[Any]) -> Lists | None:
     is_missing = list(map(_is_missing, rows))
     present = [row for row, missing in zip(rows, is_missing, strict=True) if not missing]
-    if not present or not all(isinstance(row, _BAGS) and getattr(row, "ndim", 1) == 1 for row in present):
+    if not present or not all(isinstance(row, _BAG_TYPES) and getattr(row, "ndim", 1) == 1 for row in present):
         return None
     lengths = [0 if missing else len(row) for row, missing in zip(rows, is_missing, strict=True)]
     elements = itertools.chain.from_iterable(row if isinstance(row, list | tuple) else row.tolist() for row in present)
-    return _lists(list(elements), lengths)
+    return _lists_from_lengths(list(elements), lengths)
 
 
 def check_tensor(owner: str, what: str, tensor: object, device: torch.device | None) -> Tensor:
-    is_real = what == "weights"
-    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() if is_real else tensor.dtype in ID_DTYPES):
-        expected = "a floating-point" if is_real else "an int32 or int64"
+    is_weights = what == "weights"
+    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() if is_weights else tensor.dtype in ID_DTYPES):
+        expected = "a floating-point" if is_weights else "an int32 or int64"
         raise TypeError(f"The {what} of {owner} must be {expected} tensor, not {described(tensor)}.")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"The {what} of {owner} must be a dense tensor. Pass uneven bags as pe.Jagged.")

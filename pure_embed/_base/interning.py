@@ -13,11 +13,11 @@ from .locking import under
 
 
 class Interned:
-    """Traced code names it by `key`, because one string is cheap to guard."""
+    """An object that a `Registry` shares. Traced code names it by `key`, because one string is cheap to guard."""
 
     key: str
     identity: object
-    family: weakref.WeakSet[Interned]  # those whose descriptions differ only in the user's functions and classes
+    family: weakref.WeakSet[Interned]  # the objects that differ from this one only in the user's code
 
     def __deepcopy__(self, _memo: object) -> Interned:
         return self
@@ -27,10 +27,10 @@ T = TypeVar("T", bound=Interned)
 
 
 class Registry(Generic[T]):
-    """Keeps nothing alive.
+    """Finds interned objects by key or by description. It holds them weakly, so it keeps none alive.
 
     A description that is made again gets the key that it had, so that compiled graphs still fit. The user's functions
-    are no part of a key, as graphs guard those themselves.
+    do not affect a key, because graphs guard those themselves.
     """
 
     def __init__(self) -> None:
@@ -48,15 +48,15 @@ class Registry(Generic[T]):
         return self._by_key.get(key)
 
     def intern(self, identity: object, data: object, make: Callable[[], T]) -> T:
-        """The live object whose identity equals this one, or else a new one. `data` is all of it that is not code."""
+        """Returns the live object with this identity, or a new one. `data` is the identity without the user's code."""
         digest = hashlib.sha256(ascii(data).encode()).hexdigest()[:20]
         return under([self._lock], self._intern, identity, digest, make)
 
     def _intern(self, identity: object, digest: str, make: Callable[[], T]) -> T:
         family = self._families.setdefault(digest, weakref.WeakSet())
-        for each in list(family):
-            if each.identity == identity:
-                return self[each.key]
+        for existing in list(family):
+            if existing.identity == identity:
+                return self[existing.key]
         new = make()
         keys = (f"{digest}-{number}" for number in itertools.count())
         new.key = next(key for key in keys if key not in self._by_key)

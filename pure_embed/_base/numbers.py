@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from pure_embed_kernels.private_torch.transforms import is_batched, transforms_i
 
 from .errors import described
 
+T = TypeVar("T")
+
 
 def whole_number(what: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -24,7 +26,7 @@ def whole_number(what: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
-def runs_at_once() -> bool:
+def is_running_eagerly() -> bool:
     """Whether operations give real tensors, and no tracer records them. `grad`, `jvp` and `vmap` may be in force."""
     is_traced = torch.compiler.is_compiling() or has_dispatch_mode() or torch.jit.is_tracing()
     return not is_traced and "Functionalize" not in transforms_in_force()
@@ -32,7 +34,7 @@ def runs_at_once() -> bool:
 
 def is_on_the_host(tensor: Tensor) -> bool:
     """Whether Python can read its values without waiting for a device, and without fixing them in a graph."""
-    return runs_at_once() and type(tensor) is Tensor and tensor.is_cpu and not is_batched(tensor)
+    return is_running_eagerly() and type(tensor) is Tensor and tensor.is_cpu and not is_batched(tensor)
 
 
 def is_complex(value: object) -> bool:
@@ -42,7 +44,7 @@ def is_complex(value: object) -> bool:
 def as_number(
     value: Any, what: str, device: torch.device, dtype: torch.dtype = torch.float64, members: tuple[int, ...] = ()
 ) -> Tensor:
-    """A new tensor on `device`, made without waiting for it: of no axes, or with a number for each of `members`."""
+    """Returns a new tensor on `device`, made without waiting for it. It has no axes, or the shape `members`."""
     if members and isinstance(value, list | tuple | np.ndarray):
         value = torch.as_tensor(np.asarray(value))
     is_number = isinstance(value, numbers.Number | np.bool_)
@@ -59,15 +61,15 @@ def as_number(
     return torch.ones((), dtype=dtype, device=device) * value
 
 
-def traceable(value: object) -> Any:
-    """A float becomes a tensor while tracing: passed on as it is, its value would be fixed in the graph."""
+def traceable(value: T) -> T | Tensor:
+    """Turns a float into a tensor while tracing, because otherwise its value would be fixed in the graph."""
     if torch.compiler.is_dynamo_compiling() and isinstance(value, float):
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     return value
 
 
 def as_condition(where: object, device: torch.device) -> Tensor | None:
-    """An update's `where` as a boolean of no axes on `device`."""
+    """Returns an update's `where` as a boolean tensor of no axes on `device`."""
     if where is None:
         return None
     if isinstance(where, bool):

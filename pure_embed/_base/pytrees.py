@@ -1,4 +1,4 @@
-"""Frozen dataclasses as pytrees, for optree and for torch alike."""
+"""Registers frozen dataclasses as pytrees, with both optree and torch, and moves them between devices."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from pure_embed_kernels.private_torch import pytree
 from .interning import Registry
 
 PyTree: TypeAlias = Any  # any nest of containers that torch can flatten
+_Context: TypeAlias = tuple[tuple[Any, ...], tuple[bool, ...]]  # the static values, and which other fields are set
 
 NAMESPACE = "pure_embed"
 T = TypeVar("T")
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 class Movable:
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> Self:
-        """This value with its tensors on `device`. Those that are there already are shared, not copied.
+        """Returns this value with its tensors on `device`. Those that are there already are shared, not copied.
 
         A placed table stays where it is, unless it moves to another device. Then it lies in that device's memory.
         """
@@ -31,7 +32,7 @@ class Movable:
         return pytree.tree_map_only(Tensor, lambda leaf: _moved(leaf, target, non_blocking), self)
 
     def pin_memory(self) -> Self:
-        """For `DataLoader(pin_memory=True)`."""
+        """Returns this value in pinned memory. `DataLoader(pin_memory=True)` calls this method."""
         return pytree.tree_map_only(Tensor, Tensor.pin_memory, self)
 
 
@@ -63,9 +64,9 @@ pytree.register_pytree_node(
 def node(
     *, static: tuple[str, ...] = (), registry: Registry[Any] | None = None, takes_axes: bool = False
 ) -> Callable[[type[T]], type[T]]:
-    """Makes a class a frozen dataclass and a pytree. The `static` fields come first, and are no leaves.
+    """Makes a class a frozen dataclass and a pytree. The `static` fields come first, and are not leaves.
 
-    With a `registry`, the one static field is an object of it. With `takes_axes`, an instance can be vmap's `in_dims`.
+    With a `registry`, the one static field is interned there. With `takes_axes`, an instance can be vmap's `in_dims`.
     """
 
     def register(cls: Any) -> Any:
@@ -76,8 +77,8 @@ def node(
         else:
             _register_by_presence(cls, static, names, registry)
 
-        def unflatten(fixed: Any, children: Iterable[Any]) -> Any:
-            return cls(*fixed, *children)
+        def unflatten(static_values: Any, children: Iterable[object]) -> Any:
+            return cls(*static_values, *children)
 
         optree.register_pytree_node(
             cls,
@@ -91,26 +92,26 @@ def node(
     return register
 
 
-def _fields(tree: object, names: tuple[str, ...]) -> list[Any]:
+def _fields(tree: object, names: tuple[str, ...]) -> list[object]:
     return [getattr(tree, name) for name in names]
 
 
 def _register_by_presence(
-    cls: Any, static: tuple[str, ...], names: tuple[str, ...], registry: Registry[Any] | None
+    cls: type, static: tuple[str, ...], names: tuple[str, ...], registry: Registry[Any] | None
 ) -> None:
-    """Which fields are None goes into the structure. Exported programs hold this form."""
+    """Registers a class whose structure records which fields are None. Exported programs store that structure."""
 
-    def flatten(tree: object) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten(tree: object) -> tuple[list[object], _Context]:
         children = _fields(tree, names)
         present = tuple([child is not None for child in children])
         return [child for child in children if child is not None], (tuple(_fields(tree, static)), present)
 
-    def unflatten(children: Iterable[Any], context: tuple[Any, ...]) -> Any:
-        fixed, present = context
+    def unflatten(children: Iterable[object], context: _Context) -> object:
+        static_values, present = context
         remaining = iter(children)
-        return cls(*fixed, *[next(remaining) if there else None for there in present])
+        return cls(*static_values, *[next(remaining) if is_present else None for is_present in present])
 
-    def flatten_with_keys(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten_with_keys(tree: object) -> tuple[list[Any], _Context]:
         children, context = flatten(tree)
         keys = [pytree.GetAttrKey(name) for name in names if getattr(tree, name) is not None]
         return list(zip(keys, children, strict=True)), context
@@ -125,40 +126,43 @@ def _register_by_presence(
     )
 
 
-def _register_with_axes(cls: Any, names: tuple[str, ...], stored_as: str) -> None:
-    """Every field is a child, so that None among axes can stand for a field that a real instance has."""
+def _register_with_axes(cls: type, names: tuple[str, ...], serialized_name: str) -> None:
+    """Registers every field as a child, so that None in `in_dims` can stand for a field that a real instance has."""
 
-    def flatten(tree: object) -> tuple[list[Any], None]:
+    def flatten(tree: object) -> tuple[list[object], None]:
         children = _fields(tree, names)
         if _holds_axes(children[0]):
             return children, None
         return [_ABSENT if child is None else child for child in children], None
 
-    def unflatten(children: Iterable[Any], _: None) -> Any:
+    def unflatten(children: Iterable[object], _: None) -> object:
         return cls(**dict(zip(names, children, strict=True)))
 
-    def flatten_with_keys(tree: Any) -> tuple[list[Any], None]:
+    def flatten_with_keys(tree: object) -> tuple[list[Any], None]:
         return list(zip(map(pytree.GetAttrKey, names), flatten(tree)[0], strict=True)), None
 
     pytree.register_pytree_node(
-        cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys, serialized_type_name=stored_as
+        cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys, serialized_type_name=serialized_name
     )
 
 
 def _holds_axes(first_field: object) -> bool:
-    """A real instance has tensors there. vmap checks each axis, and None, in `in_dims`."""
+    """Whether an instance is vmap's `in_dims`, and so has axes or None where a real instance has tensors.
+
+    vmap checks each of those, so there None must stay a leaf.
+    """
     if type(first_field) is dict and first_field:
         first_field = next(iter(first_field.values()))
     return first_field is None or type(first_field) is int
 
 
 def register_subclass(cls: Any) -> None:
-    """Makes a user's subclass a pytree at its first instance: only then are its fields and own registrations known."""
+    """Makes a user's subclass a pytree at its first instance. Only then are its fields and registrations known."""
 
-    def new(kind: type, *_: object, **__: object) -> object:
+    def new(subclass: type, *_: object, **__: object) -> object:
         if not torch.compiler.is_dynamo_compiling():
-            _register_once(kind)
-        return object.__new__(kind)
+            _register_once(subclass)
+        return object.__new__(subclass)
 
     if "__new__" not in vars(cls):
         cls.__new__ = staticmethod(new)
@@ -180,13 +184,13 @@ def _register_once(cls: Any) -> None:
 
 
 def _stored_by_key(registry: Registry[Any]) -> dict[str, Any]:
-    """`torch.export` writes the structure of a program's inputs as JSON."""
+    """Returns hooks that store a spec as its key, because `torch.export` writes the structure of inputs as JSON."""
 
-    def dump(context: tuple[Any, ...]) -> list[Any]:
+    def dump(context: _Context) -> list[object]:
         (spec,), present = context
         return [spec.key, present]
 
-    def restore(data: list[Any]) -> tuple[Any, ...]:
+    def restore(data: list[Any]) -> _Context:
         key, present = data
         return (registry.get(key),), tuple(present)
 

@@ -22,13 +22,13 @@ class Sheet(NamedTuple):
 
 
 def is_readable(state: object) -> bool:
-    """Not so while tracing, or after a tree_map has put other things in place of the leaves."""
+    """Whether a state's values can be shown: not while tracing, nor after a tree_map has replaced its tensors."""
     leaves = pytree.tree_leaves(state)
-    return is_plain_eager() and bool(leaves) and all(isinstance(x, Tensor) and not x.is_meta for x in leaves)
+    return is_plain_eager() and bool(leaves) and all(isinstance(leaf, Tensor) and not leaf.is_meta for leaf in leaves)
 
 
 def value_range(tensor: Tensor) -> str:
-    """One number, or the range of a stack's."""
+    """Formats one number, or the range of the numbers in a stack."""
     values = tensor.detach().flatten().tolist()
     if tensor.is_complex() or not values:
         return ", ".join(dict.fromkeys(f"{value:g}" for value in values))
@@ -44,10 +44,10 @@ def byte_size(count: float) -> str:
     return f"{count:.4g} TiB"
 
 
-def state_title(kind: str, step: Tensor, buffers: object) -> str:
+def state_title(class_name: str, step: Tensor, buffers: object) -> str:
     stacked = f", a stack of {' by '.join(map(str, step.shape))}" if step.dim() else ""
-    held = sum(buffer.numel() * buffer.element_size() for buffer in pytree.tree_leaves(buffers))
-    return f"{kind} at step {value_range(step)}{stacked}, {byte_size(held)} on {step.device}"
+    total_bytes = sum(buffer.numel() * buffer.element_size() for buffer in pytree.tree_leaves(buffers))
+    return f"{class_name} at step {value_range(step)}{stacked}, {byte_size(total_bytes)} on {step.device}"
 
 
 def printable(name: str) -> str:
@@ -55,34 +55,39 @@ def printable(name: str) -> str:
 
 
 def with_rest(rows: list[tuple[str, ...]], total: int) -> list[tuple[str, ...]]:
-    return rows if total == len(rows) else [*rows, (f"and {total - len(rows):,} more", *[""] * (len(rows[0]) - 1))]
+    """Adds a row that says how many of the `total` rows are not shown."""
+    if total == len(rows):
+        return rows
+    empty_cells = [""] * (len(rows[0]) - 1)
+    return [*rows, (f"and {total - len(rows):,} more", *empty_cells)]
 
 
-def as_text(sheets: list[Sheet]) -> str:
+def as_text(tables: list[Sheet]) -> str:
     lines = []
-    for title, columns, rows in sheets:
+    for title, columns, rows in tables:
         widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows)] if rows else []
-        lines += [title, *("  " + line for line in table)]
+        aligned = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows)] if rows else []
+        lines += [title, *("  " + line for line in aligned)]
     return "\n".join(lines)
 
 
-def as_html(sheets: list[Sheet]) -> str:
-    def row(cells: tuple[str, ...], tag: str) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(x)}</{tag}>' for x in cells) + "</tr>"
+def as_html(tables: list[Sheet]) -> str:
+    def html_row(cells: tuple[str, ...], tag: str) -> str:
+        tagged = [f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in cells]
+        return f"<tr>{''.join(tagged)}</tr>"
 
-    parts = []
-    for title, columns, rows in sheets:
-        parts.append(f"<p><b>{html.escape(title)}</b></p>")
+    pieces = []
+    for title, columns, rows in tables:
+        pieces.append(f"<p><b>{html.escape(title)}</b></p>")
         if rows:
-            body = "".join(row(each, "td") for each in rows)
-            parts.append(f"<table><thead>{row(columns, 'th')}</thead><tbody>{body}</tbody></table>")
+            body = "".join(html_row(row, "td") for row in rows)
+            pieces.append(f"<table><thead>{html_row(columns, 'th')}</thead><tbody>{body}</tbody></table>")
     # The classes keep a notebook from setting a name between dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(pieces)}</div>'
 
 
 class Displayed:
-    """Prints as its `_sheets`, in a notebook too. Those read no weights, so they rebuild no snapshot."""
+    """Prints as tables of text, in a notebook too. They show no weights, so printing rebuilds no snapshot."""
 
     def _sheets(self) -> list[Sheet]:
         raise NotImplementedError
@@ -95,7 +100,7 @@ class Displayed:
 
 
 def describe_leaves(title: str, tree: object) -> Sheet:
-    """Any pytree. Only tensors of one number, or of one for each member, show their values."""
+    """Lists the leaves of any pytree. Only tensors of one number, or of one for each member, show their values."""
     found = pytree.tree_leaves_with_path(tree)
     rows: list[tuple[str, ...]] = [
         (printable(title + pytree.keystr(path)), _describe_leaf(leaf)) for path, leaf in found[:ROWS_SHOWN]
@@ -106,7 +111,7 @@ def describe_leaves(title: str, tree: object) -> Sheet:
 def _describe_leaf(leaf: object) -> str:
     if not isinstance(leaf, Tensor):
         return printable(reprlib.repr(leaf))
-    form = f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
+    dtype_and_shape = f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
     if leaf.layout != torch.strided:
-        return f"{form}, {str(leaf.layout).removeprefix('torch.')}"
-    return f"{value_range(leaf)}, {form}" if leaf.dim() <= 1 and is_readable(leaf) else form
+        return f"{dtype_and_shape}, {str(leaf.layout).removeprefix('torch.')}"
+    return f"{value_range(leaf)}, {dtype_and_shape}" if leaf.dim() <= 1 and is_readable(leaf) else dtype_and_shape

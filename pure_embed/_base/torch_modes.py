@@ -40,34 +40,38 @@ def without_gradients(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def making_leaves(function: Callable[P, R]) -> Callable[P, R]:
-    """Leaves are never inference tensors, which would break a later backward pass and cause recompiles."""
-    outside = without_gradients(function)
+    """Runs `function` outside inference mode, because it makes the leaves of a state.
+
+    An inference tensor in a state would break a later backward pass and cause recompiles.
+    """
+    outside_inference = without_gradients(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
-            return outside(*args, **kwargs)
+            return outside_inference(*args, **kwargs)
         return function(*args, **kwargs)
 
     return call
 
 
 def tidied_if_interrupted(function: Callable[P, R]) -> Callable[P, R]:
-    """For a function that runs torch's own context managers, as `torch.func.grad` and compiled graphs do.
+    """Restores torch's modes if Ctrl-C interrupts `function`, and shortens the traceback of any other error.
 
-    Ctrl-C can leave one of those suspended for as long as the traceback lives, which in a notebook is long.
+    It is for a function that runs torch's context managers, as `torch.func.grad` and compiled graphs do. Ctrl-C can
+    leave one of those suspended for as long as the traceback lives, which in a notebook is long.
     """
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
-        had_gradients = torch.is_grad_enabled()
+        was_grad_enabled = torch.is_grad_enabled()
         depth = function_mode_depth()
         try:
             return function(*args, **kwargs)
         except KeyboardInterrupt as interrupt:
-            restore_modes(interrupt, had_gradients, depth)
+            restore_modes(interrupt, was_grad_enabled, depth)
             raise
         except Exception as error:
             tidy_traceback(error)
@@ -76,7 +80,8 @@ def tidied_if_interrupted(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def restore_modes(interrupt: KeyboardInterrupt, had_gradients: bool, function_modes: int) -> None:
+def restore_modes(interrupt: KeyboardInterrupt, was_grad_enabled: bool, depth: int) -> None:
+    """Ends the context managers that Ctrl-C left suspended, and puts back grad mode and the stack of modes."""
     traceback.clear_frames(interrupt.__traceback__)
-    torch.set_grad_enabled(had_gradients)
-    leave_function_modes(function_modes)
+    torch.set_grad_enabled(was_grad_enabled)
+    leave_function_modes(depth)

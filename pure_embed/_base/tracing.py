@@ -1,4 +1,4 @@
-"""Keeps the library's own Python out of the way of torch.compile's tracer, without importing that tracer.
+"""Keeps the library's Python out of the way of torch.compile's tracer, without importing that tracer.
 
 Traced code hands only strings and tensors to `opaque` functions. They run as ordinary Python when the graph is built,
 so compiling is quick, and a call's guards do not grow with the number of tables.
@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _not_yet_allowed: list[Callable[..., Any]] = []
 OPAQUE_NAMES: list[str] = []
 _preparations: list[Callable[[bool], None]] = []
-# It is true while the tracer works for `jit` or `scan`, and not for a user's own `torch.compile`.
+# This is true while the tracer works for `jit` or `scan`, and false under a user's `torch.compile`.
 tracing_for_library = contextvars.ContextVar("tracing_for_library", default=False)
 
 
@@ -34,13 +34,13 @@ def static(function: F) -> F:
 
 @static
 def is_exporting() -> bool:
-    """Asked outside the tracer, which in torch 2.11 says yes under torch.compile too."""
+    """Asks from outside the tracer, because in torch 2.11 the tracer says yes under torch.compile too."""
     return torch.compiler.is_exporting()
 
 
 @static
 def is_tracing_vmap() -> bool:
-    """`is_under_vmap`, in a form that traced code can ask."""
+    """Wraps `is_under_vmap` so that traced code can call it."""
     return is_under_vmap()
 
 
@@ -51,7 +51,7 @@ def before_tracing(prepare: Callable[[bool], None]) -> Callable[[bool], None]:
 
 
 @static
-def _meet_compiler() -> None:
+def _prepare_tracer() -> None:
     for prepare in _preparations:
         prepare(tracing_for_library.get())
     while _not_yet_allowed:
@@ -61,12 +61,13 @@ def _meet_compiler() -> None:
 def opaque(function: F) -> F:
     """The tracer records a call of `function`, and only the operations that it runs reach the compiler."""
     _not_yet_allowed.append(function)
-    hidden = [function]  # the tracer decides what a function is when it first loads it
+    # The tracer decides how to treat a function when it first loads it. The list puts that off until it is allowed.
+    hidden = [function]
 
     @functools.wraps(function)
     def call(*arguments: object) -> object:
         if is_dynamo_compiling():
-            _meet_compiler()
+            _prepare_tracer()
         return hidden[0](*arguments)
 
     _name_for_graphs(function)
@@ -74,7 +75,10 @@ def opaque(function: F) -> F:
 
 
 def _name_for_graphs(function: Callable[..., object]) -> None:
-    """A graph can be cached only if each function in it can be imported, and the wrapper has taken this one's name."""
+    """Makes `function` importable under a new name, because the wrapper takes its old one.
+
+    A graph can be cached only if each function in it can be imported.
+    """
     function.__name__ = function.__qualname__ = f"{function.__name__}_in_graph"
     setattr(sys.modules[function.__module__], function.__name__, function)
     OPAQUE_NAMES.append(f"{function.__module__}.{function.__name__}")
