@@ -19,7 +19,7 @@ from .._optim.algorithm import Optimizer
 from .._optim.tensor_optimizers import TensorAlgorithm, TensorOptimizer, TensorSlot
 from .hyper import with_dense_hyper
 from .spec import NOT_TRAINED, Bucket, DenseUsage, Leaf, Role, intern_dense
-from .state import Dense, like_params
+from .state import Dense, flatten_like_params
 from .ties import sources_of
 
 Choice: TypeAlias = Optimizer | TensorOptimizer | None
@@ -48,29 +48,34 @@ def init(params: PyTree, optimizer: Optimizer | TensorOptimizer | Callable[[str]
     """
     if not isinstance(optimizer, Optimizer | TensorOptimizer) and not callable(optimizer):
         raise TypeError(f"dense.init needs an optimizer, such as pe.adam(lr=0.001), not {optimizer!r}.")
-    found = pytree.tree_leaves_with_path(params)
-    names = [f"params{pytree.keystr(path)}" for path, _ in found]
-    given = [leaf for _, leaf in found]
+    with_paths = pytree.tree_leaves_with_path(params)
+    names = [f"params{pytree.keystr(path)}" for path, _ in with_paths]
+    given = [leaf for _, leaf in with_paths]
     device = _common_device(given, names)
     sources = sources_of(given, names)
-    choices = [_choice(optimizer, path, leaf, name) for (path, leaf), name in zip(found, names, strict=True)]
+    choices = [
+        _optimizer_for_leaf(optimizer, path, leaf, name) for (path, leaf), name in zip(with_paths, names, strict=True)
+    ]
     advice = "Detach it, or differentiate by it with torch.func.grad."
     tensors = [as_first_value(leaf, f"Parameter {name}", advice) for leaf, name in zip(given, names, strict=True)]
 
-    for_all = None if callable(optimizer) else optimizer
-    usages, roles, slots = _assigned(choices, sources, tensors, names, for_all)
+    shared_optimizer = None if callable(optimizer) else optimizer
+    usages, roles, slots = _assign_usages(choices, sources, tensors, names, shared_optimizer)
     leaves = tuple(Leaf(name, tuple(leaf.shape), leaf.dtype) for name, leaf in zip(names, tensors, strict=True))
     spec = intern_dense(params, leaves, usages, roles)
     by_bucket = []
     for bucket in spec.buckets:
-        flat = spec.flatten(bucket, [tensors[i] for i in bucket.leaves], bucket.dtype.to_real())
-        first = bucket.leaves[0]
-        by_bucket.append([flat, *(slots[first] if first in slots else _row_slots(bucket, choices, device))])
+        flat = spec.flatten(bucket, [tensors[leaf] for leaf in bucket.leaves], bucket.dtype.to_real())
+        first_leaf = bucket.leaves[0]
+        bucket_slots = slots[first_leaf] if first_leaf in slots else _row_slots(bucket, choices, device)
+        by_bucket.append([flat, *bucket_slots])
     step = torch.zeros((), dtype=torch.int64, device=device)
-    blank = Dense(spec, spec.arranged(by_bucket), (step.new_zeros(1),) * len(spec.hyper), step)
-    if for_all is not None:
-        return with_dense_hyper(blank, _values_of(for_all))
-    return with_dense_hyper(blank, {name: _by_leaf(blank, name, choices) for name in spec.hyper})
+    without_hyper = Dense(spec, spec.arrange_buffers(by_bucket), (step.new_zeros(1),) * len(spec.hyper), step)
+    if shared_optimizer is not None:
+        return with_dense_hyper(without_hyper, _initial_hyper(shared_optimizer))
+    return with_dense_hyper(
+        without_hyper, {name: _initial_hyper_by_leaf(without_hyper, name, choices) for name in spec.hyper}
+    )
 
 
 def _common_device(leaves: Sequence[object], names: Sequence[str]) -> torch.device:
@@ -84,10 +89,10 @@ def _common_device(leaves: Sequence[object], names: Sequence[str]) -> torch.devi
     return device
 
 
-def _choice(optimizer: object, path: pytree.KeyPath, leaf: Tensor, name: str) -> Choice:
+def _optimizer_for_leaf(optimizer: object, path: pytree.KeyPath, leaf: Tensor, name: str) -> Choice:
     if isinstance(leaf, torch.nn.Parameter) and not leaf.requires_grad:
         return None
-    choice = optimizer(".".join(map(_word, path))) if callable(optimizer) else optimizer
+    choice = optimizer(".".join(map(_path_entry_text, path))) if callable(optimizer) else optimizer
     if not isinstance(choice, Optimizer | TensorOptimizer | None):
         raise TypeError(f"The choice for {name} must be an optimizer or None, not {choice!r}.")
     if isinstance(choice, Optimizer) and choice._algorithm.read:
@@ -95,16 +100,20 @@ def _choice(optimizer: object, path: pytree.KeyPath, leaf: Tensor, name: str) ->
     return choice
 
 
-def _word(entry: Any) -> str:
-    """Of a pytree's path: a dict's key, a list's index or a field's name."""
+def _path_entry_text(entry: Any) -> str:
+    """Returns the dict key, list index or field name in one entry of a pytree's path."""
     return str(dataclasses.astuple(entry)[0])
 
 
-def _assigned(
-    choices: Sequence[Choice], sources: Sequence[int], tensors: Sequence[Tensor], names: Sequence[str], for_all: Choice
+def _assign_usages(
+    choices: Sequence[Choice],
+    sources: Sequence[int],
+    tensors: Sequence[Tensor],
+    names: Sequence[str],
+    shared_optimizer: Choice,
 ) -> tuple[tuple[DenseUsage, ...], tuple[Role, ...], dict[int, list[Tensor]]]:
-    """The usages, each leaf's role, and the slots of the leaves whose rule takes whole tensors."""
-    usages: list[DenseUsage] = [for_all._algorithm] if isinstance(for_all, Optimizer) else []
+    """Returns the usages, each leaf's role, and the initial slots of the leaves whose rule takes whole tensors."""
+    usages: list[DenseUsage] = [shared_optimizer._algorithm] if isinstance(shared_optimizer, Optimizer) else []
     roles: list[Role] = []
     slots = {}
     for index, (choice, source) in enumerate(zip(choices, sources, strict=True)):
@@ -116,17 +125,17 @@ def _assigned(
             roles.append(roles[source])
             continue
         if isinstance(choice, TensorOptimizer):
-            own = _whole_slots(choice, tensors[index], names[index])
-            forms = tuple(TensorSlot(name, tuple(slot.shape), slot.dtype) for name, slot in own.items())
+            leaf_slots = _tensor_slots(choice, tensors[index], names[index])
+            slot_specs = tuple(TensorSlot(name, tuple(slot.shape), slot.dtype) for name, slot in leaf_slots.items())
             roles.append(Role(len(usages), index))
-            usages.append(dataclasses.replace(choice._algorithm, slots=forms))
-            slots[index] = list(own.values())
+            usages.append(dataclasses.replace(choice._algorithm, slots=slot_specs))
+            slots[index] = list(leaf_slots.values())
             continue
         if _usage_of(choice) not in usages:
             usages.append(_usage_of(choice))
         roles.append(Role(usages.index(_usage_of(choice)), index))
-    if isinstance(for_all, TensorOptimizer) and not slots:
-        usages.append(for_all._algorithm)
+    if isinstance(shared_optimizer, TensorOptimizer) and not slots:
+        usages.append(shared_optimizer._algorithm)
     return tuple(usages or [NOT_TRAINED]), tuple(roles), slots
 
 
@@ -134,21 +143,21 @@ def _usage_of(choice: Choice) -> DenseUsage:
     return NOT_TRAINED if choice is None else choice._algorithm
 
 
-def _whole_slots(optimizer: TensorOptimizer, param: Tensor, name: str) -> dict[str, Tensor]:
+def _tensor_slots(optimizer: TensorOptimizer, param: Tensor, name: str) -> dict[str, Tensor]:
     slots = optimizer._init(param)
-    is_named = isinstance(slots, Mapping) and all(isinstance(each, str) for each in slots)
+    is_named = isinstance(slots, Mapping) and all(isinstance(slot_name, str) for slot_name in slots)
     if not is_named or not all(isinstance(slot, Tensor) for slot in slots.values()):
         raise TypeError(
             f"The optimizer's init must give a dict of tensors by name, but gave {name} {described(slots)}."
         )
-    return {each: slot.to(param.device, copy=True).contiguous() for each, slot in slots.items()}
+    return {slot_name: slot.to(param.device, copy=True).contiguous() for slot_name, slot in slots.items()}
 
 
 def _row_slots(bucket: Bucket, choices: Sequence[Any], device: torch.device) -> list[Tensor]:
     assert not isinstance(bucket.usage, TensorAlgorithm)
     buffers = []
     for slot in bucket.usage.slots:
-        shape, dtype = bucket.slot_form(slot)
+        shape, dtype = bucket.slot_shape_and_dtype(slot)
         buffers.append(torch.zeros(shape, dtype=dtype, device=device))
         if slot.name == "accumulator":
             for index, rows in zip(bucket.leaves, buffers[-1].split(bucket.rows), strict=True):
@@ -156,16 +165,16 @@ def _row_slots(bucket: Bucket, choices: Sequence[Any], device: torch.device) -> 
     return buffers
 
 
-def _values_of(choice: Choice) -> dict[str, Any]:
+def _initial_hyper(choice: Choice) -> dict[str, object]:
     return {} if choice is None else dict(zip(choice._algorithm.hyper, choice._values, strict=True))
 
 
-def _by_leaf(state: Dense, name: str, choices: Sequence[Choice]) -> Any:
-    """A pytree with each leaf's starting value of a hyperparameter."""
+def _initial_hyper_by_leaf(state: Dense, name: str, choices: Sequence[Choice]) -> PyTree:
+    """Returns a pytree with each leaf's starting value of a hyperparameter."""
     values = []
     for index, choice in enumerate(choices):
-        value = _values_of(choice).get(name)
-        values.append(
-            value if pytree.tree_is_leaf(value) else like_params(state, value, f"The values of {name}")[index]
-        )
+        value = _initial_hyper(choice).get(name)
+        if not pytree.tree_is_leaf(value):
+            value = flatten_like_params(state, value, f"The values of {name}")[index]
+        values.append(value)
     return pytree.tree_unflatten(values, state._spec.structure)

@@ -1,6 +1,6 @@
-"""Rounds half-precision dense parameters stochastically, so that updates below their last place still add up.
+"""Rounds half-precision dense parameters stochastically, so that updates below their precision still add up.
 
-The noise follows from the step, a buffer's first leaf and an element's place in that buffer. So a state stores nothing
+The noise follows from the step, a buffer's first leaf and an element's index in that buffer. So a state stores nothing
 for it, a resumed run repeats, and all ranks round alike.
 """
 
@@ -41,12 +41,12 @@ def with_rounding(rule: Program, dtype: torch.dtype) -> Program:
 
 
 @functools.cache
-def _rounding_alone(dtype: torch.dtype) -> Program:
+def _rounding_program(dtype: torch.dtype) -> Program:
     return to_program([_rounded(source("buffer", Extent.ELEMENT), dtype)])
 
 
 def stored_as(dtype: torch.dtype, exact: Tensor, first_leaf: int, step: Tensor) -> Tensor:
-    """Returns a buffer's new parameters in their own dtype. A derivative passes straight through the rounding."""
+    """Returns a buffer's new parameters in `dtype`. A derivative passes straight through the rounding."""
     if dtype not in HALF_DTYPES or exact.dtype == dtype:
         return exact.to(dtype)
     drawn = noise.row_noise(noise_key(first_leaf), step.unsqueeze(0), slice(0, exact.numel()), torch.float32)
@@ -54,6 +54,6 @@ def stored_as(dtype: torch.dtype, exact: Tensor, first_leaf: int, step: Tensor) 
 
 
 def rounded_at_random(exact: Tensor, dtype: torch.dtype, drawn: Tensor) -> Tensor:
-    """Takes float32 numbers, and a uniform one for each."""
-    (rounded,) = run_body(_rounding_alone(dtype), [], [exact], {"noise": drawn})
+    """Rounds float32 numbers stochastically to `dtype`. `drawn` has a uniform random number for each."""
+    (rounded,) = run_body(_rounding_program(dtype), [], [exact], {"noise": drawn})
     return rounded.to(dtype)

@@ -23,12 +23,13 @@ from .._optim.tensor_optimizers import TensorAlgorithm, TensorSlot
 from .._optim.trace_rules import changeable, programs, with_trace, without_trace
 from .rounding import HALF_DTYPES, noise_key, with_rounding
 
-_FUSED_LEAVES = 16
+_MAX_FUSED_LEAVES = 16
 _KERNEL_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 _EXACT_OPERATIONS = ("add", "sub", "mul", "neg")
 
 DenseUsage: TypeAlias = Usage | TensorAlgorithm  # a leaf that is `Serving` does not train
-NOT_TRAINED = Serving(part=-1)  # of a frozen leaf in a state that trains. `freeze` numbers its parts from 0
+# The usage of a frozen leaf in a state that trains. `freeze` counts `part` from 0, so its usages differ from this.
+NOT_TRAINED = Serving(part=-1)
 
 
 class Leaf(NamedTuple):
@@ -38,7 +39,7 @@ class Leaf(NamedTuple):
 
 
 class Role(NamedTuple):
-    usage: int  # which of the spec's
+    usage: int  # an index into the spec's usages
     source: int  # the first leaf that this one is tied to, or else itself. Only sources are stored
 
     def __repr__(self) -> str:
@@ -54,10 +55,10 @@ class Bucket(NamedTuple):
     dtype: torch.dtype
     width: int  # 1, unless the rule treats a leaf's last axis as a row
     leaves: tuple[int, ...]
-    rows: tuple[int, ...]  # of each leaf
-    places: tuple[tuple[int, int], ...]  # of its parameters and then its slots, in the state's buffers
-    hyper_places: tuple[int, ...]  # of its rule's hyperparameters, among the state's
-    grad_places: tuple[int, ...]  # of its leaves, among those that train
+    rows: tuple[int, ...]  # how many rows each leaf has
+    buffer_indices: tuple[tuple[int, int], ...]  # where the state's buffers hold its parameters, then its slots
+    hyper_indices: tuple[int, ...]  # where its rule's hyperparameters are among the state's
+    grad_indices: tuple[int, ...]  # where its leaves are among those that train
     kernel: DenseKernel | None  # for the CPU, if there is one for this rule and dtype
 
     @property
@@ -69,9 +70,9 @@ class Bucket(NamedTuple):
         return self.dtype if is_integer(self.dtype) else torch.promote_types(self.dtype.to_real(), torch.float32)
 
     def buffers_in(self, buffers: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-        return [buffers[kind][index] for kind, index in self.places]
+        return [buffers[outer][inner] for outer, inner in self.buffer_indices]
 
-    def slot_form(self, slot: Slot | TensorSlot) -> tuple[tuple[int, ...], torch.dtype]:
+    def slot_shape_and_dtype(self, slot: Slot | TensorSlot) -> tuple[tuple[int, ...], torch.dtype]:
         if isinstance(slot, TensorSlot):
             return slot.shape, slot.dtype
         return (sum(self.rows), self.columns if slot.wide else 1), self.compute_dtype
@@ -114,45 +115,49 @@ class DenseSpec(Interned):
         sources = [index for index, role in enumerate(roles) if role.source == index]
         self.trained = tuple(index for index in sources if not isinstance(self.usage_of(index), Serving))
         self.fixed = tuple(index for index in sources if isinstance(self.usage_of(index), Serving))
-        self._listed_at = {source: place for place, source in enumerate((*self.trained, *self.fixed))}
+        self._index_of_source = {source: index for index, source in enumerate((*self.trained, *self.fixed))}
         # For each leaf, where its source is in a list of those that train and then the rest.
-        self.leaf_places = tuple(self._listed_at[role.source] for role in roles)
+        self.leaf_indices = tuple(self._index_of_source[role.source] for role in roles)
 
         rowwise = [is_rowwise(usage) for usage in usages]
-        alike: dict[tuple[int, torch.dtype, int], list[int]] = {}
+        leaves_by_bucket: dict[tuple[int, torch.dtype, int], list[int]] = {}
         for index in sources:
             leaf, usage = leaves[index], roles[index].usage
             width = max(leaf.shape[-1], 1) if rowwise[usage] and leaf.shape else 1
-            alike.setdefault((usage, leaf.dtype, width), []).append(index)
+            leaves_by_bucket.setdefault((usage, leaf.dtype, width), []).append(index)
         self.buffer_counts = [0] * (1 + len(self.slots))  # for the parameters, and for each name of a slot
-        self.buckets = [self._bucket(usages[usage], dtype, width, own) for (usage, dtype, width), own in alike.items()]
-        # For each leaf that a rule takes whole: its bucket, its usage, and its place among those that train.
-        self.whole_rules = tuple(
-            (number, roles[bucket.leaves[0]].usage, bucket.grad_places[0])
-            for number, bucket in enumerate(self.buckets)
+        self.buckets = [
+            self._bucket(usages[usage], dtype, width, indices)
+            for (usage, dtype, width), indices in leaves_by_bucket.items()
+        ]
+        # For each leaf with a `TensorAlgorithm`, the indices of its bucket, of its usage and of its gradient.
+        self.tensor_rules = tuple(
+            (bucket_index, roles[bucket.leaves[0]].usage, bucket.grad_indices[0])
+            for bucket_index, bucket in enumerate(self.buckets)
             if isinstance(bucket.usage, TensorAlgorithm)
         )
 
-    def _bucket(self, usage: DenseUsage, dtype: torch.dtype, width: int, own: list[int]) -> Bucket:
+    def _bucket(self, usage: DenseUsage, dtype: torch.dtype, width: int, leaves: list[int]) -> Bucket:
         rule = programs(usage).rule if isinstance(usage, Algorithm) else None
         if isinstance(usage, Algorithm) and rule is not None:
-            _check_storable(self.leaves[own[0]], usage, rule)
-        places = []
-        for kind in (0, *(1 + self.slots.index(slot.name) for slot in usage.slots)):
-            places.append((kind, self.buffer_counts[kind]))
-            self.buffer_counts[kind] += 1
-        rows = tuple(math.prod(self.leaves[i].shape) // width for i in own)
+            _check_storable(self.leaves[leaves[0]], usage, rule)
+        buffer_indices = []
+        # A state's buffers are nested. The outer index is 0 for parameters, and then counts the names of slots.
+        for outer in (0, *(1 + self.slots.index(slot.name) for slot in usage.slots)):
+            buffer_indices.append((outer, self.buffer_counts[outer]))
+            self.buffer_counts[outer] += 1
+        rows = tuple(math.prod(self.leaves[leaf].shape) // width for leaf in leaves)
         return Bucket(
             usage,
             rule,
             dtype,
             width,
-            leaves=tuple(own),
+            leaves=tuple(leaves),
             rows=rows,
-            places=tuple(places),
-            hyper_places=tuple(map(self.hyper.index, usage.hyper)),
-            grad_places=tuple(self._listed_at[leaf] for leaf in own),
-            kernel=_kernel_for(usage, rule, dtype, width, tuple(own), rows),
+            buffer_indices=tuple(buffer_indices),
+            hyper_indices=tuple(self.hyper.index(name) for name in usage.hyper),
+            grad_indices=tuple(self._index_of_source[leaf] for leaf in leaves),
+            kernel=_kernel_for(usage, rule, dtype, width, tuple(leaves), rows),
         )
 
     def usage_of(self, leaf: int) -> DenseUsage:
@@ -160,88 +165,90 @@ class DenseSpec(Interned):
 
     @functools.cached_property
     def names(self) -> tuple[str, ...] | None:
-        """The keys of the parameters if they are a flat dict, as a module's are. That is quick to build."""
-        skeleton = self.skeleton()
-        is_flat = type(skeleton) is dict and all(type(k) is str and type(v) is int for k, v in skeleton.items())
-        return tuple(skeleton) if is_flat else None
+        """The keys of the parameters if they are a flat dict, as a module's are. Such a dict is quick to rebuild."""
+        tree = self.skeleton()
+        is_flat = type(tree) is dict and all(type(key) is str and type(value) is int for key, value in tree.items())
+        return tuple(tree) if is_flat else None
 
     def skeleton(self) -> PyTree:
-        """The pytree of the parameters, with each leaf's number in its place."""
+        """Returns the pytree of the parameters, with each leaf replaced by its index."""
         return pytree.tree_unflatten(range(len(self.leaves)), self.structure)
 
     def description(self) -> tuple[Any, ...]:
-        """What `intern_dense` takes to make this spec, in any process."""
+        """Returns the arguments with which `intern_dense` makes this spec, in any process."""
         usages = tuple(usage if isinstance(usage, TensorAlgorithm) else without_trace(usage) for usage in self.usages)
         return self.skeleton(), self.leaves, usages, self.roles
 
     def __reduce__(self) -> tuple[Any, ...]:
         return intern_dense, self.description()
 
-    def arranged(self, by_bucket: Sequence[Sequence[Tensor]]) -> tuple[tuple[Tensor, ...], ...]:
-        """A state's buffers, from the parameters and slots of each bucket."""
-        kinds: list[list[Tensor]] = [[] for _ in self.buffer_counts]
+    def arrange_buffers(self, by_bucket: Sequence[Sequence[Tensor]]) -> tuple[tuple[Tensor, ...], ...]:
+        """Returns a state's buffers, from the parameters and slots of each bucket."""
+        nested: list[list[Tensor]] = [[] for _ in self.buffer_counts]
         for bucket, buffers in zip(self.buckets, by_bucket, strict=True):
-            for (kind, _), buffer in zip(bucket.places, buffers, strict=True):
-                kinds[kind].append(buffer)
-        return tuple(map(tuple, kinds))
+            for (outer, _), buffer in zip(bucket.buffer_indices, buffers, strict=True):
+                nested[outer].append(buffer)
+        return tuple(map(tuple, nested))
 
     def new_buffers(self, device: torch.device, members: tuple[int, ...] = ()) -> tuple[tuple[Tensor, ...], ...]:
-        """Unfilled."""
+        """Allocates a state's buffers, and leaves them uninitialized."""
         by_bucket = []
         for bucket in self.buckets:
-            forms = [((sum(bucket.rows), bucket.columns), bucket.dtype.to_real())]
-            slots = map(bucket.slot_form, bucket.usage.slots)
-            by_bucket.append([torch.empty((*members, *s), dtype=dtype, device=device) for s, dtype in (*forms, *slots)])
-        return self.arranged(by_bucket)
+            params = (sum(bucket.rows), bucket.columns), bucket.dtype.to_real()
+            slots = [bucket.slot_shape_and_dtype(slot) for slot in bucket.usage.slots]
+            by_bucket.append(
+                [torch.empty((*members, *shape), dtype=dtype, device=device) for shape, dtype in (params, *slots)]
+            )
+        return self.arrange_buffers(by_bucket)
 
-    def flatten(self, bucket: Bucket, own: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """A tensor for each of the bucket's leaves, as one new real tensor."""
-        flat = [tensor.reshape(-1) for tensor in own]
-        # The compiler would write a loop for each leaf, and fill memory that it has yet to fault in.
-        is_many = torch.compiler.is_compiling() and len(flat) > _FUSED_LEAVES and {x.dtype for x in flat} == {dtype}
+    def flatten(self, bucket: Bucket, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """Joins a tensor for each of the bucket's leaves into one new real tensor."""
+        flat = [tensor.reshape(-1) for tensor in tensors]
+        # For `cat`, the compiler would write a loop for each leaf, and fill memory that it has yet to fault in.
+        is_many = torch.compiler.is_compiling() and len(flat) > _MAX_FUSED_LEAVES and {x.dtype for x in flat} == {dtype}
         joined = ops.pack([], flat)[0] if is_many and not is_tracked(flat) else torch.cat(flat)
         if bucket.dtype.is_complex:
             joined = torch.view_as_real(joined.to(torch.promote_types(joined.dtype, bucket.dtype)).resolve_conj())
         return joined.to(dtype).view(sum(bucket.rows), bucket.columns)
 
     def unflatten(self, bucket: Bucket, buffer: Tensor, wide: bool = True) -> dict[int, Tensor]:
-        """A view for each of the bucket's leaves, by number."""
+        """Returns a view for each of the bucket's leaves, by the leaf's index."""
         if wide and bucket.dtype.is_complex:
             buffer = torch.view_as_complex(buffer.unflatten(-1, (bucket.width, 2)))
         *members, _, columns = buffer.shape
         pieces = buffer.flatten(-2).split_with_sizes([rows * columns for rows in bucket.rows], -1)
-        found = {}
+        views = {}
         for leaf, piece in zip(bucket.leaves, pieces, strict=True):
             shape = self.leaves[leaf].shape
             if not wide and 0 not in shape:
                 shape = shape[:-1]
             if len(shape) == 1:
-                found[leaf] = piece
+                views[leaf] = piece
             elif shape:
                 # torch parses separate sizes much more quickly than a tuple of them.
-                found[leaf] = piece.view(*members, *shape)
+                views[leaf] = piece.view(*members, *shape)
             else:
-                found[leaf] = piece.squeeze(-1)
-        return found
+                views[leaf] = piece.squeeze(-1)
+        return views
 
     def params_in(self, buffers: Sequence[Tensor]) -> dict[int, Tensor]:
-        """A view of each leaf that is a source, by number."""
-        found: dict[int, Tensor] = {}
+        """Returns a view of each leaf that is a source, by its index."""
+        views: dict[int, Tensor] = {}
         for bucket, buffer in zip(self.buckets, buffers, strict=True):
-            found |= self.unflatten(bucket, buffer)
-        return found
+            views |= self.unflatten(bucket, buffer)
+        return views
 
     def slots_in(self, buffers: Sequence[Sequence[Tensor]]) -> dict[str, dict[int, Tensor]]:
-        """For each name of a slot, a view for each source that has it."""
-        found: dict[str, dict[int, Tensor]] = {name: {} for name in self.slots}
+        """Returns the views of each slot, by its name and then by the index of each source that has it."""
+        views: dict[str, dict[int, Tensor]] = {name: {} for name in self.slots}
         for bucket in self.buckets:
             slots: Sequence[Slot | TensorSlot] = bucket.usage.slots
             for slot, buffer in zip(slots, bucket.buffers_in(buffers)[1:], strict=True):
                 if isinstance(slot, TensorSlot):
-                    found[slot.name][bucket.leaves[0]] = buffer
+                    views[slot.name][bucket.leaves[0]] = buffer
                 else:
-                    found[slot.name] |= self.unflatten(bucket, buffer, slot.wide)
-        return found
+                    views[slot.name] |= self.unflatten(bucket, buffer, slot.wide)
+        return views
 
 
 def _kernel_for(
@@ -275,19 +282,19 @@ DENSE_SPECS: Registry[DenseSpec] = Registry()
 
 
 def intern_dense(
-    skeleton: PyTree, leaves: tuple[Leaf, ...], usages: tuple[DenseUsage, ...], roles: tuple[Role, ...] | None = None
+    params_tree: PyTree, leaves: tuple[Leaf, ...], usages: tuple[DenseUsage, ...], roles: tuple[Role, ...] | None = None
 ) -> DenseSpec:
-    """The one spec for this description. `skeleton` is any pytree of the parameters' structure.
+    """Returns the one spec for this description. `params_tree` is any pytree of the parameters' structure.
 
     Without `roles`, no leaves are tied, and all have the one usage. Only one source may have a `TensorAlgorithm`.
     """
-    structure = pytree.tree_structure(skeleton)
-    chosen = roles or tuple(Role(usage=0, source=index) for index in range(len(leaves)))
+    structure = pytree.tree_structure(params_tree)
+    roles = roles or tuple(Role(usage=0, source=index) for index in range(len(leaves)))
     traced = tuple(usage if isinstance(usage, TensorAlgorithm) else with_trace(usage) for usage in usages)
     return DENSE_SPECS.intern(
-        identity=(structure, leaves, traced, chosen),
-        data=(structure, leaves, list(map(_as_data, traced)), chosen, len(changeable(traced))),
-        make=lambda: DenseSpec(structure, leaves, traced, chosen),
+        identity=(structure, leaves, traced, roles),
+        data=(structure, leaves, [_as_data(usage) for usage in traced], roles, len(changeable(traced))),
+        make=lambda: DenseSpec(structure, leaves, traced, roles),
     )
 
 

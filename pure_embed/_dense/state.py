@@ -56,14 +56,14 @@ class Dense(Movable, Displayed, Picklable):
         return assembled(self, *trained_and_fixed(self))
 
     @property
-    def slots(self) -> dict[str, Any]:
+    def slots(self) -> dict[str, PyTree]:
         """The optimizers' state by name, each a pytree like `params`, with None for a leaf that has no such slot."""
         spec = self._spec
-        found = _slots(self._key, self._buffers)
-        return {name: pytree.tree_unflatten(each, spec.structure) for name, each in zip(spec.slots, found, strict=True)}
+        by_slot = zip(spec.slots, _slots(self._key, self._buffers), strict=True)
+        return {name: pytree.tree_unflatten(leaves, spec.structure) for name, leaves in by_slot}
 
     @property
-    def hyper(self) -> dict[str, Any]:
+    def hyper(self) -> dict[str, PyTree]:
         """The hyperparameters by name: each a tensor or, if it may differ by leaf, a pytree like `slots` has."""
         result = {}
         for name, value in zip(self._spec.hyper, self._hyper, strict=True):
@@ -71,7 +71,8 @@ class Dense(Movable, Displayed, Picklable):
             if len(numbers) == 1:
                 result[name] = numbers[0]
                 continue
-            by_leaf = [x if has else None for x, has in zip(numbers, have_hyper(self._key, name), strict=True)]
+            is_used = leaves_using_hyper(self._key, name)
+            by_leaf = [number if uses_it else None for number, uses_it in zip(numbers, is_used, strict=True)]
             result[name] = pytree.tree_unflatten(by_leaf, self._spec.structure)
         return result
 
@@ -100,13 +101,15 @@ def _title(usage: DenseUsage) -> str:
 
 def _describe_leaf(spec: DenseSpec, index: int) -> tuple[str, ...]:
     leaf, source = spec.leaves[index], spec.roles[index].source
-    how = _title(spec.usage_of(index)) if source == index else f"tied to {spec.leaves[source].path}"
-    return printable(leaf.path), str(list(leaf.shape)), str(leaf.dtype).removeprefix("torch."), printable(how)
+    optimizer = _title(spec.usage_of(index)) if source == index else f"tied to {spec.leaves[source].path}"
+    return printable(leaf.path), str(list(leaf.shape)), str(leaf.dtype).removeprefix("torch."), printable(optimizer)
 
 
 def _unpickle(description: tuple[Any, ...], *leaves: Any) -> Dense:
-    skeleton, described_leaves, usages, *roles = description
-    return Dense(intern_dense(skeleton, described_leaves, usages if roles else (usages,), *roles), *leaves)
+    params_tree, described_leaves, usages, *roles = description
+    if not roles:  # an older pickle has one usage for all leaves
+        usages = (usages,)
+    return Dense(intern_dense(params_tree, described_leaves, usages, *roles), *leaves)
 
 
 def require_dense(state: object) -> None:
@@ -120,7 +123,7 @@ def require_dense(state: object) -> None:
 
 
 def trained_and_fixed(state: Dense) -> tuple[list[Tensor], list[Tensor]]:
-    """Each parameter once, however many leaves are tied to it: those that train, and the rest."""
+    """Returns the parameters that train, and the rest. Each appears once, however many leaves are tied to it."""
     return _trained_and_fixed(state._key, state._buffers[0])
 
 
@@ -132,24 +135,26 @@ def _trained_and_fixed(key: str, buffers: Sequence[Tensor]) -> tuple[list[Tensor
 
 
 def assembled(state: Dense, trained: Sequence[Tensor], fixed: Sequence[Tensor]) -> PyTree:
-    """The pytree of the parameters, from the lists of `trained_and_fixed`."""
+    """Builds the pytree of the parameters from the lists of `trained_and_fixed`."""
     both = [*trained, *fixed]
-    places, names = _places_and_names(state._key)
-    leaves = [both[place] for place in places]
+    indices, names = _indices_and_names(state._key)
+    leaves = [both[index] for index in indices]
     if names is None:
         return pytree.tree_unflatten(leaves, state._spec.structure)
     return dict(zip(names, leaves, strict=True))
 
 
-def gradients_by_leaf(state: Dense, of_trained: Sequence[Tensor]) -> PyTree:
+def gradients_by_leaf(state: Dense, trained_grads: Sequence[Tensor]) -> PyTree:
     """Returns a pytree like the parameters. A frozen leaf, and one that is tied to an earlier one, has zeros."""
-    return pytree.tree_unflatten(_by_leaf(state._key, list(of_trained), state._step), state._spec.structure)
+    return pytree.tree_unflatten(
+        _gradients_by_leaf(state._key, list(trained_grads), state._step), state._spec.structure
+    )
 
 
 @opaque
-def _by_leaf(key: str, of_trained: list[Tensor], step: Tensor) -> list[Tensor]:
+def _gradients_by_leaf(key: str, trained_grads: list[Tensor], step: Tensor) -> list[Tensor]:
     spec = DENSE_SPECS[key]
-    given = dict(zip(spec.trained, of_trained, strict=True))
+    given = dict(zip(spec.trained, trained_grads, strict=True))
     return [
         given[index] if index in given else step.new_zeros((), dtype=leaf.dtype).expand(leaf.shape)
         for index, leaf in enumerate(spec.leaves)
@@ -157,9 +162,9 @@ def _by_leaf(key: str, of_trained: list[Tensor], step: Tensor) -> list[Tensor]:
 
 
 @static
-def _places_and_names(key: str) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
+def _indices_and_names(key: str) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
     spec = DENSE_SPECS[key]
-    return spec.leaf_places, spec.names
+    return spec.leaf_indices, spec.names
 
 
 @opaque
@@ -169,14 +174,14 @@ def _slots(key: str, buffers: Sequence[Sequence[Tensor]]) -> list[list[Tensor | 
 
 
 @static
-def have_hyper(key: str, name: str) -> tuple[bool, ...]:
-    """For each leaf, whether its optimizer has this hyperparameter."""
+def leaves_using_hyper(key: str, name: str) -> tuple[bool, ...]:
+    """Returns for each leaf whether its optimizer has this hyperparameter."""
     spec = DENSE_SPECS[key]
     return tuple(name in spec.usages[role.usage].hyper for role in spec.roles)
 
 
-def like_params(state: Dense, tree: PyTree, what: str) -> list[Any]:
-    """The leaves of `tree`, in the order of the parameters."""
+def flatten_like_params(state: Dense, tree: PyTree, what: str) -> list[Any]:
+    """Returns the leaves of `tree`, in the order of the parameters."""
     try:
         return state._spec.structure.flatten_up_to(tree)
     except ValueError as error:

@@ -16,16 +16,20 @@ from .._base.overlapping_tensors import regions
 
 
 def sources_of(tensors: Sequence[Tensor], names: Sequence[str]) -> list[int]:
-    """For each tensor, the first one that is the same view of the same memory. Any other overlap is refused."""
-    firsts: dict[Hashable, int] = {}
-    sources = [firsts.setdefault(_view(tensor), index) for index, tensor in enumerate(tensors)]
-    distinct = {id(tensors[index]): index for index in firsts.values() if _has_address(tensors[index])}
-    for region in regions(tensors[index] for index in distinct.values()):
+    """Returns for each tensor the index of the first that is the same view of the same memory.
+
+    Any other overlap is refused.
+    """
+    first_index_of_view: dict[Hashable, int] = {}
+    sources = [first_index_of_view.setdefault(_view_identity(tensor), index) for index, tensor in enumerate(tensors)]
+    index_by_id = {id(tensors[index]): index for index in first_index_of_view.values() if _has_address(tensors[index])}
+    for region in regions(tensors[index] for index in index_by_id.values()):
         for first, second in itertools.combinations(region.tensors, 2):
             if overlap(first, second):
+                first_name, second_name = names[index_by_id[id(first)]], names[index_by_id[id(second)]]
                 raise ValueError(
-                    f"{names[distinct[id(first)]]} and {names[distinct[id(second)]]} are different views of the same "
-                    "memory, and would drift apart. Pass one, and take the other from it in the model; or clone one."
+                    f"{first_name} and {second_name} are different views of the same memory, and would drift apart. "
+                    "Pass one, and take the other from it in the model; or clone one."
                 )
     return sources
 
@@ -39,7 +43,7 @@ def _has_address(tensor: Tensor) -> bool:
     return not (is_transformed(tensor) or tensor.is_meta or lack_memory([tensor])) and tensor.numel() > 0
 
 
-def _view(tensor: Tensor) -> Hashable:
+def _view_identity(tensor: Tensor) -> Hashable:
     if not _has_address(tensor):
         return id(tensor)
     strides = tuple(stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
@@ -47,7 +51,7 @@ def _view(tensor: Tensor) -> Hashable:
 
 
 def _stand_in(tensor: Tensor) -> np.ndarray:
-    """An array at the tensor's addresses, on any device. It is never read."""
+    """Returns an array at the tensor's addresses, for NumPy to compare. It is never read, so any device will do."""
     interface = {
         "version": 3,
         "data": (tensor.data_ptr(), True),

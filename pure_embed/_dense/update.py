@@ -20,7 +20,7 @@ from .._optim.trace_rules import require_unchanged
 from .rounding import HALF_DTYPES, stored_as
 from .rule import step_bucket
 from .spec import DENSE_SPECS, Bucket, DenseSpec, Leaf
-from .state import Dense, like_params, require_dense
+from .state import Dense, flatten_like_params, require_dense
 
 Buffers: TypeAlias = Sequence[Sequence[Tensor]]
 
@@ -47,8 +47,8 @@ def update(state: Dense, grads: PyTree, *, where: Tensor | None = None) -> Dense
 
 def summed_over_ties(state: Dense, grads: PyTree) -> list[Tensor]:
     """Takes a pytree like the parameters, and returns the gradients of those that train."""
-    by_leaf = like_params(state, grads, "The gradients")
-    _require_one_that_trains(state._key, state._step.dim())
+    by_leaf = flatten_like_params(state, grads, "The gradients")
+    _require_one_trainable_state(state._key, state._step.dim())
     return _summed_over_ties(state._key, by_leaf, state._step)
 
 
@@ -56,17 +56,17 @@ def summed_over_ties(state: Dense, grads: PyTree) -> list[Tensor]:
 def update_trained(state: Dense, grads: Sequence[Tensor], where: Tensor | None) -> Dense:
     """`grads` are those of the parameters that train, as `trained_and_fixed` lists them."""
     key = state._key
-    _require_one_that_trains(key, state._step.dim())
-    user_schedules, whole_rules = _users_functions(key)
+    _require_one_trainable_state(key, state._step.dim())
+    user_schedules, tensor_rules = _users_functions(key)
     # The user's functions are called here, where the tracer sees them and guards what they read.
     factors = [schedule_factor(state._spec.schedules[usage], state._step) for usage in user_schedules]
-    proposals = [_by_whole_rule(state, grads, factors, *each) for each in whole_rules]
-    buffers, step = _update(key, state._buffers, state._hyper, state._step, grads, factors, proposals, where)
+    rule_outputs = [_call_tensor_rule(state, grads, factors, *indices) for indices in tensor_rules]
+    buffers, step = _update(key, state._buffers, state._hyper, state._step, grads, factors, rule_outputs, where)
     return Dense(state._spec, buffers, state._hyper, step)
 
 
 @static
-def _require_one_that_trains(key: str, member_axes: int) -> None:
+def _require_one_trainable_state(key: str, member_axes: int) -> None:
     if DENSE_SPECS[key].is_frozen:
         require_trainable(Serving())
     if member_axes:
@@ -76,7 +76,7 @@ def _require_one_that_trains(key: str, member_axes: int) -> None:
 @static
 def _users_functions(key: str) -> tuple[tuple[int, ...], tuple[tuple[int, int, int], ...]]:
     spec = DENSE_SPECS[key]
-    return spec.user_schedules, spec.whole_rules
+    return spec.user_schedules, spec.tensor_rules
 
 
 @opaque
@@ -105,14 +105,14 @@ def _check_gradient(leaf: Leaf, grad: object, device: torch.device) -> None:
 def _hyper_of(
     spec: DenseSpec, bucket: Bucket, hyper: Sequence[Tensor], step: Tensor, factors: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Those of the bucket's rule, each `[1]` or `[leaves]`. The learning rate is that of the coming update."""
-    values = [hyper[place] for place in bucket.hyper_places]
+    """Returns the hyperparameters of the bucket's rule, each `[1]` or `[leaves]`, with the schedule applied to lr."""
+    values = [hyper[index] for index in bucket.hyper_indices]
     if bucket.usage.schedule is None:
         return values
-    own = dict(zip(spec.user_schedules, factors, strict=True))
-    factor = own.get(spec.roles[bucket.leaves[0]].usage)
-    rate = bucket.usage.hyper.index("lr")
-    values[rate] = values[rate] * (schedule_factor(bucket.usage.schedule, step) if factor is None else factor)
+    factor_by_usage = dict(zip(spec.user_schedules, factors, strict=True))
+    factor = factor_by_usage.get(spec.roles[bucket.leaves[0]].usage)
+    lr_index = bucket.usage.hyper.index("lr")
+    values[lr_index] = values[lr_index] * (schedule_factor(bucket.usage.schedule, step) if factor is None else factor)
     return values
 
 
@@ -123,15 +123,17 @@ def _names_for_rule(key: str, usage: int) -> tuple[tuple[str, ...], tuple[str, .
     return tuple(slot.name for slot in algorithm.slots), (*algorithm.hyper, "step"), algorithm.name
 
 
-def _by_whole_rule(
-    state: Dense, grads: Sequence[Tensor], factors: Sequence[Tensor], bucket: int, usage: int, place: int
-) -> list[Any]:
-    """The new parameter and slots, unchecked."""
+def _call_tensor_rule(
+    state: Dense, grads: Sequence[Tensor], factors: Sequence[Tensor], bucket_index: int, usage: int, grad_index: int
+) -> list[Tensor]:
+    """Calls a user's rule on one whole parameter. Returns the new parameter and slots, with shapes yet unchecked."""
     slot_names, hyper_names, name = _names_for_rule(state._key, usage)
-    param, slots, hyper = _arguments_of_rule(state._key, bucket, state._buffers, state._hyper, state._step, factors)
+    param, slots, hyper = _arguments_of_rule(
+        state._key, bucket_index, state._buffers, state._hyper, state._step, factors
+    )
     rule = state._spec.usages[usage].rule  # type: ignore[union-attr]
     result = rule(
-        param, grads[place], dict(zip(slot_names, slots, strict=True)), dict(zip(hyper_names, hyper, strict=True))
+        param, grads[grad_index], dict(zip(slot_names, slots, strict=True)), dict(zip(hyper_names, hyper, strict=True))
     )
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise TypeError(f"The rule {name!r} must return the new parameter and a dict of the new slots.")
@@ -142,14 +144,14 @@ def _by_whole_rule(
 
 @opaque
 def _arguments_of_rule(
-    key: str, number: int, buffers: Buffers, hyper: Sequence[Tensor], step: Tensor, factors: Sequence[Tensor]
+    key: str, bucket_index: int, buffers: Buffers, hyper: Sequence[Tensor], step: Tensor, factors: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """Copies, as a rule that was written for `torch.optim` may well write to them."""
+    """Returns copies of a rule's arguments, as a rule that was written for `torch.optim` may well write to them."""
     spec = DENSE_SPECS[key]
-    bucket = spec.buckets[number]
+    bucket = spec.buckets[bucket_index]
     (leaf,) = bucket.leaves
-    flat, *slots = map(Tensor.clone, bucket.buffers_in(buffers))
-    values = [each[min(leaf, len(each) - 1)].clone() for each in _hyper_of(spec, bucket, hyper, step, factors)]
+    flat, *slots = [buffer.clone() for buffer in bucket.buffers_in(buffers)]
+    values = [by_leaf[min(leaf, len(by_leaf) - 1)].clone() for by_leaf in _hyper_of(spec, bucket, hyper, step, factors)]
     return spec.unflatten(bucket, flat)[leaf], slots, [*values, (step + 1).double()]
 
 
@@ -161,7 +163,7 @@ def _update(
     step: Tensor,
     grads: Sequence[Tensor],
     factors: Sequence[Tensor],
-    proposals: Sequence[Sequence[Any]],
+    rule_outputs: Sequence[Sequence[Tensor]],
     where: object,
 ) -> tuple[tuple[tuple[Tensor, ...], ...], Tensor]:
     spec = DENSE_SPECS[key]
@@ -169,38 +171,39 @@ def _update(
     where = as_condition(where, step.device)
     if where is not None:
         grads = detached_unless(where, grads)
-    proposed = iter(proposals)
+    remaining_outputs = iter(rule_outputs)
     results: list[Sequence[Tensor]] = []
     for bucket in spec.buckets:
         old = bucket.buffers_in(buffers)
         if isinstance(bucket.usage, Serving):
             results.append(old)
         elif isinstance(bucket.usage, TensorAlgorithm):
-            results.append(_accepted(spec, bucket, old, next(proposed), step, where))
+            results.append(_store_rule_output(spec, bucket, old, next(remaining_outputs), step, where))
         else:
-            own_grads = [grads[place] for place in bucket.grad_places]
-            own_hyper = _hyper_of(spec, bucket, hyper, step, factors)
-            results.append(step_bucket(spec, bucket, old, own_grads, own_hyper, step, where))
-    return spec.arranged(results), step + (1 if where is None else where)
+            bucket_grads = [grads[index] for index in bucket.grad_indices]
+            bucket_hyper = _hyper_of(spec, bucket, hyper, step, factors)
+            results.append(step_bucket(spec, bucket, old, bucket_grads, bucket_hyper, step, where))
+    return spec.arrange_buffers(results), step + (1 if where is None else where)
 
 
-def _accepted(
-    spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], proposal: Sequence[Any], step: Tensor, where: Tensor | None
+def _store_rule_output(
+    spec: DenseSpec, bucket: Bucket, old: Sequence[Tensor], output: Sequence[Tensor], step: Tensor, where: Tensor | None
 ) -> list[Tensor]:
+    """Checks the parameter and slots that a user's rule returned, and makes the bucket's new buffers of them."""
     assert isinstance(bucket.usage, TensorAlgorithm)
     leaf = spec.leaves[bucket.leaves[0]]
-    forms = [(leaf.path, leaf.shape, leaf.dtype)]
-    forms += [(f"slot {name!r} of {leaf.path}", shape, dtype) for name, shape, dtype in bucket.usage.slots]
-    for (what, shape, dtype), value in zip(forms, proposal, strict=True):
+    expected = [(leaf.path, leaf.shape, leaf.dtype)]
+    expected += [(f"slot {name!r} of {leaf.path}", shape, dtype) for name, shape, dtype in bucket.usage.slots]
+    for (what, shape, dtype), value in zip(expected, output, strict=True):
         if not isinstance(value, Tensor) or value.shape != shape or not torch.can_cast(value.dtype, dtype):
             raise ValueError(
                 f"The rule {bucket.usage.name!r} gave {described(value)} for {what}, which is {dtype} {list(shape)}."
             )
     if where is not None:
-        proposal = detached_unless(where, proposal)
-    stored = old[0].dtype
-    has_more_digits = stored in HALF_DTYPES and proposal[0].dtype != leaf.dtype
-    exact = spec.flatten(bucket, proposal[:1], torch.float32 if has_more_digits else stored)
-    new = [stored_as(stored, exact, bucket.leaves[0], step)]
-    new += [value.to(slot.dtype).contiguous() for value, slot in zip(proposal[1:], old[1:], strict=True)]
+        output = detached_unless(where, output)
+    stored_dtype = old[0].dtype
+    has_more_digits = stored_dtype in HALF_DTYPES and output[0].dtype != leaf.dtype
+    exact = spec.flatten(bucket, output[:1], torch.float32 if has_more_digits else stored_dtype)
+    new = [stored_as(stored_dtype, exact, bucket.leaves[0], step)]
+    new += [value.to(slot.dtype).contiguous() for value, slot in zip(output[1:], old[1:], strict=True)]
     return new if where is None else [torch.where(where, after, before) for after, before in zip(new, old, strict=True)]

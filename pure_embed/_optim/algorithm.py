@@ -1,4 +1,4 @@
-"""What an optimizer is made of."""
+"""Defines `Optimizer` and its static part, `Algorithm`, and `Serving`, which a frozen state has instead."""
 
 from __future__ import annotations
 
@@ -21,37 +21,38 @@ Rule = Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
 
 class Slot(NamedTuple):
     name: str
-    wide: bool  # a value for each element, not one for the row
+    wide: bool  # whether it has a value for each element, and not one for the row
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    """The static part of an optimizer. States that differ only in the rest stack, and share compiled code."""
+    """The static part of an optimizer. States with equal algorithms can be stacked, and share compiled code."""
 
     name: str
     rule: Rule
-    options: tuple[tuple[str, object], ...]  # keywords of the rule
+    options: tuple[tuple[str, object], ...]  # keyword arguments of the rule
     hyper: tuple[str, ...]
     slots: tuple[Slot, ...]
     read: Callable[..., Tensor] | None  # turns a stored row into the current one
     schedule: Schedule | None
     part: int = 0  # keeps apart tables that would otherwise share a buffer
-    trace: Program | None = None  # of a user's rule, once it is in a state
+    trace: Program | None = None  # a user's rule as it was traced when its state was made
 
     def column(self, name: str) -> int:
-        """Where a hyperparameter lies in a table's row of them, after the flag for frozen."""
+        """Returns a hyperparameter's column in a table's row of them. Column 0 is the flag for frozen."""
         return 1 + self.hyper.index(name)
 
 
 @dataclass(frozen=True)
 class Serving:
-    """What a frozen state has in place of a `Algorithm`: how its weights are stored."""
+    """What a frozen state has in place of an `Algorithm`: how its weights are stored."""
 
-    bits: int = 0  # of a quantized table
+    bits: int = 0  # for each weight, if the table is quantized
     rowwise: bool = False  # whether dense parameters lie in buffers by the length of their last axis
-    part: int = 0
-    origin: Origin | None = None  # of a keyed table that `quantize` made
-    # Whether `quantize` kept checksums of the table's source. Exported programs name a spec by the text of the others.
+    part: int = 0  # as in `Algorithm`
+    origin: Origin | None = None  # set for a keyed table that `quantize` made
+    # Whether `quantize` kept checksums of the table's source. It is left out of the repr, because exported programs
+    # name a spec by a digest of that text.
     has_source: bool = field(default=False, repr=False)
 
     hyper: ClassVar[tuple[str, ...]] = ()
@@ -70,7 +71,7 @@ def require_trainable(usage: Usage) -> Algorithm:
 
 
 def same_usage(first: Usage, second: Usage) -> bool:
-    """Whichever tables each shares a buffer with."""
+    """Whether two usages are equal but for `part`, which only decides which tables share a buffer."""
     return replace(first, part=0) == replace(second, part=0)
 
 
@@ -83,7 +84,7 @@ def title_of(usage: Usage) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Optimizer:
-    """An update rule and the values that its hyperparameters start with. `pe.adam` and its kin make one."""
+    """An update rule and the values that its hyperparameters start with. Functions such as `pe.adam` make one."""
 
     _algorithm: Algorithm
     _values: tuple[Any, ...]
@@ -99,7 +100,7 @@ def is_users(schedule: Schedule) -> bool:
 
 
 def as_data(usage: Usage) -> object:
-    """All of a usage but the user's functions."""
+    """Returns a usage without the user's functions. Its repr goes into a spec's key."""
     if isinstance(usage, Serving):
         return usage
     return (
@@ -114,11 +115,12 @@ def as_data(usage: Usage) -> object:
 
 
 def schedule_as_data(schedule: Schedule | None) -> object:
+    """Replaces a user's schedule by a fixed string. That string goes into specs' keys, so it must not change."""
     return "own" if schedule is not None and is_users(schedule) else schedule
 
 
 def schedule_factor(schedule: Schedule, step: Tensor) -> Tensor:
-    """What the learning rate is multiplied by after `step` updates."""
+    """Returns what the learning rate is multiplied by after `step` updates."""
     factor = schedule(step.to(torch.float64))
     if not isinstance(factor, Tensor):
         return torch.full_like(step, factor, dtype=torch.float64)

@@ -18,9 +18,11 @@ from .trace_rules import trace
 Hyper: TypeAlias = Any
 
 _MAY_BE_NEGATIVE = ("half_life", "adjustment_step")
-_ACCUMULATOR, _LAST_STEP, _COUNT = Slot("accumulator", False), Slot("last_step", False), Slot("count", False)
-_MOMENTS = [Slot("first_moment", True), Slot("second_moment", True)]
-_PARTIAL_MOMENTS = [Slot("first_moment", True), Slot("second_moment", False)]
+_ACCUMULATOR = Slot("accumulator", wide=False)
+_LAST_STEP = Slot("last_step", wide=False)
+_COUNT = Slot("count", wide=False)
+_MOMENTS = [Slot("first_moment", wide=True), Slot("second_moment", wide=True)]
+_PARTIAL_MOMENTS = [Slot("first_moment", wide=True), Slot("second_moment", wide=False)]
 
 
 def _optimizer(
@@ -30,9 +32,9 @@ def _optimizer(
     *,
     schedule: Schedule | None,
     max_gradient: Hyper | None,
-    own_rule: Rule | None = None,
+    user_rule: Rule | None = None,
     read: Callable[..., Tensor] | None = None,
-    start: float = 0.0,
+    initial_accumulator: float = 0.0,
     **options: object,
 ) -> Optimizer:
     if callable(hyper["lr"]):
@@ -43,12 +45,12 @@ def _optimizer(
         raise TypeError(f"The schedule of {name}() must be a function of the step, not {schedule!r}.")
     if max_gradient is not None:
         hyper = hyper | {"max_gradient": max_gradient}
-    if own_rule is None:
-        _check_ranges(name, hyper | {"initial_accumulator": start})
+    if user_rule is None:
+        _check_ranges(name, hyper | {"initial_accumulator": initial_accumulator})
     algorithm = Algorithm(
-        name, own_rule or BUILT_IN_RULES[name], tuple(options.items()), tuple(hyper), tuple(slots), read, schedule
+        name, user_rule or BUILT_IN_RULES[name], tuple(options.items()), tuple(hyper), tuple(slots), read, schedule
     )
-    return Optimizer(algorithm, tuple(hyper.values()), start)
+    return Optimizer(algorithm, tuple(hyper.values()), initial_accumulator)
 
 
 def _check_ranges(optimizer: str, hyper: Mapping[str, Hyper]) -> None:
@@ -62,7 +64,7 @@ def _check_ranges(optimizer: str, hyper: Mapping[str, Hyper]) -> None:
                 raise ValueError(f"The {name} of {optimizer}() must be under 1, not {value}.")
 
 
-def _choice(name: str, value: object, *choices: object) -> Any:
+def _require_one_of(name: str, value: object, *choices: object) -> object:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
     return value
@@ -107,7 +109,7 @@ def sgd(
     if nesterov and momentum is None:
         raise ValueError("sgd(nesterov=True) needs a momentum.")
     hyper = {"lr": lr, "weight_decay": weight_decay} | ({} if momentum is None else {"momentum": momentum})
-    slots = [] if momentum is None else [Slot("momentum", True)]
+    slots = [] if momentum is None else [Slot("momentum", wide=True)]
     return _optimizer("sgd", hyper, slots, schedule=schedule, max_gradient=max_gradient, nesterov=bool(nesterov))
 
 
@@ -145,10 +147,10 @@ def adagrad(
     return _optimizer(
         "adagrad",
         hyper,
-        [Slot("accumulator", True)],
+        [Slot("accumulator", wide=True)],
         schedule=schedule,
         max_gradient=max_gradient,
-        start=initial_accumulator,
+        initial_accumulator=initial_accumulator,
     )
 
 
@@ -192,12 +194,13 @@ def rowwise_adagrad(
         >>> round(pe.dense.update(state, torch.tensor([2.0])).params.item(), 4)
         -0.5
     """
-    hyper, slots = {"lr": lr, "eps": eps, "weight_decay": weight_decay}, [_ACCUMULATOR]
+    hyper = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+    slots = [_ACCUMULATOR]
     if max_norm is not None:
         if isinstance(max_norm, numbers.Real) and max_norm == 0:
             raise ValueError("A max_norm of 0 would erase every row. Pass None for no limit.")
         hyper["max_norm"] = max_norm
-    if _choice("decay", decay, "decoupled", "l2", "global") == "global":
+    if _require_one_of("decay", decay, "decoupled", "l2", "global") == "global":
         hyper["start_step"] = 0 if start_step is None else start_step
         hyper["lower_bound"] = 0 if lower_bound is None else lower_bound
         slots.append(_LAST_STEP)
@@ -211,7 +214,7 @@ def rowwise_adagrad(
         schedule=schedule,
         max_gradient=max_gradient,
         read=read,
-        start=initial_accumulator,
+        initial_accumulator=initial_accumulator,
         decay=decay,
     )
 
@@ -262,8 +265,12 @@ def counter_adagrad(
         >>> round(pe.dense.update(state, torch.tensor([2.0])).params.item(), 4)
         -0.5
     """
-    hyper = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "half_life": half_life, "max_count": max_count}
-    hyper |= {
+    hyper = {
+        "lr": lr,
+        "eps": eps,
+        "weight_decay": weight_decay,
+        "half_life": half_life,
+        "max_count": max_count,
         "tail_threshold": tail_threshold,
         "adjustment_step": adjustment_step,
         "adjustment_bound": adjustment_bound,
@@ -274,8 +281,8 @@ def counter_adagrad(
         [_ACCUMULATOR, _LAST_STEP, _COUNT],
         schedule=schedule,
         max_gradient=max_gradient,
-        decay=_choice("decay", decay, "decoupled", "l2", "adagradw"),
-        rate=_choice("rate", rate, None, "tail_up", "tail_down", "count"),
+        decay=_require_one_of("decay", decay, "decoupled", "l2", "adagradw"),
+        rate=_require_one_of("rate", rate, None, "tail_up", "tail_down", "count"),
     )
 
 
@@ -315,15 +322,21 @@ def cowclip_adagrad(
         >>> round(pe.dense.update(state, torch.tensor([2.0])).params.item(), 4)
         -0.25
     """
-    hyper = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "half_life": half_life}
-    hyper |= {"norm_coefficient": norm_coefficient, "lower_bound": lower_bound}
+    hyper = {
+        "lr": lr,
+        "eps": eps,
+        "weight_decay": weight_decay,
+        "half_life": half_life,
+        "norm_coefficient": norm_coefficient,
+        "lower_bound": lower_bound,
+    }
     return _optimizer(
         "cowclip_adagrad",
         hyper,
         [_ACCUMULATOR, _LAST_STEP, _COUNT],
         schedule=schedule,
         max_gradient=max_gradient,
-        decay=_choice("decay", decay, "decoupled", "l2"),
+        decay=_require_one_of("decay", decay, "decoupled", "l2"),
     )
 
 
@@ -517,7 +530,7 @@ def lars(
         -1.0
     """
     hyper = {"lr": lr, "momentum": momentum, "eta": eta, "weight_decay": weight_decay}
-    return _optimizer("lars", hyper, [Slot("momentum", True)], schedule=schedule, max_gradient=max_gradient)
+    return _optimizer("lars", hyper, [Slot("momentum", wide=True)], schedule=schedule, max_gradient=max_gradient)
 
 
 def ftrl(
@@ -552,8 +565,11 @@ def ftrl(
         >>> round(pe.dense.update(state, torch.tensor([2.0])).params.item(), 4)
         -0.5
     """
-    hyper, slots = {"lr": lr, "l1": l1, "l2": l2, "beta": beta}, [Slot("accumulator", True), Slot("linear", True)]
-    return _optimizer("ftrl", hyper, slots, schedule=schedule, max_gradient=max_gradient, start=initial_accumulator)
+    hyper = {"lr": lr, "l1": l1, "l2": l2, "beta": beta}
+    slots = [Slot("accumulator", wide=True), Slot("linear", wide=True)]
+    return _optimizer(
+        "ftrl", hyper, slots, schedule=schedule, max_gradient=max_gradient, initial_accumulator=initial_accumulator
+    )
 
 
 def row_optimizer(
@@ -592,14 +608,14 @@ def row_optimizer(
         raise ValueError(f"slots and row_slots must be lists of distinct names, not {slots!r} and {row_slots!r}.")
     if reserved := sorted(hyper.keys() & {"step", "frozen", "betas"}):
         raise ValueError(f"The name {reserved[0]!r} is taken. Call the hyperparameter something else.")
-    described = [*(Slot(name, True) for name in slots), *(Slot(name, False) for name in row_slots)]
+    all_slots = [*(Slot(name, wide=True) for name in slots), *(Slot(name, wide=False) for name in row_slots)]
     optimizer = _optimizer(
         getattr(rule, "__name__", "row_optimizer"),
         {"lr": lr, **hyper},
-        described,
+        all_slots,
         schedule=schedule,
         max_gradient=max_gradient,
-        own_rule=rule,
+        user_rule=rule,
     )
     trace(optimizer._algorithm)  # so that a rule the kernels cannot run fails here
     return optimizer

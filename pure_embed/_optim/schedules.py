@@ -1,4 +1,4 @@
-"""The built-in schedules as one class."""
+"""Implements all the built-in schedules as one class."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._base.numbers import whole_number
 
 @dataclass(frozen=True)
 class BuiltInSchedule:
-    """Data, not a closure: equal schedules share compiled code, and go into a checkpoint."""
+    """A schedule as data, so that equal schedules share compiled code and a checkpoint can store them."""
 
     shape: str
     warmup: int = 0
@@ -23,18 +23,18 @@ class BuiltInSchedule:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "warmup", whole_number("A schedule's warmup", self.warmup, 0, 2**53))
-        first = 1 if self.shape in ("constant", "inverse_sqrt") else self.warmup + 1
-        object.__setattr__(self, "steps", whole_number("A schedule's steps", self.steps, first, 2**53))
+        least_steps = 1 if self.shape in ("constant", "inverse_sqrt") else self.warmup + 1
+        object.__setattr__(self, "steps", whole_number("A schedule's steps", self.steps, least_steps, 2**53))
         if not (0 <= self.final < math.inf and 0 <= self.power < math.inf):
             raise ValueError(f"A schedule's final and power must be 0 or more, not {self.final} and {self.power}.")
 
     def __call__(self, step: Tensor) -> Tensor:
         step = torch.as_tensor(step, dtype=torch.float64)
-        rising = ((step + 1) / max(self.warmup, 1)).clamp(max=1)
+        warmup_factor = ((step + 1) / max(self.warmup, 1)).clamp(max=1)
         if self.shape == "constant":
-            return rising
+            return warmup_factor
         if self.shape == "inverse_sqrt":
-            return torch.minimum(rising, (max(self.warmup, 1) / (step + 1)).sqrt())
-        done = ((step - self.warmup) / (self.steps - self.warmup)).clamp(0, 1)
-        left = (1 + torch.cos(math.pi * done)) / 2 if self.shape == "cosine" else (1 - done) ** self.power
-        return rising * (self.final + (1 - self.final) * left)
+            return torch.minimum(warmup_factor, (max(self.warmup, 1) / (step + 1)).sqrt())
+        progress = ((step - self.warmup) / (self.steps - self.warmup)).clamp(0, 1)
+        decay = (1 + torch.cos(math.pi * progress)) / 2 if self.shape == "cosine" else (1 - progress) ** self.power
+        return warmup_factor * (self.final + (1 - self.final) * decay)

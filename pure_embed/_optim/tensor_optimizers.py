@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .algorithm import Schedule
 
-Named: TypeAlias = Mapping[str, Tensor]
-TensorRule: TypeAlias = Callable[[Tensor, Tensor, Named, Named], tuple[Tensor, Named]]
+TensorsByName: TypeAlias = Mapping[str, Tensor]
+TensorRule: TypeAlias = Callable[[Tensor, Tensor, TensorsByName, TensorsByName], tuple[Tensor, TensorsByName]]
 
 
 class TensorSlot(NamedTuple):
@@ -38,7 +38,7 @@ class TensorOptimizer:
 
     _algorithm: TensorAlgorithm
     _values: tuple[Any, ...]
-    _init: Callable[[Tensor], Named]
+    _init: Callable[[Tensor], TensorsByName]
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={value!r}" for name, value in zip(self._algorithm.hyper, self._values, strict=True))
@@ -46,7 +46,7 @@ class TensorOptimizer:
 
 
 def optimizer(
-    init: Callable[[Tensor], Named], update: TensorRule, *, schedule: Schedule | None = None, **hyper: object
+    init: Callable[[Tensor], TensorsByName], update: TensorRule, *, schedule: Schedule | None = None, **hyper: object
 ) -> TensorOptimizer:
     """An optimizer for `dense.init` whose rule is any torch code on one whole parameter, such as Muon.
 

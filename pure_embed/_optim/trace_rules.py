@@ -20,7 +20,7 @@ from pure_embed_kernels.rules.tracer import Extent, Value, lift, replay, round_s
 from .._base.errors import listed, unknown
 from .algorithm import BUILT_IN_RULES, Algorithm, Serving, Usage
 
-_FIXED = (torch, math, abs, dict, float, range, sum, zip)  # what a rule may name and still never change
+_UNCHANGING_GLOBALS = (torch, math, abs, dict, float, range, sum, zip)  # a rule that reads only these is constant
 
 
 class Programs(NamedTuple):
@@ -28,29 +28,31 @@ class Programs(NamedTuple):
     rule: Program | None  # what an update does
 
 
-class _Inputs(dict[str, Any]):
-    def __init__(self, kind: str, values: Mapping[str, object]) -> None:
+class _Inputs(dict[str, Value]):
+    """A rule's slots or hyperparameters. Asking for an unknown name raises an error that lists the known ones."""
+
+    def __init__(self, what: str, values: Mapping[str, Value]) -> None:
         super().__init__(values)
-        self.kind = kind
+        self.what = what
 
-    def __missing__(self, name: str) -> Any:
-        raise unknown(self.kind, name, self, " for this row rule")
+    def __missing__(self, name: str) -> NoReturn:
+        raise unknown(self.what, name, self, " for this row rule")
 
 
-def _inputs_of(usage: Usage) -> tuple[Any, Any, _Inputs, _Inputs]:
-    """Stand-ins for a rule's rows, gradient, slots and hyperparameters."""
+def _inputs_of(usage: Usage) -> tuple[Value, Any, _Inputs, _Inputs]:
+    """Returns stand-ins for a rule's rows, gradient, slots and hyperparameters."""
     slots = {
-        slot.name: source("buffer", Extent.ELEMENT if slot.wide else Extent.ROW, number)
-        for number, slot in enumerate(usage.slots, 1)
+        slot.name: source("buffer", Extent.ELEMENT if slot.wide else Extent.ROW, index)
+        for index, slot in enumerate(usage.slots, 1)
     }
-    hyper = {name: source("hyper", Extent.TABLE, number) for number, name in enumerate(usage.hyper, 1)}
+    hyper = {name: source("hyper", Extent.TABLE, index) for index, name in enumerate(usage.hyper, 1)}
     hyper["step"] = source("step", Extent.TABLE)
     rows = source("buffer", Extent.ELEMENT)
     return rows, source("grad", Extent.ELEMENT), _Inputs("slot", slots), _Inputs("hyperparameter", hyper)
 
 
 def trace(algorithm: Algorithm) -> Program:
-    """What the rule does now. Its outputs are the new row and then the new slots."""
+    """Traces the rule as it behaves now. The program's outputs are the new row and then the new slots."""
     result = algorithm.rule(*_inputs_of(algorithm), **dict(algorithm.options))
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise TypeError(f"The row rule {algorithm.name!r} must return the new rows and a dict of the new slots.")
@@ -71,7 +73,7 @@ def _is_built_in(algorithm: Algorithm) -> bool:
 
 
 def with_trace(usage: Usage) -> Usage:
-    """A state keeps a user's rule as it traced when the state was made."""
+    """Adds the trace of a user's rule, so that a state keeps the rule as it was when the state was made."""
     if isinstance(usage, Serving) or usage.trace is not None or _is_built_in(usage):
         return usage
     return dataclasses.replace(usage, trace=trace(usage))
@@ -84,15 +86,15 @@ def without_trace(usage: Usage) -> Usage:
 def programs(
     usage: Usage, max_norm: float | None = None, by_frequency: bool = False, round_to: torch.dtype | None = None
 ) -> Programs:
-    """For a table with these options."""
+    """Returns the programs for a table with these options."""
     usage = with_trace(usage)
     if isinstance(usage, Algorithm):
         # The cache must not keep the user's functions alive, nor what they refer to.
-        usage = dataclasses.replace(usage, schedule=None, rule=usage.rule if usage.trace is None else _replayed)
+        usage = dataclasses.replace(usage, schedule=None, rule=usage.rule if usage.trace is None else _already_traced)
     return _programs(usage, max_norm, by_frequency, round_to)
 
 
-def _replayed(*_: object) -> NoReturn:
+def _already_traced(*_: object) -> NoReturn:
     raise AssertionError("A rule that has been traced is not called again.")
 
 
@@ -113,9 +115,9 @@ def _programs(usage: Usage, max_norm: float | None, by_frequency: bool, round_to
 
 
 def changeable(usages: Iterable[object]) -> list[Algorithm]:
-    """The methods whose rule reads more than its arguments, and so must be traced again before each update."""
-    own = [usage for usage in usages if isinstance(usage, Algorithm) and usage.trace is not None]
-    return [algorithm for algorithm in dict.fromkeys(own) if not _reads_only_its_arguments(algorithm.rule)]
+    """Returns the algorithms whose rule reads more than its arguments, and so is traced again before each update."""
+    user_defined = [usage for usage in usages if isinstance(usage, Algorithm) and usage.trace is not None]
+    return [algorithm for algorithm in dict.fromkeys(user_defined) if not _reads_only_its_arguments(algorithm.rule)]
 
 
 def _reads_only_its_arguments(rule: object) -> bool:
@@ -125,8 +127,8 @@ def _reads_only_its_arguments(rule: object) -> bool:
         if instruction.opname == "IMPORT_NAME":
             return False
         if instruction.opname == "LOAD_GLOBAL":
-            read = rule.__globals__.get(instruction.argval, vars(builtins).get(instruction.argval))
-            if not any(read is fixed for fixed in _FIXED):
+            value = rule.__globals__.get(instruction.argval, vars(builtins).get(instruction.argval))
+            if not any(value is unchanging for unchanging in _UNCHANGING_GLOBALS):
                 return False
     return True
 
@@ -139,10 +141,9 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def has_changed(algorithm: Algorithm) -> bool:
-    now = trace(algorithm)
-    return now != algorithm.trace and repr(now) != repr(
-        algorithm.trace
-    )  # NaN differs from itself, but its text does not
+    current = trace(algorithm)
+    # NaN differs from itself, but its text does not.
+    return current != algorithm.trace and repr(current) != repr(algorithm.trace)
 
 
 def require_unchanged(algorithms: Iterable[Algorithm]) -> None:

@@ -1,7 +1,7 @@
-"""torch's layers with running statistics, in a form that a derivative of training can pass through.
+"""Versions of torch's batch norm and instance norm that a derivative of training can pass through.
 
-torch takes those statistics for constants. That is right for a step's own gradient. But they depend on all the steps
-before, so the derivative of an evaluation by a learning rate must follow them.
+torch treats their running statistics as constants. That is right for the gradient within one step. But they depend on
+all the steps before, so the derivative of an evaluation by a learning rate must follow them.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ STATISTICS = "running_mean", "running_var"  # the buffers of torch's layers
 
 @opaque
 def writable_statistic(statistic: Tensor) -> Tensor:
-    """Under a vmap over hyperparameters the members start from one state, and then each has statistics of its own."""
+    """Copies a statistic for each member of a vmap over hyperparameters, as members start alike and then differ."""
     return copy_for_each_member(statistic)
 
 
@@ -65,7 +65,7 @@ def _normalized(
     if mean is None or variance is None or not is_tracked([mean, variance, *([as_constant(x)] if training else [])]):
         return normalize(x, mean, variance, weight, bias, training, momentum, eps)
     if not training:
-        return _by_statistics(x, mean, variance + eps, weight, bias)
+        return _normalized_with_statistics(x, mean, variance + eps, weight, bias)
     result = normalize(x, None, None, weight, bias, True, momentum, eps)
     if x.numel():
         new_variance, new_mean = _statistics(as_constant(x).to(mean.dtype), by_instance)
@@ -76,14 +76,16 @@ def _normalized(
 
 def _statistics(x: Tensor, by_instance: bool) -> tuple[Tensor, Tensor]:
     """Returns the variance and the mean of each channel."""
-    positions = list(range(2, x.dim()))
+    spatial_axes = list(range(2, x.dim()))
     if not by_instance:
-        return torch.var_mean(x, [0, *positions])
-    variances, means = torch.var_mean(x, positions)
+        return torch.var_mean(x, [0, *spatial_axes])
+    variances, means = torch.var_mean(x, spatial_axes)
     return variances.mean(0), means.mean(0)
 
 
-def _by_statistics(x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _normalized_with_statistics(
+    x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
     result = (x.movedim(1, -1) - mean) * variance.rsqrt()
     if weight is not None:
         result = result * weight

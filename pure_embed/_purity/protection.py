@@ -40,17 +40,18 @@ Arguments: TypeAlias = Sequence[Any]
 Keywords: TypeAlias = dict[str, Any]
 Path: TypeAlias = str | pytree.KeyPath
 _SEQUENCES = list, tuple
-# TorchScript, C++ extensions and compiled functions pass the mode by. A copy of this size costs a few calls of torch.
+# TorchScript, C++ extensions and compiled functions bypass the mode, so only a copy protects a tensor from them.
+# A copy of this size costs as much as a few calls of torch.
 _COPIED_AT_ONCE_BYTES = 1 << 20
 
 
 def unobserved(function: Callable[..., R], *arguments: object) -> R:
-    """Runs the library's own code in the middle of a loss, where each mode would slow every call of torch down."""
+    """Runs library code in the middle of a loss without the function modes, which would slow each call of torch."""
     return function(*arguments) if is_dynamo_compiling() else without_function_modes(function, arguments)
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """The copy passes gradients on and counts writes, whatever mode the code that first needs it is in."""
+    """Returns a copy that passes gradients on and counts writes, even if it is first needed in inference mode."""
     with outside_inference_mode():
         return tensor.clone()
 
@@ -59,7 +60,7 @@ def is_cheap_to_copy(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.itemsize <= _COPIED_AT_ONCE_BYTES
 
 
-def _writes_to(tensor: Tensor) -> int:
+def _write_count(tensor: Tensor) -> int:
     plain = without_transforms(tensor)
     return 0 if plain.is_inference() else version(plain)
 
@@ -69,14 +70,14 @@ class Protected:
 
     copy: Tensor | None = None
     is_read = False  # whether the code has used its elements
-    is_writable = False  # as a buffer is, whose copy becomes part of the next state
+    is_writable = False  # true of a module's buffer, whose copy becomes part of the next state
     has_uncounted_write = False
-    has_own_rows = False  # whether `rows` has anything to offer
-    writes = 0  # that the tensor had when it was handed out
+    has_own_rows = False  # whether a subclass implements `rows`
+    writes = 0  # the tensor's count of writes when it was handed out
 
     def __init__(self, tensor: Tensor, kind: str, path: Path) -> None:
         self.tensor = tensor
-        self.kind = kind  # such as "parameter"
+        self.kind = kind  # what error messages call the tensor, such as "parameter"
         self.path = path
 
     def current(self) -> Tensor:
@@ -100,13 +101,13 @@ class Protected:
         return None
 
     def is_written(self) -> bool:
-        if self.has_uncounted_write or _writes_to(self.tensor) != self.writes:
+        if self.has_uncounted_write or _write_count(self.tensor) != self.writes:
             return True
-        return self.copy is not None and (_writes_to(self.copy) > 0 or _differ(self.copy, self.tensor))
+        return self.copy is not None and (_write_count(self.copy) > 0 or _values_differ(self.copy, self.tensor))
 
 
-def _differ(copy: Tensor, tensor: Tensor) -> bool:
-    """Shows the writes that torch does not count, such as NumPy's. On a GPU that would make the host wait."""
+def _values_differ(copy: Tensor, tensor: Tensor) -> bool:
+    """Detects writes that torch does not count, such as NumPy's. It skips GPUs, where the host would have to wait."""
     if not copy.is_cpu or not has_storage(copy) or has_dispatch_mode():
         return False
     return not torch.equal(copy, tensor) and not torch.allclose(copy, tensor, rtol=0, atol=0, equal_nan=True)
@@ -139,22 +140,22 @@ class CopiedViews(Protected):
                 self.path = view.path
                 return True
         for copy, source in self.pairs:
-            if version(copy) or _differ(copy, source):
-                self.path = self._first_changed(copy, source).path
+            if version(copy) or _values_differ(copy, source):
+                self.path = self._first_changed_view(copy, source).path
                 return True
         return False
 
-    def _first_changed(self, copy: Tensor, source: Tensor) -> Protected:
+    def _first_changed_view(self, copy: Tensor, source: Tensor) -> Protected:
         element = int((copy != source).flatten().int().argmax())
         address = copy.data_ptr() + element * copy.itemsize
-        starts = dict(zip(self.addresses, self.views, strict=True))
-        return starts[max(start for start in starts if start <= address)]
+        view_at = dict(zip(self.addresses, self.views, strict=True))
+        return view_at[max(start for start in view_at if start <= address)]
 
 
 class _View(Protected):
-    """Once its base has a copy, it stands for the same view of that."""
+    """A view of a protected tensor. Once the base has a copy, this stands for the same view of that copy."""
 
-    is_writable = True  # the base answers for any write
+    is_writable = True  # a write is detected on the base instead
 
     def __init__(self, tensor: Tensor, base: Protected, make: Callable[[Tensor], Tensor]) -> None:
         super().__init__(tensor, base.kind, base.path)
@@ -176,19 +177,19 @@ class _View(Protected):
 
 
 class Protection(TorchFunctionMode):
-    """The mode for eager code."""
+    """The function mode that protects tensors in eager code."""
 
-    key: Callable[[Any], Hashable] = staticmethod(id)  # what a tensor is known by
+    key: Callable[[Any], Hashable] = staticmethod(id)  # gives a tensor's key in `protected`
     is_traced = False
 
     def __init__(self, beneath: TorchFunctionMode | None) -> None:
         """Calls pass on to `beneath`. That is quicker than having it on torch's stack of modes."""
         self.beneath = beneath
         self.protected: dict[Hashable, Protected] = {}
-        self.used: dict[Hashable, None] | None = None  # unless None, it gets each tensor whose elements the code uses
+        self.used: dict[Hashable, None] | None = None  # if set, it collects the tensors whose elements the code uses
 
     def handed_out(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Returns what the code is to hold in place of these, each of which must then be added."""
+        """Returns the tensors to give the code in place of these. The caller must then `add` each of them."""
         return tensors
 
     def add(self, protected: Protected) -> Tensor:
@@ -197,11 +198,11 @@ class Protection(TorchFunctionMode):
         return protected.tensor
 
     def watch(self, protected: Protected) -> None:
-        """Only code that passes the modes by can write to the tensor itself."""
-        protected.writes = _writes_to(protected.tensor)
+        """Records the tensor's count of writes, because code that bypasses the mode can write to the tensor itself."""
+        protected.writes = _write_count(protected.tensor)
 
     def protected_tree(self, tree: PyTree, kind: str) -> PyTree:
-        """Returns new containers with what the code is to hold."""
+        """Returns a new pytree to give the code, in which every tensor is protected."""
         found, structure = pytree.tree_flatten_with_path(tree)
         leaves = [
             self.add(Protected(self.handed_out([leaf])[0], kind, path)) if isinstance(leaf, Tensor) else leaf
@@ -219,9 +220,9 @@ class Protection(TorchFunctionMode):
             leave_function_modes(depth)
 
     def redirecting(self, aliases: Mapping[Hashable, Protected], function: Callable[[], R]) -> R:
-        """Runs `function`, in which each alias stands for a protected tensor, and is not noted as used."""
+        """Runs `function` while each alias stands for a protected tensor. Meanwhile `used` collects nothing."""
         used, protected = self.used, self.protected
-        hidden = [(key, protected[key]) for key in aliases if key in protected] if protected else []
+        shadowed = [(key, protected[key]) for key in aliases if key in protected] if protected else []
         protected.update(aliases)
         self.used = None
         try:
@@ -230,20 +231,20 @@ class Protection(TorchFunctionMode):
             self.used = used
             for key in aliases:
                 del protected[key]
-            protected.update(hidden)
+            protected.update(shadowed)
 
     def find(self, tensor: Tensor) -> Protected | None:
         return self.protected.get(self.key(tensor))
 
     def current(self, tensor: Tensor) -> Tensor:
-        """Returns the tensor that has all that the code has written to this one."""
+        """Returns the tensor that holds what the code has written to this one: its copy, if it has one."""
         protected = self.find(tensor)
         return tensor if protected is None else protected.current()
 
     def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
-        for each in among:
-            if not each.is_writable and each.is_written():
-                raise _write_error(writer, each.kind, _text(each.path))
+        for protected in among:
+            if not protected.is_writable and protected.is_written():
+                raise _write_error(writer, protected.kind, _path_text(protected.path))
 
     def _keys(self, values: Collection[object]) -> list[Hashable]:
         keys: list[Hashable] = []
@@ -254,9 +255,11 @@ class Protection(TorchFunctionMode):
                 keys += self._keys(value)
         return keys
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         kwargs = kwargs or {}
-        if is_dynamo_compiling() and not self.is_traced:  # the code has compiled a function of its own
+        if is_dynamo_compiling() and not self.is_traced:  # eager code has called a compiled function
             return self._call(func, args, kwargs)
         keys = self._keys((*args, *kwargs.values()) if kwargs else args)
         if self.used is not None and use_of(func) != "describes":
@@ -266,17 +269,19 @@ class Protection(TorchFunctionMode):
                 return self._call_with_protected(func, args, kwargs, keys)
         return self._call(func, args, kwargs)
 
-    def _call_with_protected(self, func: TorchFunction, args: Arguments, kwargs: Keywords, keys: list[Hashable]) -> Any:
+    def _call_with_protected(
+        self, func: TorchFunction, args: Arguments, kwargs: Keywords, keys: list[Hashable]
+    ) -> object:
         for protected in [self.protected[key] for key in keys if key in self.protected]:
             if protected.has_own_rows:
-                rows = unobserved(protected.rows, func, *self._replaced(args, kwargs, _as_current))
+                rows = unobserved(protected.rows, func, *self._replaced(args, kwargs, _for_row_lookup))
                 if rows is not None:
                     return rows
         if use_of(func) == "describes":
-            return self._call(func, *self._replaced(args, kwargs, _as_held))
+            return self._call(func, *self._replaced(args, kwargs, _for_describing))
         return self._call_on_whole_tensors(func, args, kwargs)
 
-    def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+    def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> object:
         if func is F.batch_norm:
             return norm_layers.batch_norm(*args, **kwargs)
         if func is F.instance_norm:
@@ -286,11 +291,11 @@ class Protection(TorchFunctionMode):
         return self.beneath.__torch_function__(func, (), args, kwargs)
 
     def for_reading(self, value: Any) -> Any:
-        """Returns what stands for a value in the library's own code, which the mode does not see."""
+        """Returns what library code should read in place of a value, because the mode does not see that code."""
         protected = self.protected.get(self.key(value))
         return value if protected is None else protected.for_reading()
 
-    def _call_on_whole_tensors(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+    def _call_on_whole_tensors(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> object:
         if func is F.embedding or func is F.embedding_bag:
             call = EmbeddingCall(*args, **kwargs) if func is F.embedding else BagCall(*args, **kwargs)
             # The optimizers take dense gradients, which have the same values.
@@ -302,30 +307,30 @@ class Protection(TorchFunctionMode):
             return self._call(func, *self._replaced(args, kwargs, _for_reading))
         if use_of(func) == "views" and args:
             return self._view(func, args, kwargs)
-        self._note_uncounted_writes(func, args, kwargs)
+        self._record_uncounted_writes(func, args, kwargs)
         return self._call(func, *self._replaced(args, kwargs, self._for_writing))
 
     def _for_writing(self, protected: Protected) -> Tensor:
         return unobserved(protected.for_writing)
 
-    def _view(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+    def _view(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> object:
         base = self.find(args[0])
         (first, *others), kwargs = self._replaced(args, kwargs, _for_reading)
         if base is not None and func == GET_DATA and not base.root().is_writable:
-            func = Tensor.detach  # which is the same, but counts writes with its base
+            func = Tensor.detach  # it does the same, but shares its count of writes with the base
         result = func(first, *others, **kwargs)
         if base is not None and result is first:
             return base.tensor
         if base is None or base.root().copy is not None:
             return result
-        unobserved(self._protect_view, result, base, functools.partial(_with_first, func, others, kwargs))
+        unobserved(self._protect_view, result, base, functools.partial(_call_on_base, func, others, kwargs))
         return result
 
     def _protect_view(self, view: Tensor, base: Protected, make: Callable[[Tensor], Tensor]) -> None:
         if view.layout != torch.strided or share_memory(without_transforms(view), without_transforms(base.tensor)):
             self.add(_View(view, base, make))
 
-    def _note_uncounted_writes(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
+    def _record_uncounted_writes(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
         written = running_statistics(*args, **kwargs) if func is F.batch_norm else []
         if not self.is_traced and func == SET_DATA:
             written = [args[0]]
@@ -337,30 +342,31 @@ class Protection(TorchFunctionMode):
     def _replaced(
         self, args: Arguments, kwargs: Keywords, use: Callable[[Protected], Tensor]
     ) -> tuple[Arguments, Keywords]:
-        return self._each_replaced(args, use), dict(zip(kwargs, self._each_replaced(kwargs.values(), use), strict=True))
+        """Returns the arguments with `use(protected)` in place of each protected tensor."""
+        return self._replaced_in(args, use), dict(zip(kwargs, self._replaced_in(kwargs.values(), use), strict=True))
 
-    def _each_replaced(self, values: Iterable[object], use: Callable[[Protected], Tensor]) -> list[object]:
+    def _replaced_in(self, values: Iterable[object], use: Callable[[Protected], Tensor]) -> list[object]:
         results = []
         for value in values:
             if isinstance(value, Tensor):
                 protected = self.protected.get(self.key(value))
                 value = value if protected is None else use(protected)
             elif isinstance(value, _SEQUENCES) and not isinstance(value, torch.Size):
-                items = self._each_replaced(value, use)
+                items = self._replaced_in(value, use)
                 value = items if isinstance(value, list) else tuple(items)
             results.append(value)
         return results
 
 
-def _with_first(func: TorchFunction, others: Arguments, kwargs: Keywords, first: Tensor) -> Tensor:
+def _call_on_base(func: TorchFunction, others: Arguments, kwargs: Keywords, first: Tensor) -> Tensor:
     return func(first, *others, **kwargs)
 
 
-def _as_held(protected: Protected) -> Tensor:
+def _for_describing(protected: Protected) -> Tensor:
     return protected.current() if protected.is_writable else protected.tensor
 
 
-def _as_current(protected: Protected) -> Tensor:
+def _for_row_lookup(protected: Protected) -> Tensor:
     return protected.tensor if protected.has_own_rows else protected.for_reading()
 
 
@@ -368,16 +374,16 @@ def _for_reading(protected: Protected) -> Tensor:
     return protected.for_reading()
 
 
-def _text(path: Path) -> str:
+def _path_text(path: Path) -> str:
     return path if isinstance(path, str) else pytree.keystr(path)
 
 
-def _write_error(writer: str, kind: str, path: str) -> ValueError:
+def _write_error(writer: str, what: str, path: str) -> ValueError:
     advice = {
         "attribute": "Make it a buffer, which becomes part of the state.",
         "extra": "Write to a clone, and return that with pe.with_extra.",
-    }.get(kind, "Compute the new values without writing, or set them between steps, as pe.with_rows does.")
-    named = kind + path if path[:1] in ("", "[") else f"{kind} {path!r}"
+    }.get(what, "Compute the new values without writing, or set them between steps, as pe.with_rows does.")
+    named = what + path if path[:1] in ("", "[") else f"{what} {path!r}"
     return ValueError(f"The {writer} writes to its {named}, but it may change nothing that it is given. {advice}")
 
 
@@ -386,9 +392,10 @@ def _itself(tensor: Tensor) -> Tensor:
 
 
 class TracedProtection(Protection):
-    """The mode under torch.compile's tracer, which shows no mode a view such as `.T` or `.data`.
+    """The function mode that protects tensors under torch.compile's tracer.
 
-    There a copy costs nothing, as the compiler drops it. And a write is refused before anything has run.
+    The tracer does not show a mode views such as `.T` or `.data`, so the code gets copies from the start. Those cost
+    nothing, as the compiler drops them. A write is refused while tracing, before anything has run.
     """
 
     is_traced = True
@@ -396,7 +403,7 @@ class TracedProtection(Protection):
     def __init__(self, beneath: TorchFunctionMode | None) -> None:
         super().__init__(beneath)
         self.key = _itself
-        self.exposed: list[Tensor] = []  # all that a function may have written to
+        self.exposed: list[Tensor] = []  # every tensor that a function may have written to
 
     def handed_out(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return _copies(list(tensors))
@@ -408,24 +415,26 @@ class TracedProtection(Protection):
         with self:
             return function()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         if not _is_in_a_subgraph():
             return super().__torch_function__(func, types, args, kwargs)
-        # There torch allows no change to an outer object, and no write to a tensor either.
+        # In a subgraph torch allows no change to an outer object, and no write to a tensor either.
         args, kwargs = self._replaced(args, kwargs or {}, Protected.current)
         return Protection._call(self, torch.unflatten if func is Tensor.unflatten else func, args, kwargs)
 
     def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
-        chosen = [each for each in among if not each.is_writable]
-        for each in chosen:
-            if each.has_uncounted_write:
-                raise _write_error(writer, each.kind, _text(each.path))
-        suspects = self.exposed + ([each.tensor for each in chosen] if _count_foreach_writes() else [])
-        if suspects and chosen:
-            names = [[each.kind, _text(each.path)] for each in chosen]
-            _refuse_traced_writes(writer, names, [each.tensor for each in chosen], suspects)
+        read_only = [protected for protected in among if not protected.is_writable]
+        for protected in read_only:
+            if protected.has_uncounted_write:
+                raise _write_error(writer, protected.kind, _path_text(protected.path))
+        suspects = self.exposed + ([protected.tensor for protected in read_only] if _count_foreach_writes() else [])
+        if suspects and read_only:
+            names = [[protected.kind, _path_text(protected.path)] for protected in read_only]
+            _refuse_traced_writes(writer, names, [protected.tensor for protected in read_only], suspects)
 
-    def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+    def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> object:
         if "out" in kwargs or use_of(func) == "may write":
             self.exposed += self._keys((*args, *kwargs.values()))  # type: ignore[arg-type]
         if func is Tensor.unflatten:  # the tracer cannot follow the method's call of `super`
@@ -435,7 +444,7 @@ class TracedProtection(Protection):
     def _for_writing(self, protected: Protected) -> Tensor:
         return protected.for_reading()
 
-    def _view(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> Any:
+    def _view(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> object:
         return self._call(func, *self._replaced(args, kwargs, _for_reading))
 
 
@@ -465,14 +474,17 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
 
 @opaque
 def _refuse_traced_writes(writer: str, names: list[list[str]], protected: list[Tensor], exposed: list[Tensor]) -> None:
-    """Tables are views of one buffer, so a write belongs to the last one that starts before it."""
-    if not is_inside_compiler():  # the graph is being run as it was traced, on tensors with writes of their own
+    """Raises if a protected tensor was written to.
+
+    Tables are views of one buffer, so a write belongs to the last table that starts before it.
+    """
+    if not is_inside_compiler():  # the traced graph is running on real tensors, whose counts have earlier writes
         return
-    for written in [without_transforms(each) for each in exposed if _writes_to(each)]:
-        starts = {
+    for written in [without_transforms(suspect) for suspect in exposed if _write_count(suspect)]:
+        name_at = {
             tensor.storage_offset(): name
             for name, tensor in zip(names, map(without_transforms, protected), strict=True)
             if share_memory(tensor, written) and tensor.storage_offset() <= written.storage_offset()
         }
-        if starts:
-            raise _write_error(writer, *starts[max(starts)])
+        if name_at:
+            raise _write_error(writer, *name_at[max(name_at)])

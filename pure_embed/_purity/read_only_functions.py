@@ -1,4 +1,4 @@
-"""The functions of torch that are known to leave their arguments as they are. Any other is taken to write to them."""
+"""Lists the functions of torch that leave their arguments unchanged. Any other is assumed to write to them."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from .._base.tracing import static
 TorchFunction: TypeAlias = Callable[..., Any]
 
 
-# What a function does with the tensors that it is given. The tracer could not compare an enum that `use_of` returned.
+# What a function does with the tensors that it is given. These are strings, as the tracer cannot compare the
+# enum that a `static` function returns.
 Use: TypeAlias = Literal["describes", "reads", "views", "may write"]
 
 
 def _functions(names: str) -> frozenset[TorchFunction]:
-    """Returns each as a function of `torch` and of its `functional`, and as a method, where it is one."""
-    homes = torch, F, Tensor
-    found = [getattr(home, name, None) for name in names.split() for home in homes]
+    """Returns every function with one of these names in `torch`, in `torch.nn.functional` and among tensor methods."""
+    namespaces = torch, F, Tensor
+    found = [getattr(namespace, name, None) for name in names.split() for namespace in namespaces]
     return frozenset(filter(callable, found))
 
 
@@ -110,5 +111,5 @@ def running_statistics(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> list[Tensor]:
-    """Takes the arguments of `F.batch_norm`, and returns those that it writes to. It does not count these writes."""
-    return [each for each in (running_mean, running_var) if training and each is not None]
+    """Takes the arguments of `F.batch_norm`, and returns those that it writes to without raising their version."""
+    return [statistic for statistic in (running_mean, running_var) if training and statistic is not None]

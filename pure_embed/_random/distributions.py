@@ -1,4 +1,4 @@
-"""Distributions. Each has a public function of a key, and one of a stream that `using` shares."""
+"""Distributions. Each has a public function that takes a key, and most have one on a stream for `using` to call."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ from torch import Tensor
 from pure_embed_kernels import noise
 
 from .._base.errors import described
-from .keys import Key, Shape, Stream, as_shape, for_draws
+from .keys import Key, Shape, Stream, as_shape, stream_for_draws
 
-_WIDEST_BY_REMAINDER = 2**48  # of 63 bits. The chances of two numbers then differ by under one part in 30,000
+# Up to this range, a remainder of 63 random bits is fair: any two chances differ by under one part in 30,000.
+_WIDEST_BY_REMAINDER = 2**48
 _TRIES = 32
 
 
-def _real(dtype: torch.dtype | None) -> torch.dtype:
+def _floating_dtype(dtype: torch.dtype | None) -> torch.dtype:
     if dtype is not None and not dtype.is_floating_point:
         raise TypeError(f"Real numbers are drawn in a floating-point dtype, not in {dtype}.")
     return dtype or torch.get_default_dtype()
 
 
-def _shape_with(shape: Shape, *parameters: object) -> tuple[int, ...]:
-    """A tensor of parameters may be larger than `shape`, and each of its elements still gets a draw of its own."""
-    shapes = [each.shape for each in parameters if isinstance(each, Tensor)]
+def _broadcast_shape(shape: Shape, *parameters: object) -> tuple[int, ...]:
+    """Broadcasts `shape` with the tensors among `parameters`, so that each of their elements gets a separate draw."""
+    shapes = [parameter.shape for parameter in parameters if isinstance(parameter, Tensor)]
     if not shapes:
         return as_shape(shape)
     try:
@@ -48,7 +49,7 @@ def uniform(
 
     Args:
         key: Decides the numbers, and their device.
-        shape: Of the result.
+        shape: The shape of the result.
         low: The least value. It may be a tensor that broadcasts, as may `high`.
         high: The end of the range. From 0 to 1 it is never drawn; otherwise rounding may reach it.
         dtype: By default torch's.
@@ -60,7 +61,7 @@ def uniform(
         >>> bool((pe.random.uniform(pe.random.key(0), (2, 3), low=5, high=6) >= 5).all())
         True
     """
-    unit = for_draws(key).unit(_shape_with(shape, low, high), _real(dtype))
+    unit = stream_for_draws(key).unit(_broadcast_shape(shape, low, high), _floating_dtype(dtype))
     if unit.itemsize < 4:  # the distance between the ends may overflow
         return (low + (high - low) * unit.float()).to(unit.dtype)
     drawn = low + (high - low) * unit
@@ -72,7 +73,7 @@ def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype | None = None) -> 
 
     Args:
         key: Decides the numbers, and their device.
-        shape: Of the result.
+        shape: The shape of the result.
         dtype: By default torch's.
 
     Returns:
@@ -82,14 +83,14 @@ def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype | None = None) -> 
         >>> round(float(pe.random.normal(pe.random.key(0), 100_000).std()), 1)
         1.0
     """
-    return standard_normal(for_draws(key), as_shape(shape), _real(dtype))
+    return standard_normal(stream_for_draws(key), as_shape(shape), _floating_dtype(dtype))
 
 
 def standard_normal(stream: Stream, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    wide = torch.promote_types(dtype, torch.float32)
-    # Half a step off the grid, so that the range is symmetric and leaves out -1.
-    inside = 2 * stream.unit(shape, wide) - 1 + torch.finfo(wide).eps / 2
-    return (math.sqrt(2) * inside.erfinv()).to(dtype)
+    compute_dtype = torch.promote_types(dtype, torch.float32)
+    # The numbers are shifted by half a step, so that the range is symmetric and leaves out -1.
+    centered = 2 * stream.unit(shape, compute_dtype) - 1 + torch.finfo(compute_dtype).eps / 2
+    return (math.sqrt(2) * centered.erfinv()).to(dtype)
 
 
 def randint(key: Key, shape: Shape, low: int | Tensor, high: int | Tensor) -> Tensor:
@@ -97,7 +98,7 @@ def randint(key: Key, shape: Shape, low: int | Tensor, high: int | Tensor) -> Te
 
     Args:
         key: Decides the numbers, and their device.
-        shape: Of the result.
+        shape: The shape of the result.
         low: The least value. It may be a tensor that broadcasts, as may `high`.
         high: One more than the greatest. Where a tensor of them is not over `low`, the result is `low`.
 
@@ -108,11 +109,11 @@ def randint(key: Key, shape: Shape, low: int | Tensor, high: int | Tensor) -> Te
         >>> pe.random.randint(pe.random.key(0), (100,), 3, 6).unique().tolist()
         [3, 4, 5]
     """
-    return integers(for_draws(key), _shape_with(shape, low, high), low, high)
+    return integers(stream_for_draws(key), _broadcast_shape(shape, low, high), low, high)
 
 
 def integers(stream: Stream, shape: Sequence[int], low: int | Tensor, high: int | Tensor) -> Tensor:
-    low, high = _as_end(low), _as_end(high)
+    low, high = _as_bound(low), _as_bound(high)
     if isinstance(low, Tensor) or isinstance(high, Tensor):
         span = torch.as_tensor(high - low)
         # A distance of 2**63 or more has wrapped round, and the lower half of that range is drawn from.
@@ -125,14 +126,14 @@ def integers(stream: Stream, shape: Sequence[int], low: int | Tensor, high: int 
     return _by_rejection(stream, shape, low, high)
 
 
-def _as_end(end: object) -> int | Tensor:
-    if isinstance(end, Tensor) and not (end.is_floating_point() or end.is_complex()):
-        return end.long()
-    if isinstance(end, np.integer):
-        return int(end)
-    if not isinstance(end, int | torch.SymInt):
+def _as_bound(bound: object) -> int | Tensor:
+    if isinstance(bound, Tensor) and not (bound.is_floating_point() or bound.is_complex()):
+        return bound.long()
+    if isinstance(bound, np.integer):
+        return int(bound)
+    if not isinstance(bound, int | torch.SymInt):
         raise TypeError("The low and high of randint must be integers.")
-    return cast(int, end)
+    return cast(int, bound)
 
 
 def _by_rejection(stream: Stream, shape: Sequence[int], low: int, high: int) -> Tensor:
@@ -151,7 +152,7 @@ def bernoulli(key: Key, p: float | Tensor = 0.5, shape: Shape | None = None) -> 
     Args:
         key: Decides the numbers, and their device.
         p: From 0 to 1. It may be a tensor that broadcasts.
-        shape: Of the result; by default that of `p`.
+        shape: The shape of the result; by default that of `p`.
 
     Returns:
         A boolean tensor of `shape`.
@@ -162,10 +163,10 @@ def bernoulli(key: Key, p: float | Tensor = 0.5, shape: Shape | None = None) -> 
     """
     if shape is None:
         shape = p.shape if isinstance(p, Tensor) else ()
-    return coins(for_draws(key), p, _shape_with(shape, p))
+    return booleans(stream_for_draws(key), p, _broadcast_shape(shape, p))
 
 
-def coins(stream: Stream, p: float | Tensor, shape: Sequence[int]) -> Tensor:
+def booleans(stream: Stream, p: float | Tensor, shape: Sequence[int]) -> Tensor:
     if isinstance(p, Tensor):
         return stream.bits(shape) < (p.detach().double() * 2.0**32).long()
     if not 0 <= p <= 1:
@@ -180,8 +181,8 @@ def categorical(key: Key, logits: Tensor, axis: int = -1, shape: Shape | None = 
         key: Decides the numbers.
         logits: Logarithms of chances, up to a constant. A category at -inf or NaN is never drawn, and where there
             is no other, the result is -1. If any are at inf, they share all the chance.
-        axis: That of the categories.
-        shape: Of the result. It must end with the other axes of `logits`, which are its default.
+        axis: The axis of the categories.
+        shape: The shape of the result. It must end with the other axes of `logits`, which are its default.
 
     Returns:
         An int64 tensor of `shape`.
@@ -197,16 +198,19 @@ def categorical(key: Key, logits: Tensor, axis: int = -1, shape: Shape | None = 
     logits = torch.where(logits.isnan(), -math.inf, logits)
     is_certain = logits == math.inf
     chances = torch.where(is_certain.any(-1, keepdim=True), is_certain.double(), logits.softmax(-1).nan_to_num(0))
-    each = chances.shape[:-1]
-    whole = each if shape is None else as_shape(shape)
-    if len(whole) < len(each) or tuple(whole[len(whole) - len(each) :]) != tuple(each):
-        raise ValueError(f"The shape {list(whole)} must end with the other axes of the logits, {list(each)}.")
-    draws = math.prod(whole[: len(whole) - len(each)])
-    return choices(for_draws(key), chances, draws).movedim(-1, 0).reshape(whole)
+    batch_shape = chances.shape[:-1]
+    result_shape = batch_shape if shape is None else as_shape(shape)
+    draw_axes = len(result_shape) - len(batch_shape)
+    if draw_axes < 0 or tuple(result_shape[draw_axes:]) != tuple(batch_shape):
+        raise ValueError(
+            f"The shape {list(result_shape)} must end with the other axes of the logits, {list(batch_shape)}."
+        )
+    draws = math.prod(result_shape[:draw_axes])
+    return choices(stream_for_draws(key), chances, draws).movedim(-1, 0).reshape(result_shape)
 
 
 def choices(stream: Stream, weights: Tensor, draws: int) -> Tensor:
-    """`[..., draws]` indices along the last axis, with replacement."""
+    """Draws `[..., draws]` indices along the last axis of `weights`, with replacement."""
     ends = weights.double().cumsum(-1)
     points = stream.unit((*ends.shape[:-1], draws), torch.float64).to(ends.device) * ends[..., -1:]
     # Rounding may put a point at the very end, which belongs to the last category that has a chance.
@@ -220,7 +224,7 @@ def permutation(key: Key, x: int | Tensor, axis: int = 0) -> Tensor:
     Args:
         key: Decides the order.
         x: A tensor to shuffle, or a number n for the integers from 0 to n - 1.
-        axis: Along which a tensor is shuffled.
+        axis: The axis along which a tensor is shuffled.
 
     Returns:
         A new tensor.
@@ -230,11 +234,11 @@ def permutation(key: Key, x: int | Tensor, axis: int = 0) -> Tensor:
         [0, 1, 2, 3]
     """
     if not isinstance(x, Tensor):
-        return order(for_draws(key), x)
-    return x.index_select(axis, order(for_draws(key), x.shape[axis]).to(x.device))
+        return random_order(stream_for_draws(key), x)
+    return x.index_select(axis, random_order(stream_for_draws(key), x.shape[axis]).to(x.device))
 
 
-def order(stream: Stream, count: int) -> Tensor:
+def random_order(stream: Stream, count: int) -> Tensor:
     return stream.wide_bits((count,)).argsort(stable=True)
 
 
@@ -244,7 +248,7 @@ def dropout(x: Tensor, p: float | Tensor, key: Tensor | int) -> Tensor:
     In the loss of a `make_step`, `nn.Dropout` is pure too. This one takes `p` as a tensor, which a sweep can vary.
 
     Args:
-        x: Of any shape.
+        x: A tensor of any shape.
         p: From 0 to 1.
         key: As `make_step(..., with_key=True)` passes. For more masks use `key + 1`, `key + 2` and so on.
 
@@ -261,7 +265,8 @@ def dropout(x: Tensor, p: float | Tensor, key: Tensor | int) -> Tensor:
         raise ValueError(f"The chance p of dropout has shape {list(p.shape)}, which does not fit {list(x.shape)}.")
     if isinstance(key, np.integer):
         key = int(key)
-    if not (key.dim() == 0 and key.dtype == torch.int64 if isinstance(key, Tensor) else isinstance(key, int)):
+    is_key = (key.dim() == 0 and key.dtype == torch.int64) if isinstance(key, Tensor) else isinstance(key, int)
+    if not is_key:
         raise TypeError(f"The key of dropout must be an integer or an int64 tensor of no axes, not {described(key)}.")
     width = x.shape[-1] if x.dim() else 1
     rows = torch.arange(x.numel() // max(width, 1), device=x.device)

@@ -16,11 +16,11 @@ from pure_embed_kernels import noise
 from pure_embed_kernels.memory.allocation import CPU
 
 from .._base.errors import described
-from .._base.numbers import is_on_the_host, runs_at_once
+from .._base.numbers import is_on_the_host, is_running_eagerly
 
 Key: TypeAlias = Tensor | int
 Shape: TypeAlias = int | Sequence[int]
-# Each use of a key starts from its own word, so that `fold_in(key, 0)` is unlike `split(key)[0]` and unlike any draw.
+# Each use of a key starts from a different word, so `fold_in(key, 0)` is unlike `split(key)[0]` and unlike any draw.
 _SEEDING, _FOLDING, _SPLITTING, _DRAWING = range(1, 5)
 _SIGN = 1 << 31
 
@@ -49,28 +49,29 @@ class Stream(NamedTuple):
         return _as_word(((self.first ^ _SIGN) - _SIGN) * (1 << 32) + self.second, CPU)
 
     def bits(self, shape: Sequence[int]) -> Tensor:
-        """32 of them in each int64."""
-        if not isinstance(self.first, Tensor) and runs_at_once():
+        """Returns int64 numbers with 32 random bits in each."""
+        if not isinstance(self.first, Tensor) and is_running_eagerly():
             return _kernels().bits(self.first, self.second, shape)
         width = shape[-1] if len(shape) else 1
         rows = torch.arange(math.prod(shape[:-1]), device=self.device())
         columns = torch.arange(width, device=self.device())
-        by_row, by_column = _stored(noise.absorb(self.first, rows)), _stored(noise.absorb(self.second, columns))
+        by_row = _materialized(noise.absorb(self.first, rows))
+        by_column = _materialized(noise.absorb(self.second, columns))
         return noise.mix(by_row.unsqueeze(-1) ^ by_column).view(shape)
 
     def bits_below(self, limit: int, shape: Sequence[int]) -> Tensor:
-        """`bits(shape) < limit`, in one pass where a kernel can make it."""
-        if isinstance(self.first, Tensor) or not runs_at_once():
+        """Returns `bits(shape) < limit`, in one pass if a kernel can run."""
+        if isinstance(self.first, Tensor) or not is_running_eagerly():
             return self.bits(shape) < limit
         return _kernels().bits_below(self.first, self.second, limit, shape)
 
     def wide_bits(self, shape: Sequence[int]) -> Tensor:
-        """63 of them in each int64."""
+        """Returns int64 numbers with 63 random bits in each."""
         high, low = self.bits((2, *shape)).unbind()
         return (high >> 1) * (1 << 32) + low
 
     def unit(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Uniform in [0, 1), with as many bits as `dtype` holds exactly."""
+        """Returns uniform numbers in [0, 1), with as many bits as `dtype` holds exactly."""
         digits = 1 - round(math.log2(torch.finfo(dtype).eps))
         bits = self.bits(shape) >> (32 - digits) if digits <= 32 else self.wide_bits(shape) >> (63 - digits)
         return (bits.to(torch.promote_types(dtype, torch.float32)) * 2.0**-digits).to(dtype)
@@ -88,7 +89,7 @@ def _as_word(word: noise.Words, device: torch.device) -> Tensor:
     return word if isinstance(word, Tensor) else torch.full((), word, dtype=torch.int64, device=device)
 
 
-def _stored(vector: Tensor) -> Tensor:
+def _materialized(vector: Tensor) -> Tensor:
     """Inductor stores what `as_strided` reads. Otherwise it would work the vector out again for each element."""
     return vector.as_strided(vector.shape, (1,))
 
@@ -106,16 +107,16 @@ def _as_tensor(value: object, what: str) -> Tensor:
     return value.long()
 
 
-def _stream(key: object, use: int) -> Stream:
-    whole: noise.Words = _as_tensor(key, "A key")
-    if is_on_the_host(whole):
-        whole = int(whole)
-    high = whole >> 32
-    first = noise.absorb(noise.absorb(use, high), whole)
-    return Stream(first, noise.absorb(noise.absorb(~use, first), high))
+def _stream(key: object, purpose: int) -> Stream:
+    value: noise.Words = _as_tensor(key, "A key")
+    if is_on_the_host(value):
+        value = int(value)
+    high = value >> 32
+    first = noise.absorb(noise.absorb(purpose, high), value)
+    return Stream(first, noise.absorb(noise.absorb(~purpose, first), high))
 
 
-def for_draws(key: Key) -> Stream:
+def stream_for_draws(key: Key) -> Stream:
     return _stream(key, _DRAWING)
 
 
@@ -143,8 +144,8 @@ def key(seed: Key, *, device: torch.device | str | None = None) -> Tensor:
         >>> torch.equal(pe.random.normal(key, 3), pe.random.normal(key, 3))
         True
     """
-    made = _stream(_as_tensor(seed, "A seed"), _SEEDING).as_key()
-    return made if device is None else made.to(device)
+    new_key = _stream(_as_tensor(seed, "A seed"), _SEEDING).as_key()
+    return new_key if device is None else new_key.to(device)
 
 
 def split(key: Key, n: int = 2) -> Tensor:
@@ -152,7 +153,7 @@ def split(key: Key, n: int = 2) -> Tensor:
 
     Args:
         key: From `key`, or from a step.
-        n: How many.
+        n: The number of keys.
 
     Returns:
         `[n]` keys, to unpack or to vmap over.

@@ -1,4 +1,4 @@
-"""Has torch's own random functions draw from a key."""
+"""Redirects torch's random functions, such as dropout and `rand`, so that they draw from a key."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ from pure_embed_kernels.private_torch.transforms import (
 from .._base.numbers import is_on_the_host
 from .._base.tracing import opaque, static
 from . import distributions
-from .keys import Key, Stream, for_draws
+from .keys import Key, Stream, stream_for_draws
 from .seed_torch import seeded
 
 
 def using(key: Key) -> AbstractContextManager[object]:
     """A context in which torch's dropout, attention dropout and `rand*` draw from `key`, and so are pure.
 
-    `make_step` puts the loss in one. Each draw gets numbers of its own, by its place in the order of the draws. A call
+    `make_step` puts the loss in one. Each draw gets different numbers, according to how many came before it. A call
     with a `generator` is left alone. Any other draw, such as the dropout in `nn.LSTM`, a scripted module or a
     checkpointed function, gets torch's global generator seeded from `key`. That is refused in a compiled function.
 
@@ -63,10 +63,10 @@ def _using_eagerly(key: Key) -> Iterator[object]:
 
 
 class DrawingFrom(TorchFunctionMode):
-    """The key is asked for at the first draw, as most losses make none."""
+    """The function mode that redirects draws. It asks for the key at the first draw, as most losses make none."""
 
     stream: Stream | None = None
-    traced_stream: Stream | None = None  # a graph must not read the other, whose words may be Python's integers
+    traced_stream: Stream | None = None  # a graph must not read `stream`, whose words may be Python integers
     count = 0
 
     def __init__(self, key: Callable[[], Key]) -> None:
@@ -75,40 +75,49 @@ class DrawingFrom(TorchFunctionMode):
         self.nodes_before = _count_nodes() if is_dynamo_compiling() else 0
 
     def next(self, device: torch.device | str | None) -> Stream:
+        """Returns the stream for the next draw."""
         self.count += 1
-        place = device if isinstance(device, torch.device) else torch.empty(0, device=device).device
+        target = device if isinstance(device, torch.device) else torch.empty(0, device=device).device
         if is_dynamo_compiling():
             if self.traced_stream is None:
-                self.traced_stream = for_draws(self.key())
-            return Stream(*_for_each_member(*self.traced_stream.child(self.count), self.level)).to(place)
+                self.traced_stream = stream_for_draws(self.key())
+            return Stream(*_for_each_member(*self.traced_stream.child(self.count), self.level)).to(target)
         if self.stream is None:
-            self.stream = for_draws(self.key())
-        return _of_this_member(self.stream.child(self.count), self.level).to(place)
+            self.stream = stream_for_draws(self.key())
+        return _of_this_member(self.stream.child(self.count), self.level).to(target)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") not in _WATCHED:
             return func(*args, **kwargs)
         return self._draw(func, args, kwargs)
 
     def refuse_unseen_draws(self) -> None:
-        """Comes after the code. The tracer shows a mode only some functions, and a later torch may have new ones."""
+        """Raises if the traced code has drawn in a way that this mode did not see. Call it after that code.
+
+        The tracer shows a mode only some functions, and a later torch may have new ones.
+        """
         if is_dynamo_compiling():
             _refuse_draws_since(self.nodes_before)
 
     def _draw(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
         name = _WATCHED[func.__name__]
         if name == "unflatten":  # the tracer cannot follow the method's call of `super`
-            function: Callable[..., object] = (
-                torch.unflatten if is_dynamo_compiling() and func is Tensor.unflatten else func
-            )
-            return function(*args, **kwargs)
+            if is_dynamo_compiling() and func is Tensor.unflatten:
+                func = torch.unflatten
+            return func(*args, **kwargs)
         # In a backward pass, only the global generator repeats its draws.
         if kwargs.get("generator") is not None or (not is_dynamo_compiling() and may_run_again()):
             return func(*args, **kwargs)
-        given = {each: value for each, value in kwargs.items() if each != "generator"}
-        if name in _REPLACEMENTS and "out" not in given:
-            result = _REPLACEMENTS[name](self, *args, **given)
+        options = {keyword: value for keyword, value in kwargs.items() if keyword != "generator"}
+        if name in _REPLACEMENTS and "out" not in options:
+            result = _REPLACEMENTS[name](self, *args, **options)
             return func(*args, **kwargs) if result is None else result
         if is_dynamo_compiling() and _draws_anything(name, args, kwargs):
             _refuse_global_generator(name)
@@ -131,9 +140,8 @@ def _of_this_member(stream: Stream, level: int | None) -> Stream:
     return stream
 
 
-# Each replacement has the arguments of torch's function, and returns None where that draws nothing.
-def _masked(mode: DrawingFrom, x: Tensor, p: float, shape: Sequence[int], inplace: bool) -> Tensor:
-    is_kept = ~distributions.coins(mode.next(x.device), p, shape)
+def _drop(mode: DrawingFrom, x: Tensor, p: float, shape: Sequence[int], inplace: bool) -> Tensor:
+    is_kept = ~distributions.booleans(mode.next(x.device), p, shape)
     # On the CPU, torch converts bytes several times as quickly as booleans.
     flags = is_kept.view(torch.uint8) if is_on_the_host(is_kept) else is_kept
     factors = flags.to(torch.promote_types(x.dtype, torch.float32)) * (0.0 if p == 1 else 1 / (1 - p))
@@ -141,21 +149,22 @@ def _masked(mode: DrawingFrom, x: Tensor, p: float, shape: Sequence[int], inplac
     return x.copy_(kept) if inplace else kept
 
 
+# Each replacement takes the mode and the arguments of torch's function. It returns None if that would draw nothing.
 def _dropout(
     mode: DrawingFrom, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
 ) -> Tensor | None:
-    return _masked(mode, input, p, input.shape, inplace) if training and train and p != 0 else None
+    return _drop(mode, input, p, input.shape, inplace) if training and train and p != 0 else None
 
 
 def _channel_dropout(channel_axes: Callable[[int], int]) -> Callable[..., Tensor | None]:
-    """`channel_axes` says how many of an input's axes get a mask of their own."""
+    """`channel_axes` says how many of an input's axes the mask varies along."""
 
     def replacement(
         mode: DrawingFrom, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor | None:
         axes = channel_axes(input.dim())
         shape = (*input.shape[:axes], *[1] * (input.dim() - axes))
-        return _masked(mode, input, p, shape, inplace) if training and p != 0 else None
+        return _drop(mode, input, p, shape, inplace) if training and p != 0 else None
 
     return replacement
 
@@ -185,21 +194,24 @@ def _attention(
         attn_mask = torch.where(attn_mask, 0, -math.inf).to(scores.dtype)
     scores = scores + attn_mask
     # As in torch, a query that may attend to nothing gives zeros, and not NaN.
-    is_blind = scores.detach().amax(-1, keepdim=True) == -math.inf
-    if is_on_the_host(is_blind) and not is_blind.any():
+    is_fully_masked = scores.detach().amax(-1, keepdim=True) == -math.inf
+    if is_on_the_host(is_fully_masked) and not is_fully_masked.any():
         return _dropped_attention(mode, scores, dropout_p, value)
-    return torch.where(is_blind, 0, _dropped_attention(mode, torch.where(is_blind, 0, scores), dropout_p, value))
+    return torch.where(
+        is_fully_masked, 0, _dropped_attention(mode, torch.where(is_fully_masked, 0, scores), dropout_p, value)
+    )
 
 
 def _dropped_attention(mode: DrawingFrom, scores: Tensor, p: float, value: Tensor) -> Tensor:
     weights = scores.softmax(-1).to(value.dtype)
-    return (_masked(mode, weights, p, scores.shape, inplace=False) if p else weights) @ value
+    return (_drop(mode, weights, p, scores.shape, inplace=False) if p else weights) @ value
 
 
 def _torch_can_attend(mask: Tensor | None) -> bool:
-    """Its fused kernels have no second derivative, and those of CUDA in torch 2.11 take no mask under vmap.
+    """Whether torch's fused attention kernels will do.
 
-    An eager loss runs under `torch.func` only if its step is mapped over or differentiated.
+    They have no second derivative, and those for CUDA in torch 2.11 take no mask under vmap. An eager loss runs under
+    `torch.func` only if its step is mapped over or differentiated.
     """
     if is_dynamo_compiling():
         return mask is None or not mask.is_cuda or not _is_under_vmap()
@@ -211,63 +223,72 @@ def _is_under_vmap() -> bool:
     return is_under_vmap()
 
 
-def _seen_through(function: Any, **replaced: Callable[..., object]) -> types.FunctionType:
-    """A mode gets a function of `torch.nn.functional` whole. This copy does not offer itself, so its calls are seen."""
+def _with_inner_calls_visible(function: Any, **replaced: Callable[..., object]) -> types.FunctionType:
+    """Copies a function of `torch.nn.functional`, so that a mode sees the calls inside it.
+
+    The original hands itself to the mode whole, and then runs with the mode turned off.
+    """
     scope = {**function.__globals__, "has_torch_function": lambda _: False, **replaced}
     del scope["__name__"]  # or the tracer would look the names up in that module
     return types.FunctionType(function.__code__.replace(), scope, "seen_through", function.__defaults__)
 
 
-_attending: contextvars.ContextVar[DrawingFrom] = contextvars.ContextVar("attending")
+_attention_mode: contextvars.ContextVar[DrawingFrom] = contextvars.ContextVar("attending")
 
 
-def _drawing(function: Callable[..., object]) -> Callable[..., object]:
-    return lambda *args, **kwargs: _attending.get().__torch_function__(function, (), args, kwargs)
+def _redirected(function: Callable[..., object]) -> Callable[..., object]:
+    return lambda *args, **kwargs: _attention_mode.get().__torch_function__(function, (), args, kwargs)
 
 
-_multi_head_attention = _seen_through(F.multi_head_attention_forward)
-_eager_multi_head_attention = _seen_through(
+_multi_head_attention = _with_inner_calls_visible(F.multi_head_attention_forward)
+_eager_multi_head_attention = _with_inner_calls_visible(
     F.multi_head_attention_forward,
-    dropout=_drawing(F.dropout),
-    scaled_dot_product_attention=_drawing(F.scaled_dot_product_attention),
+    dropout=_redirected(F.dropout),
+    scaled_dot_product_attention=_redirected(F.scaled_dot_product_attention),
 )
 
 
-def _multi_head(mode: DrawingFrom, *args: object, **kwargs: object) -> Any:
+def _multi_head(mode: DrawingFrom, *args: object, **kwargs: object) -> object:
     if is_dynamo_compiling():
         with mode:
             return _multi_head_attention(*args, **kwargs)
-    # Its many other calls would each pass through the mode.
-    token = _attending.set(mode)
+    # Entering the mode would slow each of the function's many calls, so only the two that draw are redirected.
+    token = _attention_mode.set(mode)
     try:
         return _eager_multi_head_attention(*args, **kwargs)
     finally:
-        _attending.reset(token)
+        _attention_mode.reset(token)
 
 
-def _size(size: tuple[Any, ...], named: Any) -> tuple[int, ...]:
-    if named is not None:
-        return tuple(named)
-    return tuple(size[0]) if len(size) == 1 and isinstance(size[0], Sequence) else size
+def _shape_argument(positional: tuple[Any, ...], keyword: Sequence[int] | None) -> tuple[int, ...]:
+    if keyword is not None:
+        return tuple(keyword)
+    return tuple(positional[0]) if len(positional) == 1 and isinstance(positional[0], Sequence) else positional
 
 
-def _numbers(stream: Stream, shape: Sequence[int], dtype: torch.dtype | None, is_normal: bool) -> Tensor:
+def _draw_floats(stream: Stream, shape: Sequence[int], dtype: torch.dtype | None, is_normal: bool) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if dtype.is_complex:
-        parts = _numbers(stream, (*shape, 2), dtype.to_real(), is_normal)
-        return torch.view_as_complex(parts * math.sqrt(0.5) if is_normal else parts)
+        pairs = _draw_floats(stream, (*shape, 2), dtype.to_real(), is_normal)
+        return torch.view_as_complex(pairs * math.sqrt(0.5) if is_normal else pairs)
     return distributions.standard_normal(stream, shape, dtype) if is_normal else stream.unit(shape, dtype)
 
 
-def _factory(is_normal: bool) -> Callable[..., Tensor]:
-    def replacement(mode: DrawingFrom, *sizes: Any, size: Any = None, dtype: Any = None, **options: Any) -> Tensor:
-        made = _numbers(mode.next(options.get("device")), _size(sizes, size), dtype, is_normal)
-        return made.requires_grad_() if options.get("requires_grad") else made
+def _rand_replacement(is_normal: bool) -> Callable[..., Tensor]:
+    def replacement(
+        mode: DrawingFrom,
+        *sizes: Any,
+        size: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> Tensor:
+        drawn = _draw_floats(mode.next(options.get("device")), _shape_argument(sizes, size), dtype, is_normal)
+        return drawn.requires_grad_() if options.get("requires_grad") else drawn
 
     return replacement
 
 
-def _like(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _like_replacement(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def replacement(mode: DrawingFrom, input: Tensor, *args: object, **options: object) -> Tensor:
         like = {"dtype": options.get("dtype") or input.dtype, "device": options.get("device") or input.device}
         return factory(mode, *args, **{**options, **like, "size": input.shape})
@@ -275,7 +296,13 @@ def _like(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return replacement
 
 
-def _randint(mode: DrawingFrom, *args: Any, dtype: Any = None, device: Any = None, **named: Any) -> Tensor:
+def _randint(
+    mode: DrawingFrom,
+    *args: Any,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    **named: Any,
+) -> Tensor:
     given = list(args)
     size = named["size"] if "size" in named else given.pop()
     high = named["high"] if "high" in named else given.pop()
@@ -283,20 +310,28 @@ def _randint(mode: DrawingFrom, *args: Any, dtype: Any = None, device: Any = Non
     return distributions.integers(mode.next(device), tuple(size), low, high).to(dtype or torch.int64)
 
 
-def _randperm(mode: DrawingFrom, n: int, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
-    return distributions.order(mode.next(device), n).to(dtype or torch.int64)
+def _randperm(
+    mode: DrawingFrom, n: int, dtype: torch.dtype | None = None, device: torch.device | str | None = None, **_: object
+) -> Tensor:
+    return distributions.random_order(mode.next(device), n).to(dtype or torch.int64)
 
 
 def _bernoulli(mode: DrawingFrom, input: Tensor, p: float | Tensor | None = None) -> Tensor:
-    return distributions.coins(mode.next(input.device), input if p is None else p, input.shape).to(input.dtype)
+    return distributions.booleans(mode.next(input.device), input if p is None else p, input.shape).to(input.dtype)
 
 
-def _normal(mode: DrawingFrom, mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
-    tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+def _normal(
+    mode: DrawingFrom,
+    mean: float | Tensor = 0.0,
+    std: float | Tensor = 1.0,
+    size: Sequence[int] | None = None,
+    **options: Any,
+) -> Tensor:
+    tensors = [parameter for parameter in (mean, std) if isinstance(parameter, Tensor)]
     if size is not None:
-        return mean + std * _numbers(mode.next(options.get("device")), tuple(size), options.get("dtype"), True)
-    shape = torch.broadcast_shapes(*[each.shape for each in tensors])
-    return (mean + std * _numbers(mode.next(tensors[0].device), shape, tensors[0].dtype, True)).detach()
+        return mean + std * _draw_floats(mode.next(options.get("device")), tuple(size), options.get("dtype"), True)
+    shape = torch.broadcast_shapes(*[tensor.shape for tensor in tensors])
+    return (mean + std * _draw_floats(mode.next(tensors[0].device), shape, tensors[0].dtype, True)).detach()
 
 
 def _filled(tensor: Tensor, values: Tensor) -> Tensor:
@@ -306,11 +341,13 @@ def _filled(tensor: Tensor, values: Tensor) -> Tensor:
 
 def _uniform_(mode: DrawingFrom, tensor: Tensor, a: float = 0.0, b: float = 1.0, **named: float) -> Tensor:
     low, high = named.get("from", a), named.get("to", b)
-    return _filled(tensor, low + (high - low) * _numbers(mode.next(tensor.device), tensor.shape, tensor.dtype, False))
+    return _filled(
+        tensor, low + (high - low) * _draw_floats(mode.next(tensor.device), tensor.shape, tensor.dtype, False)
+    )
 
 
 def _normal_(mode: DrawingFrom, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    return _filled(tensor, mean + std * _numbers(mode.next(tensor.device), tensor.shape, tensor.dtype, True))
+    return _filled(tensor, mean + std * _draw_floats(mode.next(tensor.device), tensor.shape, tensor.dtype, True))
 
 
 def _bernoulli_(mode: DrawingFrom, tensor: Tensor, p: float | Tensor = 0.5) -> Tensor:
@@ -336,19 +373,19 @@ def _multinomial(mode: DrawingFrom, input: Tensor, num_samples: int, replacement
     return waits.topk(num_samples, largest=False).indices
 
 
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+_REPLACEMENTS: dict[str, Callable[..., object]] = {
     "dropout": _dropout,
     "dropout1d": _channel_dropout(lambda axes: 2 if axes == 3 else 1),
     "dropout2d": _channel_dropout(lambda _: 2),
     "dropout3d": _channel_dropout(lambda axes: 2 if axes == 5 else 1),
     "scaled_dot_product_attention": _attention,
     "multi_head_attention_forward": _multi_head,
-    "rand": _factory(is_normal=False),
-    "randn": _factory(is_normal=True),
+    "rand": _rand_replacement(is_normal=False),
+    "randn": _rand_replacement(is_normal=True),
     "randint": _randint,
-    "rand_like": _like(_factory(is_normal=False)),
-    "randn_like": _like(_factory(is_normal=True)),
-    "randint_like": _like(_randint),
+    "rand_like": _like_replacement(_rand_replacement(is_normal=False)),
+    "randn_like": _like_replacement(_rand_replacement(is_normal=True)),
+    "randint_like": _like_replacement(_randint),
     "randperm": _randperm,
     "bernoulli": _bernoulli,
     "bernoulli_": _bernoulli_,
@@ -358,18 +395,18 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "multinomial": _multinomial,
 }
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_WHILE_TRAINING = (
+_DRAW_WHILE_TRAINING = (
     *("alpha_dropout", "alpha_dropout_", "feature_alpha_dropout", "feature_alpha_dropout_", "rrelu", "rrelu_"),
     *("dropout_", "feature_dropout", "feature_dropout_", "native_dropout"),
 )
-_ALWAYS = (
+_DRAW_ALWAYS = (
     *("binomial", "poisson", "cauchy_", "exponential_", "geometric_", "log_normal_", "random_", "gumbel_softmax"),
     *("_standard_gamma", "_sample_dirichlet", "kaiming_uniform_", "svd_lowrank", "pca_lowrank"),
-    *(f"fractional_max_pool{axes}d{kind}" for axes in (2, 3) for kind in ("", "_with_indices")),
+    *(f"fractional_max_pool{axes}d{suffix}" for axes in (2, 3) for suffix in ("", "_with_indices")),
 )
 
 
-_NAMES = (*_REPLACEMENTS, *_RECURRENT, *_WHILE_TRAINING, *_ALWAYS)
+_RANDOM_FUNCTIONS = (*_REPLACEMENTS, *_RECURRENT, *_DRAW_WHILE_TRAINING, *_DRAW_ALWAYS)
 _OVERLOADS = (
     "default",
     "input",
@@ -386,16 +423,16 @@ _OVERLOADS = (
 )
 # An exported program calls operators by names such as "dropout.default".
 _WATCHED = {"unflatten": "unflatten"} | {
-    called: name for name in _NAMES for called in (name, *(f"{name}.{overload}" for overload in _OVERLOADS))
+    called: name for name in _RANDOM_FUNCTIONS for called in (name, *(f"{name}.{overload}" for overload in _OVERLOADS))
 }
 
 
 def _draws_anything(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if name in _RECURRENT:  # they take the chance of dropout, and next whether they are training
-        at = [type(each) for each in args].index(float)
-        return args[at] > 0 and args[at + 1]
-    if name in _WHILE_TRAINING:
-        flags = [each for each in args if isinstance(each, bool)]
+    if name in _RECURRENT:  # their first float is the chance of dropout, and `training` follows it
+        chance_index = [type(argument) for argument in args].index(float)
+        return args[chance_index] > 0 and args[chance_index + 1]
+    if name in _DRAW_WHILE_TRAINING:
+        flags = [argument for argument in args if isinstance(argument, bool)]
         return kwargs.get("training", kwargs.get("train", bool(flags) and flags[0]))
     return True
 
@@ -416,5 +453,6 @@ def _count_nodes() -> int:
 @static
 def _refuse_draws_since(nodes_before: int) -> None:
     for name in random_operators_since(nodes_before):
-        if name not in (*_REPLACEMENTS, *_RECURRENT, *_WHILE_TRAINING):  # which the mode lets pass if they draw nothing
+        # The mode has seen these, and has let them reach the graph only if they draw nothing.
+        if name not in (*_REPLACEMENTS, *_RECURRENT, *_DRAW_WHILE_TRAINING):
             _refuse_global_generator(name)
