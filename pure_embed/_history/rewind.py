@@ -1,4 +1,4 @@
-"""Gives an old state its memory back, by playing the records between it and the newest state."""
+"""Gives an old state its memory back by replaying undo records, and keeps updates from taking a buffer in use."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ from .._base.locking import holders
 from .running_calls import RunningCall, running, wait_for_readers
 from .snapshot import DONATED, Snapshot, path_to_root, put_rows, settle, take_memory
 from .take_or_copy import obstacle_to_writing
-from .undo_store import RedoRecord, find_store, holding, notes_on_rows
+from .undo_store import RedoRecord, cache_of_memory, find_store, holding
 
-# The Python that replays one record takes about as long as copying so many bytes.
+# The Python that replays one record takes about as long as copying this many bytes.
 _REPLAY_BYTES = 512 << 10
-_FREE_REPLAYS = 32  # however small the buffer is, so that browsing a short history copies nothing
+# Even the smallest buffer is allowed this many replays, so that browsing a short history copies nothing.
+_FREE_REPLAYS = 32
 R = TypeVar("R")
 
+# To *pin* a leaf is to hold an alias of it. An update does not take memory that has an alias.
 pin = operator.attrgetter("data")
 
 
@@ -43,15 +45,18 @@ def _bring_back(leaf: Tensor, keep: Collection[int]) -> None:
         raise RuntimeError(DONATED)
     snapshots, root = path_to_root(leaf)
     before_host_access([leaf])
-    if not _has_paid_for_a_copy(snapshots) and _may_rewind(snapshots, root, keep):
+    if not _is_cheaper_to_copy(snapshots) and _may_rewind(snapshots, root, keep):
         for older in reversed(snapshots):
             if not _step_back(older):
                 break
-    settle(leaf)  # which copies, if it is still a snapshot
+    settle(leaf)  # this copies if the leaf is still a snapshot
 
 
-def _has_paid_for_a_copy(snapshots: Sequence[Snapshot]) -> bool:
-    """Two states that are used in turn replay the same records again and again. One copy parts them for good."""
+def _is_cheaper_to_copy(snapshots: Sequence[Snapshot]) -> bool:
+    """Returns whether replaying these records has already cost more than a copy would.
+
+    Two states that are used in turn replay the same records again and again. One copy separates them for good.
+    """
     replayed = sum(snapshot.record.replayed_bytes for snapshot in snapshots if snapshot.record is not None)
     return bool(snapshots) and replayed > max(snapshots[0].nbytes, _FREE_REPLAYS * _REPLAY_BYTES)
 
@@ -69,28 +74,29 @@ def _may_rewind(snapshots: Sequence[Snapshot], root: Tensor, keep: Collection[in
 
 
 def _step_back(older: Snapshot) -> bool:
-    """Moves to `older` the memory of the leaf that it is a log against. Both read as they did throughout."""
+    """Moves the memory of `older.newer` to `older`, and returns whether it could. Neither changes its values."""
     newer = older.newer
     assert newer is not None and older.record is not None
     entries = older.entries()
     redo = RedoRecord(older.store)
-    redo.replayed_bytes = older.record.replayed_bytes + _REPLAY_BYTES + sum(values.nbytes for _, values in entries)
+    cost = _REPLAY_BYTES + sum(values.nbytes for _, values in entries)
+    redo.replayed_bytes = older.record.replayed_bytes + cost
     for numbers, _ in entries:
         redo.add(KeptRows(numbers.clone(), {0: redo.copy_of_rows(newer, numbers)}))
     taken = take_memory([newer], [hollow_maker(newer)], older.store, redo)
     if taken is None:
         return False
     (holder,) = taken
-    notes_on_rows(holder).clear()
+    cache_of_memory(holder).clear()
     for numbers, values in entries:
-        # Through an alias with its own count of writes, as these must not look like a user's.
+        # `data` has a separate version counter, so these writes do not look like a user's.
         put_rows(holder.data, numbers, values)
     swap([older], taken, (setattr, newer, "newer", older))
     return True
 
 
 def pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
-    """Plain aliases, which keep every update from taking the leaves' memory while they live."""
+    """Returns plain aliases, which keep every update from taking the leaves' memory while they live."""
     if Snapshot in map(type, leaves):
         return holding(leaves, _brought_back_and_pinned, leaves)
     # This needs no lock: an update looks for aliases again after its swap, and a snapshot gives a copy.
@@ -106,7 +112,7 @@ def _brought_back_and_pinned(leaves: Sequence[Tensor]) -> list[Tensor]:
 
 
 def make_plain(leaves: Sequence[Tensor], keep: Collection[int], call: RunningCall) -> None:
-    """Takes leaves that a running call names. Once this returns, no other thread is taking them, or will."""
+    """Brings back the leaves that a running call reads. Once this returns, no other thread is taking them, or will."""
     call.waits_for = {id(leaf) for leaf in leaves if find_store(leaf)}
     holding(leaves, _start_reading, leaves, keep, call)
 
@@ -135,23 +141,26 @@ def as_a_reader(leaves: Sequence[Tensor], read: Callable[[], R]) -> R:
         result = read()
         del running[call]
         return result
-    except BaseException as error:  # not `finally`, as this must also run if Ctrl-C comes on the line above
+    except BaseException as error:  # unlike `finally`, this also runs if Ctrl-C comes during the `del`
         release_frames(error)
         running.pop(call, None)
         raise
 
 
 def bring_all_back(leaves: Sequence[Tensor], keep: Collection[int] = ()) -> None:
-    """A group's buffers share their records. One that was left behind would keep those alive, and cause a copy."""
+    """Calls `bring_back` for each leaf.
+
+    A group's buffers share their records, so one that stayed a snapshot would keep those alive, and cause a copy.
+    """
     if Snapshot in map(type, leaves):
         for leaf in leaves:
             bring_back(leaf, keep)
 
 
 def for_torch(buffers: Sequence[Tensor]) -> list[Tensor]:
-    """Brings snapshots back before torch's own operations meet them, which would rebuild them by copying.
+    """Brings snapshots back before torch's operations meet them, which would rebuild them by copying.
 
-    Those that a compiler makes of its fake tensors have no store, and stay.
+    Snapshots that a compiler makes from its fake tensors have no store, and are left as they are.
     """
     if Snapshot in map(type, buffers):
         real = [buffer for buffer in buffers if type(buffer) is Snapshot and "store" in vars(buffer)]

@@ -1,7 +1,7 @@
-"""The compiled functions, and the lookups of frozen states, that are running. No thread may take a leaf that they read.
+"""Lists the compiled functions and the lookups of frozen states that are running, whose leaves no update may take.
 
-A call first enters itself here, and then looks whether any thread holds a lock. An update first takes its lock, and
-then looks here. So of two that meet, at least one sees the other.
+A call first adds itself to `running`, and then checks whether any thread holds a lock. An update first takes its lock,
+and then checks `running`. So when the two overlap, at least one sees the other.
 """
 
 from __future__ import annotations
@@ -13,15 +13,16 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-# In seconds. A reader that takes longer may itself be waiting for the writer, which then copies instead.
-_LONGEST_WAIT, _BETWEEN_LOOKS = 5.0, 1e-4
+# A reader that takes longer than this may itself be waiting for the writer, so the writer then copies instead.
+_LONGEST_WAIT_SECONDS = 5.0
+_POLL_SECONDS = 1e-4
 
 
 class RunningCall:
     donates = False  # whether its updates may write over the states that it was given
-    updates = 0  # so far
+    updates = 0  # how many it has made so far
     thread: int
-    ordinary_in: int | None = None  # its thread, if each of its updates leaves snapshots with a record of their own
+    ordinary_in: int | None = None  # its thread, if each of its updates makes a new record, as eager ones do
     waits_for: Collection[int] = ()  # the `id` of each leaf whose lock it is waiting for, and so does not read yet
 
     def leaves(self) -> Collection[int]:
@@ -48,10 +49,10 @@ def is_read_by_another_thread(leaf: Tensor) -> bool:
 
 
 def wait_for_readers(leaves: Sequence[Tensor]) -> None:
-    """Takes a frozen state's leaves, whose lock it holds, so that no new reader can start."""
-    deadline = time.monotonic() + _LONGEST_WAIT
+    """Waits until no other thread reads these leaves. The caller holds their lock, so no new reader can start."""
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while any(map(is_read_by_another_thread, leaves)) and time.monotonic() < deadline:
-        time.sleep(_BETWEEN_LOOKS)
+        time.sleep(_POLL_SECONDS)
 
 
 def _forget_other_threads() -> None:

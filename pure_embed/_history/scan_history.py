@@ -1,9 +1,8 @@
-"""The history of a `scan`. Nobody sees its states but the first and the last, so the others need no record."""
+"""Lets the steps of a `scan` write in place. Only its first and last states are seen, so one record serves all."""
 
 from __future__ import annotations
 
 import math
-import operator
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -22,9 +21,10 @@ from .running_calls import RunningCall
 from .take_or_copy import Access, Request
 from .undo_store import Record, find_store, locks_of
 
-Prepare: TypeAlias = Callable[[], tuple[list[PreparedUpdate], Any]]  # it gives an update's changes and new counters
+# Returns an update's changes and its new counters. The counters are None if the graph has made them itself.
+Prepare: TypeAlias = Callable[[], tuple[list[PreparedUpdate], Any]]
 
-# A log is left once a step's rows might not fit in it, so with room for this many steps at most a quarter is wasted.
+# A new log starts once a step's rows might not fit in the last. With room for four steps, at most a quarter is wasted.
 _STEPS_IN_A_LOG = 4
 
 
@@ -40,7 +40,7 @@ class Loop(RunningCall):
         self.read: set[int] = set()
         self.in_place = False
         self.owned: dict[int, OwnedBuffers] = {}  # by the `id` of a group's first buffer
-        self.published: set[int] = set()  # its entries of `owned_by_loops`
+        self.registered: set[int] = set()  # the keys that this loop has added to `owned_by_loops`
         self.updated: list[Tensor] = []
         self.always_last_use = True
 
@@ -48,29 +48,29 @@ class Loop(RunningCall):
         return self.read
 
     def watch(self) -> None:
-        """Comes before a step that may not write in place."""
+        """Stops writing in place, and starts to observe which leaves the next step updates."""
         self.in_place = False
         self.owned.clear()
-        self._withdraw()
+        self._unregister()
         self.updated.clear()
         self.always_last_use = True
 
-    def _withdraw(self) -> None:
-        for entry in self.published:
-            owned_by_loops.pop(entry, None)
-        self.published.clear()
+    def _unregister(self) -> None:
+        for buffer_id in self.registered:
+            owned_by_loops.pop(buffer_id, None)
+        self.registered.clear()
 
     def dropped_what_it_updated(self, results: Iterable[object]) -> bool:
-        """After a watched step: whether nothing in its results, or later in its graph, reads a leaf that it updated."""
+        """Returns whether the watched step neither returned a leaf that it updated, nor read one afterwards."""
         updated = set(map(id, self.updated))
         self.updated.clear()
         return self.always_last_use and updated.isdisjoint(map(id, results))
 
-    def note_update(self, layout: Layout, buffers: list[Tensor]) -> None:
-        """Lets the next update of these buffers pass the hand-over by."""
+    def register_update(self, layout: Layout, buffers: list[Tensor]) -> None:
+        """Registers these buffers in `owned_by_loops`, so that their next update skips the hand-over."""
         if buffers and id(buffers[0]) in self.owned:
             groups = [self.owned[id(buffers[span.start])] for span in layout.buffer_spans]
-            self.published.add(id(buffers[0]))
+            self.registered.add(id(buffers[0]))
             owned_by_loops[id(buffers[0])] = OwnedUpdate(buffers, groups)
 
     def take_over(self, request: Request) -> tuple[list[Tensor], History | None]:
@@ -80,13 +80,13 @@ class Loop(RunningCall):
             buffers, record = take_or_copy.take_over(request)
             self.read.update(map(id, buffers))
             return buffers, record
-        if Access.COPY in request.access:  # it is in a branch that the watched step did not take
+        if Access.COPY in request.access:  # this update is in a branch that the watched step did not take
             return take_or_copy.take_over(request)
         owned = self.owned.pop(id(request.leaves[0]), None)
         if owned is None or not owned.can_continue(request.leaves):
-            del owned  # whose record would count as held
-            self._withdraw()
-            owned = OwnedBuffers(*take_or_copy.take_over(request), when_too_large=self._withdraw)
+            del owned  # or its record would still count against the store's budget
+            self._unregister()
+            owned = OwnedBuffers(*take_or_copy.take_over(request), when_too_large=self._unregister)
         self.owned[id(owned.buffers[0])] = owned
         self.read.update(map(id, owned.buffers))
         return owned.buffers, owned.history
@@ -99,16 +99,17 @@ class OwnedBuffers:
         self.buffers = buffers
         self.history = None if record is None else LoopHistory(record, buffers, when_too_large)
         if record is None and (store := find_store(buffers[0])):
-            store.earlier = None  # this copy was for one state, so it is no sign of a loop that keeps several
+            # The copy was made for the first state alone, so it is no sign of a loop that keeps several states.
+            store.earlier = None
 
     def can_continue(self, leaves: Sequence[Tensor]) -> bool:
-        if not all(map(operator.is_, leaves, self.buffers)):
+        if any(leaf is not buffer for leaf, buffer in zip(leaves, self.buffers, strict=False)):
             return False
         return self.history is None or self.history.is_bounded or not self.history.is_over_budget()
 
 
 class OwnedUpdate:
-    """The groups of one of a loop's updates. The locks keep a reader of the first state from a half-written table."""
+    """An update of buffers that a loop owns. Its locks keep readers of the first state from half-written tables."""
 
     def __init__(self, buffers: list[Tensor], groups: Sequence[OwnedBuffers]) -> None:
         self.identities = list(map(id, buffers))
@@ -116,7 +117,7 @@ class OwnedUpdate:
         self.locks = list(locks_of(group.history.record.store for group in groups if group.history))
 
     def update(self, prepare: Prepare, buffers: Sequence[Tensor]) -> list[Tensor] | None:
-        """Returns None, and has done nothing, if the buffers are other ones."""
+        """Returns the buffers and the new counters, or None, having done nothing, if it was made for other buffers."""
         if list(map(id, buffers)) != self.identities:
             return None
         changes, new_counters = prepare()
@@ -125,7 +126,7 @@ class OwnedUpdate:
         return [*buffers, new_counters]
 
 
-# By the `id` of an update's first buffer, which only its loop can see.
+# The key is the `id` of an update's first buffer. No other call can match it, as only the loop can see that buffer.
 owned_by_loops: dict[int, OwnedUpdate] = {}
 
 
@@ -138,8 +139,8 @@ class LoopHistory(History):
         self.when_too_large = when_too_large
         self.log: UndoLog | None = None  # the one that the kernel is filling
         self.logged_rows: Tensor | None = None
-        self.logged = 0  # rows, in the logs before that one
-        self.is_bounded = True  # until something else has logged
+        self.logged = 0  # the number of rows in the logs before `log`
+        self.is_bounded = True  # whether each row is logged at most once, which `add` ends
 
     def is_over_budget(self) -> bool:
         return self.record.store.is_over_budget(self.buffers)
@@ -149,12 +150,12 @@ class LoopHistory(History):
 
     def add(self, log: Log) -> None:
         self.record.add(log)
-        self.log = None  # logs are undone from the last to the first, so one from before this gets no more
+        self.log = None  # logs are undone from the last to the first, so an earlier one may take no more rows
         self.is_bounded = False
         if self.is_over_budget():
             self.when_too_large()
 
-    def log_for(self, rows: RowFormat, entries: int, device: torch.device) -> UndoLog:
+    def log_for(self, row_format: RowFormat, entries: int, device: torch.device) -> UndoLog:
         log = self.log
         if log is not None and log.filled.value + entries <= log.capacity:
             return log
@@ -162,11 +163,11 @@ class LoopHistory(History):
             # NumPy's zeros are pages that cost nothing until they are touched, so this does not cost O(table).
             self.logged_rows = torch.from_numpy(np.zeros(math.prod(self.buffers[0].shape[:-1]), np.uint8))
         if self.is_bounded:
-            # A stretch of steps ends when the log is full, so each log has room for as many rows as all before it.
+            # Native steps return to Python when a log is full, so each log holds as many rows as all before it.
             self.logged += 0 if log is None else log.filled.value
             unlogged = len(self.logged_rows) - self.logged
             entries = max(_STEPS_IN_A_LOG * entries, min(self.logged, unlogged + entries))
-        log = self.record.log_for(rows, entries, device)
+        log = self.record.log_for(row_format, entries, device)
         log.logged_rows = self.logged_rows
         self.log = log
         return log

@@ -1,9 +1,8 @@
-"""The tensor that a leaf turns into when a newer state takes its buffer."""
+"""Defines `Snapshot`, the tensor that a leaf turns into when a newer state takes its buffer, and rebuilds its rows."""
 
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,17 +27,20 @@ _OVERWRITTEN = (
     "in place. States are immutable: use pe.with_weights, or clone a tensor before writing to it."
 )
 _READ_ONLY = "The tensors of an earlier state cannot be modified in place. Clone this one first."
+_WIDEST_FIRST = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 class Snapshot(Tensor):
     """Reads as the tensor that it was. The first operation on it rebuilds that from the logs."""
 
-    newer: Tensor | None = None  # the leaf that it is a log against. None once it is rebuilt
-    record: Record | None = None  # of the rows that differ. None too if it was donated and no snapshot needs it
-    buffer = 0  # which of the record's it is
+    # A snapshot equals `newer` with the rows in `record` put back. Both are None once it is rebuilt, and also if it
+    # was donated and no older snapshot depends on it.
+    newer: Tensor | None = None
+    record: Record | None = None
+    buffer = 0  # its index among the record's buffers
     version = 0  # the count of in-place writes that its memory had
-    whole: Tensor | None = None  # once rebuilt
-    alias: Tensor | None = None  # of `whole`: as the memory is seen twice, no compiled update takes it from here
+    whole: Tensor | None = None  # all its rows, once it is rebuilt
+    alias: Tensor | None = None  # a second tensor on the memory of `whole`, so that no compiled update takes that
     donated = False
     store: Store
 
@@ -49,7 +51,7 @@ class Snapshot(Tensor):
         kwargs = kwargs or {}
         if pytree.tree_any(is_snapshot, written_arguments(operation, args, kwargs)):
             raise RuntimeError(_READ_ONLY)
-        args, kwargs = pytree.tree_map(lambda x: x.rebuilt if is_snapshot(x) else x, (args, kwargs))
+        args, kwargs = pytree.tree_map(lambda leaf: leaf.rebuilt if is_snapshot(leaf) else leaf, (args, kwargs))
         return operation(*args, **kwargs)
 
     @property
@@ -85,9 +87,6 @@ class Snapshot(Tensor):
         return f"<donated tensor of shape {list(self.shape)}>" if self.donated else repr(self.rebuilt)
 
 
-_SNAPSHOTS = itertools.repeat(Snapshot)
-
-
 def is_snapshot(tensor: object) -> bool:
     return isinstance(tensor, Snapshot)
 
@@ -104,27 +103,30 @@ def take_memory(
 
     If another thread has just made a view of one, they all stay as they are, and the result is None.
     """
-    taken: list[Tensor] = list(map(operator.call, hollow_makers, _SNAPSHOTS))
+    taken: list[Tensor] = [make_hollow(Snapshot) for make_hollow in hollow_makers]
     attributes: list[dict[str, object]] = []
     for buffer, leaf, newer in zip(itertools.count(first_buffer), leaves, taken):
         attributes.append(
             {"store": store, "record": record, "buffer": buffer, "newer": newer, "version": leaf._version}
         )
     if donated or store.place is not None:
-        for leaf, own in zip(leaves, attributes, strict=True):
-            own.update({"donated": donated, "newer": record and own["newer"], PLACE: place_of(leaf)})
+        for leaf, fields in zip(leaves, attributes, strict=True):
+            fields["donated"] = donated
+            fields[PLACE] = place_of(leaf)
+            if record is None:
+                fields["newer"] = None
     move_memory(leaves, taken, attributes)
     if not are_seen_elsewhere(taken):
         return taken
     swap(leaves, taken)
-    for own in attributes:
-        own.clear()  # which hold a cycle now
+    for fields in attributes:
+        fields.clear()  # after the swap back, "newer" would make a reference cycle
     return None
 
 
 class Chain(NamedTuple):
     snapshots: list[Snapshot]  # each is a log against the next, and the last against the root
-    root: Tensor  # which has all its rows: a plain tensor, or a snapshot that has been rebuilt
+    root: Tensor  # it has all its rows, being a plain tensor, or a snapshot that has been rebuilt
 
 
 def path_to_root(leaf: Tensor) -> Chain:
@@ -140,21 +142,21 @@ def path_to_root(leaf: Tensor) -> Chain:
 
 
 def writes_to(leaf: Tensor) -> int:
-    """The count of writes goes with the memory, and kernels do not raise it. So only a user's write changes it."""
+    """Returns the count of in-place writes to a leaf's memory. Kernels do not raise it, so only users' writes count."""
     if not isinstance(leaf, Snapshot):
         return version(leaf)
     return leaf.version if leaf.whole is None else version(leaf.whole)
 
 
 def as_rows(buffer: Tensor) -> Tensor:
-    """As logs number them: across the members of a stacked buffer."""
+    """Returns the buffer as a matrix, because logs number the rows across all members of a stack."""
     return buffer.view(-1, buffer.shape[-1])
 
 
 def put_rows(buffer: Tensor, numbers: Tensor, values: Tensor) -> None:
-    # torch copies element by element, so the widest are the quickest. It may change the bits of a NaN.
+    # torch copies element by element, so the widest dtype is the quickest. Integers also keep the bits of a NaN.
     row_bytes = buffer.shape[-1] * buffer.itemsize
-    wide = next(each for each in (torch.int64, torch.int32, torch.int16, torch.uint8) if row_bytes % each.itemsize == 0)
+    wide = next(dtype for dtype in _WIDEST_FIRST if row_bytes % dtype.itemsize == 0)
     as_rows(buffer).view(wide).index_copy_(0, numbers.to(buffer.device), values.to(buffer.device).view(wide))
 
 
@@ -170,13 +172,13 @@ def _alias_of_rebuilt(leaf: Tensor) -> Tensor:
 
 
 def _rebuild(snapshot: Snapshot) -> Tensor:
-    """A copy that can stand in for the memory that `snapshot` had, for the older snapshots that depend on it."""
+    """Returns a copy that replaces the memory that `snapshot` had, also for the older snapshots that depend on it."""
     snapshots, root = path_to_root(snapshot)
     whole = duplicate(root.whole if isinstance(root, Snapshot) and root.whole is not None else root)
-    for each in reversed(snapshots):
-        for numbers, values in each.entries():
+    for older in reversed(snapshots):
+        for numbers, values in older.entries():
             put_rows(whole, numbers, values)
-    whole = whole.data  # with no write counted
+    whole = whole.data  # this resets the count of writes, which the next line sets to what it was
     torch.autograd.graph.increment_version([whole] * snapshot.version)
     set_store(whole, snapshot.store)
     return whole
@@ -195,8 +197,10 @@ def _settle(leaf: Tensor) -> None:
         swap([leaf], [plain])
 
 
-def _settling(name: str) -> Callable[..., Any]:
-    def method(self: Tensor, *args: object, **kwargs: object) -> Any:
+def _settling(name: str) -> Callable[..., object]:
+    """Returns a version of the `Tensor` method `name` that first makes a snapshot plain."""
+
+    def method(self: Tensor, *args: object, **kwargs: object) -> object:
         # The compiler calls some of these while it describes an input, which must not change class then.
         if type(self) is Snapshot and not is_inside_compiler():
             settle(self)
@@ -205,7 +209,7 @@ def _settling(name: str) -> Callable[..., Any]:
     return method
 
 
-# These reach for a tensor's memory, or keep its identity, without going through an operator.
+# These methods reach a tensor's memory, or keep its identity, without going through an operator.
 for _name in (
     *("numpy", "tolist", "data_ptr", "untyped_storage", "storage", "share_memory_", "is_shared", "requires_grad_"),
     *("detach", "__array__", "__deepcopy__", "__reduce_ex__", "__dlpack__", "__format__"),

@@ -21,7 +21,7 @@ from .running_calls import is_read_by_another_thread
 from .snapshot import take_memory
 from .undo_store import Record, Store, find_store, set_store
 
-_SEEN = "a view of it, a NumPy array or an autograd graph is still alive, such as a result of `table()`"
+_HAS_ALIAS = "a view of it, a NumPy array or an autograd graph is still alive, such as a result of `table()`"
 
 
 class Access(enum.IntEnum):
@@ -33,7 +33,7 @@ class Access(enum.IntEnum):
 
 
 class Request(NamedTuple):
-    """An update's wish to write to one group's leaves, whose locks it holds."""
+    """The leaves of one group that an update is about to write to. The update holds their locks."""
 
     group: Group
     leaves: Sequence[Tensor]
@@ -49,10 +49,12 @@ def take_over(request: Request) -> tuple[list[Tensor], Record | None]:
     takeable = [leaf for leaf, reason in zip(leaves, reasons, strict=True) if reason is None]
     store = find_store(takeable[0]) if takeable else None
     if store is None or store.is_over_budget(leaves):
-        copies = [_copy(group, leaf, _shape(request, leaf), why) for leaf, why in zip(leaves, reasons, strict=True)]
-        later = Store(place_of(copies[0])) if store is None else store.successor()
+        copies = [
+            _copy(group, leaf, _written_shape(request, leaf), why) for leaf, why in zip(leaves, reasons, strict=True)
+        ]
+        later_store = Store(place_of(copies[0])) if store is None else store.successor()
         for buffer in copies:
-            set_store(buffer, later)
+            set_store(buffer, later_store)
         return copies, None
 
     has_dependants = bool(store.sizes)
@@ -69,24 +71,24 @@ def take_over(request: Request) -> tuple[list[Tensor], Record | None]:
             if needs_record and record is None:
                 record = Record(store)
             taken = take_memory([leaf], [hollow_maker(leaf)], store, record if needs_record else None, index, donated)
-        buffers += taken or [_copy(group, leaf, _shape(request, leaf), reason or _SEEN)]
+        buffers += taken or [_copy(group, leaf, _written_shape(request, leaf), reason or _HAS_ALIAS)]
     return buffers, record
 
 
-def _shape(request: Request, leaf: Tensor) -> tuple[int, ...]:
+def _written_shape(request: Request, leaf: Tensor) -> tuple[int, ...]:
     return *request.members, *leaf.shape[-2:]
 
 
 def _reason_to_copy(request: Request, leaf: Tensor, access: int) -> str | None:
     if access == Access.COPY:
         return "the compiled function also uses it outside `lookup` and `update`"
-    if leaf.shape != _shape(request, leaf):
+    if leaf.shape != _written_shape(request, leaf):
         return "a vmap's members share it"
     return obstacle_to_writing(leaf)
 
 
 def obstacle_to_writing(leaf: Tensor) -> str | None:
-    """Returns why the leaf's memory may not be written to, if so."""
+    """Returns the reason why the leaf's memory may not be written to, or None if it may."""
     if not can_hand_over():
         return f"torch {torch.__version__} lacks a function that the hand-over needs"
     if not is_plain_and_contiguous(leaf):
@@ -96,11 +98,11 @@ def obstacle_to_writing(leaf: Tensor) -> str | None:
     if is_storage_held(leaf):
         return "its storage is in use, as it is during `torch.save`"
     if are_seen_elsewhere([leaf]):
-        return _SEEN
+        return _HAS_ALIAS
     storage = leaf.untyped_storage()
     if storage.nbytes() != leaf.nbytes:
         return "it is a view of another tensor"
-    place = place_of(leaf)  # whose memory looks shared, but is the library's own
+    place = place_of(leaf)  # placed memory looks shared, but only the library uses it
     if place is None and (not storage.resizable() or (leaf.is_cpu and storage.is_shared())):
         return "its memory has been shared with NumPy, a file or another process"
     return None

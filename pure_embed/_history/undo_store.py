@@ -1,4 +1,4 @@
-"""What stays with a group's memory as it passes from state to state: a lock, the logs against it, and its place.
+"""Keeps what stays with a group's memory from state to state: a lock, the undo records against it, and its place.
 
 The lock is held while a leaf changes hands, and until its rows are written. So a plain leaf is never half written, and
 only the reader of a snapshot may have to wait.
@@ -29,10 +29,10 @@ _RECORD_BYTES = 1024  # the Python objects of a record and its snapshots
 # The share of a group's bytes that the records against it may reach, at first and in a loop that keeps a few states.
 _FIRST_SHARE = 0.25
 _WINDOW_SHARE = 1.0
-_FREE_BYTES = 64 << 10  # however small the group is
-_SPILLED_FROM = 32 << 20  # bytes of records against a placed table, past which they go where that table is
+_FREE_BYTES = 64 << 10  # the least budget, however small the group is
+_SPILLED_FROM = 32 << 20  # once a placed table's records have this many bytes, new logs go to its place too
 _PAGE = 4096
-# A snapshot has its store as an attribute of this name. A plain leaf's is on its storage, as that is never pickled.
+# A snapshot has its store as an attribute. A plain leaf has it on its storage, whose attributes are never pickled.
 _STORE = "store"
 _STORE_OF_STORAGE = "pure_embed_store"
 _store_of_storage = operator.attrgetter(_STORE_OF_STORAGE)
@@ -42,20 +42,23 @@ _held_for_fork: list[Store] = []
 
 
 class Store:
-    """A record takes itself out of `sizes` through a built-in callback, as one in Python could swallow a Ctrl-C."""
+    """The lock of one group's memory, and the size of the live records against it.
+
+    A dead record leaves `sizes` through a built-in callback, because a callback in Python could swallow a Ctrl-C.
+    """
 
     def __init__(self, place: Place | None) -> None:
         self.lock = threading.RLock()
         self.place = place
         self.spare: Tensor | None = None  # what is left of the last file for logs
-        self.sizes: dict[weakref.ref[Record], int] = {}  # of the live records, in bytes
-        self.total = 0  # which also counts those that have died since `live_bytes` was called
-        self.budget = 0.0  # as it was when last worked out
+        self.sizes: dict[weakref.ref[Record], int] = {}  # the bytes of each live record
+        self.total = 0  # the sum of `sizes`, plus the records that have died since `live_bytes` was called
+        self.budget = 0.0  # the bytes that records may reach, as `is_over_budget` last worked them out
         self.uncounted: list[tuple[weakref.ref[Record], int]] = []  # logs that await a device's count
         self.share = _FIRST_SHARE
-        self.is_served = False  # whether it is a frozen state's, which only lookups read, and those soon end
+        self.is_served = False  # whether the state is frozen, so that its readers are short lookups, worth waiting for
         self.has_lost_records = False
-        self.earlier: Store | None = None  # of the memory that this is a copy of
+        self.earlier: Store | None = None  # the store of the memory that this memory was copied from
         _all_stores[id(self)] = weakref.ref(self, functools.partial(_all_stores.pop, id(self)))
 
     def live_bytes(self) -> int:
@@ -67,7 +70,7 @@ class Store:
         return live
 
     def is_over_budget(self, leaves: Sequence[Tensor]) -> bool:
-        """Whether the next update should copy, so that memory stays bounded however long a state is held."""
+        """Returns whether the next update should copy, so that memory stays bounded however long a state is held."""
         if self.total < self.budget:
             return False
         self.budget = max(_FREE_BYTES, self.share * sum(leaf.nbytes for leaf in leaves))
@@ -79,7 +82,7 @@ class Store:
         return True
 
     def _serves_a_moving_window(self) -> bool:
-        """Whether the last copy was in vain, as in a loop that keeps its last few states.
+        """Returns whether the last copy was in vain, as in a loop that keeps its last few states.
 
         The states before that copy have begun to go, while all those after it are still held.
         """
@@ -100,8 +103,8 @@ class Store:
     def is_spilling(self) -> bool:
         return self.place is not None and self.total > _SPILLED_FROM and sum(self.sizes.values()) > _SPILLED_FROM
 
-    def allocate_in_place(self, size: int, device: torch.device) -> Tensor:
-        """Returns at least so many bytes for a log against a placed table."""
+    def allocate_log(self, size: int, device: torch.device) -> Tensor:
+        """Returns at least `size` bytes for a log against a placed table."""
         if self.place is None or self.place.folder is None or not self.is_spilling():
             self.spare = None
             return scratch(size, device)
@@ -123,7 +126,7 @@ class Record(History):
         self.store = store
         self.logs: list[Log] = []  # the oldest first
         if store.place is not None:
-            self.allocate = store.allocate_in_place  # type: ignore[assignment]
+            self.allocate = store.allocate_log  # type: ignore[assignment]
         # It is one statement, so that no Ctrl-C leaves a callback with nothing to take out.
         store.sizes[reference := weakref.ref(self, store.sizes.pop)] = _RECORD_BYTES
         self.reference = reference
@@ -147,23 +150,23 @@ class Record(History):
 
 
 class RedoRecord(Record):
-    """It takes the place of a record of its size. So a full disk need not keep an old state from being read."""
+    """The record that rewinding makes. It replaces one of the same size, so it may use memory if the disk is full."""
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         # A method of the record would make a cycle, and its rows would count as held until Python collected that.
-        self.allocate = functools.partial(_wherever_there_is_space, store)
+        self.allocate = functools.partial(_allocate_log_anywhere, store)
 
 
-def _wherever_there_is_space(store: Store, size: int, device: torch.device) -> Tensor:
+def _allocate_log_anywhere(store: Store, size: int, device: torch.device) -> Tensor:
     try:
-        return store.allocate_in_place(size, device)
+        return store.allocate_log(size, device)
     except OSError:
         return scratch(size, device)
 
 
 def _is_counted(record: Record | None, index: int) -> bool:
-    """Trims a log that has outlived its step, once its device has said how much of it is used."""
+    """Trims a log once its device has reported how much of it is used. Returns False while it still has to wait."""
     if record is None:
         return True
     log = record.logs[index]
@@ -181,8 +184,8 @@ def _is_counted(record: Record | None, index: int) -> bool:
 
 
 def find_store(leaf: Tensor) -> Store | None:
-    """A leaf keeps its store however often it turns into a snapshot and back. It gets one at its first update."""
-    # If another thread swaps the leaf between two of these, the next one finds the store.
+    """Returns the leaf's store, which it gets at its first update and keeps as it turns into a snapshot and back."""
+    # If another thread swaps the leaf between two of these reads, the next one finds the store.
     return (
         Tensor.untyped_storage(leaf).__dict__.get(_STORE_OF_STORAGE)
         or leaf.__dict__.get(_STORE)
@@ -191,7 +194,7 @@ def find_store(leaf: Tensor) -> Store | None:
 
 
 def stores_of_plain(leaves: Sequence[Tensor]) -> list[Store] | None:
-    """A quicker `find_store` for each leaf. It returns None if one is a snapshot, or has no store yet."""
+    """Does `find_store` for each leaf, more quickly. It returns None if one is a snapshot, or has no store yet."""
     try:
         return list(map(_store_of_storage, map(Tensor.untyped_storage, leaves)))
     except AttributeError:
@@ -199,17 +202,17 @@ def stores_of_plain(leaves: Sequence[Tensor]) -> list[Store] | None:
 
 
 def set_store(leaf: Tensor, store: Store) -> None:
-    """Takes a plain leaf, which keeps any store that it has."""
+    """Gives a plain leaf this store, unless it already has one."""
     Tensor.untyped_storage(leaf).__dict__.setdefault(_STORE_OF_STORAGE, store)
 
 
-def notes_on_rows(tensor: Tensor) -> dict[Hashable, Any]:
-    """Returns a dict that stays with a plain tensor's memory from step to step, and is cleared if that moves back."""
-    return tensor.untyped_storage().__dict__.setdefault("pure_embed_notes", {})
+def cache_of_memory(tensor: Tensor) -> dict[Hashable, Any]:
+    """Returns a dict that stays with a plain tensor's memory from step to step, and is cleared if that is rewound."""
+    return tensor.untyped_storage().__dict__.setdefault("pure_embed_cache", {})
 
 
 def stores_of_group(leaves: Sequence[Tensor]) -> set[Store]:
-    """There is one, unless the leaves come from several states. Those that have none yet join the others."""
+    """Returns the leaves' stores: one, unless they come from several states. A leaf without one joins the others."""
     while None in (stores := set(map(find_store, leaves))):
         store = next(filter(None, map(find_store, leaves)), None) or Store(place_of(leaves[0]))
         for leaf in leaves:
@@ -222,6 +225,7 @@ _lock_of = operator.attrgetter("lock")
 
 
 def locks_of(stores: Iterable[Store]) -> Iterable[object]:
+    """Returns the stores' locks in a fixed order, so that two threads that take several cannot deadlock."""
     return map(_lock_of, sorted({*stores}, key=id))
 
 
@@ -231,7 +235,7 @@ def holding(leaves: Sequence[Tensor], work: Callable[..., R], *arguments: object
 
 
 def _before_fork() -> None:
-    """A child must not start with an update half done."""
+    """Takes all locks, because a child process must not start with an update half done."""
     for _, reference in sorted(_all_stores.copy().items()):
         store = reference()
         if store is not None:

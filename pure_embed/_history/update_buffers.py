@@ -1,4 +1,4 @@
-"""Reads and changes leaves that have a history. Eager code and compiled graphs both come here."""
+"""Updates a state's buffers in place, and leaves snapshots behind. Eager code and compiled graphs both come here."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from .undo_store import Record, Store, locks_of, stores_of_group, stores_of_plai
 
 _ordinary_in = operator.attrgetter("ordinary_in")
 # The compiler leaves its inputs in garbage cycles. Such a state would count as held, and its records would pile up.
-# This is the oldest of the collector's generations that they can be in, until they have been collected.
+# This is the oldest of the collector's generations that those cycles can be in, or None once they are collected.
 garbage_generation: int | None = None
 
 
@@ -46,7 +46,7 @@ def update(
 ) -> list[Tensor]:
     """Returns the new buffers and then the new counters, at the cost of the touched rows.
 
-    A graph passes `access`. Eager code passes the `site` of a call without `where`, if its own guard vouches for that.
+    A graph passes `access`. Eager code passes the `site` of a call without `where`, once its guard has passed.
     """
     if site is None:
         site, tensors = call_sites.find_update_site(layout, buffers, operands, counters, grads, where)
@@ -57,7 +57,9 @@ def update(
     quick = site and _quick_update(layout, site, buffers, access, functools.partial(site.prepare, tensors))
     if quick:
         return quick
-    return under(_all_locks(layout, buffers), _any_update, layout, buffers, operands, counters, grads, where, access)
+    return under(
+        _all_locks(layout, buffers), _general_update, layout, buffers, operands, counters, grads, where, access
+    )
 
 
 def write_prepared(
@@ -67,7 +69,7 @@ def write_prepared(
     changes: list[PreparedUpdate],
     access: Sequence[int],
 ) -> list[Tensor]:
-    """`update`, for a graph that has sorted the ids and made the new counters. It returns the new buffers alone."""
+    """Does `update` for a graph that has sorted the ids and made the new counters. It returns only the buffers."""
     if garbage_generation is not None:
         _collect_garbage()
     quick = _quick_update(layout, site, buffers, access, lambda: (changes, None))
@@ -93,11 +95,11 @@ def _quick_update(
     if owned_by_loops and (owned := owned_by_loops.get(id(buffers[0]))):
         return under(owned.locks, owned.update, prepare, buffers)
     if site.when_free and Access.COPY not in access and (stores := stores_of_plain(buffers)):
-        return under(locks_of(stores), _usual_update, layout, site, prepare, buffers, stores)
+        return under(locks_of(stores), _update_free_buffers, layout, site, prepare, buffers, stores)
     return None
 
 
-def _usual_update(
+def _update_free_buffers(
     layout: Layout,
     site: call_sites.UpdateSite,
     prepare: Prepare,
@@ -105,9 +107,11 @@ def _usual_update(
     stores: list[Store],
 ) -> list[Tensor] | None:
     """Takes all the buffers and logs their old rows. It returns None if that is not allowed, and has done nothing."""
-    if running and set(map(_ordinary_in, running)) != {get_ident()}:
+    if running and set(map(_ordinary_in, running)) != {get_ident()}:  # another thread, a loop or a donating call
         return None
-    if users_of(buffers) != site.when_free or stores != list(map(stores.__getitem__, layout.leaders)):
+    if users_of(buffers) != site.when_free:
+        return None
+    if stores != [stores[first] for first in layout.leaders]:  # a group's buffers come from several states
         return None
     changes, new_counters = prepare()
     results: list[Tensor] = []
@@ -116,16 +120,15 @@ def _usual_update(
         record = None if store.is_over_budget(leaves) else Record(store)
         taken = record and take_memory(leaves, hollow_makers, store, record)
         if not taken:
-            taken, record = take_or_copy.take_over(
-                Request(spans.group, leaves, [Access.TAKE] * len(leaves), site.members)
-            )
+            request = Request(spans.group, leaves, [Access.TAKE] * len(leaves), site.members)
+            taken, record = take_or_copy.take_over(request)
         change.write(taken, record)
         results += taken
     results.append(new_counters)
     return results
 
 
-def _any_update(
+def _general_update(
     layout: Layout,
     buffers: Sequence[Tensor],
     operands: Sequence[Tensor],
@@ -134,6 +137,7 @@ def _any_update(
     where: Tensor | None,
     access: Sequence[int],
 ) -> list[Tensor]:
+    """Handles every case that `_quick_update` declines, and decides for each buffer whether to take or copy it."""
     has_snapshots = Snapshot in map(type, buffers)
     step = call_sites.prepare_step(
         layout, pinned(buffers) if has_snapshots else buffers, operands, counters, grads, where
@@ -156,7 +160,7 @@ def _write(
         call.updates += 1
         donated = call.leaves() if call.donates else ()
     requests = [
-        Request(each.group, buffers[each.buffers], access[each.buffers], members, donated) for each in layout.spans
+        Request(spans.group, buffers[spans.buffers], access[spans.buffers], members, donated) for spans in layout.spans
     ]
     take_over = call.take_over if isinstance(call, Loop) else take_or_copy.take_over
     results: list[Tensor] = []
@@ -165,14 +169,14 @@ def _write(
         change.write(taken, history)
         results += taken
     if isinstance(call, Loop):
-        call.note_update(layout, results)
+        call.register_update(layout, results)
     return results
 
 
 def _without_tied(access: Sequence[int], buffers: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence[int]:
-    """A leaf that the call also gets in another place, as a second buffer or a gradient, must be copied."""
+    """Returns `access` with `COPY` for each leaf that the call gets twice, as a second buffer or as a gradient."""
     uses = collections.Counter(map(id, (*buffers, *others)))
-    return [Access.COPY if uses[id(leaf)] > 1 else own for leaf, own in zip(buffers, access, strict=True)]
+    return [Access.COPY if uses[id(leaf)] > 1 else allowed for leaf, allowed in zip(buffers, access, strict=True)]
 
 
 def edited(
@@ -195,5 +199,5 @@ def _edited(
     access = _without_tied([Access.TAKE] * len(leaves), leaves, others=())
     buffers, record = take_or_copy.take_over(Request(group, leaves, access))
     before_host_access(buffers)
-    edit([buffer.data for buffer in buffers], record)  # `data` has its own count of writes
+    edit([buffer.data for buffer in buffers], record)  # `data` has a separate version counter
     return buffers
