@@ -1,4 +1,4 @@
-"""Sets memory aside for a new state, and fills its tables a stretch of rows at a time."""
+"""Allocates the buffers and counters of a new state, and fills its tables with first values, a chunk at a time."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def blank(
     occupied: Mapping[str, Occupancy] = _AS_DESCRIBED,
     places: Places = _RESIDENT,
 ) -> Embeddings:
-    """At step 0, with unfilled hyperparameters and, unless `buffers` are given, tables."""
+    """Returns a state at step 0 whose hyperparameters are unfilled, as are its tables unless `buffers` are given."""
     shapes = [(*members, len(group.layout.tables), group.layout.hyper_count) for group in spec.groups]
     hyper = tuple(torch.empty(shape, dtype=torch.float64, device=device) for shape in shapes)
     buffers = buffers or new_buffers(spec, device, members, occupied, places)
@@ -53,7 +53,7 @@ def blank(
 def blank_like(
     emb: Embeddings, spec: Spec, occupied: Mapping[str, Occupancy] = _AS_DESCRIBED, places: Places = _RESIDENT
 ) -> Embeddings:
-    """The hyperparameters and counters of `emb` under another spec, with tables that are yet to be filled."""
+    """Returns a state of another spec with the hyperparameters and counters of `emb`, and with unfilled tables."""
     result = blank(spec, emb.device, tuple(emb._counters.shape[:-1]), occupied=occupied, places=places)
     copy_counters(emb, result)
     for name in spec.tables:
@@ -69,27 +69,27 @@ def without_rows(emb: Embeddings) -> Embeddings:
 
 
 def copy_counters(source: Embeddings, target: Embeddings) -> None:
-    """Those that both have, except how full each keyed table is."""
+    """Copies the counters that both states have, except the capacity and the number of keys of each keyed table."""
     old, new = source._spec, target._spec
-    pairs = [(at, at) for at in (*range(FIRST_COUNT), SKIPPED_STEPS, SWEEP_MARK)]
+    pairs = [(offset, offset) for offset in (*range(FIRST_COUNT), SKIPPED_STEPS, SWEEP_MARK)]
     for name in new.counter_of.keys() & old.counter_of.keys():
-        pairs += [(old.counter_of[name] + at, new.counter_of[name] + at) for at in range(FAULTS_WIDTH)]
+        pairs += [(old.counter_of[name] + offset, new.counter_of[name] + offset) for offset in range(FAULTS_WIDTH)]
     for name in new.key_counts_at.keys() & old.key_counts_at.keys():
-        pairs += [(old.key_counts_at[name] + at, new.key_counts_at[name] + at) for at in (EVICTED, REFUSED)]
+        pairs += [(old.key_counts_at[name] + offset, new.key_counts_at[name] + offset) for offset in (EVICTED, REFUSED)]
     for name in new.source_offset_at.keys() & old.source_offset_at.keys():
         pairs.append((old.source_offset_at[name], new.source_offset_at[name]))
-    theirs, ours = device_constant(pairs, target.device).unbind(-1)
-    target._counters[..., ours] = source._counters.to(target.device)[..., theirs]
+    source_indices, target_indices = device_constant(pairs, target.device).unbind(-1)
+    target._counters[..., target_indices] = source._counters.to(target.device)[..., source_indices]
 
 
 def hyper_row(emb: Embeddings, name: str) -> Tensor:
-    """A view of all of a table's hyperparameters."""
+    """Returns a view of all of a table's hyperparameters."""
     group, table = emb._spec.index(name)
     return emb._hyper[group][..., table, :]
 
 
 def copy_hyper(source: Embeddings, target: Embeddings, name: str) -> None:
-    """The table has one optimizer in both, or else `target` is frozen."""
+    """Copies a table's hyperparameters. It must have the same optimizer in both states, unless `target` is frozen."""
     old, new = hyper_row(source, name).detach(), hyper_row(target, name)
     if not target._spec.is_frozen:
         new.copy_(old)
@@ -116,7 +116,7 @@ def new_counters(
     numbers += [0] * len(spec.source_offset_at)
     lowest = torch.iinfo(torch.int64).min
     numbers += [0, lowest, 0] * len(spec.counter_of)
-    numbers += [0, lowest, 0]  # the last three, as stored states have them
+    numbers += [0, lowest, 0]  # stored states end in three more counters, which began as these values
     return device_constant(numbers, device).repeat(*members, 1)
 
 
@@ -128,11 +128,11 @@ def new_buffers(
     places: Places = _RESIDENT,
     groups: Sequence[TableGroup] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Those of all groups, or of these. Stamps and keyed tables are zeros, and the rest is unfilled.
+    """Returns the buffers of `groups`, by default all. Stamps and keyed tables are zeros, and the rest is unfilled.
 
     Tables that cannot fit are refused here, before the system kills the process for touching them.
     """
-    layouts = {layout_now(each, occupied): places.get(each.layout.tables[0].name) for each in groups or spec.groups}
+    layouts = {layout_now(group, occupied): places.get(group.layout.tables[0].name) for group in groups or spec.groups}
     on_device = [layout for layout, place in layouts.items() if place is None]
     pinned = [layout for layout, place in layouts.items() if place is not None and place.folder is None]
     on_host = on_device if device.type == "cpu" else pinned
@@ -148,11 +148,13 @@ def new_buffers(
 
 
 def _bytes_of(layouts: Sequence[Group], members: tuple[int, ...]) -> int:
-    return math.prod(members) * sum(each.total_rows * line.size for each in layouts for line in each.row_layouts)
+    return math.prod(members) * sum(
+        layout.total_rows * row_layout.size for layout in layouts for row_layout in layout.row_layouts
+    )
 
 
 def _too_large(layouts: Sequence[Group], members: tuple[int, ...], device: torch.device) -> MemoryError:
-    sizes = [(table.rows, each.rows.dim, table.name) for each in layouts for table in each.tables]
+    sizes = [(table.rows, layout.rows.dim, table.name) for layout in layouts for table in layout.tables]
     rows, dim, name = max(sizes, key=lambda size: size[0] * size[1])
     return MemoryError(
         f"The tables are too large to allocate: with their optimizer slots they need "
@@ -163,22 +165,30 @@ def _too_large(layouts: Sequence[Group], members: tuple[int, ...], device: torch
 
 def _buffers_of(layout: Group, device: torch.device, members: tuple[int, ...], place: Place | None) -> list[Tensor]:
     if place is not None and place.folder is not None:
-        return [place.allocate((*members, layout.total_rows, line.width), line.dtype) for line in layout.row_layouts]
+        return [
+            place.allocate((*members, layout.total_rows, row_layout.width), row_layout.dtype)
+            for row_layout in layout.row_layouts
+        ]
     buffers = []
-    for number, line in enumerate(layout.row_layouts):
-        shape = (*members, layout.total_rows, line.width)
-        is_learned = number < len(layout.rows.learned)  # stamps and the index stay on a GPU, where torch works on them
-        buffer = place.allocate(shape, line.dtype) if place and is_learned else allocate(shape, line.dtype, device)
+    for index, row_layout in enumerate(layout.row_layouts):
+        shape = (*members, layout.total_rows, row_layout.width)
+        is_learned = index < len(layout.rows.learned)
+        if place and is_learned:  # stamps and the key index stay on the GPU, where torch works on them
+            buffer = place.allocate(shape, row_layout.dtype)
+        else:
+            buffer = allocate(shape, row_layout.dtype, device)
         buffers.append(buffer if is_learned and not layout.keying else buffer.zero_())
     return buffers
 
 
 def free_host_memory() -> float:
-    """On Linux, which promises memory that it does not have. Elsewhere the allocation itself fails."""
+    """Returns the free bytes on Linux, which promises memory that it lacks. Elsewhere the allocation itself fails."""
     system, container = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
     free = re.findall(r"(?:MemAvailable|SwapFree):\s*(\d+) kB", system.read_text()) if system.exists() else []
     limit = container.read_text().strip() if container.exists() else "max"
-    return min(1024 * sum(map(int, free)) if free else math.inf, math.inf if limit == "max" else int(limit))
+    free_in_system = 1024 * sum(map(int, free)) if free else math.inf
+    allowed_in_container = math.inf if limit == "max" else int(limit)
+    return min(free_in_system, allowed_in_container)
 
 
 _CHUNK = {"cpu": 1 << 17}  # elements at a time, so that the temporaries stay in cache
@@ -186,6 +196,7 @@ _DEVICE_CHUNK = 1 << 23
 
 
 def stretches(start: int, stop: int, dim: int, device: torch.device) -> Iterator[slice]:
+    """Splits the rows from `start` to `stop` into slices that are small enough to work on at once."""
     size = _CHUNK.get(device.type, _DEVICE_CHUNK) // dim
     return (slice(low, min(low + size, stop)) for low in range(start, stop, size))
 
@@ -193,28 +204,27 @@ def stretches(start: int, stop: int, dim: int, device: torch.device) -> Iterator
 def fill_first(
     spec: Spec, name: str, views: Mapping[BufferName, Tensor], seed: int, hyper: Tensor, start: int = 0
 ) -> None:
-    """Gives a table's rows from `start` on their first values. `hyper` ends as a table's hyperparameters do."""
+    """Gives a table's rows from `start` on their first values. The last entries of `hyper` are `FIRST_VALUES`."""
     layout, table = spec.group_of(name).layout, spec.tables[name]
-    ids, columns = spec.span(name)
-    key = noise.table_key(seed, 0, noise.salt(name))
+    held_rows, columns = spec.span(name)
+    random_key = noise.table_key(seed, 0, noise.salt(name))
     origin = layout.keying.origin if layout.keying else None
     for rows in stretches(start, len(views[WEIGHTS]), table.dim, hyper.device):
-        own = (
-            views[KEYS][rows, 0]
-            if table.keyed
-            else ids.start + torch.arange(rows.start, rows.stop, device=hyper.device)
-        )
-        lines = first_rows(layout.held.rows, origin, key, hyper, own)
+        if table.keyed:
+            row_ids = views[KEYS][rows, 0]
+        else:
+            row_ids = held_rows.start + torch.arange(rows.start, rows.stop, device=hyper.device)
+        first_values = first_rows(layout.held.rows, origin, random_key, hyper, row_ids)
         if len(columns) < table.dim:
-            lines[0] = first_weights(key, own, hyper[INIT_SCALE], columns, table.dtype)
-        for view, values in zip(views.values(), lines, strict=False):
+            first_values[0] = first_weights(random_key, row_ids, hyper[INIT_SCALE], columns, table.dtype)
+        for view, values in zip(views.values(), first_values, strict=False):
             view[rows] = values
-    if not table.keyed and table.padding_id is not None and table.padding_id in ids[start:]:
-        views[WEIGHTS][table.padding_id - ids.start] = 0
+    if not table.keyed and table.padding_id is not None and table.padding_id in held_rows[start:]:
+        views[WEIGHTS][table.padding_id - held_rows.start] = 0
 
 
 def link_keys(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> None:
-    """Makes the index of each of these tables, whose keys and key counts are in place."""
+    """Builds the key index of each table in `occupied`. Its keys and key counts must already have been written."""
     for group in emb._spec.groups:
         for table in layout_now(group, occupied).tables:
             if table.name not in occupied or not occupied[table.name].stored:

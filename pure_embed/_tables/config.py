@@ -77,11 +77,11 @@ class Table:
         if self.init_scale is not None and not 0 <= self.init_scale < math.inf:
             raise ValueError(f"A table's init_scale must be finite and not negative, not {self.init_scale!r}.")
         self._check_keying()
-        # NumPy's numbers, say, would not go into a checkpoint.
-        kinds = {"max_norm": float, "init_scale": float, "scale_grad_by_freq": bool, "stochastic_rounding": bool}
-        kinds |= {"keyed": bool, "admit": float, "track": bool}
-        for name, kind in kinds.items():
-            object.__setattr__(self, name, None if getattr(self, name) is None else kind(getattr(self, name)))
+        # The fields become Python's types, because a checkpoint could not store NumPy's numbers.
+        field_types = {"max_norm": float, "init_scale": float, "scale_grad_by_freq": bool, "stochastic_rounding": bool}
+        field_types |= {"keyed": bool, "admit": float, "track": bool}
+        for name, field_type in field_types.items():
+            object.__setattr__(self, name, None if getattr(self, name) is None else field_type(getattr(self, name)))
         if self.optimizer is not None and not isinstance(self.optimizer, Optimizer):
             raise TypeError(f"A table's optimizer must be one such as pe.adam(lr=0.001), not {self.optimizer!r}.")
         if self.bad_ids not in ("raise", "skip"):

@@ -1,4 +1,4 @@
-"""The tables of a state as a sheet of text."""
+"""Describes the tables of a state for its `repr` and for notebooks."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def describe_tables(spec: Spec, buffers: Sequence[Tensor], hyper: Sequence[Tenso
 def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor], counters: Tensor) -> tuple[str, ...]:
     table, usage, index = spec.tables[name], spec.usages[name], spec.index(name)
     bits = spec.group_of(name).layout.rows.bits
-    features = [printable(each) for each, feature in spec.features.items() if feature.table == name]
+    features = [printable(feature_name) for feature_name, feature in spec.features.items() if feature.table == name]
     if len(features) > _FEATURES_SHOWN:
         features[_FEATURES_SHOWN:] = ["..."]
     frozen, *values = hyper[index.group][..., index.table, :INIT_SCALE].unbind(-1)
@@ -42,12 +42,12 @@ def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor], counters: Te
         f"{bits}-bit" if bits else str(table.dtype).removeprefix("torch."),
         ", ".join(features),
         title_of(usage) + (" (frozen)" if values and frozen.any() else ""),
-        ", ".join(f"{each}={value_range(value)}" for each, value in zip(usage.hyper, values, strict=True)),
+        ", ".join(f"{hyper_name}={value_range(value)}" for hyper_name, value in zip(usage.hyper, values, strict=True)),
     )
 
 
 def _describe_keys(key_counts: Tensor) -> str:
-    """For a stack, the most of any member."""
+    """Describes how full a keyed table is. For a stack, each count is the greatest of any member."""
     capacity, stored, evicted, refused = (
         key_counts[..., :KEY_COUNTS_WIDTH].reshape(-1, KEY_COUNTS_WIDTH).amax(0).tolist()
     )

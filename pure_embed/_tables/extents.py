@@ -1,4 +1,4 @@
-"""Where each table lies in its group's buffers. For a keyed table that depends on the counters."""
+"""Finds where each table lies in its group's buffers. For a keyed table that depends on the counters."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .spec import Spec, TableGroup
 
 
 class Occupancy(NamedTuple):
-    """Of a keyed table, in this process."""
+    """How full a keyed table is in this process."""
 
     capacity: int
     stored: int  # for a stack, the most in any member
@@ -33,7 +33,7 @@ def require_known_counts(spec: Spec) -> None:
 
 
 def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict[str, Occupancy]:
-    """It waits for the device, if there are keyed tables."""
+    """Returns the occupancy of each keyed table. If there are any, it waits for the device."""
     require_known_counts(spec)
     found: dict[str, Occupancy] = {}
     for group in spec.groups:
@@ -41,33 +41,31 @@ def occupancies(spec: Spec, buffers: Sequence[Tensor], counters: Tensor) -> dict
         if held.keying:
             capacities, stored = read_fill(held, counters)
             require_fit(with_capacities(held, capacities), group.named(buffers).weights)
-            found |= {
-                table.name: Occupancy(*each) for table, *each in zip(held.tables, capacities, stored, strict=True)
-            }
+            for table, capacity, count in zip(held.tables, capacities, stored, strict=True):
+                found[table.name] = Occupancy(capacity, count)
     return found
 
 
 def layout_now(group: TableGroup, occupied: Mapping[str, Occupancy]) -> Group:
-    """What this process holds. A keyed table that `occupied` leaves out has its first capacity."""
+    """Returns the layout that this process holds. A keyed table that `occupied` leaves out has its first capacity."""
     held = group.layout.held
     if not held.keying:
         return held
-    return with_capacities(
-        held, tuple(occupied[each.name].capacity if each.name in occupied else each.rows for each in held.tables)
-    )
+    capacities = [occupied[table.name].capacity if table.name in occupied else table.rows for table in held.tables]
+    return with_capacities(held, tuple(capacities))
 
 
 def table_views(
     spec: Spec, buffers: Sequence[Tensor], occupied: Mapping[str, Occupancy]
 ) -> dict[str, dict[BufferName, Tensor]]:
-    """For each table, the rows in use of each of its buffers: `[rows, width]`, after any axes of a stack."""
+    """Returns for each table the rows in use of each of its buffers: `[rows, width]`, after any axes of a stack."""
     before_host_access(buffers)
     views: dict[str, dict[BufferName, Tensor]] = {name: {} for name in spec.tables}
     for group in spec.groups:
         tables = layout_now(group, occupied).tables
-        for kind, buffer in group.named(buffers).items():
-            pieces = (buffer[..., :1] if kind == KEYS else buffer).split([table.rows for table in tables], -2)
+        for buffer_name, buffer in group.named(buffers).items():
+            pieces = (buffer[..., :1] if buffer_name == KEYS else buffer).split([table.rows for table in tables], -2)
             for table, piece in zip(tables, pieces, strict=True):
                 count = occupied[table.name].stored if table.name in occupied else None
-                views[table.name][kind] = piece if count is None else piece[..., :count, :]
+                views[table.name][buffer_name] = piece if count is None else piece[..., :count, :]
     return views

@@ -27,7 +27,7 @@ R = TypeVar("R")
 
 
 def growing(change: Callable[[Embeddings], R], emb: Embeddings) -> R:
-    """`change(emb)`, with as much more capacity as that needs."""
+    """Returns `change(emb)`, after giving `emb` as much more capacity as that needs."""
     while True:
         try:
             return change(emb)
@@ -36,12 +36,12 @@ def growing(change: Callable[[Embeddings], R], emb: Embeddings) -> R:
 
 
 def grown_for(full: TableFull, tree: PyTree) -> PyTree:
-    """`tree` after growing the states in it that may have been the full one. If there is none, it raises `full`."""
+    """Returns `tree` after growing each state in it that may have raised `full`. If there is none, it raises `full`."""
     leaves, structure = pytree.tree_flatten(tree, is_leaf=lambda node: isinstance(node, Embeddings))
     chosen = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Embeddings) and _may_grow(leaf, full.shortages)}
     if not chosen:
         raise full
-    grown = {key: _grown(emb, full.shortages) for key, emb in chosen.items()}
+    grown = {identity: _grown(emb, full.shortages) for identity, emb in chosen.items()}
     return pytree.tree_unflatten([grown.get(id(leaf), leaf) for leaf in leaves], structure)
 
 
@@ -65,7 +65,10 @@ def _grown(emb: Embeddings, shortages: Mapping[str, Shortage]) -> Embeddings:
 
 @making_leaves
 def with_capacities_of(emb: Embeddings, spec: Spec, capacities: Mapping[str, int]) -> Embeddings:
-    """`spec` differs from that of `emb` at most in first capacities. Keys past a table's new capacity are left out."""
+    """Returns `emb` with these capacities. Keys past a table's new capacity are left out.
+
+    `spec` may differ from that of `emb` only in the tables' first capacities.
+    """
     before = emb._occupancies()
     after = before | {
         name: Occupancy(capacity, min(capacity, before[name].stored)) for name, capacity in capacities.items()
@@ -73,14 +76,15 @@ def with_capacities_of(emb: Embeddings, spec: Spec, capacities: Mapping[str, int
     changed = [name for name in after if after[name] != before[name]]
     buffers = list(emb._buffers)
     relinked: dict[str, Occupancy] = {}
-    for group in (spec.groups[number] for number in {spec.index(name).group for name in changed}):
+    for group_index in {spec.index(name).group for name in changed}:
+        group = spec.groups[group_index]
         buffers[group.buffers] = _moved(spec, group, buffers[group.buffers], before, after, places_of(emb))
         relinked |= {table.name: after[table.name] for table in group.layout.tables}
-    change = [0] * emb._counters.shape[-1]
+    increments = [0] * emb._counters.shape[-1]
     for name in changed:
-        change[spec.key_counts_at[name] + CAPACITY] = after[name].capacity - before[name].capacity
-        change[spec.key_counts_at[name] + STORED] = after[name].stored - before[name].stored
-    result = Embeddings(spec, tuple(buffers), emb._hyper, emb._counters + device_constant(change, emb.device))
+        increments[spec.key_counts_at[name] + CAPACITY] = after[name].capacity - before[name].capacity
+        increments[spec.key_counts_at[name] + STORED] = after[name].stored - before[name].stored
+    result = Embeddings(spec, tuple(buffers), emb._hyper, emb._counters + device_constant(increments, emb.device))
     link_keys(result, relinked)
     return result
 
@@ -91,14 +95,15 @@ def _moved(
     old: list[Tensor],
     before: Mapping[str, Occupancy],
     after: Mapping[str, Occupancy],
-    where: Places,
+    places: Places,
 ) -> list[Tensor]:
-    places = list(zip(layout_now(group, before).tables, layout_now(group, after).tables, strict=True))
+    """Returns a group's buffers with the capacities in `after`, and with the stored rows copied into them."""
+    tables = list(zip(layout_now(group, before).tables, layout_now(group, after).tables, strict=True))
     if is_tracked(old) or not is_plain_eager():
-        return [torch.cat([_padded(buffer, was.first_row, after[was.name]) for was, _ in places]) for buffer in old]
-    new = new_buffers(spec, old[-1].device, occupied=after, places=where, groups=[group])
+        return [torch.cat([_padded(buffer, was.first_row, after[was.name]) for was, _ in tables]) for buffer in old]
+    new = new_buffers(spec, old[-1].device, occupied=after, places=places, groups=[group])
     for source, target in zip(map(held_still, old), new, strict=True):
-        for was, now in places:
+        for was, now in tables:
             count = after[now.name].stored
             copy_rows(target.narrow(0, now.first_row, count), source.narrow(0, was.first_row, count))
     return list(new)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,11 +80,11 @@ def build(
     distribution: Distribution | None = None,
 ) -> Embeddings:
     optimizers = checked_optimizers(tables, features, optimizer)
-    seed, given = whole_number("The seed", seed, -(2**63), 2**63 - 1), {} if weights is None else weights
+    seed = whole_number("The seed", seed, -(2**63), 2**63 - 1)
     places = checked_places(place, tables, device)
-    usages = kept_apart(tables, {name: each._algorithm for name, each in optimizers.items()}, places)
+    usages = kept_apart(tables, {name: optimizers[name]._algorithm for name in tables}, places)
     spec = intern(tables, features, usages, distribution)
-    given = _checked_weights(spec, given, stored={})
+    given = _checked_weights(spec, {} if weights is None else weights, stored={})
     given_keys = {name: held_ids(spec, name, tables[name].rows, CPU) for name in given if tables[name].keyed}
     stored = {name: len(given_keys.get(name, ())) for name in spec.key_counts_at}
     occupied = {name: Occupancy(max(len(spec.span(name)[0]), count), count) for name, count in stored.items()}
@@ -104,12 +103,11 @@ def build(
         if not is_transformed(given[name]):
             advice = "Detach it, or put it in with pe.with_weights."
             whole = as_first_value(given[name], f"The first weight of table {name!r}", advice)
-            views[WEIGHTS].copy_(
-                whole[given_keys[name]] if spec.ranks and name in given_keys else spec.share(name, whole)
-            )
+            shard = whole[given_keys[name]] if spec.ranks and name in given_keys else spec.share(name, whole)
+            views[WEIGHTS].copy_(shard)
     link_keys(emb, occupied)
     # Under torch.func, the weights are what is being differentiated or mapped over.
-    return _with_weights(emb, {name: each for name, each in given.items() if is_transformed(each)}, occupied)
+    return _with_weights(emb, {name: tensor for name, tensor in given.items() if is_transformed(tensor)}, occupied)
 
 
 def with_weights(emb: WithTables, weights: Mapping[str, Tensor]) -> WithTables:
@@ -120,7 +118,7 @@ def with_weights(emb: WithTables, weights: Mapping[str, Tensor]) -> WithTables:
         weights: `[rows, dim]` for any of the tables, by name. For a keyed table, a row for each of its `keys`.
 
     Returns:
-        A state of the same kind.
+        A state of the same type as `emb`.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -134,7 +132,7 @@ def _with_checked_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Emb
     _require_dict(weights)
     spec = emb._spec
     occupied = emb._occupancies() if any(name in spec.key_counts_at for name in weights) else {}
-    stored = {name: each.stored for name, each in occupied.items()}
+    stored = {name: occupancy.stored for name, occupancy in occupied.items()}
     weights = _checked_weights(spec, weights, stored)
     if spec.ranks and not torch.compiler.is_compiling() and is_plain_eager():
         copies = [weights[name] for name in spec.tables if name in weights and spec.placement(name) == "replicated"]
@@ -149,23 +147,24 @@ def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapp
         if not names:
             continue
         layout = layout_now(group, occupied)
-        lines = {name: _lines_of_table(emb, name, weights[name]) for name in names}
-        for kind in lines[names[0]]:
-            if kind != LAST_USED:  # no key has been used
-                at = group.position(kind)
-                new = {name: own[kind].to(buffers[at].device) for name, own in lines.items()}
-                buffers[at] = _with_first_rows(layout, buffers[at], new)
+        by_table = {name: _new_values_of_table(emb, name, weights[name]) for name in names}
+        for buffer_name in by_table[names[0]]:
+            if buffer_name != LAST_USED:  # no key has been used
+                index = group.position(buffer_name)
+                new = {name: by_buffer[buffer_name].to(buffers[index].device) for name, by_buffer in by_table.items()}
+                buffers[index] = _with_first_rows(layout, buffers[index], new)
     return Embeddings(emb._spec, tuple(buffers), emb._hyper, emb._counters)
 
 
-def _lines_of_table(emb: Embeddings, name: str, weights: Tensor) -> Lines:
-    """A keyed table is given the rows of this rank's keys, and any other is given whole."""
+def _new_values_of_table(emb: Embeddings, name: str, weights: Tensor) -> Lines:
+    """Returns what to write to each buffer. A keyed table is given the rows of this rank's keys, any other whole."""
     spec = emb._spec
-    own = weights if spec.ranks is None or spec.tables[name].keyed else spec.share(name, weights)
-    return new_lines(spec, name, range(spec.span(name)[0].start, len(weights)), own, emb.step)
+    shard = weights if spec.ranks is None or spec.tables[name].keyed else spec.share(name, weights)
+    return new_lines(spec, name, range(spec.span(name)[0].start, len(weights)), shard, emb.step)
 
 
 def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -> Tensor:
+    """Returns a copy of a group's buffer in which each table in `new` starts with the rows given there."""
     if not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked([buffer, *new.values()]):
         result = duplicate(held_still(buffer))
         for table in (table for table in layout.tables if table.name in new):
@@ -180,29 +179,33 @@ def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -
 
 
 def first_values_of(table: Table, optimizer: Optimizer) -> tuple[float, float]:
-    """The end of a table's hyperparameters."""
+    """Returns the last two of a table's hyperparameters, which set the values of its new rows."""
     return init_scale_of(table), optimizer._initial_accumulator
 
 
-def check_description(tables: Any, features: Any) -> None:
-    for kind, what, given in ((Table, "tables", tables), (Feature, "features", features)):
+def check_description(tables: Mapping[str, Table], features: Mapping[str, Feature]) -> None:
+    for cls, what, given in ((Table, "tables", tables), (Feature, "features", features)):
         if not isinstance(given, Mapping):
-            raise TypeError(f"{what} must be a dict from names to pe.{kind.__name__}, not {described(given)}.")
+            raise TypeError(f"{what} must be a dict from names to pe.{cls.__name__}, not {described(given)}.")
         whole_number(f"The number of {what}", len(given), 1, MAX_NAMES)
         for name, value in given.items():
-            if not isinstance(name, str) or not isinstance(value, kind):
-                raise TypeError(f"{what} must map names to pe.{kind.__name__}, not {name!r} to {described(value)}.")
+            if not isinstance(name, str) or not isinstance(value, cls):
+                raise TypeError(f"{what} must map names to pe.{cls.__name__}, not {name!r} to {described(value)}.")
     for name, feature in features.items():
         if feature.table not in tables:
             raise unknown("table", feature.table, tables, f" for feature {name!r}")
 
 
-def checked_optimizers(tables: Any, features: Any, optimizer: Any) -> dict[str, Optimizer]:
+def checked_optimizers(
+    tables: Mapping[str, Table], features: Mapping[str, Feature], optimizer: Optimizer | None
+) -> dict[str, Optimizer]:
     check_description(tables, features)
-    optimizers = {name: table.optimizer or optimizer for name, table in tables.items()}
-    for name, each in optimizers.items():
-        if not isinstance(each, Optimizer):
-            raise TypeError(f"Table {name!r} needs an optimizer, such as pe.adam(lr=0.001), not {each!r}.")
+    optimizers = {}
+    for name, table in tables.items():
+        chosen = table.optimizer or optimizer
+        if not isinstance(chosen, Optimizer):
+            raise TypeError(f"Table {name!r} needs an optimizer, such as pe.adam(lr=0.001), not {chosen!r}.")
+        optimizers[name] = chosen
     return optimizers
 
 
@@ -211,11 +214,11 @@ def _require_dict(weights: object) -> None:
         raise TypeError(f"weights must be a dict from table names to tensors, not {described(weights)}.")
 
 
-def _checked_weights(spec: Spec, weights: Any, stored: Mapping[str, int]) -> Mapping[str, Tensor]:
+def _checked_weights(spec: Spec, weights: Mapping[str, Tensor], stored: Mapping[str, int]) -> Mapping[str, Tensor]:
     _require_dict(weights)
     weights = {name: as_tensor(given, f"The weights of table {name!r}") for name, given in weights.items()}
     for name, given in weights.items():
-        spec.index(name)
+        spec.index(name)  # raises if there is no such table
         shape = (stored.get(name, spec.tables[name].rows), spec.tables[name].dim)
         if not isinstance(given, Tensor) or given.is_complex() or given.shape != shape:
             raise ValueError(f"Table {name!r} needs real weights of shape {list(shape)}, not {described(given)}.")
@@ -232,4 +235,4 @@ def _hyper(
 def hyper_of_table(name: str, table: Table, optimizer: Optimizer, device: torch.device) -> Tensor:
     names = ("frozen", *optimizer._algorithm.hyper, *FIRST_VALUES)
     given = zip(names, (bool(table.frozen), *optimizer._values, *first_values_of(table, optimizer)), strict=True)
-    return torch.stack([as_number(value, f"The {each} of table {name!r}", device) for each, value in given])
+    return torch.stack([as_number(value, f"The {hyper_name} of table {name!r}", device) for hyper_name, value in given])

@@ -1,4 +1,4 @@
-"""Which tables lie outside the device's memory. Tables in different places cannot share a buffer."""
+"""Checks the `place` option, which puts tables outside the device's memory, and groups the tables by their places."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from .._optim.algorithm import Usage
 from .config import Table
 from .state import Embeddings
 
-Where: TypeAlias = Mapping[str, str | os.PathLike[str]]  # as users give it
-Places: TypeAlias = Mapping[str, Place]  # of the tables that are placed
+Where: TypeAlias = Mapping[str, str | os.PathLike[str]]  # the `place` option, as users give it
+Places: TypeAlias = Mapping[str, Place]  # it has only the tables that are placed
 HOST = "host"
 
 
@@ -30,7 +30,7 @@ def checked_places(place: object, tables: Mapping[str, object], device: torch.de
         raise TypeError(f"place must be a dict from table names to 'host' or a folder, not {described(place)}.")
     target = torch.empty(0, device=device).device
     found = {name: _place(name, where, tables, target) for name, where in place.items()}
-    return {name: each for name, each in found.items() if each is not None}
+    return {name: checked for name, checked in found.items() if checked is not None}
 
 
 def _place(name: str, where: object, tables: Mapping[str, object], device: torch.device) -> Place | None:
@@ -60,12 +60,18 @@ def places_of(emb: Embeddings) -> Places:
 def kept_apart(
     tables: Mapping[str, Table], usages: Mapping[str, Usage], places: Mapping[str, object]
 ) -> dict[str, Usage]:
-    """`usages`, with a `part` for each place. Tables that are all in one place have the spec of resident ones."""
+    """Returns `usages` with a different `part` for each place, as tables in different places cannot share a buffer.
+
+    Parts are numbered from 0 among tables that could otherwise share one. So tables that are all in one place have the
+    same spec as tables that are not placed.
+    """
     seen: dict[object, list[object]] = {}
-    parted = {}
+    separated = {}
     for name, table in tables.items():
         usage = dataclasses.replace(usages[name], part=0)
-        others = seen.setdefault((table.dim, table.dtype, usage), [])
-        others += [] if places.get(name) in others else [places.get(name)]
-        parted[name] = dataclasses.replace(usage, part=others.index(places.get(name)))
-    return parted
+        place = places.get(name)
+        known_places = seen.setdefault((table.dim, table.dtype, usage), [])
+        if place not in known_places:
+            known_places.append(place)
+        separated[name] = dataclasses.replace(usage, part=known_places.index(place))
+    return separated

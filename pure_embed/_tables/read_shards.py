@@ -1,4 +1,4 @@
-"""Reads rows from the ranks that hold them, a stretch at a time. A whole state is the case of one rank."""
+"""Reads rows from the ranks that hold them, a chunk at a time. A state that is not sharded counts as one rank."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .spec import Spec
 
 
 class Block(NamedTuple):
-    """A part of a matrix."""
+    """A rectangle within a matrix."""
 
     rows: range
     columns: range
@@ -31,9 +31,9 @@ class Block(NamedTuple):
         return Block(overlap(self.rows, other.rows), overlap(self.columns, other.columns))
 
     def view(self, tensor: Tensor, whole: Block) -> Tensor:
-        """Returns this part of a tensor that holds `whole`."""
-        for axis, (own, outer) in enumerate(zip(self, whole, strict=True)):
-            tensor = tensor.narrow(axis, own.start - outer.start if own else 0, len(own))
+        """Returns this block of a tensor that holds the block `whole`."""
+        for axis, (inner, outer) in enumerate(zip(self, whole, strict=True)):
+            tensor = tensor.narrow(axis, inner.start - outer.start if inner else 0, len(inner))
         return tensor
 
 
@@ -47,34 +47,38 @@ def positions_in(ids: Tensor, rows: range) -> range:
 
 
 def redistributed(
-    lines: Tensor, held: Sequence[Block], wanted: Sequence[Block], ranks: Ranks, device: torch.device
+    values: Tensor, held: Sequence[Block], wanted: Sequence[Block], ranks: Ranks, device: torch.device
 ) -> Tensor:
-    """Each rank has its block of `held` in `lines`, and gets its block of `wanted`. The result may be a view."""
-    own_held, own_wanted = held[ranks.rank], wanted[ranks.rank]
-    if all(each.within(there).size == each.size for each, there in zip(wanted, held, strict=True)):
-        if not own_wanted.size:
-            return lines.new_empty(len(own_wanted.rows), len(own_wanted.columns), device=device)
-        return read_ahead(own_wanted.view(lines, own_held)).to(device)
-    result = lines.new_empty(len(own_wanted.rows), len(own_wanted.columns), device=device)
-    outgoing = [[read_ahead(each.within(own_held).view(lines, own_held)).to(device)] for each in wanted]
-    incoming = [own_wanted.within(each) for each in held]
+    """Returns this rank's block of `wanted`, given each rank's block of `held` in `values`. It may be a view."""
+    held_here, wanted_here = held[ranks.rank], wanted[ranks.rank]
+    if all(block.within(source).size == block.size for block, source in zip(wanted, held, strict=True)):
+        if not wanted_here.size:
+            return values.new_empty(len(wanted_here.rows), len(wanted_here.columns), device=device)
+        return read_ahead(wanted_here.view(values, held_here)).to(device)
+    result = values.new_empty(len(wanted_here.rows), len(wanted_here.columns), device=device)
+    outgoing = [[read_ahead(block.within(held_here).view(values, held_here)).to(device)] for block in wanted]
+    incoming = [wanted_here.within(block) for block in held]
     sizes = [block.size for block in incoming]
     arrived = collectives.exchange(outgoing, sizes, result, ranks.process_group)
     for block, piece in zip(incoming, arrived.split(sizes), strict=True):
-        block.view(result, own_wanted).copy_(piece.view(len(block.rows), len(block.columns)))
+        block.view(result, wanted_here).copy_(piece.view(len(block.rows), len(block.columns)))
     return result
 
 
-def blocks_of(spec: Spec, name: str, kind: BufferName, width: int) -> list[Block]:
-    """Returns what each rank holds of one of a plain table's buffers, whose lines have this width here."""
+def blocks_of(spec: Spec, name: str, buffer_name: BufferName, width: int) -> list[Block]:
+    """Returns what each rank holds of one of a plain table's buffers, whose rows have this width on this rank."""
     spans = [spec.span(name, rank) for rank in range(spec.all_ranks.size)]
-    return [Block(rows, columns if is_wide(spec, name, kind) else range(width)) for rows, columns in spans]
+    return [Block(rows, columns if is_wide(spec, name, buffer_name) else range(width)) for rows, columns in spans]
 
 
-def is_wide(spec: Spec, name: str, kind: BufferName) -> bool:
-    """Whether a buffer has an element for each column. Only those are split by columns."""
+def is_wide(spec: Spec, name: str, buffer_name: BufferName) -> bool:
+    """Returns whether a buffer has an element for each column. Only such buffers are split by columns."""
     group = spec.group_of(name)
-    return kind != KEYS and group.layout.rows.wide[group.buffer_names.index(kind)] and not group.layout.rows.bits
+    return (
+        buffer_name != KEYS
+        and group.layout.rows.wide[group.buffer_names.index(buffer_name)]
+        and not group.layout.rows.bits
+    )
 
 
 def moved_rows(old: Spec, new: Spec, name: str, views: Lines, device: torch.device) -> Iterator[tuple[slice, Lines]]:
@@ -85,39 +89,42 @@ def moved_rows(old: Spec, new: Spec, name: str, views: Lines, device: torch.devi
     table, ranks = old.tables[name], old.all_ranks
     if table.keyed:
         for rows in stretches(0, len(views[WEIGHTS]), table.dim, device):
-            yield rows, {kind: read_ahead(view[rows]).to(device) for kind, view in views.items()}
+            yield rows, {buffer_name: read_ahead(view[rows]).to(device) for buffer_name, view in views.items()}
         return
-    held = {kind: blocks_of(old, name, kind, view.shape[1]) for kind, view in views.items()}
+    held = {buffer_name: blocks_of(old, name, buffer_name, view.shape[1]) for buffer_name, view in views.items()}
     shares = [Block(*new.span(name, rank)) for rank in range(ranks.size)]
     shares = [share.within(Block(range(table.rows), range(table.dim))) for share in shares]
     for rows in stretches(0, max(len(share.rows) for share in shares), table.dim, device):
-        lines = {}
-        for kind, view in views.items():
-            columns = None if is_wide(old, name, kind) else range(view.shape[1])
+        by_buffer = {}
+        for buffer_name, view in views.items():
+            columns = None if is_wide(old, name, buffer_name) else range(view.shape[1])
             wanted = [Block(share.rows[rows], columns or share.columns) for share in shares]
-            lines[kind] = redistributed(view, held[kind], wanted, ranks, device)
-        yield slice(rows.start, rows.start + len(shares[ranks.rank].rows[rows])), lines
+            by_buffer[buffer_name] = redistributed(view, held[buffer_name], wanted, ranks, device)
+        yield slice(rows.start, rows.start + len(shares[ranks.rank].rows[rows])), by_buffer
 
 
 def picked(views: Lines, rows: Tensor) -> dict[BufferName, Tensor]:
-    return {kind: rows_at(view, rows) for kind, view in views.items()}
+    return {buffer_name: rows_at(view, rows) for buffer_name, view in views.items()}
 
 
 def rows_everywhere(spec: Spec, name: str, views: Lines, rows: Tensor) -> Lines:
-    """Returns whole rows on every rank: ascending ones of a plain table, or each rank's own of a keyed one."""
+    """Returns whole rows on every rank. `rows` ascend for a plain table, and are this rank's for a keyed one."""
     ranks = spec.all_ranks
     if spec.placement(name) == "replicated":
         return picked(views, rows)
     if spec.tables[name].keyed:
-        return {kind: from_all_ranks(rows_at(view, rows), ranks) for kind, view in views.items()}
-    lines = {}
-    for kind, view in views.items():
-        blocks = blocks_of(spec, name, kind, view.shape[1])
+        return {buffer_name: from_all_ranks(rows_at(view, rows), ranks) for buffer_name, view in views.items()}
+    by_buffer = {}
+    for buffer_name, view in views.items():
+        blocks = blocks_of(spec, name, buffer_name, view.shape[1])
         held = [Block(positions_in(rows, block.rows), block.columns) for block in blocks]
-        own = rows[held[ranks.rank].rows.start : held[ranks.rank].rows.stop] - blocks[ranks.rank].rows.start
+        positions = held[ranks.rank].rows
+        local_rows = rows[positions.start : positions.stop] - blocks[ranks.rank].rows.start
         whole = Block(range(len(rows)), range(max(block.columns.stop for block in blocks)))
-        lines[kind] = redistributed(rows_at(view, own), held, [whole] * ranks.size, ranks, rows.device)
-    return lines
+        by_buffer[buffer_name] = redistributed(
+            rows_at(view, local_rows), held, [whole] * ranks.size, ranks, rows.device
+        )
+    return by_buffer
 
 
 def held_ids(spec: Spec, name: str, count: int, device: torch.device) -> Tensor:
@@ -135,5 +142,5 @@ def require_equal(ranks: Ranks, device: torch.device, facts: Mapping[str, object
         return
     codes = from_each_rank(torch.tensor(list(map(checksum, facts.values())), device=device), ranks)
     for what, by_rank in zip(facts, codes.T.tolist(), strict=True):
-        if odd := [rank for rank, code in enumerate(by_rank) if code != by_rank[0]]:
-            raise ValueError(f"All ranks must have one model, but ranks 0 and {odd[0]} differ in {what}.")
+        if differing := [rank for rank, code in enumerate(by_rank) if code != by_rank[0]]:
+            raise ValueError(f"All ranks must have one model, but ranks 0 and {differing[0]} differ in {what}.")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -30,8 +29,9 @@ from .config import Feature, Table
 
 T = TypeVar("T")
 _RESULTS_KEPT = 256  # of one function, for one spec
-# As `distributed.plan` takes it: a number is the rank that holds the whole table.
+# How a table is sharded, as `distributed.plan` takes it. A number is the rank that holds the whole table.
 Placement: TypeAlias = Literal["replicated", "rows", "columns"] | int
+Description: TypeAlias = tuple[dict[str, Table], dict[str, Feature], dict[str, Usage]]
 
 
 class Distribution(NamedTuple):
@@ -43,24 +43,23 @@ class Distribution(NamedTuple):
 
 
 class TableGroup(NamedTuple):
-    """Tables with one width, dtype, kind of optimizer and kind of placement."""
+    """Tables that share buffers. They have one width, dtype and algorithm, and are sharded along the same axis."""
 
     layout: Group  # with no features, as those depend on the call
     usage: Usage
-    buffers: slice  # of the state's
+    buffers: slice  # where its buffers lie among the state's
 
     @property
     def buffer_names(self) -> tuple[BufferName, ...]:
-        """Of its buffers."""
         return self.layout.buffer_names
 
     def named(self, buffers: Sequence[Tensor]) -> GroupState:
-        """Returns this group's among the buffers of a state."""
+        """Picks this group's buffers from those of a state, and returns them by name."""
         return self.layout.named(buffers[self.buffers])
 
-    def position(self, kind: BufferName) -> int:
+    def position(self, buffer_name: BufferName) -> int:
         """Returns where one of its buffers lies among those of a state."""
-        return self.buffers.start + self.buffer_names.index(kind)
+        return self.buffers.start + self.buffer_names.index(buffer_name)
 
 
 class TableIndex(NamedTuple):
@@ -86,10 +85,11 @@ class Spec(Interned):
 
         keyed = [name for name, table in tables.items() if table.keyed]
         self.key_counts_at = {name: FIRST_COUNT + KEY_COUNTS_WIDTH * i for i, name in enumerate(keyed)}
-        # See `checksums.py` for this counter of a quantized table.
+        # `checksums.py` explains a quantized table's source offset.
         quantized = [name for name, usage in usages.items() if isinstance(usage, Serving) and usage.has_source]
-        self.source_offset_at = dict(zip(quantized, itertools.count(FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed))))
-        self.first_fault = FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed) + len(quantized)
+        first_source_offset = FIRST_COUNT + KEY_COUNTS_WIDTH * len(keyed)
+        self.source_offset_at = {name: first_source_offset + i for i, name in enumerate(quantized)}
+        self.first_fault = first_source_offset + len(quantized)
         self.growing = {name for name in keyed if tables[name].when_full == "grow"}
         self.can_grow = bool(self.growing)
 
@@ -108,11 +108,11 @@ class Spec(Interned):
         self.has_schedules = bool(self.schedules)
         self.changeable_rules = changeable(group.usage for group in self.groups)
         self.caches: dict[object, Callable[..., Any]] = {}  # see `kept_with_spec`
-        self.plans: dict[Hashable, Any] = {}  # see `plan.plan_for_entries`
-        self.planned_entries = 0  # of all those plans
+        self.plans: dict[Hashable, Any] = {}  # the `CallPlan`s of `call_plan.py`, which imports this module
+        self.planned_entries = 0  # the number of entries in all those plans
 
-    def description(self) -> tuple[Any, ...]:
-        """What `intern` takes to make this spec, in any process."""
+    def description(self) -> Description:
+        """Returns what `intern` takes to make this spec, in any process."""
         self.require_whole("pickled")
         return self.tables, self.features, {name: without_trace(usage) for name, usage in self.usages.items()}
 
@@ -127,11 +127,11 @@ class Spec(Interned):
         features = self.features if features is None else features
         if self.ranks is None:
             return intern(tables, features, usages)
-        placed = {**self._placements, **(placements or {})}
-        chosen = tuple(placed.get(name, "rows") for name in tables)
+        all_placements = {**self._placements, **(placements or {})}
+        chosen = tuple(all_placements.get(name, "rows") for name in tables)
         return intern(tables, features, usages, Distribution(self.ranks, chosen, self._exchange_dtype))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., Spec], Description]:
         return intern, self.description()
 
     def _add_group(self, rows: RowFormat, usage: Usage, spread: Spread, names: list[str]) -> None:
@@ -142,7 +142,7 @@ class Spec(Interned):
             self.indices[name] = TableIndex(group=len(self.groups), table=len(layouts))
             layouts.append(TableLayout(name, first_row, table.rows, table.bad_ids == "skip", salt(name)))
             first_row += table.rows
-        owners = tuple(where if isinstance(where, int) else None for where in map(self.placement, names))
+        owners = tuple(placement if isinstance(placement, int) else None for placement in map(self.placement, names))
         sharding = Sharding(self.ranks, spread, owners, self._exchange_dtype) if self.ranks else None
         hyper_count = len(("frozen", *usage.hyper, *FIRST_VALUES))
         layout = Group(
@@ -187,7 +187,7 @@ class Spec(Interned):
         return self._placements.get(table, "replicated")
 
     def span(self, table: str, rank: int | None = None) -> tuple[range, range]:
-        """The rows and the columns of a table that a rank holds, by default this one."""
+        """Returns the rows and the columns of a table that a rank holds, by default this one."""
         size = self.tables[table]
         sharding = self.group_of(table).layout.sharding
         if sharding is None:
@@ -200,8 +200,8 @@ class Spec(Interned):
         return self.group_of(table).layout.holds(self.index(table).table, ids)
 
     def share(self, table: str, whole: Tensor, rank: int | None = None) -> Tensor:
-        """The view of a whole table, or of one of its slots, that a rank holds."""
-        return whole[tuple(slice(each.start, each.stop) for each in self.span(table, rank)[: whole.dim()])]
+        """Returns the view of a whole table, or of one of its slots, that a rank holds."""
+        return whole[tuple(slice(extent.start, extent.stop) for extent in self.span(table, rank)[: whole.dim()])]
 
     def require_whole(self, action: str) -> None:
         if self.ranks:
@@ -223,7 +223,7 @@ def row_format(table: Table, usage: Usage) -> RowFormat:
 
 
 def without_max_norm(spec: Spec, table: str) -> RowFormat:
-    """For reading a table's rows with the decay that is due, but otherwise as they are stored."""
+    """Returns the format that reads a table's rows with the decay that is due, but otherwise as they are stored."""
     return row_format(dataclasses.replace(spec.tables[table], max_norm=None), spec.usages[table]).for_lookup
 
 
@@ -236,8 +236,11 @@ def intern(
     usages: Mapping[str, Usage],
     distribution: Distribution | None = None,
 ) -> Spec:
-    """The one spec for this description. What only sets the starting values of leaves is left out."""
-    bare = {name: dataclasses.replace(t, optimizer=None, frozen=False, init_scale=None) for name, t in tables.items()}
+    """Returns the one spec for this description. What only sets the starting values of leaves is left out."""
+    bare = {
+        name: dataclasses.replace(table, optimizer=None, frozen=False, init_scale=None)
+        for name, table in tables.items()
+    }
     traced = {usage: with_trace(usage) for usage in dict.fromkeys(usages[name] for name in tables)}
     numbers = {usage: number for number, usage in enumerate(traced)}
     shared = (tuple(bare.items()), tuple(features.items()), [numbers[usages[name]] for name in tables], distribution)

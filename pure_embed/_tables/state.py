@@ -1,4 +1,4 @@
-"""The state of a set of tables."""
+"""Defines `Embeddings`, the state of a set of tables, and finds it in whatever a function was given."""
 
 from __future__ import annotations
 
@@ -29,27 +29,27 @@ from .._base.from_arrays import check_tensor, list_or_array_as_tensor
 from .._base.pytrees import Movable, node
 from .._base.text_tables import Displayed, Sheet
 from .._base.tracing import is_exporting, opaque, static
-from .._history.pickling import Picklable
+from .._history.pickling import Picklable, Reduced
 from .._history.rewind import for_torch, pinned
 from .._history.snapshot import Snapshot
 from .config import Feature, Table
 from .display import describe_tables
 from .extents import Occupancy, layout_now, occupancies, require_known_counts, table_views
-from .spec import SPECS, Spec, TableGroup, intern
+from .spec import SPECS, Description, Spec, TableGroup, intern
 
 
 @opaque
-def are_stored(key: str, name: str, buffers: Sequence[Tensor], counters: Tensor, keys: Tensor) -> Tensor:
-    spec = SPECS[key]
+def are_stored(spec_key: str, name: str, buffers: Sequence[Tensor], counters: Tensor, keys: Tensor) -> Tensor:
+    spec = SPECS[spec_key]
     flat = check_tensor(f"table {name!r}", "keys", keys, counters.device).flatten().long()
     group = spec.group_of(name)
     index = buffers[group.position(KEYS)]
     if not torch.compiler.is_compiling() and is_plain_eager():
         (index,) = pinned([index])
     assert group.layout.keying is not None
-    capacities = torch.stack([counters[at + CAPACITY] for at in group.layout.keying.counts_at])
-    number = spec.index(name).table
-    span = torch.stack([capacities[:number].sum(), capacities[number]]).unsqueeze(0)
+    capacities = torch.stack([counters[start + CAPACITY] for start in group.layout.keying.counts_at])
+    table_index = spec.index(name).table
+    span = torch.stack([capacities[:table_index].sum(), capacities[table_index]]).unsqueeze(0)
     if spec.ranks is None:
         return (find(index, span, flat)[0] >= 0).view(keys.shape)
 
@@ -79,7 +79,7 @@ class Embeddings(Movable, Displayed, Picklable):
     _hyper: tuple[Tensor, ...]  # for each group, `[tables, hyper_count]`
     _counters: Tensor
 
-    _micro_batch = 0  # whose key `TrainState.key` gives
+    _micro_batch = 0  # the index of the micro-batch whose random key `TrainState.key` gives
 
     @property
     def _key(self) -> str:
@@ -97,11 +97,11 @@ class Embeddings(Movable, Displayed, Picklable):
     def stored(self, name: str) -> Tensor:
         """A view of a table as it is stored: for a quantized one, `[rows, bytes]` in FBGEMM's fused format."""
         if self._is_a_constant_of_an_export():
-            return _in_memory_of_its_own(self, name)
+            return _table_for_export(self, name)
         return self._rows(name)[0]
 
     def _is_a_constant_of_an_export(self) -> bool:
-        """Whether `torch.export` is tracing code that holds this state, and has not been given it or made it."""
+        """Returns whether `torch.export` is tracing code that holds this state, but did not take or make it."""
         if is_dynamo_compiling() or not is_exporting():
             return False
         is_real = all(type(leaf) in (Tensor, Snapshot) for leaf in self._buffers)
@@ -119,19 +119,19 @@ class Embeddings(Movable, Displayed, Picklable):
 
     def keys(self, name: str) -> Tensor:
         """A copy of the keys that a keyed table has stored, in the order of `table`. It waits for the device."""
-        _key_counts_at(self._key, name)
+        _key_counts_at(self._key, name)  # raises unless the table is keyed
         return self._rows(name)[-1][..., 0].clone(memory_format=torch.contiguous_format)
 
     def contains(self, name: str, keys: Tensor) -> Tensor:
         """Whether a keyed table has stored each of `keys`. All ranks of a sharded state call this together."""
-        _key_counts_at(self._key, name)
+        _key_counts_at(self._key, name)  # raises unless the table is keyed
         require_one(self)
         return are_stored(self._key, name, self._buffers, self._counters, list_or_array_as_tensor(keys, "The keys"))
 
     def key_counts(self, name: str) -> dict[str, Tensor]:
         """A keyed table's capacity as `room`, and its keys `stored` now, `evicted` so far, and `refused` so far."""
-        at = _key_counts_at(self._key, name)
-        return {each: self._counters[..., at + column].clone() for each, column in _KEY_COUNTS}
+        start = _key_counts_at(self._key, name)
+        return {count_name: self._counters[..., start + column].clone() for count_name, column in _KEY_COUNTS}
 
     def _occupancies(self) -> dict[str, Occupancy]:
         return occupancies(self._spec, self._buffers, self._counters)
@@ -141,12 +141,12 @@ class Embeddings(Movable, Displayed, Picklable):
         return table_views(self._spec, pinned(self._buffers), self._occupancies())
 
     def _rows(self, name: str) -> list[Tensor]:
-        start, stop, first_row, rows = _where_is(self._key, name)
+        start, stop, first_row, rows = _extent_of(self._key, name)
         if is_keyed(self._key, name):
-            first_row, rows = self._where_keys_are(name)
+            first_row, rows = self._extent_of_keyed(name)
         return _rows_of(self._buffers[start:stop], first_row, rows)
 
-    def _where_keys_are(self, name: str) -> tuple[int, int]:
+    def _extent_of_keyed(self, name: str) -> tuple[int, int]:
         require_known_counts(self._spec)
         first_row, stored = self._keyed_extents[name]
         if (self.key_counts(name)["stored"] != stored).any():
@@ -155,7 +155,7 @@ class Embeddings(Movable, Displayed, Picklable):
 
     @functools.cached_property
     def _keyed_extents(self) -> dict[str, tuple[int, int]]:
-        """Each keyed table's first row depends on all the others, so they are worked out together, and once."""
+        """Each keyed table's first row and number of keys. Those rows depend on each other, so they are found once."""
         occupied = self._occupancies()
         tables = (table for group in self._spec.groups for table in layout_now(group, occupied).tables)
         return {
@@ -166,7 +166,7 @@ class Embeddings(Movable, Displayed, Picklable):
         """A table's hyperparameters by name. `lr` is the rate before any schedule."""
         names, group, table = _hyper_of(self._key, name)
         values = self._hyper[group][..., table, :]
-        return {each: values[..., 1 + i].clone() for i, each in enumerate(names)}
+        return {hyper_name: values[..., 1 + i].clone() for i, hyper_name in enumerate(names)}
 
     def frozen(self, name: str) -> Tensor:
         """Whether updates pass a table by."""
@@ -193,7 +193,8 @@ class Embeddings(Movable, Displayed, Picklable):
             return dict(spec.tables)
         occupied = self._occupancies()
         return spec.tables | {
-            name: dataclasses.replace(spec.tables[name], rows=each.capacity) for name, each in occupied.items()
+            name: dataclasses.replace(spec.tables[name], rows=occupancy.capacity)
+            for name, occupancy in occupied.items()
         }
 
     @property
@@ -206,7 +207,7 @@ class Embeddings(Movable, Displayed, Picklable):
         """Where the state computes, and where it lies but for any placed tables."""
         return self._counters.device
 
-    def _reduced(self) -> tuple[object, ...]:
+    def _reduced(self) -> Reduced:
         return _unpickle, (self._spec.description(), self._buffers, self._hyper, self._counters)
 
     def _sheets(self) -> list[Sheet]:
@@ -214,8 +215,8 @@ class Embeddings(Movable, Displayed, Picklable):
 
 
 @in_plain_torch
-def _in_memory_of_its_own(emb: Embeddings, name: str) -> Tensor:
-    """An exported program stores all the memory that a view is of, and a buffer holds other tables too."""
+def _table_for_export(emb: Embeddings, name: str) -> Tensor:
+    """Returns a table that shares no memory with others, as an exported program stores all the memory of a view."""
     table = emb._exported_tables.get(name)
     if table is None:
         view = emb._rows(name)[0]
@@ -224,13 +225,15 @@ def _in_memory_of_its_own(emb: Embeddings, name: str) -> Tensor:
     return table
 
 
-def _unpickle(description: tuple[Any, ...], buffers: Any, hyper: Any, counters: Any) -> Embeddings:
+def _unpickle(
+    description: Description, buffers: tuple[Tensor, ...], hyper: tuple[Tensor, ...], counters: Tensor
+) -> Embeddings:
     spec = intern(*description)
     return Embeddings(spec, buffers, tuple(map(_with_first_values, spec.groups, hyper)), counters)
 
 
-def _with_first_values(group: TableGroup, hyper: object) -> Any:
-    """Version 0.1 did not keep what new rows start from."""
+def _with_first_values(group: TableGroup, hyper: Tensor) -> Tensor:
+    """Adds the hyperparameters that new rows start from, which the pickles of version 0.1 lack."""
     if not isinstance(hyper, Tensor) or hyper.shape[-1:] != (group.layout.hyper_count + INIT_SCALE,):
         return hyper
     defaults = hyper.new_tensor([group.layout.rows.dim**-0.5, 0]).expand(*hyper.shape[:-1], -1)
@@ -238,46 +241,46 @@ def _with_first_values(group: TableGroup, hyper: object) -> Any:
 
 
 @static
-def is_keyed(key: str, table: str) -> bool:
-    return table in SPECS[key].key_counts_at
+def is_keyed(spec_key: str, table: str) -> bool:
+    return table in SPECS[spec_key].key_counts_at
 
 
 @static
-def _key_counts_at(key: str, table: str) -> int:
-    SPECS[key].index(table)
-    if table not in SPECS[key].key_counts_at:
+def _key_counts_at(spec_key: str, table: str) -> int:
+    SPECS[spec_key].index(table)  # raises if there is no such table
+    if table not in SPECS[spec_key].key_counts_at:
         raise ValueError(f"Table {table!r} has no keys: its ids are the numbers of its rows. See Table(keyed=True).")
-    return SPECS[key].key_counts_at[table]
+    return SPECS[spec_key].key_counts_at[table]
 
 
 @static
-def _where_is(key: str, table: str) -> tuple[int, int, int, int]:
-    """The start and the end of its group's buffers, its first row there, and its number of rows."""
-    group = SPECS[key].group_of(table)
-    held = group.layout.held.tables[SPECS[key].index(table).table]
+def _extent_of(spec_key: str, table: str) -> tuple[int, int, int, int]:
+    """Returns the start and the end of the group's buffers, the table's first row there, and its number of rows."""
+    group = SPECS[spec_key].group_of(table)
+    held = group.layout.held.tables[SPECS[spec_key].index(table).table]
     return group.buffers.start, group.buffers.stop, held.first_row, held.rows
 
 
 @static
-def _slots_of(key: str, table: str) -> tuple[tuple[str, bool], ...]:
-    return tuple((slot.name, slot.wide) for slot in SPECS[key].group_of(table).usage.slots)
+def _slots_of(spec_key: str, table: str) -> tuple[tuple[str, bool], ...]:
+    return tuple((slot.name, slot.wide) for slot in SPECS[spec_key].group_of(table).usage.slots)
 
 
 @static
-def _bits_of(key: str, table: str) -> int:
-    return SPECS[key].group_of(table).layout.rows.bits
+def _bits_of(spec_key: str, table: str) -> int:
+    return SPECS[spec_key].group_of(table).layout.rows.bits
 
 
 @static
-def _hyper_of(key: str, table: str) -> tuple[tuple[str, ...], int, int]:
-    index = SPECS[key].index(table)
-    return SPECS[key].usages[table].hyper, index.group, index.table
+def _hyper_of(spec_key: str, table: str) -> tuple[tuple[str, ...], int, int]:
+    index = SPECS[spec_key].index(table)
+    return SPECS[spec_key].usages[table].hyper, index.group, index.table
 
 
 @static
-def _counter_of(key: str, feature: str) -> int:
-    SPECS[key].feature(feature)
-    return SPECS[key].counter_of[feature]
+def _counter_of(spec_key: str, feature: str) -> int:
+    SPECS[spec_key].feature(feature)  # raises if there is no such feature
+    return SPECS[spec_key].counter_of[feature]
 
 
 @opaque
@@ -289,7 +292,7 @@ def _rows_of(buffers: Sequence[Tensor], first_row: int, rows: int) -> list[Tenso
 
 
 class RecordsLookups(Protocol):
-    """`tape.py` has the one class of this kind. It needs `lookup`, which needs this module."""
+    """The `Tape` of `_training/lookup_tape.py`. That cannot be imported here, as it depends on this module."""
 
     emb: Embeddings
     is_eager: bool
@@ -322,7 +325,7 @@ class HoldsEmbeddings:
 
     embeddings: Embeddings
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A state with other values in these fields, which shares the rest."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
@@ -332,7 +335,7 @@ WithTables = TypeVar("WithTables", bound=HasTables)
 
 
 def tables_of(state: object) -> Embeddings:
-    """For a function that only reads them."""
+    """Returns the `Embeddings` of a state, for a function that only reads them."""
     emb = state.embeddings if isinstance(state, HoldsEmbeddings) else state
     if not isinstance(emb, Embeddings):
         raise TypeError(f"Expected the Embeddings that pe.init made, or a TrainState, not {described(emb)}.")
@@ -340,7 +343,7 @@ def tables_of(state: object) -> Embeddings:
 
 
 def embeddings_of(state: object) -> Embeddings:
-    """For a function that makes another state of them."""
+    """Returns the `Embeddings` of a state, for a function that makes a new state from them."""
     emb = tables_of(state)
     if type(emb) is Taped:
         raise ValueError(
@@ -351,12 +354,12 @@ def embeddings_of(state: object) -> Embeddings:
 
 
 def embeddings_in(tree: object) -> list[Embeddings]:
-    parts = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Embeddings))
-    return [part for part in parts if isinstance(part, Embeddings)]
+    leaves = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Embeddings))
+    return [leaf for leaf in leaves if isinstance(leaf, Embeddings)]
 
 
 def with_embeddings(state: WithTables, emb: Embeddings) -> WithTables:
-    """Returns a state of the same kind."""
+    """Returns `state` with `emb` as its tables, or `emb` itself if `state` is an `Embeddings`."""
     return state.replace(embeddings=emb) if isinstance(state, HoldsEmbeddings) else emb  # type: ignore[return-value]
 
 

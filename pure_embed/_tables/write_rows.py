@@ -20,32 +20,35 @@ from .spec import Spec, TableGroup
 def new_lines(
     spec: Spec, name: str, ids: Sequence[int] | Tensor, weights: Tensor, step: Tensor
 ) -> dict[BufferName, Tensor]:
-    """Returns the lines that change when rows are given these weights. `ids` are for an error."""
+    """Returns what to write to each buffer when rows are given these weights. `ids` name the rows in an error."""
     group = spec.group_of(name)
-    form = group.layout.rows
-    stored = converted(weights, spec, name, ids) if form.bits else weights.to(form.stored_dtype)
+    row_format = group.layout.rows
+    stored = converted(weights, spec, name, ids) if row_format.bits else weights.to(row_format.stored_dtype)
     return {WEIGHTS: stored, **stamps_beside(group, stored, step)}
 
 
 def stamps_beside(group: TableGroup, weights: Tensor, step: Tensor) -> dict[BufferName, Tensor]:
-    """Returns the lines that go with new weights, in the dtype of each buffer. Both may have the axes of a stack."""
-    # The state at this step may have been shipped already, so the change counts as one of the next.
+    """Returns the stamps that go with new weights, in each buffer's dtype. Both may have the axes of a stack."""
+    # A delta up to this step may have been sent already, so the change counts as one of the next step.
     stamps: dict[BufferName, Tensor] = {
-        kind: step + 1 for kind in (LAST_USED, LAST_CHANGED) if kind in group.buffer_names
+        buffer_name: step + 1 for buffer_name in (LAST_USED, LAST_CHANGED) if buffer_name in group.buffer_names
     }
     if group.usage.read:  # or the new rows would be given the decay that was due to the old ones
         stamps[slot_name("last_step")] = stored_step(step.double()).to(group.layout.rows.compute_dtype)
-    return {kind: stamp[..., None, None].expand(*step.shape, weights.shape[-2], 1) for kind, stamp in stamps.items()}
+    return {
+        buffer_name: stamp[..., None, None].expand(*step.shape, weights.shape[-2], 1)
+        for buffer_name, stamp in stamps.items()
+    }
 
 
 def converted(rows: Tensor, spec: Spec, name: str, ids: Sequence[int] | Tensor) -> Tensor:
-    """`rows` as a table that `quantize` made stores them. `ids` are for the error."""
-    form = spec.group_of(name).layout.rows
-    stored = stored_as(rows, form)
-    fits = (greatest_values(stored, form.bits) if form.bits else stored.abs().amax(-1)).isfinite()
+    """Returns `rows` in the format of a table that `quantize` made. `ids` name the rows in an error."""
+    row_format = spec.group_of(name).layout.rows
+    stored = stored_as(rows, row_format)
+    fits = (greatest_values(stored, row_format.bits) if row_format.bits else stored.abs().amax(-1)).isfinite()
     if not fits.all():
         row = int(ids[int((~fits).nonzero()[0])])
-        bits = form.bits or 8 * form.stored_dtype.itemsize
+        bits = row_format.bits or 8 * row_format.stored_dtype.itemsize
         raise ValueError(f"Row {row} of table {name!r} has a NaN, or a number too large for {bits} bits.")
     return stored
 
@@ -55,11 +58,11 @@ def with_changes(
 ) -> tuple[Tensor, ...]:
     """Returns a state's buffers after changes to one group, at the cost of their rows. New keys are stored first."""
 
-    def edit(own: Sequence[Tensor], history: History | None) -> None:
+    def edit(group_buffers: Sequence[Tensor], history: History | None) -> None:
         if admission is not None:
-            admission.write(own, history)
+            admission.write(group_buffers, history)
         for change in changes:
-            write_rows(group.layout, own, change, history)
+            write_rows(group.layout, group_buffers, change, history)
 
     later = list(buffers)
     later[group.buffers] = update_buffers.edited(group.layout, later[group.buffers], edit)
