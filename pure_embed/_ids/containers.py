@@ -1,4 +1,4 @@
-"""The forms that users give ids in, and the checks of their types, shapes and devices. Kernels check their values."""
+"""The containers that users give ids in, with checks of their types, shapes and devices. Kernels check the values."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ Selection: TypeAlias = int | slice | Tensor | np.ndarray | Sequence[int]
 
 
 def selected(selection: object, count: int, device: torch.device) -> int | slice | Tensor:
-    """Returns a place from 0, a slice with both ends and no step, or a flat tensor of such places."""
+    """Returns an index from 0, a slice with both ends and no step, or a flat tensor of such indices."""
     if isinstance(selection, slice):
-        places = range(count)[selection]
-        if places.step == 1:
-            return slice(places.start, max(places.start, places.stop))
-        return torch.tensor(places, dtype=torch.int64, device=device)
+        indices = range(count)[selection]
+        if indices.step == 1:
+            return slice(indices.start, max(indices.start, indices.stop))
+        return torch.tensor(indices, dtype=torch.int64, device=device)
     if isinstance(selection, numbers.Integral):
         selection = torch.tensor(int(selection))
     index = list_or_array_as_tensor(list(selection) if isinstance(selection, range) else selection, "The indices")
@@ -88,8 +88,8 @@ class Jagged(Movable):
             return
         fields = _from_rows(self.values, self.weights) if self.offsets is None else None
         given = fields or (self.values, self.offsets, self.weights)
-        for name, each in zip(("values", "offsets", "weights"), given, strict=True):
-            object.__setattr__(self, name, list_or_array_as_tensor(each, f"The {name} of a Jagged"))
+        for name, field in zip(("values", "offsets", "weights"), given, strict=True):
+            object.__setattr__(self, name, list_or_array_as_tensor(field, f"The {name} of a Jagged"))
 
     def __len__(self) -> int:
         return self.offsets.shape[-1] - 1
@@ -102,18 +102,23 @@ class Jagged(Movable):
         if self.offsets.dim() != 1:
             raise ValueError("This Jagged has an axis of members or steps. Take one of those with a tree_map first.")
         chosen = selected(selection, len(self), self.offsets.device)
+        if isinstance(chosen, Tensor):
+            return bags_at(self, chosen)
         if isinstance(chosen, int):
             chosen = slice(chosen, chosen + 1)
-        if isinstance(chosen, slice):
-            offsets = self.offsets[chosen.start : chosen.stop + 1]
-            places: slice | Tensor = slice(*offsets[[0, -1]].tolist())
-            offsets = offsets - offsets[0]
-        else:
-            starts, lengths = self.offsets[chosen], self.offsets[chosen + 1] - self.offsets[chosen]
-            offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-            shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
-            places = shifts + torch.arange(len(shifts), device=shifts.device)
-        return Jagged(self.values[places], offsets, None if self.weights is None else self.weights[places])
+        offsets = self.offsets[chosen.start : chosen.stop + 1]
+        span = slice(*offsets[[0, -1]].tolist())
+        return Jagged(self.values[span], offsets - offsets[0], None if self.weights is None else self.weights[span])
+
+
+def bags_at(bags: Jagged, indices: Tensor) -> Jagged:
+    """Returns the bags with these indices, which must be in range."""
+    starts = bags.offsets[indices]
+    lengths = bags.offsets[indices + 1] - starts
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
+    positions = shifts + torch.arange(len(shifts), device=shifts.device)
+    return Jagged(bags.values[positions], offsets, None if bags.weights is None else bags.weights[positions])
 
 
 def _from_rows(rows: object, weights: object) -> tuple[object, Tensor, object] | None:
@@ -127,17 +132,17 @@ def _from_rows(rows: object, weights: object) -> tuple[object, Tensor, object] |
         return None
     if weights is None:
         return lists.elements, lists.offsets, None
-    of_weights = as_bags(weights)
-    if of_weights is None or not torch.equal(of_weights.offsets, lists.offsets):
+    weight_lists = as_bags(weights)
+    if weight_lists is None or not torch.equal(weight_lists.offsets, lists.offsets):
         raise ValueError(
             "The weights for a column of lists must be another such column, with lists of the same lengths."
         )
-    factors = list_or_array_as_tensor(of_weights.elements, "The weights of a Jagged")
+    factors = list_or_array_as_tensor(weight_lists.elements, "The weights of a Jagged")
     return lists.elements, lists.offsets, factors if factors.is_floating_point() else factors.float()
 
 
 def _from_sparse_matrix(given: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Equal matrices give equal bags, whatever order, repeats and zeros they store."""
+    """Returns a `Jagged`'s fields. Equal matrices give equal bags, whatever order, repeats and zeros they store."""
     matrix = given.tocsr(copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
@@ -177,7 +182,7 @@ class Columns(Movable):
             object.__setattr__(self, "ids", _as_matrix(self.names, self.ids))
 
 
-def _as_matrix(names: Sequence[str], given: object) -> Any:
+def _as_matrix(names: Sequence[str], given: object) -> object:
     if not is_data_frame(given):
         return list_or_array_as_tensor(given, "The ids of Columns")
     if missing := [name for name in names if name not in column_names(given)]:
@@ -188,12 +193,13 @@ def _as_matrix(names: Sequence[str], given: object) -> Any:
 
 @node(static=("_form", "_shapes", "_counts"))
 class Packed(Movable):
-    """Ids in the form that kernels read. `pack` makes them."""
+    """Ids as kernels read them. `pack` makes them."""
 
-    _form: str  # the `key` of their `CallPlan`. Checkpoints hold the names of these fields
-    # Where the ids are the one matrix of `Columns`, the next two and `_weights` are empty.
-    _shapes: tuple[tuple[int, ...], ...]  # of each entry's output, less its width; only one if all are alike
-    _counts: tuple[tuple[int, int, bool], ...]  # each entry's values and offsets, and whether it has weights
+    # Checkpoints hold the names of these fields. If the ids are the one matrix of `Columns`, then `_shapes`, `_counts`
+    # and `_weights` are empty.
+    _form: str  # the plan key, which is the `key` of their `CallPlan`
+    _shapes: tuple[tuple[int, ...], ...]  # each entry's output shape less its width, or only one if all are alike
+    _counts: tuple[tuple[int, int, bool], ...]  # each entry's numbers of values and offsets, and whether it has weights
     _ids: tuple[Tensor, ...]  # for each group
     _weights: tuple[Tensor, ...]
 
@@ -218,12 +224,12 @@ ONLY_TENSORS = frozenset((Tensor, Jagged))
 
 
 def is_keyed_jagged(ids: object) -> TypeGuard[KeyedJagged]:
-    """Whether `ids` is a `KeyedJaggedTensor`, without importing TorchRec."""
+    """Returns whether `ids` is a `KeyedJaggedTensor`, without importing TorchRec."""
     return hasattr(type(ids), "length_per_key")
 
 
 def with_tensors(ids: object) -> Any:
-    """`ids` with tensors in place of arrays and lists. A data frame has a feature in each column."""
+    """Returns `ids` with tensors in place of arrays and lists. A data frame has a feature in each column."""
     if is_data_frame(ids):
         names = column_names(ids)
         if len(set(names)) < len(names):
@@ -233,7 +239,7 @@ def with_tensors(ids: object) -> Any:
         return ids
     if not any(map(_needs_converting, ids.values())):
         return ids
-    return {name: as_feature_ids(each, f"The ids of feature {name!r}") for name, each in ids.items()}
+    return {name: as_feature_ids(feature_ids, f"The ids of feature {name!r}") for name, feature_ids in ids.items()}
 
 
 def _needs_converting(given: object) -> bool:
@@ -263,11 +269,14 @@ def by_feature(ids: Ids) -> Mapping[str, FeatureIds]:
         return dict(zip(ids.names, ids.ids.unbind(1), strict=True))
     if not is_keyed_jagged(ids):
         raise TypeError(f"ids must be a dict from feature names to ids, or pe.Columns, not {described(ids)}.")
-    return {name: Jagged(x.values(), x.offsets(), x.weights_or_none()) for name, x in ids.to_dict().items()}
+    return {
+        name: Jagged(jagged.values(), jagged.offsets(), jagged.weights_or_none())
+        for name, jagged in ids.to_dict().items()
+    }
 
 
 class Bags(NamedTuple):
-    """One feature's ids, whichever form they were given in."""
+    """One feature's ids, whichever container they were given in."""
 
     values: Tensor
     offsets: Tensor | None
@@ -275,7 +284,7 @@ class Bags(NamedTuple):
     is_jagged: bool  # whether there should be offsets
 
     def output_shape(self, unpooled: bool) -> tuple[int, ...]:
-        """Less the width."""
+        """Returns the shape of the feature's activation, without its last axis."""
         if unpooled:
             return tuple(self.values.shape)
         return (self.values.shape[0] if self.offsets is None else self.offsets.shape[0] - 1,)

@@ -16,7 +16,7 @@ from .._base.tracing import static
 from .._tables.call_plan import plan_for_entries
 from .._tables.spec import SPECS, Spec, kept_with_spec
 from .._tables.state import Embeddings
-from .containers import Bags, Jagged, KeyedJagged, Packed, by_feature, check_bags
+from .containers import Bags, Jagged, KeyedJagged, Packed, bags_at, by_feature, check_bags
 from .packed_tensors import checked_header, joined_weights, packing_device
 
 
@@ -26,12 +26,12 @@ def can_pack_whole(emb: Embeddings, ids: KeyedJagged) -> bool:
 
 @kept_with_spec
 def _are_read_alike(spec: Spec, keys: tuple[str, ...]) -> bool:
-    """Whether each key is a feature, and all or none of those take weights."""
+    """Returns whether each key is a feature, and all or none of those take weights."""
     return spec.features.keys() >= set(keys) and len({spec.features[key].ignore_weights for key in keys}) == 1
 
 
 def _is_regular(ids: KeyedJagged) -> bool:
-    """Whether every feature has the same number of bags, and the tensors agree with that."""
+    """Returns whether every feature has the same number of bags, and the tensors agree with that."""
     names = ids.keys()
     if ids.variable_stride_per_key() or not names or len(set(names)) < len(names):
         return False
@@ -41,14 +41,14 @@ def _is_regular(ids: KeyedJagged) -> bool:
 
 
 def _offsets_by_feature(ids: KeyedJagged) -> Tensor:
-    """`[features, bags + 1]`, each row starting at 0."""
+    """Returns the offsets as `[features, bags + 1]`, with each row starting at 0."""
     offsets = ids.offsets().contiguous()
     windows = offsets.as_strided((len(ids.keys()), ids.stride() + 1), (ids.stride(), 1))
     return windows - windows[:, :1]
 
 
 def _runs(entries: Sequence[int]) -> list[slice]:
-    """`entries` as stretches of neighbours."""
+    """Returns `entries` as slices of consecutive numbers."""
     runs: list[slice] = []
     for entry in entries:
         if runs and runs[-1].stop == entry:
@@ -59,14 +59,14 @@ def _runs(entries: Sequence[int]) -> list[slice]:
 
 
 def pack_whole(emb: Embeddings, ids: KeyedJagged) -> Packed:
-    """For ids that pass `can_pack_whole`."""
+    """Packs ids that pass `can_pack_whole`, without making tensors for each feature."""
     plan = plan_for_entries(emb._spec, tuple(ids.keys()))
     values, weights, starts, bags = ids.values(), ids.weights_or_none(), ids.offset_per_key(), ids.stride()
     if plan.ignore_weights[0]:
         weights = None
     device = packing_device(emb._counters, [values])
     # The features share these tensors, and only max pooling asks more of them.
-    strictest = next((each for each in plan.features if each.pooling is Pooling.MAX), plan.features[0])
+    strictest = next((feature for feature in plan.features if feature.pooling is Pooling.MAX), plan.features[0])
     check_bags(strictest.name, strictest.pooling, Bags(values, ids.offsets(), weights, is_jagged=True), device)
     offsets = _offsets_by_feature(ids)
 
@@ -77,14 +77,15 @@ def pack_whole(emb: Embeddings, ids: KeyedJagged) -> Packed:
         sizes.append(FeatureSizes(count, bags + 1, 0 if weights is None else count, outputs))
     packed_ids = []
     packed_weights = []
-    for part in plan.groups:
-        runs = _runs(part.entries)
+    for group_plan in plan.groups:
+        runs = _runs(group_plan.entries)
         spans = [slice(starts[run.start], starts[run.stop]) for run in runs]
-        header = checked_header(part, [sizes[i] for i in part.entries])
-        packed_ids += ops.join(header, [*(values[span] for span in spans), *(offsets[run].flatten() for run in runs)])
-        packed_weights.append(
-            joined_weights(part, [] if weights is None else [weights[span] for span in spans], device)
-        )
+        header = checked_header(group_plan, [sizes[i] for i in group_plan.entries])
+        group_values = [values[span] for span in spans]
+        group_offsets = [offsets[run].flatten() for run in runs]
+        packed_ids += ops.join(header, group_values + group_offsets)
+        group_weights = [] if weights is None else [weights[span] for span in spans]
+        packed_weights.append(joined_weights(group_plan, group_weights, device))
     shapes = tuple((size.outputs,) for size in sizes) if plan.has_unpooled else ((bags,),)
     counts = tuple((size.values, size.offsets, weights is not None) for size in sizes)
     return Packed(plan.key, shapes, counts, tuple(packed_ids), tuple(packed_weights))
@@ -101,7 +102,7 @@ def by_key(ids: KeyedJagged) -> dict[str, Jagged]:
 
 
 def for_features(emb: Embeddings, ids: KeyedJagged) -> dict[str, Jagged]:
-    """The ids of each of the state's features that reads one of the keys."""
+    """Returns the ids of each of the state's features that reads one of the keys."""
     given = by_key(ids)
     inverse = ids.inverse_indices_or_none()
     found = {}
@@ -112,17 +113,21 @@ def for_features(emb: Embeddings, ids: KeyedJagged) -> dict[str, Jagged]:
 
 
 @static
-def _readers(key: str, keys: tuple[str, ...]) -> tuple[tuple[str, str, bool], ...]:
-    return _find_readers(SPECS[key], keys)
+def _readers(spec_key: str, keys: tuple[str, ...]) -> tuple[tuple[str, str, bool], ...]:
+    return _find_readers(SPECS[spec_key], keys)
 
 
 @kept_with_spec
 def _find_readers(spec: Spec, keys: tuple[str, ...]) -> tuple[tuple[str, str, bool], ...]:
-    """Each feature, its key, and whether it pools. A key that is no feature is read by those named `key@table`."""
+    """Returns each feature that reads a key, with that key and whether the feature pools.
+
+    A key that is no feature's name is read by the features named `key@table`.
+    """
     shared: dict[str, list[str]] = {}
     for name in spec.features:
-        for at in (at for at, letter in enumerate(name) if letter == "@" and name not in keys):
-            shared.setdefault(name[:at], []).append(name)
+        for index, letter in enumerate(name):
+            if letter == "@" and name not in keys:
+                shared.setdefault(name[:index], []).append(name)
     readers = {name: key for key in keys for name in ([key] if key in spec.features else shared.get(key, []))}
     # A batch may carry keys for other modules. But where a feature has got none, a spare key is likelier misspelt.
     spare = [key for key in keys if key not in spec.features and key not in shared]
@@ -132,7 +137,7 @@ def _find_readers(spec: Spec, keys: tuple[str, ...]) -> tuple[tuple[str, str, bo
 
 
 def _expanded(key: str, bags: Jagged, keys: list[str], indices: Tensor) -> Jagged:
-    """The bags in the order of a key's inverse indices, which name each as often as it was in the batch."""
+    """Returns the bags in the order of a key's inverse indices, which name each as often as it was in the batch."""
     if key not in keys:
         raise ValueError(f"This KeyedJaggedTensor has inverse indices, but none for {key!r}.")
     chosen = indices[keys.index(key)].long()
@@ -141,7 +146,4 @@ def _expanded(key: str, bags: Jagged, keys: list[str], indices: Tensor) -> Jagge
         raise ValueError(f"Feature {key!r} has bad offsets: they must start at 0, never decrease, and fit its ids.")
     if ((chosen < 0) | (chosen >= len(lengths))).any():
         raise IndexError(f"Feature {key!r} has an inverse index outside its {len(lengths)} bags.")
-    offsets = torch.nn.functional.pad(lengths[chosen].cumsum(0), (1, 0))
-    shifts = (bags.offsets[chosen] - offsets[:-1]).repeat_interleave(lengths[chosen])
-    places = torch.arange(len(shifts), device=shifts.device) + shifts
-    return Jagged(bags.values[places], offsets, None if bags.weights is None else bags.weights[places])
+    return bags_at(bags, chosen)

@@ -1,4 +1,4 @@
-"""Keys from the ids that people really have."""
+"""Hashes strings, bytes and large integers to the int64 keys of a keyed table."""
 
 from __future__ import annotations
 
@@ -58,12 +58,12 @@ def _hashed(values: Any) -> Tensor:
 
 
 def _require_text_or_integers(values: list[object]) -> None:
-    kinds = set(map(type, values))
-    odd = {kind for kind in kinds if kind is bool or not issubclass(kind, str | bytes | numbers.Integral)}
-    if odd:
-        place = next(place for place, value in enumerate(values) if type(value) in odd)
+    value_types = set(map(type, values))
+    refused = {cls for cls in value_types if cls is bool or not issubclass(cls, str | bytes | numbers.Integral)}
+    if refused:
+        index = next(index for index, value in enumerate(values) if type(value) in refused)
         raise TypeError(
-            f"hash_keys takes strings and integers, but value {place} is {values[place]!r:.40}. "
+            f"hash_keys takes strings and integers, but value {index} is {values[index]!r:.40}. "
             "Fill in or drop missing values, which also turn a column of integers into floats."
         )
 

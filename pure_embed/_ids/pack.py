@@ -1,4 +1,4 @@
-"""Turns any form of ids into the one that operators take, by the cheapest way for that form."""
+"""Packs ids from any container into the `Packed` that operators take, in the cheapest way for that container."""
 
 from __future__ import annotations
 
@@ -47,13 +47,13 @@ def pack(emb: HasTables, ids: Ids) -> Packed:
     emb = tables_of(emb)
     if not isinstance(ids, Columns):
         return borrowed(emb, ids)
-    form = _plan_key_of_matrix(emb._key, ids.names)
+    plan_key = _plan_key_of_matrix(emb._key, ids.names)
     _check_matrix(ids.names, ids.ids)
-    return Packed(form, (), (), (ids.ids.clone(),), ())
+    return Packed(plan_key, (), (), (ids.ids.clone(),), ())
 
 
 def borrowed(emb: Embeddings, ids: Ids) -> Packed:
-    """`pack` for use at once. The result may share a matrix with `ids`, which the call that takes it checks."""
+    """Packs ids for use at once. The result may share a matrix with `ids`, which the call that takes it checks."""
     if isinstance(ids, Columns):
         return Packed(_plan_key_of_matrix(emb._spec.key, ids.names), (), (), (ids.ids,), ())
     if isinstance(ids, Packed):
@@ -71,50 +71,50 @@ def named_ids(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
 
 
 @static
-def plan_key_of_features(key: str, names: tuple[str, ...]) -> str:
-    return plan_for_entries(SPECS[key], names).key
+def plan_key_of_features(spec_key: str, names: tuple[str, ...]) -> str:
+    return plan_for_entries(SPECS[spec_key], names).key
 
 
 @static
-def plan_key_of_tables(key: str, tables: tuple[str, ...]) -> str:
-    return plan_for_entries(SPECS[key], tuple(map(TableRows, tables))).key
+def plan_key_of_tables(spec_key: str, tables: tuple[str, ...]) -> str:
+    return plan_for_entries(SPECS[spec_key], tuple(map(TableRows, tables))).key
 
 
 @static
-def names_of(form: str) -> tuple[str, ...]:
-    """The features of packed ids that a user gave."""
-    return entries_of(form)  # type: ignore[return-value]
+def names_of(plan_key: str) -> tuple[str, ...]:
+    """Returns the feature names of packed ids that a user gave, whose entries are all features."""
+    return entries_of(plan_key)  # type: ignore[return-value]
 
 
 @static
-def _plan_key_of_matrix(key: str, names: Sequence[str]) -> str:
-    return _kept_plan_key_of_matrix(key, names)
+def _plan_key_of_matrix(spec_key: str, names: Sequence[str]) -> str:
+    return _kept_plan_key_of_matrix(spec_key, names)
 
 
 @functools.lru_cache(maxsize=256)
-def _kept_plan_key_of_matrix(key: str, names: tuple[str, ...]) -> str:
+def _kept_plan_key_of_matrix(spec_key: str, names: tuple[str, ...]) -> str:
     repeated = [name for name, count in collections.Counter(names).items() if count > 1]
     if repeated:
         raise ValueError(f"Columns name {listed(repeated)} more than once. Give each column a feature of its own.")
-    return plan_for_entries(SPECS[key], names, True).key
+    return plan_for_entries(SPECS[spec_key], names, is_matrix=True).key
 
 
 _check_matrix = opaque(check_matrix)
 
 
-def pack_entries(emb: Embeddings, form: str, given: Sequence[FeatureIds]) -> Packed:
-    """`given` has the ids of each entry of `form`."""
+def pack_entries(emb: Embeddings, plan_key: str, given: Sequence[FeatureIds]) -> Packed:
+    """Packs `given`, which has the ids of each entry of the plan."""
     is_eager = not torch.compiler.is_compiling() and (is_plain_eager() or vmap_and_grad_levels() is not None)
     if not is_eager or set(map(type, given)) != {Tensor}:
-        return pack_features(emb._key, form, emb._counters, given)
+        return pack_features(emb._key, plan_key, emb._counters, given)
     # Bags of a fixed length come in the same shapes step after step, and then only their values are new.
-    plan = plan_of(emb._spec, form)
+    plan = plan_of(emb._spec, plan_key)
     device = emb._counters.device
     purpose = _Packer, device, stream_of(device)
     for packer in plan.kept.get(purpose, ()):
         if packer.guard(*given):
             return packer.pack(given)
-    packed = pack_features(emb._key, form, emb._counters, given)
+    packed = pack_features(emb._key, plan_key, emb._counters, given)
     plan.keep(purpose, _Packer(packed, plan, given))  # type: ignore[arg-type]
     return packed
 
@@ -125,21 +125,21 @@ class _Packer:
     def __init__(self, first: Packed, plan: CallPlan, given: Sequence[Tensor]) -> None:
         self.guard = TensorGuard(given).check
         self.static_fields = first._form, first._shapes, first._counts
-        # A transform can write to no `out`.
+        # `concatenated` writes to an `out` tensor, which a transform does not allow.
         self.join = concatenated if is_plain_eager() else torch.cat
-        self.parts = []
+        self.groups = []  # each group's header, and the positions of its entries
         weights = []
         with outside_transforms():  # or these would be wrapped for a level that soon ends
-            for part, ids in zip(plan.groups, first._ids, strict=True):
-                header = header_of(part, [bags_of(given[entry], ignore_weights=False) for entry in part.entries])
-                self.parts.append((ops.header_on(ids.device, header), part.entries))
-                weights.append(joined_weights(part, [], ids.device))
+            for group_plan, ids in zip(plan.groups, first._ids, strict=True):
+                header = header_of(
+                    group_plan, [bags_of(given[entry], ignore_weights=False) for entry in group_plan.entries]
+                )
+                self.groups.append((ops.header_on(ids.device, header), group_plan.entries))
+                weights.append(joined_weights(group_plan, [], ids.device))
         self.weights = tuple(weights)
         self.is_flat = all(ids.dim() == 1 for ids in given)
 
     def pack(self, given: Sequence[Tensor]) -> Packed:
         flat = given if self.is_flat else [ids.flatten() for ids in given]
-        ids = []
-        for header, order in self.parts:
-            ids.append(self.join([header, *map(flat.__getitem__, order)]))
+        ids = [self.join([header, *map(flat.__getitem__, order)]) for header, order in self.groups]
         return Packed(*self.static_fields, tuple(ids), self.weights)

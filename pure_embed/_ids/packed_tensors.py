@@ -38,18 +38,18 @@ def bags_of(ids: FeatureIds, ignore_weights: bool) -> Bags:
 def _of_any_size(offsets: Tensor) -> Tensor:
     """Hides the number of bags from `torch.export`, whose program would otherwise refuse a batch of one.
 
-    That reads a tensor as a Python number, which vmap does not allow.
+    To do so it reads a tensor as a Python number, which vmap does not allow.
     """
     bags: Any = torch.ones_like(offsets, dtype=torch.int64).sum().sub(1).item()
     assume(bags >= 0)
     return offsets[torch.arange(bags + 1, device=offsets.device)]
 
 
-def pack_features(key: str, form: str, counters: Tensor, given: Sequence[FeatureIds]) -> Packed:
-    """`given` has the ids of each entry of `form`. `counters` shows the device of the tables."""
-    all_bags = [bags_of(ids, ignore) for ids, ignore in zip(given, _ignore_weights(key, form), strict=True)]
-    ids, weights = _packed_tensors(key, form, counters, [tuple(bags) for bags in all_bags])
-    unpooled = _unpooled(key, form)
+def pack_features(spec_key: str, plan_key: str, counters: Tensor, given: Sequence[FeatureIds]) -> Packed:
+    """Packs `given`, which has the ids of each entry of the plan. `counters` shows the device of the tables."""
+    all_bags = [bags_of(ids, ignore) for ids, ignore in zip(given, _ignore_weights(spec_key, plan_key), strict=True)]
+    ids, weights = _packed_tensors(spec_key, plan_key, counters, [tuple(bags) for bags in all_bags])
+    unpooled = _unpooled(spec_key, plan_key)
     shapes = []
     counts = []
     for bags, keeps_rows in zip(all_bags, unpooled, strict=True):
@@ -59,43 +59,47 @@ def pack_features(key: str, form: str, counters: Tensor, given: Sequence[Feature
     # Sizes are inputs of a compiled step, and one is cheaper than many.
     if not torch.compiler.is_compiling() and not any(unpooled) and all(shape == shapes[0] for shape in shapes):
         shapes = shapes[:1]
-    return Packed(form, tuple(shapes), tuple(counts), tuple(ids), tuple(weights))
+    return Packed(plan_key, tuple(shapes), tuple(counts), tuple(ids), tuple(weights))
 
 
 @static
-def _ignore_weights(key: str, form: str) -> tuple[bool, ...]:
-    return plan_of(SPECS[key], form).ignore_weights
+def _ignore_weights(spec_key: str, plan_key: str) -> tuple[bool, ...]:
+    return plan_of(SPECS[spec_key], plan_key).ignore_weights
 
 
 @static
-def _unpooled(key: str, form: str) -> tuple[bool, ...]:
-    return tuple(feature.pooling is Pooling.NONE for feature in plan_of(SPECS[key], form).features)
+def _unpooled(spec_key: str, plan_key: str) -> tuple[bool, ...]:
+    return tuple(feature.pooling is Pooling.NONE for feature in plan_of(SPECS[spec_key], plan_key).features)
 
 
 def packing_device(counters: Tensor, values: Sequence[object]) -> torch.device:
-    """That of the tables. But a data loader's workers pack on the CPU, wherever the tables are."""
-    if not counters.is_cpu and all(getattr(each, "is_cpu", False) for each in values):
+    """Returns the tables' device, or the CPU if all ids are there, as a data loader's workers pack on the CPU."""
+    if not counters.is_cpu and all(getattr(tensor, "is_cpu", False) for tensor in values):
         return torch.device("cpu")
     return counters.device
 
 
 @opaque
-def _packed_tensors(key: str, form: str, counters: Tensor, fields: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
-    plan = plan_of(SPECS[key], form)
-    all_bags = [Bags(*each) for each in fields]
+def _packed_tensors(
+    spec_key: str, plan_key: str, counters: Tensor, fields: Sequence[Any]
+) -> tuple[list[Tensor], list[Tensor]]:
+    plan = plan_of(SPECS[spec_key], plan_key)
+    all_bags = [Bags(*bag_fields) for bag_fields in fields]
     device = packing_device(counters, [bags.values for bags in all_bags])
     for feature, bags in zip(plan.features, all_bags, strict=True):
         check_bags(feature.name, feature.pooling, bags, device)
     ids = []
     weights = []
-    for part in plan.groups:
-        own = [all_bags[i] for i in part.entries]
-        ids.append(_packed_ids(part, own))
-        weights.append(joined_weights(part, [bags.weights for bags in own if bags.weights is not None], device))
+    for group_plan in plan.groups:
+        group_bags = [all_bags[i] for i in group_plan.entries]
+        ids.append(_packed_ids(group_plan, group_bags))
+        weights.append(
+            joined_weights(group_plan, [bags.weights for bags in group_bags if bags.weights is not None], device)
+        )
     return ids, weights
 
 
-def header_of(part: GroupPlan, own: Sequence[Bags]) -> list[int]:
+def header_of(group_plan: GroupPlan, group_bags: Sequence[Bags]) -> list[int]:
     sizes = [
         FeatureSizes(
             values=bags.values.numel(),
@@ -103,15 +107,15 @@ def header_of(part: GroupPlan, own: Sequence[Bags]) -> list[int]:
             weights=0 if bags.weights is None else bags.weights.shape[0],
             outputs=math.prod(bags.output_shape(feature.pooling is Pooling.NONE)),
         )
-        for bags, feature in zip(own, part.features, strict=True)
+        for bags, feature in zip(group_bags, group_plan.features, strict=True)
     ]
-    return checked_header(part, sizes)
+    return checked_header(group_plan, sizes)
 
 
-def _packed_ids(part: GroupPlan, own: Sequence[Bags]) -> Tensor:
-    header = header_of(part, own)
-    values = [bags.values if bags.values.dim() == 1 else bags.values.flatten() for bags in own]
-    offsets = [bags.offsets for bags in own if bags.offsets is not None]
+def _packed_ids(group_plan: GroupPlan, group_bags: Sequence[Bags]) -> Tensor:
+    header = header_of(group_plan, group_bags)
+    values = [bags.values if bags.values.dim() == 1 else bags.values.flatten() for bags in group_bags]
+    offsets = [bags.offsets for bags in group_bags if bags.offsets is not None]
     if is_plain_eager():
         return ops.join(header, values + offsets)[0]
     if vmap_and_grad_levels() is None:
@@ -122,22 +126,22 @@ def _packed_ids(part: GroupPlan, own: Sequence[Bags]) -> Tensor:
     return torch.cat([start, *values, *offsets])
 
 
-def checked_header(part: GroupPlan, sizes: Sequence[FeatureSizes]) -> list[int]:
+def checked_header(group_plan: GroupPlan, sizes: Sequence[FeatureSizes]) -> list[int]:
     header = write_header(sizes)
     ends = header[-HEADER_WIDTH:]
-    check_count(part.features[0].name, ends[OFFSETS], "ids and offsets")
-    check_count(part.features[0].name, ends[OUTPUTS], "bags")
+    check_count(group_plan.features[0].name, ends[OFFSETS], "ids and offsets")
+    check_count(group_plan.features[0].name, ends[OUTPUTS], "bags")
     return header
 
 
-def joined_weights(part: GroupPlan, weights: Sequence[Tensor], device: torch.device) -> Tensor:
-    dtype = part.group.layout.rows.compute_dtype
+def joined_weights(group_plan: GroupPlan, weights: Sequence[Tensor], device: torch.device) -> Tensor:
+    dtype = group_plan.group.layout.rows.compute_dtype
     spare = torch.zeros(SPARE_WEIGHTS if weights else 0, dtype=dtype, device=device)
-    return torch.cat([*(each.to(dtype) for each in weights), spare]) if weights else spare
+    return torch.cat([*(tensor.to(dtype) for tensor in weights), spare]) if weights else spare
 
 
 def output_shapes(plan: CallPlan, ids: Packed) -> Sequence[tuple[int, ...]]:
-    """Of each entry's activation, less its width."""
+    """Returns the shape of each entry's activation, without its last axis."""
     if not plan.is_matrix:
         return ids._shapes if len(ids._shapes) == len(plan.entries) else [ids._shapes[0]] * len(plan.entries)
     bags, _, *length = ids._ids[0].shape
@@ -146,29 +150,31 @@ def output_shapes(plan: CallPlan, ids: Packed) -> Sequence[tuple[int, ...]]:
     return [(bags, *length) if feature.pooling is Pooling.NONE else (bags,) for feature in plan.features]
 
 
-def unpack(key: str, packed: Packed) -> list[FeatureIds]:
-    """Ids that mean the same as `packed`, one for each entry."""
-    fields = _unpacked_tensors(key, packed._form, packed._shapes, packed._counts, packed._ids, packed._weights)
-    return [Jagged(*each) if len(each) > 1 else each[0] for each in fields]
+def unpack(spec_key: str, packed: Packed) -> list[FeatureIds]:
+    """Returns ids that mean the same as `packed`, one for each entry."""
+    fields = _unpacked_tensors(spec_key, packed._form, packed._shapes, packed._counts, packed._ids, packed._weights)
+    return [Jagged(*tensors) if len(tensors) > 1 else tensors[0] for tensors in fields]
 
 
 @opaque
-def _unpacked_tensors(key: str, *fields: Any) -> list[list[Tensor]]:
+def _unpacked_tensors(spec_key: str, *fields: Any) -> list[list[Tensor]]:
     packed = Packed(*fields)
-    plan = plan_of(SPECS[key], packed._form)
+    plan = plan_of(SPECS[spec_key], packed._form)
     if plan.is_matrix:
         return [[column] for column in packed._ids[0].unbind(1)]
     shapes = output_shapes(plan, packed)
     found = {}
-    for part, ids, weights in zip(plan.groups, packed._ids, packed._weights, strict=True):
-        counts = [packed._counts[i] for i in part.entries]
+    for group_plan, ids, weights in zip(plan.groups, packed._ids, packed._weights, strict=True):
+        counts = [packed._counts[i] for i in group_plan.entries]
         sizes = [FeatureSizes(count, offsets, count if weighted else 0, 0) for count, offsets, weighted in counts]
         starts = feature_starts(write_header(sizes))
-        for i, size, start in zip(part.entries, sizes, starts, strict=True):
+        for i, size, start in zip(group_plan.entries, sizes, starts, strict=True):
             values = ids.narrow(0, start.values, size.values)
             if size.offsets > 0:
                 found[i] = [values, ids.narrow(0, start.offsets, size.offsets)]
-                found[i] += [weights.narrow(0, start.weights, size.weights)] if packed._counts[i][2] else []
+                _, _, has_weights = packed._counts[i]
+                if has_weights:
+                    found[i].append(weights.narrow(0, start.weights, size.weights))
             elif plan.features[i].pooling is Pooling.NONE:
                 found[i] = [values.view(shapes[i])]
             else:
