@@ -1,4 +1,4 @@
-"""Checks the gradients of a lookup's activations, and puts them into the form that operators take."""
+"""Checks the gradients of a lookup's activations, and turns them into the matrices that operators take."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ EntryGrads: TypeAlias = tuple[Tensor, ...] | Tensor
 
 
 def in_order(ids: Packed, grads: Mapping[str, Tensor] | Tensor) -> EntryGrads:
+    """Returns the gradients in the order of the ids' features, or the joined gradient as it is."""
     if isinstance(grads, Tensor):
         return grads
     if type(grads) is not dict and not isinstance(grads, Mapping):
@@ -77,7 +78,7 @@ def by_entry(emb: Embeddings, ids: Packed, grads: EntryGrads) -> Sequence[Tensor
 def for_operator(
     emb: Embeddings, plan: CallPlan, ids: Packed, grads: EntryGrads, joined: bool, clip: bool = True
 ) -> list[Tensor]:
-    """Matrices, clipped to `max_gradient`: the joined one, or else one for each feature in the order of the parts."""
+    """Returns matrices that are clipped to `max_gradient`: the joined one, or one for each feature, group by group."""
     if joined:
         assert isinstance(grads, Tensor)
         grad = _checked_joined(plan, ids, grads, emb._counters.device)
@@ -89,49 +90,52 @@ def for_operator(
     given = by_entry(emb, ids, grads)
     shapes = output_shapes(plan, ids)
     device = emb._counters.device
-    ready = []
-    for part in plan.groups:
-        rows = part.group.layout.rows
-        bounds = (
-            _bounds(emb, part).to(rows.compute_dtype) if clip and "max_gradient" in part.group.usage.hyper else None
-        )
-        for i, feature in zip(part.entries, part.features, strict=True):
-            grad = _checked(given[i], feature.name, (*shapes[i], rows.dim), rows.compute_dtype, device)
+    matrices = []
+    for group_plan in plan.groups:
+        row_format = group_plan.group.layout.rows
+        is_clipped = clip and "max_gradient" in group_plan.group.usage.hyper
+        bounds = _bounds(emb, group_plan).to(row_format.compute_dtype) if is_clipped else None
+        for i, feature in zip(group_plan.entries, group_plan.features, strict=True):
+            grad = _checked(given[i], feature.name, (*shapes[i], row_format.dim), row_format.compute_dtype, device)
             # A gradient that is given row by row is a sum, whose terms were clipped.
             if bounds is not None and not isinstance(plan.entries[i], TableRows):
                 grad = torch.clamp(grad, -bounds[feature.table], bounds[feature.table])
-            ready.append(as_matrix(grad))
-    return ready
+            matrices.append(as_matrix(grad))
+    return matrices
 
 
 def as_matrix(grad: Tensor) -> Tensor:
     return grad if grad.dim() == 2 else grad.flatten(0, -2)
 
 
-def _bounds(emb: Embeddings, part: GroupPlan) -> Tensor:
-    """Each table's `max_gradient`."""
-    hyper = emb._hyper[part.group_index]
-    algorithm = require_trainable(part.group.usage)
+def _bounds(emb: Embeddings, group_plan: GroupPlan) -> Tensor:
+    """Returns each table's `max_gradient`."""
+    hyper = emb._hyper[group_plan.group_index]
+    algorithm = require_trainable(group_plan.group.usage)
     if "max_gradient" not in algorithm.hyper:
         return torch.full_like(hyper[:, 0], math.inf)
     return hyper[:, algorithm.column("max_gradient")]
 
 
 def _joined_bounds(emb: Embeddings, plan: CallPlan) -> Tensor:
-    """Each column's `max_gradient`."""
-    sources: dict[int, int] = {}
+    """Returns each column's `max_gradient`."""
+    table_of_entry: dict[int, int] = {}
     first_table = 0
-    for part in plan.groups:
-        sources |= {i: first_table + feature.table for i, feature in zip(part.entries, part.features, strict=True)}
-        first_table += len(part.group.layout.tables)
-    index = device_constant([sources[i] for i, dim in enumerate(plan.dims) for _ in range(dim)], emb._counters.device)
-    return torch.cat([_bounds(emb, part) for part in plan.groups]).gather(0, index)
+    for group_plan in plan.groups:
+        table_of_entry |= {
+            i: first_table + feature.table for i, feature in zip(group_plan.entries, group_plan.features, strict=True)
+        }
+        first_table += len(group_plan.group.layout.tables)
+    index = device_constant(
+        [table_of_entry[i] for i, dim in enumerate(plan.dims) for _ in range(dim)], emb._counters.device
+    )
+    return torch.cat([_bounds(emb, group_plan) for group_plan in plan.groups]).gather(0, index)
 
 
 def _checked(
     grad: object, feature: str | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """`feature` is None for the joined gradient."""
+    """Returns a dense gradient of this dtype, or raises. `feature` is None for the joined gradient."""
     if not isinstance(grad, Tensor) or grad.shape != shape or grad.dtype != dtype or grad.device != device:
         what = "The joined gradient" if feature is None else f"The gradient of feature {feature!r}"
         if not isinstance(grad, Tensor) or not grad.is_floating_point():

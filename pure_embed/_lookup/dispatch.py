@@ -1,4 +1,4 @@
-"""Checks a call and chooses its path, once for each kind of call, and gathers the arguments of its operator."""
+"""Checks a call, chooses its path and gathers its operator's arguments. Similar eager calls reuse that work."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def opaque_call(function: F) -> F:
-    """`opaque` for a function of a state, packed ids and then plain values. Only the fields of those enter a graph."""
+    """Makes a function of a state, packed ids and plain values `opaque`. A graph gets the fields of the first two."""
 
     @functools.wraps(function)
     def from_fields(state: Sequence[Any], ids: Sequence[Any], *others: object) -> object:
-        form, shapes, tensors, weights = ids
+        plan_key, shapes, tensors, weights = ids
         key, *leaves = state
-        return function(Embeddings(SPECS[key], *leaves), Packed(form, shapes, (), tensors, weights), *others)
+        return function(Embeddings(SPECS[key], *leaves), Packed(plan_key, shapes, (), tensors, weights), *others)
 
     in_graph = opaque(from_fields)
 
@@ -67,17 +67,17 @@ class CallPath(enum.Enum):
 class StandIn:
     """Takes the place of a buffer in the derivative of a `scan`. It is no tensor, so other uses of it fail."""
 
-    reference: Any  # which has the functions of `differentiable`, for stand-ins
+    reference: Any  # an object with the `lookup`, `update` and `row_sums` of `differentiable`, but for stand-ins
 
 
 class OperatorCall:
-    """All that follows from the plan of a call and from what its tensors are like. It keeps none of them.
+    """All that follows from a call's plan and from its tensors' shapes, dtypes and devices. It holds no tensor.
 
     A matrix of ids is packed for the reference path and for sharded tables. The reference path does not join
-    activations either, so a subclass must see from the layout whether it is to join by itself.
+    activations either, so a subclass must see from the layout whether it is to join them itself.
     """
 
-    guard: Callable[..., bool]  # which `decided` sets
+    guard: Callable[..., bool]  # `cached_call` sets it, if it keeps the call
     is_kept = False
 
     def __init__(
@@ -100,9 +100,9 @@ class OperatorCall:
         self.buffers = _picker(self.invocation.buffers)
         self.hyper = _picker(plan.group_indices)
         # Hyperparameters that a lookup does not read are no reason for the reference path.
-        self.reads_hyper = [updating or part.group.layout.rows.read is not None for part in plan.groups]
+        self.reads_hyper = [updating or group_plan.group.layout.rows.read is not None for group_plan in plan.groups]
         inputs = self._differentiable(emb, ids, grads)
-        stand_in = next((each for each in inputs if isinstance(each, StandIn)), None)
+        stand_in = next((value for value in inputs if isinstance(value, StandIn)), None)
         self.path = CallPath.REFERENCE if stand_in else _path(plan, emb.device, inputs)
         self.reference = stand_in.reference if stand_in else differentiable
         self.runs_kernels = self.path is CallPath.KERNELS
@@ -119,7 +119,7 @@ class OperatorCall:
         return *self.buffers(emb._buffers), *read_hyper, *ids._weights, *grads
 
     def has_same_path(self, emb: Embeddings, ids: Packed, grads: Sequence[Tensor]) -> bool:
-        """A guard sees neither which transforms are in force, nor whether an outer one is taking a derivative."""
+        """Checks what a guard cannot see: which transforms are in force, and whether one is taking a derivative."""
         return self.path is _path(self.plan, emb.device, self._differentiable(emb, ids, grads))
 
     def inputs(self, emb: Embeddings, ids: Packed, grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -127,39 +127,39 @@ class OperatorCall:
         return *ids._ids, *ids._weights, *grads, *self.buffers(emb._buffers), *self.hyper(emb._hyper), emb._counters
 
     def operands(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
-        """Returns them in the order that `GroupSpans` describes."""
+        """Returns the hyperparameters, ids and per-id weights in the order that `GroupSpans` describes."""
         hyper = self.hyper(emb._hyper)
         operands: list[Tensor] = []
         if self.takes_matrix:
             matrix = ids._ids[0].unsqueeze(-1) if self.adds_axis else ids._ids[0]
-            for its_hyper in hyper:
-                operands += its_hyper, matrix
+            for group_hyper in hyper:
+                operands += group_hyper, matrix
             return operands
         if self.plan.is_matrix:
             ids = without_matrix(emb, ids)
-        for group, its_hyper in enumerate(hyper):
-            operands += its_hyper, ids._ids[group], ids._weights[group]
+        for group, group_hyper in enumerate(hyper):
+            operands += group_hyper, ids._ids[group], ids._weights[group]
         return operands
 
 
 C = TypeVar("C", bound=OperatorCall)
 
 
-def decided(kind: Callable[..., C], option: Hashable, emb: Embeddings, ids: Packed, *grads: Tensor) -> C:
-    """Returns `kind(option, emb, ids, *grads)`, or an earlier such call whose tensors were like these.
+def cached_call(call_type: Callable[..., C], options: Hashable, emb: Embeddings, ids: Packed, *grads: Tensor) -> C:
+    """Returns `call_type(options, emb, ids, *grads)`, or an earlier such call whose tensors were like these.
 
     Its guard is the only one that an eager call passes. The tensors that reach the kernels follow from the guarded
     ones, so a call that is kept may keep its site too.
     """
     plan = plan_of(emb._spec, ids._form)
-    purpose = kind, option, len(grads)
+    purpose = call_type, options, len(grads)
     if not is_in_forward_mode():
         for kept in plan.kept.get(purpose, ()):
             # The guard comes first, as comparing the symbolic sizes of a trace would fix them.
             is_alike = kept.guard(*kept.inputs(emb, ids, grads)) and kept.shapes == ids._shapes
             if is_alike and (kept.runs_kernels or kept.has_same_path(emb, ids, grads)):
                 return kept
-    call = kind(option, emb, ids, *grads)
+    call = call_type(options, emb, ids, *grads)
     inputs = call.inputs(emb, ids, grads)
     is_plain = call.runs_kernels and not any_requires_grad(*inputs)
     if (is_plain or call.path is CallPath.UNWRAPPED) and set(map(type, inputs)) == {Tensor}:
@@ -170,11 +170,11 @@ def decided(kind: Callable[..., C], option: Hashable, emb: Embeddings, ids: Pack
     return call
 
 
-def _picker(places: Sequence[int]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
-    """`itemgetter` would give no sequence for one place."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    """Returns a function that picks the items at `indices`. For one index, `itemgetter` alone gives no sequence."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def without_matrix(emb: Embeddings, ids: Packed) -> Packed:
@@ -185,7 +185,7 @@ def without_matrix(emb: Embeddings, ids: Packed) -> Packed:
 
 
 def _path(plan: CallPlan, device: torch.device, inputs: Sequence[object]) -> CallPath:
-    if not has_kernels(device) or is_tracked(each for each in inputs if isinstance(each, Tensor)):
+    if not has_kernels(device) or is_tracked(value for value in inputs if isinstance(value, Tensor)):
         if plan.spec.ranks and torch.compiler.is_compiling():
             raise ValueError(
                 "A derivative of a sharded state cannot be compiled, as its sizes depend on the other ranks' ids. "

@@ -30,34 +30,38 @@ _LENGTH_POWERS = {Pooling.MEAN: 1, Pooling.SQRTN: 0.5}
 
 
 @static
-def require_whole(key: str) -> None:
-    SPECS[key].require_whole("exported")
+def require_whole(spec_key: str) -> None:
+    SPECS[spec_key].require_whole("exported")
 
 
 @static
-def _is_of_plain_floats(key: str, table: str) -> bool:
-    group = SPECS[key].group_of(table)
+def _is_of_plain_floats(spec_key: str, table: str) -> bool:
+    group = SPECS[spec_key].group_of(table)
     return not (group.layout.rows.bits or group.layout.keying or group.usage.read)
 
 
 @static
-def _table_of(key: str, feature: str) -> str:
-    return SPECS[key].feature(feature).table
+def _table_of(spec_key: str, feature: str) -> str:
+    return SPECS[spec_key].feature(feature).table
 
 
 @static
 def _quoted(name: str) -> str:
-    """The tracer of torch 2.11 cannot follow `ascii`."""
+    """Returns `ascii(name)`, which the tracer of torch 2.11 cannot follow."""
     return ascii(name)
 
 
 def is_portable(emb: Embeddings, table: str) -> bool:
-    """A state that the program takes or makes may be updated, which costs only its rows if our operators read it."""
+    """Returns whether torch's operators are to read this table in an exported program.
+
+    A state that the program takes or makes may be updated. That costs only the touched rows if our operators read it,
+    so such a state is not portable.
+    """
     return _is_of_plain_floats(emb._key, table) and (emb._spec.is_frozen or emb._is_a_constant_of_an_export())
 
 
 def can_look_up(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> bool:
-    """Under vmap, torch has no operator that can refuse the bad ids of one member. So our own then look up."""
+    """Returns whether `lookup` below can serve. Under vmap, no operator of torch can refuse one member's bad ids."""
     if is_tracing_vmap() and (is_dynamo_compiling() or any(map(is_batched, pytree.tree_leaves(dict(ids))))):
         return False
     return all([is_portable(emb, _table_of(emb._key, feature)) for feature in ids])  # noqa: C419
@@ -76,13 +80,13 @@ def lookup(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> dict[str, Tensor]:
 
 
 def as_read(rows: Tensor, table: Table) -> Tensor:
-    """Takes stored rows."""
+    """Returns stored rows as a lookup sees them: in the dtype that it computes in, and limited to `max_norm`."""
     rows = rows.to(torch.promote_types(table.dtype, torch.float32))
     return rows if table.max_norm is None else limit_norm(rows, table.max_norm, RENORM_EPS)
 
 
 def checked(value: Tensor, faults: Tensor, message: str) -> Tensor:
-    """Returns some int64 as they are, or the program raises if there is any fault.
+    """Returns the int64 tensor `value` unchanged, but makes the program raise if any of `faults` is true.
 
     The check has a branch of its own, because a failure inside one of Inductor's parallel loops ends the process.
     """
@@ -96,7 +100,7 @@ def checked(value: Tensor, faults: Tensor, message: str) -> Tensor:
 
     count = faults.long().sum().reshape(1)
     if not is_dynamo_compiling() and is_under_vmap():
-        # torch has no branch on what the members share. It checks a Python number outside its loops too.
+        # Under vmap, torch cannot branch on what the members share. It checks a Python number outside its loops too.
         number = count.item()
         assume(number < 1)
         zero = torch.zeros_like(count).index_select(0, torch.full_like(count, number))
@@ -114,7 +118,7 @@ def checked_bag_numbers(offsets: Tensor, values: Tensor, owner: str) -> Tensor:
 
 
 def _rows(name: str, stored: Tensor, table: Table, ids: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns a row for each id, and whether it counts. The others are any rows."""
+    """Returns a row for each id, and whether that id counts. An id that does not count gets an arbitrary row."""
     ids = ids.long()
     if table.padding_id is not None:
         present = present & (ids != table.padding_id)
@@ -134,10 +138,10 @@ def _pool_even_bags(name: str, pooling: Pooling, stored: Tensor, table: Table, b
         return torch.where(usable, rows, 0)
     lengths = usable.long().sum(1)
     if pooling is Pooling.MAX:
-        # One more id, as a maximum of none is an error.
+        # Each bag gets one more row, because a maximum of no rows is an error.
         candidates = torch.nn.functional.pad(torch.where(usable, rows, -math.inf), (0, 0, 0, 1), value=-math.inf)
         return torch.where(lengths > 0, candidates.amax(1), 0)
-    # In float64, so that long bags do not drift.
+    # The sum is in float64, so that long bags do not drift.
     return _divided(torch.where(usable, rows, 0).double().sum(1), lengths, pooling).to(rows.dtype)
 
 
@@ -156,9 +160,8 @@ def _pool_jagged_bags(name: str, pooling: Pooling, stored: Tensor, table: Table,
     if pooling is Pooling.MAX:
         peaks = rows.new_full((count + 1, table.dim), -math.inf).scatter_reduce(0, bag.expand_as(rows), rows, "amax")
         return torch.where(lengths > 0, peaks, 0)[:-1]
-    totals = rows.new_zeros(count + 1, table.dim, dtype=torch.float64).scatter_add(
-        0, bag.expand_as(rows), rows.double()
-    )
+    zeros = rows.new_zeros(count + 1, table.dim, dtype=torch.float64)
+    totals = zeros.scatter_add(0, bag.expand_as(rows), rows.double())
     return _divided(totals, lengths, pooling)[:-1].to(rows.dtype)
 
 

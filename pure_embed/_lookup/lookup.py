@@ -1,4 +1,4 @@
-"""Reads and pools rows."""
+"""Defines `lookup`, which reads and pools rows, and sends each call down the quickest path that can serve it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from .._tables.call_plan import plan_for_entries
 from .._tables.state import Embeddings, HasTables, Taped, tables_of
 from . import export
 from .activation_gradients import joined_shape
-from .dispatch import CallPath, OperatorCall, decided, opaque_call
+from .dispatch import CallPath, OperatorCall, cached_call, opaque_call
 
 UnseenRows: TypeAlias = Literal["first", "zeros"]
 _UNSEEN_KEYS = {"first": UnseenKeys.FIRST_VALUES, "zeros": UnseenKeys.ZEROS}
@@ -83,16 +83,20 @@ def lookup(
         emb = tables_of(emb)
         if isinstance(emb, Taped):
             taped = emb._tape.lookup(ids, unseen, joined)
-            return _as(dtype, taped) if isinstance(taped, Tensor) else {k: _as(dtype, v) for k, v in taped.items()}
+            return (
+                _cast(dtype, taped)
+                if isinstance(taped, Tensor)
+                else {name: _cast(dtype, rows) for name, rows in taped.items()}
+            )
     if is_exporting():
         export.require_whole(emb._key)
         if not isinstance(ids, Packed) and export.can_look_up(emb, by_name := named_ids(emb, ids)):
-            named = {name: _as(dtype, rows) for name, rows in export.lookup(emb, by_name).items()}
+            named = {name: _cast(dtype, rows) for name, rows in export.lookup(emb, by_name).items()}
             return torch.cat(list(named.values()), -1) if joined else named
     if not torch.compiler.is_compiling() and not joined and type(ids) is dict and len(ids) == 1:
         ((name, given),) = ids.items()
         if type(given) is Tensor:
-            return {name: _as(dtype, rows_of_feature(emb, name, given, unseen))}
+            return {name: _cast(dtype, rows_of_feature(emb, name, given, unseen))}
     packed = borrowed(emb, ids)
     emb = scheduled(emb, updating=False)
     if joined:
@@ -110,12 +114,12 @@ def rows_of_table(emb: Embeddings, table: str, ids: Tensor, unseen: UnseenRows =
     return _activations(scheduled(emb, updating=False), packed, unseen)[0]
 
 
-def _as(dtype: torch.dtype | None, rows: Tensor) -> Tensor:
+def _cast(dtype: torch.dtype | None, rows: Tensor) -> Tensor:
     return rows if dtype is None else rows.to(dtype)
 
 
 def rows_of_feature(emb: Embeddings, name: str, ids: Tensor, unseen: UnseenRows) -> Tensor:
-    """For eager code. A module makes such a lookup for each embedding, so one guard covers the packing and the call."""
+    """Looks up one feature eagerly. A module does so for each embedding, so one guard covers packing and call."""
     emb = scheduled(emb, updating=False)
     plan = plan_for_entries(emb._spec, (name,))
     purpose = _FeatureLookup, unseen
@@ -123,7 +127,7 @@ def rows_of_feature(emb: Embeddings, name: str, ids: Tensor, unseen: UnseenRows)
         if kept.fits(emb, ids):
             return kept.run(emb, ids)
     packed = pack_entries(emb, plan.key, [ids])
-    call = decided(_Lookup, (False, unseen), emb, packed)
+    call = cached_call(_Lookup, (False, unseen), emb, packed)
     (rows,) = call.by_entry(call.run(emb, packed))
     if call.site is not None and not emb._spec.is_frozen:
         plan.keep(purpose, _FeatureLookup(call, call.site, emb, ids, packed))
@@ -132,13 +136,13 @@ def rows_of_feature(emb: Embeddings, name: str, ids: Tensor, unseen: UnseenRows)
 
 @opaque_call
 def _activations(emb: Embeddings, ids: Packed, unseen: UnseenRows) -> list[Tensor]:
-    call = decided(_Lookup, (False, unseen), emb, ids)
+    call = cached_call(_Lookup, (False, unseen), emb, ids)
     return call.by_entry(call.run(emb, ids))
 
 
 @opaque_call
 def _joined_activations(emb: Embeddings, ids: Packed, unseen: UnseenRows) -> Tensor:
-    call = decided(_Lookup, (True, unseen), emb, ids)
+    call = cached_call(_Lookup, (True, unseen), emb, ids)
     outputs = call.run(emb, ids)
     if not call.layout.joined_width:
         return torch.cat(call.by_entry(outputs), -1)
@@ -156,8 +160,8 @@ class _Lookup(OperatorCall):
             self.bags = [math.prod(self.joined_shape[:-1])]
             return
         self.output_shapes = output_shapes(self.plan, ids)
-        self.sizes = [[math.prod(self.output_shapes[i]) for i in part.entries] for part in self.plan.groups]
-        self.bags = [sum(each) for each in self.sizes]
+        self.sizes = [[math.prod(self.output_shapes[i]) for i in group_plan.entries] for group_plan in self.plan.groups]
+        self.bags = [sum(group_sizes) for group_sizes in self.sizes]
 
     def run(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
         """Returns the outputs of the operator."""
@@ -167,7 +171,7 @@ class _Lookup(OperatorCall):
 
     def _leaves(self, emb: Embeddings) -> list[Tensor]:
         """Returns all buffers of the call's groups, also the slots that it does not read."""
-        return [leaf for part in self.plan.groups for leaf in emb._buffers[part.group.buffers]]
+        return [leaf for group_plan in self.plan.groups for leaf in emb._buffers[group_plan.group.buffers]]
 
     def _run(self, emb: Embeddings, ids: Packed) -> list[Tensor]:
         if not self.bags:
@@ -206,11 +210,11 @@ class _Lookup(OperatorCall):
     def by_entry(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         shapes = self.output_shapes
         activations = {}
-        for part, output, sizes in zip(self.plan.groups, outputs, self.sizes, strict=True):
+        for group_plan, output, sizes in zip(self.plan.groups, outputs, self.sizes, strict=True):
             pieces = output.split_with_sizes(sizes) if len(sizes) > 1 else [output]
-            for i, piece in zip(part.entries, pieces, strict=True):
+            for i, piece in zip(group_plan.entries, pieces, strict=True):
                 activations[i] = piece if len(shapes[i]) == 1 else piece.view(*shapes[i], piece.shape[-1])
-        return list(map(activations.__getitem__, range(len(shapes))))
+        return [activations[i] for i in range(len(shapes))]
 
 
 class _FeatureLookup:

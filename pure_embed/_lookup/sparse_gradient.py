@@ -41,7 +41,7 @@ class Gradient:
         if not isinstance(other, Gradient):
             return NotImplemented
         first, second = _restored(self), _restored(other)
-        ones = tuple([torch.ones_like(each) for each in self._ones or other._ones])
+        ones = tuple([torch.ones_like(one) for one in self._ones or other._ones])
         return Gradient(first._ids + second._ids, first._grads + second._grads, first._faults + second._faults, ones)
 
     def __radd__(self, other: int) -> Gradient:
@@ -57,7 +57,7 @@ class Gradient:
     def __mul__(self, factor: float | Tensor) -> Gradient:
         if not (factor.dim() == 0 if isinstance(factor, Tensor) else isinstance(factor, int | float)):
             raise TypeError(f"A sparse gradient can be scaled by one number, not by {described(factor)}.")
-        grads = tuple([_times(each, factor) for each in self._grads])
+        grads = tuple([_times(entry_grads, factor) for entry_grads in self._grads])
         return Gradient(self._ids, grads, self._faults, self._ones)
 
     def __rmul__(self, factor: float | Tensor) -> Gradient:
@@ -67,16 +67,18 @@ class Gradient:
         return self * (1 / divisor)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Gradient:
+    def __torch_function__(
+        cls, function: object, types: object, args: Sequence[object] = (), kwargs: object = None
+    ) -> Gradient:
         return scaled_by_operator(cls, function, args)
 
 
 def guarded(grad: Gradient) -> Gradient:
-    """For a gradient that a user gets, whose ids and per-id weights a `tree_map` would change with all other leaves.
+    """Prepares a gradient for a user, whose `tree_map` would change its ids and per-id weights with all other leaves.
 
-    It gets three more leaves of value 1, which show what a map has done. Arithmetic on the ids changes the dtype of
-    the boolean or the value of the integer, and is refused. Scaling the real leaves scales the third, and is undone
-    for the weights.
+    It gets three more leaves of value 1, which show what a map has done. Arithmetic on the ids changes the dtype of the
+    boolean or the value of the integer, and is refused. Scaling the real leaves scales the third, and is undone for the
+    weights.
     """
     device = grad._ids[0]._ids[0].device if grad._ids and grad._ids[0]._ids else None
     ones = tuple([torch.ones(1, dtype=dtype, device=device) for dtype in (torch.bool, torch.int64, torch.float32)])
@@ -102,13 +104,13 @@ def _with_weights_divided(ids: Packed, scale: Tensor) -> Packed:
     if not any([has_weights for _, _, has_weights in ids._counts]):  # noqa: C419
         return ids
     divisor = torch.where(scale == 0, 1, scale)
-    weights = tuple([(each / divisor).to(each.dtype) for each in ids._weights])
+    weights = tuple([(tensor / divisor).to(tensor.dtype) for tensor in ids._weights])
     return Packed(ids._form, ids._shapes, ids._counts, ids._ids, weights)
 
 
-def scaled_by_operator(kind: type, function: object, args: Sequence[Any]) -> Any:
-    """For a gradient's `__torch_function__`: the compiler takes any operator with a tensor on one side for one."""
-    number, grad = args if isinstance(args[1], kind) else args[::-1]
+def scaled_by_operator(cls: type, function: object, args: Sequence[Any]) -> Any:
+    """Implements a gradient's `__torch_function__`, where the compiler sends any operator that has a tensor operand."""
+    number, grad = args if isinstance(args[1], cls) else args[::-1]
     if function in (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__):
         return grad.__mul__(number)
     if function is Tensor.__rtruediv__ and grad is args[1]:
@@ -145,8 +147,8 @@ def gradient(
     result = Gradient((packed,), (in_order(packed, grads),))
     if tables:
         result = result + of_whole_tables(emb, tables)
-    for packed, its_grads in zip(result._ids, result._grads, strict=True):
-        _check(emb, packed, its_grads)
+    for packed, entry_grads in zip(result._ids, result._grads, strict=True):
+        _check(emb, packed, entry_grads)
     return guarded(result)
 
 
@@ -168,22 +170,25 @@ def _check(emb: Embeddings, ids: Packed, grads: EntryGrads) -> None:
 
 
 @static
-def _form_of_all(key: str, forms: tuple[str, ...]) -> str:
-    return plan_for_entries(SPECS[key], tuple(entry for form in forms for entry in entries_of(form))).key
+def _combined_plan_key(spec_key: str, plan_keys: tuple[str, ...]) -> str:
+    """Returns the key of a plan that has the entries of all these plans, one after another."""
+    return plan_for_entries(
+        SPECS[spec_key], tuple(entry for plan_key in plan_keys for entry in entries_of(plan_key))
+    ).key
 
 
 @static
-def _rows_of_tied(key: str, table: str) -> int:
-    SPECS[key].index(table)
-    if SPECS[key].placement(table) != "replicated":
+def _rows_of_tied(spec_key: str, table: str) -> int:
+    SPECS[spec_key].index(table)
+    if SPECS[spec_key].placement(table) != "replicated":
         raise ValueError(f"Table {table!r} is used whole, so it must be placed 'replicated'.")
-    if SPECS[key].tables[table].scale_grad_by_freq:
+    if SPECS[spec_key].tables[table].scale_grad_by_freq:
         raise ValueError(f"Table {table!r} scales gradients by frequency, which a gradient of the whole table has not.")
-    return SPECS[key].tables[table].rows
+    return SPECS[spec_key].tables[table].rows
 
 
-def _one_call(emb: Embeddings, grad: Gradient) -> tuple[Packed, EntryGrads]:
-    """For all the parts of `grad`. A feature may come in it several times."""
+def _as_one_call(emb: Embeddings, grad: Gradient) -> tuple[Packed, EntryGrads]:
+    """Returns the ids and gradients of all the terms of `grad` as one call, which may name a feature several times."""
     if not isinstance(grad, Gradient):
         raise TypeError(f"Expected what pe.sparse.gradient made, not {described(grad)}.")
     grad = _restored(grad)
@@ -191,18 +196,18 @@ def _one_call(emb: Embeddings, grad: Gradient) -> tuple[Packed, EntryGrads]:
         return grad._ids[0], grad._grads[0]
     ids: list[FeatureIds] = []
     grads: list[Tensor] = []
-    for packed, its_grads in zip(grad._ids, grad._grads, strict=True):
+    for packed, entry_grads in zip(grad._ids, grad._grads, strict=True):
         ids += unpack(emb._key, packed)
-        grads += list(_split(emb, packed, its_grads) if isinstance(its_grads, Tensor) else its_grads)
-    form = _form_of_all(emb._key, tuple([packed._form for packed in grad._ids]))
-    return pack_entries(emb, form, ids), tuple(grads)
+        grads += list(_split(emb, packed, entry_grads) if isinstance(entry_grads, Tensor) else entry_grads)
+    plan_key = _combined_plan_key(emb._key, tuple([packed._form for packed in grad._ids]))
+    return pack_entries(emb, plan_key, ids), tuple(grads)
 
 
 _split = opaque_call(by_entry)
 
 
 def update(emb: WithTables, grad: Gradient, *, where: Tensor | None = None) -> WithTables:
-    """The state after one fused optimizer step on `grad`. Each row is updated once, however many parts name it.
+    """The state after one fused optimizer step on `grad`. Each row is updated once, however many terms name it.
 
     Args:
         emb: The state that was looked up.
@@ -210,7 +215,7 @@ def update(emb: WithTables, grad: Gradient, *, where: Tensor | None = None) -> W
         where: One boolean. If it is false, the result equals `emb`, and no step is counted.
 
     Returns:
-        The next state, of the same kind.
+        The next state, of the same type as `emb`.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -219,17 +224,16 @@ def update(emb: WithTables, grad: Gradient, *, where: Tensor | None = None) -> W
         1
     """
     old = embeddings_of(emb)
-    new = update_packed(old, *_one_call(old, grad), where)
+    new = update_packed(old, *_as_one_call(old, grad), where)
     for faults in grad._faults:
-        new = Embeddings(
-            new._spec, new._buffers, new._hyper, _with_faults(new._counters, faults, _first_fault(old._key))
-        )
+        counters = _with_faults(new._counters, faults, _first_fault(old._key))
+        new = Embeddings(new._spec, new._buffers, new._hyper, counters)
     return with_embeddings(emb, new)
 
 
 @static
-def _first_fault(key: str) -> int:
-    return SPECS[key].first_fault
+def _first_fault(spec_key: str) -> int:
+    return SPECS[spec_key].first_fault
 
 
 def _with_faults(counters: Tensor, faults: Tensor, first_fault: int) -> Tensor:
@@ -239,7 +243,7 @@ def _with_faults(counters: Tensor, faults: Tensor, first_fault: int) -> Tensor:
 
 
 def norm(emb: HasTables, grad: Gradient) -> Tensor:
-    """The 2-norm of the gradient of the tables that are not frozen, in float64. A row's parts are summed first.
+    """The 2-norm of the gradient of the tables that are not frozen, in float64. A row's terms are summed first.
 
     Args:
         emb: The state that was looked up.
@@ -255,16 +259,16 @@ def norm(emb: HasTables, grad: Gradient) -> Tensor:
         4.0
     """
     emb = tables_of(emb)
-    packed, grads = _one_call(emb, grad)
+    packed, grads = _as_one_call(emb, grad)
     squares = row_sums(scheduled(emb, updating=False), packed, grads, True)[1::2]
     total = torch.zeros((), dtype=torch.float64, device=emb.device)
-    for each in squares:
-        total = total + each.sum(dtype=torch.float64)
+    for group_squares in squares:
+        total = total + group_squares.sum(dtype=torch.float64)
     return safe_root(total)
 
 
 def safe_root(x: Tensor) -> Tensor:
-    """With slope 0 at 0."""
+    """Returns the square root, with a slope of 0 at 0 in place of an infinite one."""
     return torch.where(x == 0, 0, torch.where(x == 0, 1, x).sqrt())
 
 
@@ -283,8 +287,8 @@ def is_finite(grad: Gradient) -> Tensor:
         >>> bool(pe.sparse.is_finite(grad)), bool(pe.sparse.is_finite(grad * torch.inf))
         (True, False)
     """
-    grads = [each for part in grad._grads for each in tensors_of(part)]
-    return all_finite(grads + [each for ids in grad._ids for each in ids._weights])
+    grads = [tensor for entry_grads in grad._grads for tensor in tensors_of(entry_grads)]
+    return all_finite(grads + [weights for ids in grad._ids for weights in ids._weights])
 
 
 def all_finite(tensors: Sequence[Tensor]) -> Tensor:
@@ -294,7 +298,7 @@ def all_finite(tensors: Sequence[Tensor]) -> Tensor:
 def rows(emb: HasTables, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
     """For each table, `[n]` distinct row ids and their `[n, dim]` summed gradients.
 
-    So that no size depends on the ids' values, n is their number, and the spare places have id -1 and zeros.
+    So that no size depends on the ids' values, n is their number, and the spare positions have id -1 and zeros.
     The ids of a keyed table are its keys, whether they are stored or not.
 
     Args:
@@ -312,26 +316,27 @@ def rows(emb: HasTables, grad: Gradient) -> dict[str, tuple[Tensor, Tensor]]:
         [[2.0, 2.0, 2.0, 2.0]]
     """
     found, _ = _rows_and_faults(tables_of(emb), grad)
-    return {name: (torch.where(each.is_used, each.ids, NO_ROW), each.sums) for name, each in found.items()}
+    return {name: (torch.where(table.is_used, table.ids, NO_ROW), table.sums) for name, table in found.items()}
 
 
 class _TableSums(NamedTuple):
     ids: Tensor
     sums: Tensor
-    is_used: Tensor  # as every number is a key, no id can stand for a spare place
+    is_used: Tensor  # as every number is a key, no id can stand for a spare position
 
 
 def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, _TableSums], Tensor]:
-    packed, grads = _one_call(emb, grad)
+    packed, grads = _as_one_call(emb, grad)
     if not packed._weights:  # it is a matrix, whose keys cannot be read by position
-        packed = pack_entries(emb, _form_of_all(emb._key, (packed._form,)), unpack(emb._key, packed))
+        packed = pack_entries(emb, _combined_plan_key(emb._key, (packed._form,)), unpack(emb._key, packed))
     *results, counters = row_sums(scheduled(emb, updating=False), packed, grads, False)
     found = {}
-    for part, (start, tables) in enumerate(_entries_by_table(emb._key, packed._form)):
+    for group, (start, tables) in enumerate(_entries_by_table(emb._key, packed._form)):
+        group_rows, group_sums = results[2 * group], results[2 * group + 1]
         for name, entries in tables:
             count = sum([packed._counts[i][0] for i in entries])
-            rows, sums = results[2 * part].narrow(0, start, count), results[2 * part + 1].narrow(0, start, count)
-            ids = packed._ids[part].gather(0, rows.clamp(min=0)) if is_keyed(emb._key, name) else rows
+            rows, sums = group_rows.narrow(0, start, count), group_sums.narrow(0, start, count)
+            ids = packed._ids[group].gather(0, rows.clamp(min=0)) if is_keyed(emb._key, name) else rows
             found[name] = _TableSums(ids, sums, rows >= 0)
             start = start + count
     field = torch.arange(counters.shape[-1], device=counters.device) - _first_fault(emb._key)
@@ -340,20 +345,20 @@ def _rows_and_faults(emb: Embeddings, grad: Gradient) -> tuple[dict[str, _TableS
 
 
 @static
-def _entries_by_table(key: str, form: str) -> tuple[tuple[int, tuple[tuple[str, tuple[int, ...]], ...]], ...]:
-    """For each part of a call, where its ids start, and its tables' names with their entries."""
+def _entries_by_table(spec_key: str, plan_key: str) -> tuple[tuple[int, tuple[tuple[str, tuple[int, ...]], ...]], ...]:
+    """Returns for each group of a call where its ids start, and its tables' names with their entries."""
     result = []
-    for part in plan_of(SPECS[key], form).groups:
+    for group_plan in plan_of(SPECS[spec_key], plan_key).groups:
         tables: dict[str, tuple[int, ...]] = {}
-        for entry, feature in zip(part.entries, part.features, strict=True):
-            name = part.group.layout.tables[feature.table].name
+        for entry, feature in zip(group_plan.entries, group_plan.features, strict=True):
+            name = group_plan.group.layout.tables[feature.table].name
             tables[name] = (*tables.get(name, ()), entry)
-        result.append((header_length(len(part.entries)), tuple(tables.items())))
+        result.append((header_length(len(group_plan.entries)), tuple(tables.items())))
     return tuple(result)
 
 
 def coalesce(emb: HasTables, grad: Gradient) -> Gradient:
-    """The same gradient with each row's parts summed: pooling, per-id weights and `max_gradient` are applied.
+    """The same gradient with each row's terms summed: pooling, per-id weights and `max_gradient` are applied.
 
     Args:
         emb: The state that was looked up.
@@ -370,13 +375,15 @@ def coalesce(emb: HasTables, grad: Gradient) -> Gradient:
     """
     emb = tables_of(emb)
     found, faults = _rows_and_faults(emb, grad)
-    parts = [_used_first(each) if is_keyed(emb._key, name) else (each.ids, each.sums) for name, each in found.items()]
-    packed = pack_entries(emb, plan_key_of_tables(emb._key, tuple(found)), [ids for ids, _ in parts])
-    return guarded(Gradient((packed,), (tuple([sums for _, sums in parts]),), (*grad._faults, faults)))
+    by_table = [
+        _used_first(table) if is_keyed(emb._key, name) else (table.ids, table.sums) for name, table in found.items()
+    ]
+    packed = pack_entries(emb, plan_key_of_tables(emb._key, tuple(found)), [ids for ids, _ in by_table])
+    return guarded(Gradient((packed,), (tuple([sums for _, sums in by_table]),), (*grad._faults, faults)))
 
 
 def _used_first(table: _TableSums) -> tuple[FeatureIds, Tensor]:
-    """Returns one bag of the keys, with the spare places past its end."""
+    """Returns one bag of the keys, with the spare positions past its end."""
     order = torch.where(table.is_used, 0, 1).argsort(stable=True)
     count = table.is_used.sum()
     return Jagged(table.ids[order], torch.stack([count * 0, count])), table.sums[order]

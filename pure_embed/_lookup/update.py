@@ -1,4 +1,4 @@
-"""The backward pass and the optimizer's step, fused."""
+"""Defines `update`, which fuses the backward pass of a lookup with the optimizer's step."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .._tables.growth import growing
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
 from .activation_gradients import EntryGrads, as_matrix, for_operator, in_order, tensors_of
-from .dispatch import CallPath, OperatorCall, decided, opaque_call
+from .dispatch import CallPath, OperatorCall, cached_call, opaque_call
 
 
 def update(
@@ -44,7 +44,7 @@ def update(
         where: One boolean. If it is false, the result equals `emb`, and no step is counted.
 
     Returns:
-        The next state, of the same kind. Only its tables have changed.
+        The next state, of the same type as `emb`. Only its tables have changed.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(2, 1, init_scale=0)}, {"f": pe.Feature("t")}, pe.sgd(0.5))
@@ -75,8 +75,8 @@ def _updated(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | No
 
 
 @static
-def _written_buffers(key: str, form: str) -> tuple[int, ...]:
-    return plan_of(SPECS[key], form).invocation(updating=True).buffers
+def _written_buffers(spec_key: str, plan_key: str) -> tuple[int, ...]:
+    return plan_of(SPECS[spec_key], plan_key).invocation(updating=True).buffers
 
 
 class _Update(OperatorCall):
@@ -84,20 +84,20 @@ class _Update(OperatorCall):
         joined, unseen_keys = options
         super().__init__(emb, ids, grads, updating=True, joined=joined, unseen_keys=unseen_keys)
         self.site: call_sites.UpdateSite | None = None
-        # The places of the gradients in the operator's order, once they were seen to need no check and no conversion.
+        # The gradients' indices in the operator's order. It is set once they are seen to need no check or conversion.
         self.order: list[int] | None = None
 
     def matrices(self, emb: Embeddings, ids: Packed, grads: EntryGrads) -> list[Tensor]:
         """Returns the gradients as the operator takes them."""
         given = tensors_of(grads)
         if self.order is not None:
-            return [as_matrix(given[place]) for place in self.order]
+            return [as_matrix(given[index]) for index in self.order]
         is_joined = self.layout.joined_width > 0
         matrices = for_operator(emb, self.plan, ids, grads, joined=is_joined)
         is_split = isinstance(grads, Tensor) and not is_joined
         if self.is_kept and not is_split and not self.plan.clips_gradients:
-            order = [0] if is_joined else [entry for part in self.plan.groups for entry in part.entries]
-            if all(_is_unconverted(given[place], matrix) for place, matrix in zip(order, matrices, strict=True)):
+            order = [0] if is_joined else [entry for group_plan in self.plan.groups for entry in group_plan.entries]
+            if all(_is_unconverted(given[index], matrix) for index, matrix in zip(order, matrices, strict=True)):
                 self.order = order
         return matrices
 
@@ -124,7 +124,7 @@ def _is_unconverted(grad: Tensor, matrix: Tensor) -> bool:
 def _call_with_gradients(
     emb: Embeddings, ids: Packed, grads: EntryGrads, unseen_keys: UnseenKeys
 ) -> tuple[_Update, list[Tensor]]:
-    call = decided(_Update, (isinstance(grads, Tensor), unseen_keys), emb, ids, *tensors_of(grads))
+    call = cached_call(_Update, (isinstance(grads, Tensor), unseen_keys), emb, ids, *tensors_of(grads))
     return call, call.matrices(emb, ids, grads)
 
 
@@ -153,7 +153,7 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
     buffers = for_torch(buffers)
     if call.path is not CallPath.REFERENCE:
         return ops.update(call.invocation.text, buffers, operands, counters, matrices, where)
-    buffers = [buffer.to(counters.device) for buffer in buffers]  # from the host's memory
+    buffers = [buffer.to(counters.device) for buffer in buffers]  # a placed table may be on the host
     return differentiable.update(call.layout, buffers, operands, counters, matrices, where)
 
 
@@ -171,7 +171,7 @@ def _warn_of_copying(call: OperatorCall, buffers: Sequence[Tensor], device: torc
 
 @opaque_call
 def row_sums(emb: Embeddings, ids: Packed, grads: EntryGrads, squares: bool) -> list[Tensor]:
-    """The gradients that an update would give its rule. See `sites.row_sums`."""
+    """Returns the gradients that an update would give its rule. See `call_sites.row_sums`."""
     call, matrices = _call_with_gradients(emb, ids, grads, UnseenKeys.NUMBERED)
     buffers, operands = call.buffers(emb._buffers), call.operands(emb, ids)
     if call.runs_kernels:
