@@ -1,10 +1,10 @@
-"""A sweep's results as a table and as a plot. pandas and Matplotlib are imported only when they are needed."""
+"""Shows a sweep's results as a table or a plot. pandas and Matplotlib are imported only when they are needed."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,8 +12,12 @@ from torch import Tensor
 from .._base.errors import described
 from .._training.fit import Fit
 
-Points: TypeAlias = Sequence[Mapping[str, Any]]
-_MOST_IN_A_LEGEND = 16
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+Points: TypeAlias = Sequence[Mapping[str, object]]
+_MAX_LEGEND_ENTRIES = 16
 
 
 class Results(NamedTuple):
@@ -40,11 +44,12 @@ def results_of(given: object, members: int) -> Results:
     return Results(columns, torch.arange(1, len(first) + 1) if steps is None else torch.as_tensor(steps))
 
 
-def frame(points: Points, results: Results) -> Any:
+def frame(points: Points, results: Results) -> DataFrame:
     import pandas as pd
 
-    if taken := [name for name in (*results.columns, *(["step"] * (results.steps is not None))) if name in points[0]]:
-        raise ValueError(f"{taken[0]!r} names both an axis of the grid and a result. Rename the result.")
+    result_names = list(results.columns) if results.steps is None else [*results.columns, "step"]
+    if clashes := [name for name in result_names if name in points[0]]:
+        raise ValueError(f"{clashes[0]!r} names both an axis of the grid and a result. Rename the result.")
     table = pd.DataFrame(list(points))
     if results.steps is not None:
         table = table.merge(pd.DataFrame({"step": results.steps.tolist()}), how="cross")
@@ -53,16 +58,16 @@ def frame(points: Points, results: Results) -> Any:
     return table
 
 
-def _text(value: object) -> str:
-    """Matplotlib would set what lies between dollar signs as mathematics."""
+def _escaped(value: object) -> str:
+    """Escapes dollar signs, because Matplotlib would set what lies between them as mathematics."""
     return str(value).replace("$", r"\$")
 
 
 def _label(point: Mapping[str, object], names: Sequence[str]) -> str:
-    return _text(", ".join(f"{name}={point[name]}" for name in names))
+    return _escaped(", ".join(f"{name}={point[name]}" for name in names))
 
 
-def plot(points: Points, shape: Sequence[int], results: Results, axes: Any) -> Any:
+def plot(points: Points, shape: Sequence[int], results: Results, axes: Axes | None) -> Axes:
     try:
         import matplotlib.pyplot as plt
     except ModuleNotFoundError:
@@ -72,20 +77,20 @@ def plot(points: Points, shape: Sequence[int], results: Results, axes: Any) -> A
     name, values = next(iter(results.columns.items()))
     names = list(points[0])
     if results.steps is not None:
-        lines = axes.plot(results.steps.tolist(), values.tolist())
-        axes.set(xlabel="step", ylabel=_text(name))
-        if len(points) <= _MOST_IN_A_LEGEND:
-            axes.legend(lines, [_label(point, names) for point in points], fontsize="small")
+        curves = axes.plot(results.steps.tolist(), values.tolist())
+        axes.set(xlabel="step", ylabel=_escaped(name))
+        if len(points) <= _MAX_LEGEND_ENTRIES:
+            axes.legend(curves, [_label(point, names) for point in points], fontsize="small")
         return axes
-    if len(shape) != len(names):  # the points are no grid
+    if len(shape) != len(names):  # The points do not form a grid.
         axes.barh(range(len(points)), values.tolist(), tick_label=[_label(point, names) for point in points])
-        axes.set(xlabel=_text(name))
+        axes.set(xlabel=_escaped(name))
         return axes
     # The last name of the grid runs across, and all the others down.
     across = shape[-1]
     image = axes.imshow(values.view(math.prod(shape[:-1]), across).tolist(), aspect="auto")
-    axes.figure.colorbar(image, label=_text(name))
-    axes.set_xticks(range(across), [_text(point[names[-1]]) for point in points[:across]])
+    axes.figure.colorbar(image, label=_escaped(name))
+    axes.set_xticks(range(across), [_escaped(point[names[-1]]) for point in points[:across]])
     axes.set_yticks(range(len(points) // across), [_label(point, names[:-1]) for point in points[::across]])
-    axes.set(xlabel=_text(names[-1]))
+    axes.set(xlabel=_escaped(names[-1]))
     return axes

@@ -1,4 +1,4 @@
-"""A stack with a member for each point of a grid."""
+"""`sweep` makes a stack with a member for each point of a grid, and `Sweep` tells later which member is which."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from .._base.torch_modes import making_leaves
 from .._tables.state import Embeddings
 from .._training.fit import Fit
 from .._training.with_hyper import with_hyper
+from .._trees.nests import states_in
 from .._trees.stacks import (
     MAX_MEMBERS,
     is_untraced,
@@ -29,11 +30,14 @@ from .._trees.stacks import (
     refuse_sparse_leaves,
     require_memory,
     stack,
-    states_in,
     take,
     with_marks,
 )
 from . import plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 State = TypeVar("State")
 
@@ -66,61 +70,62 @@ class Sweep(Generic[State]):
 
         Args:
             state: Its members may have been reordered.
-            index: The member's place in `state`.
+            index: The member's index in `state`.
             point: Or its values, such as `lr=0.1`. It is then found by the hyperparameters and seed that it started
                 with. If no member or several have those now, this raises.
 
         Returns:
-            A state that is no stack.
+            A single state, not a stack.
         """
         if index is not None and not point:
             return take(state, int(index))
-        places = self._places_of(state, [i for i, each in enumerate(self.points) if _matches(each, point)], point)
+        members = self._members_at(state, point)
         if index is not None:
-            places = [place for place in places if place == range(member_count(state))[int(index)]]
-        if len(places) != 1:
+            members = [member for member in members if member == range(member_count(state))[int(index)]]
+        if len(members) != 1:
             raise ValueError(
-                f"{len(places)} members of this state have the hyperparameters and seed that {point} started with, not "
-                "one. They have been dropped, repeated or changed since. Pick one by its place."
+                f"{len(members)} members of this state have the hyperparameters and seed that {point} started with, "
+                "not one. They have been dropped, repeated or changed since. Pick one by its index."
             )
-        return take(state, places[0])
+        return take(state, members[0])
 
-    def _places_of(self, state: State, numbers: list[int], point: dict[str, Any]) -> list[int]:
-        if len(numbers) != 1:
-            raise ValueError(f"{len(numbers)} members match {point}, not one. The grid has {listed(self.points[0])}.")
-        return self._is_member(state)[:, numbers[0]].nonzero().flatten().tolist()
+    def _members_at(self, state: State, point: Mapping[str, object]) -> list[int]:
+        """Returns the indices of the members of `state` that started at the one point with these values."""
+        matching = [index for index, candidate in enumerate(self.points) if _matches(candidate, point)]
+        if len(matching) != 1:
+            raise ValueError(f"{len(matching)} members match {point}, not one. The grid has {listed(self.points[0])}.")
+        return self._is_member(state)[:, matching[0]].nonzero().flatten().tolist()
 
     def _is_member(self, state: State) -> Tensor:
-        """`[members of state, points]`: whether a member has the hyperparameters and seed that a point started with."""
-        then, now = _traits(self.state), _traits(state)
-        if then.shape[1] != now.shape[1]:
+        """Returns `[members, points]`: whether a member has the hyperparameters and seed that a point started with."""
+        initial, current = _fingerprints(self.state), _fingerprints(state)
+        if initial.shape[1] != current.shape[1]:
             raise ValueError("This state has other tables or optimizers than the sweep's.")
-        telling = (then != then[0]).any(0)
-        if not telling.any() and len(now) == len(then):  # a pytree with no embeddings has nothing to be marked
-            return torch.eye(len(now), dtype=torch.bool)
-        # One more column, as `unique` takes no empty rows.
-        _, kinds = torch.nn.functional.pad(torch.cat([now, then])[:, telling], (0, 1)).unique(
-            dim=0, return_inverse=True
-        )
-        return kinds[: len(now)].unsqueeze(-1) == kinds[len(now) :]
+        varies = (initial != initial[0]).any(0)
+        if not varies.any() and len(current) == len(initial):  # A pytree without embeddings has no sweep marks.
+            return torch.eye(len(current), dtype=torch.bool)
+        # A column of zeros is added, because `unique` refuses rows of no elements.
+        rows = torch.nn.functional.pad(torch.cat([current, initial])[:, varies], (0, 1))
+        _, labels = rows.unique(dim=0, return_inverse=True)
+        return labels[: len(current)].unsqueeze(-1) == labels[len(current) :]
 
     def _points_of(self, results: object, state: State | None) -> list[dict[str, Any]]:
-        """Returns those of the members of `state`, in its order."""
+        """Returns the point of each member of `state`, in that state's order."""
         later = results.state if state is None and isinstance(results, Fit) else state
         if later is None:
             return self.points
-        if state is not None and len(self.points) > 1 and (_traits(self.state).diff(dim=0) == 0).all():
+        if state is not None and len(self.points) > 1 and (_fingerprints(self.state).diff(dim=0) == 0).all():
             raise ValueError("Nothing in this state tells its members apart, as embeddings or hyperparameters would.")
         is_member = self._is_member(later)
-        unknown = (is_member.sum(-1) != 1).nonzero()
-        if len(unknown):
+        unlabelled = (is_member.sum(-1) != 1).nonzero()
+        if len(unlabelled):
             raise ValueError(
-                f"Member {int(unknown[0])} of this state does not have the hyperparameters and seed of one point of "
+                f"Member {int(unlabelled[0])} of this state does not have the hyperparameters and seed of one point of "
                 "the sweep, so it has no label. They have been changed since, or it is from another sweep."
             )
-        return [self.points[number] for number in is_member.nonzero()[:, 1].tolist()]
+        return [self.points[index] for index in is_member.nonzero()[:, 1].tolist()]
 
-    def frame(self, results: object, *, state: State | None = None) -> Any:
+    def frame(self, results: object, *, state: State | None = None) -> DataFrame:
         """The grid and its results as a pandas table.
 
         Args:
@@ -135,7 +140,7 @@ class Sweep(Generic[State]):
         points = self._points_of(results, state)
         return plots.frame(points, plots.results_of(results, len(points)))
 
-    def plot(self, results: object, *, state: State | None = None, axes: object = None) -> Any:
+    def plot(self, results: object, *, state: State | None = None, axes: Axes | None = None) -> Axes:
         """Draws results with Matplotlib: a curve for each member if they have steps, or else a heat map or bars.
 
         Args:
@@ -147,26 +152,26 @@ class Sweep(Generic[State]):
             The Matplotlib axes.
         """
         points = self._points_of(results, state)
-        is_in_order = list(map(id, points)) == list(map(id, self.points))
+        is_in_order = [id(point) for point in points] == [id(point) for point in self.points]
         return plots.plot(points, self.shape if is_in_order else (), plots.results_of(results, len(points)), axes)
 
     def __repr__(self) -> str:
         return f"Sweep of {len(self.points)} members over {listed(self.points[0])}"
 
 
-def _matches(own: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    return all(name in own and (own[name] is value or own[name] == value) for name, value in wanted.items())
+def _matches(point: Mapping[str, object], wanted: Mapping[str, object]) -> bool:
+    return all(name in point and (point[name] is value or point[name] == value) for name, value in wanted.items())
 
 
-def _traits(state: object) -> Tensor:
-    """`[members, n]` integers: the bits of all that tells members apart and that steps leave alone."""
+def _fingerprints(state: object) -> Tensor:
+    """Returns `[members, n]` integers: the bits of the hyperparameters, seed and sweep mark, which no step changes."""
     count = member_count(state)
     columns = [torch.zeros(count, 0, dtype=torch.int64)]
-    for part in states_in(state):
-        numbers = [each.detach().reshape(count, -1).contiguous().view(torch.int64) for each in part._hyper]
-        if isinstance(part, Embeddings):
-            numbers.append(part._counters[..., [SEED, SWEEP_MARK]].reshape(count, -1))
-        columns += [each.cpu() for each in numbers]
+    for substate in states_in(state):
+        fields = [field.detach().reshape(count, -1).contiguous().view(torch.int64) for field in substate._hyper]
+        if isinstance(substate, Embeddings):
+            fields.append(substate._counters[..., [SEED, SWEEP_MARK]].reshape(count, -1))
+        columns += [field.cpu() for field in fields]
     return torch.cat(columns, 1)
 
 
@@ -196,23 +201,24 @@ def sweep(
     """
     if points is not None and grid:
         raise TypeError(f"A sweep takes points or a grid, but got both points and {listed(grid)}.")
-    chosen, shape = _on_a_grid(grid) if points is None else _as_given(points)
+    member_points, shape = _on_a_grid(grid) if points is None else _as_given(points)
     make: Any = start if callable(start) else functools.partial(with_hyper, start)
-    first = make(**chosen[0])
+    first = make(**member_points[0])
     refuse_sparse_leaves(first)
-    if is_untraced(leaves := [leaf for leaf in pytree.tree_leaves(first) if isinstance(leaf, Tensor)]):
-        require_memory(leaves, len(chosen))  # before a function has made them all
-    state = stack([first, *(make(**point) for point in chosen[1:])])
-    return Sweep(_told_apart(state, len(chosen)), chosen, shape)
+    leaves = [leaf for leaf in pytree.tree_leaves(first) if isinstance(leaf, Tensor)]
+    if is_untraced(leaves):
+        require_memory(leaves, len(member_points))  # `stack` checks too, but only after all members have been made.
+    state = stack([first, *(make(**point) for point in member_points[1:])])
+    return Sweep(_with_marks_if_needed(state, len(member_points)), member_points, shape)
 
 
 def _as_given(points: Iterable[Mapping[str, object]]) -> tuple[list[dict[str, Any]], tuple[int, ...]]:
     given = list(itertools.islice(points, MAX_MEMBERS + 1))
     whole_number("The number of points in a sweep", len(given), 1, MAX_MEMBERS)
-    for number, point in enumerate(given):
+    for index, point in enumerate(given):
         if not isinstance(point, Mapping) or not point or point.keys() != given[0].keys():
             raise ValueError(
-                f"The points of a sweep must be dicts with the same names, but point {number} is {point!r}."
+                f"The points of a sweep must be dicts with the same names, but point {index} is {point!r}."
             )
     return [dict(point) for point in given], (len(given),)
 
@@ -228,11 +234,11 @@ def _on_a_grid(grid: Mapping[str, Iterable[object]]) -> tuple[list[dict[str, Any
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())], shape
 
 
-def _told_apart(state: State, count: int) -> State:
-    """Members that differ only in what training changes, such as their weights, get a number each."""
+def _with_marks_if_needed(state: State, count: int) -> State:
+    """Gives each member a sweep mark if some differ only in what training changes, such as their weights."""
     if torch.compiler.is_compiling() or not is_plain_eager() or not states_in(state):
         return state
-    traits = _traits(state)
-    if not traits.numel() or len(traits.unique(dim=0)) == count:
+    fingerprints = _fingerprints(state)
+    if not fingerprints.numel() or len(fingerprints.unique(dim=0)) == count:
         return state
     return with_marks(state, torch.arange(1, count + 1))

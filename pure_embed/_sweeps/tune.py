@@ -1,4 +1,4 @@
-"""Successive halving: from a sweep to its best state."""
+"""`tune`, which finds a sweep's best state by successive halving."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,16 +34,20 @@ from .._trees.stacks import member_view, require_memory, stack, take
 from . import plots
 from .sweep import Sweep
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
 State = TypeVar("State")
-# Members train so many at a time, whatever their number, so one graph serves the whole run. The last survivor is
-# repeated to fill its stack, which a larger one would make costly.
-_AT_ONCE = 2
+# Members train in stacks of this size, so one graph serves the whole run however many survive. It is small because
+# the last stack is filled up with copies of a member, whose training is wasted.
+_STACK_SIZE = 2
 
 
 class Evaluation(NamedTuple):
     step: int
-    members: list[int]  # their places in the sweep
-    metrics: dict[str, Tensor]  # each has a value for each of them
+    members: list[int]  # their indices in the sweep
+    metrics: dict[str, Tensor]  # each has a value for each of `members`
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +55,7 @@ class Tuning(Generic[State]):
     """What `tune` returns.
 
     Attributes:
-        best: The state with the best evaluation, of any member and at any step. It is no stack.
+        best: The state with the best evaluation, of any member and at any step. It is not a stack.
         point: That member's values in the sweep.
         score: That evaluation.
         interrupted: Whether Ctrl-C ended the run early.
@@ -64,18 +68,18 @@ class Tuning(Generic[State]):
     _points: list[dict[str, Any]]
     _evaluations: list[Evaluation]
 
-    def frame(self) -> Any:
+    def frame(self) -> DataFrame:
         """Returns a pandas table with a row for each member at each evaluation that it reached."""
         table = plots.frame(self._points, self._results())
-        reached = {(member, each.step) for each in self._evaluations for member in each.members}
-        places = itertools.product(range(len(self._points)), (each.step for each in self._evaluations))
-        return table[[place in reached for place in places]].reset_index(drop=True)
+        reached = {(member, evaluation.step) for evaluation in self._evaluations for member in evaluation.members}
+        pairs = itertools.product(range(len(self._points)), (evaluation.step for evaluation in self._evaluations))
+        return table[[pair in reached for pair in pairs]].reset_index(drop=True)
 
-    def plot(self, *, axes: object = None) -> Any:
+    def plot(self, *, axes: Axes | None = None) -> Axes:
         """Draws a curve for each member until it was dropped, on `axes` or on new ones, and returns those."""
         drawn = plots.plot(self._points, (len(self._points),), self._results(), axes)
-        for line in drawn.lines:
-            line.set_marker(".")  # or a member that was evaluated once would not show
+        for curve in drawn.lines:
+            curve.set_marker(".")  # Otherwise a member that was evaluated only once would not show.
         return drawn
 
     def _results(self) -> plots.Results:
@@ -84,7 +88,7 @@ class Tuning(Generic[State]):
         for row, evaluation in enumerate(self._evaluations):
             for name, values in evaluation.metrics.items():
                 columns[name][row, evaluation.members] = values
-        return plots.Results(columns, torch.tensor([each.step for each in self._evaluations]))
+        return plots.Results(columns, torch.tensor([evaluation.step for evaluation in self._evaluations]))
 
     def __repr__(self) -> str:
         return f"Tuning of {len(self._points)} members. The best, with {self.score:.4g}, has {self.point}"
@@ -95,7 +99,7 @@ def tune(
     sweep: Sweep[State],
     batches: PyTree,
     *,
-    evaluate: Callable[[State], Any],
+    evaluate: Callable[[State], Tensor | Mapping[str, Tensor]],
     every: int,
     keep: float = 0.5,
     maximize: bool = False,
@@ -150,16 +154,16 @@ def tune(
     total = (operator.length_hint(batches) or None) if is_stream(batches) else Slices(batches).count
     try:
         with tqdm(total=total, unit="step", disable=not progress, postfix="compiling") as bar:
-            run.evaluate(run.stacks[0])  # so that a fault in it shows before any training
-            for steps, some in _stretches(batches, every):
-                run.train(some, steps)
+            run.evaluate(run.stacks[0])  # This shows a fault in `evaluate` before any training.
+            for steps, stretch in _stretches(batches, every):
+                run.train(stretch, steps)
                 bar.update(steps)
-                if run.done % every == 0:
-                    run.judge()
-                    bar.set_postfix(members=len(run.members), best=run.sign * run.lowest)
+                if run.steps_done % every == 0:
+                    run.evaluate_survivors()
+                    bar.set_postfix(members=len(run.members), best=run.sign * run.lowest_cost)
                     run.drop_all_but(keep)
-            if run.done % every:
-                run.judge()
+            if run.steps_done % every:
+                run.evaluate_survivors()
     except KeyboardInterrupt:
         if run.best is None:
             raise
@@ -168,15 +172,17 @@ def tune(
 
 
 def _new_mapped_step() -> Callable[..., tuple[PyTree, PyTree]]:
-    """`scan` keeps graphs by function, so each step gets one of its own."""
+    """Returns a new function that vmaps a step. `scan` caches graphs by function, so each step needs a separate one."""
 
-    def mapped(step: Callable[..., Any], states: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
+    def mapped(
+        step: Callable[[PyTree, PyTree], tuple[PyTree, object]], states: PyTree, batch: PyTree
+    ) -> tuple[PyTree, PyTree]:
         return torch.func.vmap(lambda state: step(state, batch)[0])(states), ()
 
     return mapped
 
 
-def _evaluated(evaluate: Callable[..., Any], states: PyTree) -> dict[str, Tensor]:
+def _evaluated(evaluate: Callable[[PyTree], Any], states: PyTree) -> dict[str, Tensor]:
     def as_dict(state: PyTree) -> dict[str, Tensor]:
         with DrawingFrom(_refuse_draws):
             result = evaluate(state)
@@ -189,7 +195,7 @@ def _evaluated(evaluate: Callable[..., Any], states: PyTree) -> dict[str, Tensor
     return torch.func.vmap(as_dict)(states)
 
 
-# These let a second tuning compile nothing.
+# These caches keep a second call of `tune` from compiling again.
 _mapped_steps = ByFunction(_new_mapped_step)
 _mapped_evaluations = ByFunction(lambda: functools.cache(lambda backend: jit(_evaluated, backend=backend)))
 
@@ -204,17 +210,25 @@ def _refuse_draws() -> NoReturn:
 
 
 def _stretches(batches: PyTree, every: int) -> Iterator[tuple[int, PyTree]]:
-    """Yields the number of steps and the batches of each, as `scan` takes them. None goes past an evaluation."""
+    """Splits the batches into runs for `scan` that never cross an evaluation, and yields each with its length."""
     if is_stream(batches):
-        yield from ((len(some), some) for some in lists_of(batches, ending_every=every))
+        yield from ((len(stretch), stretch) for stretch in lists_of(batches, ending_every=every))
         return
     slices = Slices(batches)
     for start in range(0, slices.count, every):
         yield min(every, slices.count - start), slices.stretch(slice(start, start + every))
 
 
-class _Halving:
-    def __init__(self, scan: Callable[..., Any], evaluate: Callable[..., Any], sweep: Sweep[Any], sign: int) -> None:
+class _Halving(Generic[State]):
+    """The progress of one call of `tune`: the surviving members, their evaluations, and the best state so far."""
+
+    def __init__(
+        self,
+        scan: Callable[[State, PyTree], tuple[State, object]],
+        evaluate: Callable[[State], dict[str, Tensor]],
+        sweep: Sweep[State],
+        sign: int,
+    ) -> None:
         self.scan = scan
         self.evaluate = evaluate
         self.points = sweep.points
@@ -223,47 +237,53 @@ class _Halving:
         self.stacks = _in_stacks([member_view(sweep.state, member) for member in self.members])
         self.costs = torch.empty(0)  # of the survivors at the last evaluation. Lower is better
         self.evaluations: list[Evaluation] = []
-        self.best: tuple[PyTree, int] | None = None  # a state, and its member
-        self.lowest = math.inf
-        self.done = 0  # steps
+        self.best: tuple[State, int] | None = None  # a state, and its member
+        self.lowest_cost = math.inf
+        self.steps_done = 0
 
     def train(self, batches: PyTree, steps: int) -> None:
-        for number in range(len(self.stacks)):
-            self.stacks[number], _ = self.scan(self.stacks[number], batches)
-        self.done += steps
+        for index in range(len(self.stacks)):
+            self.stacks[index], _ = self.scan(self.stacks[index], batches)
+        self.steps_done += steps
 
-    def judge(self) -> None:
-        results = [mean_over_ranks(each, self.evaluate(each)) for each in self.stacks]
+    def evaluate_survivors(self) -> None:
+        results = [mean_over_ranks(states, self.evaluate(states)) for states in self.stacks]
         metrics = {
-            name: torch.cat([each[name] for each in results])[: len(self.members)].cpu().double() for name in results[0]
+            name: torch.cat([result[name] for result in results])[: len(self.members)].cpu().double()
+            for name in results[0]
         }
-        raise_reported(wait=False)  # reading the metrics has waited for the device
+        raise_reported(wait=False)  # Reading the metrics has already waited for the device.
         scores = next(iter(metrics.values()))
         self.costs = torch.where(scores.isfinite(), self.sign * scores, math.inf)
-        self.evaluations.append(Evaluation(self.done, self.members, metrics))
-        place = int(self.costs.argmin())
-        if self.costs[place] < self.lowest:
-            state = take(self.stacks[place // _AT_ONCE], place % _AT_ONCE)
-            self.best, self.lowest = (state, self.members[place]), float(self.costs[place])
+        self.evaluations.append(Evaluation(self.steps_done, self.members, metrics))
+        winner = int(self.costs.argmin())
+        if self.costs[winner] < self.lowest_cost:
+            state = take(self.stacks[winner // _STACK_SIZE], winner % _STACK_SIZE)
+            self.best, self.lowest_cost = (state, self.members[winner]), float(self.costs[winner])
 
     def drop_all_but(self, share: float) -> None:
         # The product is rounded first, as 0.1 * 30 is a little over 3.
         count = max(math.ceil(round(share * len(self.members), 9)), 1)
         if count == len(self.members):
             return
-        places = self.costs.argsort(stable=True)[:count].sort().values.tolist()
-        self.stacks = _in_stacks([member_view(self.stacks[place // _AT_ONCE], place % _AT_ONCE) for place in places])
-        self.members = [self.members[place] for place in places]
+        survivors = sorted(self.costs.argsort(stable=True)[:count].tolist())
+        self.stacks = _in_stacks(
+            [member_view(self.stacks[index // _STACK_SIZE], index % _STACK_SIZE) for index in survivors]
+        )
+        self.members = [self.members[index] for index in survivors]
 
-    def result(self, interrupted: bool) -> Tuning[Any]:
+    def result(self, interrupted: bool) -> Tuning[State]:
         if not self.evaluations:
             raise ValueError("tune needs at least one batch.")
         if self.best is None:
             raise ValueError("No member had an evaluation that is finite. Try lower rates, or check evaluate.")
         state, member = self.best
-        return Tuning(state, self.points[member], self.sign * self.lowest, interrupted, self.points, self.evaluations)
+        return Tuning(
+            state, self.points[member], self.sign * self.lowest_cost, interrupted, self.points, self.evaluations
+        )
 
 
-def _in_stacks(members: list[PyTree]) -> list[PyTree]:
-    filled = members + members[-1:] * (-len(members) % _AT_ONCE)
-    return [stack(filled[start : start + _AT_ONCE]) for start in range(0, len(filled), _AT_ONCE)]
+def _in_stacks(members: list[State]) -> list[State]:
+    """Stacks the members in groups of `_STACK_SIZE`, and repeats the last member to fill the last group."""
+    filled = members + members[-1:] * (-len(members) % _STACK_SIZE)
+    return [stack(filled[start : start + _STACK_SIZE]) for start in range(0, len(filled), _STACK_SIZE)]

@@ -1,4 +1,4 @@
-"""What a training step does so that the ranks of a sharded state act as one."""
+"""Combines the losses, gradients and metrics of a sharded state's ranks, and checks that the ranks agree."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ from .._base.pytrees import PyTree
 from .._base.tracing import opaque, static
 from .._ids.containers import Jagged, Packed, is_keyed_jagged
 from .._tables.spec import SPECS
-from .._tables.state import Embeddings
-from .._trees.stacks import states_in
+from .._tables.state import Embeddings, embeddings_in
 from .differentiate_loss import Outcome
 from .lookup_tape import BagCount
 from .train_state import TrainState
@@ -43,7 +42,7 @@ _UNLIKE_GRADIENTS = (
 
 
 @opaque
-def _sum(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _sum_over_ranks(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     ranks = SPECS[key].ranks
     assert ranks is not None
     if is_tracked(tensors):
@@ -51,27 +50,29 @@ def _sum(key: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return ops.sum_over_ranks(tensors, ranks.process_group)
 
 
-def _count_examples(found: Sequence[BagCount], feature: str | None) -> list[int]:
+def _count_examples(bag_counts: Sequence[BagCount], feature: str | None) -> list[int]:
     """Returns the number of bags in each lookup of this feature, or else of any that the loss has used.
 
-    The ranks send these to each other, so there must be as many whichever lookups a rank has used.
+    The ranks exchange these lists, so a list has the same length whichever lookups its rank has used.
     """
-    named = [each for each in found if feature in (None, each.feature)]
-    if not named:
-        raise unknown("feature", feature, [each.feature for each in found], " in this batch to count the examples by")
-    first = ([each for each in named if each.is_used] or named)[0]
-    return [each.bags if each.is_used else first.bags for each in named]
+    matching = [count for count in bag_counts if feature in (None, count.feature)]
+    if not matching:
+        raise unknown(
+            "feature", feature, [count.feature for count in bag_counts], " in this batch to count the examples by"
+        )
+    first = ([count for count in matching if count.is_used] or matching)[0]
+    return [count.bags if count.is_used else first.bags for count in matching]
 
 
 @static
 def _checksum_of_flags(flags: tuple[bool, ...]) -> int:
-    return zlib.crc32(bytes(flags)) >> 8  # which float32 holds
+    return zlib.crc32(bytes(flags)) >> 8  # float32 holds 24 bits exactly.
 
 
 def over_all_ranks(
     state: TrainState, outcome: Outcome, batch: PyTree, examples_by: str | int | Tensor | None
 ) -> Outcome:
-    """The gradients and the loss of all ranks' batches together, where each rank's loss is a mean over its own.
+    """Returns the gradients and the loss of all ranks' batches, given that each rank's loss is a mean over its batch.
 
     `examples_by` is this rank's number of examples, or a feature with a bag for each. Without it, all features must
     give the ranks the same shares.
@@ -83,35 +84,40 @@ def over_all_ranks(
     else:
         counts = [examples_by]
     key, device = state.embeddings._key, state.embeddings.device
-    own = torch.stack([torch.ones((), dtype=torch.float32, device=device) * count for count in counts]).detach()
-    examples = own[0]
-    # The mean over no examples is NaN, and counts for nothing.
-    wide = [
+    local_counts = torch.stack(
+        [torch.ones((), dtype=torch.float32, device=device) * count for count in counts]
+    ).detach()
+    examples = local_counts[0]
+    # A mean over no examples is NaN, so a rank without examples contributes zeros.
+    weighted = [
         torch.where(examples > 0, x.to(torch.promote_types(x.dtype, torch.float32)) * examples, 0)
         for x in (loss, *outcome.dense)
     ]
-    uses = own.new_full((1,), _checksum_of_flags(tuple(outcome.is_used)))
-    float_rows = own.new_ones(1) * (_rows_of_floats(batch) if examples_by is None else 0)
-    told = torch.cat([_dense_checksum(state).unsqueeze(0), uses, float_rows, own])
-    by_rank, *sums = _sum(key, [_in_own_row(key, told), *wide])
+    uses_checksum = local_counts.new_full((1,), _checksum_of_flags(tuple(outcome.is_used)))
+    float_rows = local_counts.new_ones(1) * (_rows_of_floats(batch) if examples_by is None else 0)
+    report = torch.cat([_dense_checksum(state).unsqueeze(0), uses_checksum, float_rows, local_counts])
+    by_rank, *sums = _sum_over_ranks(key, [_in_row_of_rank(key, report), *weighted])
     total = _agreed_total(by_rank.detach())
-    mean, *dense = [each / total for each in sums]
+    mean, *dense = [summed / total for summed in sums]
     sparse = outcome.sparse * (examples.double() / total)
     return outcome._replace(loss=mean.to(loss.dtype), sparse=sparse, dense=dense)
 
 
 def _rows_of_floats(batch: PyTree) -> int:
-    """Leaves out the weights of ids. Integers may be the ids of bags, whose number says nothing of the examples."""
-    leaves = pytree.tree_leaves(batch, is_leaf=lambda part: isinstance(part, Jagged | Packed) or is_keyed_jagged(part))
+    """Returns the total length of the batch's floating-point tensors, other than per-id weights.
+
+    Integer tensors are left out, because they may be the ids of bags, whose number says nothing about the examples.
+    """
+    leaves = pytree.tree_leaves(batch, is_leaf=lambda node: isinstance(node, Jagged | Packed) or is_keyed_jagged(node))
     return sum(
-        [each.shape[0] for each in leaves if isinstance(each, Tensor) and each.is_floating_point() and each.dim()]
+        [leaf.shape[0] for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dim()]
     )
 
 
 def equal_on_all_ranks(emb: Embeddings, dense_grads: list[Tensor]) -> list[Tensor]:
-    """Returns the gradients once the ranks have compared them."""
-    told = ops.first_checksum([], [grad.detach() for grad in dense_grads], emb.step)[0]
-    (by_rank,) = _sum(emb._key, [_in_own_row(emb._key, told.unsqueeze(0))])
+    """Raises if the ranks' gradients differ. The result depends on that check, so a compiled graph keeps it."""
+    checksum = ops.first_checksum([], [grad.detach() for grad in dense_grads], emb.step)[0]
+    (by_rank,) = _sum_over_ranks(emb._key, [_in_row_of_rank(emb._key, checksum.unsqueeze(0))])
     return [dense_grads[0] * _one_if_equal(by_rank), *dense_grads[1:]]
 
 
@@ -121,7 +127,10 @@ def _one_if_equal(by_rank: Tensor) -> Tensor:
 
 
 def _dense_checksum(state: TrainState) -> Tensor:
-    """Equal parameters stay equal, so those are compared only before their first step."""
+    """Returns a checksum of the dense state.
+
+    Equal parameters stay equal, so they count only before their first step.
+    """
     if state.dense is None:
         return torch.zeros((), dtype=torch.float32, device=state.embeddings.device)
     params, hyper = ([leaf.detach() for leaf in leaves] for leaves in (state.dense._buffers[0], state.dense._hyper))
@@ -129,18 +138,22 @@ def _dense_checksum(state: TrainState) -> Tensor:
 
 
 @opaque
-def _in_own_row(key: str, numbers: Tensor) -> Tensor:
+def _in_row_of_rank(key: str, numbers: Tensor) -> Tensor:
+    """Returns `[ranks, n]` with `numbers` in this rank's row and zeros elsewhere, so that a sum gathers all rows."""
     ranks = SPECS[key].all_ranks
     return torch.nn.functional.pad(numbers.unsqueeze(0), (0, 0, ranks.rank, ranks.size - ranks.rank - 1))
 
 
 @opaque
 def _agreed_total(by_rank: Tensor) -> Tensor:
-    """Returns the number of all ranks' examples. A rank's row has two checksums, its rows of floats and its counts."""
+    """Returns the number of examples on all ranks, and raises if the ranks disagree.
+
+    Each rank's row of `by_rank` has two checksums, the result of `_rows_of_floats`, and then its counts of examples.
+    """
     checksums, float_rows, counts = by_rank[:, :2], by_rank[:, 2], by_rank[:, 3:].double()
     totals = counts.sum(0)
     has_same_shares = (counts * totals[0] == counts[:, :1] * totals).all() & ((totals > 0) == (totals[0] > 0)).all()
-    # If the lookups are alike on all ranks and the batches are not, the rows may be shared by the examples.
+    # If the ranks have equal bag counts but unequal batches, the examples may share bags, so bags do not count them.
     has_same_shares &= (counts != counts[0]).any() | (float_rows == float_rows[0]).all()
     conditions = torch.cat([(checksums == checksums[0]).all(0), has_same_shares.unsqueeze(0)])
     total = torch.where(totals[0] > 0, totals[0], 1).float()
@@ -148,8 +161,8 @@ def _agreed_total(by_rank: Tensor) -> Tensor:
 
 
 def mean_over_ranks(state: object, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the same numbers on all ranks of a sharded state."""
-    emb = next((part for part in states_in(state) if isinstance(part, Embeddings) and part._spec.ranks), None)
+    """Returns the metrics averaged over the ranks of a sharded state, or unchanged for any other state."""
+    emb = next((emb for emb in embeddings_in(state) if emb._spec.ranks), None)
     if emb is None:
         return metrics
     by_rank = {
@@ -159,5 +172,6 @@ def mean_over_ranks(state: object, metrics: dict[str, Tensor]) -> dict[str, Tens
     return {name: values.mean(0).cpu() for name, values in by_rank.items()}
 
 
-def everywhere(emb: Embeddings, holds: Tensor) -> Tensor:
-    return _sum(emb._key, [(~holds).float()])[0] == 0
+def true_on_all_ranks(emb: Embeddings, condition: Tensor) -> Tensor:
+    """Returns whether the condition is true on every rank."""
+    return _sum_over_ranks(emb._key, [(~condition).float()])[0] == 0

@@ -1,4 +1,4 @@
-"""What a step takes beside the state, and how a `DataLoader` joins single examples into one."""
+"""`Batch`, which a step takes beside the state: slicing it, concatenating it, and collating it in a `DataLoader`."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Batch(Movable):
     ids: Ids
     inputs: PyTree = None
 
-    __iter__ = None  # or `fit` would take one batch for many
+    __iter__ = None  # Otherwise `fit` would iterate over one batch as if it were many.
 
     def __post_init__(self) -> None:
         if not is_dynamo_compiling():
@@ -62,7 +62,7 @@ class Batch(Movable):
             object.__setattr__(self, "inputs", _as_inputs(self.inputs))
 
     def __len__(self) -> int:
-        counts = {path: _count(part) for path, part in self._parts().items()}
+        counts = {path: _example_count(leaf) for path, leaf in self._leaves_with_examples().items()}
         first = next(iter(counts), "")
         for path, count in counts.items():
             if count != counts[first]:
@@ -73,9 +73,13 @@ class Batch(Movable):
         return True
 
     def __getitem__(self, selection: Selection) -> Batch:
-        """A list of Python values has one for each example. Other such values, and tensors of no axes, are for all."""
+        """Returns some of the examples.
+
+        A list of Python values has one value for each example. Any other Python value, and a tensor of no axes, is
+        shared by all examples and stays as it is.
+        """
         chosen = selected(selection, len(self), torch.device("cpu"))
-        return pytree.tree_map(lambda part: _picked(part, chosen), self, is_leaf=_is_whole)
+        return pytree.tree_map(lambda leaf: _selected_examples(leaf, chosen), self, is_leaf=_is_batch_leaf)
 
     @staticmethod
     def concatenate(batches: Iterable[Batch]) -> Batch:
@@ -96,125 +100,139 @@ class Batch(Movable):
         given = [batches] if isinstance(batches, Batch) else list(batches)
         if not given:
             raise ValueError("Batch.concatenate needs at least one batch.")
-        for each in given:
-            if not isinstance(each, Batch):
-                raise TypeError(f"Batch.concatenate takes batches, not {described(each)}.")
-        # Without examples, a part has no dtype or length of bag to go by.
-        numbered = {number: each for number, each in enumerate(given) if len(each)} or {0: given[0]}
-        found = {number: _leaves_by_path(each) for number, each in numbered.items()}
-        first = next(iter(numbered))
-        for number, leaves in found.items():
-            if unshared := leaves.keys() ^ found[first].keys():
-                raise ValueError(f"Of batches {first} and {number}, only one has {min(unshared)}.")
-            if getattr(given[number].ids, "names", None) != getattr(given[first].ids, "names", None):
+        for batch in given:
+            if not isinstance(batch, Batch):
+                raise TypeError(f"Batch.concatenate takes batches, not {described(batch)}.")
+        # An empty batch is left out, because its dtypes and bag lengths are arbitrary.
+        nonempty = [index for index, batch in enumerate(given) if len(batch)] or [0]
+        leaves_of_batch = {index: _leaves_by_path(given[index]) for index in nonempty}
+        first = nonempty[0]
+        for index, leaves in leaves_of_batch.items():
+            if unshared := leaves.keys() ^ leaves_of_batch[first].keys():
+                raise ValueError(f"Of batches {first} and {index}, only one has {min(unshared)}.")
+            if getattr(given[index].ids, "names", None) != getattr(given[first].ids, "names", None):
                 raise ValueError("The Columns of all batches must have the same names, in the same order.")
-        joined = [_end_to_end(path, [leaves[path] for leaves in found.values()]) for path in found[first]]
-        return pytree.tree_unflatten(joined, pytree.tree_structure(given[first], is_leaf=_is_whole))
+        joined = [
+            _concatenated(path, [leaves[path] for leaves in leaves_of_batch.values()])
+            for path in leaves_of_batch[first]
+        ]
+        return pytree.tree_unflatten(joined, pytree.tree_structure(given[first], is_leaf=_is_batch_leaf))
 
-    def _parts(self) -> dict[str, Any]:
+    def _leaves_with_examples(self) -> dict[str, Any]:
         if not isinstance(self.ids, Mapping | Columns):
             raise TypeError(
                 f"A batch has a length and can be sliced if its ids are a dict or Columns, not {described(self.ids)}."
             )
-        return {path: part for path, part in _leaves_by_path(self).items() if _has_examples(part)}
+        return {path: leaf for path, leaf in _leaves_by_path(self).items() if _has_examples(leaf)}
 
 
 def _leaves_by_path(batch: Batch) -> dict[str, Any]:
-    found = pytree.tree_leaves_with_path(batch, is_leaf=_is_whole)
-    return {pytree.keystr(path).lstrip("."): part for path, part in found}
+    leaves = pytree.tree_leaves_with_path(batch, is_leaf=_is_batch_leaf)
+    return {pytree.keystr(path).lstrip("."): leaf for path, leaf in leaves}
 
 
-def _as_inputs(given: Any) -> PyTree:
-    """Returns them in new lists and dicts, as the caller may fill the same ones again for the next batch."""
-    kind = type(given)
-    if kind is Tensor:
+def _as_inputs(given: PyTree) -> PyTree:
+    """Returns the inputs in new containers, as the caller may fill the same ones again for the next batch.
+
+    This runs for every batch, so it handles the usual containers itself, which is quicker than `pytree.tree_map`.
+    """
+    cls = type(given)
+    if cls is Tensor:
         return given
-    if kind is dict:
+    if cls is dict:
         return {key: _as_inputs(value) for key, value in given.items()}
-    if kind is tuple:
+    if cls is tuple:
         return tuple(map(_as_inputs, given))
-    if kind in (list, range, array.array, collections.deque):
+    if cls in (list, range, array.array, collections.deque):
         return list(map(_as_inputs, given))
     if not isinstance(given, dict) and not pytree.tree_any(_is_foreign, given):
         return given
     return pytree.tree_map_only(_is_foreign, _copied, given)
 
 
-def _is_foreign(part: object) -> bool:
-    return is_array(part) or is_sparse_matrix(part)
+def _is_foreign(leaf: object) -> bool:
+    """Returns whether this is an array or a sparse matrix of a library other than torch."""
+    return is_array(leaf) or is_sparse_matrix(leaf)
 
 
-def _copied(part: object) -> object:
-    return as_tensor(part, "A batch's inputs") if holds_numbers(part) else copy.deepcopy(part)
+def _copied(leaf: object) -> object:
+    return as_tensor(leaf, "A batch's inputs") if holds_numbers(leaf) else copy.deepcopy(leaf)
 
 
-def _is_whole(part: object) -> bool:
-    return isinstance(part, Jagged) or _is_a_list_of_values(part)
+def _is_batch_leaf(value: object) -> bool:
+    """Returns whether a batch treats this node as one leaf, although it is a pytree."""
+    return isinstance(value, Jagged) or _is_a_list_of_values(value)
 
 
-def _is_a_list_of_values(part: object) -> bool:
-    if type(part) is not list or not part:
+def _is_a_list_of_values(value: object) -> bool:
+    if type(value) is not list or not value:
         return False
-    return all(leaf is None or np.isscalar(leaf) for leaf in pytree.tree_leaves(part))
+    return all(leaf is None or np.isscalar(leaf) for leaf in pytree.tree_leaves(value))
 
 
-def _has_examples(part: object) -> bool:
-    return _is_whole(part) or is_array(part) or is_sparse_matrix(part) or (isinstance(part, Tensor) and part.dim() > 0)
+def _has_examples(leaf: object) -> bool:
+    return (
+        _is_batch_leaf(leaf)
+        or is_array(leaf)
+        or is_sparse_matrix(leaf)
+        or (isinstance(leaf, Tensor) and leaf.dim() > 0)
+    )
 
 
-def _count(part: Any) -> int:
-    return part.shape[0] if is_sparse_matrix(part) else len(part)
+def _example_count(leaf: Any) -> int:
+    return leaf.shape[0] if is_sparse_matrix(leaf) else len(leaf)
 
 
-def _picked(part: Any, chosen: int | slice | Tensor) -> object:
-    if not _has_examples(part):
-        return part
-    if isinstance(part, Tensor | Jagged):
-        return part[chosen]
-    if isinstance(part, list):
-        return [part[place] for place in chosen.tolist()] if isinstance(chosen, Tensor) else part[chosen]
-    places = chosen.numpy() if isinstance(chosen, Tensor) else chosen
-    if is_sparse_matrix(part):
-        return part.tocsr()[places]
-    if is_data_frame(part) and library_of(part) == "pandas":
-        return part.iloc[places]
-    return np.asarray(part)[places]  # it is of text or the like, which is no tensor
+def _selected_examples(leaf: Any, chosen: int | slice | Tensor) -> object:
+    if not _has_examples(leaf):
+        return leaf
+    if isinstance(leaf, Tensor | Jagged):
+        return leaf[chosen]
+    if isinstance(leaf, list):
+        return [leaf[index] for index in chosen.tolist()] if isinstance(chosen, Tensor) else leaf[chosen]
+    indices = chosen.numpy() if isinstance(chosen, Tensor) else chosen
+    if is_sparse_matrix(leaf):
+        return leaf.tocsr()[indices]
+    if is_data_frame(leaf) and library_of(leaf) == "pandas":
+        return leaf.iloc[indices]
+    return np.asarray(leaf)[indices]  # It holds text or the like, so it did not become a tensor.
 
 
-def _end_to_end(path: str, parts: Sequence[Any]) -> object:
-    first = parts[0]
-    if not any(map(_has_examples, parts)):
-        return _common_value(path, parts)
-    is_of_a_feature = path.startswith("ids[") and all(isinstance(part, Tensor | Jagged) for part in parts)
-    if is_of_a_feature and len({part.shape[1:] if isinstance(part, Tensor) else None for part in parts}) > 1:
-        return _end_to_end(path, [_as_jagged(path, part) for part in parts])
-    for part in parts:
-        if _form_of(part) != _form_of(first):
-            raise ValueError(f"One batch has {described(first)} as {path}, but another has {described(part)}.")
+def _concatenated(path: str, leaves: Sequence[Any]) -> object:
+    """Concatenates the leaves that several batches have at `path`."""
+    first = leaves[0]
+    if not any(map(_has_examples, leaves)):
+        return _common_value(path, leaves)
+    is_of_a_feature = path.startswith("ids[") and all(isinstance(leaf, Tensor | Jagged) for leaf in leaves)
+    if is_of_a_feature and len({leaf.shape[1:] if isinstance(leaf, Tensor) else None for leaf in leaves}) > 1:
+        return _concatenated(path, [_as_jagged(path, leaf) for leaf in leaves])
+    for leaf in leaves:
+        if _type_and_row_shape(leaf) != _type_and_row_shape(first):
+            raise ValueError(f"One batch has {described(first)} as {path}, but another has {described(leaf)}.")
     if isinstance(first, Tensor) and first.layout not in (torch.strided, torch.sparse_coo):
         raise TypeError(f"torch cannot join the batches' {path}, which is {first.layout}. Use COO, or SciPy's CSR.")
     if isinstance(first, Tensor):
-        return torch.cat(list(parts))
+        return torch.cat(list(leaves))
     if isinstance(first, Jagged):
-        return _collate_jagged(parts)
+        return _collate_jagged(leaves)
     if isinstance(first, list):
-        return [value for part in parts for value in part]
+        return [value for leaf in leaves for value in leaf]
     if is_sparse_matrix(first):
-        return sys.modules["scipy.sparse"].vstack(parts, format="csr")
+        return sys.modules["scipy.sparse"].vstack(leaves, format="csr")
     if is_data_frame(first) and library_of(first) == "pandas":
-        return sys.modules["pandas"].concat(parts)
-    return np.concatenate(list(map(np.asarray, parts)))
+        return sys.modules["pandas"].concat(leaves)
+    return np.concatenate([np.asarray(leaf) for leaf in leaves])
 
 
-def _form_of(part: Any) -> object:
-    """Parts of one form can be joined without a change to any value."""
-    if not _has_examples(part):
+def _type_and_row_shape(leaf: Any) -> object:
+    """Returns a value that is equal for leaves that can be concatenated without a change to any element."""
+    if not _has_examples(leaf):
         return None
-    if isinstance(part, Tensor):
-        return Tensor, part.shape[1:], part.is_floating_point(), part.device, part.layout
-    if isinstance(part, Jagged | list):
-        return type(part)
-    return is_sparse_matrix(part), column_names(part) if is_data_frame(part) else np.shape(part)[1:]
+    if isinstance(leaf, Tensor):
+        return Tensor, leaf.shape[1:], leaf.is_floating_point(), leaf.device, leaf.layout
+    if isinstance(leaf, Jagged | list):
+        return type(leaf)
+    return is_sparse_matrix(leaf), column_names(leaf) if is_data_frame(leaf) else np.shape(leaf)[1:]
 
 
 def _common_value(path: str, values: Sequence[Any]) -> object:
@@ -264,8 +282,8 @@ def _collate_columns(examples: Sequence[Columns], **_: object) -> Columns:
 def _collate_feature(name: str, examples: Sequence[Any]) -> FeatureIds:
     if isinstance(examples[0], Jagged):
         return _collate_jagged(examples)
-    # An empty tuple would otherwise be of floats.
-    bags = [torch.as_tensor(each, dtype=torch.int64 if _is_empty_list(each) else None) for each in examples]
+    # torch would make a float tensor of an empty list.
+    bags = [torch.as_tensor(ids, dtype=torch.int64 if _is_empty_list(ids) else None) for ids in examples]
     if all(bag.shape == bags[0].shape for bag in bags):
         return torch.stack(bags)
     if any(bag.dim() != 1 for bag in bags):
@@ -282,27 +300,30 @@ def _starts(lengths: Sequence[int], like: Tensor) -> Tensor:
 
 
 def _collate_jagged(examples: Sequence[Jagged], **_: object) -> Jagged:
-    """The bags of one example after those of another."""
-    used = [int(example.offsets[-1]) for example in examples]
-    for example, count in zip(examples, used, strict=True):  # as joining would hide these faults from the lookup
+    """Returns one `Jagged` with the bags of all examples, in order."""
+    id_counts = [int(example.offsets[-1]) for example in examples]
+    # Joining would hide these faults from the lookup, so they are checked here.
+    for example, count in zip(examples, id_counts, strict=True):
         if example.offsets[0] != 0 or not 0 <= count <= len(example.values):
             raise ValueError("A Jagged has bad offsets: they must start at 0, and not pass the end of its ids.")
         if example.weights is not None and example.weights.shape != example.values.shape:
             raise ValueError(f"A Jagged has {len(example.values)} ids, but {len(example.weights)} weights.")
-    starts = _starts(used, like=examples[0].offsets)
+    starts = _starts(id_counts, like=examples[0].offsets)
     offsets = [example.offsets[:-1] + start for example, start in zip(examples, starts, strict=False)]
-    values = [example.values[:count] for example, count in zip(examples, used, strict=True)]
-    weights = _collate_weights(examples, used)
+    values = [example.values[:count] for example, count in zip(examples, id_counts, strict=True)]
+    weights = _collate_weights(examples, id_counts)
     return Jagged(torch.cat(values), torch.cat([*offsets, starts[-1:]]), weights)
 
 
 def _collate_weights(examples: Sequence[Jagged], counts: Sequence[int]) -> Tensor | None:
-    """An example without weights, such as a sparse row of ones, has weights of 1."""
-    like = next((each.weights for each in examples if each.weights is not None), None)
+    """Joins the per-id weights. An example without any, such as a sparse row of ones, has weights of 1."""
+    like = next((example.weights for example in examples if example.weights is not None), None)
     if like is None:
         return None
     pairs = zip(examples, counts, strict=True)
-    return torch.cat([like.new_ones(count) if each.weights is None else each.weights[:count] for each, count in pairs])
+    return torch.cat(
+        [like.new_ones(count) if example.weights is None else example.weights[:count] for example, count in pairs]
+    )
 
 
 collate_with(Batch, _collate)

@@ -1,4 +1,4 @@
-"""A training loop for notebooks and small programs."""
+"""`fit`, a training loop with a progress bar, evaluation and early stopping, for notebooks and small programs."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ _COMPILING = "compiling the first step, which can take a minute"
 _STEP = "step"
 
 
-class _Three(NamedTuple, Generic[State]):
+class _FitTuple(NamedTuple, Generic[State]):
     state: State
     losses: Tensor
     interrupted: bool
 
 
-class Fit(_Three[State]):
+class Fit(_FitTuple[State]):
     """What `fit` returns. It unpacks into its first three attributes.
 
     Attributes:
@@ -61,7 +61,7 @@ def fit(
     batches: Iterable[object],
     *,
     progress: bool = True,
-    evaluate: Callable[[State], Any] | None = None,
+    evaluate: Callable[[State], object] | None = None,
     every: int | None = None,
     patience: int | None = None,
     watch: str | None = None,
@@ -84,8 +84,8 @@ def fit(
             members counts.
         watch: The name of the metric that says which is best; by default the first.
         maximize: Whether a higher value of it is better.
-        on_step: `on_step(number, state, loss)` is called after each step, counting from 1. It is the place for logs
-            and checkpoints.
+        on_step: `on_step(number, state, loss)` is called after each step, counting from 1. Use it for logs and
+            checkpoints.
 
     Returns:
         A `Fit`.
@@ -102,8 +102,8 @@ def fit(
     """
     _check_options(evaluate, every, patience, on_step)
     donates = getattr(step, "_donates", False)
-    run = _Run(state, _Judge(evaluate, watch, maximize, copies=donates), on_step)
-    del state  # or its history would grow until a step had to copy the tables
+    run = _FitRun(state, _Evaluator(evaluate, watch, maximize, copies_best=donates), on_step)
+    del state  # Holding it would keep every undo log alive, until a step had to copy the tables.
     try:
         run.loop(step, batches, progress, every, patience, donates)
         check(run.state)
@@ -113,7 +113,7 @@ def fit(
         tidy_traceback(error)
         error.fit = run.result(interrupted=False)  # type: ignore[attr-defined]
         error.add_note(
-            f"pe.fit had finished {run.done} steps. Their state is this exception's .fit.state; "
+            f"pe.fit had finished {run.steps_done} steps. Their state is this exception's .fit.state; "
             "in a notebook, sys.last_value.fit.state."
         )
         raise
@@ -132,56 +132,71 @@ def _check_options(evaluate: object, every: int | None, patience: int | None, on
         raise ValueError("fit needs evaluate= for every=, and both for patience=.")
 
 
-class _Judge:
+class _Evaluator(Generic[State]):
     """Evaluates states, and keeps the best."""
 
-    def __init__(self, evaluate: Callable[[Any], Any] | None, watch: str | None, maximize: bool, copies: bool) -> None:
+    def __init__(
+        self, evaluate: Callable[[State], object] | None, watch: str | None, maximize: bool, copies_best: bool
+    ) -> None:
         self.evaluate = evaluate
         self.watch = watch
         self.sign = -1 if maximize else 1
-        self.copies = copies  # the best state, which the next step would destroy
-        self.rows: list[dict[str, Tensor]] = []
-        self.best: PyTree = None
+        self.copies_best = copies_best  # whether to copy the best state, as a donating step would destroy it
+        self.evaluations: list[dict[str, Tensor]] = []
+        self.best: State | None = None
         self.lowest = math.inf
         self.since_best = 0
 
-    def judge(self, state: PyTree, steps: int) -> None:
-        if self.evaluate is None or (self.rows and self.rows[-1][_STEP] == steps):
+    def record(self, state: State, steps: int) -> None:
+        if self.evaluate is None or (self.evaluations and self.evaluations[-1][_STEP] == steps):
             return
-        row = mean_over_ranks(state, self._as_row(self.evaluate(state)))
-        watched = self.watch or next(iter(row))
-        if watched not in row:
-            raise unknown("metric", watched, row, " to watch")
-        values = self.sign * row[watched].double()
+        evaluation = mean_over_ranks(state, self._as_metrics(self.evaluate(state)))
+        watched = self.watch or next(iter(evaluation))
+        if watched not in evaluation:
+            raise unknown("metric", watched, evaluation, " to watch")
+        values = self.sign * evaluation[watched].double()
         value = float(torch.where(values.isnan(), math.inf, values).min())
-        self.rows.append({**row, _STEP: torch.tensor(steps)})
+        self.evaluations.append({**evaluation, _STEP: torch.tensor(steps)})
         if self.best is not None and not value < self.lowest:
             self.since_best += 1
             return
-        self.best, self.lowest, self.since_best = copy.deepcopy(state) if self.copies else state, value, 0
+        best = copy.deepcopy(state) if self.copies_best else state
+        self.best, self.lowest, self.since_best = best, value, 0
 
-    def _as_row(self, result: object) -> dict[str, Tensor]:
+    def _as_metrics(self, result: object) -> dict[str, Tensor]:
         named = result if isinstance(result, Mapping) else {"metric": result}
-        if not named or _STEP in named or (self.rows and {*named, _STEP} != self.rows[0].keys()):
+        if not named or _STEP in named or (self.evaluations and {*named, _STEP} != self.evaluations[0].keys()):
             raise ValueError(f"evaluate must give the same names every time, at least one and none called {_STEP!r}.")
-        # A Python float keeps its digits.
+        # A Python float is stored as float64, so that it keeps its digits.
         dtypes = {name: torch.float64 if isinstance(value, float) else None for name, value in named.items()}
-        return {name: torch.as_tensor(x, dtype=dtypes[name]).detach().to("cpu", copy=True) for name, x in named.items()}
+        tensors = {name: torch.as_tensor(value, dtype=dtypes[name]) for name, value in named.items()}
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def metrics(self) -> dict[str, Tensor]:
-        return {name: torch.stack([row[name] for row in self.rows]) for name in self.rows[0]} if self.rows else {}
+        names = self.evaluations[0] if self.evaluations else ()
+        return {name: torch.stack([evaluation[name] for evaluation in self.evaluations]) for name in names}
 
 
-class _Run:
-    def __init__(self, state: PyTree, judge: _Judge, on_step: Callable[[int, Any, Tensor], object] | None) -> None:
+class _FitRun(Generic[State]):
+    """The progress of one call of `fit`, from which a result can be made wherever the loop stops."""
+
+    def __init__(
+        self, state: State, evaluator: _Evaluator[State], on_step: Callable[[int, State, Tensor], object] | None
+    ) -> None:
         self.state = state
-        self.done = 0
-        self.outputs: list[tuple[Tensor, Any]] = []  # the loss and the aux. Only the first `done` count
-        self.judge = judge
+        self.steps_done = 0
+        self.outputs: list[tuple[Tensor, PyTree]] = []  # each step's loss and aux. Ctrl-C may leave one too many
+        self.evaluator = evaluator
         self.on_step = on_step
 
     def loop(
-        self, step: Any, batches: Iterable[Any], progress: bool, every: int | None, patience: int | None, donates: bool
+        self,
+        step: Callable[[State, object], tuple[State, object]],
+        batches: Iterable[object],
+        progress: bool,
+        every: int | None,
+        patience: int | None,
+        donates: bool,
     ) -> None:
         from tqdm import tqdm
 
@@ -191,57 +206,59 @@ class _Run:
         with tqdm(total=total, postfix=_COMPILING, disable=not progress) as bar:
             for batch in batches:
                 with shield():
-                    later, result = step(self.state, batch)
+                    next_state, result = step(self.state, batch)
                     self.outputs.append(_loss_and_aux(result))
-                    self.state, self.done = later, len(self.outputs)
-                if self.done == 1:
+                    self.state, self.steps_done = next_state, len(self.outputs)
+                if self.steps_done == 1:
                     bar.set_postfix_str("")
-                if bar.update():  # a few times a second, as reading from a GPU waits for it
+                if bar.update():  # This is true only a few times a second, as reading a loss waits for the GPU.
                     bar.set_postfix(loss=float(self.outputs[-1][0].nan_to_num(torch.inf).min()), refresh=False)
                 if self.on_step is not None:
-                    self.on_step(self.done, self.state, self.outputs[-1][0].clone())
-                if every and self.done % every == 0:
-                    self.judge.judge(self.state, self.done)
-                if patience and self.judge.since_best >= patience:
+                    self.on_step(self.steps_done, self.state, self.outputs[-1][0].clone())
+                if every and self.steps_done % every == 0:
+                    self.evaluator.record(self.state, self.steps_done)
+                if patience and self.evaluator.since_best >= patience:
                     break
-        self.judge.judge(self.state, self.done)
+        self.evaluator.record(self.state, self.steps_done)
 
-    def result(self, interrupted: bool) -> Fit[Any]:
-        outputs = self.outputs[: self.done]
+    def result(self, interrupted: bool) -> Fit[State]:
+        outputs = self.outputs[: self.steps_done]
         losses = torch.stack([loss for loss, _ in outputs]).cpu() if outputs else torch.empty(0)
         result = Fit(self.state, losses, interrupted)
-        result.metrics = self.judge.metrics()
-        result.best = self.judge.best
+        result.metrics = self.evaluator.metrics()
+        result.best = self.evaluator.best
         result.aux = _stacked([aux for _, aux in outputs])
         return result
 
 
-def _loss_and_aux(result: object) -> tuple[Tensor, Any]:
+def _loss_and_aux(result: object) -> tuple[Tensor, PyTree]:
     if isinstance(result, Tensor):
         return result.detach().clone(), None
     loss, aux = None, None
     if isinstance(result, tuple) and result:
-        loss, aux = result[0], result[1] if len(result) == 2 else result[1:]
+        loss = result[0]
+        aux = result[1] if len(result) == 2 else result[1:]
     if isinstance(result, Mapping):
-        loss, aux = result.get("loss"), {name: value for name, value in result.items() if name != "loss"}
+        loss = result.get("loss")
+        aux = {name: value for name, value in result.items() if name != "loss"}
     if not isinstance(loss, Tensor):
         raise TypeError(f"A step must give the loss, (loss, aux) or a dict with 'loss' in it, not {described(result)}.")
     return loss.detach().clone(), pytree.tree_map(_copied, aux)
 
 
 def _copied(leaf: object) -> object:
-    """An output may be a batch's own memory, which a loader may fill again."""
+    """Copies a leaf of the aux, as it may share memory with a batch that the loader will fill again."""
     if isinstance(leaf, Tensor):
         return leaf.detach().clone()
     return copy.copy(leaf) if is_array(leaf) else leaf
 
 
-def _stacked(outputs: list[Any]) -> Any:
+def _stacked(outputs: list[PyTree]) -> PyTree:
     if all(output is None for output in outputs):
         return None
     try:
-        return pytree.tree_map(lambda *column: torch.stack(list(map(torch.as_tensor, column))), *outputs)
-    except (RuntimeError, TypeError, ValueError):  # they differ in shape or structure, or are not numbers
+        return pytree.tree_map(lambda *column: torch.stack([torch.as_tensor(leaf) for leaf in column]), *outputs)
+    except (RuntimeError, TypeError, ValueError):  # They differ in shape or structure, or are not numbers.
         return outputs
 
 

@@ -1,4 +1,4 @@
-"""Notes the lookups that a loss makes, so that its gradient can be taken by their results and not by whole tables."""
+"""Records the lookups of a loss, so that its gradient is taken with respect to their results, not whole tables."""
 
 from __future__ import annotations
 
@@ -36,11 +36,11 @@ def _level() -> int | None:
 
 @opaque
 def _constant(tensor: Tensor) -> Tensor:
-    """It is a copy, as a model may write to its ids after the lookup."""
+    """Returns a copy without a gradient. It is a copy because a model may write to its ids after the lookup."""
     return as_constant(tensor.clone())
 
 
-class _OneFeature(NamedTuple):
+class _FeatureLookup(NamedTuple):
     name: str
     ids: FeatureIds
     rows: Tensor  # the variable that stands for its result
@@ -59,7 +59,7 @@ class _WholeTable(NamedTuple):
 
 
 class BagCount(NamedTuple):
-    """For one feature in one lookup."""
+    """The number of bags that one feature has in one lookup."""
 
     feature: str
     bags: int
@@ -67,7 +67,10 @@ class BagCount(NamedTuple):
 
 
 class Tape:
-    """It is written to while a loss runs, and read after that."""
+    """Records lookups while a loss runs, and afterwards makes one sparse gradient from those of their results.
+
+    Each result becomes a *variable*, a leaf of autograd's graph that stands for the rows that were read.
+    """
 
     def __init__(self, emb: Embeddings, protection: Protection) -> None:
         self.emb = emb
@@ -75,20 +78,21 @@ class Tape:
         self.is_open = True
         self.is_eager = not torch.compiler.is_compiling()
         self.protection = protection
-        self.by_feature: list[_OneFeature] = []
+        self.by_feature: list[_FeatureLookup] = []
         self.packed: list[_PackedLookup] = []
-        self.whole: list[_WholeTable] = []
-        self.tables: dict[str, Tensor] = {}  # what `table` has given
+        self.whole_tables: list[_WholeTable] = []
+        self.tables: dict[str, Tensor] = {}  # what `table` has returned
 
     def state(self, micro_batch: int) -> Taped:
+        """Returns the embeddings as a loss gets them, with lookups that go to this tape."""
         emb = self.emb
         return Taped(emb._spec, emb._buffers, emb._hyper, emb._counters, self, micro_batch)
 
     def add(self, ids: Packed, rows: dict[str, Tensor] | Tensor, touches_all: bool) -> dict[str, Tensor] | Tensor:
-        """Takes a lookup that has been made, and returns what stands for its result."""
-        found = variables([rows] if isinstance(rows, Tensor) else list(rows.values()))
-        self.packed.append(_PackedLookup(ids, found, isinstance(rows, Tensor), touches_all))
-        return found[0] if isinstance(rows, Tensor) else dict(zip(rows, found, strict=True))
+        """Records a lookup that has already been made, and returns the variables for its result."""
+        leaves = variables([rows] if isinstance(rows, Tensor) else list(rows.values()))
+        self.packed.append(_PackedLookup(ids, leaves, isinstance(rows, Tensor), touches_all))
+        return leaves[0] if isinstance(rows, Tensor) else dict(zip(rows, leaves, strict=True))
 
     def table(self, name: str) -> Tensor:
         if self.is_eager and is_dynamo_compiling():
@@ -99,19 +103,18 @@ class Tape:
         return self.tables[name]
 
     def variable_of_table(self, name: str) -> Tensor:
-        """It is a view of the state. If the loss does not use it, it gets no gradient and costs nothing."""
+        """Returns a variable that is a view of the whole table. It costs nothing if the loss does not use it."""
         (weights,) = variables([self.emb.table(name)])
-        self.whole.append(_WholeTable(name, weights))
+        self.whole_tables.append(_WholeTable(name, weights))
         return weights
 
     def protected(self, view: Tensor, table: str) -> Tensor:
         return self.protection.add(Protected(view, "optimizer's state of table", table))
 
     def lookup(self, ids: Ids, unseen: UnseenRows, joined: bool) -> dict[str, Tensor] | Tensor:
-        """The results are copies of the variables, as a model may write to them."""
-        if (
-            self.is_eager and is_dynamo_compiling()
-        ):  # the loss has compiled a function, whose graph can hold no variable
+        """Looks up and records. It returns copies of the variables, as a model may write to its results."""
+        # An eager loss may call a compiled function, whose graph cannot hold a variable.
+        if self.is_eager and is_dynamo_compiling():
             return torch.compiler.disable(self.lookup)(ids, unseen, joined)
         if not torch.is_grad_enabled():
             return lookup(self.emb, ids, unseen=unseen, joined=joined)
@@ -119,40 +122,42 @@ class Tape:
         if isinstance(ids, Columns):
             return unobserved(self._columns, Columns(ids.names, _constant(ids.ids)), unseen, joined)
         named = _by_name(self.emb, ids)
-        results = unobserved(self._features, named, {name: _as_constants(each) for name, each in named.items()}, unseen)
+        results = unobserved(
+            self._features, named, {name: _as_constants(feature_ids) for name, feature_ids in named.items()}, unseen
+        )
         return torch.cat(list(results.values()), -1) if joined else results
 
     def _columns(self, ids: Columns, unseen: UnseenRows, joined: bool) -> dict[str, Tensor] | Tensor:
         packed = borrowed(self.emb, ids)
         rows = self.add(packed, lookup(self.emb, packed, unseen=unseen, joined=joined), touches_all=False)
-        return rows.clone() if isinstance(rows, Tensor) else {name: each.clone() for name, each in rows.items()}
+        return rows.clone() if isinstance(rows, Tensor) else {name: variable.clone() for name, variable in rows.items()}
 
     def _features(
         self, given: Mapping[str, FeatureIds], constants: Mapping[str, FeatureIds], unseen: UnseenRows
     ) -> dict[str, Tensor]:
-        found = lookup(self.emb, constants, unseen=unseen)
+        pooled = lookup(self.emb, constants, unseen=unseen)
         results = {}
-        for name, variable in zip(found, variables(list(found.values())), strict=True):
-            self.by_feature.append(_OneFeature(name, constants[name], variable))
+        for name, variable in zip(pooled, variables(list(pooled.values())), strict=True):
+            self.by_feature.append(_FeatureLookup(name, constants[name], variable))
             results[name] = with_gradient_for_weights(self.emb, name, given[name], variable, unseen)
         return results
 
     def rows_of_feature(self, name: str, ids: FeatureIds) -> Tensor:
-        """`lookup` for an embedding, which is mostly given one tensor."""
+        """Does `lookup` for one feature, with a fast path for the plain tensor that an `nn.Embedding` is given."""
         if not self.is_eager or type(ids) is not Tensor or not torch.is_grad_enabled():
             return self.lookup({name: ids}, "first", joined=False)[name]  # type: ignore[index]
         self.require_level_of_the_loss()
-        fixed = as_constant(ids.clone())
-        (variable,) = as_variables([rows_of_feature(self.emb, name, fixed, "first")])
-        self.by_feature.append(_OneFeature(name, fixed, variable))
+        constant_ids = as_constant(ids.clone())
+        (variable,) = as_variables([rows_of_feature(self.emb, name, constant_ids, "first")])
+        self.by_feature.append(_FeatureLookup(name, constant_ids, variable))
         return variable.clone()
 
     def rows_of_table(self, table: str, ids: Tensor) -> Tensor:
-        """`rows_of_table` with a gradient. `ids` are the library's own."""
+        """Does `rows_of_table` with a gradient. The library has made `ids`, so they need no conversion."""
         self.require_level_of_the_loss()
-        fixed = _constant(ids)
-        packed = pack_entries(self.emb, plan_key_of_tables(self.emb._key, (table,)), [fixed])
-        (rows,) = variables([rows_of_table(self.emb, table, fixed)])
+        constant_ids = _constant(ids)
+        packed = pack_entries(self.emb, plan_key_of_tables(self.emb._key, (table,)), [constant_ids])
+        (rows,) = variables([rows_of_table(self.emb, table, constant_ids)])
         self.packed.append(_PackedLookup(packed, [rows], is_joined=False, touches_all=True))
         return rows
 
@@ -160,70 +165,73 @@ class Tape:
         if _level() != self.level or not self.is_open:
             raise ValueError(
                 "A loss read its tables inside a vmap or a grad of its own, or after it had returned, where their "
-                "gradient cannot be noted. Look up outside that function, and pass the rows in."
+                "gradient cannot be recorded. Look up outside that function, and pass the rows in."
             )
 
     def variables(self) -> list[Tensor]:
-        found: list[Tensor] = []
+        leaves: list[Tensor] = []
         for packed in self.packed:
-            found += packed.rows
+            leaves += packed.rows
         for call in self.by_feature:
-            found.append(call.rows)
-        for table in self.whole:
-            found.append(table.weights)
-        return found
+            leaves.append(call.rows)
+        for table in self.whole_tables:
+            leaves.append(table.weights)
+        return leaves
 
     def completed(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Takes one for each of `variables`, and puts in zeros where rows count as touched without one."""
+        """Takes a gradient for each of `variables`, and fills in zeros where unused rows still count as touched."""
         completed = list(grads)
-        of_packed = [(rows, call.touches_all) for call in self.packed for rows in call.rows]
-        for place, (rows, is_touched) in enumerate(of_packed):
-            if is_touched and completed[place] is None:
-                completed[place] = torch.zeros_like(rows)
+        packed_rows = [(rows, call.touches_all) for call in self.packed for rows in call.rows]
+        for index, (rows, is_touched) in enumerate(packed_rows):
+            if is_touched and completed[index] is None:
+                completed[index] = torch.zeros_like(rows)
         return completed
 
     def bag_counts(self, is_used: Sequence[bool]) -> list[BagCount]:
-        """Takes a flag for each of `variables`."""
+        """Counts the bags of each feature in each lookup. `is_used` has a flag for each of `variables`."""
         flags = iter(is_used)
         counts = []
         for call in self.packed:
-            own = [next(flags) for _ in call.rows]
+            call_flags = [next(flags) for _ in call.rows]
             entries = zip(_features_of(call.ids._form), unpack(self.emb._key, call.ids), strict=True)
-            for place, (feature, ids) in enumerate(entries):
+            for index, (feature, ids) in enumerate(entries):
                 if feature is not None:
-                    counts.append(BagCount(feature, _bags_in(ids), own[0 if call.is_joined else place]))
+                    counts.append(BagCount(feature, _bags_in(ids), call_flags[0 if call.is_joined else index]))
         return counts + [BagCount(call.name, _bags_in(call.ids), next(flags)) for call in self.by_feature]
 
     def gradient(self, grads: Sequence[Tensor | None]) -> Gradient:
-        """Takes what `completed` gave. A row whose lookup the loss did not use does not count as touched."""
-        rest: Any = iter(grads)
-        parts: list[Gradient] = []
+        """Joins the gradients that `completed` gave.
+
+        A row whose lookup the loss did not use does not count as touched.
+        """
+        remaining: Any = iter(grads)
+        terms: list[Gradient] = []
         entries: list[tuple[str, FeatureIds, Tensor | None]] = []
         for call in self.packed:
-            own = tuple([next(rest) for _ in call.rows])
-            if all([grad is not None for grad in own]):  # noqa: C419  (quicker to trace)
-                parts.append(Gradient((call.ids,), (own[0] if call.is_joined else own,)))
+            call_grads = tuple([next(remaining) for _ in call.rows])
+            if all([grad is not None for grad in call_grads]):  # noqa: C419  (quicker to trace)
+                terms.append(Gradient((call.ids,), (call_grads[0] if call.is_joined else call_grads,)))
             elif not call.is_joined:
-                entries += list(zip(names_of(call.ids._form), unpack(self.emb._key, call.ids), own, strict=True))
-        entries += [(call.name, call.ids, next(rest)) for call in self.by_feature]
+                entries += list(zip(names_of(call.ids._form), unpack(self.emb._key, call.ids), call_grads, strict=True))
+        entries += [(call.name, call.ids, next(remaining)) for call in self.by_feature]
         used: list[Any] = [entry for entry in entries if entry[2] is not None]
-        if used or not parts:
-            form = plan_key_of_features(self.emb._key, tuple([name for name, _, _ in used]))
-            ids = pack_entries(self.emb, form, [each for _, each, _ in used])
-            parts.append(Gradient((ids,), (tuple([grad for _, _, grad in used]),)))
+        if used or not terms:
+            plan_key = plan_key_of_features(self.emb._key, tuple([name for name, _, _ in used]))
+            ids = pack_entries(self.emb, plan_key, [feature_ids for _, feature_ids, _ in used])
+            terms.append(Gradient((ids,), (tuple([grad for _, _, grad in used]),)))
         tables: dict[str, Tensor] = {}
-        for table in self.whole:
-            grad = next(rest)
+        for table in self.whole_tables:
+            grad = next(remaining)
             if grad is not None:
                 tables[table.name] = tables[table.name] + grad if table.name in tables else grad
-        total = sum(parts[1:], parts[0])
+        total = sum(terms[1:], terms[0])
         return total + of_whole_tables(self.emb, tables) if tables else total
 
 
 @static
-def _features_of(form: str) -> tuple[str | None, ...]:
-    """None stands for rows that are taken from a table itself."""
-    return tuple(entry if isinstance(entry, str) else None for entry in entries_of(form))
+def _features_of(plan_key: str) -> tuple[str | None, ...]:
+    """Returns the feature of each entry of a plan, or None for rows that are read from a table directly."""
+    return tuple(entry if isinstance(entry, str) else None for entry in entries_of(plan_key))
 
 
 def _bags_in(ids: FeatureIds) -> int:
@@ -237,7 +245,7 @@ def _by_name(emb: Embeddings, ids: Ids) -> Mapping[str, FeatureIds]:
 
 
 def _as_constants(ids: FeatureIds) -> FeatureIds:
-    """What is not a tensor is left for the lookup to refuse."""
+    """Returns copies of the ids without gradients. What is not a tensor is left for the lookup to refuse."""
     if isinstance(ids, Tensor) and ids.layout != torch.jagged:
         return _constant(ids)
     if isinstance(ids, Tensor):

@@ -1,4 +1,4 @@
-"""The state as a loss gets it: with variables for what trains, containers of its own, and nothing to change."""
+"""Builds the state that a loss gets: with variables for what trains, new containers, and tensors it cannot change."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from .._random.redirect_torch import DrawingFrom
 from .lookup_tape import Tape, variables
 from .train_state import TrainState
 
-_OWN_FIELDS = "embeddings", "dense", "extra"
+_BASE_FIELDS = "embeddings", "dense", "extra"
 
 
 @dataclass(frozen=True)
 class WithExtra:
-    result: Any
+    result: object
     extra: PyTree
 
 
@@ -63,7 +63,7 @@ class TapedDense(Dense):
         return self._tape.params()
 
     @property
-    def slots(self) -> dict[str, Any]:
+    def slots(self) -> dict[str, PyTree]:
         return self._tape.protection.protected_tree(self._tape.dense.slots, "slots")
 
 
@@ -75,9 +75,9 @@ class KeptValue(NamedTuple):
 
 
 class LossTape(Tape):
-    """Also has the rest of what a loss reads, and what it learns of the split modules that it calls."""
+    """A `Tape` that also holds the loss's dense parameters and `extra`, and what its split modules have done."""
 
-    dense: Any  # the state's, if it has one
+    dense: Any  # the state's `Dense`, or None
     has_new_extra = False
 
     def __init__(self, state: TrainState, micro_batch: int, extra: PyTree, drawing: DrawingFrom) -> None:
@@ -86,26 +86,30 @@ class LossTape(Tape):
         self.dense = state.dense
         self.micro_batch = micro_batch
         self.extra = extra  # the latest, which each loss and each call of a split module may replace
-        self.handed_extra = extra  # the containers that a loss has got
-        self.as_handed = extra  # what they held then
-        self.trained: list[Tensor] = []  # the variables
-        self.parameters: list[Protected] = []  # what the loss holds for those, and then for the rest
+        self.handed_extra = extra  # the containers that the loss was given, which it may change
+        self.as_handed = extra  # what those held when it got them
+        self.trained: list[Tensor] = []  # a variable for each dense parameter that trains
+        self.parameters: list[Protected] = []  # what the loss gets for those, and then for the frozen ones
         if state.dense is not None:
             self.trained, self.parameters = protected_parameters(self.protection, state.dense, variables)
         self.protection.used = {}
-        self.aliases: dict[Hashable, Protected] = {}  # of the split modules' own tensors
-        self.stale: dict[Hashable, Protected] = {}  # those of them that the loss must not read from the modules
+        self.aliases: dict[Hashable, Protected] = {}  # what stands in for each tensor of a split module
+        self.stale: dict[Hashable, Protected] = {}  # the aliases that the loss must not read from the module
         self.kept: list[KeptValue] = []
         self.cleanups: list[Callable[[], None]] = []
 
     def params(self) -> PyTree:
-        return None if self.dense is None else assembled(self.dense, [each.tensor for each in self.parameters], ())
+        return (
+            None
+            if self.dense is None
+            else assembled(self.dense, [parameter.tensor for parameter in self.parameters], ())
+        )
 
     def hand_out_extra(self) -> PyTree:
         if self.extra is None:
             return None
         self.as_handed = self.protection.protected_tree(self.extra, "extra")
-        self.handed_extra = pytree.tree_map(_itself, self.as_handed)
+        self.handed_extra = pytree.tree_map(_identity, self.as_handed)
         return self.handed_extra
 
     def train_state(self) -> TrainState:
@@ -115,17 +119,22 @@ class LossTape(Tape):
             dense = TapedDense(dense._spec, dense._buffers, dense._hyper, dense._step, self)
         if type(self.given) is TrainState:
             return TrainState(self.state(self.micro_batch), dense, self.hand_out_extra())
-        names = [field.name for field in dataclasses.fields(self.given) if field.init and field.name not in _OWN_FIELDS]
+        names = [
+            field.name for field in dataclasses.fields(self.given) if field.init and field.name not in _BASE_FIELDS
+        ]
         others = {name: self.protection.protected_tree(getattr(self.given, name), name) for name in names}
         return self.given.replace(
             embeddings=self.state(self.micro_batch), dense=dense, extra=self.hand_out_extra(), **others
         )
 
     def result_of(self, returned: object) -> object:
-        """Takes what one loss has returned. A leaf that it passes on keeps what a split module has made of it."""
+        """Returns a loss's result, and takes the next `extra` if it came with one.
+
+        Where the loss passes a leaf on unchanged, any new value that a split module has given that leaf is kept.
+        """
         if not isinstance(returned, WithExtra):
             return returned
-        extra = _like(self.given.extra, returned.extra)
+        extra = _in_structure_of(self.given.extra, returned.extra)
         self.replace_extra(pytree.tree_map(_newest, extra, self.as_handed, self.extra))
         return returned.result
 
@@ -138,23 +147,23 @@ class LossTape(Tape):
         self.is_open = False
         for cleanup in self.cleanups:
             cleanup()
-        for held in (self.cleanups, self.kept, self.aliases, self.stale, self.protection.protected):
-            held.clear()
+        for container in (self.cleanups, self.kept, self.aliases, self.stale, self.protection.protected):
+            container.clear()
         self.protection.beneath = None
 
 
 def protected_parameters(
     protection: Protection, dense: Dense, as_trained: Callable[[list[Tensor]], list[Tensor]]
 ) -> tuple[list[Tensor], list[Protected]]:
-    """Returns `as_trained` of the parameters that train, and what code is to hold for those and then for the rest."""
+    """Returns `as_trained` of the trained parameters, and the protected tensors for those and then the frozen ones."""
     sources, paths = dense._buffers[0], _paths(dense._key)
     if not paths or not _are_copied_at_once(sources):
         trained, fixed = trained_and_fixed(dense)
         trained = as_trained(trained)
         pairs = zip(protection.handed_out(trained + fixed), paths, strict=True)
         parameters = [Protected(tensor, "parameter", path) for tensor, path in pairs]
-        for each in parameters:
-            protection.add(each)
+        for parameter in parameters:
+            protection.add(parameter)
         return trained, parameters
     copies = tuple(map(copy_of, sources))
     trained, fixed = trained_and_fixed(Dense(dense._spec, (copies,), dense._hyper, dense._step))
@@ -167,28 +176,29 @@ def protected_parameters(
 def _are_copied_at_once(buffers: Sequence[Tensor]) -> bool:
     if torch.compiler.is_compiling() or not is_plain_eager():
         return False
-    return all(type(each) is Tensor and each.is_cpu and is_cheap_to_copy(each) for each in buffers)
+    return all(type(buffer) is Tensor and buffer.is_cpu and is_cheap_to_copy(buffer) for buffer in buffers)
 
 
 @static
 def _paths(key: str) -> tuple[str, ...]:
-    """A leaf of a dict is named by its key alone, as a module names it."""
+    """Returns the parameters' names for messages. A leaf of a dict is named by its key alone, as in a module."""
     spec = DENSE_SPECS[key]
     names = spec.names or [leaf.path for leaf in spec.leaves]
     return tuple([names[leaf] for leaf in (*spec.trained, *spec.fixed)])
 
 
-def _itself(leaf: object) -> object:
+def _identity(leaf: object) -> object:
     return leaf
 
 
 def _newest(returned: object, handed: object, latest: object) -> object:
     if returned is handed:
         return latest
-    return returned.clone() if isinstance(returned, Tensor) else returned  # as it may be a part of the batch
+    return returned.clone() if isinstance(returned, Tensor) else returned  # It may share memory with the batch.
 
 
-def _like(old: PyTree, new: PyTree) -> PyTree:
+def _in_structure_of(old: PyTree, new: PyTree) -> PyTree:
+    """Returns `new` in the containers of `old`, and raises if their structures differ."""
     if old is None:
         raise ValueError(
             "The loss returned a next extra, but the state has none. Start with TrainState(..., extra=...)."

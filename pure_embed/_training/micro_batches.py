@@ -35,7 +35,10 @@ class MicroBatches(Movable):
 
 
 def micro_batches_of(given: PyTree) -> Sequence[PyTree] | None:
-    """Returns None for one batch. A `DataLoader` gives one as a list, with a tensor for each field of an example."""
+    """Returns the micro-batches, or None if `given` is one batch.
+
+    A list with a tensor in it is one batch, because a `DataLoader` gives a list with a tensor for each field.
+    """
     if isinstance(given, MicroBatches):
         batches = given.batches
     elif not isinstance(given, list) or any([isinstance(item, Tensor) for item in given]):  # noqa: C419

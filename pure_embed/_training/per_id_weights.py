@@ -1,4 +1,4 @@
-"""The gradient of the per-id weights that a loss has computed, beside a lookup by the fused kernels."""
+"""Adds the gradient of per-id weights that a loss has computed to a lookup, as the fused kernels give none."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ def with_gradient_for_weights(
     table = _weighted_table(emb._key, name)
     if table is None:
         return pooled.clone()
-    bag, factor = _shares(emb._key, name, ids.values, ids.offsets)
+    bag, factor = _bags_and_factors(emb._key, name, ids.values, ids.offsets)
     rows = rows_of_table(emb, table, torch.where(factor != 0, ids.values, NO_ROW), unseen)
-    return _attached(pooled, ids.weights, rows, bag, factor)
+    return _attach_weights(pooled, ids.weights, rows, bag, factor)
 
 
 @static
@@ -39,29 +39,31 @@ def _weighted_table(key: str, name: str) -> str | None:
 
 
 @opaque
-def _shares(key: str, name: str, values: Tensor, offsets: Tensor) -> list[Tensor]:
-    """Returns each id's row of the result, and what pooling multiplies its weight by. That is 0 if it is left out."""
+def _bags_and_factors(key: str, name: str, values: Tensor, offsets: Tensor) -> list[Tensor]:
+    """Returns each id's row in the result, and the factor by which pooling scales it. That is 0 for an ignored id."""
     feature = SPECS[key].feature(name)
     table = SPECS[key].tables[feature.table]
     position = torch.arange(values.shape[0], device=values.device)
-    counts = position < offsets[-1]
+    is_counted = position < offsets[-1]
     if table.padding_id is not None:
-        counts = counts & (values != table.padding_id)
+        is_counted = is_counted & (values != table.padding_id)
     if not table.keyed:
-        counts = counts & (values >= 0) & (values < table.rows)
+        is_counted = is_counted & (values >= 0) & (values < table.rows)
     if feature.pooling is None:
-        return [position, counts.double()]
-    # Ids past the last bag get a spare one. On a GPU, bad offsets come this far.
+        return [position, is_counted.double()]
+    # Ids past the last bag go to a spare bag. A GPU reports bad offsets only later, so they must do no harm here.
     bags = offsets.shape[0] - 1
     bag = bag_numbers(offsets, values.shape[0]).clamp(min=0)
     if feature.pooling == "sum":
-        return [bag, counts.double()]
-    lengths = torch.zeros(bags + 1, dtype=torch.int64, device=values.device).scatter_add(0, bag, counts.long())
+        return [bag, is_counted.double()]
+    lengths = torch.zeros(bags + 1, dtype=torch.int64, device=values.device).scatter_add(0, bag, is_counted.long())
     length = lengths.gather(0, bag).clamp(min=1).double()
-    return [bag, counts / (length if feature.pooling == "mean" else length.sqrt())]
+    return [bag, is_counted / (length if feature.pooling == "mean" else length.sqrt())]
 
 
 class _Weighting(torch.autograd.Function):
+    """The identity on `pooled`, whose backward pass also gives the gradient of the per-id weights."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -86,6 +88,10 @@ class _Weighting(torch.autograd.Function):
 
 
 @opaque
-def _attached(pooled: Tensor, weights: Tensor, rows: Tensor, bag: Tensor, factor: Tensor) -> Tensor:
-    """To a derivative of the whole step, `pooled` already depends on the weights, so they count only for this one."""
+def _attach_weights(pooled: Tensor, weights: Tensor, rows: Tensor, bag: Tensor, factor: Tensor) -> Tensor:
+    """Returns a copy of `pooled` that has a gradient for the weights.
+
+    For a derivative of the whole step, `pooled` already depends on the weights. Subtracting the constant makes the new
+    dependence count only at the level of the loss.
+    """
     return _Weighting.apply(pooled, weights - as_constant(weights), rows, bag, factor)

@@ -1,4 +1,4 @@
-"""Refuses a loss that reads from a split module itself what a call has only in its copy of that module."""
+"""Refuses a loss that reads a stale value from a split module, as `apply` changes only its copy of the module."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -16,22 +15,25 @@ from .._base.derivative_ends import graph_behind
 from .._base.tracing import opaque, static
 from .loss_tape import KeptValue, LossTape
 
-# These cannot know a user's attribute by name. Following `apply` would also lead into the module's own `forward`.
+# The search skips these, as they cannot name a user's attribute, and `apply` would lead it into the module's `forward`.
 _LIBRARIES = "torch", "numpy", "pure_embed", "pure_embed_kernels", "builtins"
-_MOST_OBJECTS = 5000  # a loss that leads to more has reached some data or a framework
-_MOST_ITEMS = 100  # of a container that may hold functions
+_MAX_OBJECTS = 5000  # A search that finds more has strayed into data or a framework.
+_MAX_ITEMS = 100  # A larger container is taken to hold data, not functions.
 
 
 def names_reachable_from(functions: Iterable[object]) -> set[str]:
-    """Follows closures, globals, and any attribute of those whose name is in the code that has been found so far."""
-    objects = {id(each): each for each in functions}
+    """Returns the names in the code that these functions can reach.
+
+    The search follows closures, globals, and any attribute of those whose name is in the code found so far.
+    """
+    objects = {id(value): value for value in functions}
     names = {"__call__"}
-    while len(objects) < _MOST_OBJECTS:
+    while len(objects) < _MAX_OBJECTS:
         before = len(objects), len(names)
-        for each in list(objects.values()):
-            if isinstance(each, types.FunctionType):
-                names.update(_names_in(each.__code__))
-            objects.update((id(found), found) for found in _referred_to(each, names) if not _is_a_library(found))
+        for value in list(objects.values()):
+            if isinstance(value, types.FunctionType):
+                names.update(_names_in(value.__code__))
+            objects.update((id(found), found) for found in _referred_to(value, names) if not _is_a_library(found))
         if before == (len(objects), len(names)):
             break
     return names
@@ -53,8 +55,8 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 def _referred_to(value: object, names: set[str]) -> Iterable[object]:
     if isinstance(value, types.FunctionType):
-        own_globals = [value.__globals__.get(name) for name in _names_in(value.__code__)]
-        return *own_globals, *closed_over(value), *(value.__defaults__ or ())
+        used_globals = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        return *used_globals, *closed_over(value), *(value.__defaults__ or ())
     if isinstance(value, functools.partial):
         return value.func, *value.args, *value.keywords.values()
     if isinstance(value, types.MethodType):
@@ -62,7 +64,7 @@ def _referred_to(value: object, names: set[str]) -> Iterable[object]:
     if isinstance(value, property | staticmethod | classmethod):
         return [value.fget if isinstance(value, property) else value.__func__]
     if isinstance(value, dict | list | tuple):
-        return () if len(value) > _MOST_ITEMS else list(value.values() if isinstance(value, dict) else value)
+        return () if len(value) > _MAX_ITEMS else list(value.values() if isinstance(value, dict) else value)
     return [inspect.getattr_static(value, name, None) for name in names]
 
 
@@ -71,8 +73,8 @@ def _is_a_library(value: object) -> bool:
         return False
     if isinstance(value, types.ModuleType):
         return value.__name__.partition(".")[0] in _LIBRARIES
-    home = value if isinstance(value, types.FunctionType | type) else type(value)
-    return str(home.__module__).partition(".")[0] in _LIBRARIES
+    function_or_class = value if isinstance(value, types.FunctionType | type) else type(value)
+    return str(function_or_class.__module__).partition(".")[0] in _LIBRARIES
 
 
 ADVICE = (
@@ -82,9 +84,9 @@ ADVICE = (
 
 
 class LossCode:
-    """Reading an attribute of Python leaves no trace, so all that shows it is its name in the code."""
+    """The names that a loss's code uses. Reading a Python attribute leaves no trace, so only its name shows it."""
 
-    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+    def __init__(self, functions: Sequence[Callable[..., object]]) -> None:
         self.functions = functions
 
     @functools.cached_property
@@ -102,7 +104,10 @@ def _is_named_in_a_trace(identity: int, path: str) -> bool:
 
 
 def refuse_stale_reads(tape: LossTape, results: list[Tensor], code: LossCode | None) -> None:
-    """`results` are the tensors that the loss has returned. A loss that was made inside a trace has no `code`."""
+    """Raises if the loss has read a stale tensor, names a stale attribute, or misses a loss term of the module.
+
+    `results` are the tensors that the loss has returned. A loss that was made inside a trace has no `code`.
+    """
     protection = tape.protection
     used = {**(protection.used or {}), **{protection.key(result): None for result in results}}
     for key, stale in tape.stale.items():

@@ -32,12 +32,12 @@ from .micro_batches import micro_batches_of
 from .train_state import TrainState, step_key
 from .value_and_grad import Examples, added, scaled, stepped, unless_skipped
 
-# A step's key has 32 bits. These give it others, far from the `key + 1` and `key + 2` that a loss may use.
-_FOR_SAMPLE, _FOR_TORCH_IN_SAMPLE = 2 << 40, 3 << 40
+# These are added to a step's 32-bit key for `sample`. They are far from the `key + 1` or `key + 2` that a loss may use.
+_SAMPLE_KEY_OFFSET, _SAMPLE_TORCH_KEY_OFFSET = 2 << 40, 3 << 40
 
 
 def make_step(
-    loss_fn: Callable[..., Any] | Sequence[Callable[..., Any]],
+    loss_fn: Callable[..., object] | Sequence[Callable[..., object]],
     *,
     takes_state: bool = False,
     has_aux: bool = False,
@@ -47,9 +47,9 @@ def make_step(
     skip_nonfinite: bool = False,
     tied: Sequence[str] = (),
     joined: bool = False,
-    sample: Callable[[Tensor, Any], Any] | None = None,
+    sample: Callable[[Tensor, PyTree], PyTree] | None = None,
     examples: Examples = None,
-) -> Callable[[TrainState, Any], tuple[TrainState, Any]]:
+) -> Callable[[TrainState, PyTree], tuple[TrainState, Any]]:
     """The pure function `step(state, batch) -> (state, loss)`.
 
     The step looks the batch's ids up, differentiates the loss, and updates the tables and the dense parameters. The
@@ -93,7 +93,7 @@ def make_step(
     if sample is not None and not callable(sample):
         raise TypeError(f"sample must be a function of a key and a batch, not {sample!r}.")
     losses = list(loss_fn) if isinstance(loss_fn, Sequence) else [loss_fn]
-    if not losses or not all(callable(each) for each in losses):
+    if not losses or not all(callable(function) for function in losses):
         raise TypeError(f"loss_fn must be a function or a list of functions, not {loss_fn!r}.")
     for name, value in (("clip_norm", clip_norm), ("loss_scale", loss_scale)):
         if value is not None and not 0 < value < math.inf:
@@ -102,51 +102,52 @@ def make_step(
         raise ValueError("With takes_state the loss makes its own lookups, so pass joined=True to pe.lookup.")
     tied = (tied,) if isinstance(tied, str) else tuple(tied)
     has_several_losses = isinstance(loss_fn, Sequence)
-    how = Differentiator(losses, has_aux, loss_scale)
+    differentiator = Differentiator(losses, has_aux, loss_scale)
     seeded_sample = SeededIfNeeded()
 
     def keywords_of(tape: LossTape) -> dict[str, object]:
         keywords: dict[str, object] = {"key": unobserved(step_key, tape.emb, tape.micro_batch)} if with_key else {}
         return keywords | {"tables": {name: tape.table(name) for name in tied}} if tied else keywords
 
-    def of_the_state(batch: PyTree) -> Losses:
+    def losses_of_state(batch: PyTree) -> Losses:
         return lambda tape: [
-            tape.result_of(each(unobserved(tape.train_state), batch, **keywords_of(tape))) for each in losses
+            tape.result_of(function(unobserved(tape.train_state), batch, **keywords_of(tape))) for function in losses
         ]
 
-    def of_rows(emb: Embeddings, batch: object) -> Losses:
+    def losses_of_rows(emb: Embeddings, batch: object) -> Losses:
         if not isinstance(batch, Batch):
             expected = "A step takes a pe.Batch or a list of them" if sample is None else "sample must give a pe.Batch"
             raise TypeError(f"{expected}, not {described(batch)}. With takes_state=True, a batch can be any pytree.")
         ids = borrowed(emb, batch.ids)
-        found = lookup(emb, ids, joined=joined)
+        pooled = lookup(emb, ids, joined=joined)
 
-        def run(tape: LossTape) -> list[Any]:
-            rows, results = unobserved(tape.add, ids, found, True), []
-            for each in losses:
+        def run(tape: LossTape) -> list[object]:
+            rows = unobserved(tape.add, ids, pooled, True)
+            results = []
+            for function in losses:
                 keywords = keywords_of(tape)
                 if tape.extra is not None:
                     keywords["extra"] = unobserved(tape.hand_out_extra)
-                own_rows = rows if isinstance(rows, Tensor) else dict(rows)
-                results.append(tape.result_of(each(tape.params(), own_rows, batch.inputs, **keywords)))
+                activations = rows if isinstance(rows, Tensor) else dict(rows)
+                results.append(tape.result_of(function(tape.params(), activations, batch.inputs, **keywords)))
             return results
 
         return run
 
-    def differentiate(state: TrainState, given: PyTree, number: int, extra: PyTree) -> Outcome:
+    def differentiate(state: TrainState, given: PyTree, micro_batch: int, extra: PyTree) -> Outcome:
         emb = state.embeddings
-        batch = given if sample is None else _sampled(sample, step_key(emb, number), given, seeded_sample)
-        run = of_the_state(batch) if takes_state else of_rows(emb, batch)
-        outcome = Objective(how, run, state, batch, micro_batch=number, extra=extra).outcome()
+        batch = given if sample is None else _sampled(sample, step_key(emb, micro_batch), given, seeded_sample)
+        run = losses_of_state(batch) if takes_state else losses_of_rows(emb, batch)
+        outcome = Objective(differentiator, run, state, batch, micro_batch=micro_batch, extra=extra).outcome()
         if not is_sharded(emb._key):
             return outcome
         return across_ranks.over_all_ranks(state, outcome, batch, examples(batch) if callable(examples) else examples)
 
-    def over_batches(state: TrainState, batches: Sequence[PyTree]) -> tuple[list[Outcome], _Gradients, Tensor]:
+    def over_batches(state: TrainState, batches: Sequence[PyTree]) -> tuple[list[Outcome], _StepGradients, Tensor]:
         outcomes = [differentiate(state, batches[0], 0, state.extra)]
-        grads, loss = _Gradients(outcomes[0].sparse, outcomes[0].dense), outcomes[0].loss
-        for number in range(1, len(batches)):
-            outcomes.append(differentiate(state, batches[number], number, outcomes[-1].extra))
+        grads, loss = _StepGradients(outcomes[0].sparse, outcomes[0].dense), outcomes[0].loss
+        for micro_batch in range(1, len(batches)):
+            outcomes.append(differentiate(state, batches[micro_batch], micro_batch, outcomes[-1].extra))
             grads, loss = grads.plus(outcomes[-1]), loss + outcomes[-1].loss
         if len(batches) > 1 or loss_scale is not None:
             grads = grads.times(1 / (len(batches) * (loss_scale or 1)))
@@ -168,18 +169,22 @@ def make_step(
             if not is_dynamo_compiling() and is_batched(where) and is_tracked([loss]):
                 outcomes, grads, loss = over_batches(*_detached_in_skipping_members(where, (state, batches)))
             loss = unless_skipped(where, loss)
-        is_random = takes_state or with_key or sample is not None or any([each.has_drawn for each in outcomes])  # noqa: C419
-        later = stepped(state, grads.sparse, grads.dense, outcomes[-1].extra, where=where, is_random=is_random)
+        is_random = takes_state or with_key or sample is not None or any([outcome.has_drawn for outcome in outcomes])  # noqa: C419
+        next_state = stepped(state, grads.sparse, grads.dense, outcomes[-1].extra, where=where, is_random=is_random)
         if not has_aux:
-            return later, loss
-        aux = [each.aux if has_several_losses else each.aux[0] for each in outcomes]
-        return later, (loss, aux[0] if micro_batches is None else aux)
+            return next_state, loss
+        aux = [outcome.aux if has_several_losses else outcome.aux[0] for outcome in outcomes]
+        return next_state, (loss, aux[0] if micro_batches is None else aux)
 
     return step
 
 
 def _detached_in_skipping_members(where: Tensor, inputs: PyTree) -> PyTree:
-    """Under vmap a loss stays in the graph if any member needs it. So the NaN of the others is stopped before it."""
+    """Detaches the inputs of the members that skip this step.
+
+    Under vmap, a loss stays in the graph if any member needs it. The NaN of a skipping member would then reach the
+    derivative, so it is cut off at the inputs.
+    """
 
     def detached(leaf: Tensor) -> Tensor:
         return torch.where(where, leaf, leaf.detach()) if leaf.is_floating_point() and is_tracked([leaf]) else leaf
@@ -188,30 +193,30 @@ def _detached_in_skipping_members(where: Tensor, inputs: PyTree) -> PyTree:
 
 
 def _sampled(sample: Callable[[Tensor, PyTree], PyTree], key: Tensor, batch: PyTree, seeded: SeededIfNeeded) -> PyTree:
-    def for_torch() -> Tensor:
-        return key + _FOR_TORCH_IN_SAMPLE
+    def torch_key() -> Tensor:
+        return key + _SAMPLE_TORCH_KEY_OFFSET
 
     def run() -> PyTree:
-        drawing = DrawingFrom(for_torch)
+        drawing = DrawingFrom(torch_key)
         with drawing:
-            sampled = sample(key + _FOR_SAMPLE, batch)
+            sampled = sample(key + _SAMPLE_KEY_OFFSET, batch)
         drawing.refuse_unseen_draws()
         return sampled
 
-    return run() if is_dynamo_compiling() else seeded(run, for_torch)
+    return run() if is_dynamo_compiling() else seeded(run, torch_key)
 
 
-class _Gradients(NamedTuple):
-    """Unlike `Gradients`, it has only the dense parameters that train, so frozen ones cost nothing."""
+class _StepGradients(NamedTuple):
+    """The gradients inside a step. Unlike `Gradients`, it leaves out frozen parameters, so those cost nothing."""
 
     sparse: Gradient
     dense: list[Tensor]
 
-    def plus(self, other: Outcome) -> _Gradients:
-        return _Gradients(self.sparse + other.sparse, added(self.dense, other.dense))
+    def plus(self, other: Outcome) -> _StepGradients:
+        return _StepGradients(self.sparse + other.sparse, added(self.dense, other.dense))
 
-    def times(self, factor: float | Tensor) -> _Gradients:
-        return _Gradients(self.sparse * factor, scaled(self.dense, factor))
+    def times(self, factor: float | Tensor) -> _StepGradients:
+        return _StepGradients(self.sparse * factor, scaled(self.dense, factor))
 
     def norm(self, emb: Embeddings) -> Tensor:
         total = sparse.norm(emb, self.sparse).square()
@@ -221,4 +226,4 @@ class _Gradients(NamedTuple):
 
     def are_finite(self, emb: Embeddings, loss: Tensor) -> Tensor:
         finite = sparse.is_finite(self.sparse) & sparse.all_finite([loss, *pytree.tree_leaves(self.dense)])
-        return across_ranks.everywhere(emb, finite) if is_sharded(emb._key) else finite
+        return across_ranks.true_on_all_ranks(emb, finite) if is_sharded(emb._key) else finite

@@ -1,4 +1,4 @@
-"""The whole of a model, as a step takes and returns it."""
+"""`TrainState`, which holds all that a step changes, and the random key that each step draws from."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from .._dense.state import Dense
 from .._tables.spec import SPECS
 from .._tables.state import Embeddings, HoldsEmbeddings
 
-_PAST_ALL_RANKS = 1 << 12
-_KEYS = noise.salt("the keys of a step")
+_MAX_RANKS = 1 << 12  # so that a rank and a count of skipped steps fit in one number
+_KEY_SALT = noise.salt("the keys of a step")
 
 
 @node(takes_axes=True)
@@ -63,34 +63,39 @@ class TrainState(HoldsEmbeddings, Movable, Displayed):
         for leaf in pytree.tree_leaves(self.extra):
             if isinstance(leaf, Tensor) and leaf.layout != torch.strided:  # torch cannot deep-copy all such layouts
                 memo.setdefault(id(leaf), leaf.clone())
-        later = copy.copy(self)
-        vars(later).update(copy.deepcopy(vars(self), memo))
-        return later
+        copied = copy.copy(self)
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
     def _sheets(self) -> list[Sheet]:
         sheets = [Sheet(type(self).__name__)]
         for field in dataclasses.fields(self):
-            part = getattr(self, field.name)
-            if part is not None:  # a tree_map may have put anything here
-                sheets += part._sheets() if isinstance(part, Displayed) else [describe_leaves(field.name, part)]
+            value = getattr(self, field.name)
+            if value is not None:  # A tree_map may have put anything here.
+                sheets += value._sheets() if isinstance(value, Displayed) else [describe_leaves(field.name, value)]
         return sheets
 
 
 def step_key(emb: Embeddings, micro_batch: int) -> Tensor:
-    counts = [emb._counters[..., place] for place in (SEED, STEP, SKIPPED_STEPS)]
+    """Returns the key of the next step, which differs for each rank, micro-batch and retry after a skip."""
+    counts = [emb._counters[..., index] for index in (SEED, STEP, SKIPPED_STEPS)]
     is_one_on_the_host = is_on_the_host(emb._counters) and emb._counters.dim() == 1
-    seed, step, skipped = map(int, counts) if is_one_on_the_host else counts  # Python mixes a number far more quickly
-    rank_and_try = _rank(emb._key) + skipped * _PAST_ALL_RANKS
-    key = noise.absorb(noise.absorb(noise.step_key(seed, step), _KEYS + rank_and_try), micro_batch)
+    # Hashing Python integers is far quicker than hashing tensors of one element.
+    seed, step, skipped = map(int, counts) if is_one_on_the_host else counts
+    rank_and_retry = _rank(emb._key) + skipped * _MAX_RANKS
+    key = noise.absorb(noise.absorb(noise.step_key(seed, step), _KEY_SALT + rank_and_retry), micro_batch)
     return torch.full((), key, device=emb.device) if is_one_on_the_host else key
 
 
 def with_skip_counted(emb: Embeddings, where: Tensor) -> Embeddings:
-    """A step that was skipped must not draw the same numbers again, or it might be skipped for ever."""
+    """Counts a skipped step where `where` is false, and otherwise resets that count.
+
+    The count goes into the key. If a skipped step drew the same numbers again, it might be skipped for ever.
+    """
     counters = emb._counters
     skipped = torch.where(where, 0, counters[SKIPPED_STEPS] + 1)
-    is_its_place = torch.arange(len(counters), device=counters.device) == len(counters) + SKIPPED_STEPS
-    return Embeddings(emb._spec, emb._buffers, emb._hyper, torch.where(is_its_place, skipped, counters))
+    is_skip_counter = torch.arange(len(counters), device=counters.device) == len(counters) + SKIPPED_STEPS
+    return Embeddings(emb._spec, emb._buffers, emb._hyper, torch.where(is_skip_counter, skipped, counters))
 
 
 @static

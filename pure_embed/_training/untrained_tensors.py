@@ -1,4 +1,4 @@
-"""Finds what a loss depends on that a step would not train, by going back through autograd's graph."""
+"""Finds tensors that a loss depends on but a step would not train, by walking autograd's graph."""
 
 from __future__ import annotations
 
@@ -21,46 +21,51 @@ from .._tables.spec import SPECS
 
 
 def held_leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Leaves out those that only the graph refers to, as is so for the input of a gradient penalty.
+    """Returns the leaves of the results' graph that something besides the graph refers to.
 
-    Nobody can train one of those, or take a derivative by it.
+    Nobody can train or differentiate by a leaf that only the graph holds, such as the input of a gradient penalty.
     """
     leaves = leaves_behind(results, not_behind)
-    return [leaf for leaf, count in zip(leaves, _references(leaves), strict=True) if count > _references_if_unheld()]
+    return [leaf for leaf, count in zip(leaves, _reference_counts(leaves), strict=True) if count > _count_if_unheld()]
 
 
-def _references(leaves: list[Tensor]) -> list[int]:
+def _reference_counts(leaves: list[Tensor]) -> list[int]:
     return list(map(sys.getrefcount, leaves))
 
 
 @functools.cache
 @in_plain_torch
-def _references_if_unheld() -> int:
+def _count_if_unheld() -> int:
+    """Returns the reference count of a leaf that only its graph holds, which depends on the version of Python."""
     with torch.enable_grad():
         result = torch.ones((), device="cpu", requires_grad=True).clone()
-    return _references(leaves_behind([result]))[0]
+    return _reference_counts(leaves_behind([result]))[0]
 
 
 @opaque
-def refuse_strays(key: str, results: list[Tensor], of_the_state: list[Tensor], of_the_batch: list[Tensor]) -> None:
-    """Takes results that autograd follows beyond the step. Each later state would hold the graph of all before it.
+def refuse_untrained_tensors(
+    key: str, results: list[Tensor], state_tensors: list[Tensor], batch_tensors: list[Tensor]
+) -> None:
+    """Raises or warns if the results depend on a tensor from outside the state that requires grad.
 
-    That is meant where a derivative of training is being taken. Only `torch.func` says so beforehand, so a tensor that
-    a later `backward` may be for gets a warning. A parameter of a module that the loss calls by itself never is one.
+    Each later state would then hold the graph of all steps before it. That is intended when training is being
+    differentiated, but only `torch.func` says so in advance. So a tensor that a later `backward` may be meant for gets
+    a warning. A parameter of a module that the loss calls directly is always a mistake, and raises.
     """
-    plain = list(map(without_transforms, results))
-    state, batch = list(map(without_transforms, of_the_state)), list(map(without_transforms, of_the_batch))
+    plain = [without_transforms(tensor) for tensor in results]
+    state = [without_transforms(tensor) for tensor in state_tensors]
+    batch = [without_transforms(tensor) for tensor in batch_tensors]
     if not leaves_behind(plain, [*state, *batch]) and not _parameters_behind(batch, state):
         return
-    meant = [*state, *_variables_of_transforms([*results, *of_the_batch])]
-    _refuse_parameters(key, leaves_behind(plain, [*meant, *batch]))
-    for leaf in held_leaves_behind(plain, [*meant, *batch]):
+    intended = [*state, *_variables_of_transforms([*results, *batch_tensors])]
+    _refuse_parameters(key, leaves_behind(plain, [*intended, *batch]))
+    for leaf in held_leaves_behind(plain, [*intended, *batch]):
         _warn(
             f"The loss closes over {described(leaf)} that requires grad. No step trains it, and each state keeps the "
             "graph of all before it. To train it, add it to pe.dense.init. To differentiate the training by it, put "
             "it in the state's extra. Otherwise detach it."
         )
-    for leaf in _parameters_behind(batch, meant):
+    for leaf in _parameters_behind(batch, intended):
         _warn(
             f"The batch was computed from an nn.Parameter of shape {list(leaf.shape)}. No step trains it, and each "
             "state keeps the graph of all before it. Unless you differentiate the training by it, detach the batch."
@@ -68,7 +73,7 @@ def refuse_strays(key: str, results: list[Tensor], of_the_state: list[Tensor], o
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)  # from this one line, so that Python shows each message once
+    warnings.warn(message, stacklevel=1)  # All come from this line, so Python shows each message once.
 
 
 def _parameters_behind(batch: Sequence[Tensor], not_behind: Sequence[Tensor]) -> list[Tensor]:
@@ -78,16 +83,16 @@ def _parameters_behind(batch: Sequence[Tensor], not_behind: Sequence[Tensor]) ->
 
 def _variables_of_transforms(tensors: Sequence[Tensor]) -> list[Tensor]:
     wrapped = [level for tensor in tensors for level in at_each_level(tensor)[:-1]]
-    return list(map(without_transforms, leaves_behind(wrapped)))
+    return [without_transforms(leaf) for leaf in leaves_behind(wrapped)]
 
 
 def _refuse_parameters(key: str, leaves: Sequence[Tensor]) -> None:
     for leaf in leaves:
         if isinstance(leaf, nn.Parameter):
-            raise _stray_parameter(key, leaf)
+            raise _untrained_parameter_error(key, leaf)
 
 
-def _stray_parameter(key: str, parameter: Tensor) -> ValueError:
+def _untrained_parameter_error(key: str, parameter: Tensor) -> ValueError:
     message = (
         f"The loss reads an nn.Parameter of shape {list(parameter.shape)} that is no part of the state, so no step "
         "would train it. Run a split module as apply(state, ...), and read its parameters in a function that you pass "

@@ -57,7 +57,7 @@ class Gradients:
         return Gradients(self.embeddings + other.embeddings, dense, self.extra if other.extra is None else other.extra)
 
     def __radd__(self, other: int) -> Gradients:
-        """For `sum`, which starts from 0."""
+        """Lets `sum` add gradients, as that starts from 0."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __sub__(self, other: Gradients) -> Gradients:
@@ -77,17 +77,19 @@ class Gradients:
         return self * (1 / divisor)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Gradients:
+    def __torch_function__(
+        cls, function: object, types: object, args: Sequence[object] = (), kwargs: object = None
+    ) -> Gradients:
         return sparse.scaled_by_operator(cls, function, args)
 
 
 def _widened(grad: Tensor) -> Tensor:
-    """In half precision a sum would lose its small terms, and unscaling would undo what a loss scale had saved."""
+    """Converts to at least float32. In half precision, sums lose small terms and unscaling underflows again."""
     return grad.to(torch.promote_types(grad.dtype, torch.float32))
 
 
 def added(first: PyTree, second: PyTree) -> PyTree:
-    return pytree.tree_map(lambda mine, theirs: _widened(mine) + theirs, first, second)
+    return pytree.tree_map(lambda left, right: _widened(left) + right, first, second)
 
 
 def scaled(dense: PyTree, factor: float | Tensor) -> PyTree:
@@ -95,7 +97,7 @@ def scaled(dense: PyTree, factor: float | Tensor) -> PyTree:
 
 
 def value_and_grad(
-    function: Callable[..., Any], *, has_aux: bool = False, examples: Examples = None
+    function: Callable[..., object], *, has_aux: bool = False, examples: Examples = None
 ) -> Callable[..., tuple[Any, Gradients]]:
     """The function `(state, *args) -> (loss, gradients)`, for a loss that looks rows up wherever it likes.
 
@@ -122,22 +124,24 @@ def value_and_grad(
     """
     if not callable(function):
         raise TypeError(f"value_and_grad takes a function, not {function!r}.")
-    how = Differentiator([function], has_aux, scale=None)
+    differentiator = Differentiator([function], has_aux, scale=None)
 
     @tidied_if_interrupted
     def differentiated(state: TrainState | Embeddings, *args: object, **kwargs: object) -> tuple[Any, Gradients]:
-        whole = _as_train_state(state)
+        train_state = _as_train_state(state)
 
-        def losses(tape: LossTape) -> list[Any]:
-            given = tape.train_state() if whole is state else tape.state(micro_batch=0)
+        def losses(tape: LossTape) -> list[object]:
+            given = tape.train_state() if train_state is state else tape.state(micro_batch=0)
             return [tape.result_of(function(given, *args, **kwargs))]
 
-        outcome = Objective(how, losses, whole, (args, kwargs), micro_batch=0, extra=whole.extra).outcome()
-        if is_sharded(whole.embeddings._key):
+        outcome = Objective(
+            differentiator, losses, train_state, (args, kwargs), micro_batch=0, extra=train_state.extra
+        ).outcome()
+        if is_sharded(train_state.embeddings._key):
             outcome = across_ranks.over_all_ranks(
-                whole, outcome, (args, kwargs), examples(*args, **kwargs) if callable(examples) else examples
+                train_state, outcome, (args, kwargs), examples(*args, **kwargs) if callable(examples) else examples
             )
-        dense = None if whole.dense is None else gradients_by_leaf(whole.dense, outcome.dense)
+        dense = None if train_state.dense is None else gradients_by_leaf(train_state.dense, outcome.dense)
         next_extra = outcome.extra if outcome.has_new_extra else None
         grads = Gradients(sparse.guarded(outcome.sparse), dense, next_extra)
         return (outcome.loss, outcome.aux[0]) if has_aux else outcome.loss, grads
@@ -167,40 +171,41 @@ def apply_gradients(state: State, grads: Gradients, *, where: Tensor | None = No
         >>> pe.apply_gradients(emb, 4 * grads).table("t")[1].item()
         -2.0
     """
-    whole = _as_train_state(state)
+    train_state = _as_train_state(state)
     if not isinstance(grads, Gradients):
         raise TypeError(f"apply_gradients takes what pe.value_and_grad gave, not {described(grads)}.")
-    if (whole.dense is None) != (grads.dense is None):
+    if (train_state.dense is None) != (grads.dense is None):
         raise ValueError("Only one of the state and the gradients has a dense part, so they do not belong together.")
-    dense = [] if whole.dense is None else summed_over_ties(whole.dense, grads.dense)
-    if dense and is_sharded(whole.embeddings._key):
-        dense = across_ranks.equal_on_all_ranks(whole.embeddings, dense)
-    extra = whole.extra if grads.extra is None else grads.extra
-    later = stepped(whole, grads.embeddings, dense, extra, where=where, is_random=True)
-    return later if whole is state else later.embeddings  # type: ignore[return-value]
+    dense = [] if train_state.dense is None else summed_over_ties(train_state.dense, grads.dense)
+    if dense and is_sharded(train_state.embeddings._key):
+        dense = across_ranks.equal_on_all_ranks(train_state.embeddings, dense)
+    extra = train_state.extra if grads.extra is None else grads.extra
+    next_state = stepped(train_state, grads.embeddings, dense, extra, where=where, is_random=True)
+    return next_state if train_state is state else next_state.embeddings  # type: ignore[return-value]
 
 
 def stepped(
     state: TrainState,
-    of_tables: Gradient,
-    of_dense: Sequence[Tensor],
+    sparse_grad: Gradient,
+    dense_grads: Sequence[Tensor],
     extra: PyTree,
     *,
     where: Tensor | None,
     is_random: bool,
 ) -> TrainState:
-    """`of_dense` has a gradient for each parameter that trains."""
-    embeddings = sparse.update(state.embeddings, of_tables, where=where)
+    """Returns the state after one update. `dense_grads` has a gradient for each parameter that trains."""
+    embeddings = sparse.update(state.embeddings, sparse_grad, where=where)
     if where is not None and is_random:
         embeddings = with_skip_counted(embeddings, where)
-    dense = None if state.dense is None else update_trained(state.dense, of_dense, where)
-    extra = _kept_unless(where, extra, state.extra)
+    dense = None if state.dense is None else update_trained(state.dense, dense_grads, where)
+    extra = _new_unless_skipped(where, extra, state.extra)
     if type(state) is TrainState:
         return TrainState(embeddings, dense, extra)
     return state.replace(embeddings=embeddings, dense=dense, extra=extra)
 
 
-def _kept_unless(where: Tensor | None, new: PyTree, old: PyTree) -> PyTree:
+def _new_unless_skipped(where: Tensor | None, new: PyTree, old: PyTree) -> PyTree:
+    """Returns `new` if `where` is true or None, and otherwise the values of `old`."""
     if where is None or old is None:
         return new
     return pytree.tree_map(

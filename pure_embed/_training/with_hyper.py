@@ -23,7 +23,7 @@ from .._tables.state import Embeddings, embeddings_of
 from .train_state import TrainState
 
 State = TypeVar("State", bound=Embeddings | Dense | TrainState)
-_OF_DENSE, _OF_EXTRA = "dense_", "extra_"
+_DENSE_PREFIX, _EXTRA_PREFIX = "dense_", "extra_"
 
 
 def with_hyper(state: State, **values: object) -> State:
@@ -51,7 +51,7 @@ def with_hyper(state: State, **values: object) -> State:
 
 def _with_values(state: PyTree, values: dict[str, Any]) -> Any:
     if isinstance(state, TrainState):
-        return _of_train_state(state, values)
+        return _train_state_with(state, values)
     if not isinstance(state, (Dense, Embeddings)):
         raise TypeError(f"with_hyper takes a TrainState, or its .embeddings or .dense, not {described(state)}.")
     if isinstance(values.get("betas"), Mapping):
@@ -65,48 +65,48 @@ def _with_values(state: PyTree, values: dict[str, Any]) -> Any:
     targets = []
     numbers = []
     for name, value in values.items():
-        for table, each in value.items() if isinstance(value, Mapping) else [(None, value)]:
+        for table, number in value.items() if isinstance(value, Mapping) else [(None, value)]:
             targets.append((name, table))
-            numbers.append(traceable(each))
-    hyper = _set(state._key, state._hyper, targets, numbers)
+            numbers.append(traceable(number))
+    hyper = _with_hyper_values(state._key, state._hyper, targets, numbers)
     return Embeddings(state._spec, state._buffers, tuple(hyper), state._counters)
 
 
-def _of_train_state(state: TrainState, values: Mapping[str, object]) -> TrainState:
-    of_tables = {}
-    of_dense = {}
+def _train_state_with(state: TrainState, values: Mapping[str, object]) -> TrainState:
+    table_values = {}
+    dense_values = {}
     extra = state.extra
     for name, value in values.items():
-        if _is_of_a_table(state.embeddings._key, name) or not name.startswith((_OF_DENSE, "extra")):
-            of_tables[name] = value
-        elif name.startswith(_OF_DENSE):
-            of_dense[name[len(_OF_DENSE) :]] = value
+        if _is_table_hyper(state.embeddings._key, name) or not name.startswith((_DENSE_PREFIX, "extra")):
+            table_values[name] = value
+        elif name.startswith(_DENSE_PREFIX):
+            dense_values[name[len(_DENSE_PREFIX) :]] = value
         else:
             extra = _with_entry(extra, name, value, state.embeddings.step)
     dense = state.dense
-    if of_dense and dense is None:
-        raise ValueError(f"This state has no dense parameters, so it has no {_OF_DENSE}{next(iter(of_dense))}.")
-    if of_dense and dense is not None:
-        dense = with_hyper(dense, **of_dense)
-    return state.replace(embeddings=with_hyper(state.embeddings, **of_tables), dense=dense, extra=extra)
+    if dense_values and dense is None:
+        raise ValueError(f"This state has no dense parameters, so it has no {_DENSE_PREFIX}{next(iter(dense_values))}.")
+    if dense_values and dense is not None:
+        dense = with_hyper(dense, **dense_values)
+    return state.replace(embeddings=with_hyper(state.embeddings, **table_values), dense=dense, extra=extra)
 
 
 @static
-def _is_of_a_table(key: str, name: str) -> bool:
+def _is_table_hyper(key: str, name: str) -> bool:
     return any(name in group.usage.hyper for group in SPECS[key].groups)
 
 
-def _with_entry(extra: PyTree, name: str, value: object, step: Tensor) -> Any:
+def _with_entry(extra: PyTree, name: str, value: object, step: Tensor) -> PyTree:
     if name == "extra":
-        return _like(extra, value, name, step)
-    entry = name[len(_OF_EXTRA) :]
+        return _converted_like(extra, value, name, step)
+    entry = name[len(_EXTRA_PREFIX) :]
     if not isinstance(extra, Mapping) or entry not in extra:
         raise unknown("entry", entry, map(str, extra if isinstance(extra, Mapping) else ()), " in this state's extra")
-    return {**extra, entry: _like(extra[entry], value, name, step)}
+    return {**extra, entry: _converted_like(extra[entry], value, name, step)}
 
 
-def _like(old: PyTree, value: object, name: str, step: Tensor) -> Any:
-    """A number takes the form of the one that it replaces, so that compiled code and stacks still fit."""
+def _converted_like(old: PyTree, value: object, name: str, step: Tensor) -> PyTree:
+    """Gives a number the type and shape of the one that it replaces, so that compiled code and stacks still fit."""
     if isinstance(old, Tensor) and old.shape == step.shape and pytree.tree_is_leaf(value):
         if isinstance(value, float) and not old.is_floating_point() and value % 1:
             raise TypeError(f"The {name} is {old.dtype}, which cannot hold {value}.")
@@ -117,14 +117,17 @@ def _like(old: PyTree, value: object, name: str, step: Tensor) -> Any:
 
 @opaque
 @making_leaves
-def _set(
+def _with_hyper_values(
     key: str, old: Sequence[Tensor], targets: Sequence[tuple[str, str | None]], values: Sequence[object]
 ) -> list[Tensor]:
+    """Returns each group's hyperparameters with the values set. A target is a name and a table, or None for all."""
     spec, hyper = SPECS[key], list(old)
     for (name, table), value in zip(targets, values, strict=True):
-        place = None if table is None else spec.index(table)
-        groups = range(len(hyper)) if place is None else [place.group]
-        known = dict.fromkeys(each for group in groups for each in ("frozen", *spec.groups[group].usage.hyper))
+        index = None if table is None else spec.index(table)
+        groups = range(len(hyper)) if index is None else [index.group]
+        known = dict.fromkeys(
+            known_name for group in groups for known_name in ("frozen", *spec.groups[group].usage.hyper)
+        )
         where = "" if table is None else f" of table {table!r}"
         if name not in known:
             raise unknown("hyperparameter", name, known, where)
@@ -132,12 +135,13 @@ def _set(
         for group in groups:
             names = ("frozen", *spec.groups[group].usage.hyper)
             if name in names:
-                row = None if place is None else place.table
+                row = None if index is None else index.table
                 hyper[group] = _with_cells(hyper[group], row, names.index(name), number)
     return hyper
 
 
 def _with_cells(hyper: Tensor, row: int | None, column: int, number: Tensor) -> Tensor:
+    """Returns `hyper`, `[..., tables, names]`, with `number` in one column: of one row, or of all if that is None."""
     chosen = torch.arange(hyper.shape[-1], device=hyper.device) == column
     if row is not None:
         chosen = chosen & (torch.arange(hyper.shape[-2], device=hyper.device) == row).unsqueeze(-1)

@@ -1,4 +1,9 @@
-"""Walks any nest of tuples, lists, dicts and dataclasses, registered as pytrees or not."""
+"""Walks the nested containers that hold tensors and states.
+
+`map_nest` and `instances_in` enter tuples, lists, dicts and dataclasses, whether or not those are registered as
+pytrees, and refuse a module. They are for what is saved or shipped. `states_in`, `tensors_in` and `map_tensors` enter
+whatever torch's pytree functions do, so they are for what a step takes and returns.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from pure_embed_kernels.private_torch import pytree
+
+from .._base.pytrees import PyTree
 from .._dense.state import Dense
 from .._tables.state import Embeddings, HoldsEmbeddings
 
@@ -20,13 +29,14 @@ MAX_DEPTH = 100
 
 
 class NestLeaf:
-    """A dataclass that inherits from this is handed over whole, as tensors and states are."""
+    """`map_nest` treats a dataclass that inherits from this as one leaf, as it does tensors and states."""
 
 
 LEAVES = Tensor, Embeddings, Dense, NestLeaf
 
 
 def is_record(value: object) -> bool:
+    """Returns whether `value` is an instance of a dataclass, other than a state."""
     return dataclasses.is_dataclass(value) and not isinstance(value, type | Embeddings | Dense)
 
 
@@ -34,9 +44,9 @@ def fields_of(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
-def new_record(kind: type, fields: dict[str, object]) -> object:
-    """Without running its `__init__`, which may compute, check or lack some of the fields."""
-    record = kind.__new__(kind) if issubclass(kind, HoldsEmbeddings) else object.__new__(kind)
+def new_record(cls: type, fields: dict[str, object]) -> object:
+    """Makes a dataclass instance without running its `__init__`, which may compute, check or lack some fields."""
+    record = cls.__new__(cls) if issubclass(cls, HoldsEmbeddings) else object.__new__(cls)
     return with_attributes(record, fields)
 
 
@@ -56,11 +66,11 @@ def check_depth(path: str, depth: int) -> None:
         raise ValueError(f"{path[:80]}... is nested more than {MAX_DEPTH} deep. Does it contain itself?")
 
 
-def instances_in(nest: object, *kinds: type[T]) -> list[T]:
-    """Returns the outermost parts of these classes, in order."""
+def instances_in(nest: object, *classes: type[T]) -> list[T]:
+    """Returns the outermost instances of these classes in `nest`, in order."""
     found: list[object] = []
-    map_nest(found.append, nest, leaves=(*LEAVES, *kinds))
-    return [part for part in found if isinstance(part, kinds)]
+    map_nest(found.append, nest, leaves=(*LEAVES, *classes))
+    return [node for node in found if isinstance(node, classes)]
 
 
 def map_nest(function: Callable[[Any], object], nest: T, leaves: tuple[type, ...] = LEAVES) -> T:
@@ -68,23 +78,62 @@ def map_nest(function: Callable[[Any], object], nest: T, leaves: tuple[type, ...
     return _mapped(function, leaves, nest, path="x", depth=0)
 
 
-def _mapped(function: Callable[[Any], object], leaves: tuple[type, ...], part: object, path: str, depth: int) -> Any:
-    """An inner function that called itself would be a cycle, and would hold on to any state that `function` has."""
+def _mapped(function: Callable[[Any], object], leaves: tuple[type, ...], node: object, path: str, depth: int) -> Any:
+    """Maps one node of a nest.
+
+    This is not an inner function of `map_nest`. One that called itself would be a reference cycle, which would keep
+    alive any state that `function` refers to.
+    """
     check_depth(path, depth)
     mapped = functools.partial(_mapped, function, leaves, depth=depth + 1)
-    if isinstance(part, leaves):
-        return function(part)
-    if isinstance(part, torch.nn.Module):
+    if isinstance(node, leaves):
+        return function(node)
+    if isinstance(node, torch.nn.Module):
         raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")
-    if is_record(part):
-        return new_record(type(part), {name: mapped(x, f"{path}.{name}") for name, x in fields_of(part).items()})
-    if isinstance(part, dict | list):
-        result = copy.copy(part)
-        for key, child in part.items() if isinstance(part, dict) else enumerate(part):
+    if is_record(node):
+        return new_record(type(node), {name: mapped(x, f"{path}.{name}") for name, x in fields_of(node).items()})
+    if isinstance(node, dict | list):
+        result = copy.copy(node)
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
             result[key] = mapped(child, f"{path}[{key!r}]")
         return result
-    if isinstance(part, tuple) and not isinstance(part, torch.Size):
-        children = [mapped(child, f"{path}[{i}]") for i, child in enumerate(part)]
-        others = {name: mapped(x, f"{path}.{name}") for name, x in attributes_of(part).items()}
-        return with_attributes(type(part)(*children) if hasattr(part, "_fields") else type(part)(children), others)
-    return part
+    if isinstance(node, tuple) and not isinstance(node, torch.Size):
+        children = [mapped(child, f"{path}[{i}]") for i, child in enumerate(node)]
+        items = type(node)(*children) if hasattr(node, "_fields") else type(node)(children)
+        attributes = {name: mapped(x, f"{path}.{name}") for name, x in attributes_of(node).items()}
+        return with_attributes(items, attributes)
+    return node
+
+
+def states_in(tree: PyTree) -> list[Embeddings | Dense]:
+    leaves = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, (Embeddings, Dense)))
+    return [leaf for leaf in leaves if isinstance(leaf, (Embeddings, Dense))]
+
+
+def tensors_in(tree: PyTree) -> list[Tensor]:
+    """Returns the tensors of a pytree. Eager code also finds those in its unregistered dataclasses."""
+    tensors = []
+    for leaf in pytree.tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif not is_dynamo_compiling() and _hides_attributes(leaf):
+            tensors += tensors_in(vars(leaf))
+    return tensors
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: PyTree) -> PyTree:
+    """Returns `tree` with `function` applied to each tensor that `tensors_in` finds in it."""
+
+    def map_leaf(leaf: object) -> object:
+        if not _hides_attributes(leaf):
+            return function(leaf) if isinstance(leaf, Tensor) else leaf
+        record = copy.copy(leaf)
+        vars(record).update(map_tensors(function, vars(leaf)))
+        return record
+
+    return pytree.tree_map(map_leaf, tree)
+
+
+def _hides_attributes(leaf: object) -> bool:
+    """torch takes an unregistered dataclass for a leaf, though its attributes may be tensors."""
+    return dataclasses.is_dataclass(type(leaf)) and hasattr(leaf, "__dict__")

@@ -1,4 +1,4 @@
-"""Many states as one, for `torch.func.vmap`."""
+"""Stacks states along a new first axis, for `torch.func.vmap`, and takes members out of a stack again."""
 
 from __future__ import annotations
 
@@ -20,22 +20,23 @@ from .._base.from_arrays import as_tensor
 from .._base.numbers import whole_number
 from .._base.pytrees import PyTree
 from .._base.torch_modes import making_leaves
-from .._dense.state import Dense
 from .._history.pickling import held_still
 from .._tables.allocate import free_host_memory
 from .._tables.state import Embeddings, embeddings_in, embeddings_of
+from .nests import states_in
 
 State = TypeVar("State")
 MAX_MEMBERS = 65_536
 
 
 def is_untraced(tensors: list[Tensor]) -> bool:
+    """Returns whether no compiler, transform or derivative follows what is done to these tensors."""
     return not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked(tensors)
 
 
 def refuse_sparse_leaves(state: object) -> None:
-    """`vmap` has no rules for sparse tensors."""
-    if not any(map(_is_sparse, pytree.tree_leaves(state))):
+    """Raises for a state with a sparse tensor, because `vmap` has no rules for those."""
+    if not any(_is_sparse(leaf) for leaf in pytree.tree_leaves(state)):
         return
     path = next(path for path, leaf in pytree.tree_leaves_with_path(state) if _is_sparse(leaf))
     raise TypeError(
@@ -46,11 +47,6 @@ def refuse_sparse_leaves(state: object) -> None:
 
 def _is_sparse(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf.layout not in (torch.strided, torch.jagged)
-
-
-def states_in(state: object) -> list[Embeddings | Dense]:
-    found = pytree.tree_leaves(state, is_leaf=lambda node: isinstance(node, (Embeddings, Dense)))
-    return [part for part in found if isinstance(part, (Embeddings, Dense))]
 
 
 @making_leaves
@@ -73,23 +69,25 @@ def stack(states: Iterable[State]) -> State:
     for state in given:
         refuse_sparse_leaves(state)
         for emb in embeddings_in(state):
-            embeddings_of(emb)  # which refuses the tables of a loss
+            embeddings_of(emb)  # This refuses the state that a loss is given.
     flattened = [pytree.tree_flatten(state) for state in given]
     whole_number("The number of states to stack", len(flattened), 1, MAX_MEMBERS)
-    structure = flattened[0][1]
-    for number, (_, its_structure) in enumerate(flattened):
-        if its_structure != structure:
-            raise ValueError(f"State {number} differs from state 0 in its tables, features, parameters or optimizer.")
-    device = next((leaf.device for leaf in flattened[0][0] if isinstance(leaf, Tensor)), torch.device("cpu"))
-    columns = [_alike(column, device) for column in zip(*(leaves for leaves, _ in flattened), strict=True)]
+    first_leaves, structure = flattened[0]
+    for index, (_, other_structure) in enumerate(flattened):
+        if other_structure != structure:
+            raise ValueError(f"State {index} differs from state 0 in its tables, features, parameters or optimizer.")
+    device = next((leaf.device for leaf in first_leaves if isinstance(leaf, Tensor)), torch.device("cpu"))
+    columns = [
+        _as_matching_tensors(column, device) for column in zip(*(leaves for leaves, _ in flattened), strict=True)
+    ]
     if not all(is_untraced(column) for column in columns):
         return pytree.tree_unflatten([torch.stack(column) for column in columns], structure)
     require_memory([column[0] for column in columns], len(flattened))
-    return pytree.tree_unflatten(list(map(_stacked, columns)), structure)
+    return pytree.tree_unflatten([_stacked(column) for column in columns], structure)
 
 
 def _stacked(column: list[Tensor]) -> Tensor:
-    """The result lies where the first leaf does."""
+    """Stacks the tensors in the same kind of memory as the first of them."""
     first = column[0]
     result = allocate_beside(first, (len(column), *first.shape), first.dtype)
     if place_of(first) is None:
@@ -99,24 +97,25 @@ def _stacked(column: list[Tensor]) -> Tensor:
     return result
 
 
-def _alike(column: Sequence[Any], device: torch.device) -> list[Tensor]:
-    """One leaf of each state."""
+def _as_matching_tensors(column: Sequence[Any], device: torch.device) -> list[Tensor]:
+    """Takes the same leaf of each state, and returns those as tensors of one shape, dtype and device."""
     if all(isinstance(leaf, numbers.Number) for leaf in column):
         return list(torch.tensor(column, device=device).unbind())
     first = column[0]
-    for number, leaf in enumerate(column):
+    for index, leaf in enumerate(column):
         if not isinstance(leaf, Tensor):
             raise TypeError("stack takes a list of states, or of other pytrees of tensors.")
         if (leaf.shape, leaf.dtype, leaf.device) != (first.shape, first.dtype, first.device):
             raise ValueError(
-                f"State {number} has {described(leaf)} on {leaf.device} where state 0 has {described(first)} "
+                f"State {index} has {described(leaf)} on {leaf.device} where state 0 has {described(first)} "
                 f"on {first.device}."
             )
     return list(column)
 
 
-def require_memory(member: Sequence[Tensor], count: int) -> None:
-    needed = count * sum(leaf.nbytes for leaf in member if leaf.is_cpu and not is_in_a_folder(leaf))
+def require_memory(leaves_of_member: Sequence[Tensor], count: int) -> None:
+    """Raises if the host lacks the memory for `count` copies of one member."""
+    needed = count * sum(leaf.nbytes for leaf in leaves_of_member if leaf.is_cpu and not is_in_a_folder(leaf))
     if needed > free_host_memory():
         raise MemoryError(f"A stack of {count} of these states needs {needed / 2**30:,.1f} GiB of memory.")
 
@@ -124,7 +123,7 @@ def require_memory(member: Sequence[Tensor], count: int) -> None:
 def member_count(state: PyTree) -> int:
     sizes = [leaf.shape[0] if isinstance(leaf, Tensor) and leaf.dim() else None for leaf in pytree.tree_leaves(state)]
     is_ragged = not sizes or any(size is None or size != sizes[0] for size in sizes)
-    if is_ragged or any(part.step.dim() == 0 for part in states_in(state)):
+    if is_ragged or any(substate.step.dim() == 0 for substate in states_in(state)):
         raise ValueError("This is not a stack of states: its leaves have no first axis in common.")
     return sizes[0]  # type: ignore[return-value]
 
@@ -164,23 +163,23 @@ def take(stack: State, index: int | Tensor | Sequence[int]) -> State:
     """
     refuse_sparse_leaves(stack)
     count = member_count(stack)
-    chosen = index if isinstance(index, Tensor) else torch.as_tensor(as_tensor(index, "The members to take"))
-    if chosen.dtype not in (torch.int64, torch.int32) or chosen.dim() > 1:
-        raise TypeError(f"take needs an integer, or a flat list or tensor of them, not {described(chosen)}.")
+    indices = index if isinstance(index, Tensor) else torch.as_tensor(as_tensor(index, "The members to take"))
+    if indices.dtype not in (torch.int64, torch.int32) or indices.dim() > 1:
+        raise TypeError(f"take needs an integer, or a flat list or tensor of them, not {described(indices)}.")
     if is_untraced(pytree.tree_leaves(stack)):
-        taken = _copied(stack, chosen.tolist(), count)
+        taken = _copy_members(stack, indices.tolist(), count)
     else:
-        taken = pytree.tree_map(lambda leaf: leaf[chosen.reshape(-1)].view(*chosen.shape, *leaf.shape[1:]), stack)
-    return taken if chosen.dim() else with_marks(taken, 0)
+        taken = pytree.tree_map(lambda leaf: leaf[indices.reshape(-1)].view(*indices.shape, *leaf.shape[1:]), stack)
+    return taken if indices.dim() else with_marks(taken, 0)
 
 
-def _copied(state: State, index: int | list[int], count: int) -> State:
-    for each in [index] if isinstance(index, int) else index:
-        if not -count <= each < count:
-            raise IndexError(f"There is no member {each} in a stack of {count}.")
+def _copy_members(state: State, index: int | list[int], count: int) -> State:
+    for member in [index] if isinstance(index, int) else index:
+        if not -count <= member < count:
+            raise IndexError(f"There is no member {member} in a stack of {count}.")
     if isinstance(index, int):
         return pytree.tree_map(duplicate, member_view(state, index))
-    return stack([member_view(state, each) for each in index])
+    return stack([member_view(state, member) for member in index])
 
 
 def member_view(stack: State, index: int) -> State:
@@ -200,13 +199,13 @@ def for_each_member(change: Callable[[Embeddings], Embeddings], emb: Embeddings)
 
 
 def with_marks(state: State, marks: Tensor | int) -> State:
-    """`state` with these numbers where a sweep tells apart members that nothing else does."""
+    """Returns `state` with these sweep marks, which tell apart members whose hyperparameters and seed are equal."""
 
-    def marked(part: object) -> object:
-        if not isinstance(part, Embeddings):
-            return part
-        counters = part._counters.clone()
+    def marked(node: object) -> object:
+        if not isinstance(node, Embeddings):
+            return node
+        counters = node._counters.clone()
         counters[..., SWEEP_MARK] = marks
-        return Embeddings(part._spec, part._buffers, part._hyper, counters)
+        return Embeddings(node._spec, node._buffers, node._hyper, counters)
 
     return pytree.tree_map(marked, state, is_leaf=lambda node: isinstance(node, Embeddings))
