@@ -14,14 +14,16 @@ from torch import Tensor
 from .._base.errors import described
 
 
-class _Kind(NamedTuple):
+class _DtypeFamily(NamedTuple):
     name: str
-    has: Callable[[torch.dtype], bool]
+    includes: Callable[[torch.dtype], bool]
 
 
-_INTEGERS = _Kind("integers", lambda dtype: not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool))
-_FLOATS = _Kind("floating-point numbers", lambda dtype: dtype.is_floating_point)
-_REAL = _Kind("real numbers", lambda dtype: not dtype.is_complex)
+_INTEGERS = _DtypeFamily(
+    "integers", lambda dtype: not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+)
+_FLOATS = _DtypeFamily("floating-point numbers", lambda dtype: dtype.is_floating_point)
+_REAL = _DtypeFamily("real numbers", lambda dtype: not dtype.is_complex)
 
 
 def sampled_softmax(
@@ -43,7 +45,7 @@ def sampled_softmax(
     Args:
         queries: `[..., dim]`. For a temperature, divide them by it.
         positives: `[..., dim]`, the row of each query's target.
-        negatives: `[n, dim]` for all queries, or `[..., n, dim]` for each its own.
+        negatives: `[n, dim]` for all queries, or `[..., n, dim]` for each query separately.
         positive_ids: `[...]`. Given with `negative_ids`, a negative that is a query's own target is left out for it.
         negative_ids: `[n]` or `[..., n]`.
         positive_log_q: Subtracted from each positive's logit, for when the positives are a sample too. One
@@ -63,46 +65,53 @@ def sampled_softmax(
         3.0
     """
     _check_rows(queries, positives, negatives)
-    each = tuple(queries.shape[:-1])
-    by_negative = [(negatives.shape[-2],), (*each, negatives.shape[-2])]
+    batch_shape = tuple(queries.shape[:-1])
+    negative_shapes = [(negatives.shape[-2],), (*batch_shape, negatives.shape[-2])]
     if (positive_ids is None) != (negative_ids is None):
         raise ValueError("To leave out accidental hits, pass both positive_ids and negative_ids.")
     if positive_ids is not None:
-        _check("positive_ids", positive_ids, _INTEGERS, [each])
+        _check("positive_ids", positive_ids, _INTEGERS, [batch_shape])
         _check("negative_ids", negative_ids, _INTEGERS, [tuple(negatives.shape[:-1])])
 
     # Sums over many queries or negatives would overflow in half precision.
     dtype = functools.reduce(torch.promote_types, (queries.dtype, positives.dtype, negatives.dtype), torch.float32)
-    shares = (
-        queries.new_ones(each, dtype=dtype) if weights is None else _check("weights", weights, _REAL, [each]).to(dtype)
-    )
-    own_log_q = _as_log_q("positive_log_q", positive_log_q, [each], like=shares)
-    other_log_q = _as_log_q("negative_log_q", negative_log_q, by_negative, like=shares)
-
-    # Whatever is left out is replaced before any product, as 0 times its infinity would be NaN in the gradient.
-    counts = (shares != 0) & (own_log_q != -math.inf)
-    could_be_drawn = other_log_q != -math.inf
-    queries, positives = (torch.where(counts.unsqueeze(-1), rows, 0).to(dtype) for rows in (queries, positives))
-    own = (queries * positives).sum(-1) - torch.where(counts, own_log_q, 0)
-    is_compared = counts.unsqueeze(-1) & could_be_drawn
-    if negatives.dim() == 2:
-        others = queries @ negatives.to(dtype).T
+    if weights is None:
+        query_weights = queries.new_ones(batch_shape, dtype=dtype)
     else:
-        others = (torch.where(is_compared.unsqueeze(-1), negatives, 0) * queries.unsqueeze(-2)).sum(-1)
+        query_weights = _check("weights", weights, _REAL, [batch_shape]).to(dtype)
+    target_log_q = _as_log_q("positive_log_q", positive_log_q, [batch_shape], like=query_weights)
+    sample_log_q = _as_log_q("negative_log_q", negative_log_q, negative_shapes, like=query_weights)
+
+    # Whatever is left out may be infinite. It is replaced before any product, or the gradient would have 0 * inf = NaN.
+    is_counted = (query_weights != 0) & (target_log_q != -math.inf)
+    could_be_drawn = sample_log_q != -math.inf
+    queries, positives = (torch.where(is_counted.unsqueeze(-1), rows, 0).to(dtype) for rows in (queries, positives))
+    positive_logits = (queries * positives).sum(-1) - torch.where(is_counted, target_log_q, 0)
+    is_compared = is_counted.unsqueeze(-1) & could_be_drawn
+    if negatives.dim() == 2:
+        negative_logits = queries @ negatives.to(dtype).T
+    else:
+        negative_logits = (torch.where(is_compared.unsqueeze(-1), negatives, 0) * queries.unsqueeze(-2)).sum(-1)
     if positive_ids is not None and negative_ids is not None:
         is_compared = is_compared & (negative_ids != positive_ids.unsqueeze(-1))
-    others = torch.where(is_compared, others - other_log_q, -math.inf)
+    negative_logits = torch.where(is_compared, negative_logits - sample_log_q, -math.inf)
 
     # The positive is among the logits, so their peak is finite even where every negative has been left out.
-    peak = torch.maximum(own, others.amax(-1)).detach() if others.shape[-1] else own.detach()
-    losses = ((own - peak).exp() + (others - peak.unsqueeze(-1)).exp().sum(-1)).log() + (peak - own)
-    total = shares.sum()
-    return (losses * shares).sum() / torch.where(total == 0, 1, total)
+    peak = (
+        torch.maximum(positive_logits, negative_logits.amax(-1)).detach()
+        if negative_logits.shape[-1]
+        else positive_logits.detach()
+    )
+    losses = ((positive_logits - peak).exp() + (negative_logits - peak.unsqueeze(-1)).exp().sum(-1)).log() + (
+        peak - positive_logits
+    )
+    total = query_weights.sum()
+    return (losses * query_weights).sum() / torch.where(total == 0, 1, total)
 
 
-def _check(name: str, tensor: object, kind: _Kind, shapes: Sequence[tuple[int, ...]]) -> Tensor:
-    if not isinstance(tensor, Tensor) or not kind.has(tensor.dtype):
-        raise TypeError(f"The {name} must be a tensor of {kind.name}, not {described(tensor)}.")
+def _check(name: str, tensor: object, family: _DtypeFamily, shapes: Sequence[tuple[int, ...]]) -> Tensor:
+    if not isinstance(tensor, Tensor) or not family.includes(tensor.dtype):
+        raise TypeError(f"The {name} must be a tensor of {family.name}, not {described(tensor)}.")
     if not any(tuple(tensor.shape) == shape for shape in shapes):
         wanted = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"The {name} must have shape {wanted}, not {list(tensor.shape)}.")

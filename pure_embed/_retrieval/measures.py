@@ -1,4 +1,4 @@
-"""How good rankings are."""
+"""Measures of how good rankings are: hit rate, NDCG and MRR."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from torch import Tensor
 from .._base.errors import described
 
 
-class _Judged(NamedTuple):
-    hits: Tensor  # [n, k]: whether each place has a target that no earlier place has
-    targets: Tensor  # [n]: how many distinct ones there are
+class _Matches(NamedTuple):
+    hits: Tensor  # [n, k]: whether each position has a target that no earlier position has
+    target_counts: Tensor  # [n]: the number of distinct targets
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the queries that have a target."""
-        return values.sum() / (self.targets > 0).sum().clamp(min=1)
+        """Returns the mean over the queries that have a target."""
+        return values.sum() / (self.target_counts > 0).sum().clamp(min=1)
 
 
-def _judged(ranked: Tensor, targets: Tensor, padding_id: int | None) -> _Judged:
+def _match(ranked: Tensor, targets: Tensor, padding_id: int | None) -> _Matches:
     for name, ids in (("ranked ids", ranked), ("targets", targets)):
         if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
             raise TypeError(f"The {name} must be a tensor of integers, not {described(ids)}.")
@@ -32,13 +32,13 @@ def _judged(ranked: Tensor, targets: Tensor, padding_id: int | None) -> _Judged:
     if targets.dim() == 1:
         has_target = torch.ones_like(targets, dtype=torch.bool) if padding_id is None else targets.long() != padding_id
         found = (ranked.long() == targets.long().unsqueeze(-1)) & has_target.unsqueeze(-1)
-        return _Judged(found & (found.cumsum(-1) == 1), has_target.long())
+        return _Matches(found & (found.cumsum(-1) == 1), has_target.long())
     wanted = targets.long().sort(-1).values
-    counts = (wanted != wanted.roll(1, -1)) | (torch.arange(wanted.shape[1], device=wanted.device) == 0)
+    is_counted = (wanted != wanted.roll(1, -1)) | (torch.arange(wanted.shape[1], device=wanted.device) == 0)
     if padding_id is not None:
-        counts = counts & (wanted != padding_id)
-    matches = (ranked.long().unsqueeze(-1) == wanted.unsqueeze(-2)) & counts.unsqueeze(-2)
-    return _Judged((matches & (matches.cumsum(-2) == 1)).any(-1), counts.sum(-1))
+        is_counted = is_counted & (wanted != padding_id)
+    matches = (ranked.long().unsqueeze(-1) == wanted.unsqueeze(-2)) & is_counted.unsqueeze(-2)
+    return _Matches((matches & (matches.cumsum(-2) == 1)).any(-1), is_counted.sum(-1))
 
 
 def hit_rate(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Tensor:
@@ -56,12 +56,12 @@ def hit_rate(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) ->
         >>> pe.retrieval.hit_rate(torch.tensor([[4, 7], [1, 2]]), torch.tensor([7, 9]))
         tensor(0.5000)
     """
-    judged = _judged(ranked, targets, padding_id)
-    return judged.mean(judged.hits.any(-1))
+    matched = _match(ranked, targets, padding_id)
+    return matched.mean(matched.hits.any(-1))
 
 
 def ndcg(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Tensor:
-    """NDCG@k: a target in place p, from 1, gains 1/log₂(p + 1). Each query's gain is divided by the most it could be.
+    """NDCG@k: a target at position p, from 1, gains 1/log₂(p + 1). A query's gain is divided by the most it could be.
 
     Args:
         ranked: `[n, k]` ids with the best first, as `top_k` gives them.
@@ -75,15 +75,15 @@ def ndcg(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Ten
         >>> pe.retrieval.ndcg(torch.tensor([[4, 5, 7]]), torch.tensor([7]))
         tensor(0.5000)
     """
-    judged = _judged(ranked, targets, padding_id)
-    places = torch.arange(ranked.shape[1], device=ranked.device)
-    gains = 1 / (places + 2).log2()
-    most = (gains * (places < judged.targets.unsqueeze(-1))).sum(-1)
-    return judged.mean((gains * judged.hits).sum(-1) / most.clamp(min=1))
+    matched = _match(ranked, targets, padding_id)
+    positions = torch.arange(ranked.shape[1], device=ranked.device)
+    gains = 1 / (positions + 2).log2()
+    ideal_gain = (gains * (positions < matched.target_counts.unsqueeze(-1))).sum(-1)
+    return matched.mean((gains * matched.hits).sum(-1) / ideal_gain.clamp(min=1))
 
 
 def mrr(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Tensor:
-    """MRR@k: the mean of 1/p, where p is the place of a query's first target, from 1. A query with none found gives 0.
+    """MRR@k: the mean of 1/p, where p is the position of a query's first target, from 1. With none found it is 0.
 
     Args:
         ranked: `[n, k]` ids with the best first, as `top_k` gives them.
@@ -97,6 +97,6 @@ def mrr(ranked: Tensor, targets: Tensor, *, padding_id: int | None = -1) -> Tens
         >>> pe.retrieval.mrr(torch.tensor([[4, 5, 6, 7]]), torch.tensor([7]))
         tensor(0.2500)
     """
-    judged = _judged(ranked, targets, padding_id)
-    is_first = judged.hits & (judged.hits.cumsum(-1) == 1)
-    return judged.mean((is_first / torch.arange(1, ranked.shape[1] + 1, device=ranked.device)).sum(-1))
+    matched = _match(ranked, targets, padding_id)
+    is_first = matched.hits & (matched.hits.cumsum(-1) == 1)
+    return matched.mean((is_first / torch.arange(1, ranked.shape[1] + 1, device=ranked.device)).sum(-1))

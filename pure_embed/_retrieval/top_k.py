@@ -1,11 +1,10 @@
-"""Exact search by inner product."""
+"""`top_k`, the exact search of a table by inner product, with its checks, its derivative and its eager fast path."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +38,7 @@ from . import export
 
 MAX_K = 100_000
 MAX_RESULTS = 2**30
-_SEARCHES_KEPT = 8  # for each table
+_MAX_CACHED_SEARCHES = 8  # for each table
 
 
 def top_k(
@@ -82,15 +81,15 @@ def top_k(
     if is_exporting():
         require_whole(emb._key)
         if is_portable(emb, table):
-            described_table = emb._spec.tables[table]
-            k = _checked_k(k, queries, table, described_table.dim, emb.device)
+            table_config = emb._spec.tables[table]
+            k = _checked_k(k, queries, table, table_config.dim, emb.device)
             _check_excluded(excluded, emb.device, bags=None)
-            return export.top_k(emb.table(table), described_table, queries, k, exclude)
+            return export.top_k(emb.table(table), table_config, queries, k, exclude)
     hyper = scheduled(emb, updating=False)._hyper
     if not is_dynamo_compiling() and type(emb) is Embeddings and type(k) is int:
-        for known in tuple(_repeated(emb._spec, table)):
-            if known.fits(emb, hyper, queries, k):
-                return known.run(emb, hyper, queries, excluded)
+        for cached in tuple(_repeated(emb._spec, table)):
+            if cached.fits(emb, hyper, queries, k):
+                return cached.run(emb, hyper, queries, excluded)
     scores, ids = _top_k(emb._key, table, emb._buffers, hyper, emb._counters, queries, excluded, k)
     if _needs_derivative(emb, queries):
         return _with_derivative(emb, table, queries, scores, ids), ids
@@ -113,19 +112,20 @@ class _RepeatedSearch:
 
     @staticmethod
     def keep(emb: Embeddings, table: str, hyper: Sequence[Tensor], queries: Tensor, k: int) -> None:
+        """Caches this search, if it can be bound, for later calls with tensors like these."""
         invocation = _invocation(emb._spec, table)
         buffers = [emb._buffers[index] for index in invocation.buffers]
-        others = hyper[emb._spec.index(table).group], emb._counters, queries
-        bound = search.bound_search(invocation.layout.groups[0], buffers, *others, k)
+        operands = hyper[emb._spec.index(table).group], emb._counters, queries
+        bound = search.bound_search(invocation.layout.groups[0], buffers, *operands, k)
         if bound is not None:
-            _repeated(emb._spec, table).appendleft(_RepeatedSearch(emb._spec, table, bound, [*buffers, *others], k))
+            _repeated(emb._spec, table).appendleft(_RepeatedSearch(emb._spec, table, bound, [*buffers, *operands], k))
 
     def _buffers_of(self, emb: Embeddings) -> list[Tensor]:
         return list(map(emb._buffers.__getitem__, self.buffers))
 
     def fits(self, emb: Embeddings, hyper: Sequence[Tensor], queries: Tensor, k: int) -> bool:
-        buffers, others = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
-        is_alike = k == self.k and self.guard(*buffers, *others) and torch.get_num_threads() == self.threads
+        buffers, operands = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
+        is_alike = k == self.k and self.guard(*buffers, *operands) and torch.get_num_threads() == self.threads
         return is_alike and not is_in_forward_mode() and place_of(buffers[0]) is None
 
     def run(
@@ -133,14 +133,14 @@ class _RepeatedSearch:
     ) -> tuple[Tensor, Tensor]:
         _check_excluded(excluded, queries.device, bags=queries.shape[0])
         pairs = search.excluded_pairs(excluded, queries)
-        buffers, others = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
-        scores, ids = as_a_reader(emb._buffers[self.leaves], lambda: self.search(pinned(buffers), *others, pairs))
+        buffers, operands = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
+        scores, ids = as_a_reader(emb._buffers[self.leaves], lambda: self.search(pinned(buffers), *operands, pairs))
         return scores, ids
 
 
 @kept_with_spec
 def _repeated(spec: Spec, table: str) -> collections.deque[_RepeatedSearch]:
-    return collections.deque(maxlen=_SEARCHES_KEPT)
+    return collections.deque(maxlen=_MAX_CACHED_SEARCHES)
 
 
 def _needs_derivative(emb: Embeddings, queries: Tensor) -> bool:
@@ -152,11 +152,11 @@ def _needs_derivative(emb: Embeddings, queries: Tensor) -> bool:
 
 
 def _with_derivative(emb: Embeddings, table: str, queries: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
-    """The search has none, so its scores are worked out again. Their values stay."""
+    """Gives the scores a derivative. The search has none, so they are computed again, but keep their values."""
     flat = ids.flatten()
     rows = emb._tape.rows_of_table(table, flat) if isinstance(emb, Taped) else rows_of_table(emb, table, flat)
-    again = (rows.view(*ids.shape, rows.shape[-1]) * queries.unsqueeze(-2)).sum(-1).to(scores.dtype)
-    return scores + torch.where(scores.isfinite(), again - again.detach(), 0)
+    recomputed = (rows.view(*ids.shape, rows.shape[-1]) * queries.unsqueeze(-2)).sum(-1).to(scores.dtype)
+    return scores + torch.where(scores.isfinite(), recomputed - recomputed.detach(), 0)
 
 
 @opaque
@@ -167,33 +167,35 @@ def _top_k(
     all_buffers: Sequence[Tensor],
     all_hyper: Sequence[Tensor],
     counters: Tensor,
-    queries: Any,
-    excluded: Sequence[Any],
+    queries: Tensor,
+    excluded: Sequence[Tensor],
     k: int,
 ) -> list[Tensor]:
     spec = SPECS[key]
     invocation = _invocation(spec, table)
-    rows = invocation.layout.groups[0].rows
-    k = _checked_k(k, queries, table, rows.dim, counters.device)
+    row_format = invocation.layout.groups[0].rows
+    k = _checked_k(k, queries, table, row_format.dim, counters.device)
     _check_excluded(excluded, counters.device, bags=queries.shape[0])
     buffers = [all_buffers[index] for index in invocation.buffers]
     hyper = all_hyper[spec.index(table).group]
-    others = hyper.detach(), counters, queries.detach().to(rows.compute_dtype)
+    operands = hyper.detach(), counters, queries.detach().to(row_format.compute_dtype)
     if is_plain_eager():
         leaves = all_buffers[spec.group_of(table).buffers]
         return as_a_reader(
-            leaves, lambda: search.find_top(invocation.text, pinned(buffers), *others, list(excluded), k)
+            leaves, lambda: search.find_top(invocation.text, pinned(buffers), *operands, list(excluded), k)
         )
-    return search.top_k(invocation.text, [each.detach() for each in for_torch(buffers)], *others, list(excluded), k)
+    return search.top_k(
+        invocation.text, [buffer.detach() for buffer in for_torch(buffers)], *operands, list(excluded), k
+    )
 
 
 @kept_with_spec
 def _invocation(spec: Spec, table: str) -> Invocation:
     group = spec.group_of(table)
-    rows = group.layout.rows.for_lookup
+    row_format = group.layout.rows.for_lookup
     feature = FeatureLayout(table, spec.index(table).table, Pooling.NONE, spec.tables[table].padding_id, counter=0)
-    layout = Layout((dataclasses.replace(group.layout, rows=rows, features=(feature,)),))
-    return Invocation(layout, buffers_for(group, rows))
+    layout = Layout((dataclasses.replace(group.layout, rows=row_format, features=(feature,)),))
+    return Invocation(layout, buffers_for(group, row_format))
 
 
 def _checked_k(k: object, queries: object, table: str, dim: int, device: torch.device) -> int:
@@ -210,7 +212,7 @@ def _checked_k(k: object, queries: object, table: str, dim: int, device: torch.d
 
 
 def _check_excluded(excluded: Sequence[object], device: torch.device, bags: int | None) -> None:
-    """An exported program counts the bags itself."""
+    """Checks the tensors of `exclude`. `bags` is None for an exported program, which counts them when it runs."""
     if not excluded:
         return
     values, offsets = (

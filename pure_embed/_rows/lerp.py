@@ -29,7 +29,7 @@ from .._tables.write_rows import stamps_beside
 from .._training.train_state import TrainState
 
 State = TypeVar("State", bound=Embeddings | Dense | TrainState)
-_Noise: TypeAlias = Callable[[Tensor], Tensor]  # for some rows of a buffer, a number for each element
+_Noise: TypeAlias = Callable[[Tensor], Tensor]  # takes row indices, and gives a number for each element
 _SALT = noise.salt("the rounding of lerp")
 
 
@@ -52,19 +52,20 @@ def lerp(a: State, b: State, weight: float | Tensor) -> State:
         tensor(2.)
     """
     for emb in embeddings_in((a, b)):
-        embeddings_of(emb)  # which refuses the tables of a loss
+        embeddings_of(emb)  # This refuses the state that a loss is given.
     if type(a) is not type(b) or not isinstance(b, (Embeddings, Dense, TrainState)):
         raise TypeError(f"lerp takes two states of one kind, not {described(a)} and {described(b)}.")
-    return _of_one_kind(a, b, traceable(weight))
+    return _lerp_states(a, b, traceable(weight))
 
 
-def _of_one_kind(a: Any, b: Any, weight: Any) -> Any:
+def _lerp_states(a: Any, b: Any, weight: object) -> Any:
     if isinstance(b, TrainState):
         _require_alike((a.dense is None) == (b.dense is None))
-        dense = None if b.dense is None else _of_one_kind(a.dense, b.dense, weight)
-        return b.replace(embeddings=_of_one_kind(a.embeddings, b.embeddings, weight), dense=dense)
-    for state in (a, b) if isinstance(b, Dense) else ():
-        require_dense(state)
+        dense = None if b.dense is None else _lerp_states(a.dense, b.dense, weight)
+        return b.replace(embeddings=_lerp_states(a.embeddings, b.embeddings, weight), dense=dense)
+    if isinstance(b, Dense):
+        require_dense(a)
+        require_dense(b)
     _require_alike(a._key == b._key and a.step.shape == b.step.shape and a.step.device == b.step.device)
     if isinstance(b, Dense):
         params = _parameters_between(a._buffers[0], b._buffers[0], weight, b._step)
@@ -73,8 +74,8 @@ def _of_one_kind(a: Any, b: Any, weight: Any) -> Any:
     return Embeddings(b._spec, tuple(buffers), b._hyper, b._counters)
 
 
-def _require_alike(holds: bool) -> None:
-    if not holds:
+def _require_alike(condition: bool) -> None:
+    if not condition:
         raise ValueError("These states differ in their tables, features, parameters, optimizer, members or device.")
 
 
@@ -83,42 +84,42 @@ def _require_alike(holds: bool) -> None:
 def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor) -> list[Tensor]:
     buffers = list(b)
     for group in SPECS[key].groups:
-        name, at = group.layout.tables[0].name, group.position(WEIGHTS)
+        name, weights_index = group.layout.tables[0].name, group.position(WEIGHTS)
         if group.usage.read:
             raise ValueError(f"Table {name!r} has global decay, which its stored rows lag behind. Freeze both first.")
         if group.layout.keying:
             raise ValueError(f"Table {name!r} is keyed, and two states need not have the same keys. See pe.with_rows.")
-        form = group.layout.rows
-        is_stochastic = form.rule is not None and form.rule.uses("noise")
-        blend = _Blend(
-            _share(weight, step), form.bits, _noise_of_tables(SPECS[key], group, step) if is_stochastic else None
-        )
-        buffers[at] = blend.of_buffers(a[at], b[at])
-        for kind, stamps in stamps_beside(group, buffers[at], step).items():
-            buffers[group.position(kind)] = stamps.clone(memory_format=torch.contiguous_format)
+        row_format = group.layout.rows
+        is_stochastic = row_format.rule is not None and row_format.rule.uses("noise")
+        rounding = _noise_of_tables(SPECS[key], group, step) if is_stochastic else None
+        blend = _Blend(_weight_as_tensor(weight, step), row_format.bits, rounding)
+        buffers[weights_index] = blend.of_buffers(a[weights_index], b[weights_index])
+        for buffer_name, stamps in stamps_beside(group, buffers[weights_index], step).items():
+            buffers[group.position(buffer_name)] = stamps.clone(memory_format=torch.contiguous_format)
     return buffers
 
 
 @opaque
 @making_leaves
 def _parameters_between(a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor) -> list[Tensor]:
-    share, results = _share(weight, step), []
-    for number, (start, end) in enumerate(zip(a, b, strict=True)):
-        rounding = _noise_of_parameters(number, end.shape[-1], step) if end.dtype in HALF_DTYPES else None
+    share = _weight_as_tensor(weight, step)
+    results = []
+    for bucket, (start, end) in enumerate(zip(a, b, strict=True)):
+        rounding = _noise_of_parameters(bucket, end.shape[-1], step) if end.dtype in HALF_DTYPES else None
         results.append(_Blend(share, bits=0, noise=rounding).of_buffers(start, end) if end.is_floating_point() else end)
     return results
 
 
-def _share(weight: object, step: Tensor) -> Tensor:
+def _weight_as_tensor(weight: object, step: Tensor) -> Tensor:
     return as_number(weight, "The weight of lerp", step.device, members=tuple(step.shape))[..., None, None]
 
 
 def _noise_of_tables(spec: Spec, group: TableGroup, step: Tensor) -> _Noise:
-    """A row's noise follows from its table and its id, so neither placing nor sharding changes the result."""
+    """Returns the rounding noise. A row's depends only on its table and id, so sharding does not change the result."""
     tables = group.layout.held.tables
     columns = spec.span(tables[0].name)[1]
-    described = [(table.first_row, table.first_id, _SALT ^ table.salt) for table in tables]
-    first_rows, first_ids, salts = torch.tensor(described, device=step.device).T.contiguous()
+    origins = [(table.first_row, table.first_id, _SALT ^ table.salt) for table in tables]
+    first_rows, first_ids, salts = torch.tensor(origins, device=step.device).T.contiguous()
 
     def of_rows(rows: Tensor) -> Tensor:
         table = torch.searchsorted(first_rows, rows, right=True) - 1
@@ -134,9 +135,11 @@ def _noise_of_parameters(bucket: int, width: int, step: Tensor) -> _Noise:
 
 
 class _Blend(NamedTuple):
+    """Interpolates between two buffers, and rounds the result to their format."""
+
     share: Tensor
     bits: int  # of a quantized row's elements, or 0
-    noise: _Noise | None  # unless the result is rounded to nearest
+    noise: _Noise | None  # None if the result is rounded to nearest
 
     def of_buffers(self, start: Tensor, end: Tensor) -> Tensor:
         needs_stretches = self.bits or self.noise is not None or place_of(end)
@@ -159,5 +162,5 @@ class _Blend(NamedTuple):
         return rounded_at_random(exact, end.dtype, self.noise(rows))
 
     def _exact(self, start: Tensor, end: Tensor) -> Tensor:
-        wide, device = torch.promote_types(end.dtype, torch.float32), self.share.device
-        return torch.lerp(start.to(device, wide), end.to(device, wide), self.share.to(wide))
+        dtype, device = torch.promote_types(end.dtype, torch.float32), self.share.device
+        return torch.lerp(start.to(device, dtype), end.to(device, dtype), self.share.to(dtype))

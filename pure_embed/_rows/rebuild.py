@@ -1,4 +1,4 @@
-"""Moves a state to another description."""
+"""`resize` and `rebuild`, which copy a state into one with other tables, features or optimizers."""
 
 from __future__ import annotations
 
@@ -112,14 +112,14 @@ def rebuild(
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"rebuild's optimizer must be one such as pe.adam(lr=0.001), not {optimizer!r}.")
     named = {name: table.optimizer or optimizer for name, table in tables.items()}
-    optimizers = {name: each for name, each in named.items() if each is not None}
+    optimizers = {name: chosen for name, chosen in named.items() if chosen is not None}
     return with_embeddings(emb, _each_rebuilt(old, tables, features, optimizers))
 
 
 def _each_rebuilt(
     emb: Embeddings, tables: Mapping[str, Table], features: Mapping[str, Feature], optimizers: Mapping[str, Optimizer]
 ) -> Embeddings:
-    """The tables that `optimizers` leaves out keep theirs."""
+    """Rebuilds a state, or each member of a stack. A table that is not in `optimizers` keeps its optimizer."""
     require_between_steps("resize and rebuild", emb)
     return without_gradients(for_each_member)(lambda member: _rebuilt(member, tables, features, optimizers), emb)
 
@@ -129,12 +129,13 @@ def _rebuilt(
 ) -> Embeddings:
     old = emb._spec
     usages = {
-        name: optimizers[name]._algorithm if name in optimizers else old.usages[_model_for(emb, name)]
+        name: optimizers[name]._algorithm if name in optimizers else old.usages[_optimizer_source(emb, name)]
         for name in tables
     }
     places = places_of(emb)
     spec = old.like(tables, kept_apart(tables, usages, places), features, _placements(old, tables))
-    before, sources = emb._occupancies(), emb._views()
+    before = emb._occupancies()
+    sources = emb._views()
     capacities = {name: _capacity(old, spec, name, before.get(name)) for name in spec.key_counts_at}
     with failing_together(old.all_ranks, emb.device):
         moves = {name: _move(emb, spec, name, sources[name], capacities) for name in tables if name in sources}
@@ -157,7 +158,7 @@ def _rebuilt(
 
 
 def _placements(old: Spec, tables: Mapping[str, Table]) -> dict[str, Placement]:
-    """Returns those that must change, as a table has become keyed, or too narrow for each rank to have a column."""
+    """Returns the placements that must change, as a table has become keyed or too narrow to shard by columns."""
     ranks = old.all_ranks.size
     by_columns = {name: table for name, table in tables.items() if old.placement(name) == "columns"}
     return {
@@ -166,7 +167,10 @@ def _placements(old: Spec, tables: Mapping[str, Table]) -> dict[str, Placement]:
 
 
 def _capacity(old: Spec, new: Spec, name: str, before: Occupancy | None) -> int:
-    """Of this rank's part of a keyed table. Shards grow by themselves, which the description does not show."""
+    """Returns the capacity of this rank's shard of a keyed table.
+
+    Each shard grows independently, so its capacity may be more than its share of the described rows.
+    """
     share = len(new.span(name)[0])
     if old.ranks is None or before is None:
         return share
@@ -185,22 +189,23 @@ def require_between_steps(what: str, emb: Embeddings) -> None:
         )
 
 
-def _model_for(emb: Embeddings, name: str) -> str:
-    """The old table whose optimizer a table is to have."""
+def _optimizer_source(emb: Embeddings, name: str) -> str:
+    """Returns the name of the old table whose optimizer this table is to have."""
     spec = emb._spec
     if name in spec.tables:
         return name
     first, *others = spec.tables
     for other in others:
-        values = (hyper_row(emb, each)[FROZEN + 1 : INIT_SCALE] for each in (first, other))
+        values = (hyper_row(emb, table)[FROZEN + 1 : INIT_SCALE] for table in (first, other))
         if not same_usage(spec.usages[first], spec.usages[other]) or not torch.equal(*values):
             raise ValueError(f"The new table {name!r} needs an optimizer, as the other tables do not all have one.")
     return first
 
 
 def _hyper(emb: Embeddings, name: str, table: Table, optimizer: Optimizer | None) -> Tensor:
+    """Returns a table's row of hyperparameters in the new state."""
     if optimizer is None:
-        values = hyper_row(emb, _model_for(emb, name)).clone()
+        values = hyper_row(emb, _optimizer_source(emb, name)).clone()
     else:
         values = hyper_of_table(name, table, optimizer, emb.device)
     values[FROZEN] = bool(table.frozen)
@@ -215,20 +220,20 @@ def _hyper(emb: Embeddings, name: str, table: Table, optimizer: Optimizer | None
 
 
 class _Move(NamedTuple):
-    """How a table's old rows reach this rank's part of the new one."""
+    """Says how a table's old rows reach this rank's shard of the new table."""
 
-    pieces: Iterator[tuple[Tensor, Lines]]  # new rows, with their old lines. All ranks run it together
-    filled: int  # so many of the first rows get an old one
-    keys: Tensor | None = None  # of those, if the new table is keyed
+    pieces: Iterator[tuple[Tensor, Lines]]  # new row indices and their values. All ranks iterate together
+    filled: int  # the number of leading rows that get old values
+    keys: Tensor | None = None  # the keys of those rows, if the new table is keyed
     evicted: int = 0
 
 
 def _move(emb: Embeddings, spec: Spec, name: str, old: Lines, capacities: Mapping[str, int]) -> _Move:
-    """It raises if the rows do not fit, and communicates only once the pieces are asked for."""
+    """Plans the move of one table, and raises if its rows do not fit. Ranks communicate only when `pieces` is read."""
     before, after = emb._spec.tables[name], spec.tables[name]
     if before.keyed and after.keyed:
         kept = _newest_rows(name, after, old, capacities[name])
-        chosen = ((rows, picked(old, kept[rows])) for rows in _row_numbers(len(kept), after.dim, emb.device))
+        chosen = ((rows, picked(old, kept[rows])) for rows in _row_indices(len(kept), after.dim, emb.device))
         return _Move(chosen, len(kept), old[KEYS][kept, 0], evicted=len(old[KEYS]) - len(kept))
     if before.keyed:
         outside = old[KEYS][(old[KEYS] < 0) | (old[KEYS] >= after.rows)]
@@ -243,11 +248,11 @@ def _move(emb: Embeddings, spec: Spec, name: str, old: Lines, capacities: Mappin
         keys = held_ids(spec, name, before.rows, emb.device)
         return _Move(_by_id(emb, spec, name, old, keys), len(keys), keys)
     spans = moved_rows(emb._spec, spec, name, old, emb.device)
-    pieces = ((torch.arange(span.start, span.stop, device=emb.device), lines) for span, lines in spans)
+    pieces = ((torch.arange(span.start, span.stop, device=emb.device), row_values) for span, row_values in spans)
     return _Move(pieces, len(overlap(spec.span(name)[0], range(before.rows))))
 
 
-def _row_numbers(count: int, dim: int, device: torch.device) -> Iterator[Tensor]:
+def _row_indices(count: int, dim: int, device: torch.device) -> Iterator[Tensor]:
     return (torch.arange(span.start, span.stop, device=device) for span in stretches(0, count, dim, device))
 
 
@@ -256,7 +261,7 @@ def _too_many_keys(name: str, count: int, capacity: int) -> ValueError:
 
 
 def _newest_rows(name: str, table: Table, old: Lines, capacity: int) -> Tensor:
-    """Returns those of a keyed table that fit the capacity, ascending."""
+    """Returns, in ascending order, the most recently used rows of a keyed table that fit the capacity."""
     keys = old[KEYS][:, 0]
     if len(keys) <= capacity:
         return torch.arange(len(keys), device=keys.device)
@@ -268,51 +273,53 @@ def _newest_rows(name: str, table: Table, old: Lines, capacity: int) -> Tensor:
 
 
 def _by_key(emb: Embeddings, spec: Spec, name: str, old: Lines) -> Iterator[tuple[Tensor, Lines]]:
-    """A keyed table becomes plain, so each key is the id of its row."""
+    """Yields the pieces of a keyed table that becomes plain, in which each key is the id of its row."""
     stored = len(old[KEYS])
     most_stored = max(number_of_each_rank(stored, spec.all_ranks, emb.device))
-    for rows in _row_numbers(most_stored, emb._spec.tables[name].dim, emb.device):
-        lines = rows_everywhere(emb._spec, name, old, rows[rows < stored])
-        own = picked(lines, spec.holds(name, lines[KEYS][:, 0]).nonzero()[:, 0])
-        yield own[KEYS][:, 0] - spec.span(name)[0].start, own
+    for rows in _row_indices(most_stored, emb._spec.tables[name].dim, emb.device):
+        row_values = rows_everywhere(emb._spec, name, old, rows[rows < stored])
+        local = picked(row_values, spec.holds(name, row_values[KEYS][:, 0]).nonzero()[:, 0])
+        yield local[KEYS][:, 0] - spec.span(name)[0].start, local
 
 
 def _by_id(emb: Embeddings, spec: Spec, name: str, old: Lines, keys: Tensor) -> Iterator[tuple[Tensor, Lines]]:
-    """A plain table becomes keyed, so each id is the key of its row."""
+    """Yields the pieces of a plain table that becomes keyed, in which each id is the key of its row."""
     table = emb._spec.tables[name]
-    for ids in _row_numbers(table.rows, table.dim, emb.device):
-        own = spec.holds(name, ids).nonzero()[:, 0]
-        yield torch.searchsorted(keys, ids[own]), picked(rows_everywhere(emb._spec, name, old, ids), own)
+    for ids in _row_indices(table.rows, table.dim, emb.device):
+        local = spec.holds(name, ids).nonzero()[:, 0]
+        yield torch.searchsorted(keys, ids[local]), picked(rows_everywhere(emb._spec, name, old, ids), local)
 
 
 def _fill_table(emb: Embeddings, result: Embeddings, name: str, new: Lines, move: _Move) -> None:
+    """Writes a table of `result`: first values where there are no old ones, and then the moved rows."""
     old, spec = emb._spec, result._spec
     if move.keys is not None:
         new[KEYS][:, 0] = move.keys
-    kinds = _kinds_kept(old, spec, name)
+    kept_buffers = _kept_buffer_names(old, spec, name)
     kept_rows = move.filled if old.tables[name].dim >= spec.tables[name].dim else 0
     fill_first(spec, name, new, int(emb._counters[SEED]), hyper_row(result, name), start=kept_rows)
     slots = first_slots(spec.group_of(name).layout.held.rows, hyper_row(result, name), kept_rows)
-    for kind, values in zip(list(new)[1:], slots, strict=False):
-        if kind not in kinds:
-            new[kind][:kept_rows] = values
+    for buffer_name, first_values in zip(list(new)[1:], slots, strict=False):
+        if buffer_name not in kept_buffers:
+            new[buffer_name][:kept_rows] = first_values
 
-    form = without_max_norm(old, name)
+    row_format = without_max_norm(old, name)
     forgets_decay = old.usages[name].read and not _keeps_rule(old.usages[name], spec.usages[name])
     hyper = hyper_row(scheduled(emb, updating=False), name)
-    for targets, lines in move.pieces:
+    for targets, row_values in move.pieces:
         if forgets_decay:
-            read = row_source(form, list(lines.values())[: len(form.buffers)], hyper, emb._counters)
-            lines = {**lines, WEIGHTS: read(slice(None))}
-        for kind in kinds:
-            width = min(lines[kind].shape[1], new[kind].shape[1])
-            set_rows(new[kind][:, :width], targets, lines[kind][:, :width])
+            read = row_source(row_format, list(row_values.values())[: len(row_format.buffers)], hyper, emb._counters)
+            row_values = {**row_values, WEIGHTS: read(slice(None))}
+        for buffer_name in kept_buffers:
+            width = min(row_values[buffer_name].shape[1], new[buffer_name].shape[1])
+            set_rows(new[buffer_name][:, :width], targets, row_values[buffer_name][:, :width])
 
-    if LAST_CHANGED in new and LAST_CHANGED not in kinds:
+    if LAST_CHANGED in new and LAST_CHANGED not in kept_buffers:
         new[LAST_CHANGED][:] = emb.step
     if move.evicted:
         result._counters[spec.key_counts_at[name] + EVICTED] += move.evicted
-    if move.evicted and LAST_CHANGED in new:  # the rows have new places, by which the next delta names them
+    # Eviction has moved the rows. A delta names rows by index, so the next one must ship them all.
+    if move.evicted and LAST_CHANGED in new:
         new[LAST_CHANGED][:] = emb.step + 1
 
 
@@ -322,12 +329,13 @@ def _keeps_rule(old: Usage, new: Usage) -> bool:
     return old.rule == new.rule and old.read == new.read
 
 
-def _kinds_kept(old: Spec, new: Spec, name: str) -> list[BufferName]:
+def _kept_buffer_names(old: Spec, new: Spec, name: str) -> list[BufferName]:
+    """Returns the names of the buffers whose values carry over to the new table."""
     before, after = old.group_of(name), new.group_of(name)
     slots = set(before.usage.slots) & set(after.usage.slots) if _keeps_rule(before.usage, after.usage) else ()
     stamps = [
-        kind
-        for kind in (LAST_USED, LAST_CHANGED, SOURCE_CHECKSUM)
-        if kind in before.buffer_names and kind in after.buffer_names
+        buffer_name
+        for buffer_name in (LAST_USED, LAST_CHANGED, SOURCE_CHECKSUM)
+        if buffer_name in before.buffer_names and buffer_name in after.buffer_names
     ]
     return [WEIGHTS, *(slot_name(slot.name) for slot in slots), *stamps]

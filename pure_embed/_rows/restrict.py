@@ -1,4 +1,4 @@
-"""A small state with only the rows that some batches touch."""
+"""`restrict`, which makes a small state with only the rows that some batches touch."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Restricted(NamedTuple, Generic[State]):
 
     state: State
     batches: list[Any]
-    rows: dict[str, Tensor]  # for each table, which row or key of the whole one each of its first rows is
+    rows: dict[str, Tensor]  # for each table, the id or key that each small row has in the whole table
 
 
 @making_leaves
@@ -73,29 +73,28 @@ def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
     spec = emb._spec
     calls = [_checked(emb, batch.ids if isinstance(batch, Batch) else batch) for batch in batches]
     used: dict[str, list[Tensor]] = {name: [emb._counters.new_empty(0)] for name in spec.tables}
-    for name, ids in (item for call in calls for item in call.items()):
-        used[spec.features[name].table].append(_values(ids).flatten())
+    for call in calls:
+        for feature, ids in call.items():
+            used[spec.features[feature].table].append(_values(ids).flatten())
     rows = {name: torch.cat(used[name]).unique() for name in spec.tables}
     plain = [name for name, table in spec.tables.items() if not table.keyed]
-    real = {name: rows[name][_is_real(spec.tables[name], rows[name])] for name in plain}
-    rows |= {name: _with_padding_row(spec.tables[name], real[name]) for name in plain}
+    used_ids = {name: rows[name][_is_real(spec.tables[name], rows[name])] for name in plain}
+    rows |= {name: _with_padding_row(spec.tables[name], used_ids[name]) for name in plain}
 
     def renumbered(feature: str, ids: FeatureIds) -> FeatureIds:
         name = spec.features[feature].table
-        if name not in real:
+        if name not in used_ids:
             return ids
-        new = _renumbered(spec.tables[name], real[name], _values(ids).long().contiguous())
+        new = _renumbered(spec.tables[name], used_ids[name], _values(ids).long().contiguous())
         return dataclasses.replace(ids, values=new) if isinstance(ids, Jagged) else new
 
-    small = for_each_member(lambda member: _with_rows(member, rows), emb)
+    small = for_each_member(lambda member: _small_state(member, rows), emb)
     rows |= {name: small.keys(name) for name in spec.key_counts_at}
     all_ids = [{name: renumbered(name, ids) for name, ids in call.items()} for call in calls]
     result: Any = state.replace(embeddings=small) if isinstance(state, TrainState) else small
-    return Restricted(
-        result,
-        [Batch(ids, old.inputs) if isinstance(old, Batch) else ids for old, ids in zip(batches, all_ids, strict=True)],
-        rows,
-    )
+    pairs = zip(batches, all_ids, strict=True)
+    new_batches = [Batch(ids, old.inputs) if isinstance(old, Batch) else ids for old, ids in pairs]
+    return Restricted(result, new_batches, rows)
 
 
 def _values(ids: FeatureIds) -> Tensor:
@@ -107,21 +106,26 @@ def _has_padding_row(table: Table) -> bool:
 
 
 def _is_real(table: Table, ids: Tensor) -> Tensor:
-    """Whether each id names a row, and is not padding."""
+    """Returns whether each id names a row and is not padding."""
     is_inside = (ids >= 0) & (ids < table.rows)
     return is_inside if table.padding_id is None else is_inside & (ids != table.padding_id)
 
 
-def _with_padding_row(table: Table, real: Tensor) -> Tensor:
-    """The padding row keeps its number if there are so many rows, and else comes last."""
+def _with_padding_row(table: Table, used_ids: Tensor) -> Tensor:
+    """Inserts the padding id among the used ids: at the index that equals it, or last if there are too few."""
     if not _has_padding_row(table):
-        return real
-    return torch.cat([real[: table.padding_id], real.new_tensor([table.padding_id]), real[table.padding_id :]])
+        return used_ids
+    return torch.cat(
+        [used_ids[: table.padding_id], used_ids.new_tensor([table.padding_id]), used_ids[table.padding_id :]]
+    )
 
 
-def _renumbered(table: Table, real: Tensor, ids: Tensor) -> Tensor:
-    """Padding keeps its id, as a module compares ids with its own `padding_idx`. So no other row may get that id."""
-    new = torch.searchsorted(real, ids)
+def _renumbered(table: Table, used_ids: Tensor, ids: Tensor) -> Tensor:
+    """Returns the ids for the small table.
+
+    Padding keeps its id, as a module compares ids with its `padding_idx`. So no other row may get that id.
+    """
+    new = torch.searchsorted(used_ids, ids)
     if table.padding_id is not None and table.padding_id >= 0:
         new = new + (new >= table.padding_id)
     bad_id = -2 if table.padding_id == -1 else -1
@@ -130,7 +134,7 @@ def _renumbered(table: Table, real: Tensor, ids: Tensor) -> Tensor:
 
 
 def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
-    """Bad ids are reported now, under their own numbers."""
+    """Returns the ids by feature. It raises for bad ids now, because renumbering would hide their values."""
     packed = without_matrix(emb, borrowed(emb, given))
     layout = plan_of(emb._spec, packed._form).invocation(updating=False).layout
     for group, ids in zip(layout.groups, packed._ids, strict=True):
@@ -138,10 +142,11 @@ def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
     return dict(zip(names_of(packed._form), unpack(emb._key, packed), strict=True))
 
 
-def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
+def _small_state(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
+    """Returns the small state, which has these rows or keys of each table."""
     spec = emb._spec
     # Sizes are powers of two, so that few specs, and few compiled graphs, serve all batches.
-    sizes = {name: 1 << max(len(each) - 1, 0).bit_length() for name, each in rows.items()}
+    sizes = {name: 1 << max(len(ids) - 1, 0).bit_length() for name, ids in rows.items()}
     tables = {name: dataclasses.replace(table, rows=sizes[name]) for name, table in spec.tables.items()}
     small_spec = intern(tables, spec.features, spec.usages if spec.ranks is None else _in_their_groups(spec))
     chosen = rows | _stored_among(emb, rows)
@@ -155,12 +160,13 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
     for group in spec.groups:
         pieces = []
         for name in (table.name for table in group.layout.tables):
-            lines = rows_everywhere(
-                spec, name, dict(zip(group.buffer_names, emb._rows(name), strict=True)), chosen[name]
-            )
-            count = len(lines[WEIGHTS])
-            pieces.append([torch.nn.functional.pad(each, (0, 0, 0, sizes[name] - count)) for each in lines.values()])
-            occupied |= {name: Occupancy(sizes[name], count)} if KEYS in lines else {}
+            views = dict(zip(group.buffer_names, emb._rows(name), strict=True))
+            row_values = rows_everywhere(spec, name, views, chosen[name])
+            count = len(row_values[WEIGHTS])
+            padding = 0, 0, 0, sizes[name] - count
+            pieces.append([torch.nn.functional.pad(values, padding) for values in row_values.values()])
+            if KEYS in row_values:
+                occupied[name] = Occupancy(sizes[name], count)
         buffers += [torch.cat(column) for column in zip(*pieces, strict=True)]
     counters = emb._counters.clone()
     for name, (capacity, stored) in occupied.items():
@@ -172,12 +178,15 @@ def _with_rows(emb: Embeddings, rows: dict[str, Tensor]) -> Embeddings:
 
 
 def _in_their_groups(spec: Spec) -> dict[str, Usage]:
-    """Tables of unlike placements share no buffers, and the small state keeps the hyperparameters as they lie."""
-    return {name: dataclasses.replace(spec.usages[name], part=at.group) for name, at in spec.indices.items()}
+    """Returns usages that keep a sharded state's groups apart, so that the small state can share its hyperparameters.
+
+    Tables with different placements are in different groups, which would otherwise merge once they are not sharded.
+    """
+    return {name: dataclasses.replace(spec.usages[name], part=index.group) for name, index in spec.indices.items()}
 
 
 def _stored_among(emb: Embeddings, keys: dict[str, Tensor]) -> dict[str, Tensor]:
-    """For each keyed table, the rows of those of these keys that it has."""
+    """Returns, for each keyed table, the rows of the given keys that it has stored."""
     spec = emb._spec
     occupied = emb._occupancies()
     found = {}

@@ -62,23 +62,33 @@ def with_rows(
     require_between_steps("with_rows", old)
     ids = _checked_ids(old, table, ids)
 
-    def with_these(member: Embeddings) -> Embeddings:
-        given = _lines(member, table, ids, weights, slots)
+    def with_rows_in(member: Embeddings) -> Embeddings:
+        given = _checked_row_values(member, table, ids, weights, slots)
         require_equal(member._spec.all_ranks, member.device, {f"the rows for table {table!r}": (ids, given)})
-        own, lines = _own_share(member._spec, table, ids, given)
+        local_ids, row_values = _local_share(member._spec, table, ids, given)
         with failing_together(member._spec.all_ranks, member.device):
-            return growing(functools.partial(_with_lines, name=table, ids=own, lines=lines), member)
+            return growing(
+                functools.partial(_with_row_values, name=table, ids=local_ids, row_values=row_values), member
+            )
 
-    return with_embeddings(emb, for_each_member(with_these, old))
+    return with_embeddings(emb, for_each_member(with_rows_in, old))
 
 
-def _own_share(spec: Spec, name: str, ids: Tensor, lines: Lines) -> tuple[Tensor, Lines]:
-    """Returns the rows or keys that this rank holds among `ids`, with its columns of their lines."""
+def _local_share(spec: Spec, name: str, ids: Tensor, row_values: Lines) -> tuple[Tensor, Lines]:
+    """Returns the rows or keys among `ids` that this rank holds, and this rank's columns of their values."""
     rows, columns = spec.span(name)
-    is_own = spec.holds(name, ids)
-    own = {kind: values[is_own] for kind, values in lines.items() if kind in spec.group_of(name).buffer_names}
-    wide = {kind: values[:, columns.start : columns.stop] for kind, values in own.items() if is_wide(spec, name, kind)}
-    return ids[is_own] - (0 if spec.tables[name].keyed else rows.start), own | wide
+    is_local = spec.holds(name, ids)
+    local = {
+        buffer_name: values[is_local]
+        for buffer_name, values in row_values.items()
+        if buffer_name in spec.group_of(name).buffer_names
+    }
+    wide = {
+        buffer_name: values[:, columns.start : columns.stop]
+        for buffer_name, values in local.items()
+        if is_wide(spec, name, buffer_name)
+    }
+    return ids[is_local] - (0 if spec.tables[name].keyed else rows.start), local | wide
 
 
 def _checked_ids(emb: Embeddings, name: str, given: object) -> Tensor:
@@ -108,11 +118,14 @@ def _checked_values(given: object, what: str, shape: tuple[int, ...], device: to
     return as_first_value(values, f"The tensor for {what[0].lower()}{what[1:]}", "Detach it.").to(device, copy=True)
 
 
-def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: object) -> dict[BufferName, Tensor]:
+def _checked_row_values(
+    emb: Embeddings, name: str, ids: Tensor, weights: object, slots: object
+) -> dict[BufferName, Tensor]:
+    """Checks the given weights and slots, and returns the values for each buffer that they change."""
     spec, group = emb._spec, emb._spec.group_of(name)
     count, dim = len(ids), spec.tables[name].dim
     rows = _checked_values(weights, f"The weights of table {name!r}", (count, dim), emb.device)
-    lines = new_lines(spec, name, ids, rows, emb.step)
+    row_values = new_lines(spec, name, ids, rows, emb.step)
     slots = {} if slots is None else slots
     if not isinstance(slots, Mapping):
         raise TypeError(f"slots must be a dict from names of slots to tensors, not {described(slots)}.")
@@ -120,38 +133,40 @@ def _lines(emb: Embeddings, name: str, ids: Tensor, weights: object, slots: obje
     for slot, given in slots.items():
         if slot not in is_wide_slot:
             raise unknown("slot", slot, is_wide_slot, f" in table {name!r}")
-        values = _checked_values(
-            given, f"The slot {slot!r}", (count, dim) if is_wide_slot[slot] else (count,), emb.device
-        )
-        lines[slot_name(slot)] = values if is_wide_slot[slot] else values.unsqueeze(-1)
-    return lines
+        shape = (count, dim) if is_wide_slot[slot] else (count,)
+        values = _checked_values(given, f"The slot {slot!r}", shape, emb.device)
+        row_values[slot_name(slot)] = values if is_wide_slot[slot] else values.unsqueeze(-1)
+    return row_values
 
 
 @without_gradients
-def _with_lines(emb: Embeddings, name: str, ids: Tensor, lines: Mapping[BufferName, Tensor]) -> Embeddings:
+def _with_row_values(emb: Embeddings, name: str, ids: Tensor, row_values: Mapping[BufferName, Tensor]) -> Embeddings:
     spec, group = emb._spec, emb._spec.group_of(name)
     layout = layout_now(group, emb._occupancies())
     counters = emb._counters.clone()
     rows, admission = _admitted(emb, name, layout, ids, counters) if layout.keying else (ids, None)
-    change = RowChange(layout.tables[spec.index(name).table], rows, lines)
+    change = RowChange(layout.tables[spec.index(name).table], rows, row_values)
     return Embeddings(spec, with_changes(emb._buffers, group, [change], admission), emb._hyper, counters)
 
 
 def _admitted(
     emb: Embeddings, name: str, layout: Group, keys: Tensor, counters: Tensor
 ) -> tuple[Tensor, Admission | None]:
-    """The rows that these keys will have, and what stores the new ones. Those are counted in `counters`."""
+    """Returns the rows that these keys will have, and the admission that stores the new keys.
+
+    The new keys are counted in `counters`, in place.
+    """
     assert layout.keying is not None
-    at = emb._spec.index(name)
+    table_index = emb._spec.index(name)
     group = dataclasses.replace(
         layout,
-        features=(FeatureLayout(name, at.table, Pooling.NONE, padding_id=None, counter=0),),
+        features=(FeatureLayout(name, table_index.table, Pooling.NONE, padding_id=None, counter=0),),
         keying=layout.keying._replace(admit=(1.0,) * len(layout.tables)),
     )
     header = write_header([FeatureSizes(values=len(keys), offsets=0, weights=0, outputs=len(keys))])
-    hyper = emb._hyper[at.group].clone()
+    hyper = emb._hyper[table_index.group].clone()
     hyper[:, FROZEN] = 0
-    buffers = pinned(emb._buffers[emb._spec.groups[at.group].buffers])
+    buffers = pinned(emb._buffers[emb._spec.groups[table_index.group].buffers])
     call = Operands(group, (), buffers, emb._counters.contiguous(), hyper, torch.cat([keys.new_tensor(header), keys]))
     kernels = TorchKeys(call, bags=len(keys))
     found = kernels.find(call.counters, hyper, call.ids, call.weights, call.index)

@@ -45,7 +45,7 @@ def without_keys(emb: WithTables, table: str, keys: Tensor) -> WithTables:
     """
     old = embeddings_of(emb)
     require_between_steps("without_keys", old)
-    old.key_counts(table)  # which refuses a table that is not keyed
+    old.key_counts(table)  # This raises for a table that is not keyed.
     given = check_tensor(f"table {table!r}", "keys", list_or_array_as_tensor(keys, "The keys"), device=None)
     distinct = given.to(old.device, torch.int64).unique()
     require_equal(old._spec.all_ranks, old.device, {f"the keys to take out of table {table!r}": distinct})
@@ -54,11 +54,11 @@ def without_keys(emb: WithTables, table: str, keys: Tensor) -> WithTables:
 
 @without_gradients
 def _without(emb: Embeddings, name: str, keys: Tensor) -> Embeddings:
-    spec, group, occupied = emb._spec, emb._spec.group_of(name), emb._occupancies()
+    spec, group = emb._spec, emb._spec.group_of(name)
+    occupied = emb._occupancies()
     table = layout_now(group, occupied).tables[spec.index(name).table]
-    change = _removal(
-        group.layout.named(pinned(emb._buffers[group.buffers])), table, occupied[name].stored, keys, emb.step
-    )
+    state = group.layout.named(pinned(emb._buffers[group.buffers]))
+    change = _removal(state, table, occupied[name].stored, keys, emb.step)
     if change is None:
         return emb
     counters = emb._counters.clone()
@@ -67,11 +67,14 @@ def _without(emb: Embeddings, name: str, keys: Tensor) -> Embeddings:
 
 
 def _removal(state: GroupState, table: TableLayout, stored: int, keys: Tensor, step: Tensor) -> RowChange | None:
-    """The rows in use must stay the first ones, so the last of them move into the gaps."""
+    """Returns the change that removes these keys, or None if none of them is stored.
+
+    The rows in use must stay the first ones, so the last of them move into the gaps.
+    """
     before_host_access(state.values())
-    found = find_rows(state.index, keys.new_tensor([table.first_row, table.rows]), keys)
-    gone = found[found >= 0].sort().values
-    if not len(gone):
+    rows = find_rows(state.index, keys.new_tensor([table.first_row, table.rows]), keys)
+    removed_rows = rows[rows >= 0].sort().values
+    if not len(removed_rows):
         return None
     # The state at this step may have been shipped already, so a move counts as a change of the next.
-    return Moves.without(gone, stored).as_change(table, state, step + 1)
+    return Moves.without(removed_rows, stored).as_change(table, state, step + 1)
