@@ -1,1 +1,1 @@
-"""Whole programs: `python -m pure_embed.examples.ratings` and `clicks`."""
+"""Whole programs: `python -m pure_embed.examples.ratings`, `clicks` and `sequences`."""

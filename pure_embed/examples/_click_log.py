@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ._columns import Role, explained, line_after
-from ._delimited import BadFile, Sample, sample, simplified
+from ._delimited import BadFile, Sample, read_sample, simplified
 
 MAX_COLUMNS = 200
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
@@ -33,21 +33,21 @@ class Log(NamedTuple):
     chunks: Callable[[], Iterator[Rows]]
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[Rows]:
-        """Rows `start` to `stop`. Only the last batch is short."""
-        left, position = None, 0
+        """Yields the rows from `start` to `stop` in batches. Only the last batch is short."""
+        leftover, position = None, 0
         for chunk in self.chunks():
             low, high = max(start - position, 0), max(stop - position, 0)
             position += len(chunk.clicks)
-            parts = [column[low:high] for column in chunk]
-            parts = parts if left is None else [torch.cat(pair) for pair in zip(left, parts, strict=True)]
-            whole = len(parts[0]) if position >= stop else len(parts[0]) // size * size
-            yield from (Rows(*(part[at : at + size] for part in parts)) for at in range(0, whole, size))
-            left = [part[whole:] for part in parts]
+            columns = [column[low:high] for column in chunk]
+            columns = columns if leftover is None else [torch.cat(pair) for pair in zip(leftover, columns, strict=True)]
+            ready = len(columns[0]) if position >= stop else len(columns[0]) // size * size
+            yield from (Rows(*(column[first : first + size] for column in columns)) for first in range(0, ready, size))
+            leftover = [column[ready:] for column in columns]
             if position >= stop:
                 return
 
     def survey(self) -> tuple[int, str]:
-        """The number of rows and a digest of them. Reading them all first also finds any bad line before training."""
+        """Returns the number of rows and a digest of them. Reading them all also finds any bad line before training."""
         count, digests = 0, [hashlib.sha256() for _ in Rows._fields]
         for chunk in self.chunks():
             count += len(chunk.clicks)
@@ -64,7 +64,7 @@ def _rows(clicks: np.ndarray, numbers: np.ndarray, hashes: np.ndarray) -> Rows:
 
 
 def synthetic(count: int = 100_000) -> Log:
-    """Like Criteo's: skewed categories and counts, some of which move the odds of a click."""
+    """Makes a log like Criteo's, with skewed categories and counts, some of which move the odds of a click."""
 
     def stream() -> Iterator[Rows]:
         rng = np.random.default_rng(0)
@@ -86,51 +86,61 @@ def read(
     as_categories: Sequence[str] = (),
     say: Callable[[str], object] = lambda _: None,
 ) -> Log:
-    """`id` is left out. I1 to I13 and columns with decimals are numbers, the rest categories. `say` is told which."""
-    found = sample(Path(path), columns=2)
-    header_line, first_line, names, target = _layout(found, _LABEL._replace(flag=label))
-    by_number = {str(at + 1): name for at, name in enumerate(names)}
+    """Opens a log, and tells `say` how it reads each column.
+
+    A column called `id` is left out. I1 to I13 and columns with decimals are numbers, and the rest are categories.
+    """
+    sample = read_sample(Path(path), columns=2)
+    header_line, first_line, names, target = _layout(sample, _LABEL._replace(flag=label))
+    by_number = {str(index + 1): name for index, name in enumerate(names)}
     flags = dict.fromkeys(as_numbers, True) | dict.fromkeys(as_categories, False)
     chosen = {by_number.get(flag, simplified(flag)): is_number for flag, is_number in flags.items()}
     if absent := [name for name in chosen if name not in names or name == names[target]]:
         raise BadFile(f"{path}: no column but the label is called {absent[0]!r}, as --numbers or --categories says.")
-    # By name, so that the order of the columns does not matter.
-    inputs = [at for at, name in enumerate(names) if at != target and (name in chosen or name not in ("id", ""))]
-    inputs.sort(key=lambda at: (len(names[at]), names[at]))
-    first_rows = next(found.chunks(first_line))
-    counts = [at for at in inputs if chosen.get(names[at], _looks_like_numbers(found, names[at], first_rows[at]))]
-    categories = {names[at]: at for at in inputs if at not in counts}
-    roles = {"label": [target], "numbers": counts, "categories": list(categories.values())}
-    say(explained(found, header_line, first_line, roles))
+    # The inputs are sorted by name, so that the order of the columns does not matter.
+    inputs = [
+        index for index, name in enumerate(names) if index != target and (name in chosen or name not in ("id", ""))
+    ]
+    inputs.sort(key=lambda index: (len(names[index]), names[index]))
+    first_rows = next(sample.chunks(first_line))
+    numeric = [
+        index
+        for index in inputs
+        if chosen.get(names[index], _looks_like_numbers(sample, names[index], first_rows[index]))
+    ]
+    categories = {names[index]: index for index in inputs if index not in numeric}
+    roles = {"label": [target], "numbers": numeric, "categories": list(categories.values())}
+    say(explained(sample, header_line, first_line, roles))
     if not 1 <= len(categories) <= MAX_COLUMNS:
         raise BadFile(f"{path}: it has {len(categories)} columns of categories, and there must be 1 to {MAX_COLUMNS}.")
 
     def stream() -> Iterator[Rows]:
-        for chunk in found.chunks(first_line):
+        for chunk in sample.chunks(first_line):
             clicks = chunk[target].str.lower().map(_CLICKS)
-            found.refuse(clicks.isna(), chunk[target], "the label is {}, not 0 or 1.")
-            numbers = np.zeros((len(chunk), len(counts)))
-            for column, at in enumerate(counts):
-                values = found.numbers(chunk[at])
-                found.refuse(
-                    values.isna() & (chunk[at] != ""),
-                    chunk[at],
-                    f"column {at + 1} has {{}}, not a number in plain digits. If it is a category, pass --categories.",
+            sample.refuse(clicks.isna(), chunk[target], "the label is {}, not 0 or 1.")
+            numbers = np.zeros((len(chunk), len(numeric)))
+            for position, index in enumerate(numeric):
+                values = sample.numbers(chunk[index])
+                sample.refuse(
+                    values.isna() & (chunk[index] != ""),
+                    chunk[index],
+                    f"column {index + 1} has {{}}, not a number in plain digits. "
+                    "If it is a category, pass --categories.",
                 )
-                numbers[:, column] = values.fillna(0)
-            hashes = [pd.util.hash_array(chunk[at].to_numpy(object)) >> 1 for at in categories.values()]
+                numbers[:, position] = values.fillna(0)
+            hashes = [pd.util.hash_array(chunk[index].to_numpy(object)) >> 1 for index in categories.values()]
             yield _rows(clicks.to_numpy(float), numbers, np.column_stack(hashes).astype(np.int64))
 
     return Log(list(categories), stream)
 
 
-def _looks_like_numbers(found: Sample, name: str, column: pd.Series) -> bool:
-    """Whole numbers may as well be the codes of categories, but those with a fraction are not."""
+def _looks_like_numbers(sample: Sample, name: str, column: pd.Series) -> bool:
+    """Returns whether a column has fractions. Whole numbers may just as well be the codes of categories."""
     if name in _CRITEO[1:]:
         return name in _CRITEO[1:14]
     # A few bad cells, marks for thousands or units must not make categories of amounts. They get an error later.
     filled = column[column != ""]
-    values = found.numbers(filled)
+    values = sample.numbers(filled)
     return bool((values.notna().mean() > 0.5 and (values % 1 > 0).any()) or filled.str.fullmatch(_AMOUNT).mean() > 0.5)
 
 
@@ -141,28 +151,28 @@ class _Layout(NamedTuple):
     target: int
 
 
-def _layout(found: Sample, label: Role) -> _Layout:
-    for number, fields in found.lines.items():
-        if sum(map(bool, fields)) < 2 or len(fields) < found.width - 1:
+def _layout(sample: Sample, label: Role) -> _Layout:
+    for number, fields in sample.lines.items():
+        if sum(map(bool, fields)) < 2 or len(fields) < sample.width - 1:
             continue
-        target = label.place(found, number) if label.number or label.named_in(fields) else None
-        if target is None and label.flag is None and found.is_number(fields[0]):
-            return _Layout(None, number, _criteo_names(found, number), 0)
+        target = label.column_index(sample, number) if label.number or label.named_in(fields) else None
+        if target is None and label.flag is None and sample.is_number(fields[0]):
+            return _Layout(None, number, _criteo_names(sample, number), 0)
         if target is None:
             continue
         if target < len(fields) and fields[target].lower() in _CLICKS:
-            return _Layout(None, number, [f"column{at + 1}" for at in range(found.width)], target)
+            return _Layout(None, number, [f"column{index + 1}" for index in range(sample.width)], target)
         names = [simplified(field) for field in fields]
         if twice := [name for name in names if name and names.count(name) > 1]:
-            raise found.error(number, f"two columns are called {twice[0]!r}.")
-        return _Layout(number, line_after(found, number), [*names, ""][: found.width], target)
+            raise sample.error(number, f"two columns are called {twice[0]!r}.")
+        return _Layout(number, line_after(sample, number), [*names, ""][: sample.width], target)
     wanted = label.flag or " or ".join(label.known_as)
-    raise found.error(min(found.lines), f"no header has a label column called {wanted}. Pass --label.")
+    raise sample.error(min(sample.lines), f"no header has a label column called {wanted}. Pass --label.")
 
 
-def _criteo_names(found: Sample, line: int) -> list[str]:
-    ends_in_a_separator = found.width == len(_CRITEO) + 1 and not found.lines[line][-1]
-    if found.width != len(_CRITEO) and not ends_in_a_separator:
-        problem = f"no header names a label, and Criteo's format has 40 fields, not {found.width}. Pass --label."
-        raise found.error(line, problem)
+def _criteo_names(sample: Sample, line: int) -> list[str]:
+    ends_in_a_separator = sample.width == len(_CRITEO) + 1 and not sample.lines[line][-1]
+    if sample.width != len(_CRITEO) and not ends_in_a_separator:
+        problem = f"no header names a label, and Criteo's format has 40 fields, not {sample.width}. Pass --label."
+        raise sample.error(line, problem)
     return _CRITEO

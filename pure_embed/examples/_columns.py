@@ -1,4 +1,4 @@
-"""Works out which column of a file is what, and says so."""
+"""Works out which column of a file has which role, and tells the user."""
 
 from __future__ import annotations
 
@@ -26,28 +26,28 @@ class Role(NamedTuple):
         return int(self.flag) if self.flag is not None and self.flag.isdecimal() else None
 
     def named_in(self, fields: Sequence[str]) -> list[int]:
-        """The places at which a header names this role."""
+        """Returns the indices of the header's fields that name this role."""
         if self.flag is not None:
-            return [at for at, field in enumerate(fields) if not self.number and _same_name(field, self.flag)]
+            return [index for index, field in enumerate(fields) if not self.number and _same_name(field, self.flag)]
         plain = [simplified(field).removesuffix("id" if self.is_an_id else "") for field in fields]
-        places = [at for at, name in enumerate(plain) if name in self.known_as]
-        return places or [at for at, name in enumerate(plain) if name in self.else_known_as]
+        indices = [index for index, name in enumerate(plain) if name in self.known_as]
+        return indices or [index for index, name in enumerate(plain) if name in self.else_known_as]
 
-    def place(self, found: Sample, header_line: int | None) -> int | None:
-        """The column that the flag or the header gives this role, if either does."""
+    def column_index(self, sample: Sample, header_line: int | None) -> int | None:
+        """Returns the index of the column that the flag or the header gives this role, if either does."""
         if self.number is not None:
-            if not 1 <= self.number <= found.width:
-                raise found.error(min(found.lines), f"--{self.name} is {self.number}, of {found.width} columns.")
+            if not 1 <= self.number <= sample.width:
+                raise sample.error(min(sample.lines), f"--{self.name} is {self.number}, of {sample.width} columns.")
             return self.number - 1
-        fields = [] if header_line is None else found.lines[header_line]
-        places = self.named_in(fields)
-        line = header_line or min(found.lines)
-        if len(places) > 1:
-            both = f"both {fields[places[0]]!r} and {fields[places[1]]!r}"
-            raise found.error(line, f"{both} could be the {self.name} column. Pass --{self.name}.")
-        if self.flag is not None and not places:
-            raise found.error(line, f"no header has a column {self.flag!r}, as --{self.name} says.")
-        return places[0] if places else None
+        fields = [] if header_line is None else sample.lines[header_line]
+        indices = self.named_in(fields)
+        line = header_line or min(sample.lines)
+        if len(indices) > 1:
+            both = f"both {fields[indices[0]]!r} and {fields[indices[1]]!r}"
+            raise sample.error(line, f"{both} could be the {self.name} column. Pass --{self.name}.")
+        if self.flag is not None and not indices:
+            raise sample.error(line, f"no header has a column {self.flag!r}, as --{self.name} says.")
+        return indices[0] if indices else None
 
 
 USER = Role(
@@ -64,76 +64,78 @@ ITEM = Role(
 class Columns(NamedTuple):
     header_line: int | None
     first_line: int
-    places: dict[str, int]  # by role
+    indices: dict[str, int]  # of the columns, by role
 
 
 def _same_name(first: str, second: str) -> bool:
     return simplified(first) == simplified(second)
 
 
-def header_naming(found: Sample, roles: Sequence[Role]) -> int | None:
-    """The first line that names each of these roles for which no flag gives a number."""
+def header_naming(sample: Sample, roles: Sequence[Role]) -> int | None:
+    """Returns the number of the first line that names each role for which no flag gives a column number."""
     by_name = [role for role in roles if role.number is None]
-    for number, fields in found.lines.items():
-        if by_name and len(fields) >= found.width - 1 and all(role.named_in(fields) for role in by_name):
+    for number, fields in sample.lines.items():
+        if by_name and len(fields) >= sample.width - 1 and all(role.named_in(fields) for role in by_name):
             return number
     return None
 
 
-def line_after(found: Sample, header_line: int) -> int:
-    if header_line == max(found.lines):
-        raise found.error(header_line, "no rows follow the header.")
-    return min(number for number in found.lines if number > header_line)
+def line_after(sample: Sample, header_line: int) -> int:
+    if header_line == max(sample.lines):
+        raise sample.error(header_line, "no rows follow the header.")
+    return min(number for number in sample.lines if number > header_line)
 
 
-def placed(found: Sample, header_line: int | None, roles: Sequence[Role], free: Sequence[int]) -> dict[str, int]:
-    """A role that nothing names is in its usual place among the `free` columns, if the others are in theirs."""
-    given = {role.name: role.place(found, header_line) for role in roles}
+def assign_columns(
+    sample: Sample, header_line: int | None, roles: Sequence[Role], free: Sequence[int]
+) -> dict[str, int]:
+    """Returns each role's column. An unnamed role takes its usual one among `free`, if the others have theirs."""
+    given = {role.name: role.column_index(sample, header_line) for role in roles}
     usual = dict(zip(given, free, strict=False))
-    missing = [name for name, place in given.items() if place is None]
-    line = header_line or min(found.lines)
-    is_usual = len(usual) == len(given) and all(place in (None, usual[name]) for name, place in given.items())
+    missing = [name for name, index in given.items() if index is None]
+    line = header_line or min(sample.lines)
+    is_usual = len(usual) == len(given) and all(index in (None, usual[name]) for name, index in given.items())
     if missing and not is_usual:
         flags = " and ".join(f"--{name}" for name in missing)
-        raise found.error(line, f"nothing says which column is the {' or the '.join(missing)}. Pass {flags}.")
-    return {name: usual[name] if place is None else place for name, place in given.items()}
+        raise sample.error(line, f"nothing says which column is the {' or the '.join(missing)}. Pass {flags}.")
+    return {name: usual[name] if index is None else index for name, index in given.items()}
 
 
-def rows_of(found: Sample, columns: Columns, say: Callable[[str], object]) -> pd.DataFrame:
-    """The text of each role's column, by line number."""
-    places = list(columns.places.values())
-    if len(set(places)) < len(places):
-        raise found.error(columns.first_line, f"one column cannot be two of the {', '.join(columns.places)}.")
-    roles = {name: [at] for name, at in columns.places.items()}
-    say(explained(found, columns.header_line, columns.first_line, roles))
-    frame = pd.concat(chunk[places] for chunk in found.chunks(columns.first_line))
-    frame = frame.set_axis(list(columns.places), axis=1)
+def rows_of(sample: Sample, columns: Columns, say: Callable[[str], object]) -> pd.DataFrame:
+    """Returns the text of each role's column, indexed by line number."""
+    indices = list(columns.indices.values())
+    if len(set(indices)) < len(indices):
+        raise sample.error(columns.first_line, f"one column cannot be two of the {', '.join(columns.indices)}.")
+    roles = {name: [index] for name, index in columns.indices.items()}
+    say(explained(sample, columns.header_line, columns.first_line, roles))
+    frame = pd.concat(chunk[indices] for chunk in sample.chunks(columns.first_line))
+    frame = frame.set_axis(list(columns.indices), axis=1)
     for role in (USER, ITEM):
-        check_ids(found, role.name, frame[role.name], say)
+        check_ids(sample, role.name, frame[role.name], say)
     return frame
 
 
-def check_ids(found: Sample, role: str, ids: pd.Series, say: Callable[[str], object]) -> None:
-    """A word such as NA may be somebody's name. If it is the commonest id, it stands for many who have none."""
+def check_ids(sample: Sample, role: str, ids: pd.Series, say: Callable[[str], object]) -> None:
+    """Refuses missing ids. A word such as NA may be a real name, but if it is the commonest id it means none."""
     advice = f"Remove those lines, or choose another column with --{role}."
-    found.refuse(ids == "", ids, f"the {role} is missing in {(ids == '').sum():,} of {len(ids):,} lines. {advice}")
+    sample.refuse(ids == "", ids, f"the {role} is missing in {(ids == '').sum():,} of {len(ids):,} lines. {advice}")
     counts = ids.value_counts()
     for word, count in counts[counts.index.str.casefold().isin(_MISSING)].items():
         if count > 1 and (counts >= count).sum() == 1:
-            found.refuse(ids == word, ids, f"the {role} is {{}} in {count:,} lines, which means none. {advice}")
+            sample.refuse(ids == word, ids, f"the {role} is {{}} in {count:,} lines, which means none. {advice}")
         say(f"  {word!r}, in {count:,} lines, is taken as the name of one {role}")
 
 
-def explained(found: Sample, header_line: int | None, first_line: int, roles: Mapping[str, Sequence[int]]) -> str:
-    """A line for each role with its columns, and one for the columns and the lines that are not used."""
-    header = [] if header_line is None else found.lines[header_line]
+def explained(sample: Sample, header_line: int | None, first_line: int, roles: Mapping[str, Sequence[int]]) -> str:
+    """Returns a report with a line for each role, and lines for the columns and the titles that are not used."""
+    header = [] if header_line is None else sample.lines[header_line]
 
-    def column(at: int) -> str:
-        return f"{at + 1} {header[at][:40]!r}" if at < len(header) else str(at + 1)
+    def column(index: int) -> str:
+        return f"{index + 1} {header[index][:40]!r}" if index < len(header) else str(index + 1)
 
-    used = {at for places in roles.values() for at in places}
-    everything = {**roles, "not used": [at for at in range(found.width) if at not in used]}
-    lines = [f"  {role}: {', '.join(map(column, sorted(places)))}" for role, places in everything.items() if places]
-    if titles := [str(number) for number in found.lines if number < first_line and number != header_line]:
+    used = {index for indices in roles.values() for index in indices}
+    everything = {**roles, "not used": [index for index in range(sample.width) if index not in used]}
+    lines = [f"  {role}: {', '.join(map(column, sorted(indices)))}" for role, indices in everything.items() if indices]
+    if titles := [str(number) for number in sample.lines if number < first_line and number != header_line]:
         lines.append(f"  lines taken as a title: {', '.join(titles)}")
     return "\n".join([f"columns, {'by the header' if header else 'by their places, as there is no header'}:", *lines])

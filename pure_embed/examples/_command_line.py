@@ -1,4 +1,4 @@
-"""The flags and the failures that the examples share."""
+"""The flags, error handling, progress bar and start-up of ranks that the examples share."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from tqdm import tqdm
 
 import pure_embed as pe
 
-_PATIENCE = datetime.timedelta(minutes=5)  # with a rank that does not answer
+_RANK_TIMEOUT = datetime.timedelta(minutes=5)  # how long to wait for a rank that does not answer
 
 
 def _device(name: str) -> torch.device:
-    """Under torchrun, each rank's own GPU."""
+    """Parses --device. Under torchrun, "cuda" means this rank's GPU."""
     try:
         device = torch.device(name)
         if device.type == "cuda" and "LOCAL_RANK" in os.environ:
@@ -71,7 +72,7 @@ class Progress(tqdm):
         super().update(n)
 
 
-def resumed(path: Path, example: str, device: torch.device, mesh: Any = None) -> dict[str, Any]:
+def resumed(path: Path, example: str, device: torch.device, mesh: DeviceMesh | None = None) -> dict[str, Any]:
     sharded = path.is_dir() or mesh is not None
     saved = pe.distributed.load(path, mesh=mesh, device=device) if sharded else pe.load(path, device=device)
     if not isinstance(saved, dict) or saved.get("example") != example:
@@ -80,12 +81,12 @@ def resumed(path: Path, example: str, device: torch.device, mesh: Any = None) ->
 
 
 @contextlib.contextmanager
-def ranks(options: argparse.Namespace) -> Iterator[Any]:
-    """Under torchrun, a mesh of all the ranks, of which only the first prints. Otherwise None."""
+def ranks(options: argparse.Namespace) -> Iterator[DeviceMesh | None]:
+    """Yields a mesh of all ranks under torchrun, and lets only the first print. Otherwise it yields None."""
     if "LOCAL_RANK" not in os.environ:
         yield None
         return
-    dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo", timeout=_RANK_TIMEOUT)
     mesh = dist.init_device_mesh(options.device.type, (dist.get_world_size(),))
     with contextlib.redirect_stdout(io.StringIO() if dist.get_rank() else sys.stdout):
         yield mesh

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import csv
 import gzip
-import itertools
 import re
 import statistics
 import warnings
@@ -28,10 +27,12 @@ _CHUNK_ROWS = 50_000
 
 
 class BadFile(ValueError):
-    """The message is one line, and names the cause and the place."""
+    """The message is one line, and names the cause, the file and the line."""
 
 
 class Sample(NamedTuple):
+    """The first lines of a file, split into fields, and the means to read the rest."""
+
     path: Path
     separator: str
     width: int  # fields in most lines
@@ -41,7 +42,7 @@ class Sample(NamedTuple):
         return BadFile(f"{self.path}, line {line}: {problem}")
 
     def numbers(self, column: pd.Series) -> pd.Series:
-        """NaN for what is not a finite number, or whose point or comma may as well mark thousands."""
+        """Parses text. A cell gives NaN if it is not a finite number, or if its point or comma may mark thousands."""
         for mark, other in (",", "."), (".", ","):
             if column.str.contains(other, regex=False).any() or (mark == "," and self.separator != ";"):
                 column = column.mask(column.str.fullmatch(rf"-?[1-9]\d{{0,2}}[{mark}]\d{{3}}"), "")
@@ -59,19 +60,19 @@ class Sample(NamedTuple):
             raise self.error(bad.index[first], problem.format(repr(column.iloc[first][:40])))
 
     def table(self, first_line: int) -> pd.DataFrame:
-        """The sample's rows from `first_line` on, as text indexed by line number."""
+        """Returns the sample's rows from `first_line` on, as text indexed by line number."""
         rows = {number: (fields + [""] * self.width)[: self.width] for number, fields in self.lines.items()}
         return pd.DataFrame.from_dict(rows, orient="index").loc[first_line:]
 
     def uneven_lines(self, first_line: int) -> Iterator[tuple[int, list[str]]]:
-        """The number and the fields of each line from `first_line` on that holds anything."""
+        """Yields the number and the fields of each line from `first_line` on that holds anything."""
         with _explaining(self.path), _opened(self.path) as file:
             for number, line in enumerate(file, 1):
                 if number >= first_line and line.strip(_FILLERS):
                     yield number, _fields(line, self.separator)
 
     def chunks(self, first_line: int) -> Iterator[pd.DataFrame]:
-        """The rows from `first_line` on, as stripped text indexed by line number, without the blank ones."""
+        """Yields the rows from `first_line` on, as stripped text indexed by line number, without the blank ones."""
         too_long = f"it has more than the {self.width} fields of the other lines, such as {{}}."
         if len(self.lines[first_line]) > self.width + 1:
             raise self.error(first_line, too_long.format(repr(self.lines[first_line][-1])))
@@ -97,7 +98,7 @@ class Sample(NamedTuple):
 
 
 def simplified(name: str) -> str:
-    """A header name without case, punctuation, or a type after a colon."""
+    """Returns a header name without case, punctuation, or a type after a colon."""
     return re.sub(r"[\W_]", "", name.split(":")[0].casefold())
 
 
@@ -124,11 +125,22 @@ def _fields(line: str, separator: str) -> list[str]:
     return [field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
-def sample(path: Path, columns: int) -> Sample:
-    """The start of a file whose table has at least `columns` columns."""
+def _first_lines(file: TextIO) -> dict[int, str]:
+    """Returns the first lines that hold anything, by their number."""
+    lines = {}
+    for number in range(1, _MAX_BLANK_LINES + 1):
+        line = file.readline(_MAX_LINE)
+        if line.strip(_FILLERS):
+            lines[number] = line
+        if not line or len(lines) == _SAMPLE_LINES:
+            break
+    return lines
+
+
+def read_sample(path: Path, columns: int) -> Sample:
+    """Reads the start of a file whose table has at least `columns` columns, and finds its separator."""
     with _explaining(path), _opened(path) as file:
-        numbered = enumerate(itertools.islice(iter(lambda: file.readline(_MAX_LINE), ""), _MAX_BLANK_LINES), 1)
-        lines = dict(itertools.islice(((n, x) for n, x in numbered if x.strip(_FILLERS)), _SAMPLE_LINES))
+        lines = _first_lines(file)
         if not lines:
             raise BadFile(f"{path}: the file is empty.")
         for number, line in lines.items():

@@ -13,11 +13,13 @@ from torch import Tensor
 Scaling: TypeAlias = dict[str, Tensor] | None  # None leaves the numbers as they are
 
 DIM, BOTTOM, TOP = 16, (64,), (64,)
-_MOST_DEVIATIONS = 6
+_MAX_DEVIATIONS = 6
 
 
 def new_params(numbers: int, categories: int, click_rate: float) -> dict[str, Tensor]:
-    pairs, params, rng = (categories + 1) * categories // 2, {}, torch.Generator().manual_seed(0)
+    pairs = (categories + 1) * categories // 2
+    rng = torch.Generator().manual_seed(0)
+    params = {}
     for name, sizes in (("bottom", (numbers, *BOTTOM, DIM)), ("top", (DIM + pairs, *TOP, 1))):
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
             params[f"{name}{layer}.weight"] = torch.randn(outputs, inputs, generator=rng) * math.sqrt(2 / inputs)
@@ -29,7 +31,7 @@ def new_params(numbers: int, categories: int, click_rate: float) -> dict[str, Te
 
 
 def new_scaling(numbers: Tensor) -> Scaling:
-    """A column such as an age varies little round a large mean, and a short log cannot learn from it unscaled."""
+    """Returns each column's mean and deviation. A short log cannot learn from a column like age unless it is scaled."""
     deviation, mean = torch.std_mean(numbers, 0)
     varies = deviation > 0
     return {"mean": torch.where(varies, mean, 0), "deviation": torch.where(varies, deviation, 1)}
@@ -42,10 +44,10 @@ def _mlp(params: dict[str, Tensor], name: str, hidden: int, x: Tensor) -> Tensor
 
 
 def logits(params: dict[str, Tensor], rows: Tensor, numbers: Tensor, scaling: Scaling = None) -> Tensor:
-    """From the joined rows, `[batch, categories * DIM]`, and `[batch, numbers]`."""
+    """Returns the logits for the joined rows, `[batch, categories * DIM]`, and the numbers, `[batch, numbers]`."""
     if scaling is not None:
         # A column that hardly varied in the first rows may do so later.
-        numbers = ((numbers - scaling["mean"]) / scaling["deviation"]).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        numbers = ((numbers - scaling["mean"]) / scaling["deviation"]).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
     bottom = _mlp(params, "bottom", len(BOTTOM), numbers)
     vectors = torch.cat([bottom, rows], 1).unflatten(1, (-1, DIM))
     products = vectors @ vectors.transpose(1, 2)

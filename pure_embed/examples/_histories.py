@@ -34,19 +34,19 @@ class Histories(NamedTuple):
         return hashlib.sha256(b"".join(column.numpy().tobytes() for column in self)).hexdigest()
 
     def tested(self) -> Histories:
-        """The users with enough items to have two held out."""
+        """Returns the users with enough items to have two held out."""
         chosen = self.ends - self.starts >= _MIN_HISTORY
         return Histories(self.items, self.starts[chosen], self.ends[chosen])
 
     def without_last(self, count: int) -> Histories:
-        """Users who are not tested keep all their items."""
+        """Drops the last `count` items of each tested user. The other users keep all their items."""
         return self._replace(ends=self.ends - count * (self.ends - self.starts >= _MIN_HISTORY))
 
-    def some(self, users: Tensor | slice) -> Histories:
+    def select(self, users: Tensor | slice) -> Histories:
         return Histories(self.items, self.starts[users], self.ends[users])
 
     def last_item_is_a_repeat(self) -> Tensor:
-        """For each user, whether they had their last item before."""
+        """Returns, for each user, whether they had their last item before."""
         earlier = self._replace(ends=self.ends - 1).as_bags()
         user = torch.repeat_interleave(earlier.offsets.diff())
         repeats = user[earlier.values == self.items[self.ends - 1][user]]
@@ -55,12 +55,12 @@ class Histories(NamedTuple):
     def as_bags(self) -> pe.Jagged:
         lengths = self.ends - self.starts
         offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-        places = torch.arange(int(offsets[-1])) + (self.starts - offsets[:-1]).repeat_interleave(lengths)
-        return pe.Jagged(self.items[places], offsets)
+        positions = torch.arange(int(offsets[-1])) + (self.starts - offsets[:-1]).repeat_interleave(lengths)
+        return pe.Jagged(self.items[positions], offsets)
 
 
 def _grouped(user: np.ndarray, item: np.ndarray) -> Histories:
-    """From events in order of time."""
+    """Groups events, which are in order of time, by user."""
     users = pd.factorize(user)[0]
     counts = torch.tensor(np.bincount(users))
     items = pd.factorize(item[np.argsort(users, kind="stable")])[0]
@@ -68,14 +68,14 @@ def _grouped(user: np.ndarray, item: np.ndarray) -> Histories:
 
 
 def synthetic(users: int = 2000, items: int = 500) -> Histories:
-    """Each item mostly leads to one of a few others, and otherwise to a popular one."""
+    """Makes histories in which an item mostly leads to one of a few others, and otherwise to a popular one."""
     rng = np.random.default_rng(0)
     followers = rng.integers(items, size=(items, 4))
     lengths = 3 + rng.geometric(0.1, users)
     walks = rng.zipf(1.2, (users, lengths.max())) % items
-    for place in range(1, walks.shape[1]):
-        followed = followers[walks[:, place - 1], rng.integers(4, size=users)]
-        walks[:, place] = np.where(rng.random(users) < 0.6, followed, walks[:, place])
+    for position in range(1, walks.shape[1]):
+        followed = followers[walks[:, position - 1], rng.integers(4, size=users)]
+        walks[:, position] = np.where(rng.random(users) < 0.6, followed, walks[:, position])
     user, time = np.nonzero(np.arange(walks.shape[1]) < lengths[:, None])
     return _grouped(user, walks[user, time])
 
@@ -88,7 +88,7 @@ def from_events(events: pd.DataFrame, source: object) -> Histories:
 
 
 class Rows(NamedTuple):
-    """Each is `[rows, length]`, with `PADDING` where a row is not full."""
+    """Packed histories. Each tensor is `[rows, length]`, with `PADDING` where a row is not full."""
 
     items: Tensor
     targets: Tensor  # the item that followed
@@ -96,7 +96,7 @@ class Rows(NamedTuple):
 
 
 def packed(histories: Histories, length: int, rng: np.random.Generator) -> Rows:
-    """All pairs of an item and the next, with several histories to a row, so that short ones waste no work.
+    """Packs all pairs of an item and the next, with several histories to a row, so that short ones waste no work.
 
     A history that is longer than a row is cut into pieces from its end.
     """
@@ -120,7 +120,7 @@ def packed(histories: Histories, length: int, rng: np.random.Generator) -> Rows:
 
 
 def _first_slots(sizes: np.ndarray, length: int) -> np.ndarray:
-    """Where each piece starts, counting through the rows. It goes into the fullest row that has room."""
+    """Returns where each piece starts, counting through all rows. A piece goes into the fullest row that has room."""
     rows_by_capacity: list[list[int]] = [[] for _ in range(length + 1)]
     slots = []
     rows = 0
@@ -134,7 +134,7 @@ def _first_slots(sizes: np.ndarray, length: int) -> np.ndarray:
 
 
 def latest(histories: Histories, length: int) -> tuple[Tensor, Places]:
-    """Each user's last items at the end of a row of their own, which is no longer than the longest needs."""
+    """Returns a row for each user that ends in their last items. Rows are no longer than the longest history."""
     age = torch.arange(min(length, int((histories.ends - histories.starts).max()))).flip(0)
     source = histories.ends.unsqueeze(-1) - 1 - age
     is_real = source >= histories.starts.unsqueeze(-1)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from . import _times
-from ._columns import ITEM, USER, Columns, Role, header_naming, line_after, placed, rows_of
-from ._delimited import BadFile, Sample, sample
+from ._columns import ITEM, USER, Columns, Role, assign_columns, header_naming, line_after, rows_of
+from ._delimited import BadFile, Sample, read_sample
 
 _MIN_RATINGS = 20
 _MAX_RATING = 1e15  # squares must fit in float32
@@ -33,7 +33,7 @@ class Ratings(NamedTuple):
 
 
 def synthetic() -> Ratings:
-    """Ratings from 1 to 5, of tastes with four factors plus noise."""
+    """Makes ratings from 1 to 5, from tastes with four factors plus noise."""
     rng = np.random.default_rng(0)
     users, items = rng.normal(0, 0.6, (400, 5)), rng.normal(0, 0.6, (300, 5))
     user, item = rng.integers(400, size=30_000), rng.integers(300, size=30_000)
@@ -50,50 +50,50 @@ def read(
     rating: str | None = None,
     say: Callable[[str], object] = lambda _: None,
 ) -> Ratings:
-    """The columns that are named here or in a header, or else the first three. `say` is told which."""
-    found = sample(Path(path), columns=3)
-    columns = _layout(found, USER._replace(flag=user), ITEM._replace(flag=item), _RATING._replace(flag=rating))
-    frame = rows_of(found, columns, say)
-    values = found.numbers(frame["rating"])
+    """Reads the columns that are named here or in a header, or else the first three. `say` is told which."""
+    sample = read_sample(Path(path), columns=3)
+    columns = _layout(sample, USER._replace(flag=user), ITEM._replace(flag=item), _RATING._replace(flag=rating))
+    frame = rows_of(sample, columns, say)
+    values = sample.numbers(frame["rating"])
     problem = "the rating {} is not a number in plain digits, or too large."
-    found.refuse(~(values.abs() < _MAX_RATING), frame["rating"], problem)
+    sample.refuse(~(values.abs() < _MAX_RATING), frame["rating"], problem)
     if len(values) < _MIN_RATINGS:
         raise BadFile(f"{path}: {len(values)} ratings are too few to train and test on. It takes {_MIN_RATINGS}.")
     users, items = (torch.tensor(pd.factorize(frame[role])[0]) for role in ("user", "item"))
     return Ratings(users, items, torch.tensor(values.to_numpy(), dtype=torch.float32))
 
 
-def _layout(found: Sample, user: Role, item: Role, rating: Role) -> Columns:
+def _layout(sample: Sample, user: Role, item: Role, rating: Role) -> Columns:
     roles = user, item, rating
-    header_line = header_naming(found, roles)
+    header_line = header_naming(sample, roles)
     if header_line is None:
-        header_line, first_line = _top_of_the_table(found, rating)
+        header_line, first_line = _top_of_the_table(sample, rating)
     else:
-        first_line = line_after(found, header_line)
-    if header_line is not None and rating.place(found, header_line) is None:
-        raise found.error(header_line, "no name in the header means rating. Pass --rating.")
-    places = placed(found, header_line, roles, free=range(found.width))
-    table = found.table(first_line)
+        first_line = line_after(sample, header_line)
+    if header_line is not None and rating.column_index(sample, header_line) is None:
+        raise sample.error(header_line, "no name in the header means rating. Pass --rating.")
+    indices = assign_columns(sample, header_line, roles, free=range(sample.width))
+    table = sample.table(first_line)
     for role in roles:
-        column = table[places[role.name]]
-        is_time = _times.look_like_dates(column) or (role is rating and _times.look_like_timestamps(found, column))
-        if is_time and role.place(found, header_line) is None:
-            problem = f"column {places[role.name] + 1} has times, so it is not the {role.name}."
-            raise found.error(first_line, f"{problem} Pass --user, --item and --rating.")
-    return Columns(header_line, first_line, places)
+        column = table[indices[role.name]]
+        is_time = _times.look_like_dates(column) or (role is rating and _times.look_like_timestamps(sample, column))
+        if is_time and role.column_index(sample, header_line) is None:
+            problem = f"column {indices[role.name] + 1} has times, so it is not the {role.name}."
+            raise sample.error(first_line, f"{problem} Pass --user, --item and --rating.")
+    return Columns(header_line, first_line, indices)
 
 
-def _top_of_the_table(found: Sample, rating: Role) -> tuple[int | None, int]:
-    """The line of the header, if there is one, and the first line of ratings."""
+def _top_of_the_table(sample: Sample, rating: Role) -> tuple[int | None, int]:
+    """Returns the line of the header, if there is one, and the first line of ratings."""
     header_line = None
-    at = 2 if rating.number is None else rating.place(found, None)
-    for number, fields in found.table(min(found.lines)).iterrows():
+    rating_index = 2 if rating.number is None else rating.column_index(sample, None)
+    for number, fields in sample.table(min(sample.lines)).iterrows():
         # Titles and headers have no number where the rating belongs, and do not start with two numbers.
-        if found.is_number(fields[at]) or all(map(found.is_number, fields[:2])):
+        if sample.is_number(fields[rating_index]) or all(map(sample.is_number, fields[:2])):
             return header_line, number
-        is_full = (fields != "").sum() >= 3 and len(found.lines[number]) <= found.width + 1
+        is_full = (fields != "").sum() >= 3 and len(sample.lines[number]) <= sample.width + 1
         header_line = number if is_full else None
-    if header_line == min(found.lines):
-        raise found.error(header_line, "no rows follow the header.")
+    if header_line == min(sample.lines):
+        raise sample.error(header_line, "no rows follow the header.")
     problem = "no line up to here has a user, an item and a number as its rating. Pass --user, --item and --rating."
-    raise found.error(max(found.lines), problem)
+    raise sample.error(max(sample.lines), problem)

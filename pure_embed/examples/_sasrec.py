@@ -11,7 +11,7 @@ DIM, BLOCKS = 64, 2
 
 
 class Places(NamedTuple):
-    """Of the items in rows of `[rows, length]`, each of which may hold several histories end to end."""
+    """Says where each item is in its history. A row of `[rows, length]` may hold several histories end to end."""
 
     age: Tensor  # how many items of its history follow
     history: Tensor  # tells the histories of a row apart
@@ -31,11 +31,11 @@ class SASRec(nn.Module):
         self.norm = nn.LayerNorm(DIM)
 
     def forward(self, rows: Tensor, places: Places) -> Tensor:
-        """From `[rows, length, DIM]`, a query for the item that follows each."""
+        """Takes `[rows, length, DIM]`, and returns at each position a query for the next item."""
         order = torch.arange(rows.shape[1], device=rows.device)
         is_later = order > order.unsqueeze(-1)
-        hidden = is_later | (places.history.unsqueeze(-2) != places.history.unsqueeze(-1))
+        is_masked = is_later | (places.history.unsqueeze(-2) != places.history.unsqueeze(-1))
         x = self.dropout(rows * DIM**0.5 + self.ages(places.age))
         for block in self.blocks:
-            x = block(x, hidden)
+            x = block(x, is_masked)
         return self.norm(x)

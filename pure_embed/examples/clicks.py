@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 import pure_embed as pe
 
@@ -17,21 +18,21 @@ TABLE_ROWS, MIN_ROWS, SAVE_EVERY, AUC_BINS = 100_000, 100, 1000, 1 << 16
 FIRST_CAPACITY = 4096  # of a keyed table, which grows from there
 
 
-def new_model(log: Log, first: Rows, device: torch.device, mesh: Any, keyed: bool = False) -> pe.TrainState:
+def new_model(
+    log: Log, first: Rows, device: torch.device, mesh: DeviceMesh | None, keyed: bool = False
+) -> pe.TrainState:
     table = pe.Table(FIRST_CAPACITY if keyed else TABLE_ROWS, _dlrm.DIM, init_scale=0.02, keyed=keyed)
     tables = dict.fromkeys(log.categories, table)
-    setting = tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad(0.02)
+    description = tables, {name: pe.Feature(name) for name in tables}, pe.rowwise_adagrad(0.02)
     if mesh is None:
-        emb = pe.init(*setting, device=device)
+        emb = pe.init(*description, device=device)
     else:
-        emb = pe.distributed.init(
-            *setting, plan=pe.distributed.plan(*setting, ranks=mesh.size()), mesh=mesh, device=device
-        )
+        plan = pe.distributed.plan(*description, ranks=mesh.size())
+        emb = pe.distributed.init(*description, plan=plan, mesh=mesh, device=device)
     click_rate = float((first.clicks.sum() + 1) / (len(first.clicks) + 2))
     params = _dlrm.new_params(first.numbers.shape[1], len(tables), click_rate)
-    return pe.TrainState(
-        emb, pe.dense.init(params, pe.adam(0.002)).to(device), _dlrm.new_scaling(first.numbers.to(device))
-    )
+    dense = pe.dense.init(params, pe.adam(0.002)).to(device)
+    return pe.TrainState(emb, dense, extra=_dlrm.new_scaling(first.numbers.to(device)))
 
 
 def is_keyed(state: pe.TrainState) -> bool:
@@ -43,17 +44,17 @@ def as_batch(log: Log, rows: Rows, device: torch.device, keyed: bool) -> pe.Batc
     return pe.Batch(ids, (rows.numbers.to(device), rows.clicks.to(device)))
 
 
-def train(log: Log, stop: int, digest: str, options: argparse.Namespace, mesh: Any) -> tuple[pe.TrainState, float]:
-    """The model after the first `stop` rows, and their click rate."""
+def train(
+    log: Log, stop: int, digest: str, options: argparse.Namespace, mesh: DeviceMesh | None
+) -> tuple[pe.TrainState, float]:
+    """Returns the model after training on the first `stop` rows, and their click rate."""
     first = next(log.batches(0, min(stop, 10_000), 10_000))
     run: dict[str, Any] = {"example": "clicks", "digest": digest, "rows": 0, "clicks": 0.0}
     if options.resume:
         saved = _command_line.resumed(options.resume, "clicks", options.device, mesh)
         state = saved.pop("state")
-        if (list(state.embeddings.tables), state.dense.params["bottom0.weight"].shape[1]) != (
-            log.categories,
-            first.numbers.shape[1],
-        ):
+        saved_numbers = state.dense.params["bottom0.weight"].shape[1]
+        if list(state.embeddings.tables) != log.categories or saved_numbers != first.numbers.shape[1]:
             raise ValueError(f"{options.resume} was trained on a log with other columns.")
         if is_keyed(state) != options.keyed:
             raise ValueError(f"{options.resume} was trained {'without' if options.keyed else 'with'} --keyed.")
@@ -67,8 +68,8 @@ def train(log: Log, stop: int, digest: str, options: argparse.Namespace, mesh: A
     save = pe.distributed.save if ranks > 1 or (options.save and options.save.is_dir()) else pe.save
     with _command_line.Progress(initial=run["rows"], total=stop, unit="rows", desc="training", disable=rank > 0) as bar:
         for number, rows in enumerate(log.batches(run["rows"], stop, size), 1):
-            own = Rows(*(column.tensor_split(ranks)[rank] for column in rows))
-            state, _ = step(state, as_batch(log, own, options.device, options.keyed))
+            local_rows = Rows(*(column.tensor_split(ranks)[rank] for column in rows))
+            state, _ = step(state, as_batch(log, local_rows, options.device, options.keyed))
             run |= {"rows": run["rows"] + len(rows.clicks), "clicks": run["clicks"] + float(rows.clicks.sum())}
             bar.update(len(rows.clicks))
             if options.save and number % SAVE_EVERY == 0:
@@ -80,7 +81,7 @@ def train(log: Log, stop: int, digest: str, options: argparse.Namespace, mesh: A
 
 
 def area_under_curve(counts: Tensor) -> float:
-    """From `[2, bins]`: the rows without a click and with one, by rising score."""
+    """Returns the AUC from `[2, bins]` counts of the rows without a click and with one, by rising score."""
     misses, clicks = counts.double()
     return float((clicks * (misses.cumsum(0) - misses / 2)).sum() / (misses.sum() * clicks.sum()))
 
@@ -125,7 +126,8 @@ def main(arguments: list[str] | None = None) -> None:
             raise ValueError(f"{options.file}: {count} rows are too few to train and test on. It takes {MIN_ROWS}.")
         print(f"{count:,} rows from {options.file or 'a seeded synthetic log, as no FILE was given'}")
         split = int(0.8 * count)
-        test(log, split, count, *train(log, split, digest, options, mesh))
+        state, base_rate = train(log, split, digest, options, mesh)
+        test(log, split, count, state, base_rate)
 
 
 if __name__ == "__main__":

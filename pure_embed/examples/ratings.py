@@ -35,20 +35,23 @@ def predict(rows: Tensor) -> Tensor:
 
 
 def loss_fn(_params: None, rows: Tensor, inputs: tuple[Tensor, Tensor]) -> Tensor:
-    target, counts = inputs
+    target, is_real = inputs
     user, item, biases = rows.square().split(WIDTHS, -1)
     penalty = L2 * (user + item).sum(-1) + BIAS_L2 * biases.sum(-1)
-    return (((predict(rows) - target).square() + penalty) * counts).sum()
+    return (((predict(rows) - target).square() + penalty) * is_real).sum()
 
 
-def in_batches(at: Tensor) -> tuple[Tensor, Tensor]:
-    """`at` as `[steps, BATCH]`, and which places count. The last rating fills up its batch, so one graph serves all."""
-    places = torch.arange(math.ceil(len(at) / BATCH) * BATCH, device=at.device).view(-1, BATCH)
-    return at[places.clamp(max=len(at) - 1)], places < len(at)
+def in_batches(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `indices` as `[steps, BATCH]`, and a mask of the real ones.
+
+    The last rating is repeated to fill its batch, so that one graph serves all steps.
+    """
+    positions = torch.arange(math.ceil(len(indices) / BATCH) * BATCH, device=indices.device).view(-1, BATCH)
+    return indices[positions.clamp(max=len(indices) - 1)], positions < len(indices)
 
 
 def train_and_test(data: Ratings, options: argparse.Namespace) -> tuple[float, float]:
-    """The test RMSE of the mean rating, and of the model."""
+    """Returns the test RMSE of the mean rating, and that of the model."""
     user, item, rating = (column.to(options.device) for column in data)
     ids = torch.stack([user, item, user, item], -1)
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(rating))).to(options.device)
@@ -57,19 +60,21 @@ def train_and_test(data: Ratings, options: argparse.Namespace) -> tuple[float, f
     scale = rating[train].std().clamp(min=1e-6)
     step = pe.make_step(loss_fn, joined=True)
 
-    def epoch(state: pe.TrainState, at: Tensor, number: int) -> pe.TrainState:
-        at, counts = in_batches(at[torch.randperm(len(at), generator=torch.Generator().manual_seed(number))])
-        batches = pe.Batch(pe.Columns(FEATURES, ids[at]), ((rating[at] - mean) / scale, counts))
+    def epoch(state: pe.TrainState, indices: Tensor, number: int) -> pe.TrainState:
+        indices, is_real = in_batches(
+            indices[torch.randperm(len(indices), generator=torch.Generator().manual_seed(number))]
+        )
+        batches = pe.Batch(pe.Columns(FEATURES, ids[indices]), ((rating[indices] - mean) / scale, is_real))
         state, _ = pe.scan(step, state, batches)
         pe.check(state)
         return state
 
-    def rmse(state: pe.TrainState, at: Tensor) -> float:
-        guess = predict(pe.lookup(state.embeddings, pe.Columns(FEATURES, ids[at]), joined=True)) * scale + mean
-        return float((guess.clamp(rating[train].min(), rating[train].max()) - rating[at]).square().mean().sqrt())
+    def rmse(state: pe.TrainState, indices: Tensor) -> float:
+        guess = predict(pe.lookup(state.embeddings, pe.Columns(FEATURES, ids[indices]), joined=True)) * scale + mean
+        return float((guess.clamp(rating[train].min(), rating[train].max()) - rating[indices]).square().mean().sqrt())
 
     def best_epochs(state: pe.TrainState) -> int:
-        """Chosen on a tenth of the training part. States are values, so the caller's is untouched."""
+        """Chooses the number of epochs on a tenth of the training data. The caller's state stays as it is."""
         validation, rest = train.tensor_split([len(train) // 10])
         scores: list[float] = []
         with _command_line.Progress(total=MAX_EPOCHS, desc="choosing the epochs") as bar:

@@ -58,7 +58,9 @@ def new_model(data: Histories, settings: Settings) -> tuple[SASRec, pe.TrainStat
     return module, pe.TrainState(emb, pe.dense.init(dict(module.named_parameters()), pe.adam(LR)))
 
 
-def new_step(module: SASRec, items: int, negatives: int) -> Callable[[pe.TrainState, Rows], Any]:
+def new_step(
+    module: SASRec, items: int, negatives: int
+) -> Callable[[pe.TrainState, Rows], tuple[pe.TrainState, Tensor]]:
     log_expected = math.log(negatives / items)
 
     def with_negatives(key: Tensor, rows: Rows) -> pe.Batch:
@@ -81,7 +83,7 @@ def new_step(module: SASRec, items: int, negatives: int) -> Callable[[pe.TrainSt
 
 
 def in_batches(training: Histories, length: int, epoch: int, device: torch.device) -> Rows:
-    """An epoch as `[steps, rows, length]`. Its first rows fill up the last step, so that one graph serves all."""
+    """Returns an epoch as `[steps, rows, length]`. Its first rows fill up the last step, so one graph serves all."""
     rows = _histories.packed(training, length, np.random.default_rng(epoch))
     count, size = len(rows.items), ITEMS_IN_A_BATCH // length
     chosen = (torch.arange(math.ceil(count / size) * size) % count).view(-1, size)
@@ -90,14 +92,16 @@ def in_batches(training: Histories, length: int, epoch: int, device: torch.devic
 
 
 def held_out(known: Histories) -> Iterator[tuple[Histories, Tensor]]:
-    """Batches of users with histories of like lengths, and the item that came next for each."""
+    """Yields batches of users with histories of similar lengths, and the item that came next for each."""
     for users in (known.ends - known.starts).argsort(stable=True).split(USERS_IN_A_TEST_BATCH):
-        yield known.some(users), known.items[known.ends[users]]
+        yield known.select(users), known.items[known.ends[users]]
 
 
 def measured(known: Histories, rank: Callable[[Histories], Tensor]) -> tuple[float, float]:
-    """HR and NDCG, of `rank`'s best items for each user."""
-    ranked, targets = map(torch.cat, zip(*((rank(users).cpu(), item) for users, item in held_out(known)), strict=True))
+    """Returns the hit rate and the NDCG of the items that `rank` gives for each user."""
+    batches = [(rank(users).cpu(), items) for users, items in held_out(known)]
+    ranked = torch.cat([best for best, _ in batches])
+    targets = torch.cat([items for _, items in batches])
     return float(hit_rate(ranked, targets)), float(ndcg(ranked, targets))
 
 
@@ -109,7 +113,7 @@ def by_model(module: SASRec, state: pe.TrainState, settings: Settings) -> Callab
     def rank(users: Histories) -> Tensor:
         items, places = _histories.latest(users, settings.length)
         vectors = pe.lookup(emb, {"had": items.to(emb.device)})["had"]
-        queries = functional_call(testing, params, (vectors, Places(*(each.to(emb.device) for each in places))))
+        queries = functional_call(testing, params, (vectors, Places(*(column.to(emb.device) for column in places))))
         return top_k(emb, "item", queries[:, -1], K, exclude=settings.excluded(users, emb.device))[1]
 
     return rank
@@ -118,13 +122,19 @@ def by_model(module: SASRec, state: pe.TrainState, settings: Settings) -> Callab
 def by_popularity(training: Histories, settings: Settings) -> Callable[[Histories], Tensor]:
     counts = training.as_bags().values.bincount(minlength=training.item_count).unsqueeze(-1)
     emb = pe.init({"item": pe.Table(len(counts), 1)}, {"item": pe.Feature("item")}, pe.sgd(), weights={"item": counts})
-    return lambda users: top_k(
-        emb, "item", torch.ones(len(users.ends), 1), K, exclude=settings.excluded(users, emb.device)
-    )[1]
+
+    def rank(users: Histories) -> Tensor:
+        queries = torch.ones(len(users.ends), 1)
+        return top_k(emb, "item", queries, K, exclude=settings.excluded(users, emb.device))[1]
+
+    return rank
 
 
 def train(data: Histories, settings: Settings, options: argparse.Namespace) -> tuple[SASRec, pe.TrainState]:
-    """The state that best guesses each user's last item but one. Keeping it costs no copy, as states are values."""
+    """Returns the state that best guesses each user's last item but one.
+
+    Keeping it needs no copy: states are values.
+    """
     module, state = new_model(data, settings)
     run: dict[str, Any] = {
         "example": "sequences",
@@ -140,9 +150,8 @@ def train(data: Histories, settings: Settings, options: argparse.Namespace) -> t
     training, validation, scores = data.without_last(2), data.tested().without_last(2), run["scores"]
     with _command_line.Progress(initial=len(scores), desc="training", unit="epoch") as bar:
         while len(scores) < MAX_EPOCHS and (not scores or len(scores) - 1 - np.argmax(scores) < PATIENCE):
-            run["state"], _ = pe.scan(
-                step, run["state"], in_batches(training, settings.length, len(scores), options.device)
-            )
+            batches = in_batches(training, settings.length, len(scores), options.device)
+            run["state"], _ = pe.scan(step, run["state"], batches)
             pe.check(run["state"])
             scores.append(measured(validation, by_model(module, run["state"], settings))[1])
             if np.argmax(scores) == len(scores) - 1:
