@@ -1,6 +1,6 @@
 """Makes machine code of a schedule's segments.
 
-A segment is a function of one address, that of its arguments: the number of threads, and then what `SegmentCode` lists.
+A segment's function takes a pointer to its arguments: the number of threads, and then what `SegmentCode` lists.
 """
 
 from __future__ import annotations
@@ -42,13 +42,13 @@ _TAKES_AN_ADDRESS = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
 
 class SegmentCode(NamedTuple):
     address: int
-    memory: list[Memory]  # whose addresses it takes
-    numbers: list[Constant]  # which follow those
-    owner: machine_code.MachineCode
+    memory: list[Memory]  # it takes the address of each
+    numbers: list[Constant]  # these follow the addresses
+    owner: machine_code.MachineCode  # the address is valid for as long as this lives
 
     @property
     def format(self) -> str:
-        """Of its arguments, for `struct`."""
+        """The `struct` format of its arguments."""
         numbers = ("d" if each.dtype.is_floating_point else "q" for each in self.numbers)
         return "q" * (1 + len(self.memory)) + "".join(numbers)
 
@@ -64,26 +64,30 @@ def compile_segments(segments: Sequence[Segment], temporaries: Collection[Memory
     parsed = machine_code.new_module(str(module))
     machine_code.simplify(parsed)
     code = machine_code.MachineCode(machine_code.object_code(parsed))
-    return [SegmentCode(code.address(each.function.name), list(each.memory), each.numbers, code) for each in writers]
+    return [
+        SegmentCode(code.address(writer.function.name), list(writer.memory), writer.numbers, code) for writer in writers
+    ]
 
 
-def _new_function(module: ir.Module, kind: str) -> tuple[ir.Function, ir.IRBuilder]:
-    function = ir.Function(module, _TAKES_AN_ADDRESS, module.get_unique_name(kind))
+def _new_function(module: ir.Module, prefix: str) -> tuple[ir.Function, ir.IRBuilder]:
+    function = ir.Function(module, _TAKES_AN_ADDRESS, module.get_unique_name(prefix))
     function.attributes.add("nounwind")
     return function, ir.IRBuilder(function.append_basic_block())
 
 
-def _word_at(builder: ir.IRBuilder, words: ir.Value, place: int) -> ir.Value:
-    return builder.gep(words, [I64(place)])
+def _word_at(builder: ir.IRBuilder, words: ir.Value, number: int) -> ir.Value:
+    return builder.gep(words, [I64(number)])
 
 
 class _SegmentWriter:
+    """Writes a segment's function, which fills in the arguments of each loop nest and calls it."""
+
     def __init__(self, module: ir.Module, nests: dict[Nest, ir.Function]) -> None:
         self.function, self.builder = _new_function(module, "segment")
         self.nests = nests
         self.memory: dict[Memory, int] = {}
         self.numbers: list[Constant] = []
-        self.number_places: dict[tuple[sympy.Expr, torch.dtype], int] = {}
+        self.number_indices: dict[tuple[sympy.Expr, torch.dtype], int] = {}
 
     def write(self, launches: Sequence[Launch]) -> None:
         builder = self.builder
@@ -94,28 +98,28 @@ class _SegmentWriter:
         most_arguments = max(len(launch.arguments) for launch in launches)
         block = builder.alloca(I64, _FIRST_ARGUMENT + most_arguments)
         for launch in launches:
-            for place, argument in enumerate(launch.arguments, _FIRST_ARGUMENT):
-                builder.store(self._argument(argument), _word_at(builder, block, place))
+            for number, argument in enumerate(launch.arguments, _FIRST_ARGUMENT):
+                builder.store(self._argument(argument), _word_at(builder, block, number))
             self._launch(launch, block)
         builder.ret_void()
 
-    def _given(self, place: int) -> ir.Value:
-        return self.builder.load(_word_at(self.builder, self.function.args[0], place))
+    def _load_argument(self, number: int) -> ir.Value:
+        return self.builder.load(_word_at(self.builder, self.function.args[0], number))
 
     def _number(self, value: Size, dtype: torch.dtype = torch.int64) -> ir.Value:
-        """Returns the bits of a float."""
+        """Returns a number as a 64-bit word, which for a float holds its bits."""
         if isinstance(value, int):
             return I64(value)
-        if (value, dtype) not in self.number_places:
-            self.number_places[value, dtype] = 1 + len(self.memory) + len(self.numbers)
+        if (value, dtype) not in self.number_indices:
+            self.number_indices[value, dtype] = 1 + len(self.memory) + len(self.numbers)
             self.numbers.append(Constant(value, dtype))
-        return self._given(self.number_places[value, dtype])
+        return self._load_argument(self.number_indices[value, dtype])
 
     def _argument(self, argument: Argument) -> ir.Value:
         if isinstance(argument, Constant):
             return self._number(argument.value, argument.dtype)
         memory, offset = argument
-        return self.builder.add(self._given(self.memory[memory]), self._number(offset * memory.dtype.itemsize))
+        return self.builder.add(self._load_argument(self.memory[memory]), self._number(offset * memory.dtype.itemsize))
 
     def _launch(self, launch: Launch, block: ir.Value) -> None:
         builder, nest = self.builder, launch.nest
@@ -129,7 +133,7 @@ class _SegmentWriter:
             builder.call(function, [block])
             return
         is_large = builder.icmp_signed(">=", self._number(launch.work), I64(_PARALLEL_FROM))
-        threads = builder.select(is_large, self._given(0), I64(1))
+        threads = builder.select(is_large, self._load_argument(0), I64(1))
         builder.store(I64(0), _word_at(builder, block, _TAKEN))
         builder.store(threads, _word_at(builder, block, _PIECES))
         with builder.if_else(builder.icmp_signed(">", threads, I64(1))) as (on_several, on_one):
@@ -140,11 +144,13 @@ class _SegmentWriter:
 
 
 class _NestWriter:
+    """Writes the function of one loop nest."""
+
     def __init__(self, module: ir.Module, nest: Nest) -> None:
         self.function, self.builder = _new_function(module, "nest")
         self.nest = nest
         self.words: dict[Word, ir.Value] = {}
-        self.piece: tuple[ir.Value, ir.Value] | None = None  # this thread's number, and how many there are
+        self.piece: tuple[ir.Value, ir.Value] | None = None  # the piece that this thread has taken, and their count
 
     def write(self) -> ir.Function:
         builder, (block,) = self.builder, self.function.args
@@ -153,7 +159,7 @@ class _NestWriter:
             access = instruction.access or Addressing(None, ())
             extents += instruction.constant, access.address, *access.strides, *(access.indexed or ())
         for word in dict.fromkeys(each for each in extents if isinstance(each, Word)):
-            self.words[word] = builder.load(_word_at(builder, block, _FIRST_ARGUMENT + word.place))
+            self.words[word] = builder.load(_word_at(builder, block, _FIRST_ARGUMENT + word.number))
         if self.nest.split_axis is None:
             self._axes([])
             builder.ret_void()
@@ -175,7 +181,7 @@ class _NestWriter:
         return self.words[extent] if isinstance(extent, Word) else I64(extent)
 
     def _share(self, axis: int, count: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """Returns this thread's range of so many turns of an axis' loop."""
+        """Returns this thread's range among the `count` iterations of the loop over an axis."""
         if self.piece is None or axis != self.nest.split_axis:
             return I64(0), count
         builder, (piece, pieces) = self.builder, self.piece
@@ -205,10 +211,10 @@ class _NestWriter:
 
         self._whole_vectors(len(index), run)
         if self.piece is None or self.nest.split_axis != len(index):
-            self._rest(run)
+            self._remainder(run)
             return
         with self.builder.if_then(self.builder.icmp_signed("==", self.piece[0], I64(0))):
-            self._rest(run)
+            self._remainder(run)
 
     def _whole_vectors(self, axis: int, body: Callable[[ir.Value, int], None]) -> None:
         builder, size = self.builder, self.nest.sizes[-1]
@@ -216,7 +222,7 @@ class _NestWriter:
             low, high = self._share(axis, builder.sdiv(self._extent(size), I64(_LANES)))
             self._repeat(low, high, lambda number: body(builder.mul(number, I64(_LANES)), _LANES))
 
-    def _rest(self, body: Callable[[ir.Value, int], None]) -> None:
+    def _remainder(self, body: Callable[[ir.Value, int], None]) -> None:
         """Covers the elements after the last whole vector."""
         size = self.nest.sizes[-1]
         if isinstance(size, Word):
@@ -245,28 +251,28 @@ class _NestWriter:
             folded = self._combine(self._lanes(folded, 0, half), self._lanes(folded, half, half))
         total = cgutils.alloca_once_value(builder, folded)
 
-        def add_rest(position: ir.Value, lanes: int) -> None:
+        def add_remainder(position: ir.Value, lanes: int) -> None:
             values = values_at(position, lanes)
             for lane in range(lanes):
                 builder.store(self._combine(builder.load(total), self._lanes(values, lane, 1)), total)
 
-        self._rest(add_rest)
+        self._remainder(add_remainder)
         self._store(store, [*index, I64(0)], builder.load(total))
 
     def _lanes(self, vector: ir.Value, first: int, count: int) -> ir.Value:
         chosen = ir.Constant(ir.VectorType(I32, count), list(map(I32, range(first, first + count))))
         return self.builder.shuffle_vector(vector, vector, chosen)
 
-    def _combine(self, total: ir.Value, each: ir.Value) -> ir.Value:
+    def _combine(self, total: ir.Value, value: ir.Value) -> ir.Value:
         assert self.nest.reduction is not None
         dtype = self.nest.instructions[-1].dtype
-        values: dict[Expression, ir.Value] = {Constant(0, dtype): total, Constant(0, dtype): each}
+        values: dict[Expression, ir.Value] = {Constant(0, dtype): total, Constant(0, dtype): value}
         result = self.nest.reduction.combine(*values)
-        for part in in_order([result]):
-            if isinstance(part, Operation):
-                operands = [values[operand] for operand in part.operands]
-                values[part] = emit_primitive(
-                    self.builder, part.primitive, operands, part.operands[0].dtype, part.dtype
+        for node in in_order([result]):
+            if isinstance(node, Operation):
+                operands = [values[operand] for operand in node.operands]
+                values[node] = emit_primitive(
+                    self.builder, node.primitive, operands, node.operands[0].dtype, node.dtype
                 )
         return values[result]
 
@@ -289,10 +295,10 @@ class _NestWriter:
         return values
 
     def _constant(self, instruction: Instruction) -> ir.Value:
-        kind, constant = IN_MEMORY[instruction.dtype], instruction.constant
+        element_type, constant = IN_MEMORY[instruction.dtype], instruction.constant
         if isinstance(constant, Word):
-            return self.builder.bitcast(self.words[constant], kind)
-        return kind(float(constant) if instruction.dtype.is_floating_point else int(constant))
+            return self.builder.bitcast(self.words[constant], element_type)
+        return element_type(float(constant) if instruction.dtype.is_floating_point else int(constant))
 
     def _offset(self, access: Addressing, index: Sequence[ir.Value]) -> ir.Value:
         builder = self.builder
@@ -312,10 +318,10 @@ class _NestWriter:
     def _pointers(
         self, instruction: Instruction, index: list[ir.Value], lanes: int, indices: ir.Value | None
     ) -> list[ir.Value]:
-        """Returns one to a vector, if the lanes are neighbours in memory. Otherwise each lane has its own."""
-        builder, access, kind = self.builder, instruction.access, IN_MEMORY[instruction.dtype]
+        """Returns one pointer to a vector if the lanes are neighbours in memory, and else a pointer for each lane."""
+        builder, access, element_type = self.builder, instruction.access, IN_MEMORY[instruction.dtype]
         assert access is not None and access.address is not None
-        start = builder.inttoptr(self.words[access.address], kind.as_pointer())
+        start = builder.inttoptr(self.words[access.address], element_type.as_pointer())
         first = builder.gep(start, [self._offset(access, index)])
         stride = access.strides[-1]
 
@@ -323,14 +329,18 @@ class _NestWriter:
             pointer = builder.gep(first, [builder.mul(self._extent(stride), I64(lane))])
             if access.indexed is None:
                 return pointer
-            return builder.gep(pointer, [self._along(access.indexed, builder.extract_element(indices, I32(lane)))])
+            return builder.gep(
+                pointer, [self._offset_along(access.indexed, builder.extract_element(indices, I32(lane)))]
+            )
 
         if stride not in (0, 1) or (access.indexed and access.indexed.varies_by_lane):
             return list(map(pointer_of, range(lanes)))
-        return [builder.bitcast(pointer_of(0), ir.VectorType(kind, lanes).as_pointer()) if stride else pointer_of(0)]
+        return [
+            builder.bitcast(pointer_of(0), ir.VectorType(element_type, lanes).as_pointer()) if stride else pointer_of(0)
+        ]
 
-    def _along(self, axis: IndexedAxis, index: ir.Value) -> ir.Value:
-        """The indices have been checked, but another thread may have changed them since."""
+    def _offset_along(self, axis: IndexedAxis, index: ir.Value) -> ir.Value:
+        """Returns an index's offset. The indices have been checked, but another thread may have changed them since."""
         is_in_range = self.builder.icmp_unsigned("<", index, self._extent(axis.size))
         return self.builder.mul(self.builder.select(is_in_range, index, I64(0)), self._extent(axis.stride))
 

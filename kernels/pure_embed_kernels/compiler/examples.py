@@ -44,15 +44,15 @@ def strides_of(example: Tensor) -> tuple[Size, ...]:
 
 
 def symbols_of_inputs(graph: Graph) -> dict[sympy.Symbol, tuple[int, int | None]]:
-    """Returns for each symbol the input that it is, or else an input and the axis whose size it is."""
+    """Returns for each symbol the index of the input that gives it, and the axis if it is a tensor's size."""
     found: dict[sympy.Symbol, tuple[int, int | None]] = {}
     inputs = list(map(example_of, graph.find_nodes(op="placeholder")))
-    for place, example in enumerate(inputs):
+    for index, example in enumerate(inputs):
         if isinstance(example, torch.SymInt):
-            found.setdefault(expression_of(example), (place, None))
-    for place, example in enumerate(inputs):
+            found.setdefault(expression_of(example), (index, None))
+    for index, example in enumerate(inputs):
         for axis, size in enumerate(shape_of(example) if is_plain(example) else ()):
-            found.setdefault(size, (place, axis))
+            found.setdefault(size, (index, axis))
     return {size: source for size, source in found.items() if isinstance(size, sympy.Symbol)}
 
 
@@ -77,7 +77,7 @@ def is_known(example: object, symbols: Set[sympy.Symbol]) -> bool:
 
 
 def is_fresh(example: Tensor) -> bool:
-    """Whether it can be allocated, with a place for each element."""
+    """Whether it can be allocated with these strides, so that no two elements share memory."""
     sizes = zip(shape_of(example), strides_of(example), strict=True)
     return expression_of(example.storage_offset()) == 0 and all(size == 1 or stride != 0 for size, stride in sizes)
 
@@ -87,24 +87,24 @@ def _offset_from(example: Tensor, parent: Tensor) -> Size:
 
 
 def is_view_of(example: Tensor | Sequence[Tensor], parent: Tensor, symbols: Set[sympy.Symbol]) -> bool:
-    """Whether it lies in the parent's memory, at a place that follows from these symbols."""
+    """Whether it lies in the parent's memory, at an offset that follows from these symbols."""
     if not isinstance(example, Tensor):
         return all(is_view_of(each, parent, symbols) for each in example)
-    has_its_memory = StorageWeakRef(example.untyped_storage()) == StorageWeakRef(parent.untyped_storage())
-    return has_its_memory and sympy.sympify(_offset_from(example, parent)).free_symbols <= symbols
+    shares_memory = StorageWeakRef(example.untyped_storage()) == StorageWeakRef(parent.untyped_storage())
+    return shares_memory and sympy.sympify(_offset_from(example, parent)).free_symbols <= symbols
 
 
-def view_like(example: Tensor, parent: Tensor, parents_view: View) -> View:
-    offset = simplified(parents_view.offset + _offset_from(example, parent))
-    return View(parents_view.memory, offset, shape_of(example), strides_of(example))
+def view_like(example: Tensor, parent: Tensor, parent_view: View) -> View:
+    offset = simplified(parent_view.offset + _offset_from(example, parent))
+    return View(parent_view.memory, offset, shape_of(example), strides_of(example))
 
 
 def are_alike(first: Node, second: Node) -> bool:
-    forms = [
+    layouts = [
         (each.dtype, shape_of(each), strides_of(each)) if isinstance(each, Tensor) else None
         for each in map(example_of, (first, second))
     ]
-    return forms[0] == forms[1]
+    return layouts[0] == layouts[1]
 
 
 def can_index(indices: Node, tensor: Node) -> bool:
@@ -115,7 +115,7 @@ def can_index(indices: Node, tensor: Node) -> bool:
 
 
 def traced(view: Callable[..., Tensor], example: Any, *arguments: object) -> Tensor | None:
-    """Returns the example of a view. With a size that the trace could not see, that may need a guard, so it is None."""
+    """Returns the example of a view, or None if it has a size that the trace could not see, which may need a guard."""
     if free_unbacked_symbols(example):
         return None
     with example.fake_mode:
@@ -131,7 +131,7 @@ def common_dtype(operands: Sequence[object]) -> torch.dtype:
 
 
 def fits(argument: object, dtype: torch.dtype) -> bool:
-    """torch wraps a number that a dtype cannot hold, or refuses it. So such a call is left to torch."""
+    """Whether a dtype can hold a number. torch wraps or refuses any other, so such a call is left to torch."""
     number = expression_of(example_of(argument))
     if dtype not in COMPUTED_IN or isinstance(number, complex):
         return False

@@ -9,7 +9,7 @@ import torch
 
 from .expressions import Expression, maximum, minimum, where
 
-# The first part has so few bits that its product with any exponent is exact.
+# The first term has so few bits that its product with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127
@@ -18,7 +18,7 @@ _LOWEST_EXPONENT, _HIGHEST_EXPONENT = -104.0, 89.0  # beyond these, `exp` is 0 o
 
 
 def _polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
-    """The first coefficient is the constant one."""
+    """Evaluates a polynomial whose first coefficient is the constant term."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
@@ -39,7 +39,7 @@ def _split_exponential(x: Expression) -> tuple[Expression, Expression]:
 
 
 def _scaled(x: Expression, doublings: Expression) -> Expression:
-    """It takes two factors, as the power itself may be out of range where the product is not."""
+    """Returns `x * 2**doublings`. It uses two factors, as the power may be out of range where the product is not."""
     half = doublings >> 1
     return x * _power_of_two(half) * _power_of_two(doublings - half)
 

@@ -1,4 +1,4 @@
-"""What a loop works out for each element, and the memory that it reads and writes."""
+"""The expressions that a loop computes for each element, and the memory that it reads and writes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 Size: TypeAlias = int | sympy.Expr  # the symbols stand for sizes of the graph's inputs
 Operand: TypeAlias = "Expression | float"
 
-ALIGNMENT = 64  # bytes, of each memory that shares an allocation with others
+ALIGNMENT = 64  # in bytes, for each `Memory` that shares an allocation with others
 _TYPICAL_SIZE = 1000
 # Narrow numbers are widened for each operation and rounded after it, as in torch's own kernels.
 COMPUTED_IN = {
@@ -29,7 +29,7 @@ def estimate(size: Size) -> int:
 
 
 def simplified(size: Size) -> Size:
-    """Returns a form in which equal sizes mostly compare equal."""
+    """Expands a size, so that equal sizes mostly compare equal."""
     if isinstance(size, int):
         return size
     size = sympy.expand(size)
@@ -51,7 +51,7 @@ def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 class Memory:
     """A tensor that a program is given, gets from torch or allocates."""
 
-    name: str  # of its variable
+    name: str  # that of its variable in the generated Python
     dtype: torch.dtype
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -60,14 +60,14 @@ class Memory:
         return View(self, 0, self.shape, self.strides)
 
     def known_bytes(self) -> int | None:
-        """Returns None if they depend on symbols."""
+        """Returns its size in bytes, or None if that depends on symbols."""
         if not all(isinstance(each, int) for each in (*self.shape, *self.strides)):
             return None
         return elements_spanned(self.shape, self.strides) * self.dtype.itemsize
 
 
 class View(NamedTuple):
-    """An element lies at the offset, plus each of its indices times a stride."""
+    """Some elements of a `Memory`. An element lies at the offset, plus each of its indices times a stride."""
 
     memory: Memory
     offset: Size  # in elements, from the first of the memory
@@ -75,12 +75,12 @@ class View(NamedTuple):
     strides: tuple[Size, ...]
 
     def broadcast_strides(self, axes: int) -> tuple[Size, ...]:
-        own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return *[0] * (axes - len(self.shape)), *own
+        strides = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return *[0] * (axes - len(self.shape)), *strides
 
 
 class Expression:
-    """The operands of an operator have one dtype, which a Python number takes on."""
+    """The value of one element. The operands of an operator have one dtype, which a Python number takes on."""
 
     dtype: torch.dtype
     operands: tuple[Expression, ...] = ()
@@ -102,7 +102,7 @@ class Expression:
         return self.apply("equal", other, dtype=torch.bool)
 
     def differs(self, other: Operand) -> Expression:
-        """It is true for NaN."""
+        """Compares for inequality, which is true for NaN."""
         return self.apply("unequal", other, dtype=torch.bool)
 
     def __lt__(self, other: Operand) -> Expression:
@@ -164,7 +164,7 @@ class Operation(Expression):
 
 
 class Constant(Expression):
-    """The same for all elements. One with symbols is an int64 or a float64."""
+    """A value that is the same for all elements. One with symbols is an int64 or a float64."""
 
     def __init__(self, value: float | sympy.Expr, dtype: torch.dtype) -> None:
         self.value = value
@@ -217,7 +217,7 @@ def minimum(first: Expression, second: Operand) -> Expression:
 
 
 def in_order(roots: Iterable[Expression]) -> Iterator[Expression]:
-    """Yields each part of some expressions once, after its operands."""
+    """Yields each node of some expressions once, after its operands."""
     seen: set[Expression] = set()
 
     def visit(expression: Expression) -> Iterator[Expression]:

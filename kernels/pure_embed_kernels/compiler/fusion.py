@@ -1,6 +1,6 @@
 """Decides which of a graph's values go to memory, and which loop writes each.
 
-A value with one reader is worked out inside that reader's loop. Any other is stored with the strides that the trace has
+A value with one reader is computed inside that reader's loop. Any other is stored with the strides that the trace has
 found for it, so the trace has the strides of its views too. Loops over one shape are then joined.
 """
 
@@ -46,8 +46,8 @@ from .operations import COMPARISONS, REDUCTIONS, VIEWS, Reduction, Rule, rule_fo
 from .schedule import ElementStore, FusedLoop, PythonCall, Schedule, Segment, Step, Variable, memory_in
 
 aten = torch.ops.aten
-_MOST_STORES = 8  # of a loop, beyond which its addresses no longer fit in registers
-_MOST_DEPTH = 100  # of an expression, which is walked by recursion
+_MOST_STORES = 8  # with more, a loop's addresses no longer fit in registers
+_MOST_DEPTH = 100  # an expression is walked by recursion, so its depth is limited
 _LOOPS_SEARCHED = 32
 _SCATTERS: dict[object, Callable[..., Tensor]] = {
     aten.slice_scatter.default: aten.slice.Tensor,
@@ -62,12 +62,12 @@ class _Views(NamedTuple):
 
 
 class _Scatter(NamedTuple):
-    """A tensor with one part replaced, which is written only once it is read."""
+    """A tensor with one slice replaced, which is written only once it is read."""
 
     node: Node
     whole: Expression
-    part: Expression
-    place: Tensor  # the example of that part of the result
+    replacement: Expression
+    slice_example: Tensor  # the example of that slice of the result
 
 
 def schedule(module: GraphModule) -> Schedule:
@@ -81,10 +81,10 @@ class _Fusion:
         self.inputs: list[Memory | Variable] = []
         self.constants: dict[Memory | Variable, object] = {}
         self.steps: list[Step] = []
-        self.waiting: list[FusedLoop] = []  # which run once a call needs one of their results
-        self.sums: set[Node] = set()  # those of parts, whose memory is their own
+        self.waiting: list[FusedLoop] = []  # these run once a call needs one of their results
+        self.slice_sums: set[Node] = set()  # results of `_with_slice_added`, which share memory with no other value
         self.checked: set[tuple[View, Size]] = set()  # indices, and the size of their axis
-        self.names = map("v{}".format, itertools.count())
+        self.names = (f"v{number}" for number in itertools.count())
         self.symbols = examples.symbols_of_inputs(module.graph)
 
     def result(self) -> Schedule:
@@ -120,16 +120,15 @@ class _Fusion:
         return holder.whole() if isinstance(holder, Memory) else holder
 
     def _is_number(self, node: Node) -> bool:
-        """Whether it is one that follows from the sizes of the inputs."""
-        return isinstance(example_of(node), int | torch.SymInt | torch.SymFloat | torch.SymBool) and self._is_known(
-            node
-        )
+        """Whether it is a number that follows from the sizes of the inputs."""
+        is_number = isinstance(example_of(node), int | torch.SymInt | torch.SymFloat | torch.SymBool)
+        return is_number and self._is_known(node)
 
     def _is_known(self, node: Node) -> bool:
         return examples.is_known(example_of(node), self.symbols.keys())
 
     def _is_uniform(self, node: Node) -> bool:
-        """Whether all its elements are one constant, which each reader then works out for itself."""
+        """Whether all its elements are one constant, which each reader then computes for itself."""
         value = self.values[node]
         while isinstance(value, Expression) and len(value.operands) == 1:
             (value,) = value.operands
@@ -164,8 +163,8 @@ class _Fusion:
             return self._concatenated(node)
         if target in _SCATTERS:
             return self._scattered(node)
-        if target is aten.add.Tensor and self._adds_a_part(node):
-            return self._with_part_added(node)
+        if target is aten.add.Tensor and self._adds_a_slice(node):
+            return self._with_slice_added(node)
         if target is aten.scatter_add.default:
             return self._with_rows_added(node)
         if target in GATHERS:
@@ -211,17 +210,18 @@ class _Fusion:
             return Constant(value, torch.float64 if is_float else torch.int64).to(rounded).to(computed)
         if not isinstance(argument, Node):
             return argument
-        # A value that is broadcast would be worked out many times.
+        # A value that is broadcast would be computed many times.
         is_broadcast = examples.shape_of(example_of(argument)) != examples.shape_of(example_of(reader))
         is_loaded = is_broadcast and not self._is_uniform(argument)
         elements = Load(self._stored(argument)) if is_loaded else self._elements(argument)
         return elements.to(rounded).to(computed)
 
     def _elements(self, node: Node) -> Expression:
-        """For a loop over the node's own shape."""
+        """Returns the expression of a node's elements, for a loop over the node's shape."""
         value = self.values[node]
-        is_inlined = isinstance(value, Expression) and value.depth < _MOST_DEPTH
-        return value if isinstance(value, Expression) and is_inlined else Load(self._stored(node))
+        if isinstance(value, Expression) and value.depth < _MOST_DEPTH:
+            return value
+        return Load(self._stored(node))
 
     def _stored(self, node: Node) -> View:
         value = self.values[node]
@@ -230,7 +230,7 @@ class _Fusion:
         view = self._new_memory(node).whole()
         if isinstance(value, _Scatter):
             self._store(view, value.whole)
-            self._store(examples.view_like(value.place, example_of(node), view), value.part)
+            self._store(examples.view_like(value.slice_example, example_of(node), view), value.replacement)
         else:
             assert isinstance(value, Expression)
             self._store(view, value)
@@ -241,21 +241,24 @@ class _Fusion:
         arguments = named_arguments(node.target, node.args, node.kwargs)
         result = self._new_memory(node)
         # torch lets an empty vector stand among tensors of any shape.
-        parts = [part for part in arguments["tensors"] if example_of(part).dim() == len(result.shape)]
-        elements = [(self._elements(part), examples.shape_of(example_of(part))) for part in parts]
+        tensors = [tensor for tensor in arguments["tensors"] if example_of(tensor).dim() == len(result.shape)]
+        elements = [(self._elements(tensor), examples.shape_of(example_of(tensor))) for tensor in tensors]
         self._store_side_by_side(result, elements, axis=arguments["dim"])
         return result.whole()
 
     def _packed(self, node: Node) -> list[View] | None:
-        header, parts = self._arguments(node.args[0]), node.args[1]
-        assert isinstance(parts, list)
+        header, tensors = self._arguments(node.args[0]), node.args[1]
+        assert isinstance(tensors, list)
         (example,) = example_of(node)
         shape = examples.shape_of(example)
         result = Memory(next(self.names), example.dtype, shape, contiguous_strides(shape))
-        shapes = [examples.shape_of(example_of(part)) for part in parts]
+        shapes = [examples.shape_of(example_of(tensor)) for tensor in tensors]
         elements = [
-            (self._elements(part) if own[:-1] == shape[:-1] else Load(self._stored(part)), (*shape[:-1], own[-1]))
-            for part, own in zip(parts, shapes, strict=True)
+            (
+                self._elements(tensor) if tensor_shape[:-1] == shape[:-1] else Load(self._stored(tensor)),
+                (*shape[:-1], tensor_shape[-1]),
+            )
+            for tensor, tensor_shape in zip(tensors, shapes, strict=True)
         ]
         if header:
             elements.insert(0, (Load(self._header(header).whole()), (*shape[:-1], len(header))))
@@ -271,31 +274,31 @@ class _Fusion:
         return memory
 
     def _store_side_by_side(
-        self, result: Memory, parts: Sequence[tuple[Expression, tuple[Size, ...]]], axis: int
+        self, result: Memory, tensors: Sequence[tuple[Expression, tuple[Size, ...]]], axis: int
     ) -> None:
         start: Size = 0
-        for elements, shape in parts:
+        for elements, shape in tensors:
             offset = simplified(start * result.strides[axis])
             self._store(View(result, offset, shape, result.strides), elements.to(result.dtype))
             start += shape[axis]
 
     def _scattered(self, node: Node) -> _Scatter | Expression | None:
-        whole, part, *place = node.args
-        if node.kwargs or not all(each is None or type(each) is int for each in place):
+        whole, replacement, *slice_arguments = node.args
+        if node.kwargs or not all(each is None or type(each) is int for each in slice_arguments):
             return None
-        assert isinstance(whole, Node) and isinstance(part, Node)
+        assert isinstance(whole, Node) and isinstance(replacement, Node)
         example = example_of(node)
-        changed = examples.traced(_SCATTERS[node.target], example, *place)
-        if changed is None or examples.shape_of(changed) != examples.shape_of(example_of(part)):
+        changed = examples.traced(_SCATTERS[node.target], example, *slice_arguments)
+        if changed is None or examples.shape_of(changed) != examples.shape_of(example_of(replacement)):
             return None
-        elements = self._elements(part).to(example.dtype)
+        elements = self._elements(replacement).to(example.dtype)
         # Two stores over one shape would share a loop, which cannot tell that two views have the same elements.
         if examples.shape_of(changed) == examples.shape_of(example):
             return elements
         return _Scatter(node, self._elements(whole), elements, changed)
 
-    def _adds_a_part(self, node: Node) -> bool:
-        """The gradient of each slice is such a sum, of the earlier ones and of zeros with one part replaced."""
+    def _adds_a_slice(self, node: Node) -> bool:
+        """Whether it adds zeros with one slice replaced. The gradients of a tensor's slices are summed in that way."""
         if node.kwargs or not all(isinstance(each, Node) and examples.are_alike(each, node) for each in node.args):
             return False
         scatter = self.values[node.all_input_nodes[-1]]
@@ -303,14 +306,16 @@ class _Fusion:
             return False
         return is_zero(scatter.whole)
 
-    def _with_part_added(self, node: Node) -> View:
+    def _with_slice_added(self, node: Node) -> View:
         first, scatter = node.all_input_nodes[0], self.values[node.all_input_nodes[-1]]
         assert isinstance(scatter, _Scatter)
-        is_free = first in self.sums and len(first.users) == 1
+        is_free = first in self.slice_sums and len(first.users) == 1
         result = self._stored(first) if is_free else self._copy(first, like=node)
-        dtype, place = result.memory.dtype, examples.view_like(scatter.place, example_of(scatter.node), result)
-        self._store(place, (Load(place).to(COMPUTED_IN[dtype]) + scatter.part.to(COMPUTED_IN[dtype])).to(dtype))
-        self.sums.add(node)
+        dtype, target = result.memory.dtype, examples.view_like(scatter.slice_example, example_of(scatter.node), result)
+        self._store(
+            target, (Load(target).to(COMPUTED_IN[dtype]) + scatter.replacement.to(COMPUTED_IN[dtype])).to(dtype)
+        )
+        self.slice_sums.add(node)
         return result
 
     def _copy(self, node: Node, like: Node) -> View:
@@ -327,11 +332,11 @@ class _Fusion:
         result = gather.align(self._stored(tensor), self._stored(indices), axis)
         if result.view.shape != examples.shape_of(example_of(node)):
             return None
-        self._check(self._stored(indices), result.size)
+        self._check_indices(self._stored(indices), result.size)
         return result
 
     def _with_rows_added(self, node: Node) -> View | None:
-        """Takes a `scatter_add`. Lanes would collide if each had an index, so only whole rows are added here."""
+        """Fuses a `scatter_add` of whole rows. If each lane had an index, two lanes could write to one element."""
         arguments = named_arguments(node.target, node.args, node.kwargs)
         indices, source, example = arguments["index"], arguments["src"], example_of(node)
         if not examples.can_index(indices, node) or COMPUTED_IN[example.dtype] != example.dtype:
@@ -342,12 +347,12 @@ class _Fusion:
             return None
         result = self._copy(arguments["self"], like=node)
         totals = indexing.elements_at(result, self._stored(indices), axis)
-        self._check(self._stored(indices), totals.size)
+        self._check_indices(self._stored(indices), totals.size)
         store, axes = ElementStore(totals.view, self._elements(source)), tuple(range(len(shape)))
         self.waiting.append(FusedLoop(shape, axes, [store], axis, REDUCTIONS[aten.sum.default], totals))
         return result
 
-    def _check(self, indices: View, size: Size) -> None:
+    def _check_indices(self, indices: View, size: Size) -> None:
         arguments = indexing.without_repeats(indices), size
         if arguments not in self.checked:
             self.checked.add(arguments)
@@ -397,19 +402,19 @@ class _Fusion:
         return totals
 
     def _store(self, view: View, value: Expression) -> None:
-        """Joins the latest loop over the same shape, unless that would come before something that the store needs."""
+        """Adds a store to the latest loop over its shape, unless that loop runs before something that it needs."""
         store, axes = ElementStore(view, value), _axes_in_order(view.shape, view.strides)
         read, indexed = views_read([value]), memory_indexed([value])
         needed = memory_in([view, *read])
         for loop in reversed(self.waiting[-_LOOPS_SEARCHED:]):
             written = loop.written()
-            its_memory = memory_in(written)
+            written_memory = memory_in(written)
             is_alike = (loop.shape, loop.axes, loop.reduction) == (view.shape, axes, None)
-            reads_own_elements = all(each in written for each in read if each.memory in its_memory)
-            if is_alike and reads_own_elements and indexed.isdisjoint(its_memory) and len(written) < _MOST_STORES:
+            reads_same_elements = all(each in written for each in read if each.memory in written_memory)
+            if is_alike and reads_same_elements and indexed.isdisjoint(written_memory) and len(written) < _MOST_STORES:
                 loop.stores.append(store)
                 return
-            if not needed.isdisjoint(its_memory):
+            if not needed.isdisjoint(written_memory):
                 break
         self.waiting.append(FusedLoop(view.shape, axes, [store]))
 

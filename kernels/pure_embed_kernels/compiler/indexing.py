@@ -14,26 +14,29 @@ aten = torch.ops.aten
 Alignment: TypeAlias = Callable[[View, View, int], Indexed]  # it takes a tensor, the indices, and their axis
 
 
-def _indexed(tensor: View, indices: View, axis: int, in_its_place: int) -> Indexed:
-    """Takes indices that have the result's shape, of whose axes so many stand in the place of the indexed one."""
-    strides = *tensor.strides[:axis], *[0] * in_its_place, *tensor.strides[axis + 1 :]
+def _indexed(tensor: View, indices: View, axis: int, index_axes: int) -> Indexed:
+    """Takes indices that have the result's shape. `index_axes` of their axes replace the indexed axis of `tensor`."""
+    strides = *tensor.strides[:axis], *[0] * index_axes, *tensor.strides[axis + 1 :]
     view = View(tensor.memory, tensor.offset, indices.shape, strides)
     return Indexed(view, Load(indices).to(torch.int64), size=tensor.shape[axis], stride=tensor.strides[axis])
 
 
 def elements_at(tensor: View, indices: View, axis: int) -> Indexed:
-    return _indexed(tensor, indices, axis, in_its_place=1)
+    return _indexed(tensor, indices, axis, index_axes=1)
 
 
 def slices_at(tensor: View, indices: View, axis: int) -> Indexed:
     before, after = tensor.shape[:axis], tensor.shape[axis + 1 :]
     strides = *[0] * len(before), *indices.strides, *[0] * len(after)
     spread = View(indices.memory, indices.offset, (*before, *indices.shape, *after), strides)
-    return _indexed(tensor, spread, axis, in_its_place=len(indices.shape))
+    return _indexed(tensor, spread, axis, index_axes=len(indices.shape))
 
 
 class Gather(NamedTuple):
-    """The first two are names in the operator's schema. Without a `dim` there, it indexes the first axis."""
+    """How an operator gathers.
+
+    `tensor` and `indices` are names in its schema. Without a `dim` there, it indexes the first axis.
+    """
 
     tensor: str
     indices: str
@@ -53,7 +56,7 @@ def without_repeats(view: View) -> View:
 
 
 class BadIndex(IndexError, RuntimeError):
-    """Some of torch's kernels raise the one, and some the other."""
+    """It is both errors, because torch's kernels differ in which one they raise for a bad index."""
 
 
 def require_indices(indices: Tensor, size: int) -> None:

@@ -1,4 +1,4 @@
-"""A loop as a list of instructions that names no memory, so that loops which do the same share their code."""
+"""Lists a loop as instructions that name no memory, so that loops which do the same can share their code."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _WORTH_SPLITTING = 64
 class Word(NamedTuple):
     """One of a nest's arguments."""
 
-    place: int
+    number: int
 
 
 Extent: TypeAlias = int | Word
@@ -43,30 +43,30 @@ Extent: TypeAlias = int | Word
 class IndexedAxis(NamedTuple):
     size: Extent
     stride: Extent
-    varies_by_lane: bool  # whether the index does
+    varies_by_lane: bool  # whether the lanes of a vector may have different indices
 
 
 class Addressing(NamedTuple):
     address: Word | None  # without one, the value is the offset itself
     strides: tuple[Extent, ...]
-    indexed: IndexedAxis | None = None  # by the instruction's last operand
+    indexed: IndexedAxis | None = None  # the axis that the instruction's last operand indexes
 
 
 class Instruction(NamedTuple):
     primitive: str  # or "load", "store", "constant" or "position"
     dtype: torch.dtype
-    operands: tuple[int, ...] = ()  # earlier instructions
+    operands: tuple[int, ...] = ()  # the numbers of earlier instructions
     access: Addressing | None = None
     constant: str | Word = ""  # a number is text, as 0.0 would equal -0.0
 
 
 class Nest(NamedTuple):
-    """The last axis runs in vectors."""
+    """Nested loops, one for each size. The innermost runs in vectors."""
 
     sizes: tuple[Extent, ...]
     instructions: tuple[Instruction, ...]
-    split_axis: int | None  # which threads may share
-    reduction: Reduction | None  # of the last axis, into the last instruction's store
+    split_axis: int | None  # the axis that threads may share
+    reduction: Reduction | None  # it reduces the last axis into the last instruction's store
 
 
 class MemoryAddress(NamedTuple):
@@ -101,7 +101,7 @@ class _NestListing:
         self.runs = self._runs_of_axes()
 
     def _runs_of_axes(self) -> list[list[int]]:
-        """Neighbouring axes become one where every access steps through them evenly."""
+        """Groups the axes. Neighbouring axes become one loop where every access steps through them evenly."""
         loop = self.loop
         all_strides = [view.broadcast_strides(len(loop.shape)) for view in (*loop.written(), *loop.read())]
         if any(isinstance(each, Position) for each in in_order(loop.values())):
@@ -148,40 +148,40 @@ class _NestListing:
         address = MemoryAddress(view.memory, view.offset)
         return Addressing(self._word(address, address), self._strides(view.broadcast_strides(len(self.loop.shape))))
 
-    def _indexed_access(self, part: Indexed) -> Addressing:
-        varies_by_lane = any(self._access(view).strides[-1] != 0 for view in views_read(part.operands))
-        axis = IndexedAxis(self._extent(part.size), self._extent(part.stride), varies_by_lane)
-        return self._access(part.view)._replace(indexed=axis)
+    def _indexed_access(self, node: Indexed) -> Addressing:
+        varies_by_lane = any(self._access(view).strides[-1] != 0 for view in views_read(node.operands))
+        axis = IndexedAxis(self._extent(node.size), self._extent(node.stride), varies_by_lane)
+        return self._access(node.view)._replace(indexed=axis)
 
     def _store(self, view: View, value: Expression) -> None:
-        for part in in_order([value]):
-            if part not in self.numbers:
-                self.numbers[part] = self._number_of(part)
+        for node in in_order([value]):
+            if node not in self.numbers:
+                self.numbers[node] = self._number_of(node)
         self.stored[view] = self.numbers[value]
         if view.memory in self.temporaries:
             return
         load = self._instruction(self.loop.totals or Load(view))
         self.instructions.append(load._replace(primitive="store", operands=(self.numbers[value], *load.operands)))
 
-    def _number_of(self, part: Expression) -> int:
-        if isinstance(part, Load) and part.view in self.stored:
-            return self.stored[part.view]
-        instruction = self._instruction(part)
+    def _number_of(self, node: Expression) -> int:
+        if isinstance(node, Load) and node.view in self.stored:
+            return self.stored[node.view]
+        instruction = self._instruction(node)
         if instruction not in self.known:
             self.known[instruction] = len(self.instructions)
             self.instructions.append(instruction)
         return self.known[instruction]
 
-    def _instruction(self, part: Expression) -> Instruction:
-        if isinstance(part, Operation):
-            return Instruction(part.primitive, part.dtype, tuple(self.numbers[each] for each in part.operands))
-        if isinstance(part, Load):
-            return Instruction("load", part.dtype, access=self._access(part.view))
-        if isinstance(part, Indexed):
-            return Instruction("load", part.dtype, (self.numbers[part.operands[0]],), self._indexed_access(part))
-        if not isinstance(part, Constant):
-            return Instruction("position", part.dtype, access=Addressing(None, self._strides(self.position_strides)))
-        if isinstance(part.value, sympy.Basic):
-            return Instruction("constant", part.dtype, constant=self._word((part.value, part.dtype), part))
-        number = float(part.value) if part.dtype.is_floating_point else int(part.value)
-        return Instruction("constant", part.dtype, constant=repr(number))
+    def _instruction(self, node: Expression) -> Instruction:
+        if isinstance(node, Operation):
+            return Instruction(node.primitive, node.dtype, tuple(self.numbers[each] for each in node.operands))
+        if isinstance(node, Load):
+            return Instruction("load", node.dtype, access=self._access(node.view))
+        if isinstance(node, Indexed):
+            return Instruction("load", node.dtype, (self.numbers[node.operands[0]],), self._indexed_access(node))
+        if not isinstance(node, Constant):
+            return Instruction("position", node.dtype, access=Addressing(None, self._strides(self.position_strides)))
+        if isinstance(node.value, sympy.Basic):
+            return Instruction("constant", node.dtype, constant=self._word((node.value, node.dtype), node))
+        number = float(node.value) if node.dtype.is_floating_point else int(node.value)
+        return Instruction("constant", node.dtype, constant=repr(number))

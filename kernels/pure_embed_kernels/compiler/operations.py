@@ -21,12 +21,13 @@ Rule: TypeAlias = Callable[..., Expression | None]
 
 
 def _operators(names: str) -> list[object]:
-    """Takes names such as `neg` and `add.Tensor`."""
+    """Returns the operators for names such as `neg` and `add.Tensor`, which are separated by spaces."""
     found = []
     for name in names.split():
         namespace, _, operator = name.rpartition("::")
         packet, _, overload = operator.partition(".")
-        found.append(getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default"))
+        overloads = getattr(getattr(torch.ops, namespace or "aten"), packet)
+        found.append(getattr(overloads, overload or "default"))
     return found
 
 
@@ -34,23 +35,24 @@ def _by_operator(table: Mapping[str, T]) -> dict[object, T]:
     return {operator: entry for names, entry in table.items() for operator in _operators(names)}
 
 
-def _fixed(operand: Expression) -> float | None:
-    """Returns the value of an operand that is known by now."""
-    is_fixed = isinstance(operand, Constant) and isinstance(operand.value, int | float)
-    return operand.value if isinstance(operand, Constant) and is_fixed else None
+def _constant_value(operand: Expression) -> float | None:
+    """Returns the value of an operand, if that is known while compiling."""
+    if isinstance(operand, Constant) and isinstance(operand.value, int | float):
+        return operand.value
+    return None
 
 
 def _times(operand: Expression, alpha: Expression) -> Expression:
-    return operand if _fixed(alpha) == 1 else operand * alpha
+    return operand if _constant_value(alpha) == 1 else operand * alpha
 
 
 def _of_floats(rule: Callable[[Expression], Expression]) -> Rule:
-    """Integers are whole already."""
+    """Applies a rounding rule to floats only, as integers are whole already."""
     return lambda self: rule(self) if self.dtype.is_floating_point else self
 
 
 def _of_doubles(primitive: str) -> Rule:
-    """The C library takes one number at a time, which serves the few float64 numbers of a schedule."""
+    """Fuses float64 only. The C library takes one number at a time, which suffices for a learning-rate schedule."""
     return lambda self: self.apply(primitive) if self.dtype == torch.float64 else None
 
 
@@ -71,14 +73,14 @@ def _any_power(self: Expression, exponent: Expression) -> Expression | None:
 
 
 def _power(self: Expression, exponent: Expression) -> Expression | None:
-    if self.dtype.is_floating_point and _fixed(exponent) in _POWERS:
-        return _POWERS[_fixed(exponent)](self)
+    if self.dtype.is_floating_point and _constant_value(exponent) in _POWERS:
+        return _POWERS[_constant_value(exponent)](self)
     return _any_power(self, exponent)
 
 
 def _floor_divide(self: Expression, other: Expression) -> Expression | None:
     """torch raises for a divisor of 0, so only a positive constant is taken."""
-    if self.dtype.is_floating_point or (_fixed(other) or 0) <= 0:
+    if self.dtype.is_floating_point or (_constant_value(other) or 0) <= 0:
         return None
     quotient = self / other
     return where(self < quotient * other, quotient - 1, quotient)
@@ -97,7 +99,7 @@ def _divide(self: Expression, other: Expression, rounding_mode: str | None) -> E
 
 def _shift(primitive: str) -> Rule:
     def rule(self: Expression, other: Expression) -> Expression | None:
-        is_in_range = _fixed(other) in range(8 * self.dtype.itemsize)
+        is_in_range = _constant_value(other) in range(8 * self.dtype.itemsize)
         return self.apply(primitive, other) if is_in_range and not self.dtype.is_floating_point else None
 
     return rule
@@ -108,7 +110,7 @@ def _clamp(self: Expression, min: Expression | None = None, max: Expression | No
     return raised if max is None else minimum(raised, max)
 
 
-def _count(start: Expression | None = None, step: Expression | None = None) -> Expression | None:
+def _arange(start: Expression | None = None, step: Expression | None = None) -> Expression | None:
     """torch's floats depend on how it divides the work, so only integers are counted here."""
     if start is None or start.dtype.is_floating_point:
         return None
@@ -127,8 +129,8 @@ ARITHMETIC: dict[object, Rule] = _by_operator(
         "zeros zeros_like new_zeros empty_like": lambda: Constant(0, torch.int64),
         "ones ones_like new_ones": lambda: Constant(1, torch.int64),
         "arange": Position,
-        "arange.start": lambda start: _count(start),
-        "arange.start_step prims::iota": _count,
+        "arange.start": lambda start: _arange(start),
+        "arange.start_step prims::iota": _arange,
         "add.Tensor add.Scalar": lambda self, other, alpha: self + _times(other, alpha),
         "sub.Tensor sub.Scalar": lambda self, other, alpha: self - _times(other, alpha),
         "rsub.Tensor rsub.Scalar": lambda self, other, alpha: other - _times(self, alpha),
@@ -202,7 +204,7 @@ class Reduction(NamedTuple):
     combine: Callable[[Expression, Expression], Expression]
     identity: Callable[[torch.dtype], float]
     is_wide: bool = False  # whether its totals have 64 bits, with which a long sum does not drift
-    divides: bool = False  # by the number of elements
+    divides: bool = False  # whether the total is divided by the number of elements
 
 
 def _highest(dtype: torch.dtype) -> float:

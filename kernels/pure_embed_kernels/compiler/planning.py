@@ -32,19 +32,19 @@ from .program import view_of_input
 from .schedule import PythonCall, Segment
 from .whole_step import NotPlanned, WholeStep, require
 
-_BYTES_PER_ID = 256  # a loop over so many costs about as much as looking one id up
+_BYTES_PER_ID = 256  # a loop over so many bytes costs about as much as looking one id up
 
 
 class PlannedGroup(NamedTuple):
     template: UpdateTemplate
     launch: int  # its number in the sequence
-    block_at: int
+    block_at: int  # the offset of its arguments in the arena
 
 
 class PlannedUpdate(NamedTuple):
     layout: Layout
     site: call_sites.UpdateSite
-    buffers: list[int]  # their places among the inputs
+    buffers: list[int]  # their indices among the inputs
     access: list[int]
     groups: list[PlannedGroup]
 
@@ -88,7 +88,7 @@ class StepPlan:
         self.sizes = planner.sizes
         self.sequence = LaunchSequence(planner.launches, team_size())
         self.new_arena = scratch_allocator(planner.arena_bytes)
-        self.allocators = list(map(planner.sizes.allocator, step.made))
+        self.allocators = list(map(planner.sizes.allocator, step.allocated))
 
 
 class _Planner:
@@ -110,11 +110,11 @@ class _Planner:
             ops.scheduled_update: self._update,
             dense.step: self._dense_step,
         }
-        for each in schedule.steps:
-            if isinstance(each, Segment):
-                self._segment(each)
-            elif each.function is not operator.getitem:
-                planners[each.function](each, *each.args)
+        for item in schedule.steps:
+            if isinstance(item, Segment):
+                self._segment(item)
+            elif item.function is not operator.getitem:
+                planners[item.function](item, *item.args)
 
     def _reserve(self, size: int) -> Location:
         start = self.arena_bytes
@@ -122,7 +122,7 @@ class _Planner:
         return Location(ARENA, start)
 
     def _locate(self, view: View) -> Location | int:
-        """The address of a constant is known by now."""
+        """Returns where a view starts. For a constant that is a plain address, which is known by now."""
         memory = view.memory
         offset = self.sizes.number(view.offset) * memory.dtype.itemsize
         if memory in self.constants:
@@ -133,7 +133,7 @@ class _Planner:
         return Location(slot, start + offset)
 
     def _like(self, view: View) -> Tensor:
-        """Returns a tensor for a site to check and to bind its kernels to. That reads none of its elements."""
+        """Returns a tensor like the view, for a site to check and to bind its kernels to. The site reads no element."""
         memory, numbers = view.memory, self.sizes.numbers
         tensor = self.inputs.get(memory)
         if tensor is None:
@@ -144,7 +144,7 @@ class _Planner:
         return list(map(self._like, views))
 
     def _add(self, launch: PlannedLaunch, addresses: Mapping[int, View | Location]) -> PlannedLaunch:
-        """`addresses` says what some words of the template are to point to."""
+        """Appends a launch. `addresses` says what some words of its template are to point to."""
         words = (ctypes.c_int64 * (ctypes.sizeof(launch.template) // 8)).from_buffer(launch.template)
         patches = {}
         for word, target in addresses.items():
@@ -163,13 +163,13 @@ class _Planner:
     def _segment(self, segment: Segment) -> None:
         code = self.step.program.code[segment]
         work = sum(map(self.sizes.bytes_of, code.memory)) // _BYTES_PER_ID
-        # Kernels leave so little to one thread, so it lies in that one's cache.
+        # Kernels leave so little work to one thread, so the data lies in that thread's cache.
         threads = team_size() if thread_count(work // 2) > 1 else 1
         packed = struct.pack(code.format, threads, *[0] * len(code.memory), *map(self.sizes.value_of, code.numbers))
         launch = PlannedLaunch(
             launch_sequence.PLAIN, code.address, False, ctypes.create_string_buffer(packed, len(packed))
         )
-        self._add(launch, dict(enumerate(map(Memory.whole, code.memory), 1)))
+        self._add(launch, {word: memory.whole() for word, memory in enumerate(code.memory, start=1)})
         self.work += work
 
     def _lookup(
@@ -182,10 +182,10 @@ class _Planner:
         for run, output, pick in site.groups:
             if type(run) is not OverBags:
                 raise NotPlanned
-            own_operands, own_buffers = _picked(pick, [*operands, *buffers, counters])
+            group_operands, group_buffers = _picked(pick, [*operands, *buffers, counters])
             block = run.template.new_block()
-            addresses = _words(block, "tensors", [*own_operands, results[output].whole()])
-            addresses |= _words(block, "buffers", own_buffers, step=2)
+            addresses = _words(block, "tensors", [*group_operands, results[output].whole()])
+            addresses |= _words(block, "buffers", group_buffers, step=2)
             self._add(PlannedLaunch(launch_sequence.CHECKING, run.kernel.address, block.threads > 1, block), addresses)
             self.work += block.members * block.length
 
@@ -206,15 +206,15 @@ class _Planner:
         new_counters = self.step.results_of(call, len(buffers) + 1)[-1].whole()
         given = [*operands, *buffers, counters, *grads]
         groups: list[PlannedGroup] = []
-        for updater, its_grads, pick in site.groups:
+        for updater, group_grads, pick in site.groups:
             if type(updater) is not CpuUpdater or updater.joins_gradients:
                 raise NotPlanned
             template, block = updater.template, updater.template.new_block()
             scratch = self._reserve(template.scratch_bytes)
-            own_operands, _ = _picked(pick, given)
-            addresses = _words(block, "tensors", [*own_operands, scratch, new_counters, given[its_grads][0]])
+            group_operands, _ = _picked(pick, given)
+            addresses = _words(block, "tensors", [*group_operands, scratch, new_counters, given[group_grads][0]])
             if updater.has_several_grads:
-                addresses |= _words(block, "each_grad", given[its_grads])
+                addresses |= _words(block, "each_grad", given[group_grads])
             if where is not None:
                 require(self._like(where).is_contiguous())
                 updater.take_condition(block, self._like(where))
@@ -230,7 +230,9 @@ class _Planner:
             launch = self._add(launch, addresses)
             groups.append(PlannedGroup(template, len(self.launches) - 1, launch.block_at))
             self.work += block.members * block.length
-        self.updates.append(PlannedUpdate(parse(text), site, list(map(self.step.place_of, buffers)), access, groups))
+        self.updates.append(
+            PlannedUpdate(parse(text), site, list(map(self.step.input_index_of, buffers)), access, groups)
+        )
 
     def _dense_step(self, call: PythonCall, description: str, tensors: list[View], where: View | None) -> None:
         site = dense.kernel_of(description).site_for(self._all_like(tensors))
@@ -252,6 +254,6 @@ def _picked(pick: call_sites.Pick, views: list[View]) -> tuple[list[View], list[
 
 
 def _words(block: Block, field: str, targets: Sequence[View | Location], step: int = 1) -> dict[int, View | Location]:
-    """Numbers `targets` by the words of a block, from one of its fields on."""
+    """Maps the words of a block to `targets`, starting at one of its fields."""
     first = getattr(type(block), field).offset // 8
     return {first + step * number: target for number, target in enumerate(targets)}

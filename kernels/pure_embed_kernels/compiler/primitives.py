@@ -28,8 +28,10 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
 
 def _intrinsic(name: str) -> Emit:
     def emit(builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
-        kind = operands[0].type
-        return call(builder, f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *operands)
+        vector_type = operands[0].type
+        return call(
+            builder, f"llvm.{name}.v{vector_type.count}{vector_type.element.intrinsic_name}", vector_type, *operands
+        )
 
     return emit
 
@@ -80,7 +82,7 @@ _OF_INTEGERS: dict[str, Emit] = {
     "xor": _Builder.xor,
     "shift_left": _Builder.shl,
     "shift_right": _Builder.ashr,
-    "select": _Builder.select,  # whose first operand is a boolean
+    "select": _Builder.select,  # it is here because its first operand is a boolean
 }
 
 
@@ -106,19 +108,19 @@ def convert(builder: ir.IRBuilder, value: ir.Value, source: torch.dtype, result:
     is_half = {source, result} & {torch.float16, torch.bfloat16}
     if is_half and torch.float32 not in (source, result):
         return via(torch.float32)
-    kind = _vector_like(value, result)
+    vector_type = _vector_like(value, result)
     if result == torch.bool:
         return emit_primitive(builder, "unequal", [value, ir.Constant(value.type, None)], source, result)
     if source.is_floating_point and result.is_floating_point:
-        return Vectors(builder, kind.count, kind.element).convert(value, kind.element)
+        return Vectors(builder, vector_type.count, vector_type.element).convert(value, vector_type.element)
     if source.is_floating_point:
-        return via(torch.int32) if result.itemsize < 4 else _truncated(builder, value, kind)
+        return via(torch.int32) if result.itemsize < 4 else _truncated(builder, value, vector_type)
     is_signed = source not in (torch.bool, torch.uint8)
     if result.is_floating_point:
-        return (builder.sitofp if is_signed else builder.uitofp)(value, kind)
-    if kind.element.width < value.type.element.width:
-        return builder.trunc(value, kind)
-    return (builder.sext if is_signed else builder.zext)(value, kind)
+        return (builder.sitofp if is_signed else builder.uitofp)(value, vector_type)
+    if vector_type.element.width < value.type.element.width:
+        return builder.trunc(value, vector_type)
+    return (builder.sext if is_signed else builder.zext)(value, vector_type)
 
 
 def _convert_via(
@@ -127,9 +129,11 @@ def _convert_via(
     return convert(builder, convert(builder, value, source, between), between, result)
 
 
-def _truncated(builder: ir.IRBuilder, value: ir.Value, kind: ir.VectorType) -> ir.Value:
+def _truncated(builder: ir.IRBuilder, value: ir.Value, vector_type: ir.VectorType) -> ir.Value:
     """LLVM leaves NaN and overflow undefined. As in torch on x86, they give the lowest integer, which is no id."""
-    limit = 2 ** (kind.element.width - 1)
+    limit = 2 ** (vector_type.element.width - 1)
     size = _OF_FLOATS["abs"](builder, value)
-    is_in_range = builder.fcmp_ordered("<", size, splat(builder, value.type.element(limit), kind.count))
-    return builder.select(is_in_range, builder.fptosi(value, kind), splat(builder, kind.element(-limit), kind.count))
+    is_in_range = builder.fcmp_ordered("<", size, splat(builder, value.type.element(limit), vector_type.count))
+    return builder.select(
+        is_in_range, builder.fptosi(value, vector_type), splat(builder, vector_type.element(-limit), vector_type.count)
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import math
 import struct
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -25,7 +24,7 @@ from .expressions import ALIGNMENT, Memory, View, elements_spanned
 from .fusion import schedule
 from .schedule import PythonCall, Schedule, Segment, Step, Variable, memory_in, values_in
 
-StandIns: TypeAlias = Mapping[object, Callable[..., object]]  # what to call in the place of some operators
+StandIns: TypeAlias = Mapping[object, Callable[..., object]]  # what to call in place of some operators
 _ENTER = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
@@ -43,9 +42,9 @@ class CompiledGraph:
         self.run: Callable[..., Sequence[Any]] = writer.function()
 
 
-def output_function(schedule: Schedule, made: Sequence[Memory]) -> Callable[..., Sequence[Any]]:
-    """Returns a function that gives a schedule's outputs. It takes the inputs, and then these results of the steps."""
-    return _ProgramWriter(schedule._replace(steps=[]), code={}, stand_ins={}).function(made)
+def output_function(schedule: Schedule, results: Sequence[Memory]) -> Callable[..., Sequence[Any]]:
+    """Returns a function that gives a schedule's outputs from its inputs and a tensor for each of `results`."""
+    return _ProgramWriter(schedule._replace(steps=[]), code={}, stand_ins={}).function(results)
 
 
 class PythonSource:
@@ -76,7 +75,7 @@ class PythonSource:
 
 
 def as_traced(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    """Loops trust the trace, which may have foretold other strides than one of torch's kernels has chosen."""
+    """Returns the tensor with the strides of the trace. Loops rely on those, but torch's kernel may choose others."""
     if tensor.shape != shape or tensor.dtype != dtype:
         raise RuntimeError(
             f"An operator gave {tensor.dtype} {list(tensor.shape)}, but {dtype} {list(shape)} while it was traced. "
@@ -94,7 +93,10 @@ def as_traced(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], stride
 
 
 def view_of_input(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
-    """Unlike `reinterpreted`, it shares the count of writes, by which an old state knows that it was written over."""
+    """Returns a view that shares the count of writes, by which an old state knows that it was written over.
+
+    A view from `reinterpreted` would not share it.
+    """
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
@@ -118,12 +120,12 @@ class _ProgramWriter:
         self.present = set(self.given)
         self.unchecked: set[Memory] = set()  # results of torch, whose strides nothing has relied on so far
 
-    def function(self, made: Sequence[Memory] = ()) -> Callable[..., Any]:
-        self.present.update(made)
+    def function(self, results: Sequence[Memory] = ()) -> Callable[..., Any]:
+        self.present.update(results)
         schedule, source = self.schedule, self.source
         source.scope |= {holder.name: value for holder, value in schedule.constants.items()}
-        for symbol, (place, axis) in schedule.symbols.items():
-            name = schedule.inputs[place].name
+        for symbol, (index, axis) in schedule.symbols.items():
+            name = schedule.inputs[index].name
             source.lines.append(f"{symbol} = {name}" if axis is None else f"{symbol} = {name}.size({axis})")
         for step, unused in zip(schedule.steps, self._unused_after_each_step(), strict=True):
             if isinstance(step, PythonCall):
@@ -134,7 +136,7 @@ class _ProgramWriter:
                 source.lines.append(f"del {', '.join(names)}")
         outputs = self._argument(tuple(schedule.outputs))
         source.lines.append(f"return {outputs}")
-        return source.function(holder.name for holder in (*schedule.inputs, *made))
+        return source.function(holder.name for holder in (*schedule.inputs, *results))
 
     def _unused_after_each_step(self) -> list[list[Memory | Variable]]:
         needed = self.given | set(_holders_in(self.schedule.outputs))
@@ -151,9 +153,9 @@ class _ProgramWriter:
         return [step.result, *_holders_in([step.args, step.kwargs])]
 
     def _call(self, call: PythonCall) -> None:
-        positional = map(self._argument, call.args)
-        named = (f"{name}={self._argument(value)}" for name, value in call.kwargs.items())
-        arguments = ", ".join(itertools.chain(positional, named))
+        positional = [self._argument(value) for value in call.args]
+        named = [f"{name}={self._argument(value)}" for name, value in call.kwargs.items()]
+        arguments = ", ".join(positional + named)
         function = self.stand_ins.get(call.function) or without_wrapper(call.function)
         self.source.lines.append(f"{call.result.name} = {self.source.name_of(function)}({arguments})")
         self.present.add(call.result)
@@ -161,7 +163,9 @@ class _ProgramWriter:
             self.unchecked.add(call.result)
 
     def _enter(self, code: SegmentCode, unused_after: Collection[Memory | Variable]) -> None:
-        """Memory that only this segment sees needs no tensor, so all of that is one allocation."""
+        """Writes a call of a segment. Memory that only the segment sees needs no tensor, so all of it is one
+        allocation.
+        """
         source = self.source
         starts: dict[Memory, int] = {}
         end = 0
@@ -183,14 +187,12 @@ class _ProgramWriter:
             source.lines.append("del scratch")
 
     def _lay_out(self, memory: Memory) -> None:
-        """Sees to it that the variable holds a tensor with the memory's sizes and strides."""
+        """Writes what makes the variable hold a tensor with the memory's sizes and strides."""
         source, name = self.source, memory.name
         if memory in self.present and memory not in self.unchecked:
             return
-        layout, dtype = (
-            f"{source.numbers(memory.shape)}, {source.numbers(memory.strides)}",
-            source.name_of(memory.dtype),
-        )
+        layout = f"{source.numbers(memory.shape)}, {source.numbers(memory.strides)}"
+        dtype = source.name_of(memory.dtype)
         if memory in self.unchecked:
             source.lines.append(f"{name} = {source.name_of(as_traced)}({name}, {dtype}, {layout})")
         else:
@@ -199,7 +201,7 @@ class _ProgramWriter:
         self.unchecked.discard(memory)
 
     def _allocator(self, memory: Memory) -> Callable[..., Tensor]:
-        """`torch.save` would store any bytes that a result has to spare."""
+        """Chooses an allocator. An output must have no spare bytes, because `torch.save` would store them."""
         size = memory.known_bytes()
         if size is not None and size < POOLED_FROM:
             return empty_on_cpu

@@ -1,4 +1,4 @@
-"""A graph after fusion: stretches of loops, and the calls of Python functions between them."""
+"""A graph after fusion: segments of loops, and the calls of Python functions between them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class ElementStore(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class FusedLoop:
-    """It does its stores, in order, for each index of a shape."""
+    """A loop that does its stores, in order, for each index of a shape."""
 
     shape: tuple[int | sympy.Expr, ...]
     axes: tuple[int, ...]  # those with more than one index, the outermost first
@@ -36,7 +36,7 @@ class FusedLoop:
         return views_read(self.values())
 
     def memory_loaded(self) -> set[Memory]:
-        """Returns what it reads, apart from the elements that it has just worked out itself."""
+        """Returns what it reads, apart from the elements that it has just computed itself."""
         if self.reduction is not None:
             return memory_in([self.read(), self.written()])
         loaded = memory_indexed(self.values())
@@ -56,13 +56,13 @@ class Segment:
 
 
 class Variable(NamedTuple):
-    """It holds what only Python can read."""
+    """A variable of the generated Python, which holds a value that loops cannot read."""
 
     name: str
 
 
 class PythonCall(NamedTuple):
-    """Among the arguments, and inside their lists, a `View`, a `Variable` or symbols stand for their values."""
+    """A call from Python. In its arguments and their lists, a `View`, a `Variable` or a symbol stands for its value."""
 
     result: Memory | Variable
     function: Callable[..., object]
@@ -75,11 +75,11 @@ Step: TypeAlias = Segment | PythonCall
 
 class Schedule(NamedTuple):
     inputs: list[Memory | Variable]
-    symbols: dict[sympy.Symbol, tuple[int, int | None]]  # the input that each is, or of which it is this axis' size
+    symbols: dict[sympy.Symbol, tuple[int, int | None]]  # the input that gives each, and the axis if it is a size
     constants: dict[Memory | Variable, object]
     steps: list[Step]
     outputs: Sequence[object]  # as the arguments of a `PythonCall`
-    temporaries: set[Memory]  # which only the loop that makes them reads, so that they need no memory
+    temporaries: set[Memory]  # only the loop that computes them reads them, so they are never allocated
 
 
 def values_in(argument: object) -> Iterator[View | Variable]:

@@ -29,9 +29,10 @@ def require(condition: bool) -> None:
 
 
 class WholeStep:
-    """What holds for all sizes. Its slots are the arena, the `given` tensors and those that it has `made`.
+    """What holds for a program of kernels at all sizes.
 
-    A *place* is an index into the program's inputs.
+    Its slots are the arena, the `given` tensors, and the `allocated` ones that it returns. `tensor_inputs` and
+    `table_inputs` are indices into the program's inputs.
     """
 
     def __init__(self, program: CompiledGraph) -> None:
@@ -45,53 +46,53 @@ class WholeStep:
         self.program = program
         self.results = _results_of_kernels(calls)
         self.given = [each for each in schedule.inputs if isinstance(each, Memory)]
-        self.input_places = [place for place, each in enumerate(schedule.inputs) if isinstance(each, Memory)]
+        self.tensor_inputs = [index for index, each in enumerate(schedule.inputs) if isinstance(each, Memory)]
 
         updates = [call for call in calls if call.function is ops.scheduled_update]
         lookups = [call for call in calls if call.function is ops.lookup]
         require(not any(parse(cast(str, call.args[0])).is_sharded for call in lookups + updates))
         tables = memory_in(list(map(_buffers_of, lookups + updates)))
-        self.table_places = [place for place, each in enumerate(schedule.inputs) if each in tables]
+        self.table_inputs = [index for index, each in enumerate(schedule.inputs) if each in tables]
 
         # All writes to tables come last, so each buffer may have one update, whose result nothing reads.
-        written = [self.place_of(view) for call in updates for view in _buffers_of(call)]
+        written = [self.input_index_of(view) for call in updates for view in _buffers_of(call)]
         updated = [memory for call in updates for memory in self.results_of(call, len(_buffers_of(call)) + 1)[:-1]]
         read = memory_in(arguments).union(*(code.memory for code in program.code.values()))
         require(len(set(written)) == len(written) and read.isdisjoint(updated))
 
         others = {*self.given, *updated, *schedule.constants}
         returned = (each.memory for each in values_in(schedule.outputs) if isinstance(each, View))
-        self.made = [memory for memory in dict.fromkeys(returned) if memory not in others]
-        self.slots = {memory: slot for slot, memory in enumerate([*self.given, *self.made], ARENA + 1)}
-        # It takes the inputs, what has been made, and the updated buffers.
-        self.outputs = output_function(schedule, [*self.made, *updated])
+        self.allocated = [memory for memory in dict.fromkeys(returned) if memory not in others]
+        self.slots = {memory: slot for slot, memory in enumerate([*self.given, *self.allocated], ARENA + 1)}
+        # It takes the inputs, the allocated tensors, and the updated buffers.
+        self.outputs = output_function(schedule, [*self.allocated, *updated])
 
     def results_of(self, call: PythonCall, count: int) -> list[Memory]:
         found = self.results[call.result]
         require(len(found) == count)
         return [found[number] for number in range(count)]
 
-    def place_of(self, view: View) -> int:
+    def input_index_of(self, view: View) -> int:
         inputs = self.program.schedule.inputs
         require(view.memory in inputs and view == view.memory.whole())
         return inputs.index(view.memory)
 
     def sizes_in(self, inputs: Sequence[Any]) -> tuple[int, ...]:
         sources = self.program.schedule.symbols.values()
-        return tuple([inputs[place] if axis is None else inputs[place].size(axis) for place, axis in sources])
+        return tuple([inputs[index] if axis is None else inputs[index].size(axis) for index, axis in sources])
 
 
 def _results_of_kernels(calls: Sequence[PythonCall]) -> dict[object, dict[object, Memory]]:
-    """Returns for the list that each kernel gives the memory of its items, by their numbers."""
+    """Each kernel returns a list. This returns the memory of each list's items, by their indices."""
     results: dict[object, dict[object, Memory]] = {call.result: {} for call in calls if call.function in _KERNELS}
     for call in calls:
         if call.function is not operator.getitem:
             require(call.function in (*_KERNELS, ops.header_on))
             continue
-        whole, number = call.args
-        if whole not in results or number in results[whole] or not isinstance(call.result, Memory):
+        kernel_result, number = call.args
+        if kernel_result not in results or number in results[kernel_result] or not isinstance(call.result, Memory):
             raise NotPlanned
-        results[whole][number] = call.result
+        results[kernel_result][number] = call.result
     return results
 
 

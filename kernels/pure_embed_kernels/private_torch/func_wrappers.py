@@ -33,15 +33,15 @@ def vmap_and_grad_levels() -> Levels | None:
         return {}
     levels = {}
     for transform in _functorch.get_interpreter_stack() or ():
-        kind = transform.key()
-        if kind not in (_VMAP, _GRAD):
+        transform_type = transform.key()
+        if transform_type not in (_VMAP, _GRAD):
             return None
-        levels[transform.level()] = kind == _VMAP
+        levels[transform.level()] = transform_type == _VMAP
     return levels
 
 
 def outside_transforms() -> AbstractContextManager[None]:
-    """Operations in this context pass the transforms by, so they must not get wrapped tensors.
+    """Operations in this context bypass the transforms, so they must not get wrapped tensors.
 
     It is written in C++, and is left as soon as nothing refers to it. So no Ctrl-C can keep it in force.
     """
@@ -59,14 +59,14 @@ def unwrapped(tensor: Tensor) -> Unwrapped:
 
 
 def with_member_axes(found: Unwrapped, vmaps: Sequence[int]) -> Tensor:
-    """Returns it with a leading axis for each of these vmaps, of size 1 where that vmap's members share it."""
+    """Returns the tensor with a leading axis for each of these vmaps, of size 1 where that vmap's members share it."""
     tensor = found.tensor
-    for place, level in enumerate(vmaps):
+    for leading_axis, level in enumerate(vmaps):
         axis = found.axes.get(level)
         if axis is None:
-            tensor = tensor.unsqueeze(place)
+            tensor = tensor.unsqueeze(leading_axis)
         elif axis != 0:
-            tensor = tensor.movedim(place + axis, place)
+            tensor = tensor.movedim(leading_axis + axis, leading_axis)
     return tensor
 
 
@@ -106,7 +106,7 @@ def with_wrappers_emptied(tensors: Iterable[Tensor], work: Callable[[], R]) -> R
 
 
 def _vmap_wrappers(tensor: Tensor) -> list[_Wrapper]:
-    """Returns them from the outside in. It stops at a wrapper of `grad`, which autograd may know by identity."""
+    """Returns vmap's wrappers from the outside in. It stops at one of `grad`, which autograd may know by identity."""
     wrappers = []
     while _functorch.is_batchedtensor(tensor):
         inner = _functorch.get_unwrapped(tensor)

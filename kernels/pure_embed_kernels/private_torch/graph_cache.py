@@ -16,13 +16,13 @@ from .tracer import mend_guard_of_array
 # Each kind of batch and state is a graph. torch stops at 8, which one sweep or evaluation can pass.
 _RECOMPILE_LIMIT = 128
 # How guards name this library's private modules. So a private folder must start with an underscore.
-_OWN_MODULES = ("G['__import_pure_embed_dot__", "G['__import_pure_embed_kernels_dot_")
+_LIBRARY_MODULES = ("G['__import_pure_embed_dot__", "G['__import_pure_embed_kernels_dot_")
 _TORCH_MODULES = ("G['__import_torch_dot_", "__import__('torch')")
 _graphs_of_code: Any = getattr(torch._C._dynamo.eval_frame, "_debug_get_cache_entry_list", None)
 
 
 def code_whose_guards_pass(code: types.CodeType, variables: Mapping[str, object]) -> types.CodeType | None:
-    """Returns the code that torch.compile would run in the place of `code`, if it has made one for these variables."""
+    """Returns the code that torch.compile would run in place of `code`, if it has made one for these variables."""
     if torch._dynamo.eval_frame._stance.stance != "default":
         return None
     for cached in _graphs_of_code(code):
@@ -54,20 +54,20 @@ def _known_settings() -> dict[str, object]:
 
 
 def worth_checking(guards: Sequence[object]) -> list[bool]:
-    """Leaves out the guards that cannot fail, which would be most of those of a small step."""
+    """Says which guards to keep. Those that cannot fail are left out, and would be most of those of a small step."""
     for guard in guards:
         mend_guard_of_array(guard)
     needs_autograd = any(
         isinstance(value := getattr(guard, "value", None), torch.Tensor) and value.requires_grad for guard in guards
     )
 
-    def is_needless(name: str, kind: str) -> bool:
-        if name.startswith(_OWN_MODULES):  # that our own functions have not been replaced
+    def is_needless(name: str, guard_type: str) -> bool:
+        if name.startswith(_LIBRARY_MODULES):  # it checks that our functions have not been replaced
             return True
-        if kind == "DUPLICATE_INPUT":  # that two of torch's own globals are one object
+        if guard_type == "DUPLICATE_INPUT":  # in torch's modules, it checks that two globals are one object
             return any(module in name for module in _TORCH_MODULES)
-        if kind == "AUTOGRAD_SAVED_TENSORS_HOOKS":
+        if guard_type == "AUTOGRAD_SAVED_TENSORS_HOOKS":
             return not needs_autograd
-        return kind == "FUNCTORCH_STACK_MATCH"  # a graph is entered only outside every transform
+        return guard_type == "FUNCTORCH_STACK_MATCH"  # a graph is entered only outside every transform
 
     return [not is_needless(getattr(guard, "name", ""), getattr(guard, "guard_type", "")) for guard in guards]

@@ -28,7 +28,7 @@ def _evaluate(guard: Callable[[object], object], value: object) -> object:
 
 
 def _postpone_signals(function: Callable[..., object]) -> None:
-    """Python handles a waiting signal in a function's first instruction, which no `try` can cover."""
+    """Stops Python from handling a waiting signal in the function's first instruction, which no `try` can cover."""
     code = bytearray(function.__code__.co_code)
     assert code[0] == dis.opmap["RESUME"]
     code[1] = _AFTER_YIELD_FROM

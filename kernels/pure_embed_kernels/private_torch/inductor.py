@@ -24,7 +24,7 @@ Lowered: TypeAlias = ir.TensorBox  # a tensor of the graph that is being lowered
 def compile_with_inductor(
     module: GraphModule, examples: Sequence[Any], *, cacheable: Mapping[str, str], last_pass: CustomGraphPass
 ) -> Callable[..., Any]:
-    """`cacheable` names functions in the graph that would stop the disk cache, each with a key for its code."""
+    """Compiles a graph. `cacheable` gives a key for the code of each function that would stop the disk cache."""
     wanted = {
         # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.
         "size_asserts": False,
@@ -38,7 +38,7 @@ def compile_with_inductor(
     return compile_fx(module, examples, config_patches=known)  # type: ignore[return-value]
 
 
-def set_lowering(operator: Any, lower: Callable[..., list[Lowered]]) -> None:
+def set_lowering(operator: Callable[..., object], lower: Callable[..., list[Lowered]]) -> None:
     register_lowering(operator, type_promotion_kind=None)(lower)
 
 
@@ -47,14 +47,18 @@ def current_node() -> Node:
 
 
 def whole_program() -> GraphModule | None:
-    """Returns None for a part of one. The edges of a subgraph, as under `torch.cond`, may be its parent's buffers."""
+    """Returns the module that is being lowered, or None if it is not the whole program.
+
+    The inputs and outputs of a subgraph, as under `torch.cond`, may be its parent's buffers.
+    """
     graph = V.graph
     is_whole = graph.is_inference and not graph.is_backward and not graph.cpp_wrapper and not hasattr(graph, "parent")
     return graph.module if is_whole else None  # type: ignore[return-value]
 
 
-def kept_with_graph(name: str, first_value: T) -> T:
-    return vars(V.graph).setdefault(f"pure_embed_{name}", first_value)
+def kept_with_graph(name: str, default: T) -> T:
+    """Returns a value that lives as long as the graph that is being lowered."""
+    return vars(V.graph).setdefault(f"pure_embed_{name}", default)
 
 
 def graph_input(name: str, default: Lowered) -> Lowered:
@@ -66,12 +70,12 @@ def never_reuse(tensors: Sequence[Lowered]) -> None:
 
 
 class ScheduledCall(NamedTuple):
-    name: str | None  # by which a later call can wait for it. One without results has none
+    name: str | None  # a later call waits for it by this name. A call without results has none
     outputs: list[Lowered]
 
 
 def schedule_call(operator: Any, python_name: str, arguments: Sequence[object], after: Sequence[str]) -> ScheduledCall:
-    """Has the generated Python call `python_name` in the place of `operator`, once the calls in `after` have run."""
+    """Has the generated Python call `python_name` in place of `operator`, once the calls in `after` have run."""
     outputs: Any = ir.FallbackKernel.create(operator, *arguments)
     if not outputs:
         return ScheduledCall(None, [])
@@ -84,7 +88,7 @@ def schedule_call(operator: Any, python_name: str, arguments: Sequence[object], 
 
 
 def _check_order(kernel: Any, earlier: Sequence[str]) -> None:
-    """A scheduler that ignored the order would have a `scan` read rows that it has written over, so that must fail."""
+    """Has compiling fail if the scheduler ignores the order, as a `scan` would read rows that it has written over."""
     too_late: set[str] = kept_with_graph("too_late", set())
     write_code = kernel.codegen
 

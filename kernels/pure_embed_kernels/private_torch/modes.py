@@ -31,8 +31,8 @@ def is_inside_compiler() -> bool:
 function_mode_depth = torch._C._len_torch_function_stack
 
 
-def is_in_function_mode(kind: type) -> bool:
-    return any(isinstance(torch._C._get_function_stack_at(depth), kind) for depth in range(function_mode_depth()))
+def is_in_function_mode(mode_type: type) -> bool:
+    return any(isinstance(torch._C._get_function_stack_at(depth), mode_type) for depth in range(function_mode_depth()))
 
 
 def leave_function_modes(depth: int) -> None:
@@ -41,13 +41,16 @@ def leave_function_modes(depth: int) -> None:
 
 
 def without_function_modes(function: Callable[..., R], arguments: Sequence[object]) -> R:
-    if dispatch_mode_depth():  # a tracer is at work, and needs its own
+    if dispatch_mode_depth():  # a tracer is running, and needs its function modes
         return function(*arguments)
     return _hidden_from_function_modes(function, arguments)
 
 
 def turn_grad_mode_off() -> None:
-    """For use in `outside_inference_mode`. `torch.export` would record the public function, but not its undoing."""
+    """For use in `outside_inference_mode`, which undoes it.
+
+    `torch.export` would record a call of the public function, but not that undoing.
+    """
     _hidden_from_function_modes(torch._C._set_grad_enabled, (False,))
 
 

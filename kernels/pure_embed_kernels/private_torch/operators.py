@@ -19,24 +19,24 @@ is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCaptu
 
 
 def without_wrapper(function: Callable[..., R]) -> Callable[..., R]:
-    """An operator's Python object only passes its calls on."""
+    """Returns the C++ function behind an operator, because the operator's Python object only passes calls on to it."""
     return function._op if type(function) is torch._ops.OpOverload else function
 
 
-def named_arguments(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def named_arguments(operation: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """Returns all the arguments of an operator's call, with the defaults."""
     parameters = operation._schema.arguments
-    defaults = {each.name: each.default_value for each in parameters}
+    defaults = {parameter.name: parameter.default_value for parameter in parameters}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 def has_parameter(operation: Any, name: str) -> bool:
-    return any(each.name == name for each in operation._schema.arguments)
+    return any(parameter.name == name for parameter in operation._schema.arguments)
 
 
-def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written_arguments(operation: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     given = named_arguments(operation, args, kwargs)
-    return [given[each.name] for each in operation._schema.arguments if each.is_write]
+    return [given[parameter.name] for parameter in operation._schema.arguments if parameter.is_write]
 
 
 assume = torch._check  # tells a tracer something about a size, and checks it at run time
@@ -61,7 +61,7 @@ def surely_same_shape(first: object, second: object) -> bool:
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return True
     sizes = zip(first.shape, second.shape, strict=False)
-    return first.dim() == second.dim() and all(statically_known_true(mine == theirs) for mine, theirs in sizes)
+    return first.dim() == second.dim() and all(statically_known_true(size == other_size) for size, other_size in sizes)
 
 
 def copy_each(targets: tuple[Tensor, ...], sources: list[Tensor]) -> None:
@@ -70,14 +70,14 @@ def copy_each(targets: tuple[Tensor, ...], sources: list[Tensor]) -> None:
 
 
 def native_library() -> ctypes.CDLL:
-    """Returns torch's own, through which the libraries that it was linked with can be reached."""
+    """Returns torch's shared library, through which the libraries that it was linked with can be reached."""
     return ctypes.CDLL(torch._C.__file__)
 
 
-def process_group_named(name: str) -> Any:
+def process_group_named(name: str) -> torch.distributed.ProcessGroup:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def assert_in_graph(holds: Tensor, message: str) -> None:
-    """A check that `torch.export` keeps."""
+    """Adds a check that `torch.export` keeps."""
     torch._assert_async(holds, message)

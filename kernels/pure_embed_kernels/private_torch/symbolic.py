@@ -15,12 +15,12 @@ from torch.utils._sympy.printers import PythonPrinter
 
 
 def new_fake_mode() -> FakeTensorMode:
-    """Returns a mode in which operations only work out sizes, from real tensors too."""
+    """Returns a mode in which operations compute only sizes, from real tensors too."""
     return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
 
 
 def fake_mode_of(examples: object) -> AbstractContextManager[object]:
-    """Takes a fake tensor, or a pytree that may hold some."""
+    """Returns the mode of a fake tensor, or of those in a pytree, or else a context that does nothing."""
     return detect_fake_mode(examples) or contextlib.nullcontext()
 
 
@@ -29,7 +29,7 @@ def outside_fake_mode() -> AbstractContextManager[object]:
 
 
 def is_surely_contiguous(example: Tensor) -> bool:
-    """Whether it is so for all sizes. It adds no guard."""
+    """Whether it is contiguous for all sizes. It adds no guard."""
     return torch._prims_common.is_contiguous_or_false(example)
 
 

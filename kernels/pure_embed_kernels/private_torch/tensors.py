@@ -28,9 +28,9 @@ def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torc
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
-# Inductor's own allocation passes the dispatcher by, and so takes a third of the time.
+# Inductor's allocation bypasses the dispatcher, and so takes a third of the time.
 empty_on_cpu: Callable[..., Tensor] = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
-# Its view takes sizes, strides and an offset from the tensor's own. Nothing checks them.
+# Inductor's view takes sizes, strides and an offset that is added to the tensor's. Nothing checks them.
 reinterpreted: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 
 
@@ -44,11 +44,11 @@ class TensorGuard:
 
     def __init__(self, tensors: Sequence[Tensor], of_any_length: Collection[int] = ()) -> None:
         # torch's guard fails for a tensor that it is given twice, so it is given each once.
-        first_places: dict[int, int] = {}
-        self.sources = [first_places.setdefault(id(tensor), place) for place, tensor in enumerate(tensors)]
-        distinct = list(first_places.values())
-        chosen = [tensors[place] for place in distinct]
-        sizes = [[None] if place in of_any_length else list(tensors[place].shape) for place in distinct]
+        first_indices: dict[int, int] = {}
+        self.sources = [first_indices.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
+        distinct = list(first_indices.values())
+        chosen = [tensors[index] for index in distinct]
+        sizes = [[None] if index in of_any_length else list(tensors[index].shape) for index in distinct]
         strides = [list(tensor.stride()) for tensor in chosen]
         self.check: Callable[..., bool]
         try:
@@ -59,8 +59,8 @@ class TensorGuard:
         if len(distinct) < len(tensors):
             self.check = functools.partial(_check_with_repeats, self.check, distinct, self.sources)
 
-    def is_repeated(self, place: int) -> bool:
-        return self.sources.count(self.sources[place]) > 1
+    def is_repeated(self, index: int) -> bool:
+        return self.sources.count(self.sources[index]) > 1
 
 
 def _check_with_repeats(check: Callable[..., bool], distinct: list[int], sources: list[int], *tensors: Tensor) -> bool:
@@ -72,7 +72,7 @@ def _check_with_repeats(check: Callable[..., bool], distinct: list[int], sources
 
 def are_seen_elsewhere(tensors: Sequence[Tensor]) -> bool:
     """Whether a view, a NumPy array, an autograd graph or a running operator refers to a tensor or its memory."""
-    # A storage is counted once for each tensor and once for its own Python object.
+    # A storage is counted once for each tensor and once for its Python object.
     storage_uses = map(_storage_uses, map(_handle_of, map(_storage_of, tensors)))
     return sum(map(_tensor_uses, tensors)) + sum(storage_uses) != 3 * len(tensors)
 
@@ -94,13 +94,14 @@ def users_of(tensors: Sequence[Tensor]) -> tuple[object, ...]:
 def users_when_free(tensors: Sequence[Tensor]) -> tuple[object, ...]:
     """Returns what `users_of` gives for tensors like these that each have all of some memory to themselves."""
     free = users_of([torch.empty(1, device="cpu")])
-    kind, uses, storage_uses, references, *_ = ([fact] * len(tensors) for fact in free)
+    classes, uses, storage_uses, references, *_ = ([fact] * len(tensors) for fact in free)
     sizes = [tensor.nbytes for tensor in tensors]
-    is_shared = [not tensor.is_cpu for tensor in tensors]  # as a GPU's memory always counts as that
-    return *kind, *uses, *storage_uses, *references, *sizes, *[True] * len(tensors), *is_shared
+    is_shared = [not tensor.is_cpu for tensor in tensors]  # a GPU's memory always counts as shared
+    return *classes, *uses, *storage_uses, *references, *sizes, *[True] * len(tensors), *is_shared
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
+    """Counts the tensors that use a storage."""
     return _storage_uses(storage._cdata) - 1
 
 
@@ -119,9 +120,9 @@ def has_storage(tensor: Tensor) -> bool:
 
 def lack_memory(tensors: Sequence[Tensor]) -> bool:
     """Whether any has no elements behind its address: a wrapper such as DTensor, or autograd's stand-in for zeros."""
-    kinds: set[type[Tensor]] = set(map(type, tensors))
-    for kind in kinds:
-        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    classes: set[type[Tensor]] = set(map(type, tensors))
+    for cls in classes:
+        if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return True
     return any(map(Tensor._is_zerotensor, tensors))
 
@@ -147,12 +148,12 @@ def version(tensor: Tensor) -> int:
 
 
 def hollow_maker(like: Tensor) -> Callable[[type[S]], S]:
-    """Returns what makes a tensor of some class with this one's shape, dtype and device, but with no memory."""
+    """Returns a function that makes a tensor of a given class, with this shape, dtype and device but no memory."""
     return functools.partial(Tensor._make_wrapper_subclass, size=like.shape, dtype=like.dtype, device=like.device)
 
 
 def swap(these: Sequence[Tensor], those: Sequence[Tensor], *calls: tuple[Any, ...]) -> None:
-    """Exchanges all that pairs of tensor objects are, then makes `calls`, each a built-in function and its arguments.
+    """Exchanges the memory, class and attributes of pairs of tensors, then makes `calls`: built-ins with arguments.
 
     It all runs in C, so neither Ctrl-C nor another thread can come between. `torch.utils.swap_tensors` would refuse,
     as the compiler keeps weak references to its inputs.
@@ -166,10 +167,12 @@ def swap(these: Sequence[Tensor], those: Sequence[Tensor], *calls: tuple[Any, ..
 _CLASS, _ATTRIBUTES, _PLAIN = repeat("__class__"), repeat("__dict__"), repeat(Tensor)
 
 
-def move_memory(plain: Sequence[Tensor], hollows: Sequence[Tensor], attributes: Sequence[dict[str, object]]) -> None:
+def move_memory(
+    plain: Sequence[Tensor], placeholders: Sequence[Tensor], attributes: Sequence[dict[str, object]]
+) -> None:
     """A quicker `swap`, after which the tensors that were plain have these attributes."""
-    memory = map(torch._C._swap_tensor_impl, plain, hollows)
-    classes = map(setattr, plain, _CLASS, map(type, hollows)), map(setattr, hollows, _CLASS, _PLAIN)
+    memory = map(torch._C._swap_tensor_impl, plain, placeholders)
+    classes = map(setattr, plain, _CLASS, map(type, placeholders)), map(setattr, placeholders, _CLASS, _PLAIN)
     deque(chain(memory, *classes, map(setattr, plain, _ATTRIBUTES, attributes)), 0)
 
 
@@ -190,7 +193,7 @@ def can_hand_over() -> bool:
 
 @in_plain_torch
 def _hands_over_as_assumed() -> bool:
-    """A count that missed a user would let an update write over that user's values, so each kind is tried here."""
+    """Tries each way of sharing memory, as a count that missed a user would let an update write over its values."""
     torch.set_grad_enabled(True)
     variable = torch.ones(2, device="cpu", requires_grad=True)
     try:

@@ -24,6 +24,7 @@ _FOREACH_IN_PLACE = re.compile(r"_foreach_.*_")
 
 
 def _trace() -> Any:
+    """Returns the tracer's record of the trace in progress."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output
@@ -45,15 +46,15 @@ def random_operators_since(count: int) -> list[str]:
     return [name for name in names if _is_random(getattr(torch.ops.aten, name, None))]
 
 
-def _is_random(operator: Any) -> bool:
+def _is_random(operator: object) -> bool:
     overloads = operator.overloads() if isinstance(operator, torch._ops.OpOverloadPacket) else ()
     return any(torch.Tag.nondeterministic_seeded in getattr(operator, each).tags for each in overloads)
 
 
 def count_foreach_writes() -> bool:
-    """The tracer shows no mode a call such as `torch._foreach_mul_`, and does not count its writes.
+    """Counts the writes of calls such as `torch._foreach_mul_`, and returns whether there were any.
 
-    Returns whether there were any.
+    The tracer shows such a call to no mode, and does not count its writes.
     """
     nodes = [node for node in _trace().graph.nodes if _FOREACH_IN_PLACE.fullmatch(getattr(node.target, "__name__", ""))]
     written = [each.meta["example_value"] for node in nodes for each in node.args[0]]
@@ -63,7 +64,7 @@ def count_foreach_writes() -> bool:
 
 class SideEffect(NamedTuple):
     changed: str  # such as "a list"
-    stack: Sequence[FrameSummary]  # of the code that changed it last
+    stack: Sequence[FrameSummary]  # that of the code that changed it last
     is_repeated: bool  # whether torch is known to make the same change after each run of the graph
 
 
@@ -74,11 +75,11 @@ def side_effects() -> list[SideEffect]:
 
     # The stack of modes counts as changed once any mode has been entered and left, as a loss's is.
     return [
-        _side_effect(each)
-        for each in _trace().side_effects._get_modified_vars()
-        if type(each) is not TorchFunctionModeStackVariable
-        and not isinstance(each.mutation_type, AttributeMutationNew | ValueMutationNew)
-        and not _is_a_dict_as_it_was(each)
+        _side_effect(variable)
+        for variable in _trace().side_effects._get_modified_vars()
+        if type(variable) is not TorchFunctionModeStackVariable
+        and not isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
+        and not _is_restored_dict(variable)
     ]
 
 
@@ -89,19 +90,19 @@ def writes_to_an_input() -> bool:
     return any(map(version, tensors))
 
 
-def inputs_from_numpy(graph: Any) -> list[int]:
-    """Takes what the tracer has given to a back end, and returns the places of the inputs that are NumPy's arrays."""
+def inputs_from_numpy(graph: torch.fx.GraphModule) -> list[int]:
+    """Returns the indices of the inputs of a traced graph that are NumPy arrays."""
     sources = [node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")]
-    return [place for place, source in enumerate(sources) if source and source.name.startswith("___from_numpy")]
+    return [index for index, source in enumerate(sources) if source and source.name.startswith("___from_numpy")]
 
 
-def _is_a_dict_as_it_was(variable: Any) -> bool:
-    """`functional_call` changes a module's dicts, and then puts everything back."""
+def _is_restored_dict(variable: Any) -> bool:
+    """Whether a changed dict has its first items again, as a module's dicts have after `functional_call`."""
     if not hasattr(variable, "original_items") or len(variable.items) != len(variable.original_items):
         return False
-    places = [f"{_name_of(variable)}[{key!r}]" for key in variable.original_items]
+    original_names = [f"{_name_of(variable)}[{key!r}]" for key in variable.original_items]
     keys = [key.vt.as_python_constant() for key in variable.items if key.vt.is_python_constant()]
-    return keys == list(variable.original_items) and list(map(_name_of, variable.items.values())) == places
+    return keys == list(variable.original_items) and list(map(_name_of, variable.items.values())) == original_names
 
 
 def _name_of(variable: Any) -> str | None:
@@ -113,16 +114,16 @@ def _side_effect(variable: Any) -> SideEffect:
     stores = _trace().side_effects.store_attr_mutations.get(variable)
     *_, stack = _trace().side_effects.mutation_user_stacks.get(variable) or [()]
     if stores:
-        lost = [name for name, value in stores.items() if not _is_stored_rightly(value)]
+        lost = [name for name, value in stores.items() if not _is_replayed_correctly(value)]
         return SideEffect(f"the attribute {(lost or list(stores))[0]!r}", stack, is_repeated=not lost)
     items = getattr(variable, "items", None)
     values = list(items.values()) if isinstance(items, dict) else items
-    is_repeated = isinstance(values, list) and all(map(_is_stored_rightly, values))
+    is_repeated = isinstance(values, list) and all(map(_is_replayed_correctly, values))
     return SideEffect(f"a {variable.python_type_name()}", stack, is_repeated)
 
 
-def _is_stored_rightly(value: Any) -> bool:
-    """A number that the code has worked out may be left as it was when the graph was made."""
+def _is_replayed_correctly(value: Any) -> bool:
+    """Whether torch stores this value anew after each run. A computed number may stay as it was in the trace."""
     from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
 
     if isinstance(value, ConstantVariable) and isinstance(value.value, bool | str | None):
@@ -132,7 +133,7 @@ def _is_stored_rightly(value: Any) -> bool:
 
 @contextlib.contextmanager
 def guarding_every_alias() -> Iterator[None]:
-    """The tracer takes two names of one object for one. If just one of them is a global, it makes no guard for that."""
+    """Adds a guard that two names still refer to one object. The tracer omits it if just one of them is a global."""
     from unittest import mock
 
     from torch._dynamo import guards
@@ -154,8 +155,8 @@ def guarding_every_alias() -> Iterator[None]:
         yield
 
 
-def noting_where_objects_change() -> contextlib.AbstractContextManager[object]:
-    """torch 2.16 keeps the stack of a side effect only for its own logs, and a warning needs the line."""
+def recording_mutation_stacks() -> contextlib.AbstractContextManager[object]:
+    """Keeps the stack of each side effect, whose line a warning needs. torch 2.16 keeps it only if it is logging."""
     from unittest import mock
 
     from torch._dynamo.side_effects import SideEffects
@@ -165,7 +166,7 @@ def noting_where_objects_change() -> contextlib.AbstractContextManager[object]:
 
 
 def keeping_bytecode() -> contextlib.AbstractContextManager[object]:
-    """The tracer keeps its reading of the last 128 functions. A step has more, so it would read them all again."""
+    """Enlarges the tracer's cache of bytecode, which holds 128 functions. A step has more, and would always miss."""
     from unittest import mock
 
     from torch._dynamo import bytecode_transformation
@@ -181,9 +182,12 @@ def _cached(function: Callable[..., object]) -> Callable[..., object]:
 
 
 def in_aten_operations(
-    graph: Any, examples: Sequence[object], decomposed: Iterable[Any], compile_graph: Callable[..., Callable[..., Any]]
+    graph: torch.fx.GraphModule,
+    examples: Sequence[object],
+    decomposed: Iterable[Any],
+    compile_graph: Callable[..., Callable[..., Any]],
 ) -> Callable[..., Any]:
-    """Takes what the tracer has given to a back end, and returns what runs it.
+    """Converts a graph from the tracer to ATen operations, and returns the compiled function.
 
     `compile_graph` gets each graph of ATen operations. With `is_guarded`, its function is the result, and so gets the
     very inputs that the tracer has guarded. Otherwise torch wraps it, for gradients, writes or subclasses.
@@ -201,19 +205,23 @@ def in_aten_operations(
     )
     is_plain = has_plain_inputs and not torch._C._is_any_autocast_enabled()
 
-    def for_inference(module: Any, inputs: Sequence[object]) -> Any:
-        facts: Any = torch._guards.TracingContext.get().fw_metadata
-        outputs = [each.graph.output_node().args[0] for each in (graph, module)]
+    def for_inference(module: torch.fx.GraphModule, inputs: Sequence[object]) -> Callable[..., object]:
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        outputs: list[Any] = [each.graph.output_node().args[0] for each in (graph, module)]
         has_same_edges = len(inputs) == len(examples) and len(outputs[0]) == len(outputs[1])
-        has_plain_outputs = all(type(each).__name__ == "PlainTensorMeta" for each in facts.subclass_fw_graph_out_meta)
-        has_effects = facts.num_mutated_inp_runtime_indices or facts.tokens or facts.grad_enabled_mutation is not None
+        has_plain_outputs = all(
+            type(each).__name__ == "PlainTensorMeta" for each in metadata.subclass_fw_graph_out_meta
+        )
+        has_effects = (
+            metadata.num_mutated_inp_runtime_indices or metadata.tokens or metadata.grad_enabled_mutation is not None
+        )
         is_guarded = is_plain and has_same_edges and has_plain_outputs and not has_effects
         run = compile_graph(module, is_inference=True, is_guarded=is_guarded)
         if is_guarded:
             unwrapped.append(run)
         return make_boxed_func(run)
 
-    def for_autograd(module: Any, _: object) -> Any:
+    def for_autograd(module: torch.fx.GraphModule, _: object) -> Callable[..., object]:
         return make_boxed_func(disable(compile_graph(module, is_inference=False, is_guarded=False)))
 
     wrapped = cast(Any, aot_module_simplified)(
@@ -227,14 +235,14 @@ def in_aten_operations(
     return unwrapped[0] if unwrapped else wrapped
 
 
-def applies_an_autograd_function(graph: Any) -> bool:
-    """Takes what the tracer has given to a back end."""
-    parts = [each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)]
-    return any(str(node.target) == "autograd_function_apply" for each in parts for node in each.graph.nodes)
+def applies_an_autograd_function(graph: torch.fx.GraphModule) -> bool:
+    """Whether a traced graph, or any of its subgraphs, calls an `autograd.Function`."""
+    modules = [each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)]
+    return any(str(node.target) == "autograd_function_apply" for each in modules for node in each.graph.nodes)
 
 
 def mend_guard_of_array(entry: Any) -> None:
-    """torch guards a NumPy array by a tensor that it makes of it, and goes wrong in two ways."""
+    """Mends two faults in the guard of a NumPy array, which torch checks by making a tensor of the array."""
     from torch._dynamo.guards import GuardBuilder
 
     if not entry.name.startswith("___from_numpy") or entry.guard_type != "TENSOR_MATCH":
@@ -244,7 +252,7 @@ def mend_guard_of_array(entry: Any) -> None:
 
 
 def traced_object(identity: int) -> Any:
-    """Takes what `id` has given in traced code, for an object that the tracer therefore still holds."""
+    """Returns the object whose `id` traced code has taken. The tracer still holds it, so the address is valid."""
     return ctypes.cast(identity, ctypes.py_object).value
 
 
@@ -272,25 +280,28 @@ def _is_a_copy(stores: dict[str, Any], identity: int) -> bool:
 
 
 def use_own_forward(identity: int) -> None:
-    """torch 2.11 looks for a `forward` in the blank object that stands for a copy, and not among what was set on it."""
-    for each, stores in _trace().side_effects.store_attr_mutations.items():
+    """Has the tracer call a `forward` that was set on the copy of an object.
+
+    torch 2.11 looks for it in the empty object that stands for the copy, and not among the attributes that were set.
+    """
+    for variable, stores in _trace().side_effects.store_attr_mutations.items():
         if _is_a_copy(stores, identity):
-            vars(each.value).setdefault("forward", None)
+            vars(variable.value).setdefault("forward", None)
 
 
 def assigned_since(mark: int, identity: int, in_a_copy: bool) -> tuple[str, ...]:
     """Returns the attributes that traced code has set, on an object or else on a copy of it."""
     names: list[str] = []
-    for each, stores in _trace().side_effects.store_attr_mutations.items():
-        is_it = _is_a_copy(stores, identity) if in_a_copy else id(getattr(each, "value", None)) == identity
-        if is_it:
-            before = _marks()[mark].get(each, {})
+    for variable, stores in _trace().side_effects.store_attr_mutations.items():
+        is_target = _is_a_copy(stores, identity) if in_a_copy else id(getattr(variable, "value", None)) == identity
+        if is_target:
+            before = _marks()[mark].get(variable, {})
             names += [name for name, value in stores.items() if before.get(name) is not value]
     return tuple(names)
 
 
 def mark_as_constant(function: Callable[..., object]) -> None:
-    """This is `torch.compiler.assume_constant_result`, which would import the tracer."""
+    """Does what `torch.compiler.assume_constant_result` does, without importing the tracer."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

@@ -70,7 +70,7 @@ def member_numbers(above: int | None, device: torch.device) -> list[Tensor]:
 
 
 def copy_for_each_member(tensor: Tensor) -> Tensor:
-    """Returns a copy to which the members of every vmap in force can write values of their own."""
+    """Returns a copy to which the members of every vmap in force can write different values."""
     for level in _functorch.get_interpreter_stack() or ():
         if level.key() == _functorch.TransformType.Vmap:
             zeros = without_transforms(
@@ -94,7 +94,10 @@ _LEAVE = {
 
 
 def leaving_no_level(function: Callable[[], R]) -> R:
-    """For a traced graph, which enters and leaves the levels of `torch.func` with no `finally`."""
+    """Calls a traced graph, and after an error leaves the levels of `torch.func` that it has entered.
+
+    Such a graph enters and leaves them with no `finally`.
+    """
     depth, hooks_message = _functorch.get_dynamic_layer_stack_depth(), _disabled_hooks_message()
     try:
         return function()
@@ -158,7 +161,7 @@ def is_tracked(tensors: Iterable[Tensor]) -> bool:
 def at_new_grad_level(function: Callable[[], R]) -> R:
     """Runs eager code as `torch.func.grad` runs its function, and returns all of its results.
 
-    That takes its pytrees apart eight times, which is half of a small eager step.
+    `torch.func.grad` itself takes its pytrees apart eight times, which is half of a small eager step.
     """
     depth = _functorch.get_dynamic_layer_stack_depth()
     try:
