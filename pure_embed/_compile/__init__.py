@@ -5,9 +5,9 @@ from .._history import update_buffers
 
 
 @before_tracing
-def _teach_the_compiler(is_library_call: bool) -> None:
+def _prepare_for_compiling(is_library_call: bool) -> None:
     if is_library_call:
-        # It compiles without collections, so its garbage is young. It teaches Inductor if it comes to use that.
+        # `jit` compiles without collecting garbage, so that stays young. Its Inductor back end registers the lowerings.
         update_buffers.garbage_generation = update_buffers.garbage_generation or 0
         return
     update_buffers.garbage_generation = 2

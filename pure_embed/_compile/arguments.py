@@ -1,4 +1,4 @@
-"""Makes the arguments of a compiled function fit for its graphs, and compiles one if none fits."""
+"""Prepares the arguments of a compiled function for its graphs, and compiles a new graph if none fits them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from .._training.micro_batches import MicroBatches
 from .eager_fallback import NotCompiled
 from .graph_cache import Graphs
 
-_WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed, type(None)}
+_TYPES_WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed, type(None)}
 
 
 class FoundStates:
@@ -35,89 +35,102 @@ class FoundStates:
     def __init__(self, arguments: object) -> None:
         self.states: list[Embeddings] = []
         self.dense: list[Dense] = []
-        self.loose: list[Tensor] = []
+        self.snapshots: list[Tensor] = []  # those that are not inside a state
         self._visit(arguments)
-        parts: list[Embeddings | Dense] = [*self.states, *self.dense]
-        self.changeable_rules = [rule for part in parts for rule in part._spec.changeable_rules]
+        all_states: list[Embeddings | Dense] = [*self.states, *self.dense]
+        self.changeable_rules = [rule for state in all_states for rule in state._spec.changeable_rules]
 
     def _visit(self, tree: PyTree) -> None:
-        kind = type(tree)
-        if kind is Embeddings:
+        cls = type(tree)
+        if cls is Embeddings:
             self.states.append(tree)
-        elif kind is Dense:
+        elif cls is Dense:
             self.dense.append(tree)
-        elif kind is Snapshot:
-            self.loose.append(tree)
+        elif cls is Snapshot:
+            self.snapshots.append(tree)
         elif isinstance(tree, tuple | list):
-            if not _WITHOUT_STATES.issuperset(map(type, tree)):
+            if not _TYPES_WITHOUT_STATES.issuperset(map(type, tree)):
                 for child in tree:
                     self._visit(child)
         elif isinstance(tree, dict):
             self._visit(tuple(tree.values()))
-        elif dataclasses.is_dataclass(kind) and kind not in _WITHOUT_STATES:
-            self._visit([getattr(tree, field.name, None) for field in dataclasses.fields(kind)])
+        elif dataclasses.is_dataclass(cls) and cls not in _TYPES_WITHOUT_STATES:
+            self._visit([getattr(tree, field.name, None) for field in dataclasses.fields(cls)])
 
     def leaves(self) -> set[int]:
         """Returns the `id` of each of the states' buffers."""
         return {id(buffer) for state in self.states for buffer in state._buffers}
 
     def has_snapshots(self) -> bool:
-        return bool(self.loose) or any(Snapshot in map(type, state._buffers) for state in self.states)
+        return bool(self.snapshots) or any(Snapshot in map(type, state._buffers) for state in self.states)
 
     def has_stale_rule(self) -> bool:
-        """Then no graph may run. Eager code refuses to update such a state, and still reads it."""
+        """Whether a rule has changed since its trace, so that no graph may run.
+
+        Eager code refuses to update such a state, and still reads it.
+        """
         return any(map(has_changed, self.changeable_rules))
 
     def make_plain(self, call: RunningCall) -> None:
-        """Brings old states back. The caller is among the running calls, so no other thread takes them afterwards."""
+        """Gives old states their memory back. `call` is a running call, so no other thread takes it afterwards."""
         leaves = self.leaves()
         for state in self.states:
             make_plain(state._buffers, keep=leaves, call=call)
-        for leaf in self.loose:
+        for leaf in self.snapshots:
             settle(leaf)
 
 
-def _map_ids(change: Callable[[Any], Any], tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
+def _map_ids(change: Callable[[PyTree], PyTree], tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
     """Returns `tree` with `change` applied to each `KeyedJaggedTensor`, and each dict or frame that names features."""
-    kind = type(tree)
-    if kind is Tensor:
+    cls = type(tree)
+    if cls is Tensor:
         return tree
-    if kind is tuple or kind is list:
-        return _unless_same(tree, kind(_map_ids(change, child, states) for child in tree))
-    if kind is MicroBatches:
+    if cls is tuple or cls is list:
+        return _old_if_unchanged(tree, cls(_map_ids(change, child, states) for child in tree))
+    if cls is MicroBatches:
         batches = _map_ids(change, tree.batches, states)
         return tree if batches is tree.batches else MicroBatches(batches)
-    if kind is Batch:
+    if cls is Batch:
         ids = _map_ids(change, tree.ids, states)
         return tree if ids is tree.ids else Batch(ids, tree.inputs)
-    names = set(tree) if kind is dict else set(column_names(tree)) if is_data_frame(tree) else None
-    if is_keyed_jagged(tree) or (names is not None and any(names <= state._spec.features.keys() for state in states)):
+    if is_keyed_jagged(tree) or _names_features(tree, states):
         return change(tree)
-    if kind is dict:
+    if cls is dict:
         values = list(tree.values())
         changed = _map_ids(change, values, states)
         return tree if changed is values else dict(zip(tree, changed, strict=True))
     return tree
 
 
-def _unless_same(old: Sequence[object], new: Sequence[object]) -> Sequence[object]:
-    return old if all(mine is theirs for mine, theirs in zip(old, new, strict=True)) else new
+def _names_features(tree: object, states: Sequence[Embeddings]) -> bool:
+    """Whether it is a dict or a data frame whose keys are all features of one state."""
+    if type(tree) is dict:
+        names = set(tree)
+    elif is_data_frame(tree):
+        names = set(column_names(tree))
+    else:
+        return False
+    return any(names <= state._spec.features.keys() for state in states)
+
+
+def _old_if_unchanged(old: Sequence[object], new: Sequence[object]) -> Sequence[object]:
+    return old if all(before is after for before, after in zip(old, new, strict=True)) else new
 
 
 def with_tensor_ids(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
-    """Turns the ids that a graph cannot take, those of NumPy, pandas and TorchRec and nested ones, into plain ones."""
+    """Converts ids that a graph cannot take to plain tensors: NumPy's, pandas', TorchRec's and nested ones."""
 
-    def change(ids: Any) -> dict[str, Any]:
+    def change(ids: PyTree) -> dict[str, Any]:
         return _as_dict(ids, states) if is_keyed_jagged(ids) else with_tensors(ids)
 
     try:
         return _map_ids(change, tree, states)
-    except ValueError as error:  # they may be meant for a module, and not for a lookup
+    except ValueError as error:  # the ids may be meant for a module and not for a lookup, so eager code decides
         raise NotCompiled(f"Its ids could not be made tensors. {error}") from None
 
 
 def _as_dict(ids: KeyedJagged, states: Sequence[Embeddings]) -> dict[str, Jagged]:
-    """Which features read the keys is for the state to say."""
+    """Splits the ids by feature. Only a state knows which features read each key, so it is asked if there is one."""
     if len({state._key for state in states}) == 1:
         return for_features(states[0], ids)
     if ids.inverse_indices_or_none() is not None:
@@ -129,16 +142,16 @@ def _as_dict(ids: KeyedJagged, states: Sequence[Embeddings]) -> dict[str, Jagged
 
 
 def _is_well_formed(bags: object) -> bool:
-    """Any other keeps its sizes, so that the error can show them."""
+    """Whether it is a `Jagged` with one weight for each id. Any other keeps its sizes, so that an error shows them."""
     if type(bags) is not Jagged or not isinstance(bags.values, Tensor):
         return False
     return bags.weights is None or getattr(bags.weights, "shape", None) == bags.values.shape
 
 
-def _with_open_lengths(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
+def _with_hidden_lengths(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
     """Hides from the compiler how many ids each pooled `Jagged` has.
 
-    It treats the sizes 0 and 1 apart, so every choice of features with so few ids would be a graph of its own.
+    The compiler specializes on the sizes 0 and 1, so each choice of features with so few ids would need a graph.
     """
     pooled = {name for state in states for name, feature in state._spec.features.items() if feature.pooling}
 
@@ -151,10 +164,10 @@ def _with_open_lengths(tree: PyTree, states: Sequence[Embeddings]) -> PyTree:
 
     def change(ids: dict[str, Any]) -> dict[str, Any]:
         chosen = {name: bags for name, bags in ids.items() if name in pooled and _is_well_formed(bags)}
-        opened = {
+        changed = {
             name: Jagged(hidden(bags.values), bags.offsets, hidden(bags.weights)) for name, bags in chosen.items()
         }
-        return ids | opened if opened else ids
+        return ids | changed if changed else ids
 
     return _map_ids(change, tree, states)
 
@@ -163,13 +176,14 @@ def compile_and_run(
     graphs: Graphs, args: tuple[Any, ...], kwargs: dict[str, Any], states: Sequence[Embeddings]
 ) -> PyTree:
     """Runs a function for which no graph was found, or else raises `NotCompiled`."""
-    can_grow = any(state._spec.can_grow for state in states)  # then a call that finds a table full starts again
+    can_grow = any(state._spec.can_grow for state in states)  # a call that finds such a table full starts again
     given = args, kwargs
-    opened = _with_open_lengths(given, states) if graphs.hides_lengths else given
-    if opened is given:
+    hidden = _with_hidden_lengths(given, states) if graphs.hides_lengths else given
+    if hidden is given:
         return graphs.compile_and_run(args, kwargs, may_run_twice=can_grow)
+    hidden_args, hidden_kwargs = hidden
     with contextlib.suppress(NotCompiled):
-        return graphs.compile_and_run(opened[0], opened[1], may_run_twice=can_grow)
+        return graphs.compile_and_run(hidden_args, hidden_kwargs, may_run_twice=can_grow)
     result = graphs.compile_and_run(args, kwargs, may_run_twice=can_grow)
-    graphs.hides_lengths = False  # the function branches on one
+    graphs.hides_lengths = False  # the function branches on a length
     return result

@@ -1,4 +1,4 @@
-"""What compiles a traced graph: the library's own compiler on the CPU, and Inductor anywhere else."""
+"""Chooses what compiles a traced graph: the library's compiler on the CPU, and Inductor anywhere else."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def compiler_named(backend: Backend) -> Compiler:
     return by_device if backend == "auto" else by_inductor
 
 
-# Each compiler takes up to seconds to import, so it waits for its first graph.
+# Each compiler takes up to seconds to import, so it is imported only for its first graph.
 def by_inductor(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
     from .inductor_backend import compile_graph
 

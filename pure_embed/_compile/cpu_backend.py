@@ -1,4 +1,4 @@
-"""Compiles a graph with the library's own compiler, and runs it on states that have a history."""
+"""Compiles a graph with the library's CPU compiler, and runs it on states that have a history."""
 
 from __future__ import annotations
 
@@ -39,8 +39,11 @@ _COPIES = aten.clone.default, aten.detach.default, aten.alias.default
 
 
 def drop_copies(graph: Graph) -> None:
-    """Nothing in a graph writes to a tensor, so a copy is needed only by what can tell where it lies."""
-    needed = set().union(*(_storages_in(node.all_input_nodes) for node in graph.nodes if not _reads_only_values(node)))
+    """Removes copies. Nothing in a graph writes to a tensor, so only a node that can see memory needs one."""
+    needed: set[StorageWeakRef] = set()
+    for node in graph.nodes:
+        if not _reads_only_values(node):
+            needed |= _storages_in(node.all_input_nodes)
     copies = [node for node in graph.nodes if node.target in _COPIES and needed.isdisjoint(_storages_in([node]))]
     for copy in copies:
         source = cast(Node, copy.args[0])
@@ -61,30 +64,30 @@ def _reads_only_values(node: Node) -> bool:
 
 def _storages_in(nodes: list[Node]) -> set[StorageWeakRef]:
     examples = pytree.tree_leaves(list(map(example_of, nodes)))
-    strided = [each for each in examples if isinstance(each, Tensor) and each.layout == torch.strided]
-    return {StorageWeakRef(each.untyped_storage()) for each in strided}
+    strided = [tensor for tensor in examples if isinstance(tensor, Tensor) and tensor.layout == torch.strided]
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in strided}
 
 
 def pack_once(graph: Graph) -> None:
-    """A lookup and its update each pack the same ids."""
+    """Merges calls of `pack` with the same arguments, because a lookup and its update each pack the same ids."""
 
     def source_of(node: Node) -> Any:
         if node.target not in VIEWS:
             return node
         return node.target, torch.fx.map_arg(node.args, source_of)
 
-    firsts: dict[Hashable, Node] = {}
+    first_packs: dict[Hashable, Node] = {}
     for pack in graph.find_nodes(op="call_function", target=ops.pack):
         if any(reader.op == "output" for item in pack.users for reader in item.users):
             continue
-        first = firsts.setdefault(torch.fx.map_arg(pack.args, source_of), pack)
+        first = first_packs.setdefault(torch.fx.map_arg(pack.args, source_of), pack)
         if first is not pack:
             pack.replace_all_uses_with(first)
             graph.erase_node(pack)
 
 
 def make_gradients_contiguous(update: Node) -> None:
-    """The kernel needs that, and a loop can write a gradient so in the first place."""
+    """The kernel needs contiguous gradients, and a copy in the graph fuses with the loop that computes them."""
     graph, grads = update.graph, []
     for grad in cast(list[Node], update.args[4]):
         example = grad.meta["val"]
@@ -98,7 +101,7 @@ def make_gradients_contiguous(update: Node) -> None:
     update.update_arg(4, grads)
 
 
-# A plan takes as long to make as several steps. So if sizes keep changing, the further ones go without.
+# A plan takes as long to make as several steps. So if sizes keep changing, later sizes run without a plan.
 _MOST_PLANS = 16
 
 
@@ -114,9 +117,9 @@ def _compile(module: GraphModule, is_inference: bool, is_guarded: bool) -> Calla
     pack_once(graph)
     updates = graph.find_nodes(op="call_function", target=ops.update)
     accesses = [access_to(update, module if is_inference else None) for update in updates]
-    for update, own in zip(updates, accesses, strict=True):
+    for update, access in zip(updates, accesses, strict=True):
         update.target = ops.scheduled_update
-        update.args = *update.args, own
+        update.args = *update.args, access
         make_gradients_contiguous(update)
     program = CompiledGraph(module, stand_ins=stand_ins.STAND_INS, checks_inputs=not is_guarded)
     if is_guarded:
@@ -126,22 +129,23 @@ def _compile(module: GraphModule, is_inference: bool, is_guarded: bool) -> Calla
 
 
 class PlannedGraph:
-    """A graph that needs Python only to hand its buffers over."""
+    """A graph that runs as one call of machine code, and needs Python only to hand its buffers over."""
 
     def __init__(self, step: WholeStep) -> None:
         self.step = step
         self.plans: dict[Hashable, StepPlan | None] = {}
         self.is_static = not step.program.schedule.symbols
 
-    def plan_for(self, inputs: Sequence[Any], at_any_cost: bool = False) -> StepPlan | None:
-        if folders_used and any(place_of(inputs[place]) for place in self.step.table_places):
+    def plan_for(self, inputs: Sequence[Any], even_if_not_kept: bool = False) -> StepPlan | None:
+        """Returns None if Python must run the graph. At most `_MOST_PLANS` plans are kept."""
+        if folders_used and any(place_of(inputs[index]) for index in self.step.table_inputs):
             return None
         sizes = () if self.is_static else self.step.sizes_in(inputs)
         key = sizes, torch.get_num_threads(), BACK_ENDS.get("cpu")
         if key in self.plans:
             return self.plans[key]
         has_room = len(self.plans) < _MOST_PLANS
-        if not has_room and not at_any_cost:
+        if not has_room and not even_if_not_kept:
             return None
         try:
             plan = StepPlan(self.step, inputs)
@@ -155,28 +159,28 @@ class PlannedGraph:
         step, plan = self.step, self.plan_for(inputs)
         if plan is None:
             return step.program.run(*inputs)
-        made = list(map(operator.call, plan.allocators))
+        results = list(map(operator.call, plan.allocators))
         arena = plan.new_arena()
-        if not _prepare(step, plan, arena, inputs, made):
-            return step.program.run(*inputs)  # which says what is wrong. Nothing has been written
+        if not _prepare(step, plan, arena, inputs, results):
+            return step.program.run(*inputs)  # this raises for the bad id. Nothing has been written yet
         start = arena.data_ptr()
-        for layout, site, places, own_access, groups in plan.updates:
+        for layout, site, buffer_indices, access, groups in plan.updates:
             changes: list[Any] = [
                 CpuUpdate(template, type(template.block).from_address(start + block_at), held=None)
                 for template, _, block_at in groups
             ]
-            made += update_buffers.write_prepared(
-                layout, site, [inputs[place] for place in places], changes, own_access
+            results += update_buffers.write_prepared(
+                layout, site, [inputs[index] for index in buffer_indices], changes, access
             )
-        return step.outputs(*inputs, *made)
+        return step.outputs(*inputs, *results)
 
 
-def _prepare(step: WholeStep, plan: StepPlan, arena: Tensor, inputs: Sequence[Any], made: Sequence[Tensor]) -> bool:
-    """Does all but write to the tables, and returns whether the ids were good."""
+def _prepare(step: WholeStep, plan: StepPlan, arena: Tensor, inputs: Sequence[Any], results: Sequence[Tensor]) -> bool:
+    """Runs all of the step but its writes to the tables, and returns whether the ids were valid."""
     tensors = list(inputs)
-    for place in step.table_places:
-        tensors[place] = pin(tensors[place])
-    given = tensors if len(tensors) == len(step.input_places) else map(tensors.__getitem__, step.input_places)
-    arguments = array("q", [*plan.sequence.arguments, *map(Tensor.data_ptr, (arena, *given, *made))])
+    for index in step.table_inputs:
+        tensors[index] = pin(tensors[index])
+    given = tensors if len(tensors) == len(step.tensor_inputs) else map(tensors.__getitem__, step.tensor_inputs)
+    arguments = array("q", [*plan.sequence.arguments, *map(Tensor.data_ptr, (arena, *given, *results))])
     plan.sequence.run(arguments.buffer_info()[0])
     return arguments[OUTCOME] == DONE

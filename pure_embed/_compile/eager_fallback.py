@@ -1,4 +1,4 @@
-"""What happens to a function that cannot be compiled: it runs eagerly, after one warning."""
+"""Runs a function eagerly, after one warning, if it cannot be compiled."""
 
 from __future__ import annotations
 
@@ -22,21 +22,21 @@ R = TypeVar("R")
 
 _LIBRARIES = [Path(torch.__file__).parent, Path(pure_embed_kernels.__file__).parent, Path(__file__).parent.parent]
 _LONGEST_CAUSE = 400  # characters
-# torch tells the error only after its own advice, or after all the arguments of the call that has failed.
+# torch's message gives the error only after its advice, or after all the arguments of the call that has failed.
 _RAISED_IN_THE_TRACE = re.compile(r"(?:raised exception|\): got) (.*)")
 
 
 class NotCompiled(Exception):
-    """Nothing has run. The function may be at fault, which only running it eagerly shows."""
+    """Compiling has failed, and nothing has run. Only an eager run shows whether the function is at fault."""
 
     def __init__(self, cause: str, stack: Sequence[traceback.FrameSummary] = ()) -> None:
         super().__init__(cause)
         self.cause = cause
-        self.lines = _users_lines(stack)
+        self.lines = _user_lines(stack)
 
     @staticmethod
     def of(error: Exception) -> NotCompiled:
-        """Takes an error of torch's compiler."""
+        """Converts an error of torch's compiler."""
         if lacks_cxx_compiler(error):
             return NotCompiled("There is no C++ compiler. Install g++ or clang++, or set CXX.")
         raised = _RAISED_IN_THE_TRACE.search(str(error))
@@ -44,11 +44,11 @@ class NotCompiled(Exception):
         return NotCompiled(cause[:_LONGEST_CAUSE], getattr(error, "real_stack", None) or ())
 
 
-def _users_lines(stack: Sequence[traceback.FrameSummary]) -> list[str]:
-    return [f"{frame.filename}:{frame.lineno}" for frame in stack if _is_users(frame.filename)]
+def _user_lines(stack: Sequence[traceback.FrameSummary]) -> list[str]:
+    return [f"{frame.filename}:{frame.lineno}" for frame in stack if _is_user_file(frame.filename)]
 
 
-def _is_users(file: str) -> bool:
+def _is_user_file(file: str) -> bool:
     return not any(map(Path(file).is_relative_to, _LIBRARIES))
 
 
@@ -58,7 +58,10 @@ class Fallback:
     is_taken = False
 
     def eager(self, function: Callable[P, R], failure: NotCompiled) -> Callable[P, R]:
-        """The compiler buries or rewords a function's own errors. So it is blamed only once the function has run."""
+        """Returns `function` with a warning added, which comes only once a call has succeeded.
+
+        The compiler buries or rewords the errors that a function raises, so the failure may have been one of those.
+        """
 
         def run(*args: P.args, **kwargs: P.kwargs) -> R:
             result = function(*args, **kwargs)
@@ -73,8 +76,8 @@ class Fallback:
 
 
 def _first_line(function: Callable[..., object]) -> str:
-    """For one of the library's own, such as a step from `make_step`, it is the line of the user's call."""
+    """Returns where a function is defined. For one of the library's, such as a step, it returns the user's call."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is not None and _is_users(code.co_filename):
+    if code is not None and _is_user_file(code.co_filename):
         return f"{code.co_filename}:{code.co_firstlineno}"
-    return next(reversed(_users_lines(traceback.extract_stack())), "an unknown line")
+    return next(reversed(_user_lines(traceback.extract_stack())), "an unknown line")

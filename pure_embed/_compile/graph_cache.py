@@ -1,4 +1,4 @@
-"""A function's compiled graphs, and the shortest way into one."""
+"""Keeps a function's compiled graphs, and enters the one whose guards pass without torch's wrappers."""
 
 from __future__ import annotations
 
@@ -24,23 +24,24 @@ from pure_embed_kernels.private_torch.guard_interrupts import wrapping_python_gu
 from pure_embed_kernels.private_torch.tracer import (
     guarding_every_alias,
     keeping_bytecode,
-    noting_where_objects_change,
+    recording_mutation_stacks,
     side_effects,
     writes_to_an_input,
 )
 
+from .._base.pytrees import PyTree
 from .._base.tracing import static, tracing_for_library
 from .backends import Compiler
 from .eager_fallback import Fallback, NotCompiled
 
 Graph: TypeAlias = Callable[..., Any]  # takes the function's arguments, and checks no guard
 
-_COMPILED = "__compiled_fn"  # how the tracer's code names a compiled graph
-_numbers = itertools.count()
+_COMPILED_PREFIX = "__compiled_fn"  # how the tracer's code names a compiled graph
+_entry_numbers = itertools.count()
 
 
 class _Compilation:
-    """What the tracer's calls into this module need to know, and what they find. It would reword their errors."""
+    """Carries facts to and from `_refuse_lost_side_effects`, whose error the tracer would reword."""
 
     refusal: NotCompiled | None = None
 
@@ -52,14 +53,16 @@ _compilation: contextvars.ContextVar[_Compilation] = contextvars.ContextVar("com
 
 
 class ObservedCall(NamedTuple):
-    result: Any  # of the function
-    compiled: object  # what the compiler has made of its graph
-    inputs: Sequence[Any]  # of that
+    """One call of a function, with what went into and came out of its compiled graph."""
+
+    result: PyTree  # what the function has returned
+    compiled: object  # what the compiler has made of the graph
+    inputs: Sequence[Any]
     outputs: Sequence[Any]
 
 
 def observed(graph: Graph, *args: object) -> ObservedCall:
-    """Calls what `Graphs.find` has given."""
+    """Calls a result of `Graphs.find`, and records the call of the compiled graph inside it."""
     seen: list[Any] = [None, (), ()]
 
     def run(compiled: Graph, *inputs: object) -> Sequence[Any]:
@@ -67,8 +70,8 @@ def observed(graph: Graph, *args: object) -> ObservedCall:
         return seen[-1]
 
     scope = graph.__globals__
-    watching = {name: functools.partial(run, scope[name]) for name in scope if name.startswith(_COMPILED)}
-    result = types.FunctionType(graph.__code__, scope | watching, None, None, graph.__closure__)(*args)
+    recorders = {name: functools.partial(run, scope[name]) for name in scope if name.startswith(_COMPILED_PREFIX)}
+    result = types.FunctionType(graph.__code__, scope | recorders, None, None, graph.__closure__)(*args)
     return ObservedCall(result, *seen)
 
 
@@ -78,16 +81,16 @@ class Graphs:
     def __init__(self, function: Callable[..., object], compiler: Compiler) -> None:
         self.function = function
         self.compiler = compiler
-        self.entry = _with_own_code(function)
+        self.entry = _with_new_code_object(function)
         self.code = self.entry.__code__
         self.compiled: Callable[..., Any] | None = None
         self.is_entered_directly = False  # true once a graph exists and if this torch lets it be entered directly
-        self.hides_lengths = True  # of jagged ids, until the function has needed to know one
+        self.hides_lengths = True  # the lengths of jagged ids are hidden until the function has needed one
         self.by_code: dict[int, Graph] = {}
         self.fallback = Fallback()
 
     def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_run_twice: bool = False) -> Any:
-        """Takes torch's own way in, which compiles if no graph fits. It raises `NotCompiled` if that fails."""
+        """Calls through `torch.compile`, which compiles if no graph fits. It raises `NotCompiled` if that fails."""
         if self.fallback.is_taken:
             raise NotCompiled("It has failed before.")
         if self.compiled is None:
@@ -95,16 +98,16 @@ class Graphs:
             backend = functools.partial(_compile_with, self.compiler)
             self.compiled = torch.compile(self.entry, fullgraph=True, backend=backend, options=options)
         # torch's search for NaN in a backward pass reads values, which a trace does not have.
-        untraceable = torch.autograd.set_detect_anomaly(False)
+        no_anomaly_detection = torch.autograd.set_detect_anomaly(False)
         compilation = _Compilation(may_run_twice)
         tokens: Sequence[contextvars.Token[Any]] = _compilation.set(compilation), tracing_for_library.set(True)
         try:
             with (
-                untraceable,
+                no_anomaly_detection,
                 tracer_settings(),
                 guarding_every_alias(),
                 keeping_bytecode(),
-                noting_where_objects_change(),
+                recording_mutation_stacks(),
                 wrapping_python_guards(),
             ):
                 result = with_headroom(functools.partial(self.compiled, *args, **kwargs))
@@ -113,7 +116,7 @@ class Graphs:
         finally:
             for token in tokens:
                 token.var.reset(token)
-        self.by_code.clear()  # of any graph that has died
+        self.by_code.clear()  # some of its graphs may have died
         self.is_entered_directly = self.function is _probed or can_enter_directly()
         return result
 
@@ -139,8 +142,8 @@ class Graphs:
     def _as_function(self, code: types.CodeType) -> Graph:
         scope = self.entry.__globals__
         named = {name: scope[name] for name in ("__builtins__", *code.co_names) if name in scope}
-        for name in [name for name in named if name.startswith(_COMPILED)]:
-            # torch's wrapper only stops a tracer, and none is at work.
+        for name in [name for name in named if name.startswith(_COMPILED_PREFIX)]:
+            # torch's wrapper only disables the tracer, which is not running when a graph is entered directly.
             named[name] = getattr(named[name], "__wrapped__", named[name])
         graph = self.by_code[id(code)] = types.FunctionType(code, named, None, None, self.entry.__closure__)
         return graph
@@ -182,14 +185,17 @@ def _refuse_lost_side_effects() -> None:
         raise compilation.refusal
 
 
-def _with_own_code(function: Callable[..., object]) -> types.FunctionType:
-    """torch keeps graphs, counts recompiles and learns which sizes vary by code object, which closures share."""
+def _with_new_code_object(function: Callable[..., object]) -> types.FunctionType:
+    """Wraps a function in a new code object.
 
-    def entry(*args: object, **kwargs: object) -> Any:
+    torch keeps graphs, counts recompiles and learns which sizes vary for each code object, and closures share theirs.
+    """
+
+    def entry(*args: object, **kwargs: object) -> object:
         result = function(*args, **kwargs)
         if is_dynamo_compiling():
             _refuse_lost_side_effects()
         return result
 
-    name = f"jit_{next(_numbers)}"
+    name = f"jit_{next(_entry_numbers)}"
     return types.FunctionType(entry.__code__.replace(co_name=name), entry.__globals__, name, None, entry.__closure__)

@@ -17,7 +17,7 @@ from .._tables.call_plan import revision
 from . import inductor_lowering, merge_lookups
 
 
-def compile_graph(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
     inductor_lowering.register()
     # Beyond their arguments, our functions in a graph depend on our source alone: a spec's key covers its description,
     # and none calls a user's function.

@@ -1,4 +1,4 @@
-"""Teaches Inductor to run `update` as a hand-over, where the graph shows that to be safe."""
+"""Tells Inductor how to call our operators, so that `update` takes its buffers where the graph shows that is safe."""
 
 from __future__ import annotations
 
@@ -52,17 +52,17 @@ def _lower_update(*arguments: object) -> list[Lowered]:
     return outputs
 
 
-def _lower_pack(header: list[object], parts: list[Lowered]) -> list[Lowered]:
-    """A lookup and its update each pack the same ids, and Inductor would not notice that by itself."""
+def _lower_pack(header: list[object], tensors: list[Lowered]) -> list[Lowered]:
+    """Packs equal ids once. A lookup and its update each pack the same ids, and Inductor would not notice that."""
     numbers, nodes = cast(tuple[list[object], list[Node]], inductor.current_node().args)
     is_one_member = bool(header) and all(node.meta["val"].dim() == 1 for node in nodes)
     sources = list(map(_before_flattening, nodes)) if is_one_member else nodes
     packed: dict[Hashable, list[Lowered]] = inductor.kept_with_graph("packed", {})
     key = tuple(numbers), tuple(sources)
     if key not in packed and sources == nodes:
-        packed[key] = _emit(ops.pack, ops.join, header, parts)
+        packed[key] = _emit(ops.pack, ops.join, header, tensors)
     if key not in packed:
-        given = [inductor.graph_input(source.name, part) for source, part in zip(sources, parts, strict=True)]
+        given = [inductor.graph_input(source.name, tensor) for source, tensor in zip(sources, tensors, strict=True)]
         packed[key] = _emit(ops.scheduled_pack, ops.join_flattened, header, given)
     return packed[key]
 

@@ -1,4 +1,4 @@
-"""`torch.compile`, with its sharp edges taken off."""
+"""`jit`: `torch.compile` for functions of states, with their history, their growth and eager code's errors."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "a
     Args:
         function: Any function of states, tensors and pytrees of them that has no side effects.
         donate: Write no undo log. The tables of the states passed in are lost, and touching them raises an error.
-        backend: "auto" is the library's own compiler on the CPU, and Inductor on a GPU. "inductor" is that on both.
+        backend: "auto" is the library's compiler on the CPU, and Inductor on a GPU. "inductor" is that on both.
 
     Returns:
         A function with the same arguments. Its first call compiles, which takes a second or a few on the CPU.
@@ -57,7 +57,7 @@ def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "a
     trusts_guards = True
 
     def run_checked(call: JitCall) -> Any:
-        """The way for all but the usual call. It ends in the same graphs."""
+        """Handles any call that no graph takes as it is: it prepares the arguments, and finds or compiles a graph."""
         nonlocal trusts_guards
         found = FoundStates((call.args, call.kwargs))
         if found.changeable_rules:
@@ -86,7 +86,7 @@ def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "a
             return result
         except NotCompiled as failure:
             running.pop(call, None)
-            again = graphs.fallback.eager(function, failure)
+            retry = graphs.fallback.eager(function, failure)
         except BaseException as error:  # not `finally`, as this must also run if Ctrl-C comes on the line above
             running.pop(call, None)
             if isinstance(error, KeyboardInterrupt):
@@ -96,8 +96,8 @@ def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "a
             if not isinstance(error, TableFull) or (donate and call.updates):
                 raise
             args, kwargs = grown_for(error, (args, kwargs))
-            again = run
-        return again(*args, **kwargs)
+            retry = run
+        return retry(*args, **kwargs)
 
     if not donate:
         return run
@@ -119,6 +119,8 @@ def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "a
 
 
 class JitCall(RunningCall):
+    """A running call of a compiled function, whose buffers no other thread may take."""
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.thread = self.ordinary_in = get_ident()
         self.args = args

@@ -1,6 +1,6 @@
 """What compiled graphs call in place of our operators.
 
-These pass the dispatcher by, whose own references would hide whether a buffer is shared.
+They bypass the dispatcher, whose references to a buffer would hide whether anything else shares it.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ from .._history.snapshot import Snapshot, path_to_root
 from .._history.undo_store import holding
 
 
-def _visiting(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> list[Tensor]:
-    """Reads buffers that an earlier update of the graph may have taken, and leaves the newest state the owner."""
+def _read_buffers(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> list[Tensor]:
+    """Reads buffers that an earlier update of the graph may have taken, then returns the memory to the newest state."""
     if Snapshot not in map(type, buffers):
         return read(pinned(buffers))
-    return holding(buffers, _visit, read, buffers)
+    return holding(buffers, _read_snapshots, read, buffers)
 
 
-def _visit(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> list[Tensor]:
+def _read_snapshots(read: Callable[..., list[Tensor]], buffers: Sequence[Tensor]) -> list[Tensor]:
     owners = [path_to_root(buffer).root for buffer in buffers]
     result = read(pinned(buffers))
     for owner in owners:
@@ -43,7 +43,7 @@ def direct_lookup(
 ) -> list[Tensor]:
     if Snapshot not in map(type, buffers):
         return call_sites.lookup(parse(text), list(map(pin, buffers)), operands, counters, bags)
-    return _visiting(lambda pins: call_sites.lookup(parse(text), pins, operands, counters, bags), buffers)
+    return _read_buffers(lambda pins: call_sites.lookup(parse(text), pins, operands, counters, bags), buffers)
 
 
 def direct_update(text: str, *arguments: Any) -> list[Tensor]:
@@ -58,15 +58,17 @@ def direct_row_sums(
     grads: Sequence[Tensor],
     squares: bool,
 ) -> list[Tensor]:
-    return _visiting(lambda pins: call_sites.row_sums(parse(text), pins, operands, counters, grads, squares), buffers)
+    return _read_buffers(
+        lambda pins: call_sites.row_sums(parse(text), pins, operands, counters, grads, squares), buffers
+    )
 
 
 def direct_gather(buffer: Tensor, index: Tensor) -> list[Tensor]:
-    return _visiting(lambda pins: gather_rows(pins[0], index), [buffer])
+    return _read_buffers(lambda pins: gather_rows(pins[0], index), [buffer])
 
 
 def direct_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
-    return _visiting(lambda pins: find_for_members(pins[0], spans, keys), [index])
+    return _read_buffers(lambda pins: find_for_members(pins[0], spans, keys), [index])
 
 
 STAND_INS: dict[object, Callable[..., object]] = {
@@ -87,7 +89,7 @@ def name_in_torch_ops(stand_in: Callable[..., object]) -> str:
     return f"torch.ops.pure_embed.stand_in_{stand_in.__name__}"
 
 
-# Inductor's code, also from its disk cache, can name only what lies there.
+# Inductor's generated code, also that from its disk cache, can reach these functions only through `torch.ops`.
 vars(torch.ops.pure_embed).update(
-    {f"stand_in_{each.__name__}": each for each in (*STAND_INS.values(), ops.join_flattened)}
+    {f"stand_in_{function.__name__}": function for function in (*STAND_INS.values(), ops.join_flattened)}
 )

@@ -30,37 +30,37 @@ class Slices:
             self.items, self.structure = pytree.tree_flatten(batches)
             self.count = _common_length(self.items)
 
-    def leaves(self) -> list[Any]:
+    def leaves(self) -> list[object]:
         return pytree.tree_leaves(self.items) if self.structure is None else self.items
 
-    def first_piece(self) -> PyTree:
-        """Slices are new tensors, so only an item of a list can hold a state."""
+    def first_list_item(self) -> PyTree:
+        """Returns the first batch of a list. Slices are new tensors, so only an item of a list can hold a state."""
         return self.items[0] if self.structure is None else None
 
-    def piece(self, step: int) -> Any:
-        """Returns the list's item, or else the leaves of the step's batch."""
+    def step_input(self, step: int) -> PyTree:
+        """Returns a step's batch as the compiled step takes it: an item of the list, or else the leaves of a slice."""
         if self.structure is None:
             return self.items[step]
         return tuple(None if leaf is None else leaf[step] for leaf in self.items)
 
-    def pieces(self, start: int = 0) -> Sequence[Any]:
-        """A quicker `piece`, for all the steps from one on."""
+    def step_inputs(self, start: int = 0) -> Sequence[PyTree]:
+        """Returns `step_input` for each step from `start` on, and is quicker than calling that for each."""
         if self.structure is None:
             return self.items[start:]
         columns = [[None] * (self.count - start) if leaf is None else leaf[start:].unbind() for leaf in self.items]
         return list(zip(*columns, strict=True))
 
     def stretch(self, steps: slice) -> PyTree:
-        """Returns the batches of these steps, in the form in which all were given."""
+        """Returns the batches of these steps, as a list or a pytree, whichever the scan was given."""
         if self.structure is None:
             return self.items[steps]
         return pytree.tree_unflatten([None if leaf is None else leaf[steps] for leaf in self.items], self.structure)
 
-    def batch_of(self, piece: PyTree) -> PyTree:
-        return piece if self.structure is None else pytree.tree_unflatten(piece, self.structure)
+    def batch_of(self, step_input: PyTree) -> PyTree:
+        return step_input if self.structure is None else pytree.tree_unflatten(step_input, self.structure)
 
-    def batches(self) -> list[Any]:
-        return [self.batch_of(piece) for piece in self.pieces()]
+    def batches(self) -> list[PyTree]:
+        return [self.batch_of(step_input) for step_input in self.step_inputs()]
 
 
 def _common_length(leaves: Sequence[object]) -> int:
@@ -84,7 +84,7 @@ def _common_length(leaves: Sequence[object]) -> int:
 
 
 def stack_outputs(outputs: Sequence[object]) -> PyTree:
-    """With torch's own operations, for a trace or a transform."""
+    """Stacks the steps' outputs with torch's operations, which a trace or a transform can follow."""
 
     def stack(*column: object) -> Tensor | None:
         present = [torch.as_tensor(each) for each in column if each is not None]
@@ -96,15 +96,15 @@ def stack_outputs(outputs: Sequence[object]) -> PyTree:
 
 
 def joined_outputs(outputs: Sequence[PyTree], steps: Sequence[int]) -> PyTree:
-    """Takes the stacked outputs of scans that went on from each other, and the number of steps in each."""
+    """Concatenates the stacked outputs of consecutive scans. `steps` has the number of steps in each."""
     if len(outputs) < 2:
         return outputs[0] if outputs else None
 
     def join(*stacks: Tensor | None) -> Tensor | None:
         firsts = [None if stack is None else stack[0] for stack in stacks]
-        forms = [None if each is None else (each.shape, each.dtype) for each in firsts]
-        for number, form in enumerate(forms):
-            if form != forms[0]:
+        shapes_and_dtypes = [None if each is None else (each.shape, each.dtype) for each in firsts]
+        for number, shape_and_dtype in enumerate(shapes_and_dtypes):
+            if shape_and_dtype != shapes_and_dtypes[0]:
                 raise _unlike_outputs(sum(steps[:number]), firsts[number], firsts[0])
         return None if stacks[0] is None else torch.cat(stacks)  # type: ignore[arg-type]
 
@@ -119,7 +119,7 @@ def _unlike_outputs(step: int, leaf: object, first: Tensor | None) -> ValueError
 
 
 class Outputs:
-    """Copies each step's output at once, as the next step may write over its memory or use that again."""
+    """Stacks the outputs. Each is copied at once, as the next step may write over its memory or use that again."""
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
@@ -145,7 +145,7 @@ class Outputs:
         self.done += 1
 
     def in_first_order(self, output: object, leaves: list[Any]) -> list[Any]:
-        """Two dicts may have the same keys in another order."""
+        """Returns the leaves in the order of the first step's, as two dicts may have the same keys in another order."""
         if self.structure is None or pytree.tree_structure(output) == self.structure:
             return leaves
         self.are_tensors = self.is_in_first_order = False  # so that the same graph's next outputs are put in order too
@@ -168,10 +168,10 @@ class Outputs:
     def _new_stack(self, like: Tensor) -> Tensor:
         return allocate((self.steps, *like.shape), like.dtype, like.device)
 
-    def _store(self, leaf: Tensor, place: Tensor) -> None:
-        if leaf.shape != place.shape or leaf.dtype != place.dtype:
-            raise _unlike_outputs(self.done, leaf, place)
-        place.copy_(leaf)
+    def _store(self, leaf: Tensor, target: Tensor) -> None:
+        if leaf.shape != target.shape or leaf.dtype != target.dtype:
+            raise _unlike_outputs(self.done, leaf, target)
+        target.copy_(leaf)
 
     def stacked(self) -> PyTree:
         assert self.structure is not None

@@ -1,10 +1,10 @@
-"""`scan` under a derivative or a transform: in reverse mode it is one node of autograd's graph, and else it unrolls."""
+"""Runs a `scan` under a derivative or a transform: as one node of autograd's graph in reverse mode, or unrolled."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ from .._tables.allocate import free_host_memory
 from .._tables.state import embeddings_in
 from .batches import Slices
 from .gradient_backward import Cotangent, Notes
-from .gradient_forward import NotingScan
+from .gradient_forward import RecordingScan
 from .loop import Step, unrolled
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, gradients, has_gradient
 
@@ -52,7 +52,7 @@ def differentiated(step: Step, state: PyTree, slices: Slices, compiler: Compiler
 
 
 def unrolled_if_it_fits(step: Step, state: PyTree, slices: Slices, cause: str) -> tuple[PyTree, PyTree]:
-    """Only reverse mode keeps what each step made."""
+    """Unrolls the scan. Reverse mode keeps the tables of every step, so it first checks that they fit in memory."""
     if "Grad" in transforms_in_force() or _requires_grad(state, slices) or cause == CLOSES_OVER_A_VARIABLE:
         _require_memory_to_unroll(state, slices, cause)
     return unrolled(step, state, slices)
@@ -89,13 +89,17 @@ def _require_memory_to_unroll(state: PyTree, slices: Slices, cause: str) -> None
 
 
 class _Derivative:
-    """The *leaves* are the first state's and the batches'. The *results* are the last state's and the outputs'."""
+    """One differentiated scan.
 
-    notes: Notes
-    structure: pytree.TreeSpec  # of the results
-    last_leaves: int  # how many of those are the state's
+    Its *leaves* are those of the first state and the batches. Its *results* are those of the last state and the
+    outputs.
+    """
+
+    tape: Notes
+    structure: pytree.TreeSpec  # that of the results
+    last_state_leaf_count: int  # how many of the results are the last state's
     unattached: list[Any]  # the results, until autograd has been told of them
-    made: list[int]  # the places of the results that the steps have made, and that have a gradient
+    made: list[int]  # the indices of the results that the steps have made, and that have a gradient
 
     def __init__(self, step: Step, state: PyTree, slices: Slices, compiler: Compiler) -> None:
         self.step = step
@@ -104,73 +108,78 @@ class _Derivative:
         batches = (
             slices.batch_of(slices.items) if self.is_sliced else with_tensor_ids(slices.items, embeddings_in(state))
         )
-        self.leaves, self.given = pytree.tree_flatten((state, batches))
-        self.state_leaves = len(pytree.tree_leaves(state))
+        self.leaves, self.leaf_structure = pytree.tree_flatten((state, batches))
+        self.state_leaf_count = len(pytree.tree_leaves(state))
         self.tracked = [
-            place for place, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and is_tracked([leaf])
+            index for index, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and is_tracked([leaf])
         ]
         self.is_under_torch_func = bool(transforms_in_force())
 
     def results(self) -> tuple[PyTree, PyTree]:
-        attached = _Forward.apply(self, *[self.leaves[place] for place in self.tracked])
+        attached = _Forward.apply(self, *[self.leaves[index] for index in self.tracked])
         results, self.unattached = self.unattached, []
-        for place, result in zip(self.made, attached, strict=True):
-            results[place] = result
+        for index, result in zip(self.made, attached, strict=True):
+            results[index] = result
         return pytree.tree_unflatten(results, self.structure)
 
     def forward(self) -> tuple[Tensor, ...]:
         plain = [
-            _of_state(leaf) if place < self.state_leaves else _of_batch(leaf) for place, leaf in enumerate(self.leaves)
+            _plain_state_leaf(leaf) if index < self.state_leaf_count else _plain_batch_leaf(leaf)
+            for index, leaf in enumerate(self.leaves)
         ]
-        state, batches = pytree.tree_unflatten(plain, self.given)
+        state, batches = pytree.tree_unflatten(plain, self.leaf_structure)
         slices = Slices(batches)
         with torch.enable_grad():
-            scan = NotingScan(self.step, state, slices, self._tracked_by_batch(slices), self.compiler)
+            scan = RecordingScan(self.step, state, slices, self._tracked_by_batch(slices), self.compiler)
             results, self.structure = pytree.tree_flatten(scan.run())
-        self.notes, self.last_leaves = scan.notes, len(scan.leaves)
+        self.tape, self.last_state_leaf_count = scan.tape, len(scan.leaves)
         given = dict(zip(map(id, plain), self.leaves, strict=True))
         self.unattached = [given.get(id(result), result) for result in results]
-        self.made = [place for place, result in enumerate(results) if id(result) not in given and has_gradient(result)]
-        # Autograd marks what it is given for good, and the first state could never take that memory back.
-        return tuple(results[place].detach() for place in self.made)
+        self.made = [index for index, result in enumerate(results) if id(result) not in given and has_gradient(result)]
+        # Autograd marks the tensors that it is given for good, so the first state could never take their memory back.
+        return tuple(results[index].detach() for index in self.made)
 
     def _tracked_by_batch(self, slices: Slices) -> list[list[bool]]:
         tracked = set(self.tracked)
-        flags = (place in tracked for place in range(self.state_leaves, len(self.leaves)))
+        flags = (index in tracked for index in range(self.state_leaf_count, len(self.leaves)))
         if self.is_sliced:
             return [list(flags)] * slices.count
         return [list(itertools.islice(flags, len(pytree.tree_leaves(batch)))) for batch in slices.items]
 
     def backward(self, cotangents: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-        """Takes one for each of `made`, and returns one for each of `tracked`."""
-        by_place = dict(zip(self.made, cotangents, strict=True))
-        of_results = [by_place.get(place) for place in range(self.structure.num_leaves)]
-        of_state, of_batches = self.notes.pull_back(of_results[: self.last_leaves], of_results[self.last_leaves :])
-        of_rest = zip(*of_batches, strict=True) if self.is_sliced else itertools.chain.from_iterable(of_batches)
-        of_leaves = [*of_state, *of_rest]
-        return tuple(_gradient(of_leaves[place], self.leaves[place]) for place in self.tracked)
+        """Takes a cotangent for each of `made`, and returns one for each of `tracked`."""
+        by_index = dict(zip(self.made, cotangents, strict=True))
+        result_cotangents = [by_index.get(index) for index in range(self.structure.num_leaves)]
+        state_cotangents, batch_cotangents = self.tape.pull_back(
+            result_cotangents[: self.last_state_leaf_count], result_cotangents[self.last_state_leaf_count :]
+        )
+        batch_leaf_cotangents = (
+            zip(*batch_cotangents, strict=True) if self.is_sliced else itertools.chain.from_iterable(batch_cotangents)
+        )
+        leaf_cotangents = [*state_cotangents, *batch_leaf_cotangents]
+        return tuple(_gradient(leaf_cotangents[index], self.leaves[index]) for index in self.tracked)
 
     def backward_by_unrolling(self, cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        """Its results can be differentiated again."""
+        """Runs the steps again under autograd, so that the gradients can be differentiated in turn."""
         with torch.no_grad():
-            of_the_run = _Backward.apply(self, *cotangents)
-        leaves = [leaf.view_as(leaf) if place in self.tracked else leaf for place, leaf in enumerate(self.leaves)]
-        state, batches = pytree.tree_unflatten(leaves, self.given)
+            compiled_gradients = _Backward.apply(self, *cotangents)
+        leaves = [leaf.view_as(leaf) if index in self.tracked else leaf for index, leaf in enumerate(self.leaves)]
+        state, batches = pytree.tree_unflatten(leaves, self.leaf_structure)
         _require_memory_to_unroll(state, Slices(batches), "its backward pass was asked to create a graph")
         results = pytree.tree_leaves(unrolled(self.step, state, Slices(batches)))
         pairs = [
-            (results[place], each.to_dense())
-            for place, each in zip(self.made, cotangents, strict=True)
+            (results[index], each.to_dense())
+            for index, each in zip(self.made, cotangents, strict=True)
             if each is not None
         ]
-        found = tuple(gradients(pairs, [leaves[place] for place in self.tracked], create_graph=True))
-        _require_same_gradients(found, of_the_run)
+        found = tuple(gradients(pairs, [leaves[index] for index in self.tracked], create_graph=True))
+        _require_same_gradients(found, compiled_gradients)
         return found
 
 
-def _require_same_gradients(unrolled: Sequence[Tensor], of_the_run: Sequence[Tensor]) -> None:
-    """Unrolling runs the step again, on whatever that reads by now."""
-    for again, first in zip(unrolled, of_the_run, strict=True):
+def _require_same_gradients(unrolled: Sequence[Tensor], compiled_gradients: Sequence[Tensor]) -> None:
+    """Unrolling runs the step again, so it gives another gradient if anything that the step reads has changed."""
+    for again, first in zip(unrolled, compiled_gradients, strict=True):
         if (again.detach() - first).norm() > _MOST_DISAGREEMENT * first.norm() + torch.finfo(first.dtype).eps:
             raise ValueError(
                 "With create_graph=True the step of a scan runs again, and has given another gradient. Keep all that "
@@ -178,7 +187,7 @@ def _require_same_gradients(unrolled: Sequence[Tensor], of_the_run: Sequence[Ten
             )
 
 
-def _of_state(leaf: object) -> object:
+def _plain_state_leaf(leaf: object) -> object:
     """A tensor that autograd or `torch.func` refers to must keep its memory, so the steps get a copy."""
     if not isinstance(leaf, Tensor) or not (leaf.requires_grad or is_transformed(leaf)):
         return leaf
@@ -187,12 +196,12 @@ def _of_state(leaf: object) -> object:
     return duplicate(held_still(without_transforms(leaf)))
 
 
-def _of_batch(leaf: object) -> object:
+def _plain_batch_leaf(leaf: object) -> object:
     return without_transforms(leaf).detach() if isinstance(leaf, Tensor) else leaf
 
 
 def _gradient(cotangent: Cotangent | tuple[Any, ...] | None, leaf: Tensor) -> Tensor:
-    """A tuple has the cotangent of each slice."""
+    """Returns the dense gradient of a leaf. If `cotangent` is a tuple, it has the cotangent of each slice."""
     zeros = torch.zeros((), dtype=leaf.dtype, device=leaf.device).expand(leaf.shape)
     if isinstance(cotangent, tuple):
         return torch.stack([zeros[0] if each is None else each for each in cotangent])
@@ -205,7 +214,7 @@ class _Forward(torch.autograd.Function):
         return derivative.forward()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    def setup_context(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
         ctx.derivative = inputs[0]
         ctx.takes_sparse_gradients = True
         ctx.set_materialize_grads(False)
@@ -225,7 +234,7 @@ class _Forward(torch.autograd.Function):
 
 
 class _Backward(torch.autograd.Function):
-    """As a function of its own, it gets plain tensors under `torch.func`."""
+    """The backward pass. It is an `autograd.Function` too, so that it gets plain tensors under `torch.func`."""
 
     @staticmethod
     def forward(derivative: _Derivative, *cotangents: Tensor | None) -> tuple[Tensor, ...]:
@@ -233,22 +242,25 @@ class _Backward(torch.autograd.Function):
         return tidied_if_interrupted(derivative.backward)(plain)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    def setup_context(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
         pass
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], derivative: _Derivative, *cotangents: Any) -> tuple[Any, int]:
-        def of_member(member: int) -> tuple[Tensor, ...]:
-            own = [
+    def vmap(
+        info: Any, axes: tuple[int | None, ...], derivative: _Derivative, *cotangents: Any
+    ) -> tuple[tuple[Tensor, ...], int]:
+        def gradients_of_member(member: int) -> tuple[Tensor, ...]:
+            member_cotangents = [
                 each if axis is None else each.select(axis, member)
                 for each, axis in zip(cotangents, axes[1:], strict=True)
             ]
-            return _Backward.apply(derivative, *own)
+            return _Backward.apply(derivative, *member_cotangents)
 
-        return tuple(map(torch.stack, zip(*map(of_member, range(info.batch_size)), strict=True))), 0
+        by_member = [gradients_of_member(member) for member in range(info.batch_size)]
+        return tuple(torch.stack(grads) for grads in zip(*by_member, strict=True)), 0
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> Any:
+    def backward(ctx: object, *_: Tensor) -> NoReturn:
         raise ValueError(
             "The function that torch.func.vjp made of a scan cannot be differentiated in turn. Take both derivatives "
             "round the scan, on the state that pe.restrict gives."

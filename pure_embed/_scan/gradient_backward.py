@@ -1,13 +1,13 @@
-"""The notes that a differentiated `scan` keeps of its steps, and the way back through them.
+"""The tape that a differentiated `scan` keeps of its steps, and the backward pass over it.
 
-Residuals are kept until they outweigh what it costs to do without them. Then they are dropped, and a copy of the state
-starts the next *stretch*. The way back replays one stretch at a time, so memory grows as the root of the steps.
+Residuals are kept until they take more memory than doing without them would. Then they are dropped, and a copy of the
+state starts the next *interval*. The backward pass replays one interval at a time, so memory grows as the square root
+of the number of steps.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -24,11 +24,14 @@ from .step_graph import GraphCotangent, Saved, StepGraph
 
 Cotangent: TypeAlias = Tensor | SparseRows
 
-_FREE_BYTES = 16 << 20  # of residuals, however small the state is
+_FREE_BYTES = 16 << 20  # so many bytes of residuals are kept, however small the state is
 
 
-class Wiring(NamedTuple):
-    """How a step uses its graph. A *place* is an index into the state's leaves, the graph's outputs and the rest."""
+class StepIndices(NamedTuple):
+    """Where a step's graph finds its inputs, and where the step finds its results.
+
+    Each number indexes the step's *values*: the state's leaves, the graph's outputs, and then the other values.
+    """
 
     graph: StepGraph
     inputs: tuple[int, ...]
@@ -36,51 +39,54 @@ class Wiring(NamedTuple):
     next_leaves: tuple[int, ...]
     output_leaves: tuple[int, ...]
     graph_outputs: range
-    batch_leaves: range  # which start the rest
+    batch_leaves: range  # the other values start with these
     buffers: frozenset[int]
 
 
-class Form(NamedTuple):
-    """Of a tensor that is not kept."""
+class TensorMeta(NamedTuple):
+    """The shape, dtype and device of a tensor that is not kept."""
 
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
 
 
-class Run(NamedTuple):
-    """What one run of a graph leaves for the way back."""
+class SavedRun(NamedTuple):
+    """What one run of a graph saves for the backward pass."""
 
     inputs: list[Any]  # with None for each stand-in
-    buffer_shapes: dict[int, torch.Size]  # of those
-    forms: list[Form | None]  # of the outputs
+    buffer_shapes: dict[int, torch.Size]  # the shapes of the inputs that have stand-ins
+    output_metas: list[TensorMeta | None]  # None for an output that is no tensor
     saved: Saved
 
 
-class Advance(NamedTuple):
-    outputs: list[Any]  # the graph's
-    run: Run | None
+class GraphResult(NamedTuple):
+    outputs: list[Any]  # those of the graph, and not of the step
+    run: SavedRun | None
     residual_bytes: int
 
 
 @dataclasses.dataclass(slots=True)
-class NotedStep:
-    wiring: Wiring
-    rest: list[Any]  # the leaves of its batch, and then what it closes over
-    versions: list[int]  # of the tensors among those
-    run: Run | None
+class RecordedStep:
+    indices: StepIndices
+    other_values: list[Any]  # the leaves of its batch, and then what it closes over
+    versions: list[int]  # the counts of writes to the tensors among those
+    run: SavedRun | None
 
 
 @dataclasses.dataclass
-class Stretch:
-    leaves: list[Any]  # of the state that it starts from
+class Interval:
+    """Consecutive steps that the backward pass can replay from one copy of the state."""
+
+    leaves: list[Any]  # those of the state that it starts from
     moved_rows: dict[int, Tensor]  # if tables grew just before it: by leaf, where each earlier row went
-    steps: list[NotedStep] = dataclasses.field(default_factory=list)
+    steps: list[RecordedStep] = dataclasses.field(default_factory=list)
 
     def drop_residuals(self) -> None:
-        """Those that it has are its first steps'."""
-        for noted in itertools.takewhile(lambda each: each.run, self.steps):
-            noted.run = None
+        for step in self.steps:
+            if step.run is None:  # the steps that have residuals come first
+                break
+            step.run = None
 
 
 def _versions(values: Sequence[object]) -> list[int]:
@@ -96,139 +102,158 @@ def _copy(leaf: object) -> Any:
 
 
 class Notes:
+    """Records the steps of a scan as they run, and pulls cotangents back through them."""
+
     def __init__(self, leaves: list[Any], buffers: Collection[int], steps: int) -> None:
         self.steps = steps
-        self.stretches = [Stretch(leaves, moved_rows={})]
+        self.intervals = [Interval(leaves, moved_rows={})]
         # A table that hands its memory over keeps its values, but any other tensor is the user's to write to.
-        self.first_leaves = [leaf for place, leaf in enumerate(leaves) if place not in buffers]
+        self.first_leaves = [leaf for index, leaf in enumerate(leaves) if index not in buffers]
         self.first_versions = _versions(self.first_leaves)
         self.steps_left = steps
-        self.stretch_bytes = 0  # of the residuals since the last cut, whether they are kept or not
-        self.keeps_residuals = True  # of the next step
+        self.interval_bytes = 0  # the size of this interval's residuals, whether they are kept or not
+        self.keeps_residuals = True  # whether the next step saves any
         self.has_dropped_residuals = False
 
-    def advance(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> Advance:
+    def advance(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> GraphResult:
         if self.keeps_residuals:
             return self._run(graph, inputs, is_buffer)
         outputs, size = graph.compiled_advance(inputs)
-        return Advance(outputs, None, size)
+        return GraphResult(outputs, None, size)
 
-    def _run(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> Advance:
-        # A step may write over its tables.
+    def _run(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> GraphResult:
+        # A step may write over its tables, so those that have no stand-in are copied.
         kept = [
-            None if place in graph.buffers else _copy(each) if is_buffer[place] else each
-            for place, each in enumerate(inputs)
+            None if index in graph.buffers else _copy(each) if is_buffer[index] else each
+            for index, each in enumerate(inputs)
         ]
         outputs, saved, size = graph.compiled_run(inputs)
-        forms = [Form(each.shape, each.dtype, each.device) if isinstance(each, Tensor) else None for each in outputs]
-        return Advance(outputs, Run(kept, {place: inputs[place].shape for place in graph.buffers}, forms, saved), size)
+        output_metas = [
+            TensorMeta(each.shape, each.dtype, each.device) if isinstance(each, Tensor) else None for each in outputs
+        ]
+        buffer_shapes = {index: inputs[index].shape for index in graph.buffers}
+        return GraphResult(outputs, SavedRun(kept, buffer_shapes, output_metas, saved), size)
 
-    def add(self, wiring: Wiring, rest: list[Any], advance: Advance, next_leaves: list[Any]) -> None:
-        self.stretches[-1].steps.append(NotedStep(wiring, rest, _versions(rest), advance.run))
-        whole = (each for number, each in enumerate(advance.outputs) if number not in wiring.graph.sources)
-        step_bytes = advance.residual_bytes + _bytes(whole)
-        self.stretch_bytes += step_bytes
+    def add(self, indices: StepIndices, other_values: list[Any], result: GraphResult, next_leaves: list[Any]) -> None:
+        self.intervals[-1].steps.append(RecordedStep(indices, other_values, _versions(other_values), result.run))
+        dense_outputs = (each for number, each in enumerate(result.outputs) if number not in indices.graph.sources)
+        step_bytes = result.residual_bytes + _bytes(dense_outputs)
+        self.interval_bytes += step_bytes
         self.steps_left -= 1
-        # At this size, a stretch's residuals take as much memory as the copies that start all the stretches.
+        # At this size, an interval's residuals take as much memory as the copies that start all the intervals.
         limit = max(_FREE_BYTES, math.sqrt(self.steps * step_bytes * _bytes(next_leaves)))
-        if self.stretch_bytes > limit and self.steps_left:
+        if self.interval_bytes > limit and self.steps_left:
             self._drop_residuals()
-            self.start_stretch(next_leaves, moved_rows={})
-            self.stretch_bytes, self.keeps_residuals = 0, True
-        # Only the last stretch's are of any use, as the others are replayed.
-        self.keeps_residuals &= self.stretch_bytes + (self.steps_left - 1) * step_bytes <= limit
+            self.start_interval(next_leaves, moved_rows={})
+            self.interval_bytes, self.keeps_residuals = 0, True
+        # Only the last interval's residuals are of any use, as the other intervals are replayed.
+        self.keeps_residuals &= self.interval_bytes + (self.steps_left - 1) * step_bytes <= limit
 
-    def start_stretch(self, leaves: list[Any], moved_rows: dict[int, Tensor]) -> None:
-        self.stretches.append(Stretch(list(map(_copy, leaves)), moved_rows))
+    def start_interval(self, leaves: list[Any], moved_rows: dict[int, Tensor]) -> None:
+        self.intervals.append(Interval(list(map(_copy, leaves)), moved_rows))
 
     def _drop_residuals(self) -> None:
         self.has_dropped_residuals = True
-        for stretch in self.stretches:
-            stretch.drop_residuals()
+        for interval in self.intervals:
+            interval.drop_residuals()
 
     def pull_back(
-        self, of_leaves: Sequence[Cotangent | None], of_outputs: Sequence[Tensor | None]
+        self, leaf_cotangents: Sequence[Cotangent | None], output_cotangents: Sequence[Tensor | None]
     ) -> tuple[Sequence[Cotangent | None], list[Sequence[Cotangent | None]]]:
         """Takes the cotangents of the last leaves and of the stacked outputs.
 
         Returns those of the first leaves, and those of each batch's leaves.
         """
-        of_batches: list[Sequence[Cotangent | None]] = []
-        for stretch in reversed(self.stretches):
-            runs = self._runs_of(stretch)
-            for noted in reversed(stretch.steps):
-                number = self.steps - 1 - len(of_batches)
-                of_output = [None if each is None else each[number] for each in of_outputs]
-                by_place = self._step_back(noted, runs.pop(), of_leaves, of_output)
-                of_leaves = by_place[: noted.wiring.graph_outputs.start]
-                of_batches.append([by_place[place] for place in noted.wiring.batch_leaves])
-            of_leaves = [_before_growth(each, stretch.moved_rows.get(leaf)) for leaf, each in enumerate(of_leaves)]
-        return of_leaves, of_batches[::-1]
+        batch_cotangents: list[Sequence[Cotangent | None]] = []
+        for interval in reversed(self.intervals):
+            runs = self._runs_of(interval)
+            for step in reversed(interval.steps):
+                number = self.steps - 1 - len(batch_cotangents)
+                step_output_cotangents = [None if each is None else each[number] for each in output_cotangents]
+                cotangents = self._step_back(step, runs.pop(), leaf_cotangents, step_output_cotangents)
+                leaf_cotangents = cotangents[: step.indices.graph_outputs.start]
+                batch_cotangents.append([cotangents[index] for index in step.indices.batch_leaves])
+            leaf_cotangents = [
+                _before_growth(each, interval.moved_rows.get(leaf)) for leaf, each in enumerate(leaf_cotangents)
+            ]
+        return leaf_cotangents, batch_cotangents[::-1]
 
-    def _runs_of(self, stretch: Stretch) -> list[Run]:
+    def _runs_of(self, interval: Interval) -> list[SavedRun]:
         has_other_start = _versions(self.first_leaves) != self.first_versions
-        if has_other_start or any(_versions(noted.rest) != noted.versions for noted in stretch.steps):
+        if has_other_start or any(_versions(step.other_values) != step.versions for step in interval.steps):
             raise RuntimeError(
                 "A batch of this scan, a tensor in its first state, or one that its step closes over, has been "
                 "modified in place since. Its derivative needs them as they were."
             )
-        runs = [noted.run for noted in stretch.steps if noted.run is not None]
-        if self.has_dropped_residuals:  # then memory is short, and these must go as they are used
-            stretch.drop_residuals()
-        return runs if len(runs) == len(stretch.steps) else self._replayed(stretch)
+        runs = [step.run for step in interval.steps if step.run is not None]
+        if self.has_dropped_residuals:  # memory is short, so each run must be freed once it is used
+            interval.drop_residuals()
+        return runs if len(runs) == len(interval.steps) else self._replayed(interval)
 
-    def _replayed(self, stretch: Stretch) -> list[Run]:
-        leaves = list(map(_copy, stretch.leaves))
+    def _replayed(self, interval: Interval) -> list[SavedRun]:
+        leaves = list(map(_copy, interval.leaves))
         runs = []
-        for noted in stretch.steps:
-            wiring = noted.wiring
-            values = [*leaves, *[None] * len(wiring.graph_outputs), *noted.rest]
-            is_buffer = [place in wiring.buffers for place in wiring.inputs]
-            outputs, run, _ = self._run(wiring.graph, [values[place] for place in wiring.inputs], is_buffer)
-            values[wiring.graph_outputs.start : wiring.graph_outputs.stop] = outputs
-            leaves = [values[place] for place in wiring.next_leaves]
+        for step in interval.steps:
+            indices = step.indices
+            values = [*leaves, *[None] * len(indices.graph_outputs), *step.other_values]
+            is_buffer = [index in indices.buffers for index in indices.inputs]
+            outputs, run, _ = self._run(indices.graph, [values[index] for index in indices.inputs], is_buffer)
+            values[indices.graph_outputs.start : indices.graph_outputs.stop] = outputs
+            leaves = [values[index] for index in indices.next_leaves]
             assert run is not None
             runs.append(run)
         return runs
 
     def _step_back(
-        self, noted: NotedStep, run: Run, of_leaves: Sequence[Cotangent | None], of_output: Sequence[Tensor | None]
+        self,
+        step: RecordedStep,
+        run: SavedRun,
+        leaf_cotangents: Sequence[Cotangent | None],
+        step_output_cotangents: Sequence[Tensor | None],
     ) -> list[Cotangent | None]:
-        """Returns the cotangent at each place."""
-        wiring, graph = noted.wiring, noted.wiring.graph
-        by_place: list[Cotangent | None] = [None] * (wiring.graph_outputs.stop + len(noted.rest))
-        results = *wiring.next_leaves, *wiring.output_leaves
-        for place, cotangent in zip(results, (*of_leaves, *of_output), strict=True):
-            by_place[place] = _summed(by_place[place], cotangent)
-        of_outputs = [_take_from_output(number, wiring, run, by_place) for number in range(len(run.forms))]
+        """Pulls cotangents back through one step, and returns the cotangent of each of its values."""
+        indices, graph = step.indices, step.indices.graph
+        cotangents: list[Cotangent | None] = [None] * (indices.graph_outputs.stop + len(step.other_values))
+        results = *indices.next_leaves, *indices.output_leaves
+        for index, cotangent in zip(results, (*leaf_cotangents, *step_output_cotangents), strict=True):
+            cotangents[index] = _summed(cotangents[index], cotangent)
+        output_cotangents = [
+            _take_from_output(number, indices, run, cotangents) for number in range(len(run.output_metas))
+        ]
         # Only uncompiled code can leave a skipped update out of the backward pass.
         pull_back = graph.compiled_pull_back if all(run.saved.conditions) else graph.pull_back
-        for number, of_input in enumerate(pull_back(run.inputs, wiring.is_wanted, run.saved.residuals, of_outputs)):
-            place = wiring.inputs[number]
-            by_place[place] = _added_to_input(number, run, by_place[place], of_input)
-        return by_place
+        input_cotangents = pull_back(run.inputs, indices.is_wanted, run.saved.residuals, output_cotangents)
+        for number, input_cotangent in enumerate(input_cotangents):
+            index = indices.inputs[number]
+            cotangents[index] = _added_to_input(number, run, cotangents[index], input_cotangent)
+        return cotangents
 
 
-def _take_from_output(number: int, wiring: Wiring, run: Run, by_place: list[Cotangent | None]) -> GraphCotangent:
-    """A buffer gives up the rows that the step wrote. Its other rows pass to the input that it came from."""
-    place, form = wiring.graph_outputs[number], run.forms[number]
-    cotangent = by_place[place]
-    if form is None or not (form.dtype.is_floating_point or form.dtype.is_complex):
+def _take_from_output(
+    number: int, indices: StepIndices, run: SavedRun, cotangents: list[Cotangent | None]
+) -> GraphCotangent:
+    """Returns the cotangent of one of the graph's outputs.
+
+    For a buffer, that is the rows that the step wrote. Its other rows pass to the input that the buffer came from.
+    """
+    index, meta = indices.graph_outputs[number], run.output_metas[number]
+    cotangent = cotangents[index]
+    if meta is None or not (meta.dtype.is_floating_point or meta.dtype.is_complex):
         return None
-    if number in wiring.graph.sources:
-        written, source = run.saved.written[number], wiring.inputs[wiring.graph.sources[number]]
-        rows = _as_rows(cotangent, form.shape, form.dtype, written[0].device)
-        of_writes = [rows.take(each) for each in reversed(written)]
-        by_place[source] = _summed(by_place[source], rows)
-        return of_writes[::-1]
+    if number in indices.graph.sources:
+        written, source = run.saved.written[number], indices.inputs[indices.graph.sources[number]]
+        rows = _as_rows(cotangent, meta.shape, meta.dtype, written[0].device)
+        write_cotangents = [rows.take(each) for each in reversed(written)]
+        cotangents[source] = _summed(cotangents[source], rows)
+        return write_cotangents[::-1]
     if cotangent is not None:
-        return cotangent.to_dense().to(form.device, form.dtype).contiguous()
-    if place in wiring.next_leaves:  # with None, the first steps back would each need a graph of their own
-        return torch.zeros(form.shape, dtype=form.dtype, device=form.device)
+        return cotangent.to_dense().to(meta.device, meta.dtype).contiguous()
+    if index in indices.next_leaves:  # with None, each of the first backward steps would compile a graph
+        return torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device)
     return None
 
 
-def _added_to_input(number: int, run: Run, so_far: Cotangent | None, more: GraphCotangent) -> Cotangent | None:
+def _added_to_input(number: int, run: SavedRun, so_far: Cotangent | None, more: GraphCotangent) -> Cotangent | None:
     if not isinstance(more, list):
         return _summed(so_far, more)
     for read, values in zip(run.saved.residuals.reads[number], more, strict=True):
@@ -238,6 +263,7 @@ def _added_to_input(number: int, run: Run, so_far: Cotangent | None, more: Graph
 
 
 def _before_growth(cotangent: Cotangent | None, rows: Tensor | None) -> Cotangent | None:
+    """Returns the cotangent of a buffer as it was before its tables grew. `rows` says where each row went."""
     if cotangent is None or rows is None:
         return cotangent
     if isinstance(cotangent, Tensor):
@@ -247,7 +273,7 @@ def _before_growth(cotangent: Cotangent | None, rows: Tensor | None) -> Cotangen
 
 
 def _summed(first: Cotangent | None, second: Cotangent | None) -> Cotangent | None:
-    """None stands for zeros."""
+    """Adds two cotangents, where None stands for zeros."""
     if first is None or second is None:
         return second if first is None else first
     dense = first.to_dense()
@@ -257,14 +283,14 @@ def _summed(first: Cotangent | None, second: Cotangent | None) -> Cotangent | No
 def _as_rows(cotangent: Cotangent | None, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> SparseRows:
     if isinstance(cotangent, SparseRows):
         return cotangent
-    result = SparseRows(shape, dtype, device)
+    sparse_rows = SparseRows(shape, dtype, device)
     if cotangent is None:
-        return result
+        return sparse_rows
     if cotangent.is_sparse:
         cotangent = cotangent.coalesce()
         rows, values = cotangent.indices()[0], cotangent.values()
     else:
         (rows,) = cotangent.any(-1).nonzero(as_tuple=True)
         values = cotangent[rows]
-    result.add(rows.to(device), values.to(device, result.slots.dtype))
-    return result
+    sparse_rows.add(rows.to(device), values.to(device, sparse_rows.slots.dtype))
+    return sparse_rows

@@ -1,4 +1,4 @@
-"""The forward pass of a differentiated `scan`: the usual loop, on graphs that note what each step did."""
+"""The forward pass of a differentiated `scan`: the usual loop, on graphs that record what each step did."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor
+from torch.fx import GraphModule
 
 from pure_embed_kernels.call.key_index import TableFull
 from pure_embed_kernels.private_torch import pytree
@@ -21,32 +22,33 @@ from .._compile.graph_cache import Graphs
 from .._tables.growth import rows_after_growth
 from .._tables.state import embeddings_in
 from .batches import Slices
-from .gradient_backward import Advance, Notes, Wiring
+from .gradient_backward import GraphResult, Notes, StepIndices
 from .loop import ByFunction, Scan, Step, one_step
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, StepGraph, has_gradient
 
-_running: contextvars.ContextVar[NotingScan] = contextvars.ContextVar("noting")
+_running: contextvars.ContextVar[RecordingScan] = contextvars.ContextVar("recording_scan")
 
 
-def _noting(compiler: Compiler, traced: Callable[..., Sequence[Any]], _examples: object) -> Callable[..., Any]:
-    """Takes the tracer's graph in the place of the compiler, which later gets the functions that are made of it."""
-    graphs: list[StepGraph] = []  # which is made from the first real inputs
+def _recording_backend(compiler: Compiler, traced: GraphModule, _examples: object) -> Callable[..., Any]:
+    """A back end that keeps the traced graph as a `StepGraph`. `compiler` later gets the functions made from that."""
+    graph: StepGraph | None = None  # it is made in the first call, because it needs real inputs
     from_numpy = inputs_from_numpy(traced)
 
     def call(*inputs: object) -> Sequence[Any]:
+        nonlocal graph
         scan = _running.get()
         plain = list(map(_constant, inputs))
-        for place in from_numpy:
-            plain[place] = scan.copy_of_array(cast(Tensor, plain[place]))
-        buffers = {id(scan.leaves[place]) for place in scan.buffers()}
+        for index in from_numpy:
+            plain[index] = scan.copy_of_array(cast(Tensor, plain[index]))
+        buffers = {id(scan.leaves[index]) for index in scan.buffers()}
         is_buffer = [id(each) in buffers for each in plain]
-        if not graphs:
-            places = [number for number, is_one in enumerate(is_buffer) if is_one]
-            graphs.append(StepGraph(traced, plain, places, compiler))
-        advance = scan.notes.advance(graphs[0], plain, is_buffer)
-        _make_distinct(advance.outputs, taken=set(map(id, plain)) - buffers)
-        scan.last_call = _GraphCall(graphs[0], plain, advance)
-        return advance.outputs
+        if graph is None:
+            buffer_indices = [index for index in range(len(plain)) if is_buffer[index]]
+            graph = StepGraph(traced, plain, buffer_indices, compiler)
+        result = scan.tape.advance(graph, plain, is_buffer)
+        _make_distinct(result.outputs, taken=set(map(id, plain)) - buffers)
+        scan.last_call = _GraphCall(graph, plain, result)
+        return result.outputs
 
     return call
 
@@ -60,7 +62,7 @@ def _make_distinct(outputs: list[Any], taken: set[int]) -> None:
 
 
 def _constant(value: object) -> object:
-    """The state and the batches have been detached, so only what the step closes over can still be tracked."""
+    """Unwraps a value. The state and the batches are detached, so only what the step closes over can be tracked."""
     if not isinstance(value, Tensor):
         return value
     if value.requires_grad:
@@ -68,29 +70,33 @@ def _constant(value: object) -> object:
     return without_transforms(value)
 
 
-_graphs = ByFunction(lambda: functools.cache(lambda compiler: Graphs(one_step, functools.partial(_noting, compiler))))
+_graphs = ByFunction(
+    lambda: functools.cache(lambda compiler: Graphs(one_step, functools.partial(_recording_backend, compiler)))
+)
 
 
 class _GraphCall(NamedTuple):
     graph: StepGraph
     inputs: list[Any]
-    advance: Advance
+    result: GraphResult
 
 
-class NotingScan(Scan):
+class RecordingScan(Scan):
+    """A scan that records each step on a tape."""
+
     def __init__(
         self, step: Step, state: PyTree, slices: Slices, tracked_by_batch: Sequence[Sequence[bool]], compiler: Compiler
     ) -> None:
         """`tracked_by_batch` says which leaves of each batch need a cotangent."""
         super().__init__(step, state, slices, _graphs[step](compiler))
-        self.graphs.hides_lengths = False  # that takes aliases, and inputs are told apart by identity
+        self.graphs.hides_lengths = False  # hiding makes aliases, and inputs are told apart by identity
         self.tracked_by_batch = tracked_by_batch
         self.last_call: _GraphCall | None = None
-        self.batch_leaves: Sequence[Any] = ()
-        self.arrays: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}  # each with its copy
-        self.wirings: dict[Wiring, Wiring] = {}  # so that equal ones take memory once
+        self.batch_leaves: Sequence[object] = ()
+        self.arrays: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}  # each NumPy input, and its copy
+        self.known_indices: dict[StepIndices, StepIndices] = {}  # so that equal ones take memory once
         self.known_buffers: tuple[pytree.TreeSpec | None, frozenset[int]] = None, frozenset()
-        self.notes = Notes(self.leaves, self.buffers(), slices.count)
+        self.tape = Notes(self.leaves, self.buffers(), slices.count)
 
     def run(self) -> tuple[PyTree, PyTree]:
         context = contextvars.copy_context()
@@ -98,32 +104,32 @@ class NotingScan(Scan):
         return context.run(super().run)
 
     def buffers(self) -> frozenset[int]:
-        """Returns their places among the leaves."""
-        structure, places = self.known_buffers
+        """Returns the indices of the tables' buffers among the leaves."""
+        structure, buffer_indices = self.known_buffers
         if structure is not self.structure:
             numbered: list[Any] = embeddings_in(pytree.tree_unflatten(range(len(self.leaves)), self.structure))
-            places = frozenset(place for emb in numbered for place in emb._buffers)
-            self.known_buffers = self.structure, places
-        return places
+            buffer_indices = frozenset(index for emb in numbered for index in emb._buffers)
+            self.known_buffers = self.structure, buffer_indices
+        return buffer_indices
 
     def copy_of_array(self, array: Tensor) -> Tensor:
-        """NumPy counts no writes, so only a copy keeps what the steps have read for the way back."""
+        """NumPy counts no writes, so only a copy keeps what the steps have read for the backward pass."""
         key = array.data_ptr(), array.shape, array.stride(), array.dtype
         if key not in self.arrays:
             self.arrays[key] = array, array.clone()
         return self.arrays[key][1]
 
     def _all_steps(self) -> None:
-        for piece in self.slices.pieces():
-            self.batch_leaves = pytree.tree_leaves(piece) if self.slices.structure is None else piece
-            self._growing_step(piece)
+        for step_input in self.slices.step_inputs():
+            self.batch_leaves = pytree.tree_leaves(step_input) if self.slices.structure is None else step_input
+            self._step_with_growth(step_input)
 
     def _grow(self, full: TableFull) -> None:
         before = embeddings_in(self.state())
         super()._grow(full)
         after = embeddings_in(self.state())
         rows = [each for old, new in zip(before, after, strict=True) for each in rows_after_growth(old, new)]
-        self.notes.start_stretch(self.leaves, moved_rows=dict(zip(sorted(self.buffers()), rows, strict=True)))
+        self.tape.start_interval(self.leaves, moved_rows=dict(zip(sorted(self.buffers()), rows, strict=True)))
 
     def _was_seen_to_drop_what_it_updated(self, results: list[Any]) -> bool:
         """The answer must hold for every way of running the graph, and only the compiled run with residuals shows that.
@@ -131,50 +137,59 @@ class NotingScan(Scan):
         An uncompiled run tells the loop of no update, and one without residuals lacks those that nothing reads.
         """
         call = self.last_call
-        if call is None or call.advance.run is None or call.graph.compiled_run.fallback.is_taken:
+        if call is None or call.result.run is None or call.graph.compiled_run.fallback.is_taken:
             return False
         return super()._was_seen_to_drop_what_it_updated(results)
 
-    def _finish(self, leaves: list[Any], unlike: list[Any] | None, output: PyTree, output_leaves: list[Any]) -> None:
+    def _finish(
+        self, leaves: list[Any], changed_state: list[Any] | None, output: PyTree, output_leaves: list[Any]
+    ) -> None:
         call, self.last_call = self.last_call, None
         if call is None:
             raise NotReversible("the compiler is switched off, or has found nothing in it to compile")
-        wiring, rest = self._wiring(call, leaves, self.outputs.in_first_order(output, output_leaves))
-        if wiring not in self.wirings and not call.graph.buffers:
-            self._warn_of_whole_tables(wiring)
-        super()._finish(leaves, unlike, output, output_leaves)
-        self.notes.add(self.wirings.setdefault(wiring, wiring), rest, call.advance, leaves)
+        indices, other_values = self._step_indices(call, leaves, self.outputs.in_first_order(output, output_leaves))
+        if indices not in self.known_indices and not call.graph.buffers:
+            self._warn_of_whole_tables(indices)
+        super()._finish(leaves, changed_state, output, output_leaves)
+        self.tape.add(self.known_indices.setdefault(indices, indices), other_values, call.result, leaves)
 
-    def _wiring(self, call: _GraphCall, next_leaves: list[Any], output_leaves: list[Any]) -> tuple[Wiring, list[Any]]:
-        """Also returns the rest, which is all that is neither a leaf of the state nor an output of the graph."""
-        graph_outputs = range(len(self.leaves), len(self.leaves) + len(call.advance.outputs))
-        rest = list(self.batch_leaves)
-        batch_leaves = range(graph_outputs.stop, graph_outputs.stop + len(rest))
-        places = dict(zip(map(id, rest), batch_leaves, strict=True))
-        places.update(zip(map(id, self.leaves), range(len(self.leaves)), strict=True))
+    def _step_indices(
+        self, call: _GraphCall, next_leaves: list[Any], output_leaves: list[Any]
+    ) -> tuple[StepIndices, list[Any]]:
+        """Returns the step's indices, and its values that are neither leaves of the state nor outputs of the graph."""
+        graph_outputs = range(len(self.leaves), len(self.leaves) + len(call.result.outputs))
+        other_values = list(self.batch_leaves)
+        batch_leaves = range(graph_outputs.stop, graph_outputs.stop + len(other_values))
+        index_by_id = dict(zip(map(id, other_values), batch_leaves, strict=True))
+        index_by_id.update(zip(map(id, self.leaves), range(len(self.leaves)), strict=True))
 
-        def place_of(value: object) -> int:
-            if id(value) not in places:
-                places[id(value)] = graph_outputs.stop + len(rest)
-                rest.append(_constant(value))
-            return places[id(value)]
+        def index_of(value: object) -> int:
+            if id(value) not in index_by_id:
+                index_by_id[id(value)] = graph_outputs.stop + len(other_values)
+                other_values.append(_constant(value))
+            return index_by_id[id(value)]
 
-        inputs = tuple(map(place_of, call.inputs))
+        inputs = tuple(map(index_of, call.inputs))
         is_tracked = self.tracked_by_batch[self.outputs.done]
-        is_wanted = tuple(
-            has_gradient(value)
-            if place < graph_outputs.start
-            else place in batch_leaves and is_tracked[place - batch_leaves.start]
-            for value, place in zip(call.inputs, inputs, strict=True)
-        )
-        places.update(zip(map(id, call.advance.outputs), graph_outputs, strict=True))  # as a buffer may be both
-        results = tuple(map(place_of, next_leaves)), tuple(map(place_of, output_leaves))
-        return Wiring(call.graph, inputs, is_wanted, *results, graph_outputs, batch_leaves, self.buffers()), rest
 
-    def _warn_of_whole_tables(self, wiring: Wiring) -> None:
-        for place in wiring.buffers.intersection(wiring.inputs):
+        def needs_cotangent(value: object, index: int) -> bool:
+            if index < graph_outputs.start:  # a leaf of the state
+                return has_gradient(value)
+            return index in batch_leaves and is_tracked[index - batch_leaves.start]
+
+        is_wanted = tuple(map(needs_cotangent, call.inputs, inputs))
+        index_by_id.update(
+            zip(map(id, call.result.outputs), graph_outputs, strict=True)
+        )  # a buffer may be an input too
+        results = tuple(map(index_of, next_leaves)), tuple(map(index_of, output_leaves))
+        return StepIndices(
+            call.graph, inputs, is_wanted, *results, graph_outputs, batch_leaves, self.buffers()
+        ), other_values
+
+    def _warn_of_whole_tables(self, indices: StepIndices) -> None:
+        for index in indices.buffers.intersection(indices.inputs):
             warn_if_large(
-                self.leaves[place],
+                self.leaves[index],
                 "The derivative of this scan costs O(table) for each step, because the step uses a table whole, "
                 "evicts keys, or looks up under vmap.",
             )

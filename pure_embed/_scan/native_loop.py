@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -34,31 +33,32 @@ from .._history.scan_history import LoopHistory, owned_by_loops
 from .._history.undo_store import locks_of
 from .batches import Outputs, Slices
 
-# Python sees Ctrl-C only between two calls. So many ids take some hundredths of a second.
+# A *stretch* is the steps of one call. Python sees Ctrl-C only between calls, and so many ids take well under 0.1 s.
 _IDS_IN_A_STRETCH = 1 << 21
 
 
-def run_stretches(
-    call: ObservedCall, before: list[Any], piece: Sequence[Any], slices: Slices, outputs: Outputs
+def run_native_steps(
+    call: ObservedCall, before: list[Any], step_input: Sequence[Any], slices: Slices, outputs: Outputs
 ) -> list[Any]:
-    """Takes the last step, which wrote in place, and the leaves and batch that it got. Returns the last leaves.
+    """Runs the remaining steps in machine code, and returns the last state's leaves.
 
-    It runs no step if Python must take part, and stops before one with a bad id, which the caller then runs.
+    `call` is the last step, which wrote in place. `before` and `step_input` are the leaves and the batch that it got.
+    No step runs if Python must take part. The run stops before a step with a bad id, which the caller then runs.
     """
     after, _, _, output_leaves = call.result
     if not isinstance(call.compiled, PlannedGraph):
         return after
     try:
-        stretches = _Stretches(call.compiled, call, slices, outputs)
-        stretches.feed(piece)
-        stretches.carry(before, after)
-        stretches.collect(output_leaves)
+        loop = _NativeLoop(call.compiled, call, slices, outputs)
+        loop.feed(step_input)
+        loop.carry(before, after)
+        loop.collect(output_leaves)
     except NotPlanned:
         return after
-    return stretches.run(after)
+    return loop.run(after)
 
 
-class _Target:
+class _UpdatedGroup:
     """One group of an update, with the arguments of this scan."""
 
     def __init__(self, group: PlannedGroup, block: Block, buffers: list[Tensor], history: LoopHistory | None) -> None:
@@ -72,16 +72,19 @@ class _Target:
         set_targets(self.block, self.buffers, log)
 
     def entries_needed(self, arena: Tensor) -> int:
-        """Those of the step that was last sorted in the arena."""
+        """Returns how many log entries are needed by the step that was last sorted in the arena."""
         block = type(self.block).from_address(arena.data_ptr() + self.group.block_at)
         return block.distinct * self.group.template.copies
 
 
-class _Stretches:
-    """The tracer's code moves tensors between a step and its graph, so they are told apart by identity."""
+class _NativeLoop:
+    """The slots and launches with which a planned step repeats.
+
+    The tracer's code moves tensors between a step and its graph, so they are told apart by identity.
+    """
 
     def __init__(self, graph: PlannedGraph, call: ObservedCall, slices: Slices, outputs: Outputs) -> None:
-        plan = graph.plan_for(call.inputs, at_any_cost=True)
+        plan = graph.plan_for(call.inputs, even_if_not_kept=True)
         if plan is None:
             raise NotPlanned
         self.step = graph.step
@@ -91,11 +94,11 @@ class _Stretches:
         self.arena = plan.new_arena()
         inputs = list(call.inputs)
         self.targets = self._targets(inputs)
-        written = {place for update in plan.updates for place in update.buffers}
-        self.pins = [pin(inputs[place]) for place in self.step.table_places if place not in written]
-        self.tensors = [self.arena, *(inputs[place] for place in self.step.input_places)]
+        written = {index for update in plan.updates for index in update.buffers}
+        self.pins = [pin(inputs[index]) for index in self.step.table_inputs if index not in written]
+        self.tensors = [self.arena, *(inputs[index] for index in self.step.tensor_inputs)]
         self.input_slots = {id(tensor): slot for slot, tensor in enumerate(self.tensors)}
-        self.tensors += map(operator.call, plan.allocators)
+        self.tensors += [allocate() for allocate in plan.allocators]
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self.views = dict(zip(map(id, call.outputs), self.step.program.schedule.outputs, strict=True))
         self.copies: list[tuple[Location, int, int]] = []
@@ -103,16 +106,18 @@ class _Stretches:
         self.swaps: list[tuple[int, int]] = []
         self.spares: dict[int, Tensor] = {}  # by the `id` of a leaf, the tensor that every other step writes it to
 
-    def _targets(self, inputs: Sequence[Any]) -> list[_Target]:
+    def _targets(self, inputs: Sequence[Any]) -> list[_UpdatedGroup]:
         targets = []
         for update in self.plan.updates:
-            identities = [id(inputs[place]) for place in update.buffers]
+            identities = [id(inputs[index]) for index in update.buffers]
             owned = owned_by_loops.get(identities[0])
             if owned is None or owned.identities != identities:
                 raise NotPlanned
             for group, (buffers, history) in zip(update.groups, owned.targets, strict=True):
                 require(history is None or history.is_bounded)
-                targets.append(_Target(group, self.plan.sequence.launches[group.launch].template, buffers, history))
+                targets.append(
+                    _UpdatedGroup(group, self.plan.sequence.launches[group.launch].template, buffers, history)
+                )
         return targets
 
     def _new_slot(self, address: int) -> int:
@@ -120,12 +125,14 @@ class _Stretches:
         return len(self.addresses) - 1
 
     def _move_along(self, slot: int, stack: Tensor) -> None:
+        """Points a slot at the next step's slice of `stack`, and has it advance by one slice after each step."""
         step_bytes = stack.stride(0) * stack.itemsize
         self.addresses[slot] = stack.data_ptr() + self.outputs.done * step_bytes
         self.advances.append((slot, step_bytes))
 
-    def feed(self, piece: Sequence[Any]) -> None:
-        for leaf, stack in zip(piece, self.slices.items, strict=True):
+    def feed(self, step_input: Sequence[Any]) -> None:
+        """Has each step read its slice of the batches."""
+        for leaf, stack in zip(step_input, self.slices.items, strict=True):
             if id(leaf) in self.input_slots:
                 self._move_along(self.input_slots[id(leaf)], stack)
 
@@ -136,19 +143,20 @@ class _Stretches:
         return Location(self.step.slots[view.memory], self.plan.sizes.number(view.offset) * view.memory.dtype.itemsize)
 
     def carry(self, before: Sequence[Any], after: Sequence[Any]) -> None:
-        """Each leaf that a step makes anew has two tensors, which take turns as input and as output."""
-        changed = {id(old): new for old, new in zip(before, after, strict=True) if old is not new}
-        for old, new in changed.items():
+        """Passes the state on. Each leaf that a step makes has two tensors, which take turns as input and output."""
+        changed = {id(leaf): new for leaf, new in zip(before, after, strict=True) if leaf is not new}
+        for old_id, new in changed.items():
             slot, offset = self._location_of(new)
             is_new_memory = slot > len(self.step.given) and all(slot not in pair for pair in self.swaps)
             require(is_new_memory and offset == 0 and self.tensors[slot].nbytes == new.nbytes)
             spare = self.spares[id(new)] = new.new_empty(new.shape)
             self.addresses[slot] = spare.data_ptr()
-            input_slot = self.input_slots.get(old) or self._new_slot(0)
+            input_slot = self.input_slots.get(old_id) or self._new_slot(0)
             self.addresses[input_slot] = new.data_ptr()
             self.swaps.append((input_slot, slot))
 
     def collect(self, output_leaves: Sequence[Any]) -> None:
+        """Has each step copy its outputs into their stacks."""
         require(self.outputs.is_in_first_order)
         for leaf, stack in zip(output_leaves, self.outputs.stacks, strict=True):
             if stack is not None:

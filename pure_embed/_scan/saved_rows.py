@@ -7,8 +7,9 @@ rows each call named, and what they held. The second has only those, and autogra
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,15 +29,17 @@ from .._history import update_buffers
 from .._lookup.dispatch import StandIn
 from .._tables.call_plan import revision
 
+T = TypeVar("T")
+
 
 class Read(NamedTuple):
     rows: Tensor  # for each position, or a negative number where it has none
-    lines: Tensor
+    values: Tensor
 
 
 class Write(NamedTuple):
     rows: Tensor  # for each position that leads its row, and else -1
-    lines: Tensor | None  # which only the second run has
+    values: Tensor | None  # only the second run has them
 
 
 class Residuals(NamedTuple):
@@ -49,41 +52,41 @@ class BufferVersion(StandIn):
     """One of the step's inputs after some of its updates."""
 
     reference: _StepRun
-    source: int  # the place of that input
-    tensor: Any  # which only the first run has
+    source: int  # the index of that input
+    tensor: Any  # only the first run has it
     writes: tuple[Write, ...] = ()
 
 
 class _StepRun:
-    """Both runs make the same calls in the same order, so a lookup and its update share the same residuals in each."""
+    """What both runs share. They make the same calls in the same order, so a residual serves the same calls in each."""
 
     def __init__(self) -> None:
         self.known: dict[Hashable, Any] = {}
-        self.calls: list[Operands] = []  # which keeps each `id` in a key of `known` from being used again
+        self.calls: list[Operands] = []  # kept alive, so that no `id` in a key of `known` is used again
 
-    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self.known:
             self.known[key] = make()
         return self.known[key]
 
-    def _fetch(self, call: Operands, buffers: int) -> tuple[Fetched, Located]:
-        """Reads the first few buffers."""
+    def _fetch(self, call: Operands, buffer_count: int) -> tuple[Fetched, Located]:
+        """Reads the rows that a call names from its first `buffer_count` buffers."""
         group = call.group
         self.calls.append(call)
         key = id(call.ids), group.features, group.keying, group.keying and call.index
         located = self._once(key, lambda: self._locate(call))
-        lines = [
-            self._as_written(buffer, self._once((key, buffer), lambda n=number: self._read(call, located, n)))  # type: ignore[misc]
-            for number, buffer in enumerate(call.buffers[:buffers])
-        ]
-        return Fetched(group, (), lines, call.counters, call.hyper, call.ids, call.weights), located
+        values = []
+        for buffer_index, buffer in enumerate(call.buffers[:buffer_count]):
+            read = self._once((key, buffer), functools.partial(self._read, call, located, buffer_index))
+            values.append(self._as_written(buffer, read))
+        return Fetched(group, (), values, call.counters, call.hyper, call.ids, call.weights), located
 
     def _fetch_learned(self, call: Operands) -> tuple[Fetched, Located]:
-        return self._fetch(call, buffers=len(call.group.rows.learned))
+        return self._fetch(call, buffer_count=len(call.group.rows.learned))
 
     def _fetch_for_sums(self, call: Operands) -> tuple[Fetched, Located]:
         """Only max pooling needs the rows in order to share a bag's gradient out."""
-        return self._fetch_learned(call) if call.group.has_max else self._fetch(call, buffers=0)
+        return self._fetch_learned(call) if call.group.has_max else self._fetch(call, buffer_count=0)
 
     def _sums(self, layout: Layout, calls: list[Operands], grads: Sequence[Tensor], squares: bool) -> list[Tensor]:
         return [
@@ -95,11 +98,11 @@ class _StepRun:
     def _locate(self, call: Operands) -> Located:
         raise NotImplementedError
 
-    def _read(self, call: Operands, located: Located, number: int) -> Read:
+    def _read(self, call: Operands, located: Located, buffer_index: int) -> Read:
         raise NotImplementedError
 
     def _as_written(self, buffer: Any, read: Read) -> Tensor:
-        return read.lines
+        return read.values
 
 
 def _tensors(buffers: Sequence[Any]) -> list[Tensor]:
@@ -111,7 +114,7 @@ def _on_tensors(call: Operands) -> Operands:
 
 
 def _without_faults(fields: Sequence[Tensor]) -> Located:
-    """The kernels have reported those."""
+    """Returns located ids with no faults, because the kernels have reported any."""
     row, bag, feature, weight = fields
     return Located(row, bag, feature, weight, faults=row[:0])
 
@@ -123,7 +126,7 @@ def _saved(tensor: Tensor) -> Tensor:
 
 
 class Saving(_StepRun):
-    """The first run."""
+    """The first run, which calls the kernels and saves residuals."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -141,12 +144,12 @@ class Saving(_StepRun):
             located = differentiable.with_found_rows(_on_tensors(call), located)
         return _without_faults(self._save(located.row, located.bag, located.feature, located.weight))
 
-    def _read(self, call: Operands, located: Located, number: int) -> Read:
+    def _read(self, call: Operands, located: Located, buffer_index: int) -> Read:
         plain = _on_tensors(call)
         if call.group.keying:
             plain = differentiable.with_temporary_rows(plain, located, plain.buffers)
-        read = Read(located.row, _saved(step.stored(plain, number, located)))
-        self.residuals.reads[call.buffers[number].source].append(read)  # type: ignore[attr-defined]
+        read = Read(located.row, _saved(step.stored(plain, buffer_index, located)))
+        self.residuals.reads[call.buffers[buffer_index].source].append(read)  # type: ignore[attr-defined]
         return read
 
     def lookup(
@@ -179,7 +182,7 @@ class Saving(_StepRun):
             (leader,) = leaders(step.written_rows(new, located, where))
             _, rows = self._save(leader, torch.where(step.is_leader(leader), located.row, -1))
             results += [
-                _after(buffer, Write(rows, None), tensor)
+                _after_write(buffer, Write(rows, None), tensor)
                 for buffer, tensor in zip(old.buffers, new.buffers, strict=True)
             ]
         self._save(counters)
@@ -199,16 +202,16 @@ class Saving(_StepRun):
             encode(layout, revision()), _tensors(buffers), operands, counters, grads, squares
         )
         self._save(counters)
-        # The two put a row's sum at different positions, which matters unless the sums are only added up.
+        # The two ways put a row's sum at different positions, which matters unless the sums are only added up.
         return [*(by_kernels if squares else by_reference), counters]
 
 
-def _after(buffer: Any, write: Write, tensor: Tensor | None) -> BufferVersion:
+def _after_write(buffer: Any, write: Write, tensor: Tensor | None) -> BufferVersion:
     return dataclasses.replace(buffer, tensor=tensor, writes=(*buffer.writes, write))
 
 
 class Restoring(_StepRun):
-    """The second run."""
+    """The second run, which computes from the residuals alone."""
 
     def __init__(self, residuals: Residuals) -> None:
         super().__init__()
@@ -218,19 +221,19 @@ class Restoring(_StepRun):
     def _locate(self, call: Operands) -> Located:
         return _without_faults(next(self.indices))
 
-    def _read(self, call: Operands, located: Located, number: int) -> Read:
-        return next(self.reads[call.buffers[number].source])  # type: ignore[attr-defined]
+    def _read(self, call: Operands, located: Located, buffer_index: int) -> Read:
+        return next(self.reads[call.buffers[buffer_index].source])  # type: ignore[attr-defined]
 
     def _as_written(self, buffer: Any, read: Read) -> Tensor:
-        """The lines that this step has written have the same values as those that were read, but other gradients."""
-        lines = read.lines
+        """Rows that this step has written have the values that were read, but their gradient goes to the write."""
+        values = read.values
         for write in buffer.writes:
             rows, order = write.rows.sort()
             match = torch.searchsorted(rows, read.rows).clamp(max=rows.shape[0] - 1)
             is_written = (read.rows >= 0) & (rows[match] == read.rows)
-            written = write.lines.gather(0, order[match].unsqueeze(-1).expand_as(lines))
-            lines = torch.where(is_written.unsqueeze(-1), read.lines.detach() + (written - written.detach()), lines)
-        return lines
+            written = write.values.gather(0, order[match].unsqueeze(-1).expand_as(values))
+            values = torch.where(is_written.unsqueeze(-1), read.values.detach() + (written - written.detach()), values)
+        return values
 
     def lookup(
         self, layout: Layout, buffers: Sequence[Any], operands: list[Tensor], counters: Tensor, bags: list[int]
@@ -253,9 +256,11 @@ class Restoring(_StepRun):
         for call, (fetched, located), spans in zip(calls, before, layout.spans, strict=True):
             leader, rows = next(self.indices)
             new = step.updated_lines(fetched, located, leader, grads[spans.grads])
-            for buffer, lines, old in zip(call.buffers, new, fetched.buffers, strict=False):
-                results.append(_after(buffer, Write(rows, lines.expand_as(old)), None))
-            results += [_after(buffer, Write(rows, None), None) for buffer in call.buffers[len(fetched.buffers) :]]
+            for buffer, values, old in zip(call.buffers, new, fetched.buffers, strict=False):
+                results.append(_after_write(buffer, Write(rows, values.expand_as(old)), None))
+            results += [
+                _after_write(buffer, Write(rows, None), None) for buffer in call.buffers[len(fetched.buffers) :]
+            ]
         return [*results, *next(self.indices)]
 
     def row_sums(

@@ -1,4 +1,4 @@
-"""A compiled loop over batches."""
+"""`scan`, which chooses how to run a loop over batches: compiled, differentiated, unrolled or eagerly."""
 
 from __future__ import annotations
 
@@ -69,13 +69,13 @@ def scan(
     return _compiled(step, state, slices, compiler)
 
 
-def _over_a_stream(step: Step, state: PyTree, batches: Iterable[Any], backend: Backend) -> tuple[PyTree, PyTree]:
-    """The iterable's own code runs only between two whole scans, so it may read any state."""
+def _over_a_stream(step: Step, state: PyTree, batches: Iterable[PyTree], backend: Backend) -> tuple[PyTree, PyTree]:
+    """Scans one list of batches at a time. The iterable runs only between two whole scans, so it may read any state."""
     outputs, steps = [], []
-    for some in [list(batches)] if torch.compiler.is_compiling() else lists_of(batches):
-        state, output = scan(step, state, some, backend=backend)
+    for chunk in [list(batches)] if torch.compiler.is_compiling() else lists_of(batches):
+        state, output = scan(step, state, chunk, backend=backend)
         outputs.append(output)
-        steps.append(len(some))
+        steps.append(len(chunk))
     return state, joined_outputs(outputs, steps)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pure_embed_kernels.private_torch import pytree
@@ -45,16 +46,17 @@ def has_gradient(value: object) -> bool:
 
 
 class _RefusingDraws(TorchDispatchMode):
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ()) and not _is_idle(
-            operation, args, kwargs
-        ):
+    def __torch_dispatch__(
+        self, operation: Any, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
+        if is_random and not _draws_nothing(operation, args, kwargs):
             raise NotReversible("it draws from torch's own generator, and would not draw the same again")
         return operation(*args, **(kwargs or {}))
 
 
-def _is_idle(operation: Any, args: Sequence[object], kwargs: dict[str, object] | None) -> bool:
-    """torch marks attention as random even if it has no dropout."""
+def _draws_nothing(operation: Any, args: Sequence[object], kwargs: dict[str, object] | None) -> bool:
+    """Whether it is attention without dropout, which torch marks as random although it draws nothing."""
     return "attention" in operation.__name__ and not named_arguments(operation, args, kwargs or {}).get("dropout_p")
 
 
@@ -67,7 +69,7 @@ class StepGraph:
 
     def __init__(
         self,
-        graph: Callable[..., Sequence[Any]],
+        graph: GraphModule,
         inputs: Sequence[object],
         buffers: Collection[int],
         compiler: Compiler,
@@ -87,7 +89,7 @@ class StepGraph:
         self.compiled_pull_back = _compiled(self.pull_back, compiler)
 
     def _try_on_fakes(self, inputs: Sequence[object]) -> None:
-        from pure_embed_kernels.private_torch.symbolic import new_fake_mode  # which takes a third of a second
+        from pure_embed_kernels.private_torch.symbolic import new_fake_mode  # importing it takes 0.3 s
 
         mode = new_fake_mode()
         fakes = [mode.from_tensor(each) if isinstance(each, Tensor) else each for each in inputs]
@@ -97,30 +99,30 @@ class StepGraph:
             outputs = self._outputs(Saving(len(fakes)), fakes)
         if versions != list(map(version, tensors)):
             raise NotReversible("it modifies a tensor in place, and would do so again")
-        self.sources = {place: each.source for place, each in enumerate(outputs) if isinstance(each, BufferVersion)}
+        self.sources = {index: each.source for index, each in enumerate(outputs) if isinstance(each, BufferVersion)}
 
     def _outputs(self, run: Saving | Restoring, inputs: Sequence[object]) -> Sequence[Any]:
         given = [
-            BufferVersion(run, place, each) if place in self.buffers else each for place, each in enumerate(inputs)
+            BufferVersion(run, index, each) if index in self.buffers else each for index, each in enumerate(inputs)
         ]
-        # A step has a backward pass in it, and only this way of attending can differentiate its own.
+        # A step has a backward pass in it, and only the math back end of attention has a second derivative.
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             return leaving_no_level(lambda: self.graph(*given))
 
     def advance(self, inputs: Sequence[object]) -> tuple[list[Any], int]:
-        """`run` without the residuals, so that the compiler leaves out the work for them."""
+        """Does `run` without returning the residuals, so that the compiler leaves out the work for them."""
         outputs, _, size = self.run(inputs)
         return outputs, size
 
     def run(self, inputs: Sequence[object]) -> tuple[list[Any], Saved, int]:
-        """The last result is the bytes of what is saved."""
+        """Returns the graph's outputs, what is saved for `pull_back`, and the size of that in bytes."""
         saving = Saving(len(inputs))
         with collecting_conditions() as conditions:
             outputs = list(self._outputs(saving, inputs))
         written: list[list[Tensor]] = [[] for _ in outputs]
-        for place in self.sources:
-            written[place] = [write.rows for write in outputs[place].writes]
-            outputs[place] = outputs[place].tensor
+        for index in self.sources:
+            written[index] = [write.rows for write in outputs[index].writes]
+            outputs[index] = outputs[index].tensor
         saved = Saved(saving.residuals, written, conditions)
         distinct = {id(tensor): tensor for tensor in pytree.tree_leaves(saved)}
         return outputs, saved, sum(tensor.numel() * tensor.itemsize for tensor in distinct.values())
@@ -134,46 +136,45 @@ class StepGraph:
     ) -> list[GraphCotangent]:
         """Takes the cotangents of the outputs, and returns those of the inputs. It needs no buffer among `inputs`."""
         variables = [
-            _variable(each) if wanted and place not in self.buffers else each
-            for place, (each, wanted) in enumerate(zip(inputs, is_wanted, strict=True))
+            _variable(each) if wanted and index not in self.buffers else each
+            for index, (each, wanted) in enumerate(zip(inputs, is_wanted, strict=True))
         ]
         reads = [
-            [Read(rows, _variable(_widened(lines)) if wanted else lines) for rows, lines in own]
-            for own, wanted in zip(residuals.reads, is_wanted, strict=True)
+            [Read(rows, _variable(_widened(values)) if wanted else values) for rows, values in input_reads]
+            for input_reads, wanted in zip(residuals.reads, is_wanted, strict=True)
         ]
         outputs = self._outputs(Restoring(Residuals(residuals.indices, reads)), variables)
         pairs: list[tuple[Tensor, Tensor]] = []
         for output, cotangent in zip(outputs, cotangents, strict=True):
             if isinstance(cotangent, list):
-                pairs += zip([write.lines for write in output.writes], cotangent, strict=True)
+                pairs += zip([write.values for write in output.writes], cotangent, strict=True)
             elif cotangent is not None:
                 pairs.append((output, cotangent))
-        by_input = [
-            [read.lines for read in reads[place]] if place in self.buffers else [variables[place]]
-            for place in range(len(inputs))
-        ]
-        grads = iter(
-            gradients(pairs, [each for own, wanted in zip(by_input, is_wanted, strict=True) if wanted for each in own])
-        )
-        found = [
-            [next(grads) for _ in own] if wanted else None for own, wanted in zip(by_input, is_wanted, strict=True)
-        ]
-        return [own if own is None or place in self.buffers else own[0] for place, own in enumerate(found)]
+        by_input = {
+            index: [read.values for read in reads[index]] if index in self.buffers else [variables[index]]
+            for index, wanted in enumerate(is_wanted)
+            if wanted
+        }
+        grads = iter(gradients(pairs, [tensor for tensors in by_input.values() for tensor in tensors]))
+        input_cotangents: list[GraphCotangent] = [None] * len(inputs)
+        for index, tensors in by_input.items():
+            input_cotangents[index] = [next(grads) for _ in tensors] if index in self.buffers else next(grads)
+        return input_cotangents
 
 
 def _variable(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_()
 
 
-def _widened(lines: Tensor) -> Tensor:
-    """A cotangent in half precision would soon underflow."""
-    return lines.to(torch.promote_types(lines.dtype, torch.float32))
+def _widened(values: Tensor) -> Tensor:
+    """Returns at least float32, because a cotangent in half precision would soon underflow."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def gradients(
     pairs: list[tuple[Tensor, Tensor]], variables: list[Tensor], create_graph: bool = False
 ) -> Sequence[Tensor]:
-    """Takes pairs of an output and its cotangent."""
+    """Returns the gradient of each variable, with zeros for an unused one. Each pair is an output and its cotangent."""
     pairs = [(output, cotangent) for output, cotangent in pairs if output.requires_grad]
     if not pairs or not variables:
         return list(map(torch.zeros_like, variables))
@@ -185,10 +186,10 @@ def gradients(
     ]
 
 
-def _compiled(method: Callable[..., Any], compiler: Compiler) -> Graphs:
-    """The tracer must not read the method, which works by side effects."""
+def _compiled(method: Callable[..., object], compiler: Compiler) -> Graphs:
+    """Compiles a method as one opaque call. The tracer must not read it, because it works by side effects."""
 
-    def opaque(*arguments: object) -> Any:
+    def opaque(*arguments: object) -> object:
         return method(*arguments)
 
     torch.compiler.allow_in_graph(opaque)
