@@ -1,1 +1,1 @@
-"""Modules and tables from and to `torch.nn`, FBGEMM and TorchRec."""
+"""Converts modules and tables from `torch.nn`, FBGEMM and TorchRec, and back to `torch.nn`."""

@@ -1,14 +1,14 @@
-"""Tables from FBGEMM. That is not imported: its objects are read through their attributes."""
+"""Converts tables from FBGEMM. FBGEMM is never imported: its objects are read through their attributes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pure_embed_kernels.call.counters import STEP
 
 from .._base.errors import described
-from .._optim import optimizers as optimizers
+from .._optim import optimizers
 from .._optim.algorithm import Optimizer
 from .._tables.config import Feature, Table
 from .._tables.init import init
@@ -18,8 +18,13 @@ from .from_torch import require_stock_behaviour
 
 _POOLINGS: dict[str, Any] = {"SUM": "sum", "MEAN": "mean", "NONE": None}
 _MANAGED = ("MANAGED", "MANAGED_CACHING")
-_RATES: dict[int, Any] = {-1: None, 0: "tail_up", 1: "tail_down", 2: "count"}
-_COUNTER_DECAYS: dict[int, Any] = {0: "decoupled", 1: "l2", 2: "decoupled", 3: "adagradw"}
+_RATES: dict[int, Literal["tail_up", "tail_down", "count"] | None] = {
+    -1: None,
+    0: "tail_up",
+    1: "tail_down",
+    2: "count",
+}
+_COUNTER_DECAYS = {0: "decoupled", 1: "l2", 2: "decoupled", 3: "adagradw"}
 
 
 def from_fbgemm(
@@ -52,71 +57,75 @@ def from_fbgemm(
     weights = dict(zip(table_names, tbe.split_embedding_weights(), strict=True))
     if not all(each.is_floating_point() and each.itemsize > 1 for each in weights.values()):
         raise ValueError(f"This TBE trains {tbe.weights_precision} tables, but only float32 and float16 convert.")
-    rounding, pooling = bool(tbe.stochastic_rounding), _POOLINGS[tbe.pooling_mode.name]
-    uses = zip(_names("feature", features, len(tbe.feature_table_map)), tbe.feature_table_map, strict=True)
+    rounding = bool(tbe.stochastic_rounding)
+    pooling = _POOLINGS[tbe.pooling_mode.name]
+    table_indices = zip(_names("feature", features, len(tbe.feature_table_map)), tbe.feature_table_map, strict=True)
+    locations = [location.name for _, _, location, _ in tbe.embedding_specs]
     emb = init(
         {name: Table(*each.shape, dtype=each.dtype, stochastic_rounding=rounding) for name, each in weights.items()},
-        {name: Feature(table_names[index], pooling=pooling) for name, index in uses},
+        {name: Feature(table_names[index], pooling=pooling) for name, index in table_indices},
         _optimizer_of(tbe),
         seed=seed,
         device=tbe.current_device,
         weights=weights,
-        place={
-            name: HOST for name, each in zip(table_names, tbe.embedding_specs, strict=True) if each[2].name in _MANAGED
-        },
+        place={name: HOST for name, location in zip(table_names, locations, strict=True) if location in _MANAGED},
     )
-    # Nobody else has this state yet. Our slots are in FBGEMM's order.
-    for name, theirs in zip(
-        table_names, tbe.split_optimizer_states() if emb.slots(table_names[0]) else [], strict=False
-    ):
-        for slot, values in zip(emb.slots(name).values(), theirs, strict=True):
-            slot.copy_(values)
+    # Nobody else has this state yet, so it can be written to. Its slots are in the same order as FBGEMM's.
+    if emb.slots(table_names[0]):
+        for name, fbgemm_slots in zip(table_names, tbe.split_optimizer_states(), strict=False):
+            for slot, values in zip(emb.slots(name).values(), fbgemm_slots, strict=True):
+                slot.copy_(values)
     emb._counters[STEP] = int(tbe.iter_cpu) or int(tbe.iter) or tbe.step  # the first two stay 0 for simple optimizers
     return emb
 
 
-def _names(kind: str, given: Sequence[str] | None, count: int) -> list[str]:
+def _names(noun: str, given: Sequence[str] | None, count: int) -> list[str]:
     if given is not None and (isinstance(given, str) or len(set(given)) != count or len(given) != count):
-        raise ValueError(f"This TBE needs {count} distinct {kind} names, not {given!r}.")
-    return [f"{kind}{index}" for index in range(count)] if given is None else list(given)
+        raise ValueError(f"This TBE needs {count} distinct {noun} names, not {given!r}.")
+    return [f"{noun}{index}" for index in range(count)] if given is None else list(given)
 
 
 def _optimizer_of(tbe: Any) -> Optimizer:
-    kind, args, lr = tbe.optimizer.name, tbe.optimizer_args, tbe.get_learning_rate()
+    name, args, lr = tbe.optimizer.name, tbe.optimizer_args, tbe.get_learning_rate()
     common: dict[str, Any] = {"max_gradient": args.max_gradient if args.gradient_clipping else None}
-    if kind == "EXACT_SGD":
+    if name == "EXACT_SGD":
         return optimizers.sgd(lr, **common)
-    if kind == "EXACT_ADAGRAD":
+    if name == "EXACT_ADAGRAD":
         return optimizers.adagrad(lr, eps=args.eps, **common)
-    if kind == "EXACT_ROWWISE_ADAGRAD":
+    if name == "EXACT_ROWWISE_ADAGRAD":
         return _rowwise_optimizer_of(tbe, lr, {"eps": args.eps, **common})
-    if kind == "LARS_SGD":
+    if name == "LARS_SGD":
         return optimizers.lars(lr, momentum=args.momentum, eta=args.eta, weight_decay=args.weight_decay, **common)
-    if kind not in ("ADAM", "LAMB", "PARTIAL_ROWWISE_ADAM", "PARTIAL_ROWWISE_LAMB"):
-        raise ValueError(f"This TBE's optimizer, {kind}, has no counterpart here.")
-    common |= {"rowwise_bias_correction": True} if args.use_rowwise_bias_correction else {}
-    factory = getattr(optimizers, kind.lower())
+    if name not in ("ADAM", "LAMB", "PARTIAL_ROWWISE_ADAM", "PARTIAL_ROWWISE_LAMB"):
+        raise ValueError(f"This TBE's optimizer, {name}, has no counterpart here.")
+    if args.use_rowwise_bias_correction:
+        common["rowwise_bias_correction"] = True
+    factory = getattr(optimizers, name.lower())
     return factory(lr, betas=(args.beta1, args.beta2), eps=args.eps, weight_decay=args.weight_decay, **common)
 
 
 def _rowwise_optimizer_of(tbe: Any, lr: float, options: dict[str, Any]) -> Optimizer:
-    args, mode = tbe.optimizer_args, tbe.weight_decay_mode.name
+    args, decay_name = tbe.optimizer_args, tbe.weight_decay_mode.name
     options["weight_decay"] = args.weight_decay if args.weight_decay_mode else 0
-    if mode in ("COUNTER", "COWCLIP"):
+    if decay_name in ("COUNTER", "COWCLIP"):
         options |= {"decay": _COUNTER_DECAYS[args.weight_decay_mode], "half_life": args.counter_halflife}
-    if mode == "COWCLIP":
+    if decay_name == "COWCLIP":
         if not args.weight_norm_coefficient and not args.lower_bound:
             raise ValueError("This TBE clips every gradient to 0. Give it a weight_norm_coefficient or a lower_bound.")
         options |= {"norm_coefficient": args.weight_norm_coefficient, "lower_bound": args.lower_bound}
         return optimizers.cowclip_adagrad(lr, **options)
-    if mode == "COUNTER":
+    if decay_name == "COUNTER":
         if options["weight_decay"] and args.counter_halflife < 0 and options["decay"] != "adagradw":
             raise ValueError("This TBE's weight decay makes rows grow. Give it a positive counter_halflife.")
-        most, tail = float(tbe.max_counter), args.tail_id_threshold
-        options |= {"max_count": most, "tail_threshold": int(tail * most) if args.is_tail_id_thresh_ratio else tail}
+        max_count, tail = float(tbe.max_counter), args.tail_id_threshold
+        options |= {
+            "max_count": max_count,
+            "tail_threshold": int(tail * max_count) if args.is_tail_id_thresh_ratio else tail,
+        }
         options |= {"adjustment_step": args.adjustment_iter, "adjustment_bound": args.adjustment_ub}
         return optimizers.counter_adagrad(lr, rate=_RATES[args.learning_rate_mode], **options)
-    if mode == "DECOUPLE_GLOBAL":
+    if decay_name == "DECOUPLE_GLOBAL":
         options |= {"decay": "global", "start_step": tbe.gwd_start_iter, "lower_bound": tbe.gwd_lower_bound}
-    options |= {"decay": "l2"} if mode == "L2" else {}
+    if decay_name == "L2":
+        options["decay"] = "l2"
     return optimizers.rowwise_adagrad(lr, max_norm=args.max_norm or None, **options)

@@ -1,4 +1,7 @@
-"""Tables from and to `torch.nn` and TorchRec. That is not imported: its objects are read through their attributes."""
+"""Converts tables from `torch.nn` and TorchRec, and to `torch.nn`.
+
+TorchRec is never imported. Its objects are read through their attributes.
+"""
 
 from __future__ import annotations
 
@@ -21,24 +24,24 @@ from .._tables.state import Embeddings, HasTables, embeddings_of, require_one
 EmbeddingModule: TypeAlias = nn.Embedding | nn.EmbeddingBag
 
 
-class _Use(NamedTuple):
-    """A module that a feature reads."""
+class _FeatureSource(NamedTuple):
+    """Names the module that a feature reads."""
 
     table: str
     ignore_weights: bool = False
 
 
-def require_stock_behaviour(module: nn.Module, package: str, owner: str) -> None:
-    """Only weights and options are copied, so code that the user has added would be lost."""
+def require_stock_behaviour(module: nn.Module, package: str, label: str) -> None:
+    """Raises if the user has added code to the module. Only weights and options are copied, so it would be lost."""
     for method in (module.forward, type(module).__call__):
         function = getattr(method, "__func__", method)
         if not str(getattr(function, "__module__", "")).startswith((package, "torch.nn.modules.module")):
             raise ValueError(
-                f"{owner} is a {type(module).__name__} with a forward of its own, which cannot be converted. "
+                f"{label} is a {type(module).__name__} with a forward of its own, which cannot be converted. "
                 "Convert a plain module with its weights, and do the rest in the loss."
             )
     if any(getattr(module, hooks) for hooks in HOOKS_OF_A_CALL):
-        raise ValueError(f"{owner} has hooks, which cannot be converted. Remove them, and do their work in the loss.")
+        raise ValueError(f"{label} has hooks, which cannot be converted. Remove them, and do their work in the loss.")
 
 
 def from_torch(modules: Mapping[str, EmbeddingModule], optimizer: Optimizer, *, seed: int = 0) -> Embeddings:
@@ -63,7 +66,8 @@ def from_torch(modules: Mapping[str, EmbeddingModule], optimizer: Optimizer, *, 
     """
     if not isinstance(modules, Mapping | nn.ModuleDict) or not len(modules):
         raise TypeError(f"from_torch takes a dict from feature names to embedding modules, not {described(modules)}.")
-    return _converted(dict(modules.items()), {name: _Use(name) for name in modules}, "Feature", optimizer, seed)
+    feature_sources = {name: _FeatureSource(name) for name in modules}
+    return _converted(dict(modules.items()), feature_sources, "Feature", optimizer, seed)
 
 
 def from_torchrec(collection: Any, optimizer: Optimizer, *, seed: int = 0) -> Embeddings:
@@ -97,32 +101,38 @@ def from_torchrec(collection: Any, optimizer: Optimizer, *, seed: int = 0) -> Em
             f"from_torchrec takes an EmbeddingBagCollection or an EmbeddingCollection, not {described(collection)}."
         )
     require_stock_behaviour(collection, "torchrec.modules.embedding_modules", "The collection")
-    readers = collections.Counter(name for config in configs for name in config.feature_names)
-    uses = {
-        name if readers[name] == 1 else f"{name}@{config.name}": _Use(config.name, ignore_weights)
+    table_counts = collections.Counter(name for config in configs for name in config.feature_names)
+    feature_sources = {
+        name if table_counts[name] == 1 else f"{name}@{config.name}": _FeatureSource(config.name, ignore_weights)
         for config in configs
         for name in config.feature_names
     }
-    return _converted({config.name: modules[config.name] for config in configs}, uses, "Table", optimizer, seed)
+    by_table = {config.name: modules[config.name] for config in configs}
+    return _converted(by_table, feature_sources, "Table", optimizer, seed)
 
 
 def _converted(
-    modules: Mapping[str, Any], uses: Mapping[str, _Use], kind: str, optimizer: Optimizer, seed: int
+    modules: Mapping[str, Any],
+    feature_sources: Mapping[str, _FeatureSource],
+    noun: str,
+    optimizer: Optimizer,
+    seed: int,
 ) -> Embeddings:
     names = list(modules)
-    described_tables = {name: _table_of_stock(module, f"{kind} {name!r}") for name, module in modules.items()}
+    configs = {name: _table_of_stock_module(module, f"{noun} {name!r}") for name, module in modules.items()}
     weights: list[Tensor] = [module.weight for module in modules.values()]
-    sources = sources_of(weights, [f"{kind} {name!r}" for name in names])
+    sources = sources_of(weights, [f"{noun} {name!r}" for name in names])
     owners = {name: names[source] for name, source in zip(names, sources, strict=True)}
     for name, owner in owners.items():
-        if described_tables[name] != described_tables[owner]:
-            raise ValueError(f"{kind}s {owner!r} and {name!r} share their weights, but not their options.")
+        if configs[name] != configs[owner]:
+            raise ValueError(f"{noun}s {owner!r} and {name!r} share their weights, but not their options.")
     features = {
-        name: feature_of(modules[use.table], owners[use.table], use.ignore_weights) for name, use in uses.items()
+        name: feature_of(modules[source.table], owners[source.table], source.ignore_weights)
+        for name, source in feature_sources.items()
     }
-    tables = {name: described_tables[name] for name in owners.values()}
-    given = {name: modules[name].weight for name in tables}
-    return init(tables, features, optimizer, seed=seed, device=weights[-1].device, weights=given)
+    tables = {name: configs[name] for name in owners.values()}
+    initial_weights = {name: modules[name].weight for name in tables}
+    return init(tables, features, optimizer, seed=seed, device=weights[-1].device, weights=initial_weights)
 
 
 def feature_of(module: EmbeddingModule, table: str, ignore_weights: bool = False) -> Feature:
@@ -131,38 +141,40 @@ def feature_of(module: EmbeddingModule, table: str, ignore_weights: bool = False
     return Feature(table, pooling=pooling, ignore_weights=ignore_weights, include_last_offset=include_last_offset)
 
 
-def _table_of_stock(module: object, owner: str) -> Table:
+def _table_of_stock_module(module: object, label: str) -> Table:
     if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        raise TypeError(f"{owner} needs an nn.Embedding or nn.EmbeddingBag, not {described(module)}.")
-    require_stock_behaviour(module, "torch.nn.modules.sparse", owner)
-    table = table_of(module, owner)
-    require_values(module.weight, owner)
+        raise TypeError(f"{label} needs an nn.Embedding or nn.EmbeddingBag, not {described(module)}.")
+    require_stock_behaviour(module, "torch.nn.modules.sparse", label)
+    table = table_of(module, label)
+    require_values(module.weight, label)
     if isinstance(module, nn.Embedding) and module.padding_idx is not None and module.weight[module.padding_idx].any():
-        raise ValueError(f"{owner} has a padding row that is not zero, but here padding always reads as zero.")
+        raise ValueError(f"{label} has a padding row that is not zero, but here padding always reads as zero.")
     return table
 
 
-def require_plain_weight(weight: Tensor, owner: str) -> None:
+def require_plain_weight(weight: Tensor, label: str) -> None:
     if has_gradient_hooks(weight):
-        raise ValueError(f"{owner} has hooks on its weights, which cannot be converted. Remove them first.")
+        raise ValueError(f"{label} has hooks on its weights, which cannot be converted. Remove them first.")
 
 
-def require_values(weight: Tensor, owner: str) -> None:
+def require_values(weight: Tensor, label: str) -> None:
     if weight.is_meta:
-        raise ValueError(f"{owner} is on the meta device, so it has no weights to copy.")
+        raise ValueError(f"{label} is on the meta device, so it has no weights to copy.")
 
 
-def table_of(module: EmbeddingModule, owner: str) -> Table:
+def table_of(module: EmbeddingModule, label: str) -> Table:
     weight, padding = module.weight, module.padding_idx
     if isinstance(getattr(type(module), "weight", None), property) or weight.grad_fn is not None:
-        raise ValueError(f"{owner} computes its weights, as a parametrization does, which cannot be converted.")
-    require_plain_weight(weight, owner)
+        raise ValueError(f"{label} computes its weights, as a parametrization does, which cannot be converted.")
+    require_plain_weight(weight, label)
     if module.max_norm is not None and module.norm_type != 2:
-        raise ValueError(f"{owner} has norm_type {module.norm_type}, but max_norm limits only the 2-norm.")
+        raise ValueError(f"{label} has norm_type {module.norm_type}, but max_norm limits only the 2-norm.")
+    if padding is not None and padding < 0:
+        padding += len(weight)
     return Table(
         *weight.shape,
         dtype=weight.dtype,
-        padding_id=padding + len(weight) if padding is not None and padding < 0 else padding,
+        padding_id=padding,
         max_norm=module.max_norm,
         frozen=not weight.requires_grad,
         scale_grad_by_freq=module.scale_grad_by_freq,
@@ -189,21 +201,21 @@ def to_torch(emb: HasTables, feature: str) -> nn.Embedding | nn.EmbeddingBag:
     emb = embeddings_of(emb)
     require_one(emb)
     emb._spec.require_whole("converted to a module")
-    chosen = emb._spec.feature(feature)
-    table = emb._spec.tables[chosen.table]
+    config = emb._spec.feature(feature)
+    table = emb._spec.tables[config.table]
     if table.keyed:
-        raise ValueError(f"Table {chosen.table!r} is keyed, which no torch module is. See emb.keys and emb.table.")
-    if chosen.pooling == "sqrtn" or table.bad_ids == "skip" or not 0 <= (table.padding_id or 0) < max(table.rows, 1):
+        raise ValueError(f"Table {config.table!r} is keyed, which no torch module is. See emb.keys and emb.table.")
+    if config.pooling == "sqrtn" or table.bad_ids == "skip" or not 0 <= (table.padding_id or 0) < max(table.rows, 1):
         raise ValueError(
             f"Feature {feature!r} has no torch module: those lack sqrtn pooling, skipping of bad ids and padding ids "
-            f"outside the table. Its weights are emb.table({chosen.table!r})."
+            f"outside the table. Its weights are emb.table({config.table!r})."
         )
-    weights = freeze_tables(emb).table(chosen.table).clone()
+    weights = freeze_tables(emb).table(config.table).clone()
     options: dict[str, Any] = {"padding_idx": table.padding_id, "max_norm": table.max_norm}
-    options |= {"scale_grad_by_freq": table.scale_grad_by_freq, "freeze": bool(emb.frozen(chosen.table))}
-    if chosen.pooling is not None:
+    options |= {"scale_grad_by_freq": table.scale_grad_by_freq, "freeze": bool(emb.frozen(config.table))}
+    if config.pooling is not None:
         return nn.EmbeddingBag.from_pretrained(
-            weights, mode=chosen.pooling, include_last_offset=chosen.include_last_offset, **options
+            weights, mode=config.pooling, include_last_offset=config.include_last_offset, **options
         )
     if table.padding_id is not None:
         weights[table.padding_id] = 0

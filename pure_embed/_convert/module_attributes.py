@@ -1,4 +1,4 @@
-"""Which values in a module's attributes a call gets copies of, and how two such values differ."""
+"""Decides which values in a module's attributes a call gets copies of, and finds how two such values differ."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ MAPPINGS = frozenset((dict, OrderedDict, defaultdict))
 CONTAINERS = frozenset((*MAPPINGS, list, tuple, set, deque))
 FUNCTIONS = frozenset((types.FunctionType, types.MethodType, functools.partial))
 WEAK_REFERENCES = frozenset((weakref.ref, *weakref.ProxyTypes))
-_KINDS_OF_DATA = PLAIN_VALUES | CONTAINERS | FUNCTIONS | WEAK_REFERENCES
+_DATA_TYPES = PLAIN_VALUES | CONTAINERS | FUNCTIONS | WEAK_REFERENCES
 # A larger container is data, such as a vocabulary, and copying it would cost more than a step.
-_MOST_ITEMS = 4096
+_MAX_COPIED_ITEMS = 4096
 
 
 class Absent:
@@ -42,23 +42,23 @@ def names_to_copy(module: nn.Module) -> list[str]:
 
 def is_copied(value: Any) -> bool:
     if type(value) is np.ndarray:
-        return value.size <= _MOST_ITEMS
+        return value.size <= _MAX_COPIED_ITEMS
     if type(value) in CONTAINERS:
-        return len(value) <= _MOST_ITEMS
+        return len(value) <= _MAX_COPIED_ITEMS
     return _is_data(value) or is_plain_object(value)
 
 
 def _is_data(value: object) -> bool:
-    return type(value) in _KINDS_OF_DATA or isinstance(value, Tensor | nn.Module)
+    return type(value) in _DATA_TYPES or isinstance(value, Tensor | nn.Module)
 
 
 def is_plain_object(value: object) -> bool:
-    """Whether all of it is in its attributes. One that has a file, a lock or a way of its own to be copied is not."""
-    kind: Any = type(value)
-    if kind is types.SimpleNamespace:
+    """Whether copying its attributes copies it. That is false if it has a file, a lock or a custom `__reduce__`."""
+    cls: Any = type(value)
+    if cls is types.SimpleNamespace:
         return True
-    has_defaults = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
-    if not has_defaults or hasattr(kind, "__del__") or hasattr(kind, "__slots__") or not hasattr(value, "__dict__"):
+    has_defaults = cls.__new__ is object.__new__ and cls.__reduce__ is object.__reduce__
+    if not has_defaults or hasattr(cls, "__del__") or hasattr(cls, "__slots__") or not hasattr(value, "__dict__"):
         return False
     return all(map(_is_data, vars(value).values()))
 
@@ -76,17 +76,19 @@ def item_path(path: str, key: object) -> str:
 
 
 def differences(path: str, old: Any, new: Any) -> list[Assignment]:
-    """Looks into containers, so that a list that has been made anew with the same items has not changed."""
-    kind = type(old)
-    if kind in FUNCTIONS or (kind not in CONTAINERS and old is new):
+    """Compares containers item by item, so a list that was rebuilt with the same items counts as unchanged."""
+    old_type = type(old)
+    if old_type in FUNCTIONS or (old_type not in CONTAINERS and old is new):
         return []
-    if kind is not type(new):
+    if old_type is not type(new):
         return [Assignment(path, old, new)]
-    if kind is np.ndarray:
+    if old_type is np.ndarray:
         return [] if old.tobytes() == new.tobytes() else [Assignment(path, old, new)]
-    if kind is set or kind not in CONTAINERS:
-        return [] if (kind is set or kind in PLAIN_VALUES) and old == new else [Assignment(path, old, new)]
-    before, found = entries_of(old), []
+    if old_type is set or old_type not in CONTAINERS:
+        is_equal = (old_type is set or old_type in PLAIN_VALUES) and old == new
+        return [] if is_equal else [Assignment(path, old, new)]
+    before = entries_of(old)
+    found = []
     for key, item in entries_of(new).items():
         found += differences(item_path(path, key), before.get(key, Absent), item)
     return found

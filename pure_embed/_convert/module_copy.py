@@ -1,4 +1,4 @@
-"""A shallow copy of a module for one call to run on, and what that call has changed in the copy."""
+"""Makes a shallow copy of a module for one call to run on, and finds what that call has changed in the copy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pure_embed_kernels.private_torch.modules import HOOK_TABLES, MODULE_ATTRIBUTES, without_compiling
+from pure_embed_kernels.private_torch.modules import (
+    BUFFERS,
+    CHILDREN,
+    HOOK_DICTS,
+    MODULE_ATTRIBUTES,
+    NON_PERSISTENT_BUFFERS,
+    PARAMETERS,
+    buffers_of,
+    children_of,
+    parameters_of,
+    without_compiling,
+)
 
 from .module_attributes import (
     CONTAINERS,
@@ -36,7 +47,7 @@ Replace: TypeAlias = Callable[[Tensor, str], Tensor]  # takes a tensor of the mo
 
 
 def submodules(module: nn.Module) -> dict[str, nn.Module]:
-    """Returns each once, by the prefix of the names in it. A scripted one cannot be copied, and is left out."""
+    """Returns each submodule once, by the prefix of its paths. A scripted one cannot be copied, and is left out."""
     found: dict[int, tuple[str, nn.Module]] = {}
     _add_submodules("", module, found)
     return dict(found.values())
@@ -44,27 +55,28 @@ def submodules(module: nn.Module) -> dict[str, nn.Module]:
 
 def _add_submodules(prefix: str, module: nn.Module, found: dict[int, tuple[str, nn.Module]]) -> None:
     found[id(module)] = prefix, module
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None and id(child) not in found and not isinstance(child, torch.jit.ScriptModule):
             _add_submodules(f"{prefix}{name}.", child, found)
 
 
-class Twin:
-    """The copy of a submodule or of a plain object, beside what it was given."""
+class CopiedObject:
+    """The copy of a submodule or of a plain object, with the attributes that it started with."""
 
     def __init__(self, prefix: str, original: object, copy: object, given: dict[str, Any]) -> None:
-        self.prefix = prefix  # of the names in it
+        self.prefix = prefix  # of the paths of its attributes
         self.original = original
         self.copy = copy
-        self.given = given
-        parameters = given.get("_parameters", {})
-        # These are the copy's own tables. One that makes a weight on demand is read without making it.
-        self.parameters: dict[str, Any] = parameters if isinstance(parameters, dict) else parameters.data
-        self.buffers: dict[str, Any] = given.get("_buffers", {})
-        self.tensors = {**self.parameters, **self.buffers}  # as they were given
+        self.given = given  # the attributes of the copy when the call began
+        parameters = given.get(PARAMETERS, {})
+        # These are the very dicts that the copy uses. The `data` of a `WeightOnDemand` is read without making a weight.
+        self.parameters: dict[str, object] = parameters if isinstance(parameters, dict) else parameters.data
+        self.buffers: dict[str, object] = given.get(BUFFERS, {})
+        self.tensors = {**self.parameters, **self.buffers}  # as they were when the call began
 
     def changes_of_tensors(self) -> list[Assignment]:
-        now, found = {**self.parameters, **self.buffers}, []
+        now = {**self.parameters, **self.buffers}
+        found = []
         for name in {**self.tensors, **now}:
             found += differences(self.prefix + name, self.tensors.get(name, Absent), now.get(name))
         return found
@@ -72,61 +84,62 @@ class Twin:
 
 class _CopiedContainer(NamedTuple):
     path: str
-    container: Any
-    before: Any  # what it held when the call began
+    container: object
+    before: object  # what it held when the call began
 
 
-class Skeleton:
-    """Has a copy of each submodule, and of each container and function in one, which refer only to each other."""
+class ModuleCopy:
+    """Copies of each submodule, and of each container and function in one. The copies refer only to each other."""
 
     may_have_cycles = False
     has_tensors_in_attributes = False
 
     def __init__(self, module: nn.Module) -> None:
-        """The copies are empty until they are filled."""
+        """The copies are empty until `fill` is called."""
         self.modules = submodules(module)
         self.copies: dict[int, Any] = {id(each): object.__new__(type(each)) for each in self.modules.values()}
         self.root = self.copies[id(module)]
-        self.twins: list[Twin] = []
+        self.copied_objects: list[CopiedObject] = []
         self.containers: list[_CopiedContainer] = []
 
-    def fill(self, replace: Replace, attributes: Mapping[str, dict[str, Any]]) -> None:
-        """`attributes` has by prefix the copies' tables of parameters and buffers. `replace` makes any other tensor."""
+    def fill(self, replace: Replace, attributes: Mapping[str, dict[str, object]]) -> None:
+        """Gives the copies their attributes.
+
+        `attributes` has the dicts of parameters and buffers for each copy, by prefix. `replace` returns what the copies
+        hold in place of any other tensor.
+        """
         self.replace = replace
         for prefix, module in self.modules.items():
             self._fill(prefix, module, attributes.get(prefix))
-        del self.replace  # whose owner may hold this, and a cycle would keep the views of the tables
+        del self.replace  # its owner may hold this object, and that cycle would keep views of the tables alive
 
-    def _fill(self, prefix: str, module: nn.Module, tensors: dict[str, Any] | None) -> None:
+    def _fill(self, prefix: str, module: nn.Module, tensors: dict[str, object] | None) -> None:
         given = self.attributes_of(module)
         for name in self.names_to_copy(module):
             given[name] = self.copy_of(given[name], prefix + name)
         has_hooks = self.has_hooks(module)
-        for table in HOOK_TABLES:
-            given[table] = self._hooks(module.__dict__[table]) if has_hooks else OrderedDict()
-        given["_modules"] = {name: self._child(child) for name, child in module._modules.items()}
-        given["_non_persistent_buffers_set"] = set()
+        for hook_dict in HOOK_DICTS:
+            given[hook_dict] = self._rebound_hooks(module.__dict__[hook_dict]) if has_hooks else OrderedDict()
+        given[CHILDREN] = {name: self._child(child) for name, child in children_of(module).items()}
+        given[NON_PERSISTENT_BUFFERS] = set()
         given.update(without_compiling(given))
         if isinstance(module, nn.RNNBase):
-            given["flatten_parameters"] = _leave_parameters  # on a GPU it would move them
-        given.update(self._own_tensors(prefix, module) if tensors is None else tensors)
-        self.give(Twin(prefix, module, self.copies[id(module)], given))
+            given["flatten_parameters"] = _do_nothing  # on a GPU the real method would move the parameters
+        given.update(self._replaced_tensors(prefix, module) if tensors is None else tensors)
+        self.set_attributes(CopiedObject(prefix, module, self.copies[id(module)], given))
 
     def _child(self, child: nn.Module | None) -> nn.Module | None:
         return None if child is None else self.copies.get(id(child), child)
 
-    def _own_tensors(self, prefix: str, module: nn.Module) -> dict[str, Any]:
-        tables: dict[str, Mapping[str, Tensor | None]] = {
-            "_parameters": module._parameters,
-            "_buffers": module._buffers,
-        }
+    def _replaced_tensors(self, prefix: str, module: nn.Module) -> dict[str, object]:
+        """Returns the parameters and buffers for the copy of a module whose tensors are not in the state."""
         return {
-            kind: {name: self.copy_of(each, prefix + name) for name, each in table.items()}
-            for kind, table in tables.items()
+            PARAMETERS: {name: self.copy_of(each, prefix + name) for name, each in parameters_of(module).items()},
+            BUFFERS: {name: self.copy_of(each, prefix + name) for name, each in buffers_of(module).items()},
         }
 
-    def _hooks(self, hooks: Mapping[int, object]) -> OrderedDict[int, object]:
-        return OrderedDict([(number, self._rebound(hook)) for number, hook in hooks.items()])
+    def _rebound_hooks(self, hooks: Mapping[int, object]) -> OrderedDict[int, object]:
+        return OrderedDict([(hook_id, self._rebound(hook)) for hook_id, hook in hooks.items()])
 
     def attributes_of(self, original: object) -> dict[str, Any]:
         return dict(original.__dict__)
@@ -135,28 +148,28 @@ class Skeleton:
         return names_to_copy(module)
 
     def has_hooks(self, module: nn.Module) -> bool:
-        return any(map(module.__dict__.__getitem__, HOOK_TABLES))
+        return any(map(module.__dict__.__getitem__, HOOK_DICTS))
 
-    def give(self, twin: Twin) -> None:
-        twin.copy.__dict__.update(twin.given)
-        self.twins.append(twin)
+    def set_attributes(self, copied: CopiedObject) -> None:
+        copied.copy.__dict__.update(copied.given)
+        self.copied_objects.append(copied)
 
-    def copy_of(self, value: Any, path: str) -> Any:
-        kind = type(value)
-        if kind in PLAIN_VALUES:
+    def copy_of(self, value: Any, path: str) -> object:
+        cls = type(value)
+        if cls in PLAIN_VALUES:
             return value
-        if kind in WEAK_REFERENCES:  # a proxy would pass for what it refers to
+        if cls in WEAK_REFERENCES:  # this comes first, as `isinstance` takes a proxy for its target
             return self._weak_reference(value)
         if isinstance(value, Tensor):
             self.has_tensors_in_attributes = True
             return self.replace(value, path)
-        if kind in FUNCTIONS:
+        if cls in FUNCTIONS:
             return self._rebound(value)
         if isinstance(value, nn.Module):
             return self._copy_of_module(value, path)
         return self.copy_of_other(value, path)
 
-    def copy_of_other(self, value: Any, path: str) -> Any:
+    def copy_of_other(self, value: Any, path: str) -> object:
         if id(value) in self.copies:
             return self.copies[id(value)]
         if not is_copied(value):
@@ -175,7 +188,7 @@ class Skeleton:
         return (weakref.proxy if is_proxy else weakref.ref)(self.copies[id(target)])
 
     def _copy_of_module(self, module: nn.Module, path: str) -> nn.Module:
-        """Takes one that an attribute refers to. It may be a parent, or one that is registered nowhere."""
+        """Copies a module that a plain attribute refers to. It may be a parent, or be registered nowhere."""
         self.may_have_cycles = True
         if id(module) not in self.copies and not isinstance(module, torch.jit.ScriptModule):
             new = {prefix: each for prefix, each in submodules(module).items() if id(each) not in self.copies}
@@ -184,31 +197,31 @@ class Skeleton:
                 self._fill(f"{path}.{prefix}", each, tensors=None)
         return self.copies.get(id(module), module)
 
-    def copy_of_container(self, container: Any, path: str) -> Any:
+    def copy_of_container(self, container: Any, path: str) -> object:
         if type(container) is tuple:
             return tuple([self.copy_of(item, item_path(path, index)) for index, item in enumerate(container)])
         copy = container.copy()
-        if self.note_container(container, copy):
+        if self.register_container(container, copy):
             self._refill(copy, container, path)
         self.containers.append(_CopiedContainer(path, copy, copy.copy()))
         return copy
 
-    def note_container(self, container: Any, copy: object) -> bool:
-        """Returns whether it may hold anything but plain values."""
+    def register_container(self, container: Any, copy: object) -> bool:
+        """Records the container's copy, and returns whether it may hold anything but plain values."""
         self.copies[id(container)] = copy
         return not PLAIN_VALUES.issuperset({*map(type, container), *map(type, items_of(container))})
 
     def _refill(self, copy: Any, container: Any, path: str) -> None:
-        """A module or a parameter may be a key, too."""
+        """Replaces the items by their copies. It replaces keys too, as a module or a parameter may be one."""
         copy.clear()
         for key, item in entries_of(container).items():
-            label = item_path(path, key)
+            path_of_item = item_path(path, key)
             if type(container) in MAPPINGS:
-                copy[self._copy_of_key(key, label)] = self.copy_of(item, label)
+                copy[self._copy_of_key(key, path_of_item)] = self.copy_of(item, path_of_item)
             elif type(container) is set:
-                copy.add(self._copy_of_key(item, label))
+                copy.add(self._copy_of_key(item, path_of_item))
             else:
-                copy.append(self.copy_of(item, label))
+                copy.append(self.copy_of(item, path_of_item))
 
     def _copy_of_key(self, key: object, path: str) -> object:
         return self.copy_of(key, path) if isinstance(key, Tensor | nn.Module | tuple) else key
@@ -219,19 +232,19 @@ class Skeleton:
     def copy_of_object(self, original: object, path: str) -> object:
         copy = self.copies[id(original)] = self.new_object(original)
         given = {name: self.copy_of(each, f"{path}.{name}") for name, each in self.attributes_of(original).items()}
-        self.give(Twin(f"{path}.", original, copy, given))
+        self.set_attributes(CopiedObject(f"{path}.", original, copy, given))
         return copy
 
-    def _rebound(self, function: Any) -> Any:
+    def _rebound(self, function: Any) -> object:
         """Returns a function that refers to the copies of whatever this one refers to. All else stays shared."""
-        kind = type(function)
-        if kind is functools.partial:
-            arguments = [self._known_copy(each) for each in function.args]
-            keywords = {name: self._known_copy(each) for name, each in function.keywords.items()}
-            return functools.partial(self._known_copy(function.func), *arguments, **keywords)
-        if kind is types.MethodType and self.has_a_copy(function.__self__):
-            return self.bound(function.__func__, self._known_copy(function.__self__))
-        return self.rebound_closure(function) if kind is types.FunctionType else function
+        cls = type(function)
+        if cls is functools.partial:
+            arguments = [self._existing_copy(each) for each in function.args]
+            keywords = {name: self._existing_copy(each) for name, each in function.keywords.items()}
+            return functools.partial(self._existing_copy(function.func), *arguments, **keywords)
+        if cls is types.MethodType and self.has_a_copy(function.__self__):
+            return self.bound(function.__func__, self._existing_copy(function.__self__))
+        return self.rebound_closure(function) if cls is types.FunctionType else function
 
     def bound(self, function: Callable[..., object], owner: object) -> Callable[..., object]:
         return types.MethodType(function, owner)
@@ -239,7 +252,7 @@ class Skeleton:
     def has_a_copy(self, value: object) -> bool:
         return id(value) in self.copies
 
-    def _known_copy(self, value: object) -> Any:
+    def _existing_copy(self, value: object) -> Any:
         if type(value) in FUNCTIONS:
             return self._rebound(value)
         if not self.has_a_copy(value):
@@ -250,9 +263,11 @@ class Skeleton:
     def rebound_closure(self, function: types.FunctionType) -> Callable[..., object]:
         if id(function) in self.copies:
             return self.copies[id(function)]
-        self.copies[id(function)] = function  # for one that refers to itself
-        old_cells, old_defaults = function.__closure__ or (), function.__defaults__ or ()
-        cells, defaults = tuple(map(self._copy_of_cell, old_cells)), tuple(map(self._known_copy, old_defaults))
+        self.copies[id(function)] = function  # this ends the recursion if the function refers to itself
+        old_cells = function.__closure__ or ()
+        old_defaults = function.__defaults__ or ()
+        cells = tuple(map(self._copy_of_cell, old_cells))
+        defaults = tuple(map(self._existing_copy, old_defaults))
         if all(map(operator.is_, cells + defaults, old_cells + old_defaults)):
             return function
         copy = types.FunctionType(function.__code__, function.__globals__, function.__name__, defaults, cells)
@@ -266,44 +281,44 @@ class Skeleton:
             value = cell.cell_contents
         except ValueError:  # its variable has no value yet
             return cell
-        copy = self._known_copy(value)
+        copy = self._existing_copy(value)
         return cell if copy is value else types.CellType(copy)
 
     def changes(self) -> list[Assignment]:
         """Returns each parameter, buffer, attribute and item that is no longer what the call was given."""
         found: list[Assignment] = []
-        for twin in self.twins:
-            found += self.changes_of(twin)
+        for copied in self.copied_objects:
+            found += self.changes_of(copied)
         for path, container, before in self.containers:
             if type(container) is np.ndarray or not self.has_same_items(before, container):
                 found += differences(path, before, container)
         return found
 
-    def changes_of(self, twin: Twin) -> list[Assignment]:
-        now = twin.copy.__dict__
-        before = *twin.given.values(), *twin.tensors.values()
-        if self.has_same_items(before, (*now.values(), *twin.parameters.values(), *twin.buffers.values())):
+    def changes_of(self, copied: CopiedObject) -> list[Assignment]:
+        now = copied.copy.__dict__
+        before = *copied.given.values(), *copied.tensors.values()
+        if self.has_same_items(before, (*now.values(), *copied.parameters.values(), *copied.buffers.values())):
             return []
-        found = twin.changes_of_tensors()
+        found = copied.changes_of_tensors()
         for name in now.keys() - MODULE_ATTRIBUTES:
-            if now[name] is not twin.given.get(name, Absent):
-                found += differences(twin.prefix + name, twin.given.get(name, Absent), now[name])
+            if now[name] is not copied.given.get(name, Absent):
+                found += differences(copied.prefix + name, copied.given.get(name, Absent), now[name])
         return sorted(found, key=operator.attrgetter("path"))
 
     def has_same_items(self, before: Any, container: Any) -> bool:
         return len(before) == len(container) and all(map(operator.is_, items_of(before), items_of(container)))
 
     def refuse_changes_to_the_module(self) -> None:
-        """Nothing in this copy leads to the module."""
+        """An eager copy has no reference to the original module, so there is nothing to refuse."""
 
     def release(self) -> None:
         """Takes the state's tensors out of the copies."""
-        for twin in self.twins:
-            twin.parameters.clear()
-            twin.tensors.clear()
+        for copied in self.copied_objects:
+            copied.parameters.clear()
+            copied.tensors.clear()
             if self.may_have_cycles or self.has_tensors_in_attributes:
-                twin.copy.__dict__.clear()
+                copied.copy.__dict__.clear()
 
 
-def _leave_parameters() -> None:
+def _do_nothing() -> None:
     pass

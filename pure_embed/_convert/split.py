@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from pure_embed_kernels.private_torch.modules import has_backward_hooks
 
 from .._base.errors import described, listed
 from .._base.overlapping_tensors import regions
@@ -25,14 +27,16 @@ from .._training.train_state import TrainState
 from .apply_module import Apply, ModuleLayout, ModuleParameter
 from .from_torch import EmbeddingModule, feature_of, require_plain_weight, require_values, table_of
 from .module_attributes import PLAIN_VALUES
-from .module_copy import Skeleton
+from .module_copy import ModuleCopy
 from .table_weights import ModuleTable
 
 Module = TypeVar("Module", bound=nn.Module)
-_ROOT = "embedding"  # the name of the table of a module that is itself an embedding
+_ROOT_TABLE = "embedding"  # the name of the table of a module that is itself an embedding
 
 
-class _Parts(NamedTuple):
+class _Contents(NamedTuple):
+    """What `split` finds in a module."""
+
     tables: dict[str, Table]
     features: dict[str, Feature]
     weights: dict[str, Tensor]  # by table
@@ -48,7 +52,7 @@ def split(
     *,
     seed: int = 0,
 ) -> tuple[TrainState, Apply]:
-    """A module as a state, and the pure function `apply(state, *args, **kwargs)` that runs its own `forward` on one.
+    """A module as a state, and the pure function `apply(state, *args, **kwargs)` that runs its `forward` on one.
 
     Each `nn.Embedding` and `nn.EmbeddingBag` becomes a table and a feature, named by its path. The other parameters
     are dense, and the buffers are `extra`. Tied and frozen weights stay so. The module is left as it was.
@@ -74,16 +78,16 @@ def split(
         >>> list(state.embeddings.tables), list(state.dense.params)
         (['0'], ['1.weight', '1.bias'])
     """
-    parts = _parts_of(module, "split")
-    if not parts.tables:
+    contents = _contents_of(module, "split")
+    if not contents.tables:
         raise ValueError("This module has no nn.Embedding or nn.EmbeddingBag. For its parameters, see pe.dense.init.")
     for path, parameter in module.named_parameters():
         require_values(parameter, f"Parameter {path!r}")
-    device = next(iter(parts.weights.values())).device
-    emb = init(parts.tables, parts.features, optimizer, seed=seed, device=device, weights=parts.weights)
-    dense = init_dense(parts.dense, dense_optimizer or optimizer) if parts.dense else None
-    extra = {name: buffer.detach().clone() for name, buffer in parts.buffers.items()}
-    return TrainState(emb, dense, extra or None), Apply(module, parts.layout)
+    device = next(iter(contents.weights.values())).device
+    emb = init(contents.tables, contents.features, optimizer, seed=seed, device=device, weights=contents.weights)
+    dense = init_dense(contents.dense, dense_optimizer or optimizer) if contents.dense else None
+    extra = {name: buffer.detach().clone() for name, buffer in contents.buffers.items()}
+    return TrainState(emb, dense, extra or None), Apply(module, contents.layout)
 
 
 def functional(module: nn.Module) -> Apply:
@@ -91,7 +95,7 @@ def functional(module: nn.Module) -> Apply:
 
     Args:
         module: As for `split`, but it need have no embedding. It may be on the meta device, so that a server builds no
-            tables of its own.
+            tables for it.
 
     Returns:
         `apply(state, *args, **kwargs)`.
@@ -102,32 +106,34 @@ def functional(module: nn.Module) -> Apply:
         >>> apply(state, torch.tensor([1, 2])).shape
         torch.Size([2, 4])
     """
-    return Apply(module, _parts_of(module, "functional").layout)
+    return Apply(module, _contents_of(module, "functional").layout)
 
 
-def _parts_of(module: object, caller: str) -> _Parts:
+def _contents_of(module: object, caller: str) -> _Contents:
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"{caller} takes an nn.Module that is not scripted, not {described(module)}.")
-    _require_plain_parts(module)
+    _require_convertible(module)
     embeddings = {path: each for path, each in module.named_modules() if isinstance(each, EmbeddingModule)}
-    described_tables = {path: _table_at(path, each) for path, each in embeddings.items()}
+    configs = {path: _table_at(path, each) for path, each in embeddings.items()}
 
     # The embeddings come first, so that the source of a tied parameter is one of them.
-    named = {f"{path}.weight".lstrip("."): each.weight for path, each in embeddings.items()}
-    table_at = {weight: path or _ROOT for weight, path in zip(named, embeddings, strict=True)}
-    named |= dict(module.named_parameters(remove_duplicate=False))
-    names = list(named)
-    sources = [names[at] for at in sources_of(list(named.values()), [f"Parameter {name!r}" for name in names])]
-    in_tables = {name: table_at[source] for name, source in zip(names, sources, strict=True) if source in table_at}
+    by_path = {f"{path}.weight".lstrip("."): each.weight for path, each in embeddings.items()}
+    table_of_weight = {weight: path or _ROOT_TABLE for weight, path in zip(by_path, embeddings, strict=True)}
+    by_path |= dict(module.named_parameters(remove_duplicate=False))
+    names = list(by_path)
+    sources = [names[index] for index in sources_of(list(by_path.values()), [f"Parameter {name!r}" for name in names])]
+    table_of_parameter = {
+        name: table_of_weight[source] for name, source in zip(names, sources, strict=True) if source in table_of_weight
+    }
 
     tables: dict[str, Table] = {}
     features = {}
-    for (path, each), weight in zip(embeddings.items(), table_at, strict=True):
-        owner = in_tables[weight]
-        if tables.setdefault(owner, described_tables[path]) != described_tables[path]:
+    for (path, each), weight in zip(embeddings.items(), table_of_weight, strict=True):
+        owner = table_of_parameter[weight]
+        if tables.setdefault(owner, configs[path]) != configs[path]:
             raise ValueError(f"Modules {owner!r} and {path!r} share their weights, but not their options.")
-        features[path or _ROOT] = feature_of(each, owner)
-    for name, table in in_tables.items():
+        features[path or _ROOT_TABLE] = feature_of(each, owner)
+    for name, table in table_of_parameter.items():
         is_a_head = not isinstance(module.get_submodule(name.rpartition(".")[0]), EmbeddingModule)
         if is_a_head and tables[table].max_norm is not None:
             raise ValueError(f"{name!r} is tied to {table!r}, whose max_norm would then limit rows that no id names.")
@@ -135,53 +141,59 @@ def _parts_of(module: object, caller: str) -> _Parts:
     first_names: dict[int, str] = {}
     buffers = dict(module.named_buffers(remove_duplicate=False))
     buffer_sources = {name: first_names.setdefault(id(buffer), name) for name, buffer in buffers.items()}
-    _require_no_views(module, named)
-    weights = {table: named[weight] for weight, table in table_at.items() if table in tables}
+    _require_no_views(module, by_path)
+    weights = {table: by_path[weight] for weight, table in table_of_weight.items() if table in tables}
     by_pooling: dict[str, dict[str | None, str]] = {name: {} for name in tables}
     for name, feature in features.items():
         by_pooling[feature.table].setdefault(feature.pooling, name)
-    of_module = {
+    module_tables = {
         name: ModuleTable(name, table, by_pooling[name], _attributes_of(weights[name]))
         for name, table in tables.items()
     }
     parameters = {
-        path: ModuleParameter(of_module.get(in_tables.get(path, "")), each.requires_grad, _attributes_of(each))
-        for path, each in named.items()
+        path: ModuleParameter(
+            module_tables.get(table_of_parameter.get(path, "")), each.requires_grad, _attributes_of(each)
+        )
+        for path, each in by_path.items()
     }
-    return _Parts(
+    return _Contents(
         tables=tables,
         features=features,
         weights=weights,
-        dense={name: each for name, each in named.items() if name not in in_tables},
+        dense={name: each for name, each in by_path.items() if name not in table_of_parameter},
         buffers={name: buffers[name] for name in first_names.values()},
         layout=ModuleLayout(parameters, buffer_sources),
     )
 
 
 def _attributes_of(parameter: Tensor) -> dict[str, object]:
-    """Returns the marks that a user has set, such as `no_decay`."""
-    return {name: x for name, x in vars(parameter).items() if not name.startswith("_") and type(x) in PLAIN_VALUES}
+    """Returns the plain attributes that a user has set on a parameter, such as `no_decay`."""
+    return {
+        name: value
+        for name, value in vars(parameter).items()
+        if not name.startswith("_") and type(value) in PLAIN_VALUES
+    }
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Returns by path all that a call can reach through attributes, parameters and buffers among them."""
+    """Returns by path every tensor that a call can reach through attributes, parameters and buffers included."""
     found: dict[str, Tensor] = {}
-    Skeleton(module).fill(lambda tensor, path: found.setdefault(path, tensor), attributes={})
+    ModuleCopy(module).fill(lambda tensor, path: found.setdefault(path, tensor), attributes={})
     return found
 
 
 def _require_no_views(module: nn.Module, parameters: Mapping[str, Tensor]) -> None:
-    """A state has a copy of each parameter and buffer, so any other tensor on their memory would be left behind."""
+    """A state has a copy of each parameter and buffer, so any other view of their memory would go out of date."""
     found = _tensors_of(module)
     paths = {id(tensor): path for path, tensor in reversed(found.items())}
     tensors = [each for each in found.values() if each.layout == torch.strided and not each.is_meta]
-    of_parameters, of_buffers = set(map(id, parameters.values())), set(map(id, module.buffers()))
+    parameter_ids, buffer_ids = set(map(id, parameters.values())), set(map(id, module.buffers()))
     for region in regions({id(each): each for each in tensors if each.numel()}.values()):
         for first, second in itertools.combinations(region.tensors, 2):
             pair = {id(first), id(second)}
-            if pair <= of_parameters or not pair & (of_parameters | of_buffers) or not overlap(first, second):
+            if pair <= parameter_ids or not pair & (parameter_ids | buffer_ids) or not overlap(first, second):
                 continue
-            if not all(_is_set_by_a_hook(paths[each], parameters) or each in of_parameters for each in pair):
+            if not all(_is_set_by_a_hook(paths[each], parameters) or each in parameter_ids for each in pair):
                 raise ValueError(
                     f"{paths[id(first)]!r} and {paths[id(second)]!r} are views of one memory, and would come apart in "
                     "a state. Keep one, and take the other from it in forward."
@@ -193,7 +205,7 @@ def _is_set_by_a_hook(path: str, parameters: Mapping[str, Tensor]) -> bool:
     return f"{path}_orig" in parameters
 
 
-def _require_plain_parts(module: nn.Module) -> None:
+def _require_convertible(module: nn.Module) -> None:
     for path, each in module.named_modules():
         if isinstance(each, torch.jit.ScriptModule):
             if each.state_dict():
@@ -202,7 +214,7 @@ def _require_plain_parts(module: nn.Module) -> None:
         if hasattr(each, "__del__"):
             raise ValueError(f"Module {path!r} has a __del__, which would run for the copy that each call makes.")
         # Gradients are values here, so code that waits for `.backward()` would never run.
-        if each._backward_hooks or each._backward_pre_hooks:
+        if has_backward_hooks(each):
             raise ValueError(f"Module {path!r} has backward hooks, which cannot be carried over. Remove them first.")
     for path, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter):
@@ -234,26 +246,32 @@ def merge(module: Module, state: TrainState) -> Module:
         >>> torch.equal(pe.convert.merge(model, state)[0].weight, state.embeddings.table("0"))
         True
     """
-    parts, emb = _parts_of(module, "merge"), embeddings_of(state)
+    contents = _contents_of(module, "merge")
+    emb = embeddings_of(state)
     if not isinstance(state, TrainState):
         raise TypeError(f"merge takes the TrainState that split made, not {described(state)}.")
     require_one(emb)
     emb._spec.require_whole("merged into a module")
-    params, extra = {} if state.dense is None else state.dense.params, state.extra or {}
-    _require_names("table", parts.tables, emb.tables)
-    _require_names("parameter", parts.dense, params)
-    _require_names("buffer", parts.buffers, extra)
+    params = {} if state.dense is None else state.dense.params
+    extra = state.extra or {}
+    _require_names("table", contents.tables, emb.tables)
+    _require_names("parameter", contents.dense, params)
+    _require_names("buffer", contents.buffers, extra)
 
     frozen = freeze_tables(emb)
     for name, table in emb.tables.items():
-        if table.keyed or table.dim != parts.tables[name].dim:
+        if table.keyed or table.dim != contents.tables[name].dim:
             raise ValueError(f"Table {name!r} is keyed or has another width, so the module's embedding cannot hold it.")
-    tables = {path: each.table.name for path, each in parts.layout.parameters.items() if each.table is not None}
+    tables = {path: each.table.name for path, each in contents.layout.parameters.items() if each.table is not None}
     values = {path: frozen.table(table) for path, table in tables.items()} | params
-    copies: dict[int, Tensor] = {}  # by the first weight that had this memory
-    replacements: dict[int, Any] = {id(old): _like(old, extra[name], name) for name, old in parts.buffers.items()}
+    copies: dict[int, Tensor] = {}  # by the address of the old weight, so that ties are kept
+    replacements: dict[int, Tensor] = {
+        id(old): _copy_like(old, extra[name], name) for name, old in contents.buffers.items()
+    }
     for path, old in module.named_parameters():
-        new = copies.setdefault(old.data_ptr() or id(old), _like(old, values[path], path, may_resize=path in tables))
+        new = copies.setdefault(
+            old.data_ptr() or id(old), _copy_like(old, values[path], path, may_resize=path in tables)
+        )
         replacements[id(old)] = type(old)(new, requires_grad=old.requires_grad)
     # `deepcopy` refuses a tensor with a graph, such as the one that the hook of `weight_norm` leaves.
     replacements |= {id(old): old.detach().clone() for old in _tensors_of(module).values() if not old.is_leaf}
@@ -264,13 +282,14 @@ def merge(module: Module, state: TrainState) -> Module:
     return merged
 
 
-def _require_names(kind: str, wanted: Mapping[str, object], given: object) -> None:
+def _require_names(noun: str, wanted: Mapping[str, object], given: object) -> None:
     missing = [name for name in wanted if not isinstance(given, Mapping) or name not in given]
     if missing:
-        raise ValueError(f"This state is not from this module: it has no {kind} {listed(missing)}.")
+        raise ValueError(f"This state is not from this module: it has no {noun} {listed(missing)}.")
 
 
-def _like(old: Tensor, value: Tensor, path: str, may_resize: bool = False) -> Tensor:
+def _copy_like(old: Tensor, value: Tensor, path: str, may_resize: bool = False) -> Tensor:
+    """Returns a copy of `value` with the dtype of `old`, and on its device unless that is the meta device."""
     if value.shape != old.shape and not may_resize:
         raise ValueError(f"{path!r} has shape {list(old.shape)} in the module, but {list(value.shape)} in the state.")
     return value.detach().to(value.device if old.is_meta else old.device, old.dtype, copy=True)

@@ -1,4 +1,4 @@
-"""What a module gets as the weight of an embedding. A call of torch that takes some of its rows becomes a lookup."""
+"""Gives a module a table as the weight of an embedding, and turns torch's calls that take rows of it into lookups."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.private_torch.modules import as_parameter
+from pure_embed_kernels.private_torch.modules import PARAMETERS, as_parameter
 
 from .._base.errors import described
 from .._base.numbers import is_on_the_host
@@ -30,39 +30,36 @@ from .._tables.spec import SPECS
 from .._tables.state import Embeddings, is_keyed
 from .._training.lookup_tape import Tape
 
-Options: TypeAlias = EmbeddingCall | BagCall | nn.Embedding | nn.EmbeddingBag  # which have the same names for them
+Options: TypeAlias = EmbeddingCall | BagCall | nn.Embedding | nn.EmbeddingBag  # all name their options alike
 BagOptions: TypeAlias = BagCall | nn.EmbeddingBag
 _INTEGERS = torch.int64, torch.int32
 
 
 class ModuleTable(NamedTuple):
-    """An embedding's weight as the module has it."""
+    """Describes an embedding's weight as the module has it."""
 
     name: str  # in the state
     table: Table
     features: Mapping[str | None, str]  # by pooling
-    attributes: Mapping[str, object]  # that the user has set on it
+    attributes: Mapping[str, object]  # those that the user has set on it
 
 
 @static
-def _form_in_state(key: str, name: str, dtype: torch.dtype) -> tuple[bool, bool, int, int]:
-    """Returns whether the state has the table whole, whether a view of it is like the module's, and its shape."""
-    spec = SPECS[key]
-    spec.index(name)
+def _storage_in_state(spec_key: str, name: str, dtype: torch.dtype) -> tuple[bool, bool, int, int]:
+    """Returns whether the state has the table whole, whether a view of it can serve as the weight, and its shape."""
+    spec = SPECS[spec_key]
+    spec.index(name)  # raises for an unknown table
     table = spec.tables[name]
     is_whole = not table.keyed and spec.placement(name) == "replicated"
-    return (
-        is_whole,
-        is_whole and not spec.group_of(name).layout.rows.bits and table.dtype == dtype,
-        table.rows,
-        table.dim,
-    )
+    has_view = is_whole and not spec.group_of(name).layout.rows.bits and table.dtype == dtype
+    return is_whole, has_view, table.rows, table.dim
 
 
 class TableWeight(Protected):
-    """Most calls never ask for the tensor, so it is made on demand.
+    """A table as the weight of an embedding. Most calls never ask for the tensor, so it is made on demand.
 
-    It is a view of the table if that is like the module's weight. Otherwise it has no memory until it is read.
+    The tensor is a view of the table if the state holds that whole, in the module's dtype. Otherwise it is a stand-in
+    that has no memory until it is read.
     """
 
     has_own_rows = True
@@ -70,12 +67,12 @@ class TableWeight(Protected):
     stand_in: Tensor | None = None
 
     def __init__(
-        self, emb: Embeddings, tape: Tape | None, protection: Protection, described: ModuleTable, path: str
+        self, emb: Embeddings, tape: Tape | None, protection: Protection, module_table: ModuleTable, path: str
     ) -> None:
         self.emb = emb if tape is None else tape.emb
         self.tape = tape
         self.protection = protection
-        self.name, self.table, self.features, self.attributes = described
+        self.name, self.table, self.features, self.attributes = module_table
         self.kind, self.path = "parameter", path
 
     @property
@@ -85,13 +82,13 @@ class TableWeight(Protected):
         return self.weights
 
     def _make(self) -> None:
-        is_whole, has_view, *shape = _form_in_state(self.emb._key, self.name, self.table.dtype)
-        # The tracer does not show every use of a tensor, and drops one that has none.
+        is_whole, has_view, *shape = _storage_in_state(self.emb._key, self.name, self.table.dtype)
+        # The tracer hides some uses of a tensor from the mode, so it gets real values. It drops them if they go unused.
         if has_view or (is_whole and is_dynamo_compiling()):
             self.weights = self._whole()
         else:
-            nothing = torch.full((), math.nan, dtype=self.table.dtype, device=self.emb.device)
-            self.weights = self.stand_in = nothing.expand(*shape)
+            nan = torch.full((), math.nan, dtype=self.table.dtype, device=self.emb.device)
+            self.weights = self.stand_in = nan.expand(*shape)
         self.is_made = True
         self.protection.add(self)
 
@@ -113,7 +110,8 @@ class TableWeight(Protected):
         return self.is_made and super().is_written()
 
     def for_reading(self) -> Tensor:
-        if not _form_in_state(self.emb._key, self.name, self.table.dtype)[0]:
+        is_whole, _, _, _ = _storage_in_state(self.emb._key, self.name, self.table.dtype)
+        if not is_whole:
             raise ValueError(
                 f"The module uses table {self.name!r} whole, as a tied head does. So it cannot be keyed or sharded."
             )
@@ -141,8 +139,8 @@ class TableWeight(Protected):
             return self.embedding(call.input, call) if call.weight is self.tensor else None
         if function is F.embedding_bag:
             bags = BagCall(*args, **kwargs)
-            is_own = bags.weight is self.tensor
-            return self.bags(bags.input, bags.offsets, bags.per_sample_weights, bags) if is_own else None
+            is_this_table = bags.weight is self.tensor
+            return self.bags(bags.input, bags.offsets, bags.per_sample_weights, bags) if is_this_table else None
         if function in OF_THE_GRADIENT:
             raise ValueError(
                 f"The module asks for the gradient of table {self.name!r}, or hooks it, but that gradient is sparse "
@@ -165,7 +163,7 @@ class TableWeight(Protected):
         return options.max_norm is None or options.norm_type == 2
 
     def embedding(self, ids: Tensor, options: Options) -> Tensor | None:
-        """Returns None for options that a lookup cannot follow. So does `bags`."""
+        """Does `F.embedding` as a lookup. Returns None for options that a lookup cannot follow."""
         if not self._can_follow(options):
             return None
         if options.padding_idx == self.table.padding_id:
@@ -173,11 +171,14 @@ class TableWeight(Protected):
         rows = self._rows(ids)
         if options.padding_idx is None:
             return rows
-        return torch.where((ids == options.padding_idx % self._count()).unsqueeze(-1), rows.detach(), rows)
+        return torch.where((ids == options.padding_idx % self._row_count()).unsqueeze(-1), rows.detach(), rows)
 
-    def bags(self, ids: Any, offsets: Tensor | None, weights: Tensor | None, options: BagOptions) -> Tensor | None:
-        has_padding = options.padding_idx == self.table.padding_id
-        if not self._can_follow(options) or not has_padding or options.mode not in self.features:
+    def bags(
+        self, ids: Tensor | Jagged, offsets: Tensor | None, weights: Tensor | None, options: BagOptions
+    ) -> Tensor | None:
+        """Does `F.embedding_bag` as a lookup. Returns None for options that a lookup cannot follow."""
+        has_same_padding = options.padding_idx == self.table.padding_id
+        if not self._can_follow(options) or not has_same_padding or options.mode not in self.features:
             return None
         feature = self.features[options.mode]
         return self._look_up(feature, _as_bags(feature, ids, offsets, weights, options.include_last_offset))
@@ -194,11 +195,12 @@ class TableWeight(Protected):
             return False
         return not self.weights.requires_grad
 
-    def _count(self) -> int:
-        return _form_in_state(self.emb._key, self.name, self.table.dtype)[2]
+    def _row_count(self) -> int:
+        _, _, rows, _ = _storage_in_state(self.emb._key, self.name, self.table.dtype)
+        return rows
 
     def _indexed(self, index: Any) -> Tensor | None:
-        """Takes ids in any form, or one number, and then any plain indices of the columns."""
+        """Does `weight[index]` as a lookup, if `index` is ids or one number, and then plain indices of columns."""
         first, *others = index if type(index) is tuple and index else (index,)
         if not all([each is None or each is Ellipsis or type(each) in (int, slice) for each in others]):  # noqa: C419
             return None
@@ -210,41 +212,41 @@ class TableWeight(Protected):
             return None
         ids = first.to(self.emb.device)
         if not is_keyed(self.emb._key, self.name):
-            ids = torch.where((ids < 0) & (ids >= -self._count()), ids + self._count(), ids)
+            ids = torch.where((ids < 0) & (ids >= -self._row_count()), ids + self._row_count(), ids)
         rows = self._rows(ids)
         return rows[(*[slice(None)] * ids.dim(), *others)] if others else rows
 
     def _rows(self, ids: Tensor, trains_padding: bool = True) -> Tensor:
         if None in self.features:
-            feature, given = self.features[None], ids if ids.dim() in (1, 2) else ids.reshape(-1)
+            feature, feature_ids = self.features[None], ids if ids.dim() in (1, 2) else ids.reshape(-1)
         else:  # a bag of one id is its row
-            feature, given = next(iter(self.features.values())), ids.reshape(-1, 1)
-        rows = self._look_up(feature, given)
-        if given is not ids:
+            feature, feature_ids = next(iter(self.features.values())), ids.reshape(-1, 1)
+        rows = self._look_up(feature, feature_ids)
+        if feature_ids is not ids:
             rows = rows.view(*ids.shape, rows.shape[-1])
         if self.table.padding_id is None or is_keyed(self.emb._key, self.name):
             return rows
         return self._with_padding_row(rows, ids, trains_padding)
 
     def _with_padding_row(self, rows: Tensor, ids: Tensor, trains_padding: bool) -> Tensor:
-        """A lookup gives zeros for it. torch gives the row, which a tied head may have trained."""
+        """Puts in the padding row. A lookup gives zeros for it, but torch gives the row, which a tied head trains."""
         assert self.table.padding_id is not None
-        number = min(self.table.padding_id, self._count() - 1)  # `restrict` puts it last
+        padding_row = min(self.table.padding_id, self._row_count() - 1)  # `restrict` puts it last
         if trains_padding and self.tape is not None and torch.is_grad_enabled():
             is_padding = ids == self.table.padding_id
-            row = self.tape.rows_of_table(self.name, torch.where(is_padding.any(), number, NO_ROW).reshape(1))
+            row = self.tape.rows_of_table(self.name, torch.where(is_padding.any(), padding_row, NO_ROW).reshape(1))
             return torch.where(is_padding.unsqueeze(-1), row[0].to(rows.dtype), rows)
         if is_exporting() and self.tensor is not self.stand_in:
-            row = self.tensor[number]
+            row = self.tensor[padding_row]
         else:
-            row = rows_of_table(self.emb, self.name, torch.full((1,), number, device=self.emb.device))[0]
+            row = rows_of_table(self.emb, self.name, torch.full((1,), padding_row, device=self.emb.device))[0]
         if is_on_the_host(row) and not row.requires_grad and not row.any():
             return rows
         return torch.where((ids == self.table.padding_id).unsqueeze(-1), row.to(rows.dtype), rows)
 
 
 class WeightOnDemand(UserDict[str, Any]):
-    """The parameters of an embedding's copy. With it comes a `forward` that does not ask for the weight."""
+    """The dict of parameters of an embedding's copy. It also has `forward` methods that do not ask for the weight."""
 
     def __init__(self, parameters: dict[str, Any], module: nn.Module) -> None:
         """`parameters` has a `TableWeight` under "weight". `module` is the copy, whose class has torch's `forward`."""
@@ -253,13 +255,13 @@ class WeightOnDemand(UserDict[str, Any]):
         self.module = weakref.ref(module)
 
     def __getitem__(self, name: str) -> Tensor | None:
-        if is_dynamo_compiling():  # the module has compiled a method of its own, whose graph must stop here
+        if is_dynamo_compiling():  # the module has compiled one of its methods, whose graph must stop here
             return torch.compiler.disable(self.__getitem__)(name)
         value = self.data[name]
         return value.tensor if isinstance(value, TableWeight) else value
 
     def __setitem__(self, name: str, value: Tensor | None) -> None:
-        """`functional_call` puts the weight back when it has finished."""
+        """Keeps the `TableWeight` if given its tensor, which `functional_call` puts back when it has finished."""
         self.data[name] = self.weight if self.weight.is_made and value is self.weight.tensor else value
 
     def __deepcopy__(self, memo: dict[int, Any]) -> WeightOnDemand:
@@ -267,33 +269,38 @@ class WeightOnDemand(UserDict[str, Any]):
         other.data = {name: copy.deepcopy(each, memo) for name, each in self.items()}
         return other
 
-    def embedding(self, input: Any) -> Tensor:
+    def embedding(self, input: Tensor) -> Tensor:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.embedding)(input)
         module: Any = self.module()
-        weight, rows = self.data.get("weight"), None
+        weight = self.data.get("weight")
+        rows = None
         if type(weight) is TableWeight and isinstance(input, Tensor):
             rows = unobserved(weight.embedding, weight.protection.for_reading(input), module)
         return nn.Embedding.forward(module, input) if rows is None else rows
 
-    def bags(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+    def bags(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.bags)(input, offsets, per_sample_weights)
         module: Any = self.module()
-        weight, rows, given = self.data.get("weight"), None, (input, offsets, per_sample_weights)
+        weight = self.data.get("weight")
+        inputs = input, offsets, per_sample_weights
+        rows = None
         if type(weight) is TableWeight:
-            rows = unobserved(weight.bags, *map(weight.protection.for_reading, given), module)
-        return nn.EmbeddingBag.forward(module, *given) if rows is None else rows
+            rows = unobserved(weight.bags, *map(weight.protection.for_reading, inputs), module)
+        return nn.EmbeddingBag.forward(module, *inputs) if rows is None else rows
 
 
-def with_weight_on_demand(module: nn.Module, twin: nn.Module, parameters: dict[str, Any]) -> dict[str, object] | None:
-    """Returns attributes for the copy of an embedding, or None if the module has a `forward` of its own."""
+def with_weight_on_demand(
+    module: nn.Module, module_copy: nn.Module, parameters: dict[str, Any]
+) -> dict[str, object] | None:
+    """Returns attributes for the copy of an embedding, or None if the module overrides `forward`."""
     forward = module.__dict__.get("forward") or type(module).forward
     if forward is not nn.Embedding.forward and forward is not nn.EmbeddingBag.forward:
         return None
-    on_demand = WeightOnDemand(parameters, twin)
+    on_demand = WeightOnDemand(parameters, module_copy)
     return {
-        "_parameters": on_demand,
+        PARAMETERS: on_demand,
         "forward": on_demand.embedding if forward is nn.Embedding.forward else on_demand.bags,
     }
 
@@ -304,14 +311,14 @@ def as_parameters(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def with_attributes(parameter: Tensor, attributes: Mapping[str, object]) -> Tensor:
-    parameter = _alone(parameter) if attributes else parameter
+    parameter = _as_single_result(parameter) if attributes else parameter
     for name, value in attributes.items():
         setattr(parameter, name, value)
     return parameter
 
 
 @opaque
-def _alone(tensor: Tensor) -> Tensor:
+def _as_single_result(tensor: Tensor) -> Tensor:
     """The tracer sets attributes only on a tensor that is the one result of a call."""
     return tensor
 
@@ -321,7 +328,7 @@ def _are_ids(index: object) -> bool:
 
 
 def _as_bags(
-    feature: str, ids: Any, offsets: Tensor | None, weights: Tensor | None, include_last_offset: bool
+    feature: str, ids: Tensor | Jagged, offsets: Tensor | None, weights: Tensor | None, include_last_offset: bool
 ) -> FeatureIds:
     if isinstance(ids, Jagged):
         if offsets is not None or (weights is not None and ids.weights is not None):

@@ -1,4 +1,4 @@
-"""The copy of a module that torch.compile's tracer makes. It exists only in the trace, so it costs a step nothing."""
+"""Copies a module under torch.compile's tracer. The copy exists only in the trace, so it costs a step nothing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from pure_embed_kernels.private_torch import tracer
-from pure_embed_kernels.private_torch.modules import HOOKS_OF_A_CALL, MODULE_ATTRIBUTES
+from pure_embed_kernels.private_torch.modules import BUFFERS, HOOKS_OF_A_CALL, MODULE_ATTRIBUTES
 from pure_embed_kernels.private_torch.tracer import COPY_OF, traced_object
 
 from .._base.tracing import static
@@ -25,11 +25,11 @@ from .module_attributes import (
     is_plain_object,
     names_to_copy,
 )
-from .module_copy import Replace, Skeleton, Twin
+from .module_copy import CopiedObject, ModuleCopy, Replace
 
 
 class _BoundMethod:
-    """The tracer cannot make a real one."""
+    """Stands for a bound method, which the tracer cannot make."""
 
     def __init__(self, function: Callable[..., object], owner: object) -> None:
         self.__func__ = function
@@ -40,25 +40,26 @@ class _BoundMethod:
 
 
 class _Namespace:
-    """Nor can it make a `SimpleNamespace`."""
+    """Stands for a `SimpleNamespace`, which the tracer cannot make."""
 
 
-class TracedSkeleton(Skeleton):
-    """The tracer guards each attribute that is looked at, so this looks at as few as it can.
+class TracedModuleCopy(ModuleCopy):
+    """A `ModuleCopy` that reads as few attributes as it can, because the tracer guards each one that is read.
 
-    It cannot make a closure either, so one still refers to the module itself. That is refused where it would matter.
+    The tracer cannot make a closure, so closures still refer to the original module. That is refused where it would
+    matter.
     """
 
     has_closures = False
     mark = 0  # the moment of the trace at which the copies were ready
 
-    def fill(self, replace: Replace, attributes: Mapping[str, dict[str, Any]]) -> None:
+    def fill(self, replace: Replace, attributes: Mapping[str, dict[str, object]]) -> None:
         super().fill(replace, attributes)
         self.mark = _mark_assignments()
-        self.own_containers = [
-            (twin.prefix + name, twin.original.__dict__[name], twin.original.__dict__[name].copy())
-            for twin in (self.twins if self.has_closures else ())
-            for name in _mutable_containers(id(twin.original))
+        self.original_containers = [
+            (copied.prefix + name, copied.original.__dict__[name], copied.original.__dict__[name].copy())
+            for copied in (self.copied_objects if self.has_closures else ())
+            for name in _mutable_containers(id(copied.original))
         ]
 
     def attributes_of(self, original: object) -> dict[str, Any]:
@@ -73,24 +74,24 @@ class TracedSkeleton(Skeleton):
     def new_object(self, original: object) -> object:
         return object.__new__(_Namespace if type(original) is types.SimpleNamespace else type(original))
 
-    def give(self, twin: Twin) -> None:
-        methods = _methods_to_bind(id(twin.original))
+    def set_attributes(self, copied: CopiedObject) -> None:
+        methods = _methods_to_bind(id(copied.original))
         for name in methods:
-            object.__setattr__(twin.copy, name, _BoundMethod(getattr(type(twin.original), name), twin.copy))
-        for name, value in {**twin.given, COPY_OF: id(twin.original)}.items():
-            object.__setattr__(twin.copy, name, value)
-        if "forward" in methods or "forward" in twin.given:
-            _use_own_forward(id(twin.original))
-        self.twins.append(twin)
+            object.__setattr__(copied.copy, name, _BoundMethod(getattr(type(copied.original), name), copied.copy))
+        for name, value in {**copied.given, COPY_OF: id(copied.original)}.items():
+            object.__setattr__(copied.copy, name, value)
+        if "forward" in methods or "forward" in copied.given:
+            _use_instance_forward(id(copied.original))
+        self.copied_objects.append(copied)
 
-    def copy_of_other(self, value: Any, path: str) -> Any:
+    def copy_of_other(self, value: object, path: str) -> object:
         if type(value) in CONTAINERS:
             return self.copy_of_container(value, path)
         if isinstance(value, np.ndarray | type) or not hasattr(value, "__dict__") or not _holds_a_module(id(value)):
             return value
         return self.copies[id(value)] if id(value) in self.copies else self.copy_of_object(value, path)
 
-    def note_container(self, container: object, copy: object) -> bool:
+    def register_container(self, container: object, copy: object) -> bool:
         return True
 
     def bound(self, function: Callable[..., object], owner: object) -> Callable[..., object]:
@@ -104,31 +105,37 @@ class TracedSkeleton(Skeleton):
         return isinstance(value, nn.Module) and id(value) in self.copies
 
     def _call_closure(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        modes = [twin.prefix + "training" for twin in self.twins if "training" in self._assigned(twin)]
-        for path in modes + [change.path for change in self.changes()]:
+        training_flags = [
+            copied.prefix + "training" for copied in self.copied_objects if "training" in self._assigned(copied)
+        ]
+        for path in training_flags + [change.path for change in self.changes()]:
             raise ValueError(
                 f"A closure of the module runs after {path!r} was set, which a compiled call cannot show it. "
                 "Make that closure a method, or run the call eagerly."
             )
         return function(*args, **kwargs)
 
-    def changes_of(self, twin: Twin) -> list[Assignment]:
-        found = twin.changes_of_tensors()
-        for name in [name for name in self._assigned(twin) if name not in MODULE_ATTRIBUTES]:
-            found += differences(twin.prefix + name, twin.given.get(name, Absent), getattr(twin.copy, name, None))
+    def changes_of(self, copied: CopiedObject) -> list[Assignment]:
+        found = copied.changes_of_tensors()
+        for name in [name for name in self._assigned(copied) if name not in MODULE_ATTRIBUTES]:
+            found += differences(copied.prefix + name, copied.given.get(name, Absent), getattr(copied.copy, name, None))
         return found
 
-    def _assigned(self, twin: Twin) -> tuple[str, ...]:
-        return _assigned_since(self.mark, id(twin.original), True)
+    def _assigned(self, copied: CopiedObject) -> tuple[str, ...]:
+        return _assigned_since(self.mark, id(copied.original), True)
 
-    def has_same_items(self, before: Any, container: Any) -> bool:
+    def has_same_items(self, before: object, container: object) -> bool:
         return False
 
     def refuse_changes_to_the_module(self) -> None:
-        """Nothing that a closure has done to the module has really happened yet."""
-        twins = self.twins if self.has_closures else []
-        paths = [twin.prefix + name for twin in twins for name in _assigned_since(self.mark, id(twin.original), False)]
-        for path, container, before in self.own_containers:
+        """Raises if a closure has changed the original. The tracer defers such changes, so none has happened yet."""
+        copied_objects = self.copied_objects if self.has_closures else []
+        paths = [
+            copied.prefix + name
+            for copied in copied_objects
+            for name in _assigned_since(self.mark, id(copied.original), False)
+        ]
+        for path, container, before in self.original_containers:
             paths += [change.path for change in differences(path, before, container)]
         if paths:
             raise ValueError(
@@ -143,53 +150,56 @@ def _mark_assignments() -> int:
 
 
 @static
-def _use_own_forward(identity: int) -> None:
-    tracer.use_own_forward(identity)
+def _use_instance_forward(object_id: int) -> None:
+    tracer.use_own_forward(object_id)
 
 
 @static
-def _assigned_since(mark: int, identity: int, in_a_copy: bool) -> tuple[str, ...]:
-    return tracer.assigned_since(mark, identity, in_a_copy)
+def _assigned_since(mark: int, object_id: int, in_a_copy: bool) -> tuple[str, ...]:
+    return tracer.assigned_since(mark, object_id, in_a_copy)
 
 
 @static
-def _attribute_names(identity: int) -> tuple[str, ...]:
-    """Leaves out the tables that each copy of a module gets anew."""
-    tracer.guard_length(identity, "__dict__")
-    items = vars(traced_object(identity)).items()
+def _attribute_names(object_id: int) -> tuple[str, ...]:
+    """Returns the names of an object's attributes, without torch's containers, which each copy gets anew."""
+    tracer.guard_length(object_id, "__dict__")
+    items = vars(traced_object(object_id)).items()
     return tuple(name for name, value in items if name not in MODULE_ATTRIBUTES or type(value) not in CONTAINERS)
 
 
 @static
-def _has_hooks(identity: int) -> bool:
-    """The tracer would not guard an empty table of hooks."""
-    for table in HOOKS_OF_A_CALL:
-        tracer.guard_length(identity, table)
-    return any(getattr(traced_object(identity), table) for table in HOOKS_OF_A_CALL)
+def _has_hooks(object_id: int) -> bool:
+    """It adds guards, because the tracer would not guard an empty dict of hooks."""
+    for name in HOOKS_OF_A_CALL:
+        tracer.guard_length(object_id, name)
+    return any(getattr(traced_object(object_id), name) for name in HOOKS_OF_A_CALL)
 
 
 @static
-def _names_to_copy(identity: int) -> tuple[str, ...]:
-    module = traced_object(identity)
+def _names_to_copy(object_id: int) -> tuple[str, ...]:
+    module = traced_object(object_id)
     return tuple(name for name in names_to_copy(module) if _can_be_traced(vars(module)[name]))
 
 
-def _can_be_traced(value: Any) -> bool:
+def _can_be_traced(value: object) -> bool:
     if type(value) is set:
         return not any(isinstance(item, Tensor) for item in value)
     return type(value) not in (np.ndarray, *WEAK_REFERENCES)
 
 
 @static
-def _mutable_containers(identity: int) -> tuple[str, ...]:
-    attributes = vars(traced_object(identity))
-    return tuple(name for name in _names_to_copy(identity) if type(attributes[name]) in CONTAINERS - {tuple})
+def _mutable_containers(object_id: int) -> tuple[str, ...]:
+    attributes = vars(traced_object(object_id))
+    return tuple(name for name in _names_to_copy(object_id) if type(attributes[name]) in CONTAINERS - {tuple})
 
 
 @static
-def _methods_to_bind(identity: int) -> tuple[str, ...]:
-    """The tracer cannot follow a decorator's closure, or the setting of a buffer, on an object made in the trace."""
-    original = traced_object(identity)
+def _methods_to_bind(object_id: int) -> tuple[str, ...]:
+    """Returns the methods that must be bound to the copy by hand.
+
+    On an object made in the trace, the tracer cannot follow a decorator's closure, or the setting of a buffer.
+    """
+    original = traced_object(object_id)
     classes = [each for each in reversed(type(original).__mro__) if each not in (nn.Module, object)]
     methods = {name: method for each in classes for name, method in vars(each).items()}
     decorated = [
@@ -197,12 +207,12 @@ def _methods_to_bind(identity: int) -> tuple[str, ...]:
         for name, method in methods.items()
         if isinstance(method, types.FunctionType) and set(method.__code__.co_freevars) - {"__class__"}
     ]
-    return (*decorated, "register_buffer") if getattr(original, "_buffers", None) else tuple(decorated)
+    return (*decorated, "register_buffer") if getattr(original, BUFFERS, None) else tuple(decorated)
 
 
 @static
-def _holds_a_module(identity: int) -> bool:
-    value = traced_object(identity)
+def _holds_a_module(object_id: int) -> bool:
+    value = traced_object(object_id)
     return is_plain_object(value) and any(isinstance(each, nn.Module) for each in vars(value).values())
 
 
