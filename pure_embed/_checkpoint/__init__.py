@@ -1,1 +1,1 @@
-"""Checkpoints: a safetensors file whose metadata describes the nest in JSON. docs/formats.md has the format."""
+"""Saves and loads checkpoints. One is a safetensors file whose metadata describes the nest; see docs/formats.md."""

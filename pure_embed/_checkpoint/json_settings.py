@@ -1,4 +1,4 @@
-"""Tables, features and optimizers as JSON, and back."""
+"""Converts tables and optimizers to JSON and back, and names the user's code that they refer to."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PUBLIC_MODULES = ("pure_embed", "pure_embed.sparse")
 
 
 class CannotLoad(ValueError):
-    """Though the file is whole."""
+    """The file is undamaged, but needs code that has not been provided."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -39,7 +39,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def table_to_json(table: Table) -> JsonObject:
-    names = _TABLE_FIELDS + _FORMAT_2_FIELDS * needs_format_2(table)
+    names = _TABLE_FIELDS + _FORMAT_2_FIELDS if needs_format_2(table) else _TABLE_FIELDS
     return {"dtype": dtype_name(table.dtype), **{name: getattr(table, name) for name in names}}
 
 
@@ -48,75 +48,78 @@ def needs_format_2(table: Table) -> bool:
 
 
 def table_from_json(data: JsonObject) -> Table:
-    names = _TABLE_FIELDS + _FORMAT_2_FIELDS * ("keyed" in data)
+    names = _TABLE_FIELDS + _FORMAT_2_FIELDS if "keyed" in data else _TABLE_FIELDS
     return Table(dtype=dtype_named(data["dtype"]), **{name: data[name] for name in names})
 
 
-class Names:
+class CodeNames:
     """Names the user's functions and classes, which a checkpoint cannot hold."""
 
     def __init__(self) -> None:
         self.wanted: dict[str, JsonObject] = {}
-        self.things: dict[str, Any] = {}
+        self.user_code: dict[str, object] = {}
 
-    def of(self, thing: object, role: str) -> str:
-        name = stem = getattr(thing, "__name__", type(thing).__name__)
-        while self.things.setdefault(name, thing) != thing:
-            name = f"{stem} {len(self.things)}"
-        home = (
-            [_public_module(thing.__module__, thing.__qualname__), thing.__qualname__]
-            if isinstance(thing, type)
-            else None
-        )
-        self.wanted.setdefault(name, {"role": role, "class": home})
+    def of(self, code: object, role: str) -> str:
+        """Returns a name that no other function or class in this checkpoint has."""
+        name = stem = getattr(code, "__name__", type(code).__name__)
+        while self.user_code.setdefault(name, code) != code:
+            name = f"{stem} {len(self.user_code)}"
+        class_path = None
+        if isinstance(code, type):
+            class_path = [_public_module(code.__module__, code.__qualname__), code.__qualname__]
+        self.wanted.setdefault(name, {"role": role, "class": class_path})
         return name
 
 
 def provided(wanted: JsonObject, given: Mapping[str, object], path: object) -> dict[str, Any]:
-    """What `Names` named. A class may also come from a module that is loaded already; none is imported."""
+    """Returns the code that `CodeNames` named. A class may also come from a loaded module, but none is imported."""
     found = {name: given.get(name) or _loaded_class(each["class"]) for name, each in wanted.items()}
-    if missing := [name for name, thing in found.items() if not callable(thing)]:
+    if missing := [name for name, code in found.items() if not callable(code)]:
         needs = "; ".join(f"{name!r}, {wanted[name]['role']}" for name in missing)
         raise CannotLoad(f"{path} needs code that a file cannot hold: {needs}. Pass provide={{{missing[0]!r}: ...}}.")
     return found
 
 
 def _public_module(module: str, name: str) -> str:
-    """The library's classes may move between its private modules, which earlier releases named in their files."""
+    """Returns the public module of a library class. Earlier releases stored its private one, which may change."""
     if not module.startswith("pure_embed._"):
         return module
     return next((each for each in _PUBLIC_MODULES if name in sys.modules[each].__all__), module)
 
 
-def _loaded_class(home: list[str] | None) -> type | None:
-    found: Any = home and sys.modules.get(_public_module(*home))
-    for part in home[1].split(".") if home else ():
-        found = getattr(found, "__dict__", {}).get(part)
-    is_data = isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_fields"))
-    return found if is_data else None
+def _loaded_class(class_path: list[str] | None) -> type | None:
+    """Finds a dataclass or a named tuple by its module and qualified name, if that module is loaded."""
+    if not class_path:
+        return None
+    module, qualified_name = class_path
+    found: object = sys.modules.get(_public_module(module, qualified_name))
+    for name in qualified_name.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    if isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_fields")):
+        return found
+    return None
 
 
-def algorithm_to_json(algorithm: Usage, names: Names, owner: str) -> JsonObject:
-    if isinstance(algorithm, Serving):
-        origin = algorithm.origin and {
-            "dtype": dtype_name(algorithm.origin.dtype),
-            "max_norm": algorithm.origin.max_norm,
+def usage_to_json(usage: Usage, names: CodeNames, owner: str) -> JsonObject:
+    if isinstance(usage, Serving):
+        origin = usage.origin and {
+            "dtype": dtype_name(usage.origin.dtype),
+            "max_norm": usage.origin.max_norm,
         }
-        optional = {"origin": origin, "has_source": algorithm.has_source}
-        return {"name": "frozen", "bits": algorithm.bits} | {name: value for name, value in optional.items() if value}
+        optional = {"origin": origin, "has_source": usage.has_source}
+        return {"name": "frozen", "bits": usage.bits} | {name: value for name, value in optional.items() if value}
+    is_built_in = BUILT_IN_RULES.get(usage.name) is usage.rule
     return {
-        "name": algorithm.name,
-        "rule": None
-        if BUILT_IN_RULES.get(algorithm.name) is algorithm.rule
-        else names.of(algorithm.rule, f"the row rule of {owner}"),
-        "options": dict(algorithm.options),
-        "hyperparameters": algorithm.hyper,
-        "slots": algorithm.slots,
-        "schedule": _schedule_to_json(algorithm.schedule, names, owner),
+        "name": usage.name,
+        "rule": None if is_built_in else names.of(usage.rule, f"the row rule of {owner}"),
+        "options": dict(usage.options),
+        "hyperparameters": usage.hyper,
+        "slots": usage.slots,
+        "schedule": _schedule_to_json(usage.schedule, names, owner),
     }
 
 
-def algorithm_from_json(data: JsonObject, things: Mapping[str, Any]) -> Usage:
+def usage_from_json(data: JsonObject, user_code: Mapping[str, Any]) -> Usage:
     if "bits" in data:
         if data["bits"] not in (0, 2, 4, 8):
             raise ValueError(f"no table has {data['bits']!r} bits")
@@ -128,34 +131,34 @@ def algorithm_from_json(data: JsonObject, things: Mapping[str, Any]) -> Usage:
         )
     return Algorithm(
         data["name"],
-        BUILT_IN_RULES[data["name"]] if data["rule"] is None else things[data["rule"]],
+        BUILT_IN_RULES[data["name"]] if data["rule"] is None else user_code[data["rule"]],
         tuple(data["options"].items()),
         tuple(data["hyperparameters"]),
         tuple(Slot(name, bool(wide)) for name, wide in data["slots"]),
         globally_decayed if data["options"].get("decay") == "global" else None,
-        _schedule_from_json(data["schedule"], things),
+        _schedule_from_json(data["schedule"], user_code),
     )
 
 
-def _schedule_to_json(schedule: Schedule | None, names: Names, owner: str) -> object:
+def _schedule_to_json(schedule: Schedule | None, names: CodeNames, owner: str) -> object:
     if isinstance(schedule, BuiltInSchedule):
         return dataclasses.asdict(schedule)
     return None if schedule is None else names.of(schedule, f"the schedule of {owner}")
 
 
-def _schedule_from_json(data: Json, things: Mapping[str, Any]) -> Schedule | None:
+def _schedule_from_json(data: Json, user_code: Mapping[str, Any]) -> Schedule | None:
     if isinstance(data, dict):
         return BuiltInSchedule(**data)
-    return None if data is None else things[data]
+    return None if data is None else user_code[data]
 
 
-def dense_usage_to_json(usage: DenseUsage, names: Names) -> JsonObject:
-    """Those that format 1 cannot hold have a `kind`."""
+def dense_usage_to_json(usage: DenseUsage, names: CodeNames) -> JsonObject:
+    """A usage that format 1 cannot hold gets the key "kind"."""
     owner = "the dense parameters"
     if usage == NOT_TRAINED:
         return {"kind": "not trained"}
     if not isinstance(usage, TensorAlgorithm):
-        return algorithm_to_json(usage, names, owner)
+        return usage_to_json(usage, names, owner)
     return {
         "kind": "whole tensor",
         "name": usage.name,
@@ -166,15 +169,15 @@ def dense_usage_to_json(usage: DenseUsage, names: Names) -> JsonObject:
     }
 
 
-def dense_usage_from_json(data: JsonObject, things: Mapping[str, Any]) -> DenseUsage:
+def dense_usage_from_json(data: JsonObject, user_code: Mapping[str, Any]) -> DenseUsage:
     if "kind" not in data:
-        return algorithm_from_json(data, things)
+        return usage_from_json(data, user_code)
     if data["kind"] == "not trained":
         return NOT_TRAINED
     return TensorAlgorithm(
         name=data["name"],
-        rule=things[data["rule"]],
+        rule=user_code[data["rule"]],
         hyper=tuple(data["hyperparameters"]),
-        schedule=_schedule_from_json(data["schedule"], things),
+        schedule=_schedule_from_json(data["schedule"], user_code),
         slots=tuple(TensorSlot(name, tuple(shape), dtype_named(dtype)) for name, shape, dtype in data["slots"]),
     )

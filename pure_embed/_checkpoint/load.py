@@ -1,4 +1,4 @@
-"""Rebuilds a nest from its description. Nothing in a file is run or imported, and no size in it is trusted."""
+"""Loads a checkpoint from its description. Nothing in a file is run or imported, and no size in it is trusted."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pure_embed_kernels.private_torch import pytree
 
 from .._base.overlapping_tensors import view_of
 from .._base.torch_modes import making_leaves
-from .._deltas.delta import OWN_RECORDS
+from .._deltas.delta import RECORD_CLASSES
 from .._dense.spec import DenseUsage, Leaf, Role, intern_dense
 from .._dense.state import Dense
 from .._tables.allocate import blank, link_keys, new_buffers
@@ -71,8 +71,8 @@ def load(
         reader = Reader(Path(path), file)
         places = checked_places(place, _table_names(reader), target)
         try:
-            things = json_settings.provided(reader.description["code"], provide or {}, path)
-            return _Builder(reader, target, mmap, things, places).build_all()
+            user_code = json_settings.provided(reader.description["code"], provide or {}, path)
+            return _Builder(reader, target, mmap, user_code, places).build_all()
         except json_settings.CannotLoad as error:
             raise ValueError(*error.args) from None
         except torch.OutOfMemoryError:
@@ -83,24 +83,28 @@ def load(
 
 
 def _table_names(reader: Reader) -> dict[str, None]:
-    steps = (name.split("/") for name in reader.header)
-    return dict.fromkeys(unquote(each[2]) for each in steps if each[1:2] == ["tables"] and len(each) > 2)
+    """Returns them in order, as the keys of a dict. A table's tensors are named `state/tables/table/...`."""
+    paths = (name.split("/") for name in reader.header)
+    return dict.fromkeys(unquote(path[2]) for path in paths if len(path) > 2 and path[1] == "tables")
 
 
 class _Builder:
+    """Builds the states, the other tensors and then the nest that a file describes."""
+
     def __init__(
-        self, reader: Reader, device: torch.device, mmap: bool, things: Mapping[str, object], places: Places
+        self, reader: Reader, device: torch.device, mmap: bool, user_code: Mapping[str, object], places: Places
     ) -> None:
         self.places = places
-        self.reader, self.device, self.mmap, self.things = reader, device, mmap, things
+        self.reader, self.device, self.mmap, self.user_code = reader, device, mmap, user_code
         self.stored: dict[str, Tensor] = {}
-        self.states: list[Any] = []
+        self.states: list[Embeddings | Dense] = []
         self.tensors: list[Tensor] = []
 
-    def build_all(self) -> Any:
+    def build_all(self) -> object:
         description = self.reader.description
-        for number, state in enumerate(description["states"]):
-            self.states.append((self._embeddings if "tables" in state else self._dense)(state, f"{number}/"))
+        for index, state in enumerate(description["states"]):
+            build_state = self._embeddings if "tables" in state else self._dense
+            self.states.append(build_state(state, f"{index}/"))
         for view in description["tensors"]:
             dtype = json_settings.dtype_named(view["dtype"])
             self.tensors.append(
@@ -111,31 +115,41 @@ class _Builder:
     def build(self, node: Json) -> Any:
         if not isinstance(node, dict):
             return node
-        ((kind, content),) = node.items()
-        if kind in ("state", "tensor"):
-            return (self.states if kind == "state" else self.tensors)[content]
-        if kind in ("dict", "OrderedDict"):
-            return (dict if kind == "dict" else OrderedDict)((self.build(k), self.build(v)) for k, v in content)
-        if kind == "sparse":
+        ((tag, content),) = node.items()
+        if tag == "state":
+            return self.states[content]
+        if tag == "tensor":
+            return self.tensors[content]
+        if tag in ("dict", "OrderedDict"):
+            items = [(self.build(key), self.build(value)) for key, value in content]
+            return dict(items) if tag == "dict" else OrderedDict(items)
+        if tag == "sparse":
             return sparse_tensors.checked_sparse(**self.build(content)).to(self.device)
-        if kind in OWN_RECORDS:
-            self.reader.verify_all()  # mapped tensors too
-            return OWN_RECORDS[kind](**{name: self.build(child) for name, child in content.items()})
-        if kind == "record":
-            cls: Any = TrainState if content[0] is None else self.things[content[0]]
-            fields = {name: self.build(child) for name, child in content[1].items()}
-            if not issubclass(cls, tuple):
-                return new_record(cls, fields)
-            named_tuple: Any = cls
-            items = named_tuple._make([fields.pop(name) for name in named_tuple._fields])
-            return with_attributes(items, fields)
-        return (
-            complex(*content) if kind == "complex" else {"list": list, "tuple": tuple}[kind](map(self.build, content))
-        )
+        if tag in RECORD_CLASSES:
+            self.reader.verify_all()  # a delta's tensors are checked even if they are mapped
+            return RECORD_CLASSES[tag](**self._fields(content))
+        if tag == "record":
+            return self._record(class_name=content[0], stored_fields=content[1])
+        if tag == "complex":
+            return complex(*content)
+        return {"list": list, "tuple": tuple}[tag](map(self.build, content))
+
+    def _fields(self, stored_fields: JsonObject) -> dict[str, object]:
+        return {name: self.build(child) for name, child in stored_fields.items()}
+
+    def _record(self, class_name: str | None, stored_fields: JsonObject) -> object:
+        """Builds a dataclass or a named tuple."""
+        cls: Any = TrainState if class_name is None else self.user_code[class_name]
+        fields = self._fields(stored_fields)
+        if not issubclass(cls, tuple):
+            return new_record(cls, fields)
+        named_tuple: Any = cls
+        items = named_tuple._make([fields.pop(name) for name in named_tuple._fields])
+        return with_attributes(items, fields)
 
     def _stored(self, name: str) -> Tensor:
         if name not in self.stored:
-            dtype, shape = self.reader.form(name)
+            dtype, shape = self.reader.dtype_and_shape(name)
             mapped = self.reader.map([name], torch.empty(shape, dtype=dtype, device=_META)) if self.mmap else None
             self.stored[name] = (
                 self.reader.read_into(name, allocate(shape, dtype, self.device)) if mapped is None else mapped
@@ -147,34 +161,36 @@ class _Builder:
 
     def _embeddings(self, data: JsonObject, prefix: str) -> Embeddings:
         tables = {name: json_settings.table_from_json(each) for name, each in data["tables"].items()}
-        algorithms = {
-            name: json_settings.algorithm_from_json(each["optimizer"], self.things)
+        usages = {
+            name: json_settings.usage_from_json(each["optimizer"], self.user_code)
             for name, each in data["tables"].items()
         }
         features = {name: Feature(**each) for name, each in data["features"].items()}
-        members = self.reader.form(prefix + "step")[1]
-        # A file lacks the spare rows between keyed tables, so each that is mapped gets buffers of its own.
-        alone = {name: name for name, table in tables.items() if table.keyed and self.mmap and not members}
-        spec = intern(tables, features, kept_apart(tables, algorithms, {**alone, **self.places}))
+        stack_shape = self.reader.shape(prefix + "step")
+        # A file lacks the spare rows between keyed tables, so a mapped one cannot share its buffers.
+        alone = {name: name for name, table in tables.items() if table.keyed and self.mmap and not stack_shape}
+        spec = intern(tables, features, kept_apart(tables, usages, {**alone, **self.places}))
         # The file must really hold the tables before memory is set aside for them.
         occupied = {name: self._occupancy(prefix, name) for name in spec.key_counts_at}
-        outline = blank(spec, _META, members, occupied=occupied)
-        expected = tensor_names.buffer_parts(outline, occupied)
-        for name, view in (item for views in expected for item in views.items()):
-            self.reader.expect(prefix + name, view)
+        on_meta = blank(spec, _META, stack_shape, occupied=occupied)
+        expected = tensor_names.buffer_tensors(on_meta, occupied)
+        for views in expected:
+            for name, view in views.items():
+                self.reader.expect(prefix + name, view)
         names = [[prefix + name for name in views] for views in expected]
         buffers: list[Tensor] = []
         mapped: list[bool] = []
         for group in spec.groups:
-            maps = None if members else self._mapped(group, names[group.buffers], outline._buffers[group.buffers])
-            buffers += maps or new_buffers(spec, self.device, members, occupied, self.places, groups=[group])
-            mapped += [maps is not None and kind != KEYS for kind in group.buffer_names]
-        emb = blank(spec, self.device, members, tuple(buffers))
-        self._fill(prefix, tensor_names.small_parts(emb))
+            like = on_meta._buffers[group.buffers]
+            maps = None if stack_shape else self._mapped(group, names[group.buffers], like)
+            buffers += maps or new_buffers(spec, self.device, stack_shape, occupied, self.places, groups=[group])
+            mapped += [maps is not None and buffer_name != KEYS for buffer_name in group.buffer_names]
+        emb = blank(spec, self.device, stack_shape, tuple(buffers))
+        self._fill(prefix, tensor_names.counter_and_hyper_tensors(emb))
         self._fill_first_values(prefix, emb)
         if emb._occupancies() != occupied:
             raise ValueError("a keyed table's key counts do not fit its keys")
-        for views, is_mapped in zip(tensor_names.buffer_parts(emb, occupied), mapped, strict=True):
+        for views, is_mapped in zip(tensor_names.buffer_tensors(emb, occupied), mapped, strict=True):
             if not is_mapped:
                 self._fill(prefix, views)
             self.stored |= {prefix + name: view for name, view in views.items()}
@@ -182,61 +198,56 @@ class _Builder:
         return emb
 
     def _occupancy(self, prefix: str, table: str) -> Occupancy:
-        name = prefix + tensor_names.name_of("tables", table, "census")
-        key_counts = self.reader.read_into(
-            name, torch.empty(self.reader.form(name)[1], dtype=torch.int64, device="cpu")
-        )
-        capacity, stored = (
-            int(key_counts[..., CAPACITY].max()),
-            self.reader.form(prefix + tensor_names.name_of("tables", table, *KEYS))[1][-1],
-        )
+        name = prefix + tensor_names.name_of("tables", table, "census")  # the format's name for the key counts
+        key_counts = self.reader.read_into(name, torch.empty(self.reader.shape(name), dtype=torch.int64, device="cpu"))
+        capacity = int(key_counts[..., CAPACITY].max())
+        stored = self.reader.shape(prefix + tensor_names.name_of("tables", table, *KEYS))[-1]
         if not stored <= capacity <= MAX_CAPACITY:
             raise ValueError(f"table {table!r} has {stored} keys in a capacity of {capacity}")
         return Occupancy(capacity, stored)
 
     def _mapped(self, group: TableGroup, names: list[list[str]], like: Sequence[Tensor]) -> list[Tensor] | None:
+        """Returns a group's buffers as maps of the file, or None if they must be read."""
         if not self.mmap or group.layout.tables[0].name in self.places:
             return None
-        if group.layout.keying and os.name != "posix":  # where no file can be mapped over a part of other memory
+        if group.layout.keying and os.name != "posix":  # only POSIX can map a file over part of other memory
             return None
-        if group.layout.keying:  # whose index is made anew, in memory
+        if group.layout.keying:  # the last buffer is the key index, which is rebuilt in memory
             rows = [self.reader.map_with_zeros(name, each) for (name,), each in zip(names[:-1], like, strict=False)]
             return [*rows, torch.zeros_like(like[-1], device=self.device)]
         maps = [self.reader.map(*pair) for pair in zip(names, like, strict=True)]
         return None if any(each is None for each in maps) else maps  # type: ignore[return-value]
 
     def _fill_first_values(self, prefix: str, emb: Embeddings) -> None:
-        for table, (name, view) in zip(
-            emb._spec.tables.values(), tensor_names.first_value_parts(emb).items(), strict=True
-        ):
+        """Version 0.1 did not store how a table's rows start, so for its files that takes the default."""
+        views = tensor_names.first_value_tensors(emb)
+        for table, (name, view) in zip(emb._spec.tables.values(), views.items(), strict=True):
             if prefix + name in self.reader.header:
                 self.reader.read_into(prefix + name, view)
             else:
                 view.copy_(view.new_tensor([init_scale_of(table), 0]))
 
     def _dense(self, data: JsonObject, prefix: str) -> Dense:
-        skeleton = self.build(data["structure"])
+        structure = self.build(data["structure"])
         optimizers = data["optimizers"] if "optimizers" in data else [data["optimizer"]]
-        usages = tuple(json_settings.dense_usage_from_json(each, self.things) for each in optimizers)
+        usages = tuple(json_settings.dense_usage_from_json(each, self.user_code) for each in optimizers)
         roles = _checked_roles(data["roles"], usages) if "roles" in data else None
-        named = zip(pytree.tree_leaves_with_path(skeleton), data["leaves"], strict=True)
+        named = zip(pytree.tree_leaves_with_path(structure), data["leaves"], strict=True)
         leaves = (
-            Leaf(f"params{pytree.keystr(p)}", tuple(x["shape"]), json_settings.dtype_named(x["dtype"]))
-            for (p, _), x in named
+            Leaf(f"params{pytree.keystr(path)}", tuple(leaf["shape"]), json_settings.dtype_named(leaf["dtype"]))
+            for (path, _), leaf in named
         )
-        spec = intern_dense(skeleton, tuple(leaves), usages, roles)
-        members = self.reader.form(prefix + "step")[1]
+        spec = intern_dense(structure, tuple(leaves), usages, roles)
+        stack_shape = self.reader.shape(prefix + "step")
         hyper = []
         for name in spec.hyper:
-            shape, is_complex = (
-                self.reader.form(prefix + tensor_names.name_of("hyper", name))[1],
-                name in data["complex"],
-            )
+            shape = self.reader.shape(prefix + tensor_names.name_of("hyper", name))
+            is_complex = name in data["complex"]
             dtype = torch.complex128 if is_complex else torch.float64
             hyper.append(torch.empty(shape[:-1] if is_complex else shape, dtype=dtype, device=self.device))
-        step = torch.empty(members, dtype=torch.int64, device=self.device)
-        state = Dense(spec, spec.new_buffers(self.device, members), tuple(hyper), step)
-        self._fill(prefix, tensor_names.dense_parts(state))
+        step = torch.empty(stack_shape, dtype=torch.int64, device=self.device)
+        state = Dense(spec, spec.new_buffers(self.device, stack_shape), tuple(hyper), step)
+        self._fill(prefix, tensor_names.dense_tensors(state))
         return state
 
 

@@ -14,18 +14,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-_NAME_KEPT = 32  # characters of a name in that of its partial file, which must stay under 255 bytes
+_MAX_STEM_LENGTH = 32  # characters, because the name of a partial file must stay under 255 bytes
 
 if sys.platform == "win32":
 
     def _lock(file: BinaryIO, held: contextlib.ExitStack) -> None:
-        """Windows removes no file that is open."""
+        """Windows needs no lock, because it removes no file that is open."""
 
 else:
     import fcntl
 
     def _lock(file: BinaryIO, held: contextlib.ExitStack) -> None:
-        """It raises if another save has the lock, which lasts until `held` closes or its process ends."""
+        """Raises if another save has the lock. A lock lasts until `held` closes or its process ends."""
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         held.callback(os.close, os.dup(file.fileno()))
 
@@ -61,6 +61,7 @@ def _replace_through(partial: Path, target: Path, fill: Callable[[BinaryIO], Non
 
 
 def _claim(file: BinaryIO, held: contextlib.ExitStack) -> bool:
+    """Locks a new partial file. Returns False if another save has locked it first, to remove it."""
     try:
         _lock(file, held)
     except OSError as error:  # where there are no locks, no other save removes the file either
@@ -69,13 +70,13 @@ def _claim(file: BinaryIO, held: contextlib.ExitStack) -> bool:
 
 
 def _stem_of_partial_files(name: str) -> str:
-    if len(name) <= _NAME_KEPT:
+    if len(name) <= _MAX_STEM_LENGTH:
         return f".{name}"
-    return f".{name[:_NAME_KEPT]}{zlib.crc32(os.fsencode(name)):08x}"
+    return f".{name[:_MAX_STEM_LENGTH]}{zlib.crc32(os.fsencode(name)):08x}"
 
 
 def _remove_if_abandoned(partial: Path) -> None:
-    """A save that is killed leaves its partial file, and loses its lock."""
+    """Removes a partial file unless it is locked. A save that is killed leaves its file, and loses its lock."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as held:
         with open(partial, "r+b") as file:
             _lock(file, held)
@@ -83,7 +84,7 @@ def _remove_if_abandoned(partial: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """Makes it and its parents so that they survive a power cut."""
+    """Makes a folder and its parents, so that they survive a power cut."""
     missing = [each for each in (folder, *folder.parents) if not each.is_dir()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in missing:
@@ -91,7 +92,7 @@ def make_folder(folder: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    """A new name is on the disk only once its folder is. Some systems cannot open or sync a folder."""
+    """A new name is on the disk only once its folder is synced. Some systems cannot open or sync a folder."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:

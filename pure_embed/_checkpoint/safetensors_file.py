@@ -1,7 +1,8 @@
 """Streams tensors to and from a safetensors file.
 
-The safetensors library checks the files that we read. It would hold a second copy of a table that is strided, or on a
-GPU, and maps a file to copy from it, so the bytes themselves move here, a chunk at a time.
+The safetensors library only checks the files that are read. To write, it would hold a second copy of a table that is
+strided or on a GPU, and to read, it maps the file and copies from that. So this module moves the bytes, a chunk at a
+time.
 """
 
 from __future__ import annotations
@@ -32,20 +33,30 @@ JsonObject: TypeAlias = dict[str, Json]
 
 _NEWEST_FORMAT = 4
 _CHECKSUMS = "pure_embed_checksums"
-_DESCRIPTION = "description"  # the name of a tensor with its text, where that does not fit the header
+_DESCRIPTION = "description"  # names the tensor that holds a description too long for the header
 _CHUNK_BYTES = 8 << 20
 _ALIGNMENT = 64
 _COPY_ON_WRITE = {"flags": PRIVATE_MAP} if os.name == "posix" else {"access": mmap.ACCESS_COPY}
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
 _MAX_DESCRIPTION_BYTES = 2_000_000_000
 _DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class Entry(NamedTuple):
+    """A tensor to be written."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     pieces: Iterable[Tensor]  # its elements, in order
@@ -56,11 +67,13 @@ class Entry(NamedTuple):
 
 
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:
-    """Views that cover the tensor in order. Those of a stack's table, whose members lie apart, are contiguous."""
+    """Yields views that cover the tensor in order. A large table of a stack is split into its contiguous members."""
     if tensor.is_contiguous():
-        yield from tensor.view(-1).split(_CHUNK_BYTES // tensor.itemsize) if tensor.numel() else ()
+        if tensor.numel():
+            yield from tensor.view(-1).split(_CHUNK_BYTES // tensor.itemsize)
     elif tensor.dim() > 1 and tensor.nbytes > _CHUNK_BYTES:
-        yield from (chunk for part in tensor for chunk in _chunks(part))
+        for piece in tensor:
+            yield from _chunks(piece)
     else:
         yield tensor
 
@@ -71,22 +84,22 @@ def write(path: Path, entries: dict[str, Entry], description: Json, version: int
     if len(text) > _MAX_DESCRIPTION_BYTES:
         raise ValueError(f"The Python values to save take {len(text):,} bytes, over {_MAX_DESCRIPTION_BYTES:,}.")
     metadata = {"pure_embed_format": str(version), "pure_embed": text}
-    index = _index(entries)
-    size = len(_header(metadata, index, [0] * len(index)))
+    directory = _directory(entries)
+    size = len(_header(metadata, directory, [0] * len(directory)))
     if size > _MAX_HEADER_BYTES:
         padded = torch.frombuffer(bytearray(text + " " * (-len(text) % 16), "ascii"), dtype=torch.uint8)
         entries = entries | {_DESCRIPTION: Entry(torch.uint8, (len(padded),), [padded])}
         metadata = {"pure_embed_format": str(max(version, 4)), "pure_embed": "null"}
-        index = _index(entries)
-        size = len(_header(metadata, index, [0] * len(index)))
+        directory = _directory(entries)
+        size = len(_header(metadata, directory, [0] * len(directory)))
     if size > _MAX_HEADER_BYTES:
         raise ValueError(f"The names of the tensors to save take {size:,} bytes, over {_MAX_HEADER_BYTES:,}.")
 
     def fill(file: BinaryIO) -> None:
         file.seek(size)
-        checksums = [_write_entry(file, entries[name]) for name in index]
+        checksums = [_write_entry(file, entries[name]) for name in directory]
         file.seek(0)
-        file.write(_header(metadata, index, checksums))
+        file.write(_header(metadata, directory, checksums))
 
     require_regular(path, "saved to")
     try:
@@ -97,29 +110,34 @@ def write(path: Path, entries: dict[str, Entry], description: Json, version: int
         ) from error
 
 
-def _index(entries: dict[str, Entry]) -> JsonObject:
-    """The widest elements come first, which keeps every tensor aligned with no gaps. Else the order stays."""
-    index = {}
+def _directory(entries: dict[str, Entry]) -> JsonObject:
+    """Returns each tensor's entry in the header, in the order of the file.
+
+    The widest elements come first, which aligns every tensor without gaps. Otherwise the order stays as it is.
+    """
+    directory = {}
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: -_alignment(item[1])):
-        offsets = [end, end := end + entry.size]
-        index[name] = {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
-    return index
+        offsets = [end, end + entry.size]
+        end += entry.size
+        directory[name] = {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+    return directory
 
 
-def _header(metadata: dict[str, str], index: JsonObject, checksums: list[int]) -> bytes:
-    """Its length does not depend on the checksums."""
-    listed = " ".join(f"{each:08x}" for each in (_header_checksum(metadata, index), *checksums))
-    text = json.dumps({"__metadata__": metadata | {_CHECKSUMS: listed}, **index}, separators=(",", ":")).encode()
+def _header(metadata: dict[str, str], directory: JsonObject, checksums: list[int]) -> bytes:
+    """Returns the header. Its length does not depend on the checksums, so it can be written last."""
+    listed = " ".join(f"{each:08x}" for each in (_header_checksum(metadata, directory), *checksums))
+    text = json.dumps({"__metadata__": metadata | {_CHECKSUMS: listed}, **directory}, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % _ALIGNMENT)
     return len(text).to_bytes(8, "little") + text
 
 
-def _header_checksum(metadata: dict[str, str], index: JsonObject) -> int:
-    return crc32(json.dumps([metadata, index], separators=(",", ":"), sort_keys=True).encode())
+def _header_checksum(metadata: dict[str, str], directory: JsonObject) -> int:
+    return crc32(json.dumps([metadata, directory], separators=(",", ":"), sort_keys=True).encode())
 
 
 def _write_entry(file: BinaryIO, entry: Entry) -> int:
+    """Writes a tensor, and returns its checksum."""
     checksum = 0
     for chunk in (chunk for piece in entry.pieces for chunk in _chunks(piece)):
         # With a copy, the checksum is of what is written, even if another thread is changing the tensor.
@@ -137,7 +155,7 @@ def require_regular(path: Path, action: str) -> None:
 
 
 def _memory_of(tensor: Tensor) -> ctypes.Array[ctypes.c_char]:
-    """Takes a contiguous tensor on the CPU. If NumPy saw a leaf's memory, no update could ever take that."""
+    """Returns the bytes of a contiguous CPU tensor. After `.numpy()`, no update could ever take over that memory."""
     memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     memory.owner = tensor
     return memory
@@ -149,17 +167,21 @@ def _alignment(entry: Entry) -> int:
 
 
 class Reader:
+    """Reads or maps the tensors of an open file, and compares what it reads with the checksums."""
+
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.file = file
         self.mapped: Tensor | None = None
-        size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+        size = os.fstat(file.fileno()).st_size
+        length = int.from_bytes(file.read(8), "little")
         text = file.read(min(length, _MAX_HEADER_BYTES))
         if size > 8 and not (text.startswith(b"{") and length <= _MAX_HEADER_BYTES):
             raise ValueError(f"{path} is not a pure_embed checkpoint: it is not a safetensors file.")
         if size <= 8 or len(text) < length:
             raise ValueError(f"{path} is truncated: its {size:,} bytes end inside the header.")
         try:
-            self.header, self.start = json.loads(text), 8 + length
+            self.header = json.loads(text)
+            self.start = 8 + length
             metadata = self.header.pop("__metadata__", None) or {}
             needed = self.start + max((each["data_offsets"][1] for each in self.header.values()), default=0)
             if size >= needed:
@@ -191,22 +213,20 @@ class Reader:
 
     def _long_description(self, path: Path) -> Json:
         try:
-            text = self.read_into(
-                _DESCRIPTION, torch.empty(self.form(_DESCRIPTION)[1], dtype=torch.uint8, device="cpu")
-            )
+            text = self.read_into(_DESCRIPTION, torch.empty(self.shape(_DESCRIPTION), dtype=torch.uint8, device="cpu"))
             return json.loads(text.numpy().tobytes())
         except (ValueError, KeyError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
 
     def _checksums(self, path: Path, metadata: dict[str, str]) -> dict[str, str]:
-        """Version 0.1 wrote none, and nothing else into the metadata."""
+        """Checks the header, and returns the checksum of each tensor. Version 0.1 wrote none, and no other metadata."""
         listed = metadata.pop(_CHECKSUMS, None)
         if listed is None and len(metadata) == 2 and metadata["pure_embed_format"] == "1":
             return {}
-        own, *others = str(listed).split(" ")
-        if own != f"{_header_checksum(metadata, self.header):08x}" or len(others) != len(self.header):
+        of_header, *of_tensors = str(listed).split(" ")
+        if of_header != f"{_header_checksum(metadata, self.header):08x}" or len(of_tensors) != len(self.header):
             raise ValueError(f"{path} is damaged: its header does not match its checksum.")
-        return dict(zip(self.header, others, strict=True))
+        return dict(zip(self.header, of_tensors, strict=True))
 
     def _verify(self, name: str, checksum: int) -> None:
         if name in self.unverified and self.unverified.pop(name) != f"{checksum:08x}":
@@ -221,12 +241,16 @@ class Reader:
                 checksum = crc32(self.file.read(min(_CHUNK_BYTES, end - done)), checksum)
             self._verify(name, checksum)
 
-    def form(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
+    def dtype_and_shape(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
         return _DTYPES[self.header[name]["dtype"]], tuple(self.header[name]["shape"])
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        _, shape = self.dtype_and_shape(name)
+        return shape
+
     def expect(self, name: str, like: Tensor) -> None:
-        if self.form(name) != (like.dtype, like.shape):
-            raise ValueError(f"tensor {name!r} is {self.form(name)}, not {like.dtype} {list(like.shape)}")
+        if self.dtype_and_shape(name) != (like.dtype, like.shape):
+            raise ValueError(f"tensor {name!r} is {self.dtype_and_shape(name)}, not {like.dtype} {list(like.shape)}")
 
     def read_into(self, name: str, out: Tensor) -> Tensor:
         self.expect(name, out)
@@ -245,7 +269,7 @@ class Reader:
         return out
 
     def map(self, names: list[str], like: Tensor) -> Tensor | None:
-        """The named tensors as one like `like`, in a private map of the file. None unless they lie end to end."""
+        """Maps the named tensors privately, as one tensor like `like`. Returns None unless they lie end to end."""
         spans = [self.header[name]["data_offsets"] for name in names]
         if any(before[1] != after[0] for before, after in itertools.pairwise(spans)):
             return None
@@ -258,9 +282,9 @@ class Reader:
         first, end = (self.start + offset for offset in self.header[name]["data_offsets"])
         skipped = first % mmap.PAGESIZE
         memory = torch.frombuffer(mmap.mmap(-1, skipped + like.nbytes + 1, PRIVATE_MAP), dtype=torch.uint8)
-        # The last page also holds what follows in the file, so our part of it is read.
-        mapped = (skipped + end - first) // mmap.PAGESIZE * mmap.PAGESIZE
-        map_over(memory[:mapped], self.file.fileno(), first - skipped)
-        self.file.seek(first - skipped + mapped)
-        self.file.readinto(memory[mapped : skipped + end - first].numpy())  # type: ignore[attr-defined]
+        # The last page also holds what follows in the file, so that page is read and not mapped.
+        mapped_bytes = (skipped + end - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        map_over(memory[:mapped_bytes], self.file.fileno(), first - skipped)
+        self.file.seek(first - skipped + mapped_bytes)
+        self.file.readinto(memory[mapped_bytes : skipped + end - first].numpy())  # type: ignore[attr-defined]
         return view_of(memory, skipped, like.dtype, like.shape, like.stride())

@@ -1,10 +1,11 @@
-"""Describes a nest in JSON, and gathers its tensors."""
+"""Saves a checkpoint: describes a nest in JSON, gathers its tensors, and writes both to one file."""
 
 from __future__ import annotations
 
 import bisect
 import os
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,31 +50,35 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"save takes the state and then a path, not {described(path)}.")
     writer = _Writer()
     tree = writer.describe(state, "state", 0)
-    views = writer.place_tensors()
+    views = writer.describe_tensors()
     description = {"tree": tree, "states": writer.states, "tensors": views, "code": writer.names.wanted}
     safetensors_file.write(Path(path), writer.entries, description, writer.format)
-    raise_reported(wait=False)  # saving has waited for the device. The file is whole, whatever that has reported
+    # Saving has waited for the device, so its errors have arrived. The file is complete even if this raises.
+    raise_reported(wait=False)
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.names = json_settings.Names()
+        self.names = json_settings.CodeNames()
         self.entries: dict[str, safetensors_file.Entry] = {}
-        self.states: list[Any] = []
+        self.states: list[JsonObject] = []
         self.tensors: list[Tensor] = []  # those outside any state
-        self.owners: dict[str, Tensor] = {}  # parts of states, which those may be views of
-        self.format = 1  # the oldest that can hold all so far
-        self.seen: dict[int, Any] = {}
+        self.state_tensors: dict[str, Tensor] = {}  # by their names in the file
+        self.format = 1  # the oldest format that can hold all that has been described
+        self.seen: dict[int, Json] = {}  # by `id`, so that each state and tensor is stored once
 
     def describe(self, value: Any, path: str, depth: int) -> Json:
         check_depth(path, depth)
 
-        def children(items: Any, form: str) -> list[Json]:
-            return [self.describe(child, path + form.format(key), depth + 1) for key, child in items]
+        def children(items: Iterable[tuple[object, object]], template: str) -> list[Json]:
+            return [self.describe(child, path + template.format(key), depth + 1) for key, child in items]
 
         if isinstance(value, Tensor | Embeddings | Dense):
             if id(value) not in self.seen:
-                self.seen[id(value)] = self._add(value, path, depth)
+                if isinstance(value, Tensor):
+                    self.seen[id(value)] = self._add_tensor(value, path, depth)
+                else:
+                    self.seen[id(value)] = self._add_state(value, path, depth)
             return self.seen[id(value)]
         if isinstance(value, np.number | np.bool_):
             value = value.item()
@@ -94,43 +99,39 @@ class _Writer:
             fields = fields_of(value) if is_record(value) else value._asdict() | attributes_of(value)
             if type(value) is TrainState and value.extra is None:
                 del fields["extra"]
-            kind = None if type(value) is TrainState else self.names.of(type(value), f"the class of {path}")
-            return {"record": [kind, dict(zip(fields, children(fields.items(), ".{}"), strict=True))]}
+            class_name = None if type(value) is TrainState else self.names.of(type(value), f"the class of {path}")
+            return {"record": [class_name, dict(zip(fields, children(fields.items(), ".{}"), strict=True))]}
         raise TypeError(f"{path} is {described(value)}, which a checkpoint cannot hold.")
 
-    def _add(self, value: Tensor | Embeddings | Dense, path: str, depth: int) -> Json:
-        if isinstance(value, Tensor):
-            is_sparse = value.layout in sparse_tensors.LAYOUTS.values()
-            if (
-                (value.layout != torch.strided and not is_sparse)
-                or value.is_nested
-                or value.is_quantized
-                or value.is_meta
-            ):
-                raise TypeError(f"{path} is not a plain dense or sparse tensor, which is all that a checkpoint holds.")
-            if is_sparse:
-                self.format = max(self.format, 4)
-                return {"sparse": self.describe(sparse_tensors.fields_of_sparse(value, path), path, depth + 1)}
-            self.tensors.append(held_still(value).resolve_conj().resolve_neg())
-            return {"tensor": len(self.tensors) - 1}
+    def _add_tensor(self, tensor: Tensor, path: str, depth: int) -> Json:
+        is_sparse = tensor.layout in sparse_tensors.LAYOUTS.values()
+        has_known_layout = is_sparse or tensor.layout == torch.strided
+        if not has_known_layout or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+            raise TypeError(f"{path} is not a plain dense or sparse tensor, which is all that a checkpoint holds.")
+        if is_sparse:
+            self.format = max(self.format, 4)
+            return {"sparse": self.describe(sparse_tensors.fields_of_sparse(tensor, path), path, depth + 1)}
+        self.tensors.append(held_still(tensor).resolve_conj().resolve_neg())
+        return {"tensor": len(self.tensors) - 1}
+
+    def _add_state(self, value: Embeddings | Dense, path: str, depth: int) -> Json:
         state = pytree.tree_map(held_still, embeddings_of(value) if isinstance(value, Embeddings) else value)
         if isinstance(state, Embeddings):
-            description, found = (
-                self._embeddings(state),
-                tensor_names.small_parts(state) | tensor_names.first_value_parts(state),
-            )
-            found |= tensor_names.in_file_order(state)
+            description = self._embeddings(state)
+            tensors = tensor_names.counter_and_hyper_tensors(state)
+            tensors |= tensor_names.first_value_tensors(state)
+            tensors |= tensor_names.in_file_order(state)
         else:
-            description, found = self._dense(state, path, depth), tensor_names.dense_parts(state)
-        for name, tensor in found.items():
+            description = self._dense(state, path, depth)
+            tensors = tensor_names.dense_tensors(state)
+        index = len(self.states)
+        for name, tensor in tensors.items():
             if tensor.dtype not in safetensors_file.DTYPE_NAMES:
                 raise TypeError(f"{path} has a leaf of {tensor.dtype}, which a checkpoint cannot hold.")
-            self.owners[f"{len(self.states)}/{name}"] = tensor
-            self.entries[f"{len(self.states)}/{name}"] = safetensors_file.Entry(
-                tensor.dtype, tuple(tensor.shape), [tensor]
-            )
+            self.state_tensors[f"{index}/{name}"] = tensor
+            self.entries[f"{index}/{name}"] = safetensors_file.Entry(tensor.dtype, tuple(tensor.shape), [tensor])
         self.states.append(description)
-        return {"state": len(self.states) - 1}
+        return {"state": index}
 
     def _embeddings(self, emb: Embeddings) -> JsonObject:
         spec = emb._spec
@@ -138,12 +139,13 @@ class _Writer:
         if any(map(json_settings.needs_format_2, spec.tables.values())):
             self.format = max(self.format, 2)
         optimizers = {
-            name: json_settings.algorithm_to_json(m, self.names, f"table {name!r}") for name, m in spec.usages.items()
+            name: json_settings.usage_to_json(usage, self.names, f"table {name!r}")
+            for name, usage in spec.usages.items()
         }
         return {
             "tables": {
-                name: json_settings.table_to_json(t) | {"optimizer": optimizers[name]}
-                for name, t in spec.tables.items()
+                name: json_settings.table_to_json(table) | {"optimizer": optimizers[name]}
+                for name, table in spec.tables.items()
             },
             "features": {name: self._feature(each) for name, each in spec.features.items()},
         }
@@ -172,31 +174,43 @@ class _Writer:
         self.format = max(self.format, 2)
         return description | {"optimizers": optimizers, "roles": spec.roles}
 
-    def place_tensors(self) -> list[JsonObject]:
-        """Each tensor as a view: of a part of a state, or of bytes stored for it and those that it overlaps."""
-        copies = compacted(self.tensors, self.owners.values())
+    def describe_tensors(self) -> list[JsonObject]:
+        """Describes each tensor outside the states as a view of one that is stored.
+
+        That is a state's tensor if it lies in one, or else raw bytes, which it shares with the tensors it overlaps.
+        """
+        copies = compacted(self.tensors, self.state_tensors.values())
         self.tensors = [copies.get(id(tensor), tensor) for tensor in self.tensors]
-        owners = sorted(
-            (str(x.device), *extent(x), name) for name, x in self.owners.items() if x.numel() and x.is_contiguous()
+        locations = self._locations_in_states()
+        for index, region in enumerate(regions(tensor for tensor in self.tensors if id(tensor) not in locations)):
+            size = region.end - region.start
+            padding = torch.zeros(-size % 16, dtype=torch.uint8, device=region.tensors[0].device)
+            name = f"bytes/{index}"
+            pieces = [*region.pieces(), padding]
+            self.entries[name] = safetensors_file.Entry(torch.uint8, (size + len(padding),), pieces)
+            locations |= {id(tensor): (name, tensor.data_ptr() - region.start) for tensor in region.tensors}
+        views: list[JsonObject] = []
+        for tensor in self.tensors:
+            name, offset = locations[id(tensor)]
+            dtype = json_settings.dtype_name(tensor.dtype)
+            views.append(
+                {"of": name, "offset": offset, "dtype": dtype, "shape": tensor.shape, "strides": tensor.stride()}
+            )
+        return views
+
+    def _locations_in_states(self) -> dict[int, tuple[str, int]]:
+        """For each tensor that lies in a state's tensor, returns by `id` that one's name and the offset in bytes."""
+        bases = sorted(
+            (str(tensor.device), *extent(tensor), name)
+            for name, tensor in self.state_tensors.items()
+            if tensor.numel() and tensor.is_contiguous()
         )
-        places: dict[int, tuple[str, int]] = {}
+        locations = {}
         for tensor in self.tensors:
             start, end = extent(tensor)
-            at = bisect.bisect(owners, (str(tensor.device), start + 1)) - 1
-            if tensor.numel() and at >= 0 and owners[at][0] == str(tensor.device) and end <= owners[at][2]:
-                places[id(tensor)] = owners[at][3], start - owners[at][1]
-        for number, region in enumerate(regions(x for x in self.tensors if id(x) not in places)):
-            size, first = region.end - region.start, region.tensors[0]
-            padding = torch.zeros(-size % 16, dtype=torch.uint8, device=first.device)
-            name = f"bytes/{number}"
-            self.entries[name] = safetensors_file.Entry(
-                torch.uint8, (size + len(padding),), [*region.pieces(), padding]
-            )
-            places |= {id(tensor): (name, tensor.data_ptr() - region.start) for tensor in region.tensors}
-        forms = [
-            {"dtype": json_settings.dtype_name(x.dtype), "shape": x.shape, "strides": x.stride()} for x in self.tensors
-        ]
-        return [
-            {"of": places[id(x)][0], "offset": places[id(x)][1], **form}
-            for x, form in zip(self.tensors, forms, strict=True)
-        ]
+            index = bisect.bisect(bases, (str(tensor.device), start + 1)) - 1  # the last that starts no later
+            if tensor.numel() and index >= 0:
+                base_device, base_start, base_end, name = bases[index]
+                if base_device == str(tensor.device) and end <= base_end:
+                    locations[id(tensor)] = name, start - base_start
+        return locations

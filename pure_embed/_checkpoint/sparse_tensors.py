@@ -1,4 +1,4 @@
-"""Sparse tensors as dense ones, and back. torch trusts a sparse tensor's indices, so a file's are checked."""
+"""Stores sparse tensors as dense ones. torch trusts a sparse tensor's indices, so those in a file are checked."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def fields_of_sparse(tensor: Tensor, path: str) -> dict[str, Any]:
 
 
 def checked_sparse(layout: str, shape: list[int], indices: Sequence[Tensor], values: Tensor, coalesced: bool) -> Tensor:
-    """The result is on the CPU, where a bad index raises an error. It has copies, as a mapped file could yet change."""
+    """Builds the tensor on the CPU, where a bad index raises. It copies, as a mapped file could change later."""
     if not all(each.is_contiguous() for each in (*indices, values)):
         raise ValueError("the parts of a sparse tensor are not contiguous")
     *indices, values = (each.to("cpu", copy=True) for each in (*indices, values))

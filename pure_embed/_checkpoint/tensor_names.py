@@ -1,4 +1,4 @@
-"""A state's tensors under names that say nothing of how it shares buffers."""
+"""Names a state's tensors for a file. The names do not depend on which tables share a buffer."""
 
 from __future__ import annotations
 
@@ -20,40 +20,44 @@ from .._tables.spec import intern
 from .._tables.state import Embeddings
 
 
-def name_of(*steps: object) -> str:
-    return "/".join(quote(str(step), safe="", errors="backslashreplace") for step in steps)
+def name_of(*components: object) -> str:
+    return "/".join(quote(str(component), safe="", errors="backslashreplace") for component in components)
 
 
-def buffer_parts(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> list[dict[str, Tensor]]:
-    """For each buffer, views of its tables in order. Only the weights and wide slots keep an axis for the columns."""
+def buffer_tensors(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> list[dict[str, Tensor]]:
+    """Returns views of each buffer's tables, in order. Only weights and wide slots keep an axis for the columns."""
     views = table_views(emb._spec, emb._buffers, occupied)
     found = []
     for group in emb._spec.groups:
         names = [table.name for table in group.layout.tables]
-        for kind, wide in zip(group.buffer_names, (*group.layout.rows.wide, False), strict=False):
-            own = {name_of("tables", name, *kind): views[name][kind] for name in names}
-            found.append(own if wide else {name: view.squeeze(-1) for name, view in own.items()})
+        for buffer_name, is_wide in zip(group.buffer_names, (*group.layout.rows.wide, False), strict=False):
+            by_name = {name_of("tables", name, *buffer_name): views[name][buffer_name] for name in names}
+            found.append(by_name if is_wide else {name: view.squeeze(-1) for name, view in by_name.items()})
     return found
 
 
 def in_file_order(emb: Embeddings) -> dict[str, Tensor]:
-    """The tables that would share a buffer if none were placed lie end to end, so that they can be mapped as one."""
+    """Orders the tables so that those which share a buffer, when none is placed, can be mapped as one."""
     spec = emb._spec
-    views = {name: view for each in buffer_parts(emb, emb._occupancies()) for name, view in each.items()}
-    resident = intern(spec.tables, spec.features, kept_apart(spec.tables, spec.usages, places={}))
-    buffers = ((group, kind) for group in resident.groups for kind in group.buffer_names)
-    names = (name_of("tables", table.name, *kind) for group, kind in buffers for table in group.layout.tables)
+    views = {name: view for each in buffer_tensors(emb, emb._occupancies()) for name, view in each.items()}
+    unplaced = intern(spec.tables, spec.features, kept_apart(spec.tables, spec.usages, places={}))
+    names = [
+        name_of("tables", table.name, *buffer_name)
+        for group in unplaced.groups
+        for buffer_name in group.buffer_names
+        for table in group.layout.tables
+    ]
     return {name: views[name] for name in names}
 
 
-def first_value_parts(emb: Embeddings) -> dict[str, Tensor]:
-    """Version 0.1 wrote none, and passes over them."""
+def first_value_tensors(emb: Embeddings) -> dict[str, Tensor]:
+    """Returns the numbers that say how each table's rows start. Version 0.1 neither writes nor reads them."""
     return {
         name_of("tables", name, "first_values"): hyper_row(emb, name)[..., INIT_SCALE:] for name in emb._spec.tables
     }
 
 
-def small_parts(emb: Embeddings) -> dict[str, Tensor]:
+def counter_and_hyper_tensors(emb: Embeddings) -> dict[str, Tensor]:
     spec = emb._spec
     found = {"step": emb._counters[..., STEP], "seed": emb._counters[..., SEED]}
     for feature, start in spec.counter_of.items():
@@ -61,8 +65,8 @@ def small_parts(emb: Embeddings) -> dict[str, Tensor]:
     found["faults"] = emb._counters[..., SKIPPED_STEPS:]  # the format has this name for the last three counters
     for table, start in spec.key_counts_at.items():
         found[name_of("tables", table, "census")] = emb._counters[..., start : start + KEY_COUNTS_WIDTH]
-    for table, at in spec.source_offset_at.items():
-        found[name_of("tables", table, "source_offset")] = emb._counters[..., at]
+    for table, offset in spec.source_offset_at.items():
+        found[name_of("tables", table, "source_offset")] = emb._counters[..., offset]
     for group, hyper in zip(spec.groups, emb._hyper, strict=True):
         for layout, values in zip(group.layout.tables, hyper.unbind(-2), strict=True):
             for name, value in zip(("frozen", *group.usage.hyper), values[..., :INIT_SCALE].unbind(-1), strict=True):
@@ -70,12 +74,12 @@ def small_parts(emb: Embeddings) -> dict[str, Tensor]:
     return found
 
 
-def dense_parts(state: Dense) -> dict[str, Tensor]:
-    """Complex tensors are real ones with a last axis of 2."""
+def dense_tensors(state: Dense) -> dict[str, Tensor]:
+    """Returns the tensors of dense parameters. A complex one becomes a real one with a last axis of 2."""
     spec = state._spec
     found = {"step": state._step}
     found |= {name_of("hyper", name): value for name, value in zip(spec.hyper, state._hyper, strict=True)}
     found |= {name_of("params", index): view for index, view in sorted(spec.params_in(state._buffers[0]).items())}
     for slot, views in spec.slots_in(state._buffers).items():
         found |= {name_of("slots", slot, index): view for index, view in sorted(views.items())}
-    return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in found.items()}
+    return {name: torch.view_as_real(tensor) if tensor.is_complex() else tensor for name, tensor in found.items()}

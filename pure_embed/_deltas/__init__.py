@@ -1,1 +1,1 @@
-"""What has changed between two states: `diff` finds it, and `patch` applies it."""
+"""`diff` finds what has changed between two states, and `patch` applies that change."""

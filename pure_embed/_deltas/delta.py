@@ -1,4 +1,4 @@
-"""What `diff` makes, `save` stores and `patch` applies."""
+"""Defines a delta and its records, which `diff` makes, `save` stores and `patch` applies."""
 
 from __future__ import annotations
 
@@ -22,18 +22,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class NewRows:
-    """Rows are named by their place. So a dropped key is a row that another has taken, or one past the end."""
+    """The changed rows of one table.
 
-    first_size: int  # the `rows` of its description
-    size: int  # which for a keyed table is its capacity
+    Rows are named by their index. So a dropped key shows as a row that another key has taken, or as one past the end.
+    """
+
+    first_size: int  # the `rows` of the table's description
+    size: int  # the table's rows, or its capacity if it is keyed
     used: int  # the rows in use
     rows: Tensor  # those that changed, ascending
-    lines: dict[tuple[str, ...], Tensor]  # their new contents, by kind of buffer
+    lines: dict[tuple[str, ...], Tensor]  # their new values, by buffer name. Files store this field name
 
 
 @dataclass(frozen=True, eq=False)
 class CheckedChange(NewRows):
-    """With the checksums of the whole table, over all ranks."""
+    """Changed rows, with checksums of the whole table over all ranks."""
 
     before: Checksums | None  # None if the delta is since a step, as the old rows are gone then
     after: Checksums
@@ -41,7 +44,7 @@ class CheckedChange(NewRows):
 
 @dataclass(frozen=True, eq=False)
 class TableChange(NewRows):
-    """As version 0.2 stored it, with the digests of `witnesses.py`."""
+    """Changed rows as version 0.2 stored them, with the digests that `old_deltas.py` checks."""
 
     witnesses: Tensor
     sampled: int
@@ -59,7 +62,7 @@ class StateChange(NestLeaf):
 
 @dataclass(frozen=True, eq=False)
 class ShardChange(StateChange):
-    """One rank's part. Its rows are numbered as that rank holds them, and have the columns that it holds."""
+    """One rank's change. Its rows are numbered as that rank holds them, and have the columns that it holds."""
 
     rank: int
     ranks: int
@@ -71,7 +74,7 @@ class Unstacked:
     """Stands for a stack of `Embeddings` in a nest whose members are treated one by one."""
 
     members: list[Any]
-    marks: Tensor  # see `with_marks`
+    marks: Tensor  # the members' sweep marks; see `with_marks`
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,7 +105,7 @@ FORMAT_OF_RECORD: dict[type, int] = {
     ShardChange: 3,
     Unstacked: 3,
 }
-OWN_RECORDS: dict[str, type] = {kind.__name__: kind for kind in FORMAT_OF_RECORD}
+RECORD_CLASSES: dict[str, type] = {cls.__name__: cls for cls in FORMAT_OF_RECORD}
 
 
 def overwritten(changed: Tensor, used_before: int, used: int) -> Tensor:
@@ -113,12 +116,12 @@ def overwritten(changed: Tensor, used_before: int, used: int) -> Tensor:
 
 
 def unstacked(nest: T, members_of: Callable[[Embeddings], list[Embeddings]] = member_views) -> T:
-    """Returns `nest` with the members of each stack of embeddings in its place."""
+    """Returns `nest` with each stack of embeddings replaced by its members."""
 
-    def apart(part: object) -> object:
-        if not isinstance(part, Embeddings) or part._counters.dim() == 1:
-            return part
-        return Unstacked(unstacked(members_of(part), members_of), part._counters[..., SWEEP_MARK].clone())
+    def apart(node: object) -> object:
+        if not isinstance(node, Embeddings) or node._counters.dim() == 1:
+            return node
+        return Unstacked(unstacked(members_of(node), members_of), node._counters[..., SWEEP_MARK].clone())
 
     return map_nest(apart, nest)
 
@@ -126,7 +129,7 @@ def unstacked(nest: T, members_of: Callable[[Embeddings], list[Embeddings]] = me
 def restacked(nest: T) -> T:
     """The inverse of `unstacked`."""
 
-    def together(part: object) -> object:
-        return with_marks(stack(restacked(part.members)), part.marks) if isinstance(part, Unstacked) else part
+    def together(node: object) -> object:
+        return with_marks(stack(restacked(node.members)), node.marks) if isinstance(node, Unstacked) else node
 
     return map_nest(together, nest, leaves=(*LEAVES, Unstacked))

@@ -41,7 +41,7 @@ from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, over
 
 @without_gradients
 def diff(state: object, since: object) -> Delta:
-    """What has changed in `state`: rows, stored and dropped keys, and whole, all that lies outside the tables.
+    """What has changed in `state`: rows, and stored and dropped keys. All outside the tables is included whole.
 
     Args:
         state: An `Embeddings`, a `TrainState`, or any nest that `save` takes. All ranks of a sharded
@@ -71,12 +71,12 @@ def diff(state: object, since: object) -> Delta:
     if len(starts) != len(later):
         raise TypeError(f"diff's since must be a step, or an earlier state like this one, not {described(since)}.")
     changes = [_state_change(emb, start) for emb, start in zip(later, starts, strict=True)]
-    in_turn = iter(changes)
+    remaining = iter(changes)
     return Delta(
         since=changes[0].since,
         step=int(later[0].step),
         rows=sum(len(table.rows) for change in changes for table in change.tables.values()),
-        _nest=map_nest(lambda part: next(in_turn) if isinstance(part, Embeddings) else part, state),
+        _nest=map_nest(lambda node: next(remaining) if isinstance(node, Embeddings) else node, state),
     )
 
 
@@ -91,27 +91,28 @@ def _state_change(emb: Embeddings, since: Embeddings | int) -> StateChange:
     views = emb._views()
     finder = SinceStep(spec, since) if isinstance(since, int) else SinceState(emb, since)
     rows, before, after = {}, {}, {}
-    for name, now in views.items():
-        rows[name] = finder.changed_rows(name, now)
+    for name, table_views in views.items():
+        rows[name] = finder.changed_rows(name, table_views)
         if spec.placement(name) == "columns":  # a patch may have to put whole rows together
             rows[name] = from_all_ranks(rows[name], spec.all_ranks).unique()
         if isinstance(finder, SinceState):
-            before[name], after[name] = finder.checksums(name, now, rows[name])
+            before[name], after[name] = finder.checksums(name, table_views, rows[name])
         else:
-            after[name] = checksums_of(emb, name, now)
-    before, after = (over_all_ranks(spec, each, emb.device) for each in (before, after))
+            after[name] = checksums_of(emb, name, table_views)
+    before = over_all_ranks(spec, before, emb.device)
+    after = over_all_ranks(spec, after, emb.device)
 
     tables: dict[str, NewRows] = {
         name: CheckedChange(
             first_size=spec.tables[name].rows,
             size=occupied[name].capacity if name in occupied else spec.tables[name].rows,
-            used=len(now[WEIGHTS]),
+            used=len(table_views[WEIGHTS]),
             rows=rows[name],
-            lines=picked(now, rows[name]),
+            lines=picked(table_views, rows[name]),
             before=before.get(name),
             after=after[name],
         )
-        for name, now in views.items()
+        for name, table_views in views.items()
     }
     if spec.ranks is None:
         return StateChange(start, without_rows(emb), tables)
@@ -131,14 +132,16 @@ def _are_alike(first: Spec, second: Spec, name: str) -> bool:
     """Whether two states describe and place a table alike. A keyed one may have another capacity."""
     if name not in first.tables or name not in second.tables:
         return False
-    mine, theirs = first.tables[name], second.tables[name]
-    if mine.keyed:
-        theirs = dataclasses.replace(theirs, rows=mine.rows)
+    first_table, second_table = first.tables[name], second.tables[name]
+    if first_table.keyed:
+        second_table = dataclasses.replace(second_table, rows=first_table.rows)
     is_placed_alike = first.ranks == second.ranks and first.placement(name) == second.placement(name)
-    return mine == theirs and is_placed_alike and same_usage(first.usages[name], second.usages[name])
+    return first_table == second_table and is_placed_alike and same_usage(first.usages[name], second.usages[name])
 
 
 class SinceStep:
+    """Finds changed rows by the step at which each was last changed."""
+
     def __init__(self, spec: Spec, since: int) -> None:
         self.since = since
         for name in spec.tables:
@@ -146,8 +149,8 @@ class SinceStep:
                 cause = "is frozen" if spec.is_frozen else "does not have track=True"
                 raise ValueError(f"Table {name!r} {cause}, so diff's since must be the earlier state, and not a step.")
 
-    def changed_rows(self, name: str, now: Lines) -> Tensor:
-        return (read_ahead(now[LAST_CHANGED][:, 0]) > self.since).nonzero()[:, 0]
+    def changed_rows(self, name: str, views: Lines) -> Tensor:
+        return (read_ahead(views[LAST_CHANGED][:, 0]) > self.since).nonzero()[:, 0]
 
 
 class _EarlierTable(NamedTuple):
@@ -157,6 +160,8 @@ class _EarlierTable(NamedTuple):
 
 
 class SinceState:
+    """Finds changed rows by comparing them with those of an earlier state."""
+
     def __init__(self, emb: Embeddings, since: Embeddings) -> None:
         self.emb = emb
         self.since = since
@@ -164,39 +169,39 @@ class SinceState:
         self.tables: dict[str, _EarlierTable] = {}
         occupied = since._occupancies()
         for group in since._spec.groups:
-            overlays = {kind: overlay(leaf) for kind, leaf in group.named(since._buffers).items()}
+            overlays = {buffer_name: overlay(leaf) for buffer_name, leaf in group.named(since._buffers).items()}
             for table in layout_now(group, occupied).tables:
                 used = occupied[table.name].stored if table.name in occupied else table.rows
                 self.tables[table.name] = _EarlierTable(overlays, table.first_row, used)
 
-    def changed_rows(self, name: str, now: Lines) -> Tensor:
+    def changed_rows(self, name: str, views: Lines) -> Tensor:
         used, device = self.tables[name].used, self.emb.device
-        common = min(used, len(now[WEIGHTS]))
-        suspects = self._written(name, common)
-        count = common if suspects is None else len(suspects)
+        common = min(used, len(views[WEIGHTS]))
+        candidates = self._written_rows(name, common)
+        count = common if candidates is None else len(candidates)
         found = [torch.empty(0, dtype=torch.int64, device=device)]
         for span in stretches(0, count, self.emb._spec.tables[name].dim, device):
-            rows = torch.arange(span.start, span.stop, device=device) if suspects is None else suspects[span]
-            old, new = self._as_it_was(name, rows), picked(now, rows)
-            differs = [(as_integers(old[kind]) != as_integers(new[kind])).any(-1) for kind in now]
+            rows = torch.arange(span.start, span.stop, device=device) if candidates is None else candidates[span]
+            old, new = self._earlier_rows(name, rows), picked(views, rows)
+            differs = [
+                (as_integers(old[buffer_name]) != as_integers(new[buffer_name])).any(-1) for buffer_name in views
+            ]
             found.append(rows[torch.stack(differs).any(0)])
-        return torch.cat([*found, torch.arange(common, len(now[WEIGHTS]), device=device)])
+        return torch.cat([*found, torch.arange(common, len(views[WEIGHTS]), device=device)])
 
-    def checksums(self, name: str, now: Lines, changed: Tensor) -> tuple[Checksums, Checksums]:
-        """Returns those of the earlier table and of the later one. Either follows from the other."""
+    def checksums(self, name: str, views: Lines, changed: Tensor) -> tuple[Checksums, Checksums]:
+        """Returns the checksums of the earlier table and of the later one. Either follows from the other."""
         spec = self.emb._spec
-        lost = overwritten(changed, self.tables[name].used, len(now[WEIGHTS]))
-        old, new = (
-            total_of(spec, name, self._as_it_was(name, lost), lost),
-            total_of(spec, name, picked(now, changed), changed),
-        )
+        overwritten_rows = overwritten(changed, self.tables[name].used, len(views[WEIGHTS]))
+        old = total_of(spec, name, self._earlier_rows(name, overwritten_rows), overwritten_rows)
+        new = total_of(spec, name, picked(views, changed), changed)
         if before := known_checksums(self.since, name):
             remember(self.emb, name, replaced(before, old, new))
-        after = checksums_of(self.emb, name, now)
+        after = checksums_of(self.emb, name, views)
         return replaced(after, new, old), after
 
-    def _written(self, name: str, common: int) -> Tensor | None:
-        """The only rows that can differ, if the earlier table is a log against the later one."""
+    def _written_rows(self, name: str, common: int) -> Tensor | None:
+        """Returns the only rows that can differ, or None unless the earlier table is an undo log on the later one."""
         if not self.has_same_buffers:
             return None
         overlays, first_row, _ = self.tables[name]
@@ -206,7 +211,9 @@ class SinceState:
         written = [each.written_in(first_row, first_row + common).to(self.emb.device) for each in overlays.values()]
         return torch.cat(written).unique() - first_row
 
-    def _as_it_was(self, name: str, rows: Tensor) -> Lines:
+    def _earlier_rows(self, name: str, rows: Tensor) -> Lines:
         overlays, first_row, _ = self.tables[name]
-        lines = {kind: each.rows(first_row + rows) for kind, each in overlays.items()}
-        return {kind: values[:, :1] if kind == KEYS else values for kind, values in lines.items()}
+        buffers = {buffer_name: each.rows(first_row + rows) for buffer_name, each in overlays.items()}
+        return {
+            buffer_name: values[:, :1] if buffer_name == KEYS else values for buffer_name, values in buffers.items()
+        }

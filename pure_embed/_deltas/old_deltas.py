@@ -1,7 +1,7 @@
 """Checks a state against a delta of version 0.2, which knows its earlier state only by a sample of rows.
 
-Those are evenly spaced ones that have not changed since, and its *witnesses*, which were likely to differ on another
-branch. It has a digest of them for each form in which a server may store them.
+The sample is evenly spaced rows that the delta leaves unchanged, and its `witnesses`: rows that were likely to differ
+on another branch. The delta has a digest of the sample for each row format that a server may use.
 """
 
 from __future__ import annotations
@@ -16,25 +16,25 @@ from pure_embed_kernels.call.named_buffers import KEYS, WEIGHTS, Lines
 from .._tables.read_shards import picked
 from .delta import TableChange
 
-_MOST_SAMPLED = 4096
+_MAX_SAMPLED_ROWS = 4096
 _SAMPLED_ELEMENTS = 1 << 18
-# Beside the bits of a row that has been converted, the forms that digests are listed under.
+# A digest is listed under one of these, or under the number of bits that the rows have been converted to.
 AS_STORED, KEYS_ALONE = 0, 1
 
 
-def has_its_sample(views: Lines, change: TableChange, dim: int, form: int) -> bool:
+def matches_sample(views: Lines, change: TableChange, dim: int, conversion: int) -> bool:
     rows = _rows_to_compare(change, dim)
     if (rows >= len(views[WEIGHTS])).any():
         return False
-    lines = picked(views, rows)
+    values = picked(views, rows)
     checksum = 0
-    for kind in (KEYS, WEIGHTS) if form in change.digests else (KEYS,):
-        if kind in lines and len(rows):
-            checksum = zlib.crc32(lines[kind].cpu().flatten().clone().view(torch.uint8).numpy().data, checksum)
-    return checksum == change.digests.get(form, change.digests[KEYS_ALONE])
+    for buffer_name in (KEYS, WEIGHTS) if conversion in change.digests else (KEYS,):
+        if buffer_name in values and len(rows):
+            checksum = zlib.crc32(values[buffer_name].cpu().flatten().clone().view(torch.uint8).numpy().data, checksum)
+    return checksum == change.digests.get(conversion, change.digests[KEYS_ALONE])
 
 
 def _rows_to_compare(change: TableChange, dim: int) -> Tensor:
-    count = min(_MOST_SAMPLED, _SAMPLED_ELEMENTS // dim)
+    count = min(_MAX_SAMPLED_ROWS, _SAMPLED_ELEMENTS // dim)
     sample = torch.arange(0, change.sampled, max(-(-change.sampled // count), 1), device=change.rows.device)
     return torch.cat([sample[~torch.isin(sample, change.rows)], change.witnesses])

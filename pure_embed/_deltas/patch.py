@@ -1,12 +1,13 @@
-"""Applies a delta."""
+"""Checks that a delta starts from a given state, and applies it."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED
 from pure_embed_kernels.call.key_index import MAX_CAPACITY
@@ -53,7 +54,7 @@ from .delta import (
     restacked,
     unstacked,
 )
-from .old_deltas import AS_STORED, has_its_sample
+from .old_deltas import AS_STORED, matches_sample
 
 State = TypeVar("State")
 
@@ -101,14 +102,14 @@ def _patched_nest(state: State, delta: Delta) -> State:
             f"but this state has {len(tables)} and {len(dense)}."
         )
     changes = [_checked(emb, change) for emb, change in zip(tables, changes, strict=True)]
-    each_embeddings, each_change, each_dense = iter(tables), iter(changes), iter(dense)
+    remaining_tables, remaining_changes, remaining_dense = iter(tables), iter(changes), iter(dense)
 
-    def patched(part: Any) -> Any:
-        if isinstance(part, StateChange):
-            return _patched(next(each_embeddings), next(each_change))
-        if isinstance(part, Dense) and all(isinstance(usage, Serving) for usage in next(each_dense)._spec.usages):
-            part = freeze(part)
-        return part.to(tables[0].device)
+    def patched(node: StateChange | Dense | Tensor) -> object:
+        if isinstance(node, StateChange):
+            return _patched(next(remaining_tables), next(remaining_changes))
+        if isinstance(node, Dense) and all(isinstance(usage, Serving) for usage in next(remaining_dense)._spec.usages):
+            node = freeze(node)
+        return node.to(tables[0].device)
 
     return restacked(map_nest(patched, later))
 
@@ -117,25 +118,25 @@ def _checked(emb: Embeddings, change: StateChange) -> StateChange:
     """Returns the change as it applies to the rows that this rank holds."""
     with failing_together(emb._spec.all_ranks, emb.device):
         _check_ranks(emb._spec, change)
-        _check(emb, change)
-    moved = {name: _with_whole_rows(emb, change, name) for name in _split_otherwise(emb._spec, change)}
+        _check_model_and_step(emb, change)
+    moved = {name: _with_whole_rows(emb, change, name) for name in _tables_split_differently(emb._spec, change)}
     change = dataclasses.replace(change, tables=change.tables | moved)
     _check_rows(emb, change)
     return change
 
 
-def _split_otherwise(spec: Spec, change: StateChange) -> list[str]:
+def _tables_split_differently(spec: Spec, change: StateChange) -> list[str]:
     if not isinstance(change, ShardChange):
         return []
     return [name for name in spec.tables if change.placements.get(name, spec.placement(name)) != spec.placement(name)]
 
 
 def _check_ranks(spec: Spec, change: StateChange) -> None:
-    theirs = f"rank {change.rank} of {change.ranks}" if isinstance(change, ShardChange) else "whole tables"
-    mine = f"rank {spec.ranks.rank} of {spec.ranks.size}" if spec.ranks else "whole tables"
-    if mine != theirs:
-        raise ValueError(f"The delta is for {theirs}, but this state is for {mine}.")
-    for name in _split_otherwise(spec, change):
+    of_delta = f"rank {change.rank} of {change.ranks}" if isinstance(change, ShardChange) else "whole tables"
+    of_state = f"rank {spec.ranks.rank} of {spec.ranks.size}" if spec.ranks else "whole tables"
+    if of_state != of_delta:
+        raise ValueError(f"The delta is for {of_delta}, but this state is for {of_state}.")
+    for name in _tables_split_differently(spec, change):
         assert isinstance(change, ShardChange)
         if not spec.is_frozen or (change.placements[name], spec.placement(name)) != ("columns", "rows"):
             raise ValueError(
@@ -144,21 +145,21 @@ def _check_ranks(spec: Spec, change: StateChange) -> None:
 
 
 def _with_whole_rows(emb: Embeddings, change: StateChange, name: str) -> NewRows:
-    """`quantize` has split by rows a table that the delta has split by columns."""
-    spec, table, ranks = emb._spec, change.tables[name], emb._spec.all_ranks
-    rows, dim = table.rows.to(emb.device), spec.tables[name].dim
+    """Exchanges a delta's columns for whole rows. `quantize` splits by rows a table that was split by columns."""
+    spec, new_rows, ranks = emb._spec, change.tables[name], emb._spec.all_ranks
+    rows, dim = new_rows.rows.to(emb.device), spec.tables[name].dim
     held = [Block(range(len(rows)), share_of(dim, rank, ranks.size)) for rank in range(ranks.size)]
     wanted = [Block(positions_in(rows, spec.span(name, rank)[0]), range(dim)) for rank in range(ranks.size)]
-    weights = redistributed(table.lines[WEIGHTS], held, wanted, ranks, emb.device)
-    own, chosen = spec.span(name)[0], wanted[ranks.rank].rows
-    numbers = rows[chosen.start : chosen.stop] - own.start
-    return dataclasses.replace(table, used=len(own), rows=numbers, lines={WEIGHTS: weights})
+    weights = redistributed(new_rows.lines[WEIGHTS], held, wanted, ranks, emb.device)
+    held_rows, positions = spec.span(name)[0], wanted[ranks.rank].rows
+    local_rows = rows[positions.start : positions.stop] - held_rows.start
+    return dataclasses.replace(new_rows, used=len(held_rows), rows=local_rows, lines={WEIGHTS: weights})
 
 
-def _check(emb: Embeddings, change: StateChange) -> None:
+def _check_model_and_step(emb: Embeddings, change: StateChange) -> None:
     spec, source = emb._spec, change.outline._spec
-    if odd := spec.tables.keys() ^ source.tables.keys():
-        raise ValueError(f"The delta is from another model: only one of the two has table {listed(sorted(odd))}.")
+    if unmatched := spec.tables.keys() ^ source.tables.keys():
+        raise ValueError(f"The delta is from another model: only one of the two has table {listed(sorted(unmatched))}.")
     for name in spec.tables:
         _check_description(spec, source, name, change.tables[name])
     if int(emb._counters[SEED]) != int(change.outline._counters[SEED]):
@@ -172,27 +173,29 @@ def _check(emb: Embeddings, change: StateChange) -> None:
 def _check_rows(emb: Embeddings, change: StateChange) -> None:
     """Raises unless the state has the rows that the delta starts from."""
     spec, source, views = emb._spec, change.outline._spec, emb._views()
-    own = {}
+    local_checksums = {}
     with failing_together(spec.all_ranks, emb.device):
         for name, table in change.tables.items():
-            form = _form_of(spec, source, name)
+            conversion = _conversion(spec, source, name)
             _check_row_numbers(emb, name, table, len(views[name][WEIGHTS]))
             if isinstance(table, CheckedChange):
-                own[name] = _checksums_to_compare(emb, name, views[name], table, is_converted=form != AS_STORED)
-            elif not has_its_sample(views[name], cast(TableChange, table), spec.tables[name].dim, form):
-                raise _other_rows(emb, name)
+                local_checksums[name] = _checksums_to_compare(
+                    emb, name, views[name], table, is_converted=conversion != AS_STORED
+                )
+            elif not matches_sample(views[name], cast(TableChange, table), spec.tables[name].dim, conversion):
+                raise _other_rows_error(emb, name)
 
-    totals = over_all_ranks(spec, own, emb.device)
+    totals = over_all_ranks(spec, local_checksums, emb.device)
     with failing_together(spec.all_ranks, emb.device):
         for name, checksums in totals.items():
             table = cast(CheckedChange, change.tables[name])
-            if _form_of(spec, source, name) != AS_STORED:
+            if _conversion(spec, source, name) != AS_STORED:
                 checksums[WEIGHTS] = wrapped(checksums[WEIGHTS] + int(emb._counters[spec.source_offset_at[name]]))
             if not checksums.items() <= (table.before or table.after).items():
-                raise _other_rows(emb, name)
+                raise _other_rows_error(emb, name)
 
 
-def _other_rows(emb: Embeddings, name: str) -> ValueError:
+def _other_rows_error(emb: Embeddings, name: str) -> ValueError:
     return ValueError(
         f"The delta is from another run, or another branch of this one: at step {int(emb.step)}, its table {name!r} "
         "had other rows than this state has. Start again from a copy of the state that the deltas are made from."
@@ -204,43 +207,48 @@ def _check_row_numbers(emb: Embeddings, name: str, table: NewRows, used: int) ->
     if len(rows) and (rows[0] < 0 or rows[-1] >= table.used or (rows.diff() <= 0).any()):
         raise ValueError(f"The delta is damaged: it names rows that table {name!r} does not have.")
     if int((rows >= used).sum()) != max(table.used - used, 0):
-        raise _other_rows(emb, name)
+        raise _other_rows_error(emb, name)
 
 
 def _checksums_to_compare(
     emb: Embeddings, name: str, views: Lines, table: CheckedChange, is_converted: bool
 ) -> Checksums:
-    """Returns this rank's part of the earlier checksums if the delta has those, or else of the later ones."""
+    """Returns this rank's share of the earlier checksums if the delta has those, or else of the later ones."""
     spec = emb._spec
     if is_converted and name not in spec.source_offset_at:
         raise ValueError(
             f"Table {name!r} was quantized by an earlier release, which kept nothing to check this delta by. "
             "Quantize the trainer's state again, and patch that copy."
         )
-    kinds = [kind for kind in views if kind in table.lines and not (is_converted and kind == SOURCE_CHECKSUM)]
-    now = checksums_of(emb, name, views)
+    buffer_names = [
+        buffer_name
+        for buffer_name in views
+        if buffer_name in table.lines and not (is_converted and buffer_name == SOURCE_CHECKSUM)
+    ]
+    current = checksums_of(emb, name, views)
     if table.before is not None:
-        return {kind: now[kind] for kind in kinds}
+        return {buffer_name: current[buffer_name] for buffer_name in buffer_names}
 
     rows = table.rows.to(emb.device)
-    lost = overwritten(rows, len(views[WEIGHTS]), table.used)
-    old_lines = picked(views, lost)
-    old = total_of(spec, name, old_lines, lost)
+    overwritten_rows = overwritten(rows, len(views[WEIGHTS]), table.used)
+    old_values = picked(views, overwritten_rows)
+    old = total_of(spec, name, old_values, overwritten_rows)
     if is_converted:
-        old[WEIGHTS] = int(old_lines[SOURCE_CHECKSUM].sum())
-    return replaced(now, old, total_of(spec, name, {kind: table.lines[kind] for kind in kinds}, rows))
+        old[WEIGHTS] = int(old_values[SOURCE_CHECKSUM].sum())
+    new = total_of(spec, name, {buffer_name: table.lines[buffer_name] for buffer_name in buffer_names}, rows)
+    return replaced(current, old, new)
 
 
 def _check_description(spec: Spec, source: Spec, name: str, change: NewRows) -> None:
-    mine = spec.tables[name]
-    theirs = dataclasses.replace(source.tables[name], rows=mine.rows if mine.keyed else change.size)
-    if spec.is_frozen and _form_of(spec, source, name) != AS_STORED:
-        theirs = dataclasses.replace(theirs, dtype=mine.dtype, max_norm=None)
-    has_its_optimizer = spec.is_frozen or same_usage(spec.usages[name], source.usages[name])
-    if mine != theirs or not has_its_optimizer:
+    in_state = spec.tables[name]
+    in_delta = dataclasses.replace(source.tables[name], rows=in_state.rows if in_state.keyed else change.size)
+    if spec.is_frozen and _conversion(spec, source, name) != AS_STORED:
+        in_delta = dataclasses.replace(in_delta, dtype=in_state.dtype, max_norm=None)
+    has_same_optimizer = spec.is_frozen or same_usage(spec.usages[name], source.usages[name])
+    if in_state != in_delta or not has_same_optimizer:
         raise ValueError(f"The delta is from another model: table {name!r} has another description or optimizer there.")
-    least = 0 if spec.ranks else change.first_size
-    if mine.keyed and not (0 <= change.used <= change.size and least <= change.size <= MAX_CAPACITY):
+    least_size = 0 if spec.ranks else change.first_size
+    if in_state.keyed and not (0 <= change.used <= change.size and least_size <= change.size <= MAX_CAPACITY):
         raise ValueError(f"The delta is damaged: table {name!r} cannot have a capacity of {change.size}.")
     if spec.is_frozen and source.usages[name].read:
         raise ValueError(
@@ -249,53 +257,60 @@ def _check_description(spec: Spec, source: Spec, name: str, change: NewRows) -> 
         )
 
 
-def _form_of(spec: Spec, source: Spec, name: str) -> int:
-    """`AS_STORED`, or the bits that `spec` has converted the table to."""
-    mine, theirs = (each.group_of(name).layout.rows for each in (spec, source))
+def _conversion(spec: Spec, source: Spec, name: str) -> int:
+    """Returns `AS_STORED`, or the number of bits that `spec` has converted the table of `source` to."""
+    in_state, in_delta = (each.group_of(name).layout.rows for each in (spec, source))
     same_norm = spec.tables[name].max_norm == source.tables[name].max_norm
-    if same_norm and (mine.stored_dtype, mine.bits) == (theirs.stored_dtype, theirs.bits):
+    if same_norm and in_state.stored_dtype == in_delta.stored_dtype and in_state.bits == in_delta.bits:
         return AS_STORED
-    return mine.bits or 8 * mine.stored_dtype.itemsize
+    return in_state.bits or 8 * in_state.stored_dtype.itemsize
 
 
 def _patched(emb: Embeddings, change: StateChange) -> Embeddings:
     old = emb._spec
-    sizes = {
+    resized = {
         name: dataclasses.replace(table, rows=change.tables[name].first_size) for name, table in old.tables.items()
     }
     features = change.outline._spec.features
-    spec = old if (sizes, features) == (old.tables, old.features) else old.like(sizes, old.usages, features)
-    kept = _checksums_without(emb, change)
+    spec = old if (resized, features) == (old.tables, old.features) else old.like(resized, old.usages, features)
+    kept = _checksums_of_unchanged_rows(emb, change)
     if spec.key_counts_at:
         emb = with_capacities_of(emb, spec, {name: change.tables[name].size for name in spec.key_counts_at})
     before = emb._occupancies()
     with failing_together(spec.all_ranks, emb.device):
-        tables = [layout_now(group, before).tables for group in spec.groups]
-        changes = [[_row_change(emb, change, each, before.get(each.name)) for each in own] for own in tables]
+        layouts_by_group = [layout_now(group, before).tables for group in spec.groups]
+        changes = [
+            [_row_change(emb, change, table, before.get(table.name)) for table in layouts]
+            for layouts in layouts_by_group
+        ]
     buffers = emb._buffers
-    for group, own_changes in zip(spec.groups, changes, strict=True):
-        buffers = with_changes(buffers, group, own_changes)
+    for group, group_changes in zip(spec.groups, changes, strict=True):
+        buffers = with_changes(buffers, group, group_changes)
     after = {name: Occupancy(each.capacity, change.tables[name].used) for name, each in before.items()}
     result = blank(spec, emb.device, buffers=buffers, occupied=after)
     copy_counters(change.outline, result)
     for name in spec.tables:
         copy_hyper(change.outline, result, name)
-    _note_checksums(result, change, kept)
+    _remember_checksums(result, change, kept)
     return result
 
 
-def _checksums_without(emb: Embeddings, change: StateChange) -> dict[str, Checksums]:
-    """Returns for each table those of the rows that the change leaves as they are."""
+def _checksums_of_unchanged_rows(emb: Embeddings, change: StateChange) -> dict[str, Checksums]:
+    """Returns for each table the checksums of the rows that this change leaves as they are."""
     found = {}
     for name, views in emb._views().items():
-        lost = overwritten(change.tables[name].rows.to(emb.device), len(views[WEIGHTS]), change.tables[name].used)
-        old = total_of(emb._spec, name, picked(views, lost), lost)
+        new_rows = change.tables[name]
+        overwritten_rows = overwritten(new_rows.rows.to(emb.device), len(views[WEIGHTS]), new_rows.used)
+        old = total_of(emb._spec, name, picked(views, overwritten_rows), overwritten_rows)
         found[name] = replaced(checksums_of(emb, name, views), old, new=dict.fromkeys(views, 0))
     return found
 
 
-def _note_checksums(result: Embeddings, change: StateChange, kept: Mapping[str, Checksums]) -> None:
-    """So the next patch need not read the tables, and a quantized copy knows its new source."""
+def _remember_checksums(result: Embeddings, change: StateChange, kept: Mapping[str, Checksums]) -> None:
+    """Keeps the new checksums, so that the next patch need not read the tables.
+
+    A quantized copy also records how its checksum differs from that of the table that it now stands for.
+    """
     spec = result._spec
     weights = {}
     for name, views in result._views().items():
@@ -303,28 +318,32 @@ def _note_checksums(result: Embeddings, change: StateChange, kept: Mapping[str, 
         checksums = replaced(kept[name], dict.fromkeys(views, 0), total_of(spec, name, picked(views, rows), rows))
         remember(result, name, checksums)
         weights[name] = {WEIGHTS: checksums[WEIGHTS]}
-    for name, own in over_all_ranks(spec, weights, result.device).items():
+    for name, total in over_all_ranks(spec, weights, result.device).items():
         table = change.tables[name]
-        if isinstance(table, CheckedChange) and _is_its_source(change.outline._spec, spec, name):
-            result._counters[spec.source_offset_at[name]] = wrapped(table.after[WEIGHTS] - own[WEIGHTS])
+        if isinstance(table, CheckedChange) and _is_quantized_from(change.outline._spec, spec, name):
+            result._counters[spec.source_offset_at[name]] = wrapped(table.after[WEIGHTS] - total[WEIGHTS])
 
 
-def _is_its_source(source: Spec, spec: Spec, name: str) -> bool:
-    """Whether a table is a quantized copy of the delta's. A delta of such a copy brings that one's checksums along."""
-    is_alike = name in source.source_offset_at and _form_of(spec, source, name) == AS_STORED
+def _is_quantized_from(source: Spec, spec: Spec, name: str) -> bool:
+    """Whether a table is a quantized copy of the delta's table.
+
+    It is not if the delta was itself made from a like quantized copy. Such a delta carries its source's checksums.
+    """
+    is_alike = name in source.source_offset_at and _conversion(spec, source, name) == AS_STORED
     return name in spec.source_offset_at and not is_alike
 
 
 def _row_change(emb: Embeddings, change: StateChange, table: TableLayout, before: Occupancy | None) -> RowChange:
     spec, source, name = emb._spec, change.outline._spec, table.name
-    own = change.tables[name]
-    rows = own.rows.to(emb.device, torch.int64)
-    lines = dict(own.lines)
-    if _is_its_source(source, spec, name):
-        lines[SOURCE_CHECKSUM] = of_held_rows(spec, name, WEIGHTS, lines[WEIGHTS], rows).unsqueeze(-1)
-    if _form_of(spec, source, name) != AS_STORED:
-        form = source.group_of(name).layout.rows.for_lookup
-        read = row_source(form, [lines[WEIGHTS]], hyper_row(change.outline, name), change.outline._counters)
-        lines[WEIGHTS] = converted(read(slice(None)), spec, name, lines[KEYS][:, 0] if before else rows)
-    kept = {kind: lines[kind] for kind in spec.group_of(name).buffer_names}
-    return RowChange(table, rows, kept, stored_before=before.stored if before else own.used, stored_after=own.used)
+    new_rows = change.tables[name]
+    rows = new_rows.rows.to(emb.device, torch.int64)
+    values = dict(new_rows.lines)
+    if _is_quantized_from(source, spec, name):
+        values[SOURCE_CHECKSUM] = of_held_rows(spec, name, WEIGHTS, values[WEIGHTS], rows).unsqueeze(-1)
+    if _conversion(spec, source, name) != AS_STORED:
+        source_format = source.group_of(name).layout.rows.for_lookup
+        read = row_source(source_format, [values[WEIGHTS]], hyper_row(change.outline, name), change.outline._counters)
+        values[WEIGHTS] = converted(read(slice(None)), spec, name, values[KEYS][:, 0] if before else rows)
+    kept = {buffer_name: values[buffer_name] for buffer_name in spec.group_of(name).buffer_names}
+    stored_before = before.stored if before else new_rows.used
+    return RowChange(table, rows, kept, stored_before=stored_before, stored_after=new_rows.used)

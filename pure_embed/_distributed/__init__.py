@@ -1,1 +1,1 @@
-"""Where tables go among ranks, and how sharded states are made, joined and stored."""
+"""Plans which ranks hold each table, and makes, gathers, saves and loads sharded states."""

@@ -1,7 +1,7 @@
-"""Sharded checkpoints: a folder with a file of tables from each rank, and one small file with all the rest.
+"""Saves and loads sharded checkpoints: a folder with a file of tables from each rank, and a manifest with all the rest.
 
-Each save writes its tables to a new subfolder, and then replaces the one small file that names it. So a rank that
-dies at any moment leaves the earlier checkpoint whole.
+Each save writes its tables to a new subfolder, and then replaces the manifest, which names that subfolder. So a rank
+that dies at any moment leaves the earlier checkpoint whole.
 """
 
 from __future__ import annotations
@@ -39,10 +39,18 @@ from .._trees.nests import instances_in, map_nest
 from .init import distribution_of, ranks_of_mesh, require_one_model
 from .move_keys import ShardKeyCounts, key_counts_of_shards, with_keys_from
 from .planner import Plan, plan_for
-from .shard_files import Pieces, buffer_name, fill_from, in_order, list_pieces, list_pieces_of_format_1, write_pieces
+from .shard_files import (
+    Pieces,
+    fill_from,
+    list_pieces,
+    list_pieces_of_format_1,
+    shard_in_order,
+    stored_name,
+    write_pieces,
+)
 
-_INDEX = "state.safetensors"
-_TABLES = re.compile(r"tables-[0-9a-f]{15}")
+_MANIFEST = "state.safetensors"
+_SUBFOLDER_PATTERN = re.compile(r"tables-[0-9a-f]{15}")
 _EXTRAS = "extra-{rank}.safetensors"
 _FORMAT = 2
 
@@ -64,7 +72,8 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> pe.distributed.save(emb, "run")
     """
-    folder, state = Path(path), unstacked(state)
+    folder = Path(path)
+    state = unstacked(state)
     states = instances_in(state, Embeddings)
     if not states:
         raise TypeError("pe.distributed.save takes a state with embeddings in it.")
@@ -74,43 +83,47 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
     for emb in states:
         require_one_model(emb)
 
-    tables = f"tables-{number_of_each_rank(secrets.randbits(60), ranks, device)[0]:015x}"
-    outline = map_nest(lambda part: without_rows(part) if isinstance(part, Embeddings) else part, state)
+    subfolder = f"tables-{number_of_each_rank(secrets.randbits(60), ranks, device)[0]:015x}"
+    outline = map_nest(lambda node: without_rows(node) if isinstance(node, Embeddings) else node, state)
+    key_counts = [
+        {name: list(map(list, counts)) for name, counts in key_counts_of_shards(emb).items()} for emb in states
+    ]
     extras = [each.extra for each in instances_in(outline, TrainState)]
-    index = {
+    manifest = {
         "format": _FORMAT,
         "ranks": ranks.size,
-        "tables": tables,
+        "tables": subfolder,
         "rows": [{name: table.rows for name, table in emb._spec.tables.items()} for emb in states],
-        "keys": [{name: list(map(list, parts)) for name, parts in key_counts_of_shards(emb).items()} for emb in states],
+        "keys": key_counts,
         "has_extras": bool(extras),
         "state": outline,
     }
     try:
         with failing_together(ranks, device):
-            write_pieces(folder / tables, states)
-            if ranks.rank and index["has_extras"]:
-                save_file(extras, folder / tables / _EXTRAS.format(rank=ranks.rank))
-    except (OSError, TypeError, ValueError):  # on every rank, once all have stopped writing
-        shutil.rmtree(folder / tables, ignore_errors=True)
+            write_pieces(folder / subfolder, states)
+            if ranks.rank and manifest["has_extras"]:
+                save_file(extras, folder / subfolder / _EXTRAS.format(rank=ranks.rank))
+    except (OSError, TypeError, ValueError):  # every rank gets here, once all have stopped writing
+        shutil.rmtree(folder / subfolder, ignore_errors=True)
         raise
-    with failing_together(ranks, device):  # which also keeps the others from going on before the checkpoint is complete
+    with failing_together(ranks, device):  # this also makes the other ranks wait until the checkpoint is complete
         if ranks.rank == 0:
-            _commit(folder, index, tables)
+            _commit(folder, manifest, subfolder)
 
 
-def _commit(folder: Path, index: object, tables: str) -> None:
-    """Writes the file that names the new tables, and removes whichever tables are then not in use."""
-    path = folder / _INDEX
-    earlier = path.exists() and path.stat().st_ino
+def _commit(folder: Path, manifest: object, subfolder: str) -> None:
+    """Writes the manifest, which names the new tables, and removes whichever tables are then not in use."""
+    path = folder / _MANIFEST
+    earlier_inode = path.exists() and path.stat().st_ino
     try:
-        save_file(index, path)
+        save_file(manifest, path)
     except Exception:
-        if earlier == (path.exists() and path.stat().st_ino):  # or else it was replaced, and only syncing failed
-            shutil.rmtree(folder / tables, ignore_errors=True)
+        # If the inode has changed, the manifest was replaced and only syncing failed.
+        if earlier_inode == (path.exists() and path.stat().st_ino):
+            shutil.rmtree(folder / subfolder, ignore_errors=True)
         raise
     for older in folder.iterdir():
-        if _TABLES.fullmatch(older.name) and older.name != tables:
+        if _SUBFOLDER_PATTERN.fullmatch(older.name) and older.name != subfolder:
             shutil.rmtree(older, ignore_errors=True)
 
 
@@ -130,7 +143,7 @@ def load(
         path: Of the folder.
         mesh: The ranks to load on, which all call this together. Without it, the tables are whole in this process.
         plan: By default, one that the planner makes for the mesh.
-        device: This rank's own.
+        device: This rank's device.
         provide: As for `pe.load`.
         exchange_dtype: As for `init`. A checkpoint does not hold it.
 
@@ -148,38 +161,40 @@ def load(
         raise ValueError("Loading under a plan needs the mesh as well.")
     ranks = ALONE if mesh is None else ranks_of_mesh(mesh)
     with failing_together(ranks, torch.device(device)):
-        index = _read_index(folder, device, provide)
-        tables = folder / index["tables"]
-        pieces = list_pieces(tables, index["ranks"]) if "format" in index else list_pieces_of_format_1(tables)
-        if ranks.rank and ranks.size == index["ranks"] and index.get("has_extras"):
-            extras = load_file(tables / _EXTRAS.format(rank=ranks.rank), device=device, provide=provide)
-            for state, extra in zip(instances_in(index["state"], TrainState), extras, strict=True):
-                vars(state)["extra"] = extra  # nobody else has this state yet
-        numbers = itertools.count()
-
-        def with_tables(part: object) -> object:
-            if not isinstance(part, Embeddings):
-                return part
-            number = next(numbers)
-            spec, places = _spec_on(mesh, plan, part, index["rows"][number], exchange_dtype)
-            listed = index["keys"][number] if spec.key_counts_at else {}
-            shards = {name: [ShardKeyCounts(*each) for each in parts] for name, parts in listed.items()}
-            return _filled(part, spec, places, shards, pieces, number)
-
-        return restacked(map_nest(with_tables, index["state"]))
-
-
-def _read_index(folder: Path, device: torch.device | str, provide: Mapping[str, object] | None) -> dict[str, Any]:
-    if not (folder / _INDEX).is_file():
-        raise FileNotFoundError(f"{folder} is not a folder that pe.distributed.save completed: it has no {_INDEX}.")
-    index = load_file(folder / _INDEX, device=device, provide=provide)
-    if not (isinstance(index, dict) and _TABLES.fullmatch(str(index.get("tables")))):
-        raise ValueError(f"{folder / _INDEX} was not written by pe.distributed.save.")
-    if index.get("format", 1) > _FORMAT:
-        raise ValueError(
-            f"{folder} has format {index['format']}, newer than the {_FORMAT} that this pure_embed reads. Upgrade."
+        manifest = _read_manifest(folder, device, provide)
+        subfolder = folder / manifest["tables"]
+        pieces = (
+            list_pieces(subfolder, manifest["ranks"]) if "format" in manifest else list_pieces_of_format_1(subfolder)
         )
-    return index
+        if ranks.rank and ranks.size == manifest["ranks"] and manifest.get("has_extras"):
+            extras = load_file(subfolder / _EXTRAS.format(rank=ranks.rank), device=device, provide=provide)
+            for state, extra in zip(instances_in(manifest["state"], TrainState), extras, strict=True):
+                vars(state)["extra"] = extra  # nobody else has this state yet
+        state_indices = itertools.count()
+
+        def with_tables(node: object) -> object:
+            if not isinstance(node, Embeddings):
+                return node
+            state_index = next(state_indices)
+            spec, places = _spec_on(mesh, plan, node, manifest["rows"][state_index], exchange_dtype)
+            listed = manifest["keys"][state_index] if spec.key_counts_at else {}
+            shards = {name: [ShardKeyCounts(*each) for each in counts] for name, counts in listed.items()}
+            return _filled(node, spec, places, shards, pieces, state_index)
+
+        return restacked(map_nest(with_tables, manifest["state"]))
+
+
+def _read_manifest(folder: Path, device: torch.device | str, provide: Mapping[str, object] | None) -> dict[str, Any]:
+    if not (folder / _MANIFEST).is_file():
+        raise FileNotFoundError(f"{folder} is not a folder that pe.distributed.save completed: it has no {_MANIFEST}.")
+    manifest = load_file(folder / _MANIFEST, device=device, provide=provide)
+    if not (isinstance(manifest, dict) and _SUBFOLDER_PATTERN.fullmatch(str(manifest.get("tables")))):
+        raise ValueError(f"{folder / _MANIFEST} was not written by pe.distributed.save.")
+    if manifest.get("format", 1) > _FORMAT:
+        raise ValueError(
+            f"{folder} has format {manifest['format']}, newer than the {_FORMAT} that this pure_embed reads. Upgrade."
+        )
+    return manifest
 
 
 def _spec_on(
@@ -189,20 +204,21 @@ def _spec_on(
     rows: Mapping[str, int],
     exchange_dtype: torch.dtype | None,
 ) -> tuple[Spec, Places]:
+    """Returns the spec and the places that a saved state gets on this mesh."""
     spec, device = outline._spec, outline.device
     tables = {name: dataclasses.replace(table, rows=rows[name]) for name, table in spec.tables.items()}
     if mesh is None:
         return intern(tables, spec.features, spec.usages), {}
     plan = plan or plan_for(tables, spec.features, spec.usages, mesh.size(), math.inf, {}, {})
     places = checked_places(plan.place, tables, device)
-    where = distribution_of(tables, plan, mesh, device, exchange_dtype)
+    distribution = distribution_of(tables, plan, mesh, device, exchange_dtype)
     # A quantized row has one scale, so it cannot be split by columns.
     placements = [
         "rows" if placement == "columns" and spec.group_of(name).layout.rows.bits else placement
-        for name, placement in zip(tables, where.placements, strict=True)
+        for name, placement in zip(tables, distribution.placements, strict=True)
     ]
-    where = where._replace(placements=tuple(placements))
-    return intern(tables, spec.features, kept_apart(tables, spec.usages, places), where), places
+    distribution = distribution._replace(placements=tuple(placements))
+    return intern(tables, spec.features, kept_apart(tables, spec.usages, places), distribution), places
 
 
 def _filled(
@@ -211,14 +227,18 @@ def _filled(
     places: Places,
     shards: Mapping[str, list[ShardKeyCounts]],
     pieces: Pieces,
-    number: int,
+    state_index: int,
 ) -> Embeddings:
-    def of_shard(name: str, shard: ShardKeyCounts, kind: BufferName) -> Iterator[Tensor]:
-        return in_order(pieces, buffer_name(number, name, kind, shard.rank), shard.stored)
+    """Returns a state with the counters and hyperparameters of `outline`, and this rank's rows from the files."""
 
-    emb = with_keys_from(outline, spec, shards, of_shard, places)
+    def read_shard(name: str, shard: ShardKeyCounts, buffer_name: BufferName) -> Iterator[Tensor]:
+        return shard_in_order(pieces, stored_name(state_index, name, buffer_name, shard.rank), shard.stored)
+
+    emb = with_keys_from(outline, spec, shards, read_shard, places)
     for name, views in emb._views().items():
-        for kind, view in () if name in shards else views.items():
-            block = blocks_of(spec, name, kind, view.shape[1])[spec.all_ranks.rank]
-            fill_from(pieces, buffer_name(number, name, kind), view, block)
+        if name in shards:  # it is keyed, and has been filled
+            continue
+        for buffer_name, view in views.items():
+            block = blocks_of(spec, name, buffer_name, view.shape[1])[spec.all_ranks.rank]
+            fill_from(pieces, stored_name(state_index, name, buffer_name), view, block)
     return emb

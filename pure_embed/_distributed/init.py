@@ -1,4 +1,4 @@
-"""Makes a rank's shards, and joins them again."""
+"""Makes a rank's shards, and gathers all ranks' shards into whole tables again."""
 
 from __future__ import annotations
 
@@ -54,8 +54,8 @@ def distribution_of(
         raise ValueError(f"The plan is for {plan.ranks} ranks, but the mesh has {mesh.size()}.")
     if torch.device(device).type != mesh.device_type:
         raise ValueError(f"The mesh is of {mesh.device_type} devices, but device is {str(device)!r}. Pass this rank's.")
-    if odd := set(tables) ^ set(plan.placements):
-        raise ValueError(f"The plan is for other tables: {listed(sorted(odd))} must be in both or in neither.")
+    if unmatched := set(tables) ^ set(plan.placements):
+        raise ValueError(f"The plan is for other tables: {listed(sorted(unmatched))} must be in both or in neither.")
     for name, table in tables.items():
         check_placement(name, table, plan.placements[name], plan.ranks)
     return Distribution(ranks, tuple(plan.placements[name] for name in tables), exchange_dtype)
@@ -73,7 +73,7 @@ def init(
     weights: Mapping[str, Tensor] | None = None,
     exchange_dtype: torch.dtype | None = None,
 ) -> Embeddings:
-    """This rank's part of what `pe.init` would make. Every rank calls it with the same arguments, but for `device`.
+    """This rank's share of what `pe.init` would make. Every rank calls it with the same arguments, but for `device`.
 
     Args:
         tables: As for `pe.init`.
@@ -82,7 +82,7 @@ def init(
         plan: From `plan`.
         mesh: A `DeviceMesh` of one dimension.
         seed: As for `pe.init`.
-        device: This rank's own, such as "cuda:1".
+        device: This rank's device, such as "cuda:1".
         weights: Whole tables, of which each rank copies its share.
         exchange_dtype: bfloat16 or float16, to round the rows and gradients that ranks exchange to half the bytes.
 
@@ -110,6 +110,7 @@ def init(
 
 
 def require_one_model(emb: Embeddings) -> None:
+    """Raises on every rank unless all have the same description, seed, step and hyperparameters."""
     spec = emb._spec
     description = (
         spec.tables,
@@ -152,15 +153,19 @@ def _gather(emb: Embeddings) -> Embeddings:
     require_one_model(emb)
     spec, sources = emb._spec, emb._views()
 
-    def of_shard(name: str, shard: ShardKeyCounts, kind: BufferName) -> Iterator[Tensor]:
-        own = sources[name][kind] if shard.rank == spec.all_ranks.rank else sources[name][kind][:0]
+    def read_shard(name: str, shard: ShardKeyCounts, buffer_name: BufferName) -> Iterator[Tensor]:
+        to_send = sources[name][buffer_name]
+        if shard.rank != spec.all_ranks.rank:
+            to_send = to_send[:0]
         for rows in stretches(0, shard.stored, spec.tables[name].dim, emb.device):
-            yield from_all_ranks(own[rows].to(emb.device), spec.all_ranks)
+            yield from_all_ranks(to_send[rows].to(emb.device), spec.all_ranks)
 
     whole_spec = intern(spec.tables, spec.features, kept_apart(spec.tables, spec.usages, places={}))
-    whole = with_keys_from(emb, whole_spec, key_counts_of_shards(emb), of_shard, places={})
+    whole = with_keys_from(emb, whole_spec, key_counts_of_shards(emb), read_shard, places={})
     for name, targets in whole._views().items():
-        for rows, lines in () if KEYS in targets else moved_rows(spec, whole_spec, name, sources[name], emb.device):
-            for kind, values in lines.items():
-                targets[kind][rows] = values
+        if KEYS in targets:  # it is keyed, and has been filled
+            continue
+        for rows, moved in moved_rows(spec, whole_spec, name, sources[name], emb.device):
+            for buffer_name, values in moved.items():
+                targets[buffer_name][rows] = values
     return whole

@@ -30,17 +30,20 @@ class ShardKeyCounts(NamedTuple):
     refused: int
 
 
-# Yields the lines of one buffer of a table's shard in order, a stretch at a time.
+# Yields the rows of one buffer of a table's shard in order, a chunk at a time.
 ShardReader: TypeAlias = Callable[[str, ShardKeyCounts, BufferName], Iterable[Tensor]]
 
 
 def key_counts_of_shards(emb: Embeddings) -> dict[str, list[ShardKeyCounts]]:
-    """Of the shards that together hold each keyed table. All ranks call it together."""
+    """Returns the key counts of the shards that together hold each keyed table. All ranks call it together."""
     spec = emb._spec
     all_counters = from_each_rank(emb._counters, spec.all_ranks).tolist()
     return {
-        name: [ShardKeyCounts(rank, *all_counters[rank][at : at + KEY_COUNTS_WIDTH]) for rank in _holders(spec, name)]
-        for name, at in spec.key_counts_at.items()
+        name: [
+            ShardKeyCounts(rank, *all_counters[rank][offset : offset + KEY_COUNTS_WIDTH])
+            for rank in _holders(spec, name)
+        ]
+        for name, offset in spec.key_counts_at.items()
     }
 
 
@@ -55,57 +58,66 @@ def _holders(spec: Spec, name: str) -> Sequence[int]:
 def with_keys_from(
     emb: Embeddings, spec: Spec, shards: Mapping[str, list[ShardKeyCounts]], read: ShardReader, places: Places
 ) -> Embeddings:
-    """Like `blank_like`, with the keyed tables filled."""
-    chosen = {name: [_own_rows(spec, name, read(name, part, KEYS)) for part in parts] for name, parts in shards.items()}
+    """Returns the counters and hyperparameters of `emb` under `spec`, with the keyed tables filled from `shards`.
+
+    The other tables are left for the caller to fill.
+    """
+    chosen = {
+        name: [_rows_for_this_rank(spec, name, read(name, shard, KEYS)) for shard in old_shards]
+        for name, old_shards in shards.items()
+    }
     occupied = {name: _occupancy(spec, name, shards[name], sum(map(len, rows))) for name, rows in chosen.items()}
     result = blank_like(emb, spec, occupied, places)
     all_views = result._views()
-    for name, parts in shards.items():
-        for kind, view in all_views[name].items():
-            for part, rows, target in zip(parts, chosen[name], view.split(list(map(len, chosen[name]))), strict=True):
-                _copy_chosen(target, rows, read(name, part, kind) if len(rows) else ())
-        if LAST_CHANGED in all_views[name] and len(parts) != len(_holders(spec, name)):
-            all_views[name][LAST_CHANGED][:] = emb.step + 1  # the rows have new places, by which a delta names them
-        counted = _counted_here(spec, name, parts)
-        result._counters[spec.key_counts_at[name] + EVICTED] = sum(part.evicted for part in counted)
-        result._counters[spec.key_counts_at[name] + REFUSED] = sum(part.refused for part in counted)
+    for name, old_shards in shards.items():
+        for buffer_name, view in all_views[name].items():
+            targets = view.split([len(rows) for rows in chosen[name]])
+            for shard, rows, target in zip(old_shards, chosen[name], targets, strict=True):
+                _copy_chosen(target, rows, read(name, shard, buffer_name) if len(rows) else ())
+        if LAST_CHANGED in all_views[name] and len(old_shards) != len(_holders(spec, name)):
+            # A delta names rows by their index. The indices have changed, so the next delta must hold every row.
+            all_views[name][LAST_CHANGED][:] = emb.step + 1
+        counted = _counted_here(spec, name, old_shards)
+        result._counters[spec.key_counts_at[name] + EVICTED] = sum(shard.evicted for shard in counted)
+        result._counters[spec.key_counts_at[name] + REFUSED] = sum(shard.refused for shard in counted)
     link_keys(result, occupied)
     return result
 
 
-def _own_rows(spec: Spec, name: str, stretches_of_keys: Iterable[Tensor]) -> Tensor:
+def _rows_for_this_rank(spec: Spec, name: str, chunks_of_keys: Iterable[Tensor]) -> Tensor:
     """Returns the rows of an old shard whose keys belong on this rank."""
-    is_own = [spec.holds(name, keys[:, 0]).cpu() for keys in stretches_of_keys]
-    return torch.cat([torch.empty(0, dtype=torch.bool, device="cpu"), *is_own]).nonzero()[:, 0]
+    is_held = [spec.holds(name, keys[:, 0]).cpu() for keys in chunks_of_keys]
+    return torch.cat([torch.empty(0, dtype=torch.bool, device="cpu"), *is_held]).nonzero()[:, 0]
 
 
-def _copy_chosen(target: Tensor, rows: Tensor, stretches_of_lines: Iterable[Tensor]) -> None:
+def _copy_chosen(target: Tensor, rows: Tensor, chunks: Iterable[Tensor]) -> None:
     start = 0
-    for lines in stretches_of_lines:
-        places = positions_in(rows, range(start, start + len(lines)))
-        target[places.start : places.stop] = rows_at(lines, rows[places.start : places.stop] - start)
-        start += len(lines)
+    for chunk in chunks:
+        positions = positions_in(rows, range(start, start + len(chunk)))
+        target[positions.start : positions.stop] = rows_at(chunk, rows[positions.start : positions.stop] - start)
+        start += len(chunk)
 
 
 def _is_held(spec: Spec, name: str) -> bool:
     return spec.placement(name) in ("rows", "replicated", spec.all_ranks.rank)
 
 
-def _counted_here(spec: Spec, name: str, parts: list[ShardKeyCounts]) -> list[ShardKeyCounts]:
-    """The old shards whose evictions and refusals this rank goes on counting."""
-    count = len(_holders(spec, name))
-    if spec.ranks and count > 1:
-        return parts[spec.ranks.rank :: count]
-    return parts if _is_held(spec, name) else []
+def _counted_here(spec: Spec, name: str, old_shards: list[ShardKeyCounts]) -> list[ShardKeyCounts]:
+    """Returns the old shards whose evictions and refusals this rank goes on counting."""
+    shard_count = len(_holders(spec, name))
+    if spec.ranks and shard_count > 1:
+        return old_shards[spec.ranks.rank :: shard_count]
+    return old_shards if _is_held(spec, name) else []
 
 
-def _occupancy(spec: Spec, name: str, parts: list[ShardKeyCounts], stored: int) -> Occupancy:
+def _occupancy(spec: Spec, name: str, old_shards: list[ShardKeyCounts], stored: int) -> Occupancy:
     """A shard keeps its capacity if the table is split as it was. In any case it has room for its keys."""
     if not _is_held(spec, name):
         return Occupancy(0, 0)
-    count = len(_holders(spec, name))
-    own = spec.ranks.rank if spec.ranks and count > 1 else 0
-    capacity = (
-        parts[own].capacity if count == len(parts) else len(share_of(sum(part.capacity for part in parts), own, count))
-    )
+    shard_count = len(_holders(spec, name))
+    shard_index = spec.ranks.rank if spec.ranks and shard_count > 1 else 0
+    if shard_count == len(old_shards):
+        capacity = old_shards[shard_index].capacity
+    else:
+        capacity = len(share_of(sum(shard.capacity for shard in old_shards), shard_index, shard_count))
     return Occupancy(max(capacity, stored, len(spec.span(name)[0])), stored)

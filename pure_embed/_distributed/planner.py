@@ -1,4 +1,4 @@
-"""Chooses where each table goes."""
+"""Chooses which ranks hold each table, so that the tables fit in memory and the ranks are equally busy."""
 
 from __future__ import annotations
 
@@ -24,36 +24,39 @@ from .._tables.placement import HOST
 from .._tables.spec import Placement, row_format
 
 MAX_RANKS = 4096
-_NARROWEST = 16  # columns; fewer would waste most of each cache line
+_MIN_COLUMNS = 16  # fewer would waste most of each cache line
 
 
 class _Cost(NamedTuple):
+    """The memory and the traffic of one table."""
+
     rows: int
-    form: RowFormat
+    row_format: RowFormat
     traffic: float  # elements read for each example
     keyed: bool
-    counts: Callable[[RowLayout], bool] = lambda _: (
-        True
-    )  # which of its buffers take the memory that is being shared out
+    # This says which of the table's buffers lie in the memory that is being shared out.
+    is_counted: Callable[[RowLayout], bool] = lambda _: True
 
     def bytes_on(self, placement: Placement, rank: int, ranks: int) -> int:
-        rows, form = self.rows, self.form
+        rows, shard_format = self.rows, self.row_format
         if placement == "rows":
             rows = len(share_of(rows, rank, ranks))
         elif placement == "columns":
-            form = dataclasses.replace(form, dim=len(share_of(form.dim, rank, ranks)))
+            shard_format = dataclasses.replace(shard_format, dim=len(share_of(shard_format.dim, rank, ranks)))
         elif placement not in ("replicated", rank):
             return 0
-        return rows * sum(line.size for line in (*form.row_layouts, *[INDEX_ROW] * self.keyed) if self.counts(line))
+        layouts = (*shard_format.row_layouts, INDEX_ROW) if self.keyed else shard_format.row_layouts
+        return rows * sum(layout.size for layout in layouts if self.is_counted(layout))
+
+    def whole_bytes(self) -> int:
+        return self.bytes_on(placement=0, rank=0, ranks=1)
 
     def best_split(self, ranks: int) -> Placement:
-        """By columns, a bag costs one row of traffic and not `ranks`. But then no sum should span a row."""
-        independent = self.form.rule is not None and not (self.form.rule.reduces or self.form.rule.uses("noise"))
-        return (
-            "columns"
-            if independent and not self.keyed and len(share_of(self.form.dim, ranks - 1, ranks)) >= _NARROWEST
-            else "rows"
-        )
+        """Split by columns, a bag costs one row of traffic and not `ranks`. But the rule must not sum over a row."""
+        rule = self.row_format.rule
+        has_independent_columns = rule is not None and not (rule.reduces or rule.uses("noise"))
+        narrowest = len(share_of(self.row_format.dim, ranks - 1, ranks))
+        return "columns" if has_independent_columns and not self.keyed and narrowest >= _MIN_COLUMNS else "rows"
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +69,7 @@ class Plan(Displayed):
     place: Mapping[str, str] = field(default_factory=dict)  # the tables in the host's memory, as `pe.init` takes them
 
     def __setstate__(self, fields: dict[str, object]) -> None:
-        vars(self).update({"place": {}, **fields})  # version 0.1 pickled none
+        vars(self).update({"place": {}, **fields})  # version 0.1 pickled no `place`
 
     @property
     def bytes_by_rank(self) -> list[int]:
@@ -76,20 +79,21 @@ class Plan(Displayed):
         rows: list[tuple[str, ...]] = [
             (
                 printable(name),
-                _described(where) + ", in the host's memory" * (name in self.place),
-                *(byte_size(total(self.bytes_by_table[name])) for total in (sum, max)),
+                _described(placement) + (", in the host's memory" if name in self.place else ""),
+                byte_size(sum(self.bytes_by_table[name])),
+                byte_size(max(self.bytes_by_table[name])),
             )
-            for name, where in self.placements.items()
+            for name, placement in self.placements.items()
         ]
-        low, high = (byte_size(extreme(self.bytes_by_rank)) for extreme in (min, max))
+        low, high = byte_size(min(self.bytes_by_rank)), byte_size(max(self.bytes_by_rank))
         title = f"Plan for {self.ranks} ranks, which hold from {low} to {high}"
         return [Sheet(title, ("table", "placement", "in all", "most on a rank"), rows)]
 
 
-def _described(where: Placement) -> str:
-    if isinstance(where, int):
-        return f"on rank {where}"
-    return where if where == "replicated" else f"by {where}"
+def _described(placement: Placement) -> str:
+    if isinstance(placement, int):
+        return f"on rank {placement}"
+    return placement if placement == "replicated" else f"by {placement}"
 
 
 def plan(
@@ -132,7 +136,7 @@ def plan(
 def plan_for(
     tables: Mapping[str, Table],
     features: Mapping[str, Feature],
-    algorithms: Mapping[str, Usage],
+    usages: Mapping[str, Usage],
     ranks: int,
     memory: float,
     lookups: Mapping[str, float],
@@ -157,55 +161,63 @@ def plan_for(
     for name, feature in features.items():
         traffic[feature.table] += lookups.get(name, 1) * tables[feature.table].dim
     costs = {
-        name: _Cost(table.rows, row_format(table, algorithms[name]), traffic[name], table.keyed)
+        name: _Cost(table.rows, row_format(table, usages[name]), traffic[name], table.keyed)
         for name, table in tables.items()
     }
 
     fair_share = sum(traffic.values()) / ranks
-    coldest_first = sorted(tables, key=lambda name: traffic[name] / max(costs[name].bytes_on(0, 0, 1), 1))
+    coldest_first = sorted(tables, key=lambda name: traffic[name] / max(costs[name].whole_bytes(), 1))
     count = 0
-    while True:  # moving a quarter more of the tables each time
+    while True:  # each round moves a quarter more tables to the host
         try:
-            return _with_some_on_host(costs, coldest_first[:count], overrides, ranks, (memory, host_memory), fair_share)
+            return _plan_with_hosted_tables(
+                costs, coldest_first[:count], overrides, ranks, memory, host_memory, fair_share
+            )
         except MemoryError:
             if not host_memory or count >= len(tables):
                 raise
         count += max(count // 4, 1)
 
 
-def _with_some_on_host(
+def _plan_with_hosted_tables(
     costs: Mapping[str, _Cost],
     hosted: list[str],
     overrides: Mapping[str, Placement],
     ranks: int,
-    budgets: tuple[float, float],
+    memory: float,
+    host_memory: float,
     fair_share: float,
 ) -> Plan:
-    """Stamps and the index, which are the buffers of integers, stay on the device."""
-    memory, host_memory = budgets
+    """Puts the `hosted` tables in the host's memory, but their integer buffers (stamps and key index) on the device."""
     if not hosted:
         return _fitted(costs, overrides, ranks, memory, fair_share)
-    there = {name: costs[name]._replace(counts=lambda line: line.dtype != torch.int64) for name in hosted}
-    here = {name: costs[name]._replace(counts=lambda line: line.dtype == torch.int64) for name in hosted}
+    host_costs = {name: costs[name]._replace(is_counted=lambda layout: layout.dtype != torch.int64) for name in hosted}
+    device_costs = {
+        name: costs[name]._replace(is_counted=lambda layout: layout.dtype == torch.int64) for name in hosted
+    }
     on_host = _fitted(
-        there, {name: overrides[name] for name in hosted if name in overrides}, ranks, host_memory, fair_share
+        host_costs, {name: overrides[name] for name in hosted if name in overrides}, ranks, host_memory, fair_share
     )
-    on_device = _fitted({**costs, **here}, {**overrides, **on_host.placements}, ranks, memory, fair_share)
-    return dataclasses.replace(on_device, place={name: HOST for name in costs if name in there})
+    on_device = _fitted({**costs, **device_costs}, {**overrides, **on_host.placements}, ranks, memory, fair_share)
+    return dataclasses.replace(on_device, place={name: HOST for name in costs if name in host_costs})
 
 
 def _fitted(
     costs: Mapping[str, _Cost], overrides: Mapping[str, Placement], ranks: int, memory: float, fair_share: float
 ) -> Plan:
-    free = sorted((name for name in costs if name not in overrides), key=lambda name: -costs[name].bytes_on(0, 0, 1))
+    """Returns a plan that splits the busiest tables, and as many of the largest as it must to fit in `memory`."""
+    free = sorted((name for name in costs if name not in overrides), key=lambda name: -costs[name].whole_bytes())
     fixed = dict(overrides) | {
         name: costs[name].best_split(ranks) for name in free if costs[name].traffic > 1.5 * fair_share
     }
-    free, count = [name for name in free if name not in fixed], 0
-    while True:  # splitting twice as many of the largest each time
+    free = [name for name in free if name not in fixed]
+    count = 0
+    while True:  # each round splits twice as many of the largest tables
         split = {name: costs[name].best_split(ranks) for name in free[:count]}
         placements = _with_whole_tables(fixed | split, free[count:], costs, ranks, memory)
-        sizes = {name: tuple(costs[name].bytes_on(placements[name], r, ranks) for r in range(ranks)) for name in costs}
+        sizes = {
+            name: tuple(costs[name].bytes_on(placements[name], rank, ranks) for rank in range(ranks)) for name in costs
+        }
         result = Plan(ranks, {name: placements[name] for name in costs}, sizes)
         if max(result.bytes_by_rank) <= memory:
             return result
@@ -221,15 +233,18 @@ def _fitted(
 
 
 def _with_whole_tables(
-    placed: dict[str, Placement], names: list[str], costs: Mapping[str, _Cost], ranks: int, memory: float
+    placements: dict[str, Placement], names: list[str], costs: Mapping[str, _Cost], ranks: int, memory: float
 ) -> dict[str, Placement]:
-    used = [sum(costs[name].bytes_on(where, rank, ranks) for name, where in placed.items()) for rank in range(ranks)]
-    busy = [sum(costs[name].traffic for name, where in placed.items() if where == rank) for rank in range(ranks)]
+    """Adds each named table to `placements`, whole on the least busy rank that has room for it."""
+    used = [sum(costs[name].bytes_on(each, rank, ranks) for name, each in placements.items()) for rank in range(ranks)]
+    busy = [sum(costs[name].traffic for name, each in placements.items() if each == rank) for rank in range(ranks)]
     for name in names:
-        size = costs[name].bytes_on(0, 0, 1)
-        placed[name] = rank = min((used[r] + size > memory, busy[r], used[r], r) for r in range(ranks))[-1]
-        used[rank], busy[rank] = used[rank] + size, busy[rank] + costs[name].traffic
-    return placed
+        size = costs[name].whole_bytes()
+        _, _, _, best = min((used[rank] + size > memory, busy[rank], used[rank], rank) for rank in range(ranks))
+        placements[name] = best
+        used[best] += size
+        busy[best] += costs[name].traffic
+    return placements
 
 
 def check_placement(name: str, table: Table, placement: Placement, ranks: int) -> None:

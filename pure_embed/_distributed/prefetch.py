@@ -42,13 +42,14 @@ def prefetch(emb: HasTables, ids: Ids) -> None:
 
 @without_gradients
 def _send(emb: Embeddings, ids: Ids) -> None:
-    """It reads none of the tables."""
+    """Sending reads none of the tables, so the operands have no buffers."""
     packed = without_matrix(emb, borrowed(emb, ids))
     plan = plan_of(emb._spec, packed._form)
     if any(each.device != emb.device for each in packed._ids):  # the step will move them, or say what is wrong
         return
     groups = plan.invocation(updating=False).layout.groups
     calls = []
-    for group, part, its_ids, weights in zip(groups, plan.groups, packed._ids, packed._weights, strict=True):
-        calls.append(Operands(group, (), (), emb._counters, emb._hyper[part.group_index], its_ids, weights))
+    for group, group_plan, group_ids, weights in zip(groups, plan.groups, packed._ids, packed._weights, strict=True):
+        hyper = emb._hyper[group_plan.group_index]
+        calls.append(Operands(group, (), (), emb._counters, hyper, group_ids, weights))
     send_ahead(calls)

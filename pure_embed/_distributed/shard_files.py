@@ -1,4 +1,4 @@
-"""The files of a sharded checkpoint's tables. They hold blocks of rows, each small enough to read at once."""
+"""Writes and reads a sharded checkpoint's tables, as blocks of rows, each small enough to read at once."""
 
 from __future__ import annotations
 
@@ -25,16 +25,18 @@ _PIECE_BYTES = 8 << 20
 
 
 class Piece(NamedTuple):
+    """A block of a buffer that is stored in a file."""
+
     block: Block  # of its table or, if that is keyed, of its shard
     read: Callable[[], Tensor]
 
 
-Pieces: TypeAlias = dict[str, list[Piece]]  # by `buffer_name`
+Pieces: TypeAlias = dict[str, list[Piece]]  # by `stored_name`
 
 
-def buffer_name(state: int, table: str, kind: BufferName, shard: int | None = None) -> str:
-    """A keyed table is stored shard by shard, as its keys are in no order."""
-    return name_of(state, "tables", table, *(() if shard is None else ("shards", shard)), *kind)
+def stored_name(state_index: int, table: str, buffer_name: BufferName, shard: int | None = None) -> str:
+    """Names a buffer in the files. A keyed table is stored shard by shard, as its keys are in no order."""
+    return name_of(state_index, "tables", table, *(() if shard is None else ("shards", shard)), *buffer_name)
 
 
 def _file_of(folder: Path, rank: int) -> Path:
@@ -44,8 +46,8 @@ def _file_of(folder: Path, rank: int) -> Path:
 def write_pieces(folder: Path, states: Sequence[Embeddings]) -> None:
     """Writes this rank's file. A tensor's name ends in the row and the column where it starts."""
     entries = {}
-    for number, emb in enumerate(states):
-        for name, block, view in _to_write(number, emb):
+    for state_index, emb in enumerate(states):
+        for name, block, view in _blocks_to_write(state_index, emb):
             rows = max(_PIECE_BYTES // (view.shape[1] * view.itemsize), 1)
             for start in range(0, len(view), rows):
                 piece = view[start : start + rows]
@@ -55,21 +57,21 @@ def write_pieces(folder: Path, states: Sequence[Embeddings]) -> None:
     safetensors_file.write(_file_of(folder, states[0]._spec.all_ranks.rank), entries, description=None, version=2)
 
 
-def _to_write(number: int, emb: Embeddings) -> Iterator[tuple[str, Block, Tensor]]:
-    """Of a block that several ranks have, only the first writes its copy."""
+def _blocks_to_write(state_index: int, emb: Embeddings) -> Iterator[tuple[str, Block, Tensor]]:
+    """Yields the blocks that this rank writes. If several ranks hold a block, only the first writes it."""
     spec, rank = emb._spec, emb._spec.all_ranks.rank
     for table, views in emb._views().items():
-        for kind, view in views.items():
+        for buffer_name, view in views.items():
             if KEYS not in views:
-                blocks = blocks_of(spec, table, kind, view.shape[1])
+                blocks = blocks_of(spec, table, buffer_name, view.shape[1])
                 if blocks.index(blocks[rank]) == rank:
-                    yield buffer_name(number, table, kind), blocks[rank], view
+                    yield stored_name(state_index, table, buffer_name), blocks[rank], view
             elif rank == 0 or spec.placement(table) != "replicated":
-                yield buffer_name(number, table, kind, shard=rank), _block_at((0, 0), view.shape), view
+                yield stored_name(state_index, table, buffer_name, shard=rank), _block_at((0, 0), view.shape), view
 
 
 def _block_at(corner: Sequence[int], shape: Sequence[int]) -> Block:
-    """Format 1 has no axis for the columns where there is only one."""
+    """Returns the block with this corner and shape. Format 1 has no axis for the columns where there is only one."""
     row, column, *_ = *corner, 0
     rows, columns, *_ = *shape, 1
     return Block(range(row, row + rows), range(column, column + columns))
@@ -83,14 +85,14 @@ def list_pieces(folder: Path, ranks: int) -> Pieces:
             reader = safetensors_file.Reader(path, opened)
         for name in reader.header:
             buffer, row, column = name.rsplit("/", 2)
-            block = _block_at((int(row), int(column)), reader.form(name)[1])
+            block = _block_at((int(row), int(column)), reader.shape(name))
             found[buffer].append(Piece(block, functools.partial(_read, path, reader, name)))
     return found
 
 
 def _read(path: Path, reader: safetensors_file.Reader, name: str) -> Tensor:
-    """It opens the file again, because there may be more ranks than a process can have files open."""
-    dtype, shape = reader.form(name)
+    """Opens the file again for each piece, because there may be more ranks than a process can have files open."""
+    dtype, shape = reader.dtype_and_shape(name)
     try:
         with open(path, "rb") as reader.file:
             return reader.read_into(name, torch.empty(shape, dtype=dtype, device="cpu"))
@@ -115,7 +117,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def list_pieces_of_format_1(folder: Path) -> Pieces:
-    """Those tables are in the format of `torch.distributed.checkpoint`, which has one piece for each shard."""
+    """Format 1 stored its tables through `torch.distributed.checkpoint`, with one piece for each shard."""
     found: Pieces = collections.defaultdict(list)
     try:
         metadata = _InertUnpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
@@ -151,9 +153,9 @@ def fill_from(pieces: Pieces, name: str, view: Tensor, block: Block) -> None:
         raise ValueError(f"The checkpoint is damaged: it has {filled:,} of the {block.size:,} numbers of {name!r}.")
 
 
-def in_order(pieces: Pieces, name: str, rows: int) -> Iterator[Tensor]:
-    """Yields a buffer of a keyed table's shard, which has so many rows."""
-    own = sorted(pieces[name], key=lambda piece: piece.block.rows.start)
-    if sum(len(piece.block.rows) for piece in own) != rows:
+def shard_in_order(pieces: Pieces, name: str, rows: int) -> Iterator[Tensor]:
+    """Yields the pieces of one buffer of a keyed table's shard, which must have `rows` rows in all."""
+    ordered = sorted(pieces[name], key=lambda piece: piece.block.rows.start)
+    if sum(len(piece.block.rows) for piece in ordered) != rows:
         raise ValueError(f"The checkpoint is damaged: {name!r} does not have its {rows:,} rows.")
-    return (piece.read() for piece in own)
+    return (piece.read() for piece in ordered)

@@ -1,1 +1,1 @@
-"""States for serving: frozen, and in fewer bits."""
+"""Makes states for serving, which are frozen and may be stored in fewer bits."""

@@ -1,4 +1,4 @@
-"""States for serving: no optimizer, no autograd, and memory of their own."""
+"""Freezes a state: copies it into separate memory, without its optimizer and outside autograd."""
 
 from __future__ import annotations
 
@@ -51,15 +51,16 @@ def freeze(x: T) -> T:
         >>> pe.freeze({"model": emb})["model"].table("t").shape
         torch.Size([9, 4])
     """
-    distinct: dict[int, Any] = {id(part): part for part in instances_in(x, Tensor, Embeddings, Dense)}
-    sources = {identity: _stripped(part) for identity, part in distinct.items()}
+    distinct: dict[int, Any] = {id(node): node for node in instances_in(x, Tensor, Embeddings, Dense)}
+    sources = {node_id: _without_optimizer(node) for node_id, node in distinct.items()}
     plain = [tensor for tensor in pytree.tree_leaves(sources) if _is_strided(tensor)]
     copies = compacted(plain)
     for region in regions(tensor for tensor in plain if id(tensor) not in copies):
-        block, done = allocate_beside(region.tensors[0], [region.end - region.start], torch.uint8), 0
+        block = allocate_beside(region.tensors[0], [region.end - region.start], torch.uint8)
+        copied_bytes = 0
         for piece in region.pieces():
-            copy_rows(block.narrow(0, done, len(piece)), piece)
-            done += len(piece)
+            copy_rows(block.narrow(0, copied_bytes, len(piece)), piece)
+            copied_bytes += len(piece)
         for tensor in region.tensors:
             offset = tensor.data_ptr() - region.start
             copies[id(tensor)] = view_of(block, offset, tensor.dtype, tensor.shape, tensor.stride())
@@ -72,8 +73,8 @@ def _is_strided(tensor: Tensor) -> bool:
     return plain and type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _stripped(source: Tensor | Embeddings | Dense) -> Tensor | Embeddings | Dense:
-    """What is kept of `source`, still in its memory."""
+def _without_optimizer(source: Tensor | Embeddings | Dense) -> Tensor | Embeddings | Dense:
+    """Returns what `freeze` keeps of `source`, still in the memory of `source`."""
     if isinstance(source, Tensor):
         return held_still(source) if source.layout == torch.strided and not source.is_nested else source.detach()
     if isinstance(source, Dense):
@@ -82,45 +83,47 @@ def _stripped(source: Tensor | Embeddings | Dense) -> Tensor | Embeddings | Dens
 
 
 def _frozen_dense(source: Dense) -> Dense:
-    """Leaves stay in the buckets that they had, or views of them could not be kept."""
+    """The leaves stay in the buckets that they had, because otherwise views of them could not be kept."""
     spec = source._spec
-    usages = tuple(Serving(rowwise=is_rowwise(usage), part=number) for number, usage in enumerate(spec.usages))
+    usages = tuple(Serving(rowwise=is_rowwise(usage), part=index) for index, usage in enumerate(spec.usages))
     frozen = intern_dense(spec.skeleton(), spec.leaves, usages, spec.roles)
     return Dense(frozen, (tuple(map(held_still, source._buffers[0])),), (), source._step.detach())
 
 
 def freeze_tables(source: Embeddings) -> Embeddings:
-    """A frozen state that borrows the memory of `source`."""
+    """Returns a frozen state that borrows the memory of `source`."""
     spec = source._spec
     # Tables stay in the groups that they had, or views of them could not be kept.
-    usages = {name: _serving(spec.usages[name], part=at.group) for name, at in spec.indices.items()}
+    usages = {name: _serving(spec.usages[name], group_index=index.group) for name, index in spec.indices.items()}
     frozen = spec.like(spec.tables, usages)
     buffers = []
-    for number, group in enumerate(spec.groups):
-        own = group.named(source._buffers)
-        buffers.append(_caught_up(source, number) if group.usage.read else held_still(own[WEIGHTS]))
-        buffers += [held_still(own[kind]) for kind in (SOURCE_CHECKSUM, KEYS) if kind in own]
+    for group_index, group in enumerate(spec.groups):
+        by_name = group.named(source._buffers)
+        buffers.append(_decayed_weights(source, group_index) if group.usage.read else held_still(by_name[WEIGHTS]))
+        buffers += [
+            held_still(by_name[buffer_name]) for buffer_name in (SOURCE_CHECKSUM, KEYS) if buffer_name in by_name
+        ]
     hyper = tuple(
         torch.cat([torch.ones_like(each[..., : FROZEN + 1]), each[..., INIT_SCALE:]], -1) for each in source._hyper
     )
     return Embeddings(frozen, tuple(buffers), hyper, source._counters.detach())
 
 
-def _serving(usage: Usage, part: int) -> Serving:
-    return dataclasses.replace(usage, part=part) if isinstance(usage, Serving) else Serving(part=part)
+def _serving(usage: Usage, group_index: int) -> Serving:
+    return dataclasses.replace(usage, part=group_index) if isinstance(usage, Serving) else Serving(part=group_index)
 
 
-def _caught_up(emb: Embeddings, number: int) -> Tensor:
-    """A group's weights with the decay that is due applied."""
-    spec, group = emb._spec, emb._spec.groups[number]
+def _decayed_weights(emb: Embeddings, group_index: int) -> Tensor:
+    """Returns a group's weights after the global decay that is still due."""
+    spec, group = emb._spec, emb._spec.groups[group_index]
     layout = layout_now(group, emb._occupancies())
-    form = without_max_norm(spec, layout.tables[0].name)
-    buffers = pinned(emb._buffers[group.buffers][: len(form.buffers)])
+    row_format = without_max_norm(spec, layout.tables[0].name)
+    buffers = pinned(emb._buffers[group.buffers][: len(row_format.buffers)])
     result = allocate_beside(buffers[0], buffers[0].shape, buffers[0].dtype)
     for member in itertools.product(*map(range, emb.step.shape)):
         single = Embeddings(spec, (), tuple(each[member] for each in emb._hyper), emb._counters[member])
-        for table, hyper in zip(layout.tables, scheduled(single, updating=False)._hyper[number], strict=True):
-            read = row_source(form, [buffer[member] for buffer in buffers], hyper, single._counters)
-            for rows in stretches(table.first_row, table.first_row + table.rows, form.dim, emb.device):
+        for table, hyper in zip(layout.tables, scheduled(single, updating=False)._hyper[group_index], strict=True):
+            read = row_source(row_format, [buffer[member] for buffer in buffers], hyper, single._counters)
+            for rows in stretches(table.first_row, table.first_row + table.rows, row_format.dim, emb.device):
                 result[member][rows] = read(rows)
     return result

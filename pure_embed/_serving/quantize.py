@@ -1,4 +1,4 @@
-"""Frozen states in fewer bits."""
+"""Makes a frozen state whose tables are stored in fewer bits, with checksums of the rows that they came from."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def quantize(emb: WithTables, bits: int | Mapping[str, int]) -> WithTables:
             table name, where the tables left out get 32. At 4 bits a width must be a multiple of 4, and at 2 of 8.
 
     Returns:
-        A state of the same kind that refuses updates. The rest of a `TrainState` is as `freeze` gives it.
+        A state of the same class that refuses updates. The rest of a `TrainState` is as `freeze` gives it.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -48,54 +48,60 @@ def quantize(emb: WithTables, bits: int | Mapping[str, int]) -> WithTables:
         torch.Size([9, 12])
     """
     tables = embeddings_of(emb)
-    small = _quantized_spec(tables, bits)
-    quantized = for_each_member(lambda member: _quantized(member, small), tables)
+    new_spec = _quantized_spec(tables, bits)
+    quantized = for_each_member(lambda member: _quantized(member, new_spec), tables)
     rest = freeze(emb.replace(embeddings=None)) if isinstance(emb, HoldsEmbeddings) else emb
     return with_embeddings(rest, quantized)
 
 
 def _quantized_spec(emb: Embeddings, bits: int | Mapping[str, int]) -> Spec:
     spec = emb._spec
-    chosen = (
-        dict.fromkeys(spec.tables, 32) | dict(bits) if isinstance(bits, Mapping) else dict.fromkeys(spec.tables, bits)
-    )
+    if isinstance(bits, Mapping):
+        bits_by_table = dict.fromkeys(spec.tables, 32) | dict(bits)
+    else:
+        bits_by_table = dict.fromkeys(spec.tables, bits)
     tables = {}
-    for name, each in chosen.items():
-        spec.index(name)
+    for name, bit_count in bits_by_table.items():
+        spec.index(name)  # raises for an unknown table
         table = spec.tables[name]
-        if each not in (32, 16, 8, 4, 2) or not isinstance(each, int):
-            raise ValueError(f"Table {name!r} can be stored in 32, 16, 8, 4 or 2 bits, not {each!r}.")
-        if each < 8 and table.dim % (16 // each):
-            raise ValueError(f"Table {name!r} has width {table.dim}, but {each} bits need a multiple of {16 // each}.")
-        tables[name] = dataclasses.replace(table, dtype=torch.float16 if each == 16 else torch.float32, max_norm=None)
+        if bit_count not in (32, 16, 8, 4, 2) or not isinstance(bit_count, int):
+            raise ValueError(f"Table {name!r} can be stored in 32, 16, 8, 4 or 2 bits, not {bit_count!r}.")
+        if bit_count < 8 and table.dim % (16 // bit_count):
+            raise ValueError(
+                f"Table {name!r} has width {table.dim}, but {bit_count} bits need a multiple of {16 // bit_count}."
+            )
+        dtype = torch.float16 if bit_count == 16 else torch.float32
+        tables[name] = dataclasses.replace(table, dtype=dtype, max_norm=None)
     tables = {name: tables[name] for name in spec.tables}
-    usages = {name: _serving(spec, name, each) for name, each in chosen.items()}
+    usages = {name: _serving(spec, name, bit_count) for name, bit_count in bits_by_table.items()}
     by_rows: dict[str, Placement] = {name: "rows" for name in tables if spec.placement(name) == "columns"}
     return spec.like(tables, kept_apart(tables, usages, places_of(emb)), placements=by_rows)
 
 
-def _quantized(emb: Embeddings, small: Spec) -> Embeddings:
+def _quantized(emb: Embeddings, new_spec: Spec) -> Embeddings:
     spec = emb._spec
     occupied = emb._occupancies()
-    result = blank_like(emb, small, occupied, places_of(emb))
+    result = blank_like(emb, new_spec, occupied, places_of(emb))
     current = scheduled(emb, updating=False)
     sources = emb._views()
-    failures: list[ValueError] = []  # which must wait, as the other ranks still need this one's rows
+    failures: list[ValueError] = []  # raised at the end, as the other ranks still need this one's rows
     targets = result._views()
     source_checksums = dict.fromkeys(targets, 0)
     for name, views in targets.items():
-        form = spec.group_of(name).layout.rows.for_lookup
-        read = dict(list(sources[name].items())[: len(form.buffers)])
-        for rows, lines in moved_rows(spec, small, name, read, emb.device):
-            ids = sources[name][KEYS][rows, 0] if name in occupied else small.span(name)[0][rows]
-            seen = row_source(form, list(lines.values()), hyper_row(current, name), emb._counters)(slice(None))
-            numbers = torch.arange(rows.start, rows.stop, device=emb.device)
-            by_row = of_held_rows(small, name, WEIGHTS, lines[WEIGHTS], numbers)
-            source_checksums[name] += int(by_row.sum())
+        row_format = spec.group_of(name).layout.rows.for_lookup
+        needed = dict(list(sources[name].items())[: len(row_format.buffers)])
+        for rows, values in moved_rows(spec, new_spec, name, needed, emb.device):
+            ids = sources[name][KEYS][rows, 0] if name in occupied else new_spec.span(name)[0][rows]
+            as_looked_up = row_source(row_format, list(values.values()), hyper_row(current, name), emb._counters)(
+                slice(None)
+            )
+            row_indices = torch.arange(rows.start, rows.stop, device=emb.device)
+            row_checksums = of_held_rows(new_spec, name, WEIGHTS, values[WEIGHTS], row_indices)
+            source_checksums[name] += int(row_checksums.sum())
             if SOURCE_CHECKSUM in views:
-                views[SOURCE_CHECKSUM][rows, 0] = by_row
+                views[SOURCE_CHECKSUM][rows, 0] = row_checksums
             try:
-                views[WEIGHTS][rows] = converted(seen, small, name, ids)
+                views[WEIGHTS][rows] = converted(as_looked_up, new_spec, name, ids)
             except ValueError as failure:
                 failures = failures or [failure]
         if name in occupied:
@@ -105,10 +111,10 @@ def _quantized(emb: Embeddings, small: Spec) -> Embeddings:
             raise failures[0]
     link_keys(result, occupied)
 
-    own = {name: checksums_of(result, name, views)[WEIGHTS] for name, views in targets.items()}
-    offsets = {name: {WEIGHTS: wrapped(source_checksums[name] - own[name])} for name in own}
-    for name, offset in over_all_ranks(small, offsets, emb.device).items():
-        result._counters[small.source_offset_at[name]] = offset[WEIGHTS]
+    new_checksums = {name: checksums_of(result, name, views)[WEIGHTS] for name, views in targets.items()}
+    offsets = {name: {WEIGHTS: wrapped(source_checksums[name] - new_checksums[name])} for name in new_checksums}
+    for name, offset in over_all_ranks(new_spec, offsets, emb.device).items():
+        result._counters[new_spec.source_offset_at[name]] = offset[WEIGHTS]
     return result
 
 
