@@ -1,8 +1,9 @@
 """How kernels get their arguments and share out their work.
 
-A kernel takes the address of one block of int64: a `Status`, a `Call`, the arguments of its own kind, and then the
-address and the stride of each buffer. Python fills the block by name as a ctypes structure, and the kernel reads it by
-name as the named tuples that the structure was made from. All that follows from a call's sizes is filled in once.
+A kernel takes the address of one *block* of int64 words: a `Status`, a `Call`, the arguments that only this kernel
+takes, and then the address and the stride of each buffer. Python fills the block by name as a ctypes structure, and the
+kernel reads it by name as the named tuples that the structure was made from. Whatever follows from a call's sizes is
+filled in once, in a `Template`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import ctypes
 import functools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
@@ -34,19 +35,19 @@ Block: TypeAlias = Any  # an instance of a `structure_of`, whose fields no type 
 class Status(NamedTuple):
     """The words that threads change atomically."""
 
-    claimed: int  # units of work
-    claimed_by_rule: int  # an update's rule has a count of its own, as it takes over the block of its sort
+    claimed: int  # the units of work that threads have taken
+    claimed_by_rule: int  # an update's rule needs a separate count, because it reuses the block of its sort
     failed: int
-    distinct: int  # rows
+    distinct: int  # the number of distinct rows
     hot: int  # the most keys that one row has in whole blocks
-    phases: int  # of the sort of a split table
+    phases: int  # how many launches the sort needs, if it has cut a table into pieces
 
 
 CLAIMED, CLAIMED_BY_RULE, FAILED, DISTINCT, HOT, PHASES = range(len(Status._fields))
 
 
 class Call(NamedTuple):
-    """What every kernel is told. Tensors are addresses, and their strides are bytes from one member to the next."""
+    """The arguments that all kernels share. A tensor is an address, and its stride is in bytes between members."""
 
     status: int  # the address of the block
     threads: int
@@ -67,19 +68,22 @@ class Call(NamedTuple):
     weights_stride: int
     weights_length: int
     counters_stride: int
-    temporary_count: int  # no temporary row has so high a number. It is 0 unless the ids are translated
-    # These change from call to call, and so may the first arguments of a kernel's own.
+    temporary_count: int  # a bound on the numbers of temporary rows, or 0 unless the ids are translated
+    # These change from call to call, and so may the first of the kernel's arguments, which follow them.
     counters: int
     hyper: int
     ids: int
     weights: int
 
 
-# The parts of a block's `buffers`.
+# In a block's `buffers`, addresses and strides alternate.
 ADDRESSES, STRIDES = slice(0, None, 2), slice(1, None, 2)
 _CALL_AT = 8 * len(Status._fields)
-_STATUS, _HEADER, _IS_MATRIX, _IDS = map(Call._fields.index, ("status", "header", "is_matrix", "ids"))
-_OWN_AT = _CALL_AT + 8 * len(Call._fields)
+_STATUS = Call._fields.index("status")
+_HEADER = Call._fields.index("header")
+_IS_MATRIX = Call._fields.index("is_matrix")
+_IDS = Call._fields.index("ids")
+_ARGUMENTS_AT = _CALL_AT + 8 * len(Call._fields)
 
 
 @functools.cache
@@ -88,19 +92,19 @@ def structure_of(fields: tuple[str, ...], tensors: range, buffer_words: int, gra
 
     The words in `tensors` change from call to call. They are one array of that name, which one assignment fills.
     """
-    named: list[tuple[str, Any]] = [(name, ctypes.c_int64) for name in fields]
-    named[tensors.start : tensors.stop] = [("tensors", ctypes.c_int64 * len(tensors))]
+    typed_fields: list[tuple[str, type]] = [(name, ctypes.c_int64) for name in fields]
+    typed_fields[tensors.start : tensors.stop] = [("tensors", ctypes.c_int64 * len(tensors))]
+    typed_fields.append(("buffers", ctypes.c_int64 * buffer_words))
+    typed_fields.append(("each_grad", ctypes.c_int64 * grads))
     # Without a `__dict__`, setting a misspelt field raises.
-    arrays = ("buffers", ctypes.c_int64 * buffer_words), ("each_grad", ctypes.c_int64 * grads)
-    members = {"_fields_": [*named, *arrays], "__slots__": ()}
-    return type("Block", (ctypes.Structure,), members)
+    return type("Block", (ctypes.Structure,), {"_fields_": typed_fields, "__slots__": ()})
 
 
 address_of = Tensor.data_ptr
 
 
 def words(numbers: Sequence[int]) -> tuple[array[int], int]:
-    """`numbers` as int64 in memory, and their address."""
+    """Returns `numbers` as an array of int64, and its address, which is valid only while the array lives."""
     block = array("q", numbers)
     return block, block.buffer_info()[0]
 
@@ -111,22 +115,22 @@ class Template:
     The caller keeps the template, and the tensors whose addresses it puts in, for as long as it uses the copy.
     """
 
-    launch: Launch  # which the kernel's own code sets
+    launch: Launch  # set by the code that binds a kernel to this template
 
     def __init__(
-        self, like: Operands, bags: int, own_fields: tuple[str, ...], own_tensors: int, grads: int = 0
+        self, like: Operands, bags: int, kernel_fields: tuple[str, ...], kernel_tensors: int, grads: int = 0
     ) -> None:
-        """The first `own_tensors` of the kernel's own fields are addresses that follow those of the `Call`."""
+        """The first `kernel_tensors` of `kernel_fields` are addresses that change from call to call."""
         check_size(like)
         group, members = like.group, like.members
         self.is_packed = not group.matrix_features
         self.shapes = like.ids.shape, like.weights.shape
-        fields = *Status._fields, *Call._fields, *own_fields
-        tensors = range(fields.index("counters"), fields.index("weights") + 1 + own_tensors)
-        self.block: Block = structure_of(
-            fields, tensors, 2 * (len(group.rows.buffers) + len(like.temporary_rows)), grads
-        )()
-        self.new_block = functools.partial(type(self.block).from_buffer_copy, self.block)
+        fields = *Status._fields, *Call._fields, *kernel_fields
+        tensors = range(fields.index("counters"), fields.index("weights") + 1 + kernel_tensors)
+        buffer_count = len(group.rows.buffers) + len(like.temporary_rows)
+        structure = structure_of(fields, tensors, buffer_words=2 * buffer_count, grads=grads)
+        self.block: Block = structure()
+        self.new_block: Callable[[], Block] = functools.partial(structure.from_buffer_copy, self.block)
         block = self.block
         block.members = math.prod(members)
         block.features = len(group.features)
@@ -148,7 +152,7 @@ class Template:
             block.weights_length = like.weights.shape[-1]
 
     def fits(self, call: Operands) -> bool:
-        """Takes a call of the kind that this was made for."""
+        """Returns whether this template serves `call`, which may differ from `like` only in its number of ids."""
         return not self.is_packed or self.shapes == (call.ids.shape, call.weights.shape)
 
     def _describe_matrix(self, like: Operands) -> None:
@@ -165,7 +169,7 @@ def stride_in_bytes(tensor: Tensor, members: Members) -> int:
 
 
 def refuse(call: Operands) -> NoReturn:
-    """Kernels only say that something is wrong with the ids. The reference path finds out what."""
+    """Raises the error for bad ids. Kernels only report that something is wrong, so the reference path finds what."""
     ids = _packed_matrix(call) if call.group.matrix_features else call.ids
     raise_faults(call.group, ids.view(-1, ids.shape[-1]))
     names = ", ".join(repr(feature.name) for feature in call.group.features)
@@ -181,23 +185,23 @@ def _packed_matrix(call: Operands) -> Tensor:
 
 @inline
 def call_at(address: int) -> Call:
-    """Every thread completes the block in the same way, which spares Python that work."""
-    given = pointer(address + _CALL_AT, int64)
-    given[_STATUS] = address
-    if not given[_IS_MATRIX]:
-        given[_HEADER] = given[_IDS]
+    """Returns a block's `Call`. Every thread first completes the block in the same way, which spares Python that."""
+    call_words = pointer(address + _CALL_AT, int64)
+    call_words[_STATUS] = address
+    if not call_words[_IS_MATRIX]:
+        call_words[_HEADER] = call_words[_IDS]
     return unpack(address + _CALL_AT, Call)
 
 
 @inline
 def arguments_at(address: int) -> int:
-    return address + _OWN_AT
+    return address + _ARGUMENTS_AT
 
 
 @inline
-def buffers_after(call: Call, own: tuple[int, ...]) -> int:
-    """Returns where the addresses of the buffers lie."""
-    return arguments_at(call.status) + 8 * len(own)
+def buffers_after(call: Call, args: tuple[int, ...]) -> int:
+    """Returns where the buffers' addresses lie in the block, given the kernel's arguments that precede them."""
+    return arguments_at(call.status) + 8 * len(args)
 
 
 @inline
@@ -207,7 +211,7 @@ def fail(call: Call) -> None:
 
 @inline
 def claim(counter: int, claimants: int, total: int, least: int) -> tuple[int, int]:
-    """This thread's next range of `total` units of work, which is empty once none is left.
+    """Returns this thread's next range of `total` units of work, which is empty once none is left.
 
     Early ranges are long, which keeps a table in one core's cache. Late ones are short, so threads end together.
     """

@@ -1,7 +1,7 @@
 """Keeps kernels' code on disk, in Numba's cache folder.
 
-Numba's own cache trusts its files, so a cut one raises and a changed one is run. It also loads all of its support for
-NumPy before it reads one, which takes half a second.
+Numba's caching is not used, because it trusts its files: a truncated one raises, and a changed one is run. It also
+loads all of its support for NumPy before it reads a file, which takes half a second.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from ..sources import KERNELS, source_digest
 from .machine_code import processor
 
 _DIGEST_BYTES = 32
-# All that a kernel's code depends on, beyond its key.
+# Apart from its key, a kernel's code depends only on these sources.
 _SOURCES = KERNELS / "cpu", KERNELS / "call", KERNELS / "rules" / "program.py", KERNELS / "noise.py"
 
 
 def cached(name: str, key: object, make: Callable[[], bytes]) -> bytes:
-    """Returns what `make` gives. `name` and the `repr` of `key` must tell that from all other code."""
+    """Returns the code that `make` gives, from disk if it is there. `name` and `repr(key)` must identify it."""
     path = _path_for(name, key)
     code = None if path is None else _read(path)
     if code is not None:

@@ -1,4 +1,4 @@
-"""A rule on a flat buffer of dense parameters. It reads each gradient in place, and writes new buffers."""
+"""Applies a rule to a flat buffer of dense parameters. It reads each gradient in place, and writes new buffers."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ from .random_bits import row_key
 from .row_ops import RowBounds, row_ops
 
 _LEAST_ELEMENTS = 1 << 14
-_ELEMENTS_PER_LOOKUP = 16  # stepping so many costs about as much as looking one id up
+_ELEMENTS_PER_LOOKUP = 16  # updating this many elements costs about as much as looking up one id
 _WORD = 8  # bytes
 _PAIR = 2 * _WORD
 
 
 class DenseArguments(NamedTuple):
-    """Each tensor's address and the bytes between its members follow these."""
+    """In the block, these are followed by a pair for each tensor: its address, and the bytes between its members."""
 
     claimed: int
     threads: int
     members: int
     leaves: int
     starts: int  # the row where each leaf starts in the buffers, and where the last one ends
-    hyper_places: int  # for each leaf, where its value is in each hyperparameter
+    hyper_indices: int  # for each leaf, the index of its value in each hyperparameter
     noise_key: int
 
 
@@ -52,18 +52,18 @@ def step_leaves(bounds: RowBounds, hyper_count: int) -> Body:
     hyper_words = 1 + hyper_count  # a rule numbers its hyperparameters from 1
 
     def body(address: int) -> None:
-        own = unpack(address, DenseArguments)
-        width, together = ops.width(), ops.rows_at_once()
+        args = unpack(address, DenseArguments)
+        width, rows_at_once = ops.width(), ops.rows_at_once()
         least_rows = max(_LEAST_ELEMENTS // width, 1)
         first_hyper = ops.buffer_count()
-        step_place = first_hyper + hyper_count
+        step_tensor = first_hyper + hyper_count
         pairs = address + _HEADER * _WORD
-        starts = pointer(own.starts, int64)
-        member_rows = starts[own.leaves]
+        starts = pointer(args.starts, int64)
+        member_rows = starts[args.leaves]
         hyper = stack_words(hyper_words)
         leaf = 0
         while True:
-            low, high = claim(address, own.threads, own.members * member_rows, least_rows)
+            low, high = claim(address, args.threads, args.members * member_rows, least_rows)
             if low >= high:
                 break
             while low < high:
@@ -76,21 +76,21 @@ def step_leaves(bounds: RowBounds, hyper_count: int) -> Body:
                 stop = min(first + high - low, starts[leaf + 1])
 
                 for number in range(hyper_count):
-                    place = pointer(own.hyper_places, int64)[leaf * hyper_count + number]
+                    index = pointer(args.hyper_indices, int64)[leaf * hyper_count + number]
                     values = pointer(_address(pairs, first_hyper + number, member), float64)
-                    pointer(hyper, float64)[1 + number] = values[place]
-                step = pointer(_address(pairs, step_place, member), int64)[0]
+                    pointer(hyper, float64)[1 + number] = values[index]
+                step = pointer(_address(pairs, step_tensor, member), int64)[0]
                 uniforms = ops.new_uniforms()
                 ops.write_rule_uniforms(uniforms, hyper, step + 1)
-                key = row_key(own.noise_key, step)
-                grad = _address(pairs, step_place + 1 + leaf, member) - starts[leaf] * ops.row_bytes()
+                key = row_key(args.noise_key, step)
+                grad = _address(pairs, step_tensor + 1 + leaf, member) - starts[leaf] * ops.row_bytes()
                 old = ops.addresses(pairs, member)
-                new = ops.addresses(pairs + (step_place + 1 + own.leaves) * _PAIR, member)
+                new = ops.addresses(pairs + (step_tensor + 1 + args.leaves) * _PAIR, member)
 
-                rest = stop - (stop - first) % together
-                for row in range(first, rest, together):
+                rest = stop - (stop - first) % rows_at_once
+                for row in range(first, rest, rows_at_once):
                     ops.step_dense_rows(old, new, row, row * width, uniforms, grad, key)
-                if together > 1:
+                if rows_at_once > 1:
                     for row in range(rest, stop):
                         ops.step_dense_row(old, new, row, row, uniforms, grad, key)
                 low += stop - first
@@ -99,7 +99,10 @@ def step_leaves(bounds: RowBounds, hyper_count: int) -> Body:
 
 
 class DenseLaunch:
-    """Takes the old buffers, the hyperparameters, the step, the gradients and the new buffers, all contiguous."""
+    """Launches the rule.
+
+    A call takes the old buffers, the hyperparameters, the step, the gradients and the new buffers, all contiguous.
+    """
 
     def __init__(
         self,
@@ -115,21 +118,23 @@ class DenseLaunch:
         self.kernel = kernel(step_leaves, len(hyper_places[0]), rows=rows, grad_dtype=grad_dtype)
         self.work = members * sum(leaf_rows) * rows.dim // _ELEMENTS_PER_LOOKUP
         self.starts, starts_address = words([0, *itertools.accumulate(leaf_rows)])
-        self.hyper_places, places_address = words(list(itertools.chain(*hyper_places)))
+        self.hyper_indices, indices_address = words([index for indices in hyper_places for index in indices])
         header = DenseArguments(
             claimed=0,
             threads=1,
             members=members,
             leaves=len(leaf_rows),
             starts=starts_address,
-            hyper_places=places_address,
+            hyper_indices=indices_address,
             noise_key=noise_key,
         )
-        self.template = array("q", [*header, *itertools.chain(*((0, stride) for stride in member_strides))])
+        self.template = array("q", header)
+        for stride in member_strides:
+            self.template.extend((0, stride))  # each call puts in the address
         self.address_words = range(_HEADER, len(self.template), 2)
 
     def new_block(self) -> array[int]:
-        """It lacks only the addresses."""
+        """Returns a block of arguments that lacks only the tensors' addresses."""
         block = self.template[:]
         block[_THREADS] = thread_count(self.work)
         return block

@@ -30,40 +30,40 @@ class DistinctArguments(NamedTuple):
 
 
 @inline
-def _first_position(own: DistinctArguments, position: int) -> int:
+def _first_position(args: DistinctArguments, position: int) -> int:
     """Returns the first position that has the same segment and id, which it enters in the table if it is new."""
-    segments, ids, table = pointer(own.segments, int64), pointer(own.ids, int64), pointer(own.table, int32)
+    segments, ids, table = pointer(args.segments, int64), pointer(args.ids, int64), pointer(args.table, int32)
     mixed = uint64(ids[position] * FIRST_FACTOR + segments[position])
     mixed = uint64(int64(mixed ^ (mixed >> uint64(32))) * SECOND_FACTOR)
-    slot = int64(mixed >> uint64(64 - own.table_bits))
+    slot = int64(mixed >> uint64(64 - args.table_bits))
     while table[slot]:
         earlier = table[slot] - 1
         if ids[earlier] == ids[position] and segments[earlier] == segments[position]:
             return earlier
-        slot = (slot + 1) & ((1 << own.table_bits) - 1)
+        slot = (slot + 1) & ((1 << args.table_bits) - 1)
     table[slot] = position + 1
     return position
 
 
 def number_in_segments() -> Body:
     def body(address: int) -> None:
-        own = unpack(address, DistinctArguments)
-        segments, ids = pointer(own.segments, int64), pointer(own.ids, int64)
-        counts, starts, numbers = pointer(own.counts, int64), pointer(own.starts, int64), pointer(own.numbers, int64)
-        for position in range(own.length):
+        args = unpack(address, DistinctArguments)
+        segments, ids = pointer(args.segments, int64), pointer(args.ids, int64)
+        counts, starts, numbers = pointer(args.counts, int64), pointer(args.starts, int64), pointer(args.numbers, int64)
+        for position in range(args.length):
             segment = segments[position]
-            if not 0 <= segment < own.segment_count:
+            if not 0 <= segment < args.segment_count:
                 numbers[position] = PADDING
                 continue
-            first = _first_position(own, position)
+            first = _first_position(args, position)
             numbers[position] = counts[segment] if first == position else numbers[first]
             counts[segment] += first == position
-        for segment in range(1, own.segment_count):
+        for segment in range(1, args.segment_count):
             starts[segment] = starts[segment - 1] + counts[segment - 1]
-        for position in range(own.length):
+        for position in range(args.length):
             if numbers[position] != PADDING:
                 numbers[position] += starts[segments[position]]
-                pointer(own.distinct, int64)[numbers[position]] = ids[position]
+                pointer(args.distinct, int64)[numbers[position]] = ids[position]
 
     return body
 

@@ -1,4 +1,4 @@
-"""Has Numba turn a kernel's Python into LLVM's code, and no further.
+"""Has Numba turn a kernel's Python into LLVM IR, without optimizing it or making machine code.
 
 A *driver* is a kernel without the code for rows, so one serves every width and optimizer. Left to itself, Numba would
 optimize each helper and make machine code of it, and then do that again inside each of its callers.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -23,7 +23,7 @@ from ..headroom import with_headroom
 from . import machine_code
 from .intrinsics import I64, Intrinsic, Typed
 
-Body: TypeAlias = Callable[[int], None]  # of a kernel. It takes the address of its arguments
+Body: TypeAlias = Callable[[int], None]  # a kernel's Python, which takes the address of its arguments
 ENTRY = "kernel"
 
 
@@ -55,7 +55,7 @@ class _Unoptimized(CodeLibrary):
 
 
 @functools.cache
-def _lowered(function: Callable[..., object], parameters: tuple[types.Type, ...]) -> Any:
+def _lowered(function: Callable[..., object], parameters: tuple[types.Type, ...]) -> compiler.CompileResult:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.forceinline = True
@@ -66,7 +66,7 @@ def _lowered(function: Callable[..., object], parameters: tuple[types.Type, ...]
 
 
 def inline(function: Callable[..., object]) -> Intrinsic:
-    """Makes a function that kernels can call. Its arguments go by position."""
+    """Turns `function` into a helper that kernels can call, with positional arguments only."""
 
     @intrinsic
     def helper(_: object, *arguments: types.Type) -> Typed:
@@ -83,10 +83,11 @@ def inline(function: Callable[..., object]) -> Intrinsic:
 
 
 def _with_callees(library: CodeLibrary) -> Iterator[CodeLibrary]:
-    """One of Numba's own has linked its callees already."""
+    """Yields a library and all that it calls. A library that Numba has built has linked its callees already."""
     yield library
-    for callee in dict.fromkeys(library.callees) if isinstance(library, _Unoptimized) else ():
-        yield from _with_callees(callee)
+    if isinstance(library, _Unoptimized):
+        for callee in dict.fromkeys(library.callees):
+            yield from _with_callees(callee)
 
 
 @global_compiler_lock
@@ -107,7 +108,7 @@ def bitcode_of(body: Body) -> bytes:
 
 
 def hide_all_but_entry(module: llvm.ModuleRef) -> None:
-    """LLVM drops a hidden function once it has inlined it."""
+    """Gives everything but `ENTRY` internal linkage, so that LLVM drops each function once it has inlined it."""
     for value in (*module.functions, *module.global_variables):
         if value.name != ENTRY and not value.is_declaration:
             value.linkage = llvm.Linkage.internal

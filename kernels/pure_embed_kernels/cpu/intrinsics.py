@@ -13,25 +13,28 @@ from numba.extending import intrinsic
 
 Pointer: TypeAlias = Any  # a Numba pointer, which kernels index
 Intrinsic: TypeAlias = Callable[..., Any]  # which kernels call like a function
-Typed: TypeAlias = tuple[Signature, Callable[..., ir.Value]]  # what defines one: its types, and what emits its code
+Typed: TypeAlias = tuple[Signature, Callable[..., ir.Value]]  # an intrinsic's signature, and what emits its code
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *args: ir.Value, **options: object) -> ir.Value:
-    kind = ir.FunctionType(returns, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+    function_type = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args, **options)
 
 
 def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """Into the second-level cache, which keeps more misses in flight: up to 1.6 times faster than into the first."""
+    """Prefetches into the L2 cache, which keeps more misses in flight than L1 and is up to 1.6 times faster."""
     pointer = builder.inttoptr(address, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
-def emit_stack(builder: ir.IRBuilder, kind: ir.Type, count: int = 1) -> ir.Value:
-    """Aligned for the widest vector: LLVM has cleared a less aligned block with aligned stores, which crash."""
-    block = cgutils.alloca_once(builder, kind, size=count)
+def emit_stack(builder: ir.IRBuilder, element_type: ir.Type, count: int = 1) -> ir.Value:
+    """Allocates stack memory that is aligned for the widest vector.
+
+    LLVM has been seen to clear a less aligned block with aligned stores, which crash.
+    """
+    block = cgutils.alloca_once(builder, element_type, size=count)
     block.align = 64
     return block
 
@@ -47,7 +50,7 @@ def prefetch(_: object, address: types.Type) -> Typed:
 
 @intrinsic
 def pointer(_: object, address: types.Type, dtype: types.Type) -> Typed:
-    """`address` as something to index."""
+    """Returns `address` as a pointer to `dtype`, which kernels can index."""
     result = types.CPointer(dtype.instance_type)
 
     def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
@@ -58,7 +61,7 @@ def pointer(_: object, address: types.Type, dtype: types.Type) -> Typed:
 
 @intrinsic
 def unpack(_: object, address: types.Type, fields: types.Type) -> Typed:
-    """The int64 numbers at `address`, as the named tuple `fields`."""
+    """Returns the int64 words at `address` as the named tuple `fields`."""
     result = types.NamedUniTuple(types.int64, len(fields.instance_class._fields), fields.instance_class)
 
     def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
@@ -83,7 +86,7 @@ atomic_add, atomic_max = _atomic("add"), _atomic("max")
 
 @intrinsic
 def stack_words(_: object, count: types.Type) -> Typed | None:
-    """The address of `count` (a constant) 64-bit words on the stack."""
+    """Returns the address of `count` 64-bit words on the stack. `count` must be a constant."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
@@ -94,7 +97,7 @@ def stack_words(_: object, count: types.Type) -> Typed | None:
 
 
 def _procedure(emit: Callable[..., object], parameters: int) -> Intrinsic:
-    """`emit` takes the builder and so many int64."""
+    """Returns an intrinsic with no result. `emit` takes the builder and `parameters` int64 values."""
 
     @intrinsic
     def procedure(_: object, *arguments: types.Type) -> Typed:
@@ -108,14 +111,14 @@ def _procedure(emit: Callable[..., object], parameters: int) -> Intrinsic:
 
 
 def emit_call_address(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
-    builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
+    function_type = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+    builder.call(builder.inttoptr(function, function_type.as_pointer()), arguments)
 
 
 def emit_call_in_parallel(
     builder: ir.IRBuilder, parallel: ir.Value, function: ir.Value, block: ir.Value, threads: ir.Value
 ) -> None:
-    """`parallel` is the address of OpenMP's `GOMP_parallel`."""
+    """Calls `function(block)` on `threads` threads. `parallel` is the address of OpenMP's `GOMP_parallel`."""
     emit_call_address(builder, parallel, function, block, builder.trunc(threads, I32), I32(0))
 
 

@@ -12,7 +12,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -46,24 +46,27 @@ def thread_count(ids: int) -> int:
 
 
 @functools.cache
-def _openmp() -> Any:
-    """`GOMP_parallel` of the OpenMP runtime that torch was linked with, if it has one."""
+def _openmp() -> Callable[[int, object, int, int], None] | None:
+    """Returns `GOMP_parallel` of the OpenMP runtime that torch was linked with, or None if there is none."""
     try:
         parallel = native_library().GOMP_parallel
     except (OSError, AttributeError):
         return None
-    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
     return parallel
 
 
 @functools.cache
 def parallel_address() -> int:
-    """For machine code that starts threads itself. It is 0 without OpenMP."""
-    return ctypes.cast(_openmp(), ctypes.c_void_p).value or 0
+    """Returns the address of `GOMP_parallel`, for machine code that starts threads itself, or 0 without OpenMP."""
+    if _openmp() is None:
+        return 0
+    return ctypes.cast(native_library().GOMP_parallel, ctypes.c_void_p).value or 0
 
 
 def team_size() -> int:
-    """torch's own, because libgomp ends and restarts threads whenever the size changes."""
+    """Returns torch's number of threads, because libgomp ends and restarts threads whenever a team's size changes."""
     return 1 if _forked else torch.get_num_threads()
 
 
@@ -78,9 +81,10 @@ def _driver(build: Callable[..., Body], key: tuple[object, ...]) -> bytes:
 
 
 class Kernel:
-    """`build(*key)` as machine code, compiled on first use.
+    """The machine code of `build(*key)`, which is compiled on first use.
 
-    With `rows`, `build` first gets their `RowBounds`, and their code is linked to the driver that it gives.
+    With `rows`, `build` takes their `RowBounds` first, and the functions of `row_ops.py` for that format are linked to
+    the driver that it returns.
     """
 
     def __init__(
@@ -118,7 +122,7 @@ class Kernel:
         return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def launcher(self, threads: int) -> Launch:
-        """Returns what runs the kernel. That returns, or is interrupted, only when all the work is done."""
+        """Returns a function that runs the kernel. It returns, or is interrupted, only when all the work is done."""
         if threads == 1:
             return self.serial
         parallel = _openmp()

@@ -1,4 +1,4 @@
-"""Links keys into the chains of one table's index, and takes them out. `call/keying.py` describes the index."""
+"""Links keys into the chains of one table's index, and takes them out. `call/key_index.py` describes the index."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from .find_keys import head_of
 from .intrinsics import pointer, prefetch, unpack
 from .launch import kernel
 
-_LINE_BYTES = INDEX_ROW.size
-LINKS_AHEAD = 16  # keys, by which the head of a chain is asked for early
+_INDEX_ROW_BYTES = INDEX_ROW.size
+LINKS_AHEAD = 16  # The head of a key's chain is prefetched this many keys ahead.
 
 
 class RelinkArguments(NamedTuple):
@@ -29,27 +29,27 @@ class RelinkArguments(NamedTuple):
 
 @inline
 def _key_of(index: int, row: int) -> int:
-    return pointer(index + _LINE_BYTES * row, int64)[0]
+    return pointer(index + _INDEX_ROW_BYTES * row, int64)[0]
 
 
 @inline
 def push(index: int, capacity: int, row: int) -> None:
-    """Takes a row that is higher than all that are linked."""
+    """Links `row` at the head of its key's chain. It must be higher than every row that is linked already."""
     head = pointer(head_of(index, capacity, _key_of(index, row)), uint32)
-    pointer(index + _LINE_BYTES * row, uint32)[NEXT] = head[0]
+    pointer(index + _INDEX_ROW_BYTES * row, uint32)[NEXT] = head[0]
     head[0] = row + 1
 
 
 def relink_keys() -> Body:
     def body(address: int) -> None:
-        own = unpack(address, RelinkArguments)
-        for row in range(own.capacity):
-            line = pointer(own.key_index + _LINE_BYTES * row, int64)
-            line[1] = line[2] = 0
-        for row in range(own.stored):
-            later = _key_of(own.key_index, min(row + LINKS_AHEAD, own.stored - 1))
-            prefetch(head_of(own.key_index, own.capacity, later))
-            push(own.key_index, own.capacity, row)
+        args = unpack(address, RelinkArguments)
+        for row in range(args.capacity):
+            row_words = pointer(args.key_index + _INDEX_ROW_BYTES * row, int64)
+            row_words[1] = row_words[2] = 0
+        for row in range(args.stored):
+            later = _key_of(args.key_index, min(row + LINKS_AHEAD, args.stored - 1))
+            prefetch(head_of(args.key_index, args.capacity, later))
+            push(args.key_index, args.capacity, row)
 
     return body
 
@@ -60,14 +60,14 @@ def relink(index: Tensor, stored: int) -> None:
 
 
 class MendArguments(NamedTuple):
-    only_lists: int
+    only_lists: int  # if set, the kernel fills `link_rows` and changes nothing
     key_index: int
     capacity: int
     leaving: int  # the number of rows that lose their keys. They come first
     changes: int
     rows: int
     keys: int
-    lines: int  # for each row, the line that has the link to it
+    link_rows: int  # for each of `rows`, the row of the index that holds the link to it
 
 
 @inline
@@ -78,44 +78,50 @@ def _link_to(index: int, capacity: int, key: int, row: int) -> int:
         link = int64(pointer(address, uint32)[0])
         if link <= row + 1 or link > bound:
             return address
-        address, bound = index + _LINE_BYTES * (link - 1) + 4 * NEXT, link - 1
+        address, bound = index + _INDEX_ROW_BYTES * (link - 1) + 4 * NEXT, link - 1
 
 
 def mend_chains() -> Body:
     def body(address: int) -> None:
-        own = unpack(address, MendArguments)
-        index, rows, keys = own.key_index, pointer(own.rows, int64), pointer(own.keys, int64)
-        for at in range(own.changes):
-            prefetch(head_of(index, own.capacity, keys[min(at + 2 * LINKS_AHEAD, own.changes - 1)]))
-            soon = min(at + LINKS_AHEAD, own.changes - 1)
-            prefetch(index + _LINE_BYTES * (int64(pointer(head_of(index, own.capacity, keys[soon]), uint32)[0]) - 1))
-            prefetch(index + _LINE_BYTES * rows[soon])
-            row = rows[at]
-            link_address = _link_to(index, own.capacity, keys[at], row)
-            if own.only_lists:
-                pointer(own.lines, int64)[at] = (link_address - index) // _LINE_BYTES
+        args = unpack(address, MendArguments)
+        index, rows, keys = args.key_index, pointer(args.rows, int64), pointer(args.keys, int64)
+        for i in range(args.changes):
+            prefetch(head_of(index, args.capacity, keys[min(i + 2 * LINKS_AHEAD, args.changes - 1)]))
+            ahead = min(i + LINKS_AHEAD, args.changes - 1)
+            prefetch(
+                index + _INDEX_ROW_BYTES * (int64(pointer(head_of(index, args.capacity, keys[ahead]), uint32)[0]) - 1)
+            )
+            prefetch(index + _INDEX_ROW_BYTES * rows[ahead])
+            row = rows[i]
+            link_address = _link_to(index, args.capacity, keys[i], row)
+            if args.only_lists:
+                pointer(args.link_rows, int64)[i] = (link_address - index) // _INDEX_ROW_BYTES
                 continue
-            if not 0 <= row < own.capacity:
+            if not 0 <= row < args.capacity:
                 continue
-            link, line = pointer(link_address, uint32), index + _LINE_BYTES * row
-            if at >= own.leaving:
-                pointer(line, int64)[0] = keys[at]
-                pointer(line, uint32)[NEXT] = link[0]
+            link, row_address = pointer(link_address, uint32), index + _INDEX_ROW_BYTES * row
+            if i >= args.leaving:
+                pointer(row_address, int64)[0] = keys[i]
+                pointer(row_address, uint32)[NEXT] = link[0]
                 link[0] = row + 1
                 continue
             if link[0] == row + 1:
-                link[0] = pointer(line, uint32)[NEXT]
-            pointer(line, int64)[0] = 0
-            pointer(line, uint32)[NEXT] = 0
+                link[0] = pointer(row_address, uint32)[NEXT]
+            pointer(row_address, int64)[0] = 0
+            pointer(row_address, uint32)[NEXT] = 0
 
     return body
 
 
 def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> None:
-    """A link that changes is that of one of the rows, or else it leads to one of them or to its place by now."""
+    """Applies `change` to an index, after giving `keep` the rows of the index that may change.
+
+    Those can be listed beforehand, because a link that changes either belongs to one of the changed rows, or already
+    leads to such a row or to the point in a chain where it will go.
+    """
     rows = torch.cat([change.leaving, change.rows])
     keys = torch.cat([index[:, 0].index_select(0, change.leaving), change.keys])
-    lines = rows.new_empty(len(rows))
+    link_rows = rows.new_empty(len(rows))
     arguments = MendArguments(
         only_lists=True,
         key_index=index.data_ptr(),
@@ -124,10 +130,10 @@ def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> No
         changes=len(rows),
         rows=rows.data_ptr(),
         keys=keys.data_ptr(),
-        lines=lines.data_ptr(),
+        link_rows=link_rows.data_ptr(),
     )
     _block, address = words(arguments)
     kernel(mend_chains).serial(address)
-    keep(torch.cat([rows, lines]))
+    keep(torch.cat([rows, link_rows]))
     _block, address = words(arguments._replace(only_lists=False))
     kernel(mend_chains).serial(address)

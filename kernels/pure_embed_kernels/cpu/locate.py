@@ -22,7 +22,7 @@ from .launch import kernel
 
 
 class LocateArguments(NamedTuple):
-    """The first four fields of `reference.locate.Located`."""
+    """The addresses of the results, which are the first four fields of `reference.locate.Located`."""
 
     row: int
     bag: int
@@ -32,35 +32,35 @@ class LocateArguments(NamedTuple):
 
 def locate_ids(is_keyed: bool) -> Body:
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(arguments_at(address), LocateArguments)
-        rows, bags = pointer(own.row, int64), pointer(own.bag, int64)
-        features, weights = pointer(own.feature, int64), pointer(own.weight, int64)
-        for at in range(call.length):
-            rows[at] = bags[at] = weights[at] = -1
-            features[at] = 0
+        call, args = call_at(address), unpack(arguments_at(address), LocateArguments)
+        rows, bags = pointer(args.row, int64), pointer(args.bag, int64)
+        features, weights = pointer(args.feature, int64), pointer(args.weight, int64)
+        for position in range(call.length):
+            rows[position] = bags[position] = weights[position] = -1
+            features[position] = 0
         if not read_ids.headers_fit(call):
             return
         for index in range(call.features):
             feature = read_ids.feature_of(call, 0, index, 0)
             first_weight = read_ids.header(call, 0, index, WEIGHTS) - feature.start
             end = call.length if index == call.features - 1 else read_ids.header(call, 0, index + 1, VALUES)
-            for at in range(feature.start, end):
-                features[at] = index
+            for position in range(feature.start, end):
+                features[position] = index
             for bag in range(feature.bags):
                 low, high = read_ids.bag_range(feature, bag)
-                for at in range(low, high):
-                    value = read_ids.ids_of(feature, bag)[at]
+                for position in range(low, high):
+                    value = read_ids.ids_of(feature, bag)[position]
                     is_key = is_keyed and not read_ids.is_padding(feature, value)
                     if is_key or read_ids.is_usable(feature, value):
-                        rows[at] = FIRST_TEMPORARY if is_keyed else feature.first_row + value
-                        bags[at] = feature.first_bag + bag
-                        weights[at] = first_weight + at if feature.is_weighted else -1
+                        rows[position] = FIRST_TEMPORARY if is_keyed else feature.first_row + value
+                        bags[position] = feature.first_bag + bag
+                        weights[position] = first_weight + position if feature.is_weighted else -1
 
     return body
 
 
 def locate(group: Group, ids: Tensor, weights: Tensor) -> list[Tensor]:
-    """Takes one member's packed ids and weights. It leaves bad ids out, and reports none."""
+    """Returns the row, bag, feature and weight of each position of one member's ids. Bad ids are left out silently."""
     ids = ids.contiguous()
     fields = [ids.new_empty(ids.shape) for _ in LocateArguments._fields]
     block = _template(group).new_block()
@@ -73,7 +73,7 @@ def locate(group: Group, ids: Tensor, weights: Tensor) -> list[Tensor]:
 
 @kept_with_group
 def _template(group: Group) -> Template:
-    """The kernel reads neither counters nor hyperparameters, so any tensor will do for them."""
+    """Returns the template of a group. The kernel reads no counters or hyperparameters, so any tensor stands in."""
     ids = torch.zeros(header_length(len(group.features)), dtype=torch.int64, device=CPU)
     like = Operands(group, members=(), buffers=(), counters=ids, hyper=ids, ids=ids)
-    return Template(like, bags=0, own_fields=LocateArguments._fields, own_tensors=len(LocateArguments._fields))
+    return Template(like, bags=0, kernel_fields=LocateArguments._fields, kernel_tensors=len(LocateArguments._fields))

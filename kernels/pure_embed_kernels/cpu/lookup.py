@@ -1,4 +1,4 @@
-"""Pooled lookup, and the sharing out of max pooling's gradient. Threads claim ranges of bags."""
+"""The pooled lookup and the gradient of max pooling, which visit every bag. Threads claim ranges of bags."""
 
 from __future__ import annotations
 
@@ -40,9 +40,9 @@ from .row_ops import RowBounds, RowOps, row_ops
 
 # float32 sums of more terms than this drift, so longer ones are carried into float64.
 SUM_BLOCK = 1024
-_LEAST_WORK = 1024  # ids and bags in a claim
+_LEAST_WORK = 1024  # the fewest ids and bags that a thread claims at once
 _BYTES_AHEAD, _LEAST_AHEAD, _MOST_AHEAD = 6 << 10, 16, 64
-_OUTPUTS_AHEAD = 8  # bags of one id
+_OUTPUTS_AHEAD = 8  # With one id in each bag, outputs are prefetched this many bags ahead.
 
 Addresses: TypeAlias = tuple[int, ...]  # of one member's buffers
 
@@ -52,7 +52,7 @@ class LookupArguments(NamedTuple):
     out_stride: int
 
 
-_OWN_BYTES = 8 * len(LookupArguments._fields)
+_ARGUMENT_BYTES = 8 * len(LookupArguments._fields)
 
 
 @inline
@@ -66,16 +66,16 @@ def lookahead(row_bytes: int, size: int, least: int, most: int) -> int:
 
 @inline
 def _work_before(call: Call, member: int, feature: int) -> int:
-    """Each id and each bag counts once, so tables with bags of unlike lengths still balance."""
+    """Returns the work before a feature. Ids and bags both count, so bags of any length balance."""
     return read_ids.header(call, member, feature, VALUES) + read_ids.header(call, member, feature, OUTPUTS)
 
 
 def _over_bags(ops: RowOps, visit: Callable[..., None]) -> Body:
-    """A kernel that calls `visit` on each feature's share of each claim."""
+    """Returns a kernel that claims ranges of work, and calls `visit` on each feature's bags in each range."""
 
     @inline
-    def visit_member(call: Call, own: LookupArguments, member: int, low: int, high: int) -> None:
-        buffers, out = ops.addresses(buffers_after(call, own), member), own.out + member * own.out_stride
+    def visit_member(call: Call, args: LookupArguments, member: int, low: int, high: int) -> None:
+        buffers, out = ops.addresses(buffers_after(call, args), member), args.out + member * args.out_stride
         step = read_ids.counter_of(call, member, STEP) + 1
         for index in range(call.features):
             start, end = _work_before(call, member, index), _work_before(call, member, index + 1)
@@ -88,28 +88,29 @@ def _over_bags(ops: RowOps, visit: Callable[..., None]) -> Body:
                 visit(call, feature, first, last, buffers, uniforms, out)
 
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(arguments_at(address), LookupArguments)
+        call, args = call_at(address), unpack(arguments_at(address), LookupArguments)
         if not read_ids.headers_fit(call):
             fail(call)
             return
-        each = call.length + call.bags if call.header_stride else max(_work_before(call, 0, call.features), 1)
+        member_work = call.length + call.bags if call.header_stride else max(_work_before(call, 0, call.features), 1)
         while True:
-            low, high = claim(call.status, call.threads, call.members * each, _LEAST_WORK)
+            low, high = claim(call.status, call.threads, call.members * member_work, _LEAST_WORK)
             if low >= high:
                 break
             if low == 0 and not read_ids.offsets_fit(call):
                 fail(call)
-            for member in range(low // each, (high - 1) // each + 1):
-                visit_member(call, own, member, low - member * each, high - member * each)
+            for member in range(low // member_work, (high - 1) // member_work + 1):
+                visit_member(call, args, member, low - member * member_work, high - member * member_work)
 
     return body
 
 
 @inline
 def _ids_ahead(feature: FeatureView, bag: int, ahead: int, bags_ahead: int) -> tuple[Pointer, int]:
-    """Returns what gives, for a position of `bag`, an id about `ahead` places later, and the last position it takes.
+    """Returns ids to prefetch by, and the last position at which they may be read.
 
-    Across gaps, that id is in the same place of a later bag.
+    Indexed with a position of `bag`, they give the id about `ahead` positions later. Where the ids have gaps, they give
+    the id at the same index of a later bag.
     """
     if feature.gap:
         later = min(bag + bags_ahead, feature.bags - 1)
@@ -118,24 +119,23 @@ def _ids_ahead(feature: FeatureView, bag: int, ahead: int, bags_ahead: int) -> t
 
 
 def _row_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
-
     @inline
-    def where_is(call: Call, feature: FeatureView, value: int, buffers: Addresses) -> tuple[bool, Addresses, int]:
-        """Whether an id has a row, the buffers that have it, and its number there."""
+    def find_row(call: Call, feature: FeatureView, value: int, buffers: Addresses) -> tuple[bool, Addresses, int]:
+        """Returns whether an id has a row, the buffers that hold it, and its number in them."""
         if not has_temporary_rows:
             return is_usable(feature, value), buffers, feature.first_row + value
         # Temporary rows come at random, so a branch would often be mispredicted.
         is_temporary = read_ids.is_temporary(call, value)
-        # In the block, they follow the buffers.
-        temporary_rows = ops.addresses(arguments_at(call.status) + _OWN_BYTES + 16 * ops.buffer_count(), 0)
+        # In the block, the addresses of the temporary rows follow those of the buffers.
+        temporary_rows = ops.addresses(arguments_at(call.status) + _ARGUMENT_BYTES + 16 * ops.buffer_count(), 0)
         row = FIRST_TEMPORARY - value if is_temporary else feature.first_row + value
         return is_temporary | is_usable(feature, value), temporary_rows if is_temporary else buffers, row
 
-    return where_is
+    return find_row
 
 
 def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
-    where_is = _row_finder(ops, has_temporary_rows)
+    find_row = _row_finder(ops, has_temporary_rows)
 
     @inline
     def find_peak(
@@ -146,12 +146,12 @@ def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
         later_ids, last = _ids_ahead(feature, bag, 8, 1)
         length = 0
         ops.fill(peak, -math.inf)
-        for at in range(low, high):
-            ops.prefetch(buffers, feature.first_row + later_ids[min(at, last)])
-            value = ids[at]
-            exists, its_buffers, row = where_is(call, feature, value, buffers)
+        for position in range(low, high):
+            ops.prefetch(buffers, feature.first_row + later_ids[min(position, last)])
+            value = ids[position]
+            exists, row_buffers, row = find_row(call, feature, value, buffers)
             if exists:
-                ops.max_stored(peak, its_buffers, row, uniforms)
+                ops.max_stored(peak, row_buffers, row, uniforms)
                 length += 1
             elif not (feature.skips or read_ids.is_padding(feature, value)):
                 fail(call)
@@ -164,7 +164,7 @@ def _peak_finder(ops: RowOps, has_temporary_rows: bool) -> Intrinsic:
 def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
     ops = row_ops(bounds)
     find_peak = _peak_finder(ops, has_temporary_rows)
-    where_is = _row_finder(ops, has_temporary_rows)
+    find_row = _row_finder(ops, has_temporary_rows)
 
     @inline
     def rows_ahead() -> int:
@@ -180,18 +180,18 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
         uniforms: Pointer,
         total: Pointer,
     ) -> bool:
-        """Returns whether the id has a row."""
-        exists, its_buffers, row = where_is(call, feature, value, buffers)
+        """Adds an id's weighted row to `total`, and returns whether it has one."""
+        exists, row_buffers, row = find_row(call, feature, value, buffers)
         if exists:
-            ops.add_stored(total, its_buffers, row, uniforms, weight)
+            ops.add_stored(total, row_buffers, row, uniforms, weight)
         elif not (feature.skips or read_ids.is_padding(feature, value)):
             fail(call)
         return exists
 
     @inline
     def prefetch_row(call: Call, feature: FeatureView, value: int, buffers: Addresses) -> None:
-        _, its_buffers, row = where_is(call, feature, value, buffers)
-        ops.prefetch(its_buffers, row)
+        _, row_buffers, row = find_row(call, feature, value, buffers)
+        ops.prefetch(row_buffers, row)
 
     @inline
     def add_rows(
@@ -211,20 +211,20 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
         # LLVM leaves a test inside a loop, even one whose answer never changes.
         if feature.is_weighted:
             weights = pointer(feature.weights, ops.real)
-            for at in positions:
-                prefetch_row(call, feature, later_ids[min(at, last)], buffers)
-                length += add_row(call, feature, ids[at], weights[at], buffers, uniforms, total)
+            for position in positions:
+                prefetch_row(call, feature, later_ids[min(position, last)], buffers)
+                length += add_row(call, feature, ids[position], weights[position], buffers, uniforms, total)
             return length
-        for at in positions:
-            prefetch_row(call, feature, later_ids[min(at, last)], buffers)
-            length += add_row(call, feature, ids[at], ops.real(1), buffers, uniforms, total)
+        for position in positions:
+            prefetch_row(call, feature, later_ids[min(position, last)], buffers)
+            length += add_row(call, feature, ids[position], ops.real(1), buffers, uniforms, total)
         return length
 
     @inline
     def copy_rows(
         call: Call, feature: FeatureView, bags: range, buffers: Addresses, uniforms: Pointer, out: int, out_step: int
     ) -> None:
-        """Pools bags of one id and no weight, which every kind of pooling but the maximum leaves as they are."""
+        """Pools unweighted bags of one id each, which takes only a copy unless the pooling is the maximum."""
         ids, id_step = read_ids.single_ids(feature)
         for bag in bags:
             prefetch_row(call, feature, ids[id_step * min(bag + rows_ahead(), feature.bags - 1)], buffers)
@@ -240,8 +240,8 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
         left = rows_ahead()
         for bag in range(first, min(last, first + left)):
             low, high = bag_range(feature, bag)
-            for at in range(low, min(high, low + left)):
-                ops.prefetch(buffers, feature.first_row + read_ids.ids_of(feature, bag)[at])
+            for position in range(low, min(high, low + left)):
+                ops.prefetch(buffers, feature.first_row + read_ids.ids_of(feature, bag)[position])
                 left -= 1
 
     @inline
@@ -257,17 +257,17 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
             return
         for bag in range(first, last):
             low, high = bag_range(feature, bag)
-            to = out + bag * out_step
-            ops.prefetch_from(to + out_step)
+            destination = out + bag * out_step
+            ops.prefetch_from(destination + out_step)
             if has_max and feature.pooling == MAX:
                 peak = ops.new_sum()
                 find_peak(call, feature, bag, buffers, uniforms, peak)
-                ops.store_to(to, peak, 1)
+                ops.store_to(destination, peak, 1)
             elif high - low <= SUM_BLOCK:
                 total = ops.new_sum()
                 ops.fill(total, 0)
                 length = add_rows(call, feature, bag, range(low, high), bags_ahead, buffers, uniforms, total)
-                ops.store_to(to, total, read_ids.divisor(feature, length))
+                ops.store_to(destination, total, read_ids.divisor(feature, length))
             else:
                 partial = ops.new_sum()
                 exact = ops.new_total()
@@ -278,17 +278,17 @@ def pool(bounds: RowBounds, has_max: bool, has_temporary_rows: bool) -> Body:
                     block = range(start, min(start + SUM_BLOCK, high))
                     length += add_rows(call, feature, bag, block, bags_ahead, buffers, uniforms, partial)
                     ops.carry(exact, partial)
-                ops.settle(partial, exact)
-                ops.store_to(to, partial, read_ids.divisor(feature, length))
+                ops.round_total(partial, exact)
+                ops.store_to(destination, partial, read_ids.divisor(feature, length))
 
     return _over_bags(ops, visit)
 
 
 def share_max_gradient(bounds: RowBounds, has_temporary_rows: bool) -> Body:
-    """Gives each id of a max-pooled bag a gradient of its own, in the rows that follow the bags' gradients."""
+    """Gives each id of a max-pooled bag its share of the gradient, in the rows that follow the bags' gradients."""
     ops = row_ops(bounds)
     find_peak = _peak_finder(ops, has_temporary_rows)
-    where_is = _row_finder(ops, has_temporary_rows)
+    find_row = _row_finder(ops, has_temporary_rows)
 
     @inline
     def visit(
@@ -303,32 +303,33 @@ def share_max_gradient(bounds: RowBounds, has_temporary_rows: bool) -> Body:
             find_peak(call, feature, bag, buffers, uniforms, peak)
             ops.fill(remaining, 0)
             ops.add_from(remaining, grads + (feature.first_bag + bag) * ops.row_bytes(), 1)
-            for at in range(low, high):
-                exists, its_buffers, row = where_is(call, feature, read_ids.ids_of(feature, bag)[at], buffers)
+            for position in range(low, high):
+                exists, row_buffers, row = find_row(call, feature, read_ids.ids_of(feature, bag)[position], buffers)
                 if exists:
-                    ops.award(grads + (call.bags + at) * ops.row_bytes(), remaining, peak, its_buffers, row, uniforms)
+                    ops.take_max_share(
+                        grads + (call.bags + position) * ops.row_bytes(), remaining, peak, row_buffers, row, uniforms
+                    )
 
     return _over_bags(ops, visit)
 
 
 class OverBags:
-    """A kernel that visits every bag, bound to a kind of call. Its output has `out_rows` rows for each member."""
+    """Runs a kernel that visits every bag, for calls like `like`. Its output has `out_rows` rows for each member."""
 
     def __init__(self, bag_kernel: Kernel, like: Operands, bags: int, out_rows: int) -> None:
         self.kernel = bag_kernel
         self.group = like.group
         self.members = like.members
         self.bags = bags
-        self.out_stride = (
-            out_rows * (like.group.joined_width or like.group.rows.dim) * like.group.rows.compute_dtype.itemsize
-        )
+        out_width = like.group.joined_width or like.group.rows.dim
+        self.out_stride = out_rows * out_width * like.group.rows.compute_dtype.itemsize
         self.template = self._template(like)
 
     def _template(self, like: Operands) -> Template:
-        template = Template(like, self.bags, LookupArguments._fields, own_tensors=1)
+        template = Template(like, self.bags, LookupArguments._fields, kernel_tensors=1)
         template.block.out_stride = self.out_stride
         template.block.buffers[STRIDES] = [
-            stride_in_bytes(each, like.members) for each in (*like.buffers, *like.temporary_rows)
+            stride_in_bytes(buffer, like.members) for buffer in (*like.buffers, *like.temporary_rows)
         ]
         template.launch = self.kernel.launcher(template.block.threads)
         return template

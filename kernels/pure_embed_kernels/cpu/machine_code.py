@@ -1,4 +1,4 @@
-"""Turns LLVM's code into that of this processor, and loads it."""
+"""Optimizes LLVM IR, turns it into machine code for this processor, and loads that."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from numba.core.registry import cpu_target
 
 
 def processor() -> tuple[str, str, str]:
-    """The system, the processor and the features that code is made for. Numba's settings choose them."""
+    """Returns the target triple, the processor's name and its features. Numba's settings choose them."""
     return cpu_target.target_context.codegen().magic_tuple()
 
 
@@ -24,7 +24,7 @@ _target = functools.cache(_new_target)
 
 
 def new_module(source: str | bytes) -> llvm.ModuleRef:
-    """Takes LLVM's text, or its bitcode."""
+    """Returns a module for this processor, from LLVM IR as text or as bitcode."""
     module = llvm.parse_assembly(source) if isinstance(source, str) else llvm.parse_bitcode(source)
     module.triple = _target().triple
     module.data_layout = str(_target().target_data)
@@ -44,7 +44,7 @@ def inline_calls(module: llvm.ModuleRef) -> None:
 
 
 def simplify(module: llvm.ModuleRef) -> None:
-    """For code that has its own vectors, and needs little more than its variables in registers."""
+    """Runs a few quick passes, for code that is already vectorized and mainly needs its variables in registers."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
@@ -70,7 +70,7 @@ def object_code(module: llvm.ModuleRef) -> bytes:
 
 
 class MachineCode:
-    """Object code in memory, where it stays for as long as this lives."""
+    """Object code that is loaded into memory, where it stays for as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
         self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_target())

@@ -1,4 +1,4 @@
-"""How kernels read ids, packed or in a matrix."""
+"""Helpers with which kernels check and read a call's ids, whether those are packed or in a matrix."""
 
 from __future__ import annotations
 
@@ -61,13 +61,13 @@ def header(call: Call, member: int, feature: int, column: int) -> int:
 
 
 @inline
-def described(call: Call, feature: int, column: int) -> int:
+def descriptor(call: Call, feature: int, column: int) -> int:
     return pointer(call.descriptors, int64)[feature * DESCRIPTOR_WIDTH + column]
 
 
 @inline
 def headers_fit(call: Call) -> bool:
-    """Whether every part that the headers name lies within its tensor. Users can change any leaf."""
+    """Returns whether every range that the headers name lies within its tensor, as users can change any leaf."""
     if call.bags > MAX_IDS:
         return False
     for member in range(call.members if call.header_stride else 1):
@@ -84,7 +84,7 @@ def headers_fit(call: Call) -> bool:
         for feature in range(call.features):
             count, offsets = size(call, member, feature, VALUES), size(call, member, feature, OFFSETS)
             bags, weights = size(call, member, feature, OUTPUTS), size(call, member, feature, WEIGHTS)
-            if described(call, feature, POOLING) == UNPOOLED:
+            if descriptor(call, feature, POOLING) == UNPOOLED:
                 fits &= bags == count
             elif offsets:
                 fits &= offsets == bags + 1
@@ -109,7 +109,7 @@ def feature_of(call: Call, member: int, index: int, weight_bytes: int) -> Featur
     end = header(call, member, index + 1, VALUES)
     bags = size(call, member, index, OUTPUTS)
     bag_length = (end - start) // max(bags, 1)
-    pooling = described(call, index, POOLING)
+    pooling = descriptor(call, index, POOLING)
     has_offsets = size(call, member, index, OFFSETS) != 0
     offsets = ids + 8 * header(call, member, index, OFFSETS)
     if has_offsets and pooling == UNPOOLED:  # a bag for each id; those past the last offset are empty
@@ -118,7 +118,7 @@ def feature_of(call: Call, member: int, index: int, weight_bytes: int) -> Featur
     first_weight = header(call, member, index, WEIGHTS)
     weights = call.weights + member * call.weights_stride + (first_weight - start) * weight_bytes
     if call.is_matrix:
-        first_id = member * call.matrix_stride + described(call, index, MATRIX_COLUMN) * call.matrix_feature_bytes
+        first_id = member * call.matrix_stride + descriptor(call, index, MATRIX_COLUMN) * call.matrix_feature_bytes
         ids = call.ids + first_id - 8 * start
     return FeatureView(
         ids=ids,
@@ -132,27 +132,27 @@ def feature_of(call: Call, member: int, index: int, weight_bytes: int) -> Featur
         bag_length=bag_length,
         is_weighted=size(call, member, index, WEIGHTS) != 0,
         weights=weights,
-        first_row=described(call, index, FIRST_ROW),
-        rows=described(call, index, ROWS),
-        padded=described(call, index, PADDED),
-        padding_id=described(call, index, PADDING_ID),
+        first_row=descriptor(call, index, FIRST_ROW),
+        rows=descriptor(call, index, ROWS),
+        padded=descriptor(call, index, PADDED),
+        padding_id=descriptor(call, index, PADDING_ID),
         pooling=pooling,
-        table=described(call, index, TABLE),
-        skips=described(call, index, SKIPS),
-        counter=described(call, index, COUNTER),
-        joined_column=described(call, index, JOINED_COLUMN),
+        table=descriptor(call, index, TABLE),
+        skips=descriptor(call, index, SKIPS),
+        counter=descriptor(call, index, COUNTER),
+        joined_column=descriptor(call, index, JOINED_COLUMN),
     )
 
 
 @inline
 def ids_of(feature: FeatureView, bag: int) -> Pointer:
-    """What to index with the positions of `bag` to get its ids."""
+    """Returns a pointer that gives the ids of `bag` when it is indexed with their positions."""
     return pointer(feature.ids + bag * feature.gap, int64)
 
 
 @inline
 def bag_range(feature: FeatureView, bag: int) -> tuple[int, int]:
-    """The positions of a bag. They stay within the feature even where its offsets are bad."""
+    """Returns the range of a bag's positions. It stays within the feature even where the offsets are bad."""
     count = feature.end - feature.start
     if feature.is_jagged:
         offsets = pointer(feature.offsets, int64)
@@ -164,7 +164,7 @@ def bag_range(feature: FeatureView, bag: int) -> tuple[int, int]:
 
 @inline
 def has_single_ids(feature: FeatureView) -> bool:
-    """Whether bag `b` is position `feature.start + b`."""
+    """Returns whether each bag has exactly one id, so that bag `b` is position `feature.start + b`."""
     return not feature.is_jagged and feature.end - feature.start == feature.bags
 
 
@@ -183,8 +183,8 @@ def offsets_fit(call: Call) -> bool:
             first, last = header(call, member, feature, OFFSETS), header(call, member, feature + 1, OFFSETS) - 1
             if first <= last:
                 fits &= ids[first] == 0 and ids[last] <= size(call, member, feature, VALUES)
-                for at in range(first, last):
-                    fits &= ids[at] <= ids[at + 1]
+                for position in range(first, last):
+                    fits &= ids[position] <= ids[position + 1]
     return fits
 
 

@@ -1,11 +1,13 @@
-"""What kernels do to whole rows. A driver calls these functions by name, and each row format has its own.
+"""Emits the functions with which kernels work on whole rows. A driver calls them by name, whatever the row format.
 
-A sum is a row on the stack, which LLVM moves to registers. `buffers` is a tuple with one member's addresses.
+Sums are rows on the stack, which LLVM moves to registers. `buffers` is a tuple with one member's addresses. *Uniforms*
+are the numbers that a rule works out once for each table.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types as python_types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -25,15 +27,15 @@ from .vectors import F64, STORED, Span, Vectors, size_of
 RowOps: TypeAlias = Any  # a module of intrinsics, as Numba can close over no other namespace
 
 _CACHE_LINE = 64
-_PREFETCHED_BYTES = 1024  # of a row; past this the hardware has caught on
+_PREFETCHED_BYTES = 1024  # Past this much of a row, the hardware's prefetcher takes over.
 _COLUMN: Span = (I64(0), 1)
-_PREFIX = "row."  # of the functions' names
-LANES = 16  # of a vector that is no row: elements of a dense buffer, or a search's scores
-QUERIES_AT_ONCE = 4  # for which a search reads a row once
+_PREFIX = "row."  # starts the name of every row function
+LANES = 16  # the length of a vector that is not a row: elements of a dense buffer, or a search's scores
+QUERIES_AT_ONCE = 4  # A search reads a row once for this many queries.
 
 
 class RowBounds(NamedTuple):
-    """All that a driver knows of its rows. It has room for so much, and LLVM drops what a format leaves unused."""
+    """All that a driver knows of its rows. It reserves this much, and LLVM drops what a row format leaves unused."""
 
     is_double: bool
     elements: int
@@ -42,7 +44,7 @@ class RowBounds(NamedTuple):
 
     @staticmethod
     def of(rows: RowFormat) -> RowBounds:
-        programs = filter(None, (rows.read, rows.rule))
+        programs = [program for program in (rows.read, rows.rule) if program is not None]
         uniforms = max((len(program.prelude.outputs) for program in programs), default=0)
         return RowBounds(
             is_double=rows.compute_dtype == torch.float64,
@@ -57,7 +59,7 @@ def _room_for(count: int, least: int) -> int:
 
 
 class RowCode(Vectors):
-    """Each method that `_signatures` lists emits the body of one function."""
+    """Emits code for one row format. Each method that `_signatures` lists emits the body of one function."""
 
     def __init__(self, builder: ir.IRBuilder, rows: RowFormat, grad_dtype: torch.dtype | None = None) -> None:
         """Only dense parameters have a `grad_dtype`."""
@@ -69,7 +71,7 @@ class RowCode(Vectors):
         return I64(self.dim)
 
     def row_bytes(self) -> ir.Value:
-        """Of an activation or a gradient."""
+        """Returns the size of a row of activations or of gradients."""
         return I64(self.dim * (self.grad_dtype or self.rows.compute_dtype).itemsize)
 
     def stored_bytes(self) -> ir.Value:
@@ -88,52 +90,54 @@ class RowCode(Vectors):
         return buffers
 
     def listed_addresses(self, address: ir.Value) -> ir.Value:
+        """Returns the buffers' addresses from a plain list of them."""
         return self._as_buffers(self._word(address, number) for number in range(len(self.rows.buffers)))
 
     def addresses(self, pairs: ir.Value, member: ir.Value) -> ir.Value:
-        """One member's, from a pair of an address and a stride for each buffer."""
+        """Returns one member's addresses, from a pair of an address and a stride for each buffer."""
         return self._as_buffers(
             self.builder.add(self._word(pairs, 2 * number), self.builder.mul(self._word(pairs, 2 * number + 1), member))
             for number in range(len(self.rows.buffers))
         )
 
     def log_addresses(self, log: ir.Value, capacity: ir.Value) -> ir.Value:
-        """Those of each buffer's part of a log, as `log_starts` lays it out."""
+        """Returns where each buffer's rows start in an undo log, as `log_starts` lays it out."""
         builder = self.builder
         end = builder.mul(capacity, I64(ROW_NUMBER_BYTES))
-        found = []
-        for line in self.rows.row_layouts:
+        addresses = []
+        for row_layout in self.rows.row_layouts:
             start = builder.and_(builder.add(end, I64(LOG_ALIGNMENT - 1)), I64(-LOG_ALIGNMENT))
-            found.append(builder.add(log, start))
-            end = builder.add(start, builder.mul(capacity, I64(line.size)))
-        return self._as_buffers(found)
+            addresses.append(builder.add(log, start))
+            end = builder.add(start, builder.mul(capacity, I64(row_layout.size)))
+        return self._as_buffers(addresses)
 
-    def _row(self, address: ir.Value, row: ir.Value, line: RowLayout) -> ir.Value:
-        """A pointer to a row of a buffer."""
-        start = self.builder.inttoptr(address, STORED[line.dtype].as_pointer())
-        return self.builder.gep(start, [self.builder.mul(row, I64(line.width))])
+    def _row(self, address: ir.Value, row: ir.Value, row_layout: RowLayout) -> ir.Value:
+        """Returns a pointer to a row of a buffer."""
+        start = self.builder.inttoptr(address, STORED[row_layout.dtype].as_pointer())
+        return self.builder.gep(start, [self.builder.mul(row, I64(row_layout.width))])
 
     def _activation(self, address: ir.Value) -> ir.Value:
-        return self.builder.inttoptr(address, self.kind.as_pointer())
+        return self.builder.inttoptr(address, self.compute_type.as_pointer())
 
     def _rows(self, buffers: ir.Value, row: ir.Value) -> list[ir.Value]:
         return [
-            self._row(self.builder.extract_value(buffers, i), row, line) for i, line in enumerate(self.rows.row_layouts)
+            self._row(self.builder.extract_value(buffers, i), row, row_layout)
+            for i, row_layout in enumerate(self.rows.row_layouts)
         ]
 
     def _reader(
         self,
         stored: Sequence[ir.Value],
         uniforms: ir.Value,
-        others: Mapping[str, Callable[[Span], ir.Value]] | None = None,
+        other_inputs: Mapping[str, Callable[[Span], ir.Value]] | None = None,
     ) -> Callable[[Node, Span], ir.Value]:
         def read(node: Node, span: Span) -> ir.Value:
             if node.op == "uniform":
                 return self.load(uniforms, (I64(int(node.value)), 1))
             if node.op == "buffer":
                 return self.load(stored[int(node.value)], span if node.wide else _COLUMN)
-            assert others is not None
-            return others[node.op](span)
+            assert other_inputs is not None
+            return other_inputs[node.op](span)
 
         return read
 
@@ -151,11 +155,12 @@ class RowCode(Vectors):
         stored = self._rows(buffers, row)
         if self.rows.bits:
             scale, bias = self._scale_and_bias(stored[0])
-            self.each_span(
-                lambda span: visit(
-                    self.apply("fmuladd", self.codes(stored[0], span, self.rows.bits), scale, bias), span
-                )
-            )
+
+            def visit_dequantized(span: Span) -> None:
+                codes = self.codes(stored[0], span, self.rows.bits)
+                visit(self.apply("fmuladd", codes, scale, bias), span)
+
+            self.each_span(visit_dequantized)
         elif self.rows.read is None:
             self.each_span(lambda span: visit(self.load(stored[0], span), span))
         else:
@@ -163,10 +168,11 @@ class RowCode(Vectors):
             self.run(self.rows.read.body, read, lambda outputs, span: visit(outputs[0][1], span))
 
     def _scale_and_bias(self, row: ir.Value) -> list[ir.Value]:
-        builder, kind = self.builder, STORED[torch.float32 if self.rows.bits == 8 else torch.float16]
-        header = builder.bitcast(builder.gep(row, [I64(self.dim * self.rows.bits // 8)]), kind.as_pointer())
+        builder, stored_type = self.builder, STORED[torch.float32 if self.rows.bits == 8 else torch.float16]
+        header = builder.bitcast(builder.gep(row, [I64(self.dim * self.rows.bits // 8)]), stored_type.as_pointer())
         return [
-            self.convert(self.lane(builder.load(builder.gep(header, [I64(i)]), align=1)), self.kind) for i in (0, 1)
+            self.convert(self.lane(builder.load(builder.gep(header, [I64(i)]), align=1)), self.compute_type)
+            for i in (0, 1)
         ]
 
     def _write_uniforms(self, program: Program | None, uniforms: ir.Value, hyper: ir.Value, step: ir.Value) -> None:
@@ -211,7 +217,7 @@ class RowCode(Vectors):
 
         self._visit(buffers, row, uniforms, visit)
 
-    def award(
+    def take_max_share(
         self,
         address: ir.Value,
         remaining: ir.Value,
@@ -220,7 +226,7 @@ class RowCode(Vectors):
         row: ir.Value,
         uniforms: ir.Value,
     ) -> None:
-        """Moves to `address` the elements of `remaining` in whose column the row is the peak."""
+        """Moves to `address` those elements of the gradient `remaining` in whose column this row is the maximum."""
         share = self._activation(address)
 
         def visit(value: ir.Value, span: Span) -> None:
@@ -242,14 +248,14 @@ class RowCode(Vectors):
         address: ir.Value,
     ) -> None:
         """For each of `count` queries, stores one vector whose lanes add up to its inner product with the row."""
-        builder, vector = self.builder, ir.VectorType(self.kind, LANES)
+        builder, vector = self.builder, ir.VectorType(self.compute_type, LANES)
         totals = [cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(count)]
 
         def visit(value: ir.Value, span: Span) -> None:
             for number, total in enumerate(totals):
                 query = self.load(builder.gep(self._activation(address), [I64(number * self.dim)]), span)
                 for start in range(0, span[1], LANES):
-                    factors = (self.lanes_from(self.widen(each, span[1]), start, LANES) for each in (value, query))
+                    factors = (self.lanes_from(self.widen(factor, span[1]), start, LANES) for factor in (value, query))
                     builder.store(self.apply("fmuladd", *factors, builder.load(total)), total)
 
         self._visit(buffers, row, uniforms, visit)
@@ -263,13 +269,13 @@ class RowCode(Vectors):
     def multiply_by_several(self, *arguments: ir.Value) -> None:
         self._multiply(QUERIES_AT_ONCE, *arguments)
 
-    def sum_products(self, scores: ir.Value, products: ir.Value, query: ir.Value, bar: ir.Value) -> ir.Value:
-        """Stores a query's score for each lane's row, and returns whether any of them reaches the bar."""
+    def sum_products(self, scores: ir.Value, products: ir.Value, query: ir.Value, threshold: ir.Value) -> ir.Value:
+        """Stores a query's score for each lane's row, and returns whether any of them reaches the threshold."""
         builder = self.builder
-        own = builder.gep(products, [builder.mul(query, I64(LANES * LANES))])
-        sums = self.sum_each([self.load(own, (I64(lane * LANES), LANES)) for lane in range(LANES)])
+        query_products = builder.gep(products, [builder.mul(query, I64(LANES * LANES))])
+        sums = self.sum_each([self.load(query_products, (I64(lane * LANES), LANES)) for lane in range(LANES)])
         self.store(scores, (I64(0), LANES), sums)
-        reaches = builder.fcmp_ordered(">=", sums, self.widen(self.lane(bar), LANES))
+        reaches = builder.fcmp_ordered(">=", sums, self.widen(self.lane(threshold), LANES))
         return builder.zext(builder.bitcast(reaches, ir.IntType(LANES)), I64)
 
     def add_from(self, total: ir.Value, address: ir.Value, scale: ir.Value) -> None:
@@ -278,7 +284,7 @@ class RowCode(Vectors):
 
     def store_to(self, address: ir.Value, total: ir.Value, divisor: ir.Value) -> None:
         row, scale = self._activation(address), self.lane(divisor)
-        with self.builder.if_else(self.builder.fcmp_ordered("==", divisor, self.kind(1))) as (whole, divided):
+        with self.builder.if_else(self.builder.fcmp_ordered("==", divisor, self.compute_type(1))) as (whole, divided):
             with whole:
                 self.each_span(lambda span: self.store(row, span, self.load(total, span)))
             with divided:
@@ -294,47 +300,55 @@ class RowCode(Vectors):
 
         self.each_span(add)
 
-    def settle(self, partial: ir.Value, total: ir.Value) -> None:
+    def round_total(self, partial: ir.Value, total: ir.Value) -> None:
+        """Rounds a float64 total into a sum."""
         self.each_span(lambda span: self.store(partial, span, self.load(total, span)))
 
     def prefetch(self, buffers: ir.Value, row: ir.Value) -> None:
-        for stored, line in zip(self._rows(buffers, row), self.rows.row_layouts, strict=True):
-            size = min(line.size, _PREFETCHED_BYTES)
-            straddles = size % _CACHE_LINE and _CACHE_LINE % size
-            for offset in [*range(0, size, _CACHE_LINE), *([size - 1] if straddles else [])]:
+        for stored, row_layout in zip(self._rows(buffers, row), self.rows.row_layouts, strict=True):
+            size = min(row_layout.size, _PREFETCHED_BYTES)
+            offsets = list(range(0, size, _CACHE_LINE))
+            if size % _CACHE_LINE and _CACHE_LINE % size:  # then a row may straddle one more cache line
+                offsets.append(size - 1)
+            for offset in offsets:
                 emit_prefetch(self.builder, self.builder.add(self.builder.ptrtoint(stored, I64), I64(offset)))
 
     def prefetch_from(self, address: ir.Value) -> None:
-        for offset in range(0, min(self.dim * size_of(self.kind), _PREFETCHED_BYTES), _CACHE_LINE):
+        for offset in range(0, min(self.dim * size_of(self.compute_type), _PREFETCHED_BYTES), _CACHE_LINE):
             emit_prefetch(self.builder, self.builder.add(address, I64(offset)))
 
     def save(self, logs: ir.Value, entry: ir.Value, buffers: ir.Value, row: ir.Value) -> None:
+        """Copies a row of each buffer to an entry of the undo log."""
         for to, stored, wide in zip(self._rows(logs, entry), self._rows(buffers, row), self.rows.wide, strict=True):
-            # Logs are seldom read, so whole cache lines are streamed.
-            streaming = wide and self.dim * size_of(to.type.pointee) % _CACHE_LINE == 0
             if wide:
-                self.each_span(lambda span, a=to, b=stored, s=streaming: self.copy(a, b, span, s))  # type: ignore[misc]
+                # Logs are seldom read, so rows of whole cache lines bypass the cache.
+                streaming = self.dim * size_of(to.type.pointee) % _CACHE_LINE == 0
+                self.each_span(functools.partial(self.copy, to, stored, streaming=streaming))
             else:
-                self.copy(to, stored, _COLUMN, False)
+                self.copy(to, stored, _COLUMN, streaming=False)
 
     def apply_rule(
         self, buffers: ir.Value, row: ir.Value, uniforms: ir.Value, grad: ir.Value, count: ir.Value, row_key: ir.Value
     ) -> None:
         assert self.rows.rule is not None
         stored = self._rows(buffers, row)
-        others = {
+        other_inputs = {
             "grad": lambda span: self.load(grad, span),
-            "count": lambda _: self.lane(self.builder.sitofp(count, self.kind)),
+            "count": lambda _: self.lane(self.builder.sitofp(count, self.compute_type)),
             "noise": lambda span: self.noise(row_key, span),
         }
-        self.run(self.rows.rule.body, self._reader(stored, uniforms, others), self._writer(stored))
+        self.run(self.rows.rule.body, self._reader(stored, uniforms, other_inputs), self._writer(stored))
 
     def stamp(self, buffers: ir.Value, row: ir.Value, step: ir.Value) -> None:
+        """Writes `step` to the buffers that record when a row was last updated."""
         for stamp in self._rows(buffers, row)[len(self.rows.learned) :]:
             self.builder.store(step, stamp)
 
     def _rows_at_once(self) -> int:
-        """Dense rows of one element are stepped many at a time, unless the rule would then take them for one row."""
+        """Returns how many dense rows to update as one vector.
+
+        Rows of one element go many at a time, unless the rule would then mistake them for one wide row.
+        """
         rule = self.rows.rule
         assert rule is not None
         is_elementwise = self.dim == 1 and all(self.rows.wide) and not rule.reduces and not rule.uses("width")
@@ -344,7 +358,7 @@ class RowCode(Vectors):
         return I64(self._rows_at_once())
 
     def step_dense_rows(self, *arguments: ir.Value) -> None:
-        """`step_dense_row` for `rows_at_once` rows."""
+        """Does `step_dense_row` for `rows_at_once` rows."""
         several = dataclasses.replace(self.rows, dim=self.dim * self._rows_at_once())
         RowCode(self.builder, several, self.grad_dtype).step_dense_row(*arguments)
 
@@ -358,24 +372,26 @@ class RowCode(Vectors):
         grad: ir.Value,
         key: ir.Value,
     ) -> None:
-        """The rule on `dim` elements of flat buffers from `element` on. Slots with one value a row are at `row`."""
+        """Applies the rule to `dim` elements of flat buffers, from `element` on. Row-wise slots are read at `row`."""
         grad_dtype = self.grad_dtype
         assert self.rows.rule is not None and grad_dtype is not None
 
-        def at(address: ir.Value, dtype: torch.dtype, wide: bool) -> ir.Value:
+        def pointer_into(address: ir.Value, dtype: torch.dtype, wide: bool) -> ir.Value:
             start = self.builder.inttoptr(address, STORED[dtype].as_pointer())
             return self.builder.gep(start, [element if wide else row])
 
-        def in_each(addresses: ir.Value) -> list[ir.Value]:
+        def pointers_into(addresses: ir.Value) -> list[ir.Value]:
             buffers = enumerate(self.rows.buffers)
-            return [at(self.builder.extract_value(addresses, i), each.dtype, each.wide) for i, each in buffers]
+            return [
+                pointer_into(self.builder.extract_value(addresses, i), each.dtype, each.wide) for i, each in buffers
+            ]
 
-        before, after = in_each(old), in_each(new)
-        others = {
-            "grad": lambda span: self.load(at(grad, grad_dtype, wide=True), span),
+        before, after = pointers_into(old), pointers_into(new)
+        other_inputs = {
+            "grad": lambda span: self.load(pointer_into(grad, grad_dtype, wide=True), span),
             "noise": lambda span: self.noise(key, (self.builder.add(element, span[0]), span[1])),
         }
-        self.run(self.rows.rule.body, self._reader(before, uniforms, others), self._writer(after))
+        self.run(self.rows.rule.body, self._reader(before, uniforms, other_inputs), self._writer(after))
 
 
 def _real_type(bounds: RowBounds) -> types.Type:
@@ -399,11 +415,11 @@ def _signatures(bounds: RowBounds) -> dict[str, tuple[types.Type, ...]]:
         "clear_total": (void, total),
         "add_stored": (void, row, buffers, word, row, real),
         "max_stored": (void, row, buffers, word, row),
-        "award": (void, word, row, row, buffers, word, row),
+        "take_max_share": (void, word, row, row, buffers, word, row),
         "add_from": (void, row, word, real),
         "store_to": (void, word, row, real),
         "carry": (void, total, row),
-        "settle": (void, row, total),
+        "round_total": (void, row, total),
         "prefetch": (void, buffers, word),
         "prefetch_from": (void, word),
         "save": (void, buffers, word, buffers, word),
@@ -412,12 +428,12 @@ def _signatures(bounds: RowBounds) -> dict[str, tuple[types.Type, ...]]:
     }
 
 
-def _llvm_type(kind: types.Type) -> ir.Type:
-    return ir.VoidType() if kind == types.void else cpu_target.target_context.get_value_type(kind)
+def _llvm_type(numba_type: types.Type) -> ir.Type:
+    return ir.VoidType() if numba_type == types.void else cpu_target.target_context.get_value_type(numba_type)
 
 
 def row_functions(needed: Iterable[str], rows: RowFormat, grad_dtype: torch.dtype | None) -> str:
-    """Returns LLVM's text of the functions for rows that are among the `needed`."""
+    """Returns the LLVM IR of those row functions whose names are among `needed`."""
     module = ir.Module()
     signatures = _signatures(RowBounds.of(rows))
     for name in (each.removeprefix(_PREFIX) for each in needed if each.startswith(_PREFIX)):
@@ -437,8 +453,8 @@ def _call_by_name(name: str, returns: types.Type, *parameters: types.Type) -> In
     @intrinsic
     def operation(_: object, *args: types.Type) -> Typed:
         def codegen(context: BaseContext, builder: ir.IRBuilder, _: object, values: Sequence[ir.Value]) -> ir.Value:
-            given = cgutils.unpack_tuple(builder, values[0])
-            cast = [context.cast(builder, *each) for each in zip(given, args, parameters, strict=True)]
+            unpacked = cgutils.unpack_tuple(builder, values[0])
+            cast = [context.cast(builder, *each) for each in zip(unpacked, args, parameters, strict=True)]
             result = call(builder, _PREFIX + name, _llvm_type(returns), *cast)
             return context.get_dummy_value() if returns == types.void else result
 
@@ -447,19 +463,19 @@ def _call_by_name(name: str, returns: types.Type, *parameters: types.Type) -> In
     return operation
 
 
-def _on_the_stack(kind: types.Type, count: int) -> Intrinsic:
+def _on_the_stack(numba_type: types.Type, count: int) -> Intrinsic:
     @intrinsic
     def new(_: object) -> Typed:
         def codegen(_: object, builder: ir.IRBuilder, *__: object) -> ir.Value:
-            return emit_stack(builder, _llvm_type(kind), count)
+            return emit_stack(builder, _llvm_type(numba_type), count)
 
-        return types.CPointer(kind)(), codegen
+        return types.CPointer(numba_type)(), codegen
 
     return new
 
 
 def row_ops(bounds: RowBounds) -> RowOps:
-    """A namespace of intrinsics that drivers can close over."""
+    """Returns a namespace of intrinsics that call the row functions, for drivers to close over."""
     ops: RowOps = python_types.ModuleType("row_ops")
     for name, signature in _signatures(bounds).items():
         setattr(ops, name, _call_by_name(name, *signature))

@@ -1,7 +1,7 @@
 """Finds the rows with the greatest inner products, in one pass over a table as it is stored.
 
 Threads claim ranges of rows, and each keeps a heap for every query, with the worst of its `k` best rows at the root.
-Few scores reach that bar, so all else that decides is looked at only for those. A second kernel merges the heaps.
+Few scores reach the root's, so ties and exclusions are checked only for those. A second kernel merges the heaps.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ import torch
 from numba import float32, float64, int64
 from torch import Tensor
 
-from ..call.counters import STEP
-from ..call.key_index import INDEX_ROW
-from ..call.layout import Group, TableLayout, kept_with_group
+from ..args.counters import STEP
+from ..args.key_index import INDEX_ROW
+from ..args.layout import Group, TableLayout, kept_with_group
 from ..memory.allocation import CPU, allocator, scratch_allocator
 from ..reference.best_rows import NO_ID, Pairs, Ranked
 from .arguments import address_of, claim, structure_of
@@ -26,22 +26,22 @@ from .intrinsics import Pointer, atomic_add, pointer, unpack
 from .launch import Kernel, kernel, thread_count
 from .row_ops import LANES, QUERIES_AT_ONCE, RowBounds, row_ops
 
-_ENTRY_BYTES = 16  # of a heap: a float64 score, and an id
+_ENTRY_BYTES = 16  # A heap's entry is a float64 score and an id.
 _KEY_WORDS = INDEX_ROW.width
-_TILE_BYTES = 16 << 10  # of rows, which stay in the first-level cache while all queries pass over them
-_LEAST_ROWS = 1024  # in a claim
-_PRODUCTS_PER_ID = 256  # so many cost about as much as looking one id up
+_TILE_BYTES = 16 << 10  # A tile of rows stays in the first-level cache while all queries pass over it.
+_LEAST_ROWS = 1024  # the fewest that a thread claims at once
+_PRODUCTS_PER_ID = 256  # This many products cost about as much as looking up one id.
 _MOST_QUERIES = 256  # in a launch. More would not stay in the second-level cache
 _MOST_ENTRIES = 1 << 20  # in all the heaps of a launch
-_MOST_PRODUCTS = 1 << 35  # in a launch, as Python sees Ctrl-C only between two
+_MOST_PRODUCTS = 1 << 35  # in a launch, because Python sees Ctrl-C only between launches
 
 
 class _Arguments(NamedTuple):
-    """The addresses of the buffers follow."""
+    """In the block, these are followed by the address of each buffer."""
 
     claimed_rows: int
     claimed_queries: int
-    joined: int  # the threads that have taken heaps
+    started_threads: int  # how many threads have taken a set of heaps
     threads: int
     first_row: int
     rows: int
@@ -66,20 +66,20 @@ class _Arguments(NamedTuple):
     best_ids: int
 
 
-_CLAIMED_ROWS, _CLAIMED_QUERIES, _JOINED = 0, 8, 16  # bytes
+_CLAIMED_ROWS, _CLAIMED_QUERIES, _STARTED_THREADS = 0, 8, 16  # the offsets of those fields, in bytes
 _BUFFERS_AT = 8 * len(_Arguments._fields)
 _CHANGING = range(_Arguments._fields.index("excluded_count"), len(_Arguments._fields))
 
 
 @inline
-def _entry(heap: int, place: int) -> tuple[float, int]:
-    return pointer(heap, float64)[2 * place], pointer(heap, int64)[2 * place + 1]
+def _entry(heap: int, index: int) -> tuple[float, int]:
+    return pointer(heap, float64)[2 * index], pointer(heap, int64)[2 * index + 1]
 
 
 @inline
-def _put(heap: int, place: int, entry: tuple[float, int]) -> None:
-    pointer(heap, float64)[2 * place] = entry[0]
-    pointer(heap, int64)[2 * place + 1] = entry[1]
+def _put(heap: int, index: int, entry: tuple[float, int]) -> None:
+    pointer(heap, float64)[2 * index] = entry[0]
+    pointer(heap, int64)[2 * index + 1] = entry[1]
 
 
 @inline
@@ -89,64 +89,67 @@ def _is_better(first: tuple[float, int], second: tuple[float, int]) -> bool:
 
 @inline
 def _replace_worst(heap: int, size: int, entry: tuple[float, int]) -> None:
-    place = 0
-    while 2 * place + 1 < size:
-        child = 2 * place + 1
+    index = 0
+    while 2 * index + 1 < size:
+        child = 2 * index + 1
         if child + 1 < size and _is_better(_entry(heap, child), _entry(heap, child + 1)):
             child += 1
         if not _is_better(entry, _entry(heap, child)):
             break
-        _put(heap, place, _entry(heap, child))
-        place = child
-    _put(heap, place, entry)
+        _put(heap, index, _entry(heap, child))
+        index = child
+    _put(heap, index, entry)
 
 
 @inline
-def _heap_of(call: _Arguments, thread: int, query: int) -> int:
-    return call.heaps + (thread * call.query_count + query) * call.k * _ENTRY_BYTES
+def _heap_of(args: _Arguments, thread: int, query: int) -> int:
+    return args.heaps + (thread * args.query_count + query) * args.k * _ENTRY_BYTES
 
 
 @inline
-def _is_excluded(call: _Arguments, query: int, found: int) -> bool:
-    if call.has_padding and found == call.padding_id:
+def _is_excluded(args: _Arguments, query: int, row_id: int) -> bool:
+    if args.has_padding and row_id == args.padding_id:
         return True
-    ids, queries = pointer(call.excluded_ids, int64), pointer(call.excluded_queries, int64)
-    low, high = 0, call.excluded_count
+    ids, queries = pointer(args.excluded_ids, int64), pointer(args.excluded_queries, int64)
+    low, high = 0, args.excluded_count
     while low < high:
         middle = (low + high) >> 1
-        if ids[middle] < found or (ids[middle] == found and queries[middle] < query):
+        if ids[middle] < row_id or (ids[middle] == row_id and queries[middle] < query):
             low = middle + 1
         else:
             high = middle
-    return low < call.excluded_count and ids[low] == found and queries[low] == query
+    return low < args.excluded_count and ids[low] == row_id and queries[low] == query
 
 
 def scan_rows(bounds: RowBounds) -> Body:
     ops = row_ops(bounds)
 
     @inline
-    def offer(call: _Arguments, heap: int, query: int, scores: Pointer, first: int, count: int) -> None:
+    def offer(args: _Arguments, heap: int, query: int, scores: Pointer, first: int, count: int) -> None:
+        """Puts into a query's heap those of `count` rows from `first` on that beat its worst row."""
         for lane in range(count):
             score = float64(scores[lane])
             if not (score >= _entry(heap, 0)[0] and score > -math.inf):
                 continue
-            found = call.first_id + first + lane
-            if call.is_keyed:
-                found = pointer(call.key_index, int64)[(call.first_row + first + lane) * _KEY_WORDS]
-            if _is_better((score, found), _entry(heap, 0)) and not _is_excluded(call, call.first_query + query, found):
-                _replace_worst(heap, call.k, (score, found))
+            row_id = args.first_id + first + lane
+            if args.is_keyed:
+                row_id = pointer(args.key_index, int64)[(args.first_row + first + lane) * _KEY_WORDS]
+            if _is_better((score, row_id), _entry(heap, 0)) and not _is_excluded(
+                args, args.first_query + query, row_id
+            ):
+                _replace_worst(heap, args.k, (score, row_id))
 
     @inline
     def scan_tile(
-        call: _Arguments, thread: int, low: int, high: int, buffers: tuple[int, ...], uniforms: Pointer
+        args: _Arguments, thread: int, low: int, high: int, buffers: tuple[int, ...], uniforms: Pointer
     ) -> None:
         products, scores = ops.new_products(), ops.new_scores()
         query = 0
-        while query < call.query_count:
-            at_once = QUERIES_AT_ONCE if query + QUERIES_AT_ONCE <= call.query_count else 1
-            queries = call.queries + (call.first_query + query) * ops.row_bytes()
+        while query < args.query_count:
+            at_once = QUERIES_AT_ONCE if query + QUERIES_AT_ONCE <= args.query_count else 1
+            queries = args.queries + (args.first_query + query) * ops.row_bytes()
             for first in range(low, high, LANES):
-                row, last = call.first_row + first, call.first_row + high - 1
+                row, last = args.first_row + first, args.first_row + high - 1
                 if at_once == 1:
                     for lane in range(LANES):
                         ops.multiply_by_one(products, lane, buffers, min(row + lane, last), uniforms, queries)
@@ -154,27 +157,27 @@ def scan_rows(bounds: RowBounds) -> Body:
                     for lane in range(LANES):
                         ops.multiply_by_several(products, lane, buffers, min(row + lane, last), uniforms, queries)
                 for number in range(at_once):
-                    heap = _heap_of(call, thread, query + number)
+                    heap = _heap_of(args, thread, query + number)
                     if ops.sum_products(scores, products, number, _entry(heap, 0)[0]):
-                        offer(call, heap, query + number, scores, first, min(LANES, high - first))
+                        offer(args, heap, query + number, scores, first, min(LANES, high - first))
             query += at_once
 
     def body(address: int) -> None:
-        call = unpack(address, _Arguments)
-        thread = atomic_add(address + _JOINED, 1)
-        if thread >= call.threads:
+        args = unpack(address, _Arguments)
+        thread = atomic_add(address + _STARTED_THREADS, 1)
+        if thread >= args.threads:
             return
-        for place in range(call.query_count * call.k):
-            _put(_heap_of(call, thread, 0), place, (-math.inf, NO_ID))
+        for index in range(args.query_count * args.k):
+            _put(_heap_of(args, thread, 0), index, (-math.inf, NO_ID))
         buffers, uniforms = ops.listed_addresses(address + _BUFFERS_AT), ops.new_uniforms()
-        ops.write_read_uniforms(uniforms, call.hyper + call.hyper_offset, pointer(call.counters, int64)[STEP] + 1)
+        ops.write_read_uniforms(uniforms, args.hyper + args.hyper_offset, pointer(args.counters, int64)[STEP] + 1)
         tile = max(_TILE_BYTES // ops.stored_bytes() // LANES, 1) * LANES
         while True:
-            low, high = claim(address + _CLAIMED_ROWS, call.threads, call.rows, _LEAST_ROWS)
+            low, high = claim(address + _CLAIMED_ROWS, args.threads, args.rows, _LEAST_ROWS)
             if low >= high:
                 break
             for start in range(low, high, tile):
-                scan_tile(call, thread, start, min(start + tile, high), buffers, uniforms)
+                scan_tile(args, thread, start, min(start + tile, high), buffers, uniforms)
 
     return body
 
@@ -183,20 +186,20 @@ def merge_heaps(is_double: bool) -> Body:
     real = float64 if is_double else float32
 
     def body(address: int) -> None:
-        call = unpack(address, _Arguments)
-        scores, ids = pointer(call.best_scores, real), pointer(call.best_ids, int64)
+        args = unpack(address, _Arguments)
+        scores, ids = pointer(args.best_scores, real), pointer(args.best_ids, int64)
         while True:
             query = atomic_add(address + _CLAIMED_QUERIES, 1)
-            if query >= call.query_count:
+            if query >= args.query_count:
                 break
-            heap = _heap_of(call, 0, query)
-            for thread in range(1, min(call.joined, call.threads)):
-                for place in range(call.k):
-                    entry = _entry(_heap_of(call, thread, query), place)
+            heap = _heap_of(args, 0, query)
+            for thread in range(1, min(args.started_threads, args.threads)):
+                for index in range(args.k):
+                    entry = _entry(_heap_of(args, thread, query), index)
                     if _is_better(entry, _entry(heap, 0)):
-                        _replace_worst(heap, call.k, entry)
-            start = (call.first_query + query) * call.k
-            for size in range(call.k - 1, -1, -1):
+                        _replace_worst(heap, args.k, entry)
+            start = (args.first_query + query) * args.k
+            for size in range(args.k - 1, -1, -1):
                 scores[start + size], ids[start + size] = _entry(heap, 0)
                 _replace_worst(heap, size, _entry(heap, size))
 
@@ -209,13 +212,15 @@ def _kernels(group: Group) -> tuple[Kernel, Kernel]:
 
 
 class TableSearch:
-    """The kernels, bound to the rows of `table`, to a number of queries, and to a `k` of at least 1."""
+    """Searches the rows of `table` for `count` queries at a time. `k` is at least 1."""
 
     def __init__(self, group: Group, table: TableLayout, count: int, k: int) -> None:
         (feature,) = group.features
         products = table.rows * group.rows.dim
         threads = thread_count(count * products // _PRODUCTS_PER_ID)
-        at_once = max(min(_MOST_QUERIES, _MOST_ENTRIES // (threads * k), _MOST_PRODUCTS // (products + 1)), 1)
+        most_by_memory = _MOST_ENTRIES // (threads * k)
+        most_by_time = _MOST_PRODUCTS // (products + 1)
+        at_once = max(min(_MOST_QUERIES, most_by_memory, most_by_time), 1)
         scan, merge = _kernels(group)
         self.scan = scan.launcher(threads)
         self.merge = merge.launcher(min(threads, thread_count(min(at_once, count) * k)))
@@ -243,7 +248,7 @@ class TableSearch:
     def __call__(
         self, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, excluded: Pairs
     ) -> Ranked:
-        """Takes contiguous leaves that fit the group."""
+        """Returns each query's best rows. The state's tensors must be contiguous and fit the group."""
         found = Ranked(self.new_scores(), self.new_ids())
         excluded = excluded.by_row()
         tensors = excluded.rows, excluded.queries, buffers[-1], hyper, counters, queries.contiguous(), self.new_heaps()

@@ -49,17 +49,17 @@ from .launch import Kernel, kernel, thread_count
 from .random_bits import absorb, row_key, table_key
 from .row_ops import RowBounds, row_ops
 
-_LINE_BYTES = INDEX_ROW.size
-_LINE_WIDTH = INDEX_ROW.width
+_INDEX_ROW_BYTES = INDEX_ROW.size
+_INDEX_WIDTH = INDEX_ROW.width
 _LEAST_ROWS = 256
 _MOST_BUCKETS = 4096
 _NOT_ADMITTED = -1  # in place of a position
-# What `admit_keys` says of the tables.
+# The verdicts of `admit_keys` on the tables.
 _FIT, _FULL, _DAMAGED = range(3)
 
 
 class KeyArguments(NamedTuple):
-    """The address of each buffer follows these."""
+    """In the block, these are followed by the address of each buffer."""
 
     claimed: int
     verdict: int
@@ -77,55 +77,57 @@ class KeyArguments(NamedTuple):
     new_counters: int
     has_where: int
     where: int
-    work: int  # where each table's keys end, its number of new keys, and twice a key and a position for each entry
+    work: int  # scratch memory, which `_working_memory` divides
     ids: int
     new: int
     key_index: int
     is_admitted: int  # whether `new` lists the keys, which are to be stored. Otherwise their rows are temporary
 
 
-_VERDICT, _NEW_COUNT = map(KeyArguments._fields.index, ("verdict", "new_count"))
+_VERDICT = KeyArguments._fields.index("verdict")
+_NEW_COUNT = KeyArguments._fields.index("new_count")
 
 
 @inline
-def _described(own: KeyArguments, table: int) -> Pointer:
-    return pointer(own.descriptors + 8 * KEYED_WIDTH * table, int64)
+def _descriptor(args: KeyArguments, table: int) -> Pointer:
+    return pointer(args.descriptors + 8 * KEYED_WIDTH * table, int64)
 
 
 @inline
-def _unseen(own: KeyArguments, part: int) -> Pointer:
-    return pointer(own.unseen + 8 * part * own.unseen_stride, int64)
+def _unseen(args: KeyArguments, field: int) -> Pointer:
+    return pointer(args.unseen + 8 * field * args.unseen_stride, int64)
 
 
 @inline
-def _new(own: KeyArguments, part: int) -> Pointer:
-    return pointer(own.new + 8 * part * own.new_count, int64)
+def _new(args: KeyArguments, field: int) -> Pointer:
+    return pointer(args.new + 8 * field * args.new_count, int64)
 
 
 @inline
-def _working_memory(own: KeyArguments) -> tuple[Pointer, Pointer, Pointer, Pointer]:
-    pairs = own.work + 16 * own.tables
-    ends, counts = pointer(own.work, int64), pointer(own.work + 8 * own.tables, int64)
-    return ends, counts, pointer(pairs, int64), pointer(pairs + 16 * own.unseen_count, int64)
+def _working_memory(args: KeyArguments) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+    """Returns where each table's keys end, its number of new keys, and two arrays of (key, position) pairs."""
+    pairs = args.work + 16 * args.tables
+    ends, counts = pointer(args.work, int64), pointer(args.work + 8 * args.tables, int64)
+    return ends, counts, pointer(pairs, int64), pointer(pairs + 16 * args.unseen_count, int64)
 
 
 @inline
 def _merge(pairs: Pointer, merged: Pointer, low: int, middle: int, high: int) -> None:
     left, right = low, middle
-    for at in range(low, high):
+    for i in range(low, high):
         # Keys come at random, so a branch would often be mispredicted.
         is_lower = pairs[2 * min(right, high - 1)] < pairs[2 * min(left, middle - 1)]
         takes_right = (left >= middle) | ((right < high) & is_lower)
         source = left + (right - left) * takes_right
-        merged[2 * at] = pairs[2 * source]
-        merged[2 * at + 1] = pairs[2 * source + 1]
+        merged[2 * i] = pairs[2 * source]
+        merged[2 * i + 1] = pairs[2 * source + 1]
         right += takes_right
         left += 1 - takes_right
 
 
 @inline
 def _merge_sort(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
-    """No pattern of keys slows it down. Its passes go there and back."""
+    """Sorts pairs by key, in a time that no pattern of keys can worsen. Passes go to `spare` and back, in twos."""
     run = 1
     while run < end - start:
         for low in range(start, end, 2 * run):
@@ -142,92 +144,92 @@ def _bucket_of(key: int, least: int, shift: int) -> int:
 
 @inline
 def _sort_by_key(pairs: Pointer, spare: Pointer, start: int, end: int) -> None:
-    """Deals the keys into buckets of equal ranges first. Most of those then hold one key, however often it comes."""
+    """Sorts pairs by key. It first deals them into buckets of equal ranges, most of which get one distinct key."""
     if end - start < 2:
         return
     least = greatest = pairs[2 * start]
-    for at in range(start, end):
-        least, greatest = min(least, pairs[2 * at]), max(greatest, pairs[2 * at])
+    for i in range(start, end):
+        least, greatest = min(least, pairs[2 * i]), max(greatest, pairs[2 * i])
     shift = 0
     while not 0 <= _bucket_of(greatest, least, shift) < min(2 * (end - start), _MOST_BUCKETS):
         shift += 1
     buckets, ends = _bucket_of(greatest, least, shift) + 1, pointer(stack_words(_MOST_BUCKETS), int64)
     for bucket in range(buckets):
         ends[bucket] = 0
-    for at in range(start, end):
-        spare[2 * at], spare[2 * at + 1] = pairs[2 * at], pairs[2 * at + 1]
-        ends[_bucket_of(pairs[2 * at], least, shift)] += 1
+    for i in range(start, end):
+        spare[2 * i], spare[2 * i + 1] = pairs[2 * i], pairs[2 * i + 1]
+        ends[_bucket_of(pairs[2 * i], least, shift)] += 1
     low = start
     for bucket in range(buckets):
         low, ends[bucket] = low + ends[bucket], low
-    for at in range(start, end):
-        bucket = _bucket_of(spare[2 * at], least, shift)
-        pairs[2 * ends[bucket]], pairs[2 * ends[bucket] + 1] = spare[2 * at], spare[2 * at + 1]
+    for i in range(start, end):
+        bucket = _bucket_of(spare[2 * i], least, shift)
+        pairs[2 * ends[bucket]], pairs[2 * ends[bucket] + 1] = spare[2 * i], spare[2 * i + 1]
         ends[bucket] += 1
-    at = start + 1
-    while at < end:
-        if pairs[2 * at] < pairs[2 * at - 2]:
-            bucket = _bucket_of(pairs[2 * at], least, shift)
+    i = start + 1
+    while i < end:
+        if pairs[2 * i] < pairs[2 * i - 2]:
+            bucket = _bucket_of(pairs[2 * i], least, shift)
             _merge_sort(pairs, spare, ends[bucket - 1] if bucket else start, ends[bucket])
-            at = ends[bucket]
-        at += 1
+            i = ends[bucket]
+        i += 1
 
 
 @inline
-def _group_by_table(own: KeyArguments) -> None:
-    ends, _, pairs, _ = _working_memory(own)
-    keys, tables, positions = _unseen(own, KEY), _unseen(own, KEY_TABLE), _unseen(own, KEY_POSITION)
-    for table in range(own.tables):
+def _group_by_table(args: KeyArguments) -> None:
+    ends, _, pairs, _ = _working_memory(args)
+    keys, tables, positions = _unseen(args, KEY), _unseen(args, KEY_TABLE), _unseen(args, KEY_POSITION)
+    for table in range(args.tables):
         ends[table] = 0
-    for entry in range(own.unseen_count):
+    for entry in range(args.unseen_count):
         ends[tables[entry]] += 1
     start = 0
-    for table in range(own.tables):
+    for table in range(args.tables):
         start, ends[table] = start + ends[table], start
-    for entry in range(own.unseen_count):
-        place = ends[tables[entry]]
-        pairs[2 * place] = keys[entry]
-        pairs[2 * place + 1] = positions[entry]
-        ends[tables[entry]] = place + 1
+    for entry in range(args.unseen_count):
+        target = ends[tables[entry]]
+        pairs[2 * target] = keys[entry]
+        pairs[2 * target + 1] = positions[entry]
+        ends[tables[entry]] = target + 1
 
 
 @inline
-def _draw(own: KeyArguments, table: int, pairs: Pointer, start: int, end: int) -> int:
+def _draw(args: KeyArguments, table: int, pairs: Pointer, start: int, end: int) -> int:
     """Returns the number of distinct keys that are admitted, and marks the others."""
-    described, counters = _described(own, table), pointer(own.counters, int64)
-    is_wanted = pointer(own.hyper + 8 * own.hyper_count * table, float64)[FROZEN] == 0
-    if own.has_where:
-        is_wanted &= pointer(own.where, uint8)[0] != 0
-    draws = table_key(counters[SEED], counters[STEP] + 1, described[KEY_SALT] + ADMISSION_SALT)
+    descriptor, counters = _descriptor(args, table), pointer(args.counters, int64)
+    is_wanted = pointer(args.hyper + 8 * args.hyper_count * table, float64)[FROZEN] == 0
+    if args.has_where:
+        is_wanted &= pointer(args.where, uint8)[0] != 0
+    random_key = table_key(counters[SEED], counters[STEP] + 1, descriptor[KEY_SALT] + ADMISSION_SALT)
     admitted = 0
-    for at in range(start, end):
-        key = pairs[2 * at]
-        is_first = at == start or key != pairs[2 * at - 2]
-        is_lucky = absorb(absorb(draws, key >> 32), key) < described[THRESHOLD]
-        if is_wanted and is_lucky:
+    for i in range(start, end):
+        key = pairs[2 * i]
+        is_first = i == start or key != pairs[2 * i - 2]
+        is_drawn = absorb(absorb(random_key, key >> 32), key) < descriptor[THRESHOLD]
+        if is_wanted and is_drawn:
             admitted += is_first
             continue
-        pairs[2 * at + 1] = _NOT_ADMITTED
-        pointer(own.new_counters, int64)[described[COUNTS_AT] + REFUSED] += is_wanted and is_first
+        pairs[2 * i + 1] = _NOT_ADMITTED
+        pointer(args.new_counters, int64)[descriptor[COUNTS_AT] + REFUSED] += is_wanted and is_first
     return admitted
 
 
 def admit_keys() -> Body:
     def body(address: int) -> None:
-        own = unpack(address, KeyArguments)
-        ends, counts, pairs, spare = _working_memory(own)
-        _group_by_table(own)
+        args = unpack(address, KeyArguments)
+        ends, counts, pairs, spare = _working_memory(args)
+        _group_by_table(args)
         verdict, total, start = _FIT, 0, 0
-        for table in range(own.tables):
+        for table in range(args.tables):
             _sort_by_key(pairs, spare, start, ends[table])
-            counts[table] = _draw(own, table, pairs, start, ends[table])
+            counts[table] = _draw(args, table, pairs, start, ends[table])
             total += counts[table]
             start = ends[table]
-            described = _described(own, table)
-            stored = pointer(own.counters, int64)[described[COUNTS_AT] + STORED]
-            if not 0 <= stored <= described[INDEX_ROWS]:
+            descriptor = _descriptor(args, table)
+            stored = pointer(args.counters, int64)[descriptor[COUNTS_AT] + STORED]
+            if not 0 <= stored <= descriptor[INDEX_ROWS]:
                 verdict = _DAMAGED
-            elif stored + counts[table] > described[INDEX_ROWS] and not own.only_numbers:
+            elif stored + counts[table] > descriptor[INDEX_ROWS] and not args.only_numbers:
                 verdict = max(verdict, _FULL)
         pointer(address, int64)[_VERDICT] = verdict
         pointer(address, int64)[_NEW_COUNT] = total
@@ -236,93 +238,94 @@ def admit_keys() -> Body:
 
 
 @inline
-def _list_new_key(own: KeyArguments, entry: int, key: int, table: int, row: int) -> None:
-    described = _described(own, table)
-    head = head_of(_LINE_BYTES * described[INDEX_START], described[INDEX_ROWS], key)
-    prefetch(own.key_index + head)
-    _new(own, KEY)[entry] = key
-    _new(own, KEY_TABLE)[entry] = table
-    _new(own, NEW_ROW)[entry] = described[INDEX_START] + row
-    _new(own, HEAD_LINE)[entry] = head // _LINE_BYTES
+def _list_new_key(args: KeyArguments, entry: int, key: int, table: int, row: int) -> None:
+    descriptor = _descriptor(args, table)
+    head = head_of(_INDEX_ROW_BYTES * descriptor[INDEX_START], descriptor[INDEX_ROWS], key)
+    prefetch(args.key_index + head)
+    _new(args, KEY)[entry] = key
+    _new(args, KEY_TABLE)[entry] = table
+    _new(args, NEW_ROW)[entry] = descriptor[INDEX_START] + row
+    _new(args, HEAD_LINE)[entry] = head // _INDEX_ROW_BYTES
 
 
 @inline
-def _keep_old_lines(own: KeyArguments, entry: int) -> None:
-    index = pointer(own.key_index, int64)
-    for word in range(_LINE_WIDTH):
-        _new(own, OLD_ROW_LINE + word)[entry] = index[_LINE_WIDTH * _new(own, NEW_ROW)[entry] + word]
-        _new(own, OLD_HEAD_LINE + word)[entry] = index[_LINE_WIDTH * _new(own, HEAD_LINE)[entry] + word]
+def _log_old_index_rows(args: KeyArguments, entry: int) -> None:
+    index = pointer(args.key_index, int64)
+    for word in range(_INDEX_WIDTH):
+        _new(args, OLD_ROW_LINE + word)[entry] = index[_INDEX_WIDTH * _new(args, NEW_ROW)[entry] + word]
+        _new(args, OLD_HEAD_LINE + word)[entry] = index[_INDEX_WIDTH * _new(args, HEAD_LINE)[entry] + word]
 
 
 def number_keys() -> Body:
     def body(address: int) -> None:
-        own = unpack(address, KeyArguments)
-        ends, counts, pairs, _ = _working_memory(own)
+        args = unpack(address, KeyArguments)
+        ends, counts, pairs, _ = _working_memory(args)
         entries, start = 0, 0
-        for table in range(own.tables):
-            described = _described(own, table)
-            stored = pointer(own.new_counters + 8 * (described[COUNTS_AT] + STORED), int64)
-            row = (described[INDEX_ROWS] if own.only_numbers else stored[0]) - 1
-            for at in range(start, ends[table]):
-                key, position = pairs[2 * at], pairs[2 * at + 1]
+        for table in range(args.tables):
+            descriptor = _descriptor(args, table)
+            stored = pointer(args.new_counters + 8 * (descriptor[COUNTS_AT] + STORED), int64)
+            row = (descriptor[INDEX_ROWS] if args.only_numbers else stored[0]) - 1
+            for i in range(start, ends[table]):
+                key, position = pairs[2 * i], pairs[2 * i + 1]
                 if position == _NOT_ADMITTED:
                     continue
-                is_first = at == start or key != pairs[2 * at - 2]
+                is_first = i == start or key != pairs[2 * i - 2]
                 row += is_first
-                pointer(own.ids, int64)[position] = row
-                if is_first and not own.only_numbers:
-                    _list_new_key(own, entries, key, table, row)
+                pointer(args.ids, int64)[position] = row
+                if is_first and not args.only_numbers:
+                    _list_new_key(args, entries, key, table, row)
                     entries += 1
             start = ends[table]
-            if not own.only_numbers:
+            if not args.only_numbers:
                 stored[0] += counts[table]
         for entry in range(entries):
-            _keep_old_lines(own, entry)
+            _log_old_index_rows(args, entry)
 
     return body
 
 
 @inline
-def _link(own: KeyArguments) -> None:
-    keys, tables, rows = _new(own, KEY), _new(own, KEY_TABLE), _new(own, NEW_ROW)
-    for entry in range(own.new_count):
-        prefetch(
-            own.key_index + _LINE_BYTES * _new(own, HEAD_LINE)[min(entry + link_keys.LINKS_AHEAD, own.new_count - 1)]
-        )
-        described = _described(own, tables[entry])
-        pointer(own.key_index + _LINE_BYTES * rows[entry], int64)[0] = keys[entry]
-        first_row = described[INDEX_START]
-        link_keys.push(own.key_index + _LINE_BYTES * first_row, described[INDEX_ROWS], rows[entry] - first_row)
+def _link(args: KeyArguments) -> None:
+    keys, tables, rows = _new(args, KEY), _new(args, KEY_TABLE), _new(args, NEW_ROW)
+    for entry in range(args.new_count):
+        ahead = min(entry + link_keys.LINKS_AHEAD, args.new_count - 1)
+        prefetch(args.key_index + _INDEX_ROW_BYTES * _new(args, HEAD_LINE)[ahead])
+        descriptor = _descriptor(args, tables[entry])
+        pointer(args.key_index + _INDEX_ROW_BYTES * rows[entry], int64)[0] = keys[entry]
+        first_row = descriptor[INDEX_START]
+        link_keys.push(args.key_index + _INDEX_ROW_BYTES * first_row, descriptor[INDEX_ROWS], rows[entry] - first_row)
 
 
 def store_keys(bounds: RowBounds) -> Body:
-    """Writes first values, for rows from `first_rule`. One thread also enters the admitted keys."""
+    """Writes each key's first values with the rule of `first_rule`. One thread also links the admitted keys."""
     ops = row_ops(bounds)
 
     def body(address: int) -> None:
-        own = unpack(address, KeyArguments)
-        buffers = ops.listed_addresses(address + 8 * len(own))
-        count, keys, tables = own.unseen_count, _unseen(own, KEY), _unseen(own, KEY_TABLE)
-        if own.is_admitted:
-            count, keys, tables = own.new_count, _new(own, KEY), _new(own, KEY_TABLE)
-        seed = pointer(own.counters, int64)[SEED]
+        args = unpack(address, KeyArguments)
+        buffers = ops.listed_addresses(address + 8 * len(args))
+        count, keys, tables = args.unseen_count, _unseen(args, KEY), _unseen(args, KEY_TABLE)
+        if args.is_admitted:
+            count, keys, tables = args.new_count, _new(args, KEY), _new(args, KEY_TABLE)
+        seed = pointer(args.counters, int64)[SEED]
         while True:
-            low, high = claim(address, own.threads, count, _LEAST_ROWS)
+            low, high = claim(address, args.threads, count, _LEAST_ROWS)
             if low >= high:
                 break
-            if low == 0 and own.is_admitted:
-                _link(own)
+            if low == 0 and args.is_admitted:
+                _link(args)
             for entry in range(low, high):
-                row = _new(own, NEW_ROW)[entry] if own.is_admitted else entry
-                key = table_key(seed, 0, _described(own, tables[entry])[KEY_SALT])
+                row = _new(args, NEW_ROW)[entry] if args.is_admitted else entry
+                key = table_key(seed, 0, _descriptor(args, tables[entry])[KEY_SALT])
                 uniforms = ops.new_uniforms()
-                ops.write_rule_uniforms(uniforms, own.hyper + 8 * own.hyper_count * tables[entry], 0)
+                ops.write_rule_uniforms(uniforms, args.hyper + 8 * args.hyper_count * tables[entry], 0)
                 ops.apply_rule(buffers, row, uniforms, ops.new_sum(), 0, row_key(key, keys[entry]))
 
     return body
 
 
 class CpuKeys:
+    """The CPU's `KeyKernels`."""
+
     def __init__(self, like: Operands, bags: int) -> None:
         group = like.group
         assert group.keying is not None
@@ -385,13 +388,15 @@ class CpuKeys:
 
 
 class CpuAdmitted:
+    """The CPU's `Admitted`."""
+
     __slots__ = ("block", "held", "is_known_to_fit", "keys", "work")
 
-    def __init__(self, keys: CpuKeys, block: Block, work: Tensor, held: object) -> None:
+    def __init__(self, keys: CpuKeys, block: Block, work: Tensor, held: tuple[Tensor, ...]) -> None:
         self.keys = keys
         self.block = block
         self.work = work
-        self.held = held  # what else the block points to
+        self.held = held  # keeps alive the other tensors that the block points to
         self.is_known_to_fit = block.verdict == _FIT
 
     def counts(self) -> list[int]:

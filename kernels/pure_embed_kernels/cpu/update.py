@@ -1,7 +1,8 @@
-"""The fused backward pass and optimizer. Threads claim ranges of the keys that `sort.py` has sorted.
+"""The fused backward pass and optimizer, and the CPU's back end that launches it and the lookup.
 
-The keys of a table are cut into blocks at fixed places. The blocks that one hot row fills are summed each on its own,
-and the row's owner adds those sums in order. So the result does not depend on which threads made the sums.
+Threads claim ranges of the keys that `sort.py` has sorted. A *run* is all the keys of one row. The keys of a table are
+cut into blocks at fixed positions. Each block that one hot row fills is summed separately, and the thread that updates
+the row adds those sums in order. So the result does not depend on which threads made the sums.
 """
 
 from __future__ import annotations
@@ -73,23 +74,24 @@ _ROW_BYTES_AHEAD, _GRAD_BYTES_AHEAD = 2 << 10, 3 << 10
 _LEAST_AHEAD, _MOST_ROWS_AHEAD, _MOST_GRADS_AHEAD = 8, 16, 32
 _START_WORDS = _TASK_KEYS // 2 + 1
 _INDEX_WIDTH = INDEX_ROW.width
-_SPLIT_FROM = 8192  # ids; the extra launches of a split sort cost about as much as sorting so many
-_HOT_SHARE = 4  # a row with more than this part of a thread's keys is summed by all threads, in a launch before
+_SPLIT_FROM = 8192  # The extra launches of a split sort cost about as much as sorting this many ids.
+# A row with more than 1 / _HOT_SHARE of a thread's keys is summed by all threads, in a launch before the rule's.
+_HOT_SHARE = 4
 
 
 class TableGradients(NamedTuple):
     """Where the gradients of one member's table are."""
 
-    has_entries: bool  # otherwise keys hold the number of a row of the gradient
+    has_entries: bool  # if not, each key holds the number of a row of the gradient
     entries: int
     base: int
     step: int  # bytes from one row of the gradient to the next
-    end: int  # of the table's keys
+    end: int  # the position after the table's last key
 
 
 @inline
 def _run_end(keys: Pointer, low: int, high: int, row: int) -> int:
-    """The first position in `[low, high)` of a row after `row`."""
+    """Returns the first position in `[low, high)` whose row comes after `row`."""
     while low < high:
         middle = (low + high) // 2
         if row_of(keys[middle]) <= row:
@@ -100,29 +102,32 @@ def _run_end(keys: Pointer, low: int, high: int, row: int) -> int:
 
 
 @inline
-def _reserve_log(own: UpdateArguments, keys: Pointer, starts: Pointer, runs: int, first_number: int) -> int:
-    """The first of as many entries of the log as these runs need."""
-    if not own.has_log:
+def _reserve_log(args: UpdateArguments, keys: Pointer, starts: Pointer, runs: int, first_number: int) -> int:
+    """Reserves the entries of the undo log that these runs need, and returns the first."""
+    if not args.has_log:
         return 0
     needed = runs
-    if own.logs_rows_once:
+    if args.logs_rows_once:
         for run in range(runs):
-            needed -= pointer(own.logged_rows, uint8)[first_number + row_of(keys[starts[run]])]
-    return atomic_add(own.log_filled, needed)
+            needed -= pointer(args.logged_rows, uint8)[first_number + row_of(keys[starts[run]])]
+    return atomic_add(args.log_filled, needed)
 
 
 @inline
-def _is_new_to_log(own: UpdateArguments, number: int) -> bool:
-    """Marks the row as logged. One thread owns each row, so that needs no atomic operation."""
-    if not own.logs_rows_once:
+def _is_new_to_log(args: UpdateArguments, number: int) -> bool:
+    """Marks a row as logged, and returns whether it is new. A row has one thread, so this needs no atomics."""
+    if not args.logs_rows_once:
         return True
-    was_logged = pointer(own.logged_rows, uint8)[number]
-    pointer(own.logged_rows, uint8)[number] = 1
+    was_logged = pointer(args.logged_rows, uint8)[number]
+    pointer(args.logged_rows, uint8)[number] = 1
     return not was_logged
 
 
 def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
-    """With `by_position`, the result for a row goes to the position where its run starts, and so does its number."""
+    """Sums the gradients of each run, logs its row and applies the rule.
+
+    With `by_position`, a row's result and its number are instead written at the position where its run starts.
+    """
     ops = row_ops(bounds)
     real_bytes = ops.real_bytes
     scale_at, entry_reals = 8 // real_bytes, ENTRY_BYTES // real_bytes
@@ -132,20 +137,20 @@ def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
         grads_ahead = lookahead(ops.row_bytes(), _GRAD_BYTES_AHEAD, _LEAST_AHEAD, _MOST_GRADS_AHEAD)
         ops.fill(total, 0)
         if not grads.has_entries:
-            for at in range(low, high):
+            for position in range(low, high):
                 # The scratch memory goes on past the last key, and a prefetch of any address is harmless.
-                ops.prefetch_from(grads.base + entry_of(keys[at + grads_ahead]) * grads.step)
-                ops.add_from(total, grads.base + entry_of(keys[at]) * grads.step, 1)
+                ops.prefetch_from(grads.base + entry_of(keys[position + grads_ahead]) * grads.step)
+                ops.add_from(total, grads.base + entry_of(keys[position]) * grads.step, 1)
             return
         addresses, scales = pointer(grads.entries, int64), pointer(grads.entries, ops.real)
-        for at in range(low, high):
-            ops.prefetch_from(grads.base + addresses[2 * entry_of(keys[min(at + grads_ahead, grads.end - 1)])])
-            entry = entry_of(keys[at])
+        for position in range(low, high):
+            ops.prefetch_from(grads.base + addresses[2 * entry_of(keys[min(position + grads_ahead, grads.end - 1)])])
+            entry = entry_of(keys[position])
             ops.add_from(total, grads.base + addresses[2 * entry], scales[entry_reals * entry + scale_at])
 
     @inline
     def sum_long_run(
-        own: UpdateArguments,
+        args: UpdateArguments,
         total: Pointer,
         keys: Pointer,
         start: int,
@@ -158,64 +163,64 @@ def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
         ops.clear_total(exact)
         while low < high:
             stop = min(high, low + SUM_BLOCK - (low - start) % SUM_BLOCK)
-            if own.has_block_sums and stop - low == SUM_BLOCK:
+            if args.has_block_sums and stop - low == SUM_BLOCK:
                 ops.fill(partial, 0)
                 ops.add_from(partial, sums + low // SUM_BLOCK * ops.row_bytes(), 1)
             else:
                 sum_grads(partial, keys, low, stop, grads)
             ops.carry(exact, partial)
             low = stop
-        ops.settle(total, exact)
+        ops.round_total(total, exact)
 
     @inline
-    def visit(call: Call, own: UpdateArguments, member: int, first: int, last: int, low: int, high: int) -> None:
+    def visit(call: Call, args: UpdateArguments, member: int, first: int, last: int, low: int, high: int) -> None:
         """Handles the rows, or hot blocks, that begin in `[low, high)`, of the table of features `[first, last)`."""
-        sort, table_rows = 0 if own.sorts == 1 else member, read_ids.described(call, first, ROWS)
+        sort, table_rows = 0 if args.sorts == 1 else member, read_ids.descriptor(call, first, ROWS)
         start, end = read_ids.header(call, sort, first, VALUES), read_ids.header(call, sort, last, VALUES)
-        keys = pointer(own.keys + 8 * sort * call.length, int64)
+        keys = pointer(args.keys + 8 * sort * call.length, int64)
         has_entries = needs_entries(call, sort, first, last)
-        base = 0 if has_entries else first_gradient(call, own, sort, first, real_bytes)
+        base = 0 if has_entries else first_gradient(call, args, sort, first, real_bytes)
         grads = TableGradients(
             has_entries=has_entries,
-            entries=own.keys + own.entries_at + sort * own.entries_stride,
-            base=base + member * own.grads_stride,
-            step=gradient_step(call, own),
+            entries=args.keys + args.entries_at + sort * args.entries_stride,
+            base=base + member * args.grads_stride,
+            step=gradient_step(call, args),
             end=end,
         )
-        sums = own.keys + own.block_sums_at + member * (call.length // SUM_BLOCK) * ops.row_bytes()
-        if own.only_hot_blocks:
-            for at in blocks_in(start, end, low, high):
-                if fills_block(keys, at, table_rows):
+        sums = args.keys + args.block_sums_at + member * (call.length // SUM_BLOCK) * ops.row_bytes()
+        if args.only_hot_blocks:
+            for position in blocks_in(start, end, low, high):
+                if fills_block(keys, position, table_rows):
                     block_sum = ops.new_sum()
-                    sum_grads(block_sum, keys, at, at + SUM_BLOCK, grads)
-                    ops.store_to(sums + at // SUM_BLOCK * ops.row_bytes(), block_sum, 1)
+                    sum_grads(block_sum, keys, position, position + SUM_BLOCK, grads)
+                    ops.store_to(sums + position // SUM_BLOCK * ops.row_bytes(), block_sum, 1)
             return
 
         starts, runs = pointer(stack_words(_START_WORDS), int32), 0
         previous = row_of(keys[low - 1]) if low > start else -1
-        for at in range(low, high):
-            starts[runs] = at
-            runs += row_of(keys[at]) != previous
-            previous = row_of(keys[at])
+        for position in range(low, high):
+            starts[runs] = position
+            runs += row_of(keys[position]) != previous
+            previous = row_of(keys[position])
         if runs and previous == table_rows:
             runs -= 1
         else:
             starts[runs] = _run_end(keys, high, end, previous)
 
-        table, first_row = read_ids.described(call, first, TABLE), read_ids.described(call, first, FIRST_ROW)
-        buffers = ops.addresses(buffers_after(call, own), member)
-        logs = ops.log_addresses(own.log_rows, own.log_capacity)
+        table, first_row = read_ids.descriptor(call, first, TABLE), read_ids.descriptor(call, first, FIRST_ROW)
+        buffers = ops.addresses(buffers_after(call, args), member)
+        logs = ops.log_addresses(args.log_rows, args.log_capacity)
         ahead = lookahead(ops.stored_bytes(), _ROW_BYTES_AHEAD, _LEAST_AHEAD, _MOST_ROWS_AHEAD)
         for run in range(min(ahead, runs)):
             ops.prefetch(buffers, first_row + row_of(keys[starts[run]]))
         step, seed = read_ids.counter_of(call, member, STEP) + 1, read_ids.counter_of(call, member, SEED)
         uniforms = ops.new_uniforms()
         ops.write_rule_uniforms(uniforms, read_ids.hyper_of(call, member, table), step)
-        descriptor = pointer(own.tables + 8 * table * TABLE_WIDTH, int64)
+        descriptor = pointer(args.tables + 8 * table * TABLE_WIDTH, int64)
         key = table_key(seed, step, descriptor[SALT])
         first_id = descriptor[FIRST_ID]
-        first_number = member * own.total_rows + first_row
-        logged = _reserve_log(own, keys, starts, runs, first_number)
+        first_number = member * args.total_rows + first_row
+        logged = _reserve_log(args, keys, starts, runs, first_number)
         for run in range(runs):
             ops.prefetch(buffers, first_row + row_of(keys[starts[min(run + ahead, runs - 1)]]))
             run_start, run_end, total = int64(starts[run]), int64(starts[run + 1]), ops.new_sum()
@@ -223,45 +228,45 @@ def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
             if run_end - run_start < SUM_BLOCK:
                 sum_grads(total, keys, run_start, run_end, grads)
             else:
-                sum_long_run(own, total, keys, start, run_start, run_end, grads, sums)
+                sum_long_run(args, total, keys, start, run_start, run_end, grads, sums)
             if by_position:
-                pointer(own.log_rows, int64)[member * call.length + run_start] = row
+                pointer(args.log_rows, int64)[member * call.length + run_start] = row
                 ops.apply_rule(buffers, run_start, uniforms, total, run_end - run_start, 0)
                 continue
-            if own.has_log and _is_new_to_log(own, first_number + row):
+            if args.has_log and _is_new_to_log(args, first_number + row):
                 ops.save(logs, logged, buffers, first_row + row)
-                pointer(own.log_rows, int64)[logged] = first_number + row
+                pointer(args.log_rows, int64)[logged] = first_number + row
                 logged += 1
             # The compiler drops this, with its load, unless the rule reads the noise.
             row_id = first_id + row
-            if own.is_keyed:
-                row_id = pointer(own.key_index, int64)[_INDEX_WIDTH * (first_number + row)]
+            if args.is_keyed:
+                row_id = pointer(args.key_index, int64)[_INDEX_WIDTH * (first_number + row)]
             ops.apply_rule(buffers, first_row + row, uniforms, total, run_end - run_start, row_key(key, row_id))
             ops.stamp(buffers, first_row + row, step)
 
     @inline
-    def visit_member(call: Call, own: UpdateArguments, member: int, low: int, high: int) -> None:
+    def visit_member(call: Call, args: UpdateArguments, member: int, low: int, high: int) -> None:
         last = 0
         while last < call.features:
             first, last = last, table_end(call, last)
             begin = max(low, read_ids.header(call, member, first, VALUES))
             stop = min(high, read_ids.header(call, member, last, VALUES))
-            if begin < stop and not is_frozen(call, member, read_ids.described(call, first, TABLE)):
-                for at in range(begin, stop, _TASK_KEYS):
-                    visit(call, own, member, first, last, at, min(at + _TASK_KEYS, stop))
+            if begin < stop and not is_frozen(call, member, read_ids.descriptor(call, first, TABLE)):
+                for position in range(begin, stop, _TASK_KEYS):
+                    visit(call, args, member, first, last, position, min(position + _TASK_KEYS, stop))
 
     def body(address: int) -> None:
-        call, own = call_at(address), unpack(arguments_at(address), UpdateArguments)
+        call, args = call_at(address), unpack(arguments_at(address), UpdateArguments)
         total = call.members * call.length
         # A key of a new row costs ten times one of a repeated row, and those of hot blocks next to nothing.
-        claimants = 1 if own.rule_threads == 1 else own.rule_threads * (16 if own.has_block_sums else 2)
+        claimants = 1 if args.rule_threads == 1 else args.rule_threads * (16 if args.has_block_sums else 2)
         while True:
             low, high = claim(call.status + 8 * CLAIMED_BY_RULE, claimants, total, _LEAST_KEYS)
             if low >= high:
                 break
             for member in range(low // call.length, (high - 1) // call.length + 1):
-                if not own.has_where or pointer(own.where + member * own.where_stride, uint8)[0]:
-                    visit_member(call, own, member, low - member * call.length, high - member * call.length)
+                if not args.has_where or pointer(args.where + member * args.where_stride, uint8)[0]:
+                    visit_member(call, args, member, low - member * call.length, high - member * call.length)
         fence()
 
     return body
@@ -291,10 +296,10 @@ def _rule_kernel(group: Group) -> Kernel:
 
 
 class UpdateTemplate(Template):
-    """It also divides an update's scratch memory. The block holds each part's offset in that."""
+    """The template of an update. It also divides the scratch memory, and puts each array's offset in the block."""
 
     def __init__(self, like: Operands, bags: int, grads: int) -> None:
-        super().__init__(like, bags, UpdateArguments._fields, own_tensors=3, grads=grads)
+        super().__init__(like, bags, UpdateArguments._fields, kernel_tensors=3, grads=grads)
         group = like.group
         block = self.block
         block.row_bytes = group.rows.dim * group.rows.compute_dtype.itemsize
@@ -329,7 +334,7 @@ class UpdateTemplate(Template):
         self.new_scratch = scratch_allocator(self.scratch_bytes)
         self.copies = block.members // block.sorts
         # The buffers that are written have a copy for each member, whatever those of `like` have.
-        block.buffers[STRIDES] = [group.total_rows * line.size for line in group.rows.row_layouts]
+        block.buffers[STRIDES] = [group.total_rows * row_layout.size for row_layout in group.rows.row_layouts]
         block.threads = self.sort_threads
         self.sort = kernel(sort_ids, group.rows.compute_dtype == torch.float64)
         self.launch = self.sort.launcher(self.sort_threads)
@@ -341,8 +346,8 @@ class UpdateTemplate(Template):
         return self.rule.launcher(self.block.rule_threads)
 
 
-def _step_alike(grads: Sequence[Tensor], members: Members) -> bool:
-    """Whether one stride leads from a member's gradients to the next one's."""
+def _share_member_stride(grads: Sequence[Tensor], members: Members) -> bool:
+    """Returns whether one stride leads from a member's gradients to the next member's, for all features."""
     if not members:
         return True
     are_laid_out = all(by_member(grad, members) is grad for grad in grads)
@@ -350,13 +355,13 @@ def _step_alike(grads: Sequence[Tensor], members: Members) -> bool:
 
 
 class CpuUpdater:
-    """The sort and the rule, bound to a kind of call."""
+    """Checks and sorts the ids of calls like `like`, and returns a `CpuUpdate` that can then apply the rule."""
 
     def __init__(self, like: Operands, grads: Sequence[Tensor]) -> None:
         self.group = like.group
         self.members = like.members
         self.bags = bags_in(like.group, grads)
-        self.joins_gradients = like.group.has_max or not _step_alike(grads, like.members)
+        self.joins_gradients = like.group.has_max or not _share_member_stride(grads, like.members)
         self.has_several_grads = len(grads) > 1 and not self.joins_gradients
         self.grad_sizes, self.grad_sizes_address = words([grad.shape[-2] * grad.shape[-1] for grad in grads])
         self.grads_stride = stride_in_bytes(grads[0], like.members)
@@ -417,12 +422,12 @@ class CpuUpdater:
         if not group.has_max:
             return end_to_end(grads, call.members)
         whole = end_to_end(feature_gradients(group, grads), call.members, spare_rows=positions)
-        apart = dataclasses.replace(
+        unjoined = dataclasses.replace(
             call, group=_for_sharing(group), buffers=call.buffers[: len(group.rows.for_lookup.buffers)]
         )
-        apart.temporary_rows = call.temporary_rows[: len(apart.buffers)]
-        share = kernel(share_max_gradient, bool(call.temporary_rows), rows=apart.group.rows)
-        OverBags(share, apart, self.bags, out_rows=self.bags + positions)(whole, *apart.tensors)
+        unjoined.temporary_rows = call.temporary_rows[: len(unjoined.buffers)]
+        share = kernel(share_max_gradient, bool(call.temporary_rows), rows=unjoined.group.rows)
+        OverBags(share, unjoined, self.bags, out_rows=self.bags + positions)(whole, *unjoined.tensors)
         return whole
 
 
@@ -439,7 +444,7 @@ def _sort_split_tables(template: UpdateTemplate, block: Block) -> None:
 
 
 class CpuUpdate:
-    """One group's update, once it is sorted. `held` has all that its block points to, except the buffers."""
+    """One group's update, once it is sorted. `held` keeps alive all that its block points to, except the buffers."""
 
     __slots__ = ("block", "held", "template")
 
