@@ -1,1 +1,1 @@
-"""Triton kernels. Nothing here waits for the device, so bad ids are masked and counted, not raised."""
+"""The CUDA back end, in Triton. No kernel is waited for, so bad ids are masked, counted and reported later."""

@@ -1,4 +1,4 @@
-"""The last part of an update: for a tile of runs at a time, sums gradients, logs rows and applies the rule."""
+"""The last kernel of an update. For a tile of runs at a time, it sums gradients, logs rows and applies the rule."""
 
 import torch
 import triton
@@ -36,24 +36,26 @@ def _sum_long_run(
     high: tl.tensor,
     column: tl.tensor,
     LANES: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """The sums of its whole blocks, then the keys before those, and then the keys after them."""
+    """Returns a run's gradient: the sums of its whole blocks, plus the keys before those, plus the keys after them."""
     first_block = tl.cdiv(low, KEYS_A_BLOCK)
     end_block = tl.maximum(high // KEYS_A_BLOCK, first_block)
     exact = tl.zeros(column.shape, tl.float64)
     block = first_block
     while block < end_block:
-        own = block + tl.arange(0, LANES)
-        sums = stored_rows.load_row(block_sums_ptr, own.to(tl.int64), own < end_block, column, FORM.dim, True)
+        lane_block = block + tl.arange(0, LANES)
+        sums = stored_rows.load_row(
+            block_sums_ptr, lane_block.to(tl.int64), lane_block < end_block, column, FORMAT.dim, True
+        )
         exact += tl.sum(sums, 0, keep_dims=True).to(tl.float64)
         block += LANES
     total = exact.to(block_sums_ptr.dtype.element_ty)
     skipped = (end_block - first_block) * KEYS_A_BLOCK
     while low < high - skipped:
-        place = low + tl.arange(0, LANES)
-        place += tl.where(place >= first_block * KEYS_A_BLOCK, skipped, 0)
-        grads = gradients.load_gradients(source, member, place, place < high, column, FORM, True)
+        sorted_index = low + tl.arange(0, LANES)
+        sorted_index += tl.where(sorted_index >= first_block * KEYS_A_BLOCK, skipped, 0)
+        grads = gradients.load_gradients(source, member, sorted_index, sorted_index < high, column, FORMAT, True)
         total += tl.sum(grads, 0, keep_dims=True)
         low += LANES
     return total
@@ -68,20 +70,20 @@ def _sum_long_runs(
     size: tl.tensor,
     column: tl.tensor,
     LANES: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """One run after another, and zeros for the short ones."""
+    """Returns the gradients of a tile's long runs, which it sums one after another, and zeros for the short runs."""
     total = tl.zeros([low.shape[0], column.shape[1]], source.grads_ptr.dtype.element_ty)
     waiting = tl.where(size > _SHORT_RUN, low, -1)
-    its_low = tl.max(waiting)
-    while its_low >= 0:
-        chosen = waiting == its_low
-        its_high = its_low + tl.max(tl.where(chosen, size, 0))
-        its_member = member if len(member.shape) == 0 else tl.max(tl.where(chosen, member, 0))
-        its_sum = _sum_long_run(source, block_sums_ptr, its_member, its_low, its_high, column, LANES, FORM)
-        total = tl.where(stored_rows.by_row(chosen), its_sum, total)
+    run_low = tl.max(waiting)
+    while run_low >= 0:
+        chosen = waiting == run_low
+        run_high = run_low + tl.max(tl.where(chosen, size, 0))
+        run_member = member if len(member.shape) == 0 else tl.max(tl.where(chosen, member, 0))
+        run_sum = _sum_long_run(source, block_sums_ptr, run_member, run_low, run_high, column, LANES, FORMAT)
+        total = tl.where(stored_rows.by_row(chosen), run_sum, total)
         waiting = tl.where(chosen, -1, waiting)
-        its_low = tl.max(waiting)
+        run_low = tl.max(waiting)
     return total
 
 
@@ -93,14 +95,14 @@ def _add_short_runs(
     low: tl.tensor,
     size: tl.tensor,
     column: tl.tensor,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """All at once, a key of each at a time."""
+    """Adds the gradients of a tile's short runs to `total`, one key of every run at a time."""
     short_size = tl.where(size <= _SHORT_RUN, size, 0)
     longest = tl.max(short_size)
     done = 0
     while done < longest:
-        total += gradients.load_gradients(source, member, low + done, done < short_size, column, FORM, True)
+        total += gradients.load_gradients(source, member, low + done, done < short_size, column, FORMAT, True)
         done += 1
     return total
 
@@ -133,15 +135,15 @@ def apply_kernel(
     where_ptr: tl.tensor,
     where_stride: tl.int64,
     buffers: tl.tuple,
-    index: tl.int64,  # the address of a keyed group's
+    index: tl.int64,  # the address of a keyed group's index
     log_rows: tl.int64,
-    logs: tl.tuple,  # the address of each buffer's part of the log. Empty for no log
-    notice: tl.int64,  # an address in the host's memory, for the number of entries in the log
-    notice_tag: tl.int64,
+    logs: tl.tuple,  # where each buffer's rows start in the undo log. Empty if there is no log
+    host_count: tl.int64,  # an address in the host's memory, for the number of entries in the log
+    host_count_tag: tl.int64,
     BLOCK_DIM: tl.constexpr,
     RUNS: tl.constexpr,
     LANES: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
     WIDE: tl.constexpr,
     RULE: tl.constexpr,
     UNIFORMS: tl.constexpr,
@@ -168,15 +170,15 @@ def apply_kernel(
     if len(logs) > 0:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
         if tl.program_id(0) == 0:
             tl.store(tally_ptr + 1, copies * runs)
-            tl.store(pointer_to(notice, tl.int64), notice_tag | (copies * runs))
+            tl.store(pointer_to(host_count, tl.int64), host_count_tag | (copies * runs))
 
     # Only the device knows the number of runs, so the programs share out however many there are.
     programs = tl.num_programs(0) // copies if STACKED else tl.num_programs(0)
     copy = (tl.program_id(0) // programs).to(tl.int64) if STACKED else tl.zeros([], tl.int64)
     first = (tl.program_id(0) % programs if STACKED else tl.program_id(0)) * RUNS
     column = tl.arange(0, BLOCK_DIM)[None, :]
-    block_sums_ptr = aligned_pointer_to(block_sums, real) + copy * (sorts * length // KEYS_A_BLOCK) * FORM.dim
-    # What the compiler would work out before the loop takes more registers than it saves instructions.
+    block_sums_ptr = aligned_pointer_to(block_sums, real) + copy * (sorts * length // KEYS_A_BLOCK) * FORMAT.dim
+    # Hoisting invariant code out of this loop would take more registers than the saved instructions are worth.
     for start in tl.range(first, runs.to(tl.int32), programs * RUNS, disable_licm=True):
         run = start + tl.arange(0, RUNS)
         exists = run < runs.to(tl.int32)
@@ -185,7 +187,7 @@ def apply_kernel(
         size = (span >> 32).to(tl.int32) - low
         member = copy + tl.load(order_ptr + low, mask=exists, other=0) // length if STACKED else copy
         # Long runs come before the rows are loaded, as the two together would take too many registers.
-        grad = _sum_long_runs(source, block_sums_ptr, member, low, size, column, LANES, FORM)
+        grad = _sum_long_runs(source, block_sums_ptr, member, low, size, column, LANES, FORMAT)
 
         table_and_key = tl.load(pointer_to(run_row, tl.int64) + run, mask=exists, other=0)
         table = (table_and_key >> KEY_BITS).to(tl.int32)
@@ -195,8 +197,8 @@ def apply_kernel(
             row = copy * length + tl.load(order_ptr + low, mask=exists, other=0)
         old: tl.tuple = ()
         for i in tl.static_range(len(WIDE)):
-            old = old + (stored_rows.load_row(buffers[i], row, exists, column, FORM.dim, WIDE[i]),)  # noqa: RUF005
-        grad = _add_short_runs(grad, source, member, low, size, column, FORM)
+            old = old + (stored_rows.load_row(buffers[i], row, exists, column, FORMAT.dim, WIDE[i]),)  # noqa: RUF005
+        grad = _add_short_runs(grad, source, member, low, size, column, FORMAT)
 
         # The compiler drops the noise unless the rule reads it.
         table_ptr = tables_ptr + table * _TABLE_WIDTH
@@ -210,7 +212,7 @@ def apply_kernel(
         noise = rule.row_noise(seed, step, tl.load(table_ptr + _SALT), row_id, column).to(real) * 2.0**-24
         inputs = stored_rows.widened(old, real) + (grad, stored_rows.by_row(size).to(real), noise)  # noqa: RUF005
         uniforms_ptr = pointer_to(uniforms, real) + (member * tables + table) * UNIFORMS
-        new = rule.run(RULE, inputs, uniforms_ptr, column < FORM.dim)
+        new = rule.run(RULE, inputs, uniforms_ptr, column < FORMAT.dim)
 
         # A table that is frozen for every member of its sort has no runs.
         active = exists
@@ -225,15 +227,15 @@ def apply_kernel(
             tl.store(pointer_to(log_rows, tl.int64) + entry, tl.where(active, row, -1), mask=exists)
             for i in tl.static_range(len(WIDE)):
                 log_ptr = aligned_pointer_to(logs[i], buffers[i].dtype.element_ty)
-                stored_rows.store_row(log_ptr, entry, old[i], active, column, FORM.dim, WIDE[i])
+                stored_rows.store_row(log_ptr, entry, old[i], active, column, FORMAT.dim, WIDE[i])
         # Several warps read a row's one-column slot, and one of them writes it.
         tl.debug_barrier()
         for i in tl.static_range(len(WIDE)):
             if i < len(new):
                 value = stored_rows.narrowed(new[i], buffers[i].dtype.element_ty)
-                stored_rows.store_row(buffers[i], row, value, active, column, FORM.dim, WIDE[i])
+                stored_rows.store_row(buffers[i], row, value, active, column, FORMAT.dim, WIDE[i])
             else:
-                tl.store(buffers[i] + row, step, mask=active)  # a stamp
+                tl.store(buffers[i] + row, step, mask=active)  # the step at which the row was last updated
 
 
 @kept_with_group

@@ -1,4 +1,4 @@
-"""Finds a call's keys in an index."""
+"""Translates a call's keys to rows with a keyed group's index, and lists the keys that are not stored."""
 
 import dataclasses
 
@@ -20,7 +20,7 @@ from .tiles import divided_up
 
 _FIRST_FACTOR = tl.constexpr(key_index.FIRST_FACTOR)
 _SECOND_FACTOR = tl.constexpr(key_index.SECOND_FACTOR)
-_LINE_WORDS = tl.constexpr(key_index.LINE_WORDS)
+_INDEX_ROW_WORDS = tl.constexpr(key_index.LINE_WORDS)
 _NEXT = tl.constexpr(key_index.NEXT)
 _FIRST_HEAD = tl.constexpr(key_index.FIRST_HEAD)
 _HEADS = tl.constexpr(key_index.HEADS)
@@ -33,11 +33,11 @@ GREATEST_KEY = tl.constexpr(2**63 - 1)
 
 @triton.jit
 def head_word(first_row: tl.tensor, capacity: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """As in `reference.index.head_words`."""
+    """Returns the int32 word of the index that holds the head of a key's chain, as `reference.key_index.head_words`."""
     mixed = key * _FIRST_FACTOR
     mixed = (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * _SECOND_FACTOR
-    line = first_row + ((((mixed >> 33) & 0x7FFFFFFF) * capacity) >> 31)
-    return line * _LINE_WORDS + _FIRST_HEAD + ((((mixed >> 17) & 0xFFFF) * _HEADS) >> 16)
+    index_row = first_row + ((((mixed >> 33) & 0x7FFFFFFF) * capacity) >> 31)
+    return index_row * _INDEX_ROW_WORDS + _FIRST_HEAD + ((((mixed >> 17) & 0xFFFF) * _HEADS) >> 16)
 
 
 @device_kernel()
@@ -55,7 +55,7 @@ def find_kernel(
     tables: tl.int32,
     index_ptr: tl.tensor,
     out_ptr: tl.tensor,  # the translated ids
-    unseen_ptr: tl.tensor,  # an entry's number is its position, so that part is left unwritten
+    unseen_ptr: tl.tensor,  # an entry's number is its position, so `KEY_POSITION` is left unwritten
     BLOCK: tl.constexpr,
     IS_MATRIX: tl.constexpr,
 ) -> None:
@@ -73,32 +73,34 @@ def find_kernel(
     )
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     feature = read_ids.read_feature(source, read_ids.owner(source, VALUES, position))
-    at = position - feature.ids.first
-    is_value = (at >= 0) & (at < feature.ids.count)
-    bag, exists = read_ids.bag_of_id(source, feature, at, is_value, IS_MATRIX)
-    key = read_ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
+    id_index = position - feature.ids.first
+    is_value = (id_index >= 0) & (id_index < feature.ids.count)
+    bag, exists = read_ids.bag_of_id(source, feature, id_index, is_value, IS_MATRIX)
+    key = read_ids.read_ids(source, feature, bag, id_index, exists, IS_MATRIX)
     exists &= ~read_ids.is_padding(feature, key)
 
     words_ptr = index_ptr.to(tl.pointer_type(tl.int32))
     head = head_word(feature.first_row, feature.rows, key)
     link = tl.load(words_ptr + head, mask=exists & (feature.rows > 0), other=0)
-    goes_on = (link > 0) & (link <= feature.rows)
+    is_searching = (link > 0) & (link <= feature.rows)
     row = tl.where(exists, FIRST_TEMPORARY - position, _PADDING).to(tl.int64)
-    while tl.max(goes_on.to(tl.int32)) > 0:
-        line = feature.first_row + link - 1
-        is_found = goes_on & (tl.load(index_ptr + line * (_LINE_WORDS // 2), mask=goes_on, other=0) == key)
-        lower = tl.load(words_ptr + line * _LINE_WORDS + _NEXT, mask=goes_on, other=0)
+    while tl.max(is_searching.to(tl.int32)) > 0:
+        index_row = feature.first_row + link - 1
+        is_found = is_searching & (
+            tl.load(index_ptr + index_row * (_INDEX_ROW_WORDS // 2), mask=is_searching, other=0) == key
+        )
+        lower = tl.load(words_ptr + index_row * _INDEX_ROW_WORDS + _NEXT, mask=is_searching, other=0)
         row = tl.where(is_found, link - 1, row)
-        goes_on &= ~is_found & (lower > 0) & (lower < link)
+        is_searching &= ~is_found & (lower > 0) & (lower < link)
         link = lower
 
     inside = position < length
     other = tl.load(header_ptr + position, mask=inside & ~is_value, other=0)  # the header and the offsets
-    part = length.to(tl.int64)
+    field_stride = length.to(tl.int64)
     tl.store(out_ptr + position, tl.where(is_value, row, other), mask=inside)
     is_unseen = row <= FIRST_TEMPORARY
-    tl.store(unseen_ptr + _KEY * part + position, tl.where(is_unseen, key, GREATEST_KEY), mask=inside)
-    tl.store(unseen_ptr + _KEY_TABLE * part + position, tl.where(is_unseen, feature.table, tables), mask=inside)
+    tl.store(unseen_ptr + _KEY * field_stride + position, tl.where(is_unseen, key, GREATEST_KEY), mask=inside)
+    tl.store(unseen_ptr + _KEY_TABLE * field_stride + position, tl.where(is_unseen, feature.table, tables), mask=inside)
 
 
 @kept_with_group
@@ -107,15 +109,15 @@ def _find_launcher(group: Group, device: torch.device, _stream: int) -> Launcher
 
 
 class CudaFinder:
-    """`find_kernel`, bound to a kind of call."""
+    """Runs `find_kernel` for calls like `like`."""
 
     def __init__(self, like: Operands, bags: int) -> None:
         device = like.ids.device
         self.launch = _find_launcher(like.group, device, stream_of(device))
-        self.sized = read_ids.ForEachLength(dataclasses.replace(like, buffers=()), bags, _programs)
+        self.by_length = read_ids.ForEachLength(dataclasses.replace(like, buffers=()), bags, _programs)
 
     def find(self, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, index: Tensor) -> Found:
-        arguments, programs = self.sized(counters, hyper, ids, weights)
+        arguments, programs = self.by_length(counters, hyper, ids, weights)
         length = arguments["length"]
         out = ids.new_empty(length)
         unseen = ids.new_empty((UNSEEN_HEIGHT, length))
@@ -125,5 +127,6 @@ class CudaFinder:
 
 
 def _programs(like: Operands, source: read_ids.IdArguments) -> int:
+    """Returns the number of programs, and adds the arguments that stay the same to those of `source`."""
     source.fixed["tables"] = len(like.group.tables)
     return divided_up(source.length, KEYS_A_PROGRAM)

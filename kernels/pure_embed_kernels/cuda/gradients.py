@@ -1,7 +1,7 @@
 """How kernels find and sum the gradients of sorted keys.
 
-The sorted keys are cut into blocks at fixed places. A block that one hot row fills is summed on its own, and the
-row's owner adds those sums in order. No gradient is added atomically, so results repeat.
+The sorted keys are cut into blocks at fixed positions. Each block that one hot row fills is summed separately, and the
+program that updates the row adds those sums in order. No gradient is added atomically, so results repeat.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,10 @@ KEYS_A_BLOCK = tl.constexpr(64)
 
 
 class GradientSource(NamedTuple):
-    """`offset_ptr` and the next two are indexed by position or, once the runs are found, in sorted order."""
+    """Where an update's gradients and their scales are.
+
+    `offset_ptr` and `scale_ptr` are indexed by position or, once the runs are found, in sorted order.
+    """
 
     grads_ptr: tl.tensor
     grads_stride: tl.tensor  # from one member to the next, in units of the alignment
@@ -32,8 +35,8 @@ class GradientSource(NamedTuple):
     bags: tl.tensor
 
 
-class GradientForm(NamedTuple):
-    """What the code for a gradient is specialised on."""
+class GradientFormat(NamedTuple):
+    """The properties of the gradients on which a kernel is specialised."""
 
     dim: int
     alignment: int
@@ -43,17 +46,23 @@ class GradientForm(NamedTuple):
 
 
 def summing_constants(group: Group, weighted: bool) -> Arguments:
-    form = GradientForm(group.rows.dim, tiles.activation_alignment(group), weighted, group.divides, group.has_max)
-    return {"BLOCK_DIM": tiles.block_dim(group.rows.dim), "LANES": tiles.gradient_lanes(group), "FORM": form}
+    gradient_format = GradientFormat(
+        group.rows.dim, tiles.activation_alignment(group), weighted, group.divides, group.has_max
+    )
+    return {
+        "BLOCK_DIM": tiles.block_dim(group.rows.dim),
+        "LANES": tiles.gradient_lanes(group),
+        "FORMAT": gradient_format,
+    }
 
 
 @triton.jit
-def scale_at(source: GradientSource, position: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """What the gradient at a position is multiplied by: its weight, over its bag's divisor."""
+def scale_at(source: GradientSource, position: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Returns the factor for the gradient at a position, which is its weight over its bag's divisor."""
     scale = tl.full(position.shape, 1.0, source.grads_ptr.dtype.element_ty)
-    if FORM.weighted:
+    if FORMAT.weighted:
         scale = tl.load(source.scale_ptr + position, mask=mask, other=0.0)
-    if FORM.divides:
+    if FORMAT.divides:
         bag = tl.load(source.bag_at_ptr + position, mask=mask, other=0)
         scale *= tl.load(source.bag_scale_ptr + bag, mask=mask, other=0.0)
     return scale
@@ -63,25 +72,25 @@ def scale_at(source: GradientSource, position: tl.tensor, mask: tl.tensor, FORM:
 def load_gradients(
     source: GradientSource,
     member: tl.tensor,
-    place: tl.tensor,
+    sorted_index: tl.tensor,
     mask: tl.tensor,
     column: tl.tensor,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
     SORTED: tl.constexpr,
 ) -> tl.tensor:
-    """The scaled gradients of the sorted keys at `place`, and zeros outside `mask`."""
-    position = tl.load(source.order_ptr + place, mask=mask, other=0)
-    offset = tl.load(source.offset_ptr + (place if SORTED else position), mask=mask, other=0)
-    start = (member * source.grads_stride + offset) * FORM.alignment
-    within = by_row(mask) & (column < FORM.dim)
+    """Returns the scaled gradients of the sorted keys at `sorted_index`, and zeros outside `mask`."""
+    position = tl.load(source.order_ptr + sorted_index, mask=mask, other=0)
+    offset = tl.load(source.offset_ptr + (sorted_index if SORTED else position), mask=mask, other=0)
+    start = (member * source.grads_stride + offset) * FORMAT.alignment
+    within = by_row(mask) & (column < FORMAT.dim)
     grad = tl.load(source.grads_ptr + by_row(start) + column, mask=within, other=0.0)
-    if FORM.has_max:
+    if FORMAT.has_max:
         bag = member * source.bags + tl.load(source.bag_at_ptr + position, mask=mask, other=0) % source.bags
-        winner = tl.load(source.winners_ptr + by_row(bag) * FORM.dim + column, mask=within, other=-1)
+        winner = tl.load(source.winners_ptr + by_row(bag) * FORMAT.dim + column, mask=within, other=-1)
         grad = tl.where((winner < 0) | (winner == by_row(position % source.length)), grad, 0.0)
-    if FORM.weighted or FORM.divides:
+    if FORMAT.weighted or FORMAT.divides:
         if SORTED:
-            grad *= by_row(tl.load(source.scale_ptr + place, mask=mask, other=0.0))
+            grad *= by_row(tl.load(source.scale_ptr + sorted_index, mask=mask, other=0.0))
         else:
-            grad *= by_row(scale_at(source, position, mask, FORM))
+            grad *= by_row(scale_at(source, position, mask, FORMAT))
     return grad

@@ -1,4 +1,4 @@
-"""Pooled lookup. A program takes some neighbouring bags, as a tile of bags by ids by columns."""
+"""The pooled lookup. Each program takes some neighbouring bags, as a tile of bags by ids by columns."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ _CHECKED_AT_ONCE = tl.constexpr(128)
 
 @triton.jit
 def _feature_of_bag(source: IdSource, bag: tl.tensor, bags_each: tl.tensor) -> tl.tensor:
-    """Features mostly have as many bags as each other, and then the first guess is right."""
+    """Returns the feature that has `bag`. It searches only if the guess that all have equally many bags is wrong."""
     number = bag // bags_each
     bags = read_ids.span_of(source, number, OUTPUTS, source.bags)
     if (bag < bags.first) | (bag >= bags.first + bags.count):
@@ -44,20 +44,20 @@ def _rows_as_read(
     BITS: tl.constexpr,
     READ: tl.constexpr,
 ) -> tl.tensor:
-    """Zeros where an id is not `usable`."""
+    """Returns the ids' rows as a lookup sees them, and zeros where an id is not `usable`."""
     real: tl.constexpr = uniforms_ptr.dtype.element_ty
-    lines: tl.tuple = ()
+    stored: tl.tuple = ()
     if BITS:
         row = value if first_rows is None else first_rows[0] + value
-        lines = (stored_rows.dequantized(buffers[0], row, usable, column, DIM, BITS),)
+        stored = (stored_rows.dequantized(buffers[0], row, usable, column, DIM, BITS),)
     else:
         for i in tl.static_range(len(WIDE)):
             row = value if first_rows is None else first_rows[i] + value
-            line = stored_rows.load_row(buffers[i], row, usable, column, DIM, WIDE[i])
-            lines = lines + (line.to(real),)  # noqa: RUF005  (Triton has no starred tuples)
-    rows = lines[0]
+            values = stored_rows.load_row(buffers[i], row, usable, column, DIM, WIDE[i])
+            stored = stored + (values.to(real),)  # noqa: RUF005  (Triton has no starred tuples)
+    rows = stored[0]
     if READ is not None:
-        rows = tl.where(stored_rows.by_row(usable), rule.run(READ, lines, uniforms_ptr, column < DIM)[0], 0.0)
+        rows = tl.where(stored_rows.by_row(usable), rule.run(READ, stored, uniforms_ptr, column < DIM)[0], 0.0)
     return rows
 
 
@@ -100,26 +100,26 @@ def _pooled(
         partial = tl.zeros([BAGS, 1, BLOCK_DIM], real)
         stop = tl.minimum(done + _CARRY_EVERY * IDS, longest)
         while done < stop:
-            at = low + done + lane
+            id_index = low + done + lane
             present = done + lane < size
-            value = read_ids.read_ids(source, feature, bag, at, present, IS_MATRIX)
+            value = read_ids.read_ids(source, feature, bag, id_index, present, IS_MATRIX)
             usable = present & read_ids.is_usable(feature, value)
             rows = _rows_as_read(buffers, first_rows, uniforms_ptr, value, usable, column, DIM, WIDE, BITS, READ)
             if len(temporary_rows) > 0:
                 temporary_row = read_ids.FIRST_TEMPORARY - value
                 is_temporary = present & (temporary_row >= 0) & (temporary_row < temporary_count)
-                theirs = _rows_as_read(
+                temporary_values = _rows_as_read(
                     temporary_rows, None, uniforms_ptr, temporary_row, is_temporary, column, DIM, WIDE, BITS, READ
                 )
-                rows = tl.where(stored_rows.by_row(is_temporary), theirs, rows)
+                rows = tl.where(stored_rows.by_row(is_temporary), temporary_values, rows)
                 usable |= is_temporary
             if HAS_MAX:
                 is_higher = (peak_at == source.length) | (rows > peak) | ((rows != rows) & (peak == peak))
                 wins = stored_rows.by_row(usable) & is_higher
                 peak = tl.where(wins, rows, peak)
-                peak_at = tl.where(wins, stored_rows.by_row(feature.ids.first + at), peak_at)
+                peak_at = tl.where(wins, stored_rows.by_row(feature.ids.first + id_index), peak_at)
             if WEIGHTED:
-                rows *= stored_rows.by_row(read_ids.read_weights(source, feature, at, usable))
+                rows *= stored_rows.by_row(read_ids.read_weights(source, feature, id_index, usable))
             partial += tl.sum(rows, 1, keep_dims=True)
             count += usable.to(tl.int32)
             done += IDS
@@ -147,20 +147,25 @@ def _report_faults(
     IS_MATRIX: tl.constexpr,
     REPORTS_IDS: tl.constexpr,
 ) -> None:
-    """The programs share the positions out. Checking ids while their rows are summed would take more registers."""
+    """Reports bad ids and offsets, with the positions shared out among the programs.
+
+    This is a separate pass, because checking ids while their rows are summed would take more registers.
+    """
     first_offset = read_ids.start_of(source, 0, read_ids.OFFSETS, source.length)
     first = program.to(tl.int64) * _CHECKED_AT_ONCE + (0 if REPORTS_IDS else first_offset)
     while first < source.length:
         position = first.to(tl.int32) + tl.arange(0, _CHECKED_AT_ONCE)
         if REPORTS_IDS:
             feature = read_ids.read_feature(source, read_ids.owner(source, read_ids.VALUES, position))
-            at = position - feature.ids.first
-            exists = (at >= 0) & (at < feature.ids.count)
+            id_index = position - feature.ids.first
+            exists = (id_index >= 0) & (id_index < feature.ids.count)
             if not IS_MATRIX:
                 jagged = feature.offsets.count > 0
-                exists &= ~jagged | (at < read_ids.read_offset(source, feature, feature.offsets.count - 1, jagged))
-            bag = at // tl.maximum(read_ids.fixed_length(feature), 1)
-            value = read_ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
+                exists &= ~jagged | (
+                    id_index < read_ids.read_offset(source, feature, feature.offsets.count - 1, jagged)
+                )
+            bag = id_index // tl.maximum(read_ids.fixed_length(feature), 1)
+            value = read_ids.read_ids(source, feature, bag, id_index, exists, IS_MATRIX)
             is_bad = exists & ~read_ids.is_usable(feature, value) & ~read_ids.is_padding(feature, value)
             read_ids.report_bad_ids(reporting, feature, value, is_bad)
         if not IS_MATRIX:  # noqa: SIM102  (one condition is for the compiler, and one for the device)
@@ -200,7 +205,7 @@ def pool_kernel(
     BAGS: tl.constexpr,
     IDS: tl.constexpr,
     WIDE: tl.constexpr,
-    STACKED: tl.constexpr,  # for each buffer, whether each member has its own
+    STACKED: tl.constexpr,  # for each buffer, whether each member has a separate copy
     BITS: tl.constexpr,
     READ: tl.constexpr,
     UNIFORMS: tl.constexpr,
@@ -236,7 +241,7 @@ def pool_kernel(
     bags_each = tl.cdiv(bags, features)
     start = tl.program_id(0) % programs * bags_a_program
     stop = tl.minimum(start + bags_a_program, bags)
-    # Joined bags are placed by their number alone, so that a bad header cannot send two to one place.
+    # A joined bag's address follows from its number alone, so that a bad header cannot give two bags the same one.
     number = start // bags_each if JOINED_WIDTH else _feature_of_bag(source, start, bags_each)
     while (start < stop) & (number < features):
         feature = read_ids.read_feature(source, number)
@@ -272,13 +277,13 @@ def pool_kernel(
         if JOINED_WIDTH:
             # The division changes nothing, but shows the compiler that wide stores are aligned.
             first_column = feature.joined_column // ALIGNMENT * ALIGNMENT
-            first_place = (member * bags_each + start - first_bag) * JOINED_WIDTH + first_column
+            first_index = (member * bags_each + start - first_bag) * JOINED_WIDTH + first_column
             # One address and constant steps from it take fewer registers than an address for each bag.
-            place = first_place + tl.arange(0, BAGS)[:, None].to(tl.int64) * JOINED_WIDTH
+            index = first_index + tl.arange(0, BAGS)[:, None].to(tl.int64) * JOINED_WIDTH
         else:
-            place = (member * bags + output) * DIM
+            index = (member * bags + output) * DIM
         tl.store(
-            out_ptr + stored_rows.by_row(place) + column, result, mask=stored_rows.by_row(output < end) & (column < DIM)
+            out_ptr + stored_rows.by_row(index) + column, result, mask=stored_rows.by_row(output < end) & (column < DIM)
         )
         start = tl.maximum(start, end)
         number += 1
@@ -322,28 +327,30 @@ def _pool_launcher(
 
 
 class CudaLookup:
-    """`pool_kernel`, bound to a kind of call. With `winners`, it stores where each maximum is in place of the rows."""
+    """Runs `pool_kernel` for calls like `like`. With `winners`, it stores the position of each maximum instead."""
 
     def __init__(self, like: Operands, bags: int, winners: bool = False) -> None:
-        read = len(like.group.rows.for_lookup.buffers)
-        self.buffers = slice(read)
-        self.temporary_rows = slice(len(like.buffers), len(like.buffers) + read)
+        buffers_read = len(like.group.rows.for_lookup.buffers)
+        self.buffers = slice(buffers_read)
+        self.temporary_rows = slice(len(like.buffers), len(like.buffers) + buffers_read)
         self.has_uniforms = like.group.rows.read is not None
-        self.sized = read_ids.ForEachLength(like, bags, functools.partial(_pooling, bags=bags, winners=winners))
+        self.by_length = read_ids.ForEachLength(
+            like, bags, functools.partial(_plan_pooling, bags=bags, winners=winners)
+        )
 
     def __call__(
         self, out: Tensor, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
     ) -> None:
-        arguments, (launch, programs) = self.sized(counters, hyper, ids, weights, *buffers)
+        arguments, (launch, programs) = self.by_length(counters, hyper, ids, weights, *buffers)
         arguments.update(buffers=buffers[self.buffers], temporary_rows=buffers[self.temporary_rows], out_ptr=out)
         if self.has_uniforms:
-            call = Operands.of(self.sized.group, self.sized.members, counters, hyper, ids, weights)
+            call = Operands.of(self.by_length.group, self.by_length.members, counters, hyper, ids, weights)
             arguments["uniforms_ptr"] = rule.uniforms_for_reading(call)
         launch(programs, arguments, out, *buffers)
 
 
-def _pooling(like: Operands, source: read_ids.IdArguments, *, bags: int, winners: bool) -> tuple[Launcher, int]:
-    """Returns the launcher and its number of programs, and adds the arguments that stay to those of `source`."""
+def _plan_pooling(like: Operands, source: read_ids.IdArguments, *, bags: int, winners: bool) -> tuple[Launcher, int]:
+    """Returns the launcher and its number of programs, and adds the arguments that stay the same to `source`."""
     group, device = like.group, like.ids.device
     tile = tiles.bag_tile(tiles.lookup_rows(group), source.length // max(bags, 1))
     # A program takes features one after another, so where they have few bags it gets few.
@@ -355,13 +362,13 @@ def _pooling(like: Operands, source: read_ids.IdArguments, *, bags: int, winners
         uniforms_ptr=like.ids.new_empty(0, dtype=group.rows.compute_dtype),
         tables=len(group.tables),
     )
-    read = like.buffers[: len(group.rows.for_lookup.buffers)]
+    buffers_read = like.buffers[: len(group.rows.for_lookup.buffers)]
     launcher = _pool_launcher(
         group,
         device,
         stream_of(device),
         tile=tile,
-        stacked=tuple(member_stride(buffer, like.members) > 0 for buffer in read),
+        stacked=tuple(member_stride(buffer, like.members) > 0 for buffer in buffers_read),
         weighted=source.is_weighted,
         winners=winners,
         has_temporary_rows=bool(like.temporary_rows),

@@ -1,4 +1,7 @@
-"""How kernels read ids, packed or in a matrix. Users can change any leaf, so every index from one is clamped."""
+"""How kernels read ids, packed or in a matrix, and how the host passes them.
+
+Users can change any leaf, so every index that is read from one is clamped.
+"""
 
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -16,7 +19,7 @@ from ..memory.streams import device_constant, refuse_capture
 from ..private_torch.operators import is_capturing
 from .launch import Arguments
 
-Shape = TypeVar("Shape")
+Plan = TypeVar("Plan")
 
 # Triton reads a global only if it is a constexpr.
 VALUES = tl.constexpr(header.VALUES)
@@ -60,7 +63,7 @@ class IdSource(NamedTuple):
 
 
 class Reporting(NamedTuple):
-    """See `reports.py`."""
+    """Where a kernel reports bad ids and offsets. `gpu_errors.py` describes how the host reads that."""
 
     word_ptr: tl.tensor
     first_code: tl.tensor
@@ -132,7 +135,7 @@ def read_feature(source: IdSource, number: tl.tensor) -> DeviceFeature:
 
 @triton.jit
 def owner(source: IdSource, COLUMN: tl.constexpr, index: tl.tensor) -> tl.tensor:
-    """The last feature whose start in a column of the header is at most `index`."""
+    """Returns the last feature whose start in a column of the header is at most `index`."""
     low = tl.zeros_like(index)
     count = source.features
     while count > 1:
@@ -157,7 +160,7 @@ def fixed_length(feature: DeviceFeature) -> tl.tensor:
 def ids_of_bag(
     source: IdSource, feature: DeviceFeature, bag: tl.tensor, exists: tl.tensor, IS_MATRIX: tl.constexpr
 ) -> tl.tuple:
-    """Which of its feature's values a bag has: the first, and their number."""
+    """Returns the index of a bag's first id among its feature's ids, and the number of ids in the bag."""
     exists &= (bag >= 0) & (bag < feature.bags.count)
     low = bag * fixed_length(feature)
     high = low + fixed_length(feature)
@@ -174,35 +177,40 @@ def ids_of_bag(
 
 @triton.jit
 def bag_of_id(
-    source: IdSource, feature: DeviceFeature, at: tl.tensor, exists: tl.tensor, IS_MATRIX: tl.constexpr
+    source: IdSource, feature: DeviceFeature, id_index: tl.tensor, exists: tl.tensor, IS_MATRIX: tl.constexpr
 ) -> tl.tuple:
-    """The bag that has its feature's value number `at`, and whether one does. Even bad offsets give one answer."""
-    bag = at // tl.maximum(fixed_length(feature), 1)
+    """Returns the bag that has a feature's id at `id_index`, and whether one does. Even bad offsets give one answer."""
+    bag = id_index // tl.maximum(fixed_length(feature), 1)
     if not IS_MATRIX:
         jagged = exists & (feature.offsets.count > 0)
         unpooled = feature.pooling == UNPOOLED
-        low = tl.zeros_like(at)
+        low = tl.zeros_like(id_index)
         count = tl.where(jagged & ~unpooled, feature.bags.count, 1)
         most = tl.max(count)
         while most > 1:
             middle = low + count // 2
-            low = tl.where(read_offset(source, feature, middle, count > 1) <= at, middle, low)
+            low = tl.where(read_offset(source, feature, middle, count > 1) <= id_index, middle, low)
             count -= count // 2
             most -= most // 2
         start = read_offset(source, feature, low, jagged & ~unpooled)
         end = read_offset(source, feature, tl.where(unpooled, feature.offsets.count - 1, low + 1), jagged)
-        exists &= ~jagged | ((start <= at) & (at < end))
-        bag = tl.where(jagged, tl.where(unpooled, at, low), bag)
+        exists &= ~jagged | ((start <= id_index) & (id_index < end))
+        bag = tl.where(jagged, tl.where(unpooled, id_index, low), bag)
     return bag, exists & (bag < feature.bags.count)
 
 
 @triton.jit
 def read_ids(
-    source: IdSource, feature: DeviceFeature, bag: tl.tensor, at: tl.tensor, exists: tl.tensor, IS_MATRIX: tl.constexpr
+    source: IdSource,
+    feature: DeviceFeature,
+    bag: tl.tensor,
+    id_index: tl.tensor,
+    exists: tl.tensor,
+    IS_MATRIX: tl.constexpr,
 ) -> tl.tensor:
-    """The feature's values number `at`, which are in `bag`."""
+    """Returns the feature's ids at `id_index`, which are in `bag`."""
     first = feature.matrix_column * source.feature_stride + bag * source.gap if IS_MATRIX else feature.ids.first
-    return tl.load(source.ids_ptr + first + at, mask=exists, other=0)
+    return tl.load(source.ids_ptr + first + id_index, mask=exists, other=0)
 
 
 @triton.jit
@@ -212,22 +220,22 @@ def is_padding(feature: DeviceFeature, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_usable(feature: DeviceFeature, value: tl.tensor) -> tl.tensor:
-    """Without padding, `padding_id` is -1."""
+    """Returns whether an id is a row of its table and not padding. Without padding, `padding_id` is -1."""
     in_range = value.to(tl.uint64, bitcast=True) < feature.rows.to(tl.uint64, bitcast=True)
     return in_range & (value != feature.padding_id)
 
 
 @triton.jit
 def is_temporary(value: tl.tensor) -> tl.tensor:
-    """For translated ids."""
+    """Returns whether a translated id stands for a temporary row."""
     return value <= FIRST_TEMPORARY
 
 
 @triton.jit
-def read_weights(source: IdSource, feature: DeviceFeature, at: tl.tensor, usable: tl.tensor) -> tl.tensor:
-    """1 for a feature that has none."""
-    has_weight = usable & (at < feature.weights.count)
-    return tl.load(source.weights_ptr + feature.weights.first + at, mask=has_weight, other=1.0)
+def read_weights(source: IdSource, feature: DeviceFeature, id_index: tl.tensor, usable: tl.tensor) -> tl.tensor:
+    """Returns the ids' weights, which are 1 for a feature that has none."""
+    has_weight = usable & (id_index < feature.weights.count)
+    return tl.load(source.weights_ptr + feature.weights.first + id_index, mask=has_weight, other=1.0)
 
 
 @triton.jit
@@ -238,12 +246,12 @@ def divisor(feature: DeviceFeature, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def report_bad_ids(reporting: Reporting, feature: DeviceFeature, value: tl.tensor, is_bad: tl.tensor) -> None:
-    """Any one of them is enough for the message. The writes are atomic only so that they do not race."""
+    """Reports any one bad id, which is enough for the message. The writes are atomic only so that they do not race."""
     raises = is_bad & ~feature.skips
-    same = tl.zeros(value.shape, tl.int64)
-    tl.atomic_xchg(reporting.bad_ids_ptr + feature.number + same, value, mask=raises, sem="relaxed")
+    zeros = tl.zeros(value.shape, tl.int64)
+    tl.atomic_xchg(reporting.bad_ids_ptr + feature.number + zeros, value, mask=raises, sem="relaxed")
     tl.atomic_xchg(
-        reporting.word_ptr + same, reporting.first_code + 2 * feature.number + same, mask=raises, sem="relaxed"
+        reporting.word_ptr + zeros, reporting.first_code + 2 * feature.number + zeros, mask=raises, sem="relaxed"
     )
 
 
@@ -294,10 +302,10 @@ class IdArguments:
             self.fixed["weights_ptr"] = like.ids.new_empty(0, dtype=group.rows.compute_dtype)
 
 
-class ForEachLength(Generic[Shape]):
-    """Keeps what follows from the length of a call's ids, and works it out again when that changes."""
+class ForEachLength(Generic[Plan]):
+    """Keeps the arguments and the plan that follow from the length of a call's ids, and remakes them if it changes."""
 
-    def __init__(self, like: Operands, bags: int, make: Callable[[Operands, IdArguments], Shape]) -> None:
+    def __init__(self, like: Operands, bags: int, make_plan: Callable[[Operands, IdArguments], Plan]) -> None:
         self.group = like.group
         self.members = like.members
         self.device = like.ids.device
@@ -306,29 +314,29 @@ class ForEachLength(Generic[Shape]):
         self.is_matrix = bool(like.group.matrix_features)
         self.reports = reports_of(self.device)
         self.bags = bags
-        self.make = make
-        self.latest = self._made_for(like)
+        self.make_plan = make_plan
+        self.latest = self._planned_for(like)
 
-    def _made_for(self, like: Operands) -> tuple[IdArguments, Shape]:
+    def _planned_for(self, like: Operands) -> tuple[IdArguments, Plan]:
         source = IdArguments(like, self.bags)
-        return source, self.make(like, source)
+        return source, self.make_plan(like, source)
 
     def __call__(
         self, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
-    ) -> tuple[Arguments, Shape]:
+    ) -> tuple[Arguments, Plan]:
         if self.is_on_gpu and is_capturing():
             refuse_capture(self.device)
         if self.reports.word.value:
             self.reports.raise_any()
-        source, shape = self.latest
+        source, plan = self.latest
         if self.reaches_host:
             check_reachable(Operands.of(self.group, self.members, counters, hyper, ids, weights, *buffers))
         if self.is_matrix:
-            return dict(source.fixed, counters_ptr=counters, hyper_ptr=hyper, ids_ptr=ids), shape
+            return dict(source.fixed, counters_ptr=counters, hyper_ptr=hyper, ids_ptr=ids), plan
         if source.shapes != (ids.shape, weights.shape):
             call = Operands.of(self.group, self.members, counters, hyper, ids, weights, *buffers)
-            source, shape = self.latest = self._made_for(call)
+            source, plan = self.latest = self._planned_for(call)
         arguments = dict(
             source.fixed, counters_ptr=counters, hyper_ptr=hyper, header_ptr=ids, ids_ptr=ids, weights_ptr=weights
         )
-        return arguments, shape
+        return arguments, plan

@@ -1,6 +1,7 @@
-"""Inlines a `Program` in a kernel: its code is a compile-time constant, and the loop over it is unrolled.
+"""Inlines a `Program` in a kernel, and makes the uniforms and the noise that it reads.
 
-Values are tiles with the columns last, or scalars.
+The program's code is a compile-time constant, and the loop over it is unrolled. Values are tiles with the columns last,
+or scalars.
 """
 
 import functools
@@ -29,9 +30,10 @@ _UNIFORMS_A_PROGRAM = 32
 
 @functools.lru_cache(maxsize=256)
 def constants(code: Code, dim: int, buffers: int) -> tuple[object, ...]:
-    """`code` flat, as Triton takes no nested constants: the counts of nodes and outputs, the nodes, the outputs.
+    """Returns `code` as a flat tuple, because Triton takes no nested constants.
 
-    A node is an operation and three numbers, and `input` indexes `run`'s inputs.
+    The tuple has the numbers of nodes and of outputs, then the nodes, and then the outputs. A node is an operation and
+    three numbers. The operation `input` indexes the inputs of `run`.
     """
     inputs = {"step": 0, "grad": buffers, "count": buffers + 1, "noise": buffers + 2}
 
@@ -44,12 +46,12 @@ def constants(code: Code, dim: int, buffers: int) -> tuple[object, ...]:
             return ("input", inputs.get(op, int(value)), 0, 0)
         return (op, *args, 0, 0)[:4]
 
-    return len(code.nodes), len(code.outputs), *(part for node in code.nodes for part in flat(*node)), *code.outputs
+    return len(code.nodes), len(code.outputs), *(item for node in code.nodes for item in flat(*node)), *code.outputs
 
 
 @triton.jit
 def peak_along(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The maximum, or NaN if there is one: `tl.max` passes over them."""
+    """Returns the maximum along an axis, or NaN if there is one. `tl.max` alone would ignore NaN."""
     has_nan = tl.max((x != x).to(tl.int32), AXIS, keep_dims=True) > 0
     return tl.where(has_nan, float("nan"), tl.max(tl.where(x != x, -float("inf"), x), AXIS, keep_dims=True))
 
@@ -112,7 +114,7 @@ def _apply(OP: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor, in_row: t
 
 @triton.jit
 def run(CODE: tl.constexpr, inputs: tl.tuple, numbers_ptr: tl.tensor, in_row: tl.tensor) -> tl.tuple:
-    """The outputs of `CODE`. `numbers_ptr` points each row of the tile at its table's numbers."""
+    """Returns the outputs of `CODE`. `numbers_ptr` points each row of the tile at its table's numbers."""
     values: tl.tuple = ()
     for i in tl.static_range(tl.constexpr(CODE[0])):
         if CODE[4 * i + 2] == "constant":
@@ -149,7 +151,10 @@ def write_uniforms(
     HYPER_COUNT: tl.constexpr,
     PRELUDE: tl.constexpr,
 ) -> None:
-    """`[members, tables, uniforms]`: the numbers that a program works out once a table. All programs share the work."""
+    """Writes the *uniforms*, which a rule works out once for each table, as `[members, tables, uniforms]`.
+
+    All programs of the launch share the work.
+    """
     if PRELUDE[1] > 0:
         count = members.to(tl.int64) * tables
         first = tl.program_id(0).to(tl.int64) * BLOCK
@@ -235,7 +240,7 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def absorb(key: tl.tensor, word: tl.tensor) -> tl.tensor:
-    """`noise.absorb`, on a uint32 key."""
+    """Computes `noise.absorb` on a uint32 key."""
     return mix((key + _GOLDEN) ^ word.to(tl.uint32))
 
 
@@ -246,7 +251,7 @@ def table_key(seed: tl.tensor, step: tl.tensor, salt: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_noise(seed: tl.tensor, step: tl.tensor, salt: tl.tensor, row_id: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """The numbers of `noise.row_noise`, as integers below 2**24."""
+    """Returns the numbers of `noise.row_noise`, as integers below 2**24."""
     zero = tl.zeros([], tl.uint32)
     low = stored_rows.by_row(absorb(table_key(seed, step, salt), row_id))
     high = stored_rows.by_row(mix((row_id >> 32).to(tl.uint32)))

@@ -1,7 +1,8 @@
-"""The part of an update after the sort: lists the *runs*, each being every use of one row, and sums hot blocks.
+"""The kernel that follows an update's sort. It lists the *runs*, and sums the blocks that one hot row fills.
 
-Programs take their places in the list by an atomic addition. So its order varies, but no result depends on that.
-A run is two 64-bit words, as each load costs a wide row a sector: its table above its key, and its end above its start.
+A run is all the sorted keys of one row. Programs reserve their entries in the list by an atomic addition, so its order
+varies, but no result depends on that. A run is packed into two 64-bit words, because with wide rows each load costs a
+whole sector of memory. One word has its table above its key, and the other its end above its start.
 """
 
 import torch
@@ -19,13 +20,13 @@ _PROBES = tl.constexpr(32)
 
 
 @triton.jit
-def _end_of_run(keys_ptr: tl.tensor, places: tl.tensor, low: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """The place after the last `key`, given one that holds it."""
-    span = places - low
+def _end_of_run(keys_ptr: tl.tensor, key_count: tl.tensor, low: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Returns the index after the last occurrence of `key`, given an index `low` that holds it."""
+    span = key_count - low
     while span > 1:
         span = tl.cdiv(span, _PROBES)
         probe = low.to(tl.int64) + tl.arange(0, _PROBES) * span
-        holds = tl.load(keys_ptr + probe, mask=probe < places, other=-1) == key
+        holds = tl.load(keys_ptr + probe, mask=probe < key_count, other=-1) == key
         low += (tl.sum(holds.to(tl.int32)) - 1) * span
     return low + 1
 
@@ -37,13 +38,13 @@ def _sum_block(
     low: tl.tensor,
     column: tl.tensor,
     LANES: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros(column.shape, source.grads_ptr.dtype.element_ty)
     high = low + KEYS_A_BLOCK
     while low < high:  # a `for` would be unrolled whole, and take every register
-        place = low + tl.arange(0, LANES)
-        grads = gradients.load_gradients(source, member, place, place < high, column, FORM, False)
+        sorted_index = low + tl.arange(0, LANES)
+        grads = gradients.load_gradients(source, member, sorted_index, sorted_index < high, column, FORMAT, False)
         total += tl.sum(grads, 0, keep_dims=True)
         low += LANES
     return total
@@ -75,7 +76,7 @@ def runs_kernel(
     BLOCK: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     LANES: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     real: tl.constexpr = grads_ptr.dtype.element_ty
     source = GradientSource(
@@ -90,24 +91,28 @@ def runs_kernel(
         length=length,
         bags=bags,
     )
-    places = sorts * length
+    key_count = sorts * length
     no_row = (sorts * total_rows).to(keys_ptr.dtype.element_ty)
-    programs = tl.cdiv(places, BLOCK)
+    programs = tl.cdiv(key_count, BLOCK)
     copy = (tl.program_id(0) // programs).to(tl.int64)
     first = tl.program_id(0) % programs * BLOCK
 
     if copy == 0:
-        place = first + tl.arange(0, BLOCK)
-        key = tl.load(keys_ptr + place, mask=place < places, other=no_row)
+        sorted_index = first + tl.arange(0, BLOCK)
+        key = tl.load(keys_ptr + sorted_index, mask=sorted_index < key_count, other=no_row)
         usable = key != no_row
-        starts_run = usable & (key != tl.load(keys_ptr + place - 1, mask=usable & (place > 0), other=no_row))
-        ends_run = usable & (key != tl.load(keys_ptr + place + 1, mask=place + 1 < places, other=no_row))
-        position = tl.load(order_ptr + place, mask=usable, other=0)
+        starts_run = usable & (
+            key != tl.load(keys_ptr + sorted_index - 1, mask=usable & (sorted_index > 0), other=no_row)
+        )
+        ends_run = usable & (
+            key != tl.load(keys_ptr + sorted_index + 1, mask=sorted_index + 1 < key_count, other=no_row)
+        )
+        position = tl.load(order_ptr + sorted_index, mask=usable, other=0)
         offset = tl.load(source.offset_ptr + position, mask=usable, other=0)
-        tl.store(pointer_to(sorted_grad, tl.int64) + place, offset, mask=usable)
-        if FORM.weighted or FORM.divides:
-            scale = gradients.scale_at(source, position, usable, FORM)
-            tl.store(pointer_to(sorted_scale, real) + place, scale, mask=usable)
+        tl.store(pointer_to(sorted_grad, tl.int64) + sorted_index, offset, mask=usable)
+        if FORMAT.weighted or FORMAT.divides:
+            scale = gradients.scale_at(source, position, usable, FORMAT)
+            tl.store(pointer_to(sorted_scale, real) + sorted_index, scale, mask=usable)
 
         new_runs = tl.sum(starts_run.to(tl.int32))
         if new_runs > 0:
@@ -116,23 +121,23 @@ def runs_kernel(
             table = tl.load(pointer_to(table_at, tl.int32) + position, mask=starts_run, other=0)
             tl.store(pointer_to(run_row, tl.int64) + run, table.to(tl.int64) << KEY_BITS | key, mask=starts_run)
             span_ptr = pointer_to(run_span, tl.int32)
-            tl.store(span_ptr + 2 * run, place, mask=starts_run)
-            tl.store(span_ptr + 2 * run + 1, place + 1, mask=ends_run & (run >= earlier_runs))
-            if first + BLOCK < places:
+            tl.store(span_ptr + 2 * run, sorted_index, mask=starts_run)
+            tl.store(span_ptr + 2 * run + 1, sorted_index + 1, mask=ends_run & (run >= earlier_runs))
+            if first + BLOCK < key_count:
                 last_key = tl.load(keys_ptr + first + BLOCK - 1)
                 if (last_key != no_row) & (last_key == tl.load(keys_ptr + first + BLOCK)):
-                    end = _end_of_run(keys_ptr, places, first + BLOCK, last_key)
+                    end = _end_of_run(keys_ptr, key_count, first + BLOCK, last_key)
                     tl.store(span_ptr + 2 * (earlier_runs + new_runs) - 1, end)
 
     column = tl.arange(0, BLOCK_DIM)[None, :]
     low = first
-    while low + KEYS_A_BLOCK <= tl.minimum(first + BLOCK, places):
+    while low + KEYS_A_BLOCK <= tl.minimum(first + BLOCK, key_count):
         block_key = tl.load(keys_ptr + low)
         if (block_key != no_row) & (block_key == tl.load(keys_ptr + low + KEYS_A_BLOCK - 1)):
             member = copy + block_key // total_rows
-            total = _sum_block(source, member, low, column, LANES, FORM)
-            block = copy * (places // KEYS_A_BLOCK) + low // KEYS_A_BLOCK
-            tl.store(aligned_pointer_to(block_sums, real) + block * FORM.dim + column, total, mask=column < FORM.dim)
+            grad = _sum_block(source, member, low, column, LANES, FORMAT)
+            block = copy * (key_count // KEYS_A_BLOCK) + low // KEYS_A_BLOCK
+            tl.store(aligned_pointer_to(block_sums, real) + block * FORMAT.dim + column, grad, mask=column < FORMAT.dim)
         low += KEYS_A_BLOCK
 
 
@@ -140,6 +145,6 @@ def runs_kernel(
 def runs_launcher(
     group: Group, device: torch.device, _stream: int, *, key_dtype: torch.dtype, weighted: bool
 ) -> Launcher:
-    """Launchers differ by `key_dtype`, which the kernel reads from its pointer."""
+    """Returns the launcher of `runs_kernel`. `key_dtype` only keys the cache, as the kernel reads it from a pointer."""
     constants = gradients.summing_constants(group, weighted)
     return Launcher(runs_kernel, device, tiles.warps_for(group.rows.dim), BLOCK=SORTED_A_PROGRAM, **constants)

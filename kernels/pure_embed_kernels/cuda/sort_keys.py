@@ -1,7 +1,7 @@
-"""The first part of an update: gives each position a key to sort by, and counts bad ids and offsets.
+"""The first kernels of an update, which give each position a key to sort by, and count bad ids and offsets.
 
-A key is a row of the group's buffers, counted across the members where each has its own ids. Positions that count for
-nothing get the row past the last. Each position is written by one lane, whatever the offsets say.
+A key is a row of the group's buffers, counted across the members if they have different ids. Positions that get no
+update, such as padding, have the row past the last. Each position is written by one lane, whatever the offsets say.
 """
 
 import torch
@@ -66,7 +66,7 @@ def keys_kernel(
     PRELUDE: tl.constexpr,
     IS_MATRIX: tl.constexpr,
     WEIGHTED: tl.constexpr,
-    NOTES_BAGS: tl.constexpr,
+    STORES_BAGS: tl.constexpr,
     TRANSLATED: tl.constexpr,
 ) -> None:
     real: tl.constexpr = weights_ptr.dtype.element_ty
@@ -88,27 +88,31 @@ def keys_kernel(
     position = first + tl.arange(0, BLOCK)
     number = read_ids.owner(source, VALUES, position)
     feature = read_ids.read_feature(source, number)
-    at = position - feature.ids.first
+    id_index = position - feature.ids.first
 
     trained = position < 0
     member = sort
     while member < sort + copies:
         trained |= tl.load(hyper_ptr + member * hyper_stride + feature.table * HYPER_COUNT + _FROZEN) == 0
         member += 1
-    bag, exists = read_ids.bag_of_id(source, feature, at, trained & (at >= 0) & (at < feature.ids.count), IS_MATRIX)
+    bag, exists = read_ids.bag_of_id(
+        source, feature, id_index, trained & (id_index >= 0) & (id_index < feature.ids.count), IS_MATRIX
+    )
     exists &= bag < tl.load(grad_table_ptr + 2 * number + 1)
-    value = read_ids.read_ids(source, feature, bag, at, exists, IS_MATRIX)
+    value = read_ids.read_ids(source, feature, bag, id_index, exists, IS_MATRIX)
     usable = exists & read_ids.is_usable(feature, value)
 
-    place = sort * length + position
+    slot = sort * length + position
     key = tl.where(usable, sort * total_rows + feature.first_row + value, sorts * total_rows)
-    tl.store(keys_ptr + place, key.to(keys_ptr.dtype.element_ty), mask=position < length)
-    tl.store(pointer_to(grad_at, tl.int64) + place, tl.load(grad_table_ptr + 2 * number) + bag * grad_step, mask=usable)
-    tl.store(pointer_to(table_at, tl.int32) + place, feature.table, mask=usable)
-    if NOTES_BAGS:
-        tl.store(pointer_to(bag_at, tl.int32) + place, sort * bags + feature.bags.first + bag, mask=usable)
+    tl.store(keys_ptr + slot, key.to(keys_ptr.dtype.element_ty), mask=position < length)
+    tl.store(pointer_to(grad_at, tl.int64) + slot, tl.load(grad_table_ptr + 2 * number) + bag * grad_step, mask=usable)
+    tl.store(pointer_to(table_at, tl.int32) + slot, feature.table, mask=usable)
+    if STORES_BAGS:
+        tl.store(pointer_to(bag_at, tl.int32) + slot, sort * bags + feature.bags.first + bag, mask=usable)
     if WEIGHTED:
-        tl.store(pointer_to(weight_at, real) + place, read_ids.read_weights(source, feature, at, usable), mask=usable)
+        tl.store(
+            pointer_to(weight_at, real) + slot, read_ids.read_weights(source, feature, id_index, usable), mask=usable
+        )
 
     is_bad_id = exists & ~usable & ~read_ids.is_padding(feature, value)
     if TRANSLATED:
@@ -168,7 +172,7 @@ def scales_kernel(
     IS_MATRIX: tl.constexpr,
     TRANSLATED: tl.constexpr,
 ) -> None:
-    """What mean and sqrtn pooling multiply each bag by, which depends on how many of its ids are usable."""
+    """Writes the factor by which mean and sqrtn pooling scale each bag, which depends on its number of usable ids."""
     real: tl.constexpr = weights_ptr.dtype.element_ty
     programs = tl.cdiv(bags, BAGS)
     sort = (tl.program_id(0) // programs).to(tl.int64)
@@ -195,10 +199,10 @@ def scales_kernel(
     while done < longest:
         lane = done + tl.arange(0, IDS)[None, :]
         value = read_ids.read_ids(source, feature, bag, low + lane, lane < size, IS_MATRIX)
-        counts = read_ids.is_usable(feature, value)
+        is_counted = read_ids.is_usable(feature, value)
         if TRANSLATED:
-            counts |= read_ids.is_temporary(value)
-        count += ((lane < size) & counts).to(tl.int32)
+            is_counted |= read_ids.is_temporary(value)
+        count += ((lane < size) & is_counted).to(tl.int32)
         done += IDS
     scale = 1 / read_ids.divisor(feature, tl.sum(count, 1, keep_dims=True).to(real))
     tl.store(pointer_to(bag_scale, real) + sort * bags + output, scale, mask=output < bags)
@@ -208,7 +212,7 @@ def scales_kernel(
 def keys_launcher(
     group: Group, device: torch.device, _stream: int, *, key_dtype: torch.dtype, weighted: bool
 ) -> Launcher:
-    """Launchers differ by `key_dtype`, which the kernel reads from its pointer."""
+    """Returns the launcher of `keys_kernel`. `key_dtype` only keys the cache, as the kernel reads it from a pointer."""
     assert group.rows.rule is not None
     return Launcher(
         keys_kernel,
@@ -218,7 +222,7 @@ def keys_launcher(
         IS_MATRIX=bool(group.matrix_features),
         WEIGHTED=weighted,
         TRANSLATED=group.is_translated,
-        NOTES_BAGS=group.divides or group.has_max,
+        STORES_BAGS=group.divides or group.has_max,
         **rule.prelude_constants(group, group.rows.rule),
     )
 

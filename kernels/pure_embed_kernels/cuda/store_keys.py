@@ -35,8 +35,8 @@ _INIT_SCALE = tl.constexpr(row_format.INIT_SCALE)
 _INITIAL_ACCUMULATOR = tl.constexpr(row_format.INITIAL_ACCUMULATOR)
 _STORED = tl.constexpr(key_index.STORED)
 _REFUSED = tl.constexpr(key_index.REFUSED)
-_LINE_WORDS = tl.constexpr(key_index.LINE_WORDS)
-_LINE_WIDTH = tl.constexpr(key_index.INDEX_ROW.width)
+_INDEX_ROW_WORDS = tl.constexpr(key_index.LINE_WORDS)
+_INDEX_WIDTH = tl.constexpr(key_index.INDEX_ROW.width)
 _NEXT = tl.constexpr(key_index.NEXT)
 _INDEX_START = tl.constexpr(descriptors.INDEX_START)
 _INDEX_ROWS = tl.constexpr(descriptors.INDEX_ROWS)
@@ -48,9 +48,9 @@ _ADMISSION_SALT = tl.constexpr(descriptors.ADMISSION_SALT)
 _KEY = tl.constexpr(key_kernels.KEY)
 _KEY_TABLE = tl.constexpr(key_kernels.KEY_TABLE)
 _NEW_ROW = tl.constexpr(key_kernels.NEW_ROW)
-_HEAD_LINE = tl.constexpr(key_kernels.HEAD_LINE)
-_OLD_ROW_LINE = tl.constexpr(key_kernels.OLD_ROW_LINE)
-_OLD_HEAD_LINE = tl.constexpr(key_kernels.OLD_HEAD_LINE)
+_HEAD_ROW = tl.constexpr(key_kernels.HEAD_LINE)
+_OLD_KEY_ROW = tl.constexpr(key_kernels.OLD_ROW_LINE)
+_OLD_HEAD_ROW = tl.constexpr(key_kernels.OLD_HEAD_LINE)
 _WARP = 32
 
 
@@ -72,44 +72,46 @@ def mark_kernel(
     HAS_WHERE: tl.constexpr,
 ) -> None:
     tables_ptr = listed_ptr + _KEY_TABLE * length.to(tl.int64)
-    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = place < length
-    key = tl.load(keys_ptr + place, mask=inside, other=GREATEST_KEY)
-    table = tl.load(tables_ptr + tl.load(positions_ptr + place, mask=inside, other=0), mask=inside, other=tables)
+    sorted_index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = sorted_index < length
+    key = tl.load(keys_ptr + sorted_index, mask=inside, other=GREATEST_KEY)
+    table = tl.load(tables_ptr + tl.load(positions_ptr + sorted_index, mask=inside, other=0), mask=inside, other=tables)
     is_new = table < tables
-    # The sort is stable, so repeats are neighbours. Only between those of the greatest key can other entries lie.
-    earlier = place - 1
-    looks = is_new & (earlier >= 0)
-    while tl.max(looks.to(tl.int32)) > 0:
-        looks &= tl.load(keys_ptr + earlier, mask=looks, other=0) == key
-        its_table = tl.load(tables_ptr + tl.load(positions_ptr + earlier, mask=looks, other=0), mask=looks, other=-1)
-        is_new &= its_table != table
+    # The sort is stable, so repeats are neighbours. Other entries can lie only between repeats of `GREATEST_KEY`.
+    earlier = sorted_index - 1
+    is_looking = is_new & (earlier >= 0)
+    while tl.max(is_looking.to(tl.int32)) > 0:
+        is_looking &= tl.load(keys_ptr + earlier, mask=is_looking, other=0) == key
+        earlier_table = tl.load(
+            tables_ptr + tl.load(positions_ptr + earlier, mask=is_looking, other=0), mask=is_looking, other=-1
+        )
+        is_new &= earlier_table != table
         earlier -= 1
-        looks &= (its_table == tables) & (earlier >= 0)
+        is_looking &= (earlier_table == tables) & (earlier >= 0)
 
     is_new &= tl.load(hyper_ptr + table * HYPER_COUNT + _FROZEN, mask=is_new, other=1.0) == 0
     if HAS_WHERE:
         is_new &= tl.load(where_ptr) != 0
-    described_ptr = descriptors_ptr + table * _KEYED_WIDTH
-    salt = tl.load(described_ptr + _KEY_SALT) + _ADMISSION_SALT
-    draws = rule.table_key(tl.load(counters_ptr + _SEED), tl.load(counters_ptr + _STEP) + 1, salt)
-    is_lucky = rule.absorb(rule.absorb(draws, key >> 32), key).to(tl.int64) < tl.load(described_ptr + _THRESHOLD)
-    refused_ptr = new_counters_ptr + tl.load(described_ptr + _COUNTS_AT) + _REFUSED
-    tl.atomic_add(refused_ptr, 1, mask=is_new & ~is_lucky, sem="relaxed")
-    tl.store(marks_ptr + place, tl.where(is_new & is_lucky, table, tables), mask=inside)
+    descriptor_ptr = descriptors_ptr + table * _KEYED_WIDTH
+    salt = tl.load(descriptor_ptr + _KEY_SALT) + _ADMISSION_SALT
+    random_key = rule.table_key(tl.load(counters_ptr + _SEED), tl.load(counters_ptr + _STEP) + 1, salt)
+    is_drawn = rule.absorb(rule.absorb(random_key, key >> 32), key).to(tl.int64) < tl.load(descriptor_ptr + _THRESHOLD)
+    refused_ptr = new_counters_ptr + tl.load(descriptor_ptr + _COUNTS_AT) + _REFUSED
+    tl.atomic_add(refused_ptr, 1, mask=is_new & ~is_drawn, sem="relaxed")
+    tl.store(marks_ptr + sorted_index, tl.where(is_new & is_drawn, table, tables), mask=inside)
 
 
 @triton.jit
 def _entries_before(
     marks_ptr: tl.tensor,
-    places_ptr: tl.tensor,
+    key_indices_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     length: tl.tensor,
     table: tl.tensor,
     key: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tensor:
-    """The number of new keys that are of an earlier table or, unless `key` is None, lower in this one."""
+    """Returns how many new keys are of an earlier table or, unless `key` is None, are lower keys of this table."""
     low = tl.zeros(table.shape, tl.int32)
     count = length + 1
     while count > 1:
@@ -118,19 +120,21 @@ def _entries_before(
         is_before = mark < table
         if key is not None:
             is_tied = mask & (mark == table)
-            its_key = tl.load(keys_ptr + tl.load(places_ptr + probe, mask=is_tied, other=0), mask=is_tied, other=0)
-            is_before |= is_tied & (its_key < key)
+            probed_key = tl.load(
+                keys_ptr + tl.load(key_indices_ptr + probe, mask=is_tied, other=0), mask=is_tied, other=0
+            )
+            is_before |= is_tied & (probed_key < key)
         low = tl.where(is_before, probe + 1, low)
         count -= count // 2
     return low
 
 
 @triton.jit
-def _first_free_row(described_ptr: tl.tensor, counters_ptr: tl.tensor, ONLY_NUMBERS: tl.constexpr) -> tl.tensor:
+def _first_free_row(descriptor_ptr: tl.tensor, counters_ptr: tl.tensor, ONLY_NUMBERS: tl.constexpr) -> tl.tensor:
     if ONLY_NUMBERS:
-        row = tl.load(described_ptr + _INDEX_ROWS)
+        row = tl.load(descriptor_ptr + _INDEX_ROWS)
     else:
-        row = tl.load(counters_ptr + tl.load(described_ptr + _COUNTS_AT) + _STORED)
+        row = tl.load(counters_ptr + tl.load(descriptor_ptr + _COUNTS_AT) + _STORED)
     return row
 
 
@@ -139,7 +143,7 @@ def number_kernel(
     listed_ptr: tl.tensor,  # the unseen keys
     keys_ptr: tl.tensor,
     marks_ptr: tl.tensor,  # sorted
-    places_ptr: tl.tensor,  # of each mark among the sorted keys
+    key_indices_ptr: tl.tensor,  # the index of each mark among the sorted keys
     length: tl.int32,
     tables: tl.int32,
     descriptors_ptr: tl.tensor,
@@ -152,62 +156,68 @@ def number_kernel(
     ONLY_NUMBERS: tl.constexpr,
 ) -> None:
     """Each lane has two jobs. It finds the row of the key at one position, and it lists one of the new keys."""
-    part = length.to(tl.int64)
+    field_stride = length.to(tl.int64)
     lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = lane < length
 
-    table = tl.load(listed_ptr + _KEY_TABLE * part + lane, mask=inside, other=tables)
+    table = tl.load(listed_ptr + _KEY_TABLE * field_stride + lane, mask=inside, other=tables)
     is_unseen = table < tables
     if tl.max(is_unseen.to(tl.int32)) > 0:
-        key = tl.load(listed_ptr + _KEY * part + lane, mask=is_unseen, other=0)
-        entry = _entries_before(marks_ptr, places_ptr, keys_ptr, length, table, key, is_unseen)
+        key = tl.load(listed_ptr + _KEY * field_stride + lane, mask=is_unseen, other=0)
+        entry = _entries_before(marks_ptr, key_indices_ptr, keys_ptr, length, table, key, is_unseen)
         is_admitted = is_unseen & (tl.load(marks_ptr + entry, mask=is_unseen & (entry < length), other=-1) == table)
-        place = tl.load(places_ptr + entry, mask=is_admitted, other=0)
-        is_admitted &= tl.load(keys_ptr + place, mask=is_admitted, other=0) == key
-        number = entry - _entries_before(marks_ptr, places_ptr, keys_ptr, length, table, None, is_admitted)
+        sorted_index = tl.load(key_indices_ptr + entry, mask=is_admitted, other=0)
+        is_admitted &= tl.load(keys_ptr + sorted_index, mask=is_admitted, other=0) == key
+        number = entry - _entries_before(marks_ptr, key_indices_ptr, keys_ptr, length, table, None, is_admitted)
         row = _first_free_row(descriptors_ptr + table * _KEYED_WIDTH, counters_ptr, ONLY_NUMBERS) + number
         tl.store(ids_ptr + lane, row, mask=is_admitted)
 
     if not ONLY_NUMBERS:
         new_table = tl.load(marks_ptr + lane, mask=inside, other=tables)
         is_new = new_table < tables
-        line = tl.full([BLOCK], -1, tl.int64)
+        index_row = tl.full([BLOCK], -1, tl.int64)
         if tl.max(is_new.to(tl.int32)) > 0:
-            new_key = tl.load(keys_ptr + tl.load(places_ptr + lane, mask=is_new, other=0), mask=is_new, other=0)
-            described_ptr = descriptors_ptr + new_table * _KEYED_WIDTH
-            first_row, capacity = tl.load(described_ptr + _INDEX_START), tl.load(described_ptr + _INDEX_ROWS)
-            new_row = _first_free_row(described_ptr, counters_ptr, False) + lane
-            new_row -= _entries_before(marks_ptr, places_ptr, keys_ptr, length, new_table, None, is_new)
+            new_key = tl.load(keys_ptr + tl.load(key_indices_ptr + lane, mask=is_new, other=0), mask=is_new, other=0)
+            descriptor_ptr = descriptors_ptr + new_table * _KEYED_WIDTH
+            first_row, capacity = tl.load(descriptor_ptr + _INDEX_START), tl.load(descriptor_ptr + _INDEX_ROWS)
+            new_row = _first_free_row(descriptor_ptr, counters_ptr, False) + lane
+            new_row -= _entries_before(marks_ptr, key_indices_ptr, keys_ptr, length, new_table, None, is_new)
             is_last = is_new & (tl.load(marks_ptr + lane + 1, mask=lane + 1 < length, other=tables) != new_table)
-            tl.store(new_counters_ptr + tl.load(described_ptr + _COUNTS_AT) + _STORED, new_row + 1, mask=is_last)
+            tl.store(new_counters_ptr + tl.load(descriptor_ptr + _COUNTS_AT) + _STORED, new_row + 1, mask=is_last)
             is_new &= (new_row >= 0) & (new_row < capacity)  # users can change any leaf
-            line = tl.where(is_new, first_row + new_row, -1)
-            head = head_word(first_row, capacity, new_key) // _LINE_WORDS
-            tl.store(new_ptr + _KEY * part + lane, new_key, mask=is_new)
-            tl.store(new_ptr + _HEAD_LINE * part + lane, head, mask=is_new)
-            for word in tl.static_range(_LINE_WIDTH):
-                of_row = tl.load(index_ptr + line * _LINE_WIDTH + word, mask=is_new, other=0)
-                of_head = tl.load(index_ptr + head * _LINE_WIDTH + word, mask=is_new, other=0)
-                tl.store(new_ptr + (_OLD_ROW_LINE + word) * part + lane, of_row, mask=is_new)
-                tl.store(new_ptr + (_OLD_HEAD_LINE + word) * part + lane, of_head, mask=is_new)
-        tl.store(new_ptr + _NEW_ROW * part + lane, line, mask=inside)
-        tl.store(new_ptr + _KEY_TABLE * part + lane, tl.where(is_new, new_table, tables), mask=inside)
+            index_row = tl.where(is_new, first_row + new_row, -1)
+            head = head_word(first_row, capacity, new_key) // _INDEX_ROW_WORDS
+            tl.store(new_ptr + _KEY * field_stride + lane, new_key, mask=is_new)
+            tl.store(new_ptr + _HEAD_ROW * field_stride + lane, head, mask=is_new)
+            for word in tl.static_range(_INDEX_WIDTH):
+                row_word = tl.load(index_ptr + index_row * _INDEX_WIDTH + word, mask=is_new, other=0)
+                head_row_word = tl.load(index_ptr + head * _INDEX_WIDTH + word, mask=is_new, other=0)
+                tl.store(new_ptr + (_OLD_KEY_ROW + word) * field_stride + lane, row_word, mask=is_new)
+                tl.store(new_ptr + (_OLD_HEAD_ROW + word) * field_stride + lane, head_row_word, mask=is_new)
+        tl.store(new_ptr + _NEW_ROW * field_stride + lane, index_row, mask=inside)
+        tl.store(new_ptr + _KEY_TABLE * field_stride + lane, tl.where(is_new, new_table, tables), mask=inside)
 
 
 @triton.jit
-def _link(index_ptr: tl.tensor, described_ptr: tl.tensor, line: tl.tensor, key: tl.tensor, mask: tl.tensor) -> None:
-    """Leaves the higher of two links in each word and takes the lower on, so a chain descends whoever comes first."""
+def _link(
+    index_ptr: tl.tensor, descriptor_ptr: tl.tensor, index_row: tl.tensor, key: tl.tensor, mask: tl.tensor
+) -> None:
+    """Stores keys in the index and links them into their chains.
+
+    Each lane leaves the higher of two links in a word and carries the lower one on. So a chain descends, whichever lane
+    comes first.
+    """
     words_ptr = index_ptr.to(tl.pointer_type(tl.int32))
-    first_row, capacity = tl.load(described_ptr + _INDEX_START), tl.load(described_ptr + _INDEX_ROWS)
-    tl.store(index_ptr + line * _LINE_WIDTH, key, mask=mask)
+    first_row, capacity = tl.load(descriptor_ptr + _INDEX_START), tl.load(descriptor_ptr + _INDEX_ROWS)
+    tl.store(index_ptr + index_row * _INDEX_WIDTH, key, mask=mask)
     word = head_word(first_row, capacity, key)
-    link = (line - first_row + 1).to(tl.int32)
+    link = (index_row - first_row + 1).to(tl.int32)
     highest = capacity.to(tl.int32)  # it only falls, so even a damaged chain ends
     while tl.max(mask.to(tl.int32)) > 0:
         other = tl.atomic_max(words_ptr + word, link, mask=mask, sem="relaxed")
         higher, link = tl.maximum(other, link), tl.minimum(other, link)
         mask &= (link > 0) & (higher <= highest)
-        word = (first_row + higher - 1) * _LINE_WORDS + _NEXT
+        word = (first_row + higher - 1) * _INDEX_ROW_WORDS + _NEXT
         highest = higher - 1
 
 
@@ -231,24 +241,28 @@ def store_kernel(
     REAL: tl.constexpr,
     TEMPORARY: tl.constexpr,
 ) -> None:
-    part = length.to(tl.int64)
+    field_stride = length.to(tl.int64)
     first = tl.program_id(0) * BLOCK
     lane = first + tl.arange(0, BLOCK)
-    lane_table = tl.load(listed_ptr + _KEY_TABLE * part + lane, mask=lane < length, other=tables)
+    lane_table = tl.load(listed_ptr + _KEY_TABLE * field_stride + lane, mask=lane < length, other=tables)
     has_key = lane_table < tables
     end = tl.max(tl.where(has_key, lane + 1, 0))
     if not TEMPORARY:
-        line = tl.load(listed_ptr + _NEW_ROW * part + lane, mask=has_key, other=0)
-        lane_key = tl.load(listed_ptr + _KEY * part + lane, mask=has_key, other=0)
-        _link(index_ptr, descriptors_ptr + lane_table * _KEYED_WIDTH, line, lane_key, has_key)
+        index_row = tl.load(listed_ptr + _NEW_ROW * field_stride + lane, mask=has_key, other=0)
+        lane_key = tl.load(listed_ptr + _KEY * field_stride + lane, mask=has_key, other=0)
+        _link(index_ptr, descriptors_ptr + lane_table * _KEYED_WIDTH, index_row, lane_key, has_key)
 
     column = tl.arange(0, BLOCK_DIM)[None, :]
     while first < end:
         entry = first + tl.arange(0, ROWS)
-        table = tl.load(listed_ptr + _KEY_TABLE * part + entry, mask=entry < end, other=tables)
+        table = tl.load(listed_ptr + _KEY_TABLE * field_stride + entry, mask=entry < end, other=tables)
         wanted = table < tables
-        row = entry.to(tl.int64) if TEMPORARY else tl.load(listed_ptr + _NEW_ROW * part + entry, mask=wanted, other=0)
-        key = tl.load(listed_ptr + _KEY * part + entry, mask=wanted, other=0)
+        row = (
+            entry.to(tl.int64)
+            if TEMPORARY
+            else tl.load(listed_ptr + _NEW_ROW * field_stride + entry, mask=wanted, other=0)
+        )
+        key = tl.load(listed_ptr + _KEY * field_stride + entry, mask=wanted, other=0)
         salt = tl.load(descriptors_ptr + table * _KEYED_WIDTH + _KEY_SALT)
         end_ptr = hyper_ptr + (table + 1) * HYPER_COUNT
         width = stored_rows.by_row(2 * tl.load(end_ptr + _INIT_SCALE, mask=wanted, other=0.0)).to(REAL)
@@ -275,24 +289,26 @@ def _number_launcher(group: Group, device: torch.device, _stream: int, *, only_n
 
 @kept_with_group
 def _store_launcher(group: Group, device: torch.device, _stream: int, *, temporary: bool) -> Launcher:
-    form = group.rows
+    rows = group.rows
     return Launcher(
         store_kernel,
         device,
-        tiles.warps_for(form.dim),
-        BLOCK=_WARP * tiles.warps_for(form.dim),  # an entry for each thread
-        DIM=form.dim,
-        BLOCK_DIM=tiles.block_dim(form.dim),
-        ROWS=tiles.runs_in_a_tile(form),
-        WIDE=form.wide,
-        IS_ACCUMULATOR=tuple(map(row_format.is_accumulator, form.buffers)),
+        tiles.warps_for(rows.dim),
+        BLOCK=_WARP * tiles.warps_for(rows.dim),  # an entry for each thread
+        DIM=rows.dim,
+        BLOCK_DIM=tiles.block_dim(rows.dim),
+        ROWS=tiles.runs_in_a_tile(rows),
+        WIDE=rows.wide,
+        IS_ACCUMULATOR=tuple(map(row_format.is_accumulator, rows.buffers)),
         HYPER_COUNT=group.hyper_count,
-        REAL=tl.float64 if form.compute_dtype == torch.float64 else tl.float32,
+        REAL=tl.float64 if rows.compute_dtype == torch.float64 else tl.float32,
         TEMPORARY=temporary,
     )
 
 
 class CudaKeys:
+    """The GPU's `KeyKernels`."""
+
     def __init__(self, like: Operands, bags: int) -> None:
         group, device = like.group, like.ids.device
         assert group.keying is not None
@@ -303,11 +319,11 @@ class CudaKeys:
         self.capacities = tuple(table.rows for table in group.tables)
         self.ids_by_table = _ids_by_table(like) if group.matrix_features else None
         self.fixed = {"tables": len(group.tables), "descriptors_ptr": descriptors.keyed_descriptors(group).on(device)}
-        on = group, device, stream_of(device)
-        self.mark = {has_where: _mark_launcher(*on, has_where=has_where) for has_where in (False, True)}
-        self.number = _number_launcher(*on, only_numbers=self.only_numbers)
-        self.store = _store_launcher(*on, temporary=False)
-        self.write_temporary = _store_launcher(*on, temporary=True)
+        context = group, device, stream_of(device)
+        self.mark = {has_where: _mark_launcher(*context, has_where=has_where) for has_where in (False, True)}
+        self.number = _number_launcher(*context, only_numbers=self.only_numbers)
+        self.store = _store_launcher(*context, temporary=False)
+        self.write_temporary = _store_launcher(*context, temporary=True)
         self.stored_a_program = _WARP * tiles.warps_for(group.rows.dim)
 
     def _arguments(self, found: Found, counters: Tensor, hyper: Tensor) -> Arguments:
@@ -342,7 +358,7 @@ class CudaKeys:
         )
         programs = tiles.divided_up(found.count, KEYS_A_PROGRAM)
         self.mark[where is not None](programs, arguments)
-        arguments["marks_ptr"], arguments["places_ptr"] = marks.sort(stable=True)
+        arguments["marks_ptr"], arguments["key_indices_ptr"] = marks.sort(stable=True)
         fits = self.only_numbers or self._fits_if_all_are_new(found, counters, new_counters)
         return CudaAdmitted(self, arguments, programs, fits)
 
@@ -364,7 +380,7 @@ class CudaKeys:
 
 
 def _ids_by_table(like: Operands) -> list[int]:
-    """Takes a call whose ids are a matrix."""
+    """Returns the number of ids for each table, in a call whose ids are a matrix."""
     counts = [0] * len(like.group.tables)
     for feature in like.group.features:
         counts[feature.table] += like.ids.shape[-3] * like.ids.shape[-1]
@@ -372,6 +388,8 @@ def _ids_by_table(like: Operands) -> list[int]:
 
 
 class CudaAdmitted:
+    """The GPU's `Admitted`."""
+
     def __init__(self, keys: CudaKeys, arguments: Arguments, programs: int, is_known_to_fit: bool) -> None:
         self.keys = keys
         self.arguments = arguments

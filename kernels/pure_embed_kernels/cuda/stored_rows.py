@@ -1,7 +1,7 @@
 """How kernels read and write stored rows.
 
-A tile has the columns on its last axis. What holds for a whole row is loaded without that axis and given it after,
-because Triton would repeat a load that has it for each column of a thread.
+A tile has the columns on its last axis. A value that belongs to a whole row is loaded without that axis, which is added
+afterwards. Otherwise Triton would repeat the load for each column of a thread.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def by_row(x: tl.tensor) -> tl.tensor:
-    """With an axis for the columns."""
+    """Returns `x` with a last axis of size 1, so that it broadcasts over the columns."""
     return tl.expand_dims(x, len(x.shape))
 
 
@@ -18,7 +18,7 @@ def by_row(x: tl.tensor) -> tl.tensor:
 def load_row(
     base_ptr: tl.tensor, row: tl.tensor, mask: tl.tensor, column: tl.tensor, DIM: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tensor:
-    """Zeros outside `mask`. `row` is int64."""
+    """Returns rows of a buffer, and zeros outside `mask`. `row` must be int64."""
     if WIDE:
         value = tl.load(base_ptr + by_row(row) * DIM + column, mask=by_row(mask) & (column < DIM), other=0.0)
     else:
@@ -52,7 +52,7 @@ def widened(rows: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def narrowed(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Rounded to nearest. For bfloat16 that is done on the bits, because Triton's interpreter truncates."""
+    """Rounds `value` to the nearest `DTYPE`. For bfloat16 it works on the bits, as Triton's interpreter truncates."""
     if tl.bfloat16 == DTYPE:
         bits = value.to(tl.uint32, bitcast=True)
         nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
@@ -72,7 +72,10 @@ def _little_endian(bytes_ptr: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) ->
 def dequantized(
     base_ptr: tl.tensor, row: tl.tensor, mask: tl.tensor, column: tl.tensor, DIM: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """Rows in a format of `reference.quantized`. A row may start at any byte, so its header is read byte by byte."""
+    """Returns rows that are stored in a format of `reference.quantized`.
+
+    A row may start at any byte, so its scale and bias are read byte by byte.
+    """
     row_ptr = base_ptr + row * (DIM * BITS // 8 + (8 if BITS == 8 else 4))
     codes = tl.load(by_row(row_ptr) + column // (8 // BITS), mask=by_row(mask) & (column < DIM), other=0).to(tl.int32)
     header_ptr = row_ptr + DIM * BITS // 8

@@ -34,12 +34,12 @@ def warps_for(dim: int) -> int:
 
 
 def _rows_in_flight(dim: int, loads: int) -> int:
-    """If each thread makes `loads` loads, as wide as the width's alignment allows."""
+    """Returns the rows that a program holds if each thread makes `loads` loads, as wide as `dim` allows."""
     return max(1, loads * math.gcd(dim, 4) * _WARP * warps_for(dim) // block_dim(dim))
 
 
 def _loads(group: Group) -> int:
-    """Four, halved for each thing that takes more registers."""
+    """Returns the loads that a thread has in flight: four, halved for each property that takes more registers."""
     rows = group.rows
     costs = (rows.stored_dtype == torch.float64, group.has_max, rows.read is not None, rows.bits > 0)
     return max(1, 4 >> sum(costs))
@@ -47,16 +47,16 @@ def _loads(group: Group) -> int:
 
 class BagTile(NamedTuple):
     bags: int
-    ids: int  # of each
+    ids: int  # of each bag
 
 
 def lookup_rows(group: Group) -> int:
-    """The rows that a lookup's program loads at once."""
+    """Returns how many rows a lookup's program loads at once."""
     return _rows_in_flight(group.rows.dim, _loads(group))
 
 
 def bag_tile(rows: int, mean_length: int) -> BagTile:
-    """`rows` as bags by ids. Ids come in powers of 4, so that few variants are ever compiled."""
+    """Divides `rows` into bags by ids. Ids come in powers of 4, so that few variants are ever compiled."""
     ids = 1
     while 4 * ids <= min(rows, mean_length):
         ids *= 4
@@ -64,12 +64,12 @@ def bag_tile(rows: int, mean_length: int) -> BagTile:
 
 
 def gradient_lanes(group: Group) -> int:
-    """The gradients of one row that a program loads at once."""
+    """Returns how many gradients of one row a program loads at once."""
     return _rows_in_flight(group.rows.dim, max(1, _loads(group) // 2))
 
 
 def runs_in_a_tile(rows: RowFormat) -> int:
-    """The rows that a program updates at once. Each holds registers for every wide buffer, and for its gradient."""
+    """Returns how many rows a program updates at once. Each takes registers for its gradient and wide buffers."""
     has_wide_slots = sum(rows.wide) > 1
     loads = 1 if has_wide_slots or rows.stored_dtype == torch.float64 else 2
     loads_of_16_bytes = 2 if rows.stored_dtype.itemsize == 2 else 1
@@ -77,5 +77,5 @@ def runs_in_a_tile(rows: RowFormat) -> int:
 
 
 def activation_alignment(group: Group) -> int:
-    """A number of elements, up to a 16-byte load's, that divides the start of every row of activations."""
+    """Returns a number of elements, at most 4, that divides the start of every row of activations."""
     return math.gcd(4, group.rows.dim, group.joined_width, *(feature.joined_column for feature in group.features))

@@ -1,4 +1,8 @@
-"""Launches an update: the keys, torch's sort and the runs, and then, once the buffers are at hand, the rule."""
+"""The GPU's back end, and the host's side of an update.
+
+An update launches `keys_kernel`, torch's sort and `runs_kernel`. Once it may write to the buffers, it launches
+`apply_kernel`.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ from .runs import SORTED_A_PROGRAM, runs_launcher
 from .sort_keys import KEYS_A_PROGRAM, keys_launcher, scales_launcher
 
 _ALIGNMENT = 16
-_MOST_PLACES = 2**31 - 2**20  # kernels count sorted keys in 32 bits, and look a tile ahead
+_MOST_KEYS = 2**31 - 2**20  # kernels count sorted keys in 32 bits, and look a tile ahead
 # Enough to fill an H100 eight times over. More would mostly find no run left, where ids repeat.
 _MOST_APPLY_PROGRAMS = 1 << 15
 # torch's allocator gives a loop's gradients the same few addresses again and again.
@@ -39,7 +43,7 @@ _GRADIENT_TABLES_KEPT = 8
 
 class CudaBackend:
     def __init__(self, group: Group, device: torch.device) -> None:
-        """The launchers are kept with the group."""
+        """Keeps nothing, because the launchers are cached with the group."""
 
     def bind_lookup(self, like: Operands, bags: int) -> CudaLookup:
         return CudaLookup(like, bags)
@@ -49,7 +53,7 @@ class CudaBackend:
 
 
 class WorkingMemory(NamedTuple):
-    """The parts of one block, as sizes, offsets or addresses in bytes."""
+    """The arrays within an update's one allocation, as sizes, offsets or addresses in bytes."""
 
     # By position.
     grad_at: int
@@ -69,26 +73,26 @@ class WorkingMemory(NamedTuple):
 
 
 def working_memory(like: Operands, length: int, bags: int, sorts: int) -> tuple[WorkingMemory, int]:
-    """The offsets of the parts, and the size of the whole."""
+    """Returns the offset of each array, and the size of the whole allocation."""
     group = like.group
     members = math.prod(like.members)
-    real = group.rows.compute_dtype.itemsize
-    places = sorts * length
+    real_bytes = group.rows.compute_dtype.itemsize
+    key_count = sorts * length
     runs = sorts * min(length, group.total_rows)
     weighted = like.weights.numel() > 0
     assert group.rows.rule is not None
     sizes = WorkingMemory(
-        grad_at=8 * places,
-        table_at=4 * places,
-        bag_at=4 * places if group.divides or group.has_max else 0,
-        weight_at=real * places if weighted else 0,
-        bag_scale=real * sorts * bags if group.divides else 0,
-        sorted_grad=8 * places,
-        sorted_scale=real * places if weighted or group.divides else 0,
+        grad_at=8 * key_count,
+        table_at=4 * key_count,
+        bag_at=4 * key_count if group.divides or group.has_max else 0,
+        weight_at=real_bytes * key_count if weighted else 0,
+        bag_scale=real_bytes * sorts * bags if group.divides else 0,
+        sorted_grad=8 * key_count,
+        sorted_scale=real_bytes * key_count if weighted or group.divides else 0,
         run_row=8 * runs,
         run_span=8 * runs,
-        block_sums=real * group.rows.dim * (members * length // KEYS_A_BLOCK.value),
-        uniforms=real * members * len(group.tables) * len(group.rows.rule.prelude.outputs),
+        block_sums=real_bytes * group.rows.dim * (members * length // KEYS_A_BLOCK.value),
+        uniforms=real_bytes * members * len(group.tables) * len(group.rows.rule.prelude.outputs),
     )
     offsets = []
     end = 0
@@ -98,8 +102,8 @@ def working_memory(like: Operands, length: int, bags: int, sorts: int) -> tuple[
     return WorkingMemory(*offsets), end
 
 
-class _GradientPlaces:
-    """Tells kernels where each feature's gradient lies, as an offset from one of them. So none is copied."""
+class _GradientLocator:
+    """Tells kernels where each feature's gradient lies, as an offset from one of them, so that none is copied."""
 
     def __init__(self, like: Operands, grads: Sequence[Tensor], alignment: int) -> None:
         group = like.group
@@ -113,7 +117,7 @@ class _GradientPlaces:
             adjoining = tuple(self.step * row for row in itertools.accumulate(self.rows[:-1], initial=0))
         self.base = next((index for index, rows in enumerate(self.rows) if rows), 0)
         self.table = functools.lru_cache(_GRADIENT_TABLES_KEPT)(
-            functools.partial(_table, self.rows, unit, like.ids.device)
+            functools.partial(_gradient_table, self.rows, unit, like.ids.device)
         )
         self.table_of_one_tensor = device_constant(list(zip(adjoining, self.rows, strict=True)), like.ids.device)
         self.members = like.members
@@ -133,8 +137,8 @@ class _GradientPlaces:
         return end_to_end(grads, self.members), self.table_of_one_tensor
 
 
-def _table(rows: list[int], unit: int, device: torch.device, *distances: int) -> Tensor | None:
-    """Returns None if some gradient is not a whole number of units from the base."""
+def _gradient_table(rows: list[int], unit: int, device: torch.device, *distances: int) -> Tensor | None:
+    """Returns each gradient's offset and number of rows, or None if an offset is not a whole number of units."""
     distances = tuple(map(operator.mul, distances, map(bool, rows)))  # an empty gradient has no address
     if math.gcd(unit, *distances) != unit:
         return None
@@ -144,19 +148,19 @@ def _table(rows: list[int], unit: int, device: torch.device, *distances: int) ->
 class Launches:
     """The launches of an update whose ids have a certain length."""
 
-    def __init__(self, like: Operands, source: IdArguments, *, bags: int, gradients: _GradientPlaces) -> None:
+    def __init__(self, like: Operands, source: IdArguments, *, bags: int, gradients: _GradientLocator) -> None:
         group, members, device = like.group, like.members, like.ids.device
         shares_ids = not members or max(len(like.ids), len(like.weights)) <= 1
         sorts = 1 if shares_ids else math.prod(members)
         copies = math.prod(members) if shares_ids else 1
-        places = sorts * source.length
-        if max(places, sorts * bags) > _MOST_PLACES:
+        key_count = sorts * source.length
+        if max(key_count, sorts * bags) > _MOST_KEYS:
             raise ValueError(
-                f"The members of this stack have {places:,} ids and offsets for table {group.tables[0].name!r} "
-                f"and those like it, but an update on CUDA takes at most {_MOST_PLACES:,}, and as many bags."
+                f"The members of this stack have {key_count:,} ids and offsets for table {group.tables[0].name!r} "
+                f"and those like it, but an update on CUDA takes at most {_MOST_KEYS:,}, and as many bags."
             )
         key_dtype = torch.int32 if sorts * group.total_rows < 2**31 else torch.int64
-        self.new_keys = functools.partial(torch.empty, places, dtype=key_dtype, device=device)
+        self.new_keys = functools.partial(torch.empty, key_count, dtype=key_dtype, device=device)
         self.offsets, size = working_memory(like, source.length, bags, sorts)
         self.new_memory = functools.partial(torch.empty, size, dtype=torch.uint8, device=device)
         source.fixed.update(
@@ -176,16 +180,18 @@ class Launches:
             index=0,
         )
 
-        on = group, device, stream_of(device)
+        context = group, device, stream_of(device)
         weighted = source.is_weighted
-        keys = keys_launcher(*on, key_dtype=key_dtype, weighted=weighted)
+        keys = keys_launcher(*context, key_dtype=key_dtype, weighted=weighted)
         self.before_sort = [(keys, sorts * tiles.divided_up(source.length, KEYS_A_PROGRAM))]
         if group.divides and bags:
             tile = tiles.bag_tile(KEYS_A_PROGRAM, source.length // bags)
-            self.before_sort.append((scales_launcher(*on, tile=tile), sorts * tiles.divided_up(bags, tile.bags)))
-        self.runs = runs_launcher(*on, key_dtype=key_dtype, weighted=weighted)
-        self.runs_programs = copies * tiles.divided_up(places, SORTED_A_PROGRAM)
-        self.apply = functools.cache(functools.partial(apply_launcher, *on, weighted=weighted, stacked=bool(members)))
+            self.before_sort.append((scales_launcher(*context, tile=tile), sorts * tiles.divided_up(bags, tile.bags)))
+        self.runs = runs_launcher(*context, key_dtype=key_dtype, weighted=weighted)
+        self.runs_programs = copies * tiles.divided_up(key_count, SORTED_A_PROGRAM)
+        self.apply = functools.cache(
+            functools.partial(apply_launcher, *context, weighted=weighted, stacked=bool(members))
+        )
         most_runs = sorts * min(source.length, group.total_rows)
         self.apply_programs = copies * min(
             tiles.divided_up(most_runs, tiles.runs_in_a_tile(group.rows)), _MOST_APPLY_PROGRAMS
@@ -195,7 +201,7 @@ class Launches:
 
 
 class CudaUpdater:
-    """The kernels of an update, bound to a kind of call."""
+    """Checks and sorts the ids of calls like `like`, and returns a `CudaUpdate` that can then apply the rule."""
 
     def __init__(self, like: Operands, grads: Sequence[Tensor]) -> None:
         self.group = like.group
@@ -203,8 +209,8 @@ class CudaUpdater:
         self.device = like.ids.device
         self.ring = ring_of(self.device)
         self.bags = bags_in(like.group, grads)
-        self.gradients = _GradientPlaces(like, grads, tiles.activation_alignment(like.group))
-        self.sized = ForEachLength(
+        self.gradients = _GradientLocator(like, grads, tiles.activation_alignment(like.group))
+        self.by_length = ForEachLength(
             like, self.bags, functools.partial(Launches, bags=self.bags, gradients=self.gradients)
         )
         self.find_winners: dict[bool, CudaLookup] = {}  # by whether there are temporary rows
@@ -217,7 +223,7 @@ class CudaUpdater:
         *tensors: Tensor,
         reading: Operands | None = None,
     ) -> CudaUpdate:
-        arguments, launches = self.sized(*tensors)
+        arguments, launches = self.by_length(*tensors)
         tally = Tally(self.ring)
         base, grad_table = self.gradients.located(grads)
         memory = launches.new_memory()
@@ -228,8 +234,8 @@ class CudaUpdater:
             grad_table_ptr=grad_table,
             keys_ptr=launches.new_keys(),
             tally_ptr=tally.numbers,
-            notice=tally.address,
-            notice_tag=tally.tag,
+            host_count=tally.address,
+            host_count_tag=tally.tag,
         )
         if where is not None:
             where = by_member(where, self.members)
@@ -254,12 +260,18 @@ class CudaUpdater:
 
 
 class CudaUpdate:
-    """One group's update, once it is sorted. `held` has the tensors that `arguments` names only by address."""
+    """One group's update, once it is sorted. `held` keeps alive the tensors that `arguments` names only by address."""
 
     def __init__(
-        self, bound: CudaUpdater, launches: Launches, arguments: Arguments, tally: Tally, has_where: bool, held: object
+        self,
+        updater: CudaUpdater,
+        launches: Launches,
+        arguments: Arguments,
+        tally: Tally,
+        has_where: bool,
+        held: object,
     ) -> None:
-        self.bound = bound
+        self.updater = updater
         self.launches = launches
         self.arguments = arguments
         self.tally = tally
@@ -267,15 +279,15 @@ class CudaUpdate:
         self.held = held
 
     def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
-        bound, launches, arguments = self.bound, self.launches, self.arguments
-        if bound.group.is_translated:
+        updater, launches, arguments = self.updater, self.launches, self.arguments
+        if updater.group.is_translated:
             *buffers, index = buffers
             arguments["index"] = index.data_ptr()
         address = 0
         logs: tuple[int, ...] = ()
         if history is not None:
             # Only the device knows how many rows it will log.
-            log = UndoLog(bound.group.rows, launches.log_capacity, bound.device, history.allocate)
+            log = UndoLog(updater.group.rows, launches.log_capacity, updater.device, history.allocate)
             log.late_count = self.tally
             history.add(log)
             address = log.block.data_ptr()
