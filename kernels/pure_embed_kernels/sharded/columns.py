@@ -20,7 +20,7 @@ from ..reference.locate import Located, locate_one
 
 
 def reads_whole_rows(local: Operands) -> bool:
-    """Whether a lookup needs more than this rank's columns, as `max_norm` does."""
+    """Returns whether a lookup needs more than this rank's columns, as `max_norm` does."""
     return bool(local.group.column_shard and local.group.rows.read and local.group.rows.read.reduces)
 
 
@@ -45,10 +45,8 @@ class AcrossColumns:
         positions = (ids >= 0).nonzero().squeeze(-1)
         starts = local.ids[VALUES : len(group.features) * HEADER_WIDTH : HEADER_WIDTH].contiguous()
         feature = torch.searchsorted(starts, positions, right=True) - 1
-        self.rows, self.grad = (
-            ids[positions] + feature_descriptors(group).on(ids.device)[feature, FIRST_ROW],
-            sums[positions],
-        )
+        self.rows = ids[positions] + feature_descriptors(group).on(ids.device)[feature, FIRST_ROW]
+        self.grad = sums[positions]
         self.is_wanted = where is None or bool(where)
         # The rule reads only the row and the feature of what is located.
         unused = torch.empty_like(self.rows)
@@ -62,7 +60,7 @@ class AcrossColumns:
         if history is not None:
             history.keep(buffers, range(len(buffers)), self.rows)
         for buffer, result in zip(buffers, self.results, strict=True):
-            # Through `data`, as kernels do not count as writes either.
+            # Writing through `data` leaves the version counter as it is, as a kernel does.
             set_rows(buffer.data, self.rows, result.expand(len(self.rows), buffer.shape[1]))
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:

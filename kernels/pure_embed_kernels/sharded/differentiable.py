@@ -1,4 +1,4 @@
-"""Routes a call in differentiable torch operations: each id goes, as a bag of its own, to the ranks that hold its row.
+"""Routes a call in differentiable torch operations: each id goes, as a bag of one, to the ranks that hold its row.
 
 Every rank sees the ids of all. So the memory grows with all ranks' batches, but not with their shards.
 """
@@ -18,12 +18,15 @@ from ..call.operands import Operands
 from ..private_torch.modes import in_plain_torch
 from ..private_torch.transforms import is_batched, is_under_vmap
 from ..reference.locate import Located, locate_one
-from .handshake import Purpose, exchange_notices
+from .handshake import Purpose, exchange_handshakes
 from .send_ids import on_the_shard
 
 
 class RoutedPositions:
-    """All ranks make it together. `local` is the call on this rank's shards, and `located` decodes its own ids."""
+    """A call's ids, sent to their shards. All ranks make it together.
+
+    `local` is the call on this rank's shards, and `located` decodes the ids that this rank was given.
+    """
 
     def __init__(self, call: Operands, where: Tensor | None) -> None:
         group = call.group
@@ -35,13 +38,18 @@ class RoutedPositions:
         self.located, self.usable, self.counts = _located_on_all_ranks(call, where)
 
         features, ids = self._gathered(torch.stack([self.located.feature, call.ids], -1)).unbind(-1)
-        places, values = [], []
+        positions, values = [], []
         for number, feature in enumerate(group.features):
-            places.append(((features == number) & group.holds(feature.table, ids)).nonzero()[:, 0])
-            values.append(ids[places[-1]] - group.held.tables[feature.table].first_id)
-        self.held = torch.cat(places)  # among the usable positions of all ranks
+            positions.append(((features == number) & group.holds(feature.table, ids)).nonzero()[:, 0])
+            values.append(ids[positions[-1]] - group.held.tables[feature.table].first_id)
+        self.held = torch.cat(positions)  # among the usable positions of all ranks
 
-        header = write_header([FeatureSizes(len(each), offsets=0, weights=0, outputs=len(each)) for each in values])
+        header = write_header(
+            [
+                FeatureSizes(len(ids_of_feature), offsets=0, weights=0, outputs=len(ids_of_feature))
+                for ids_of_feature in values
+            ]
+        )
         unpooled = tuple(feature._replace(pooling=Pooling.NONE, padding_id=None) for feature in group.features)
         packed = torch.cat([torch.tensor(header, device=ids.device), *values])
         self.local = dataclasses.replace(
@@ -52,24 +60,24 @@ class RoutedPositions:
         return collectives.from_all_ranks(by_position[self.usable], self.ranks, self.counts)
 
     def to_shards(self, by_position: Tensor) -> Tensor:
-        """From a whole row for each of this rank's positions, to its columns of a row for each local id."""
+        """Sends a whole row for each of this rank's positions, and returns this rank's columns for each local id."""
         return self._gathered(by_position)[self.held, self.columns.start : self.columns.stop]
 
     def to_senders(self, rows: Tensor) -> Tensor:
-        """The other way. Positions that hold no usable id get zeros."""
+        """Sends rows the opposite way to `to_shards`. Positions that hold no usable id get zeros."""
         ranks, count = self.ranks, len(self.usable)
         rows = torch.nn.functional.pad(rows, (self.columns.start, self.dim - self.columns.stop))
         answers = rows.new_zeros(sum(self.counts), self.dim).index_copy(0, self.held, rows)
         if self.sharding.spread is Spread.REPLICATED:
-            own = answers.split(self.counts)[ranks.rank]
+            local_answers = answers.split(self.counts)[ranks.rank]
         else:
             arrived = collectives.exchange_rows(answers, self.counts, [count] * ranks.size, ranks.process_group)
-            own = arrived.view(ranks.size, count, self.dim).sum(0)
-        return own.new_zeros(len(self.located.bag), self.dim).index_copy(0, self.usable, own)
+            local_answers = arrived.view(ranks.size, count, self.dim).sum(0)
+        return local_answers.new_zeros(len(self.located.bag), self.dim).index_copy(0, self.usable, local_answers)
 
 
 def _located_on_all_ranks(call: Operands, where: Tensor | None) -> tuple[Located, Tensor, list[int]]:
-    """Also returns the positions of the usable ids, and their number on each rank."""
+    """Returns the decoded ids, the positions of the usable ones, and their number on each rank."""
     if is_batched(call.ids):
         raise ValueError(
             "For a derivative of a sharded stack, the members must share their ids, which decide what travels."
@@ -78,17 +86,17 @@ def _located_on_all_ranks(call: Operands, where: Tensor | None) -> tuple[Located
     try:
         located = locate_one(call.group, call.ids)
     except (IndexError, ValueError) as error:
-        _tell_ranks(call.group, 0, is_wanted, error, call.ids.device)  # which raises on all of them
+        _exchange_counts(call.group, 0, is_wanted, error, call.ids.device)  # which raises on all of them
         raise
     usable = (located.bag >= 0).nonzero()[:, 0]
-    return located, usable, _tell_ranks(call.group, len(usable), is_wanted, None, call.ids.device)
+    return located, usable, _exchange_counts(call.group, len(usable), is_wanted, None, call.ids.device)
 
 
 @in_plain_torch
-def _tell_ranks(group: Group, count: int, where: bool, error: Exception | None, device: torch.device) -> list[int]:
+def _exchange_counts(group: Group, count: int, where: bool, error: Exception | None, device: torch.device) -> list[int]:
     assert group.sharding is not None
     sizes = np.full(group.sharding.ranks.size, count)
-    notices = exchange_notices(
-        [group], Purpose.IN_TORCH, where=where, error=error, ticket=0, held=(), sizes=sizes, device=device
+    handshakes = exchange_handshakes(
+        [group], Purpose.IN_TORCH, where=where, error=error, transfer_id=0, reusable=(), sizes=sizes, device=device
     )
-    return notices.sizes.tolist()
+    return handshakes.sizes.tolist()

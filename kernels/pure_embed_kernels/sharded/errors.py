@@ -25,28 +25,28 @@ NONE_SKIPPED = (0, torch.iinfo(torch.int64).min)
 
 
 def read_together(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """The numbers of some flat tensors, with one wait for the device."""
+    """Returns the numbers of some flat tensors, with one wait for the device."""
     numbers = iter(torch.cat(list(tensors)).tolist() if any(map(len, tensors)) else ())
     return [list(itertools.islice(numbers, tensor.numel())) for tensor in tensors]
 
 
-def extremes(parts: Sequence[FeatureSlices]) -> Tensor:
+def extremes(slices: Sequence[FeatureSlices]) -> Tensor:
     """Returns each feature's least and greatest id, first and last offset, and shortest bag, where it has those."""
-    facts: list[Tensor] = []
-    for values, offsets, _, _ in parts:
+    found: list[Tensor] = []
+    for values, offsets, _, _ in slices:
         if values.numel():
-            facts += values.aminmax()
+            found += values.aminmax()
         if offsets.numel():
-            facts += offsets[0], offsets[-1]
+            found += offsets[0], offsets[-1]
         if offsets.numel() > 1:
-            facts.append(offsets.diff().min())
-    return torch.stack(facts) if facts else parts[0].values
+            found.append(offsets.diff().min())
+    return torch.stack(found) if found else slices[0].values
 
 
-def _look_sound(group: Group, parts: Sequence[FeatureSlices], facts: Sequence[int]) -> bool:
-    """A quick test of the `extremes`, which may also fail for sound ids with odd padding."""
-    remaining = iter(facts)
-    for feature, (values, offsets, _, _) in zip(group.features, parts, strict=True):
+def _look_valid(group: Group, slices: Sequence[FeatureSlices], extreme_values: Sequence[int]) -> bool:
+    """Returns whether the `extremes` show the ids to be valid. It may also be false for valid ids with odd padding."""
+    remaining = iter(extreme_values)
+    for feature, (values, offsets, _, _) in zip(group.features, slices, strict=True):
         low, high = itertools.islice(remaining, 2) if values.numel() else (0, -1)
         first, last = itertools.islice(remaining, 2) if offsets.numel() else (0, 0)
         shortest = next(remaining) if offsets.numel() > 1 else 0
@@ -60,22 +60,24 @@ def _look_sound(group: Group, parts: Sequence[FeatureSlices], facts: Sequence[in
     return True
 
 
-def skipped_ids(call: Operands, parts: Sequence[FeatureSlices], facts: Sequence[int]) -> list[tuple[int, int]]:
-    """For each feature, how many ids it skips and the worst of them. It raises for a fault that is not tolerated."""
-    if _look_sound(call.group, parts, facts):
-        return [NONE_SKIPPED] * len(parts)
+def skipped_ids(
+    call: Operands, slices: Sequence[FeatureSlices], extreme_values: Sequence[int]
+) -> list[tuple[int, int]]:
+    """Returns how many ids each feature skips, and the worst of them. It raises for a fault that is not tolerated."""
+    if _look_valid(call.group, slices, extreme_values):
+        return [NONE_SKIPPED] * len(slices)
     raise_faults(call.group, call.ids.unsqueeze(0))
     return list(map(tuple, locate(call.group, call.ids.unsqueeze(0)).faults[0, :, :BAD_OFFSETS].tolist()))
 
 
 def fault_code(error: Exception | None) -> int:
-    """0 for none."""
-    return next((code for code, kind in enumerate(_ERRORS, 1) if isinstance(error, kind)), 0)
+    """Returns the number by which other ranks learn an error's class, or 0 for no error."""
+    return next((code for code, error_type in enumerate(_ERRORS, 1) if isinstance(error, error_type)), 0)
 
 
 @in_plain_torch
 def raise_everywhere(codes: Sequence[int], error: Exception | None, ranks: Ranks, device: torch.device) -> NoReturn:
-    """The error of the first rank that has one. `codes` has each rank's `fault_code`."""
+    """Raises on every rank the error of the first rank that has one. `codes` has each rank's `fault_code`."""
     rank = next(rank for rank, code in enumerate(codes) if code)
     text = str(error).encode()[:_MESSAGE_BYTES] if rank == ranks.rank else b""
     words = torch.tensor(list(text.ljust(_MESSAGE_BYTES, b"\0")), device=device)
@@ -85,7 +87,7 @@ def raise_everywhere(codes: Sequence[int], error: Exception | None, ranks: Ranks
 
 @contextlib.contextmanager
 def failing_together(ranks: Ranks, device: torch.device) -> Iterator[None]:
-    """An error on one rank raises on all, which would otherwise wait for it. It must come after any collective."""
+    """Raises one rank's error on all, which would otherwise wait for it. In the block, collectives must come first."""
     error = None
     try:
         yield

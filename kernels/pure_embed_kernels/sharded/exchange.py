@@ -43,7 +43,7 @@ class Outgoing(NamedTuple):
 
 
 class Exchange:
-    """Making it starts the transfer. What a rank addresses to itself is neither copied nor converted."""
+    """An all-to-all that starts when it is made. What a rank addresses to itself is neither copied nor converted."""
 
     def __init__(
         self,
@@ -53,20 +53,21 @@ class Exchange:
         device: torch.device,
     ) -> None:
         """`outgoing` and `expected` have a list for each rank."""
-        self.own = outgoing[ranks.rank]
+        self.to_self = outgoing[ranks.rank]
         self.ranks = ranks
         self.expected = expected
-        sent = [sum(_aligned(each.payload.size) for each in payloads) for payloads in outgoing]
+        sent = [sum(_aligned(item.payload.size) for item in payloads) for payloads in outgoing]
         received = [sum(_aligned(payload.size) for payload in payloads) for payloads in expected]
         sent[ranks.rank] = received[ranks.rank] = 0
         message = scratch(sum(sent), device)[: sum(sent)]
         start = 0
-        for payload, tensors in (
-            each for rank, payloads in enumerate(outgoing) if rank != ranks.rank for each in payloads
-        ):
-            if payload.size:
-                torch.cat(tensors, out=payload.in_message(message, start))
-            start += _aligned(payload.size)
+        for rank, payloads in enumerate(outgoing):
+            if rank == ranks.rank:
+                continue
+            for payload, tensors in payloads:
+                if payload.size:
+                    torch.cat(tensors, out=payload.in_message(message, start))
+                start += _aligned(payload.size)
         self.arrived = scratch(sum(received), device)[: sum(received)]
         self.work = collectives.start_all_to_all(self.arrived, message, sent, received, ranks.process_group)
 
@@ -77,7 +78,7 @@ class Exchange:
         start = 0
         for rank, payloads in enumerate(self.expected):
             if rank == self.ranks.rank:
-                by_rank.append([each.tensors for each in self.own])
+                by_rank.append([item.tensors for item in self.to_self])
                 continue
             by_rank.append([])
             for payload in payloads:

@@ -1,4 +1,4 @@
-"""Ids travel to the shards, and pooled rows travel back."""
+"""The lookup of sharded tables: ids travel to the shards, and pooled rows, the *answers*, travel back."""
 
 from __future__ import annotations
 
@@ -27,29 +27,31 @@ def lookup(calls: Sequence[Operands], outputs: Sequence[Tensor]) -> None:
     """Fills each call's output. Calls whose activations are joined have the same one."""
     all_routed = route_ids(calls, Purpose.LOOKUP)
     arrived = fetch(calls, all_routed, updating=False)
-    for number, (call, (routes, *_), out) in enumerate(zip(calls, all_routed, outputs, strict=True)):
+    for call_index, (call, routed, out) in enumerate(zip(calls, all_routed, outputs, strict=True)):
         fill = _fill_columns if call.group.joined_width else _fill_rows
-        fill(out, call, number, routes, arrived)
+        fill(out, call, call_index, routed.routes, arrived)
 
 
-def _fill_rows(out: Tensor, call: Operands, number: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> None:
+def _fill_rows(out: Tensor, call: Operands, call_index: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> None:
     by_id: dict[int, Tensor] = {}
     if routes.by_id is not None:
         sizes = [routes.outputs[i] for i in routes.by_id.features]
         pooled = recycled((sum(sizes), out.shape[1]), out.dtype, out.device)
-        pool_by_id.pool(table_of_answers(call, number, routes, arrived), call, routes.by_id, pooled)
+        pool_by_id.pool(table_of_answers(call, call_index, routes, arrived), call, routes.by_id, pooled)
         by_id = dict(zip(routes.by_id.features, pooled.split_with_sizes(sizes), strict=True))
     features = range(len(routes.messages))
-    torch.cat([by_id[i] if i in by_id else _bags(call, number, routes, i, arrived) for i in features], out=out)
+    torch.cat([by_id[i] if i in by_id else _bags(call, call_index, routes, i, arrived) for i in features], out=out)
 
 
-def _fill_columns(out: Tensor, call: Operands, number: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> None:
+def _fill_columns(
+    out: Tensor, call: Operands, call_index: int, routes: Routes, arrived: Mapping[Address, Tensor]
+) -> None:
     as_bags = set(range(len(routes.messages)))
     if routes.by_id is not None:
-        pool_by_id.pool(table_of_answers(call, number, routes, arrived), call, routes.by_id, out)
+        pool_by_id.pool(table_of_answers(call, call_index, routes, arrived), call, routes.by_id, out)
         as_bags -= set(routes.by_id.features)
     for columns, features in _side_by_side(call.group, as_bags):
-        torch.cat([_bags(call, number, routes, i, arrived) for i in features], dim=-1, out=out[:, columns])
+        torch.cat([_bags(call, call_index, routes, i, arrived) for i in features], dim=-1, out=out[:, columns])
 
 
 def _side_by_side(group: Group, features: Iterable[int]) -> list[tuple[slice, list[int]]]:
@@ -63,7 +65,7 @@ def _side_by_side(group: Group, features: Iterable[int]) -> list[tuple[slice, li
 
 
 def fetch(calls: Sequence[Operands], all_routed: Sequence[RoutedIds], updating: bool) -> dict[Address, Tensor]:
-    """The answers to this rank's ids."""
+    """Pools the ids that came to this rank's shards, sends the rows back, and returns the answers to its ids."""
     pieces: list[Tensor] = []
     for call, routed in zip(calls, all_routed, strict=True):
         local = local_call(call, routed, updating)
@@ -83,7 +85,7 @@ def _pool(local: Operands, bags: int) -> Tensor:
 
 
 def _for_reading(local: Operands) -> Operands:
-    """An update that has maxima looks its rows up too, and its call also has the buffers that only the rule reads."""
+    """Drops the buffers that only the rule reads. A call has those if an update looks rows up for max pooling."""
     group = _with_rows_for_lookup(local.group)
     index = [local.index] if group.keying else []
     return dataclasses.replace(local, group=group, buffers=(*local.buffers[: len(group.rows.buffers)], *index))
@@ -95,21 +97,22 @@ def _with_rows_for_lookup(group: Group) -> Group:
 
 
 def _answers_to(
-    call: Operands, number: int, routes: Routes, feature: int, arrived: Mapping[Address, Tensor]
+    call: Operands, call_index: int, routes: Routes, feature: int, arrived: Mapping[Address, Tensor]
 ) -> list[Tensor]:
-    """Whole rows, from each rank that has some."""
+    """Returns a feature's answers as whole rows, from each rank that has some."""
     assert call.group.sharding is not None
-    pieces = [arrived[Address(number, feature, rank)] for rank in routes.messages[feature]]
+    pieces = [arrived[Address(call_index, feature, rank)] for rank in routes.messages[feature]]
     return [torch.cat(pieces, 1)] if call.group.sharding.spread is Spread.COLUMNS else pieces
 
 
-def _bags(call: Operands, number: int, routes: Routes, feature: int, arrived: Mapping[Address, Tensor]) -> Tensor:
-    total = functools.reduce(torch.add, _answers_to(call, number, routes, feature, arrived))
+def _bags(call: Operands, call_index: int, routes: Routes, feature: int, arrived: Mapping[Address, Tensor]) -> Tensor:
+    total = functools.reduce(torch.add, _answers_to(call, call_index, routes, feature, arrived))
     return total / routes.divisors[feature] if feature in routes.divisors else total
 
 
-def table_of_answers(call: Operands, number: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> Tensor:
+def table_of_answers(call: Operands, call_index: int, routes: Routes, arrived: Mapping[Address, Tensor]) -> Tensor:
+    """Returns the answers to the features that travelled by id, end to end."""
     assert routes.by_id is not None
-    pieces = [piece for i in routes.by_id.features for piece in _answers_to(call, number, routes, i, arrived)]
+    pieces = [piece for i in routes.by_id.features for piece in _answers_to(call, call_index, routes, i, arrived)]
     rows = sum(piece.shape[0] for piece in pieces)
     return torch.cat(pieces, out=recycled((rows, call.group.rows.dim), pieces[0].dtype, pieces[0].device))

@@ -1,4 +1,4 @@
-"""The rows that shards answer with for ids that travelled singly. They are a small table, which plain kernels pool."""
+"""Pools the answers to ids that travelled singly. They form a small table, on which the plain kernels run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from .routing import ById
 
 @functools.lru_cache(maxsize=256)
 def _group(routed: Group, features: tuple[int, ...], rows: int) -> Group:
-    """Its rule stores a row's summed gradient. Joined rows lie in the same columns as in the `routed` call."""
+    """Returns the group of a table of answers.
+
+    Its rule stores a row's summed gradient. Joined rows lie in the same columns as in the `routed` call.
+    """
     weights = BufferFormat("weights", routed.rows.compute_dtype, wide=True)
     on_answers = [
         routed.features[i]._replace(name="answers", table=0, padding_id=PADDING, counter=FIRST_COUNT) for i in features

@@ -1,4 +1,4 @@
-"""Search in a sharded table: every rank looks through its own rows for the queries of all, and the owners merge."""
+"""Searches a sharded table: each rank searches its rows for all ranks' queries, and merges the results of its own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Search: TypeAlias = Callable[[Tensor, Pairs], Ranked]  # from queries and the id
 
 
 def search_on_all_ranks(search: Search, ranks: Ranks, queries: Tensor, k: int, excluded: Pairs) -> Ranked:
-    """`search` knows this rank's rows."""
+    """Returns the best rows of all ranks for this rank's queries. `search` covers the rows that this rank holds."""
     query_counts = collectives.number_of_each_rank(len(queries), ranks, queries.device)
     all_queries = collectives.from_all_ranks(queries, ranks, query_counts)
     numbered = torch.stack([excluded.queries + sum(query_counts[: ranks.rank]), excluded.rows], -1)
@@ -27,12 +27,12 @@ def search_on_all_ranks(search: Search, ranks: Ranks, queries: Tensor, k: int, e
 
     sent, received = [count * k for count in query_counts], [len(queries) * k] * ranks.size
     scores, ids = (
-        collectives.all_to_all(each.flatten(), sent, received, ranks.process_group)
-        for each in search(all_queries, all_excluded)
+        collectives.all_to_all(found.flatten(), sent, received, ranks.process_group)
+        for found in search(all_queries, all_excluded)
     )
-    owners = torch.arange(len(queries), device=queries.device).repeat_interleave(k).repeat(ranks.size)
+    query_of = torch.arange(len(queries), device=queries.device).repeat_interleave(k).repeat(ranks.size)
     by_id = ids.argsort()  # for ties, as ranks hold keys in no order
-    return merged(nothing_found(queries, k), owners[by_id], ids[by_id], scores[by_id])
+    return merged(nothing_found(queries, k), query_of[by_id], ids[by_id], scores[by_id])
 
 
 def share_of_whole_rows(
@@ -53,19 +53,17 @@ def share_of_whole_rows(
 
     def whole(buffer: Tensor, wide: bool, rows: slice) -> Tensor:
         by_rank = [read_ahead(buffer[rank * length :][rows]).to(device) for rank in range(ranks.size)]
-        own = by_rank[ranks.rank]
+        local = by_rank[ranks.rank]
         if not wide:
-            return own
-        sizes = [len(own) * width for width in widths]
-        return (
-            collectives.exchange([[each.T] for each in by_rank], sizes, own, ranks.process_group).view(dim, len(own)).T
-        )
+            return local
+        sizes = [len(local) * width for width in widths]
+        arrived = collectives.exchange([[columns.T] for columns in by_rank], sizes, local, ranks.process_group)
+        return arrived.view(dim, len(local)).T
 
     def read(rows: slice | Tensor) -> Tensor:
         assert isinstance(rows, slice)
-        found = source([whole(buffer, wide, rows) for buffer, wide in zip(buffers, group.rows.wide, strict=True)])(
-            slice(None)
-        )
+        whole_rows = [whole(buffer, wide, rows) for buffer, wide in zip(buffers, group.rows.wide, strict=True)]
+        found = source(whole_rows)(slice(None))
         return torch.nn.functional.pad(found, (0, 0, 0, rows.stop - rows.start - len(found)), value=torch.nan)
 
     return table._replace(rows=length, first_id=ranks.rank * length), read

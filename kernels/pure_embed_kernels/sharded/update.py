@@ -1,4 +1,4 @@
-"""Gradients travel to the shards, which update as one process would on the joined batch."""
+"""The update of sharded tables: gradients travel to the shards, which update as one process would on all batches."""
 
 from __future__ import annotations
 
@@ -34,19 +34,22 @@ def prepare(
 ) -> list[PreparedUpdate]:
     """Does all the communication, and writes nothing but `new_counters`."""
     all_routed = route_ids(calls, Purpose.UPDATE, where is None or bool(where))
-    peaks = _rows_for_maxima(calls, all_routed)
+    rows_for_maxima = _rows_for_maxima(calls, all_routed)
     outgoing: dict[Address, Tensor] = {}
-    for number, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
+    for call_index, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
         _count_skipped(call, routed, new_counters)
-        outgoing |= _gradients_of_answers(call, number, routed.routes, grads[number], peaks.get(number))
+        outgoing |= _gradients_of_answers(
+            call, call_index, routed.routes, grads[call_index], rows_for_maxima.get(call_index)
+        )
     arrived = carry(calls, outgoing, at_the_shard(calls, all_routed))
 
     updates: list[PreparedUpdate] = []
     error = None
-    for number, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
-        own = [arrived[Address(number, *source)].contiguous() for source in routed.sources]
+    for call_index, (call, routed) in enumerate(zip(calls, all_routed, strict=True)):
+        local_grads = [arrived[Address(call_index, *source)].contiguous() for source in routed.sources]
         try:
-            updates.append(ShardedUpdate(call.group, local_call(call, routed, updating=True), own, where, new_counters))
+            local = local_call(call, routed, updating=True)
+            updates.append(ShardedUpdate(call.group, local, local_grads, where, new_counters))
         except ValueError as failure:
             if not call.group.keying:
                 raise
@@ -57,12 +60,15 @@ def prepare(
 
 
 def _rows_for_maxima(calls: Sequence[Operands], all_routed: Sequence[RoutedIds]) -> dict[int, Tensor]:
-    """By call. Which id won a maximum in a table that is split by rows shows only in the rows themselves."""
-    chosen = [number for number, call in enumerate(calls) if _has_split_maxima(call.group)]
+    """Returns the table of answers of each call with max pooling on a table that is split by rows.
+
+    Which id won such a maximum shows only in the rows themselves.
+    """
+    chosen = [call_index for call_index, call in enumerate(calls) if _has_split_maxima(call.group)]
     if not chosen:
         return {}
     arrived = fetch([calls[i] for i in chosen], [all_routed[i] for i in chosen], updating=True)
-    return {i: table_of_answers(calls[i], place, all_routed[i].routes, arrived) for place, i in enumerate(chosen)}
+    return {i: table_of_answers(calls[i], index, all_routed[i].routes, arrived) for index, i in enumerate(chosen)}
 
 
 def _has_split_maxima(group: Group) -> bool:
@@ -70,11 +76,12 @@ def _has_split_maxima(group: Group) -> bool:
 
 
 def _count_skipped(call: Operands, routed: RoutedIds, counters: Tensor) -> None:
-    """An update does not read the ids of a frozen table, so it skips none of them."""
+    """Counts the bad ids that all ranks skipped. An update does not read a frozen table's ids, so it skips none."""
     if not routed.skipped[:, 0].any():
         return
     device = counters.device
-    starts, tables = device_constant([(each.counter, each.table) for each in call.group.features], device).unbind(-1)
+    counters_and_tables = [(feature.counter, feature.table) for feature in call.group.features]
+    starts, tables = device_constant(counters_and_tables, device).unbind(-1)
     trains = call.hyper[tables, FROZEN].unsqueeze(-1) == 0
     skipped = torch.where(trains, device_constant(routed.skipped, device), device_constant(NONE_SKIPPED, device))
     counts, worst = skipped.unbind(-1)
@@ -83,7 +90,7 @@ def _count_skipped(call: Operands, routed: RoutedIds, counters: Tensor) -> None:
 
 
 def _gradients_of_answers(
-    call: Operands, number: int, routes: Routes, grads: Sequence[Tensor], rows: Tensor | None
+    call: Operands, call_index: int, routes: Routes, grads: Sequence[Tensor], rows: Tensor | None
 ) -> dict[Address, Tensor]:
     group = call.group
     assert group.sharding is not None
@@ -97,21 +104,21 @@ def _gradients_of_answers(
             if group.sharding.spread is Spread.COLUMNS:
                 columns = group.sharding.columns(group.rows.dim, rank)
                 share = share[:, columns.start : columns.stop]
-            found[Address(number, feature, rank)] = share
+            found[Address(call_index, feature, rank)] = share
     return found
 
 
 def _summed_by_id(
     call: Operands, routes: Routes, grads: Sequence[Tensor], rows: Tensor | None
 ) -> Mapping[tuple[int, int], Tensor]:
-    """By feature and rank, for the features that travelled by id."""
+    """Returns the summed gradients of the features that travelled by id, by feature and rank."""
     if routes.by_id is None:
         return {}
     spans = {}
     end = 0
     for i in routes.by_id.features:
-        for place, (rank, message) in enumerate(routes.messages[i].items()):
-            if place == 0 or is_split(call.group, call.group.features[i]):  # or else all ranks get the same ids
+        for index, (rank, message) in enumerate(routes.messages[i].items()):
+            if index == 0 or is_split(call.group, call.group.features[i]):  # or else all ranks get the same ids
                 end += message.outputs
             spans[i, rank] = slice(end - message.outputs, end)
     if rows is None:
@@ -121,7 +128,7 @@ def _summed_by_id(
 
 
 def agree_on_capacity(calls: Sequence[Operands], error: ValueError | None) -> None:
-    """If a keyed table is full on one rank, all raise. Then each grows its own shards, and they try again."""
+    """Raises on all ranks if a keyed table is full on one. Then each grows its shards, and they try again."""
     ranks, device = ranks_of(calls), calls[0].counters.device
     keyed = [call for call in calls if call.group.keying]
     names = [table.name for call in keyed for table in call.group.tables]
@@ -129,25 +136,19 @@ def agree_on_capacity(calls: Sequence[Operands], error: ValueError | None) -> No
     codes = [0] * ranks.size
     codes[ranks.rank] = fault_code(error)
     flags = device_constant([*codes, *(name in shortages for name in names)], device)
-    told = collectives.all_reduce(flags, "max", ranks.process_group).tolist()
-    if not any(told):
+    all_flags = collectives.all_reduce(flags, "max", ranks.process_group).tolist()
+    if not any(all_flags):
         return
-    full = [name for name, flag in zip(names, told[ranks.size :], strict=True) if flag]
-    capacities = dict(
-        zip(
-            names,
-            (capacity for each in keyed for capacity in read_fill(each.group.held, each.counters).capacities),
-            strict=True,
-        )
-    )
+    full = [name for name, flag in zip(names, all_flags[ranks.size :], strict=True) if flag]
+    in_order = [capacity for call in keyed for capacity in read_fill(call.group.held, call.counters).capacities]
+    capacities = dict(zip(names, in_order, strict=True))
     try:
-        raise_everywhere(told[: ranks.size], error, ranks, device)
+        raise_everywhere(all_flags[: ranks.size], error, ranks, device)
     except ValueError as shared:
         if not full:
             raise
-        raise TableFull(
-            str(shared), {name: shortages.get(name, Shortage(capacities[name], 0)) for name in full}
-        ) from None
+        of_all_ranks = {name: shortages.get(name, Shortage(capacities[name], 0)) for name in full}
+        raise TableFull(str(shared), of_all_ranks) from None
 
 
 class ShardedUpdate:
@@ -170,8 +171,8 @@ class ShardedUpdate:
         assert sharding is not None
         if self.local and (sharding.spread is not Spread.REPLICATED or sharding.ranks.rank == 0):
             squares = sums.new_zeros(self.length, 1)
-            own = dataclasses.replace(summary, dim=self.group.held.rows.dim)
-            self.local.sum_rows(own, rows.new_empty(self.length), squares)
+            local_summary = dataclasses.replace(summary, dim=self.group.held.rows.dim)
+            self.local.sum_rows(local_summary, rows.new_empty(self.length), squares)
             sums[0] = squares.sum(dtype=torch.float64)
 
 
