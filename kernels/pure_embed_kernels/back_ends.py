@@ -1,4 +1,4 @@
-"""Finds the kernels of a device."""
+"""Finds the kernels of a device: Numba's on the CPU, and Triton's on a GPU."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def cuda_kernels(group: Group, device: torch.device) -> Backend:
 
 BACK_ENDS: dict[str, Callable[[Group, torch.device], Backend]] = {"cpu": cpu_kernels, "cuda": cuda_kernels}
 
-_type_of = functools.cache(operator.attrgetter("type"))  # torch takes a microsecond to work it out
+_type_of = functools.cache(operator.attrgetter("type"))  # cached, as `device.type` takes a microsecond
 
 
 def has_kernels(device: torch.device) -> bool:

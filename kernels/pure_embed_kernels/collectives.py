@@ -1,4 +1,4 @@
-"""All the communication between ranks. A group is the name of a process group."""
+"""The collectives that carry all communication between ranks. Here `group` is the name of a process group."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ ALONE = Ranks(process_group="", rank=0, size=1)
 
 
 def all_to_all(outgoing: Tensor, sent: Counts, received: Counts, group: str) -> Tensor:
-    """`sent[r]` elements of a flat tensor go to rank r, and `received[r]` come from it."""
+    """Sends `sent[r]` elements of a flat tensor to rank r, and returns the `received[r]` from each, end to end."""
     arrived = outgoing.new_empty(sum(received))
     torch.distributed.all_to_all_single(arrived, outgoing, list(received), list(sent), process_group_named(group))
     return arrived
 
 
 def start_all_to_all(arrived: Tensor, outgoing: Tensor, sent: list[int], received: list[int], group: str) -> Work:
-    """Like `all_to_all`, into `arrived` once `wait` has been called on the result."""
+    """Starts an `all_to_all`, whose result is in `arrived` once `wait` has been called on what this returns."""
     return torch.distributed.all_to_all_single(
         arrived, outgoing, received, sent, process_group_named(group), async_op=True
     )
@@ -63,7 +63,7 @@ def all_reduce(tensor: Tensor, operation: str, group: str) -> Tensor:
 
 
 def sum_over_ranks(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
-    """With one message for each dtype."""
+    """Returns the sum of each tensor over all ranks, with one collective for each dtype."""
     sums: dict[int, Tensor] = {}
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         chosen = {i: tensor for i, tensor in enumerate(tensors) if tensor.dtype == dtype}
@@ -75,7 +75,7 @@ def sum_over_ranks(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
 
 
 class _RowExchange(torch.autograd.Function):
-    """It is linear, and its transpose is the exchange in the other direction."""
+    """An exchange of rows is linear, and its transpose is the exchange in the other direction."""
 
     @staticmethod
     def forward(rows: Tensor, sent: Counts, received: Counts, group: str) -> Tensor:
@@ -96,13 +96,14 @@ class _RowExchange(torch.autograd.Function):
         return exchange_rows(tangents[0], context.sent, context.received, context.group)
 
     @staticmethod
-    def vmap(_info: object, axes: Sequence[int], *inputs: Any) -> tuple[Tensor, int]:
-        rows, *others = inputs
-        return exchange_rows(rows.movedim(axes[0], 1), *others), 1
+    def vmap(
+        _info: object, axes: Sequence[int], rows: Tensor, sent: Counts, received: Counts, group: str
+    ) -> tuple[Tensor, int]:
+        return exchange_rows(rows.movedim(axes[0], 1), sent, received, group), 1
 
 
 def exchange_rows(rows: Tensor, sent: Counts, received: Counts, group: str) -> Tensor:
-    """`all_to_all` along the first axis. Derivatives and vmap pass through it."""
+    """Runs `all_to_all` along the first axis. Derivatives and vmap pass through it."""
     return _RowExchange.apply(rows, sent, received, group)
 
 
@@ -127,16 +128,14 @@ def from_all_ranks(rows: Tensor, ranks: Ranks, counts: Counts | None = None) -> 
     return exchange_rows(torch.cat([rows] * ranks.size), [len(rows)] * ranks.size, counts, ranks.process_group)
 
 
-def checksum(facts: object) -> int:
-    """Returns 32 bits by which ranks can compare a pytree of tensors, and of values that have one text everywhere."""
+def checksum(tree: object) -> int:
+    """Returns 32 bits by which ranks can compare a pytree. Leaves that are not tensors count by their `repr`."""
     result = 0
-    for leaf in pytree.tree_leaves(facts):
+    for leaf in pytree.tree_leaves(tree):
         if not isinstance(leaf, Tensor):
             result = zlib.crc32(ascii(leaf).encode(), result)
             continue
-        for part in leaf.detach().reshape(-1).split(_CHECKED_AT_ONCE):
-            result = zlib.crc32(
-                torch.empty(len(part), dtype=part.dtype, device="cpu").copy_(part).view(torch.uint8).numpy().data,
-                result,
-            )
+        for piece in leaf.detach().reshape(-1).split(_CHECKED_AT_ONCE):
+            on_host = torch.empty(len(piece), dtype=piece.dtype, device="cpu").copy_(piece)
+            result = zlib.crc32(on_host.view(torch.uint8).numpy().data, result)
     return result

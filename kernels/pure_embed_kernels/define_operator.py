@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +13,10 @@ _library = torch.library.Library("pure_embed", "DEF")
 
 
 def define(name: str, parameters: str, real: Operator, fake: Operator) -> Operator:
-    """Under vmap, every tensor that `real` gets has one more leading axis, and so must every result."""
+    """Registers an operator that returns a list of tensors, and returns it.
+
+    Under vmap, every tensor that `real` gets has one more leading axis, and so must every result.
+    """
     _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     _library.impl(name, real, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.pure_embed, name).default
@@ -27,10 +30,10 @@ def define(name: str, parameters: str, real: Operator, fake: Operator) -> Operat
     return operator
 
 
-def _with_member_axis(argument: object, axis: Any) -> object:
+def _with_member_axis(argument: object, axis: object) -> object:
     if isinstance(argument, list):
         axes = axis if isinstance(axis, list) else [None] * len(argument)
         return list(map(_with_member_axis, argument, axes))
     if not isinstance(argument, Tensor) or axis == 0:
         return argument
-    return argument.unsqueeze(0) if axis is None else argument.movedim(axis, 0)
+    return argument.movedim(axis, 0) if isinstance(axis, int) else argument.unsqueeze(0)

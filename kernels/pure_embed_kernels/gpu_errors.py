@@ -37,11 +37,11 @@ class Codes(NamedTuple):
 
 
 class Reports:
-    """Those of one device. It is never freed, as a kernel may write to it long after its call has returned."""
+    """The fault reports of one device. It is never freed, as a kernel may write to it after its call has returned."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.is_gpu = device.type == "cuda"  # and not Triton's interpreter
+        self.is_gpu = device.type == "cuda"  # false under Triton's interpreter
         self.memory = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=self.is_gpu)
         self.address = self.memory.data_ptr()
         self.word = ctypes.c_int64.from_address(self.address)
@@ -71,13 +71,13 @@ class Reports:
             return
         self.word.value = 0
         for reporters, (first, bad_ids) in list(self.codes.items()):
-            number, is_of_offsets = divmod(code - first, 2)
-            if not 0 <= number < len(reporters):
+            index, is_of_offsets = divmod(code - first, 2)
+            if not 0 <= index < len(reporters):
                 continue
-            error: Exception = bad_id_error(*reporters[number], int(bad_ids[number]), count=1)
+            error: Exception = bad_id_error(*reporters[index], int(bad_ids[index]), count=1)
             if is_of_offsets:
                 error = ValueError(
-                    f"Feature {reporters[number].feature!r} had bad offsets: they must start at 0, never decrease, and "
+                    f"Feature {reporters[index].feature!r} had bad offsets: they must start at 0, never decrease, and "
                     "not pass the end of its ids."
                 )
             raise type(error)(f"{error} {_SKIPPED.format(self.device)}")

@@ -10,7 +10,10 @@ R = TypeVar("R")
 
 
 def with_headroom(compiler: Callable[[], R]) -> R:
-    """A compiler makes millions of objects that it keeps, and each collection would visit all of torch's as well."""
+    """Runs `compiler` with garbage collection off, and with space for its frames.
+
+    A compiler makes millions of objects that it keeps, and each collection would visit all of torch's as well.
+    """
     was_enabled = gc.isenabled()
     try:
         gc.disable()
@@ -25,5 +28,5 @@ def _in_a_large_frame(function: Callable[[], R]) -> R:
 
 
 # CPython keeps frames in blocks of 16 KiB, and maps and unmaps one each time that a recursion crosses its edge. A frame
-# of over 1 MiB gets a block of 2, in whose rest all deeper frames fit.
+# of over 1 MiB gets a block of 2 MiB, and all deeper frames fit in the rest of that.
 _in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=1 << 17)

@@ -10,7 +10,7 @@ KERNELS = Path(__file__).parent
 
 
 @functools.cache
-def source_digest(*places: Path) -> str:
-    """Of the Python files among `places`, and of those under the folders among them."""
-    files = [file for place in places for file in (sorted(place.rglob("*.py")) if place.is_dir() else [place])]
+def source_digest(*paths: Path) -> str:
+    """Returns a hash of the Python files in `paths`, and of those under the folders in `paths`."""
+    files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:20]

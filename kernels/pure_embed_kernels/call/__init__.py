@@ -1,1 +1,1 @@
-"""What an operator is told, and what a back end must do with it."""
+"""The description of a call, which operators take, and the protocols that a back end implements to run it."""

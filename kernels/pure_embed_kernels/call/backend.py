@@ -1,7 +1,7 @@
-"""What a back end provides. It binds its kernels to a kind of call once, and then runs them many times.
+"""The protocols of a back end. It binds its kernels to one call, and then runs them for all calls that are alike.
 
-Calls are of one kind if their tensors have the same sizes, strides, dtypes and devices. Only the lengths of packed
-ids and their weights may differ. Every call has been checked, and `laid_out`.
+Calls are alike if their tensors have the same sizes, strides, dtypes and devices. Only the lengths of packed ids and
+their weights may differ. Every call has been checked, and has passed through `laid_out`.
 """
 
 from __future__ import annotations
@@ -45,12 +45,14 @@ class UpdateOfMembers:
     def write(self, buffers: Sequence[Tensor], history: History | None) -> None:
         stacked = [buffer.flatten(0, -3) for buffer in buffers]
         for member, update in enumerate(self.updates):
-            its_history = history and MemberHistory(history, first_row=member * buffers[0].shape[-2])
-            update.write([buffer[member] for buffer in stacked], its_history)
+            member_history = history and MemberHistory(history, first_row=member * buffers[0].shape[-2])
+            update.write([buffer[member] for buffer in stacked], member_history)
 
     def sum_rows(self, summary: RowFormat, rows: Tensor, sums: Tensor) -> None:
-        for update, its_rows, its_sums in zip(self.updates, rows.flatten(0, -2), sums.flatten(0, -3), strict=True):
-            update.sum_rows(summary, its_rows, its_sums)
+        for update, member_rows, member_sums in zip(
+            self.updates, rows.flatten(0, -2), sums.flatten(0, -3), strict=True
+        ):
+            update.sum_rows(summary, member_rows, member_sums)
 
 
 class BoundLookup(Protocol):
@@ -59,7 +61,7 @@ class BoundLookup(Protocol):
     ) -> None:
         """Fills `out`: the rows of one feature after another, or this group's columns of joined activations.
 
-        The others are `Operands.tensors`.
+        The other arguments are `Operands.tensors`.
         """
 
 
@@ -76,7 +78,7 @@ class BoundUpdate(Protocol):
         /,
         *buffers: Tensor,
     ) -> PreparedUpdate:
-        """Checks and sorts the ids. It writes to nothing but `new_counters`. The last ones are `Operands.tensors`."""
+        """Checks and sorts the ids, and writes only `new_counters`. The arguments after that are `Operands.tensors`."""
 
 
 class PlainUpdate(Protocol):
@@ -93,7 +95,10 @@ class PlainUpdate(Protocol):
         *buffers: Tensor,
         reading: Operands | None = None,
     ) -> PreparedUpdate:
-        """A device's `BoundUpdate`. `reading` is the lookup whose maxima get the gradient, if not one of these ids."""
+        """Prepares as a `BoundUpdate` does, in a device's kernels.
+
+        Max pooling gives the gradient to the maxima of a lookup of these ids, or of `reading` if that is given.
+        """
 
 
 class Backend(Protocol):
@@ -102,7 +107,7 @@ class Backend(Protocol):
     def __init__(self, group: Group, device: torch.device) -> None: ...
 
     def bind_lookup(self, like: Operands, bags: int) -> BoundLookup:
-        """`bags` counts the output rows over all features."""
+        """Binds the lookup for calls like this one. `bags` counts the output rows over all features."""
 
     def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> PlainUpdate:
-        """`grads` are contiguous: one for each feature, or the joined one."""
+        """Binds the update for calls like this one. `grads` are contiguous: one for each feature, or the joined one."""

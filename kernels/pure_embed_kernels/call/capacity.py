@@ -1,7 +1,7 @@
-"""What the host knows of how full keyed tables are.
+"""Tracks on the host how full keyed tables are.
 
-A description has only the capacities that its tables started with, so growing them keeps it, and the compiled code.
-The present ones are among the counters, which on a GPU cannot be read without waiting.
+A spec has only the capacities that its tables started with, so a table that grows keeps its spec and its compiled code.
+The present capacities are among the counters, which on a GPU cannot be read without waiting.
 """
 
 from __future__ import annotations
@@ -13,27 +13,27 @@ from torch import Tensor
 from .key_index import CAPACITY, MAX_CAPACITY, STORED
 from .layout import Group, kept_with_group, with_sizes
 
-_NOTES = "pure_embed_fill"
+_FILLS_ATTRIBUTE = "pure_embed_fill"
 
 
 class Fill(NamedTuple):
-    """Has a number for each table of a group."""
+    """The capacity and the number of keys of each table of a group."""
 
     capacities: tuple[int, ...]
     most_stored: tuple[int, ...]  # no member has more keys
 
 
 def read_fill(group: Group, counters: Tensor) -> Fill:
-    """It waits for the device."""
+    """Reads the fill from the counters, which waits for the device."""
     assert group.keying is not None
     members = counters.reshape(-1, counters.shape[-1]).tolist()
-    capacities = {tuple(numbers[at + CAPACITY] for at in group.keying.counts_at) for numbers in members}
+    capacities = {tuple(member[start + CAPACITY] for start in group.keying.counts_at) for member in members}
     if len(capacities) > 1:
         raise ValueError(
             f"In this stack, table {group.tables[0].name!r} or one like it has grown to unlike sizes. "
             "Give the members the same capacity with pe.resize, and then stack them."
         )
-    stored = [[numbers[at + STORED] for numbers in members] for at in group.keying.counts_at]
+    stored = [[member[start + STORED] for member in members] for start in group.keying.counts_at]
     fill = Fill(capacities.pop(), tuple(map(max, stored)))
     for counts, capacity in zip(stored, fill.capacities, strict=True):
         if not 0 <= min(counts) <= max(counts) <= capacity <= MAX_CAPACITY:
@@ -48,9 +48,12 @@ def damaged(group: Group) -> ValueError:
     )
 
 
-def _notes(counters: Tensor) -> dict[int, Fill]:
-    """They lie on the storage, as that passes through graphs and transforms, and its attributes are never pickled."""
-    by_member = counters.untyped_storage().__dict__.setdefault(_NOTES, {})
+def _recorded_fills(counters: Tensor) -> dict[int, Fill]:
+    """Returns the fills recorded for these counters, by where each group's key counts start.
+
+    They are kept on the storage, as that passes through graphs and transforms, and its attributes are never pickled.
+    """
+    by_member = counters.untyped_storage().__dict__.setdefault(_FILLS_ATTRIBUTE, {})
     return by_member.setdefault(counters.storage_offset(), {})
 
 
@@ -59,20 +62,20 @@ def known_fill(group: Group, counters: Tensor) -> Fill:
     assert group.keying is not None
     if counters.is_cpu:
         return read_fill(group, counters)
-    notes = _notes(counters)
-    name = group.keying.counts_at[0]
-    if name not in notes:
-        notes[name] = read_fill(group, counters)
-    return notes[name]
+    fills = _recorded_fills(counters)
+    group_key = group.keying.counts_at[0]
+    if group_key not in fills:
+        fills[group_key] = read_fill(group, counters)
+    return fills[group_key]
 
 
 def note_fill(group: Group, counters: Tensor, new_counters: Tensor, fill: Fill) -> None:
-    """Notes this group's fill after an update. That of the other groups is as it was, unless they note their own."""
+    """Records this group's fill after an update. Other groups keep their old fill until they record a new one."""
     assert group.keying is not None
-    notes = _notes(new_counters)
-    if not notes:
-        notes.update(_notes(counters))
-    notes[group.keying.counts_at[0]] = fill
+    fills = _recorded_fills(new_counters)
+    if not fills:
+        fills.update(_recorded_fills(counters))
+    fills[group.keying.counts_at[0]] = fill
 
 
 def as_grown(group: Group, buffer: Tensor, counters: Tensor) -> Group:

@@ -21,17 +21,17 @@ def check_operands(call: Operands) -> None:
     group, device = call.group, call.counters.device
     rows = group.held.total_rows
     if group.keying and call.buffers[0].dim() > 1:
-        rows = call.buffers[0].shape[-2]  # they may have grown, and are compared with the key counts when they are used
-    names = [*(form.name for form in group.rows.buffers), "keys"]
-    for buffer, name, line in zip(call.buffers, names, group.held.row_layouts, strict=False):
-        # A GPU reaches the host's memory, if that is pinned. Its kernels see to that.
-        may_be_placed = device.type == "cuda" and buffer.is_cpu and line.dtype != torch.int64
+        rows = call.buffers[0].shape[-2]  # keyed tables may have grown, so `as_grown` checks this later
+    names = [*(buffer_format.name for buffer_format in group.rows.buffers), "keys"]
+    for buffer, name, row_layout in zip(call.buffers, names, group.held.row_layouts, strict=False):
+        # A GPU reaches the host's memory, if that is pinned, which `check_reachable` checks.
+        may_be_placed = device.type == "cuda" and buffer.is_cpu and row_layout.dtype != torch.int64
         _expect(
             call,
             f"a buffer of {name}",
             buffer,
-            (rows, line.width),
-            line.dtype,
+            (rows, row_layout.width),
+            row_layout.dtype,
             buffer.device if may_be_placed else device,
         )
     _expect(call, "hyperparameters", call.hyper, (len(group.tables), group.hyper_count), torch.float64, device)
@@ -63,7 +63,7 @@ def _check_matrix(call: Operands) -> None:
 
 
 def position_count(group: Group, ids_shape: Sequence[int]) -> int:
-    """The length of a group's packed ids, or the one that they would have."""
+    """Returns the length of a group's packed ids. For a matrix of ids, it is the length that packing would give."""
     if not group.matrix_features:
         return ids_shape[-1]
     bags, _, length = ids_shape[-3:]
@@ -71,7 +71,7 @@ def position_count(group: Group, ids_shape: Sequence[int]) -> int:
 
 
 def check_size(call: Operands) -> None:
-    """Apart from the other checks, because a graph's guards and a binding leave the length open."""
+    """Checks the length of the ids. It runs apart from the other checks, as graphs and sites take any length."""
     group = call.group
     if not header_length(len(group.features)) <= position_count(group, call.ids.shape) <= MAX_IDS:
         raise _mismatch(group, "packed ids", call.ids, f"what `pack` made, of at most {MAX_IDS} ids and offsets")
@@ -81,21 +81,21 @@ def check_memory(call: Operands) -> None:
     tensors = (*call.buffers, call.counters, call.hyper, call.ids, call.weights)
     if not lack_memory(tensors):
         return
-    hollow = next(tensor for tensor in tensors if lack_memory([tensor]))
+    without_memory = next(tensor for tensor in tensors if lack_memory([tensor]))
     raise TypeError(
-        f"Table {call.group.tables[0].name!r} got a {type(hollow).__name__} among its leaves, ids or weights. "
+        f"Table {call.group.tables[0].name!r} got a {type(without_memory).__name__} among its leaves, ids or weights. "
         "Kernels need tensors with memory of their own, so pass plain ones."
     )
 
 
 def is_plain_and_contiguous(buffer: Tensor) -> bool:
-    """Whether kernels may write to a tensor of this class and layout, provided that nothing else sees it."""
+    """Returns whether kernels may write to a tensor of this class and layout, provided that nothing else sees it."""
     is_ordinary = type(buffer) is Tensor and not buffer.requires_grad and not buffer.is_inference()
     return is_ordinary and buffer.is_contiguous() and not buffer.is_neg()
 
 
 def check_reachable(call: Operands) -> None:
-    """For a call on a GPU, some of whose buffers are on the host."""
+    """Raises if a call on a GPU has a buffer in the host's memory that is not pinned."""
     for buffer in call.buffers:
         if buffer.is_cpu and buffer.numel() and not buffer.is_pinned():
             raise _mismatch(call.group, "a buffer", buffer, f"one on {call.counters.device}, or one that `init` placed")
@@ -118,15 +118,15 @@ def check_condition(where: Tensor, members: Members, device: torch.device) -> No
 
 
 def readable_gradients(group: Group, grads: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Contiguous plain tensors: `grads` itself, if they are that."""
+    """Returns the gradients as contiguous plain tensors. If they already are, it returns `grads` itself."""
     if lack_memory(grads):
-        owners = [f"The gradient of feature {feature.name!r}" for feature in group.features]
-        grads = list(map(in_memory, grads, ["The joined gradient"] if group.joined_width else owners))
+        descriptions = [f"The gradient of feature {feature.name!r}" for feature in group.features]
+        grads = list(map(in_memory, grads, ["The joined gradient"] if group.joined_width else descriptions))
     return grads if all(map(Tensor.is_contiguous, grads)) else list(map(Tensor.contiguous, grads))
 
 
 def in_memory(tensor: Tensor, what: str) -> Tensor:
-    """A plain copy of a tensor that kernels could not read."""
+    """Returns `tensor` if kernels can read it, and else a plain copy. `what` names it in an error."""
     if not lack_memory([tensor]):
         return tensor
     try:

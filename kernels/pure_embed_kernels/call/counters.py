@@ -1,6 +1,6 @@
-"""A state's counters, in order.
+"""The order of a state's counters, and the function that counts a step in them.
 
-They are the step, the seed, the key counts of each keyed table, the faults of each feature, and three last ones.
+They are the step, the seed, the key counts of each keyed table, the faults of each feature, and three more at the end.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A group's description as tensors, which is how kernels read it."""
+"""Describes a group's features and tables as rows of integers, called *descriptors*, which kernels read."""
 
 from __future__ import annotations
 
@@ -39,19 +39,19 @@ def describe(group: Group, feature: FeatureLayout) -> tuple[int, ...]:
 
 @kept_with_group
 def feature_descriptors(group: Group) -> SharedConstant:
-    """`[features, DESCRIPTOR_WIDTH]`."""
+    """Returns the descriptors of the features, `[features, DESCRIPTOR_WIDTH]`."""
     return SharedConstant([describe(group, feature) for feature in group.features])
 
 
 @kept_with_group
 def table_descriptors(group: Group) -> SharedConstant:
-    """`[tables, TABLE_WIDTH]`."""
+    """Returns the descriptors of the tables, `[tables, TABLE_WIDTH]`."""
     return SharedConstant([(table.salt, table.first_id, table.first_row) for table in group.tables])
 
 
 @kept_with_group
 def keyed_descriptors(group: Group) -> SharedConstant:
-    """`[tables + 1, KEYED_WIDTH]`. The last stands for no table."""
+    """Returns the descriptors of keyed tables, `[tables + 1, KEYED_WIDTH]`. The last stands for no table."""
     assert group.keying is not None
     rows = []
     for table, counts_at, chance in zip(group.tables, group.keying.counts_at, group.keying.admit, strict=True):
@@ -61,7 +61,7 @@ def keyed_descriptors(group: Group) -> SharedConstant:
 
 
 def matrix_header(group: Group, bags: int, length: int) -> list[int]:
-    """The header of ids that come as a matrix, `[bags, features, length]`."""
+    """Returns the header of ids that come as a matrix, `[bags, features, length]`."""
     pooled = FeatureSizes(values=bags * length, offsets=0, weights=0, outputs=bags)
     unpooled = pooled._replace(outputs=bags * length)
     return write_header([unpooled if feature.pooling is Pooling.NONE else pooled for feature in group.features])

@@ -2,7 +2,7 @@
 
 The packed ids of a group are one int64 tensor: the header, every feature's values, then every jagged feature's
 offsets. A *position* is an index into that tensor. The header has a row for each feature and a closing row, so row
-f + 1 says where the parts of row f end.
+f + 1 says where feature f's values, offsets, weights and outputs end.
 
 Ids that come as one matrix stay where they are. They get the header that they would have if they were packed.
 """
@@ -30,7 +30,7 @@ class FeatureSizes(NamedTuple):
 
 
 class FeatureSlices(NamedTuple):
-    """One feature's part of packed ids. `offsets` and `weights` are empty where it has none."""
+    """One feature's slices of packed ids. `offsets` and `weights` are empty where it has none."""
 
     values: Tensor
     offsets: Tensor
@@ -47,7 +47,7 @@ def header_length(features: int) -> int:
 
 
 def write_header(sizes: Sequence[FeatureSizes]) -> list[int]:
-    """The numbers of a header, row after row."""
+    """Returns the numbers of a header, row after row."""
     value_at = header_length(len(sizes))
     offset_at = value_at + sum(size.values for size in sizes)
     weight_at = 0
@@ -63,21 +63,21 @@ def write_header(sizes: Sequence[FeatureSizes]) -> list[int]:
 
 
 def read_header(ids: Tensor, features: int) -> list[int]:
-    """What `write_header` gave for these packed ids. It waits for their device."""
+    """Returns what `write_header` gave for these packed ids. It waits for their device."""
     return ids[: header_length(features)].tolist()
 
 
 def feature_starts(header: Sequence[int]) -> list[FeatureSizes]:
-    """Where each feature's parts start."""
+    """Returns where each feature's values, offsets, weights and outputs start."""
     return [FeatureSizes(*header[at : at + HEADER_WIDTH]) for at in range(0, len(header) - HEADER_WIDTH, HEADER_WIDTH)]
 
 
 def split_by_header(header: Sequence[int], ids: Tensor, weights: Tensor) -> list[FeatureSlices]:
-    """Views of each feature's part of packed ids."""
+    """Returns views of each feature's slices of packed ids."""
     features = len(header) // HEADER_WIDTH - 1
-    # Unlike `split`, `tensor_split` takes any numbers, as those of a header that someone has changed may be.
+    # A header that someone has changed may hold any numbers. `tensor_split` accepts those, and `split` would not.
     pieces = ids.tensor_split([*header[VALUES::HEADER_WIDTH][:features], *header[OFFSETS::HEADER_WIDTH]])
     values, offsets = pieces[1 : features + 1], pieces[features + 1 : -1]
-    own_weights = weights.tensor_split(list(header[WEIGHTS::HEADER_WIDTH]))[1:-1]
+    feature_weights = weights.tensor_split(list(header[WEIGHTS::HEADER_WIDTH]))[1:-1]
     outputs = [end - start for start, end in itertools.pairwise(header[OUTPUTS::HEADER_WIDTH])]
-    return list(map(FeatureSlices, values, offsets, own_weights, outputs))
+    return list(map(FeatureSlices, values, offsets, feature_weights, outputs))

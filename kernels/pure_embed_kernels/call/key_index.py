@@ -1,9 +1,9 @@
 """How a keyed table finds the row of a key.
 
 Its keys fill its first rows, and the rest of its capacity is zeros. Its *index* is one more buffer, a hash table with
-chains. Each line has a row's key, the link to the next row of that key's chain, and the heads of three chains. A link
-is a row's number plus one, and 0 ends a chain. Chains run from higher rows to lower ones, so the index follows from the
-keys alone, and even a damaged chain ends.
+chains. Each of its rows has that row's key, the link to the next row of that key's chain, and the heads of three
+chains. A link is a row's number plus one, and 0 ends a chain. Chains run from higher rows to lower ones, so the index
+follows from the keys alone, and even a damaged chain ends.
 
 Kernels read *translated* ids: a row's number, `PADDING`, or for a key that is not stored, a *temporary row*. That
 lies in buffers that last for one call. It counts in its bag like any row, and no update writes it.
@@ -20,7 +20,7 @@ from torch import Tensor
 from .row_format import RowLayout
 
 INDEX_ROW = RowLayout(3, torch.int64)
-# The parts of a line, as int32. The key takes the first two.
+# The words of a row of the index, as int32. The key takes the first two.
 NEXT, FIRST_HEAD, LINE_WORDS = 2, 3, 6
 HEADS = LINE_WORDS - FIRST_HEAD
 MAX_CAPACITY = 2**31 - 1  # a link is an int32
@@ -48,17 +48,17 @@ class UnseenKeys(enum.StrEnum):
 
 
 class Origin(NamedTuple):
-    """What a quantized table was made from, as first values must take the same way."""
+    """What a quantized table was made from. A new key's first values are made in that dtype, and then quantized."""
 
     dtype: torch.dtype
     max_norm: float | None
 
 
 class Keying(NamedTuple):
-    """Of a group of keyed tables."""
+    """The settings of a group of keyed tables."""
 
     counts_at: tuple[int, ...]  # where each table's key counts start among the counters
-    admit: tuple[float, ...]  # for each table
+    admit: tuple[float, ...]  # for each table, the chance that a new key is stored
     trains: bool  # whether an update may follow a lookup
     origin: Origin | None = None
     unseen_keys: UnseenKeys = UnseenKeys.FIRST_VALUES
@@ -70,7 +70,7 @@ class Shortage(NamedTuple):
 
 
 class TableFull(ValueError):
-    """Raised before anything is written."""
+    """A keyed table has no capacity for an update's new keys. It is raised before anything is written."""
 
     def __init__(self, message: str, shortages: dict[str, Shortage] | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""What a back end does with the index of a keyed group, for one member. `keying.py` describes the index."""
+"""The protocols for what a back end does with one member's index of keys. `key_index.py` describes the index."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from .operands import Operands
 from .row_format import RowFormat
 from .undo_log import Log
 
-# A list of keys is an int64 tensor with one of these on its first axis, and an entry for each key on its second.
+# A list of keys is an int64 tensor with a row for each of these fields, and a column, or *entry*, for each key.
 KEY, KEY_TABLE = range(2)
-# The unseen keys of a call go on with their positions among its ids.
+# A call's list of unseen keys also has their positions among its ids.
 KEY_POSITION, UNSEEN_HEIGHT = range(2, 4)
-# New keys go on with the two lines of the index that storing them changes, and then with what those lines held.
+# A list of new keys also has the two rows of the index that storing each one changes, and what those rows held.
 NEW_ROW, HEAD_LINE, OLD_ROW_LINE = range(2, 5)
 OLD_HEAD_LINE = OLD_ROW_LINE + INDEX_ROW.width
 NEW_HEIGHT = OLD_HEAD_LINE + INDEX_ROW.width
@@ -56,8 +56,8 @@ class NewKeys(Log):
         if buffer < len(self.rows.row_layouts):  # rows that no key has are zeros
             width, dtype = self.rows.row_layouts[buffer]
             return listed[NEW_ROW], listed.new_zeros((listed.shape[1], width), dtype=dtype)
-        old_lines = torch.cat([listed[OLD_ROW_LINE:OLD_HEAD_LINE].T, listed[OLD_HEAD_LINE:].T])
-        return torch.cat([listed[NEW_ROW], listed[HEAD_LINE]]), old_lines.contiguous()
+        old_index_rows = torch.cat([listed[OLD_ROW_LINE:OLD_HEAD_LINE].T, listed[OLD_HEAD_LINE:].T])
+        return torch.cat([listed[NEW_ROW], listed[HEAD_LINE]]), old_index_rows.contiguous()
 
 
 class KeyChange(NamedTuple):
@@ -87,7 +87,7 @@ class Admitted(Protocol):
 
 
 class KeyKernels(Protocol):
-    """Bound to a kind of call, whose group has the capacities that its tables have now."""
+    """The kernels of an index, bound to calls that are alike. `group` has the tables' present capacities."""
 
     group: Group
 
@@ -95,7 +95,7 @@ class KeyKernels(Protocol):
 
     @property
     def find(self) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Found]:
-        """Takes the counters, the hyperparameters, the ids, their weights and the index."""
+        """Translates keys. It takes the counters, the hyperparameters, the ids, their weights and the index."""
 
     def first_values(self, found: Found, counters: Tensor, hyper: Tensor) -> list[Tensor]:
         """Returns the weights and each slot that the call reads, with a row for each entry of `found.unseen`."""
@@ -111,4 +111,4 @@ class KeyKernels(Protocol):
 
     @staticmethod
     def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> None:
-        """Changes one table's index at the cost of those keys. `keep` first gets the lines that may change."""
+        """Changes one table's index at the cost of those keys. `keep` first gets the rows that may change."""

@@ -1,4 +1,4 @@
-"""The static description of a call: which tables and features it names, and in what form its tensors come."""
+"""The static description of a call: which tables and features it names, and how its tensors are arranged."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .key_index import INDEX_ROW, Keying, owners_of_keys
 from .named_buffers import KEYS, WEIGHTS, BufferName, GroupState, slot_name
 from .row_format import RowFormat, RowLayout
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 # A row's number, and the one after the last, must fit the high half of a 64-bit sort key.
 MAX_ROWS = 2**32 - 2
@@ -31,9 +31,9 @@ class Spread(enum.Enum):
 
 
 def share_of(count: int, rank: int, ranks: int) -> range:
-    """A rank's share of `count` things, as `torch.chunk` and DTensor deal them out."""
-    each = -(-count // ranks)
-    return range(min(rank * each, count), min((rank + 1) * each, count))
+    """Returns a rank's share of `count` things, as `torch.chunk` and DTensor deal them out."""
+    chunk = -(-count // ranks)
+    return range(min(rank * chunk, count), min((rank + 1) * chunk, count))
 
 
 class Sharding(NamedTuple):
@@ -71,12 +71,12 @@ class Pooling(enum.IntEnum):
 
     @staticmethod
     def named(name: str | None) -> Pooling:
-        """From what `pe.Feature` takes."""
+        """Returns the pooling with the name that `pe.Feature` takes."""
         return Pooling.NONE if name is None else Pooling[name.upper()]
 
     @property
     def label(self) -> str | None:
-        """What `pe.Feature` takes."""
+        """The name that `pe.Feature` takes."""
         return None if self is Pooling.NONE else self.name.lower()
 
 
@@ -114,7 +114,7 @@ class Group:
     keying: Keying | None = None  # then a table's `rows` is its first capacity, and the last buffer is the index
     counts_repeats: bool = False  # whether an update asks how often it names a row, also if this is a lookup
     is_translated: bool = False  # whether the ids are those of a keyed group, translated
-    kept: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # see `kept_with_group`
+    kept: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)  # see `kept_with_group`
 
     @functools.cached_property
     def total_rows(self) -> int:
@@ -122,12 +122,12 @@ class Group:
 
     @functools.cached_property
     def row_layouts(self) -> tuple[RowLayout, ...]:
-        """One for each buffer."""
+        """The width and dtype of each buffer."""
         return (*self.rows.row_layouts, INDEX_ROW) if self.keying else self.rows.row_layouts
 
     @functools.cached_property
     def buffer_names(self) -> tuple[BufferName, ...]:
-        """One for each buffer."""
+        """The name of each buffer."""
         learned = self.rows.learned
         slots = [slot_name(slot.name) for slot in learned[1:]]
         stamps = [(stamp.name,) for stamp in self.rows.buffers[len(learned) :]]
@@ -142,7 +142,7 @@ class Group:
 
     @functools.cached_property
     def divides(self) -> bool:
-        """Whether any feature's bags are divided by something."""
+        """Whether any feature divides a bag's sum by its length, or by the root of that."""
         return any(feature.pooling in (Pooling.MEAN, Pooling.SQRTN) for feature in self.features)
 
     @functools.cached_property
@@ -155,16 +155,18 @@ class Group:
 
     @functools.cached_property
     def held(self) -> Group:
-        """The rows and columns that this process holds."""
+        """The group of only the rows and columns that this process holds."""
         if self.sharding is None:
             return self
         rank = self.sharding.ranks.rank
         tables = []
         first_row = 0
         for index, table in enumerate(self.tables):
-            own = self.sharding.rows(index, table.rows, rank)
-            tables.append(table._replace(first_row=first_row, rows=len(own), first_id=0 if self.keying else own.start))
-            first_row += len(own)
+            held_rows = self.sharding.rows(index, table.rows, rank)
+            tables.append(
+                table._replace(first_row=first_row, rows=len(held_rows), first_id=0 if self.keying else held_rows.start)
+            )
+            first_row += len(held_rows)
         rows = dataclasses.replace(self.rows, dim=len(self.sharding.columns(self.rows.dim, rank)))
         return Group(rows, self.hyper_count, tuple(tables), keying=self.keying)
 
@@ -180,7 +182,7 @@ class Group:
 
 
 def with_sizes(group: Group, sizes: Sequence[int]) -> Group:
-    """`group` with so many rows in each table."""
+    """Returns `group` with `sizes[t]` rows in table t."""
     starts = itertools.accumulate(sizes, initial=0)
     triples = zip(group.tables, starts, sizes, strict=False)
     tables = tuple(table._replace(first_row=start, rows=size) for table, start, size in triples)
@@ -191,7 +193,7 @@ def kept_with_group(function: F) -> F:
     """Caches a function of a group and of hashable arguments, for as long as the group lives."""
 
     @functools.wraps(function)
-    def cached(group: Group, *arguments: Hashable, **named: Hashable) -> Any:
+    def cached(group: Group, *arguments: Hashable, **named: Hashable) -> object:
         key = function, arguments, *named.values()
         if key not in group.kept:
             group.kept[key] = function(group, *arguments, **named)
@@ -216,7 +218,7 @@ class Layout:
         self.groups = groups
         self.joined_width = groups[0].joined_width if groups else 0
         self.is_sharded = any(group.sharding for group in groups)
-        self.lookups: list[Any] = []  # the latest sites, which `sites.py` keeps here
+        self.lookups: list[Any] = []  # the latest sites, which `operators/call_sites.py` keeps here
         self.updates: list[Any] = []
         self.spans: list[GroupSpans] = []
         buffers = operands = grads = slice(0, 0)
@@ -225,7 +227,7 @@ class Layout:
             operands = _following(operands, 2 if group.matrix_features else 3)
             grads = slice(0, 1) if self.joined_width else _following(grads, len(group.features))
             self.spans.append(GroupSpans(group, buffers, operands, grads))
-        self.buffer_spans = [each.buffers for each in self.spans]
+        self.buffer_spans = [spans.buffers for spans in self.spans]
         # For each buffer, the first one of its group.
         self.leaders = [span.start for span in self.buffer_spans for _ in range(span.start, span.stop)]
 

@@ -1,7 +1,7 @@
 """A layout as JSON, which is how an operator's schema takes it.
 
 So a compiled graph is complete in itself, and its cache key covers the rule. Exported programs hold this text, so
-every form that a release wrote must keep parsing.
+every format that a release wrote must keep parsing.
 """
 
 from __future__ import annotations
@@ -20,18 +20,18 @@ from .row_format import BufferFormat, RowFormat
 
 
 def encode(layout: Layout, revision: str) -> str:
-    """`revision` is not read back. It only keeps apart the cache keys of graphs that other code compiled."""
+    """Returns the text of a layout. `revision` is not read back: it keeps apart graphs that other code compiled."""
     groups = [_encode_group(group) for group in layout.groups]
     return json.dumps({"revision": revision, "groups": groups}, separators=(",", ":"))
 
 
 @kept_with_group
 def text_of(group: Group) -> str:
-    """Returns the layout of this group alone."""
+    """Returns the text of a layout with only this group."""
     return encode(Layout((group,)), revision=source_digest(KERNELS))
 
 
-def _encode_group(group: Group) -> dict[str, Any]:
+def _encode_group(group: Group) -> dict[str, object]:
     rows, sharding = group.rows, group.sharding
     return {
         "dim": rows.dim,
@@ -55,8 +55,8 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def _encode_sharding(sharding: Sharding) -> list[object]:
-    narrow = [] if sharding.exchange_dtype is None else [_dtype_name(sharding.exchange_dtype)]
-    return [*sharding.ranks, sharding.spread.value, sharding.owners, *narrow]
+    exchange_dtype = [] if sharding.exchange_dtype is None else [_dtype_name(sharding.exchange_dtype)]
+    return [*sharding.ranks, sharding.spread.value, sharding.owners, *exchange_dtype]
 
 
 def _encode_keying(keying: Keying) -> list[object]:
@@ -109,7 +109,7 @@ def _parse_sharding(
 
 
 def _upgraded(rows: list[Any], hyper_count: int, tables: object, features: object, sharding: object) -> dict[str, Any]:
-    """A group as 449bf03 wrote it, whose buffers had no names and whose dtype could be "8-bit"."""
+    """Converts a group from the first format, in which buffers had no names and a dtype could be "8-bit"."""
     dim, dtype, wide, read, rule = rows
     bits = int(dtype.removesuffix("-bit")) if dtype.endswith("-bit") else 0
     slot_dtype = "float64" if dtype == "float64" else "float32"

@@ -23,7 +23,7 @@ def slot_name(name: str) -> BufferName:
 
 
 class GroupState(dict[BufferName, Tensor]):
-    """Each buffer has a line for every row of the group's tables."""
+    """A group's buffers by name. Each holds the rows of all the group's tables."""
 
     @property
     def weights(self) -> Tensor:
@@ -31,15 +31,15 @@ class GroupState(dict[BufferName, Tensor]):
 
     @property
     def last_used(self) -> Tensor:
-        """Of tables that evict."""
+        """The step of each row's last update. Only tables that evict have it."""
         return self[LAST_USED]
 
     @property
     def index(self) -> Tensor:
-        """Of keyed tables. `keying.py` describes it."""
+        """The index of keyed tables, which `key_index.py` describes."""
         return self[KEYS]
 
     @property
     def row_buffers(self) -> dict[BufferName, Tensor]:
-        """All but the index, whose lines also hold the chains of other rows."""
-        return {kind: buffer for kind, buffer in self.items() if kind != KEYS}
+        """All buffers but the index, each of whose rows also holds the chains of other rows."""
+        return {name: buffer for name, buffer in self.items() if name != KEYS}

@@ -36,7 +36,7 @@ class Operands:
 
     @property
     def index(self) -> Tensor:
-        """Of a keyed group."""
+        """The index of a keyed group."""
         return self.state.index
 
     @property
@@ -48,14 +48,14 @@ class Operands:
     def of(
         group: Group, members: Members, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
     ) -> Operands:
-        """The inverse of `tensors`."""
+        """Returns the operands whose `tensors` are these."""
         count = len(group.held.row_layouts)
         weights = NO_WEIGHTS if group.matrix_features else weights
         return Operands(group, members, buffers[:count], counters, hyper, ids, weights, temporary_rows=buffers[count:])
 
 
 class Fetched(Operands):
-    """A call whose rows have been read already, so that its buffers have a line for each position of the ids."""
+    """A call whose rows have been read already, so that its buffers have a row for each position of the ids."""
 
     __slots__ = ()
 
@@ -63,6 +63,7 @@ class Fetched(Operands):
 def split(
     layout: Layout, buffers: Sequence[Tensor], operands: Sequence[Tensor], counters: Tensor, members: Members = ()
 ) -> list[Operands]:
+    """Sorts an operator's flat arguments into the `Operands` of each group."""
     calls = []
     for spans in layout.spans:
         hyper, ids, weights, *_ = *operands[spans.operands], NO_WEIGHTS  # a matrix of ids has none
@@ -71,7 +72,7 @@ def split(
 
 
 def laid_out(call: Operands) -> Operands:
-    """`call` as kernels read it: each tensor `by_member`, but for a matrix that can stay as it is."""
+    """Returns `call` as kernels read it. Each tensor is `by_member`, except a matrix of ids that they can read."""
     group, members = call.group, call.members
     return Operands(
         group=group,
@@ -85,21 +86,21 @@ def laid_out(call: Operands) -> Operands:
 
 
 def is_laid_out(call: Operands, ready: Operands) -> bool:
-    """Whether `laid_out` gave `ready` without changing anything, and would for ids of any other length."""
+    """Returns whether `laid_out` gave `ready` without changing anything, and would for ids of any other length."""
     is_same = all(map(operator.is_, call.tensors, ready.tensors))
     # A tensor of one element counts as contiguous, whatever its stride.
     return is_same and (bool(call.group.matrix_features) or call.ids.stride(-1) == call.weights.stride(-1) == 1)
 
 
 def bags_in(group: Group, grads: Sequence[Tensor]) -> int:
-    """The output rows over all features."""
+    """Returns the number of output rows over all features."""
     if group.joined_width:
         return grads[0].shape[-2] * len(group.features)
     return sum(grad.shape[-2] for grad in grads)
 
 
 def _readable_matrix(group: Group, matrix: Tensor, members: Members) -> Tensor:
-    """Kernels take any strides between bags and between features, if the ids of a bag are neighbours."""
+    """Returns ids that kernels can read: int64, with the ids of a bag adjacent. Other strides may be any."""
     if matrix.dtype != torch.int64:
         matrix = matrix.long()
     is_shared = matrix.shape[:-3] == (1,)
@@ -118,20 +119,20 @@ def _feature_by_feature(matrix: Tensor, members: Members) -> Tensor:
 
 
 def matrix_gap(matrix: Tensor) -> int:
-    """Elements from the end of a feature's bag to the start of its next one."""
+    """Returns the number of elements from the end of a feature's bag to the start of its next one."""
     bags, _, length = matrix.shape[-3:]
     return matrix.stride(-3) - length if bags > 1 else 0
 
 
 def feature_gradients(group: Group, grads: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Returns one for each feature. Those of a joined gradient are views of its columns."""
+    """Returns a gradient for each feature. Those of a joined gradient are views of its columns."""
     if not group.joined_width:
         return grads
     return [grads[0].narrow(-1, feature.joined_column, group.rows.dim) for feature in group.features]
 
 
 def end_to_end(grads: Sequence[Tensor], members: Members, spare_rows: int = 0) -> Tensor:
-    """One `by_member` tensor of the features' gradients, then `spare_rows` rows for each member to write to."""
+    """Joins the features' gradients into one `by_member` tensor, with `spare_rows` more rows for each member."""
     if spare_rows:
         grads = [*grads, grads[0].new_empty((*members, spare_rows, grads[0].shape[-1]))]
     if members and len({grad.shape[:-2] for grad in grads}) > 1:

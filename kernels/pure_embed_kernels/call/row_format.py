@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,11 +18,11 @@ INIT_SCALE, INITIAL_ACCUMULATOR = range(-len(FIRST_VALUES), 0)
 
 
 ROW_NUMBER_BYTES = 8
-LOG_ALIGNMENT = 64  # each part of a log starts on a cache line, as the CPU kernel streams whole lines
+LOG_ALIGNMENT = 64  # each buffer's rows in a log start on a cache line, as the CPU kernel streams whole cache lines
 
 
 class BufferFormat(NamedTuple):
-    """A buffer is a matrix with one line for each row of a group's tables."""
+    """Describes a buffer, which is a matrix with the rows of all of a group's tables."""
 
     name: str
     dtype: torch.dtype
@@ -32,7 +32,7 @@ class BufferFormat(NamedTuple):
 # A *stamp* is a buffer in which an update writes its step for each row that it touches.
 USED = BufferFormat("used", torch.int64, wide=False)  # for eviction
 CHANGED = BufferFormat("changed", torch.int64, wide=False)  # for deltas, so whatever else writes a row sets it too
-# What a quantized copy of a tracked table keeps in their place: the checksum of the row that each row was made from.
+# What a quantized copy of a tracked table keeps instead of stamps: the checksum of the row that each row was made from.
 SOURCE = BufferFormat("source", torch.int64, wide=False)
 
 
@@ -71,36 +71,36 @@ class RowFormat:
 
     @functools.cached_property
     def learned(self) -> tuple[BufferFormat, ...]:
-        """The buffers that are no stamps."""
+        """The weights and the optimizer's slots, without the stamps."""
         return tuple(buffer for buffer in self.buffers if buffer not in (USED, CHANGED, SOURCE))
 
     @functools.cached_property
     def row_layouts(self) -> tuple[RowLayout, ...]:
-        """One for each buffer."""
-        lines = [RowLayout(self.dim if buffer.wide else 1, buffer.dtype) for buffer in self.buffers]
+        """The width and dtype of each buffer."""
+        row_layouts = [RowLayout(self.dim if buffer.wide else 1, buffer.dtype) for buffer in self.buffers]
         if self.bits:
             scale_and_bias = 8 if self.bits == 8 else 4
-            lines[0] = RowLayout(self.dim * self.bits // 8 + scale_and_bias, torch.uint8)
-        return tuple(lines)
+            row_layouts[0] = RowLayout(self.dim * self.bits // 8 + scale_and_bias, torch.uint8)
+        return tuple(row_layouts)
 
     @functools.cached_property
     def log_entry_bytes(self) -> int:
-        return ROW_NUMBER_BYTES + sum(line.size for line in self.row_layouts)
+        return ROW_NUMBER_BYTES + sum(row_layout.size for row_layout in self.row_layouts)
 
     @functools.cached_property
     def log_padding(self) -> int:
-        """The most bytes that aligning the parts of a log takes."""
+        """The most bytes that aligning the buffers' rows in a log takes."""
         return LOG_ALIGNMENT * len(self.row_layouts)
 
     @functools.cached_property
     def for_lookup(self) -> RowFormat:
-        """Without the rule, and without the slots unless a lookup reads them."""
+        """This format without the rule, and without the slots unless a lookup reads them."""
         return RowFormat(self.dim, self.learned if self.read else self.buffers[:1], self.bits, self.read)
 
 
 @functools.lru_cache(maxsize=256)
 def summary(rows: RowFormat, squares: bool) -> RowFormat:
-    """Rows whose rule only stores the gradient that the rule of `rows` would be given, or its squared norm."""
+    """Returns a format whose rule only stores the gradient that the rule of `rows` would get, or its squared norm."""
     grad: Value = source("grad", Extent.ELEMENT)
     if rows.rule is not None and rows.rule.uses("count"):
         grad = grad.div(source("count", Extent.ROW))
@@ -110,15 +110,15 @@ def summary(rows: RowFormat, squares: bool) -> RowFormat:
 
 
 def is_accumulator(buffer: BufferFormat) -> bool:
-    """Other slots start at 0."""
+    """Returns whether a slot starts at `initial_accumulator`. The other slots start at 0."""
     return buffer.name == "accumulator"
 
 
 @functools.lru_cache(maxsize=256)
 def first_rule(rows: RowFormat, hyper_count: int) -> RowFormat:
-    """Rows whose rule stores their first values."""
-    scale: Any = source("hyper", Extent.TABLE, hyper_count + INIT_SCALE)
+    """Returns a format whose rule stores a row's first values."""
+    scale = source("hyper", Extent.TABLE, hyper_count + INIT_SCALE)
     accumulator = source("hyper", Extent.TABLE, hyper_count + INITIAL_ACCUMULATOR)
-    weights = source("noise", Extent.ELEMENT).sub(0.5) * (2 * scale)
+    weights = source("noise", Extent.ELEMENT).sub(0.5).mul(lift(2).mul(scale))
     slots = [accumulator if is_accumulator(buffer) else lift(0) for buffer in rows.learned[1:]]
     return RowFormat(rows.dim, rows.learned, rule=to_program([weights, *slots]))

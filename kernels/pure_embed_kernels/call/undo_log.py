@@ -12,11 +12,11 @@ from torch import Tensor
 from ..memory.allocation import scratch
 from .row_format import LOG_ALIGNMENT, ROW_NUMBER_BYTES, RowFormat
 
-_WORTH_TRIMMING = 0.75  # of the capacity
+_WORTH_TRIMMING = 0.75  # a log that is filled to at most this share of its capacity is copied to a smaller one
 
 
 class LateCount(Protocol):
-    """The number of entries that a device writes to a log."""
+    """The number of entries that a device writes to a log, which the host learns later."""
 
     def poll(self) -> int | None:
         """Returns None if the device has not said yet. It never waits."""
@@ -37,12 +37,12 @@ class Log:
 
 
 class KeptRows(Log):
-    """A log that torch has filled. Its numbers may repeat."""
+    """A log that torch operations have filled. Its row numbers may repeat."""
 
     def __init__(self, numbers: Tensor | range, values: dict[int, Tensor]) -> None:
         self.numbers = numbers
         self.values = values  # by buffer
-        self.size = getattr(numbers, "nbytes", 0) + sum(each.nbytes for each in values.values())
+        self.size = getattr(numbers, "nbytes", 0) + sum(rows.nbytes for rows in values.values())
 
     def entries(self, buffer: int) -> tuple[Tensor, Tensor] | None:
         if buffer not in self.values:
@@ -54,7 +54,7 @@ class KeptRows(Log):
 
 
 class UndoLog(Log):
-    """The log that an update's kernel fills: up to `capacity` row numbers, and then each buffer's part.
+    """The log that an update's kernel fills: up to `capacity` row numbers, and then each buffer's old rows.
 
     Only the first `filled` entries count, less those of row -1. Everything lies in one block, and views are made only
     when asked for, as most logs are dropped unread.
@@ -90,9 +90,11 @@ class UndoLog(Log):
         return self.block[: self.capacity * ROW_NUMBER_BYTES].view(torch.int64)
 
     def _saved(self, buffer: int) -> Tensor:
-        line = self.rows.row_layouts[buffer]
-        part = self.block.narrow(0, log_starts(self.rows, self.capacity)[buffer], self.capacity * line.size)
-        return part.view(line.dtype).view(self.capacity, line.width)
+        row_layout = self.rows.row_layouts[buffer]
+        saved_bytes = self.block.narrow(
+            0, log_starts(self.rows, self.capacity)[buffer], self.capacity * row_layout.size
+        )
+        return saved_bytes.view(row_layout.dtype).view(self.capacity, row_layout.width)
 
     def entries(self, buffer: int) -> tuple[Tensor, Tensor] | None:
         if buffer >= len(self.rows.row_layouts):
@@ -108,13 +110,13 @@ class UndoLog(Log):
 
 
 def log_starts(rows: RowFormat, capacity: int) -> list[int]:
-    """Returns the offset in bytes of each buffer's part of an `UndoLog`."""
+    """Returns the offset in bytes of each buffer's old rows in an `UndoLog`."""
     starts = []
     end = capacity * ROW_NUMBER_BYTES
-    for line in rows.row_layouts:
+    for row_layout in rows.row_layouts:
         end += -end % LOG_ALIGNMENT
         starts.append(end)
-        end += capacity * line.size
+        end += capacity * row_layout.size
     return starts
 
 
@@ -155,13 +157,13 @@ class History:
 class MemberHistory(History):
     """Takes the logs of a change to one member of a stack."""
 
-    def __init__(self, whole: History, first_row: int) -> None:
-        self.whole = whole
+    def __init__(self, stack_history: History, first_row: int) -> None:
+        self.stack_history = stack_history
         self.first_row = first_row
 
     def add(self, log: Log) -> None:
         log.first_row = self.first_row
-        self.whole.add(log)
+        self.stack_history.add(log)
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
-        return self.whole.allocate(size, device)
+        return self.stack_history.allocate(size, device)

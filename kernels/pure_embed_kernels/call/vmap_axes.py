@@ -20,6 +20,7 @@ Members: TypeAlias = tuple[int, ...]  # the sizes of the member axes
 
 
 def member_shape(counters: Tensor, *lists: Sequence[Tensor]) -> Members:
+    """Returns the sizes of the member axes, broadcast over the counters and all the other tensors."""
     axes = counters.dim() - 1
     if not axes:
         return ()
@@ -32,13 +33,13 @@ def member_shape(counters: Tensor, *lists: Sequence[Tensor]) -> Members:
 
 def _broadcast(first: Members, second: Members) -> Members:
     pairs = list(zip(first, second, strict=True))
-    if any(mine != theirs and mine != 1 and theirs != 1 for mine, theirs in pairs):
+    if any(a != b and a != 1 and b != 1 for a, b in pairs):
         raise ValueError(f"Leaves are stacked to different sizes: {list(first)} and {list(second)}.")
-    return tuple(theirs if mine == 1 else mine for mine, theirs in pairs)
+    return tuple(b if a == 1 else a for a, b in pairs)
 
 
 def by_member(tensor: Tensor, members: Members) -> Tensor:
-    """Contiguous, with one member axis (if any): of size 1 where all members share the tensor."""
+    """Returns `tensor` contiguous, with its member axes merged into one. That has size 1 if all members share it."""
     if not members:
         return tensor.contiguous()
     axes = len(members)
@@ -50,23 +51,23 @@ def by_member(tensor: Tensor, members: Members) -> Tensor:
 
 
 def member_stride(tensor: Tensor, members: Members) -> int:
-    """Elements from one member to the next, in a result of `by_member`."""
+    """Returns the number of elements from one member to the next, in a result of `by_member`."""
     return math.prod(tensor.shape[1:]) if members and tensor.shape[0] > 1 else 0
 
 
 def of_member(members: Members, member: tuple[int, ...], tensor: Tensor) -> Tensor:
-    """A view of one member's part."""
+    """Returns a view of one member's slice of `tensor`."""
     return tensor.expand((*members, *tensor.shape[len(members) :]))[member]
 
 
 def each_member(single: Callable[..., Sequence[Tensor]], members: Members, *arguments: object) -> list[Tensor]:
-    """Returns the results of `single` on each member's part of `arguments`, with the member axes."""
+    """Returns the results of `single` on each member's slice of `arguments`, with the member axes."""
     if not members:
         return list(single(*arguments))
     results: list[Tensor] = []
     for member in itertools.product(*map(range, members)):
-        own = single(*pytree.tree_map_only(Tensor, functools.partial(of_member, members, member), arguments))
-        results = results or [value.new_empty((*members, *value.shape)) for value in own]
-        for result, value in zip(results, own, strict=True):
+        member_results = single(*pytree.tree_map_only(Tensor, functools.partial(of_member, members, member), arguments))
+        results = results or [value.new_empty((*members, *value.shape)) for value in member_results]
+        for result, value in zip(results, member_results, strict=True):
             result[member] = value
     return results

@@ -24,12 +24,15 @@ from ..memory.placement import read_ahead
 from ..reference.ordering import kth_least
 from .write_rows import Moves, write_rows
 
-_SHARE_EVICTED = 16  # this part of the capacity goes at a time, or more if one batch needs it
+_EVICTION_DIVISOR = 16  # the capacity over this is evicted at a time, or more if one batch needs it
 _NEVER = torch.iinfo(torch.int64).max
 
 
 class Admission:
-    """Making it changes only the translated ids and the key counts in `new_counters`. A full table evicts or raises."""
+    """Gives rows to new keys, and evicts or raises if a table is full.
+
+    Making it changes only the translated ids and the key counts in `new_counters`. `write` changes the buffers.
+    """
 
     __slots__ = ("admitted", "evictions", "new")
 
@@ -77,50 +80,54 @@ def make_space(call: Operands, arriving: list[int], new_counters: Tensor) -> lis
     group = call.group
     assert group.keying is not None
     stored = read_fill(group, call.counters).most_stored
-    needed = {number: stored[number] + count for number, count in enumerate(arriving)}
-    full = {number: count for number, count in needed.items() if count > group.tables[number].rows}
+    needed = {table_index: stored[table_index] + count for table_index, count in enumerate(arriving)}
+    full = {table_index: count for table_index, count in needed.items() if count > group.tables[table_index].rows}
     if full and USED not in group.rows.buffers:
         raise _table_full(group, full)
     evictions = []
-    for number, count in full.items():
-        moves = _moves_for(call, number, stored[number], count)
-        evictions.append(Eviction(group, group.tables[number], moves, call.counters[STEP] + 1))
-        new_counters[group.keying.counts_at[number] + STORED] = moves.left
-        new_counters[group.keying.counts_at[number] + EVICTED] += moves.stored - moves.left
+    for table_index, count in full.items():
+        moves = _moves_for(call, table_index, stored[table_index], count)
+        evictions.append(Eviction(group, group.tables[table_index], moves, call.counters[STEP] + 1))
+        new_counters[group.keying.counts_at[table_index] + STORED] = moves.left
+        new_counters[group.keying.counts_at[table_index] + EVICTED] += moves.stored - moves.left
     return evictions
 
 
-def _moves_for(call: Operands, number: int, stored: int, needed: int) -> Moves:
-    group, table = call.group, call.group.tables[number]
-    features = [place for place, feature in enumerate(group.features) if feature.table == number]
+def _moves_for(call: Operands, table_index: int, stored: int, needed: int) -> Moves:
+    """Chooses the keys that a full table evicts, and renumbers the call's ids for the rows that then move."""
+    group, table = call.group, call.group.tables[table_index]
+    features = [index for index, feature in enumerate(group.features) if feature.table == table_index]
     starts = read_header(call.ids, len(group.features))[VALUES::HEADER_WIDTH]
-    own = call.ids[starts[features[0]] : starts[features[-1] + 1]]
+    table_ids = call.ids[starts[features[0]] : starts[features[-1] + 1]]
     in_use = slice(table.first_row, table.first_row + stored)
     state = group.named(call.buffers)
     moves = _oldest_out(
         used=read_ahead(state.last_used[in_use, 0]),
         keys=read_ahead(state.index[in_use, 0]),
-        spared=own[(own >= 0) & (own < stored)],
+        spared=table_ids[(table_ids >= 0) & (table_ids < stored)],
         least=needed - table.rows,
-        most=table.rows // _SHARE_EVICTED,
+        most=table.rows // _EVICTION_DIVISOR,
     )
     if moves is None:
         raise ValueError(
             f"Table {table.name!r} has room for {table.rows:,} keys, and this one update has more than that. "
             "Give it more with pe.resize, or use smaller batches."
         )
-    moves.renumber(own)
+    moves.renumber(table_ids)
     return moves
 
 
 def _table_full(group: Group, needed: dict[int, int]) -> TableFull:
-    number, count = next(iter(needed.items()))
-    table = group.tables[number]
+    table_index, count = next(iter(needed.items()))
+    table = group.tables[table_index]
     return TableFull(
         f"Table {table.name!r} is full: it has room for {table.rows:,} keys, and this update needs {count:,}. "
         "Give it more with pe.resize, or let it evict. With when_full='grow' it grows by itself, but not under plain "
         "torch.compile or vmap, and under pe.jit only in a state that is an argument.",
-        {group.tables[number].name: Shortage(group.tables[number].rows, count) for number, count in needed.items()},
+        {
+            group.tables[table_index].name: Shortage(group.tables[table_index].rows, count)
+            for table_index, count in needed.items()
+        },
     )
 
 
@@ -132,9 +139,9 @@ def _oldest_out(used: Tensor, keys: Tensor, spared: Tensor, least: int, most: in
         count = min(count, int((stamps != _NEVER).sum()))
     if count < least:
         return None
-    last = kth_least(stamps, count)
-    (rows,) = (stamps <= last).nonzero(as_tuple=True)
-    goes = stamps[rows] < last
-    tied = keys[rows[~goes]]
-    goes[~goes] = tied <= kth_least(tied, count - int(goes.sum()))
-    return Moves.without(rows[goes][:count], stored=len(keys))  # there are more only if keys repeat
+    newest_evicted = kth_least(stamps, count)
+    (rows,) = (stamps <= newest_evicted).nonzero(as_tuple=True)
+    is_evicted = stamps[rows] < newest_evicted
+    tied = keys[rows[~is_evicted]]
+    is_evicted[~is_evicted] = tied <= kth_least(tied, count - int(is_evicted.sum()))
+    return Moves.without(rows[is_evicted][:count], stored=len(keys))  # there are more only if keys repeat

@@ -30,7 +30,7 @@ def local_backend(group: Group, device: torch.device) -> Backend | KeyedBackend:
 
 
 class KeyedBackend:
-    """Each member of a stack has keys of its own, so the members run one after another."""
+    """The back end of a keyed group. The members of a stack hold different keys, so they run one after another."""
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group = group
@@ -59,7 +59,7 @@ def _plain_group(group: Group, spare_rows: int) -> Group:
 
 
 class Translator:
-    """Turns the keys of a kind of call into rows, for tables of certain capacities."""
+    """Turns keys into rows, for calls that are alike and tables of certain capacities."""
 
     def __init__(self, like: Operands, bags: int) -> None:
         group = like.group
@@ -78,11 +78,13 @@ class Translator:
         self.updates: dict[Group, PlainUpdate] = {}
 
     def _zeros(self, found: Found, _counters: Tensor, _hyper: Tensor) -> list[Tensor]:
-        lines = self.plain.rows.row_layouts[: len(self.plain.rows.learned)]
-        return [torch.zeros(found.count, width, dtype=dtype, device=self.device) for width, dtype in lines]
+        row_layouts = self.plain.rows.row_layouts[: len(self.plain.rows.learned)]
+        return [torch.zeros(found.count, width, dtype=dtype, device=self.device) for width, dtype in row_layouts]
 
 
-class _Keyed:
+class _BoundKeyedCall:
+    """Keeps a `Translator` for each set of capacities that a group's tables have had."""
+
     def __init__(self, like: Operands, bags: int) -> None:
         self.group = like.group
         self.members = like.members
@@ -106,11 +108,11 @@ class _Keyed:
 
 
 def _of_member(tensor: Tensor, member: int) -> Tensor:
-    """Takes a tensor that is `by_member`."""
+    """Returns one member's slice of a tensor that is `by_member`."""
     return tensor[min(member, len(tensor) - 1)]
 
 
-class KeyedLookup(_Keyed):
+class KeyedLookup(_BoundKeyedCall):
     def __call__(
         self, out: Tensor, counters: Tensor, hyper: Tensor, ids: Tensor, weights: Tensor, *buffers: Tensor
     ) -> None:
@@ -128,11 +130,11 @@ class KeyedLookup(_Keyed):
         run(out, counters, hyper, found.ids, weights, *rows)
 
     def each_member(self, out: Tensor, *tensors: Tensor) -> None:
-        for member, its_out in enumerate(out.flatten(0, -3)):
-            self(its_out, *self.of_member(tensors, member))
+        for member, member_out in enumerate(out.flatten(0, -3)):
+            self(member_out, *self.of_member(tensors, member))
 
 
-class KeyedUpdater(_Keyed):
+class KeyedUpdater(_BoundKeyedCall):
     def __init__(self, like: Operands, bags: int) -> None:
         super().__init__(like, bags)
         assert like.group.keying is not None
@@ -179,10 +181,10 @@ class KeyedUpdater(_Keyed):
         grads = [by_member(grad, self.members) for grad in grads]
         conditions = None if where is None else by_member(where, self.members)
         updates = []
-        for member, its_counters in enumerate(new_counters.flatten(0, -2)):
-            its_where = None if conditions is None else _of_member(conditions, member)
+        for member, member_counters in enumerate(new_counters.flatten(0, -2)):
+            member_where = None if conditions is None else _of_member(conditions, member)
             updates.append(
-                self(self.of_member(grads, member), its_where, its_counters, *self.of_member(tensors, member))
+                self(self.of_member(grads, member), member_where, member_counters, *self.of_member(tensors, member))
             )
         return UpdateOfMembers(updates)
 
@@ -213,7 +215,7 @@ class KeyedUpdate:
         starts = self.ids[VALUES : header_length(len(features)) : HEADER_WIDTH].contiguous()
         feature = torch.searchsorted(starts, position, right=True)
         # The header and the offsets belong to no table.
-        tables = torch.tensor([-1, *(each.table for each in features), -1], device=rows.device)[feature]
+        tables = torch.tensor([-1, *(layout.table for layout in features), -1], device=rows.device)[feature]
         named = torch.where((tables >= 0) & (self.ids >= 0), (tables << 34) + self.ids, -1)
         in_order, order = named.sort(stable=True)
         return order[torch.searchsorted(in_order, (tables << 34) + rows).clamp(max=len(rows) - 1)]

@@ -35,13 +35,14 @@ def _salts(call: Operands) -> Tensor:
 
 
 def _spans(call: Operands) -> Tensor:
+    """Returns each table's first row and capacity, `[tables, 2]`."""
     assert call.group.keying is not None
-    capacities = torch.stack([call.counters[at + CAPACITY] for at in call.group.keying.counts_at])
+    capacities = torch.stack([call.counters[start + CAPACITY] for start in call.group.keying.counts_at])
     return torch.stack([capacities.cumsum(0) - capacities, capacities], -1)
 
 
 def _at_rows(call: Operands, located: Located, rows: Tensor) -> Located:
-    """`rows` has each position's row in its table, or a negative number."""
+    """Returns `located` with its keys at `rows`, which has each position's row in its table, or a negative number."""
     first_rows = _spans(call)[_tables_at(call, located), 0]
     return located._replace(
         row=torch.where((located.row == FIRST_TEMPORARY) & (rows >= 0), first_rows + rows, located.row)
@@ -49,7 +50,7 @@ def _at_rows(call: Operands, located: Located, rows: Tensor) -> Located:
 
 
 def with_found_rows(call: Operands, located: Located) -> Located:
-    """A key that is not stored keeps the row `FIRST_TEMPORARY`."""
+    """Returns `located` with the rows of the stored keys. Any other key keeps the row `FIRST_TEMPORARY`."""
     (rows,) = find(call.index, _spans(call)[_tables_at(call, located)], call.ids)
     return _at_rows(call, located, rows)
 
@@ -67,42 +68,41 @@ def for_reading(call: Operands, located: Located) -> tuple[Operands, Located]:
 
 
 def for_updating(call: Operands, located: Located, where: Tensor | None) -> tuple[Operands, Located, Tensor, Tensor]:
-    """With the new keys stored. Also the index and the counters that go with that."""
+    """Returns the call and its rows once the new keys are stored, and the index and counters that go with them."""
     learned = len(call.group.rows.learned)
-    books = list(call.buffers[learned:])
+    stamps_and_index = list(call.buffers[learned:])
     rows, counters, sources, *stamps, index = _admit(
-        text_of(call.group), books, call.hyper.detach(), call.counters, call.ids, where
+        text_of(call.group), stamps_and_index, call.hyper.detach(), call.counters, call.ids, where
     )
     row = torch.arange(index.shape[0], device=index.device)
     tables = (row.unsqueeze(-1) >= _spans(call)[1:, 0]).sum(-1)
     buffers = []
-    for old, first in zip(
-        call.buffers,
-        first_rows_of(call.group, call.counters, call.hyper, index[:, 0], tables, _salts(call)),
-        strict=False,
-    ):
+    first_values = first_rows_of(call.group, call.counters, call.hyper, index[:, 0], tables, _salts(call))
+    for old, first in zip(call.buffers, first_values, strict=False):
         moved = old.gather(0, (sources - 1).clamp(min=0).expand_as(old))
         buffers.append(torch.where(sources > 0, moved, torch.where(sources == _FIRST_VALUE, first, 0)))
     return with_temporary_rows(call, located, [*buffers, *stamps]), _at_rows(call, located, rows), index, counters
 
 
 def _admit_keys(
-    text: str, books: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
+    text: str, stamps_and_index: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
 ) -> list[Tensor]:
-    """The translated ids, the counters, each row's source, and the `books`, which are the stamps and the index."""
-    members = member_shape(counters, books, [hyper, ids], [] if where is None else [where])
+    """Returns the translated ids, the new counters, each row's source, and the new stamps and index."""
+    members = member_shape(counters, stamps_and_index, [hyper, ids], [] if where is None else [where])
     return each_member(
-        functools.partial(_admit_for_one, parse(text).groups[0]), members, books, hyper, counters, ids, where
+        functools.partial(_admit_for_one, parse(text).groups[0]), members, stamps_and_index, hyper, counters, ids, where
     )
 
 
 def _admit_for_one(
-    group: Group, books: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
+    group: Group, stamps_and_index: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
 ) -> list[Tensor]:
-    new_counters, *new_books = (each.clone(memory_format=torch.contiguous_format) for each in (counters, *books))
-    sources = torch.arange(1, len(books[0]) + 1, device=counters.device).unsqueeze(-1)
+    new_counters, *new_stamps_and_index = (
+        tensor.clone(memory_format=torch.contiguous_format) for tensor in (counters, *stamps_and_index)
+    )
+    sources = torch.arange(1, len(stamps_and_index[0]) + 1, device=counters.device).unsqueeze(-1)
     grown = as_grown(_with_sources_as_weights(group), sources, counters.contiguous())
-    call = Operands(grown, (), [sources, *new_books], counters, hyper, ids)
+    call = Operands(grown, (), [sources, *new_stamps_and_index], counters, hyper, ids)
     keys = TorchKeys(call, bags=0)
     found = keys.find(counters, hyper, ids, NO_WEIGHTS, call.index)
     admission = Admission(keys, found, where, new_counters, counters, hyper, call.buffers)
@@ -111,7 +111,7 @@ def _admit_for_one(
     new_keys, tables, new_rows = admission.new.listed[:HEAD_LINE]
     sources[new_rows] = _FIRST_VALUE
     link(call.index, keys.descriptors[tables, :COUNTS_AT], new_rows, new_keys)
-    return [found.ids, new_counters, sources, *new_books]
+    return [found.ids, new_counters, sources, *new_stamps_and_index]
 
 
 @kept_with_group
@@ -123,14 +123,15 @@ def _with_sources_as_weights(group: Group) -> Group:
 
 
 def _fake_admit(
-    text: str, books: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
+    text: str, stamps_and_index: list[Tensor], hyper: Tensor, counters: Tensor, ids: Tensor, where: Tensor | None
 ) -> list[Tensor]:
-    members = member_shape(counters, books, [hyper, ids], [] if where is None else [where])
-    shapes = [ids.shape[-1:], counters.shape[-1:], (books[0].shape[-2], 1), *(book.shape[-2:] for book in books)]
+    members = member_shape(counters, stamps_and_index, [hyper, ids], [] if where is None else [where])
+    sources_shape = stamps_and_index[0].shape[-2], 1
+    shapes = [ids.shape[-1:], counters.shape[-1:], sources_shape, *(buffer.shape[-2:] for buffer in stamps_and_index)]
     return [counters.new_empty((*members, *shape)) for shape in shapes]
 
 
-# Exported programs give arguments by name, so `books` stays the name of the stamps and the index.
+# Exported programs give arguments by name, so the schema must keep its older name for `stamps_and_index`.
 _admit = define(
     "admit_keys",
     "str layout, Tensor[] books, Tensor hyper, Tensor counters, Tensor ids, Tensor? where",

@@ -20,14 +20,14 @@ CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 # malloc reuses smaller blocks itself. Larger ones it maps afresh, and their page faults cost as much as the step.
 POOLED_FROM = 1 << 20
-_POOLED_NUMBERS = POOLED_FROM // 8
+_POOLED_NUMBERS = POOLED_FROM // 8  # of int64
 _LEASES_REMEMBERED = 48
-_ELEMENTS_PER_CALL = 1024  # a call into torch costs about as much as the page faults of so many
-_SPARE_SHARE = 8  # a new block is larger by this part, as the next batch may have a few more ids
+_ELEMENTS_PER_CALL = 1024  # a call into torch costs about as much as the page faults of so many elements
+_SPARE_DIVISOR = 8  # a new block is larger by its size over this, as the next batch may have a few more ids
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, asking for huge pages before the first touch: random row reads otherwise miss the TLB."""
+    """Returns `torch.empty`, on huge pages if it is large, as random reads of rows would otherwise miss the TLB."""
     tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
     if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
@@ -50,7 +50,7 @@ def duplicate(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         source = tensor.detach()
         copy = allocate_beside(source, source.shape if shape is None else shape, source.dtype)
         copy_rows(copy, source)
-        return copy.data  # on which no write has been counted
+        return copy.data  # `data` has a new version counter, so the copying does not count as a write
 
 
 def allocator(
@@ -66,34 +66,34 @@ def allocator(
 
 
 def matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    """`recycled` on the CPU, for a size that changes from call to call."""
+    """Returns a `recycled` matrix on the CPU, for a size that changes from call to call."""
     if rows * width * dtype.itemsize < POOLED_FROM:
         return empty_on_cpu((rows, width), (width, 1), dtype)
     return recycled((rows, width), dtype, CPU)
 
 
 def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, exact: bool = False) -> Tensor:
-    """`torch.empty`, in the memory of an earlier result that nothing refers to any more.
+    """Returns `torch.empty`, in the memory of an earlier result that nothing refers to any more.
 
     With `exact` that memory has no bytes to spare, which `torch.save` would store with the tensor.
     """
     size = math.prod(shape) * dtype.itemsize
     if size < POOLED_FROM or device != CPU or not can_hand_over():
         return torch.empty(shape, dtype=dtype, device=device)
-    return _lease(size, 0 if exact else size // _SPARE_SHARE, shape, dtype)
+    return _lease(size, 0 if exact else size // _SPARE_DIVISOR, shape, dtype)
 
 
 def scratch(size: int, device: torch.device = CPU) -> Tensor:
-    """Returns at least `size` bytes, `recycled`."""
+    """Returns a `recycled` tensor of at least `size` bytes."""
     if size < POOLED_FROM and device is CPU:
         return empty_on_cpu((size,), (1,), torch.uint8)
     if size < POOLED_FROM or device != CPU or not can_hand_over():
         return torch.empty(size, dtype=torch.uint8, device=device)
-    return _lease(size, size // _SPARE_SHARE, None, torch.uint8)
+    return _lease(size, size // _SPARE_DIVISOR, None, torch.uint8)
 
 
 def scratch_allocator(size: int) -> Callable[[], Tensor]:
-    """`allocator` for `scratch` on the CPU."""
+    """Returns a function that does what `scratch(size)` does on the CPU."""
     return allocator((size,), torch.uint8, CPU) if size < POOLED_FROM else functools.partial(scratch, size)
 
 
@@ -123,6 +123,7 @@ _leased: collections.deque[_Pooled] = collections.deque(maxlen=_LEASES_REMEMBERE
 
 
 def _lease(size: int, spare: int, shape: tuple[int, ...] | None, dtype: torch.dtype) -> Tensor:
+    """Returns a tensor on a free block of at least `size` bytes, or on a new one with `spare` bytes more."""
     largest = size + 4 * spare
     for block in tuple(_leased):
         if size <= block.size <= largest:
@@ -143,7 +144,7 @@ def _lease(size: int, spare: int, shape: tuple[int, ...] | None, dtype: torch.dt
 
 
 def concatenated(tensors: list[Tensor]) -> Tensor:
-    """`torch.cat` of flat tensors, `recycled`. The first has the dtype of the result."""
+    """Returns `torch.cat` of flat tensors in `recycled` memory. The first must have the dtype of the result."""
     count = sum(map(Tensor.numel, tensors))
     if count < _POOLED_NUMBERS:
         return torch.cat(tensors)

@@ -1,6 +1,6 @@
 """Memory for tables that the device cannot hold: the host's, pinned for a GPU to reach, or a mapped file in a folder.
 
-Such a table is *placed*. That is a fact of its memory, so it is kept on the storage, and no part of a description.
+Such a table is *placed*. That is a fact of its memory, so it is kept on the storage, and not in the spec.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +23,8 @@ from torch import Tensor
 from ..private_torch.tensors import has_storage
 
 PLACE = "pure_embed_place"  # an attribute of a storage, or of a tensor that stands for one
-folders_used: set[Path] = set()  # in this process. While there are none, no call need look for missing pages
-_LONGEST_REQUEST = 128 << 10  # the system may cut a longer one short
+folders_used: set[Path] = set()  # by this process. While it is empty, no call need look for missing pages
+_LONGEST_REQUEST = 128 << 10  # bytes. The system may cut a longer request to read ahead short
 _STRETCH_BYTES = 8 << 20
 _REGISTERED_FROM = 256 << 20  # bytes
 _PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister
@@ -35,7 +34,8 @@ _MAP_FIXED = 0x10  # on Linux and macOS. Python does not name it
 
 
 @functools.cache
-def system() -> Any:
+def system() -> ctypes.CDLL:
+    """Returns the C library, with the signatures of its calls for mapped memory."""
     library = ctypes.CDLL(None, use_errno=True)
     library.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     library.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
@@ -46,6 +46,8 @@ def system() -> Any:
 
 @dataclass(frozen=True)
 class Place:
+    """A kind of memory outside the device's: the host's, or a folder."""
+
     folder: Path | None  # None for the host's memory
     device: torch.device  # whose kernels use it
     process: int = field(default_factory=os.getpid, compare=False)
@@ -54,7 +56,7 @@ class Place:
         return "the host's memory" if self.folder is None else f"the folder {self.folder}"
 
     def require_own(self, what: str = "A table") -> None:
-        """A forked process maps the same memory, so it would see its parent's later steps, and write into them."""
+        """Raises in a forked process. It maps the same memory, so it would see and overwrite its parent's steps."""
         if self.process != os.getpid():
             raise RuntimeError(
                 f"{what} lies in {self}, where the process that this one was forked from may be changing it. "
@@ -62,7 +64,7 @@ class Place:
             )
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, *, written_in_order: bool = False) -> Tensor:
-        """In a folder it is zeros, and otherwise unfilled."""
+        """Returns a new tensor in this memory. In a folder it is zeros, and otherwise unfilled."""
         if not math.prod(shape):
             tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
         elif self.folder is None:
@@ -81,7 +83,10 @@ class Place:
 
 
 def _pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """torch rounds its pinned memory up to a power of two and keeps it, so a large table registers its own."""
+    """Returns host memory that a GPU can reach.
+
+    torch rounds its pinned memory up to a power of two and keeps it, so a large table is mapped and registered here.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size < _REGISTERED_FROM:
         tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=True)
@@ -104,7 +109,7 @@ def _pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T
 
 
 def _scratch_file(folder: Path, size: int) -> torch.UntypedStorage:
-    """It has no name, so it goes with its last mapping, however the process ends.
+    """Maps a new file in `folder`. It has no name, so it goes with its last mapping, however the process ends.
 
     Its blocks are reserved now, as a write to a mapping that finds the disk full kills the process.
     """
@@ -141,7 +146,7 @@ def place_of(tensor: Tensor) -> Place | None:
 
 
 def before_host_access(tensors: Iterable[Tensor]) -> None:
-    """Comes before the host touches tables, which may share their memory with a GPU or with a parent process."""
+    """Makes it safe for the host to touch tables, whose memory a GPU or a parent process may share."""
     for place in {id(place): place for place in map(place_of, tensors) if place}.values():
         place.require_own()
         if place.folder is None:
@@ -160,7 +165,7 @@ def is_in_a_folder(tensor: Tensor) -> bool:
 
 
 def read_ahead(view: Tensor) -> Tensor:
-    """`view`, which is about to be read whole. In a folder its missing pages would otherwise come one by one."""
+    """Returns `view`, which is about to be read whole. In a folder, its pages are first asked for all at once."""
     if is_in_a_folder(view):
         last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
         ask_for_pages(view.data_ptr(), view.data_ptr() + (last + 1) * view.itemsize)
@@ -168,22 +173,22 @@ def read_ahead(view: Tensor) -> Tensor:
 
 
 def copy_rows(target: Tensor, source: Tensor) -> None:
-    """`target.copy_(source)`, from a folder a stretch at a time."""
+    """Does `target.copy_(source)`. A source in a folder is read a stretch at a time."""
     before_host_access([source])
     if not is_in_a_folder(source):
         target.copy_(source)
         return
     if target.dim() > 2:
-        for member, its_source in zip(target, source.expand(target.shape), strict=True):
-            copy_rows(member, its_source)
+        for member_target, member_source in zip(target, source.expand(target.shape), strict=True):
+            copy_rows(member_target, member_source)
         return
     rows = max(_STRETCH_BYTES // source[0].nbytes, 1)
-    for to, stretch in zip(target.split(rows), source.split(rows), strict=True):
-        to.copy_(read_ahead(stretch))
+    for target_stretch, source_stretch in zip(target.split(rows), source.split(rows), strict=True):
+        target_stretch.copy_(read_ahead(source_stretch))
 
 
 def rows_at(buffer: Tensor, rows: Tensor) -> Tensor:
-    """`buffer[rows]`, on the device of `rows`. Moving those from a GPU waits for its kernels."""
+    """Returns `buffer[rows]`, on the device of `rows`. Moving `rows` from a GPU waits for its kernels."""
     if is_in_a_folder(buffer) and len(rows) and rows.max() - rows.min() < 2 * len(rows):
         read_ahead(buffer[rows.min() : rows.max() + 1])
     return buffer.index_select(-2, rows.to(buffer.device)).to(rows.device)

@@ -1,7 +1,7 @@
 """Lookup and update on real tensors.
 
-A *site* is a layout's kernels, bound to one kind of call. Making it checks that call. Later calls find it by one guard
-on their tensors, and then only put in addresses. Eager code and compiled graphs share the same sites.
+A *site* is a layout's kernels, bound to calls that are alike. Making it checks the first. Later calls find it by one
+guard on their tensors, and then only put in addresses. Eager code and compiled graphs share the same sites.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ from ..sharded import lookup as sharded_lookup
 from ..sharded import update as sharded_update
 from . import differentiable
 
-# For each layout: those of training, of evaluation, and of the last batch of each, with some to spare.
+# A layout needs sites for training, for evaluation, and for the last batch of each. This leaves some to spare.
 _SITES_KEPT = 8
 
 
@@ -62,16 +62,16 @@ def _pick(spans: GroupSpans, operands: int, buffers: int) -> Pick:
     A matrix of ids has no weights, so it stands in for them too.
     """
     hyper, ids, *weights = range(spans.operands.start, spans.operands.stop)
-    own_buffers = range(operands + spans.buffers.start, operands + spans.buffers.stop)
-    places = [operands + buffers, hyper, ids, *(weights or [ids]), *own_buffers]
-    return operator.itemgetter(*places)
+    group_buffers = range(operands + spans.buffers.start, operands + spans.buffers.stop)
+    indices = [operands + buffers, hyper, ids, *(weights or [ids]), *group_buffers]
+    return operator.itemgetter(*indices)
 
 
 class _Site:
     def __init__(self, layout: Layout, tensors: Sequence[Tensor], members: Members, device: torch.device) -> None:
         """`tensors` start with the operands. Jagged ids have a new length in every batch, which needs no new site."""
         packed = [] if members else [spans.operands for spans in layout.spans if not spans.group.matrix_features]
-        open_ended = {place for span in packed for place in range(span.start + 1, span.stop)}
+        open_ended = {index for span in packed for index in range(span.start + 1, span.stop)}
         self.tensor_guard = TensorGuard(tensors, of_any_length=open_ended)
         self.guard = self.tensor_guard.check
         self.members = members
@@ -110,7 +110,7 @@ class LookupSite(_Site):
             self.groups.append((run, 0 if layout.joined_width else index, pick))
 
     def run(self, *tensors: Tensor) -> list[Tensor]:
-        """Takes operands, buffers and counters that would pass the guard."""
+        """Looks up. It takes operands, buffers and counters that would pass the guard."""
         outputs = list(map(operator.call, self.allocators))
         for run, output, pick in self.groups:
             run(outputs[output], *pick(tensors))
@@ -118,7 +118,7 @@ class LookupSite(_Site):
 
 
 class ShardedLookupSite(LookupSite):
-    """It binds no kernels, as the number of ids that arrive from other ranks changes from call to call."""
+    """A site that binds no kernels, as the number of ids that arrive from other ranks changes from call to call."""
 
     def _bind(self, layout: Layout, calls: Sequence[Operands], picks: Sequence[Pick]) -> None:
         self.calls = _ShardedCalls(layout, picks, calls[0].members)
@@ -138,7 +138,7 @@ class _ShardedCalls:
         self.members = members
 
     def of_each_member(self, tensors: Sequence[Tensor]) -> Iterator[tuple[tuple[int, ...], list[Operands]]]:
-        """Takes the tensors of a site. The members of a stack communicate one after another."""
+        """Yields each member's calls from a site's tensors. The members of a stack communicate one after another."""
         for member in itertools.product(*map(range, self.members)):
             calls = [
                 laid_out(Operands.of(group, (), *_of_member(self.members, member, pick(tensors))))
@@ -185,11 +185,16 @@ class UpdateSite(_Site):
         self.count_step = step_counter(counters, where, members)
         super().__init__(layout, (*operands, *buffers, counters, *grads, *conditions), members, counters.device)
         self.hollow_makers = [list(map(hollow_maker, buffers[span])) for span in layout.buffer_spans]
-        # What `users_of` gives if the buffers may be written to, or None if their form already forbids that.
+        # What `users_of` gives if the buffers may be written to, or None if their type or shape already forbids that.
         self.when_free = None
-        is_own = [not self.tensor_guard.is_repeated(place) for place in range(len(operands), self.counters_at)]
+        is_distinct = [not self.tensor_guard.is_repeated(index) for index in range(len(operands), self.counters_at)]
         has_all_members = all(buffer.shape[:-2] == members for buffer in buffers)
-        if can_hand_over() and all(is_own) and has_all_members and all(map(checks.is_plain_and_contiguous, buffers)):
+        if (
+            can_hand_over()
+            and all(is_distinct)
+            and has_all_members
+            and all(map(checks.is_plain_and_contiguous, buffers))
+        ):
             self.when_free = users_when_free(buffers)
 
     def _bind(self, layout: Layout, calls: Sequence[Operands], picks: Sequence[Pick], grads: Sequence[Tensor]) -> None:
@@ -214,8 +219,8 @@ class UpdateSite(_Site):
         where = checks.in_memory(tensors[-1], "`where`") if self.has_where else None
         new_counters = self.count_step(tensors[self.counters_at], where)
         updates = []
-        for prepare, its_grads, pick in self.groups:
-            updates.append(prepare(tensors[its_grads], where, new_counters, *pick(tensors)))
+        for prepare, group_grads, pick in self.groups:
+            updates.append(prepare(tensors[group_grads], where, new_counters, *pick(tensors)))
         return updates, new_counters
 
 
@@ -235,8 +240,8 @@ class ShardedUpdateSite(UpdateSite):
                 checks.readable_gradients(call.group, _of_member(self.members, member, tensors[grads_at]))
                 for call, grads_at in zip(calls, self.grads_at, strict=True)
             ]
-            its_where = None if where is None else of_member(self.members, member, where)
-            by_member.append(sharded_update.prepare(calls, grads, its_where, new_counters[member]))
+            member_where = None if where is None else of_member(self.members, member, where)
+            by_member.append(sharded_update.prepare(calls, grads, member_where, new_counters[member]))
         if not self.members:
             return by_member[0], new_counters
         return list(map(UpdateOfMembers, zip(*by_member, strict=True))), new_counters
@@ -256,9 +261,9 @@ def _lay_out_and_prepare(
 
 
 def _copy_gradients_and_prepare(
-    prepare: BoundUpdate, group: Group, grads: Sequence[Tensor], *others: Any
+    prepare: BoundUpdate, group: Group, grads: Sequence[Tensor], where: Tensor | None, *tensors: Tensor
 ) -> PreparedUpdate:
-    return prepare(checks.readable_gradients(group, grads), *others)
+    return prepare(checks.readable_gradients(group, grads), where, *tensors)
 
 
 def find_update_site(
@@ -296,7 +301,7 @@ def prepare_step(
     grads: Sequence[Tensor],
     where: Tensor | None,
 ) -> PreparedStep:
-    """`UpdateSite.prepare` for any call, at a site that is made if there is none."""
+    """Runs `UpdateSite.prepare` for any call, at a site that is made if there is none."""
     arguments = buffers, operands, counters, grads, where
     site, tensors = find_update_site(layout, *arguments)
     if site is None:

@@ -41,7 +41,10 @@ class DenseLayout(NamedTuple):
 
 
 class DenseKernel:
-    """Its `tensors` are the parameters, the slots, the hyperparameters, the step, and a gradient for each leaf."""
+    """Steps one flat buffer.
+
+    Its methods take as `tensors` the parameters, the slots, the hyperparameters, the step, and each leaf's gradient.
+    """
 
     def __init__(self, layout: DenseLayout) -> None:
         self.layout = layout
@@ -53,7 +56,7 @@ class DenseKernel:
 
     @functools.cached_property
     def description(self) -> str:
-        """The operator takes this in the kernel's place."""
+        """The layout as text, which is how the operator names this kernel."""
         return json.dumps(self.layout)
 
     @functools.cached_property
@@ -97,8 +100,9 @@ class DenseKernel:
         layout = self.layout
         buffers, hyper, step, grads = self.states_in(tensors)
         axes = step.dim()
-        buffer_forms = [(buffer.shape[axes:], buffer.dtype) for buffer in buffers]
-        has_buffers = buffer_forms == [((sum(layout.rows), line.width), line.dtype) for line in self.rows.row_layouts]
+        shapes_and_dtypes = [(buffer.shape[axes:], buffer.dtype) for buffer in buffers]
+        expected = [((sum(layout.rows), width), dtype) for width, dtype in self.rows.row_layouts]
+        has_buffers = shapes_and_dtypes == expected
         has_hyper = all(x.dim() == axes + 1 and (x.shape[-1] == 1 or x.shape[-1] > max(layout.leaves)) for x in hyper)
         grad_sizes = [math.prod(grad.shape[axes:]) for grad in grads if grad.dim() >= axes]
         has_grads = grad_sizes == [rows * layout.width for rows in layout.rows]
@@ -120,11 +124,11 @@ class DenseSite:
         self.dtypes = [x.dtype for x in buffers] + [torch.float64] * len(hyper) + [torch.int64]
         self.dtypes += [grad_dtype] * len(grads)
         readable = list(map(self._readable, tensors, self.dtypes))
-        self.copied = [place for place, tensor in enumerate(tensors) if readable[place] is not tensor]
+        self.copied = [index for index, tensor in enumerate(tensors) if readable[index] is not tensor]
         shapes = [(*self.members, *buffer.shape[-2:]) for buffer in buffers]
         self.allocators = [allocator(shape, x.dtype, CPU, exact=True) for shape, x in zip(shapes, buffers, strict=True)]
         strides = [member_stride(tensor, self.members) * tensor.itemsize for tensor in readable]
-        strides += [sum(layout.rows) * line.size for line in rows.row_layouts]
+        strides += [sum(layout.rows) * row_layout.size for row_layout in rows.row_layouts]
         self.launch = DenseLaunch(
             rows,
             grad_dtype,
@@ -141,8 +145,8 @@ class DenseSite:
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         new = [allocate() for allocate in self.allocators]
         arguments = [*tensors, *new]
-        for place in self.copied:
-            arguments[place] = self._readable(tensors[place], self.dtypes[place])
+        for index in self.copied:
+            arguments[index] = self._readable(tensors[index], self.dtypes[index])
         self.launch(arguments)
         return new
 

@@ -42,13 +42,13 @@ def _readable(call: Operands) -> tuple[Operands, Located]:
 def _with_fetched_rows(call: Operands, routed: RoutedPositions) -> tuple[Operands, Located]:
     """Returns a call whose one buffer has a row for each position, as a lookup sees it."""
     rows = routed.to_senders(step.lookup(*_readable(routed.local), len(routed.held)))
-    form = RowFormat(call.group.rows.dim, (BufferFormat("weights", rows.dtype, wide=True),))
-    group = dataclasses.replace(call.group, rows=form)
+    row_format = RowFormat(call.group.rows.dim, (BufferFormat("weights", rows.dtype, wide=True),))
+    group = dataclasses.replace(call.group, rows=row_format)
     return Fetched(group, (), [rows], call.counters, call.hyper, call.ids, call.weights), routed.located
 
 
 def _local_gradient(call: Operands, routed: RoutedPositions, grads: Sequence[Tensor]) -> Tensor:
-    """Only max pooling needs the rows in order to share a bag's gradient out."""
+    """Returns the gradient of each id that came to this rank's shards. Only max pooling reads the rows for that."""
     reading = _with_fetched_rows(call, routed) if call.group.has_max else (call, routed.located)
     return routed.to_shards(step.position_grads(*reading, grads))
 
@@ -106,7 +106,7 @@ def row_sums(
     grads: Sequence[Tensor],
     squares: bool,
 ) -> list[Tensor]:
-    """See `sites.row_sums`."""
+    """Does what `call_sites.row_sums` does, in differentiable operations."""
     results = []
     for call, spans in zip(split(layout, buffers, operands, counters), layout.spans, strict=True):
         if call.group.sharding:
@@ -123,10 +123,12 @@ def row_sums(
 def _row_sums_of_shards(
     call: Operands, routed: RoutedPositions, grads: Sequence[Tensor], squares: bool
 ) -> list[Tensor]:
-    """A row's sum over all ranks goes to one position that names it. So no rank gets more rows than it has ids."""
+    """Puts a row's sum over all ranks at one position that names it, so no rank gets more rows than it has ids."""
     grad = _local_gradient(call, routed, grads)
     values = slice(header_length(len(call.group.features)), None)
-    local_ids, local_sums = (each[values] for each in step.row_sums(*_readable(routed.local), [grad], squares=False))
+    local_ids, local_sums = (
+        result[values] for result in step.row_sums(*_readable(routed.local), [grad], squares=False)
+    )
     sums = routed.to_senders(local_sums)
     has_sum = routed.to_senders((local_ids >= 0).to(sums.dtype).unsqueeze(-1).expand_as(local_sums))[:, 0] > 0
     position = torch.arange(len(sums), device=sums.device)

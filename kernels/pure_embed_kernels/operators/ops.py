@@ -31,7 +31,7 @@ def _checked_members(
     grads: list[Tensor] | None = None,
     where: Tensor | None = None,
 ) -> Members:
-    """A fake's results are right only for tensors that pass the checks."""
+    """Checks a fake call, whose results are right only for tensors that pass, and returns its member axes."""
     layout = parse(text)
     members = member_shape(counters, buffers, operands, grads or [], [] if where is None else [where])
     for call, spans in zip(split(layout, buffers, operands, counters, members), layout.spans, strict=True):
@@ -59,7 +59,7 @@ def _fake_lookup(
 
 
 lookup = define("lookup", f"{_CALL}, SymInt[] bags", _lookup, _fake_lookup)
-# A rank without samples has no use for its empty result, but the other ranks wait for its part in the lookup.
+# A rank without samples has no use for its empty result, but the other ranks wait for it to join the lookup.
 torch.fx.node.has_side_effect(lookup)
 
 
@@ -72,7 +72,7 @@ def _update(
     where: Tensor | None,
     _access: Sequence[int] = (),
 ) -> list[Tensor]:
-    """The new buffers, and last the new counters."""
+    """Returns the new buffers, and last the new counters."""
     layout = parse(text)
     step = call_sites.prepare_step(layout, buffers, operands, counters, grads, where)
     copies = [duplicate(buffer, (*step.members, *buffer.shape[-2:])) for buffer in buffers]
@@ -123,7 +123,7 @@ row_sums = define("row_sums", f"{_CALL}, Tensor[] grads, bool squares", _row_sum
 
 @functools.lru_cache(maxsize=256)
 def _header(device: torch.device, _stream: int, *numbers: int) -> Tensor:
-    """Each stream gets a copy of its own, or one could read it before another's copy had arrived."""
+    """Returns a header on the device. Each stream gets a copy, as it could read another's before that had arrived."""
     return device_constant(numbers, device)
 
 
@@ -132,35 +132,35 @@ def header_on(device: torch.device, numbers: Sequence[int]) -> Tensor:
     return _header(device, stream_of(device), *numbers)
 
 
-def join(header: Sequence[int], parts: list[Tensor]) -> list[Tensor]:
+def join(header: Sequence[int], tensors: list[Tensor]) -> list[Tensor]:
     """Puts flat tensors end to end. Packed ids start with the numbers of a header, which make them int64."""
-    first = parts[0]
+    first = tensors[0]
     if header:
-        parts = [header_on(first.device, header), *parts]
+        tensors = [header_on(first.device, header), *tensors]
     if first.dim() == 1:
-        return [concatenated(parts)]
-    members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
-    return [torch.cat([part.expand(*members, -1) for part in parts], -1)]
+        return [concatenated(tensors)]
+    members = torch.broadcast_shapes(*(tensor.shape[:-1] for tensor in tensors))
+    return [torch.cat([tensor.expand(*members, -1) for tensor in tensors], -1)]
 
 
-def _fake_join(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
-    members = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
-    length = len(header) + sum(part.shape[-1] for part in parts)
-    return [parts[0].new_empty((*members, length), dtype=torch.int64 if header else parts[0].dtype)]
+def _fake_join(header: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+    members = torch.broadcast_shapes(*(tensor.shape[:-1] for tensor in tensors))
+    length = len(header) + sum(tensor.shape[-1] for tensor in tensors)
+    return [tensors[0].new_empty((*members, length), dtype=torch.int64 if header else tensors[0].dtype)]
 
 
 pack = define("pack", "SymInt[] header, Tensor[] parts", join, _fake_join)
 
 
-def join_flattened(header: Sequence[int], parts: list[Tensor]) -> list[Tensor]:
-    """`join` for one member's ids, of any shapes."""
-    device = parts[0].device
-    pieces = [_header(device, stream_of(device), *header), *parts]
+def join_flattened(header: Sequence[int], tensors: list[Tensor]) -> list[Tensor]:
+    """Does `join` for one member's ids, which may have any shapes."""
+    device = tensors[0].device
+    pieces = [_header(device, stream_of(device), *header), *tensors]
     return [joined_flat(pieces, sum(map(Tensor.numel, pieces)), torch.int64)]
 
 
-def _fake_join_flattened(header: Sequence[int], parts: Sequence[Tensor]) -> list[Tensor]:
-    return _fake_join(header, [part.flatten() for part in parts])
+def _fake_join_flattened(header: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+    return _fake_join(header, [tensor.flatten() for tensor in tensors])
 
 
 # What the compiler makes of `pack`, so that its code need not make a flat view of each feature's ids.
@@ -176,8 +176,8 @@ sum_over_ranks = define("sum_over_ranks", "Tensor[] tensors, str group", collect
 
 def _first_checksum(tensors: list[Tensor], always: list[Tensor], step: Tensor) -> list[Tensor]:
     """Returns 24 bits, which float32 holds, of a checksum of `always` and, at step 0, of `tensors`."""
-    facts = always, step, () if step.any() else tensors
-    return [torch.full_like(step, collectives.checksum(facts) >> 8, dtype=torch.float32)]
+    checked = always, step, () if step.any() else tensors
+    return [torch.full_like(step, collectives.checksum(checked) >> 8, dtype=torch.float32)]
 
 
 first_checksum = define(

@@ -34,7 +34,7 @@ BoundSearch: TypeAlias = Callable[[Sequence[Tensor], Tensor, Tensor, Tensor, Pai
 def find_top(
     text: str, buffers: list[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, excluded: list[Tensor], k: int
 ) -> list[Tensor]:
-    """The scores and the ids. `excluded` is empty, or has the values and offsets of a bag for each query."""
+    """Returns the scores and the ids. `excluded` is empty, or has the values and offsets of a bag for each query."""
     (group,) = parse(text).groups
     members = member_shape(counters, buffers, [hyper, queries, *excluded])
     found = each_member(_find, members, group, buffers, hyper, counters, queries, excluded, k)
@@ -53,8 +53,8 @@ def excluded_pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:
     values, offsets = excluded
     if offsets[0] != 0 or offsets[-1] > len(values) or (offsets.diff() < 0).any():
         raise ValueError("exclude has bad offsets: they must start at 0, never decrease, and not pass its values.")
-    owners = bag_numbers(offsets, int(offsets[-1]))
-    return Pairs(owners, values[: len(owners)].long())
+    query_of = bag_numbers(offsets, int(offsets[-1]))
+    return Pairs(query_of, values[: len(query_of)].long())
 
 
 def _find(
@@ -66,7 +66,7 @@ def _find(
     excluded: list[Tensor],
     k: int,
 ) -> Ranked:
-    search = _in_own_rows(group, buffers, hyper, counters, queries, k)
+    search = _local_search(group, buffers, hyper, counters, queries, k)
     sharding = group.sharding
     if sharding is None or sharding.spread is Spread.REPLICATED:
         return search(queries, excluded_pairs(excluded, queries))
@@ -75,9 +75,10 @@ def _find(
     return search_on_all_ranks(search, sharding.ranks, queries, k, pairs)
 
 
-def _in_own_rows(
+def _local_search(
     group: Group, buffers: list[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor, k: int
 ) -> Search:
+    """Returns the search of the rows that this process holds."""
     (feature,) = group.features
     held = group.held
     table = held.tables[feature.table]
@@ -94,14 +95,14 @@ def _in_own_rows(
         # On a shard, the queries are those of all ranks.
         return lambda asked, pairs: _bind(group, table, len(asked), k)(buffers, hyper, counters, asked, pairs)
 
-    own = [buffer.narrow(0, table.first_row, table.rows) for buffer in buffers]
+    table_buffers = [buffer.narrow(0, table.first_row, table.rows) for buffer in buffers]
     source = functools.partial(row_source, group.rows, hyper=hyper[feature.table], counters=counters)
     if is_by_columns:
-        table, read = share_of_whole_rows(group, table, own, source, counters.device)
+        table, read = share_of_whole_rows(group, table, table_buffers, source, counters.device)
     else:
-        read = source(own[: len(group.rows.buffers)])
+        read = source(table_buffers[: len(group.rows.buffers)])
     if group.keying:
-        return _by_key(read, group.named(own).index[:, 0], k, feature.padding_id)
+        return _by_key(read, group.named(table_buffers).index[:, 0], k, feature.padding_id)
     return _by_number(read, table, k, feature.padding_id)
 
 
@@ -115,16 +116,17 @@ def _by_stretches(
     queries: Tensor,
     excluded: Pairs,
 ) -> Ranked:
+    """Searches a table in a folder a stretch at a time, so that each stretch's pages are asked for together."""
     best = nothing_found(queries, k)
     size = _STRETCH_BYTES // group.row_layouts[0].size
     for start in range(0, table.rows, size):
         rows = min(size, table.rows - start)
-        part = table._replace(first_row=table.first_row + start, rows=rows, first_id=table.first_id + start)
+        stretch = table._replace(first_row=table.first_row + start, rows=rows, first_id=table.first_id + start)
         for buffer in buffers:
-            read_ahead(buffer.narrow(0, part.first_row, rows))
-        found = _bind(group, part, len(queries), k)(buffers, hyper, counters, queries, excluded)
-        owners = torch.arange(len(queries), device=queries.device).repeat_interleave(k)
-        best = merged(best, owners, found.ids.flatten(), found.scores.flatten())
+            read_ahead(buffer.narrow(0, stretch.first_row, rows))
+        found = _bind(group, stretch, len(queries), k)(buffers, hyper, counters, queries, excluded)
+        query_of = torch.arange(len(queries), device=queries.device).repeat_interleave(k)
+        best = merged(best, query_of, found.ids.flatten(), found.scores.flatten())
     return best
 
 
@@ -146,15 +148,15 @@ def _bind(group: Group, table: TableLayout, count: int, k: int) -> BoundSearch:
 
 
 def _suits_a_kernel(held: Group, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor, queries: Tensor) -> bool:
-    """A kernel takes the layout's word for every size."""
+    """Returns whether the CPU kernel can search these tensors. It trusts the layout for every size."""
     leaves = *buffers, hyper, counters
-    expected = [((held.total_rows, line.width), line.dtype) for line in held.row_layouts]
+    expected = [((held.total_rows, row_layout.width), row_layout.dtype) for row_layout in held.row_layouts]
     expected.append(((len(held.tables), held.hyper_count), torch.float64))
     return (
         has_cpu_kernels(counters.device)
         and all(map(holds_its_values, (*leaves, queries)))
         and all(map(Tensor.is_contiguous, leaves))
-        and [(each.shape, each.dtype) for each in leaves[:-1]] == expected
+        and [(leaf.shape, leaf.dtype) for leaf in leaves[:-1]] == expected
         and (queries.shape[1:], queries.dtype) == ((held.rows.dim,), held.rows.compute_dtype)
         and (counters.dim(), counters.dtype) == (1, torch.int64)
         and counters.numel() > STEP
@@ -165,24 +167,24 @@ def _by_number(read: RowSource, table: TableLayout, k: int, padding_id: int | No
     padding = None if padding_id is None else padding_id - table.first_id
 
     def search(queries: Tensor, excluded: Pairs) -> Ranked:
-        not_these = Pairs(excluded.queries, excluded.rows - table.first_id)
-        scores, rows = best_rows(read, table.rows, queries, k, not_these, padding)
+        excluded_rows = Pairs(excluded.queries, excluded.rows - table.first_id)
+        scores, rows = best_rows(read, table.rows, queries, k, excluded_rows, padding)
         return Ranked(scores, torch.where(rows == NO_ID, NO_ID, rows + table.first_id))
 
     return search
 
 
 def _by_key(read: RowSource, keys: Tensor, k: int, padding_id: int | None) -> Search:
-    """Rows are read in the order of their keys, so that ties do not depend on the order in which those came."""
+    """Returns a keyed table's search. It reads rows in order of key, so ties do not depend on when keys came."""
     order = ascending(keys)
     if padding_id is not None:
         order = order[keys[order] != padding_id]
-    in_order = torch.cat([keys[order], keys.new_tensor([NO_ID])])  # the last is what place NO_ID reads
+    in_order = torch.cat([keys[order], keys.new_tensor([NO_ID])])  # the last is what index NO_ID reads
 
     def search(queries: Tensor, excluded: Pairs) -> Ranked:
-        places = torch.searchsorted(in_order[:-1], excluded.rows)
-        not_these = Pairs(excluded.queries, torch.where(in_order[places] == excluded.rows, places, NO_ID))
-        scores, found = best_rows(lambda rows: read(order[rows]), len(order), queries, k, not_these, None)
+        indices = torch.searchsorted(in_order[:-1], excluded.rows)
+        excluded_rows = Pairs(excluded.queries, torch.where(in_order[indices] == excluded.rows, indices, NO_ID))
+        scores, found = best_rows(lambda rows: read(order[rows]), len(order), queries, k, excluded_rows, None)
         return Ranked(scores, in_order[found])
 
     return search
@@ -201,4 +203,4 @@ top_k = define(
     find_top,
     _fake_find_top,
 )
-torch.fx.node.has_side_effect(top_k)  # other ranks wait for this one's part, even if it has no use for the result
+torch.fx.node.has_side_effect(top_k)  # other ranks wait for this one, even if it has no use for the result

@@ -22,7 +22,7 @@ _GROWTH = 4  # so that few rows are copied. On the CPU, room that stays unused t
 class SparseRows:
     """A matrix whose rows lie in *slots*, in the order in which they were first added to. It is changed in place.
 
-    Slot 0 is all zeros, and stands for the rows that have none of their own.
+    Slot 0 is all zeros, and stands for the rows that have no slot yet.
     """
 
     def __init__(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:

@@ -13,7 +13,6 @@ def bag_numbers(offsets: Tensor, length: int) -> Tensor:
     none below -1. It counts and does not search, because ONNX has no search.
     """
     offsets = offsets.long().clamp(0, length)
-    starting_here = offsets.new_zeros(*offsets.shape[:-1], length + 1).scatter_add(
-        -1, offsets, torch.ones_like(offsets)
-    )
+    zeros = offsets.new_zeros(*offsets.shape[:-1], length + 1)
+    starting_here = zeros.scatter_add(-1, offsets, torch.ones_like(offsets))
     return starting_here.cumsum(-1)[..., :-1] - 1

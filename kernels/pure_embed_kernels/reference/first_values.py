@@ -19,7 +19,10 @@ from .quantized import stored_as
 
 
 def first_weights(key: Tensor | int, ids: Tensor, scale: Tensor, columns: range, dtype: torch.dtype) -> Tensor:
-    """`[len(ids), len(columns)]`. `key` is the table's at step 0. It and `scale` may have a value for each id."""
+    """Returns new rows' weights, `[len(ids), len(columns)]`.
+
+    `key` is the table's random key at step 0. It and `scale` may have a value for each id.
+    """
     real = torch.promote_types(dtype, torch.float32)
     width = (2 * scale.detach()).to(real).unsqueeze(-1)
     return ((noise.row_noise(key, ids, columns, real) - 0.5) * width).to(dtype)
@@ -27,28 +30,35 @@ def first_weights(key: Tensor | int, ids: Tensor, scale: Tensor, columns: range,
 
 @functools.lru_cache(maxsize=256)
 def _limiting(max_norm: float) -> Program:
-    """As a lookup does it, to the bit."""
+    """Returns the program that applies `max_norm` exactly as a lookup does."""
     row: Any = source("buffer", Extent.ELEMENT)
     return to_program([lift(limit_norm(row, max_norm, RENORM_EPS))])
 
 
-def first_rows(form: RowFormat, origin: Origin | None, key: Tensor | int, hyper: Tensor, ids: Tensor) -> list[Tensor]:
-    """For the weights and each slot, as they are stored. `key` and `hyper` may have a first axis for the ids."""
+def first_rows(
+    row_format: RowFormat, origin: Origin | None, key: Tensor | int, hyper: Tensor, ids: Tensor
+) -> list[Tensor]:
+    """Returns new rows' weights and slots, as they are stored. `key` and `hyper` may have a first axis for the ids."""
     scale = hyper[..., INIT_SCALE]
-    if origin is not None or form.bits:
+    if origin is not None or row_format.bits:
         dtype, max_norm = origin or (torch.float32, None)
-        weights = first_weights(key, ids, scale, range(form.dim), dtype).to(torch.promote_types(dtype, torch.float32))
+        weights = first_weights(key, ids, scale, range(row_format.dim), dtype).to(
+            torch.promote_types(dtype, torch.float32)
+        )
         if max_norm is not None:
             program = _limiting(max_norm)
             constants = run_prelude(program, hyper.new_zeros(1, 0), ids.new_zeros(()))
-            (weights,) = run_body(program, [each.to(weights.dtype) for each in constants], [weights], {})
-        return [stored_as(weights, form)]
-    return [first_weights(key, ids, scale, range(form.dim), form.stored_dtype), *first_slots(form, hyper, ids.shape[0])]
+            (weights,) = run_body(program, [constant.to(weights.dtype) for constant in constants], [weights], {})
+        return [stored_as(weights, row_format)]
+    return [
+        first_weights(key, ids, scale, range(row_format.dim), row_format.stored_dtype),
+        *first_slots(row_format, hyper, ids.shape[0]),
+    ]
 
 
-def first_slots(form: RowFormat, hyper: Tensor, count: int) -> list[Tensor]:
+def first_slots(row_format: RowFormat, hyper: Tensor, count: int) -> list[Tensor]:
     rows = []
-    for slot, line in zip(form.learned[1:], form.row_layouts[1:], strict=False):
+    for slot, row_layout in zip(row_format.learned[1:], row_format.row_layouts[1:], strict=False):
         value = hyper[..., INITIAL_ACCUMULATOR].detach() * is_accumulator(slot)
-        rows.append(value.to(slot.dtype).unsqueeze(-1).expand(count, line.width))
+        rows.append(value.to(slot.dtype).unsqueeze(-1).expand(count, row_layout.width))
     return rows

@@ -1,4 +1,4 @@
-"""A keyed group's index in plain torch. `call/keying.py` describes it."""
+"""The index of a keyed group in plain torch. `call/key_index.py` describes the index."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ from .ordering import by_table_and_key, first_of_repeats
 
 
 def head_words(spans: Tensor, keys: Tensor) -> Tensor:
-    """Which int32 of the index is the head of each key's chain. `spans` has its table's first row and capacity."""
+    """Returns which int32 of the index heads each key's chain. `spans` has its table's first row and capacity."""
     mixed = keys * FIRST_FACTOR
     mixed = (mixed ^ ((mixed >> 32) & noise.MASK)) * SECOND_FACTOR
-    line = ((mixed >> 33) & (2**31 - 1)) * spans[..., 1] >> 31
+    index_row = ((mixed >> 33) & (2**31 - 1)) * spans[..., 1] >> 31
     head = ((mixed >> 17) & 0xFFFF) * HEADS >> 16
-    return (spans[..., 0] + line) * LINE_WORDS + FIRST_HEAD + head
+    return (spans[..., 0] + index_row) * LINE_WORDS + FIRST_HEAD + head
 
 
 def _words(index: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _words(index: Tensor) -> Tensor:
 
 
 def find_rows(index: Tensor, spans: Tensor, keys: Tensor) -> Tensor:
-    """Each key's row in its table, or -1. It waits for the device."""
+    """Returns each key's row in its table, or -1. It waits for the device."""
     rows = torch.full_like(keys, -1)
     if not len(index):
         return rows
@@ -72,16 +72,16 @@ def find_rows(index: Tensor, spans: Tensor, keys: Tensor) -> Tensor:
     while len(waiting):
         goes_on = (link > 0) & (link <= bound)
         waiting, row = waiting[goes_on], link[goes_on] - 1
-        line = spans[waiting, 0] + row
-        is_found = index[line, 0] == keys[waiting]
+        index_row = spans[waiting, 0] + row
+        is_found = index[index_row, 0] == keys[waiting]
         rows[waiting[is_found]] = row[is_found]
-        link, bound = torch.where(is_found, 0, words[line * LINE_WORDS + NEXT].long()), row
+        link, bound = torch.where(is_found, 0, words[index_row * LINE_WORDS + NEXT].long()), row
     return rows
 
 
 def find_for_members(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
     members = torch.broadcast_shapes(index.shape[:-2], spans.shape[:-2], keys.shape[:-1])
-    return each_member(lambda *own: [find_rows(*own)], members, index, spans, keys)
+    return each_member(lambda *arguments: [find_rows(*arguments)], members, index, spans, keys)
 
 
 def _fake_find(index: Tensor, spans: Tensor, keys: Tensor) -> list[Tensor]:
@@ -95,7 +95,7 @@ find = define("find_keys", "Tensor index, Tensor spans, Tensor keys", find_for_m
 def first_rows_of(
     group: Group, counters: Tensor, hyper: Tensor, keys: Tensor, tables: Tensor, salts: Tensor
 ) -> list[Tensor]:
-    """For the weights and each slot of the call. Where there is no such table, they mean nothing."""
+    """Returns the first weights and slots of these keys. An entry that names no table gets arbitrary values."""
     assert group.keying is not None
     tables = tables.clamp(max=len(group.tables) - 1)
     key = noise.table_key(counters[SEED], 0, salts[tables])
@@ -103,7 +103,7 @@ def first_rows_of(
 
 
 class TorchKeys:
-    """It takes packed ids, and waits for the device."""
+    """The `KeyKernels` in plain torch. They take packed ids, and wait for the device."""
 
     def __init__(self, like: Operands, bags: int) -> None:
         self.group = like.group
@@ -136,9 +136,9 @@ class TorchKeys:
         is_wanted = (hyper[tables, FROZEN] == 0) & (True if where is None else where)
         described = self.descriptors[tables]
         table_keys = noise.table_key(counters[SEED], counters[STEP] + 1, described[:, KEY_SALT] + ADMISSION_SALT)
-        is_lucky = noise.absorb(noise.absorb(table_keys, keys >> 32), keys) < described[:, THRESHOLD]
-        new_counters.index_add_(0, described[:, COUNTS_AT] + REFUSED, (is_first & is_wanted & ~is_lucky).long())
-        is_admitted = is_wanted & is_lucky
+        passes_draw = noise.absorb(noise.absorb(table_keys, keys >> 32), keys) < described[:, THRESHOLD]
+        new_counters.index_add_(0, described[:, COUNTS_AT] + REFUSED, (is_first & is_wanted & ~passes_draw).long())
+        is_admitted = is_wanted & passes_draw
         return TorchAdmitted(self, counters, hyper, unseen[:, is_admitted], is_first[is_admitted])
 
     @staticmethod
@@ -150,7 +150,7 @@ class TorchKeys:
 
     @staticmethod
     def mend(index: Tensor, change: KeyChange, keep: Callable[[Tensor], None]) -> None:
-        """A chain is in order of row, so each that changes is made anew."""
+        """Rebuilds each chain that changes, as a chain must be in order of row."""
         leaving, rows, keys = change
         span = keys.new_tensor([0, len(index)])
         heads = head_words(span, torch.cat([index[leaving, 0], keys])).unique()
@@ -198,7 +198,7 @@ class TorchAdmitted:
         keys, tables, rows = new.listed[:HEAD_LINE]
         first = first_rows_of(self.group, self.counters, self.hyper, keys, tables, self.descriptors[:, KEY_SALT])
         for buffer, values in zip(buffers, first, strict=False):
-            set_rows(buffer.data, rows, values)  # through `data`, as kernels do not count as writes either
+            set_rows(buffer.data, rows, values)  # `data` leaves the version counter as it is, as a kernel does
         link(self.group.named(buffers).index.data, self.descriptors[tables, :COUNTS_AT], rows, keys)
 
 

@@ -18,7 +18,7 @@ from .bags import bag_numbers
 
 
 class Located(NamedTuple):
-    """For each position of the packed ids. Where a position holds no usable id, its row and bag are -1."""
+    """What each position of the packed ids stands for. Where it holds no usable id, its row and bag are -1."""
 
     row: Tensor  # in the group's buffer. For a key it is `FIRST_TEMPORARY`, until that is found
     bag: Tensor  # the output row
@@ -31,12 +31,12 @@ class Located(NamedTuple):
 
 
 def locate(group: Group, ids: Tensor) -> Located:
-    """Decode `[members, length]` packed ids."""
+    """Decodes `[members, length]` packed ids."""
     return _decode(group, ids, feature_descriptors(group).on(ids.device))
 
 
 def locate_fusibly(group: Group, ids: Tensor) -> Located:
-    """`locate` for one member, in operations that a compiler can fuse. It raises for no fault."""
+    """Does `locate` for one member, in operations that a compiler can fuse. It raises for no fault."""
     descriptors = torch.tensor(feature_descriptors(group).values, device=ids.device)
     return Located(*(field[0] for field in _decode(group, ids.unsqueeze(0), descriptors)))
 
@@ -46,28 +46,28 @@ def _decode(group: Group, ids: Tensor, descriptors: Tensor) -> Located:
     header = ids[:, : header_length(features)].unflatten(-1, (-1, HEADER_WIDTH))
     position = torch.arange(length, device=ids.device).expand_as(ids).contiguous()
 
-    def owner(column: int) -> tuple[Tensor, Tensor]:
+    def feature_at(column: int) -> tuple[Tensor, Tensor]:
         found = torch.searchsorted(header[..., column].contiguous(), position, right=True) - 1
         return found.clamp(0, features - 1), (found >= 0) & (found < features)
 
-    def part(column: int, feature: Tensor) -> tuple[Tensor, Tensor]:
+    def start_and_count(column: int, feature: Tensor) -> tuple[Tensor, Tensor]:
         start = header[..., column].gather(1, feature)
         return start, header[..., column].gather(1, feature + 1) - start
 
     # Offsets, shifted to where their feature's values lie, ascend through all features: one pass finds every bag.
     # Bad ones are clamped to their feature's values, so they change no other feature's bags.
-    offset_owner, is_offset = owner(OFFSETS)
-    their_values, their_count = part(VALUES, offset_owner)
-    is_first = position == part(OFFSETS, offset_owner)[0]
-    bad_offset = is_offset & (torch.where(is_first, ids != 0, ids < ids.roll(1, -1)) | (ids > their_count))
+    offset_feature, is_offset = feature_at(OFFSETS)
+    values_start, values_count = start_and_count(VALUES, offset_feature)
+    is_first = position == start_and_count(OFFSETS, offset_feature)[0]
+    bad_offset = is_offset & (torch.where(is_first, ids != 0, ids < ids.roll(1, -1)) | (ids > values_count))
     outside = torch.where(position < header[:, :1, OFFSETS], -1, length)
-    bounds = torch.where(is_offset, their_values + ids.clamp(min=0).minimum(their_count), outside)
+    bounds = torch.where(is_offset, values_start + ids.clamp(min=0).minimum(values_count), outside)
 
-    feature, is_value = owner(VALUES)
-    first_value, count = part(VALUES, feature)
-    first_offset, offset_count = part(OFFSETS, feature)
-    first_weight, weight_count = part(WEIGHTS, feature)
-    first_bag, bags = part(OUTPUTS, feature)
+    feature, is_value = feature_at(VALUES)
+    first_value, count = start_and_count(VALUES, feature)
+    first_offset, offset_count = start_and_count(OFFSETS, feature)
+    first_weight, weight_count = start_and_count(WEIGHTS, feature)
+    first_bag, bags = start_and_count(OUTPUTS, feature)
 
     def described(column: int) -> Tensor:
         return descriptors[:, column].expand(len(ids), -1).gather(1, feature)
@@ -83,11 +83,11 @@ def _decode(group: Group, ids: Tensor, descriptors: Tensor) -> Located:
         bad_id = torch.zeros_like(present)
     usable = present & ~bad_id
 
-    none, lowest = ids.new_zeros(len(ids), features), torch.iinfo(torch.int64).min
+    zeros, lowest = ids.new_zeros(len(ids), features), torch.iinfo(torch.int64).min
     faults = [
-        none.scatter_add(1, feature, bad_id.long()),
-        (none + lowest).scatter_reduce(1, feature, torch.where(bad_id, ids, lowest), "amax"),
-        none.scatter_add(1, offset_owner, bad_offset.long()),
+        zeros.scatter_add(1, feature, bad_id.long()),
+        (zeros + lowest).scatter_reduce(1, feature, torch.where(bad_id, ids, lowest), "amax"),
+        zeros.scatter_add(1, offset_feature, bad_offset.long()),
     ]
     return Located(
         torch.where(usable, FIRST_TEMPORARY if group.keying else described(FIRST_ROW) + ids, -1),
@@ -107,7 +107,7 @@ def bad_id_error(feature: str, table: str, rows: int, bad_id: int, count: int) -
 
 
 def raise_faults(group: Group, ids: Tensor) -> None:
-    """Raise for the first fault in `[members, length]` packed ids that the feature's table does not tolerate."""
+    """Raises for the first fault in `[members, length]` packed ids that the feature's table does not tolerate."""
     faults = locate(group, ids).faults
     for member, index in (faults[..., BAD_IDS] + faults[..., BAD_OFFSETS]).nonzero().tolist():
         feature = group.features[index]
@@ -115,31 +115,31 @@ def raise_faults(group: Group, ids: Tensor) -> None:
         bad_ids, worst_id, bad_offsets = faults[member, index].tolist()
         if bad_offsets:
             header = read_header(ids[member], len(group.features))
-            parts = split_by_header(header, ids[member], weights=ids.new_empty(0))[index]
-            fault = _offsets_fault(parts.offsets.tolist(), len(parts.values))
+            slices = split_by_header(header, ids[member], weights=ids.new_empty(0))[index]
+            fault = _offsets_fault(slices.offsets.tolist(), len(slices.values))
             raise ValueError(f"Feature {feature.name!r} has bad offsets: {fault}.")
         if not table.skip_bad_ids:
             raise bad_id_error(feature.name, table.name, table.rows, worst_id, bad_ids)
 
 
 def _offsets_fault(offsets: list[int], count: int) -> str:
-    for at, offset in enumerate(offsets):
-        if at == 0 and offset != 0:
+    for index, offset in enumerate(offsets):
+        if index == 0 and offset != 0:
             return f"they must start at 0, but offsets[0] is {offset}"
-        if at and offset < offsets[at - 1]:
-            return f"they must not decrease, but offsets[{at}] is {offset}, after {offsets[at - 1]}"
+        if index and offset < offsets[index - 1]:
+            return f"they must not decrease, but offsets[{index}] is {offset}, after {offsets[index - 1]}"
         if offset > count:
-            return f"offsets[{at}] is {offset}, past the end of its {count} ids"
+            return f"offsets[{index}] is {offset}, past the end of its {count} ids"
     return "their packed form changed after `pack`"
 
 
 def _locate(text: str, ids: Tensor) -> list[Tensor]:
-    """The fields of `Located`. Bad ids raise at once, as this path waits for the device anyway."""
-    (described,) = parse(text).groups
+    """Returns the fields of `Located`. Bad ids raise at once, as this path waits for the device anyway."""
+    (group,) = parse(text).groups
     flat = ids.reshape(-1, ids.shape[-1])
-    located = locate(described, flat)
+    located = locate(group, flat)
     if located.has_faults():
-        raise_faults(described, flat)
+        raise_faults(group, flat)
     return [field.view(*ids.shape[:-1], *field.shape[1:]).clone() for field in located]
 
 
@@ -153,5 +153,5 @@ _locate_operator = define("locate", "str layout, Tensor ids", _locate, _fake_loc
 
 
 def locate_one(group: Group, ids: Tensor) -> Located:
-    """`locate` for one member, as an operator, so that it runs under any transform."""
+    """Does `locate` for one member, as an operator, so that it runs under any transform."""
     return Located(*_locate_operator(text_of(group), ids))

@@ -18,11 +18,12 @@ class Distinct(NamedTuple):
 
 
 def ascending(keys: Tensor) -> Tensor:
-    """The order of `keys`, with equal ones in any order."""
+    """Returns the indices that sort `keys`, with equal ones in any order."""
     return torch.from_numpy(_array(keys).argsort()) if keys.is_cpu else keys.argsort()
 
 
 def by_table_and_key(tables: Tensor, keys: Tensor, table_count: int) -> Tensor:
+    """Returns the indices that sort by table, and within a table by key."""
     order = ascending(keys)
     if not keys.is_cpu:
         return order[tables[order].argsort(stable=True)]
@@ -31,7 +32,7 @@ def by_table_and_key(tables: Tensor, keys: Tensor, table_count: int) -> Tensor:
 
 
 def first_of_repeats(tables: Tensor, keys: Tensor) -> Tensor:
-    """For pairs in which equal ones lie together, whether each differs from the one before."""
+    """Returns whether each pair of table and key differs from the one before. Equal pairs must be adjacent."""
     differs = (keys[1:] != keys[:-1]) | (tables[1:] != tables[:-1])
     return torch.nn.functional.pad(differs, (1, 0), value=True)[: len(keys)]
 
@@ -52,7 +53,7 @@ def distinct_ids(segments: Tensor, ids: Tensor, segment_count: int, *, are_keys:
 
 
 def kth_least(values: Tensor, k: int) -> int:
-    """Counted from 1."""
+    """Returns the k-th least value, counted from 1."""
     if values.is_cpu:
         return int(np.partition(_array(values), k - 1)[k - 1])
     # On a GPU, `kthvalue` runs as a single block, and `topk` on all multiprocessors.
@@ -60,5 +61,5 @@ def kth_least(values: Tensor, k: int) -> int:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    """Unlike `Tensor.numpy`, this does not mark the memory as shared for good."""
+    """Returns a NumPy view. Unlike `Tensor.numpy`, this does not mark the memory as shared for good."""
     return np.from_dlpack(tensor)

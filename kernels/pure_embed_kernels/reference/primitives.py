@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,27 +16,30 @@ from ..rules.program import REDUCTIONS, Code, Node, Program, evaluate
 
 
 def _sqrt(x: Tensor) -> Tensor:
-    """The root, with slope 0 at 0. The true slope is infinite, and an untouched accumulator would give NaN."""
+    """Returns the root, with slope 0 at 0. The true slope is infinite, so an untouched accumulator would give NaN."""
     zero = x == 0
     return torch.where(zero, 0, torch.where(zero, 1, x).sqrt())
 
 
 def _binade(x: Tensor) -> Tensor:
-    """The largest power of two up to |x|, or 0 below the normal range. torch 2.11 cannot `vmap` a view of the bits."""
+    """Returns the largest power of two up to |x|, or 0 below the normal range.
+
+    It does not mask the bits, because torch 2.11 cannot `vmap` a view of them.
+    """
     size = x.detach().abs()
     power = size / (2 * size.frexp().mantissa)
     return torch.where(size < torch.finfo(size.dtype).tiny, 0, torch.where(size.isfinite(), power, torch.inf))
 
 
 def _floor_of_rounding(x: Tensor) -> Tensor:
-    """Stochastic rounding has no bias, so a derivative passes straight through it."""
+    """Returns the floor, with slope 1. Stochastic rounding has no bias, so a derivative passes straight through."""
     constant = x.detach()
     return constant.floor() + torch.where(constant.isfinite(), x - constant, 0)
 
 
 @functools.lru_cache(maxsize=256)
 def _with_rounding_marked(code: Code) -> Code:
-    """Only a rounding has a `binade`, so each `floor` that depends on one is a rounding's."""
+    """Marks each `floor` of a stochastic rounding. Only those depend on a `binade`."""
     nodes: list[Node] = []
     of_rounding: set[int] = set()
     for number, node in enumerate(code.nodes):
@@ -66,7 +68,7 @@ PRIMITIVES: dict[str, Callable[..., Tensor]] = {
 
 
 def run_prelude(program: Program, hyper: Tensor, step: Tensor) -> list[Tensor]:
-    """The uniforms, each `[tables]`, from `[tables, hyperparameters]`."""
+    """Returns the uniforms, each `[tables]`, from `[tables, hyperparameters]`."""
 
     def read(node: Node) -> Tensor:
         if node.op == "hyper":
@@ -80,30 +82,32 @@ def run_body(
     program: Program,
     uniforms: Sequence[Tensor],
     buffers: Sequence[Tensor],
-    inputs: Mapping[str, Any],
-    part: ColumnShard | None = None,
+    inputs: Mapping[str, Tensor],
+    column_shard: ColumnShard | None = None,
 ) -> list[Tensor]:
-    """The outputs for rows of `buffers`. `inputs` holds the gradient, count and noise where the body reads them."""
+    """Returns the outputs for rows of `buffers`. `inputs` holds the gradient, count and noise, if they are read."""
     rows = buffers[0]
 
     def read(node: Node) -> Tensor:
-        if node.op in ("constant", "width"):
-            number = node.value if node.op == "constant" else part.dim if part else rows.shape[-1]
-            return torch.full((), number, dtype=rows.dtype, device=rows.device)
+        if node.op == "constant":
+            return torch.full((), node.value, dtype=rows.dtype, device=rows.device)
+        if node.op == "width":
+            width = column_shard.dim if column_shard else rows.shape[-1]
+            return torch.full((), width, dtype=rows.dtype, device=rows.device)
         if node.op in ("uniform", "buffer"):
             return (uniforms if node.op == "uniform" else buffers)[int(node.value)]
         return inputs[node.op]
 
     body = _with_rounding_marked(program.body) if program.uses("binade") else program.body
-    if part is None:
+    if column_shard is None:
         return evaluate(body, read, PRIMITIVES)
-    across_ranks = {op: functools.partial(_reduce_across, part.ranks, op) for op in REDUCTIONS}
+    across_ranks = {op: functools.partial(_reduce_across, column_shard.ranks, op) for op in REDUCTIONS}
     return evaluate(body, read, PRIMITIVES | across_ranks)
 
 
 def _reduce_across(ranks: Ranks, op: str, columns: Tensor) -> Tensor:
-    own = PRIMITIVES[op](columns)
+    local = PRIMITIVES[op](columns)
     # Ranks must choose alike, so the choice may not depend on a mode that only one is in, as in a graph's first run.
-    if not is_transformed(own) and not is_tracked([own]):
-        return collectives.all_reduce(own, "sum" if op == "sum" else "max", ranks.process_group)
-    return PRIMITIVES[op](collectives.from_each_rank(own, ranks).squeeze(-1).movedim(0, -1))
+    if not is_transformed(local) and not is_tracked([local]):
+        return collectives.all_reduce(local, "sum" if op == "sum" else "max", ranks.process_group)
+    return PRIMITIVES[op](collectives.from_each_rank(local, ranks).squeeze(-1).movedim(0, -1))

@@ -21,7 +21,7 @@ def _header_bytes(bits: int) -> int:
 
 
 def quantize(rows: Tensor, bits: int) -> Tensor:
-    """`[rows, dim]` float32 as `[rows, bytes]` uint8."""
+    """Converts `[rows, dim]` float32 to `[rows, bytes]` uint8."""
     low, high = rows.amin(-1, keepdim=True), rows.amax(-1, keepdim=True)  # quicker than `aminmax`
     levels = torch.full_like(low, 2**bits - 1)  # a tensor, as torch would multiply by a number's reciprocal
     if bits == 8:
@@ -32,14 +32,14 @@ def quantize(rows: Tensor, bits: int) -> Tensor:
         scale = torch.where(scale == 0, 1, scale)
         codes = ((rows - low) * scale.reciprocal()).round().clamp(0, 2**bits - 1)
     packed, *others = codes.int().unflatten(-1, (-1, 8 // bits)).unbind(-1)
-    for place, more in enumerate(others, start=1):
-        packed = packed + (more << (place * bits))
+    for index_in_byte, more in enumerate(others, start=1):
+        packed = packed + (more << (index_in_byte * bits))
     packed = packed.to(torch.uint8)
     return torch.cat([packed, torch.cat([scale, low], -1).to(_header_dtype(bits)).view(torch.uint8)], -1)
 
 
 def dequantize(stored: Tensor, bits: int) -> Tensor:
-    """`[..., bytes]` uint8 as `[..., dim]` float32."""
+    """Converts `[..., bytes]` uint8 to `[..., dim]` float32."""
     header = _header(stored, bits)
     shifts = torch.arange(0, 8, bits, device=stored.device, dtype=torch.uint8)
     codes = ((stored[..., : -_header_bytes(bits)].unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
@@ -57,6 +57,6 @@ def greatest_values(stored: Tensor, bits: int) -> Tensor:
     return (2**bits - 1) * scale + bias
 
 
-def stored_as(rows: Tensor, form: RowFormat) -> Tensor:
-    """Rows as a table that `pe.quantize` made stores them."""
-    return quantize(rows.float(), form.bits) if form.bits else rows.float().to(form.stored_dtype)
+def stored_as(rows: Tensor, row_format: RowFormat) -> Tensor:
+    """Returns `rows` as a table that `pe.quantize` made stores them."""
+    return quantize(rows.float(), row_format.bits) if row_format.bits else rows.float().to(row_format.stored_dtype)

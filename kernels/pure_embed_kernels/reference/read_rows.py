@@ -20,10 +20,13 @@ RowSource: TypeAlias = Callable[[slice | Tensor], Tensor]  # from a stretch of r
 
 
 def gather_rows(buffer: Tensor, index: Tensor) -> list[Tensor]:
-    """`buffer[index]`, with zeros for index -1. As an operator of ours, it makes no compiled update copy the buffer."""
+    """Returns `buffer[index]`, with zeros for index -1.
+
+    It is one of the library's operators, so a compiled update need not copy a buffer that it reads.
+    """
     before_host_access([buffer])
     rows, width = buffer.shape[-2:]
-    if rows and index.is_cpu and buffer.is_cpu and (buffer.dim(), index.dim()) == (2, 1):  # it takes half the time
+    if rows and index.is_cpu and buffer.is_cpu and (buffer.dim(), index.dim()) == (2, 1):  # this way is twice as fast
         found = buffer.index_select(0, index.clamp(0, rows - 1))
         return [found.index_fill_(0, (index < 0).nonzero().view(-1), 0)]
     members = torch.broadcast_shapes(buffer.shape[:-2], index.shape[:-1])
@@ -44,7 +47,7 @@ gather = define("gather", "Tensor buffer, Tensor index", gather_rows, _fake_gath
 
 
 def takes_sparse_gradients(buffer: Tensor) -> bool:
-    """A `scan` says so of its last tables, as a dense gradient of them would cost more than all its steps."""
+    """Returns whether `buffer` is a last table of a `scan`, whose dense gradient would cost more than all steps."""
     return getattr(buffer.grad_fn, "takes_sparse_gradients", False)
 
 
@@ -81,24 +84,24 @@ class _GatherWithSparseGradient(torch.autograd.Function):
 gather_with_sparse_gradient = _GatherWithSparseGradient.apply
 
 
-def row_source(form: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor) -> RowSource:
-    """`buffers` hold the table alone, and `hyper` is its row of hyperparameters.
+def row_source(row_format: RowFormat, buffers: Sequence[Tensor], hyper: Tensor, counters: Tensor) -> RowSource:
+    """Returns what reads a table's rows. `buffers` hold that table alone, and `hyper` has its hyperparameters.
 
     The rows may be a view. `max_norm` and any decay that is due have been applied to them, but padding has not.
     """
     before_host_access(buffers)
     uniforms: list[Tensor] = []
-    if form.read is not None:
-        exact = run_prelude(form.read, hyper.unsqueeze(0), counters[STEP] + 1)
-        uniforms = [each.to(form.compute_dtype) for each in exact]
+    if row_format.read is not None:
+        exact = run_prelude(row_format.read, hyper.unsqueeze(0), counters[STEP] + 1)
+        uniforms = [uniform.to(row_format.compute_dtype) for uniform in exact]
 
     def read(chosen: slice | Tensor) -> Tensor:
-        rows, *slots = (_lines(buffer, chosen, counters.device) for buffer in buffers)
-        rows = dequantize(rows, form.bits) if form.bits else rows.to(form.compute_dtype)
-        return rows if form.read is None else run_body(form.read, uniforms, [rows, *slots], {})[0]
+        rows, *slots = (_chosen_rows(buffer, chosen, counters.device) for buffer in buffers)
+        rows = dequantize(rows, row_format.bits) if row_format.bits else rows.to(row_format.compute_dtype)
+        return rows if row_format.read is None else run_body(row_format.read, uniforms, [rows, *slots], {})[0]
 
     return read
 
 
-def _lines(buffer: Tensor, chosen: slice | Tensor, device: torch.device) -> Tensor:
+def _chosen_rows(buffer: Tensor, chosen: slice | Tensor, device: torch.device) -> Tensor:
     return (read_ahead(buffer[chosen]) if isinstance(chosen, slice) else rows_at(buffer, chosen)).to(device)

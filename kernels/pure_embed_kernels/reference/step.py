@@ -35,47 +35,44 @@ def _across(index: Tensor, like: Tensor) -> Tensor:
 
 
 def _at(tensor: Tensor, index: Tensor) -> Tensor:
-    """`tensor[index]`. Inductor's CPU code generator fails on the derivative of that, but not of `gather`."""
+    """Returns `tensor[index]`. Inductor's CPU code generator fails on the derivative of that, but not of `gather`."""
     return tensor.gather(0, _across(index, tensor))
 
 
 def _take(tensor: Tensor, index: Tensor) -> Tensor:
-    """`tensor[index]`, with zeros for index -1."""
+    """Returns `tensor[index]`, with zeros for index -1."""
     if not tensor.shape[0]:  # it stays in the graph, so that a rank without rows takes part in a backward pass
         tensor = torch.cat([tensor, tensor.new_zeros(1, *tensor.shape[1:])])
     return torch.where((index >= 0).view(-1, *[1] * (tensor.dim() - 1)), _at(tensor, index.clamp(min=0)), 0)
 
 
 def stored(call: Operands, number: int, located: Located) -> Tensor:
-    """Each position's line of a buffer. Here each position has a temporary row of its own."""
+    """Returns each position's row of buffer `number`. On this path there is a temporary row for every position."""
     buffer = call.buffers[number]
     if isinstance(call, Fetched):
         return buffer
     if not is_tracked([buffer]):
-        (lines,) = gather(buffer.detach() if buffer.requires_grad else buffer, located.row)
+        (rows,) = gather(buffer.detach() if buffer.requires_grad else buffer, located.row)
     elif takes_sparse_gradients(buffer):
-        lines = gather_with_sparse_gradient(buffer, located.row)
+        rows = gather_with_sparse_gradient(buffer, located.row)
     else:
-        lines = _take(buffer, located.row)
+        rows = _take(buffer, located.row)
     if not call.temporary_rows:
-        return lines
-    return torch.where((located.row == FIRST_TEMPORARY).unsqueeze(-1), call.temporary_rows[number], lines)
+        return rows
+    return torch.where((located.row == FIRST_TEMPORARY).unsqueeze(-1), call.temporary_rows[number], rows)
 
 
 def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
-    """Sums of the `values` that share an index, leaving out index -1. In float64, so that long sums do not drift."""
+    """Sums the `values` that share an index, leaving out index -1. It uses float64, so that long sums do not drift."""
     exact = values.double()
-    return (
-        exact.new_zeros(size + 1, *values.shape[1:])
-        .scatter_add(0, _across(index + 1, exact), exact)[1:]
-        .to(values.dtype)
-    )
+    sums = exact.new_zeros(size + 1, *values.shape[1:]).scatter_add(0, _across(index + 1, exact), exact)
+    return sums[1:].to(values.dtype)
 
 
 def _run(
     program: Program, call: Operands, located: Located, inputs: dict[str, Tensor], is_used: Tensor | None = None
 ) -> list[Tensor]:
-    """`program` on the row at each position. Where a result is not used, not even a slope of NaN goes back."""
+    """Runs `program` on the row at each position. Where a result is not used, not even a slope of NaN goes back."""
 
     def guarded(values: Tensor) -> Tensor:
         return values if is_used is None else torch.where(is_used.unsqueeze(-1), values, values.detach())
@@ -83,9 +80,9 @@ def _run(
     dtype, table = call.group.rows.compute_dtype, _described(call.group, TABLE, located)
     by_table = run_prelude(program, call.hyper, call.counters[STEP] + 1)
     uniforms = [guarded(_at(uniform.to(dtype), table).unsqueeze(-1)) for uniform in by_table]
-    lines = [guarded(stored(call, number, located).to(dtype)) for number in range(len(call.group.rows.learned))]
+    rows = [guarded(stored(call, number, located).to(dtype)) for number in range(len(call.group.rows.learned))]
     return run_body(
-        program, uniforms, lines, {name: guarded(each) for name, each in inputs.items()}, call.group.column_shard
+        program, uniforms, rows, {name: guarded(values) for name, values in inputs.items()}, call.group.column_shard
     )
 
 
@@ -99,7 +96,7 @@ def _read(call: Operands, located: Located) -> Tensor:
 
 
 def _scales(call: Operands, located: Located, bags: int) -> Tensor:
-    """`[positions, 1]`: what each id's row is multiplied by in its bag's sum."""
+    """Returns what each id's row is multiplied by in its bag's sum, `[positions, 1]`."""
     usable = (located.bag >= 0).to(call.group.rows.compute_dtype)
     weights = usable
     if call.weights.shape[0]:
@@ -113,7 +110,7 @@ def _scales(call: Operands, located: Located, bags: int) -> Tensor:
 
 
 def _counted(call: Operands, located: Located, rows: Tensor, bags: int) -> Tensor:
-    """`[positions, dim]`: false where max pooling passes over the element. The first maximum, or NaN, wins."""
+    """Returns `[positions, dim]`, false where max pooling passes over an element. The first maximum, or NaN, wins."""
     index = (located.bag + 1).unsqueeze(-1).expand_as(rows)
     rows, length = rows.detach(), rows.shape[0]
     peak = rows.new_full((bags + 1, rows.shape[1]), -torch.inf).scatter_reduce(0, index, rows, "amax").gather(0, index)
@@ -131,7 +128,7 @@ def lookup(call: Operands, located: Located, bags: int) -> Tensor:
 
 
 def position_grads(call: Operands, located: Located, grads: Sequence[Tensor]) -> Tensor:
-    """`[positions, dim]`: the gradient of the row at each position."""
+    """Returns the gradient of the row at each position, `[positions, dim]`."""
     grad = torch.cat(list(grads))
     spread = _take(grad, located.bag) * _scales(call, located, grad.shape[0])
     if call.group.has_max:
@@ -142,7 +139,7 @@ def position_grads(call: Operands, located: Located, grads: Sequence[Tensor]) ->
 def new_rows(
     call: Operands, located: Located, grad: Tensor, count: Tensor, is_used: Tensor | None = None
 ) -> list[Tensor]:
-    """What the rule makes of the row at each position, for each buffer."""
+    """Returns, for each buffer, what the rule makes of the row at each position."""
     group, step, inputs = call.group, call.counters[STEP] + 1, {"grad": grad, "count": count}
     assert group.rows.rule is not None
     if group.rows.rule.uses("noise"):
@@ -178,7 +175,7 @@ def is_leader(leader: Tensor) -> Tensor:
 
 
 def updated_lines(call: Operands, located: Located, leader: Tensor, grads: Sequence[Tensor]) -> list[Tensor]:
-    """For each buffer, with a line for each position. A leader's is the new one of its row."""
+    """Returns, for each buffer, a row for each position. At a leader it is that row after the update."""
     spread, length = position_grads(call, located, grads), leader.shape[0]
     count = _sum_by(leader, torch.ones_like(spread[:, :1]), length).clamp(min=1)
     return new_rows(call, located, _sum_by(leader, spread, length), count, is_leader(leader))
@@ -197,6 +194,7 @@ def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Ten
 
 
 def row_sums(call: Operands, located: Located, grads: Sequence[Tensor], squares: bool) -> list[Tensor]:
+    """Returns one group's ids and sums, as `operators.call_sites.row_sums` describes them."""
     group = call.group
     table = _described(group, TABLE, located)
     identity = located.row

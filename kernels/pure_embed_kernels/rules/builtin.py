@@ -25,22 +25,22 @@ def _mean_square(x: Tensor) -> Tensor:
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
-    """For quotients whose divisor is 0 only when nothing is to change, which must not give NaN."""
+    """Returns a / b, or a where b is 0. It serves where b is 0 only if nothing is to change, so NaN must not come."""
     return a / torch.where(b == 0, 1, b)
 
 
 def _trust(size: Tensor, change: Tensor) -> Tensor:
-    """1 where either norm is 0, so that a row of zeros can move."""
+    """Returns the ratio of the norms, or 1 where either is 0, so that a row of zeros can move."""
     return torch.where((size == 0) | (change == 0), 1, _divide(size, change))
 
 
 def _shrunk_and_moved(w: Tensor, share: Tensor, change: Tensor) -> Tensor:
-    """(1 - share)·w - change. In float32 that factor would be coarse, or 1, at the shares that people use."""
+    """Returns (1 - share)·w - change, without forming 1 - share, which in float32 is coarse or 1 for usual shares."""
     return w - (share * w + change)
 
 
 def _average(old: Tensor, new: Tensor, beta: Tensor) -> Tensor:
-    """beta·old + (1 - beta)·new, without rounding beta, which may be as near to 1."""
+    """Returns beta·old + (1 - beta)·new, without rounding beta to float32, as it may be very near to 1."""
     return old - (1 - beta) * old + (1 - beta) * new
 
 
@@ -67,7 +67,7 @@ def adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named) -> Updated:
 
 
 def _rowwise_rate(w: Tensor, g: Tensor, slots: Named, hyper: Named, decay: str) -> tuple[Tensor, Tensor]:
-    """The new accumulator, and the row's rate."""
+    """Returns the new accumulator, and the row's rate."""
     h = slots["accumulator"] + _mean_square(g + hyper["weight_decay"] * w if decay == "l2" else g)
     return h, _divide(hyper["lr"], h.sqrt() + hyper["eps"])
 
@@ -84,13 +84,13 @@ def rowwise_adagrad(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, decay: 
 
 
 def globally_decayed(w: Tensor, slots: Named, hyper: Named) -> Tensor:
-    """The row after the decay of the steps that passed it by. Both the lookup and the rule start from this."""
+    """Returns the row after the decay of the steps that passed it by. Both the lookup and the rule start from this."""
     missed = torch.where(slots["last_step"] == 0, 0, (steps_since(slots["last_step"], hyper["step"]) - 1).clamp(min=0))
     return w * torch.maximum((1 - hyper["lr"] * hyper["weight_decay"]) ** missed, hyper["lower_bound"])
 
 
 def _count(slots: Named, hyper: Named) -> tuple[Tensor, Tensor]:
-    """The steps since the row's last update, and its count of updates, fading with a positive half-life."""
+    """Returns the steps since the row's last update, and its count of updates, which fades if `half_life` > 0."""
     gap = torch.where(slots["last_step"] == 0, 1, steps_since(slots["last_step"], hyper["step"]))
     half_life = hyper["half_life"]
     kept = torch.where(half_life > 0, 0.5 ** (gap / torch.where(half_life > 0, half_life, 1)), half_life < 0)
@@ -151,7 +151,7 @@ def adam(w: Tensor, g: Tensor, slots: Named, hyper: Named, *, rowwise: bool, tru
 
 
 def _one_minus_power(beta: Tensor, t: Tensor) -> Tensor:
-    """1 - beta**t. Where t is a row's own count this runs in float32, so a series keeps the digits near beta = 1."""
+    """Returns 1 - beta**t. If t is a row's count this runs in float32, so a series keeps the digits near beta = 1."""
     x = t * torch.where(beta > 0, beta, 1).log()
     series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
     return torch.where((beta > 0) & (x > -0.02), series, 1 - beta**t)

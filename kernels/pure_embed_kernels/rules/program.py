@@ -28,12 +28,12 @@ class Code(NamedTuple):
     outputs: tuple[int, ...]
 
     def needed_for(self, number: int, known: Container[int]) -> list[int]:
-        """The nodes that must be worked out, in this order, to get one from those that are `known`."""
+        """Returns the nodes that must be computed, in this order, to get node `number` from those that are `known`."""
         needed = {number}
         for earlier in range(number, -1, -1):
             if earlier in needed and earlier not in known:
                 needed.update(self.nodes[earlier].args)
-        return sorted(each for each in needed if each not in known)
+        return sorted(index for index in needed if index not in known)
 
     def is_branch(self, node: Node) -> bool:
         """Whether `node` chooses one number for a row, and chooses the same way for all the rows of a table."""
@@ -61,24 +61,23 @@ class Program(NamedTuple):
 
     @staticmethod
     def from_json(data: list[Any]) -> Program:
-        return Program(
-            *(
-                Code(tuple(Node(op, tuple(args), value, wide) for op, args, value, wide in nodes), tuple(outputs))
-                for nodes, outputs in data
-            )
-        )
+        codes = []
+        for stored_nodes, outputs in data:
+            nodes = tuple(Node(op, tuple(args), value, wide) for op, args, value, wide in stored_nodes)
+            codes.append(Code(nodes, tuple(outputs)))
+        return Program(*codes)
 
     @property
     def reduces(self) -> bool:
         """Whether an element's result depends on the rest of its row."""
-        return any(map(self.uses, REDUCTIONS))
+        return any(self.uses(op) for op in REDUCTIONS)
 
     def uses(self, op: str) -> bool:
         return any(node.op == op for node in self.body.nodes)
 
 
 def evaluate(code: Code, read: Callable[[Node], T], primitives: Mapping[str, Callable[..., T]]) -> list[T]:
-    """Run `code`, taking inputs from `read`."""
+    """Runs `code`, taking inputs from `read`."""
     values: list[T] = []
     for node in code.nodes:
         values.append(primitives[node.op](*(values[i] for i in node.args)) if node.args else read(node))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,10 @@ class Extent(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Stands for a tensor of shape `[]`, `[rows, 1]` or `[rows, dim]`."""
+    """Stands for a tensor of shape `[]`, `[rows, 1]` or `[rows, dim]`.
+
+    `_install_operators` adds its arithmetic at run time, so code that uses those operators types it as `Any`.
+    """
 
     op: str
     args: tuple[Value, ...]
@@ -36,7 +39,13 @@ class Value:
     depth: int = 0  # the longest chain of operations that leads to it
 
     @classmethod
-    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Value:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        _types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> Value:
         return _operation(func.__name__)(*args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
@@ -85,12 +94,19 @@ def _reduce(op: str, x: Value, dim: int | None = None, keepdim: bool = False) ->
     return primitive(op, x) if x.extent == Extent.ELEMENT else x
 
 
-def _mean(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+def _mean(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     total = _reduce("sum", x, dim, keepdim)
     return total / source("width", Extent.ROW) if x.extent == Extent.ELEMENT else total
 
 
-def _norm(x: Any, p: Any = 2, dim: int | None = None, keepdim: bool = False, ord: Any = None, **unused: None) -> Any:
+def _norm(
+    x: Any,
+    p: float | str = 2,
+    dim: int | None = None,
+    keepdim: bool = False,
+    ord: float | str | None = None,
+    **unused: None,
+) -> Value:
     order = p if ord is None else ord
     if order not in (1, 2, "fro", math.inf) or any(value is not None for value in unused.values()):
         raise ValueError("A row rule can take the norms of order 1, 2 and inf, with no other options.")
@@ -99,7 +115,7 @@ def _norm(x: Any, p: Any = 2, dim: int | None = None, keepdim: bool = False, ord
     return _reduce("sum" if order == 1 else "amax", x.abs(), dim, keepdim)
 
 
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: Any, exponent: Any) -> Value:
     if isinstance(exponent, int | float) and exponent in (0.5, 2):
         return base * base if exponent == 2 else base.sqrt()
     if lift(base).extent <= Extent.TABLE < lift(exponent).extent:
@@ -107,8 +123,8 @@ def _power(base: Any, exponent: Any) -> Any:
     return primitive("pow", base, exponent)
 
 
-def _power_of_a_uniform(base: Any, exponent: Any) -> Any:
-    """Through the logarithm, which the prelude takes in float64. In float32, a base such as 1 - 1e-8 would be 1."""
+def _power_of_a_uniform(base: Any, exponent: Any) -> Value:
+    """Takes the power through the logarithm, which the prelude takes in float64. In float32, 1 - 1e-8 would be 1."""
     is_zero = base == 0
     size = (exponent * primitive("where", is_zero, 1, base.abs()).log()).exp()
     remainder = exponent - 2 * (exponent * 0.5).floor()
@@ -127,7 +143,7 @@ def _filled_like(x: Value, fill_value: float) -> Value:
 
 
 _PRIMITIVES = "add sub mul div neg abs sqrt exp log floor maximum minimum lt le eq ne where"
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+_OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: functools.partial(primitive, name) for name in _PRIMITIVES.split()},
     "pow": _power,
     "square": lambda x: x * x,
@@ -189,7 +205,7 @@ class _Listing:
         self.seen: dict[int, int] = {}
 
     def number(self, value: Value) -> int:
-        """Without recursion, as a rule may be a chain of any length."""
+        """Returns the index of a value's node. It does not recurse, as a rule may be a chain of any length."""
         pending = [value]
         while pending:
             last = pending[-1]
@@ -228,7 +244,7 @@ def to_program(outputs: Sequence[Value]) -> Program:
 
 
 def replay(program: Program, *, row: Value, grad: Value) -> list[Value]:
-    """The outputs of a traced rule, with these in place of its row and its gradient."""
+    """Returns the outputs of a traced rule, with `row` and `grad` as its inputs."""
 
     def read(node: Node) -> Value:
         if node.op == "uniform":
@@ -248,7 +264,7 @@ _EXTENTS = {"constant": Extent.CONSTANT, "hyper": Extent.TABLE, "step": Extent.T
 
 
 def round_stochastically(x: object, dtype: torch.dtype) -> Value:
-    """The neighbour of `x` in `dtype` above or below, with the chances that make its mean `x`."""
+    """Returns the neighbour of `x` in `dtype` above or below, with the chances that make its mean `x`."""
     info = torch.finfo(dtype)
     # A GPU may flush subnormal float32 numbers, so the spacing stays clear of them.
     spacing = _clamp(primitive("binade", x), max(info.tiny, 2.0**-119), 2.0**127) * info.eps
