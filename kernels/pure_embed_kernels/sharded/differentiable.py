@@ -44,12 +44,8 @@ class RoutedPositions:
             values.append(ids[positions[-1]] - group.held.tables[feature.table].first_id)
         self.held = torch.cat(positions)  # among the usable positions of all ranks
 
-        header = write_header(
-            [
-                FeatureSizes(len(ids_of_feature), offsets=0, weights=0, outputs=len(ids_of_feature))
-                for ids_of_feature in values
-            ]
-        )
+        counts = [len(feature_ids) for feature_ids in values]
+        header = write_header([FeatureSizes(count, offsets=0, weights=0, outputs=count) for count in counts])
         unpooled = tuple(feature._replace(pooling=Pooling.NONE, padding_id=None) for feature in group.features)
         packed = torch.cat([torch.tensor(header, device=ids.device), *values])
         self.local = dataclasses.replace(

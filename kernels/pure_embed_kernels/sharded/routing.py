@@ -167,9 +167,8 @@ def _edges(sliced: FeatureSlices) -> Tensor:
     """Returns the offsets of a feature's bags, also if they have a fixed length."""
     if sliced.offsets.numel():
         return sliced.offsets
-    return torch.arange(sliced.outputs + 1, device=sliced.values.device) * (
-        sliced.values.numel() // max(sliced.outputs, 1)
-    )
+    bag_length = sliced.values.numel() // max(sliced.outputs, 1)
+    return torch.arange(sliced.outputs + 1, device=sliced.values.device) * bag_length
 
 
 def _slots(slices: Sequence[FeatureSlices], count: int) -> tuple[Tensor, Tensor]:
