@@ -18,7 +18,7 @@ from torch import Tensor
 import pure_embed as pe
 from pure_embed.examples import _event_log, _histories, sequences
 from pure_embed.examples._histories import PADDING, Histories, Rows
-from pure_embed.examples._sasrec import Places
+from pure_embed.examples._sasrec import Positions
 from pure_embed.examples.sequences import Settings
 
 from .measuring import interleaved, show
@@ -38,15 +38,15 @@ class PlainTorch:
         self.optimizer = torch.optim.Adam(groups, sequences.LR, fused=True)
 
     def epoch(self, batches: Rows) -> None:
-        for items, targets, *places in zip(batches.items, batches.targets, *batches.places, strict=True):
+        for items, targets, *positions in zip(batches.items, batches.targets, *batches.positions, strict=True):
             self.optimizer.zero_grad()
-            self._loss(Rows(items, targets, Places(*places))).backward()
+            self._loss(Rows(items, targets, Positions(*positions))).backward()
             self.optimizer.step()
 
     def _loss(self, rows: Rows) -> Tensor:
         count = self.items.num_embeddings - 1
         is_real = rows.targets != PADDING
-        queries, targets = self.module(self.items(rows.items + 1), rows.places)[is_real], rows.targets[is_real]
+        queries, targets = self.module(self.items(rows.items + 1), rows.positions)[is_real], rows.targets[is_real]
         drawn = torch.randint(count, (self.settings.negatives,))
         others = queries @ self.items(drawn + 1).T - math.log(len(drawn) / count)
         own = (queries * self.items(targets + 1)).sum(-1, keepdim=True)
@@ -58,8 +58,8 @@ class PlainTorch:
 
         @torch.no_grad()
         def rank(users: Histories) -> Tensor:
-            items, places = _histories.latest(users, self.settings.length)
-            scores, seen = module(table[items + 1], places)[:, -1] @ table[1:].T, users.as_bags()
+            items, positions = _histories.latest(users, self.settings.length)
+            scores, seen = module(table[items + 1], positions)[:, -1] @ table[1:].T, users.as_bags()
             scores[torch.repeat_interleave(seen.offsets.diff()), seen.values] = -math.inf
             return scores.topk(sequences.K).indices
 

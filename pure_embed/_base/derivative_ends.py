@@ -38,7 +38,7 @@ def leaves_behind(results: Sequence[Tensor], not_behind: Sequence[Tensor] = ()) 
     return [leaf for leaf in leaves if id(leaf) not in left_out]
 
 
-def as_first_value(tensor: Tensor, what: str, advice: str) -> Tensor:
+def as_initial_value(tensor: Tensor, what: str, advice: str) -> Tensor:
     """Detaches an initial value that comes from a module's parameters, as those always require grad.
 
     Any other tensor requires grad because someone wants a derivative by it. Detaching would make that derivative wrong,

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from .locking import under
+from .locking import with_locks
 
 
 class Interned:
@@ -50,7 +50,7 @@ class Registry(Generic[T]):
     def intern(self, identity: object, data: object, make: Callable[[], T]) -> T:
         """Returns the live object with this identity, or a new one. `data` is the identity without the user's code."""
         digest = hashlib.sha256(ascii(data).encode()).hexdigest()[:20]
-        return under([self._lock], self._intern, identity, digest, make)
+        return with_locks([self._lock], self._intern, identity, digest, make)
 
     def _intern(self, identity: object, digest: str, make: Callable[[], T]) -> T:
         family = self._families.setdefault(digest, weakref.WeakSet())

@@ -13,11 +13,11 @@ R = TypeVar("R")
 Lock: TypeAlias = Any  # a `threading.RLock`, which is a function and not a class
 
 _is_owned = type(threading.RLock())._is_owned  # type: ignore[attr-defined]
-# This has an entry for each running call of `under`, so it is empty unless a thread holds a lock or waits for one.
+# This has an entry for each running call of `with_locks`, so it is empty unless a thread holds a lock or waits for one.
 holders: dict[int, None] = {}
 
 
-def under(locks: Iterable[Lock], work: Callable[..., R], *arguments: object) -> R:
+def with_locks(locks: Iterable[Lock], work: Callable[..., R], *arguments: object) -> R:
     """Returns `work(*arguments)`, run with the locks held. They must be distinct, and in one order in all threads."""
     wanted = list(filterfalse(_is_owned, locks))
     holder = id(wanted)

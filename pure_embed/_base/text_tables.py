@@ -15,7 +15,7 @@ from pure_embed_kernels.private_torch.transforms import is_plain_eager
 ROWS_SHOWN = 30
 
 
-class Sheet(NamedTuple):
+class TextTable(NamedTuple):
     title: str
     columns: tuple[str, ...] = ()
     rows: list[tuple[str, ...]] = []  # noqa: RUF012
@@ -54,7 +54,7 @@ def printable(name: str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def with_rest(rows: list[tuple[str, ...]], total: int) -> list[tuple[str, ...]]:
+def with_omitted_count(rows: list[tuple[str, ...]], total: int) -> list[tuple[str, ...]]:
     """Adds a row that says how many of the `total` rows are not shown."""
     if total == len(rows):
         return rows
@@ -62,7 +62,7 @@ def with_rest(rows: list[tuple[str, ...]], total: int) -> list[tuple[str, ...]]:
     return [*rows, (f"and {total - len(rows):,} more", *empty_cells)]
 
 
-def as_text(tables: list[Sheet]) -> str:
+def as_text(tables: list[TextTable]) -> str:
     lines = []
     for title, columns, rows in tables:
         widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
@@ -71,7 +71,7 @@ def as_text(tables: list[Sheet]) -> str:
     return "\n".join(lines)
 
 
-def as_html(tables: list[Sheet]) -> str:
+def as_html(tables: list[TextTable]) -> str:
     def html_row(cells: tuple[str, ...], tag: str) -> str:
         tagged = [f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in cells]
         return f"<tr>{''.join(tagged)}</tr>"
@@ -89,23 +89,23 @@ def as_html(tables: list[Sheet]) -> str:
 class Displayed:
     """Prints as tables of text, in a notebook too. They show no weights, so printing rebuilds no snapshot."""
 
-    def _sheets(self) -> list[Sheet]:
+    def _text_tables(self) -> list[TextTable]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return as_text(self._sheets())
+        return as_text(self._text_tables())
 
     def _repr_html_(self) -> str:
-        return as_html(self._sheets())
+        return as_html(self._text_tables())
 
 
-def describe_leaves(title: str, tree: object) -> Sheet:
+def describe_leaves(title: str, tree: object) -> TextTable:
     """Lists the leaves of any pytree. Only tensors of one number, or of one for each member, show their values."""
     found = pytree.tree_leaves_with_path(tree)
     rows: list[tuple[str, ...]] = [
         (printable(title + pytree.keystr(path)), _describe_leaf(leaf)) for path, leaf in found[:ROWS_SHOWN]
     ]
-    return Sheet(title, ("leaf", "value"), with_rest(rows, len(found)) if rows else [])
+    return TextTable(title, ("leaf", "value"), with_omitted_count(rows, len(found)) if rows else [])
 
 
 def _describe_leaf(leaf: object) -> str:

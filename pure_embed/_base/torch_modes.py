@@ -39,7 +39,7 @@ def without_gradients(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def making_leaves(function: Callable[P, R]) -> Callable[P, R]:
+def never_in_inference_mode(function: Callable[P, R]) -> Callable[P, R]:
     """Runs `function` outside inference mode, because it makes the leaves of a state.
 
     An inference tensor in a state would break a later backward pass and cause recompiles.
@@ -55,7 +55,7 @@ def making_leaves(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def tidied_if_interrupted(function: Callable[P, R]) -> Callable[P, R]:
+def cleans_up_after_errors(function: Callable[P, R]) -> Callable[P, R]:
     """Restores torch's modes if Ctrl-C interrupts `function`, and shortens the traceback of any other error.
 
     It is for a function that runs torch's context managers, as `torch.func.grad` and compiled graphs do. Ctrl-C can

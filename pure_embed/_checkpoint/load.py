@@ -18,14 +18,14 @@ from pure_embed_kernels.memory.allocation import allocate
 from pure_embed_kernels.private_torch import pytree
 
 from .._base.overlapping_tensors import view_of
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._deltas.delta import RECORD_CLASSES
 from .._dense.spec import DenseUsage, Leaf, Role, intern_dense
 from .._dense.state import Dense
-from .._tables.allocate import blank, link_keys, new_buffers
+from .._tables.allocate import link_keys, new_buffers, unfilled_state
 from .._tables.config import Feature, init_scale_of
 from .._tables.extents import Occupancy
-from .._tables.placement import Places, Where, checked_places, kept_apart
+from .._tables.placement import Places, Where, checked_places, split_by_place
 from .._tables.spec import TableGroup, intern
 from .._tables.state import Embeddings
 from .._training.train_state import TrainState
@@ -36,7 +36,7 @@ from .safetensors_file import Json, JsonObject, Reader, require_regular
 _META = torch.device("meta")
 
 
-@making_leaves
+@never_in_inference_mode
 def load(
     path: str | os.PathLike[str],
     *,
@@ -169,10 +169,10 @@ class _Builder:
         stack_shape = self.reader.shape(prefix + "step")
         # A file lacks the spare rows between keyed tables, so a mapped one cannot share its buffers.
         alone = {name: name for name, table in tables.items() if table.keyed and self.mmap and not stack_shape}
-        spec = intern(tables, features, kept_apart(tables, usages, {**alone, **self.places}))
+        spec = intern(tables, features, split_by_place(tables, usages, {**alone, **self.places}))
         # The file must really hold the tables before memory is set aside for them.
         occupied = {name: self._occupancy(prefix, name) for name in spec.key_counts_at}
-        on_meta = blank(spec, _META, stack_shape, occupied=occupied)
+        on_meta = unfilled_state(spec, _META, stack_shape, occupied=occupied)
         expected = tensor_names.buffer_tensors(on_meta, occupied)
         for views in expected:
             for name, view in views.items():
@@ -185,7 +185,7 @@ class _Builder:
             maps = None if stack_shape else self._mapped(group, names[group.buffers], like)
             buffers += maps or new_buffers(spec, self.device, stack_shape, occupied, self.places, groups=[group])
             mapped += [maps is not None and buffer_name != KEYS for buffer_name in group.buffer_names]
-        emb = blank(spec, self.device, stack_shape, tuple(buffers))
+        emb = unfilled_state(spec, self.device, stack_shape, tuple(buffers))
         self._fill(prefix, tensor_names.counter_and_hyper_tensors(emb))
         self._fill_first_values(prefix, emb)
         if emb._occupancies() != occupied:

@@ -21,7 +21,7 @@ from .._base.overlapping_tensors import compacted, extent, regions
 from .._base.torch_modes import without_gradients
 from .._deltas.delta import FORMAT_OF_RECORD
 from .._dense.state import Dense
-from .._history.pickling import held_still
+from .._history.pickling import pinned_alias
 from .._tables.config import Feature
 from .._tables.state import Embeddings, embeddings_of
 from .._training.train_state import TrainState
@@ -111,11 +111,11 @@ class _Writer:
         if is_sparse:
             self.format = max(self.format, 4)
             return {"sparse": self.describe(sparse_tensors.fields_of_sparse(tensor, path), path, depth + 1)}
-        self.tensors.append(held_still(tensor).resolve_conj().resolve_neg())
+        self.tensors.append(pinned_alias(tensor).resolve_conj().resolve_neg())
         return {"tensor": len(self.tensors) - 1}
 
     def _add_state(self, value: Embeddings | Dense, path: str, depth: int) -> Json:
-        state = pytree.tree_map(held_still, embeddings_of(value) if isinstance(value, Embeddings) else value)
+        state = pytree.tree_map(pinned_alias, embeddings_of(value) if isinstance(value, Embeddings) else value)
         if isinstance(state, Embeddings):
             description = self._embeddings(state)
             tensors = tensor_names.counter_and_hyper_tensors(state)
@@ -163,7 +163,7 @@ class _Writer:
     def _dense(self, state: Dense, path: str, depth: int) -> JsonObject:
         spec = state._spec
         description: JsonObject = {
-            "structure": self.describe(spec.skeleton(), f"{path}.params", depth + 1),
+            "structure": self.describe(spec.index_tree(), f"{path}.params", depth + 1),
             "leaves": [{"shape": leaf.shape, "dtype": json_settings.dtype_name(leaf.dtype)} for leaf in spec.leaves],
             "complex": [name for name, value in zip(spec.hyper, state._hyper, strict=True) if value.is_complex()],
         }

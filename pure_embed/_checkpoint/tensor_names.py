@@ -15,7 +15,7 @@ from pure_embed_kernels.call.row_format import INIT_SCALE
 from .._dense.state import Dense
 from .._tables.allocate import hyper_row
 from .._tables.extents import Occupancy, table_views
-from .._tables.placement import kept_apart
+from .._tables.placement import split_by_place
 from .._tables.spec import intern
 from .._tables.state import Embeddings
 
@@ -40,7 +40,7 @@ def in_file_order(emb: Embeddings) -> dict[str, Tensor]:
     """Orders the tables so that those which share a buffer, when none is placed, can be mapped as one."""
     spec = emb._spec
     views = {name: view for each in buffer_tensors(emb, emb._occupancies()) for name, view in each.items()}
-    unplaced = intern(spec.tables, spec.features, kept_apart(spec.tables, spec.usages, places={}))
+    unplaced = intern(spec.tables, spec.features, split_by_place(spec.tables, spec.usages, places={}))
     names = [
         name_of("tables", table.name, *buffer_name)
         for group in unplaced.groups

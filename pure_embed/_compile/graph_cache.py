@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
 from pure_embed_kernels.headroom import with_headroom
-from pure_embed_kernels.private_torch.graph_cache import (
+from pure_embed_kernels.private_torch.compiled_code import (
     code_whose_guards_pass,
     tracer_errors,
     tracer_settings,

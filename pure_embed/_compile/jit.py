@@ -43,7 +43,7 @@ def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "a
         backend: "auto" is the library's compiler on the CPU, and Inductor on a GPU. "inductor" is that on both.
 
     Returns:
-        A function with the same arguments. Its first call compiles, which takes a second or a few on the CPU.
+        A function with the same arguments. Its first call compiles, which takes seconds.
 
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
@@ -122,7 +122,7 @@ class JitCall(RunningCall):
     """A running call of a compiled function, whose buffers no other thread may take."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.thread = self.ordinary_in = get_ident()
+        self.thread = self.recording_thread = get_ident()
         self.args = args
         self.kwargs = kwargs
 
@@ -135,4 +135,4 @@ class DonatingCall(JitCall):
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(args, kwargs)
-        self.ordinary_in = None
+        self.recording_thread = None

@@ -18,7 +18,7 @@ from pure_embed_kernels.private_torch.transforms import is_transformed
 
 from .._base.errors import described
 from .._base.pytrees import PyTree
-from .._base.torch_modes import tidied_if_interrupted
+from .._base.torch_modes import cleans_up_after_errors
 from .._dense.state import assembled
 from .._purity.norm_layers import STATISTICS, writable_statistic
 from .._purity.protection import Private, Protected, copy_of, is_cheap_to_copy, new_protection, unobserved
@@ -68,7 +68,7 @@ class ModuleCall:
         tape = self.emb._tape if isinstance(self.emb, Taped) else None
         self.tape = tape if isinstance(tape, LossTape) else None
         if self.tape is not None:
-            self.tape.require_level_of_the_loss()
+            self.tape.require_loss_level()
         self.protection = new_protection() if self.tape is None else self.tape.protection
         self.extra = state.extra
         self.dense = self._dense_parameters(state)
@@ -94,7 +94,7 @@ class ModuleCall:
         elif dense._tape is self.tape:
             parameters = dense._tape.parameters
         else:  # The loss has paired them with another state's tables. The loss's mode already sees their uses.
-            parameters = [Private(each.tensor, each.kind, each.path) for each in dense._tape.parameters]
+            parameters = [Private(each.tensor, each.what, each.path) for each in dense._tape.parameters]
         for each, tensor in zip(parameters, as_parameters([each.tensor for each in parameters]), strict=True):
             each.tensor = tensor
         by_path = assembled(dense, parameters, ())  # type: ignore[arg-type]
@@ -369,7 +369,7 @@ class Apply:
         self.forward_has_method = "method" in keywords
         self.forward_takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in keywords.values())
 
-    @tidied_if_interrupted
+    @cleans_up_after_errors
     def __call__(self, state: TrainState, /, *args: object, with_buffers: bool = False, **kwargs: Any) -> Any:
         if not isinstance(state, TrainState):
             raise TypeError(

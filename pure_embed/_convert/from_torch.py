@@ -19,7 +19,7 @@ from .._optim.algorithm import Optimizer
 from .._serving.freeze import freeze_tables
 from .._tables.config import Feature, Table
 from .._tables.init import init
-from .._tables.state import Embeddings, HasTables, embeddings_of, require_one
+from .._tables.state import Embeddings, HasTables, embeddings_of, require_unstacked
 
 EmbeddingModule: TypeAlias = nn.Embedding | nn.EmbeddingBag
 
@@ -199,7 +199,7 @@ def to_torch(emb: HasTables, feature: str) -> nn.Embedding | nn.EmbeddingBag:
         EmbeddingBag(9, 4, mode='sum')
     """
     emb = embeddings_of(emb)
-    require_one(emb)
+    require_unstacked(emb)
     emb._spec.require_whole("converted to a module")
     config = emb._spec.feature(feature)
     table = emb._spec.tables[config.table]

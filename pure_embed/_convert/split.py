@@ -22,7 +22,7 @@ from .._optim.tensor_optimizers import TensorOptimizer
 from .._serving.freeze import freeze_tables
 from .._tables.config import Feature, Table
 from .._tables.init import init
-from .._tables.state import embeddings_of, require_one
+from .._tables.state import embeddings_of, require_unstacked
 from .._training.train_state import TrainState
 from .apply_module import Apply, ModuleLayout, ModuleParameter
 from .from_torch import EmbeddingModule, feature_of, require_plain_weight, require_values, table_of
@@ -250,7 +250,7 @@ def merge(module: Module, state: TrainState) -> Module:
     emb = embeddings_of(state)
     if not isinstance(state, TrainState):
         raise TypeError(f"merge takes the TrainState that split made, not {described(state)}.")
-    require_one(emb)
+    require_unstacked(emb)
     emb._spec.require_whole("merged into a module")
     params = {} if state.dense is None else state.dense.params
     extra = state.extra or {}

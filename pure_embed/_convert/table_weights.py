@@ -23,7 +23,7 @@ from .._base.tracing import is_exporting, opaque, static
 from .._ids.containers import FeatureIds, Jagged
 from .._lookup.lookup import lookup, rows_of_table
 from .._purity.protection import Arguments, Keywords, Protected, Protection, unobserved
-from .._purity.read_only_functions import OF_THE_GRADIENT, BagCall, EmbeddingCall, TorchFunction
+from .._purity.read_only_functions import GRADIENT_FUNCTIONS, BagCall, EmbeddingCall, TorchFunction
 from .._tables.call_plan import NO_ROW
 from .._tables.config import Table
 from .._tables.spec import SPECS
@@ -62,7 +62,7 @@ class TableWeight(Protected):
     that has no memory until it is read.
     """
 
-    has_own_rows = True
+    has_row_lookup = True
     is_made = False
     stand_in: Tensor | None = None
 
@@ -73,7 +73,7 @@ class TableWeight(Protected):
         self.tape = tape
         self.protection = protection
         self.name, self.table, self.features, self.attributes = module_table
-        self.kind, self.path = "parameter", path
+        self.what, self.path = "parameter", path
 
     @property
     def tensor(self) -> Tensor:  # type: ignore[override]
@@ -97,7 +97,7 @@ class TableWeight(Protected):
             if self.tape is None or self.table.frozen:
                 weights = self.emb.table(self.name)
             else:
-                self.tape.require_level_of_the_loss()
+                self.tape.require_loss_level()
                 weights = self.tape.variable_of_table(self.name)
             (parameter,) = as_parameters([weights.to(self.table.dtype)])
         return with_attributes(parameter, self.attributes)
@@ -141,7 +141,7 @@ class TableWeight(Protected):
             bags = BagCall(*args, **kwargs)
             is_this_table = bags.weight is self.tensor
             return self.bags(bags.input, bags.offsets, bags.per_sample_weights, bags) if is_this_table else None
-        if function in OF_THE_GRADIENT:
+        if function in GRADIENT_FUNCTIONS:
             raise ValueError(
                 f"The module asks for the gradient of table {self.name!r}, or hooks it, but that gradient is sparse "
                 "and no tensor has it. Use that of the rows which the embedding returns."

@@ -151,7 +151,7 @@ def _mark_assignments() -> int:
 
 @static
 def _use_instance_forward(object_id: int) -> None:
-    tracer.use_own_forward(object_id)
+    tracer.use_assigned_forward(object_id)
 
 
 @static

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED
-from pure_embed_kernels.call.named_buffers import KEYS, LAST_CHANGED, WEIGHTS, BufferName, Lines
+from pure_embed_kernels.call.named_buffers import KEYS, LAST_CHANGED, WEIGHTS, BufferName, RowValues
 from pure_embed_kernels.collectives import from_all_ranks
 from pure_embed_kernels.memory.placement import read_ahead
 
@@ -25,11 +25,11 @@ from .._tables.checksums import (
     Checksums,
     as_integers,
     checksums_of,
+    checksums_of_rows,
     known_checksums,
     over_all_ranks,
     remember,
     replaced,
-    total_of,
 )
 from .._tables.extents import layout_now
 from .._tables.read_shards import picked
@@ -149,7 +149,7 @@ class SinceStep:
                 cause = "is frozen" if spec.is_frozen else "does not have track=True"
                 raise ValueError(f"Table {name!r} {cause}, so diff's since must be the earlier state, and not a step.")
 
-    def changed_rows(self, name: str, views: Lines) -> Tensor:
+    def changed_rows(self, name: str, views: RowValues) -> Tensor:
         return (read_ahead(views[LAST_CHANGED][:, 0]) > self.since).nonzero()[:, 0]
 
 
@@ -174,7 +174,7 @@ class SinceState:
                 used = occupied[table.name].stored if table.name in occupied else table.rows
                 self.tables[table.name] = _EarlierTable(overlays, table.first_row, used)
 
-    def changed_rows(self, name: str, views: Lines) -> Tensor:
+    def changed_rows(self, name: str, views: RowValues) -> Tensor:
         used, device = self.tables[name].used, self.emb.device
         common = min(used, len(views[WEIGHTS]))
         candidates = self._written_rows(name, common)
@@ -189,12 +189,12 @@ class SinceState:
             found.append(rows[torch.stack(differs).any(0)])
         return torch.cat([*found, torch.arange(common, len(views[WEIGHTS]), device=device)])
 
-    def checksums(self, name: str, views: Lines, changed: Tensor) -> tuple[Checksums, Checksums]:
+    def checksums(self, name: str, views: RowValues, changed: Tensor) -> tuple[Checksums, Checksums]:
         """Returns the checksums of the earlier table and of the later one. Either follows from the other."""
         spec = self.emb._spec
         overwritten_rows = overwritten(changed, self.tables[name].used, len(views[WEIGHTS]))
-        old = total_of(spec, name, self._earlier_rows(name, overwritten_rows), overwritten_rows)
-        new = total_of(spec, name, picked(views, changed), changed)
+        old = checksums_of_rows(spec, name, self._earlier_rows(name, overwritten_rows), overwritten_rows)
+        new = checksums_of_rows(spec, name, picked(views, changed), changed)
         if before := known_checksums(self.since, name):
             remember(self.emb, name, replaced(before, old, new))
         after = checksums_of(self.emb, name, views)
@@ -211,7 +211,7 @@ class SinceState:
         written = [each.written_in(first_row, first_row + common).to(self.emb.device) for each in overlays.values()]
         return torch.cat(written).unique() - first_row
 
-    def _earlier_rows(self, name: str, rows: Tensor) -> Lines:
+    def _earlier_rows(self, name: str, rows: Tensor) -> RowValues:
         overlays, first_row, _ = self.tables[name]
         buffers = {buffer_name: each.rows(first_row + rows) for buffer_name, each in overlays.items()}
         return {

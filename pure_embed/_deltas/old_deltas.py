@@ -11,7 +11,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from pure_embed_kernels.call.named_buffers import KEYS, WEIGHTS, Lines
+from pure_embed_kernels.call.named_buffers import KEYS, WEIGHTS, RowValues
 
 from .._tables.read_shards import picked
 from .delta import TableChange
@@ -22,7 +22,7 @@ _SAMPLED_ELEMENTS = 1 << 18
 AS_STORED, KEYS_ALONE = 0, 1
 
 
-def matches_sample(views: Lines, change: TableChange, dim: int, conversion: int) -> bool:
+def matches_sample(views: RowValues, change: TableChange, dim: int, conversion: int) -> bool:
     rows = _rows_to_compare(change, dim)
     if (rows >= len(views[WEIGHTS])).any():
         return False

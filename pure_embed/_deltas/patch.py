@@ -12,7 +12,7 @@ from torch import Tensor
 from pure_embed_kernels.call.counters import SEED
 from pure_embed_kernels.call.key_index import MAX_CAPACITY
 from pure_embed_kernels.call.layout import TableLayout, share_of
-from pure_embed_kernels.call.named_buffers import KEYS, SOURCE_CHECKSUM, WEIGHTS, Lines
+from pure_embed_kernels.call.named_buffers import KEYS, SOURCE_CHECKSUM, WEIGHTS, RowValues
 from pure_embed_kernels.keyed.write_rows import RowChange
 from pure_embed_kernels.reference.read_rows import row_source
 from pure_embed_kernels.sharded.errors import failing_together
@@ -23,15 +23,15 @@ from .._dense.state import Dense
 from .._optim.algorithm import Serving, same_usage
 from .._rows.rebuild import require_between_steps
 from .._serving.freeze import freeze
-from .._tables.allocate import blank, copy_counters, copy_hyper, hyper_row
+from .._tables.allocate import copy_counters, copy_hyper, hyper_row, unfilled_state
 from .._tables.checksums import (
     Checksums,
     checksums_of,
-    of_held_rows,
+    checksums_of_rows,
+    held_row_checksums,
     over_all_ranks,
     remember,
     replaced,
-    total_of,
     wrapped,
 )
 from .._tables.extents import Occupancy, layout_now
@@ -211,7 +211,7 @@ def _check_row_numbers(emb: Embeddings, name: str, table: NewRows, used: int) ->
 
 
 def _checksums_to_compare(
-    emb: Embeddings, name: str, views: Lines, table: CheckedChange, is_converted: bool
+    emb: Embeddings, name: str, views: RowValues, table: CheckedChange, is_converted: bool
 ) -> Checksums:
     """Returns this rank's share of the earlier checksums if the delta has those, or else of the later ones."""
     spec = emb._spec
@@ -232,10 +232,10 @@ def _checksums_to_compare(
     rows = table.rows.to(emb.device)
     overwritten_rows = overwritten(rows, len(views[WEIGHTS]), table.used)
     old_values = picked(views, overwritten_rows)
-    old = total_of(spec, name, old_values, overwritten_rows)
+    old = checksums_of_rows(spec, name, old_values, overwritten_rows)
     if is_converted:
         old[WEIGHTS] = int(old_values[SOURCE_CHECKSUM].sum())
-    new = total_of(spec, name, {buffer_name: table.lines[buffer_name] for buffer_name in buffer_names}, rows)
+    new = checksums_of_rows(spec, name, {buffer_name: table.lines[buffer_name] for buffer_name in buffer_names}, rows)
     return replaced(current, old, new)
 
 
@@ -287,7 +287,7 @@ def _patched(emb: Embeddings, change: StateChange) -> Embeddings:
     for group, group_changes in zip(spec.groups, changes, strict=True):
         buffers = with_changes(buffers, group, group_changes)
     after = {name: Occupancy(each.capacity, change.tables[name].used) for name, each in before.items()}
-    result = blank(spec, emb.device, buffers=buffers, occupied=after)
+    result = unfilled_state(spec, emb.device, buffers=buffers, occupied=after)
     copy_counters(change.outline, result)
     for name in spec.tables:
         copy_hyper(change.outline, result, name)
@@ -301,7 +301,7 @@ def _checksums_of_unchanged_rows(emb: Embeddings, change: StateChange) -> dict[s
     for name, views in emb._views().items():
         new_rows = change.tables[name]
         overwritten_rows = overwritten(new_rows.rows.to(emb.device), len(views[WEIGHTS]), new_rows.used)
-        old = total_of(emb._spec, name, picked(views, overwritten_rows), overwritten_rows)
+        old = checksums_of_rows(emb._spec, name, picked(views, overwritten_rows), overwritten_rows)
         found[name] = replaced(checksums_of(emb, name, views), old, new=dict.fromkeys(views, 0))
     return found
 
@@ -315,7 +315,9 @@ def _remember_checksums(result: Embeddings, change: StateChange, kept: Mapping[s
     weights = {}
     for name, views in result._views().items():
         rows = change.tables[name].rows.to(result.device)
-        checksums = replaced(kept[name], dict.fromkeys(views, 0), total_of(spec, name, picked(views, rows), rows))
+        checksums = replaced(
+            kept[name], dict.fromkeys(views, 0), checksums_of_rows(spec, name, picked(views, rows), rows)
+        )
         remember(result, name, checksums)
         weights[name] = {WEIGHTS: checksums[WEIGHTS]}
     for name, total in over_all_ranks(spec, weights, result.device).items():
@@ -339,7 +341,7 @@ def _row_change(emb: Embeddings, change: StateChange, table: TableLayout, before
     rows = new_rows.rows.to(emb.device, torch.int64)
     values = dict(new_rows.lines)
     if _is_quantized_from(source, spec, name):
-        values[SOURCE_CHECKSUM] = of_held_rows(spec, name, WEIGHTS, values[WEIGHTS], rows).unsqueeze(-1)
+        values[SOURCE_CHECKSUM] = held_row_checksums(spec, name, WEIGHTS, values[WEIGHTS], rows).unsqueeze(-1)
     if _conversion(spec, source, name) != AS_STORED:
         source_format = source.group_of(name).layout.rows.for_lookup
         read = row_source(source_format, [values[WEIGHTS]], hyper_row(change.outline, name), change.outline._counters)

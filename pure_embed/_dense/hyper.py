@@ -12,7 +12,7 @@ from pure_embed_kernels.private_torch import pytree
 
 from .._base.errors import unknown
 from .._base.numbers import as_number, is_complex, traceable
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._base.tracing import opaque, static
 from .spec import DENSE_SPECS, DenseSpec, is_integer
 from .state import Dense, flatten_like_params, leaves_using_hyper
@@ -40,7 +40,7 @@ def _column(key: str, name: str) -> int:
 
 
 @opaque
-@making_leaves
+@never_in_inference_mode
 def _hyper_leaf(key: str, name: str, values: Sequence[object], old: Tensor, step: Tensor) -> Tensor:
     """Returns the state's tensor for a hyperparameter, from one value for all leaves or one for each."""
     spec = DENSE_SPECS[key]

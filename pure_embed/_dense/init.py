@@ -11,10 +11,10 @@ from torch import Tensor
 
 from pure_embed_kernels.private_torch import pytree
 
-from .._base.derivative_ends import as_first_value
+from .._base.derivative_ends import as_initial_value
 from .._base.errors import described
 from .._base.pytrees import PyTree
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._optim.algorithm import Optimizer
 from .._optim.tensor_optimizers import TensorAlgorithm, TensorOptimizer, TensorSlot
 from .hyper import with_dense_hyper
@@ -25,7 +25,7 @@ from .ties import sources_of
 Choice: TypeAlias = Optimizer | TensorOptimizer | None
 
 
-@making_leaves
+@never_in_inference_mode
 def init(params: PyTree, optimizer: Optimizer | TensorOptimizer | Callable[[str], Choice]) -> Dense:
     """A state from any pytree of tensors, which are copied.
 
@@ -57,7 +57,7 @@ def init(params: PyTree, optimizer: Optimizer | TensorOptimizer | Callable[[str]
         _optimizer_for_leaf(optimizer, path, leaf, name) for (path, leaf), name in zip(with_paths, names, strict=True)
     ]
     advice = "Detach it, or differentiate by it with torch.func.grad."
-    tensors = [as_first_value(leaf, f"Parameter {name}", advice) for leaf, name in zip(given, names, strict=True)]
+    tensors = [as_initial_value(leaf, f"Parameter {name}", advice) for leaf, name in zip(given, names, strict=True)]
 
     shared_optimizer = None if callable(optimizer) else optimizer
     usages, roles, slots = _assign_usages(choices, sources, tensors, names, shared_optimizer)

@@ -18,9 +18,9 @@ from pure_embed_kernels.rules.program import Program
 
 from .._base.interning import Interned, Registry
 from .._base.pytrees import PyTree
-from .._optim.algorithm import Algorithm, Serving, Slot, Usage, as_data, is_users, schedule_as_data, title_of
+from .._optim.algorithm import Algorithm, Serving, Slot, Usage, as_data, is_user_schedule, schedule_as_data, title_of
 from .._optim.tensor_optimizers import TensorAlgorithm, TensorSlot
-from .._optim.trace_rules import changeable, programs, with_trace, without_trace
+from .._optim.trace_rules import changeable_algorithms, programs, with_trace, without_trace
 from .rounding import HALF_DTYPES, noise_key, with_rounding
 
 _MAX_FUSED_LEAVES = 16
@@ -108,10 +108,10 @@ class DenseSpec(Interned):
         self.slots = tuple(dict.fromkeys(slot.name for usage in usages for slot in usage.slots))
         self.schedules = {index: usage.schedule for index, usage in enumerate(usages) if usage.schedule}
         # The usages that have a schedule of the user's.
-        self.user_schedules = tuple(index for index, schedule in self.schedules.items() if is_users(schedule))
+        self.user_schedules = tuple(index for index, schedule in self.schedules.items() if is_user_schedule(schedule))
         # Whether `freeze` made it.
         self.is_frozen = all(isinstance(usage, Serving) and usage != NOT_TRAINED for usage in usages)
-        self.changeable_rules = changeable(usages)
+        self.changeable_rules = changeable_algorithms(usages)
         sources = [index for index, role in enumerate(roles) if role.source == index]
         self.trained = tuple(index for index in sources if not isinstance(self.usage_of(index), Serving))
         self.fixed = tuple(index for index in sources if isinstance(self.usage_of(index), Serving))
@@ -166,18 +166,18 @@ class DenseSpec(Interned):
     @functools.cached_property
     def names(self) -> tuple[str, ...] | None:
         """The keys of the parameters if they are a flat dict, as a module's are. Such a dict is quick to rebuild."""
-        tree = self.skeleton()
+        tree = self.index_tree()
         is_flat = type(tree) is dict and all(type(key) is str and type(value) is int for key, value in tree.items())
         return tuple(tree) if is_flat else None
 
-    def skeleton(self) -> PyTree:
+    def index_tree(self) -> PyTree:
         """Returns the pytree of the parameters, with each leaf replaced by its index."""
         return pytree.tree_unflatten(range(len(self.leaves)), self.structure)
 
     def description(self) -> tuple[Any, ...]:
         """Returns the arguments with which `intern_dense` makes this spec, in any process."""
         usages = tuple(usage if isinstance(usage, TensorAlgorithm) else without_trace(usage) for usage in self.usages)
-        return self.skeleton(), self.leaves, usages, self.roles
+        return self.index_tree(), self.leaves, usages, self.roles
 
     def __reduce__(self) -> tuple[Any, ...]:
         return intern_dense, self.description()
@@ -293,7 +293,7 @@ def intern_dense(
     traced = tuple(usage if isinstance(usage, TensorAlgorithm) else with_trace(usage) for usage in usages)
     return DENSE_SPECS.intern(
         identity=(structure, leaves, traced, roles),
-        data=(structure, leaves, [_as_data(usage) for usage in traced], roles, len(changeable(traced))),
+        data=(structure, leaves, [_as_data(usage) for usage in traced], roles, len(changeable_algorithms(traced))),
         make=lambda: DenseSpec(structure, leaves, traced, roles),
     )
 

@@ -17,12 +17,12 @@ from .._base.pytrees import Movable, PyTree, node
 from .._base.text_tables import (
     ROWS_SHOWN,
     Displayed,
-    Sheet,
+    TextTable,
     is_readable,
     printable,
     state_title,
     value_range,
-    with_rest,
+    with_omitted_count,
 )
 from .._base.tracing import opaque, static
 from .._history.pickling import Picklable
@@ -84,15 +84,17 @@ class Dense(Movable, Displayed, Picklable):
     def _reduced(self) -> tuple[Any, ...]:
         return _unpickle, (self._spec.description(), self._buffers, self._hyper, self._step)
 
-    def _sheets(self) -> list[Sheet]:
+    def _text_tables(self) -> list[TextTable]:
         spec = self._spec
         if not is_readable(self):
-            return [Sheet(f"Dense of {len(spec.leaves)} tensors")]
+            return [TextTable(f"Dense of {len(spec.leaves)} tensors")]
         titles = list(dict.fromkeys(map(_title, spec.usages)))
         hyper = [f"{name}={value_range(value)}" for name, value in zip(spec.hyper, self._hyper, strict=True)]
         title = f"{state_title('Dense', self._step, self._buffers)}: {', '.join([*titles, *hyper])}"
         rows = [_describe_leaf(spec, index) for index in range(min(len(spec.leaves), ROWS_SHOWN))]
-        return [Sheet(title, ("parameter", "shape", "dtype", "optimizer"), with_rest(rows, len(spec.leaves)))]
+        return [
+            TextTable(title, ("parameter", "shape", "dtype", "optimizer"), with_omitted_count(rows, len(spec.leaves)))
+        ]
 
 
 def _title(usage: DenseUsage) -> str:

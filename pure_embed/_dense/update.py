@@ -12,7 +12,7 @@ from .._base.derivative_ends import detached_unless
 from .._base.errors import described, listed
 from .._base.numbers import as_condition
 from .._base.pytrees import PyTree
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._base.tracing import opaque, static
 from .._optim.algorithm import Serving, require_trainable, schedule_factor
 from .._optim.tensor_optimizers import TensorAlgorithm
@@ -52,7 +52,7 @@ def summed_over_ties(state: Dense, grads: PyTree) -> list[Tensor]:
     return _summed_over_ties(state._key, by_leaf, state._step)
 
 
-@making_leaves
+@never_in_inference_mode
 def update_trained(state: Dense, grads: Sequence[Tensor], where: Tensor | None) -> Dense:
     """`grads` are those of the parameters that train, as `trained_and_fixed` lists them."""
     key = state._key

@@ -30,7 +30,7 @@ from .._checkpoint.load import load as load_file
 from .._checkpoint.save import save as save_file
 from .._deltas.delta import restacked, unstacked
 from .._tables.allocate import without_rows
-from .._tables.placement import Places, checked_places, kept_apart
+from .._tables.placement import Places, checked_places, split_by_place
 from .._tables.read_shards import blocks_of
 from .._tables.spec import Spec, intern
 from .._tables.state import Embeddings
@@ -218,7 +218,7 @@ def _spec_on(
         for name, placement in zip(tables, distribution.placements, strict=True)
     ]
     distribution = distribution._replace(placements=tuple(placements))
-    return intern(tables, spec.features, kept_apart(tables, spec.usages, places), distribution), places
+    return intern(tables, spec.features, split_by_place(tables, spec.usages, places), distribution), places
 
 
 def _filled(

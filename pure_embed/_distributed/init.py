@@ -15,12 +15,12 @@ from pure_embed_kernels.collectives import Ranks, from_all_ranks
 from pure_embed_kernels.sharded.errors import failing_together
 
 from .._base.errors import described, listed
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._optim.algorithm import Optimizer, as_data
 from .._tables.allocate import stretches
 from .._tables.config import Feature, Table
 from .._tables.init import build
-from .._tables.placement import kept_apart
+from .._tables.placement import split_by_place
 from .._tables.read_shards import moved_rows, require_equal
 from .._tables.spec import Distribution, intern
 from .._tables.state import Embeddings
@@ -148,7 +148,7 @@ def _gathered(emb: Embeddings) -> Embeddings:
     return emb if emb._spec.ranks is None else for_each_member(_gather, emb)
 
 
-@making_leaves
+@never_in_inference_mode
 def _gather(emb: Embeddings) -> Embeddings:
     require_one_model(emb)
     spec, sources = emb._spec, emb._views()
@@ -160,7 +160,7 @@ def _gather(emb: Embeddings) -> Embeddings:
         for rows in stretches(0, shard.stored, spec.tables[name].dim, emb.device):
             yield from_all_ranks(to_send[rows].to(emb.device), spec.all_ranks)
 
-    whole_spec = intern(spec.tables, spec.features, kept_apart(spec.tables, spec.usages, places={}))
+    whole_spec = intern(spec.tables, spec.features, split_by_place(spec.tables, spec.usages, places={}))
     whole = with_keys_from(emb, whole_spec, key_counts_of_shards(emb), read_shard, places={})
     for name, targets in whole._views().items():
         if KEYS in targets:  # it is keyed, and has been filled

@@ -14,7 +14,7 @@ from pure_embed_kernels.call.named_buffers import KEYS, LAST_CHANGED, BufferName
 from pure_embed_kernels.collectives import from_each_rank
 from pure_embed_kernels.memory.placement import rows_at
 
-from .._tables.allocate import blank_like, link_keys
+from .._tables.allocate import link_keys, unfilled_like
 from .._tables.extents import Occupancy
 from .._tables.placement import Places
 from .._tables.read_shards import positions_in
@@ -67,7 +67,7 @@ def with_keys_from(
         for name, old_shards in shards.items()
     }
     occupied = {name: _occupancy(spec, name, shards[name], sum(map(len, rows))) for name, rows in chosen.items()}
-    result = blank_like(emb, spec, occupied, places)
+    result = unfilled_like(emb, spec, occupied, places)
     all_views = result._views()
     for name, old_shards in shards.items():
         for buffer_name, view in all_views[name].items():

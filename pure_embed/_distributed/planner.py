@@ -16,7 +16,7 @@ from pure_embed_kernels.call.row_format import RowFormat, RowLayout
 
 from .._base.errors import unknown
 from .._base.numbers import whole_number
-from .._base.text_tables import Displayed, Sheet, byte_size, printable
+from .._base.text_tables import Displayed, TextTable, byte_size, printable
 from .._optim.algorithm import Optimizer, Usage
 from .._tables.config import Feature, Table
 from .._tables.init import checked_optimizers
@@ -75,7 +75,7 @@ class Plan(Displayed):
     def bytes_by_rank(self) -> list[int]:
         return [sum(column) for column in zip(*self.bytes_by_table.values(), strict=True)]
 
-    def _sheets(self) -> list[Sheet]:
+    def _text_tables(self) -> list[TextTable]:
         rows: list[tuple[str, ...]] = [
             (
                 printable(name),
@@ -87,7 +87,7 @@ class Plan(Displayed):
         ]
         low, high = byte_size(min(self.bytes_by_rank)), byte_size(max(self.bytes_by_rank))
         title = f"Plan for {self.ranks} ranks, which hold from {low} to {high}"
-        return [Sheet(title, ("table", "placement", "in all", "most on a rank"), rows)]
+        return [TextTable(title, ("table", "placement", "in all", "most on a rank"), rows)]
 
 
 def _described(placement: Placement) -> str:

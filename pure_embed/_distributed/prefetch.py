@@ -10,7 +10,7 @@ from pure_embed_kernels.sharded.send_ids import send_ahead
 
 from .._base.torch_modes import without_gradients
 from .._ids.containers import Ids
-from .._ids.pack import borrowed
+from .._ids.pack import pack_for_one_call
 from .._lookup.dispatch import without_matrix
 from .._tables.call_plan import plan_of
 from .._tables.state import Embeddings, HasTables, tables_of
@@ -43,7 +43,7 @@ def prefetch(emb: HasTables, ids: Ids) -> None:
 @without_gradients
 def _send(emb: Embeddings, ids: Ids) -> None:
     """Sending reads none of the tables, so the operands have no buffers."""
-    packed = without_matrix(emb, borrowed(emb, ids))
+    packed = without_matrix(emb, pack_for_one_call(emb, ids))
     plan = plan_of(emb._spec, packed._form)
     if any(each.device != emb.device for each in packed._ids):  # the step will move them, or say what is wrong
         return

@@ -19,7 +19,7 @@ from .rewind import pinned
 Reduced: TypeAlias = tuple[Callable[..., object], tuple[object, ...]]  # a function, and the arguments to call it with
 
 
-def held_still(tensor: Tensor) -> Tensor:
+def pinned_alias(tensor: Tensor) -> Tensor:
     """Returns a plain, detached alias. No update takes the tensor's memory while that alias lives."""
     pins = pinned([tensor])
     before_host_access(pins)
@@ -27,7 +27,7 @@ def held_still(tensor: Tensor) -> Tensor:
 
 
 def _pin(leaf: Tensor) -> Tensor:
-    return leaf if leaf.requires_grad else held_still(leaf)  # no update takes a leaf that requires grad
+    return leaf if leaf.requires_grad else pinned_alias(leaf)  # no update takes a leaf that requires grad
 
 
 def _deep_copy(leaf: Tensor, memo: dict[int, object]) -> Tensor:

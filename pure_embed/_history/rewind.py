@@ -12,7 +12,7 @@ from torch import Tensor
 from pure_embed_kernels.call.undo_log import KeptRows
 from pure_embed_kernels.memory.placement import before_host_access
 from pure_embed_kernels.private_torch.modes import in_plain_torch
-from pure_embed_kernels.private_torch.tensors import hollow_maker, swap
+from pure_embed_kernels.private_torch.tensors import placeholder_maker, swap
 
 from .._base.errors import release_frames
 from .._base.locking import holders
@@ -83,7 +83,7 @@ def _step_back(older: Snapshot) -> bool:
     redo.replayed_bytes = older.record.replayed_bytes + cost
     for numbers, _ in entries:
         redo.add(KeptRows(numbers.clone(), {0: redo.copy_of_rows(newer, numbers)}))
-    taken = take_memory([newer], [hollow_maker(newer)], older.store, redo)
+    taken = take_memory([newer], [placeholder_maker(newer)], older.store, redo)
     if taken is None:
         return False
     (holder,) = taken

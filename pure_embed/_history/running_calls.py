@@ -22,7 +22,7 @@ class RunningCall:
     donates = False  # whether its updates may write over the states that it was given
     updates = 0  # how many it has made so far
     thread: int
-    ordinary_in: int | None = None  # its thread, if each of its updates makes a new record, as eager ones do
+    recording_thread: int | None = None  # its thread, if each of its updates makes a new record, as eager ones do
     waits_for: Collection[int] = ()  # the `id` of each leaf whose lock it is waiting for, and so does not read yet
 
     def leaves(self) -> Collection[int]:

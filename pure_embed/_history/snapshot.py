@@ -14,7 +14,7 @@ from pure_embed_kernels.memory.placement import PLACE, place_of
 from pure_embed_kernels.private_torch import pytree
 from pure_embed_kernels.private_torch.modes import NO_TORCH_FUNCTION, in_plain_torch, is_inside_compiler
 from pure_embed_kernels.private_torch.operators import written_arguments
-from pure_embed_kernels.private_torch.tensors import are_seen_elsewhere, hollow_maker, move_memory, swap, version
+from pure_embed_kernels.private_torch.tensors import are_seen_elsewhere, move_memory, placeholder_maker, swap, version
 
 from .undo_store import Record, Store, holding, set_store
 
@@ -73,7 +73,7 @@ class Snapshot(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
         like = inner["rebuilt"]
-        snapshot = hollow_maker(like)(Snapshot)
+        snapshot = placeholder_maker(like)(Snapshot)
         snapshot.whole = snapshot.alias = like
         return snapshot
 
@@ -93,7 +93,7 @@ def is_snapshot(tensor: object) -> bool:
 
 def take_memory(
     leaves: Sequence[Tensor],
-    hollow_makers: Iterable[Callable[[type[Snapshot]], Snapshot]],
+    placeholder_makers: Iterable[Callable[[type[Snapshot]], Snapshot]],
     store: Store,
     record: Record | None,
     first_buffer: int = 0,
@@ -103,7 +103,7 @@ def take_memory(
 
     If another thread has just made a view of one, they all stay as they are, and the result is None.
     """
-    taken: list[Tensor] = [make_hollow(Snapshot) for make_hollow in hollow_makers]
+    taken: list[Tensor] = [make_hollow(Snapshot) for make_hollow in placeholder_makers]
     attributes: list[dict[str, object]] = []
     for buffer, leaf, newer in zip(itertools.count(first_buffer), leaves, taken):
         attributes.append(

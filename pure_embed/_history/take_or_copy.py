@@ -14,7 +14,12 @@ from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.vmap_axes import Members
 from pure_embed_kernels.memory.allocation import duplicate
 from pure_embed_kernels.memory.placement import place_of
-from pure_embed_kernels.private_torch.tensors import are_seen_elsewhere, can_hand_over, hollow_maker, is_storage_held
+from pure_embed_kernels.private_torch.tensors import (
+    are_seen_elsewhere,
+    can_hand_over,
+    is_storage_held,
+    placeholder_maker,
+)
 
 from .._base.errors import listed, warn_if_large
 from .running_calls import is_read_by_another_thread
@@ -70,7 +75,9 @@ def take_over(request: Request) -> tuple[list[Tensor], Record | None]:
             needs_record = has_dependants or not donated
             if needs_record and record is None:
                 record = Record(store)
-            taken = take_memory([leaf], [hollow_maker(leaf)], store, record if needs_record else None, index, donated)
+            taken = take_memory(
+                [leaf], [placeholder_maker(leaf)], store, record if needs_record else None, index, donated
+            )
         buffers += taken or [_copy(group, leaf, _written_shape(request, leaf), reason or _HAS_ALIAS)]
     return buffers, record
 

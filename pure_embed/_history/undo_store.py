@@ -21,7 +21,7 @@ from pure_embed_kernels.call.undo_log import History, Log, UndoLog
 from pure_embed_kernels.memory.allocation import scratch
 from pure_embed_kernels.memory.placement import Place, place_of
 
-from .._base.locking import under
+from .._base.locking import with_locks
 
 R = TypeVar("R")
 
@@ -231,7 +231,7 @@ def locks_of(stores: Iterable[Store]) -> Iterable[object]:
 
 def holding(leaves: Sequence[Tensor], work: Callable[..., R], *arguments: object) -> R:
     """Returns `work(*arguments)`, under the locks that the leaves have."""
-    return under(locks_of(filter(None, map(find_store, leaves))), work, *arguments)
+    return with_locks(locks_of(filter(None, map(find_store, leaves))), work, *arguments)
 
 
 def _before_fork() -> None:

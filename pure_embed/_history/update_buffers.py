@@ -19,7 +19,7 @@ from pure_embed_kernels.memory.placement import before_host_access
 from pure_embed_kernels.operators import call_sites
 from pure_embed_kernels.private_torch.tensors import users_of
 
-from .._base.locking import under
+from .._base.locking import with_locks
 from . import take_or_copy
 from .rewind import bring_all_back, pinned
 from .running_calls import RunningCall, running, running_call, wait_for_readers
@@ -28,7 +28,7 @@ from .snapshot import Snapshot, take_memory
 from .take_or_copy import Access, Request
 from .undo_store import Record, Store, locks_of, stores_of_group, stores_of_plain
 
-_ordinary_in = operator.attrgetter("ordinary_in")
+_recording_thread = operator.attrgetter("recording_thread")
 # The compiler leaves its inputs in garbage cycles. Such a state would count as held, and its records would pile up.
 # This is the oldest of the collector's generations that those cycles can be in, or None once they are collected.
 garbage_generation: int | None = None
@@ -57,7 +57,7 @@ def update(
     quick = site and _quick_update(layout, site, buffers, access, functools.partial(site.prepare, tensors))
     if quick:
         return quick
-    return under(
+    return with_locks(
         _all_locks(layout, buffers), _general_update, layout, buffers, operands, counters, grads, where, access
     )
 
@@ -75,7 +75,9 @@ def write_prepared(
     quick = _quick_update(layout, site, buffers, access, lambda: (changes, None))
     if quick:
         return quick[:-1]
-    return under(_all_locks(layout, buffers), _write, layout, buffers, changes, site.members, access, running_call())
+    return with_locks(
+        _all_locks(layout, buffers), _write, layout, buffers, changes, site.members, access, running_call()
+    )
 
 
 def _collect_garbage() -> None:
@@ -93,9 +95,9 @@ def _quick_update(
 ) -> list[Tensor] | None:
     """Returns None, and has done nothing, unless a loop owns the buffers or all of them can be taken."""
     if owned_by_loops and (owned := owned_by_loops.get(id(buffers[0]))):
-        return under(owned.locks, owned.update, prepare, buffers)
+        return with_locks(owned.locks, owned.update, prepare, buffers)
     if site.when_free and Access.COPY not in access and (stores := stores_of_plain(buffers)):
-        return under(locks_of(stores), _update_free_buffers, layout, site, prepare, buffers, stores)
+        return with_locks(locks_of(stores), _update_free_buffers, layout, site, prepare, buffers, stores)
     return None
 
 
@@ -107,18 +109,20 @@ def _update_free_buffers(
     stores: list[Store],
 ) -> list[Tensor] | None:
     """Takes all the buffers and logs their old rows. It returns None if that is not allowed, and has done nothing."""
-    if running and set(map(_ordinary_in, running)) != {get_ident()}:  # another thread, a loop or a donating call
+    if running and set(map(_recording_thread, running)) != {get_ident()}:  # another thread, a loop or a donating call
         return None
     if users_of(buffers) != site.when_free:
         return None
-    if stores != [stores[first] for first in layout.leaders]:  # a group's buffers come from several states
+    if stores != [
+        stores[first] for first in layout.first_buffer_of_group
+    ]:  # a group's buffers come from several states
         return None
     changes, new_counters = prepare()
     results: list[Tensor] = []
-    for spans, hollow_makers, change in zip(layout.spans, site.hollow_makers, changes):  # noqa: B905
+    for spans, placeholder_makers, change in zip(layout.spans, site.placeholder_makers, changes):  # noqa: B905
         store, leaves = stores[len(results)], buffers[spans.buffers]
         record = None if store.is_over_budget(leaves) else Record(store)
-        taken = record and take_memory(leaves, hollow_makers, store, record)
+        taken = record and take_memory(leaves, placeholder_makers, store, record)
         if not taken:
             request = Request(spans.group, leaves, [Access.TAKE] * len(leaves), site.members)
             taken, record = take_or_copy.take_over(request)
@@ -184,7 +188,7 @@ def edited(
 ) -> list[Tensor]:
     """Returns one group's buffers after `edit` has written to them in torch, at the cost of the rows it changes."""
     before_host_access(leaves)
-    return under(locks_of(stores_of_group(leaves)), _edited, group, leaves, edit)
+    return with_locks(locks_of(stores_of_group(leaves)), _edited, group, leaves, edit)
 
 
 def _edited(

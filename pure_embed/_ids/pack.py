@@ -46,13 +46,13 @@ def pack(emb: HasTables, ids: Ids) -> Packed:
     """
     emb = tables_of(emb)
     if not isinstance(ids, Columns):
-        return borrowed(emb, ids)
+        return pack_for_one_call(emb, ids)
     plan_key = _plan_key_of_matrix(emb._key, ids.names)
     _check_matrix(ids.names, ids.ids)
     return Packed(plan_key, (), (), (ids.ids.clone(),), ())
 
 
-def borrowed(emb: Embeddings, ids: Ids) -> Packed:
+def pack_for_one_call(emb: Embeddings, ids: Ids) -> Packed:
     """Packs ids for use at once. The result may share a matrix with `ids`, which the call that takes it checks."""
     if isinstance(ids, Columns):
         return Packed(_plan_key_of_matrix(emb._spec.key, ids.names), (), (), (ids.ids,), ())

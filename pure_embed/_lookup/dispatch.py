@@ -30,7 +30,7 @@ from .._ids.containers import Packed, check_matrix
 from .._ids.packed_tensors import pack_features
 from .._tables.call_plan import CallPlan, Invocation, plan_for_entries, plan_of
 from .._tables.spec import SPECS
-from .._tables.state import Embeddings, require_one
+from .._tables.state import Embeddings, require_unstacked
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -90,7 +90,7 @@ class OperatorCall:
         joined: bool,
         unseen_keys: UnseenKeys,
     ) -> None:
-        require_one(emb)
+        require_unstacked(emb)
         self.plan = plan = plan_of(emb._spec, ids._form)
         self.shapes = ids._shapes
         if plan.is_matrix:

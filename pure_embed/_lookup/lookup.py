@@ -22,7 +22,7 @@ from .._history import under_vmap
 from .._history.rewind import as_a_reader, bring_all_back, for_torch, pin, pinned
 from .._history.snapshot import Snapshot
 from .._ids.containers import Ids, Packed
-from .._ids.pack import borrowed, named_ids, names_of, pack_entries, plan_key_of_tables
+from .._ids.pack import named_ids, names_of, pack_entries, pack_for_one_call, plan_key_of_tables
 from .._ids.packed_tensors import output_shapes
 from .._tables.apply_schedules import scheduled
 from .._tables.call_plan import plan_for_entries
@@ -97,7 +97,7 @@ def lookup(
         ((name, given),) = ids.items()
         if type(given) is Tensor:
             return {name: _cast(dtype, rows_of_feature(emb, name, given, unseen))}
-    packed = borrowed(emb, ids)
+    packed = pack_for_one_call(emb, ids)
     emb = scheduled(emb, updating=False)
     if joined:
         rows = _joined_activations(emb, packed, unseen)

@@ -15,12 +15,12 @@ from pure_embed_kernels.operators import call_sites, differentiable, ops
 from .._base.derivative_ends import detached_unless
 from .._base.errors import listed, warn_if_large
 from .._base.numbers import as_condition
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._base.tracing import static
 from .._history import under_vmap, update_buffers
 from .._history.rewind import for_torch, pinned
 from .._ids.containers import Ids, Packed
-from .._ids.pack import borrowed
+from .._ids.pack import pack_for_one_call
 from .._optim.trace_rules import require_unchanged
 from .._tables.apply_schedules import scheduled
 from .._tables.call_plan import plan_of
@@ -54,7 +54,7 @@ def update(
     """
     if type(emb) is not Embeddings:
         return with_embeddings(emb, update(embeddings_of(emb), ids, grads, where=where))
-    packed = borrowed(emb, ids)  # type: ignore[arg-type]
+    packed = pack_for_one_call(emb, ids)  # type: ignore[arg-type]
     return update_packed(emb, packed, in_order(packed, grads), where)  # type: ignore[arg-type, return-value]
 
 
@@ -129,7 +129,7 @@ def _call_with_gradients(
 
 
 @opaque_call
-@making_leaves
+@never_in_inference_mode
 def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> list[Tensor]:
     """Returns the buffers that the call writes, and last the counters."""
     if emb._spec.changeable_rules:

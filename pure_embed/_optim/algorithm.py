@@ -95,7 +95,7 @@ class Optimizer:
         return f"{self._algorithm.name}({values})"
 
 
-def is_users(schedule: Schedule) -> bool:
+def is_user_schedule(schedule: Schedule) -> bool:
     return not isinstance(schedule, BuiltInSchedule)
 
 
@@ -116,7 +116,7 @@ def as_data(usage: Usage) -> object:
 
 def schedule_as_data(schedule: Schedule | None) -> object:
     """Replaces a user's schedule by a fixed string. That string goes into specs' keys, so it must not change."""
-    return "own" if schedule is not None and is_users(schedule) else schedule
+    return "own" if schedule is not None and is_user_schedule(schedule) else schedule
 
 
 def schedule_factor(schedule: Schedule, step: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ def _programs(usage: Usage, max_norm: float | None, by_frequency: bool, round_to
     return Programs(read, to_program([rounded, *new_slots]))
 
 
-def changeable(usages: Iterable[object]) -> list[Algorithm]:
+def changeable_algorithms(usages: Iterable[object]) -> list[Algorithm]:
     """Returns the algorithms whose rule reads more than its arguments, and so is traced again before each update."""
     user_defined = [usage for usage in usages if isinstance(usage, Algorithm) and usage.trace is not None]
     return [algorithm for algorithm in dict.fromkeys(user_defined) if not _reads_only_its_arguments(algorithm.rule)]

@@ -72,12 +72,12 @@ class Protected:
     is_read = False  # whether the code has used its elements
     is_writable = False  # true of a module's buffer, whose copy becomes part of the next state
     has_uncounted_write = False
-    has_own_rows = False  # whether a subclass implements `rows`
+    has_row_lookup = False  # whether a subclass implements `rows`
     writes = 0  # the tensor's count of writes when it was handed out
 
-    def __init__(self, tensor: Tensor, kind: str, path: Path) -> None:
+    def __init__(self, tensor: Tensor, what: str, path: Path) -> None:
         self.tensor = tensor
-        self.kind = kind  # what error messages call the tensor, such as "parameter"
+        self.what = what  # what error messages call the tensor, such as "parameter"
         self.path = path
 
     def current(self) -> Tensor:
@@ -118,8 +118,8 @@ class Private(Protected):
 
     is_writable = True
 
-    def __init__(self, tensor: Tensor, kind: str, path: Path) -> None:
-        super().__init__(tensor, kind, path)
+    def __init__(self, tensor: Tensor, what: str, path: Path) -> None:
+        super().__init__(tensor, what, path)
         self.copy = tensor
 
 
@@ -127,9 +127,9 @@ class CopiedViews(Protected):
     """Watches `Private` views of some copies on the CPU, with one comparison for each copy."""
 
     def __init__(
-        self, views: Sequence[Private], copies: Sequence[Tensor], sources: Sequence[Tensor], kind: str
+        self, views: Sequence[Private], copies: Sequence[Tensor], sources: Sequence[Tensor], what: str
     ) -> None:
-        super().__init__(copies[0], kind, views[0].path)
+        super().__init__(copies[0], what, views[0].path)
         self.views = views
         self.pairs = list(zip(copies, sources, strict=True))
         self.addresses = [view.tensor.data_ptr() for view in views]
@@ -158,7 +158,7 @@ class _View(Protected):
     is_writable = True  # a write is detected on the base instead
 
     def __init__(self, tensor: Tensor, base: Protected, make: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(tensor, base.kind, base.path)
+        super().__init__(tensor, base.what, base.path)
         self.base = base
         self.make = make
 
@@ -201,11 +201,11 @@ class Protection(TorchFunctionMode):
         """Records the tensor's count of writes, because code that bypasses the mode can write to the tensor itself."""
         protected.writes = _write_count(protected.tensor)
 
-    def protected_tree(self, tree: PyTree, kind: str) -> PyTree:
+    def protected_tree(self, tree: PyTree, what: str) -> PyTree:
         """Returns a new pytree to give the code, in which every tensor is protected."""
         found, structure = pytree.tree_flatten_with_path(tree)
         leaves = [
-            self.add(Protected(self.handed_out([leaf])[0], kind, path)) if isinstance(leaf, Tensor) else leaf
+            self.add(Protected(self.handed_out([leaf])[0], what, path)) if isinstance(leaf, Tensor) else leaf
             for path, leaf in found
         ]
         return pytree.tree_unflatten(leaves, structure)
@@ -244,7 +244,7 @@ class Protection(TorchFunctionMode):
     def refuse_writes(self, writer: str, among: Iterable[Protected]) -> None:
         for protected in among:
             if not protected.is_writable and protected.is_written():
-                raise _write_error(writer, protected.kind, _path_text(protected.path))
+                raise _write_error(writer, protected.what, _path_text(protected.path))
 
     def _keys(self, values: Collection[object]) -> list[Hashable]:
         keys: list[Hashable] = []
@@ -273,7 +273,7 @@ class Protection(TorchFunctionMode):
         self, func: TorchFunction, args: Arguments, kwargs: Keywords, keys: list[Hashable]
     ) -> object:
         for protected in [self.protected[key] for key in keys if key in self.protected]:
-            if protected.has_own_rows:
+            if protected.has_row_lookup:
                 rows = unobserved(protected.rows, func, *self._replaced(args, kwargs, _for_row_lookup))
                 if rows is not None:
                     return rows
@@ -367,7 +367,7 @@ def _for_describing(protected: Protected) -> Tensor:
 
 
 def _for_row_lookup(protected: Protected) -> Tensor:
-    return protected.tensor if protected.has_own_rows else protected.for_reading()
+    return protected.tensor if protected.has_row_lookup else protected.for_reading()
 
 
 def _for_reading(protected: Protected) -> Tensor:
@@ -428,10 +428,10 @@ class TracedProtection(Protection):
         read_only = [protected for protected in among if not protected.is_writable]
         for protected in read_only:
             if protected.has_uncounted_write:
-                raise _write_error(writer, protected.kind, _path_text(protected.path))
+                raise _write_error(writer, protected.what, _path_text(protected.path))
         suspects = self.exposed + ([protected.tensor for protected in read_only] if _count_foreach_writes() else [])
         if suspects and read_only:
-            names = [[protected.kind, _path_text(protected.path)] for protected in read_only]
+            names = [[protected.what, _path_text(protected.path)] for protected in read_only]
             _refuse_traced_writes(writer, names, [protected.tensor for protected in read_only], suspects)
 
     def _call(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> object:

@@ -30,7 +30,7 @@ def _getters(names: str) -> frozenset[TorchFunction]:
     return frozenset(getattr(Tensor, name).__get__ for name in names.split())
 
 
-OF_THE_GRADIENT: frozenset[TorchFunction] = frozenset([torch.autograd.grad, Tensor.register_hook])
+GRADIENT_FUNCTIONS: frozenset[TorchFunction] = frozenset([torch.autograd.grad, Tensor.register_hook])
 
 # These read no element of a tensor. They concern the object itself, so they must not be given a copy of it.
 _DESCRIBING = (
@@ -39,7 +39,7 @@ _DESCRIBING = (
     | _getters("shape ndim dtype device layout is_cpu is_cuda is_meta is_sparse is_nested is_quantized")
     | _getters("requires_grad is_leaf grad grad_fn")
     | _functions("requires_grad_")
-    | OF_THE_GRADIENT
+    | GRADIENT_FUNCTIONS
 )
 
 # These return new memory. A function that is missing here only costs a copy.

@@ -33,7 +33,7 @@ from .._lookup.lookup import rows_of_table
 from .._tables.apply_schedules import scheduled
 from .._tables.call_plan import Invocation, buffers_for
 from .._tables.spec import SPECS, Spec, kept_with_spec
-from .._tables.state import Embeddings, HasTables, Taped, require_one, tables_of
+from .._tables.state import Embeddings, HasTables, Taped, require_unstacked, tables_of
 from . import export
 
 MAX_K = 100_000
@@ -70,7 +70,7 @@ def top_k(
         (tensor([[3., 2.]]), tensor([[2, 3]]))
     """
     emb = tables_of(emb)
-    require_one(emb)
+    require_unstacked(emb)
     if exclude is not None and not isinstance(exclude, Jagged | Tensor):
         exclude = as_feature_ids(exclude, "The ids to exclude")
     if exclude is not None and not isinstance(exclude, Jagged):

@@ -17,11 +17,11 @@ from pure_embed_kernels.reference.quantized import dequantize, quantize
 
 from .._base.errors import described
 from .._base.numbers import as_number, traceable
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._base.tracing import opaque
 from .._dense.rounding import HALF_DTYPES, rounded_at_random
 from .._dense.state import Dense, require_dense
-from .._history.pickling import held_still
+from .._history.pickling import pinned_alias
 from .._tables.allocate import stretches
 from .._tables.spec import SPECS, Spec, TableGroup
 from .._tables.state import Embeddings, embeddings_in, embeddings_of
@@ -80,7 +80,7 @@ def _require_alike(condition: bool) -> None:
 
 
 @opaque
-@making_leaves
+@never_in_inference_mode
 def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor) -> list[Tensor]:
     buffers = list(b)
     for group in SPECS[key].groups:
@@ -100,7 +100,7 @@ def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: 
 
 
 @opaque
-@making_leaves
+@never_in_inference_mode
 def _parameters_between(a: Sequence[Tensor], b: Sequence[Tensor], weight: object, step: Tensor) -> list[Tensor]:
     share = _weight_as_tensor(weight, step)
     results = []
@@ -145,7 +145,7 @@ class _Blend(NamedTuple):
         needs_stretches = self.bits or self.noise is not None or place_of(end)
         if not is_plain_eager() or is_tracked([start, end, self.share]) or not needs_stretches:
             return self.of_rows(start, end, first_row=0)
-        start, end = held_still(start), held_still(end)
+        start, end = pinned_alias(start), pinned_alias(end)
         result = allocate_beside(end, end.shape, end.dtype)
         for rows in stretches(0, end.shape[-2], end.shape[-1], end.device):
             pair = read_ahead(start[..., rows, :]), read_ahead(end[..., rows, :])

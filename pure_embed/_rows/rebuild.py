@@ -19,7 +19,7 @@ from pure_embed_kernels.call.named_buffers import (
     SOURCE_CHECKSUM,
     WEIGHTS,
     BufferName,
-    Lines,
+    RowValues,
     slot_name,
 )
 from pure_embed_kernels.call.row_format import FROZEN, INIT_SCALE
@@ -34,12 +34,12 @@ from pure_embed_kernels.sharded.errors import failing_together
 from .._base.errors import described
 from .._base.torch_modes import without_gradients
 from .._optim.algorithm import Algorithm, Optimizer, Usage, require_trainable, same_usage
-from .._tables.allocate import blank, copy_counters, fill_first, hyper_row, link_keys, stretches
+from .._tables.allocate import copy_counters, fill_first, hyper_row, link_keys, stretches, unfilled_state
 from .._tables.apply_schedules import scheduled
 from .._tables.config import Feature, Table, init_scale_of
 from .._tables.extents import Occupancy
 from .._tables.init import check_description, hyper_of_table
-from .._tables.placement import kept_apart, places_of
+from .._tables.placement import places_of, split_by_place
 from .._tables.read_shards import held_ids, moved_rows, overlap, picked, rows_everywhere
 from .._tables.spec import Placement, Spec, without_max_norm
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
@@ -133,7 +133,7 @@ def _rebuilt(
         for name in tables
     }
     places = places_of(emb)
-    spec = old.like(tables, kept_apart(tables, usages, places), features, _placements(old, tables))
+    spec = old.like(tables, split_by_place(tables, usages, places), features, _placements(old, tables))
     before = emb._occupancies()
     sources = emb._views()
     capacities = {name: _capacity(old, spec, name, before.get(name)) for name in spec.key_counts_at}
@@ -145,7 +145,7 @@ def _rebuilt(
         for name, capacity in capacities.items()
     }
 
-    result = blank(spec, emb.device, occupied=occupied, places=places)
+    result = unfilled_state(spec, emb.device, occupied=occupied, places=places)
     copy_counters(emb, result)
     for name, views in result._views().items():
         hyper_row(result, name).copy_(_hyper(emb, name, tables[name], optimizers.get(name)))
@@ -222,13 +222,13 @@ def _hyper(emb: Embeddings, name: str, table: Table, optimizer: Optimizer | None
 class _Move(NamedTuple):
     """Says how a table's old rows reach this rank's shard of the new table."""
 
-    pieces: Iterator[tuple[Tensor, Lines]]  # new row indices and their values. All ranks iterate together
+    pieces: Iterator[tuple[Tensor, RowValues]]  # new row indices and their values. All ranks iterate together
     filled: int  # the number of leading rows that get old values
     keys: Tensor | None = None  # the keys of those rows, if the new table is keyed
     evicted: int = 0
 
 
-def _move(emb: Embeddings, spec: Spec, name: str, old: Lines, capacities: Mapping[str, int]) -> _Move:
+def _move(emb: Embeddings, spec: Spec, name: str, old: RowValues, capacities: Mapping[str, int]) -> _Move:
     """Plans the move of one table, and raises if its rows do not fit. Ranks communicate only when `pieces` is read."""
     before, after = emb._spec.tables[name], spec.tables[name]
     if before.keyed and after.keyed:
@@ -260,7 +260,7 @@ def _too_many_keys(name: str, count: int, capacity: int) -> ValueError:
     return ValueError(f"Table {name!r} has {count:,} keys, which do not fit a capacity of {capacity:,}.")
 
 
-def _newest_rows(name: str, table: Table, old: Lines, capacity: int) -> Tensor:
+def _newest_rows(name: str, table: Table, old: RowValues, capacity: int) -> Tensor:
     """Returns, in ascending order, the most recently used rows of a keyed table that fit the capacity."""
     keys = old[KEYS][:, 0]
     if len(keys) <= capacity:
@@ -272,7 +272,7 @@ def _newest_rows(name: str, table: Table, old: Lines, capacity: int) -> Tensor:
     return oldest_first[len(keys) - capacity :].sort().values
 
 
-def _by_key(emb: Embeddings, spec: Spec, name: str, old: Lines) -> Iterator[tuple[Tensor, Lines]]:
+def _by_key(emb: Embeddings, spec: Spec, name: str, old: RowValues) -> Iterator[tuple[Tensor, RowValues]]:
     """Yields the pieces of a keyed table that becomes plain, in which each key is the id of its row."""
     stored = len(old[KEYS])
     most_stored = max(number_of_each_rank(stored, spec.all_ranks, emb.device))
@@ -282,7 +282,7 @@ def _by_key(emb: Embeddings, spec: Spec, name: str, old: Lines) -> Iterator[tupl
         yield local[KEYS][:, 0] - spec.span(name)[0].start, local
 
 
-def _by_id(emb: Embeddings, spec: Spec, name: str, old: Lines, keys: Tensor) -> Iterator[tuple[Tensor, Lines]]:
+def _by_id(emb: Embeddings, spec: Spec, name: str, old: RowValues, keys: Tensor) -> Iterator[tuple[Tensor, RowValues]]:
     """Yields the pieces of a plain table that becomes keyed, in which each id is the key of its row."""
     table = emb._spec.tables[name]
     for ids in _row_indices(table.rows, table.dim, emb.device):
@@ -290,7 +290,7 @@ def _by_id(emb: Embeddings, spec: Spec, name: str, old: Lines, keys: Tensor) -> 
         yield torch.searchsorted(keys, ids[local]), picked(rows_everywhere(emb._spec, name, old, ids), local)
 
 
-def _fill_table(emb: Embeddings, result: Embeddings, name: str, new: Lines, move: _Move) -> None:
+def _fill_table(emb: Embeddings, result: Embeddings, name: str, new: RowValues, move: _Move) -> None:
     """Writes a table of `result`: first values where there are no old ones, and then the moved rows."""
     old, spec = emb._spec, result._spec
     if move.keys is not None:

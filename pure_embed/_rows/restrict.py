@@ -15,10 +15,10 @@ from pure_embed_kernels.reference.key_index import find_rows
 from pure_embed_kernels.reference.locate import raise_faults
 
 from .._base.errors import described
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._history.rewind import pinned
 from .._ids.containers import FeatureIds, Ids, Jagged
-from .._ids.pack import borrowed, names_of
+from .._ids.pack import names_of, pack_for_one_call
 from .._ids.packed_tensors import unpack
 from .._lookup.dispatch import without_matrix
 from .._optim.algorithm import Usage
@@ -44,7 +44,7 @@ class Restricted(NamedTuple, Generic[State]):
     rows: dict[str, Tensor]  # for each table, the id or key that each small row has in the whole table
 
 
-@making_leaves
+@never_in_inference_mode
 def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
     """The part of `state` that `batches` touch, and the batches renumbered for it.
 
@@ -135,7 +135,7 @@ def _renumbered(table: Table, used_ids: Tensor, ids: Tensor) -> Tensor:
 
 def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
     """Returns the ids by feature. It raises for bad ids now, because renumbering would hide their values."""
-    packed = without_matrix(emb, borrowed(emb, given))
+    packed = without_matrix(emb, pack_for_one_call(emb, given))
     layout = plan_of(emb._spec, packed._form).invocation(updating=False).layout
     for group, ids in zip(layout.groups, packed._ids, strict=True):
         raise_faults(group, ids.unsqueeze(0))

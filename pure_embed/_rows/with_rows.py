@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.header import MAX_IDS, FeatureSizes, header_length, write_header
 from pure_embed_kernels.call.layout import FeatureLayout, Group, Pooling
-from pure_embed_kernels.call.named_buffers import BufferName, Lines, slot_name
+from pure_embed_kernels.call.named_buffers import BufferName, RowValues, slot_name
 from pure_embed_kernels.call.operands import Operands
 from pure_embed_kernels.call.row_format import FROZEN
 from pure_embed_kernels.keyed.admission import Admission
@@ -19,7 +19,7 @@ from pure_embed_kernels.keyed.write_rows import RowChange
 from pure_embed_kernels.reference.key_index import TorchKeys
 from pure_embed_kernels.sharded.errors import failing_together
 
-from .._base.derivative_ends import as_first_value
+from .._base.derivative_ends import as_initial_value
 from .._base.errors import described, unknown
 from .._base.from_arrays import as_tensor, check_tensor
 from .._base.torch_modes import without_gradients
@@ -29,7 +29,7 @@ from .._tables.growth import growing
 from .._tables.read_shards import is_wide, require_equal
 from .._tables.spec import Spec
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
-from .._tables.write_rows import new_lines, with_changes
+from .._tables.write_rows import values_to_write, with_changes
 from .._trees.stacks import for_each_member
 from .rebuild import require_between_steps
 
@@ -74,7 +74,7 @@ def with_rows(
     return with_embeddings(emb, for_each_member(with_rows_in, old))
 
 
-def _local_share(spec: Spec, name: str, ids: Tensor, row_values: Lines) -> tuple[Tensor, Lines]:
+def _local_share(spec: Spec, name: str, ids: Tensor, row_values: RowValues) -> tuple[Tensor, RowValues]:
     """Returns the rows or keys among `ids` that this rank holds, and this rank's columns of their values."""
     rows, columns = spec.span(name)
     is_local = spec.holds(name, ids)
@@ -115,7 +115,7 @@ def _checked_values(given: object, what: str, shape: tuple[int, ...], device: to
     values = as_tensor(given, what)
     if not isinstance(values, Tensor) or values.is_complex() or values.shape != shape:
         raise ValueError(f"{what} must be real numbers of shape {list(shape)}, not {described(values)}.")
-    return as_first_value(values, f"The tensor for {what[0].lower()}{what[1:]}", "Detach it.").to(device, copy=True)
+    return as_initial_value(values, f"The tensor for {what[0].lower()}{what[1:]}", "Detach it.").to(device, copy=True)
 
 
 def _checked_row_values(
@@ -125,7 +125,7 @@ def _checked_row_values(
     spec, group = emb._spec, emb._spec.group_of(name)
     count, dim = len(ids), spec.tables[name].dim
     rows = _checked_values(weights, f"The weights of table {name!r}", (count, dim), emb.device)
-    row_values = new_lines(spec, name, ids, rows, emb.step)
+    row_values = values_to_write(spec, name, ids, rows, emb.step)
     slots = {} if slots is None else slots
     if not isinstance(slots, Mapping):
         raise TypeError(f"slots must be a dict from names of slots to tensors, not {described(slots)}.")

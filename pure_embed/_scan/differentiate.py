@@ -23,16 +23,16 @@ from pure_embed_kernels.private_torch.transforms import (
 
 from .._base.errors import warn_if_large
 from .._base.pytrees import PyTree
-from .._base.torch_modes import tidied_if_interrupted
+from .._base.torch_modes import cleans_up_after_errors
 from .._compile.arguments import with_tensor_ids
 from .._compile.backends import Compiler
 from .._compile.eager_fallback import NotCompiled
-from .._history.pickling import held_still
+from .._history.pickling import pinned_alias
 from .._random.redirect_torch import DrawingFrom
 from .._tables.allocate import free_host_memory
 from .._tables.state import embeddings_in
 from .batches import Slices
-from .gradient_backward import Cotangent, Notes
+from .gradient_backward import Cotangent, ScanTape
 from .gradient_forward import RecordingScan
 from .loop import Step, unrolled
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, gradients, has_gradient
@@ -95,7 +95,7 @@ class _Derivative:
     outputs.
     """
 
-    tape: Notes
+    tape: ScanTape
     structure: pytree.TreeSpec  # that of the results
     last_state_leaf_count: int  # how many of the results are the last state's
     unattached: list[Any]  # the results, until autograd has been told of them
@@ -193,7 +193,7 @@ def _plain_state_leaf(leaf: object) -> object:
         return leaf
     if not leaf.requires_grad:
         warn_if_large(leaf, "A scan copied a table, because it is an argument of the derivative. Close over the state.")
-    return duplicate(held_still(without_transforms(leaf)))
+    return duplicate(pinned_alias(without_transforms(leaf)))
 
 
 def _plain_batch_leaf(leaf: object) -> object:
@@ -239,7 +239,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(derivative: _Derivative, *cotangents: Tensor | None) -> tuple[Tensor, ...]:
         plain = [None if each is None else without_transforms(each).detach() for each in cotangents]
-        return tidied_if_interrupted(derivative.backward)(plain)
+        return cleans_up_after_errors(derivative.backward)(plain)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[object, ...], output: object) -> None:

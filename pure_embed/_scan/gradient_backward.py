@@ -19,7 +19,7 @@ from pure_embed_kernels.memory.allocation import duplicate
 from pure_embed_kernels.operators.sparse_rows import SparseRows
 from pure_embed_kernels.private_torch.tensors import version
 
-from .._history.pickling import held_still
+from .._history.pickling import pinned_alias
 from .step_graph import GraphCotangent, Saved, StepGraph
 
 Cotangent: TypeAlias = Tensor | SparseRows
@@ -98,10 +98,10 @@ def _bytes(leaves: Iterable[object]) -> int:
 
 
 def _copy(leaf: object) -> Any:
-    return duplicate(held_still(leaf)) if isinstance(leaf, Tensor) else leaf
+    return duplicate(pinned_alias(leaf)) if isinstance(leaf, Tensor) else leaf
 
 
-class Notes:
+class ScanTape:
     """Records the steps of a scan as they run, and pulls cotangents back through them."""
 
     def __init__(self, leaves: list[Any], buffers: Collection[int], steps: int) -> None:

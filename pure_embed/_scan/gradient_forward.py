@@ -22,7 +22,7 @@ from .._compile.graph_cache import Graphs
 from .._tables.growth import rows_after_growth
 from .._tables.state import embeddings_in
 from .batches import Slices
-from .gradient_backward import GraphResult, Notes, StepIndices
+from .gradient_backward import GraphResult, ScanTape, StepIndices
 from .loop import ByFunction, Scan, Step, one_step
 from .step_graph import CLOSES_OVER_A_VARIABLE, NotReversible, StepGraph, has_gradient
 
@@ -96,7 +96,7 @@ class RecordingScan(Scan):
         self.arrays: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}  # each NumPy input, and its copy
         self.known_indices: dict[StepIndices, StepIndices] = {}  # so that equal ones take memory once
         self.known_buffers: tuple[pytree.TreeSpec | None, frozenset[int]] = None, frozenset()
-        self.tape = Notes(self.leaves, self.buffers(), slices.count)
+        self.tape = ScanTape(self.leaves, self.buffers(), slices.count)
 
     def run(self) -> tuple[PyTree, PyTree]:
         context = contextvars.copy_context()

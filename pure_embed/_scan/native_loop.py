@@ -25,7 +25,7 @@ from pure_embed_kernels.cpu.launch_sequence import (
 from pure_embed_kernels.cpu.update import set_targets
 from pure_embed_kernels.memory.allocation import CPU
 
-from .._base.locking import under
+from .._base.locking import with_locks
 from .._compile.cpu_backend import PlannedGraph
 from .._compile.graph_cache import ObservedCall
 from .._history.rewind import pin
@@ -34,7 +34,7 @@ from .._history.undo_store import locks_of
 from .batches import Outputs, Slices
 
 # A *stretch* is the steps of one call. Python sees Ctrl-C only between calls, and so many ids take well under 0.1 s.
-_IDS_IN_A_STRETCH = 1 << 21
+_IDS_PER_CALL = 1 << 21
 
 
 def run_native_steps(
@@ -175,7 +175,7 @@ class _NativeLoop:
         locks = list(locks_of(target.history.record.store for target in self.targets if target.history))
         first = self.outputs.done
         while self.outputs.done < self.outputs.steps and arguments[OUTCOME] != BAD_IDS:
-            under(locks, self._run_stretch, sequence, arguments)
+            with_locks(locks, self._run_stretch, sequence, arguments)
         is_odd = (self.outputs.done - first) % 2
         return [self.spares.get(id(leaf), leaf) for leaf in leaves] if is_odd else leaves
 
@@ -183,7 +183,7 @@ class _NativeLoop:
         steps_left = self.outputs.steps - self.outputs.done
         for target in self.targets:
             target.make_room(target.entries_needed(self.arena) if arguments[OUTCOME] == LOG_IS_FULL else 0)
-        arguments[STEPS] = min(steps_left, 1 + _IDS_IN_A_STRETCH // (1 + self.plan.work))
+        arguments[STEPS] = min(steps_left, 1 + _IDS_PER_CALL // (1 + self.plan.work))
         arguments[STEPS_DONE] = 0
         sequence.run(arguments.buffer_info()[0])
         self.outputs.done += arguments[STEPS_DONE]

@@ -255,7 +255,7 @@ class Restoring(_StepRun):
         results: list[Any] = []
         for call, (fetched, located), spans in zip(calls, before, layout.spans, strict=True):
             leader, rows = next(self.indices)
-            new = step.updated_lines(fetched, located, leader, grads[spans.grads])
+            new = step.updated_rows(fetched, located, leader, grads[spans.grads])
             for buffer, values, old in zip(call.buffers, new, fetched.buffers, strict=False):
                 results.append(_after_write(buffer, Write(rows, values.expand_as(old)), None))
             results += [

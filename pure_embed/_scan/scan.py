@@ -12,7 +12,7 @@ from pure_embed_kernels.private_torch.modes import has_dispatch_mode
 from pure_embed_kernels.private_torch.transforms import is_plain_and_untracked, is_tracked, transforms_in_force
 
 from .._base.pytrees import PyTree
-from .._base.torch_modes import making_leaves, tidied_if_interrupted
+from .._base.torch_modes import cleans_up_after_errors, never_in_inference_mode
 from .._compile.backends import Backend, Compiler, compiler_named
 from .._compile.eager_fallback import NotCompiled
 from .._compile.graph_cache import Graphs
@@ -32,9 +32,10 @@ def scan(
 ) -> tuple[State, Any]:
     """Runs `state, output = step(state, batch)` over `batches`, compiled, and returns the last state and the outputs.
 
-    It is quicker than a loop over `jit(step)`, because it keeps no history of the states between the first and the
-    last. The state passed in stays valid, also after an error or Ctrl-C. Its derivative in reverse mode, by anything in
-    the state or the batches, costs only the rows that the steps touch.
+    For small steps it is much quicker than a loop over `jit(step)`, because it checks its arguments once, and keeps no
+    history of the states between the first and the last. The state passed in stays valid, also after an error or
+    Ctrl-C. Its derivative in reverse mode, by anything in the state or the batches, costs only the rows that the steps
+    touch.
 
     Args:
         step: A pure function. It is compiled once, however many batches there are.
@@ -79,8 +80,8 @@ def _over_a_stream(step: Step, state: PyTree, batches: Iterable[PyTree], backend
     return state, joined_outputs(outputs, steps)
 
 
-@tidied_if_interrupted
-@making_leaves
+@cleans_up_after_errors
+@never_in_inference_mode
 def _compiled(step: Step, state: PyTree, slices: Slices, compiler: Compiler) -> tuple[PyTree, PyTree]:
     scan = Scan(step, state, slices, _graphs[step](compiler))
     if scan.has_stale_rule:

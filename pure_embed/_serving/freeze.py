@@ -20,7 +20,7 @@ from .._base.overlapping_tensors import compacted, regions, view_of
 from .._base.torch_modes import without_gradients
 from .._dense.spec import intern_dense, is_rowwise
 from .._dense.state import Dense
-from .._history.pickling import held_still
+from .._history.pickling import pinned_alias
 from .._history.rewind import pinned
 from .._optim.algorithm import Serving, Usage
 from .._tables.allocate import stretches
@@ -76,7 +76,7 @@ def _is_strided(tensor: Tensor) -> bool:
 def _without_optimizer(source: Tensor | Embeddings | Dense) -> Tensor | Embeddings | Dense:
     """Returns what `freeze` keeps of `source`, still in the memory of `source`."""
     if isinstance(source, Tensor):
-        return held_still(source) if source.layout == torch.strided and not source.is_nested else source.detach()
+        return pinned_alias(source) if source.layout == torch.strided and not source.is_nested else source.detach()
     if isinstance(source, Dense):
         return _frozen_dense(source)
     return freeze_tables(source)
@@ -86,8 +86,8 @@ def _frozen_dense(source: Dense) -> Dense:
     """The leaves stay in the buckets that they had, because otherwise views of them could not be kept."""
     spec = source._spec
     usages = tuple(Serving(rowwise=is_rowwise(usage), part=index) for index, usage in enumerate(spec.usages))
-    frozen = intern_dense(spec.skeleton(), spec.leaves, usages, spec.roles)
-    return Dense(frozen, (tuple(map(held_still, source._buffers[0])),), (), source._step.detach())
+    frozen = intern_dense(spec.index_tree(), spec.leaves, usages, spec.roles)
+    return Dense(frozen, (tuple(map(pinned_alias, source._buffers[0])),), (), source._step.detach())
 
 
 def freeze_tables(source: Embeddings) -> Embeddings:
@@ -99,9 +99,9 @@ def freeze_tables(source: Embeddings) -> Embeddings:
     buffers = []
     for group_index, group in enumerate(spec.groups):
         by_name = group.named(source._buffers)
-        buffers.append(_decayed_weights(source, group_index) if group.usage.read else held_still(by_name[WEIGHTS]))
+        buffers.append(_decayed_weights(source, group_index) if group.usage.read else pinned_alias(by_name[WEIGHTS]))
         buffers += [
-            held_still(by_name[buffer_name]) for buffer_name in (SOURCE_CHECKSUM, KEYS) if buffer_name in by_name
+            pinned_alias(by_name[buffer_name]) for buffer_name in (SOURCE_CHECKSUM, KEYS) if buffer_name in by_name
         ]
     hyper = tuple(
         torch.cat([torch.ones_like(each[..., : FROZEN + 1]), each[..., INIT_SCALE:]], -1) for each in source._hyper

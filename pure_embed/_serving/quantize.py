@@ -15,10 +15,10 @@ from pure_embed_kernels.sharded.errors import failing_together
 
 from .._base.torch_modes import without_gradients
 from .._optim.algorithm import Serving
-from .._tables.allocate import blank_like, hyper_row, link_keys
+from .._tables.allocate import hyper_row, link_keys, unfilled_like
 from .._tables.apply_schedules import scheduled
-from .._tables.checksums import checksums_of, of_held_rows, over_all_ranks, wrapped
-from .._tables.placement import kept_apart, places_of
+from .._tables.checksums import checksums_of, held_row_checksums, over_all_ranks, wrapped
+from .._tables.placement import places_of, split_by_place
 from .._tables.read_shards import moved_rows
 from .._tables.spec import Placement, Spec
 from .._tables.state import Embeddings, HoldsEmbeddings, WithTables, embeddings_of, with_embeddings
@@ -75,13 +75,13 @@ def _quantized_spec(emb: Embeddings, bits: int | Mapping[str, int]) -> Spec:
     tables = {name: tables[name] for name in spec.tables}
     usages = {name: _serving(spec, name, bit_count) for name, bit_count in bits_by_table.items()}
     by_rows: dict[str, Placement] = {name: "rows" for name in tables if spec.placement(name) == "columns"}
-    return spec.like(tables, kept_apart(tables, usages, places_of(emb)), placements=by_rows)
+    return spec.like(tables, split_by_place(tables, usages, places_of(emb)), placements=by_rows)
 
 
 def _quantized(emb: Embeddings, new_spec: Spec) -> Embeddings:
     spec = emb._spec
     occupied = emb._occupancies()
-    result = blank_like(emb, new_spec, occupied, places_of(emb))
+    result = unfilled_like(emb, new_spec, occupied, places_of(emb))
     current = scheduled(emb, updating=False)
     sources = emb._views()
     failures: list[ValueError] = []  # raised at the end, as the other ranks still need this one's rows
@@ -96,7 +96,7 @@ def _quantized(emb: Embeddings, new_spec: Spec) -> Embeddings:
                 slice(None)
             )
             row_indices = torch.arange(rows.start, rows.stop, device=emb.device)
-            row_checksums = of_held_rows(new_spec, name, WEIGHTS, values[WEIGHTS], row_indices)
+            row_checksums = held_row_checksums(new_spec, name, WEIGHTS, values[WEIGHTS], row_indices)
             source_checksums[name] += int(row_checksums.sum())
             if SOURCE_CHECKSUM in views:
                 views[SOURCE_CHECKSUM][rows, 0] = row_checksums

@@ -18,7 +18,7 @@ from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
 from .._base.errors import listed
 from .._base.numbers import whole_number
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._tables.state import Embeddings
 from .._training.fit import Fit
 from .._training.with_hyper import with_hyper
@@ -175,7 +175,7 @@ def _fingerprints(state: object) -> Tensor:
     return torch.cat(columns, 1)
 
 
-@making_leaves
+@never_in_inference_mode
 def sweep(
     start: State | Callable[..., State],
     /,

@@ -35,7 +35,7 @@ _AS_DESCRIBED: Mapping[str, Occupancy] = MappingProxyType({})  # keyed tables ar
 _RESIDENT: Places = MappingProxyType({})
 
 
-def blank(
+def unfilled_state(
     spec: Spec,
     device: torch.device,
     members: tuple[int, ...] = (),
@@ -50,11 +50,11 @@ def blank(
     return Embeddings(spec, buffers, hyper, new_counters(spec, 0, device, members, occupied))
 
 
-def blank_like(
+def unfilled_like(
     emb: Embeddings, spec: Spec, occupied: Mapping[str, Occupancy] = _AS_DESCRIBED, places: Places = _RESIDENT
 ) -> Embeddings:
     """Returns a state of another spec with the hyperparameters and counters of `emb`, and with unfilled tables."""
-    result = blank(spec, emb.device, tuple(emb._counters.shape[:-1]), occupied=occupied, places=places)
+    result = unfilled_state(spec, emb.device, tuple(emb._counters.shape[:-1]), occupied=occupied, places=places)
     copy_counters(emb, result)
     for name in spec.tables:
         copy_hyper(emb, result, name)
@@ -65,7 +65,7 @@ def without_rows(emb: Embeddings) -> Embeddings:
     """Returns all of `emb` but its tables' rows, in a state that is not sharded."""
     spec = emb._spec
     empty = {name: dataclasses.replace(table, rows=0) for name, table in spec.tables.items()}
-    return blank_like(emb, intern(empty, spec.features, spec.usages))
+    return unfilled_like(emb, intern(empty, spec.features, spec.usages))
 
 
 def copy_counters(source: Embeddings, target: Embeddings) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from pure_embed_kernels.call.counters import STEP
 
 from .._base.tracing import opaque, static
-from .._optim.algorithm import Algorithm, is_users, schedule_factor
+from .._optim.algorithm import Algorithm, is_user_schedule, schedule_factor
 from .spec import SPECS
 from .state import Embeddings
 
@@ -36,7 +36,7 @@ def _scheduled_groups(spec_key: str, updating: bool) -> tuple[tuple[int, bool], 
     """Returns the index of each group that needs its schedule, and whether a user wrote that schedule."""
     spec = SPECS[spec_key]
     needed = [index for index in spec.schedules if updating or spec.groups[index].usage.read]
-    return tuple((index, is_users(spec.schedules[index])) for index in needed)
+    return tuple((index, is_user_schedule(spec.schedules[index])) for index in needed)
 
 
 @opaque

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pure_embed_kernels.call.key_index import FIRST_FACTOR, SECOND_FACTOR
-from pure_embed_kernels.call.named_buffers import LAST_CHANGED, BufferName, Lines
+from pure_embed_kernels.call.named_buffers import LAST_CHANGED, BufferName, RowValues
 from pure_embed_kernels.collectives import from_each_rank
 from pure_embed_kernels.memory.placement import read_ahead, rows_at
 from pure_embed_kernels.noise import MASK
@@ -79,17 +79,17 @@ def _weighted_sums(bits: Tensor, factors: Tensor) -> Tensor:
     return weighted_sums(bits, factors)
 
 
-def of_held_rows(spec: Spec, name: str, buffer_name: BufferName, values: Tensor, rows: Tensor) -> Tensor:
+def held_row_checksums(spec: Spec, name: str, buffer_name: BufferName, values: Tensor, rows: Tensor) -> Tensor:
     """Returns `row_checksums` for rows and columns that are numbered as this rank holds them."""
     span, columns = spec.span(name)
     first_row = 0 if spec.tables[name].keyed else span.start
     return row_checksums(values, rows + first_row, columns.start if is_wide(spec, name, buffer_name) else 0)
 
 
-def total_of(spec: Spec, name: str, by_buffer: Lines, rows: Tensor) -> Checksums:
+def checksums_of_rows(spec: Spec, name: str, by_buffer: RowValues, rows: Tensor) -> Checksums:
     """Returns what these rows add to the checksums of a table."""
     return {
-        buffer_name: int(of_held_rows(spec, name, buffer_name, values, rows).sum())
+        buffer_name: int(held_row_checksums(spec, name, buffer_name, values, rows).sum())
         for buffer_name, values in by_buffer.items()
     }
 
@@ -110,7 +110,7 @@ def remember(emb: Embeddings, name: str, checksums: Checksums) -> None:
         _known.setdefault(leaf, {})[name, writes_to(leaf)] = checksums[buffer_name]
 
 
-def checksums_of(emb: Embeddings, name: str, views: Lines) -> Checksums:
+def checksums_of(emb: Embeddings, name: str, views: RowValues) -> Checksums:
     """Returns the checksums of this rank's shard of a table, which has these views."""
     found = known_checksums(emb, name) or {
         buffer_name: _checksum_of_buffer(emb, name, views, buffer_name) for buffer_name in views
@@ -125,7 +125,7 @@ class _RowChecksums(NamedTuple):
     writes: int
 
 
-def _checksum_of_buffer(emb: Embeddings, name: str, views: Lines, buffer_name: BufferName) -> int:
+def _checksum_of_buffer(emb: Embeddings, name: str, views: RowValues, buffer_name: BufferName) -> int:
     """Returns one buffer's checksum. A tracked table says which rows have changed, so only those are read again."""
     spec, view, device = emb._spec, views[buffer_name], emb.device
     now = _RowChecksums(
@@ -144,11 +144,11 @@ def _checksum_of_buffer(emb: Embeddings, name: str, views: Lines, buffer_name: B
             changed = (read_ahead(views[LAST_CHANGED][:done, 0]) > last.step).nonzero()[:, 0].to(device)
             for span in stretches(0, len(changed), view.shape[1], device):
                 rows = changed[span]
-                now.checksums[rows] = of_held_rows(spec, name, buffer_name, rows_at(view, rows), rows)
+                now.checksums[rows] = held_row_checksums(spec, name, buffer_name, rows_at(view, rows), rows)
 
     for span in stretches(done, len(view), view.shape[1], device):
         rows = torch.arange(span.start, span.stop, device=device)
-        now.checksums[span] = of_held_rows(spec, name, buffer_name, read_ahead(view[span]), rows)
+        now.checksums[span] = held_row_checksums(spec, name, buffer_name, read_ahead(view[span]), rows)
     if is_cached:
         cache[cache_key] = now
     return int(now.checksums.sum())

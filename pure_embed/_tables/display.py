@@ -10,7 +10,15 @@ from pure_embed_kernels.call.counters import STEP
 from pure_embed_kernels.call.key_index import KEY_COUNTS_WIDTH
 from pure_embed_kernels.call.row_format import INIT_SCALE
 
-from .._base.text_tables import ROWS_SHOWN, Sheet, is_readable, printable, state_title, value_range, with_rest
+from .._base.text_tables import (
+    ROWS_SHOWN,
+    TextTable,
+    is_readable,
+    printable,
+    state_title,
+    value_range,
+    with_omitted_count,
+)
 from .._optim.algorithm import title_of
 from .spec import Spec
 
@@ -18,14 +26,14 @@ _FEATURES_SHOWN = 4
 _COLUMNS = ("table", "rows", "dim", "dtype", "features", "optimizer", "hyperparameters")
 
 
-def describe_tables(spec: Spec, buffers: Sequence[Tensor], hyper: Sequence[Tensor], counters: Tensor) -> Sheet:
+def describe_tables(spec: Spec, buffers: Sequence[Tensor], hyper: Sequence[Tensor], counters: Tensor) -> TextTable:
     if not is_readable((buffers, hyper, counters)) or not counters.dim() or hyper[0].dim() < 2:
-        return Sheet(f"Embeddings of {len(spec.tables)} tables")
+        return TextTable(f"Embeddings of {len(spec.tables)} tables")
     rows = [_describe_table(spec, name, hyper, counters) for name in list(spec.tables)[:ROWS_SHOWN]]
     title = state_title("Embeddings", counters[..., STEP], buffers)
     if spec.ranks:
         title += f", rank {spec.ranks.rank} of {spec.ranks.size}"
-    return Sheet(title, _COLUMNS, with_rest(rows, len(spec.tables)))
+    return TextTable(title, _COLUMNS, with_omitted_count(rows, len(spec.tables)))
 
 
 def _describe_table(spec: Spec, name: str, hyper: Sequence[Tensor], counters: Tensor) -> tuple[str, ...]:

@@ -15,8 +15,8 @@ from pure_embed_kernels.private_torch import pytree
 from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_tracked, is_under_vmap
 
 from .._base.pytrees import PyTree
-from .._base.torch_modes import making_leaves
-from .._history.pickling import held_still
+from .._base.torch_modes import never_in_inference_mode
+from .._history.pickling import pinned_alias
 from .allocate import link_keys, new_buffers
 from .extents import Occupancy, layout_now
 from .placement import Places, places_of
@@ -63,7 +63,7 @@ def _grown(emb: Embeddings, shortages: Mapping[str, Shortage]) -> Embeddings:
     return with_capacities_of(emb, emb._spec, capacities)
 
 
-@making_leaves
+@never_in_inference_mode
 def with_capacities_of(emb: Embeddings, spec: Spec, capacities: Mapping[str, int]) -> Embeddings:
     """Returns `emb` with these capacities. Keys past a table's new capacity are left out.
 
@@ -102,7 +102,7 @@ def _moved(
     if is_tracked(old) or not is_plain_eager():
         return [torch.cat([_padded(buffer, was.first_row, after[was.name]) for was, _ in tables]) for buffer in old]
     new = new_buffers(spec, old[-1].device, occupied=after, places=places, groups=[group])
-    for source, target in zip(map(held_still, old), new, strict=True):
+    for source, target in zip(map(pinned_alias, old), new, strict=True):
         for was, now in tables:
             count = after[now.name].stored
             copy_rows(target.narrow(0, now.first_row, count), source.narrow(0, was.first_row, count))

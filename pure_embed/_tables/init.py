@@ -8,27 +8,27 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.layout import Group
-from pure_embed_kernels.call.named_buffers import KEYS, LAST_USED, WEIGHTS, Lines
+from pure_embed_kernels.call.named_buffers import KEYS, LAST_USED, WEIGHTS, RowValues
 from pure_embed_kernels.call.row_format import FIRST_VALUES, INITIAL_ACCUMULATOR, is_accumulator
 from pure_embed_kernels.memory.allocation import CPU, duplicate
 from pure_embed_kernels.memory.streams import device_constant
 from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_tracked, is_transformed
 
-from .._base.derivative_ends import as_first_value
+from .._base.derivative_ends import as_initial_value
 from .._base.errors import described, unknown
 from .._base.from_arrays import as_tensor
 from .._base.numbers import as_number, whole_number
-from .._base.torch_modes import making_leaves
-from .._history.pickling import held_still
+from .._base.torch_modes import never_in_inference_mode
+from .._history.pickling import pinned_alias
 from .._optim.algorithm import Optimizer
 from .allocate import fill_first, link_keys, new_buffers, new_counters
 from .config import Feature, Table, init_scale_of
 from .extents import Occupancy, layout_now, table_views
-from .placement import Where, checked_places, kept_apart
+from .placement import Where, checked_places, split_by_place
 from .read_shards import held_ids, require_equal
 from .spec import Distribution, Spec, TableGroup, intern
 from .state import Embeddings, WithTables, embeddings_of, with_embeddings
-from .write_rows import new_lines
+from .write_rows import values_to_write
 
 MAX_NAMES = 100_000
 
@@ -68,7 +68,7 @@ def init(
     return build(tables, features, optimizer, seed, device, weights, place)
 
 
-@making_leaves
+@never_in_inference_mode
 def build(
     tables: Mapping[str, Table],
     features: Mapping[str, Feature],
@@ -82,7 +82,7 @@ def build(
     optimizers = checked_optimizers(tables, features, optimizer)
     seed = whole_number("The seed", seed, -(2**63), 2**63 - 1)
     places = checked_places(place, tables, device)
-    usages = kept_apart(tables, {name: optimizers[name]._algorithm for name in tables}, places)
+    usages = split_by_place(tables, {name: optimizers[name]._algorithm for name in tables}, places)
     spec = intern(tables, features, usages, distribution)
     given = _checked_weights(spec, {} if weights is None else weights, stored={})
     given_keys = {name: held_ids(spec, name, tables[name].rows, CPU) for name in given if tables[name].keyed}
@@ -102,7 +102,7 @@ def build(
             views[KEYS][:, 0] = given_keys[name]
         if not is_transformed(given[name]):
             advice = "Detach it, or put it in with pe.with_weights."
-            whole = as_first_value(given[name], f"The first weight of table {name!r}", advice)
+            whole = as_initial_value(given[name], f"The first weight of table {name!r}", advice)
             shard = whole[given_keys[name]] if spec.ranks and name in given_keys else spec.share(name, whole)
             views[WEIGHTS].copy_(shard)
     link_keys(emb, occupied)
@@ -156,17 +156,17 @@ def _with_weights(emb: Embeddings, weights: Mapping[str, Tensor], occupied: Mapp
     return Embeddings(emb._spec, tuple(buffers), emb._hyper, emb._counters)
 
 
-def _new_values_of_table(emb: Embeddings, name: str, weights: Tensor) -> Lines:
+def _new_values_of_table(emb: Embeddings, name: str, weights: Tensor) -> RowValues:
     """Returns what to write to each buffer. A keyed table is given the rows of this rank's keys, any other whole."""
     spec = emb._spec
     shard = weights if spec.ranks is None or spec.tables[name].keyed else spec.share(name, weights)
-    return new_lines(spec, name, range(spec.span(name)[0].start, len(weights)), shard, emb.step)
+    return values_to_write(spec, name, range(spec.span(name)[0].start, len(weights)), shard, emb.step)
 
 
 def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -> Tensor:
     """Returns a copy of a group's buffer in which each table in `new` starts with the rows given there."""
     if not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked([buffer, *new.values()]):
-        result = duplicate(held_still(buffer))
+        result = duplicate(pinned_alias(buffer))
         for table in (table for table in layout.tables if table.name in new):
             result.narrow(-2, table.first_row, new[table.name].shape[-2]).copy_(new[table.name])
         return result

@@ -57,7 +57,7 @@ def places_of(emb: Embeddings) -> Places:
     return found
 
 
-def kept_apart(
+def split_by_place(
     tables: Mapping[str, Table], usages: Mapping[str, Usage], places: Mapping[str, object]
 ) -> dict[str, Usage]:
     """Returns `usages` with a different `part` for each place, as tables in different places cannot share a buffer.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels import collectives
-from pure_embed_kernels.call.named_buffers import KEYS, WEIGHTS, BufferName, Lines
+from pure_embed_kernels.call.named_buffers import KEYS, WEIGHTS, BufferName, RowValues
 from pure_embed_kernels.collectives import Ranks, checksum, from_all_ranks, from_each_rank
 from pure_embed_kernels.memory.placement import read_ahead, rows_at
 
@@ -81,7 +81,9 @@ def is_wide(spec: Spec, name: str, buffer_name: BufferName) -> bool:
     )
 
 
-def moved_rows(old: Spec, new: Spec, name: str, views: Lines, device: torch.device) -> Iterator[tuple[slice, Lines]]:
+def moved_rows(
+    old: Spec, new: Spec, name: str, views: RowValues, device: torch.device
+) -> Iterator[tuple[slice, RowValues]]:
     """Yields stretches of what this rank holds of a table under `new`, with what those rows were under `old`.
 
     Rows and columns that `old` lacks are left out. A keyed table's rows stay on their rank. All ranks call it together.
@@ -103,11 +105,11 @@ def moved_rows(old: Spec, new: Spec, name: str, views: Lines, device: torch.devi
         yield slice(rows.start, rows.start + len(shares[ranks.rank].rows[rows])), by_buffer
 
 
-def picked(views: Lines, rows: Tensor) -> dict[BufferName, Tensor]:
+def picked(views: RowValues, rows: Tensor) -> dict[BufferName, Tensor]:
     return {buffer_name: rows_at(view, rows) for buffer_name, view in views.items()}
 
 
-def rows_everywhere(spec: Spec, name: str, views: Lines, rows: Tensor) -> Lines:
+def rows_everywhere(spec: Spec, name: str, views: RowValues, rows: Tensor) -> RowValues:
     """Returns whole rows on every rank. `rows` ascend for a plain table, and are this rank's for a keyed one."""
     ranks = spec.all_ranks
     if spec.placement(name) == "replicated":

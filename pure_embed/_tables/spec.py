@@ -24,7 +24,7 @@ from pure_embed_kernels.noise import salt
 from .._base.errors import unknown
 from .._base.interning import Interned, Registry
 from .._optim.algorithm import Serving, Usage, as_data
-from .._optim.trace_rules import changeable, programs, with_trace, without_trace
+from .._optim.trace_rules import changeable_algorithms, programs, with_trace, without_trace
 from .config import Feature, Table
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ class Spec(Interned):
         self.counter_of = {name: self.first_fault + FAULTS_WIDTH * i for i, name in enumerate(features)}
         self.schedules = {i: group.usage.schedule for i, group in enumerate(self.groups) if group.usage.schedule}
         self.has_schedules = bool(self.schedules)
-        self.changeable_rules = changeable(group.usage for group in self.groups)
+        self.changeable_rules = changeable_algorithms(group.usage for group in self.groups)
         self.caches: dict[object, Callable[..., Any]] = {}  # see `kept_with_spec`
         self.plans: dict[Hashable, Any] = {}  # the `CallPlan`s of `call_plan.py`, which imports this module
         self.planned_entries = 0  # the number of entries in all those plans
@@ -246,7 +246,7 @@ def intern(
     shared = (tuple(bare.items()), tuple(features.items()), [numbers[usages[name]] for name in tables], distribution)
     return SPECS.intern(
         identity=(shared, list(traced.values())),
-        data=(shared, list(map(as_data, traced.values())), len(changeable(traced.values()))),
+        data=(shared, list(map(as_data, traced.values())), len(changeable_algorithms(traced.values()))),
         make=lambda: Spec(bare, dict(features), {name: traced[usages[name]] for name in tables}, distribution),
     )
 

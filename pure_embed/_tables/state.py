@@ -18,7 +18,6 @@ from pure_embed_kernels.call.key_index import CAPACITY, EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.named_buffers import KEYS, BufferName
 from pure_embed_kernels.call.row_format import FROZEN, INIT_SCALE
 from pure_embed_kernels.memory.placement import before_host_access
-from pure_embed_kernels.private_torch import pytree
 from pure_embed_kernels.private_torch.modes import in_plain_torch
 from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_transformed
 from pure_embed_kernels.reference.key_index import find
@@ -26,8 +25,8 @@ from pure_embed_kernels.reference.quantized import dequantize
 
 from .._base.errors import described
 from .._base.from_arrays import check_tensor, list_or_array_as_tensor
-from .._base.pytrees import Movable, node
-from .._base.text_tables import Displayed, Sheet
+from .._base.pytrees import Movable, node, outermost
+from .._base.text_tables import Displayed, TextTable
 from .._base.tracing import is_exporting, opaque, static
 from .._history.pickling import Picklable, Reduced
 from .._history.rewind import for_torch, pinned
@@ -125,7 +124,7 @@ class Embeddings(Movable, Displayed, Picklable):
     def contains(self, name: str, keys: Tensor) -> Tensor:
         """Whether a keyed table has stored each of `keys`. All ranks of a sharded state call this together."""
         _key_counts_at(self._key, name)  # raises unless the table is keyed
-        require_one(self)
+        require_unstacked(self)
         return are_stored(self._key, name, self._buffers, self._counters, list_or_array_as_tensor(keys, "The keys"))
 
     def key_counts(self, name: str) -> dict[str, Tensor]:
@@ -210,7 +209,7 @@ class Embeddings(Movable, Displayed, Picklable):
     def _reduced(self) -> Reduced:
         return _unpickle, (self._spec.description(), self._buffers, self._hyper, self._counters)
 
-    def _sheets(self) -> list[Sheet]:
+    def _text_tables(self) -> list[TextTable]:
         return [describe_tables(self._spec, self._buffers, self._hyper, self._counters)]
 
 
@@ -354,8 +353,7 @@ def embeddings_of(state: object) -> Embeddings:
 
 
 def embeddings_in(tree: object) -> list[Embeddings]:
-    leaves = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Embeddings))
-    return [leaf for leaf in leaves if isinstance(leaf, Embeddings)]
+    return outermost(tree, (Embeddings,))
 
 
 def with_embeddings(state: WithTables, emb: Embeddings) -> WithTables:
@@ -363,6 +361,6 @@ def with_embeddings(state: WithTables, emb: Embeddings) -> WithTables:
     return state.replace(embeddings=emb) if isinstance(state, HoldsEmbeddings) else emb  # type: ignore[return-value]
 
 
-def require_one(emb: Embeddings) -> None:
+def require_unstacked(emb: Embeddings) -> None:
     if emb._counters.dim() != 1:
         raise ValueError("This state is a stack of states. Call it under torch.func.vmap, or `pe.unstack` it.")

@@ -17,7 +17,7 @@ from .._history import update_buffers
 from .spec import Spec, TableGroup
 
 
-def new_lines(
+def values_to_write(
     spec: Spec, name: str, ids: Sequence[int] | Tensor, weights: Tensor, step: Tensor
 ) -> dict[BufferName, Tensor]:
     """Returns what to write to each buffer when rows are given these weights. `ids` name the rows in an error."""

@@ -14,7 +14,7 @@ from pure_embed_kernels.private_torch.transforms import as_constant, as_variable
 
 from .._base.tracing import opaque, static
 from .._ids.containers import Columns, FeatureIds, Ids, Jagged, Packed
-from .._ids.pack import borrowed, named_ids, names_of, pack_entries, plan_key_of_features, plan_key_of_tables
+from .._ids.pack import named_ids, names_of, pack_entries, pack_for_one_call, plan_key_of_features, plan_key_of_tables
 from .._ids.packed_tensors import unpack
 from .._lookup.lookup import UnseenRows, lookup, rows_of_feature, rows_of_table
 from .._lookup.sparse_gradient import Gradient, of_whole_tables
@@ -97,7 +97,7 @@ class Tape:
     def table(self, name: str) -> Tensor:
         if self.is_eager and is_dynamo_compiling():
             return torch.compiler.disable(self.table)(name)
-        self.require_level_of_the_loss()
+        self.require_loss_level()
         if name not in self.tables:
             self.tables[name] = self.protection.add(Protected(self.variable_of_table(name), "table", name))
         return self.tables[name]
@@ -118,7 +118,7 @@ class Tape:
             return torch.compiler.disable(self.lookup)(ids, unseen, joined)
         if not torch.is_grad_enabled():
             return lookup(self.emb, ids, unseen=unseen, joined=joined)
-        self.require_level_of_the_loss()
+        self.require_loss_level()
         if isinstance(ids, Columns):
             return unobserved(self._columns, Columns(ids.names, _constant(ids.ids)), unseen, joined)
         named = _by_name(self.emb, ids)
@@ -128,7 +128,7 @@ class Tape:
         return torch.cat(list(results.values()), -1) if joined else results
 
     def _columns(self, ids: Columns, unseen: UnseenRows, joined: bool) -> dict[str, Tensor] | Tensor:
-        packed = borrowed(self.emb, ids)
+        packed = pack_for_one_call(self.emb, ids)
         rows = self.add(packed, lookup(self.emb, packed, unseen=unseen, joined=joined), touches_all=False)
         return rows.clone() if isinstance(rows, Tensor) else {name: variable.clone() for name, variable in rows.items()}
 
@@ -146,7 +146,7 @@ class Tape:
         """Does `lookup` for one feature, with a fast path for the plain tensor that an `nn.Embedding` is given."""
         if not self.is_eager or type(ids) is not Tensor or not torch.is_grad_enabled():
             return self.lookup({name: ids}, "first", joined=False)[name]  # type: ignore[index]
-        self.require_level_of_the_loss()
+        self.require_loss_level()
         constant_ids = as_constant(ids.clone())
         (variable,) = as_variables([rows_of_feature(self.emb, name, constant_ids, "first")])
         self.by_feature.append(_FeatureLookup(name, constant_ids, variable))
@@ -154,14 +154,14 @@ class Tape:
 
     def rows_of_table(self, table: str, ids: Tensor) -> Tensor:
         """Does `rows_of_table` with a gradient. The library has made `ids`, so they need no conversion."""
-        self.require_level_of_the_loss()
+        self.require_loss_level()
         constant_ids = _constant(ids)
         packed = pack_entries(self.emb, plan_key_of_tables(self.emb._key, (table,)), [constant_ids])
         (rows,) = variables([rows_of_table(self.emb, table, constant_ids)])
         self.packed.append(_PackedLookup(packed, [rows], is_joined=False, touches_all=True))
         return rows
 
-    def require_level_of_the_loss(self) -> None:
+    def require_loss_level(self) -> None:
         if _level() != self.level or not self.is_open:
             raise ValueError(
                 "A loss read its tables inside a vmap or a grad of its own, or after it had returned, where their "

@@ -112,7 +112,7 @@ def refuse_stale_reads(tape: LossTape, results: list[Tensor], code: LossCode | N
     used = {**(protection.used or {}), **{protection.key(result): None for result in results}}
     for key, stale in tape.stale.items():
         if key in used:
-            raise _stale_read(f"The loss reads the {stale.kind} {stale.path!r} from a split module.", str(stale.path))
+            raise _stale_read(f"The loss reads the {stale.what} {stale.path!r} from a split module.", str(stale.path))
     if code is not None:
         _refuse_named_values(tape, code)
     terms = [kept for kept in tape.kept if _may_be_a_loss(kept)]

@@ -15,8 +15,8 @@ from pure_embed_kernels.private_torch.transforms import is_batched, is_tracked
 
 from .._base.errors import described
 from .._base.pytrees import PyTree
-from .._base.torch_modes import tidied_if_interrupted
-from .._ids.pack import borrowed
+from .._base.torch_modes import cleans_up_after_errors
+from .._ids.pack import pack_for_one_call
 from .._lookup import sparse_gradient as sparse
 from .._lookup.lookup import lookup
 from .._lookup.sparse_gradient import Gradient
@@ -118,7 +118,7 @@ def make_step(
         if not isinstance(batch, Batch):
             expected = "A step takes a pe.Batch or a list of them" if sample is None else "sample must give a pe.Batch"
             raise TypeError(f"{expected}, not {described(batch)}. With takes_state=True, a batch can be any pytree.")
-        ids = borrowed(emb, batch.ids)
+        ids = pack_for_one_call(emb, batch.ids)
         pooled = lookup(emb, ids, joined=joined)
 
         def run(tape: LossTape) -> list[object]:
@@ -156,7 +156,7 @@ def make_step(
             grads = grads.times(clip_norm / grads.norm(state.embeddings).clamp(min=clip_norm))
         return outcomes, grads, loss
 
-    @tidied_if_interrupted
+    @cleans_up_after_errors
     def step(state: TrainState, batch: PyTree) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(f"A step takes a pe.TrainState, not {described(state)}.")

@@ -15,7 +15,7 @@ from pure_embed_kernels.private_torch import pytree
 
 from .._base.numbers import is_on_the_host
 from .._base.pytrees import Movable, PyTree, node, register_subclass
-from .._base.text_tables import Displayed, Sheet, describe_leaves
+from .._base.text_tables import Displayed, TextTable, describe_leaves
 from .._base.tracing import static
 from .._dense.state import Dense
 from .._tables.spec import SPECS
@@ -67,12 +67,12 @@ class TrainState(HoldsEmbeddings, Movable, Displayed):
         vars(copied).update(copy.deepcopy(vars(self), memo))
         return copied
 
-    def _sheets(self) -> list[Sheet]:
-        sheets = [Sheet(type(self).__name__)]
+    def _text_tables(self) -> list[TextTable]:
+        sheets = [TextTable(type(self).__name__)]
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is not None:  # A tree_map may have put anything here.
-                sheets += value._sheets() if isinstance(value, Displayed) else [describe_leaves(field.name, value)]
+                sheets += value._text_tables() if isinstance(value, Displayed) else [describe_leaves(field.name, value)]
         return sheets
 
 

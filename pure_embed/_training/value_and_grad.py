@@ -14,7 +14,7 @@ from pure_embed_kernels.private_torch import pytree
 from .._base.derivative_ends import detached_unless
 from .._base.errors import described
 from .._base.pytrees import PyTree, node
-from .._base.torch_modes import tidied_if_interrupted
+from .._base.torch_modes import cleans_up_after_errors
 from .._base.tracing import opaque
 from .._dense.state import gradients_by_leaf
 from .._dense.update import summed_over_ties, update_trained
@@ -126,7 +126,7 @@ def value_and_grad(
         raise TypeError(f"value_and_grad takes a function, not {function!r}.")
     differentiator = Differentiator([function], has_aux, scale=None)
 
-    @tidied_if_interrupted
+    @cleans_up_after_errors
     def differentiated(state: TrainState | Embeddings, *args: object, **kwargs: object) -> tuple[Any, Gradients]:
         train_state = _as_train_state(state)
 

@@ -13,7 +13,7 @@ from pure_embed_kernels.private_torch import pytree
 from .._base.errors import described, unknown
 from .._base.numbers import as_number, traceable
 from .._base.pytrees import PyTree
-from .._base.torch_modes import making_leaves
+from .._base.torch_modes import never_in_inference_mode
 from .._base.tracing import opaque, static
 from .._dense.hyper import with_dense_hyper
 from .._dense.state import Dense
@@ -116,7 +116,7 @@ def _converted_like(old: PyTree, value: object, name: str, step: Tensor) -> PyTr
 
 
 @opaque
-@making_leaves
+@never_in_inference_mode
 def _with_hyper_values(
     key: str, old: Sequence[Tensor], targets: Sequence[tuple[str, str | None]], values: Sequence[object]
 ) -> list[Tensor]:

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.private_torch import pytree
 
-from .._base.pytrees import PyTree
+from .._base.pytrees import PyTree, outermost
 from .._dense.state import Dense
 from .._tables.state import Embeddings, HoldsEmbeddings
 
@@ -106,8 +106,7 @@ def _mapped(function: Callable[[Any], object], leaves: tuple[type, ...], node: o
 
 
 def states_in(tree: PyTree) -> list[Embeddings | Dense]:
-    leaves = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, (Embeddings, Dense)))
-    return [leaf for leaf in leaves if isinstance(leaf, (Embeddings, Dense))]
+    return outermost(tree, (Embeddings, Dense))
 
 
 def tensors_in(tree: PyTree) -> list[Tensor]:

@@ -19,8 +19,8 @@ from .._base.errors import described
 from .._base.from_arrays import as_tensor
 from .._base.numbers import whole_number
 from .._base.pytrees import PyTree
-from .._base.torch_modes import making_leaves
-from .._history.pickling import held_still
+from .._base.torch_modes import never_in_inference_mode
+from .._history.pickling import pinned_alias
 from .._tables.allocate import free_host_memory
 from .._tables.state import Embeddings, embeddings_in, embeddings_of
 from .nests import states_in
@@ -49,7 +49,7 @@ def _is_sparse(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf.layout not in (torch.strided, torch.jagged)
 
 
-@making_leaves
+@never_in_inference_mode
 def stack(states: Iterable[State]) -> State:
     """One state with a copy of each of `states` along a new first axis of every leaf. Each is then a *member* of it.
 
@@ -93,7 +93,7 @@ def _stacked(column: list[Tensor]) -> Tensor:
     if place_of(first) is None:
         return torch.stack(column, out=result)
     for target, leaf in zip(result, column, strict=True):
-        copy_rows(target, held_still(leaf))
+        copy_rows(target, pinned_alias(leaf))
     return result
 
 
@@ -144,7 +144,7 @@ def unstack(state: State) -> list[State]:
     return [take(state, index) for index in range(member_count(state))]
 
 
-@making_leaves
+@never_in_inference_mode
 def take(stack: State, index: int | Tensor | Sequence[int]) -> State:
     """A copy of some members of a stack, in any order and as often as they are named.
 
@@ -183,7 +183,7 @@ def _copy_members(state: State, index: int | list[int], count: int) -> State:
 
 
 def member_view(stack: State, index: int) -> State:
-    return pytree.tree_map(lambda leaf: held_still(leaf)[index], stack)
+    return pytree.tree_map(lambda leaf: pinned_alias(leaf)[index], stack)
 
 
 def member_views(stack: State) -> list[State]:

@@ -138,4 +138,6 @@ def explained(sample: Sample, header_line: int | None, first_line: int, roles: M
     lines = [f"  {role}: {', '.join(map(column, sorted(indices)))}" for role, indices in everything.items() if indices]
     if titles := [str(number) for number in sample.lines if number < first_line and number != header_line]:
         lines.append(f"  lines taken as a title: {', '.join(titles)}")
-    return "\n".join([f"columns, {'by the header' if header else 'by their places, as there is no header'}:", *lines])
+    return "\n".join(
+        [f"columns, {'by the header' if header else 'by their positions, as there is no header'}:", *lines]
+    )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import pure_embed as pe
 
-from ._sasrec import Places
+from ._sasrec import Positions
 
 PADDING = -1
 _MIN_USERS = 10
@@ -92,7 +92,7 @@ class Rows(NamedTuple):
 
     items: Tensor
     targets: Tensor  # the item that followed
-    places: Places
+    positions: Positions
 
 
 def packed(histories: Histories, length: int, rng: np.random.Generator) -> Rows:
@@ -116,7 +116,7 @@ def packed(histories: Histories, length: int, rng: np.random.Generator) -> Rows:
     values = [histories.items[source], histories.items[source + 1], torch.tensor(age), torch.tensor(piece)]
     columns[:, slots[piece] + sizes[piece] - 1 - age] = torch.stack(values)
     items, targets, ages, pieces = columns.view(4, -1, length)[:, rng.permutation(columns.shape[1] // length)]
-    return Rows(items, targets, Places(ages.clamp(min=0), pieces))
+    return Rows(items, targets, Positions(ages.clamp(min=0), pieces))
 
 
 def _first_slots(sizes: np.ndarray, length: int) -> np.ndarray:
@@ -133,10 +133,10 @@ def _first_slots(sizes: np.ndarray, length: int) -> np.ndarray:
     return np.array(slots)
 
 
-def latest(histories: Histories, length: int) -> tuple[Tensor, Places]:
+def latest(histories: Histories, length: int) -> tuple[Tensor, Positions]:
     """Returns a row for each user that ends in their last items. Rows are no longer than the longest history."""
     age = torch.arange(min(length, int((histories.ends - histories.starts).max()))).flip(0)
     source = histories.ends.unsqueeze(-1) - 1 - age
     is_real = source >= histories.starts.unsqueeze(-1)
     items = torch.where(is_real, histories.items[source.clamp(min=0)], PADDING)
-    return items, Places(age.expand_as(items), is_real.long())
+    return items, Positions(age.expand_as(items), is_real.long())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 DIM, BLOCKS = 64, 2
 
 
-class Places(NamedTuple):
+class Positions(NamedTuple):
     """Says where each item is in its history. A row of `[rows, length]` may hold several histories end to end."""
 
     age: Tensor  # how many items of its history follow
@@ -30,12 +30,12 @@ class SASRec(nn.Module):
         )
         self.norm = nn.LayerNorm(DIM)
 
-    def forward(self, rows: Tensor, places: Places) -> Tensor:
+    def forward(self, rows: Tensor, positions: Positions) -> Tensor:
         """Takes `[rows, length, DIM]`, and returns at each position a query for the next item."""
         order = torch.arange(rows.shape[1], device=rows.device)
         is_later = order > order.unsqueeze(-1)
-        is_masked = is_later | (places.history.unsqueeze(-2) != places.history.unsqueeze(-1))
-        x = self.dropout(rows * DIM**0.5 + self.ages(places.age))
+        is_masked = is_later | (positions.history.unsqueeze(-2) != positions.history.unsqueeze(-1))
+        x = self.dropout(rows * DIM**0.5 + self.ages(positions.age))
         for block in self.blocks:
             x = block(x, is_masked)
         return self.norm(x)

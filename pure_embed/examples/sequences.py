@@ -18,7 +18,7 @@ import pure_embed as pe
 from ..retrieval import hit_rate, ndcg, sampled_softmax, top_k
 from . import _command_line, _event_log, _histories
 from ._histories import PADDING, Histories, Rows
-from ._sasrec import DIM, Places, SASRec
+from ._sasrec import DIM, Positions, SASRec
 
 K = 10
 MAX_EPOCHS, PATIENCE = 200, 5
@@ -70,7 +70,7 @@ def new_step(
     def loss_fn(params: dict[str, Tensor], vectors: dict[str, Tensor], inputs: tuple[Rows, Tensor]) -> Tensor:
         rows, drawn = inputs
         return sampled_softmax(
-            functional_call(module, params, (vectors["had"], rows.places)),
+            functional_call(module, params, (vectors["had"], rows.positions)),
             vectors["next"],
             vectors["negative"],
             positive_ids=rows.targets,
@@ -87,8 +87,8 @@ def in_batches(training: Histories, length: int, epoch: int, device: torch.devic
     rows = _histories.packed(training, length, np.random.default_rng(epoch))
     count, size = len(rows.items), ITEMS_IN_A_BATCH // length
     chosen = (torch.arange(math.ceil(count / size) * size) % count).view(-1, size)
-    items, targets, *places = (column[chosen].to(device) for column in (rows.items, rows.targets, *rows.places))
-    return Rows(items, targets, Places(*places))
+    items, targets, *positions = (column[chosen].to(device) for column in (rows.items, rows.targets, *rows.positions))
+    return Rows(items, targets, Positions(*positions))
 
 
 def held_out(known: Histories) -> Iterator[tuple[Histories, Tensor]]:
@@ -111,9 +111,11 @@ def by_model(module: SASRec, state: pe.TrainState, settings: Settings) -> Callab
     params = state.dense.params
 
     def rank(users: Histories) -> Tensor:
-        items, places = _histories.latest(users, settings.length)
+        items, positions = _histories.latest(users, settings.length)
         vectors = pe.lookup(emb, {"had": items.to(emb.device)})["had"]
-        queries = functional_call(testing, params, (vectors, Places(*(column.to(emb.device) for column in places))))
+        queries = functional_call(
+            testing, params, (vectors, Positions(*(column.to(emb.device) for column in positions)))
+        )
         return top_k(emb, "item", queries[:, -1], K, exclude=settings.excluded(users, emb.device))[1]
 
     return rank

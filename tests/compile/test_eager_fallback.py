@@ -13,7 +13,7 @@ from torch import nn
 import pure_embed as pe
 from helpers import address, assert_same, descend, keyed, one_table
 from pure_embed._compile.graph_cache import Graphs
-from pure_embed_kernels.private_torch import graph_cache
+from pure_embed_kernels.private_torch import compiled_code
 
 IDS = {"f": torch.tensor([0, 1])}
 
@@ -99,7 +99,7 @@ def test_an_error_of_the_function_itself_comes_with_no_warning_and_it_still_comp
 
 
 def test_past_the_limit_on_graphs_a_function_runs_eagerly(monkeypatch):
-    monkeypatch.setitem(graph_cache._known_settings(), "recompile_limit", 1)
+    monkeypatch.setitem(compiled_code._known_settings(), "recompile_limit", 1)
     named = pe.jit(lambda x, name: x + len(name))
     results, (_,) = with_warnings(lambda: [int(named(torch.zeros(()), name)) for name in ("a", "bb", "ccc", "a")])
     assert results == [1, 2, 3, 1]

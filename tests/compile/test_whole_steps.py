@@ -134,7 +134,7 @@ def test_skipped_bad_ids_are_counted_in_a_stretch():
 
 
 def test_ctrl_c_at_any_line_of_a_scan_loses_nothing(monkeypatch):
-    monkeypatch.setattr(native_loop, "_IDS_IN_A_STRETCH", 500)
+    monkeypatch.setattr(native_loop, "_IDS_PER_CALL", 500)
     start, batches = new_state(), new_batches()
     before, want = copied(start), copied(pe.scan(PLAIN, start, batches))
     pe.scan(PLAIN, start, batches)

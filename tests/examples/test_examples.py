@@ -55,8 +55,8 @@ def test_a_wheel_installed_elsewhere_runs_the_main_job_and_needs_no_writable_cac
     program = (
         "import pure_embed.examples.ratings as r, pure_embed_kernels as k; print(r.__file__, k.__file__); r.main([])"
     )
-    places = {"PYTHONPATH": str(tmp_path / "site"), "XDG_CACHE_HOME": "/dev/null", "NUMBA_CACHE_DIR": ""}
-    done = run_python("-P", "-c", program, **places)
+    positions = {"PYTHONPATH": str(tmp_path / "site"), "XDG_CACHE_HOME": "/dev/null", "NUMBA_CACHE_DIR": ""}
+    done = run_python("-P", "-c", program, **positions)
     assert done.stdout.count(str(tmp_path / "site")) == 2, done.stderr
     assert "synthetic" in done.stdout
     assert done.stderr.index("compiling") < done.stderr.index("100%")

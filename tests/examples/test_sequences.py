@@ -125,16 +125,16 @@ def test_packing_keeps_each_training_pair_once_and_none_that_is_held_out(lengths
     ]
     assert sorted(rows.items[real].tolist()) == want
     assert torch.equal(rows.targets, torch.where(real, rows.items + 1, -1))
-    follows = (rows.places.history.diff() == 0) & real[:, 1:]
-    assert {*rows.items.diff()[follows].tolist(), *(-rows.places.age.diff()[follows]).tolist()} <= {1}
+    follows = (rows.positions.history.diff() == 0) & real[:, 1:]
+    assert {*rows.items.diff()[follows].tolist(), *(-rows.positions.age.diff()[follows]).tolist()} <= {1}
 
 
 def test_a_history_in_a_packed_row_gives_the_query_that_it_gives_alone():
     data, module, table = counting([4, 3]), _sasrec.SASRec(8, 0).eval(), torch.randn(7, _sasrec.DIM)
     rows = _histories.packed(data, 8, np.random.default_rng(0))
-    items, places = _histories.latest(data._replace(ends=data.ends - 1), 8)
-    together = module(table[rows.items], rows.places)
-    assert_close(torch.cat([together[rows.items == last] for last in (2, 5)]), module(table[items], places)[:, -1])
+    items, positions = _histories.latest(data._replace(ends=data.ends - 1), 8)
+    together = module(table[rows.items], rows.positions)
+    assert_close(torch.cat([together[rows.items == last] for last in (2, 5)]), module(table[items], positions)[:, -1])
 
 
 def run(capsys, *arguments):

@@ -17,9 +17,9 @@ from pure_embed_kernels.private_torch.tensors import (
     TensorGuard,
     are_seen_elsewhere,
     can_hand_over,
-    hollow_maker,
     is_storage_held,
     lack_memory,
+    placeholder_maker,
     swap,
     users_of,
     users_when_free,
@@ -90,7 +90,7 @@ def test_swap_exchanges_class_attributes_and_memory_despite_weak_references():
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
     a, log = torch.ones(3), []
-    b, reference = hollow_maker(a)(Hollow), weakref.ref(a)
+    b, reference = placeholder_maker(a)(Hollow), weakref.ref(a)
     b.note = "b's"
     swap([a], [b], (log.append, "done"))
     assert (type(a), a.note, a.shape, b.tolist(), log) == (Hollow, "b's", (3,), [1, 1, 1], ["done"])

@@ -209,9 +209,11 @@ def never_unrolled(monkeypatch):
 @pytest.fixture
 def stretches(monkeypatch):
     """Has the way back replay, and collects each stretch that it does."""
-    replayed, replay = [], gradient_backward.Notes._replayed
+    replayed, replay = [], gradient_backward.ScanTape._replayed
     monkeypatch.setattr(gradient_backward, "_FREE_BYTES", 0)
-    monkeypatch.setattr(gradient_backward.Notes, "_replayed", lambda *args: replayed.append(args[1]) or replay(*args))
+    monkeypatch.setattr(
+        gradient_backward.ScanTape, "_replayed", lambda *args: replayed.append(args[1]) or replay(*args)
+    )
     return replayed
 
 

@@ -8,7 +8,7 @@ import torch
 import pure_embed as pe
 from helpers import ROOT, assert_same, code_of, descend, jagged, run_python, tree_map
 from pure_embed_kernels import back_ends
-from pure_embed_kernels.private_torch.tensors import hollow_maker
+from pure_embed_kernels.private_torch.tensors import placeholder_maker
 
 IDS, GRAD = torch.tensor([0, 1]), torch.ones(2, 5)
 FEATURES = {"user": pe.Feature("t"), "top": pe.Feature("t", pooling="max")}
@@ -26,7 +26,7 @@ class Wrapper(torch.Tensor):
 
 @torch.compiler.disable
 def wrapped(tensor):
-    result = hollow_maker(tensor)(Wrapper)
+    result = placeholder_maker(tensor)(Wrapper)
     result.plain = tensor
     return result
 

@@ -69,7 +69,7 @@ def known_fill(group: Group, counters: Tensor) -> Fill:
     return fills[group_key]
 
 
-def note_fill(group: Group, counters: Tensor, new_counters: Tensor, fill: Fill) -> None:
+def record_fill(group: Group, counters: Tensor, new_counters: Tensor, fill: Fill) -> None:
     """Records this group's fill after an update. Other groups keep their old fill until they record a new one."""
     assert group.keying is not None
     fills = _recorded_fills(new_counters)

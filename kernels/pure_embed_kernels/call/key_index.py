@@ -21,8 +21,8 @@ from .row_format import RowLayout
 
 INDEX_ROW = RowLayout(3, torch.int64)
 # The words of a row of the index, as int32. The key takes the first two.
-NEXT, FIRST_HEAD, LINE_WORDS = 2, 3, 6
-HEADS = LINE_WORDS - FIRST_HEAD
+NEXT, FIRST_HEAD, INDEX_ROW_WORDS = 2, 3, 6
+HEADS = INDEX_ROW_WORDS - FIRST_HEAD
 MAX_CAPACITY = 2**31 - 1  # a link is an int32
 # The multipliers of the hash, which are those of SplitMix64.
 FIRST_FACTOR, SECOND_FACTOR = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64

@@ -19,9 +19,9 @@ KEY, KEY_TABLE = range(2)
 # A call's list of unseen keys also has their positions among its ids.
 KEY_POSITION, UNSEEN_HEIGHT = range(2, 4)
 # A list of new keys also has the two rows of the index that storing each one changes, and what those rows held.
-NEW_ROW, HEAD_LINE, OLD_ROW_LINE = range(2, 5)
-OLD_HEAD_LINE = OLD_ROW_LINE + INDEX_ROW.width
-NEW_HEIGHT = OLD_HEAD_LINE + INDEX_ROW.width
+NEW_ROW, HEAD_ROW, OLD_KEY_ROW = range(2, 5)
+OLD_HEAD_ROW = OLD_KEY_ROW + INDEX_ROW.width
+NEW_HEIGHT = OLD_HEAD_ROW + INDEX_ROW.width
 
 
 class Found:
@@ -56,8 +56,8 @@ class NewKeys(Log):
         if buffer < len(self.rows.row_layouts):  # rows that no key has are zeros
             width, dtype = self.rows.row_layouts[buffer]
             return listed[NEW_ROW], listed.new_zeros((listed.shape[1], width), dtype=dtype)
-        old_index_rows = torch.cat([listed[OLD_ROW_LINE:OLD_HEAD_LINE].T, listed[OLD_HEAD_LINE:].T])
-        return torch.cat([listed[NEW_ROW], listed[HEAD_LINE]]), old_index_rows.contiguous()
+        old_index_rows = torch.cat([listed[OLD_KEY_ROW:OLD_HEAD_ROW].T, listed[OLD_HEAD_ROW:].T])
+        return torch.cat([listed[NEW_ROW], listed[HEAD_ROW]]), old_index_rows.contiguous()
 
 
 class KeyChange(NamedTuple):

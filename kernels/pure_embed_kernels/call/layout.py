@@ -229,7 +229,7 @@ class Layout:
             self.spans.append(GroupSpans(group, buffers, operands, grads))
         self.buffer_spans = [spans.buffers for spans in self.spans]
         # For each buffer, the first one of its group.
-        self.leaders = [span.start for span in self.buffer_spans for _ in range(span.start, span.stop)]
+        self.first_buffer_of_group = [span.start for span in self.buffer_spans for _ in range(span.start, span.stop)]
 
 
 def _following(span: slice, count: int) -> slice:

@@ -15,7 +15,7 @@ KEYS: BufferName = ("keys",)
 LAST_USED: BufferName = (USED.name,)
 LAST_CHANGED: BufferName = (CHANGED.name,)
 SOURCE_CHECKSUM: BufferName = (SOURCE.name,)
-Lines: TypeAlias = Mapping[BufferName, Tensor]  # the same rows of some of a table's buffers
+RowValues: TypeAlias = Mapping[BufferName, Tensor]  # the same rows of some of a table's buffers
 
 
 def slot_name(name: str) -> BufferName:

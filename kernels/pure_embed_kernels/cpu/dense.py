@@ -112,13 +112,13 @@ class DenseLaunch:
         members: int,
         member_strides: Sequence[int],
         leaf_rows: Sequence[int],
-        hyper_places: Sequence[Sequence[int]],
+        hyper_indices: Sequence[Sequence[int]],
         noise_key: int,
     ) -> None:
-        self.kernel = kernel(step_leaves, len(hyper_places[0]), rows=rows, grad_dtype=grad_dtype)
+        self.kernel = kernel(step_leaves, len(hyper_indices[0]), rows=rows, grad_dtype=grad_dtype)
         self.work = members * sum(leaf_rows) * rows.dim // _ELEMENTS_PER_LOOKUP
         self.starts, starts_address = words([0, *itertools.accumulate(leaf_rows)])
-        self.hyper_indices, indices_address = words([index for indices in hyper_places for index in indices])
+        self.hyper_indices, indices_address = words([index for indices in hyper_indices for index in indices])
         header = DenseArguments(
             claimed=0,
             threads=1,

@@ -27,7 +27,7 @@ def fetch_pages(call: Operands) -> None:
     place = place_of(call.buffers[0])
     if place is None or place.folder is None:
         return
-    place.require_own(f"Table {call.group.tables[0].name!r}")
+    place.require_same_process(f"Table {call.group.tables[0].name!r}")
     if call.members:  # The pages of a stack are left to load one by one.
         return
     sample = _rows(call, _SAMPLED_IDS)

@@ -25,14 +25,14 @@ from ..call.descriptors import (
 )
 from ..call.key_index import INDEX_ROW, REFUSED, STORED, UnseenKeys
 from ..call.key_kernels import (
-    HEAD_LINE,
+    HEAD_ROW,
     KEY,
     KEY_POSITION,
     KEY_TABLE,
     NEW_HEIGHT,
     NEW_ROW,
-    OLD_HEAD_LINE,
-    OLD_ROW_LINE,
+    OLD_HEAD_ROW,
+    OLD_KEY_ROW,
     Found,
     KeyChange,
     NewKeys,
@@ -245,15 +245,15 @@ def _list_new_key(args: KeyArguments, entry: int, key: int, table: int, row: int
     _new(args, KEY)[entry] = key
     _new(args, KEY_TABLE)[entry] = table
     _new(args, NEW_ROW)[entry] = descriptor[INDEX_START] + row
-    _new(args, HEAD_LINE)[entry] = head // _INDEX_ROW_BYTES
+    _new(args, HEAD_ROW)[entry] = head // _INDEX_ROW_BYTES
 
 
 @inline
 def _log_old_index_rows(args: KeyArguments, entry: int) -> None:
     index = pointer(args.key_index, int64)
     for word in range(_INDEX_WIDTH):
-        _new(args, OLD_ROW_LINE + word)[entry] = index[_INDEX_WIDTH * _new(args, NEW_ROW)[entry] + word]
-        _new(args, OLD_HEAD_LINE + word)[entry] = index[_INDEX_WIDTH * _new(args, HEAD_LINE)[entry] + word]
+        _new(args, OLD_KEY_ROW + word)[entry] = index[_INDEX_WIDTH * _new(args, NEW_ROW)[entry] + word]
+        _new(args, OLD_HEAD_ROW + word)[entry] = index[_INDEX_WIDTH * _new(args, HEAD_ROW)[entry] + word]
 
 
 def number_keys() -> Body:
@@ -289,7 +289,7 @@ def _link(args: KeyArguments) -> None:
     keys, tables, rows = _new(args, KEY), _new(args, KEY_TABLE), _new(args, NEW_ROW)
     for entry in range(args.new_count):
         ahead = min(entry + link_keys.LINKS_AHEAD, args.new_count - 1)
-        prefetch(args.key_index + _INDEX_ROW_BYTES * _new(args, HEAD_LINE)[ahead])
+        prefetch(args.key_index + _INDEX_ROW_BYTES * _new(args, HEAD_ROW)[ahead])
         descriptor = _descriptor(args, tables[entry])
         pointer(args.key_index + _INDEX_ROW_BYTES * rows[entry], int64)[0] = keys[entry]
         first_row = descriptor[INDEX_START]

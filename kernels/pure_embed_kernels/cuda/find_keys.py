@@ -20,7 +20,7 @@ from .tiles import divided_up
 
 _FIRST_FACTOR = tl.constexpr(key_index.FIRST_FACTOR)
 _SECOND_FACTOR = tl.constexpr(key_index.SECOND_FACTOR)
-_INDEX_ROW_WORDS = tl.constexpr(key_index.LINE_WORDS)
+_INDEX_ROW_WORDS = tl.constexpr(key_index.INDEX_ROW_WORDS)
 _NEXT = tl.constexpr(key_index.NEXT)
 _FIRST_HEAD = tl.constexpr(key_index.FIRST_HEAD)
 _HEADS = tl.constexpr(key_index.HEADS)

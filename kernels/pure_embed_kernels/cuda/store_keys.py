@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..call import descriptors, key_index, key_kernels, row_format
-from ..call.capacity import Fill, known_fill, note_fill, read_fill
+from ..call.capacity import Fill, known_fill, read_fill, record_fill
 from ..call.counters import SEED, STEP
 from ..call.key_kernels import NEW_HEIGHT, Found, KeyChange, NewKeys
 from ..call.layout import Group, kept_with_group
@@ -35,7 +35,7 @@ _INIT_SCALE = tl.constexpr(row_format.INIT_SCALE)
 _INITIAL_ACCUMULATOR = tl.constexpr(row_format.INITIAL_ACCUMULATOR)
 _STORED = tl.constexpr(key_index.STORED)
 _REFUSED = tl.constexpr(key_index.REFUSED)
-_INDEX_ROW_WORDS = tl.constexpr(key_index.LINE_WORDS)
+_INDEX_ROW_WORDS = tl.constexpr(key_index.INDEX_ROW_WORDS)
 _INDEX_WIDTH = tl.constexpr(key_index.INDEX_ROW.width)
 _NEXT = tl.constexpr(key_index.NEXT)
 _INDEX_START = tl.constexpr(descriptors.INDEX_START)
@@ -48,9 +48,9 @@ _ADMISSION_SALT = tl.constexpr(descriptors.ADMISSION_SALT)
 _KEY = tl.constexpr(key_kernels.KEY)
 _KEY_TABLE = tl.constexpr(key_kernels.KEY_TABLE)
 _NEW_ROW = tl.constexpr(key_kernels.NEW_ROW)
-_HEAD_ROW = tl.constexpr(key_kernels.HEAD_LINE)
-_OLD_KEY_ROW = tl.constexpr(key_kernels.OLD_ROW_LINE)
-_OLD_HEAD_ROW = tl.constexpr(key_kernels.OLD_HEAD_LINE)
+_HEAD_ROW = tl.constexpr(key_kernels.HEAD_ROW)
+_OLD_KEY_ROW = tl.constexpr(key_kernels.OLD_KEY_ROW)
+_OLD_HEAD_ROW = tl.constexpr(key_kernels.OLD_HEAD_ROW)
 _WARP = 32
 
 
@@ -367,7 +367,7 @@ class CudaKeys:
         later = tuple(map(operator.add, most_stored, self.ids_by_table or [found.count] * len(capacities)))
         if not all(map(operator.le, later, self.capacities)):
             return False
-        note_fill(self.group, counters, new_counters, Fill(capacities, later))
+        record_fill(self.group, counters, new_counters, Fill(capacities, later))
         return True
 
     @staticmethod
@@ -407,7 +407,7 @@ class CudaAdmitted:
             arguments["counters_ptr"] = new_counters.clone()  # in which any evictions have been counted
         self.keys.number(self.programs, arguments)
         if not self.is_known_to_fit:
-            note_fill(group, self.arguments["counters_ptr"], new_counters, read_fill(group, new_counters))
+            record_fill(group, self.arguments["counters_ptr"], new_counters, read_fill(group, new_counters))
         return NewKeys(new, group.rows)
 
     def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:

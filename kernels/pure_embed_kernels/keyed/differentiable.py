@@ -12,7 +12,7 @@ from torch import Tensor
 from ..call.capacity import as_grown
 from ..call.descriptors import COUNTS_AT
 from ..call.key_index import CAPACITY, FIRST_TEMPORARY, UnseenKeys
-from ..call.key_kernels import HEAD_LINE
+from ..call.key_kernels import HEAD_ROW
 from ..call.layout import Group, kept_with_group
 from ..call.layout_json import parse, text_of
 from ..call.operands import NO_WEIGHTS, Operands
@@ -108,7 +108,7 @@ def _admit_for_one(
     admission = Admission(keys, found, where, new_counters, counters, hyper, call.buffers)
     for eviction in admission.evictions:
         eviction.write(call.buffers, None)
-    new_keys, tables, new_rows = admission.new.listed[:HEAD_LINE]
+    new_keys, tables, new_rows = admission.new.listed[:HEAD_ROW]
     sources[new_rows] = _FIRST_VALUE
     link(call.index, keys.descriptors[tables, :COUNTS_AT], new_rows, new_keys)
     return [found.ids, new_counters, sources, *new_stamps_and_index]

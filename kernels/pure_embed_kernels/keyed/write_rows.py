@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import back_ends
 from ..call.key_kernels import KeyChange
 from ..call.layout import Group, TableLayout
-from ..call.named_buffers import KEYS, LAST_CHANGED, GroupState, Lines
+from ..call.named_buffers import KEYS, LAST_CHANGED, GroupState, RowValues
 from ..call.undo_log import History
 from ..memory.placement import rows_at, set_rows
 
@@ -24,7 +24,7 @@ class RowChange(NamedTuple):
 
     table: TableLayout
     rows: Tensor  # counted from the table's first
-    values: Lines
+    values: RowValues
     # A keyed table's number of keys. They matter only if `values` has keys. Rows that lose theirs become zeros.
     stored_before: int = 0
     stored_after: int = 0

@@ -55,7 +55,7 @@ class Place:
     def __str__(self) -> str:
         return "the host's memory" if self.folder is None else f"the folder {self.folder}"
 
-    def require_own(self, what: str = "A table") -> None:
+    def require_same_process(self, what: str = "A table") -> None:
         """Raises in a forked process. It maps the same memory, so it would see and overwrite its parent's steps."""
         if self.process != os.getpid():
             raise RuntimeError(
@@ -70,7 +70,7 @@ class Place:
         elif self.folder is None:
             tensor = _pinned(shape, dtype, self.device)
         else:
-            self.require_own()
+            self.require_same_process()
             folders_used.add(self.folder)
             storage = _scratch_file(self.folder, math.prod(shape) * dtype.itemsize)
             if not written_in_order:
@@ -148,7 +148,7 @@ def place_of(tensor: Tensor) -> Place | None:
 def before_host_access(tensors: Iterable[Tensor]) -> None:
     """Makes it safe for the host to touch tables, whose memory a GPU or a parent process may share."""
     for place in {id(place): place for place in map(place_of, tensors) if place}.values():
-        place.require_own()
+        place.require_same_process()
         if place.folder is None:
             torch.cuda.synchronize(place.device)
 

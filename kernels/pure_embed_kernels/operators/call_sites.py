@@ -25,7 +25,7 @@ from ..call.row_format import summary
 from ..call.vmap_axes import Members, each_member, member_shape, of_member
 from ..keyed.backend import local_backend
 from ..memory.allocation import allocator
-from ..private_torch.tensors import TensorGuard, can_hand_over, hollow_maker, users_when_free
+from ..private_torch.tensors import TensorGuard, can_hand_over, placeholder_maker, users_when_free
 from ..sharded import lookup as sharded_lookup
 from ..sharded import update as sharded_update
 from . import differentiable
@@ -184,7 +184,7 @@ class UpdateSite(_Site):
         self._bind(layout, calls, [_pick(spans, len(operands), len(buffers)) for spans in layout.spans], grads)
         self.count_step = step_counter(counters, where, members)
         super().__init__(layout, (*operands, *buffers, counters, *grads, *conditions), members, counters.device)
-        self.hollow_makers = [list(map(hollow_maker, buffers[span])) for span in layout.buffer_spans]
+        self.placeholder_makers = [list(map(placeholder_maker, buffers[span])) for span in layout.buffer_spans]
         # What `users_of` gives if the buffers may be written to, or None if their type or shape already forbids that.
         self.when_free = None
         is_distinct = [not self.tensor_guard.is_repeated(index) for index in range(len(operands), self.counters_at)]

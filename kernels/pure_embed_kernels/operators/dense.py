@@ -88,7 +88,7 @@ class DenseKernel:
         self.sites.appendleft(site)
         return site
 
-    def states_in(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor, list[Tensor]]:
+    def split_arguments(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor, list[Tensor]]:
         """Returns the buffers, the hyperparameters, the step and the gradients."""
         buffers = len(self.rows.buffers)
         step = buffers + self.layout.hyper_count
@@ -98,7 +98,7 @@ class DenseKernel:
         if not all(type(x) in _PLAIN_TYPES and x.is_cpu and x.layout == torch.strided for x in tensors):
             return False
         layout = self.layout
-        buffers, hyper, step, grads = self.states_in(tensors)
+        buffers, hyper, step, grads = self.split_arguments(tensors)
         axes = step.dim()
         shapes_and_dtypes = [(buffer.shape[axes:], buffer.dtype) for buffer in buffers]
         expected = [((sum(layout.rows), width), dtype) for width, dtype in self.rows.row_layouts]
@@ -116,7 +116,7 @@ class DenseSite:
         from ..cpu.dense import DenseLaunch
 
         layout, rows = kernel.layout, kernel.rows
-        buffers, hyper, step, grads = kernel.states_in(tensors)
+        buffers, hyper, step, grads = kernel.split_arguments(tensors)
         self.fits = TensorGuard(tensors).check
         self.members = _members(step, tensors)
         are_like_parameters = all(grad.dtype == rows.stored_dtype for grad in grads)
@@ -135,7 +135,7 @@ class DenseSite:
             members=math.prod(self.members),
             member_strides=strides,
             leaf_rows=layout.rows,
-            hyper_places=[[0 if value.shape[-1] == 1 else leaf for value in hyper] for leaf in layout.leaves],
+            hyper_indices=[[0 if value.shape[-1] == 1 else leaf for value in hyper] for leaf in layout.leaves],
             noise_key=layout.noise_key,
         )
 
@@ -169,7 +169,7 @@ def run_step(description: str, tensors: list[Tensor], where: Tensor | None) -> l
 
 
 def _fake_step(description: str, tensors: list[Tensor], where: Tensor | None) -> list[Tensor]:
-    buffers, _, step, _ = kernel_of(description).states_in(tensors)
+    buffers, _, step, _ = kernel_of(description).split_arguments(tensors)
     members = _members(step, tensors if where is None else [*tensors, where])
     return [buffer.new_empty((*members, *buffer.shape[-2:])) for buffer in buffers]
 

@@ -147,7 +147,7 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def hollow_maker(like: Tensor) -> Callable[[type[S]], S]:
+def placeholder_maker(like: Tensor) -> Callable[[type[S]], S]:
     """Returns a function that makes a tensor of a given class, with this shape, dtype and device but no memory."""
     return functools.partial(Tensor._make_wrapper_subclass, size=like.shape, dtype=like.dtype, device=like.device)
 

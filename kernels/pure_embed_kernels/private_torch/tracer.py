@@ -279,7 +279,7 @@ def _is_a_copy(stores: dict[str, Any], identity: int) -> bool:
     return COPY_OF in stores and stores[COPY_OF].as_python_constant() == identity
 
 
-def use_own_forward(identity: int) -> None:
+def use_assigned_forward(identity: int) -> None:
     """Has the tracer call a `forward` that was set on the copy of an object.
 
     torch 2.11 looks for it in the empty object that stands for the copy, and not among the attributes that were set.

@@ -26,7 +26,7 @@ from ..call.key_index import (
     FIRST_HEAD,
     FIRST_TEMPORARY,
     HEADS,
-    LINE_WORDS,
+    INDEX_ROW_WORDS,
     NEXT,
     PADDING,
     REFUSED,
@@ -34,7 +34,7 @@ from ..call.key_index import (
     STORED,
     UnseenKeys,
 )
-from ..call.key_kernels import HEAD_LINE, KEY, KEY_TABLE, NEW_HEIGHT, Found, KeyChange, NewKeys
+from ..call.key_kernels import HEAD_ROW, KEY, KEY_TABLE, NEW_HEIGHT, Found, KeyChange, NewKeys
 from ..call.layout import Group
 from ..call.operands import Operands
 from ..call.row_format import FROZEN
@@ -52,7 +52,7 @@ def head_words(spans: Tensor, keys: Tensor) -> Tensor:
     mixed = (mixed ^ ((mixed >> 32) & noise.MASK)) * SECOND_FACTOR
     index_row = ((mixed >> 33) & (2**31 - 1)) * spans[..., 1] >> 31
     head = ((mixed >> 17) & 0xFFFF) * HEADS >> 16
-    return (spans[..., 0] + index_row) * LINE_WORDS + FIRST_HEAD + head
+    return (spans[..., 0] + index_row) * INDEX_ROW_WORDS + FIRST_HEAD + head
 
 
 def _words(index: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def find_rows(index: Tensor, spans: Tensor, keys: Tensor) -> Tensor:
         index_row = spans[waiting, 0] + row
         is_found = index[index_row, 0] == keys[waiting]
         rows[waiting[is_found]] = row[is_found]
-        link, bound = torch.where(is_found, 0, words[index_row * LINE_WORDS + NEXT].long()), row
+        link, bound = torch.where(is_found, 0, words[index_row * INDEX_ROW_WORDS + NEXT].long()), row
     return rows
 
 
@@ -155,7 +155,7 @@ class TorchKeys:
         span = keys.new_tensor([0, len(index)])
         heads = head_words(span, torch.cat([index[leaving, 0], keys])).unique()
         chained = _rows_of_chains(index, heads)
-        keep(torch.cat([chained, rows, heads // LINE_WORDS]))
+        keep(torch.cat([chained, rows, heads // INDEX_ROW_WORDS]))
         staying = chained[~torch.isin(chained, leaving)]
         all_rows, order = torch.cat([staying, rows]).sort()
         all_keys = torch.cat([index[staying, 0], keys])[order]
@@ -190,12 +190,12 @@ class TorchAdmitted:
             return NewKeys(keys.new_empty(NEW_HEIGHT, 0), self.group.rows)
         new_counters.index_add_(0, self.descriptors[:-1, COUNTS_AT] + STORED, self.by_table)
         rows = rows + described[:, INDEX_START]
-        heads = head_words(described[:, :COUNTS_AT], keys) // LINE_WORDS
+        heads = head_words(described[:, :COUNTS_AT], keys) // INDEX_ROW_WORDS
         listed = torch.cat([torch.stack([keys, tables, rows, heads]), index[rows].T, index[heads].T])[:, self.is_first]
         return NewKeys(listed, self.group.rows)
 
     def store(self, buffers: Sequence[Tensor], new: NewKeys) -> None:
-        keys, tables, rows = new.listed[:HEAD_LINE]
+        keys, tables, rows = new.listed[:HEAD_ROW]
         first = first_rows_of(self.group, self.counters, self.hyper, keys, tables, self.descriptors[:, KEY_SALT])
         for buffer, values in zip(buffers, first, strict=False):
             set_rows(buffer.data, rows, values)  # `data` leaves the version counter as it is, as a kernel does
@@ -213,7 +213,7 @@ def link(index: Tensor, spans: Tensor, rows: Tensor, keys: Tensor) -> None:
     is_highest = ~follows.roll(-1)
     words = _words(index)
     index[rows, 0] = keys[order]
-    words[rows * LINE_WORDS + NEXT] = torch.where(follows, links.roll(1), words[heads])
+    words[rows * INDEX_ROW_WORDS + NEXT] = torch.where(follows, links.roll(1), words[heads])
     words[heads[is_highest]] = links[is_highest]
 
 
@@ -226,7 +226,7 @@ def _rows_of_chains(index: Tensor, heads: Tensor) -> Tensor:
     while len(links):
         rows = links[(links > 0) & (links <= bounds)] - 1
         found.append(rows)
-        links, bounds = words[rows * LINE_WORDS + NEXT].long(), rows
+        links, bounds = words[rows * INDEX_ROW_WORDS + NEXT].long(), rows
     return torch.cat(found)
 
 
@@ -234,5 +234,5 @@ def _empty_chains(index: Tensor, heads: Tensor, rows: Tensor) -> None:
     """Takes the keys out of some chains. `rows` are all of theirs."""
     words = _words(index)
     words[heads] = 0
-    words[rows * LINE_WORDS + NEXT] = 0
+    words[rows * INDEX_ROW_WORDS + NEXT] = 0
     index[rows, 0] = 0

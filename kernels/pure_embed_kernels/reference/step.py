@@ -174,7 +174,7 @@ def is_leader(leader: Tensor) -> Tensor:
     return leader == torch.arange(leader.shape[0], device=leader.device)
 
 
-def updated_lines(call: Operands, located: Located, leader: Tensor, grads: Sequence[Tensor]) -> list[Tensor]:
+def updated_rows(call: Operands, located: Located, leader: Tensor, grads: Sequence[Tensor]) -> list[Tensor]:
     """Returns, for each buffer, a row for each position. At a leader it is that row after the update."""
     spread, length = position_grads(call, located, grads), leader.shape[0]
     count = _sum_by(leader, torch.ones_like(spread[:, :1]), length).clamp(min=1)
@@ -184,7 +184,7 @@ def updated_lines(call: Operands, located: Located, leader: Tensor, grads: Seque
 def update(call: Operands, located: Located, grads: Sequence[Tensor], where: Tensor | None) -> list[Tensor]:
     rows = written_rows(call, located, where)
     leader = leaders_by_sorting(rows)
-    results, length = updated_lines(call, located, leader, grads), leader.shape[0]
+    results, length = updated_rows(call, located, leader, grads), leader.shape[0]
     first = rows.new_full((call.buffers[0].shape[0] + 1,), length).scatter(0, rows + 1, leader)
     touched, origin = (first[1:] < length).unsqueeze(-1), first[1:].clamp(max=length - 1)
     return [
