@@ -19,9 +19,9 @@ html_sidebars = {"**": ["about.html", "searchfield.html", "navigation.html"]}
 
 
 def _add_contents(_app: Any, name: str, source: list[str]) -> None:
-    """Sphinx needs its own list of the pages, in the order of the README's table."""
+    """Sphinx needs its own list of the pages, in the order of the README's."""
     if name == root_doc:
-        pages = dict.fromkeys(re.findall(r"^\| \[.*?\]\((docs/[\w-]+)\.md\)", source[0], re.MULTILINE))
+        pages = dict.fromkeys(re.findall(r"\]\((docs/[\w-]+)\.md\)", source[0].partition("## Docs")[2]))
         source[0] += "\n".join(["", "```{toctree}", ":hidden:", *pages, "docs/reference", "CHANGELOG", "```"])
 
 

@@ -94,6 +94,11 @@ def test_each_link_of_a_page_leads_to_a_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE)) == {
-        page.name for page in PAGES[1:]
-    }
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", PAGES[0].read_text().partition("## Docs")[2])
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
+def test_each_file_that_the_page_for_developers_names_is_there():
+    sources = [path for folder in ("pure_embed", "kernels", "tests") for path in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "development.md").read_text())
+    assert (len(named) > 50, [name for name in named if not any(path.match(name) for path in sources)]) == (True, [])

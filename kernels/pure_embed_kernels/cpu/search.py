@@ -15,9 +15,9 @@ import torch
 from numba import float32, float64, int64
 from torch import Tensor
 
-from ..args.counters import STEP
-from ..args.key_index import INDEX_ROW
-from ..args.layout import Group, TableLayout, kept_with_group
+from ..call.counters import STEP
+from ..call.key_index import INDEX_ROW
+from ..call.layout import Group, TableLayout, kept_with_group
 from ..memory.allocation import CPU, allocator, scratch_allocator
 from ..reference.best_rows import NO_ID, Pairs, Ranked
 from .arguments import address_of, claim, structure_of
