@@ -122,7 +122,7 @@ def rows_of_feature(emb: Embeddings, name: str, ids: Tensor, unseen: UnseenRows)
     """Looks up one feature eagerly. A module does so for each embedding, so one guard covers packing and call."""
     emb = scheduled(emb, updating=False)
     plan = plan_for_entries(emb._spec, (name,))
-    purpose = _FeatureLookup, unseen
+    purpose = _RepeatedLookup, unseen
     for kept in plan.kept.get(purpose, ()):
         if kept.fits(emb, ids):
             return kept.run(emb, ids)
@@ -130,7 +130,7 @@ def rows_of_feature(emb: Embeddings, name: str, ids: Tensor, unseen: UnseenRows)
     call = cached_call(_Lookup, (False, unseen), emb, packed)
     (rows,) = call.by_entry(call.run(emb, packed))
     if call.site is not None and not emb._spec.is_frozen:
-        plan.keep(purpose, _FeatureLookup(call, call.site, emb, ids, packed))
+        plan.keep(purpose, _RepeatedLookup(call, call.site, emb, ids, packed))
     return rows
 
 
@@ -217,7 +217,7 @@ class _Lookup(OperatorCall):
         return [activations[i] for i in range(len(shapes))]
 
 
-class _FeatureLookup:
+class _RepeatedLookup:
     """Repeats a lookup of one feature, for ids and leaves like those that `call` has just had."""
 
     def __init__(

@@ -59,6 +59,7 @@ def _without(emb: Embeddings, name: str, keys: Tensor) -> Embeddings:
     table = layout_now(group, occupied).tables[spec.index(name).table]
     state = group.layout.named(pinned(emb._buffers[group.buffers]))
     change = _removal(state, table, occupied[name].stored, keys, emb.step)
+    del state  # While its views of the buffers live, writing the change would copy the table.
     if change is None:
         return emb
     counters = emb._counters.clone()

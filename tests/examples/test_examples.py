@@ -153,7 +153,7 @@ def test_flags_number_the_columns_of_a_click_log(tmp_path, top):
 @pytest.mark.parametrize(
     ("rows", "want"),
     [
-        (RATINGS, "by their places, as there is no header:| user: 1| item: 2| rating: 3| not used: 4"),
+        (RATINGS, "by their positions, as there is no header:| user: 1| item: 2| rating: 3| not used: 4"),
         (
             [row[::-1] for row in [HEADER, *RATINGS]],
             "by the header:| user: 4 'userId'| item: 3 'movieId'| rating: 2 'rating'| not used: 1 'timestamp'",
