@@ -23,6 +23,8 @@ from .measuring import interleaved, show
 from .workloads import RATE, SHAPES, Joined, Ours, Workload
 
 RANKS = 2
+# A rank remembers the ids that it has lately sent. So our second form takes those of a distant round.
+_OTHER_IDS = 10
 
 
 def torchrec_step(work: Workload, emb: pe.Embeddings, plan: pe.distributed.Plan) -> Any:
@@ -100,7 +102,7 @@ class BareCollectives:
             dist.all_to_all_single(self.memory[0, : sum(received)], self.memory[1, : sum(sent)], received, sent)
 
 
-def our_messages(run: Ours) -> list[Message]:
+def our_messages(run: Joined) -> list[Message]:
     """A dispatch mode would send our step down another path, so the two functions that communicate are watched."""
     found = []
     plain, started = collectives.all_to_all, collectives.start_all_to_all
@@ -128,17 +130,17 @@ def measure(name: str, mesh: Any) -> list[Any]:
     plan = pe.distributed.plan(*setting, ranks=RANKS)
     ours, last = Ours(work, pe.distributed.init(*setting, plan=plan, mesh=mesh)), {}
     theirs = torchrec_step(work, ours.state, plan)
-    mine, their_messages = our_messages(ours), messages_of(theirs, -1)
     joined = Joined(work, pe.distributed.init(*setting, plan=plan, mesh=mesh))
+    mine, their_messages = our_messages(joined), messages_of(theirs, -1)
     # Our two forms never follow each other, or the second would find our code in the cache.
     contenders = {
         "joined": joined,
         "theirs": lambda number: last.update(theirs(number)),
-        "by feature": ours,
+        "by feature": lambda number: ours(number + _OTHER_IDS),
         "bare": BareCollectives(mine),
     }
     times = interleaved(contenders, work.shape.rounds, dist.barrier)
-    torch.testing.assert_close(ours.pooled, last, atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(joined.pooled, torch.cat([last[name] for name in tables], 1), atol=2e-3, rtol=2e-3)
     speeds = times["theirs"] / times["joined"], times["theirs"] / times["by feature"]
     return [name, *times.values(), *speeds, megabytes(mine), megabytes(their_messages)]
 
