@@ -1,4 +1,4 @@
-"""Draws docs/benchmark.png from the first table of docs/benchmark.md: python -m benchmarks.chart"""
+"""Draws docs/benchmark.png from the table of a step of docs/benchmark.md: python -m benchmarks.chart"""
 
 import re
 from pathlib import Path
