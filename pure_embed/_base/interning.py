@@ -17,6 +17,7 @@ class Interned:
 
     key: str
     identity: object
+    data: tuple[object, ...]  # what its key is a digest of
     family: weakref.WeakSet[Interned]  # the objects that differ from this one only in the user's code
 
     def __deepcopy__(self, _memo: object) -> Interned:
@@ -44,15 +45,20 @@ class Registry(Generic[T]):
     def __len__(self) -> int:
         return len(self._by_key)
 
-    def get(self, key: str) -> T | None:
-        return self._by_key.get(key)
+    def of_exported_program(self, key: str) -> T | None:
+        """Returns the live object that a stored program names by this key, if there is one."""
+        if key in self._by_key:
+            return self._by_key.get(key)
+        # The keys of release 5d6a099 did not cover the last item of the data.
+        alive = sorted(self._by_key.values(), key=lambda each: each.key)
+        return next((each for each in alive if key.startswith(_digest(each.data[:-1]))), None)
 
-    def intern(self, identity: object, data: object, make: Callable[[], T]) -> T:
+    def intern(self, identity: object, data: tuple[object, ...], make: Callable[[], T]) -> T:
         """Returns the live object with this identity, or a new one. `data` is the identity without the user's code."""
-        digest = hashlib.sha256(ascii(data).encode()).hexdigest()[:20]
-        return with_locks([self._lock], self._intern, identity, digest, make)
+        return with_locks([self._lock], self._intern, identity, data, make)
 
-    def _intern(self, identity: object, digest: str, make: Callable[[], T]) -> T:
+    def _intern(self, identity: object, data: tuple[object, ...], make: Callable[[], T]) -> T:
+        digest = _digest(data)
         family = self._families.setdefault(digest, weakref.WeakSet())
         for existing in list(family):
             if existing.identity == identity:
@@ -61,7 +67,12 @@ class Registry(Generic[T]):
         keys = (f"{digest}-{number}" for number in itertools.count())
         new.key = next(key for key in keys if key not in self._by_key)
         new.identity = identity
+        new.data = data
         new.family = family
         self._by_key[new.key] = new
         family.add(new)
         return new
+
+
+def _digest(data: object) -> str:
+    return hashlib.sha256(ascii(data).encode()).hexdigest()[:20]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 
@@ -122,7 +123,7 @@ def _register_by_presence(
         unflatten,
         flatten_with_keys_fn=flatten_with_keys,
         serialized_type_name=f"pure_embed.{cls.__name__}",
-        **({} if registry is None else _stored_by_key(registry)),
+        **(_STORED_AS_JSON if registry is None else _stored_by_key(registry)),
     )
 
 
@@ -183,6 +184,17 @@ def _register_once(cls: Any) -> None:
         )
 
 
+def _with_tuples(value: object) -> object:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+# JSON gives tuples back as lists, and a loaded program would then refuse every input as having another structure.
+_STORED_AS_JSON: dict[str, Any] = {
+    "to_dumpable_context": json.dumps,
+    "from_dumpable_context": lambda text: _with_tuples(json.loads(text)),
+}
+
+
 def _stored_by_key(registry: Registry[Any]) -> dict[str, Any]:
     """Returns hooks that store a spec as its key, because `torch.export` writes the structure of inputs as JSON."""
 
@@ -192,7 +204,7 @@ def _stored_by_key(registry: Registry[Any]) -> dict[str, Any]:
 
     def restore(data: list[Any]) -> _Context:
         key, present = data
-        return (registry.get(key),), tuple(present)
+        return (registry.of_exported_program(key),), tuple(present)
 
     return {"to_dumpable_context": dump, "from_dumpable_context": restore}
 

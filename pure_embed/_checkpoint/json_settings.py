@@ -22,6 +22,7 @@ from .safetensors_file import Json, JsonObject
 _TABLE_FIELDS = ("rows", "dim", "padding_id", "max_norm", "scale_grad_by_freq", "stochastic_rounding", "bad_ids")
 _FORMAT_2_FIELDS = ("keyed", "when_full", "admit", "track")
 _PUBLIC_MODULES = ("pure_embed", "pure_embed.sparse")
+_OTHER_STORED_CLASSES = "pure_embed.pickles"  # which imports every class that can be part of a stored value
 
 
 class CannotLoad(ValueError):
@@ -84,7 +85,8 @@ def _public_module(module: str, name: str) -> str:
     """Returns the public module of a library class. Earlier releases stored its private one, which may change."""
     if not module.startswith("pure_embed._"):
         return module
-    return next((each for each in _PUBLIC_MODULES if name in sys.modules[each].__all__), module)
+    public = (each for each in _PUBLIC_MODULES if name in sys.modules[each].__all__)
+    return next(public, _OTHER_STORED_CLASSES if name in vars(sys.modules[_OTHER_STORED_CLASSES]) else module)
 
 
 def _loaded_class(class_path: list[str] | None) -> type | None:

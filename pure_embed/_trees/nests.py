@@ -47,7 +47,10 @@ def fields_of(record: Any) -> dict[str, Any]:
 def new_record(cls: type, fields: dict[str, object]) -> object:
     """Makes a dataclass instance without running its `__init__`, which may compute, check or lack some fields."""
     record = cls.__new__(cls) if issubclass(cls, HoldsEmbeddings) else object.__new__(cls)
-    return with_attributes(record, fields)
+    # A file from before a field was added lacks it. A plain default is an attribute of the class already.
+    factories = {field.name: field.default_factory for field in dataclasses.fields(cls)}
+    defaults = {name: make() for name, make in factories.items() if name not in fields and callable(make)}
+    return with_attributes(record, defaults | fields)
 
 
 def attributes_of(items: tuple[object, ...]) -> dict[str, object]:

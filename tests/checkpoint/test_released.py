@@ -16,6 +16,8 @@ import released
 import released_keyed
 import released_modules
 from helpers import ROOT, assert_same
+from pure_embed._dense.spec import DENSE_SPECS
+from pure_embed._tables.spec import SPECS
 
 FIXTURES = ROOT / "tests" / "fixtures"
 MODULES = FIXTURES / "1e73fff" / "modules"
@@ -198,3 +200,24 @@ def test_states_have_the_keys_by_which_programs_exported_with_1e73fff_name_them(
     states = emb, dense, pe.freeze(emb), pe.freeze(dense), pe.quantize(emb, 8)
     served = ["23a728f415e2e8465828", "1ef311006129d4b14433", "7e2b524d04c86e9123fc"]
     assert [state._key.partition("-")[0] for state in states] == want + served
+
+
+def test_a_program_exported_with_5d6a099_finds_the_spec_of_its_input():
+    emb = pe.init({"t": pe.Table(20, 8)}, {"a": pe.Feature("t")}, pe.adagrad(0.1))
+    dense = pe.dense.init({"w": torch.ones(8, 2)}, pe.adam(0.1))
+    found = (
+        SPECS.of_exported_program("fed91e4a01ed683c1905-0"),
+        DENSE_SPECS.of_exported_program("a68922fda3341f07dade-0"),
+    )
+    assert (*found, SPECS.of_exported_program("0" * 20 + "-0")) == (emb._spec, dense._spec, None)
+
+
+def test_a_checkpoint_of_1e73fff_with_the_result_of_tune_opens():
+    tuning = pe.load(MODULES / "tuning.safetensors")
+    assert (tuning.point, len(tuning.frame())) == ({"lr": 0.2}, 3)
+
+
+def test_a_checkpoint_of_449bf03_with_a_plan_opens():
+    tables = {"t": pe.Table(20, 8), "u": pe.Table(2000, 8)}
+    today = pe.distributed.plan(tables, {"a": pe.Feature("t"), "b": pe.Feature("u")}, pe.adagrad(0.1), ranks=2)
+    assert pe.load(FIXTURES / "449bf03" / "plan.safetensors") == today

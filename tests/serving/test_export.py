@@ -217,3 +217,18 @@ def test_a_program_whose_vmap_maps_over_ids(is_jagged):
 
     program = torch.export.export(Server(pool), inputs)
     assert_same(program.module()(*inputs), pool(*inputs), 1e-6)
+
+
+CONTAINERS = {
+    "Jagged": lambda _: {"f": jagged([1, 2], [0, 2])},
+    "Columns": lambda _: pe.Columns(["f"], torch.tensor([[1], [2]])),
+    "Packed": lambda emb: pe.pack(emb, {"f": torch.tensor([1, 2])}),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_a_loaded_program_takes_the_containers_of_ids_that_it_was_exported_with(container, tmp_path):
+    emb = pe.freeze(pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd()))
+    ids = CONTAINERS[container](emb)
+    torch.export.save(torch.export.export(Server(lambda ids: pe.lookup(emb, ids)), (ids,)), tmp_path / "model.pt2")
+    assert_same(torch.export.load(tmp_path / "model.pt2").module()(ids), pe.lookup(emb, ids))
