@@ -106,7 +106,7 @@ def follow(single, sharded, spill=0, tolerance=1e-5):
 
 def joined_rows_lie_side_by_side(pooling="sum"):
     """Tables of two widths take turns, and one feature of each has single ids, which travel by id."""
-    placements = {f"{placement} {dim}": PLACEMENTS[placement] for placement in PLACEMENTS for dim in (3, 4)}
+    placements = {f"{placement} {dim}": PLACEMENTS[placement] for placement in PLACEMENTS for dim in (3, 5)}
     tables = {name: pe.Table(11, int(name[-1])) for name in placements}
     features = {f"{name} {length}": pe.Feature(name, pooling=pooling) for length in (1, 5) for name in tables}
     single, sharded = both(tables, features, optimizer("rowwise"), placements)
