@@ -35,7 +35,10 @@ def row_access_bytes(ptx):
     for line in ptx.splitlines():
         if place := re.search(r"\.loc\s+(\d+) (\d+)", line):
             # Cached PTX may name the files of another checkout.
-            text = linecache.getline(str(SOURCES / Path(files[place[1]]).name), int(place[2]))
+            source, number = str(SOURCES / Path(files[place[1]]).name), int(place[2])
+            text = linecache.getline(source, number).strip()
+            if text.endswith("("):  # Newer Tritons name the first line of a call that has been wrapped.
+                text += linecache.getline(source, number + 1).strip()
         # The sum of a hot row's block is stored once for 64 gradients, so its width does not matter.
         is_of_a_row = "+ column" in text and "tl.store(aligned_pointer_to(block_sums" not in text
         if (access := re.search(r"(?:ld|st)\.global(?:\.v(\d))?\.b(\d+)", line)) and is_of_a_row:
