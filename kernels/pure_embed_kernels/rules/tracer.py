@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -27,16 +27,22 @@ class Extent(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Stands for a tensor of shape `[]`, `[rows, 1]` or `[rows, dim]`.
-
-    `_install_operators` adds its arithmetic at run time, so code that uses those operators types it as `Any`.
-    """
+    """Stands for a tensor of shape `[]`, `[rows, 1]` or `[rows, dim]`."""
 
     op: str
     args: tuple[Value, ...]
     value: float
     extent: Extent
     depth: int = 0  # the longest chain of operations that leads to it
+
+    if TYPE_CHECKING:  # `_install_operators` adds the arithmetic at run time
+
+        def __add__(self, other: object) -> Value: ...
+        def __neg__(self) -> Value: ...
+
+        __sub__ = __mul__ = __truediv__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __add__
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __add__
+        __abs__ = __invert__ = __neg__
 
     @classmethod
     def __torch_function__(
@@ -75,7 +81,7 @@ def lift(operand: object) -> Value:
     )
 
 
-def primitive(op: str, *operands: object) -> Any:
+def primitive(op: str, *operands: object) -> Value:
     args = tuple(lift(operand) for operand in operands)
     extent = max(Extent.TABLE, *(arg.extent for arg in args))
     depth = 1 + max(arg.depth for arg in args)
@@ -88,7 +94,7 @@ def _too_long() -> ValueError:
     return ValueError(f"A row rule may have at most {MAX_NODES} operations.")
 
 
-def _reduce(op: str, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+def _reduce(op: str, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim not in (-1, 1) or not keepdim:
         raise ValueError("A row rule reduces within a row only: pass dim=-1, keepdim=True.")
     return primitive(op, x) if x.extent == Extent.ELEMENT else x
@@ -100,7 +106,7 @@ def _mean(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
 
 
 def _norm(
-    x: Any,
+    x: Value,
     p: float | str = 2,
     dim: int | None = None,
     keepdim: bool = False,
@@ -115,15 +121,16 @@ def _norm(
     return _reduce("sum" if order == 1 else "amax", x.abs(), dim, keepdim)
 
 
-def _power(base: Any, exponent: Any) -> Value:
+def _power(base: Value | float, exponent: Value | float) -> Value:
+    base = lift(base)
     if isinstance(exponent, int | float) and exponent in (0.5, 2):
         return base * base if exponent == 2 else base.sqrt()
-    if lift(base).extent <= Extent.TABLE < lift(exponent).extent:
-        return _power_of_a_uniform(lift(base), exponent)
+    if base.extent <= Extent.TABLE < lift(exponent).extent:
+        return _power_of_a_uniform(base, lift(exponent))
     return primitive("pow", base, exponent)
 
 
-def _power_of_a_uniform(base: Any, exponent: Any) -> Value:
+def _power_of_a_uniform(base: Value, exponent: Value) -> Value:
     """Takes the power through the logarithm, which the prelude takes in float64. In float32, 1 - 1e-8 would be 1."""
     is_zero = base == 0
     size = (exponent * primitive("where", is_zero, 1, base.abs()).log()).exp()
@@ -133,7 +140,7 @@ def _power_of_a_uniform(base: Any, exponent: Any) -> Value:
     return primitive("where", is_zero, of_zero, primitive("where", base < 0, sign, 1) * size)
 
 
-def _clamp(x: object, min: object = None, max: object = None) -> Any:
+def _clamp(x: Value, min: object = None, max: object = None) -> Value:
     x = x if min is None else primitive("maximum", x, min)
     return x if max is None else primitive("minimum", x, max)
 
