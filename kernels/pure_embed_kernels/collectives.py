@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -74,6 +74,14 @@ def sum_over_ranks(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
     return [sums[i] for i in range(len(tensors))]
 
 
+class _ExchangeContext(Protocol):
+    """What autograd keeps of an exchange."""
+
+    sent: Counts
+    received: Counts
+    group: str
+
+
 class _RowExchange(torch.autograd.Function):
     """An exchange of rows is linear, and its transpose is the exchange in the other direction."""
 
@@ -84,15 +92,15 @@ class _RowExchange(torch.autograd.Function):
         return flat.view(sum(received), *rows.shape[1:])
 
     @staticmethod
-    def setup_context(context: Any, inputs: tuple[object, ...], output: Tensor) -> None:
+    def setup_context(context: _ExchangeContext, inputs: tuple[Tensor, Counts, Counts, str], output: Tensor) -> None:
         _, context.sent, context.received, context.group = inputs
 
     @staticmethod
-    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(context: _ExchangeContext, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         return exchange_rows(grads[0], context.received, context.sent, context.group), None, None, None
 
     @staticmethod
-    def jvp(context: Any, *tangents: Tensor) -> Tensor:
+    def jvp(context: _ExchangeContext, *tangents: Tensor) -> Tensor:
         return exchange_rows(tangents[0], context.sent, context.received, context.group)
 
     @staticmethod

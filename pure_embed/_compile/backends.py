@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 from torch import Tensor
 from torch.fx import GraphModule
@@ -11,7 +11,8 @@ from torch.fx import GraphModule
 from pure_embed_kernels.private_torch import pytree
 
 Backend: TypeAlias = Literal["auto", "inductor"]
-Compiler: TypeAlias = Callable[[GraphModule, Sequence[object]], Callable[..., Any]]
+CompiledFunction: TypeAlias = Callable[..., Sequence[object]]  # from a graph's inputs to its outputs
+Compiler: TypeAlias = Callable[[GraphModule, Sequence[object]], CompiledFunction]
 
 
 def compiler_named(backend: Backend) -> Compiler:
@@ -21,13 +22,13 @@ def compiler_named(backend: Backend) -> Compiler:
 
 
 # Each compiler takes up to seconds to import, so it is imported only for its first graph.
-def by_inductor(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
+def by_inductor(module: GraphModule, examples: Sequence[object]) -> CompiledFunction:
     from .inductor_backend import compile_graph
 
     return compile_graph(module, examples)
 
 
-def by_device(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
+def by_device(module: GraphModule, examples: Sequence[object]) -> CompiledFunction:
     values = pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     if not all(value.is_cpu for value in values if isinstance(value, Tensor)):
         return by_inductor(module, examples)

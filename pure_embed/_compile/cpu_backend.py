@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from pure_embed_kernels.back_ends import BACK_ENDS
+from pure_embed_kernels.call.backend import PreparedUpdate
 from pure_embed_kernels.compiler.examples import are_alike, example_of, is_plain
 from pure_embed_kernels.compiler.operations import VIEWS, decomposed
 from pure_embed_kernels.compiler.planning import StepPlan
@@ -105,11 +106,11 @@ def make_gradients_contiguous(update: Node) -> None:
 _MOST_PLANS = 16
 
 
-def compile_graph(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
+def compile_graph(module: GraphModule, examples: Sequence[object]) -> Callable[..., Sequence[object]]:
     return in_aten_operations(module, examples, decomposed(), _compile)
 
 
-def _compile(module: GraphModule, is_inference: bool, is_guarded: bool) -> Callable[..., Sequence[Any]]:
+def _compile(module: GraphModule, is_inference: bool, is_guarded: bool) -> Callable[..., Sequence[object]]:
     graph = module.graph
     drop_copies(graph)
     if is_inference:
@@ -155,7 +156,7 @@ class PlannedGraph:
             self.plans[key] = plan
         return plan
 
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
+    def __call__(self, *inputs: Any) -> Sequence[object]:
         step, plan = self.step, self.plan_for(inputs)
         if plan is None:
             return step.program.run(*inputs)
@@ -165,7 +166,7 @@ class PlannedGraph:
             return step.program.run(*inputs)  # this raises for the bad id. Nothing has been written yet
         start = arena.data_ptr()
         for layout, site, buffer_indices, access, groups in plan.updates:
-            changes: list[Any] = [
+            changes: list[PreparedUpdate] = [
                 CpuUpdate(template, type(template.block).from_address(start + block_at), held=None)
                 for template, _, block_at in groups
             ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from torch.fx import Graph, GraphModule
 
@@ -17,7 +16,7 @@ from .._tables.call_plan import revision
 from . import inductor_lowering, merge_lookups
 
 
-def compile_graph(module: GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
+def compile_graph(module: GraphModule, examples: Sequence[object]) -> Callable[..., Sequence[object]]:
     inductor_lowering.register()
     # Beyond their arguments, our functions in a graph depend on our source alone: a spec's key covers its description,
     # and none calls a user's function.

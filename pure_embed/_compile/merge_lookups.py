@@ -131,6 +131,7 @@ class _NewNodes:
         return torch.fx.map_arg(arguments, lambda node: cast(Any, Proxy(node, self.tracer)))
 
     def call(self, target: Callable[..., object], *arguments: object) -> Any:
+        """Returns a `Proxy`. That can be indexed, which its declared type does not allow."""
         return self.tracer.create_proxy("call_function", target, self.with_proxies(arguments), {})
 
 

@@ -108,7 +108,9 @@ def _parse_sharding(
     )
 
 
-def _upgraded(rows: list[Any], hyper_count: int, tables: object, features: object, sharding: object) -> dict[str, Any]:
+def _upgraded(
+    rows: list[Any], hyper_count: int, tables: object, features: object, sharding: object
+) -> dict[str, object]:
     """Converts a group from the first format, in which buffers had no names and a dtype could be "8-bit"."""
     dim, dtype, wide, read, rule = rows
     bits = int(dtype.removesuffix("-bit")) if dtype.endswith("-bit") else 0

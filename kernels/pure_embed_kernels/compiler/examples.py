@@ -25,7 +25,7 @@ def example_of(argument: object) -> Any:
     return argument.meta.get("val") if isinstance(argument, Node) else argument
 
 
-def expression_of(number: Any) -> Any:
+def expression_of(number: object) -> Any:
     """Returns a Python number, unless it has symbols."""
     if not isinstance(number, _SYMBOLIC):
         return number

@@ -18,7 +18,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
 from ..memory.allocation import CPU
 from ..operators import ops
@@ -418,7 +418,7 @@ class _Fusion:
                 break
         self.waiting.append(FusedLoop(view.shape, axes, [store]))
 
-    def _arguments(self, arguments: Any) -> Any:
+    def _arguments(self, arguments: Argument) -> Any:
         return map_arg(arguments, self._argument)
 
     def _argument(self, node: Node) -> Any:

@@ -52,7 +52,7 @@ class PlannedUpdate(NamedTuple):
 class Sizes:
     """Gives a step's symbols the values that they have in some inputs."""
 
-    def __init__(self, step: WholeStep, inputs: Sequence[Any]) -> None:
+    def __init__(self, step: WholeStep, inputs: Sequence[object]) -> None:
         self.values = dict(zip(step.program.schedule.symbols, map(sympy.Integer, step.sizes_in(inputs)), strict=True))
 
     def number(self, size: Size) -> int:
@@ -80,7 +80,7 @@ class Sizes:
 class StepPlan:
     """A whole step for inputs of certain sizes, and for the present number of threads."""
 
-    def __init__(self, step: WholeStep, inputs: Sequence[Any]) -> None:
+    def __init__(self, step: WholeStep, inputs: Sequence[object]) -> None:
         planner = _Planner(step, inputs)
         self.updates = planner.updates
         self.held = planner.held

@@ -39,10 +39,10 @@ class CompiledGraph:
         writer = _ProgramWriter(self.schedule, self.code, stand_ins)
         if checks_inputs:
             writer.unchecked |= {each for each in self.schedule.inputs if isinstance(each, Memory)}
-        self.run: Callable[..., Sequence[Any]] = writer.function()
+        self.run: Callable[..., Sequence[object]] = writer.function()
 
 
-def output_function(schedule: Schedule, results: Sequence[Memory]) -> Callable[..., Sequence[Any]]:
+def output_function(schedule: Schedule, results: Sequence[Memory]) -> Callable[..., Sequence[object]]:
     """Returns a function that gives a schedule's outputs from its inputs and a tensor for each of `results`."""
     return _ProgramWriter(schedule._replace(steps=[]), code={}, stand_ins={}).function(results)
 
@@ -68,7 +68,7 @@ class PythonSource:
     def numbers(self, values: Iterable[object]) -> str:
         return f"({''.join(f'{self.number(value)}, ' for value in values)})"
 
-    def function(self, parameters: Iterable[str]) -> Callable[..., Any]:
+    def function(self, parameters: Iterable[str]) -> Callable[..., Sequence[object]]:
         text = "\n    ".join([f"def run({', '.join(parameters)}):", *self.lines])
         exec(compile(text, "<pure_embed program>", "exec"), self.scope)
         return self.scope.pop("run")
@@ -120,7 +120,7 @@ class _ProgramWriter:
         self.present = set(self.given)
         self.unchecked: set[Memory] = set()  # results of torch, whose strides nothing has relied on so far
 
-    def function(self, results: Sequence[Memory] = ()) -> Callable[..., Any]:
+    def function(self, results: Sequence[Memory] = ()) -> Callable[..., Sequence[object]]:
         self.present.update(results)
         schedule, source = self.schedule, self.source
         source.scope |= {holder.name: value for holder, value in schedule.constants.items()}

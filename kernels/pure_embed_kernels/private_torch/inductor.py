@@ -23,7 +23,7 @@ Lowered: TypeAlias = ir.TensorBox  # a tensor of the graph that is being lowered
 
 def compile_with_inductor(
     module: GraphModule, examples: Sequence[Any], *, cacheable: Mapping[str, str], last_pass: CustomGraphPass
-) -> Callable[..., Any]:
+) -> Callable[..., Sequence[object]]:
     """Compiles a graph. `cacheable` gives a key for the code of each function that would stop the disk cache."""
     wanted = {
         # The guards have checked the sizes, and our operators keep the alignment that their fakes promise.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch._guards
 from torch import Tensor
 
 R = TypeVar("R")
+Operator: TypeAlias = torch._ops.OpOverload
 
 # `torch.cuda`'s functions without their Python, for use once CUDA has started. A torch without CUDA lacks them.
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -34,7 +35,7 @@ def has_parameter(operation: Any, name: str) -> bool:
     return any(parameter.name == name for parameter in operation._schema.arguments)
 
 
-def written_arguments(operation: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+def written_arguments(operation: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     given = named_arguments(operation, args, kwargs)
     return [given[parameter.name] for parameter in operation._schema.arguments if parameter.is_write]
 

@@ -152,7 +152,9 @@ def placeholder_maker(like: Tensor) -> Callable[[type[S]], S]:
     return functools.partial(Tensor._make_wrapper_subclass, size=like.shape, dtype=like.dtype, device=like.device)
 
 
-def swap(these: Sequence[Tensor], those: Sequence[Tensor], *calls: tuple[Any, ...]) -> None:
+def swap(
+    these: Sequence[Tensor], those: Sequence[Tensor], *calls: tuple[Callable[..., object], *tuple[object, ...]]
+) -> None:
     """Exchanges the memory, class and attributes of pairs of tensors, then makes `calls`: built-ins with arguments.
 
     It all runs in C, so neither Ctrl-C nor another thread can come between. `torch.utils.swap_tensors` would refuse,
