@@ -144,7 +144,7 @@ class Outputs:
                 self._store(leaf if type(leaf) is Tensor else _as_tensor(leaf), stack[self.done])
         self.done += 1
 
-    def in_first_order(self, output: object, leaves: list[Any]) -> list[Any]:
+    def in_first_order(self, output: object, leaves: list[object]) -> list[object]:
         """Returns the leaves in the order of the first step's, as two dicts may have the same keys in another order."""
         if self.structure is None or pytree.tree_structure(output) == self.structure:
             return leaves

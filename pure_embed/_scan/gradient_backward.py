@@ -54,14 +54,14 @@ class TensorMeta(NamedTuple):
 class SavedRun(NamedTuple):
     """What one run of a graph saves for the backward pass."""
 
-    inputs: list[Any]  # with None for each stand-in
+    inputs: list[object]  # with None for each stand-in
     buffer_shapes: dict[int, torch.Size]  # the shapes of the inputs that have stand-ins
     output_metas: list[TensorMeta | None]  # None for an output that is no tensor
     saved: Saved
 
 
 class GraphResult(NamedTuple):
-    outputs: list[Any]  # those of the graph, and not of the step
+    outputs: list[object]  # those of the graph, and not of the step
     run: SavedRun | None
     residual_bytes: int
 
@@ -69,7 +69,7 @@ class GraphResult(NamedTuple):
 @dataclasses.dataclass(slots=True)
 class RecordedStep:
     indices: StepIndices
-    other_values: list[Any]  # the leaves of its batch, and then what it closes over
+    other_values: Sequence[object]  # the leaves of its batch, and then what it closes over
     versions: list[int]  # the counts of writes to the tensors among those
     run: SavedRun | None
 
@@ -78,7 +78,7 @@ class RecordedStep:
 class Interval:
     """Consecutive steps that the backward pass can replay from one copy of the state."""
 
-    leaves: list[Any]  # those of the state that it starts from
+    leaves: Sequence[object]  # those of the state that it starts from
     moved_rows: dict[int, Tensor]  # if tables grew just before it: by leaf, where each earlier row went
     steps: list[RecordedStep] = dataclasses.field(default_factory=list)
 
@@ -97,14 +97,14 @@ def _bytes(leaves: Iterable[object]) -> int:
     return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
 
-def _copy(leaf: object) -> Any:
+def _copy(leaf: object) -> object:
     return duplicate(pinned_alias(leaf)) if isinstance(leaf, Tensor) else leaf
 
 
 class ScanTape:
     """Records the steps of a scan as they run, and pulls cotangents back through them."""
 
-    def __init__(self, leaves: list[Any], buffers: Collection[int], steps: int) -> None:
+    def __init__(self, leaves: Sequence[object], buffers: Collection[int], steps: int) -> None:
         self.steps = steps
         self.intervals = [Interval(leaves, moved_rows={})]
         # A table that hands its memory over keeps its values, but any other tensor is the user's to write to.
@@ -115,7 +115,7 @@ class ScanTape:
         self.keeps_residuals = True  # whether the next step saves any
         self.has_dropped_residuals = False
 
-    def advance(self, graph: StepGraph, inputs: list[Any], is_buffer: Sequence[bool]) -> GraphResult:
+    def advance(self, graph: StepGraph, inputs: list[object], is_buffer: Sequence[bool]) -> GraphResult:
         if self.keeps_residuals:
             return self._run(graph, inputs, is_buffer)
         outputs, size = graph.compiled_advance(inputs)
@@ -134,7 +134,9 @@ class ScanTape:
         buffer_shapes = {index: inputs[index].shape for index in graph.buffers}
         return GraphResult(outputs, SavedRun(kept, buffer_shapes, output_metas, saved), size)
 
-    def add(self, indices: StepIndices, other_values: list[Any], result: GraphResult, next_leaves: list[Any]) -> None:
+    def add(
+        self, indices: StepIndices, other_values: Sequence[object], result: GraphResult, next_leaves: Sequence[object]
+    ) -> None:
         self.intervals[-1].steps.append(RecordedStep(indices, other_values, _versions(other_values), result.run))
         dense_outputs = (each for number, each in enumerate(result.outputs) if number not in indices.graph.sources)
         step_bytes = result.residual_bytes + _bytes(dense_outputs)
@@ -149,7 +151,7 @@ class ScanTape:
         # Only the last interval's residuals are of any use, as the other intervals are replayed.
         self.keeps_residuals &= self.interval_bytes + (self.steps_left - 1) * step_bytes <= limit
 
-    def start_interval(self, leaves: list[Any], moved_rows: dict[int, Tensor]) -> None:
+    def start_interval(self, leaves: Sequence[object], moved_rows: dict[int, Tensor]) -> None:
         self.intervals.append(Interval(list(map(_copy, leaves)), moved_rows))
 
     def _drop_residuals(self) -> None:

@@ -38,8 +38,8 @@ _IDS_PER_CALL = 1 << 21
 
 
 def run_native_steps(
-    call: ObservedCall, before: list[Any], step_input: Sequence[Any], slices: Slices, outputs: Outputs
-) -> list[Any]:
+    call: ObservedCall, before: Sequence[object], step_input: Sequence[object], slices: Slices, outputs: Outputs
+) -> list[object]:
     """Runs the remaining steps in machine code, and returns the last state's leaves.
 
     `call` is the last step, which wrote in place. `before` and `step_input` are the leaves and the batch that it got.
@@ -106,7 +106,7 @@ class _NativeLoop:
         self.swaps: list[tuple[int, int]] = []
         self.spares: dict[int, Tensor] = {}  # by the `id` of a leaf, the tensor that every other step writes it to
 
-    def _targets(self, inputs: Sequence[Any]) -> list[_UpdatedGroup]:
+    def _targets(self, inputs: Sequence[object]) -> list[_UpdatedGroup]:
         targets = []
         for update in self.plan.updates:
             identities = [id(inputs[index]) for index in update.buffers]
@@ -130,7 +130,7 @@ class _NativeLoop:
         self.addresses[slot] = stack.data_ptr() + self.outputs.done * step_bytes
         self.advances.append((slot, step_bytes))
 
-    def feed(self, step_input: Sequence[Any]) -> None:
+    def feed(self, step_input: Sequence[object]) -> None:
         """Has each step read its slice of the batches."""
         for leaf, stack in zip(step_input, self.slices.items, strict=True):
             if id(leaf) in self.input_slots:
@@ -142,7 +142,7 @@ class _NativeLoop:
             raise NotPlanned
         return Location(self.step.slots[view.memory], self.plan.sizes.number(view.offset) * view.memory.dtype.itemsize)
 
-    def carry(self, before: Sequence[Any], after: Sequence[Any]) -> None:
+    def carry(self, before: Sequence[object], after: Sequence[Any]) -> None:
         """Passes the state on. Each leaf that a step makes has two tensors, which take turns as input and output."""
         changed = {id(leaf): new for leaf, new in zip(before, after, strict=True) if leaf is not new}
         for old_id, new in changed.items():
@@ -164,7 +164,7 @@ class _NativeLoop:
                 self._move_along(slot, stack)
                 self.copies.append((self._location_of(leaf), slot, leaf.nbytes))
 
-    def run(self, leaves: list[Any]) -> list[Any]:
+    def run(self, leaves: list[object]) -> list[object]:
         launches = list(self.plan.sequence.launches)
         for target in self.targets:
             launches[target.group.launch] = launches[target.group.launch]._replace(template=target.block)

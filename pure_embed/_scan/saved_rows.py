@@ -49,11 +49,14 @@ class Residuals(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BufferVersion(StandIn):
-    """One of the step's inputs after some of its updates."""
+    """One of the step's inputs after some of its updates.
+
+    It travels in `Operands`, whose buffers are declared as tensors. So this module types each buffer as `Any`.
+    """
 
     reference: _StepRun
     source: int  # the index of that input
-    tensor: Any  # only the first run has it
+    tensor: Tensor | None  # only the first run has it
     writes: tuple[Write, ...] = ()
 
 
@@ -167,7 +170,7 @@ class Saving(_StepRun):
         counters: Tensor,
         grads: list[Tensor],
         where: Tensor | None,
-    ) -> list[Any]:
+    ) -> list[BufferVersion | Tensor]:
         calls = split(layout, buffers, operands, counters)
         before = [self._fetch_learned(call)[1] for call in calls]
         arguments = _tensors(buffers), operands, counters, grads, where
@@ -249,10 +252,10 @@ class Restoring(_StepRun):
         counters: Tensor,
         grads: list[Tensor],
         where: Tensor | None,
-    ) -> list[Any]:
+    ) -> list[BufferVersion | Tensor]:
         calls = split(layout, buffers, operands, counters)
         before = [self._fetch_learned(call) for call in calls]
-        results: list[Any] = []
+        results: list[BufferVersion] = []
         for call, (fetched, located), spans in zip(calls, before, layout.spans, strict=True):
             leader, rows = next(self.indices)
             new = step.updated_rows(fetched, located, leader, grads[spans.grads])

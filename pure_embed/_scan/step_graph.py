@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pure_embed_kernels.private_torch import pytree
 from pure_embed_kernels.private_torch.modes import TorchDispatchMode
-from pure_embed_kernels.private_torch.operators import named_arguments
+from pure_embed_kernels.private_torch.operators import Operator, named_arguments
 from pure_embed_kernels.private_torch.tensors import version
 from pure_embed_kernels.private_torch.tracer import applies_an_autograd_function
 from pure_embed_kernels.private_torch.transforms import leaving_no_level
@@ -47,7 +47,7 @@ def has_gradient(value: object) -> bool:
 
 class _RefusingDraws(TorchDispatchMode):
     def __torch_dispatch__(
-        self, operation: Any, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+        self, operation: Operator, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
     ) -> object:
         is_random = torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
         if is_random and not _draws_nothing(operation, args, kwargs):
@@ -55,7 +55,7 @@ class _RefusingDraws(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-def _draws_nothing(operation: Any, args: Sequence[object], kwargs: dict[str, object] | None) -> bool:
+def _draws_nothing(operation: Operator, args: Sequence[object], kwargs: dict[str, object] | None) -> bool:
     """Whether it is attention without dropout, which torch marks as random although it draws nothing."""
     return "attention" in operation.__name__ and not named_arguments(operation, args, kwargs or {}).get("dropout_p")
 
@@ -101,7 +101,7 @@ class StepGraph:
             raise NotReversible("it modifies a tensor in place, and would do so again")
         self.sources = {index: each.source for index, each in enumerate(outputs) if isinstance(each, BufferVersion)}
 
-    def _outputs(self, run: Saving | Restoring, inputs: Sequence[object]) -> Sequence[Any]:
+    def _outputs(self, run: Saving | Restoring, inputs: Sequence[Any]) -> Sequence[Any]:
         given = [
             BufferVersion(run, index, each) if index in self.buffers else each for index, each in enumerate(inputs)
         ]
@@ -109,12 +109,12 @@ class StepGraph:
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             return leaving_no_level(lambda: self.graph(*given))
 
-    def advance(self, inputs: Sequence[object]) -> tuple[list[Any], int]:
+    def advance(self, inputs: Sequence[object]) -> tuple[list[object], int]:
         """Does `run` without returning the residuals, so that the compiler leaves out the work for them."""
         outputs, _, size = self.run(inputs)
         return outputs, size
 
-    def run(self, inputs: Sequence[object]) -> tuple[list[Any], Saved, int]:
+    def run(self, inputs: Sequence[object]) -> tuple[list[object], Saved, int]:
         """Returns the graph's outputs, what is saved for `pull_back`, and the size of that in bytes."""
         saving = Saving(len(inputs))
         with collecting_conditions() as conditions:
