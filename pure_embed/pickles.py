@@ -10,6 +10,7 @@ import copyreg
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, cast
 
 from pure_embed_kernels.call.key_index import Origin
@@ -101,7 +102,7 @@ def _reduce(value: object) -> tuple[Any, ...]:
     return restore, (_STORED_NAMES[id(make)], *arguments), *rest
 
 
-def _reduce_algorithm(algorithm: Algorithm) -> tuple[Any, ...]:
+def _reduce_algorithm(algorithm: Algorithm) -> tuple[Callable[..., Algorithm], tuple[dict[str, object]]]:
     """Pickle has no hook for functions, so the built-in rules are replaced by their names here."""
     functions = {"rule": algorithm.rule, "read": algorithm.read}
     built_in = {field: _STORED_NAMES[id(rule)] for field, rule in functions.items() if id(rule) in _STORED_NAMES}

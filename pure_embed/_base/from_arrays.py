@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
+from collections.abc import Hashable, Sized
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -34,7 +35,7 @@ def is_sparse_matrix(value: object) -> TypeGuard[Any]:
     return hasattr(type(value), "tocsr")
 
 
-def column_names(frame: Any) -> list[Any]:
+def column_names(frame: Any) -> list[Hashable]:
     return list(frame.column_names if library_of(frame) == "pyarrow" else frame.columns)
 
 
@@ -89,7 +90,7 @@ def holds_numbers(value: object) -> bool:
 class Lists(NamedTuple):
     """A column of lists. A missing list counts as empty."""
 
-    elements: Any  # all the lists end to end, as a flat array of the column's library, or as a list
+    elements: Sized  # all the lists end to end, as a flat array of the column's library, or as a list
     offsets: Tensor
 
 
@@ -119,7 +120,7 @@ def _has_object_dtype(column: Any) -> bool:
     return is_array(column) and isinstance(dtype, np.dtype) and dtype.kind == "O" and column.ndim == 1
 
 
-def _lists_from_lengths(elements: Any, lengths: object) -> Lists:
+def _lists_from_lengths(elements: Sized, lengths: object) -> Lists:
     """A column without elements has no reliable element type, so its elements become an empty list."""
     offsets = torch.from_numpy(np.concatenate([[0], np.cumsum(np.asarray(lengths), dtype=np.int64)]))
     return Lists(elements if len(elements) else [], offsets)

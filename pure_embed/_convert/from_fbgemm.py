@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pure_embed_kernels.call.counters import STEP
 
@@ -16,7 +16,10 @@ from .._tables.placement import HOST
 from .._tables.state import Embeddings
 from .from_torch import require_stock_behaviour
 
-_POOLINGS: dict[str, Any] = {"SUM": "sum", "MEAN": "mean", "NONE": None}
+if TYPE_CHECKING:
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
+
+_POOLINGS: dict[str, Literal["sum", "mean"] | None] = {"SUM": "sum", "MEAN": "mean", "NONE": None}
 _MANAGED = ("MANAGED", "MANAGED_CACHING")
 _RATES: dict[int, Literal["tail_up", "tail_down", "count"] | None] = {
     -1: None,
@@ -28,7 +31,11 @@ _COUNTER_DECAYS = {0: "decoupled", 1: "l2", 2: "decoupled", 3: "adagradw"}
 
 
 def from_fbgemm(
-    tbe: Any, *, tables: Sequence[str] | None = None, features: Sequence[str] | None = None, seed: int = 0
+    tbe: SplitTableBatchedEmbeddingBagsCodegen,
+    *,
+    tables: Sequence[str] | None = None,
+    features: Sequence[str] | None = None,
+    seed: int = 0,
 ) -> Embeddings:
     """A copy of a `SplitTableBatchedEmbeddingBagsCodegen` with its optimizer, slots, hyperparameters and step.
 
@@ -85,7 +92,7 @@ def _names(noun: str, given: Sequence[str] | None, count: int) -> list[str]:
     return [f"{noun}{index}" for index in range(count)] if given is None else list(given)
 
 
-def _optimizer_of(tbe: Any) -> Optimizer:
+def _optimizer_of(tbe: SplitTableBatchedEmbeddingBagsCodegen) -> Optimizer:
     name, args, lr = tbe.optimizer.name, tbe.optimizer_args, tbe.get_learning_rate()
     common: dict[str, Any] = {"max_gradient": args.max_gradient if args.gradient_clipping else None}
     if name == "EXACT_SGD":
@@ -104,7 +111,7 @@ def _optimizer_of(tbe: Any) -> Optimizer:
     return factory(lr, betas=(args.beta1, args.beta2), eps=args.eps, weight_decay=args.weight_decay, **common)
 
 
-def _rowwise_optimizer_of(tbe: Any, lr: float, options: dict[str, Any]) -> Optimizer:
+def _rowwise_optimizer_of(tbe: SplitTableBatchedEmbeddingBagsCodegen, lr: float, options: dict[str, Any]) -> Optimizer:
     args, decay_name = tbe.optimizer_args, tbe.weight_decay_mode.name
     options["weight_decay"] = args.weight_decay if args.weight_decay_mode else 0
     if decay_name in ("COUNTER", "COWCLIP"):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
@@ -20,6 +20,9 @@ from .._serving.freeze import freeze_tables
 from .._tables.config import Feature, Table
 from .._tables.init import init
 from .._tables.state import Embeddings, HasTables, embeddings_of, require_unstacked
+
+if TYPE_CHECKING:
+    from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 EmbeddingModule: TypeAlias = nn.Embedding | nn.EmbeddingBag
 
@@ -67,10 +70,12 @@ def from_torch(modules: Mapping[str, EmbeddingModule], optimizer: Optimizer, *, 
     if not isinstance(modules, Mapping | nn.ModuleDict) or not len(modules):
         raise TypeError(f"from_torch takes a dict from feature names to embedding modules, not {described(modules)}.")
     feature_sources = {name: _FeatureSource(name) for name in modules}
-    return _converted(dict(modules.items()), feature_sources, "Feature", optimizer, seed)
+    return _state_from_modules(dict(modules.items()), feature_sources, "Feature", optimizer, seed)
 
 
-def from_torchrec(collection: Any, optimizer: Optimizer, *, seed: int = 0) -> Embeddings:
+def from_torchrec(
+    collection: EmbeddingBagCollection | EmbeddingCollection, optimizer: Optimizer, *, seed: int = 0
+) -> Embeddings:
     """A copy of an unsharded TorchRec `EmbeddingBagCollection` or `EmbeddingCollection`.
 
     The state takes the collection's own batches. A feature that reads several tables gives a result for each, named
@@ -108,11 +113,11 @@ def from_torchrec(collection: Any, optimizer: Optimizer, *, seed: int = 0) -> Em
         for name in config.feature_names
     }
     by_table = {config.name: modules[config.name] for config in configs}
-    return _converted(by_table, feature_sources, "Table", optimizer, seed)
+    return _state_from_modules(by_table, feature_sources, "Table", optimizer, seed)
 
 
-def _converted(
-    modules: Mapping[str, Any],
+def _state_from_modules(
+    modules: Mapping[str, EmbeddingModule],
     feature_sources: Mapping[str, _FeatureSource],
     noun: str,
     optimizer: Optimizer,

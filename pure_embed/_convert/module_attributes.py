@@ -54,7 +54,7 @@ def _is_data(value: object) -> bool:
 
 def is_plain_object(value: object) -> bool:
     """Whether copying its attributes copies it. That is false if it has a file, a lock or a custom `__reduce__`."""
-    cls: Any = type(value)
+    cls = type(value)
     if cls is types.SimpleNamespace:
         return True
     has_defaults = cls.__new__ is object.__new__ and cls.__reduce__ is object.__reduce__
@@ -67,7 +67,7 @@ def items_of(container: Any) -> Iterable[object]:
     return container.values() if type(container) in MAPPINGS else container
 
 
-def entries_of(container: Any) -> Mapping[Any, object]:
+def entries_of(container: Any) -> Mapping[object, object]:
     return container if type(container) in MAPPINGS else dict(enumerate(container))
 
 

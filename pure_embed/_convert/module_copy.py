@@ -7,7 +7,7 @@ import operator
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -84,8 +84,8 @@ class CopiedObject:
 
 class _CopiedContainer(NamedTuple):
     path: str
-    container: object
-    before: object  # what it held when the call began
+    container: Sized
+    before: Sized  # what it held when the call began
 
 
 class ModuleCopy:
@@ -141,7 +141,7 @@ class ModuleCopy:
     def _rebound_hooks(self, hooks: Mapping[int, object]) -> OrderedDict[int, object]:
         return OrderedDict([(hook_id, self._rebound(hook)) for hook_id, hook in hooks.items()])
 
-    def attributes_of(self, original: object) -> dict[str, Any]:
+    def attributes_of(self, original: object) -> dict[str, object]:
         return dict(original.__dict__)
 
     def names_to_copy(self, module: nn.Module) -> Sequence[str]:
@@ -154,7 +154,7 @@ class ModuleCopy:
         copied.copy.__dict__.update(copied.given)
         self.copied_objects.append(copied)
 
-    def copy_of(self, value: Any, path: str) -> object:
+    def copy_of(self, value: object, path: str) -> object:
         cls = type(value)
         if cls in PLAIN_VALUES:
             return value
@@ -169,7 +169,7 @@ class ModuleCopy:
             return self._copy_of_module(value, path)
         return self.copy_of_other(value, path)
 
-    def copy_of_other(self, value: Any, path: str) -> object:
+    def copy_of_other(self, value: object, path: str) -> object:
         if id(value) in self.copies:
             return self.copies[id(value)]
         if not is_copied(value):
@@ -206,12 +206,12 @@ class ModuleCopy:
         self.containers.append(_CopiedContainer(path, copy, copy.copy()))
         return copy
 
-    def register_container(self, container: Any, copy: object) -> bool:
+    def register_container(self, container: Iterable[object], copy: object) -> bool:
         """Records the container's copy, and returns whether it may hold anything but plain values."""
         self.copies[id(container)] = copy
         return not PLAIN_VALUES.issuperset({*map(type, container), *map(type, items_of(container))})
 
-    def _refill(self, copy: Any, container: Any, path: str) -> None:
+    def _refill(self, copy: Any, container: Iterable[object], path: str) -> None:
         """Replaces the items by their copies. It replaces keys too, as a module or a parameter may be one."""
         copy.clear()
         for key, item in entries_of(container).items():
@@ -305,7 +305,7 @@ class ModuleCopy:
                 found += differences(copied.prefix + name, copied.given.get(name, Absent), now[name])
         return sorted(found, key=operator.attrgetter("path"))
 
-    def has_same_items(self, before: Any, container: Any) -> bool:
+    def has_same_items(self, before: Sized, container: Sized) -> bool:
         return len(before) == len(container) and all(map(operator.is_, items_of(before), items_of(container)))
 
     def refuse_changes_to_the_module(self) -> None:

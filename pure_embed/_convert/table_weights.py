@@ -199,7 +199,7 @@ class TableWeight(Protected):
         _, _, rows, _ = _storage_in_state(self.emb._key, self.name, self.table.dtype)
         return rows
 
-    def _indexed(self, index: Any) -> Tensor | None:
+    def _indexed(self, index: object) -> Tensor | None:
         """Does `weight[index]` as a lookup, if `index` is ids or one number, and then plain indices of columns."""
         first, *others = index if type(index) is tuple and index else (index,)
         if not all([each is None or each is Ellipsis or type(each) in (int, slice) for each in others]):  # noqa: C419
@@ -292,7 +292,7 @@ class WeightOnDemand(UserDict[str, Any]):
 
 
 def with_weight_on_demand(
-    module: nn.Module, module_copy: nn.Module, parameters: dict[str, Any]
+    module: nn.Module, module_copy: nn.Module, parameters: dict[str, Tensor | TableWeight | None]
 ) -> dict[str, object] | None:
     """Returns attributes for the copy of an embedding, or None if the module overrides `forward`."""
     forward = module.__dict__.get("forward") or type(module).forward

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -62,7 +61,7 @@ class TracedModuleCopy(ModuleCopy):
             for name in _mutable_containers(id(copied.original))
         ]
 
-    def attributes_of(self, original: object) -> dict[str, Any]:
+    def attributes_of(self, original: object) -> dict[str, object]:
         return {name: original.__dict__[name] for name in _attribute_names(id(original))}
 
     def names_to_copy(self, module: nn.Module) -> Sequence[str]:

@@ -290,7 +290,7 @@ class Protection(TorchFunctionMode):
             return func(*args, **kwargs)
         return self.beneath.__torch_function__(func, (), args, kwargs)
 
-    def for_reading(self, value: Any) -> Any:
+    def for_reading(self, value: R) -> R | Tensor:
         """Returns what library code should read in place of a value, because the mode does not see that code."""
         protected = self.protected.get(self.key(value))
         return value if protected is None else protected.for_reading()

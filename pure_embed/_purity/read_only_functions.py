@@ -88,7 +88,7 @@ class EmbeddingCall(NamedTuple):
 class BagCall(NamedTuple):
     """The arguments of `F.embedding_bag`."""
 
-    input: Any
+    input: Any  # a tensor, or a `Jagged`, which this layer cannot import
     weight: Tensor
     offsets: Tensor | None = None
     max_norm: float | None = None

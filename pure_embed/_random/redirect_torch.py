@@ -223,7 +223,7 @@ def _is_under_vmap() -> bool:
     return is_under_vmap()
 
 
-def _with_inner_calls_visible(function: Any, **replaced: Callable[..., object]) -> types.FunctionType:
+def _with_inner_calls_visible(function: Callable[..., object], **replaced: Callable[..., object]) -> types.FunctionType:
     """Copies a function of `torch.nn.functional`, so that a mode sees the calls inside it.
 
     The original hands itself to the mode whole, and then runs with the mode turned off.
@@ -277,7 +277,7 @@ def _draw_floats(stream: Stream, shape: Sequence[int], dtype: torch.dtype | None
 def _rand_replacement(is_normal: bool) -> Callable[..., Tensor]:
     def replacement(
         mode: DrawingFrom,
-        *sizes: Any,
+        *sizes: int | Sequence[int],
         size: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
         **options: Any,
