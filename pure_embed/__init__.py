@@ -41,6 +41,7 @@ from ._rows.without_keys import without_keys
 from ._scan.scan import scan
 from ._serving.freeze import freeze
 from ._serving.quantize import quantize
+from ._stacks.stacks import stack, take, unstack
 from ._sweeps.sweep import Sweep, sweep
 from ._sweeps.tune import Tuning, tune
 from ._tables.config import Feature, Table
@@ -54,7 +55,6 @@ from ._training.step import make_step
 from ._training.train_state import TrainState
 from ._training.value_and_grad import Gradients, apply_gradients, value_and_grad
 from ._training.with_hyper import with_hyper
-from ._trees.stacks import stack, take, unstack
 
 __version__ = "0.2.0"
 __all__ = [

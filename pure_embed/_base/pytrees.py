@@ -207,9 +207,3 @@ def _stored_by_key(registry: Registry[Any]) -> dict[str, Any]:
         return (registry.of_exported_program(key),), tuple(present)
 
     return {"to_dumpable_context": dump, "from_dumpable_context": restore}
-
-
-def outermost(tree: PyTree, classes: tuple[type[T], ...]) -> list[T]:
-    """Returns the instances of these classes in a pytree, in order. It does not look inside them."""
-    leaves = pytree.tree_leaves(tree, is_leaf=lambda child: isinstance(child, classes))
-    return [leaf for leaf in leaves if isinstance(leaf, classes)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from pure_embed_kernels.call.named_buffers import KEYS
 from pure_embed_kernels.memory.allocation import allocate
 from pure_embed_kernels.private_torch import pytree
 
+from .._base.nests import with_attributes
 from .._base.overlapping_tensors import view_of
 from .._base.torch_modes import never_in_inference_mode
 from .._deltas.delta import RECORD_CLASSES
@@ -29,7 +31,6 @@ from .._tables.placement import Places, Where, checked_places, split_by_place
 from .._tables.spec import TableGroup, intern
 from .._tables.state import Embeddings
 from .._training.train_state import TrainState
-from .._trees.nests import new_record, with_attributes
 from . import json_settings, sparse_tensors, tensor_names
 from .safetensors_file import Json, JsonObject, Reader, require_regular
 
@@ -142,7 +143,7 @@ class _Builder:
         cls: Any = TrainState if class_name is None else self.user_code[class_name]
         fields = self._fields(stored_fields)
         if not issubclass(cls, tuple):
-            return new_record(cls, fields)
+            return _new_dataclass(cls, fields)
         named_tuple: Any = cls
         items = named_tuple._make([fields.pop(name) for name in named_tuple._fields])
         return with_attributes(items, fields)
@@ -257,3 +258,13 @@ def _checked_roles(data: Sequence[Sequence[int]], usages: Sequence[DenseUsage]) 
         if not (0 <= role.usage < len(usages) and 0 <= role.source <= index and roles[role.source] == role):
             raise ValueError(f"dense leaf {index} has no optimizer, or is tied to no leaf")
     return roles
+
+
+def _new_dataclass(cls: type, fields: dict[str, object]) -> object:
+    """Makes an instance without running its `__init__`, which may compute, check or lack some fields."""
+    # The `__new__` of a subclass of `TrainState` registers it as a pytree.
+    record = cls.__new__(cls) if issubclass(cls, TrainState) else object.__new__(cls)
+    # A file from before a field was added lacks it. A plain default is an attribute of the class already.
+    factories = {field.name: field.default_factory for field in dataclasses.fields(cls)}
+    defaults = {name: make() for name, make in factories.items() if name not in fields and callable(make)}
+    return with_attributes(record, defaults | fields)

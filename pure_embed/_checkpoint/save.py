@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import os
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from pure_embed_kernels.gpu_errors import raise_reported
 from pure_embed_kernels.private_torch import pytree
 
 from .._base.errors import described
+from .._base.nests import MAX_DEPTH, attributes_of, too_deep
 from .._base.overlapping_tensors import compacted, extent, regions
 from .._base.torch_modes import without_gradients
 from .._deltas.delta import FORMAT_OF_RECORD
@@ -25,7 +27,6 @@ from .._history.pickling import pinned_alias
 from .._tables.config import Feature
 from .._tables.state import Embeddings, embeddings_of
 from .._training.train_state import TrainState
-from .._trees.nests import attributes_of, check_depth, fields_of, is_record
 from . import json_settings, safetensors_file, sparse_tensors, tensor_names
 from .safetensors_file import Json, JsonObject
 
@@ -57,6 +58,10 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
     raise_reported(wait=False)
 
 
+def _fields_of(record: Any) -> dict[str, object]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
 class _Writer:
     def __init__(self) -> None:
         self.names = json_settings.CodeNames()
@@ -68,7 +73,8 @@ class _Writer:
         self.seen: dict[int, Json] = {}  # by `id`, so that each state and tensor is stored once
 
     def describe(self, value: Any, path: str, depth: int) -> Json:
-        check_depth(path, depth)
+        if depth > MAX_DEPTH:
+            raise too_deep(f"{path[:80]}...")
 
         def children(items: Iterable[tuple[object, object]], template: str) -> list[Json]:
             return [self.describe(child, path + template.format(key), depth + 1) for key, child in items]
@@ -93,10 +99,11 @@ class _Writer:
             return {type(value).__name__: list(zip(keys, children(value.items(), "[{!r}]"), strict=True))}
         if type(value) in FORMAT_OF_RECORD:
             self.format = max(self.format, FORMAT_OF_RECORD[type(value)])
-            fields = fields_of(value)
+            fields = _fields_of(value)
             return {type(value).__name__: dict(zip(fields, children(fields.items(), ".{}"), strict=True))}
-        if is_record(value) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-            fields = fields_of(value) if is_record(value) else value._asdict() | attributes_of(value)
+        is_dataclass = dataclasses.is_dataclass(type(value))
+        if is_dataclass or (isinstance(value, tuple) and hasattr(value, "_fields")):
+            fields = _fields_of(value) if is_dataclass else value._asdict() | attributes_of(value)
             if type(value) is TrainState and value.extra is None:
                 del fields["extra"]
             class_name = None if type(value) is TrainState else self.names.of(type(value), f"the class of {path}")

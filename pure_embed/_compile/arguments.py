@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from pure_embed_kernels.private_torch.tracer import hide_length
 
 from .._base.from_arrays import column_names, is_data_frame
+from .._base.nests import instances_in
 from .._base.pytrees import PyTree
 from .._dense.state import Dense
 from .._history.rewind import make_plain
@@ -19,6 +19,7 @@ from .._history.running_calls import RunningCall
 from .._history.snapshot import Snapshot, settle
 from .._ids.containers import Columns, Jagged, KeyedJagged, Packed, is_keyed_jagged, with_tensors
 from .._ids.from_torchrec import by_key, for_features
+from .._optim.algorithm import Algorithm
 from .._optim.trace_rules import has_changed
 from .._tables.state import Embeddings
 from .._training.batch import Batch
@@ -26,58 +27,40 @@ from .._training.micro_batches import MicroBatches
 from .eager_fallback import NotCompiled
 from .graph_cache import Graphs
 
-_TYPES_WITHOUT_STATES = {Tensor, Batch, Jagged, Columns, Packed, type(None)}
+# A walk stops at what it looks for. So naming these spares it their contents, which are data and may be long.
+_BATCHES = Batch, Jagged, Columns, Packed
 
 
 class FoundStates:
     """The states among some arguments, and the snapshots outside them."""
 
     def __init__(self, arguments: object) -> None:
-        self.states: list[Embeddings] = []
-        self.dense: list[Dense] = []
-        self.snapshots: list[Tensor] = []  # those that are not inside a state
-        self._visit(arguments)
-        all_states: list[Embeddings | Dense] = [*self.states, *self.dense]
-        self.changeable_rules = [rule for state in all_states for rule in state._spec.changeable_rules]
+        self.found: list[object] = instances_in(arguments, Embeddings, Dense, Snapshot, *_BATCHES)
+        self.states = [each for each in self.found if type(each) is Embeddings]
 
-    def _visit(self, tree: PyTree) -> None:
-        cls = type(tree)
-        if cls is Embeddings:
-            self.states.append(tree)
-        elif cls is Dense:
-            self.dense.append(tree)
-        elif cls is Snapshot:
-            self.snapshots.append(tree)
-        elif isinstance(tree, tuple | list):
-            if not _TYPES_WITHOUT_STATES.issuperset(map(type, tree)):
-                for child in tree:
-                    self._visit(child)
-        elif isinstance(tree, dict):
-            self._visit(tuple(tree.values()))
-        elif dataclasses.is_dataclass(cls) and cls not in _TYPES_WITHOUT_STATES:
-            self._visit([getattr(tree, field.name, None) for field in dataclasses.fields(cls)])
+    def changeable_rules(self) -> list[Algorithm]:
+        all_states = [each for each in self.found if isinstance(each, Embeddings | Dense)]
+        return [rule for state in all_states for rule in state._spec.changeable_rules]
 
     def leaves(self) -> set[int]:
         """Returns the `id` of each of the states' buffers."""
         return {id(buffer) for state in self.states for buffer in state._buffers}
-
-    def has_snapshots(self) -> bool:
-        return bool(self.snapshots) or any(Snapshot in map(type, state._buffers) for state in self.states)
 
     def has_stale_rule(self) -> bool:
         """Whether a rule has changed since its trace, so that no graph may run.
 
         Eager code refuses to update such a state, and still reads it.
         """
-        return any(map(has_changed, self.changeable_rules))
+        return any(map(has_changed, self.changeable_rules()))
 
     def make_plain(self, call: RunningCall) -> None:
         """Gives old states their memory back. `call` is a running call, so no other thread takes it afterwards."""
         leaves = self.leaves()
         for state in self.states:
             make_plain(state._buffers, keep=leaves, call=call)
-        for leaf in self.snapshots:
-            settle(leaf)
+        for each in self.found:
+            if type(each) is Snapshot:
+                settle(each)
 
 
 def _map_ids(change: Callable[[PyTree], PyTree], tree: PyTree, states: Sequence[Embeddings]) -> PyTree:

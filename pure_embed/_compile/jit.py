@@ -60,7 +60,7 @@ def jit(function: Callable[P, R], *, donate: bool = False, backend: Backend = "a
         """Handles any call that no graph takes as it is: it prepares the arguments, and finds or compiles a graph."""
         nonlocal trusts_guards
         found = FoundStates((call.args, call.kwargs))
-        if found.changeable_rules:
+        if found.changeable_rules():
             trusts_guards = False
         if found.has_stale_rule():
             return function(*call.args, **call.kwargs)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from pure_embed_kernels.call.counters import SWEEP_MARK
 
+from .._base.nests import LEAVES, NestLeaf, map_nest
+from .._stacks.stacks import member_views, stack, with_marks
 from .._tables.checksums import Checksums
 from .._tables.spec import Placement
 from .._tables.state import Embeddings
-from .._trees.nests import LEAVES, NestLeaf, map_nest
-from .._trees.stacks import member_views, stack, with_marks
 
 T = TypeVar("T")
 

@@ -16,6 +16,7 @@ from pure_embed_kernels.collectives import from_all_ranks
 from pure_embed_kernels.memory.placement import read_ahead
 
 from .._base.errors import described
+from .._base.nests import instances_in, map_nest
 from .._base.torch_modes import without_gradients
 from .._history.read_old_rows import Overlay, overlay
 from .._history.rewind import pinned
@@ -35,7 +36,6 @@ from .._tables.extents import layout_now
 from .._tables.read_shards import picked
 from .._tables.spec import Spec
 from .._tables.state import Embeddings
-from .._trees.nests import instances_in, map_nest
 from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, overwritten, unstacked
 
 

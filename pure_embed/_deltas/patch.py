@@ -18,11 +18,13 @@ from pure_embed_kernels.reference.read_rows import row_source
 from pure_embed_kernels.sharded.errors import failing_together
 
 from .._base.errors import described, listed
+from .._base.nests import instances_in, map_nest
 from .._base.torch_modes import without_gradients
 from .._dense.state import Dense
 from .._optim.algorithm import Serving, same_usage
 from .._rows.rebuild import require_between_steps
 from .._serving.freeze import freeze
+from .._stacks.stacks import unstack
 from .._tables.allocate import copy_counters, copy_hyper, hyper_row, unfilled_state
 from .._tables.checksums import (
     Checksums,
@@ -40,8 +42,6 @@ from .._tables.read_shards import Block, picked, positions_in, redistributed
 from .._tables.spec import Spec
 from .._tables.state import Embeddings, embeddings_of
 from .._tables.write_rows import converted, with_changes
-from .._trees.nests import instances_in, map_nest
-from .._trees.stacks import unstack
 from .delta import (
     CheckedChange,
     Delta,

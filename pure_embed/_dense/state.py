@@ -13,6 +13,7 @@ from torch import Tensor
 from pure_embed_kernels.private_torch import pytree
 
 from .._base.errors import described
+from .._base.nests import NestLeaf
 from .._base.pytrees import Movable, PyTree, node
 from .._base.text_tables import (
     ROWS_SHOWN,
@@ -32,7 +33,7 @@ from .spec import DENSE_SPECS, DenseSpec, DenseUsage, intern_dense
 
 
 @node(static=("_spec",), registry=DENSE_SPECS)
-class Dense(Movable, Displayed, Picklable):
+class Dense(Movable, Displayed, Picklable, NestLeaf):
     """Dense parameters with their optimizer slots and hyperparameters: an immutable pytree, made by `dense.init`.
 
     Example:

@@ -25,6 +25,7 @@ from pure_embed_kernels.call.named_buffers import BufferName
 from pure_embed_kernels.collectives import ALONE, number_of_each_rank
 from pure_embed_kernels.sharded.errors import failing_together
 
+from .._base.nests import instances_in, map_nest
 from .._base.torch_modes import without_gradients
 from .._checkpoint.load import load as load_file
 from .._checkpoint.save import save as save_file
@@ -35,7 +36,6 @@ from .._tables.read_shards import blocks_of
 from .._tables.spec import Spec, intern
 from .._tables.state import Embeddings
 from .._training.train_state import TrainState
-from .._trees.nests import instances_in, map_nest
 from .init import distribution_of, ranks_of_mesh, require_one_model
 from .move_keys import ShardKeyCounts, key_counts_of_shards, with_keys_from
 from .planner import Plan, plan_for

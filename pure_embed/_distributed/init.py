@@ -15,8 +15,10 @@ from pure_embed_kernels.collectives import Ranks, from_all_ranks
 from pure_embed_kernels.sharded.errors import failing_together
 
 from .._base.errors import described, listed
+from .._base.nests import map_nest
 from .._base.torch_modes import never_in_inference_mode
 from .._optim.algorithm import Optimizer, as_data
+from .._stacks.stacks import for_each_member
 from .._tables.allocate import stretches
 from .._tables.config import Feature, Table
 from .._tables.init import build
@@ -24,8 +26,6 @@ from .._tables.placement import split_by_place
 from .._tables.read_shards import moved_rows, require_equal
 from .._tables.spec import Distribution, intern
 from .._tables.state import Embeddings
-from .._trees.nests import map_nest
-from .._trees.stacks import for_each_member
 from .move_keys import ShardKeyCounts, key_counts_of_shards, with_keys_from
 from .planner import Plan, check_placement
 

@@ -34,6 +34,7 @@ from pure_embed_kernels.sharded.errors import failing_together
 from .._base.errors import described
 from .._base.torch_modes import without_gradients
 from .._optim.algorithm import Algorithm, Optimizer, Usage, require_trainable, same_usage
+from .._stacks.stacks import for_each_member
 from .._tables.allocate import copy_counters, fill_first, hyper_row, link_keys, stretches, unfilled_state
 from .._tables.apply_schedules import scheduled
 from .._tables.config import Feature, Table, init_scale_of
@@ -43,7 +44,6 @@ from .._tables.placement import places_of, split_by_place
 from .._tables.read_shards import held_ids, moved_rows, overlap, picked, rows_everywhere
 from .._tables.spec import Placement, Spec, without_max_norm
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
-from .._trees.stacks import for_each_member
 
 
 def resize(state: WithTables, rows: Mapping[str, int]) -> WithTables:

@@ -22,6 +22,7 @@ from .._ids.pack import names_of, pack_for_one_call
 from .._ids.packed_tensors import unpack
 from .._lookup.dispatch import without_matrix
 from .._optim.algorithm import Usage
+from .._stacks.stacks import for_each_member
 from .._tables.allocate import link_keys
 from .._tables.call_plan import plan_of
 from .._tables.config import Table
@@ -31,7 +32,6 @@ from .._tables.spec import Spec, intern
 from .._tables.state import Embeddings, embeddings_of
 from .._training.batch import Batch
 from .._training.train_state import TrainState
-from .._trees.stacks import for_each_member
 
 State = TypeVar("State", Embeddings, TrainState)
 

@@ -24,13 +24,13 @@ from .._base.errors import described, unknown
 from .._base.from_arrays import as_tensor, check_tensor
 from .._base.torch_modes import without_gradients
 from .._history.rewind import pinned
+from .._stacks.stacks import for_each_member
 from .._tables.extents import layout_now
 from .._tables.growth import growing
 from .._tables.read_shards import is_wide, require_equal
 from .._tables.spec import Spec
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
 from .._tables.write_rows import values_to_write, with_changes
-from .._trees.stacks import for_each_member
 from .rebuild import require_between_steps
 
 

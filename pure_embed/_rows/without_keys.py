@@ -15,11 +15,11 @@ from pure_embed_kernels.reference.key_index import find_rows
 from .._base.from_arrays import check_tensor, list_or_array_as_tensor
 from .._base.torch_modes import without_gradients
 from .._history.rewind import pinned
+from .._stacks.stacks import for_each_member
 from .._tables.extents import layout_now
 from .._tables.read_shards import require_equal
 from .._tables.state import Embeddings, WithTables, embeddings_of, with_embeddings
 from .._tables.write_rows import with_changes
-from .._trees.stacks import for_each_member
 from .rebuild import require_between_steps
 
 

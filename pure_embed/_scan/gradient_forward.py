@@ -20,7 +20,7 @@ from .._base.pytrees import PyTree
 from .._compile.backends import Compiler
 from .._compile.graph_cache import Graphs
 from .._tables.growth import rows_after_growth
-from .._tables.state import embeddings_in
+from .._tables.state import Embeddings, embeddings_in
 from .batches import Slices
 from .gradient_backward import GraphResult, ScanTape, StepIndices
 from .loop import ByFunction, Scan, Step, one_step
@@ -124,10 +124,15 @@ class RecordingScan(Scan):
             self.batch_leaves = pytree.tree_leaves(step_input) if self.slices.structure is None else step_input
             self._step_with_growth(step_input)
 
+    def _embeddings(self) -> list[Embeddings]:
+        """Returns those whose buffers are leaves. Any that lie inside a leaf are constants of the loop."""
+        tensors = [leaf if isinstance(leaf, Tensor) else None for leaf in self.leaves]
+        return embeddings_in(pytree.tree_unflatten(tensors, self.structure))
+
     def _grow(self, full: TableFull) -> None:
-        before = embeddings_in(self.state())
+        before = self._embeddings()
         super()._grow(full)
-        after = embeddings_in(self.state())
+        after = self._embeddings()
         rows = [each for old, new in zip(before, after, strict=True) for each in rows_after_growth(old, new)]
         self.tape.start_interval(self.leaves, moved_rows=dict(zip(sorted(self.buffers()), rows, strict=True)))
 

@@ -16,6 +16,7 @@ from pure_embed_kernels.memory.placement import copy_rows
 from pure_embed_kernels.private_torch import pytree
 from pure_embed_kernels.reference.read_rows import row_source
 
+from .._base.nests import instances_in, map_nest
 from .._base.overlapping_tensors import compacted, regions, view_of
 from .._base.torch_modes import without_gradients
 from .._dense.spec import intern_dense, is_rowwise
@@ -28,7 +29,6 @@ from .._tables.apply_schedules import scheduled
 from .._tables.extents import layout_now
 from .._tables.spec import without_max_norm
 from .._tables.state import Embeddings
-from .._trees.nests import instances_in, map_nest
 
 T = TypeVar("T")
 

@@ -15,6 +15,7 @@ from pure_embed_kernels.sharded.errors import failing_together
 
 from .._base.torch_modes import without_gradients
 from .._optim.algorithm import Serving
+from .._stacks.stacks import for_each_member
 from .._tables.allocate import hyper_row, link_keys, unfilled_like
 from .._tables.apply_schedules import scheduled
 from .._tables.checksums import checksums_of, held_row_checksums, over_all_ranks, wrapped
@@ -23,7 +24,6 @@ from .._tables.read_shards import moved_rows
 from .._tables.spec import Placement, Spec
 from .._tables.state import Embeddings, HoldsEmbeddings, WithTables, embeddings_of, with_embeddings
 from .._tables.write_rows import converted
-from .._trees.stacks import for_each_member
 from .freeze import freeze
 
 

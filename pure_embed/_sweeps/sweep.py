@@ -19,20 +19,20 @@ from pure_embed_kernels.private_torch.transforms import is_plain_eager
 from .._base.errors import listed
 from .._base.numbers import whole_number
 from .._base.torch_modes import never_in_inference_mode
-from .._tables.state import Embeddings
-from .._training.fit import Fit
-from .._training.with_hyper import with_hyper
-from .._trees.nests import states_in
-from .._trees.stacks import (
+from .._stacks.stacks import (
     MAX_MEMBERS,
     is_untraced,
     member_count,
     refuse_sparse_leaves,
     require_memory,
     stack,
+    states_in,
     take,
     with_marks,
 )
+from .._tables.state import Embeddings
+from .._training.fit import Fit
+from .._training.with_hyper import with_hyper
 from . import plots
 
 if TYPE_CHECKING:

@@ -29,8 +29,8 @@ from .._scan.batches import Slices
 from .._scan.loop import ByFunction
 from .._scan.scan import scan
 from .._scan.streams import is_stream, lists_of
+from .._stacks.stacks import member_view, require_memory, stack, take
 from .._training.across_ranks import mean_over_ranks
-from .._trees.stacks import member_view, require_memory, stack, take
 from . import plots
 from .sweep import Sweep
 

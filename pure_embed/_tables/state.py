@@ -25,7 +25,8 @@ from pure_embed_kernels.reference.quantized import dequantize
 
 from .._base.errors import described
 from .._base.from_arrays import check_tensor, list_or_array_as_tensor
-from .._base.pytrees import Movable, node, outermost
+from .._base.nests import NestLeaf, instances_in
+from .._base.pytrees import Movable, node
 from .._base.text_tables import Displayed, TextTable
 from .._base.tracing import is_exporting, opaque, static
 from .._history.pickling import Picklable, Reduced
@@ -64,7 +65,7 @@ _KEY_COUNTS = ("room", CAPACITY), ("stored", STORED), ("evicted", EVICTED), ("re
 
 
 @node(static=("_spec",), registry=SPECS)
-class Embeddings(Movable, Displayed, Picklable):
+class Embeddings(Movable, Displayed, Picklable, NestLeaf):
     """Tables with their optimizer slots and hyperparameters: an immutable pytree, made by `init`.
 
     Example:
@@ -352,8 +353,8 @@ def embeddings_of(state: object) -> Embeddings:
     return emb
 
 
-def embeddings_in(tree: object) -> list[Embeddings]:
-    return outermost(tree, (Embeddings,))
+def embeddings_in(nest: object) -> list[Embeddings]:
+    return instances_in(nest, Embeddings)
 
 
 def with_embeddings(state: WithTables, emb: Embeddings) -> WithTables:

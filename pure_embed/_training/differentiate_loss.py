@@ -24,13 +24,13 @@ from pure_embed_kernels.private_torch.transforms import (
 
 from .._base.derivative_ends import leaves_behind
 from .._base.errors import described
+from .._base.nests import map_tensors, tensors_in
 from .._base.pytrees import PyTree
 from .._base.tracing import opaque, static
 from .._lookup.sparse_gradient import Gradient
 from .._random.redirect_torch import DrawingFrom
 from .._random.seed_torch import SeededIfNeeded
 from .._tables.spec import SPECS
-from .._trees.nests import map_tensors, tensors_in
 from .lookup_tape import BagCount
 from .loss_tape import LossTape
 from .stale_reads import ADVICE, LossCode, refuse_stale_reads

@@ -15,8 +15,8 @@ KERNELS = """
     back_ends keyed sharded operators compiler
 """
 PRIVATE = """
-    _base _purity _random _history _optim _tables _ids _lookup _dense _trees _retrieval _training _compile _scan _sweeps
-    _rows _serving _deltas _checkpoint _convert _distributed
+    _base _purity _random _history _optim _tables _ids _lookup _dense _stacks _retrieval _training _compile _scan
+    _sweeps _rows _serving _deltas _checkpoint _convert _distributed
 """
 PUBLIC = "random retrieval schedules dense sparse convert distributed pickles"
 # Each may import those before it.

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 import pure_embed as pe
 from helpers import assert_same, copied, one_table
-from pure_embed._trees import stacks
+from pure_embed._stacks import stacks
 
 GENERATOR = torch.Generator().manual_seed(0)
 START = pe.TrainState(one_table(torch.randn(9, 4, generator=GENERATOR), pe.sgd()))

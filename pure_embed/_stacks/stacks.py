@@ -17,16 +17,21 @@ from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_track
 
 from .._base.errors import described
 from .._base.from_arrays import as_tensor
+from .._base.nests import instances_in
 from .._base.numbers import whole_number
 from .._base.pytrees import PyTree
 from .._base.torch_modes import never_in_inference_mode
+from .._dense.state import Dense
 from .._history.pickling import pinned_alias
 from .._tables.allocate import free_host_memory
 from .._tables.state import Embeddings, embeddings_in, embeddings_of
-from .nests import states_in
 
 State = TypeVar("State")
 MAX_MEMBERS = 65_536
+
+
+def states_in(nest: object) -> list[Embeddings | Dense]:
+    return instances_in(nest, Embeddings, Dense)
 
 
 def is_untraced(tensors: list[Tensor]) -> bool:

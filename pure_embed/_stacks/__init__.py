@@ -1,0 +1,1 @@
+"""Stacks of states, for `torch.func.vmap`."""

@@ -1,1 +1,0 @@
-"""Stacks of states, and walking through nests that hold states."""
