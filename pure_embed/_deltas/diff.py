@@ -206,7 +206,7 @@ class SinceState:
             return None
         overlays, first_row, _ = self.tables[name]
         leaves = pinned(self.emb._buffers[self.emb._spec.group_of(name).buffers])
-        if [each.later.data_ptr() for each in overlays.values()] != [leaf.data_ptr() for leaf in leaves]:
+        if [each.later_buffer.data_ptr() for each in overlays.values()] != [leaf.data_ptr() for leaf in leaves]:
             return None
         written = [each.written_in(first_row, first_row + common).to(self.emb.device) for each in overlays.values()]
         return torch.cat(written).unique() - first_row

@@ -41,7 +41,7 @@ from .._tables.growth import with_capacities_of
 from .._tables.read_shards import Block, picked, positions_in, redistributed
 from .._tables.spec import Spec
 from .._tables.state import Embeddings, embeddings_of
-from .._tables.write_rows import converted, with_changes
+from .._tables.write_rows import in_quantized_format, with_changes
 from .delta import (
     CheckedChange,
     Delta,
@@ -345,7 +345,7 @@ def _row_change(emb: Embeddings, change: StateChange, table: TableLayout, before
     if _conversion(spec, source, name) != AS_STORED:
         source_format = source.group_of(name).layout.rows.for_lookup
         read = row_source(source_format, [values[WEIGHTS]], hyper_row(change.outline, name), change.outline._counters)
-        values[WEIGHTS] = converted(read(slice(None)), spec, name, values[KEYS][:, 0] if before else rows)
+        values[WEIGHTS] = in_quantized_format(read(slice(None)), spec, name, values[KEYS][:, 0] if before else rows)
     kept = {buffer_name: values[buffer_name] for buffer_name in spec.group_of(name).buffer_names}
     stored_before = before.stored if before else new_rows.used
     return RowChange(table, rows, kept, stored_before=stored_before, stored_after=new_rows.used)

@@ -18,7 +18,7 @@ class Overlay:
     """An old buffer, given as a later one and the old values of the rows written since. It may not be stacked."""
 
     def __init__(self, earlier: Sequence[Snapshot], later: Tensor) -> None:
-        self.later = later.data  # the alias keeps updates from taking the memory
+        self.later_buffer = later.data  # the alias keeps updates from taking the memory
         before_host_access([later])
         self.entries = [entry for snapshot in earlier for entry in reversed(snapshot.entries())]  # the oldest first
         numbers = [rows.to(later.device) for rows, _ in self.entries]
@@ -35,10 +35,10 @@ class Overlay:
 
     def rows(self, numbers: Tensor) -> Tensor:
         """Returns the old values of these rows, on the device of `numbers`."""
-        return self._rows(numbers.to(self.later.device)).to(numbers.device)
+        return self._rows(numbers.to(self.later_buffer.device)).to(numbers.device)
 
     def _rows(self, numbers: Tensor) -> Tensor:
-        values = rows_at(self.later, numbers)
+        values = rows_at(self.later_buffer, numbers)
         if not len(self.written):
             return values
         indices = torch.searchsorted(self.written, numbers).clamp(max=len(self.written) - 1)

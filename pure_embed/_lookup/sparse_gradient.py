@@ -35,7 +35,7 @@ class Gradient:
     _ids: tuple[Packed, ...]
     _grads: tuple[EntryGrads, ...]  # for each of `_ids`
     _faults: tuple[Tensor, ...] = ()  # counters of the bad ids that coalescing dropped
-    _ones: tuple[Tensor, ...] = ()  # see `guarded`
+    _ones: tuple[Tensor, ...] = ()  # see `with_tree_map_probes`
 
     def __add__(self, other: Gradient) -> Gradient:
         if not isinstance(other, Gradient):
@@ -73,7 +73,7 @@ class Gradient:
         return scaled_by_operator(cls, function, args)
 
 
-def guarded(grad: Gradient) -> Gradient:
+def with_tree_map_probes(grad: Gradient) -> Gradient:
     """Prepares a gradient for a user, whose `tree_map` would change its ids and per-id weights with all other leaves.
 
     It gets three more leaves of value 1, which show what a map has done. Arithmetic on the ids changes the dtype of the
@@ -149,7 +149,7 @@ def gradient(
         result = result + of_whole_tables(emb, tables)
     for packed, entry_grads in zip(result._ids, result._grads, strict=True):
         _check(emb, packed, entry_grads)
-    return guarded(result)
+    return with_tree_map_probes(result)
 
 
 def of_whole_tables(emb: Embeddings, tables: Mapping[str, Tensor]) -> Gradient:
@@ -379,7 +379,7 @@ def coalesce(emb: HasTables, grad: Gradient) -> Gradient:
         _used_first(table) if is_keyed(emb._key, name) else (table.ids, table.sums) for name, table in found.items()
     ]
     packed = pack_entries(emb, plan_key_of_tables(emb._key, tuple(found)), [ids for ids, _ in by_table])
-    return guarded(Gradient((packed,), (tuple([sums for _, sums in by_table]),), (*grad._faults, faults)))
+    return with_tree_map_probes(Gradient((packed,), (tuple([sums for _, sums in by_table]),), (*grad._faults, faults)))
 
 
 def _used_first(table: _TableSums) -> tuple[FeatureIds, Tensor]:

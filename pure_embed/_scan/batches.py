@@ -50,7 +50,7 @@ class Slices:
         columns = [[None] * (self.count - start) if leaf is None else leaf[start:].unbind() for leaf in self.items]
         return list(zip(*columns, strict=True))
 
-    def stretch(self, steps: slice) -> PyTree:
+    def batches_in(self, steps: slice) -> PyTree:
         """Returns the batches of these steps, as a list or a pytree, whichever the scan was given."""
         if self.structure is None:
             return self.items[steps]

@@ -23,7 +23,7 @@ from .._tables.placement import places_of, split_by_place
 from .._tables.read_shards import moved_rows
 from .._tables.spec import Placement, Spec
 from .._tables.state import Embeddings, HoldsEmbeddings, WithTables, embeddings_of, with_embeddings
-from .._tables.write_rows import converted
+from .._tables.write_rows import in_quantized_format
 from .freeze import freeze
 
 
@@ -101,7 +101,7 @@ def _quantized(emb: Embeddings, new_spec: Spec) -> Embeddings:
             if SOURCE_CHECKSUM in views:
                 views[SOURCE_CHECKSUM][rows, 0] = row_checksums
             try:
-                views[WEIGHTS][rows] = converted(as_looked_up, new_spec, name, ids)
+                views[WEIGHTS][rows] = in_quantized_format(as_looked_up, new_spec, name, ids)
             except ValueError as failure:
                 failures = failures or [failure]
         if name in occupied:

@@ -216,7 +216,7 @@ def _stretches(batches: PyTree, every: int) -> Iterator[tuple[int, PyTree]]:
         return
     slices = Slices(batches)
     for start in range(0, slices.count, every):
-        yield min(every, slices.count - start), slices.stretch(slice(start, start + every))
+        yield min(every, slices.count - start), slices.batches_in(slice(start, start + every))
 
 
 class _Halving(Generic[State]):

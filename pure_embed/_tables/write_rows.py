@@ -23,7 +23,7 @@ def values_to_write(
     """Returns what to write to each buffer when rows are given these weights. `ids` name the rows in an error."""
     group = spec.group_of(name)
     row_format = group.layout.rows
-    stored = converted(weights, spec, name, ids) if row_format.bits else weights.to(row_format.stored_dtype)
+    stored = in_quantized_format(weights, spec, name, ids) if row_format.bits else weights.to(row_format.stored_dtype)
     return {WEIGHTS: stored, **stamps_beside(group, stored, step)}
 
 
@@ -41,7 +41,7 @@ def stamps_beside(group: TableGroup, weights: Tensor, step: Tensor) -> dict[Buff
     }
 
 
-def converted(rows: Tensor, spec: Spec, name: str, ids: Sequence[int] | Tensor) -> Tensor:
+def in_quantized_format(rows: Tensor, spec: Spec, name: str, ids: Sequence[int] | Tensor) -> Tensor:
     """Returns `rows` in the format of a table that `quantize` made. `ids` name the rows in an error."""
     row_format = spec.group_of(name).layout.rows
     stored = stored_as(rows, row_format)

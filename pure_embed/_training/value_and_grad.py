@@ -143,7 +143,7 @@ def value_and_grad(
             )
         dense = None if train_state.dense is None else gradients_by_leaf(train_state.dense, outcome.dense)
         next_extra = outcome.extra if outcome.has_new_extra else None
-        grads = Gradients(sparse.guarded(outcome.sparse), dense, next_extra)
+        grads = Gradients(sparse.with_tree_map_probes(outcome.sparse), dense, next_extra)
         return (outcome.loss, outcome.aux[0]) if has_aux else outcome.loss, grads
 
     return differentiated if torch.compiler.is_compiling() else functools.wraps(function, updated=())(differentiated)
