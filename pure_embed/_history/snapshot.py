@@ -12,7 +12,12 @@ from torch import Tensor
 from pure_embed_kernels.memory.allocation import duplicate
 from pure_embed_kernels.memory.placement import PLACE, place_of
 from pure_embed_kernels.private_torch import pytree
-from pure_embed_kernels.private_torch.modes import NO_TORCH_FUNCTION, in_plain_torch, is_inside_compiler
+from pure_embed_kernels.private_torch.modes import (
+    NO_TORCH_FUNCTION,
+    in_plain_torch,
+    is_in_fake_mode,
+    is_inside_compiler,
+)
 from pure_embed_kernels.private_torch.operators import written_arguments
 from pure_embed_kernels.private_torch.tensors import are_seen_elsewhere, move_memory, placeholder_maker, swap, version
 
@@ -27,6 +32,10 @@ _OVERWRITTEN = (
     "in place. States are immutable: use pe.with_weights, or clone a tensor before writing to it."
 )
 _READ_ONLY = "The tensors of an earlier state cannot be modified in place. Clone this one first."
+_NO_SAMPLE = (
+    "torch.export cannot take a state that has since been updated as a sample input. "
+    "Pass the newest state, or copy.deepcopy of this one. The program then takes both."
+)
 _WIDEST_FIRST = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
@@ -203,6 +212,8 @@ def _settling(name: str) -> Callable[..., object]:
     def method(self: Tensor, *args: object, **kwargs: object) -> object:
         # The compiler calls some of these while it describes an input, which must not change class then.
         if type(self) is Snapshot and not is_inside_compiler():
+            if name == "untyped_storage" and is_in_fake_mode():  # only `torch.export` describes an input there
+                raise ValueError(_NO_SAMPLE)
             settle(self)
         return getattr(Tensor, name)(self, *args, **kwargs)
 

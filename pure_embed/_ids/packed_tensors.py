@@ -13,7 +13,6 @@ from pure_embed_kernels.call.header import HEADER_WIDTH, OFFSETS, OUTPUTS, Featu
 from pure_embed_kernels.call.layout import Pooling
 from pure_embed_kernels.operators import ops
 from pure_embed_kernels.private_torch.func_wrappers import outside_transforms, vmap_and_grad_levels
-from pure_embed_kernels.private_torch.operators import assume
 from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
 from .._base.tracing import is_exporting, is_tracing_vmap, opaque, static
@@ -38,11 +37,17 @@ def bags_of(ids: FeatureIds, ignore_weights: bool) -> Bags:
 def _of_any_size(offsets: Tensor) -> Tensor:
     """Hides the number of bags from `torch.export`, whose program would otherwise refuse a batch of one.
 
-    To do so it reads a tensor as a Python number, which vmap does not allow.
+    The number becomes the greater of itself and a zero that is read from a tensor, which vmap does not allow. If the
+    number itself were read, torch would equate it with the batch size of another input, and then assert that it is
+    at least two.
     """
-    bags: Any = torch.ones_like(offsets, dtype=torch.int64).sum().sub(1).item()
-    assume(bags >= 0)
-    return offsets[torch.arange(bags + 1, device=offsets.device)]
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # This imports the compiler.
+
+    bags = offsets.shape[0] - 1
+    if has_static_value(bags):
+        return offsets
+    hidden_bags = torch.sym_max(offsets.new_zeros(()).item(), bags)
+    return offsets[torch.arange(hidden_bags + 1, device=offsets.device)]
 
 
 def pack_features(spec_key: str, plan_key: str, counters: Tensor, given: Sequence[FeatureIds]) -> Packed:

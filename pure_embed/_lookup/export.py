@@ -19,6 +19,7 @@ from pure_embed_kernels.private_torch.transforms import is_batched, is_under_vma
 from pure_embed_kernels.reference.bags import bag_numbers
 from pure_embed_kernels.rules.builtin import RENORM_EPS, limit_norm
 
+from .._base.pytrees import PyTree
 from .._base.tracing import is_tracing_vmap, static
 from .._ids.containers import Bags, FeatureIds, check_bags
 from .._ids.packed_tensors import bags_of
@@ -60,9 +61,17 @@ def is_portable(emb: Embeddings, table: str) -> bool:
     return _is_of_plain_floats(emb._key, table) and (emb._spec.is_frozen or emb._is_a_constant_of_an_export())
 
 
+def can_check(ids: PyTree) -> bool:
+    """Returns whether `checked` can refuse these ids. Under vmap, no operator of torch can refuse one member's."""
+    leaves = pytree.tree_leaves(ids)
+    if not leaves or not is_tracing_vmap():
+        return True
+    return not is_dynamo_compiling() and not any(map(is_batched, leaves))
+
+
 def can_look_up(emb: Embeddings, ids: Mapping[str, FeatureIds]) -> bool:
-    """Returns whether `lookup` below can serve. Under vmap, no operator of torch can refuse one member's bad ids."""
-    if is_tracing_vmap() and (is_dynamo_compiling() or any(map(is_batched, pytree.tree_leaves(dict(ids))))):
+    """Returns whether `lookup` below can serve."""
+    if not can_check(dict(ids)):
         return False
     return all([is_portable(emb, _table_of(emb._key, feature)) for feature in ids])  # noqa: C419
 

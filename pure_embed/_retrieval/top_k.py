@@ -28,7 +28,7 @@ from .._base.torch_modes import without_gradients
 from .._base.tracing import is_exporting, opaque
 from .._history.rewind import as_a_reader, for_torch, pinned
 from .._ids.containers import Jagged, as_feature_ids
-from .._lookup.export import is_portable, require_whole
+from .._lookup.export import can_check, is_portable, require_whole
 from .._lookup.lookup import rows_of_table
 from .._tables.apply_schedules import scheduled
 from .._tables.call_plan import Invocation, buffers_for
@@ -80,10 +80,10 @@ def top_k(
         queries = as_tensor(queries, "The queries")
     if is_exporting():
         require_whole(emb._key)
-        if is_portable(emb, table):
+        if is_portable(emb, table) and can_check(excluded):
             table_config = emb._spec.tables[table]
             k = _checked_k(k, queries, table, table_config.dim, emb.device)
-            _check_excluded(excluded, emb.device, bags=None)
+            _check_excluded(excluded, emb.device)
             return export.top_k(emb.table(table), table_config, queries, k, exclude)
     hyper = scheduled(emb, updating=False)._hyper
     if not is_dynamo_compiling() and type(emb) is Embeddings and type(k) is int:
@@ -131,7 +131,7 @@ class _RepeatedSearch:
     def run(
         self, emb: Embeddings, hyper: Sequence[Tensor], queries: Tensor, excluded: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        _check_excluded(excluded, queries.device, bags=queries.shape[0])
+        _check_excluded(excluded, queries.device)
         pairs = search.excluded_pairs(excluded, queries)
         buffers, operands = self._buffers_of(emb), (hyper[self.group], emb._counters, queries)
         scores, ids = as_a_reader(emb._buffers[self.leaves], lambda: self.search(pinned(buffers), *operands, pairs))
@@ -175,7 +175,7 @@ def _top_k(
     invocation = _invocation(spec, table)
     row_format = invocation.layout.groups[0].rows
     k = _checked_k(k, queries, table, row_format.dim, counters.device)
-    _check_excluded(excluded, counters.device, bags=queries.shape[0])
+    _check_excluded(excluded, counters.device)
     buffers = [all_buffers[index] for index in invocation.buffers]
     hyper = all_hyper[spec.index(table).group]
     operands = hyper.detach(), counters, queries.detach().to(row_format.compute_dtype)
@@ -211,8 +211,8 @@ def _checked_k(k: object, queries: object, table: str, dim: int, device: torch.d
     return count
 
 
-def _check_excluded(excluded: Sequence[object], device: torch.device, bags: int | None) -> None:
-    """Checks the tensors of `exclude`. `bags` is None for an exported program, which counts them when it runs."""
+def _check_excluded(excluded: Sequence[object], device: torch.device) -> None:
+    """Checks the tensors of `exclude`. The search itself counts the bags, so that a trace needs no guard on them."""
     if not excluded:
         return
     values, offsets = (
@@ -220,5 +220,3 @@ def _check_excluded(excluded: Sequence[object], device: torch.device, bags: int 
     )
     if values.dim() != 1 or offsets.dim() != 1:
         raise ValueError(f"exclude needs flat values and offsets, not {list(values.shape)} and {list(offsets.shape)}.")
-    if bags is not None and offsets.shape[0] != bags + 1:
-        raise ValueError(f"exclude needs {bags + 1} offsets, one more than there are queries, not {offsets.shape[0]}.")

@@ -1,5 +1,6 @@
 """Exported models under torch itself, AOTInductor and ONNX Runtime. The oracle is the module that was exported."""
 
+import copy
 import io
 import math
 
@@ -96,6 +97,33 @@ def test_other_floats_run_in_onnx_runtime(dtype, tmp_path):
     assert_same(in_onnx_runtime(exported(pool, inputs), tmp_path)(*inputs), pool(*inputs), 1e-5)
 
 
+NORM = nn.BatchNorm1d(8).eval().requires_grad_(False)
+MODELS = {
+    "product": lambda rows, dense: rows * dense,
+    "joined": lambda rows, dense: torch.cat([rows, dense], 1).view(dense.shape[0], 2, 8) * 2,
+    "stacked": lambda rows, dense: torch.stack([rows, dense], 1).sum(1),
+    "normalized": lambda rows, dense: NORM(rows) + dense,
+}
+
+
+@ROUTES
+def test_bags_beside_a_dense_input_serve_a_batch_of_one(route, tmp_path):
+    emb = pe.freeze(one_table(torch.randn(9, 8)))
+
+    def predict(values, offsets, dense):
+        rows = pe.lookup(emb, {"f": pe.Jagged(values, offsets)})["f"]
+        return [model(rows, dense) for model in MODELS.values()]
+
+    def inputs_of(count):
+        bags = random_bags(9, count, spare=2)
+        return bags.values, bags.offsets, torch.randn(count, 8)
+
+    served = route(exported(predict, inputs_of(5)), tmp_path)
+    for count in (1, 7):
+        inputs = inputs_of(count)
+        assert_same(served(*inputs), predict(*inputs), 1e-5)
+
+
 def queries_and_exclusions(count):
     seen = random_bags(45, count, longest=30, spare=2, low=-3)
     return torch.randint(-2, 3, (count, 3)).float(), seen.values, seen.offsets
@@ -116,6 +144,37 @@ def test_top_k_with_ties_exclusions_and_too_few_rows(route, tmp_path):
     for count in (1, 6):
         inputs = queries_and_exclusions(count)
         assert_same(served(*inputs), search(*inputs))
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_a_program_searches_for_one_query_and_refuses_too_many_bags(bits):
+    emb = pe.quantize(one_table(torch.randn(40, 3)), bits)
+
+    def search(queries, values, offsets):
+        return pe.retrieval.top_k(emb, "t", queries, 5, exclude=pe.Jagged(values, offsets))
+
+    served, inputs = exported(search, queries_and_exclusions(4)).module(), queries_and_exclusions(1)
+    assert_same(served(*inputs), search(*inputs), 1e-5)
+    with pytest.raises((ValueError, RuntimeError), match="exclude needs"):
+        served(inputs[0], *queries_and_exclusions(3)[1:])
+
+
+def test_a_program_whose_vmap_maps_over_exclusions():
+    emb = pe.freeze(one_table(torch.randn(9, 4)))
+    inputs = torch.randn(2, 2, 4), torch.randint(9, (2, 3)), torch.tensor([[0, 1, 3], [0, 2, 3]])
+    search = torch.func.vmap(lambda queries, *seen: pe.retrieval.top_k(emb, "t", queries, 3, exclude=pe.Jagged(*seen)))
+    assert_same(torch.export.export(Server(search), inputs).module()(*inputs), search(*inputs))
+
+
+def test_an_old_state_is_refused_as_a_sample_but_its_copy_is_not():
+    rows, ids = torch.randn(9, 4), torch.tensor([1, 2])
+    old = one_table(rows)
+    new = pe.update(old, {"f": ids}, {"f": torch.ones(2, 4)})
+    server = Server(lambda emb, ids: pe.lookup(emb, {"f": ids})["f"])
+    with pytest.raises(ValueError, match="has since been updated"):
+        torch.export.export(server, (old, ids))
+    served = torch.export.export(server, (copy.deepcopy(old), ids)).module()
+    assert_same([served(old, ids), served(new, ids)], [rows[ids], new.table("t")[ids]])
 
 
 def three_tables():

@@ -51,6 +51,9 @@ def excluded_pairs(excluded: list[Tensor], queries: Tensor) -> Pairs:
     if not excluded:
         return _no_pairs(queries.device)
     values, offsets = excluded
+    if len(offsets) != len(queries) + 1:
+        needed = len(queries) + 1
+        raise ValueError(f"exclude needs {needed} offsets, one more than there are queries, not {len(offsets)}.")
     if offsets[0] != 0 or offsets[-1] > len(values) or (offsets.diff() < 0).any():
         raise ValueError("exclude has bad offsets: they must start at 0, never decrease, and not pass its values.")
     query_of = bag_numbers(offsets, int(offsets[-1]))

@@ -28,6 +28,10 @@ def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def is_in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 function_mode_depth = torch._C._len_torch_function_stack
 
 
