@@ -217,8 +217,8 @@ def _checksums_to_compare(
     spec = emb._spec
     if is_converted and name not in spec.source_offset_at:
         raise ValueError(
-            f"Table {name!r} was quantized by an earlier release, which kept nothing to check this delta by. "
-            "Quantize the trainer's state again, and patch that copy."
+            f"Table {name!r} has another dtype or max_norm in the delta, or was quantized by an earlier release, which "
+            "kept nothing to check this delta by. Freeze or quantize the trainer's state again, and patch that copy."
         )
     buffer_names = [
         buffer_name
@@ -245,7 +245,7 @@ def _check_description(spec: Spec, source: Spec, name: str, change: NewRows) -> 
     if spec.is_frozen and _conversion(spec, source, name) != AS_STORED:
         in_delta = dataclasses.replace(in_delta, dtype=in_state.dtype, max_norm=None)
     has_same_optimizer = spec.is_frozen or same_usage(spec.usages[name], source.usages[name])
-    if in_state != in_delta or not has_same_optimizer:
+    if in_state != in_delta or not has_same_optimizer or spec.origin(name) != source.origin(name):
         raise ValueError(f"The delta is from another model: table {name!r} has another description or optimizer there.")
     least_size = 0 if spec.ranks else change.first_size
     if in_state.keyed and not (0 <= change.used <= change.size and least_size <= change.size <= MAX_CAPACITY):

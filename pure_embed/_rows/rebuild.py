@@ -92,8 +92,8 @@ def rebuild(
         emb: A state that has its optimizer.
         tables: All the tables, as for `init`. By default `emb.tables`.
         features: All the features. By default `emb.features`.
-        optimizer: For the tables that name none of their own. Without it they keep theirs, with its present
-            hyperparameters, and a new table gets the one that all the others have.
+        optimizer: For each of `tables` that names none, and those in `emb.tables` never do. Without it they keep
+            theirs, with its present hyperparameters, and a new table gets the one that all the others have.
 
     Returns:
         A state of the same kind.
@@ -198,7 +198,10 @@ def _optimizer_source(emb: Embeddings, name: str) -> str:
     for other in others:
         values = (hyper_row(emb, table)[FROZEN + 1 : INIT_SCALE] for table in (first, other))
         if not same_usage(spec.usages[first], spec.usages[other]) or not torch.equal(*values):
-            raise ValueError(f"The new table {name!r} needs an optimizer, as the other tables do not all have one.")
+            raise ValueError(
+                f"The new table {name!r} needs an optimizer, as the other tables differ in theirs. Give it one with "
+                "pe.Table(..., optimizer=...). The optimizer= of rebuild would replace those of the other tables too."
+            )
     return first
 
 
@@ -318,8 +321,10 @@ def _fill_table(emb: Embeddings, result: Embeddings, name: str, new: RowValues, 
         new[LAST_CHANGED][:] = emb.step
     if move.evicted:
         result._counters[spec.key_counts_at[name] + EVICTED] += move.evicted
-    # Eviction has moved the rows. A delta names rows by index, so the next one must ship them all.
-    if move.evicted and LAST_CHANGED in new:
+    # The next delta must ship all rows if eviction has moved them, as it names rows by index. It must also do so after
+    # a change of `max_norm`, because a quantized copy stores each row with that limit applied.
+    has_new_limit = old.tables[name].max_norm != spec.tables[name].max_norm
+    if (move.evicted or has_new_limit) and LAST_CHANGED in new:
         new[LAST_CHANGED][:] = emb.step + 1
 
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 import torch
 
-from pure_embed_kernels.call.key_index import Origin
 from pure_embed_kernels.call.named_buffers import KEYS, SOURCE_CHECKSUM, WEIGHTS
 from pure_embed_kernels.memory.placement import copy_rows
 from pure_embed_kernels.reference.read_rows import row_source
@@ -119,6 +118,4 @@ def _quantized(emb: Embeddings, new_spec: Spec) -> Embeddings:
 
 
 def _serving(spec: Spec, name: str, bits: int) -> Serving:
-    table, keying = spec.tables[name], spec.group_of(name).layout.keying
-    origin = keying.origin or Origin(table.dtype, table.max_norm) if keying else None
-    return Serving(bits=bits if bits <= 8 else 0, origin=origin, has_source=True)
+    return Serving(bits=bits if bits <= 8 else 0, origin=spec.origin(name), has_source=True)

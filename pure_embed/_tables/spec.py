@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT
-from pure_embed_kernels.call.key_index import KEY_COUNTS_WIDTH, Keying
+from pure_embed_kernels.call.key_index import KEY_COUNTS_WIDTH, Keying, Origin
 from pure_embed_kernels.call.layout import Group, Sharding, Spread, TableLayout
 from pure_embed_kernels.call.named_buffers import BufferName, GroupState
 from pure_embed_kernels.call.row_format import CHANGED, FIRST_VALUES, SOURCE, USED, BufferFormat, RowFormat
@@ -177,6 +177,11 @@ class Spec(Interned):
 
     def group_of(self, table: str) -> TableGroup:
         return self.groups[self.index(table).group]
+
+    def origin(self, table: str) -> Origin | None:
+        """Returns how the first values of a keyed table are made, which quantizing does not change."""
+        keying, described = self.group_of(table).layout.keying, self.tables[table]
+        return None if keying is None else keying.origin or Origin(described.dtype, described.max_norm)
 
     def feature(self, name: str) -> Feature:
         if name not in self.features:

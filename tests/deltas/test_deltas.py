@@ -1,5 +1,6 @@
 """A base and its deltas are the later state, bit for bit, and nothing else is taken for that."""
 
+import dataclasses
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -265,3 +266,23 @@ def test_bad_input_is_named(case):
     call, kind, message = BAD[case]
     with pytest.raises(kind, match=message):
         call()
+
+
+def with_max_norm(emb, max_norm):
+    later = pe.rebuild(emb, tables={"t": dataclasses.replace(emb.tables["t"], max_norm=max_norm)})
+    return descend(later, {"f": torch.tensor([2])})
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 0.1), (0.1, None), (0.1, 0.2)])
+def test_a_quantized_copy_follows_a_change_of_max_norm(before, after):
+    emb = one_table(torch.randn(9, 8), pe.sgd(0.1), track=True, max_norm=before)
+    later = with_max_norm(emb, after)
+    patched = pe.patch(pe.quantize(emb, 8), pe.diff(later, since=0))
+    assert torch.equal(patched.stored("t"), pe.quantize(later, 8).stored("t"))
+
+
+def test_a_quantized_keyed_copy_refuses_a_change_of_max_norm():
+    """The limit also applies to the first values of its unknown keys, which no delta carries."""
+    emb = keyed(9, track=True)
+    with pytest.raises(ValueError, match="table 't' has another description"):
+        pe.patch(pe.quantize(emb, 8), pe.diff(with_max_norm(emb, 0.1), since=0))
