@@ -90,7 +90,8 @@ def _tables_between(key: str, a: Sequence[Tensor], b: Sequence[Tensor], weight: 
         if group.layout.keying:
             raise ValueError(f"Table {name!r} is keyed, and two states need not have the same keys. See pe.with_rows.")
         row_format = group.layout.rows
-        is_stochastic = row_format.rule is not None and row_format.rule.uses("noise")
+        tables = [SPECS[key].tables[table.name] for table in group.layout.tables]
+        is_stochastic = row_format.stored_dtype in HALF_DTYPES and any(table.stochastic_rounding for table in tables)
         rounding = _noise_of_tables(SPECS[key], group, step) if is_stochastic else None
         blend = _Blend(_weight_as_tensor(weight, step), row_format.bits, rounding)
         buffers[weights_index] = blend.of_buffers(a[weights_index], b[weights_index])

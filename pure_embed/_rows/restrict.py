@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from pure_embed_kernels.reference.locate import raise_faults
 from .._base.errors import described
 from .._base.torch_modes import never_in_inference_mode
 from .._history.rewind import pinned
-from .._ids.containers import FeatureIds, Ids, Jagged
+from .._ids.containers import Columns, FeatureIds, Ids, Jagged, by_feature, with_tensors
 from .._ids.pack import names_of, pack_for_one_call
 from .._ids.packed_tensors import unpack
 from .._lookup.dispatch import without_matrix
@@ -64,7 +64,7 @@ def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
     Example:
         >>> emb = pe.init({"t": pe.Table(9, 4)}, {"f": pe.Feature("t")}, pe.sgd(0.1))
         >>> small, batches, rows = pe.restrict(emb, [{"f": torch.tensor([7, 2, 7])}])
-        >>> batches[0]["f"].flatten().tolist(), rows["t"].tolist()
+        >>> batches[0]["f"].tolist(), rows["t"].tolist()
         ([1, 0, 1], [2, 7])
     """
     emb = embeddings_of(state)
@@ -75,7 +75,7 @@ def restrict(state: State, batches: Sequence[object]) -> Restricted[State]:
     used: dict[str, list[Tensor]] = {name: [emb._counters.new_empty(0)] for name in spec.tables}
     for call in calls:
         for feature, ids in call.items():
-            used[spec.features[feature].table].append(_values(ids).flatten())
+            used[spec.features[feature].table].append(_values(ids).flatten().long())
     rows = {name: torch.cat(used[name]).unique() for name in spec.tables}
     plain = [name for name, table in spec.tables.items() if not table.keyed]
     used_ids = {name: rows[name][_is_real(spec.tables[name], rows[name])] for name in plain}
@@ -133,12 +133,15 @@ def _renumbered(table: Table, used_ids: Tensor, ids: Tensor) -> Tensor:
     return new if table.padding_id is None else torch.where(ids == table.padding_id, ids, new)
 
 
-def _checked(emb: Embeddings, given: Ids) -> dict[str, FeatureIds]:
+def _checked(emb: Embeddings, given: Ids) -> Mapping[str, FeatureIds]:
     """Returns the ids by feature. It raises for bad ids now, because renumbering would hide their values."""
+    given = with_tensors(given)
     packed = without_matrix(emb, pack_for_one_call(emb, given))
     layout = plan_of(emb._spec, packed._form).invocation(updating=False).layout
     for group, ids in zip(layout.groups, packed._ids, strict=True):
         raise_faults(group, ids.unsqueeze(0))
+    if isinstance(given, Mapping | Columns):  # A loss may read the ids itself, so they must keep their shapes.
+        return by_feature(given)
     return dict(zip(names_of(packed._form), unpack(emb._key, packed), strict=True))
 
 

@@ -179,3 +179,30 @@ def test_new_rows_owe_none_of_the_decay_of_the_old_ones(write):
     for row in [0] + [1] * 50:
         emb = pe.update(emb, {"f": torch.tensor([row])}, {"f": torch.ones(1, 2)})
     assert pe.lookup(write(emb, torch.ones(2, 2)), {"f": torch.arange(2)})["f"].tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("serve", [copied, pe.freeze])
+def test_a_slow_average_of_half_precision_moves(dtype, serve):
+    start, end = (serve(one_table(torch.full((4096, 8), value), dtype=dtype)) for value in (1.0, 1.5))
+    weight = torch.finfo(dtype).eps / 2  # This moves a weight by a quarter of the gap to the next number.
+    moved = pe.lerp(start, end, weight).table("t").double().mean() - 1
+    assert moved.item() == pytest.approx(weight / 2, rel=0.05)
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 1), (1, 3)], ids=str)
+@pytest.mark.parametrize("convert", [torch.Tensor.long, torch.Tensor.int, torch.Tensor.numpy])
+def test_restrict_keeps_the_shape_of_ids(shape, convert):
+    ids = torch.tensor([7, 0, 3]).view(shape)
+    _, (batch,), _ = pe.restrict(one_table(torch.ones(9), padding_id=0), [{"f": convert(ids)}])
+    assert batch["f"].tolist() == torch.tensor([2, 0, 1]).view(shape).tolist()
+
+
+def test_the_decay_that_is_due_can_be_kept_when_decay_stops():
+    emb = one_table(torch.ones(2), pe.rowwise_adagrad(0.1, decay="global", weight_decay=0.9))
+    ids = {"f": torch.tensor([0])}
+    for row in (0, 0, 1, 1, 1):
+        emb = descend(emb, {"f": torch.tensor([row])})
+    stopped = pe.with_hyper(pe.with_weights(emb, {"t": pe.freeze(emb).table("t")}), weight_decay=0)
+    assert pe.lookup(emb, ids)["f"] < emb.table("t")[0]
+    assert_close(pe.lookup(stopped, ids)["f"], pe.lookup(emb, ids)["f"])
