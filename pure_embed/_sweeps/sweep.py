@@ -93,7 +93,7 @@ class Sweep(Generic[State]):
         """Returns the indices of the members of `state` that started at the one point with these values."""
         matching = [index for index, candidate in enumerate(self.points) if _matches(candidate, point)]
         if len(matching) != 1:
-            raise ValueError(f"{len(matching)} members match {point}, not one. The grid has {listed(self.points[0])}.")
+            raise ValueError(f"{len(matching)} members match {point}, not one. The sweep has {listed(self.points)}.")
         return self._is_member(state)[:, matching[0]].nonzero().flatten().tolist()
 
     def _is_member(self, state: State) -> Tensor:
