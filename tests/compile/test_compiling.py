@@ -10,7 +10,6 @@ import weakref
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch.func import vmap
 
 import pure_embed as pe
@@ -22,6 +21,7 @@ from helpers import (
     assert_same,
     copied,
     descend,
+    graph_count,
     jagged,
     one_table,
     random_bags,
@@ -30,10 +30,6 @@ from helpers import (
 from pure_embed._compile.graph_cache import Graphs, can_enter_directly
 
 COMPILED = ["compile", "jit"]
-
-
-def graphs():
-    return counters["stats"]["unique_graphs"]
 
 
 def fresh(device="cpu", features="f"):
@@ -67,29 +63,29 @@ def test_a_whole_step_equals_the_eager_one_and_copies_nothing(real_device, mode)
 def test_a_new_rate_never_recompiles(real_device, mode):
     state, step = train_state(real_device), MODES[mode](pe.make_step(loss_fn))
     batch = pe.Batch({"f": torch.tensor([1, 2, 3], device=real_device)}, torch.ones(3, device=real_device))
-    state, before = step(state, batch)[0], graphs()
+    state, before = step(state, batch)[0], graph_count()
     for lr in (0.5, 1, torch.tensor(0.25), torch.tensor([0.125], dtype=torch.float64, device=real_device), 0.0):
         old = pe.TrainState(pe.with_hyper(state.embeddings, lr=lr), pe.with_hyper(state.dense, lr=lr))
         state, _ = step(old, batch)
         assert_same(state, pe.make_step(loss_fn)(copied(old), batch)[0], 1e-5)
-    assert graphs() == before
+    assert graph_count() == before
 
 
 def test_a_rate_passed_into_the_step_settles():
     step, ids = pe.jit(lambda emb, lr, ids: descend(pe.with_hyper(emb, lr=lr), ids)), {"f": torch.tensor([0])}
-    before = graphs()
+    before = graph_count()
     for lr in (0.5, 0.25, 0.125, 0.3, 0.7):
         assert_close(step(one_table([1]), lr, ids).table("t"), [[1 - lr]])
-    assert graphs() - before <= 2
+    assert graph_count() - before <= 2
 
 
 def test_varying_numbers_of_ids_settle(real_device):
-    emb, step, before = fresh(real_device, "abcdef"), pe.jit(descend), graphs()
+    emb, step, before = fresh(real_device, "abcdef"), pe.jit(descend), graph_count()
     for _ in range(60):
         ids = {name: random_bags(50, 2, 1, weighted=name < "c", device=real_device) for name in "abcdef"}
         want, emb = descend(copied(emb), ids), step(emb, ids)
         assert_same(emb, want)
-    assert graphs() - before <= 3
+    assert graph_count() - before <= 3
 
 
 @pytest.mark.parametrize("weights", [0, 2, 4])
@@ -101,12 +97,12 @@ def test_a_graph_for_any_number_of_ids_still_counts_their_weights(weights):
 
 
 def test_varying_batch_sizes_settle():
-    emb, step, before = fresh(features="abc"), pe.jit(descend), graphs()
+    emb, step, before = fresh(features="abc"), pe.jit(descend), graph_count()
     for size in (5, 7, 1, 0, 9, 2, 30, 1, 4):
         ids = {name: torch.randint(50, (size,)) for name in "abc"}
         want, emb = descend(copied(emb), ids), step(emb, ids)
         assert_same(emb, want)
-    assert graphs() - before <= 4
+    assert graph_count() - before <= 4
 
 
 def test_any_number_of_jitted_steps_live_together():

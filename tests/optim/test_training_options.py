@@ -4,12 +4,21 @@ import math
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 
 import oracle
 import pure_embed as pe
 from conftest import exhaustive_when
-from helpers import address, assert_close, assert_same, descend, one_table, optimizer, random_bags, random_like
+from helpers import (
+    address,
+    assert_close,
+    assert_same,
+    descend,
+    graph_count,
+    one_table,
+    optimizer,
+    random_bags,
+    random_like,
+)
 from pure_embed import schedules
 
 SCHEDULES = {
@@ -31,13 +40,13 @@ def test_a_schedule_multiplies_the_rate_and_never_recompiles(real_device, name, 
     state = pe.TrainState(
         one_table([0], chosen, real_device), pe.dense.init(torch.zeros((), device=real_device), chosen)
     )
-    step, before = wrap(pe.make_step(lambda p, rows, _: rows["f"].sum() + p)), counters["stats"]["unique_graphs"]
+    step, before = wrap(pe.make_step(lambda p, rows, _: rows["f"].sum() + p)), graph_count()
     for count in range(1, 7):
         state, _ = step(state, pe.Batch({"f": torch.tensor([0], device=real_device)}))
         assert_close(
             torch.stack([state.embeddings.table("t")[0, 0], state.dense.params]), [-2 * sum(factors[:count])] * 2
         )
-    assert counters["stats"]["unique_graphs"] - before <= 1
+    assert graph_count() - before <= 1
 
 
 def test_each_table_has_its_own_optimizer_and_rate(device):

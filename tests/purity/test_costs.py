@@ -8,11 +8,10 @@ import weakref
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch.func import vmap
 
 import pure_embed as pe
-from helpers import MODES, address, assert_same, copied, descend, one_table, tree_map
+from helpers import MODES, address, assert_same, copied, descend, graph_count, one_table, tree_map
 from interrupting import LIBRARY
 from pure_embed._dense.spec import DENSE_SPECS
 from pure_embed._history import rewind
@@ -87,11 +86,11 @@ def test_a_pytree_structure_outlives_its_state(keep):
 
 
 def test_a_description_that_is_made_again_finds_its_graph():
-    lookup, before = pe.jit(pe.lookup), counters["stats"]["unique_graphs"]
+    lookup, before = pe.jit(pe.lookup), graph_count()
     for _ in range(3):
         assert lookup(one_table([2], padding_id=-78), {"f": ONE})["f"] == 2
         gc.collect()
-    assert counters["stats"]["unique_graphs"] == before + 1
+    assert graph_count() == before + 1
 
 
 def test_what_is_kept_for_sets_of_features_is_bounded():
@@ -182,10 +181,10 @@ def in_batch_softmax(_, rows, __):
 def test_a_compiled_sweep_settles_over_sizes_of_batch_and_population():
     emb = pe.init({"t": pe.Table(50, 5)}, dict.fromkeys("fg", pe.Feature("t")), pe.rowwise_adagrad(0.1))
     step = vmap(pe.make_step(in_batch_softmax), in_dims=(0, None))
-    compiled, before = MODES["jit"](step), counters["stats"]["unique_graphs"]
+    compiled, before = MODES["jit"](step), graph_count()
     for members, size in itertools.product((2, 3, 4), (6, 7, 8, 9)):
         stacked = pe.sweep(pe.TrainState(emb), lr=torch.rand(members)).state
         batch = pe.Batch({name: torch.randint(50, (size,)) for name in "fg"})
         want = step(copied(stacked), batch)
         assert_same(tree_map(torch.clone, compiled(stacked, batch)), want, 1e-5)
-    assert counters["stats"]["unique_graphs"] - before <= 3
+    assert graph_count() - before <= 3

@@ -8,12 +8,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch.func import grad, vmap
 
 import pure_embed as pe
 from conftest import exhaustive_when
-from helpers import address, assert_close, assert_same, copied, descend, one_table, optimizer, random_bags
+from helpers import address, assert_close, assert_same, copied, descend, graph_count, one_table, optimizer, random_bags
 from pure_embed._compile import graph_cache
 from pure_embed_kernels.cpu.update import CpuUpdate
 
@@ -66,9 +65,9 @@ def test_every_state_around_two_scans_stays_valid(real_device):
 
 def test_a_step_compiles_once_whatever_the_length():
     pe.scan(step, model(), stacked_ids(3))
-    before = counters["stats"]["unique_graphs"]
+    before = graph_count()
     pe.scan(step, model(), stacked_ids(50))
-    assert counters["stats"]["unique_graphs"] == before > 0
+    assert graph_count() == before > 0
 
 
 def test_a_list_may_hold_uneven_batches_and_outputs_are_any_pytree():

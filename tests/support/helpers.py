@@ -10,6 +10,7 @@ import optree
 import torch
 
 import pure_embed as pe
+from pure_embed._compile.graph_cache import can_enter_directly
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
@@ -153,3 +154,11 @@ def run_python(*arguments, timeout=600, **environment):
     env = {name: value for name, value in (os.environ | {"PYTHONPATH": paths} | environment).items() if value}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=env, timeout=timeout, check=False)
+
+
+def graph_count():
+    """How many graphs torch has compiled. The first `jit` of a process also compiles a probe, so that comes first."""
+    from torch._dynamo.utils import counters
+
+    can_enter_directly()
+    return counters["stats"]["unique_graphs"]

@@ -6,10 +6,9 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.utils import counters
 
 import pure_embed as pe
-from helpers import assert_same, copied, one_table
+from helpers import assert_same, copied, graph_count, one_table
 from pure_embed._stacks import stacks
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -55,10 +54,10 @@ def test_the_best_go_on_and_each_equals_its_run_alone(form):
 
 def test_dropping_members_compiles_nothing_and_the_sweep_stays(capsys):
     tuned(keep=1)
-    sweep, before = pe.sweep(START, points=[{"lr": n / 9} for n in range(11)]), counters["stats"]["unique_graphs"]
+    sweep, before = pe.sweep(START, points=[{"lr": n / 9} for n in range(11)]), graph_count()
     kept = copied(sweep.state)
     tuning = pe.tune(STEP, sweep, BATCHES, evaluate=evaluate, every=1, keep=0.6)
-    assert counters["stats"]["unique_graphs"] == before
+    assert graph_count() == before
     assert tuning.frame().groupby("step").size().tolist() == [11, 7, 5, 3, 2, 2, 2]
     assert "7/7" in capsys.readouterr().err
     assert_same(sweep.state, kept)

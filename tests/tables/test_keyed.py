@@ -24,6 +24,7 @@ from helpers import (
     by_key,
     copied,
     descend,
+    graph_count,
     jagged,
     keyed,
     leaves,
@@ -234,10 +235,10 @@ def test_under_jit_tables_grow_as_they_do_eagerly_with_two_graphs_in_all(real_de
     eager = pe.make_step(loss_fn, clip_norm=1.0)
     step = pe.jit(eager)
     state = want = pe.TrainState(twins(optimizer("rowwise"), real_device)[1])
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    graphs = graph_count()
     for batch in stream(20, real_device):
         (state, _), (want, _) = step(state, batch), eager(copied(want), batch)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs <= 3  # the third is the probe of `jit`
+    assert graph_count() - graphs <= 2
     assert [table.rows for table in state.embeddings.tables.values()] == [256, 16]
     assert_same(state, want, 1e-5)
 
