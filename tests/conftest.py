@@ -19,7 +19,7 @@ if not torch.cuda.is_available():
 
 from pure_embed._retrieval.top_k import _repeated
 from pure_embed._tables.spec import SPECS
-from pure_embed_kernels import back_ends, gpu_errors
+from pure_embed_kernels import devices, gpu_errors
 from pure_embed_kernels.call.layout import Layout
 
 settings.register_profile(
@@ -63,9 +63,9 @@ def using(back_end):
     with pytest.MonkeyPatch.context() as patch:
         if back_end == "triton":
             pytest.importorskip("triton")
-            patch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
+            patch.setitem(devices.BACK_ENDS, "cpu", devices.cuda_kernels)
         if back_end == "reference":
-            patch.delitem(back_ends.BACK_ENDS, "cpu")
+            patch.delitem(devices.BACK_ENDS, "cpu")
         _forget_decisions()
         try:
             yield torch.device("cuda", 0) if back_end == "cuda" else torch.device("cpu")

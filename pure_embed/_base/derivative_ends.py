@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pure_embed_kernels.private_torch.autograd import GRADIENT_OF_A_LEAF
 from pure_embed_kernels.private_torch.modes import has_dispatch_mode
-from pure_embed_kernels.private_torch.modules import GRADIENT_OF_A_LEAF
 from pure_embed_kernels.private_torch.transforms import is_batched, is_tracked, is_transformed, without_transforms
 
 _conditions: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("conditions", default=None)

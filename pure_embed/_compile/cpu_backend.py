@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from pure_embed_kernels.back_ends import BACK_ENDS
 from pure_embed_kernels.call.backend import PreparedUpdate
 from pure_embed_kernels.compiler.examples import are_alike, example_of, is_plain
 from pure_embed_kernels.compiler.operations import VIEWS, decomposed
@@ -22,6 +21,7 @@ from pure_embed_kernels.compiler.program import CompiledGraph
 from pure_embed_kernels.compiler.whole_step import NotPlanned, WholeStep
 from pure_embed_kernels.cpu.launch_sequence import DONE, OUTCOME
 from pure_embed_kernels.cpu.update import CpuUpdate
+from pure_embed_kernels.devices import BACK_ENDS
 from pure_embed_kernels.memory.placement import folders_used, place_of
 from pure_embed_kernels.operators import ops
 from pure_embed_kernels.private_torch import pytree

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch.fx import Graph, GraphModule
 
-from pure_embed_kernels.back_ends import BACK_ENDS
+from pure_embed_kernels.devices import BACK_ENDS
 from pure_embed_kernels.private_torch.inductor import CustomGraphPass, compile_with_inductor
 from pure_embed_kernels.sources import source_digest
 

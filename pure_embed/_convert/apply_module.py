@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.private_torch import pytree
-from pure_embed_kernels.private_torch.modules import BUFFERS, PARAMETERS, buffers_of, has_gradient_hooks, parameters_of
+from pure_embed_kernels.private_torch.autograd import has_gradient_hooks
+from pure_embed_kernels.private_torch.modules import BUFFERS, PARAMETERS, buffers_of, parameters_of
 from pure_embed_kernels.private_torch.transforms import is_transformed
 
 from .._base.errors import described

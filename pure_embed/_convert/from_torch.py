@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from pure_embed_kernels.private_torch.modules import HOOKS_OF_A_CALL, has_gradient_hooks
+from pure_embed_kernels.private_torch.autograd import has_gradient_hooks
+from pure_embed_kernels.private_torch.modules import HOOKS_OF_A_CALL
 
 from .._base.errors import described
 from .._dense.ties import sources_of

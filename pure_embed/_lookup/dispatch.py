@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pure_embed_kernels.back_ends import has_kernels
 from pure_embed_kernels.call.key_index import UnseenKeys
+from pure_embed_kernels.devices import has_kernels
 from pure_embed_kernels.operators import differentiable
 from pure_embed_kernels.private_torch.func_wrappers import vmap_and_grad_levels
 from pure_embed_kernels.private_torch.tensors import TensorGuard

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import back_ends
+from pure_embed_kernels import devices
 from pure_embed_kernels.call.key_index import UnseenKeys
 from pure_embed_kernels.operators import call_sites, differentiable, ops
 
@@ -160,7 +160,7 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
 def _warn_of_copying(call: OperatorCall, buffers: Sequence[Tensor], device: torch.device) -> None:
     if call.path is not CallPath.REFERENCE:
         cause = "it is traced or functionalized, but not under pe.jit"
-    elif back_ends.has_kernels(device):
+    elif devices.has_kernels(device):
         cause = "a derivative is being taken through it (does a parameter require grad?)"
     else:
         cause = "its device has no kernels"

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from pure_embed_kernels.operators.ops import checked_chances
-from pure_embed_kernels.private_torch.modules import may_run_again
+from pure_embed_kernels.private_torch.autograd import may_run_again
 from pure_embed_kernels.private_torch.tracer import count_nodes, random_operators_since
 from pure_embed_kernels.private_torch.transforms import (
     is_under_vmap,

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pure_embed_kernels.memory.allocation import duplicate
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.autograd import backward_keeps_graph
 from pure_embed_kernels.private_torch.modes import is_in_function_mode
-from pure_embed_kernels.private_torch.modules import backward_keeps_graph
 from pure_embed_kernels.private_torch.transforms import (
     is_in_forward_mode,
     is_tracked,

@@ -13,7 +13,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from pure_embed_kernels import back_ends, noise
+from pure_embed_kernels import devices, noise
 from pure_embed_kernels.call.counters import FAULTS_WIDTH, FIRST_COUNT, SKIPPED_STEPS, SWEEP_MARK
 from pure_embed_kernels.call.key_index import EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.layout import Group
@@ -229,7 +229,7 @@ def link_keys(emb: Embeddings, occupied: Mapping[str, Occupancy]) -> None:
         for table in layout_now(group, occupied).tables:
             if table.name not in occupied or not occupied[table.name].stored:
                 continue
-            kernels = back_ends.key_kernels(emb.device) if is_plain_eager() else TorchKeys
+            kernels = devices.key_kernels(emb.device) if is_plain_eager() else TorchKeys
             index = group.named(emb._buffers).index.narrow(-2, table.first_row, table.rows)
             stored = emb._counters[..., emb._spec.key_counts_at[table.name] + STORED]
             for member in itertools.product(*map(range, stored.shape)):

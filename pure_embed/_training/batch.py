@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import default_collate
 
 from pure_embed_kernels.private_torch import pytree
-from pure_embed_kernels.private_torch.modules import collate_with
+from pure_embed_kernels.private_torch.data_loader import collate_with
 
 from .._base.errors import described, listed
 from .._base.from_arrays import (

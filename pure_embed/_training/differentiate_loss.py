@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.autograd import backward
 from pure_embed_kernels.private_torch.modes import has_dispatch_mode, outside_inference_mode
-from pure_embed_kernels.private_torch.modules import backward
 from pure_embed_kernels.private_torch.transforms import (
     any_requires_grad,
     at_new_grad_level,

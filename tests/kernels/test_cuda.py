@@ -31,7 +31,7 @@ from helpers import (
 from pure_embed._history.undo_store import find_store
 from pure_embed._tables.call_plan import plan_for_entries
 from pure_embed.examples import _dlrm
-from pure_embed_kernels import back_ends
+from pure_embed_kernels import devices
 from pure_embed_kernels.call.operands import Operands
 from pure_embed_kernels.memory import streams
 
@@ -94,7 +94,7 @@ def test_keys_are_as_narrow_as_the_rows_allow(triton_device, rows, dtype):
     tall = dataclasses.replace(group, tables=(group.tables[0]._replace(rows=rows),))
     call = Operands(tall, (), (), emb._counters, *emb._hyper, *packed._ids, *packed._weights)
     grads = [torch.ones(2, 1, device=triton_device)]
-    prepare = back_ends.cuda_kernels(tall, triton_device).bind_update(call, grads)
+    prepare = devices.cuda_kernels(tall, triton_device).bind_update(call, grads)
     keys = prepare(grads, None, emb._counters.clone(), *call.tensors).arguments["keys_ptr"]
     assert (keys.dtype, keys[:3].tolist()) == (dtype, [5, rows - 1, rows])
 

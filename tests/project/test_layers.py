@@ -12,7 +12,7 @@ from helpers import ROOT
 
 KERNELS = """
     private_torch sources define_operator headroom memory noise collectives rules call reference gpu_errors cpu cuda
-    back_ends keyed sharded operators compiler
+    devices keyed sharded operators compiler
 """
 PRIVATE = """
     _base _purity _random _history _optim _tables _ids _lookup _dense _stacks _retrieval _training _compile _scan

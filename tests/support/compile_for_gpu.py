@@ -20,10 +20,10 @@ from triton.runtime.jit import create_function_from_signature
 
 import pure_embed as pe
 from helpers import POOLINGS, optimizer, random_bags
-from pure_embed_kernels import back_ends
+from pure_embed_kernels import devices
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
-SOURCES = Path(back_ends.__file__).with_name("cuda")
+SOURCES = Path(devices.__file__).with_name("cuda")
 BACK_END = make_backend(TARGET)
 case, seen = "", set()
 
@@ -92,7 +92,7 @@ def run(name, label, dim, dtype, poolings, length, **options):
 
 torch.manual_seed(0)  # the number of ids decides which kernels are launched
 triton.JITFunction.run = compile_only
-back_ends.BACK_ENDS["cpu"] = back_ends.cuda_kernels
+devices.BACK_ENDS["cpu"] = devices.cuda_kernels
 run("default", "rowwise", 128, torch.float32, ["sum"], 20)
 run("narrow", "adam", 16, torch.float32, ["sum"], 1)
 run("half", "partial-lamb", 64, torch.bfloat16, ["mean"], 20)

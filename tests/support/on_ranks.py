@@ -41,7 +41,7 @@ from helpers import (
     tree_map,
 )
 from pure_embed._tables import allocate
-from pure_embed_kernels import back_ends, collectives
+from pure_embed_kernels import collectives, devices
 
 PLACEMENTS = {"replicated": "replicated", "whole": 1, "rows": "rows", "columns": "columns"}
 folder = mesh = rank = ranks = None
@@ -206,7 +206,7 @@ def on_triton():
 
     interpreter.prepare()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(back_ends.BACK_ENDS, "cpu", back_ends.cuda_kernels)
+        patch.setitem(devices.BACK_ENDS, "cpu", devices.cuda_kernels)
         follow(*every_placement(optimizer("rowwise"), dtype=torch.bfloat16), tolerance=1e-2)
 
 

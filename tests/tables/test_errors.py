@@ -7,7 +7,7 @@ import torch
 
 import pure_embed as pe
 from helpers import ROOT, assert_same, code_of, descend, jagged, run_python, tree_map
-from pure_embed_kernels import back_ends
+from pure_embed_kernels import devices
 from pure_embed_kernels.private_torch.tensors import placeholder_maker
 
 IDS, GRAD = torch.tensor([0, 1]), torch.ones(2, 5)
@@ -161,7 +161,7 @@ def test_a_bad_setting(case):
 def test_what_a_gpu_lacks_is_named(monkeypatch, owner, name, value, message):
     monkeypatch.setattr(owner, name, value)
     with pytest.raises(RuntimeError, match=message):
-        back_ends.cuda_kernels(None, torch.device("cuda"))
+        devices.cuda_kernels(None, torch.device("cuda"))
 
 
 def test_mps_is_refused():

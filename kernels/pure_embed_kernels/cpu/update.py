@@ -1,4 +1,4 @@
-"""The fused backward pass and optimizer, and the CPU's back end that launches it and the lookup.
+"""The fused backward pass and optimizer, and the code that launches it.
 
 Threads claim ranges of the keys that `sort.py` has sorted. A *run* is all the keys of one row. The keys of a table are
 cut into blocks at fixed positions. Each block that one hot row fills is summed separately, and the thread that updates
@@ -48,7 +48,7 @@ from .arguments import (
 from .drivers import Body, inline
 from .intrinsics import Pointer, atomic_add, fence, pointer, stack_words, unpack
 from .launch import Kernel, Launch, kernel, thread_count
-from .lookup import SUM_BLOCK, OverBags, lookahead, pool, share_max_gradient
+from .lookup import SUM_BLOCK, OverBags, lookahead, share_max_gradient
 from .pages import fetch_pages
 from .random_bits import row_key, table_key
 from .row_ops import RowBounds, row_ops
@@ -270,24 +270,6 @@ def apply_rule(bounds: RowBounds, by_position: bool) -> Body:
         fence()
 
     return body
-
-
-class CpuBackend:
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self.group = group
-
-    def bind_lookup(self, like: Operands, bags: int) -> OverBags:
-        group = self.group
-        out_rows = bags // len(group.features) if group.joined_width else bags
-        return OverBags(_pool_kernel(group, bool(like.temporary_rows)), like, bags, out_rows)
-
-    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> CpuUpdater:
-        return CpuUpdater(like, grads)
-
-
-@kept_with_group
-def _pool_kernel(group: Group, has_temporary_rows: bool) -> Kernel:
-    return kernel(pool, group.has_max, has_temporary_rows, rows=group.rows.for_lookup)
 
 
 @kept_with_group

@@ -1,4 +1,4 @@
-"""The GPU's back end, and the host's side of an update.
+"""The host's side of an update on a GPU.
 
 An update launches `keys_kernel`, torch's sort and `runs_kernel`. Once it may write to the buffers, it launches
 `apply_kernel`.
@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from ..call.descriptors import table_descriptors
-from ..call.layout import Group
 from ..call.operands import Operands, bags_in, end_to_end
 from ..call.row_format import RowFormat
 from ..call.undo_log import History, UndoLog, log_starts
@@ -39,17 +38,6 @@ _MOST_KEYS = 2**31 - 2**20  # kernels count sorted keys in 32 bits, and look a t
 _MOST_APPLY_PROGRAMS = 1 << 15
 # torch's allocator gives a loop's gradients the same few addresses again and again.
 _GRADIENT_TABLES_KEPT = 8
-
-
-class CudaBackend:
-    def __init__(self, group: Group, device: torch.device) -> None:
-        """Keeps nothing, because the launchers are cached with the group."""
-
-    def bind_lookup(self, like: Operands, bags: int) -> CudaLookup:
-        return CudaLookup(like, bags)
-
-    def bind_update(self, like: Operands, grads: Sequence[Tensor]) -> CudaUpdater:
-        return CudaUpdater(like, grads)
 
 
 class WorkingMemory(NamedTuple):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..back_ends import device_backend, key_kernels
 from ..call.backend import Backend, BoundLookup, BoundUpdate, PlainUpdate, PreparedUpdate, UpdateOfMembers
 from ..call.capacity import as_grown
 from ..call.header import HEADER_WIDTH, VALUES, header_length
@@ -19,6 +18,7 @@ from ..call.operands import NO_WEIGHTS, Operands, bags_in
 from ..call.row_format import RowFormat
 from ..call.undo_log import History
 from ..call.vmap_axes import by_member
+from ..devices import device_backend, key_kernels
 from ..reference.key_index import TorchKeys
 from .admission import Admission
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import back_ends
+from .. import devices
 from ..call.key_kernels import KeyChange
 from ..call.layout import Group, TableLayout
 from ..call.named_buffers import KEYS, LAST_CHANGED, GroupState, RowValues
@@ -96,4 +96,4 @@ def _write_keys(state: GroupState, change: RowChange, history: History | None) -
         if history is not None:
             history.keep(list(state.values()), range(buffer_index, buffer_index + 1), table.first_row + index_rows)
 
-    back_ends.key_kernels(index.device).mend(index, KeyChange(torch.cat([rows[had_key], vacated]), rows, keys), keep)
+    devices.key_kernels(index.device).mend(index, KeyChange(torch.cat([rows[had_key], vacated]), rows, keys), keep)

@@ -15,7 +15,6 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..back_ends import setting_reader
 from ..call import checks
 from ..call.backend import BoundLookup, BoundUpdate, PreparedUpdate, UpdateOfMembers
 from ..call.counters import step_counter
@@ -23,6 +22,7 @@ from ..call.layout import Group, GroupSpans, Layout
 from ..call.operands import Operands, is_laid_out, laid_out, split
 from ..call.row_format import summary
 from ..call.vmap_axes import Members, each_member, member_shape, of_member
+from ..devices import setting_reader
 from ..keyed.backend import local_backend
 from ..memory.allocation import allocator
 from ..private_torch.tensors import TensorGuard, can_hand_over, placeholder_maker, users_when_free

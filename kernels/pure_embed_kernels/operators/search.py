@@ -9,13 +9,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ..back_ends import has_cpu_kernels
 from ..call.capacity import read_fill, require_fit, with_capacities
 from ..call.counters import STEP
 from ..call.layout import Group, Spread, TableLayout
 from ..call.layout_json import parse
 from ..call.vmap_axes import each_member, member_shape
 from ..define_operator import define
+from ..devices import has_cpu_kernels
 from ..gpu_errors import raise_reported
 from ..memory.placement import before_host_access, is_in_a_folder, place_of, read_ahead
 from ..private_torch.tensors import holds_its_values

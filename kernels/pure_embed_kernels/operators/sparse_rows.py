@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..back_ends import has_cpu_kernels
 from ..call.layout_json import parse, text_of
 from ..call.operands import Operands
 from ..define_operator import define
+from ..devices import has_cpu_kernels
 from ..memory.allocation import allocate
 from ..reference.locate import locate_fusibly
 from ..reference.step import leaders_by_sorting

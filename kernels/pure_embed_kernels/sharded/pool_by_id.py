@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..back_ends import device_backend
 from ..call.counters import FIRST_COUNT
 from ..call.key_index import PADDING
 from ..call.layout import Group, TableLayout
 from ..call.operands import Operands, bags_in
 from ..call.row_format import BufferFormat, RowFormat, summary
+from ..devices import device_backend
 from .routing import ById
 
 

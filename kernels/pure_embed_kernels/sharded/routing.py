@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..back_ends import distinct_ids
 from ..call.header import FeatureSlices, write_header
 from ..call.key_index import owners_of_keys
 from ..call.layout import FeatureLayout, Group, Pooling, Spread, kept_with_group
+from ..devices import distinct_ids
 from ..memory.streams import device_constant
 from ..reference.bags import bag_numbers
 from ..reference.ordering import by_table_and_key, first_of_repeats

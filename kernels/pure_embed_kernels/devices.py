@@ -20,7 +20,7 @@ from .reference.key_index import TorchKeys
 
 # Numba and Triton are slow to import, so each waits for its first use.
 def cpu_kernels(group: Group, device: torch.device) -> Backend:
-    from .cpu.update import CpuBackend
+    from .cpu.backend import CpuBackend
 
     return CpuBackend(group, device)
 
@@ -34,7 +34,7 @@ def _require_triton() -> None:
 
 def cuda_kernels(group: Group, device: torch.device) -> Backend:
     _require_triton()
-    from .cuda.update import CudaBackend
+    from .cuda.backend import CudaBackend
 
     return CudaBackend(group, device)
 
