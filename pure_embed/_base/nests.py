@@ -19,8 +19,11 @@ from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.private_torch import pytree
 
+from .errors import described
+
 T = TypeVar("T")
 _Children: TypeAlias = Mapping[Any, object]  # by key, index or attribute name
+_LeafFunction: TypeAlias = Callable[[str, object], object]  # takes a leaf's path, and the leaf
 
 MAX_DEPTH = 100
 
@@ -39,12 +42,33 @@ def instances_in(nest: object, *classes: type[T]) -> list[T]:
     return found
 
 
+def instances_by_path(nest: object, cls: type[T]) -> dict[str, T]:
+    """Returns the states or other leaves of this class in `nest`, in order, under paths such as `x['model'].dense`."""
+    found: dict[str, T] = {}
+
+    def record(path: str, leaf: object) -> object:
+        return found.setdefault(path, leaf) if isinstance(leaf, cls) else leaf
+
+    _mapped(record, LEAVES, nest, path="x", depth=0)
+    return found
+
+
 def map_nest(function: Callable[[Any], object], nest: T, leaves: tuple[type, ...] = LEAVES) -> T:
     """Returns `nest` in new containers, with `function` applied to each instance of `leaves`.
 
-    It refuses a module that is not one of those, as the result would share that module's tensors with `nest`.
+    It refuses a module, or another object that holds a state, as the result would share that with `nest`.
     """
-    return _mapped(function, leaves, nest, path="x", depth=0)
+
+    def map_leaf(path: str, leaf: object) -> object:
+        if isinstance(leaf, leaves):
+            return function(leaf)
+        if isinstance(leaf, torch.nn.Module):
+            raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")
+        if any(isinstance(attribute, NestLeaf) for attribute in attributes_of(leaf).values()):
+            raise TypeError(f"{path} is {described(leaf)} with a state in it. Hold that in a dict or a dataclass.")
+        return leaf
+
+    return _mapped(map_leaf, leaves, nest, path="x", depth=0)
 
 
 def tensors_in(nest: object) -> list[Tensor]:
@@ -61,10 +85,12 @@ def tensors_in(nest: object) -> list[Tensor]:
 def map_tensors(function: Callable[[Tensor], Tensor], nest: T) -> T:
     """Returns `nest` with `function` applied to each tensor that `tensors_in` finds in it."""
 
-    def map_leaf(leaf: object) -> object:
-        return function(leaf) if isinstance(leaf, Tensor) else pytree.tree_map_only(Tensor, function, leaf)
+    def map_leaf(_: str, leaf: object) -> object:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        return pytree.tree_map_only(Tensor, function, leaf) if isinstance(leaf, NestLeaf) else leaf
 
-    return map_nest(map_leaf, nest, leaves=(*LEAVES, torch.nn.Module))
+    return _mapped(map_leaf, LEAVES, nest, path="x", depth=0)
 
 
 # These two are not inner functions. One that called itself would be a reference cycle, and would keep states alive.
@@ -79,14 +105,11 @@ def _find(nodes: Iterable[Any], classes: tuple[type[T], ...], found: list[T], de
             _find(container.children(node).values(), classes, found, depth + 1)
 
 
-def _mapped(function: Callable[[Any], object], leaves: tuple[type, ...], node: object, path: str, depth: int) -> Any:
-    if isinstance(node, leaves):
-        return function(node)
-    if isinstance(node, torch.nn.Module):
-        raise TypeError(f"{path} is a module, which is mutable. Pass dict(module.named_parameters()) in its place.")
-    container = _container_of(type(node))
+def _mapped(function: _LeafFunction, leaves: tuple[type, ...], node: object, path: str, depth: int) -> Any:
+    """Applies `function` to each instance of `leaves`, and to all else that is not a container."""
+    container = None if isinstance(node, leaves) else _container_of(type(node))
     if container is None:
-        return node
+        return function(path, node)
     if depth > MAX_DEPTH:
         raise too_deep(f"{path[:80]}...")
     children = {}
@@ -101,6 +124,11 @@ def too_deep(what: str) -> ValueError:
     return ValueError(f"{what} is nested more than {MAX_DEPTH} deep. Does it contain itself?")
 
 
+def is_plain_dataclass(cls: type) -> bool:
+    """Returns whether it is a dataclass whose instances hold nothing but attributes."""
+    return dataclasses.is_dataclass(cls) and not issubclass(cls, (dict, list, tuple))
+
+
 def attributes_of(value: object) -> dict[str, object]:
     """Returns the attributes that have been set on `value`. Cached properties are left out, as they would go stale."""
     if is_dynamo_compiling():  # The tracer of torch 2.11 cannot list an object's attributes.
@@ -111,6 +139,12 @@ def attributes_of(value: object) -> dict[str, object]:
         for name, attribute in getattr(value, "__dict__", {}).items()
         if not isinstance(getattr(cls, name, None), functools.cached_property)
     }
+
+
+def fields_and_attributes(record: Any) -> dict[str, object]:
+    """A field with `init=False` may never have been set."""
+    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
+    return {name: getattr(record, name) for name in names} | attributes_of(record)
 
 
 def with_attributes(new: T, attributes: Mapping[str, object]) -> T:
@@ -134,6 +168,8 @@ def _copy_with_items(old: Any, children: _Children) -> object:
     new = copy.copy(old)
     for key, child in children.items():
         new[key] = child
+    if getattr(old, "__dict__", None) is old:  # This is the usual way to give a dict's items as attributes too.
+        new.__dict__ = new
     return new
 
 
@@ -146,12 +182,6 @@ def _new_tuple_subclass(old: Any, children: _Children) -> object:
     items = [children[index] for index in range(len(old))]
     new = type(old)(*items) if hasattr(old, "_fields") else type(old)(items)
     return with_attributes(new, {name: children[name] for name in attributes_of(old)})
-
-
-def _fields_and_attributes(record: Any) -> _Children:
-    """A field with `init=False` may never have been set."""
-    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
-    return {name: getattr(record, name) for name in names} | attributes_of(record)
 
 
 def _new_dataclass(old: object, children: _Children) -> object:
@@ -174,7 +204,7 @@ _DICT = _Container(children=dict, rebuilt=_copy_with_items)
 _LIST = _Container(children=_by_index, rebuilt=_copy_with_items)
 _TUPLE = _Container(children=_by_index, rebuilt=lambda _, children: tuple(children.values()))
 _TUPLE_SUBCLASS = _Container(children=_items_and_attributes, rebuilt=_new_tuple_subclass)
-_DATACLASS = _Container(children=_fields_and_attributes, rebuilt=_new_dataclass)
+_DATACLASS = _Container(children=fields_and_attributes, rebuilt=_new_dataclass)
 _REGISTERED = _Container(children=_registered_children, rebuilt=_new_registered)
 _USUAL: dict[type, _Container | None] = {
     dict: _DICT,
@@ -190,9 +220,9 @@ def _container_of(cls: type) -> _Container | None:
     """Returns None for a class whose instances are leaves."""
     if cls in _USUAL:
         return _USUAL[cls]
-    if issubclass(cls, LEAVES):
+    if issubclass(cls, (*LEAVES, torch.nn.Module)):
         return None
-    if dataclasses.is_dataclass(cls) and not issubclass(cls, (dict, list, tuple)):
+    if is_plain_dataclass(cls):
         return _DATACLASS
     if cls in pytree.SUPPORTED_NODES:
         return _REGISTERED

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import os
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -18,7 +17,7 @@ from pure_embed_kernels.gpu_errors import raise_reported
 from pure_embed_kernels.private_torch import pytree
 
 from .._base.errors import described
-from .._base.nests import MAX_DEPTH, attributes_of, too_deep
+from .._base.nests import MAX_DEPTH, attributes_of, fields_and_attributes, is_plain_dataclass, too_deep
 from .._base.overlapping_tensors import compacted, extent, regions
 from .._base.torch_modes import without_gradients
 from .._deltas.delta import FORMAT_OF_RECORD
@@ -58,10 +57,6 @@ def save(state: object, path: str | os.PathLike[str]) -> None:
     raise_reported(wait=False)
 
 
-def _fields_of(record: Any) -> dict[str, object]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-
-
 class _Writer:
     def __init__(self) -> None:
         self.names = json_settings.CodeNames()
@@ -99,11 +94,11 @@ class _Writer:
             return {type(value).__name__: list(zip(keys, children(value.items(), "[{!r}]"), strict=True))}
         if type(value) in FORMAT_OF_RECORD:
             self.format = max(self.format, FORMAT_OF_RECORD[type(value)])
-            fields = _fields_of(value)
+            fields = fields_and_attributes(value)
             return {type(value).__name__: dict(zip(fields, children(fields.items(), ".{}"), strict=True))}
-        is_dataclass = dataclasses.is_dataclass(type(value))
+        is_dataclass = is_plain_dataclass(type(value))
         if is_dataclass or (isinstance(value, tuple) and hasattr(value, "_fields")):
-            fields = _fields_of(value) if is_dataclass else value._asdict() | attributes_of(value)
+            fields = fields_and_attributes(value) if is_dataclass else value._asdict() | attributes_of(value)
             if type(value) is TrainState and value.extra is None:
                 del fields["extra"]
             class_name = None if type(value) is TrainState else self.names.of(type(value), f"the class of {path}")

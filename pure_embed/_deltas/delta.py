@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -113,6 +113,11 @@ def overwritten(changed: Tensor, used_before: int, used: int) -> Tensor:
     return torch.cat(
         [changed[changed < used_before], torch.arange(used, max(used, used_before), device=changed.device)]
     )
+
+
+def in_order_of(paths: Collection[str], states: Mapping[str, T]) -> list[T]:
+    """Pairs the states of two nests by their paths, as dicts may differ in order. Unlike nests pair by position."""
+    return [states[path] for path in paths] if states.keys() == set(paths) else list(states.values())
 
 
 def unstacked(nest: T, members_of: Callable[[Embeddings], list[Embeddings]] = member_views) -> T:

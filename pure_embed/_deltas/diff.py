@@ -16,7 +16,7 @@ from pure_embed_kernels.collectives import from_all_ranks
 from pure_embed_kernels.memory.placement import read_ahead
 
 from .._base.errors import described
-from .._base.nests import instances_in, map_nest
+from .._base.nests import instances_by_path, map_nest
 from .._base.torch_modes import without_gradients
 from .._history.read_old_rows import Overlay, overlay
 from .._history.rewind import pinned
@@ -36,7 +36,7 @@ from .._tables.extents import layout_now
 from .._tables.read_shards import picked
 from .._tables.spec import Spec
 from .._tables.state import Embeddings
-from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, overwritten, unstacked
+from .delta import CheckedChange, Delta, NewRows, ShardChange, StateChange, in_order_of, overwritten, unstacked
 
 
 @without_gradients
@@ -60,12 +60,13 @@ def diff(state: object, since: object) -> Delta:
         Delta from step 0 to step 1, with 1 row
     """
     state = unstacked(state)
-    later = instances_in(state, Embeddings)
+    later_by_path = instances_by_path(state, Embeddings)
+    later = list(later_by_path.values())
     if not later:
         raise TypeError(f"diff takes a state with embeddings in it, not {described(state)}.")
     if isinstance(since, Tensor) and since.numel() == 1 and not since.is_floating_point():
         since = int(since)
-    starts: Sequence[Embeddings | int] = instances_in(unstacked(since), Embeddings)
+    starts: Sequence[Embeddings | int] = in_order_of(later_by_path, instances_by_path(unstacked(since), Embeddings))
     if isinstance(since, numbers.Integral):
         starts = [int(since)] * len(later)
     if len(starts) != len(later):

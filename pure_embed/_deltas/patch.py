@@ -18,7 +18,7 @@ from pure_embed_kernels.reference.read_rows import row_source
 from pure_embed_kernels.sharded.errors import failing_together
 
 from .._base.errors import described, listed
-from .._base.nests import instances_in, map_nest
+from .._base.nests import instances_by_path, instances_in, map_nest
 from .._base.torch_modes import without_gradients
 from .._dense.state import Dense
 from .._optim.algorithm import Serving, same_usage
@@ -40,8 +40,9 @@ from .._tables.extents import Occupancy, layout_now
 from .._tables.growth import with_capacities_of
 from .._tables.read_shards import Block, picked, positions_in, redistributed
 from .._tables.spec import Spec
-from .._tables.state import Embeddings, embeddings_of
+from .._tables.state import Embeddings, embeddings_of, with_embeddings
 from .._tables.write_rows import in_quantized_format, with_changes
+from .._training.train_state import TrainState
 from .delta import (
     CheckedChange,
     Delta,
@@ -50,6 +51,7 @@ from .delta import (
     StateChange,
     TableChange,
     Unstacked,
+    in_order_of,
     overwritten,
     restacked,
     unstacked,
@@ -90,15 +92,19 @@ def patch(state: State, delta: Delta) -> State:
 @without_gradients
 def _patched_nest(state: State, delta: Delta) -> State:
     later = delta._nest
-    changes = instances_in(later, StateChange)
     outermost = instances_in(later, StateChange, Unstacked)
     if isinstance(state, Embeddings) and len(outermost) == 1:
         later = outermost[0]
+    if isinstance(state, TrainState) and state.dense is None and isinstance(later, StateChange | Unstacked):
+        return with_embeddings(state, _patched_nest(state.embeddings, delta))
     state = unstacked(state, members_of=unstack)
-    tables, dense = instances_in(state, Embeddings), instances_in(state, Dense)
-    if len(tables) != len(changes) or len(dense) != len(instances_in(later, Dense)):
+    later_tables, later_dense = instances_by_path(later, StateChange), instances_by_path(later, Dense)
+    changes = list(later_tables.values())
+    tables = in_order_of(later_tables, instances_by_path(state, Embeddings))
+    dense = in_order_of(later_dense, instances_by_path(state, Dense))
+    if len(tables) != len(changes) or len(dense) != len(later_dense):
         raise ValueError(
-            f"The delta is of {len(changes)} embeddings and {len(instances_in(later, Dense))} dense states, "
+            f"The delta is of {len(changes)} embeddings and {len(later_dense)} dense states, "
             f"but this state has {len(tables)} and {len(dense)}."
         )
     changes = [_checked(emb, change) for emb, change in zip(tables, changes, strict=True)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeGuard
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pure_embed_kernels.private_torch import pytree
 
+from .._base.errors import described
 from .._base.from_arrays import is_array, is_sparse_matrix
 from .._base.pytrees import PyTree
 from .._dense.state import Dense
@@ -25,6 +26,8 @@ def is_stream(batches: object) -> TypeGuard[Iterable[PyTree]]:
     """Whether it gives batches one by one, and is neither a pytree of them nor an array."""
     if not isinstance(batches, Iterable) or isinstance(batches, Tensor | str | bytes):
         return False
+    if isinstance(batches, Mapping) and pytree.tree_is_leaf(batches):
+        raise TypeError(f"The batches are {described(batches)}, which torch does not take apart. Pass dict(batches).")
     return pytree.tree_is_leaf(batches) and not is_array(batches) and not is_sparse_matrix(batches)
 
 

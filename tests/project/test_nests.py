@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import types
 
 import pytest
 import torch
@@ -169,3 +170,52 @@ def test_a_nest_that_contains_itself_is_refused(function):
     nest += [nest, nest]
     with pytest.raises(ValueError, match="Does it contain itself"):
         function(nest)
+
+
+class ItemsAsAttributes(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+def test_freeze_copies_items_that_are_also_attributes():
+    tensor = torch.ones(2)
+    frozen = pe.freeze(ItemsAsAttributes(value=tensor))
+    tensor.zero_()
+    assert frozen.value.tolist() == frozen["value"].tolist() == [1, 1]
+
+
+def test_freeze_refuses_to_pass_on_a_state_that_it_cannot_replace():
+    with pytest.raises(TypeError, match=r"x\[0\] is .*SimpleNamespace.* with a state in it"):
+        pe.freeze([types.SimpleNamespace(emb=tables())])
+
+
+def test_a_checkpoint_keeps_the_attributes_of_a_dataclass(tmp_path):
+    pe.save(SetLater(torch.ones(2)), tmp_path / "file")
+    assert pe.load(tmp_path / "file", provide={"SetLater": SetLater}).value.tolist() == [1, 1]
+
+
+def test_a_checkpoint_refuses_a_dataclass_that_is_also_a_dict(tmp_path):
+    with pytest.raises(TypeError, match="which a checkpoint cannot hold"):
+        pe.save(Output(torch.ones(2)), tmp_path / "file")
+
+
+def test_scan_refuses_batches_in_a_dict_subclass():
+    with pytest.raises(TypeError, match=r"Pass dict\(batches\)"):
+        pe.scan(lambda state, batch: (state + batch["x"], ()), torch.zeros(()), DictSubclass(x=torch.ones(3)))
+
+
+def test_deltas_pair_the_states_in_dicts_by_key():
+    still, moving = tables(), pe.update(tables(), IDS, {"f": torch.zeros(2, 2)})
+    later = {"still": still, "moving": pe.update(moving, IDS, {"f": torch.ones(2, 2)})}
+    delta = pe.diff(later, since={"moving": moving, "still": still})
+    patched = pe.patch({"moving": pe.quantize(moving, 16), "still": pe.freeze(still)}, delta)
+    assert (patched["moving"].stored("t").dtype, patched["still"].stored("t").dtype) == (torch.float16, torch.float32)
+    assert patched["moving"].table("t")[:, 0].tolist() == [1, 0.5, 0.5, 1]
+
+
+def test_a_delta_of_embeddings_leaves_the_rest_of_a_train_state():
+    emb = tables()
+    delta = pe.diff(pe.update(emb, IDS, {"f": torch.ones(2, 2)}), since=emb)
+    patched = pe.patch(pe.TrainState(pe.freeze(emb), extra="kept"), delta)
+    assert (patched.extra, patched.embeddings.table("t")[:, 0].tolist()) == ("kept", [1, 0.5, 0.5, 1])
