@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.memory.streams import device_constant
+from pure_embed_kernels.private_torch.operators import can_be_equal
 
 from .._base.errors import described, listed
 from .._base.tracing import static
@@ -56,12 +57,16 @@ def joined_shape(plan: CallPlan, ids: Packed) -> tuple[int, ...]:
         return ids._ids[0].shape[0], plan.joined_width
     shapes = output_shapes(plan, ids)
     for feature, shape in zip(plan.features, shapes, strict=True):
-        if shape is not shapes[0] and tuple(shape) != tuple(shapes[0]):
+        if shape is not shapes[0] and not _can_be_one_shape(shape, shapes[0]):
             raise ValueError(
                 f"Features {plan.features[0].name!r} and {feature.name!r} cannot be joined: less their widths, their "
                 f"activations have the shapes {list(shapes[0])} and {list(shape)}. Look them up without joined=True."
             )
     return *shapes[0], plan.joined_width
+
+
+def _can_be_one_shape(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all(map(can_be_equal, first, second))
 
 
 def _checked_joined(plan: CallPlan, ids: Packed, grad: Tensor, device: torch.device) -> Tensor:

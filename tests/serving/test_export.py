@@ -159,6 +159,23 @@ def test_a_program_searches_for_one_query_and_refuses_too_many_bags(bits):
         served(inputs[0], *queries_and_exclusions(3)[1:])
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_quantized_bags_join_other_features_if_there_are_as_many(strict):
+    emb = pe.quantize(pe.init({"t": pe.Table(9, 8)}, dict.fromkeys("fg", pe.Feature("t")), pe.sgd()), 8)
+
+    def join(user, values, offsets):
+        return pe.lookup(emb, {"f": user, "g": pe.Jagged(values, offsets)}, joined=True)
+
+    def inputs_of(users, bags):
+        seen = random_bags(9, bags, spare=2)
+        return torch.randint(9, (users,)), seen.values, seen.offsets
+
+    served, one = exported(join, inputs_of(3, 3), strict=strict).module(), inputs_of(1, 1)
+    assert_same(served(*one), join(*one))
+    with pytest.raises((RuntimeError, AssertionError), match=r"Runtime assertion|Guard failed"):
+        served(*inputs_of(2, 3))
+
+
 def test_a_program_whose_vmap_maps_over_exclusions():
     emb = pe.freeze(one_table(torch.randn(9, 4)))
     inputs = torch.randn(2, 2, 4), torch.randint(9, (2, 3)), torch.tensor([[0, 1, 3], [0, 2, 3]])
