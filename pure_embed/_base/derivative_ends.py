@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.private_torch.autograd import GRADIENT_OF_A_LEAF
-from pure_embed_kernels.private_torch.modes import has_dispatch_mode
+from pure_embed_kernels.private_torch.modes import has_dispatch_mode, is_compiling
 from pure_embed_kernels.private_torch.transforms import is_batched, is_tracked, is_transformed, without_transforms
 
 _conditions: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("conditions", default=None)
@@ -59,7 +59,7 @@ def detached_unless(where: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor
     conditions = _conditions.get()
     if conditions is not None and not is_batched(where):
         conditions.append(without_transforms(where))
-    if not is_tracked(tensors) or is_batched(where) or has_dispatch_mode() or torch.compiler.is_compiling() or where:
+    if not is_tracked(tensors) or is_batched(where) or has_dispatch_mode() or is_compiling() or where:
         return tensors
     return [tensor.detach() for tensor in tensors]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.memory.streams import send
-from pure_embed_kernels.private_torch.modes import has_dispatch_mode
+from pure_embed_kernels.private_torch.modes import has_dispatch_mode, is_compiling
 from pure_embed_kernels.private_torch.transforms import is_batched, transforms_in_force
 
 from .errors import described
@@ -28,7 +28,7 @@ def whole_number(what: str, value: object, low: int, high: int) -> int:
 
 def is_running_eagerly() -> bool:
     """Whether operations give real tensors, and no tracer records them. `grad`, `jvp` and `vmap` may be in force."""
-    is_traced = torch.compiler.is_compiling() or has_dispatch_mode() or torch.jit.is_tracing()
+    is_traced = is_compiling() or has_dispatch_mode() or torch.jit.is_tracing()
     return not is_traced and "Functionalize" not in transforms_in_force()
 
 

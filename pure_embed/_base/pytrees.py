@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pure_embed_kernels.memory.placement import before_host_access, place_of
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import is_compiling
 
 from .interning import Registry
 
@@ -38,7 +39,7 @@ class Movable:
 
 
 def _moved(leaf: Tensor, target: torch.device, non_blocking: bool) -> Tensor:
-    place = None if torch.compiler.is_compiling() else place_of(leaf)
+    place = None if is_compiling() else place_of(leaf)
     if place is None:
         return leaf.to(target, non_blocking=non_blocking)
     if target.type == place.device.type and target.index in (None, place.device.index):

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.tracer import mark_as_constant
 from pure_embed_kernels.private_torch.transforms import is_under_vmap
 
@@ -34,8 +35,11 @@ def static(function: F) -> F:
 
 @static
 def is_exporting() -> bool:
-    """Asks from outside the tracer, because in torch 2.11 the tracer says yes under torch.compile too."""
-    return torch.compiler.is_exporting()
+    """Returns whether this thread is exporting. torch says yes if any thread is.
+
+    It asks from outside the tracer, because in torch 2.11 the tracer says yes under torch.compile too.
+    """
+    return torch.compiler.is_exporting() and is_compiling() and not tracing_for_library.get()
 
 
 @static

@@ -13,6 +13,7 @@ from torch import Tensor
 from pure_embed_kernels.operators import ops
 from pure_embed_kernels.operators.dense import DenseKernel, DenseLayout
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_tracked
 from pure_embed_kernels.rules.program import Program
 
@@ -205,7 +206,7 @@ class DenseSpec(Interned):
         """Joins a tensor for each of the bucket's leaves into one new real tensor."""
         flat = [tensor.reshape(-1) for tensor in tensors]
         # For `cat`, the compiler would write a loop for each leaf, and fill memory that it has yet to fault in.
-        is_many = torch.compiler.is_compiling() and len(flat) > _MAX_FUSED_LEAVES and {x.dtype for x in flat} == {dtype}
+        is_many = is_compiling() and len(flat) > _MAX_FUSED_LEAVES and {x.dtype for x in flat} == {dtype}
         joined = ops.pack([], flat)[0] if is_many and not is_tracked(flat) else torch.cat(flat)
         if bucket.dtype.is_complex:
             joined = torch.view_as_real(joined.to(torch.promote_types(joined.dtype, bucket.dtype)).resolve_conj())

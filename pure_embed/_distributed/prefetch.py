@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import torch
-
 from pure_embed_kernels.call.operands import Operands
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_eager
 from pure_embed_kernels.sharded.send_ids import send_ahead
 
@@ -36,7 +35,7 @@ def prefetch(emb: HasTables, ids: Ids) -> None:
         >>> emb = pe.update(emb, now, pe.lookup(emb, now))
     """
     emb = tables_of(emb)
-    if not torch.compiler.is_compiling() and is_plain_eager() and emb._spec.ranks:
+    if not is_compiling() and is_plain_eager() and emb._spec.ranks:
         _send(emb, ids)
 
 

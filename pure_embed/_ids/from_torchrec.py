@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.header import FeatureSizes
 from pure_embed_kernels.call.layout import Pooling
 from pure_embed_kernels.operators import ops
+from pure_embed_kernels.private_torch.modes import is_compiling
 
 from .._base.errors import unknown
 from .._base.tracing import static
@@ -92,7 +92,7 @@ def pack_whole(emb: Embeddings, ids: KeyedJagged) -> Packed:
 
 
 def by_key(ids: KeyedJagged) -> dict[str, Jagged]:
-    if torch.compiler.is_compiling() or not _is_regular(ids):
+    if is_compiling() or not _is_regular(ids):
         return dict(by_feature(ids))  # type: ignore[arg-type]
     edges = ids.offset_per_key()
     weights = ids.weights_or_none()

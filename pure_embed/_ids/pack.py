@@ -13,6 +13,7 @@ from pure_embed_kernels.memory.allocation import concatenated
 from pure_embed_kernels.memory.streams import stream_of
 from pure_embed_kernels.operators import ops
 from pure_embed_kernels.private_torch.func_wrappers import outside_transforms, vmap_and_grad_levels
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.tensors import TensorGuard
 from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
@@ -58,7 +59,7 @@ def pack_for_one_call(emb: Embeddings, ids: Ids) -> Packed:
         return Packed(_plan_key_of_matrix(emb._spec.key, ids.names), (), (), (ids.ids,), ())
     if isinstance(ids, Packed):
         return ids
-    if is_keyed_jagged(ids) and not torch.compiler.is_compiling() and is_plain_eager() and can_pack_whole(emb, ids):
+    if is_keyed_jagged(ids) and not is_compiling() and is_plain_eager() and can_pack_whole(emb, ids):
         return pack_whole(emb, ids)
     named = named_ids(emb, ids)
     return pack_entries(emb, plan_key_of_features(emb._key, tuple(named)), list(named.values()))
@@ -104,7 +105,7 @@ _check_matrix = opaque(check_matrix)
 
 def pack_entries(emb: Embeddings, plan_key: str, given: Sequence[FeatureIds]) -> Packed:
     """Packs `given`, which has the ids of each entry of the plan."""
-    is_eager = not torch.compiler.is_compiling() and (is_plain_eager() or vmap_and_grad_levels() is not None)
+    is_eager = not is_compiling() and (is_plain_eager() or vmap_and_grad_levels() is not None)
     if not is_eager or set(map(type, given)) != {Tensor}:
         return pack_features(emb._key, plan_key, emb._counters, given)
     # Bags of a fixed length come in the same shapes step after step, and then only their values are new.

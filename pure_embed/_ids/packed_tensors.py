@@ -13,6 +13,7 @@ from pure_embed_kernels.call.header import HEADER_WIDTH, OFFSETS, OUTPUTS, Featu
 from pure_embed_kernels.call.layout import Pooling
 from pure_embed_kernels.operators import ops
 from pure_embed_kernels.private_torch.func_wrappers import outside_transforms, vmap_and_grad_levels
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
 from .._base.tracing import is_exporting, is_tracing_vmap, opaque, static
@@ -62,7 +63,7 @@ def pack_features(spec_key: str, plan_key: str, counters: Tensor, given: Sequenc
         offsets = 0 if bags.offsets is None else bags.offsets.shape[0]
         counts.append((bags.values.numel(), offsets, bags.weights is not None))
     # Sizes are inputs of a compiled step, and one is cheaper than many.
-    if not torch.compiler.is_compiling() and not any(unpooled) and all(shape == shapes[0] for shape in shapes):
+    if not is_compiling() and not any(unpooled) and all(shape == shapes[0] for shape in shapes):
         shapes = shapes[:1]
     return Packed(plan_key, tuple(shapes), tuple(counts), tuple(ids), tuple(weights))
 

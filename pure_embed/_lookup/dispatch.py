@@ -17,6 +17,7 @@ from pure_embed_kernels.call.key_index import UnseenKeys
 from pure_embed_kernels.devices import has_kernels
 from pure_embed_kernels.operators import differentiable
 from pure_embed_kernels.private_torch.func_wrappers import vmap_and_grad_levels
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.tensors import TensorGuard
 from pure_embed_kernels.private_torch.transforms import (
     any_requires_grad,
@@ -186,7 +187,7 @@ def without_matrix(emb: Embeddings, ids: Packed) -> Packed:
 
 def _path(plan: CallPlan, device: torch.device, inputs: Sequence[object]) -> CallPath:
     if not has_kernels(device) or is_tracked(value for value in inputs if isinstance(value, Tensor)):
-        if plan.spec.ranks and torch.compiler.is_compiling():
+        if plan.spec.ranks and is_compiling():
             raise ValueError(
                 "A derivative of a sharded state cannot be compiled, as its sizes depend on the other ranks' ids. "
                 "Take it outside pe.jit, or use pe.restrict first."

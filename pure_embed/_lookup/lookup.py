@@ -13,6 +13,7 @@ from pure_embed_kernels.call.header import header_length
 from pure_embed_kernels.call.key_index import UnseenKeys
 from pure_embed_kernels.memory.allocation import concatenated
 from pure_embed_kernels.operators import call_sites, ops
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.tensors import TensorGuard
 from pure_embed_kernels.private_torch.transforms import is_in_forward_mode
 
@@ -93,7 +94,7 @@ def lookup(
         if not isinstance(ids, Packed) and export.can_look_up(emb, by_name := named_ids(emb, ids)):
             named = {name: _cast(dtype, rows) for name, rows in export.lookup(emb, by_name).items()}
             return torch.cat(list(named.values()), -1) if joined else named
-    if not torch.compiler.is_compiling() and not joined and type(ids) is dict and len(ids) == 1:
+    if not is_compiling() and not joined and type(ids) is dict and len(ids) == 1:
         ((name, given),) = ids.items()
         if type(given) is Tensor:
             return {name: _cast(dtype, rows_of_feature(emb, name, given, unseen))}

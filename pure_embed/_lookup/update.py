@@ -11,6 +11,7 @@ from torch import Tensor
 from pure_embed_kernels import devices
 from pure_embed_kernels.call.key_index import UnseenKeys
 from pure_embed_kernels.operators import call_sites, differentiable, ops
+from pure_embed_kernels.private_torch.modes import is_compiling
 
 from .._base.derivative_ends import detached_unless
 from .._base.errors import listed, warn_if_large
@@ -59,7 +60,7 @@ def update(
 
 
 def update_packed(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tensor | None) -> Embeddings:
-    if not emb._spec.can_grow or torch.compiler.is_compiling():
+    if not emb._spec.can_grow or is_compiling():
         return _updated(emb, ids, grads, where)
     return growing(lambda grown: _updated(grown, ids, grads, where), emb)
 
@@ -148,7 +149,7 @@ def _updated_leaves(emb: Embeddings, ids: Packed, grads: EntryGrads, where: Tens
     if call.reference is not differentiable:
         return call.reference.update(call.layout, buffers, operands, counters, matrices, where)
     # A graph's update is lowered to the hand-over. Every other one copies.
-    if call.path is CallPath.REFERENCE or not torch.compiler.is_compiling():
+    if call.path is CallPath.REFERENCE or not is_compiling():
         _warn_of_copying(call, buffers, counters.device)
     buffers = for_torch(buffers)
     if call.path is not CallPath.REFERENCE:

@@ -25,6 +25,7 @@ from pure_embed_kernels.call.named_buffers import (
 from pure_embed_kernels.call.row_format import FROZEN, INIT_SCALE
 from pure_embed_kernels.collectives import number_of_each_rank
 from pure_embed_kernels.memory.placement import set_rows
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_tracked
 from pure_embed_kernels.reference.first_values import first_slots
 from pure_embed_kernels.reference.ordering import ascending
@@ -180,7 +181,7 @@ def _capacity(old: Spec, new: Spec, name: str, before: Occupancy | None) -> int:
 
 
 def require_between_steps(what: str, emb: Embeddings) -> None:
-    if torch.compiler.is_compiling() or not is_plain_eager():
+    if is_compiling() or not is_plain_eager():
         raise ValueError(f"Call {what} between steps, outside pe.jit and torch.func: the work depends on the values.")
     if is_tracked([*emb._buffers, *emb._hyper]):
         raise ValueError(

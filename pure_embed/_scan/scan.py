@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pure_embed_kernels.private_torch.modes import has_dispatch_mode
+from pure_embed_kernels.private_torch.modes import has_dispatch_mode, is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_and_untracked, is_tracked, transforms_in_force
 
 from .._base.pytrees import PyTree
@@ -65,7 +65,7 @@ def scan(
     slices = Slices(batches)
     if not slices.count:
         return state, None
-    if torch.compiler.is_compiling() or has_dispatch_mode() or is_protecting():
+    if is_compiling() or has_dispatch_mode() or is_protecting():
         return unrolled(step, state, slices)
     return _compiled(step, state, slices, compiler)
 
@@ -73,7 +73,7 @@ def scan(
 def _over_a_stream(step: Step, state: PyTree, batches: Iterable[PyTree], backend: Backend) -> tuple[PyTree, PyTree]:
     """Scans one list of batches at a time. The iterable runs only between two whole scans, so it may read any state."""
     outputs, steps = [], []
-    for chunk in [list(batches)] if torch.compiler.is_compiling() else lists_of(batches):
+    for chunk in [list(batches)] if is_compiling() else lists_of(batches):
         state, output = scan(step, state, chunk, backend=backend)
         outputs.append(output)
         steps.append(len(chunk))

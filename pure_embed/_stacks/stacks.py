@@ -13,6 +13,7 @@ from pure_embed_kernels.call.counters import SWEEP_MARK
 from pure_embed_kernels.memory.allocation import allocate_beside, duplicate
 from pure_embed_kernels.memory.placement import copy_rows, is_in_a_folder, place_of
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_tracked
 
 from .._base.errors import described
@@ -36,7 +37,7 @@ def states_in(nest: object) -> list[Embeddings | Dense]:
 
 def is_untraced(tensors: list[Tensor]) -> bool:
     """Returns whether no compiler, transform or derivative follows what is done to these tensors."""
-    return not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked(tensors)
+    return not is_compiling() and is_plain_eager() and not is_tracked(tensors)
 
 
 def refuse_sparse_leaves(state: object) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pure_embed_kernels.call.counters import SEED, SWEEP_MARK
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
 from .._base.errors import listed
@@ -236,7 +237,7 @@ def _on_a_grid(grid: Mapping[str, Iterable[object]]) -> tuple[list[dict[str, Any
 
 def _with_marks_if_needed(state: State, count: int) -> State:
     """Gives each member a sweep mark if some differ only in what training changes, such as their weights."""
-    if torch.compiler.is_compiling() or not is_plain_eager() or not states_in(state):
+    if is_compiling() or not is_plain_eager() or not states_in(state):
         return state
     fingerprints = _fingerprints(state)
     if not fingerprints.numel() or len(fingerprints.unique(dim=0)) == count:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pure_embed_kernels.call.capacity import read_fill, require_fit, with_capacities
 from pure_embed_kernels.call.layout import Group
 from pure_embed_kernels.call.named_buffers import KEYS, BufferName
 from pure_embed_kernels.memory.placement import before_host_access
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_under_vmap
 
 from .spec import Spec, TableGroup
@@ -25,7 +25,7 @@ class Occupancy(NamedTuple):
 
 
 def require_known_counts(spec: Spec) -> None:
-    if spec.key_counts_at and (torch.compiler.is_compiling() or is_under_vmap()):
+    if spec.key_counts_at and (is_compiling() or is_under_vmap()):
         raise ValueError(
             f"How many keys table {next(iter(spec.key_counts_at))!r} has is not known under a compiler or vmap. "
             "Read its rows with `lookup` there, or make this call outside."

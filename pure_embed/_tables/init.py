@@ -12,6 +12,7 @@ from pure_embed_kernels.call.named_buffers import KEYS, LAST_USED, WEIGHTS, RowV
 from pure_embed_kernels.call.row_format import FIRST_VALUES, INITIAL_ACCUMULATOR, is_accumulator
 from pure_embed_kernels.memory.allocation import CPU, duplicate
 from pure_embed_kernels.memory.streams import device_constant
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_tracked, is_transformed
 
 from .._base.derivative_ends import as_initial_value
@@ -134,7 +135,7 @@ def _with_checked_weights(emb: Embeddings, weights: Mapping[str, Tensor]) -> Emb
     occupied = emb._occupancies() if any(name in spec.key_counts_at for name in weights) else {}
     stored = {name: occupancy.stored for name, occupancy in occupied.items()}
     weights = _checked_weights(spec, weights, stored)
-    if spec.ranks and not torch.compiler.is_compiling() and is_plain_eager():
+    if spec.ranks and not is_compiling() and is_plain_eager():
         copies = [weights[name] for name in spec.tables if name in weights and spec.placement(name) == "replicated"]
         require_equal(spec.ranks, emb.device, {"the weights of their replicated tables": copies})
     return _with_weights(emb, weights, occupied)
@@ -165,7 +166,7 @@ def _new_values_of_table(emb: Embeddings, name: str, weights: Tensor) -> RowValu
 
 def _with_first_rows(layout: Group, buffer: Tensor, new: Mapping[str, Tensor]) -> Tensor:
     """Returns a copy of a group's buffer in which each table in `new` starts with the rows given there."""
-    if not torch.compiler.is_compiling() and is_plain_eager() and not is_tracked([buffer, *new.values()]):
+    if not is_compiling() and is_plain_eager() and not is_tracked([buffer, *new.values()]):
         result = duplicate(pinned_alias(buffer))
         for table in (table for table in layout.tables if table.name in new):
             result.narrow(-2, table.first_row, new[table.name].shape[-2]).copy_(new[table.name])

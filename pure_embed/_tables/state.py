@@ -18,7 +18,7 @@ from pure_embed_kernels.call.key_index import CAPACITY, EVICTED, REFUSED, STORED
 from pure_embed_kernels.call.named_buffers import KEYS, BufferName
 from pure_embed_kernels.call.row_format import FROZEN, INIT_SCALE
 from pure_embed_kernels.memory.placement import before_host_access
-from pure_embed_kernels.private_torch.modes import in_plain_torch
+from pure_embed_kernels.private_torch.modes import in_plain_torch, is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_eager, is_transformed
 from pure_embed_kernels.reference.key_index import find
 from pure_embed_kernels.reference.quantized import dequantize
@@ -44,7 +44,7 @@ def are_stored(spec_key: str, name: str, buffers: Sequence[Tensor], counters: Te
     flat = check_tensor(f"table {name!r}", "keys", keys, counters.device).flatten().long()
     group = spec.group_of(name)
     index = buffers[group.position(KEYS)]
-    if not torch.compiler.is_compiling() and is_plain_eager():
+    if not is_compiling() and is_plain_eager():
         (index,) = pinned([index])
     assert group.layout.keying is not None
     capacities = torch.stack([counters[start + CAPACITY] for start in group.layout.keying.counts_at])
@@ -53,7 +53,7 @@ def are_stored(spec_key: str, name: str, buffers: Sequence[Tensor], counters: Te
     if spec.ranks is None:
         return (find(index, span, flat)[0] >= 0).view(keys.shape)
 
-    if torch.compiler.is_compiling():
+    if is_compiling():
         raise ValueError(f"Which keys the shards of {name!r} have cannot be compiled. Ask outside pe.jit.")
     counts = collectives.number_of_each_rank(len(flat), spec.ranks, flat.device)
     is_here = find(index, span, collectives.from_all_ranks(flat, spec.ranks, counts))[0] >= 0
@@ -189,7 +189,7 @@ class Embeddings(Movable, Displayed, Picklable, NestLeaf):
         A keyed table's `rows` is the capacity that it has now, except in a sharded state and under a transform.
         """
         spec = self._spec
-        if not spec.growing or spec.ranks or torch.compiler.is_compiling() or not is_plain_eager():
+        if not spec.growing or spec.ranks or is_compiling() or not is_plain_eager():
             return dict(spec.tables)
         occupied = self._occupancies()
         return spec.tables | {

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.private_torch import pytree
 from pure_embed_kernels.private_torch.autograd import backward
-from pure_embed_kernels.private_torch.modes import has_dispatch_mode, outside_inference_mode
+from pure_embed_kernels.private_torch.modes import has_dispatch_mode, is_compiling, outside_inference_mode
 from pure_embed_kernels.private_torch.transforms import (
     any_requires_grad,
     at_new_grad_level,
@@ -101,7 +101,7 @@ class Objective:
         self.extra = extra
 
     def outcome(self) -> Outcome:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             results = self._by_torch_func(_by_public_grad)
         else:
             results = self.differentiator.seeded(self._eagerly, self._key)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import as_constant, as_variables, transform_level
 
 from .._base.tracing import opaque, static
@@ -76,7 +77,7 @@ class Tape:
         self.emb = emb
         self.level = _level()
         self.is_open = True
-        self.is_eager = not torch.compiler.is_compiling()
+        self.is_eager = not is_compiling()
         self.protection = protection
         self.by_feature: list[_FeatureLookup] = []
         self.packed: list[_PackedLookup] = []

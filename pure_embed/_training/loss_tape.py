@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import is_compiling
 from pure_embed_kernels.private_torch.transforms import is_plain_eager
 
 from .._base.pytrees import PyTree
@@ -174,7 +174,7 @@ def protected_parameters(
 
 
 def _are_copied_at_once(buffers: Sequence[Tensor]) -> bool:
-    if torch.compiler.is_compiling() or not is_plain_eager():
+    if is_compiling() or not is_plain_eager():
         return False
     return all(type(buffer) is Tensor and buffer.is_cpu and is_cheap_to_copy(buffer) for buffer in buffers)
 

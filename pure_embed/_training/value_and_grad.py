@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pure_embed_kernels.private_torch import pytree
+from pure_embed_kernels.private_torch.modes import is_compiling
 
 from .._base.derivative_ends import detached_unless
 from .._base.errors import described
@@ -146,7 +147,7 @@ def value_and_grad(
         grads = Gradients(sparse.with_tree_map_probes(outcome.sparse), dense, next_extra)
         return (outcome.loss, outcome.aux[0]) if has_aux else outcome.loss, grads
 
-    return differentiated if torch.compiler.is_compiling() else functools.wraps(function, updated=())(differentiated)
+    return differentiated if is_compiling() else functools.wraps(function, updated=())(differentiated)
 
 
 def _as_train_state(state: TrainState | Embeddings) -> TrainState:

@@ -7,6 +7,7 @@ import sys
 import types
 import uuid
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -360,3 +361,39 @@ def test_no_guard_swallows_what_a_signal_raises(interrupt):
                 add_until_interrupted(2e-4 + number * 1e-6, torch.ones(5), torch.ones(5))
     finally:
         signal.signal(signal.SIGALRM, previous)
+
+
+def in_another_thread_while(trace, work):
+    """Returns the result of `work`, which runs while `trace` has stopped inside a function that it traces."""
+    results = []
+
+    @torch.compiler.assume_constant_result
+    def stop():
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(work))
+        return 1
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x + stop()
+
+    trace(Model(), (torch.ones(2),))
+    return results[0].result()
+
+
+TRACERS = {
+    "jit": lambda model, inputs: pe.jit(model)(*inputs),
+    "export": torch.export.export,
+    "strict export": lambda model, inputs: torch.export.export(model, inputs, strict=True),
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_eager_calls_do_not_notice_that_another_thread_compiles(tracer):
+    def grow_and_edit():
+        emb = pe.init({"t": pe.Table(1, 2, keyed=True)}, {"f": pe.Feature("t")}, pe.sgd(1.0))
+        emb = pe.with_rows(emb, "t", torch.tensor([7]), torch.ones(1, 2))
+        emb = pe.update(emb, {"f": torch.tensor([7, 8])}, {"f": torch.ones(2, 2)})
+        return emb.keys("t").tolist(), emb.table("t")[0].tolist()
+
+    assert in_another_thread_while(TRACERS[tracer], grow_and_edit) == ([7, 8], [0, 0])

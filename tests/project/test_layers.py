@@ -76,6 +76,11 @@ def test_every_private_folder_has_the_underscore_by_which_jit_drops_its_guards()
     assert {name for name in folders if not name.startswith("_")} == {"examples"}
 
 
+def test_nothing_asks_torch_whether_any_thread_is_compiling():
+    users = {module for module, path in FILES.items() if "torch.compiler.is_compiling" in path.read_text()}
+    assert users == {"pure_embed_kernels.private_torch.modes", "pure_embed._compile.graph_cache"}  # the last probes it
+
+
 def test_only_one_folder_names_the_private_modules_of_torch():
     private = re.compile(r"^\s*(from|import) torch[\w.]*\._|(?<![\"'\w])torch(\.\w+)*\._[A-Za-z]", re.MULTILINE)
     users = {".".join(module.split(".")[:2]) for module, path in FILES.items() if private.search(path.read_text())}

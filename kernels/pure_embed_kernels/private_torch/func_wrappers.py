@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from .modes import has_dispatch_mode
+from .modes import has_dispatch_mode, is_compiling
 from .tensors import can_hand_over, empty_on_cpu
 
 R = TypeVar("R")
@@ -27,7 +27,7 @@ class Unwrapped(NamedTuple):
 
 def vmap_and_grad_levels() -> Levels | None:
     """Returns None if another transform or a tracer is in force, which must see every operation."""
-    if has_dispatch_mode() or torch.compiler.is_compiling():
+    if has_dispatch_mode() or is_compiling():
         return None
     if torch._C._dispatch_tls_is_dispatch_key_excluded(_TRANSFORMS):  # as in `in_plain_torch`, so nothing is wrapped
         return {}

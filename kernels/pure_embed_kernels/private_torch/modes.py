@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch._guards
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
@@ -26,6 +27,11 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 def is_inside_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
+
+
+def is_compiling() -> bool:
+    """Returns whether this thread is compiling or exporting. torch's function of this name says so if any thread is."""
+    return is_dynamo_compiling() or (torch.compiler.is_compiling() and (is_inside_compiler() or is_in_fake_mode()))
 
 
 def is_in_fake_mode() -> bool:
