@@ -15,6 +15,7 @@ from .._base.derivative_ends import as_initial_value
 from .._base.errors import described
 from .._base.pytrees import PyTree
 from .._base.torch_modes import never_in_inference_mode
+from .._optim import optimizers
 from .._optim.algorithm import Optimizer
 from .._optim.tensor_optimizers import TensorAlgorithm, TensorOptimizer, TensorSlot
 from .hyper import with_dense_hyper
@@ -46,7 +47,8 @@ def init(params: PyTree, optimizer: Optimizer | TensorOptimizer | Callable[[str]
         >>> state.slots["first_moment"]["bias"] is None
         True
     """
-    if not isinstance(optimizer, Optimizer | TensorOptimizer) and not callable(optimizer):
+    is_a_factory = isinstance(optimizer, type) or getattr(optimizer, "__module__", None) == optimizers.__name__
+    if not isinstance(optimizer, Optimizer | TensorOptimizer) and (is_a_factory or not callable(optimizer)):
         raise TypeError(f"dense.init needs an optimizer, such as pe.adam(lr=0.001), not {optimizer!r}.")
     with_paths = pytree.tree_leaves_with_path(params)
     names = [f"params{pytree.keystr(path)}" for path, _ in with_paths]

@@ -17,12 +17,14 @@ from .._base.tracing import opaque, static
 from .._optim.algorithm import Serving, require_trainable, schedule_factor
 from .._optim.tensor_optimizers import TensorAlgorithm
 from .._optim.trace_rules import require_unchanged
+from .._random.redirect_torch import with_default_key
 from .rounding import HALF_DTYPES, stored_as
 from .rule import step_bucket
 from .spec import DENSE_SPECS, Bucket, DenseSpec, Leaf
 from .state import Dense, flatten_like_params, require_dense
 
 Buffers: TypeAlias = Sequence[Sequence[Tensor]]
+_STEPS_PER_BUCKET = 1 << 41  # so that no two parameters ever draw from one key, nor from that of a loss
 
 
 def update(state: Dense, grads: PyTree, *, where: Tensor | None = None) -> Dense:
@@ -132,8 +134,13 @@ def _call_tensor_rule(
         state._key, bucket_index, state._buffers, state._hyper, state._step, factors
     )
     rule = state._spec.usages[usage].rule  # type: ignore[union-attr]
-    result = rule(
-        param, grads[grad_index], dict(zip(slot_names, slots, strict=True)), dict(zip(hyper_names, hyper, strict=True))
+    grad = grads[grad_index].clone()  # The rule may write to it, and gradients can share memory.
+    slots_by_name = dict(zip(slot_names, slots, strict=True))
+    hyper_by_name = dict(zip(hyper_names, hyper, strict=True))
+    # A `Dense` has no seed, so a rule's noise follows from the step and the parameter alone.
+    result = with_default_key(
+        lambda: rule(param, grad, slots_by_name, hyper_by_name),
+        key=lambda: state._step + (bucket_index + 1) * _STEPS_PER_BUCKET,
     )
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise TypeError(f"The rule {name!r} must return the new parameter and a dict of the new slots.")

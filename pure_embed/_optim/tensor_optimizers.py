@@ -52,8 +52,10 @@ def optimizer(
 
     Args:
         init: `init(param)` gives the parameter's slots, which are its optimizer state, as a dict of tensors.
-        update: `update(param, grad, slots, hyper)` gives the new parameter and the new slots. It writes to none of its
-            arguments. `hyper` is a dict of numbers as tensors, in which `hyper["step"]` counts the updates from 1.
+        update: `update(param, grad, slots, hyper)` gives the new parameter and the new slots. Its arguments are copies,
+            which it may write to. `hyper` is a dict of numbers as tensors, in which `hyper["step"]` counts the updates
+            from 1. What it draws with torch's `rand*` functions follows from the step and the parameter, or from
+            the key of an enclosing `pe.random.using`.
             A half-precision parameter is rounded stochastically if `update` returns it in float32.
         schedule: A function of the number of updates so far, which multiplies the hyperparameter `lr`.
         hyper: The hyperparameters' starting values, by name.

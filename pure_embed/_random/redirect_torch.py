@@ -8,7 +8,7 @@ import math
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from pure_embed_kernels.operators.ops import checked_chances
 from pure_embed_kernels.private_torch.autograd import may_run_again
-from pure_embed_kernels.private_torch.tracer import count_nodes, random_operators_since
+from pure_embed_kernels.private_torch.modes import is_in_function_mode
+from pure_embed_kernels.private_torch.tracer import count_nodes, random_operators_since, show_to_modes
 from pure_embed_kernels.private_torch.transforms import (
     is_under_vmap,
     member_numbers,
@@ -31,6 +32,8 @@ from .._base.tracing import opaque, static
 from . import distributions
 from .keys import Key, Stream, stream_for_draws
 from .seed_torch import seeded
+
+R = TypeVar("R")
 
 
 def using(key: Key) -> AbstractContextManager[object]:
@@ -62,6 +65,17 @@ def _using_eagerly(key: Key) -> Iterator[object]:
         yield mode
 
 
+def with_default_key(function: Callable[[], R], key: Callable[[], Key]) -> R:
+    """Runs `function`, whose draws come from `key` unless the caller is inside `using`."""
+    if is_in_function_mode(DrawingFrom):
+        return function()
+    mode = DrawingFrom(key)
+    with mode:
+        result = function()
+    mode.refuse_unseen_draws()
+    return result
+
+
 class DrawingFrom(TorchFunctionMode):
     """The function mode that redirects draws. It asks for the key at the first draw, as most losses make none."""
 
@@ -72,7 +86,7 @@ class DrawingFrom(TorchFunctionMode):
     def __init__(self, key: Callable[[], Key]) -> None:
         self.key = key
         self.level = _transform_level()
-        self.nodes_before = _count_nodes() if is_dynamo_compiling() else 0
+        self.nodes_before = _start_watching_trace() if is_dynamo_compiling() else 0
 
     def next(self, device: torch.device | str | None) -> Stream:
         """Returns the stream for the next draw."""
@@ -240,7 +254,15 @@ def _redirected(function: Callable[..., object]) -> Callable[..., object]:
     return lambda *args, **kwargs: _attention_mode.get().__torch_function__(function, (), args, kwargs)
 
 
-_multi_head_attention = _with_inner_calls_visible(F.multi_head_attention_forward)
+def _check_key_padding_mask(mask: Tensor, keys: int, examples: int) -> None:
+    """Does what torch's function of this name does, whose message the tracer cannot follow."""
+    if mask.shape[0] != examples or mask.shape[1] != keys:
+        raise AssertionError("The key_padding_mask must have a row for each example, and a column for each key.")
+
+
+_multi_head_attention = _with_inner_calls_visible(
+    F.multi_head_attention_forward, _check_key_padding_mask=_check_key_padding_mask
+)
 _eager_multi_head_attention = _with_inner_calls_visible(
     F.multi_head_attention_forward,
     dropout=_redirected(F.dropout),
@@ -404,8 +426,7 @@ _DRAW_ALWAYS = (
     *("_standard_gamma", "_sample_dirichlet", "kaiming_uniform_", "svd_lowrank", "pca_lowrank"),
     *(f"fractional_max_pool{axes}d{suffix}" for axes in (2, 3) for suffix in ("", "_with_indices")),
 )
-
-
+_MAY_DRAW_NOTHING = ("dropout", "scaled_dot_product_attention", *_RECURRENT, *_DRAW_WHILE_TRAINING)
 _RANDOM_FUNCTIONS = (*_REPLACEMENTS, *_RECURRENT, *_DRAW_WHILE_TRAINING, *_DRAW_ALWAYS)
 _OVERLOADS = (
     "default",
@@ -446,7 +467,9 @@ def _refuse_global_generator(name: str) -> None:
 
 
 @static
-def _count_nodes() -> int:
+def _start_watching_trace() -> int:
+    """Returns the number of nodes so far. From now on the tracer shows a mode every random function."""
+    show_to_modes(getattr(torch, name) for name in _RANDOM_FUNCTIONS if hasattr(torch, name))
     return count_nodes()
 
 
@@ -454,5 +477,5 @@ def _count_nodes() -> int:
 def _refuse_draws_since(nodes_before: int) -> None:
     for name in random_operators_since(nodes_before):
         # The mode has seen these, and has let them reach the graph only if they draw nothing.
-        if name not in (*_REPLACEMENTS, *_RECURRENT, *_DRAW_WHILE_TRAINING):
+        if name not in _MAY_DRAW_NOTHING:
             _refuse_global_generator(name)

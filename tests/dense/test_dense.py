@@ -275,3 +275,20 @@ def test_a_derivative_passes_straight_through_the_rounding(dtype):
 
     lr = torch.tensor(1e-5)
     assert (torch.func.grad(total)(lr), torch.func.jvp(total, (lr,), (torch.ones(()),))[1]) == (-10, -10)
+
+
+def test_a_compiled_rule_may_write_to_a_gradient_that_two_parameters_share():
+    def decayed(param, grad, slots, hyper):
+        grad += 0.5 * param
+        return param - 0.1 * grad, slots
+
+    state = pe.dense.init([torch.ones(4), torch.ones(4)], pe.dense.optimizer(lambda _: {}, decayed))
+    grad = torch.ones(4)
+    later = pe.jit(lambda state, grad: pe.dense.update(state, [grad, grad]))(state, grad)
+    torch.testing.assert_close([*later.params, grad], [torch.full((4,), value) for value in (0.85, 0.85, 1.0)])
+
+
+@pytest.mark.parametrize("factory", [pe.adam, torch.optim.Adam])
+def test_an_optimizer_that_has_not_been_made_is_refused(factory):
+    with pytest.raises(TypeError, match="needs an optimizer, such as"):
+        pe.dense.init(torch.ones(2), factory)

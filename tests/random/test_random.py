@@ -1,5 +1,6 @@
 """Randomness is a pure function of a key, also where torch's own functions draw."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -390,3 +391,63 @@ def test_multinomial_does_not_wait_for_a_gpu(gpu):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert drawn.tolist() == [[0], [1]]
+
+
+IN_A_LOSS = {
+    "rand": lambda x: torch.rand(x.shape),
+    "randn": lambda x: torch.randn(x.shape),
+    "randint": lambda x: torch.randint(9, x.shape),
+    "randperm": lambda x: torch.randperm(x.shape[0])[:, None],
+    "rand_like": torch.rand_like,
+    "randn_like": torch.randn_like,
+    "randint_like": lambda x: torch.randint_like(x, 9),
+    "normal": lambda x: torch.normal(x, 2.0),
+    "a distribution": lambda x: torch.distributions.Normal(x, 1, validate_args=False).sample(),
+}
+
+
+def test_every_kind_of_draw_in_a_compiled_loss_follows_the_key():
+    def loss_fn(_, rows, __):
+        return rows["f"].sum(), {name: draw(rows["f"].detach()) for name, draw in IN_A_LOSS.items()}
+
+    step, before = pe.make_step(loss_fn, has_aux=True), torch.get_rng_state()
+    state, batch = pe.TrainState(one_table(torch.ones(9, 4))), pe.Batch({"f": torch.arange(9)})
+    assert_same(pe.jit(step)(state, batch)[1], step(state, batch)[1], 1e-5)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_draw_that_the_tracer_hides_is_not_compiled(monkeypatch):
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    monkeypatch.setattr(redirect_torch, "show_to_modes", lambda _: get_overridable_functions().discard(torch.rand_like))
+    step = pe.make_step(lambda _, rows, __: (rows["f"] * torch.rand_like(rows["f"])).sum())
+    state, batch = pe.TrainState(one_table(torch.ones(9))), pe.Batch({"f": torch.arange(9)})
+    with pytest.warns(pe.PerformanceWarning, match="rand_like draws from torch's global generator"):
+        assert_same(pe.jit(step)(state, batch), step(state, batch))
+
+
+def noisy_parameters():
+    noisy = pe.dense.optimizer(lambda _: {}, lambda param, grad, *_: (torch.randn_like(param), {}))
+    return pe.dense.init([torch.zeros(3), torch.zeros(3)], noisy)
+
+
+def noisy_step(state, key=None):
+    with contextlib.nullcontext() if key is None else random.using(key):
+        return pe.dense.update(state, state.params)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, pe.jit], ids=["eager", "jit"])
+def test_a_dense_rule_draws_anew_for_each_step_parameter_and_key_and_repeats(wrap):
+    start, step = noisy_parameters(), wrap(noisy_step)
+    states = step(start), step(step(start)), step(start, random.key(1)), step(start, random.key(2))
+    assert len(torch.stack([leaf for state in states for leaf in state.params]).unique(dim=0)) == 8
+    assert_same(states[0], noisy_step(start), 1e-6)
+    assert_same(states[2], noisy_step(start, random.key(1)), 1e-6)
+
+
+def test_the_tracer_follows_a_transformer_with_a_padding_mask():
+    module = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.3, batch_first=True).requires_grad_(False)
+    step = pe.make_step(lambda _, rows, mask: module(rows["f"], src_key_padding_mask=mask).sin().sum())
+    state, ids = pe.TrainState(one_table(torch.rand(9, 4), pooling=None)), torch.arange(6).view(2, 3)
+    batch = pe.Batch({"f": ids}, ids == 0)
+    assert_same(torch.compile(step, backend="eager", fullgraph=True)(state, batch), step(state, batch), 1e-5)

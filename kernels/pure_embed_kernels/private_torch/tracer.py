@@ -39,6 +39,13 @@ def count_nodes() -> int:
     return len(_trace().current_tracer.graph.nodes)
 
 
+def show_to_modes(functions: Iterable[Callable[..., object]]) -> None:
+    """Has the tracer pass calls of these functions to a function mode, as eager code does. It leaves some out."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().update(functions)
+
+
 def random_operators_since(count: int) -> list[str]:
     """Names the operators that torch tags as random, among the nodes after the first `count`."""
     targets = [node.target for node in list(_trace().current_tracer.graph.nodes)[count:] if node.op.startswith("call_")]
