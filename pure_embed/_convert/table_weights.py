@@ -6,7 +6,7 @@ import copy
 import math
 import weakref
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.private_torch.modules import PARAMETERS, as_parameter
+from pure_embed_kernels.private_torch.transforms import as_constant
+from pure_embed_kernels.reference.read_rows import row_source
 
 from .._base.errors import described
 from .._base.numbers import is_on_the_host
@@ -24,9 +26,10 @@ from .._ids.containers import FeatureIds, Jagged
 from .._lookup.lookup import lookup, rows_of_table
 from .._purity.protection import Arguments, Keywords, Protected, Protection, unobserved
 from .._purity.read_only_functions import GRADIENT_FUNCTIONS, BagCall, EmbeddingCall, TorchFunction
+from .._tables.apply_schedules import scheduled
 from .._tables.call_plan import NO_ROW
 from .._tables.config import Table
-from .._tables.spec import SPECS
+from .._tables.spec import SPECS, without_max_norm
 from .._tables.state import Embeddings, is_keyed
 from .._training.lookup_tape import Tape
 
@@ -51,8 +54,29 @@ def _storage_in_state(spec_key: str, name: str, dtype: torch.dtype) -> tuple[boo
     spec.index(name)  # raises for an unknown table
     table = spec.tables[name]
     is_whole = not table.keyed and spec.placement(name) == "replicated"
-    has_view = is_whole and not spec.group_of(name).layout.rows.bits and table.dtype == dtype
+    group = spec.group_of(name)
+    has_view = is_whole and not group.layout.rows.bits and not group.usage.read and table.dtype == dtype
     return is_whole, has_view, table.rows, table.dim
+
+
+@static
+def _has_global_decay(spec_key: str, name: str) -> bool:
+    return SPECS[spec_key].group_of(name).usage.read is not None
+
+
+@opaque
+def _decayed(spec_key: str, name: str, buffers: list[Tensor], hyper: Sequence[Tensor], counters: Tensor) -> Tensor:
+    """It uses torch's operators and not a lookup, because a compiler drops only those if their result goes unused."""
+    spec = SPECS[spec_key]
+    row_format = without_max_norm(spec, name)
+    group, table = spec.index(name)
+    return row_source(row_format, buffers[: len(row_format.buffers)], hyper[group][table], counters)(slice(None))
+
+
+@opaque
+def _with_values_of(stored: Tensor, decayed: Tensor) -> Tensor:
+    """Returns `decayed`, whose gradient in a loss goes to the variable `stored`, as that of a lookup would."""
+    return decayed.to(stored.dtype) + (stored - as_constant(stored))
 
 
 class TableWeight(Protected):
@@ -93,14 +117,21 @@ class TableWeight(Protected):
         self.protection.add(self)
 
     def _whole(self) -> Tensor:
+        has_decay = _has_global_decay(self.emb._key, self.name)
         with torch.enable_grad():
             if self.tape is None or self.table.frozen:
-                weights = self.emb.table(self.name)
+                weights = self._decayed_rows() if has_decay else self.emb.table(self.name)
             else:
                 self.tape.require_loss_level()
                 weights = self.tape.variable_of_table(self.name)
+                weights = _with_values_of(weights, self._decayed_rows()) if has_decay else weights
             (parameter,) = as_parameters([weights.to(self.table.dtype)])
         return with_attributes(parameter, self.attributes)
+
+    def _decayed_rows(self) -> Tensor:
+        """Under global decay the stored rows lag behind the decay that is due."""
+        hyper = scheduled(self.emb, updating=False)._hyper
+        return _decayed(self.emb._key, self.name, self.emb._rows(self.name), hyper, self.emb._counters)
 
     def release(self) -> None:
         self.is_made = False

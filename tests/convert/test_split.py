@@ -259,3 +259,20 @@ def test_a_compiled_apply_follows_the_modules_mode_and_a_frozen_one_exports():
 
     given = words, bags.values, bags.offsets
     assert_close(torch.export.export(Server(), given).module()(*given), module(words, bags))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, pe.jit], ids=["eager", "jit"])
+def test_a_whole_weight_has_the_global_decay_that_is_due(wrap):
+    module, ids = nn.Sequential(nn.Embedding(3, 2)), torch.arange(3)
+    state, apply = pe.convert.split(module, pe.rowwise_adagrad(0.5, decay="global", weight_decay=0.2))
+    by_ids = pe.make_step(lambda state, ids: apply(state, ids).square().sum(), takes_state=True)
+    for row in (0, 0, 1, 1, 1):
+        state, _ = by_ids(state, torch.tensor([row]))
+
+    def whole(state):
+        return apply(state, method=lambda module: module[0].weight * 1)
+
+    by_weight = pe.make_step(lambda state, _: whole(state).square().sum(), takes_state=True)
+    assert not torch.allclose(state.embeddings.table("0"), apply(state, ids))
+    torch.testing.assert_close(wrap(whole)(state), apply(state, ids))
+    assert_same(wrap(by_weight)(state, ids), by_ids(state, ids), 1e-6)
