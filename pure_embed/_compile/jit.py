@@ -18,7 +18,7 @@ from pure_embed_kernels.private_torch.transforms import is_plain_eager
 from .._base.errors import tidy_traceback
 from .._base.locking import holders
 from .._base.torch_modes import restore_modes, without_gradients
-from .._history.running_calls import RunningCall, running
+from .._history.running_calls import RunningCall, donations, running
 from .._purity.protection import is_protecting
 from .._tables.growth import grown_for
 from .arguments import FoundStates, compile_and_run, with_tensor_ids
@@ -136,3 +136,4 @@ class DonatingCall(JitCall):
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(args, kwargs)
         self.recording_thread = None
+        donations[self.thread] += 1

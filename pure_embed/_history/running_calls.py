@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from torch import Tensor
@@ -31,6 +32,7 @@ class RunningCall:
 
 
 running: dict[RunningCall, None] = {}  # in the order in which they began
+donations: Counter[int] = Counter()  # how many donating calls each thread has made
 
 
 def running_call() -> RunningCall | None:

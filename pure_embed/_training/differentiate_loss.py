@@ -159,6 +159,8 @@ class Objective:
         """Returns None if a derivative may be taken of the step itself, which needs a level of `torch.func`."""
         loss, aux, new_extra = self._forward(tape)
         variables = [variable for variable in (*tape.trained, *tape.variables()) if variable.is_leaf]
+        if any(variable.grad is not None for variable in variables):
+            raise ValueError("The loss calls backward(), but the step does that itself. Only return the loss.")
         outputs = [loss, *new_extra]
         if leaves_behind(outputs + tensors_in(aux) if self.has_aux else outputs, variables):
             self._refuse_untrained_tensors(outputs, variables)

@@ -20,6 +20,7 @@ from .._base.errors import described, tidy_traceback, unknown
 from .._base.from_arrays import is_array
 from .._base.numbers import whole_number
 from .._base.pytrees import PyTree
+from .._history.running_calls import donations
 from .._lookup.check import check
 from .across_ranks import mean_over_ranks
 
@@ -102,7 +103,7 @@ def fit(
     """
     _check_options(evaluate, every, patience, on_step)
     donates = getattr(step, "_donates", False)
-    run = _FitRun(state, _Evaluator(evaluate, watch, maximize, copies_best=donates), on_step)
+    run = _FitRun(state, _Evaluator(evaluate, watch, maximize), on_step)
     del state  # Holding it would keep every undo log alive, until a step had to copy the tables.
     try:
         run.loop(step, batches, progress, every, patience, donates)
@@ -135,13 +136,11 @@ def _check_options(evaluate: object, every: int | None, patience: int | None, on
 class _Evaluator(Generic[State]):
     """Evaluates states, and keeps the best."""
 
-    def __init__(
-        self, evaluate: Callable[[State], object] | None, watch: str | None, maximize: bool, copies_best: bool
-    ) -> None:
+    def __init__(self, evaluate: Callable[[State], object] | None, watch: str | None, maximize: bool) -> None:
         self.evaluate = evaluate
         self.watch = watch
         self.sign = -1 if maximize else 1
-        self.copies_best = copies_best  # whether to copy the best state, as a donating step would destroy it
+        self.copies_best = False  # whether to copy the best state, as a donating step would destroy it
         self.evaluations: list[dict[str, Tensor]] = []
         self.best: State | None = None
         self.lowest = math.inf
@@ -164,6 +163,8 @@ class _Evaluator(Generic[State]):
         self.best, self.lowest, self.since_best = best, value, 0
 
     def _as_metrics(self, result: object) -> dict[str, Tensor]:
+        if result is None or isinstance(result, tuple):
+            raise TypeError(f"evaluate must give a number, or a dict of numbers by name, not {described(result)}.")
         named = result if isinstance(result, Mapping) else {"metric": result}
         if not named or _STEP in named or (self.evaluations and {*named, _STEP} != self.evaluations[0].keys()):
             raise ValueError(f"evaluate must give the same names every time, at least one and none called {_STEP!r}.")
@@ -202,6 +203,8 @@ class _FitRun(Generic[State]):
 
         # A donating step has no earlier state to fall back on, so it is left to finish.
         shield = _deferring_interrupts if donates else contextlib.nullcontext
+        thread = threading.get_ident()
+        donations_before = donations[thread]
         total = operator.length_hint(batches) or None  # `len` raises for a DataLoader over a stream
         with tqdm(total=total, postfix=_COMPILING, disable=not progress) as bar:
             for batch in batches:
@@ -209,6 +212,8 @@ class _FitRun(Generic[State]):
                     next_state, result = step(self.state, batch)
                     self.outputs.append(_loss_and_aux(result))
                     self.state, self.steps_done = next_state, len(self.outputs)
+                if donations[thread] != donations_before:  # The step may be a wrapper of a donating function.
+                    shield, self.evaluator.copies_best = _deferring_interrupts, True
                 if self.steps_done == 1:
                     bar.set_postfix_str("")
                 if bar.update():  # This is true only a few times a second, as reading a loss waits for the GPU.
