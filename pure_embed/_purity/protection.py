@@ -382,7 +382,7 @@ def _write_error(writer: str, what: str, path: str) -> ValueError:
     advice = {
         "attribute": "Make it a buffer, which becomes part of the state.",
         "extra": "Write to a clone, and return that with pe.with_extra.",
-    }.get(what, "Compute the new values without writing, or set them between steps, as pe.with_rows does.")
+    }.get(what, "Compute the new values without writing, or set them between steps, with pe.with_rows or pe.lerp.")
     named = what + path if path[:1] in ("", "[") else f"{what} {path!r}"
     return ValueError(f"The {writer} writes to its {named}, but it may change nothing that it is given. {advice}")
 
