@@ -150,6 +150,7 @@ class TableWeight(Protected):
             self._require_trainable_whole()
         if self.tensor is self.stand_in:
             self.weights = self._whole()
+            self.protection.add(self)  # The module now gets this tensor, whose rows must be looked up too.
         return super().for_reading()
 
     def _require_trainable_whole(self) -> None:

@@ -276,3 +276,16 @@ def test_a_whole_weight_has_the_global_decay_that_is_due(wrap):
     assert not torch.allclose(state.embeddings.table("0"), apply(state, ids))
     torch.testing.assert_close(wrap(whole)(state), apply(state, ids))
     assert_same(wrap(by_weight)(state, ids), by_ids(state, ids), 1e-6)
+
+
+def test_indexing_a_weight_that_has_been_read_whole_touches_no_other_row():
+    module = nn.Sequential(nn.Embedding(3, 2))
+    state, apply = pe.convert.split(module, pe.rowwise_adagrad(0.5, decay="global", weight_decay=0.2))
+
+    def centred(module, ids):
+        mean = module[0].weight.detach().mean(0)
+        return (module[0].weight[ids] - mean).square().sum()
+
+    step = pe.make_step(lambda state, ids: apply(state, ids, method=centred), takes_state=True)
+    later, _ = step(state, torch.tensor([0]))
+    assert (later.embeddings.table("0") != module[0].weight).any(1).tolist() == [True, False, False]
