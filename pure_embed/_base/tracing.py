@@ -16,7 +16,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pure_embed_kernels.private_torch.modes import is_compiling
-from pure_embed_kernels.private_torch.tracer import mark_as_constant
+from pure_embed_kernels.private_torch.tracer import is_tracing_a_subgraph, mark_as_constant
 from pure_embed_kernels.private_torch.transforms import is_under_vmap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,6 +46,12 @@ def is_exporting() -> bool:
 def is_tracing_vmap() -> bool:
     """Wraps `is_under_vmap` so that traced code can call it."""
     return is_under_vmap()
+
+
+@static
+def is_in_a_subgraph() -> bool:
+    """Wraps `is_tracing_a_subgraph` so that traced code can call it."""
+    return is_tracing_a_subgraph()
 
 
 def before_tracing(prepare: Callable[[bool], None]) -> Callable[[bool], None]:

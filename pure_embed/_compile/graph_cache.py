@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from pure_embed_kernels.headroom import with_headroom
 from pure_embed_kernels.private_torch.compiled_code import (
     code_whose_guards_pass,
-    tracer_errors,
+    is_from_the_tracer,
     tracer_settings,
     worth_checking,
 )
@@ -111,7 +111,9 @@ class Graphs:
                 wrapping_python_guards(),
             ):
                 result = with_headroom(functools.partial(self.compiled, *args, **kwargs))
-        except tracer_errors() as error:
+        except Exception as error:
+            if not is_from_the_tracer(error):
+                raise
             raise compilation.refusal or NotCompiled.of(error) from None
         finally:
             for token in tokens:

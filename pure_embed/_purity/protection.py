@@ -27,11 +27,11 @@ from pure_embed_kernels.private_torch.modes import (
     without_function_modes,
 )
 from pure_embed_kernels.private_torch.tensors import has_storage, share_memory, version
-from pure_embed_kernels.private_torch.tracer import count_foreach_writes, is_tracing_a_subgraph
+from pure_embed_kernels.private_torch.tracer import count_foreach_writes
 from pure_embed_kernels.private_torch.transforms import without_transforms
 
 from .._base.pytrees import PyTree
-from .._base.tracing import opaque, static
+from .._base.tracing import is_in_a_subgraph, opaque, static
 from . import norm_layers
 from .read_only_functions import GET_DATA, SET_DATA, BagCall, EmbeddingCall, TorchFunction, running_statistics, use_of
 
@@ -418,7 +418,7 @@ class TracedProtection(Protection):
     def __torch_function__(
         self, func: TorchFunction, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
     ) -> object:
-        if not _is_in_a_subgraph():
+        if not is_in_a_subgraph():
             return super().__torch_function__(func, types, args, kwargs)
         # In a subgraph torch allows no change to an outer object, and no write to a tensor either.
         args, kwargs = self._replaced(args, kwargs or {}, Protected.current)
@@ -451,11 +451,6 @@ class TracedProtection(Protection):
 @static
 def _count_foreach_writes() -> bool:
     return count_foreach_writes()
-
-
-@static
-def _is_in_a_subgraph() -> bool:
-    return is_tracing_a_subgraph()
 
 
 def new_protection(beneath: TorchFunctionMode | None = None) -> Protection:

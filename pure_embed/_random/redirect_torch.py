@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import inspect
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from pure_embed_kernels.operators.ops import checked_chances
 from pure_embed_kernels.private_torch.autograd import may_run_again
 from pure_embed_kernels.private_torch.modes import is_in_function_mode
-from pure_embed_kernels.private_torch.tracer import count_nodes, random_operators_since, show_to_modes
+from pure_embed_kernels.private_torch.tracer import random_operators, show_to_modes
 from pure_embed_kernels.private_torch.transforms import (
     is_under_vmap,
     member_numbers,
@@ -28,7 +29,7 @@ from pure_embed_kernels.private_torch.transforms import (
 )
 
 from .._base.numbers import is_on_the_host
-from .._base.tracing import opaque, static
+from .._base.tracing import is_in_a_subgraph, opaque, static
 from . import distributions
 from .keys import Key, Stream, stream_for_draws
 from .seed_torch import seeded
@@ -86,7 +87,7 @@ class DrawingFrom(TorchFunctionMode):
     def __init__(self, key: Callable[[], Key]) -> None:
         self.key = key
         self.level = _transform_level()
-        self.nodes_before = _start_watching_trace() if is_dynamo_compiling() else 0
+        self.draws_before = _start_watching_trace() if is_dynamo_compiling() else 0
 
     def next(self, device: torch.device | str | None) -> Stream:
         """Returns the stream for the next draw."""
@@ -118,7 +119,7 @@ class DrawingFrom(TorchFunctionMode):
         The tracer shows a mode only some functions, and a later torch may have new ones.
         """
         if is_dynamo_compiling():
-            _refuse_draws_since(self.nodes_before)
+            _refuse_draws_since(self.draws_before)
 
     def _draw(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
         name = _WATCHED[func.__name__]
@@ -127,7 +128,8 @@ class DrawingFrom(TorchFunctionMode):
                 func = torch.unflatten
             return func(*args, **kwargs)
         # In a backward pass, only the global generator repeats its draws.
-        if kwargs.get("generator") is not None or (not is_dynamo_compiling() and may_run_again()):
+        may_be_repeated = is_in_a_subgraph() if is_dynamo_compiling() else may_run_again()
+        if kwargs.get("generator") is not None or may_be_repeated:
             return func(*args, **kwargs)
         options = {keyword: value for keyword, value in kwargs.items() if keyword != "generator"}
         if name in _REPLACEMENTS and "out" not in options:
@@ -196,6 +198,8 @@ def _attention(
 ) -> Tensor | None:
     if dropout_p == 0 and _torch_can_attend(attn_mask):
         return None
+    if attn_mask is not None and _overrides_torch(attn_mask):
+        return None  # A mask such as `causal_upper_left` has no values, and only its class knows what it means.
     if enable_gqa:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
         value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
@@ -214,6 +218,11 @@ def _attention(
     return torch.where(
         is_fully_masked, 0, _dropped_attention(mode, torch.where(is_fully_masked, 0, scores), dropout_p, value)
     )
+
+
+def _overrides_torch(tensor: Tensor) -> bool:
+    """Whether its class has a `__torch_function__`. A subclass that turns that off has a built-in function there."""
+    return type(tensor) is not Tensor and inspect.ismethod(tensor.__torch_function__)
 
 
 def _dropped_attention(mode: DrawingFrom, scores: Tensor, p: float, value: Tensor) -> Tensor:
@@ -426,7 +435,6 @@ _DRAW_ALWAYS = (
     *("_standard_gamma", "_sample_dirichlet", "kaiming_uniform_", "svd_lowrank", "pca_lowrank"),
     *(f"fractional_max_pool{axes}d{suffix}" for axes in (2, 3) for suffix in ("", "_with_indices")),
 )
-_MAY_DRAW_NOTHING = ("dropout", "scaled_dot_product_attention", *_RECURRENT, *_DRAW_WHILE_TRAINING)
 _RANDOM_FUNCTIONS = (*_REPLACEMENTS, *_RECURRENT, *_DRAW_WHILE_TRAINING, *_DRAW_ALWAYS)
 _OVERLOADS = (
     "default",
@@ -468,14 +476,12 @@ def _refuse_global_generator(name: str) -> None:
 
 @static
 def _start_watching_trace() -> int:
-    """Returns the number of nodes so far. From now on the tracer shows a mode every random function."""
+    """Returns the number of draws so far. From now on the tracer shows a mode every random function."""
     show_to_modes(getattr(torch, name) for name in _RANDOM_FUNCTIONS if hasattr(torch, name))
-    return count_nodes()
+    return len(random_operators())
 
 
 @static
-def _refuse_draws_since(nodes_before: int) -> None:
-    for name in random_operators_since(nodes_before):
-        # The mode has seen these, and has let them reach the graph only if they draw nothing.
-        if name not in _MAY_DRAW_NOTHING:
-            _refuse_global_generator(name)
+def _refuse_draws_since(draws_before: int) -> None:
+    for name in random_operators()[draws_before:]:
+        _refuse_global_generator(name)

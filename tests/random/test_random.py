@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.func import functional_call, vmap
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import pure_embed as pe
@@ -451,3 +452,46 @@ def test_the_tracer_follows_a_transformer_with_a_padding_mask():
     state, ids = pe.TrainState(one_table(torch.rand(9, 4), pooling=None)), torch.arange(6).view(2, 3)
     batch = pe.Batch({"f": ids}, ids == 0)
     assert_same(torch.compile(step, backend="eager", fullgraph=True)(state, batch), step(state, batch), 1e-5)
+
+
+@pytest.mark.parametrize("bias", [causal_upper_left, causal_lower_right])
+def test_attention_with_dropout_keeps_a_causal_bias(bias):
+    query, (key, value) = torch.randn(1, 2, 3, 4), torch.randn(2, 1, 2, 5, 4)
+    with random.using(KEY):
+        attended = F.scaled_dot_product_attention(query, key, value, bias(3, 5), dropout_p=1e-9)
+    assert_close(attended, F.scaled_dot_product_attention(query, key, value, bias(3, 5)), 1e-5)
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return torch.bernoulli(x.sigmoid())
+
+    @staticmethod
+    def setup_context(*_):
+        pass
+
+    @staticmethod
+    def backward(_, grad):
+        return grad
+
+
+@torch.compiler.allow_in_graph
+def unread_noise(x):
+    return x * torch.rand_like(x)
+
+
+NOT_COMPILED = {
+    "a draw in a Function": StraightThrough.apply,
+    "a draw in an unread function": unread_noise,
+    "cond": lambda x: torch.cond(x.sum() > 0, lambda x: x.cos(), lambda x: x * 2, (x,)),
+}
+
+
+@pytest.mark.parametrize("name", NOT_COMPILED)
+def test_a_loss_that_cannot_be_compiled_purely_runs_eagerly(name):
+    layer = NOT_COMPILED[name]
+    step = pe.make_step(lambda _, rows, __: layer(rows["f"]).square().sum())
+    state, batch = pe.TrainState(one_table(torch.ones(99))), pe.Batch({"f": torch.arange(99)})
+    with pytest.warns(pe.PerformanceWarning, match="runs eagerly"):
+        assert_same(pe.jit(step)(state, batch), step(state, batch))

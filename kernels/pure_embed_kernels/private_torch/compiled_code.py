@@ -33,8 +33,10 @@ def code_whose_guards_pass(code: types.CodeType, variables: Mapping[str, object]
     return None
 
 
-def tracer_errors() -> tuple[type[Exception], ...]:
-    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+def is_from_the_tracer(error: Exception) -> bool:
+    """Whether compiling has raised it, and not a run. The tracer passes its failed assertions on, but marks them."""
+    errors = torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+    return isinstance(error, errors) or (isinstance(error, AssertionError) and hasattr(error, "compile_id"))
 
 
 def tracer_settings() -> AbstractContextManager[object]:

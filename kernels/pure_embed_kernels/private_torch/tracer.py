@@ -35,10 +35,6 @@ def is_tracing_a_subgraph() -> bool:
     return not _trace().is_root_tracer()
 
 
-def count_nodes() -> int:
-    return len(_trace().current_tracer.graph.nodes)
-
-
 def show_to_modes(functions: Iterable[Callable[..., object]]) -> None:
     """Has the tracer pass calls of these functions to a function mode, as eager code does. It leaves some out."""
     from torch._dynamo.variables.torch import get_overridable_functions
@@ -46,16 +42,34 @@ def show_to_modes(functions: Iterable[Callable[..., object]]) -> None:
     get_overridable_functions().update(functions)
 
 
-def random_operators_since(count: int) -> list[str]:
-    """Names the operators that torch tags as random, among the nodes after the first `count`."""
-    targets = [node.target for node in list(_trace().current_tracer.graph.nodes)[count:] if node.op.startswith("call_")]
-    names = dict.fromkeys(getattr(target, "__name__", str(target)).partition(".")[0] for target in targets)
-    return [name for name in names if _is_random(getattr(torch.ops.aten, name, None))]
+def random_operators() -> list[str]:
+    """Names the operators that have drawn in this trace since the first call of this function. The list grows.
+
+    The tracer runs every operator on fake tensors, even in a function that it does not read, so they are seen there.
+    """
+    fake_mode = _trace().fake_mode
+    if "pure_embed_draws" in vars(fake_mode):
+        return fake_mode.pure_embed_draws
+    draws: list[str] = []
+    dispatch = fake_mode.dispatch
+
+    def recording(operator: Any, types: object, args: Sequence[object] = (), kwargs: Any = None) -> object:
+        if _draws(operator, args, kwargs or {}):
+            draws.append(operator.__name__.partition(".")[0])
+        return dispatch(operator, types, args, kwargs)
+
+    fake_mode.dispatch, fake_mode.pure_embed_draws = recording, draws
+    return draws
 
 
-def _is_random(operator: object) -> bool:
-    overloads = operator.overloads() if isinstance(operator, torch._ops.OpOverloadPacket) else ()
-    return any(torch.Tag.nondeterministic_seeded in getattr(operator, each).tags for each in overloads)
+def _draws(operator: Any, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    """torch also tags as random the operators that draw only while training, or only with a chance of dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
+        return False
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    is_training = given.get("train", given.get("training", True)) is not False
+    return is_training and given.get("dropout_p", given.get("dropout", 1)) != 0
 
 
 def count_foreach_writes() -> bool:
