@@ -57,7 +57,16 @@ def using(key: Key) -> AbstractContextManager[object]:
         >>> torch.equal(noisy(1), noisy(1))
         True
     """
-    return DrawingFrom(lambda: key) if is_dynamo_compiling() else _using_eagerly(key)
+    return _redirecting(lambda: key) if is_dynamo_compiling() else _using_eagerly(key)
+
+
+@contextlib.contextmanager
+def _redirecting(key: Callable[[], Key]) -> Iterator[object]:
+    """Redirects the draws that can be. In a trace, it then refuses any other."""
+    mode = DrawingFrom(key)
+    with mode:
+        yield mode
+    mode.refuse_unseen_draws()
 
 
 @contextlib.contextmanager
@@ -70,11 +79,8 @@ def with_default_key(function: Callable[[], R], key: Callable[[], Key]) -> R:
     """Runs `function`, whose draws come from `key` unless the caller is inside `using`."""
     if is_in_function_mode(DrawingFrom):
         return function()
-    mode = DrawingFrom(key)
-    with mode:
-        result = function()
-    mode.refuse_unseen_draws()
-    return result
+    with _redirecting(key):
+        return function()
 
 
 class DrawingFrom(TorchFunctionMode):

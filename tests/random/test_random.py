@@ -495,3 +495,14 @@ def test_a_loss_that_cannot_be_compiled_purely_runs_eagerly(name):
     state, batch = pe.TrainState(one_table(torch.ones(99))), pe.Batch({"f": torch.arange(99)})
     with pytest.warns(pe.PerformanceWarning, match="runs eagerly"):
         assert_same(pe.jit(step)(state, batch), step(state, batch))
+
+
+@pytest.mark.parametrize("layer", [StraightThrough.apply, unread_noise], ids=["Function", "unread"])
+def test_using_does_not_compile_a_draw_that_it_cannot_redirect(layer):
+    def draw(key, x):
+        with random.using(key):
+            return layer(x)
+
+    x = torch.ones(99, requires_grad=True)
+    with pytest.warns(pe.PerformanceWarning, match="global generator"):
+        assert torch.equal(pe.jit(draw)(KEY, x), draw(KEY, x))
