@@ -25,7 +25,7 @@ T = TypeVar("T")
 _Children: TypeAlias = Mapping[Any, object]  # by key, index or attribute name
 _LeafFunction: TypeAlias = Callable[[str, object], object]  # takes a leaf's path, and the leaf
 
-MAX_DEPTH = 100
+_MAX_DEPTH = 100
 
 
 class NestLeaf:
@@ -95,8 +95,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], nest: T) -> T:
 
 # These two are not inner functions. One that called itself would be a reference cycle, and would keep states alive.
 def _find(nodes: Iterable[Any], classes: tuple[type[T], ...], found: list[T], depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise too_deep("A container")
+    if depth > _MAX_DEPTH:
+        raise _too_deep("A container")
     for node in nodes:
         cls = type(node)
         if issubclass(cls, classes):
@@ -110,8 +110,7 @@ def _mapped(function: _LeafFunction, leaves: tuple[type, ...], node: object, pat
     container = None if isinstance(node, leaves) else _container_of(type(node))
     if container is None:
         return function(path, node)
-    if depth > MAX_DEPTH:
-        raise too_deep(f"{path[:80]}...")
+    check_depth(path, depth)
     children = {}
     for key, child in container.children(node).items():
         is_attribute = isinstance(key, str) and not isinstance(node, dict)
@@ -120,8 +119,13 @@ def _mapped(function: _LeafFunction, leaves: tuple[type, ...], node: object, pat
     return container.rebuilt(node, children)
 
 
-def too_deep(what: str) -> ValueError:
-    return ValueError(f"{what} is nested more than {MAX_DEPTH} deep. Does it contain itself?")
+def check_depth(path: str, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise _too_deep(f"{path[:80]}...")
+
+
+def _too_deep(what: str) -> ValueError:
+    return ValueError(f"{what} is nested more than {_MAX_DEPTH} deep. Does it contain itself?")
 
 
 def is_plain_dataclass(cls: type) -> bool:

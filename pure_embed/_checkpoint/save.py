@@ -17,7 +17,7 @@ from pure_embed_kernels.gpu_errors import raise_reported
 from pure_embed_kernels.private_torch import pytree
 
 from .._base.errors import described
-from .._base.nests import MAX_DEPTH, attributes_of, fields_and_attributes, is_plain_dataclass, too_deep
+from .._base.nests import attributes_of, check_depth, fields_and_attributes, is_plain_dataclass
 from .._base.overlapping_tensors import compacted, extent, regions
 from .._base.torch_modes import without_gradients
 from .._deltas.delta import FORMAT_OF_RECORD
@@ -68,8 +68,7 @@ class _Writer:
         self.seen: dict[int, Json] = {}  # by `id`, so that each state and tensor is stored once
 
     def describe(self, value: Any, path: str, depth: int) -> Json:
-        if depth > MAX_DEPTH:
-            raise too_deep(f"{path[:80]}...")
+        check_depth(path, depth)
 
         def children(items: Iterable[tuple[object, object]], template: str) -> list[Json]:
             return [self.describe(child, path + template.format(key), depth + 1) for key, child in items]

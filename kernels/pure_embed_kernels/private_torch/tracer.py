@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from .operators import named_arguments
 from .tensors import version
 from .transforms import without_transforms
 
@@ -66,8 +67,7 @@ def _draws(operator: Any, args: Sequence[object], kwargs: dict[str, object]) -> 
     """torch also tags as random the operators that draw only while training, or only with a chance of dropout."""
     if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
         return False
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    given = named_arguments(operator, args, kwargs)
     is_training = given.get("train", given.get("training", True)) is not False
     return is_training and given.get("dropout_p", given.get("dropout", 1)) != 0
 
